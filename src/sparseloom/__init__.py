@@ -1,0 +1,55 @@
+"""Click-through and recommendation models over embedding tables keyed by raw 64-bit ids."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sparseloom.errors import CheckpointError, InputError, NonFiniteError, SparseloomError, StorageError
+from sparseloom.version import __version__
+
+if TYPE_CHECKING:
+    from sparseloom import init, nn, optim
+    from sparseloom.api import Model, load, train
+    from sparseloom.store.dense import DenseParameter
+    from sparseloom.store.store import Store
+    from sparseloom.store.table import Table
+
+__all__ = [
+    "CheckpointError",
+    "DenseParameter",
+    "InputError",
+    "Model",
+    "NonFiniteError",
+    "SparseloomError",
+    "StorageError",
+    "Store",
+    "Table",
+    "__version__",
+    "init",
+    "load",
+    "nn",
+    "optim",
+    "train",
+]
+
+# Imported on first use, so that `import sparseloom` is instant and only those who need PyTorch load it.
+_MODULES = ("init", "nn", "optim")
+_HOMES = {
+    "DenseParameter": "store.dense",
+    "Store": "store.store",
+    "Table": "store.table",
+    "Model": "api",
+    "load": "api",
+    "train": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

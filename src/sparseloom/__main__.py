@@ -1,0 +1,5 @@
+"""`python -m sparseloom`."""
+
+from sparseloom.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Hot loops over plain arrays, compiled by Numba. Nothing here checks bounds: callers validate first."""

@@ -1,0 +1,148 @@
+"""A table's memory, and how an id finds its row in it.
+
+Rows lie one after another in order of arrival, each `[weights, optimizer state, padding, show, id]`. The index over
+them is an open-addressing table of 32-bit slots, with 0 for an empty one. A slot's low bits hold the row's number plus
+one, and the bits that the number doesn't need hold more of the id's hash, so that a probe seldom visits a wrong row.
+The id in the row has the last word: no two ids ever collide, and no id is reserved.
+
+Kernels reach any number of tables in one call through an array of `TABLE` records.
+"""
+
+import numpy as np
+
+from sparseloom.kernels.hashing import draw, mix, normal, uniform
+from sparseloom.kernels.jit import Array, Native, i64, inline, kernel, u32, u64
+from sparseloom.kernels.simd import doubles_at, floats_at, prefetch, uint32s_at, uint64s_at
+
+TABLE = np.dtype(
+    [
+        ("rows", np.int64),  # The address of row 0.
+        ("slots", np.int64),  # The address of the index.
+        ("mask", np.int64),  # The number of slots, less one.
+        ("count", np.int64),
+        ("stride", np.int64),  # Bytes a row.
+        ("dim", np.int64),
+        ("state_size", np.int64),  # Floats of optimizer state a row.
+        ("stream", np.uint64),  # From the seed and the table's name.
+        ("init", np.int32),
+        ("init_shift", np.float32),
+        ("init_scale", np.float32),
+        ("state_start", np.float32),
+        ("rule", np.int32),
+        ("settings", np.float32, (5,)),  # The rule's own, in the order that it reads them.
+    ],
+    align=True,
+)
+CONSTANT, UNIFORM, NORMAL = range(3)
+ABSENT = -1
+AHEAD = 16  # Ids between asking for a cache line and using it.
+
+
+def stride_for(floats: int) -> int:
+    """Bytes a row. Wide rows are padded so that no vector straddles two cache lines."""
+    size = 4 * floats + 16
+    unit = 32 if size > 64 else 8
+    return -(-size // unit) * unit
+
+
+@inline
+def weights_of(table: Native, row: int) -> Native:
+    """The row's weights, followed by its optimizer state."""
+    return floats_at(table.rows + row * table.stride)
+
+
+@inline
+def show_of(table: Native, row: int) -> Native:
+    return doubles_at(table.rows + (row + 1) * table.stride - 16)
+
+
+@inline
+def id_of(table: Native, row: int) -> Native:
+    return uint64s_at(table.rows + (row + 1) * table.stride - 8)
+
+
+@inline
+def prefetch_slot(table: Native, key: Native) -> None:
+    prefetch(uint32s_at(table.slots), i64(mix(key)) & table.mask)
+
+
+@inline
+def prefetch_row(table: Native, row: int) -> None:
+    floats = table.stride >> 2
+    prefetch(weights_of(table, row), 0)
+    prefetch(weights_of(table, row), floats - 1)
+    for k in range(16, min(floats - 8, 128), 16):  # The processor's own prefetcher takes over on longer rows.
+        prefetch(weights_of(table, row), k)
+
+
+@inline
+def guess(table: Native, key: Native) -> int:
+    """The first row whose slot matches the id, without touching any row. ABSENT is certain; a row is very likely."""
+    slots, mask = uint32s_at(table.slots), table.mask
+    hashed = i64(u32(mix(key)))
+    at = hashed & mask
+    while slots[at] != 0 and (slots[at] ^ hashed) > mask:
+        at = (at + 1) & mask
+    return int((slots[at] & mask) - 1)
+
+
+@inline
+def _slot_for(table: Native, key: Native) -> int:
+    """The slot that holds the id, or else the empty one where it belongs."""
+    slots, mask = uint32s_at(table.slots), table.mask
+    hashed = i64(u32(mix(key)))
+    at = hashed & mask
+    while slots[at] != 0 and ((slots[at] ^ hashed) > mask or id_of(table, (slots[at] & mask) - 1)[0] != key):
+        at = (at + 1) & mask
+    return int(at)
+
+
+@inline
+def _point(table: Native, slot: int, key: Native, row: int) -> None:
+    uint32s_at(table.slots)[slot] = (i64(u32(mix(key))) & ~table.mask) | (row + 1)
+
+
+@inline
+def find(table: Native, key: Native) -> int:
+    return int((uint32s_at(table.slots)[_slot_for(table, key)] & table.mask) - 1)
+
+
+@inline
+def find_or_add(table: Native, key: Native) -> int:
+    """The id's row. A new one has only its id set, and there must be room for it."""
+    slot = _slot_for(table, key)
+    row = int((uint32s_at(table.slots)[slot] & table.mask) - 1)
+    if row == ABSENT:
+        row = table.count
+        table.count = row + 1
+        _point(table, slot, key, row)
+        id_of(table, row)[0] = key
+    return row
+
+
+@inline
+def initial_weights(table: Native, key: Native, out: Native, at: int) -> None:
+    """A new row's weights: a function of the table's stream and the id alone."""
+    stream = mix(mix(key) ^ table.stream)
+    for k in range(table.dim):
+        value = table.init_shift
+        if table.init == NORMAL:
+            value += table.init_scale * normal(draw(stream, k))
+        elif table.init == UNIFORM:
+            value += table.init_scale * uniform(draw(stream, k))
+        out[u64(at + k)] = value
+
+
+@kernel
+def reindex(tables: Array, number: int, address: int, size: int) -> None:
+    """Move to a new, empty index of `size` slots, and fill it from the rows."""
+    table = tables[number]
+    table.slots, table.mask = address, size - 1
+    slots = uint32s_at(address)
+    for row in range(table.count):
+        prefetch_slot(table, id_of(table, min(row + AHEAD, table.count - 1))[0])
+        key = id_of(table, row)[0]
+        at = i64(mix(key)) & table.mask
+        while slots[at] != 0:
+            at = (at + 1) & table.mask
+        _point(table, at, key, row)

@@ -1,0 +1,47 @@
+"""How kernels are compiled, and the types that they are written in."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Ids: TypeAlias = NDArray[np.uint64]
+Floats: TypeAlias = NDArray[np.float32]
+Ints: TypeAlias = NDArray[np.int64]
+Indices: TypeAlias = NDArray[np.uint32]
+Native: TypeAlias = Any
+"""A value that exists only in compiled code: a machine word, a pointer, a record or a vector."""
+
+# Numba turns a mix of int64 and uint64 into float64, so kernels cast wherever the two meet.
+u64: Native = np.uint64
+u32: Native = np.uint32
+i64: Native = np.int64
+f32: Native = np.float32
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# No fastmath: every float operation is the IEEE one that is written. Kernels never allocate, so they go without
+# Numba's runtime, which would count references to arrays inside the loops.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()[:8]
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls, and cache the machine code on disk."""
+    # Numba's cache misses an edit to a callee in another file, but it does go by the function's name.
+    function.__qualname__ += f"_{_SOURCES}"
+    try:
+        return cast(Function, numba.njit(function, cache=True, **_OPTIONS))
+    except RuntimeError:  # Neither the package's folder nor the user's cache folder can be written.
+        return cast(Function, numba.njit(function, **_OPTIONS))
+
+
+def inline(function: Function) -> Function:
+    """Compile a function into each kernel that calls it."""
+    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(function, forceinline=True, **wrappers, **_OPTIONS))

@@ -1,0 +1,110 @@
+"""The optimizers' arithmetic on one row. The formulas are in the docstrings of `sparseloom.optim`.
+
+`row` holds `dim` weights and then the rule's state; the gradient starts at `gradients[at]`. Whatever is stored
+saturates at float32's largest value, so a row stays finite under any sequence of finite gradients.
+"""
+
+import math
+
+import numpy as np
+
+from sparseloom.kernels.jit import Floats, Native, f32, inline
+from sparseloom.kernels.simd import LANES, at_least, at_most, load, save, spread, sqrt, total
+
+SGD, MOMENTUM, ADAGRAD, ROWWISE_ADAGRAD, ADAM, FTRL = range(6)
+
+_LARGEST = np.finfo(np.float32).max
+_TINY = np.finfo(np.float32).tiny  # The least divisor: with eps = 0, a zero gradient must still give a zero step.
+
+
+@inline
+def _clip(value: Native, bound: Native) -> Native:
+    return at_least(at_most(value, bound), -bound)
+
+
+@inline
+def _store(row: Native, at: int, left: int, value: Native) -> None:
+    save(row, at, left, _clip(value, _LARGEST))
+
+
+@inline
+def _sgd(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Floats, heavy: bool) -> None:
+    momentum, weight_decay = settings[0], settings[1]
+    for k in range(0, dim, LANES):
+        left = dim - k
+        w = load(row, k, left)
+        step = load(gradients, at + k, left) + weight_decay * w
+        if heavy:
+            step = momentum * load(row, dim + k, left) + step
+            _store(row, dim + k, left, step)
+        _store(row, k, left, w - lr * step)
+
+
+@inline
+def _adagrad(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Floats) -> None:
+    eps = settings[0]
+    for k in range(0, dim, LANES):
+        left = dim - k
+        g = load(gradients, at + k, left)
+        squares = load(row, dim + k, left) + g * g
+        _store(row, dim + k, left, squares)
+        _store(row, k, left, load(row, k, left) - lr * g / at_least(sqrt(squares) + eps, _TINY))
+
+
+@inline
+def _rowwise_adagrad(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Floats) -> None:
+    eps = settings[0]
+    squares = spread(0)
+    for k in range(0, dim, LANES):
+        g = load(gradients, at + k, dim - k)
+        squares = squares + g * g
+    row[dim] = min(row[dim] + total(squares) / f32(dim), _LARGEST)
+    rate = min(lr / max(f32(math.sqrt(row[dim])) + eps, _TINY), _LARGEST)
+    for k in range(0, dim, LANES):
+        _store(row, k, dim - k, load(row, k, dim - k) - rate * load(gradients, at + k, dim - k))
+
+
+@inline
+def _adam(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Floats) -> None:
+    beta1, rest1, beta2, rest2, eps = settings[0], settings[1], settings[2], settings[3], settings[4]
+    # 1 - beta ** t is the same moving average taken of ones, so a row needs no step counter and no pow().
+    bias1 = row[3 * dim] = beta1 * row[3 * dim] + rest1
+    bias2 = row[3 * dim + 1] = beta2 * row[3 * dim + 1] + rest2
+    rate, scale = lr / bias1, f32(1) / f32(math.sqrt(bias2))
+    for k in range(0, dim, LANES):
+        left = dim - k
+        g = load(gradients, at + k, left)
+        m = beta1 * load(row, dim + k, left) + rest1 * g
+        v = beta2 * load(row, 2 * dim + k, left) + rest2 * g * g
+        _store(row, dim + k, left, m)
+        _store(row, 2 * dim + k, left, v)
+        _store(row, k, left, load(row, k, left) - rate * m / at_least(sqrt(v) * scale + eps, _TINY))
+
+
+@inline
+def _ftrl(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Floats) -> None:
+    beta, l1, l2 = settings[0], settings[1], settings[2]
+    if lr == 0:  # As at the start of a warm-up. The formula divides by it.
+        return
+    for k in range(0, dim, LANES):
+        left = dim - k
+        g, before = load(gradients, at + k, left), load(row, 2 * dim + k, left)
+        n = at_most(before + g * g, _LARGEST)
+        z = _clip(load(row, dim + k, left) + g - (sqrt(n) - sqrt(before)) / lr * load(row, k, left), _LARGEST)
+        save(row, dim + k, left, z)
+        save(row, 2 * dim + k, left, n)
+        _store(row, k, left, (_clip(z, l1) - z) / at_least((beta + sqrt(n)) / lr + l2, _TINY))
+
+
+@inline
+def apply_rule(table: Native, lr: Native, row: Native, gradients: Floats, at: int) -> None:
+    if table.rule == ROWWISE_ADAGRAD:
+        _rowwise_adagrad(row, gradients, at, table.dim, lr, table.settings)
+    elif table.rule == ADAGRAD:
+        _adagrad(row, gradients, at, table.dim, lr, table.settings)
+    elif table.rule == ADAM:
+        _adam(row, gradients, at, table.dim, lr, table.settings)
+    elif table.rule == FTRL:
+        _ftrl(row, gradients, at, table.dim, lr, table.settings)
+    else:
+        _sgd(row, gradients, at, table.dim, lr, table.settings, table.rule == MOMENTUM)

@@ -1,0 +1,189 @@
+"""Eight float32 lanes as a Numba type, with prefetching and raw pointers.
+
+LLVM vectorises a short loop poorly unless its length is a compile-time constant. With explicit vectors, one compiled
+kernel serves every dimension, and its result doesn't depend on the processor's vector width. A row is walked as
+
+    for k in range(0, dim, LANES):
+        save(out, k, dim - k, 0.5 * load(row, k, dim - k))
+
+Vectors take + - * / with each other and with numbers, which are rounded to float32 first.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from sparseloom.kernels.jit import Native
+
+LANES = 8
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_ZEROS = ir.Constant(_VECTOR, None)
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    pass
+
+
+_vector = _VectorType("float32x8")
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def _spread(builder: Any, scalar: Any) -> Any:
+    lanes = ir.Constant(ir.VectorType(scalar.type, LANES), None)
+    first = builder.insert_element(lanes, scalar, _I32(0))
+    return builder.shuffle_vector(first, lanes, ir.Constant(ir.VectorType(_I32, LANES), None))
+
+
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    return value if kind == _vector else _spread(builder, context.cast(builder, value, kind, types.float32))
+
+
+def _element(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+    """The address of `values[0][values[1]]`, for an array or a pointer."""
+    base = values[0]
+    if isinstance(kinds[0], types.Array):
+        base = context.make_array(kinds[0])(context, builder, base).data
+    return builder.gep(base, [context.cast(builder, values[1], kinds[1], types.int64)])
+
+
+def _by_length(builder: Any, left: Any, whole: Callable[[], Any], one: Callable[[], Any], some: Any) -> None:
+    """Branch on how many lanes are left. One lane has its own path as linear models have nothing else."""
+    with builder.if_else(builder.icmp_signed(">=", left, _I64(LANES))) as (enough, short):
+        with enough:
+            whole()
+        with short, builder.if_else(builder.icmp_signed("==", left, _I64(1))) as (single, several):
+            with single:
+                one()
+            with several:
+                lanes = ir.Constant(ir.VectorType(_I32, LANES), list(range(LANES)))
+                some(builder.icmp_signed("<", lanes, _spread(builder, builder.trunc(left, _I32))))
+
+
+def _load(_: Any, source: Any, at: Any, left: Any) -> Any:
+    """`source[at : at + min(left, LANES)]`, padded with zeros."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        first = _element(context, builder, signature.args, values)
+        lanes = builder.bitcast(first, _VECTOR.as_pointer())
+        result = cgutils.alloca_once(builder, _VECTOR)
+        _by_length(
+            builder,
+            values[2],
+            lambda: builder.store(builder.load(lanes, align=4), result),
+            lambda: builder.store(builder.insert_element(_ZEROS, builder.load(first), _I32(0)), result),
+            lambda mask: builder.store(
+                _call(builder, "llvm.masked.load.v8f32.p0", _VECTOR, lanes, _I32(4), mask, _ZEROS), result
+            ),
+        )
+        return builder.load(result)
+
+    return _vector(source, at, types.int64), generate
+
+
+def _save(_: Any, target: Any, at: Any, left: Any, value: Any) -> Any:
+    """Write the first `min(left, LANES)` lanes to `target[at:]`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        first = _element(context, builder, signature.args, values)
+        lanes = builder.bitcast(first, _VECTOR.as_pointer())
+        vector = _as_vector(context, builder, values[3], value)
+        _by_length(
+            builder,
+            values[2],
+            lambda: builder.store(vector, lanes, align=4),
+            lambda: builder.store(builder.extract_element(vector, _I32(0)), first),
+            lambda mask: _call(builder, "llvm.masked.store.v8f32.p0", ir.VoidType(), vector, lanes, _I32(4), mask),
+        )
+
+    return types.none(target, at, types.int64, value), generate
+
+
+def _total(_: Any, vector: Any) -> Any:
+    """The sum of the lanes, in a fixed tree."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        sums = values[0]
+        for distance in (4, 2, 1):
+            partners = ir.Constant(ir.VectorType(_I32, LANES), [lane ^ distance for lane in range(LANES)])
+            sums = builder.fadd(sums, builder.shuffle_vector(sums, _ZEROS, partners))
+        return builder.extract_element(sums, _I32(0))
+
+    return types.float32(vector), generate
+
+
+def _prefetch(_: Any, source: Any, at: Any) -> Any:
+    """Start fetching the cache line of `source[at]`. No address can fault."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = builder.bitcast(_element(context, builder, signature.args, values), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
+
+    return types.none(source, at), generate
+
+
+def _pointer_to(element: Any) -> Native:
+    """A function from an address to something that indexes like an array of `element`."""
+
+    def at(_: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
+
+        return types.CPointer(element)(types.int64), generate
+
+    return intrinsic(at)
+
+
+def _lanewise(instruction: Callable[..., Any], arity: int) -> Native:
+    """A function of vectors or numbers that is one LLVM instruction."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(values, signature.args, strict=True)
+        return instruction(builder, *(_as_vector(context, builder, value, kind) for value, kind in pairs))
+
+    if arity == 1:
+        return intrinsic(lambda _, a: (_vector(a), generate))
+    return intrinsic(lambda _, a, b: (_vector(a, b), generate))
+
+
+def _define_operator(symbol: Any, instruction: str) -> None:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        a, b = (_as_vector(context, builder, *pair) for pair in zip(values, signature.args, strict=True))
+        return getattr(builder, instruction)(a, b)
+
+    type_callable(symbol)(lambda _: lambda a, b: _vector if _vector in (a, b) else None)
+    for operands in ((_VectorType, _VectorType), (_VectorType, types.Number), (types.Number, _VectorType)):
+        lower_builtin(symbol, *operands)(generate)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+load: Native = intrinsic(_load)
+save: Native = intrinsic(_save)
+total: Native = intrinsic(_total)
+prefetch: Native = intrinsic(_prefetch)
+
+spread = _lanewise(lambda builder, a: a, 1)
+sqrt = _lanewise(lambda builder, a: _call(builder, "llvm.sqrt.v8f32", _VECTOR, a), 1)
+# Both give the second argument where the first is NaN.
+at_least = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b), 2)
+at_most = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b), 2)
+
+floats_at = _pointer_to(types.float32)
+doubles_at = _pointer_to(types.float64)
+uint32s_at = _pointer_to(types.uint32)
+uint64s_at = _pointer_to(types.uint64)

@@ -1,0 +1,132 @@
+"""What the layers share: the autograd step between a table and a tensor, and rows in `state_dict`."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.autograd.function import once_differentiable
+
+from sparseloom.checkpoint.parts import Rows
+from sparseloom.errors import InputError
+from sparseloom.kernels import memory, threads
+from sparseloom.kernels.jit import Floats, Ids, Indices
+from sparseloom.store.keys import Update
+from sparseloom.store.lookup import Layout, Lookup, Union
+from sparseloom.store.table import Table
+
+_MOST_PENDING = 64
+_ENTRIES = ("ids", "shows", "weights", "state")
+
+
+def merged(updates: Sequence[Update]) -> Update:
+    union = Union([update.keys for update in updates])
+    return Update(union.keys, union.sum([update.gradients for update in updates]))
+
+
+class TableLayer(torch.nn.Module):
+    """A layer whose weights are rows of tables. Backward passes leave their gradients here for `TableOptimizer`."""
+
+    def __init__(self, fields: Sequence[Table]) -> None:
+        super().__init__()
+        if not fields or not all(isinstance(table, Table) for table in fields):
+            raise InputError(f"{type(self).__name__} takes tables from store.table(), not {fields!r}.")
+        if any(table.store is not fields[0].store for table in fields):
+            raise InputError(f"The tables of one {type(self).__name__} must be in one store.")
+        self._store = fields[0].store
+        self._tables = list(dict.fromkeys(fields))
+        self._layout = Layout([(table.name, table.dim) for table in fields])
+        self._pending: list[Update] = []
+        # Autograd calls backward only where an input needs a gradient. This isn't a Parameter, so that optimizers,
+        # clipping and DistributedDataParallel see only the model's dense weights.
+        self._anchor = torch.zeros(0, requires_grad=True)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """With False, this layer stops training its tables."""
+        self._anchor.requires_grad_(requires_grad)
+        return self
+
+    def _pool(
+        self, ids: Ids, shape: tuple[int, ...], offsets: Indices | None = None, weights: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        pooled: torch.Tensor = _Pool.apply(self._anchor, weights, self, ids, offsets, shape)
+        return pooled
+
+    def _accumulate(self, update: Update) -> None:
+        self._pending.append(update)
+        if len(self._pending) >= _MOST_PENDING:
+            self._pending[:] = [merged(self._pending)]
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for table in self._tables:
+            rows = self._store._backend.export(table.name)
+            for entry, array in zip(_ENTRIES, (rows.ids.view(np.int64), rows.shows, rows.weights, rows.state), strict=True):
+                destination[f"{prefix}{table.name}.{entry}"] = torch.from_numpy(array)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        keys = {table.name: [f"{prefix}{table.name}.{entry}" for entry in _ENTRIES] for table in self._tables}
+        expected = {key for group in keys.values() for key in group}
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in expected]
+        for name, group in keys.items():
+            if missing := [key for key in group if key not in state_dict]:
+                missing_keys += missing
+                continue
+            ids, shows, weights, state = (state_dict[key].detach().cpu().numpy() for key in group)
+            try:
+                ids = ids.view(np.uint64) if ids.dtype == np.int64 else ids
+                self._store._backend.replace(name, Rows(ids, shows, weights, state))
+            except InputError as error:
+                error_msgs.append(str(error))
+
+    def extra_repr(self) -> str:
+        return ", ".join([*(repr(table.name) for table in self._tables), f"dim={self._tables[0].dim}"])
+
+
+class _Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        anchor: torch.Tensor,
+        weights: torch.Tensor | None,
+        layer: TableLayer,
+        ids: Ids,
+        offsets: Indices | None,
+        shape: tuple[int, ...],
+    ) -> torch.Tensor:
+        with threads.limit(torch.get_num_threads()):
+            lookup = Lookup(layer._layout, ids, offsets, None if weights is None else weights.numpy(force=True).copy())
+            [values] = layer._store._backend.pull([lookup.keys], layer.training)
+            ctx.layer, ctx.lookup, ctx.offsets = layer, lookup, offsets
+            ctx.values = values if ctx.needs_input_grad[1] else None
+            return torch.from_numpy(lookup.pool(values).reshape(shape))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        lookup: Lookup = ctx.lookup
+        pooled = _contiguous(gradient)
+        if ctx.needs_input_grad[0]:
+            with threads.limit(torch.get_num_threads()):
+                ctx.layer._accumulate(Update(lookup.keys, lookup.sum(pooled)))
+        of_weights = None
+        if ctx.needs_input_grad[1]:
+            rows = lookup.keys.rows(ctx.values, 0)[lookup.places // lookup.shape[1]]
+            of_weights = torch.from_numpy((rows * np.repeat(pooled, np.diff(ctx.offsets), axis=0)).sum(axis=1))
+        return None, of_weights, None, None, None, None
+
+
+def _contiguous(tensor: torch.Tensor) -> Floats:
+    if tensor.is_contiguous():
+        return tensor.numpy(force=True)
+    array = memory.empty(tuple(tensor.shape), np.float32)
+    torch.from_numpy(array).copy_(tensor)
+    return array

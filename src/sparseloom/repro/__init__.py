@@ -1,0 +1,1 @@
+"""Seeds, and what else a result depends on."""

@@ -1,0 +1,79 @@
+"""What a backend is asked for: the distinct ids of several tables at once."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sparseloom.errors import InputError, NonFiniteError
+from sparseloom.kernels import memory, pool
+from sparseloom.kernels.jit import Floats, Ids, Indices, Ints
+from sparseloom.store.spec import DENSE, describe
+
+GRADIENT_LIMIT = 1e18
+"""Optimizers square gradients, and float32 ends at 3.4e38."""
+
+_FLOATS_A_LINE = memory.ALIGNMENT // 4
+
+
+@dataclass(eq=False)
+class Keys:
+    """Table t has the ids `ids[bounds[t] : bounds[t + 1]]`, each once, and `counts` says how often each occurred.
+
+    Their rows or gradients travel as one flat float32 array, in which table t's begin at `starts[t]`, on a 64-byte
+    boundary.
+    """
+
+    tables: tuple[str, ...]
+    dims: Ints
+    bounds: Ints
+    ids: Ids
+    counts: Indices
+    starts: Ints = field(init=False)
+    memo: Any = None
+    """What the backend learnt in a pull that saves it work in the push."""
+
+    def __post_init__(self) -> None:
+        lines = -(-(self.bounds[1:] - self.bounds[:-1]) * self.dims // _FLOATS_A_LINE)
+        self.starts = np.zeros(len(self.bounds), np.int64)
+        np.cumsum(lines * _FLOATS_A_LINE, out=self.starts[1:])
+        if self.size >= 2**32:
+            raise InputError(f"One call can take at most 2**32 values, and this one needs {self.size:,}. Split it.")
+
+    @property
+    def size(self) -> int:
+        """The length of the flat array."""
+        return int(self.starts[-1])
+
+    def new_values(self) -> Floats:
+        return memory.empty(self.size, np.float32)
+
+    def rows(self, values: Floats, t: int) -> Floats:
+        """Table t's part of the flat array, as [ids, dim]."""
+        count, dim = self.bounds[t + 1] - self.bounds[t], self.dims[t]
+        return values[self.starts[t] : self.starts[t] + count * dim].reshape(count, dim)
+
+    def check(self, values: Floats, what: str, limit: float) -> None:
+        """Refuse a flat array of the wrong kind, or one with a value that is NaN or beyond the limit."""
+        if values.dtype != np.float32 or values.shape != (self.size,) or not values.flags.c_contiguous:
+            raise InputError(f"Expected {self.size} float32 values, not {values.shape} of {values.dtype}.")
+        bits = np.float32(limit).view(np.uint32)
+        position = pool.first_beyond(values.view(np.uint32), bits, self.bounds, self.dims, self.starts)
+        if position < 0:
+            return
+        t = int(np.searchsorted(self.bounds, position, side="right")) - 1
+        row, name = self.rows(values, t)[position - self.bounds[t]], self.tables[t]
+        value = row[~(np.abs(row) <= limit)][0]
+        where = describe(name) if name.startswith(DENSE) else f"id {self.ids[position]} in {describe(name)}"
+        fault = f"too large (the limit is {limit:g})" if np.isfinite(value) else "not finite"
+        raise NonFiniteError(f"The {what} of {where} is {value:g}, which is {fault}. Nothing was changed.")
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    """One summed gradient for each of the keys."""
+
+    keys: Keys
+    gradients: Floats
+    rates: Floats | None = None
+    """Each table's learning rate for this step, in place of its optimizer's."""

@@ -1,0 +1,145 @@
+"""The optimizers' settings. Their arithmetic is in `kernels.rules`."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sparseloom.errors import InputError
+from sparseloom.kernels import rules
+from sparseloom.store.settings import Setting, number
+
+
+class Rule(NamedTuple):
+    """An optimizer as the kernels see it."""
+
+    code: int
+    state_size: int  # Floats a row.
+    settings: tuple[float, ...]
+    state_start: float = 0.0
+
+
+@dataclass(frozen=True)
+class Optimizer(Setting, ABC):
+    lr: float
+
+    @abstractmethod
+    def _rule(self, dim: int) -> Rule: ...
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """Stochastic gradient descent, as in `torch.optim.SGD`.
+
+        u = momentum * u + g + weight_decay * w
+        w -= lr * u
+
+    A row's momentum and decay act only in the steps that touch it.
+
+    >>> import sparseloom as sl
+    >>> table = sl.Store().table("t", dim=1, optimizer=sl.optim.SGD(lr=0.5), init=sl.init.Constant(1))
+    >>> table.push([7], [[1.0]])
+    >>> table.pull([7])
+    array([[0.5]], dtype=float32)
+    """
+
+    lr: float = 0.01
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._check("lr")
+        self._check("momentum", below=1)
+        self._check("weight_decay")
+
+    def _rule(self, dim: int) -> Rule:
+        settings = (self.momentum, self.weight_decay)
+        return Rule(rules.MOMENTUM, dim, settings) if self.momentum else Rule(rules.SGD, 0, settings)
+
+
+@dataclass(frozen=True)
+class Adagrad(Optimizer):
+    """Adagrad (Duchi, Hazan and Singer, 2011). G starts at `initial_accumulator`.
+
+        G += g ** 2                  # With rowwise=True, one G a row: G += mean(g ** 2)
+        w -= lr * g / (sqrt(G) + eps)
+
+    >>> import sparseloom as sl
+    >>> table = sl.Store().table("t", dim=1, optimizer=sl.optim.Adagrad(lr=0.25), init=sl.init.Constant(1))
+    >>> table.push([7], [[8.0]])
+    >>> table.pull([7])
+    array([[0.75]], dtype=float32)
+    """
+
+    lr: float = 0.05
+    initial_accumulator: float = 0.0
+    eps: float = 1e-10
+    rowwise: bool = False
+
+    def __post_init__(self) -> None:
+        for field in ("lr", "initial_accumulator", "eps"):
+            self._check(field)
+        if not isinstance(self.rowwise, bool):
+            raise InputError(f"Adagrad's rowwise must be True or False, not {self.rowwise!r}.")
+
+    def _rule(self, dim: int) -> Rule:
+        code, state_size = (rules.ROWWISE_ADAGRAD, 1) if self.rowwise else (rules.ADAGRAD, dim)
+        return Rule(code, state_size, (self.eps,), self.initial_accumulator)
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    """Adam (Kingma and Ba, 2015), where t counts the updates of this row, so a late id starts as an early one did.
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g ** 2
+        w -= lr * (m / (1 - beta1 ** t)) / (sqrt(v / (1 - beta2 ** t)) + eps)
+
+    >>> import sparseloom as sl
+    >>> table = sl.Store().table("t", dim=1, optimizer=sl.optim.Adam(lr=0.25), init=sl.init.Constant(1))
+    >>> table.push([7], [[8.0]])
+    >>> table.pull([7]).round(5)
+    array([[0.75]], dtype=float32)
+    """
+
+    lr: float = 0.001
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        self._check("lr")
+        self._check("eps")
+        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
+            raise InputError(f"Adam's betas must be two numbers, not {self.betas!r}.")
+        object.__setattr__(self, "betas", tuple(number("Each of Adam's betas", beta, below=1) for beta in self.betas))
+
+    def _rule(self, dim: int) -> Rule:
+        beta1, beta2 = self.betas
+        return Rule(rules.ADAM, 2 * dim + 2, (beta1, 1 - beta1, beta2, 1 - beta2, self.eps))
+
+
+@dataclass(frozen=True)
+class Ftrl(Optimizer):
+    """FTRL-Proximal (McMahan and others, 2013), with `lr` for their alpha. z and n start at 0.
+
+        z += g - (sqrt(n + g ** 2) - sqrt(n)) / lr * w
+        n += g ** 2
+        w = 0 if abs(z) <= l1 else -(z - sign(z) * l1) / ((beta + sqrt(n)) / lr + l2)
+
+    >>> import sparseloom as sl
+    >>> table = sl.Store().table("t", dim=2, optimizer=sl.optim.Ftrl(lr=1, l1=1), init=sl.init.Constant(0))
+    >>> table.push([7], [[0.5, 3.0]])
+    >>> table.pull([7])
+    array([[ 0. , -0.5]], dtype=float32)
+    """
+
+    lr: float = 0.05
+    beta: float = 1.0
+    l1: float = 0.0
+    l2: float = 0.0
+
+    def __post_init__(self) -> None:
+        for field in ("lr", "beta", "l1", "l2"):
+            self._check(field)
+
+    def _rule(self, dim: int) -> Rule:
+        return Rule(rules.FTRL, 2 * dim, (self.beta, self.l1, self.l2))
