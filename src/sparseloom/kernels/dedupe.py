@@ -5,9 +5,10 @@ A batch is a grid of bags, row by row: bag `row * fields + field` holds `ids[off
 """
 
 from sparseloom.kernels.hashing import GOLDEN
-from sparseloom.kernels.jit import Ids, Indices, Ints, i64, inline, kernel, u32, u64
+from sparseloom.kernels.jit import Array, Ids, Indices, Ints, i64, inline, kernel, u32, u64
 
 SLOTS_PER_ID = 8
+_ROWS_AT_ONCE = 64  # So that a pass down one field leaves its cache lines for the next field.
 
 
 @inline
@@ -24,20 +25,27 @@ def share(count: int, part: int, parts: int) -> tuple[int, int]:
 
 
 @kernel
-def measure(offsets: Indices | None, rows: int, table_of: Ints, regions: Ints) -> None:
-    """Give each table a region, `regions[t]` to `regions[t + 1]`, with room for all the ids that it is asked for."""
-    for t in range(len(regions)):
-        regions[t] = 0
-    for field in range(len(table_of)):
-        size = rows
-        if offsets is not None:
-            size = 0
-            for row in range(rows):
-                start, stop = bag_range(offsets, row * len(table_of) + field)
-                size += stop - start
-        regions[table_of[field] + 1] += size
-    for t in range(1, len(regions)):
-        regions[t] += regions[t - 1]
+def measure(offsets: Indices | None, rows: int, by_table: Ints, table_bounds: Ints, regions: Ints, firsts: Ints) -> int:
+    """Line the fields up in the order `by_table`, the nth with room for its ids from `regions[n]` to `regions[n + 1]`.
+
+    `firsts` gets the same starts by field number. Returns the most ids that one table is asked for.
+    """
+    fields = len(by_table)
+    for field in range(fields):
+        firsts[field] = rows if offsets is None else 0
+    if offsets is not None:
+        for row in range(rows):
+            for field in range(fields):
+                start, stop = bag_range(offsets, row * fields + field)
+                firsts[field] += stop - start
+    regions[0] = 0
+    for n in range(fields):
+        regions[n + 1] = regions[n] + firsts[by_table[n]]
+        firsts[by_table[n]] = regions[n]
+    most = 0
+    for t in range(len(table_bounds) - 1):
+        most = max(most, regions[table_bounds[t + 1]] - regions[table_bounds[t]])
+    return most
 
 
 @kernel
@@ -46,10 +54,10 @@ def dedupe(
     offsets: Indices | None,
     repeats: Indices | None,
     rows: int,
-    fields: Ints,
-    field_bounds: Ints,
+    by_table: Ints,
+    table_bounds: Ints,
     regions: Ints,
-    slots: Indices,
+    slots: Array,
     distinct: Ids,
     counts: Indices,
     numbers: Indices,
@@ -57,59 +65,69 @@ def dedupe(
     part: int,
     parts: int,
 ) -> None:
-    """Number each table's ids in order of first appearance. A thread takes whole tables.
+    """Number each table's distinct ids. A thread takes whole tables.
 
-    Table t is read by `fields[field_bounds[t] : field_bounds[t + 1]]`. Its region of `distinct` and `counts` gets its
-    `sizes[t]` distinct ids and their occurrences (an id stands for `repeats` of them), and its region of `numbers` gets
-    each occurrence's number. `slots` is scratch, `SLOTS_PER_ID` times the size of `ids`.
+    Table t is read by the fields `by_table[table_bounds[t] : table_bounds[t + 1]]`. From the start of their regions,
+    `distinct` and `counts` get its `sizes[t]` distinct ids and their occurrences (an id stands for `repeats` of them),
+    and `numbers` gets each occurrence's number. `slots` is scratch, `SLOTS_PER_ID` times the size of `ids`.
     """
     first_table, last_table = share(len(sizes), part, parts)
-    table = slots[SLOTS_PER_ID * regions[first_table] :]
+    table = slots[SLOTS_PER_ID * regions[table_bounds[first_table]] :]
     for t in range(first_table, last_table):
-        base, room = u64(regions[t]), regions[t + 1] - regions[t]
+        base, end = regions[table_bounds[t]], regions[table_bounds[t + 1]]
         sizes[t] = 0
-        if room == 0:
+        if base == end:
             continue
+        keys, tally, numbered = distinct[base:end], counts[base:end], numbers[base:end]
         bits = 1
-        while 2 << bits <= SLOTS_PER_ID * room:
+        while 2 << bits <= SLOTS_PER_ID * len(keys):
             bits += 1
         for slot in range(1 << bits):
             table[slot] = 0
-        for i in range(room):
-            counts[base + u64(i)] = 0
+        for i in range(len(tally)):
+            tally[i] = 0
         shift, mask = u64(64 - bits), u64((1 << bits) - 1)
-        found, seen = u64(0), base
-        for row in range(rows):
-            for f in range(field_bounds[t], field_bounds[t + 1]):
-                start, stop = bag_range(offsets, row * len(fields) + fields[u64(f)])
-                for i in range(start, stop):
-                    key = ids[u64(i)]
+        found, seen = u64(0), u64(0)
+        for field in by_table[table_bounds[t] : table_bounds[t + 1]]:
+            for row in range(rows):
+                start, stop = bag_range(offsets, row * len(by_table) + field)
+                for i in range(stop - start):
+                    key = ids[u64(start + i)]
                     # Whether an id is new can't be predicted, so it isn't branched on: the id is written to the next
                     # free place regardless, and an empty slot points there.
-                    distinct[base + found] = key
+                    keys[found] = key
                     at = ((key ^ (key >> u64(32))) * GOLDEN) >> shift
-                    number = min(u64(u32(table[at] - u32(1))), found)
-                    while distinct[base + number] != key:
+                    number = min(u64(table[at]) - u64(1), found)
+                    while keys[number] != key:
                         at = (at + u64(1)) & mask
-                        number = min(u64(u32(table[at] - u32(1))), found)
+                        number = min(u64(table[at]) - u64(1), found)
                     table[at] = number + u64(1)
                     found += u64(number == found)
-                    counts[base + number] += u32(1) if repeats is None else repeats[u64(i)]
-                    numbers[seen] = number
+                    tally[number] += u32(1) if repeats is None else repeats[u64(start + i)]
+                    numbered[seen] = number
                     seen += u64(1)
         sizes[t] = found
 
 
 @kernel
-def close_gaps(distinct: Ids, counts: Indices, regions: Ints, sizes: Ints, bounds: Ints) -> None:
+def close_gaps(distinct: Ids, counts: Indices, table_bounds: Ints, regions: Ints, sizes: Ints, bounds: Ints) -> None:
     """Move each table's distinct ids and counts up against the last one's, to `bounds[t]` to `bounds[t + 1]`."""
     bounds[0] = 0
     for t in range(len(sizes)):
-        source, target = u64(regions[t]), u64(bounds[t])
+        source, target = u64(regions[table_bounds[t]]), u64(bounds[t])
         bounds[t + 1] = bounds[t] + sizes[t]
         for i in range(sizes[t]):
             distinct[target + u64(i)] = distinct[source + u64(i)]
             counts[target + u64(i)] = counts[source + u64(i)]
+
+
+@kernel
+def lay_out(bounds: Ints, dims: Ints, line: int, starts: Ints) -> int:
+    """Where each table's rows start in a flat array, on a multiple of `line`. Returns the array's length."""
+    starts[0] = 0
+    for t in range(len(dims)):
+        starts[t + 1] = starts[t] + -(-(bounds[t + 1] - bounds[t]) * dims[t] // line) * line
+    return int(starts[len(dims)])
 
 
 @kernel
@@ -123,11 +141,14 @@ def place(
     steps: Ints,
     places: Indices,
 ) -> None:
-    """`places[i] = starts[t] + steps[t] * (the number of id i)`, in the batch's order. `cursors` starts as `regions`."""
-    for row in range(rows):
-        for field in range(len(table_of)):
-            t = u64(table_of[field])
-            start, stop = bag_range(offsets, row * len(table_of) + field)
-            for i in range(start, stop):
-                places[u64(i)] = starts[t] + steps[t] * numbers[u64(cursors[t])]
-                cursors[t] += 1
+    """`places[i] = starts[t] + steps[t] * (the number of id i)`, in the batch's order. `cursors` starts as `firsts`."""
+    fields = len(table_of)
+    for block in range(0, rows, _ROWS_AT_ONCE):
+        for field in range(fields):
+            origin, step, cursor = starts[table_of[field]], steps[table_of[field]], u64(cursors[field])
+            for row in range(block, min(block + _ROWS_AT_ONCE, rows)):
+                start, stop = bag_range(offsets, row * fields + field)
+                for i in range(stop - start):
+                    places[u64(start + i)] = origin + step * numbers[cursor]
+                    cursor += u64(1)
+            cursors[field] = cursor

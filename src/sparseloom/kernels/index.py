@@ -8,11 +8,14 @@ The id in the row has the last word: no two ids ever collide, and no id is reser
 Kernels reach any number of tables in one call through an array of `TABLE` records.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from sparseloom.kernels.hashing import draw, mix, normal, uniform
 from sparseloom.kernels.jit import Array, Native, i64, inline, kernel, u32, u64
-from sparseloom.kernels.simd import doubles_at, floats_at, prefetch, uint32s_at, uint64s_at
+from sparseloom.kernels.simd import LANES, doubles_at, first_candidate, floats_at, prefetch, uint32s_at, uint64s_at
+from sparseloom.kernels.widths import Width, known_dim
 
 TABLE = np.dtype(
     [
@@ -36,6 +39,27 @@ TABLE = np.dtype(
 CONSTANT, UNIFORM, NORMAL = range(3)
 ABSENT = -1
 AHEAD = 16  # Ids between asking for a cache line and using it.
+
+
+class Snapshot(NamedTuple):
+    """What a hot loop needs of a record. Held in registers, where the record would be read again after each store."""
+
+    rows: int
+    slots: int
+    mask: int
+    stride: int
+    dim: int
+    rule: int
+    settings: Native
+
+
+@inline
+def snapshot(record: Native, width: Width) -> Snapshot:
+    each = record.settings
+    settings = (each[0], each[1], each[2], each[3], each[4])
+    return Snapshot(
+        record.rows, record.slots, record.mask, record.stride, known_dim(width, record.dim), record.rule, settings
+    )
 
 
 def stride_for(floats: int) -> int:
@@ -71,30 +95,43 @@ def prefetch_row(table: Native, row: int) -> None:
     floats = table.stride >> 2
     prefetch(weights_of(table, row), 0)
     prefetch(weights_of(table, row), floats - 1)
-    for k in range(16, min(floats - 8, 128), 16):  # The processor's own prefetcher takes over on longer rows.
+    k = 16
+    while k < min(floats - 8, 128):  # The processor's own prefetcher takes over on longer rows.
         prefetch(weights_of(table, row), k)
+        k += 16
+
+
+@inline
+def _probe(table: Native, hashed: int, at: int) -> int:
+    """The first slot from `at` on that is empty or agrees with the hash. Eight at a time, to spare the branches."""
+    while True:
+        group = at & table.mask & -LANES
+        lane = first_candidate(uint32s_at(table.slots), group, at & (LANES - 1), hashed, table.mask)
+        if lane < LANES:
+            return int(group + lane)
+        at = group + LANES
+
+
+@inline
+def _row_in(table: Native, slot: int) -> int:
+    return int((uint32s_at(table.slots)[slot] & table.mask) - 1)
 
 
 @inline
 def guess(table: Native, key: Native) -> int:
     """The first row whose slot matches the id, without touching any row. ABSENT is certain; a row is very likely."""
-    slots, mask = uint32s_at(table.slots), table.mask
-    hashed = i64(u32(mix(key)))
-    at = hashed & mask
-    while slots[at] != 0 and (slots[at] ^ hashed) > mask:
-        at = (at + 1) & mask
-    return int((slots[at] & mask) - 1)
+    hashed = i64(mix(key))
+    return _row_in(table, _probe(table, hashed, hashed))
 
 
 @inline
 def _slot_for(table: Native, key: Native) -> int:
     """The slot that holds the id, or else the empty one where it belongs."""
-    slots, mask = uint32s_at(table.slots), table.mask
-    hashed = i64(u32(mix(key)))
-    at = hashed & mask
-    while slots[at] != 0 and ((slots[at] ^ hashed) > mask or id_of(table, (slots[at] & mask) - 1)[0] != key):
-        at = (at + 1) & mask
-    return int(at)
+    hashed = i64(mix(key))
+    slot = _probe(table, hashed, hashed)
+    while _row_in(table, slot) != ABSENT and id_of(table, _row_in(table, slot))[0] != key:
+        slot = _probe(table, hashed, slot + 1)
+    return slot
 
 
 @inline
@@ -104,14 +141,14 @@ def _point(table: Native, slot: int, key: Native, row: int) -> None:
 
 @inline
 def find(table: Native, key: Native) -> int:
-    return int((uint32s_at(table.slots)[_slot_for(table, key)] & table.mask) - 1)
+    return _row_in(table, _slot_for(table, key))
 
 
 @inline
 def find_or_add(table: Native, key: Native) -> int:
     """The id's row. A new one has only its id set, and there must be room for it."""
     slot = _slot_for(table, key)
-    row = int((uint32s_at(table.slots)[slot] & table.mask) - 1)
+    row = _row_in(table, slot)
     if row == ABSENT:
         row = table.count
         table.count = row + 1

@@ -84,7 +84,7 @@ def _whole_pages(size: int) -> int:
 
 def _map(size: int) -> mmap.mmap:
     try:
-        mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        mapping = mmap.mmap(-1, size) if sys.platform == "win32" else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"No memory for {size:,} more bytes.") from error
     _ask_for_huge_pages(mapping)

@@ -7,8 +7,9 @@ the columns `columns[f]` to `columns[f + 1]`.
 from sparseloom.kernels.dedupe import bag_range, share
 from sparseloom.kernels.jit import Floats, Indices, Ints, Native, f32, i64, inline, kernel, u32, u64
 from sparseloom.kernels.simd import LANES, load, prefetch, save, spread
+from sparseloom.kernels.widths import Width, known_dim
 
-_AHEAD = 16
+_STREAM_AHEAD = 512  # Floats. The processor's own prefetcher stops at each page's end.
 
 
 @inline
@@ -32,6 +33,7 @@ def _add_row(values: Floats, to: int, at: int, dim: int) -> None:
 
 @kernel
 def pool(
+    width: Width,
     values: Floats,
     places: Indices,
     offsets: Indices | None,
@@ -43,26 +45,29 @@ def pool(
     parts: int,
 ) -> None:
     """Each bag's weighted sum of rows, added in input order. A thread takes a range of the batch's rows."""
-    fields, last = len(columns) - 1, len(places) - 1
+    fields = len(columns) - 1
     first_row, last_row = share(rows, part, parts)
+    to = first_row * columns[fields]
     for row in range(first_row, last_row):
         for field in range(fields):
             start, stop = bag_range(offsets, row * fields + field)
-            to, dim = row * columns[fields] + columns[field], columns[field + 1] - columns[field]
+            dim = known_dim(width, columns[field + 1] - columns[field])
+            prefetch(pooled, to + _STREAM_AHEAD)
             if offsets is None and weights is None:
-                prefetch(values, places[u64(min(start + _AHEAD, last))])
                 copy_row(pooled, to, values, i64(places[u64(start)]), dim)
-                continue
-            for k in range(0, dim, LANES):
-                bag = spread(0)
-                for i in range(start, stop):
-                    prefetch(values, i64(places[u64(min(i + _AHEAD, last))]) + k)
-                    bag = bag + _scaled(load(values, i64(places[u64(i)]) + k, dim - k), weights, i)
-                save(pooled, to + k, dim - k, bag)
+            else:
+                for k in range(0, dim, LANES):
+                    bag, i = spread(0), start
+                    while i < stop:  # LLVM would unroll a for loop, at a cost to short bags.
+                        bag = bag + _scaled(load(values, i64(places[u64(i)]) + k, dim - k), weights, i)
+                        i += 1
+                    save(pooled, to + k, dim - k, bag)
+            to += dim
 
 
 @kernel
 def sum_gradients(
+    width: Width,
     pooled: Floats,
     places: Indices,
     offsets: Indices | None,
@@ -76,39 +81,47 @@ def sum_gradients(
     parts: int,
 ) -> None:
     """The transpose of `pool`: each row's gradient, added in input order. A thread takes whole tables."""
-    fields, last = len(columns) - 1, len(places) - 1
-    ahead = fields * -(-_AHEAD // fields)  # The same field, so that no thread fetches another's lines.
+    fields, at = len(columns) - 1, 0
     first_table, last_table = share(len(starts) - 1, part, parts)
-    for i in range(starts[first_table], starts[last_table]):
-        sums[u64(i)] = 0
+    own = sums[starts[first_table] : starts[last_table]]
+    for i in range(len(own)):
+        own[i] = 0
     for row in range(rows):
         for field in range(fields):
-            if not first_table <= table_of[field] < last_table:
-                continue
-            start, stop = bag_range(offsets, row * fields + field)
-            at, dim = row * columns[fields] + columns[field], columns[field + 1] - columns[field]
-            for i in range(start, stop):
-                prefetch(sums, places[u64(min(i + ahead, last))])
-                to = i64(places[u64(i)])
-                for k in range(0, dim, LANES):
-                    term = _scaled(load(pooled, at + k, dim - k), weights, i)
-                    save(sums, to + k, dim - k, load(sums, to + k, dim - k) + term)
+            dim = known_dim(width, columns[field + 1] - columns[field])
+            if parts == 1 or first_table <= table_of[field] < last_table:
+                start, stop = bag_range(offsets, row * fields + field)
+                prefetch(pooled, at + _STREAM_AHEAD)
+                for i in range(stop - start):
+                    to = i64(places[u64(start + i)])
+                    for k in range(0, dim, LANES):
+                        term = _scaled(load(pooled, at + k, dim - k), weights, start + i)
+                        save(sums, to + k, dim - k, load(sums, to + k, dim - k) + term)
+            at += dim
 
 
 @kernel
 def select(
-    values: Floats, positions: Indices, bounds: Ints, dims: Ints, origins: Ints, starts: Ints, chosen: Floats
+    width: Width,
+    values: Floats,
+    positions: Indices,
+    bounds: Ints,
+    dims: Ints,
+    origins: Ints,
+    starts: Ints,
+    chosen: Floats,
 ) -> None:
     """Copy out some rows. Those of table t go to `chosen[starts[t]:]`, from `origins[t] + dims[t] * position`."""
     for t in range(len(dims)):
-        dim, last = dims[t], bounds[t + 1] - 1
-        for i in range(bounds[t], last + 1):
-            prefetch(values, origins[t] + dim * positions[u64(min(i + _AHEAD, last))])
-            copy_row(chosen, starts[t] + dim * (i - bounds[t]), values, origins[t] + dim * positions[u64(i)], dim)
+        dim, origin, to = known_dim(width, dims[t]), origins[t], starts[t]
+        for position in positions[bounds[t] : bounds[t + 1]]:
+            copy_row(chosen, to, values, origin + dim * position, dim)
+            to += dim
 
 
 @kernel
 def tree_sum(
+    width: Width,
     terms: Floats,
     positions: Indices,
     offsets: Indices,
@@ -134,7 +147,7 @@ def tree_sum(
     """
     first_table, last_table = share(len(dims), part, parts)
     for t in range(first_table, last_table):
-        dim = dims[t]
+        dim = known_dim(width, dims[t])
         for position in range(bounds[t], bounds[t + 1]):
             tops[position] = -1
         for r in runs[run_bounds[t] : run_bounds[t + 1]]:

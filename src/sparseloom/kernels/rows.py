@@ -10,6 +10,7 @@ from sparseloom.kernels.index import ABSENT, AHEAD, id_of, prefetch_row, prefetc
 from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints, Native, inline, kernel, u64
 from sparseloom.kernels.pool import copy_row
 from sparseloom.kernels.rules import apply_rule
+from sparseloom.kernels.widths import Width
 
 
 @inline
@@ -20,6 +21,7 @@ def _own(bounds: Ints, t: int, part: int, parts: int) -> tuple[int, int]:
 
 @kernel
 def gather(
+    width: Width,
     tables: Array,
     which: Ints,
     ids: Ids,
@@ -33,8 +35,8 @@ def gather(
 ) -> None:
     """Read the ids' weights. An absent id reads as its initial row in training, and otherwise as zeros."""
     for t in range(len(which)):
-        table = tables[which[t]]
-        dim = table.dim
+        table = index.snapshot(tables[which[t]], width)
+        dim, origin = table.dim, starts[t] - table.dim * bounds[t]
         first, last = _own(bounds, t, part, parts)
         # A pipeline, since an id misses the cache twice: ask for its slot, later for its row, and later still read it.
         for lead in range(first, last + 2 * AHEAD):
@@ -47,13 +49,13 @@ def gather(
             i -= AHEAD
             if i < first:
                 continue
-            key, row, at = ids[u64(i)], found[u64(i)], starts[t] + dim * (i - bounds[t])
+            key, row, at = ids[u64(i)], found[u64(i)], origin + dim * i
             if row != ABSENT and id_of(table, row)[0] != key:
                 row = found[u64(i)] = index.find(table, key)
             if row != ABSENT:
                 copy_row(values, at, weights_of(table, row), 0, dim)
             elif train:
-                index.initial_weights(table, key, values, at)
+                index.initial_weights(tables[which[t]], key, values, at)
             else:
                 for k in range(dim):
                     values[u64(at + k)] = 0
@@ -100,6 +102,7 @@ def claim(tables: Array, which: Ints, ids: Ids, bounds: Ints, found: Ints, part:
 
 @kernel
 def update(
+    width: Width,
     tables: Array,
     which: Ints,
     found: Ints,
@@ -113,7 +116,8 @@ def update(
 ) -> None:
     """One optimizer step for each row, and its occurrences added to its show count."""
     for t in range(len(which)):
-        table = tables[which[t]]
+        table = index.snapshot(tables[which[t]], width)
+        rate, origin = rates[t], starts[t] - table.dim * bounds[t]
         first, last = _own(bounds, t, part, parts)
         for lead in range(first, last + AHEAD):
             if lead < last:
@@ -121,7 +125,7 @@ def update(
             i = lead - AHEAD
             if i >= first:
                 row = found[u64(i)]
-                apply_rule(table, rates[t], weights_of(table, row), gradients, starts[t] + table.dim * (i - bounds[t]))
+                apply_rule(table, rate, weights_of(table, row), gradients, origin + table.dim * i)
                 show_of(table, row)[0] += counts[u64(i)]
 
 

@@ -28,7 +28,7 @@ def _store(row: Native, at: int, left: int, value: Native) -> None:
 
 
 @inline
-def _sgd(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Floats, heavy: bool) -> None:
+def _sgd(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Native, heavy: bool) -> None:
     momentum, weight_decay = settings[0], settings[1]
     for k in range(0, dim, LANES):
         left = dim - k
@@ -41,7 +41,7 @@ def _sgd(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings
 
 
 @inline
-def _adagrad(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Floats) -> None:
+def _adagrad(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Native) -> None:
     eps = settings[0]
     for k in range(0, dim, LANES):
         left = dim - k
@@ -52,7 +52,7 @@ def _adagrad(row: Native, gradients: Floats, at: int, dim: int, lr: Native, sett
 
 
 @inline
-def _rowwise_adagrad(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Floats) -> None:
+def _rowwise_adagrad(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Native) -> None:
     eps = settings[0]
     squares = spread(0)
     for k in range(0, dim, LANES):
@@ -65,7 +65,7 @@ def _rowwise_adagrad(row: Native, gradients: Floats, at: int, dim: int, lr: Nati
 
 
 @inline
-def _adam(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Floats) -> None:
+def _adam(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Native) -> None:
     beta1, rest1, beta2, rest2, eps = settings[0], settings[1], settings[2], settings[3], settings[4]
     # 1 - beta ** t is the same moving average taken of ones, so a row needs no step counter and no pow().
     bias1 = row[3 * dim] = beta1 * row[3 * dim] + rest1
@@ -82,7 +82,7 @@ def _adam(row: Native, gradients: Floats, at: int, dim: int, lr: Native, setting
 
 
 @inline
-def _ftrl(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Floats) -> None:
+def _ftrl(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Native) -> None:
     beta, l1, l2 = settings[0], settings[1], settings[2]
     if lr == 0:  # As at the start of a warm-up. The formula divides by it.
         return

@@ -1,7 +1,7 @@
 """Eight float32 lanes as a Numba type, with prefetching and raw pointers.
 
-LLVM vectorises a short loop poorly unless its length is a compile-time constant. With explicit vectors, one compiled
-kernel serves every dimension, and its result doesn't depend on the processor's vector width. A row is walked as
+LLVM vectorises a short loop poorly, and a sum only by reordering it. With explicit vectors, a kernel is vectorised at
+every dim and its result doesn't depend on the processor's vector width. A row is walked as
 
     for k in range(0, dim, LANES):
         save(out, k, dim - k, 0.5 * load(row, k, dim - k))
@@ -123,6 +123,22 @@ def _total(_: Any, vector: Any) -> Any:
     return types.float32(vector), generate
 
 
+def _first_candidate(_: Any, words: Any, at: Any, skip: Any, pattern: Any, slack: Any) -> Any:
+    """The first lane from `skip` on of the uint32s `words[at : at + LANES]` that is 0, or whose XOR with `pattern` is
+    at most `slack`; else LANES."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.VectorType(_I32, LANES)
+        lanes = builder.load(builder.bitcast(_element(context, builder, signature.args, values), kind.as_pointer()), align=4)
+        skipped, wanted, most = (builder.trunc(value, _I32) for value in values[2:])
+        near = builder.icmp_unsigned("<=", builder.xor(lanes, _spread(builder, wanted)), _spread(builder, most))
+        hits = builder.or_(near, builder.icmp_unsigned("==", lanes, ir.Constant(kind, None)))
+        bits = builder.and_(builder.zext(builder.bitcast(hits, ir.IntType(LANES)), _I32), builder.shl(_I32(-1), skipped))
+        return builder.zext(builder.cttz(builder.or_(bits, _I32(1 << LANES)), cgutils.true_bit), _I64)
+
+    return types.int64(words, at, types.int64, types.int64, types.int64), generate
+
+
 def _prefetch(_: Any, source: Any, at: Any) -> Any:
     """Start fetching the cache line of `source[at]`. No address can fault."""
 
@@ -175,6 +191,7 @@ _define_operator(operator.truediv, "fdiv")
 load: Native = intrinsic(_load)
 save: Native = intrinsic(_save)
 total: Native = intrinsic(_total)
+first_candidate: Native = intrinsic(_first_candidate)
 prefetch: Native = intrinsic(_prefetch)
 
 spread = _lanewise(lambda builder, a: a, 1)

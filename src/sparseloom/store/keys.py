@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from sparseloom.errors import InputError, NonFiniteError
-from sparseloom.kernels import memory, pool
+from sparseloom.kernels import dedupe, memory, pool
 from sparseloom.kernels.jit import Floats, Ids, Indices, Ints
+from sparseloom.kernels.widths import Width, width_of
 from sparseloom.store.spec import DENSE, describe
 
 GRADIENT_LIMIT = 1e18
@@ -30,20 +31,17 @@ class Keys:
     ids: Ids
     counts: Indices
     starts: Ints = field(init=False)
+    size: int = field(init=False)
+    """The length of the flat array."""
+    width: Width = field(init=False)
     memo: Any = None
     """What the backend learnt in a pull that saves it work in the push."""
 
     def __post_init__(self) -> None:
-        lines = -(-(self.bounds[1:] - self.bounds[:-1]) * self.dims // _FLOATS_A_LINE)
-        self.starts = np.zeros(len(self.bounds), np.int64)
-        np.cumsum(lines * _FLOATS_A_LINE, out=self.starts[1:])
+        self.starts, self.width = np.empty(len(self.bounds), np.int64), width_of(self.dims)
+        self.size = dedupe.lay_out(self.bounds, self.dims, _FLOATS_A_LINE, self.starts)
         if self.size >= 2**32:
             raise InputError(f"One call can take at most 2**32 values, and this one needs {self.size:,}. Split it.")
-
-    @property
-    def size(self) -> int:
-        """The length of the flat array."""
-        return int(self.starts[-1])
 
     def new_values(self) -> Floats:
         return memory.empty(self.size, np.float32)

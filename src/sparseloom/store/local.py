@@ -50,7 +50,7 @@ class LocalBackend:
         arena, count = self._arena, len(keys.ids)
         found, values = memory.empty(count, np.int64), keys.new_values()
         request = (arena.which(keys), keys.ids, keys.bounds, keys.starts)
-        threads.split(rows.gather, count, arena.records, *request, train, found, values)
+        threads.split(rows.gather, count, keys.width, arena.records, *request, train, found, values)
         keys.memo = (arena.era, found)
         return values
 
@@ -63,7 +63,7 @@ class LocalBackend:
                 if rates is None:
                     rates = np.array([self.specs[name].optimizer.lr for name in keys.tables], np.float32)
                 arguments = (which, found, keys.counts, keys.bounds, keys.starts, rates, update.gradients)
-                threads.split(rows.update, len(found), self._arena.records, *arguments)
+                threads.split(rows.update, len(found), keys.width, self._arena.records, *arguments)
             self.step += 1
 
     def assign(self, keys: Keys, values: Floats) -> None:

@@ -35,10 +35,10 @@ class Lookup:
     def __init__(self, layout: Layout, ids: Ids, offsets: Indices | None = None, weights: Floats | None = None) -> None:
         self._layout, self._offsets, self._weights = layout, offsets, weights
         self._rows = (len(ids) if offsets is None else len(offsets) - 1) // len(layout.table_of)
-        self.keys, numbers, regions = _distinct(layout, ids, offsets, None, self._rows)
+        self.keys, numbers, firsts = _distinct(layout, ids, offsets, None, self._rows)
         self.places: Indices = memory.empty(len(ids), np.uint32)
         """Where each id's row starts in the keys' flat array."""
-        dedupe.place(numbers, offsets, self._rows, layout.table_of, regions, self.keys.starts, layout.dims, self.places)
+        dedupe.place(numbers, offsets, self._rows, layout.table_of, firsts, self.keys.starts, layout.dims, self.places)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -49,7 +49,7 @@ class Lookup:
         """Each bag's weighted sum of the keys' rows."""
         pooled = memory.empty(self.shape, np.float32)
         grid = (self.places, self._offsets, self._weights, self._rows, self._layout.columns)
-        threads.split(pool.pool, len(self.places), values, *grid, pooled.reshape(-1))
+        threads.split(pool.pool, len(self.places), self.keys.width, values, *grid, pooled.reshape(-1))
         return pooled
 
     def sum(self, pooled: Floats) -> Floats:
@@ -58,7 +58,7 @@ class Lookup:
         flat = np.require(pooled, np.float32, "CAW").reshape(self.shape).reshape(-1)
         grid = (self.places, self._offsets, self._weights, self._rows, self._layout.columns)
         work = len(self.places) if len(self._layout.tables) > 1 else 0
-        threads.split(pool.sum_gradients, work, flat, *grid, self._layout.table_of, self.keys.starts, sums)
+        threads.split(pool.sum_gradients, work, self.keys.width, flat, *grid, self._layout.table_of, self.keys.starts, sums)
         return sums
 
 
@@ -81,10 +81,10 @@ class Union:
         self._first_run = _running_total([len(part.tables) for part in parts])
         self._offsets = _running_total(np.concatenate([np.diff(part.bounds) for part in parts])).astype(np.uint32)
         ids, counts = np.concatenate([part.ids for part in parts]), np.concatenate([part.counts for part in parts])
-        self.keys, numbers, regions = _distinct(self._runs, ids, self._offsets, counts, 1)
+        self.keys, numbers, firsts = _distinct(self._runs, ids, self._offsets, counts, 1)
         self._positions = memory.empty(len(ids), np.uint32)
         ones = np.ones_like(self.keys.dims)
-        dedupe.place(numbers, self._offsets, 1, self._runs.table_of, regions, self.keys.bounds, ones, self._positions)
+        dedupe.place(numbers, self._offsets, 1, self._runs.table_of, firsts, self.keys.bounds, ones, self._positions)
 
     def select(self, values: Floats, number: int) -> Floats:
         """One part's rows, out of the union's."""
@@ -94,7 +94,8 @@ class Union:
         tables = self._runs.table_of[first : first + len(part.tables)]
         origins = self.keys.starts[tables] - self.keys.bounds[tables] * part.dims
         chosen = part.new_values()
-        pool.select(values, self._positions[self._offsets[first] :], part.bounds, part.dims, origins, part.starts, chosen)
+        positions = self._positions[self._offsets[first] :]
+        pool.select(part.width, values, positions, part.bounds, part.dims, origins, part.starts, chosen)
         return chosen
 
     def sum(self, gradients: Sequence[Floats]) -> Floats:
@@ -111,27 +112,26 @@ class Union:
         runs = (self._offsets, run_starts, run_leaves, self._runs.by_table, self._runs.table_bounds)
         scratch = (memory.empty(len(keys.ids), np.int64), memory.empty(3 * entries, np.int64))
         sums = keys.new_values()
-        threads.split(
-            pool.tree_sum, entries, terms, self._positions, *runs, keys.bounds, keys.dims, keys.starts, *scratch, sums
-        )
+        tables = (keys.bounds, keys.dims, keys.starts)
+        threads.split(pool.tree_sum, entries, keys.width, terms, self._positions, *runs, *tables, *scratch, sums)
         return sums
 
 
 def _distinct(
     layout: Layout, ids: Ids, offsets: Indices | None, repeats: Indices | None, rows: int
 ) -> tuple[Keys, Indices, Ints]:
-    """The keys of a grid, with each occurrence's number and each table's region as `dedupe.place` takes them."""
-    count, tables = len(ids), len(layout.tables)
+    """The keys of a grid, with each occurrence's number and each field's first one, as `dedupe.place` takes them."""
+    count, tables, fields = len(ids), len(layout.tables), len(layout.table_of)
     if count >= 2**31:
         raise InputError(f"One call can take at most 2**31 ids, and this one has {count:,}. Split it.")
-    regions, sizes, bounds = np.empty(tables + 1, np.int64), np.empty(tables, np.int64), np.empty(tables + 1, np.int64)
-    dedupe.measure(offsets, rows, layout.table_of, regions)
+    regions, firsts, sizes, bounds = (np.empty(size, np.int64) for size in (fields + 1, fields, tables, tables + 1))
+    most = dedupe.measure(offsets, rows, layout.by_table, layout.table_bounds, regions, firsts)
     distinct, counts, numbers = (memory.empty(count, kind) for kind in (np.uint64, np.uint32, np.uint32))
-    slots = memory.empty(dedupe.SLOTS_PER_ID * count, np.uint32)
+    slots = memory.empty(dedupe.SLOTS_PER_ID * count, np.uint16 if most < 2**16 else np.uint32)
     grid = (ids, offsets, repeats, rows, layout.by_table, layout.table_bounds, regions)
     threads.split(dedupe.dedupe, count if tables > 1 else 0, *grid, slots, distinct, counts, numbers, sizes)
-    dedupe.close_gaps(distinct, counts, regions, sizes, bounds)
-    return Keys(layout.tables, layout.dims, bounds, distinct[: bounds[-1]], counts[: bounds[-1]]), numbers, regions
+    dedupe.close_gaps(distinct, counts, layout.table_bounds, regions, sizes, bounds)
+    return Keys(layout.tables, layout.dims, bounds, distinct[: bounds[-1]], counts[: bounds[-1]]), numbers, firsts
 
 
 @lru_cache(maxsize=64)

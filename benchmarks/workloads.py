@@ -1,0 +1,36 @@
+"""The generated ids that the benchmarks run on. Only NumPy is needed, so peers' environments can import this."""
+
+import numpy as np
+
+BATCH, FIELDS, DIM, STEPS, LR = 4096, 26, 16, 200, 0.05
+
+# The cardinalities of the 26 token columns of Criteo's Display Advertising Challenge.
+CARDINALITIES = [
+    1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194,
+    27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572,
+]  # fmt: skip
+
+
+def skewed(rng):
+    """[steps, batch, fields] of numbers that no two fields share, by a Zipf law with exponent 1.05."""
+    columns, first = [], 0
+    for size in CARDINALITIES:
+        cumulative = np.cumsum(np.arange(1, size + 1) ** -1.05)
+        columns.append(first + np.searchsorted(cumulative, rng.random((STEPS, BATCH)) * cumulative[-1]))
+        first += size
+    return np.stack(columns, axis=-1)
+
+
+def uniform(rng):
+    """Ten million equally likely numbers, divided evenly among the fields."""
+    size = 10_000_000 // FIELDS
+    return rng.integers(size, size=(STEPS, BATCH, FIELDS)) + size * np.arange(FIELDS)
+
+
+def make(name):
+    """The workload twice over: as random 64-bit ids, and renumbered from 0 for peers with fixed tables."""
+    rng = np.random.default_rng(0)
+    numbers = {"skewed": skewed, "uniform": uniform}[name](rng)
+    distinct, renumbered = np.unique(numbers, return_inverse=True)
+    ids = rng.integers(-(2**63), 2**63, len(distinct))
+    return ids[renumbered].reshape(numbers.shape), renumbered.reshape(numbers.shape)
