@@ -40,15 +40,24 @@ def write_part(folder: Path, number: int, ranges: int, chunks: Iterable[tuple[st
         return PartEntry(name=name, range=number, ranges=ranges, size=file.tell(), checksum=sink.hash.hexdigest())
 
 
+def check_size(folder: Path, entry: PartEntry) -> None:
+    path = folder / entry.name
+    try:
+        size = path.stat().st_size
+    except FileNotFoundError:
+        raise damaged(path, "is missing") from None
+    if size != entry.size:
+        raise damaged(path, f"has {size:,} bytes, not {entry.size:,}")
+
+
 def read_part(folder: Path, entry: PartEntry) -> Iterator[tuple[str, Rows]]:
     """The file's rows, none of them before the whole file has passed its checksum."""
     path = folder / entry.name
+    check_size(folder, entry)
     try:
         data = np.fromfile(path, np.uint8)
-    except FileNotFoundError:
+    except FileNotFoundError:  # A running job has just retired it.
         raise damaged(path, "is missing") from None
-    if len(data) != entry.size:
-        raise damaged(path, f"has {len(data):,} bytes, not {entry.size:,}")
     if files.checksum(data) != entry.checksum:
         raise damaged(path, "doesn't match its checksum")
     try:

@@ -1,0 +1,46 @@
+"""The `sparseloom` command."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from sparseloom.cli import demo, inspect, score, train
+from sparseloom.errors import SparseloomError
+from sparseloom.version import __version__
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("demo")(demo.demo)
+app.command("train")(train.train)
+app.command("eval")(score.evaluate)
+app.command("predict")(score.predict)
+app.command("inspect")(inspect.inspect)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"sparseloom {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Train click-through and recommendation models on the logs that you have."""
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="sparseloom")
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (SparseloomError, OSError, MemoryError) as error:
+        print(f"error: {error or 'Out of memory.'}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,37 @@
+"""`sparseloom eval` and `sparseloom predict`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+Run = Annotated[str, typer.Argument(metavar="DIR", help="The run's folder.")]
+Data = Annotated[list[str], typer.Argument(metavar="DATA...", help="Files, folders or globs.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+OwnModel = Annotated[str | None, typer.Option(metavar="pkg.module:function", help="If the run had a model of your own.")]
+Threads = Annotated[int | None, typer.Option(metavar="N", help="Default: all cores.")]
+
+
+def evaluate(run: Run, data: Data, as_json: AsJson = False, model: OwnModel = None, threads: Threads = None) -> None:
+    """Score a run's best model on labelled data."""
+    from sparseloom.api import load
+    from sparseloom.training.metrics import format_scores
+
+    scores = load(run, model=model, threads=threads).evaluate(data)
+    print(json.dumps(scores) if as_json else format_scores(scores))
+
+
+def predict(
+    run: Run,
+    data: Data,
+    keep: Annotated[str, typer.Option(metavar="COLS", help="Columns to copy through, such as a key.")] = "",
+    out: Annotated[str | None, typer.Option(metavar="FILE", help="Write a .parquet or CSV file instead.")] = None,
+    model: OwnModel = None,
+    threads: Threads = None,
+) -> None:
+    """Print one prediction for each row, as CSV in the rows' order."""
+    from sparseloom.api import load
+    from sparseloom.data.output import write_predictions
+
+    loaded, kept = load(run, model=model, threads=threads), [name.strip() for name in keep.split(",") if name.strip()]
+    write_predictions(loaded._predictions(data, kept), loaded.labels, kept, out, inputs=data)

@@ -1,0 +1,63 @@
+"""`sparseloom train`."""
+
+from typing import Annotated, Any
+
+import typer
+
+
+def _option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=False)
+
+
+Text, Whole, Real = str | None, int | None, float | None
+
+
+def train(
+    data: Annotated[
+        list[str] | None, typer.Argument(metavar="DATA...", help="CSV, TSV, raw Criteo or Parquet: files, folders, globs.")
+    ] = None,
+    out: Annotated[Text, _option("DIR", "The run's folder. The same command with the same folder resumes.")] = None,
+    config: Annotated[Text, _option("FILE", "A TOML file with these options as keys. Flags override it.")] = None,
+    valid: Annotated[list[str] | None, _option("DATA", "Validation data, in place of a held-out share.")] = None,
+    label: Annotated[Text, _option("COLS", "What to predict. Default: a column called label, click or the like.")] = None,
+    weight: Annotated[Text, _option("COL", "Example weights, for the loss and the metrics.")] = None,
+    model: Annotated[Text, _option("NAME", "lr, fm, deepfm (the default), or pkg.module:function.")] = None,
+    task: Annotated[Text, _option("TASK", "binary or regression. Default: by the label's values.")] = None,
+    columns: Annotated[Text, _option("COLS", "The names of the columns, for a file without a header.")] = None,
+    features: Annotated[Text, _option("COLS", "Learn from only these columns.")] = None,
+    ignore: Annotated[Text, _option("COLS", "Leave these columns out.")] = None,
+    categorical: Annotated[Text, _option("COLS", "Read as ids. Text and whole numbers are by default.")] = None,
+    numeric: Annotated[Text, _option("COLS", "Read as quantities. Fractional numbers are by default.")] = None,
+    multi: Annotated[Text, _option("COLS", "Read as several ids joined by |. Lists are by default.")] = None,
+    dim: Annotated[Whole, _option("N", "Weights a row. Default: 16, and always 1 for lr.")] = None,
+    hidden: Annotated[Text, _option("N,N", "The sizes of deepfm's layers. Default: 256,128.")] = None,
+    l2: Annotated[Real, _option("X", "Each example's penalty on the squares of the rows that it uses.")] = None,
+    optimizer: Annotated[Text, _option("NAME", "For tables: adagrad (the default), adam, ftrl or sgd.")] = None,
+    lr: Annotated[Real, _option("X", "The tables' learning rate.")] = None,
+    dense_optimizer: Annotated[Text, _option("NAME", "For dense parameters. Default: adam.")] = None,
+    dense_lr: Annotated[Real, _option("X", "The dense parameters' learning rate.")] = None,
+    epochs: Annotated[Whole, _option("N", "Train on every row this many times. Default: stop by validation.")] = None,
+    max_steps: Annotated[Whole, _option("N", "Stop at this step at the latest.")] = None,
+    holdout: Annotated[Real, _option("SHARE", "The share of rows to validate on. Default: at most 0.1.")] = None,
+    patience: Annotated[Whole, _option("N", "Stop after this many validations without a gain.")] = None,
+    batch_size: Annotated[Whole, _option("N", "Rows a step. Default: 32 to 4096, by the size of the data.")] = None,
+    slice_size: Annotated[Whole, _option("N", "Rows that one thread computes at a time. Default: 512.")] = None,
+    no_shuffle: Annotated[bool | None, typer.Option("--no-shuffle", help="Train in the data's own order.")] = None,
+    seed: Annotated[Whole, _option("N", "Default: 0.")] = None,
+    checkpoint_steps: Annotated[Whole, _option("N", "Also save every N steps.")] = None,
+    checkpoint_secs: Annotated[Real, _option("S", "Save every S seconds. Default: 600.")] = None,
+    threads: Annotated[Whole, _option("N", "Default: all cores. The model is the same for any number.")] = None,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
+) -> None:
+    """Train a model, or resume its run. COLS are column names joined by commas."""
+    flags = {key: value for key, value in locals().items() if key not in ("config", "quiet") and value != []}
+
+    from sparseloom.api import _fit
+    from sparseloom.training.job import gather
+    from sparseloom.training.metrics import format_scores
+
+    settings = gather(config, flags)
+    position = _fit(settings, quiet)[0].position
+    print(f"Trained on {position.examples:,} examples. The model is in {settings['out']}.")
+    if position.chosen:
+        print(f"Best validation, at step {position.chosen.step:,}: {format_scores(position.chosen.scores)}")

@@ -1,0 +1,91 @@
+"""Encoded rows: what a model is trained on."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from sparseloom.errors import InputError
+from sparseloom.kernels import cells, memory
+from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A grid of bags, row by row: bag `row * fields + field` is `ids[offsets[bag] : offsets[bag + 1]]`."""
+
+    fields: int
+    ids: Ids
+    offsets: Indices
+    id_weights: Floats | None
+    labels: Floats  # [rows, labels], NaN for a blank
+    weights: Floats  # [rows]
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def part(self, start: int, stop: int) -> Self:
+        stop = min(stop, len(self))
+        offsets = self.offsets[start * self.fields : stop * self.fields + 1]
+        ids = slice(offsets[0], offsets[-1])
+        id_weights = None if self.id_weights is None else self.id_weights[ids]
+        rows = slice(start, stop)
+        return type(self)(self.fields, self.ids[ids], offsets - offsets[0], id_weights, self.labels[rows], self.weights[rows])
+
+    def split(self, size: int) -> list[Self]:
+        return [self.part(start, start + size) for start in range(0, len(self), size)]
+
+    def take(self, rows: Ints) -> Self:
+        labels, weights = self.labels[rows], self.weights[rows]  # First, as these check the numbers.
+        offsets = memory.empty(len(rows) * self.fields + 1, np.uint32)
+        count = cells.take_offsets(self.offsets, self.fields, rows, offsets)
+
+        def values(of: Array) -> Array:
+            taken = memory.empty(count, of.dtype)
+            cells.take_values(of, self.offsets, self.fields, rows, taken)
+            return taken
+
+        id_weights = None if self.id_weights is None else values(self.id_weights)
+        return type(self)(self.fields, values(self.ids), offsets, id_weights, labels, weights)
+
+
+def check_size(ids: int) -> None:
+    if ids >= 2**32:
+        raise InputError(f"The rows in memory at one time hold {ids:,} ids, and the limit is 2**32. Shorten the lists.")
+
+
+def join(parts: list[Examples]) -> Examples:
+    """The parts as one. They are taken out of the list as they are copied, so that memory doesn't double."""
+    if len(parts) == 1:
+        return parts.pop()
+    first, count = parts[0], sum(len(part.ids) for part in parts)
+    check_size(count)
+    labels, weights = np.concatenate([part.labels for part in parts]), np.concatenate([part.weights for part in parts])
+    fields, ids, offsets = first.fields, np.empty(count, np.uint64), np.zeros(len(weights) * first.fields + 1, np.uint32)
+    id_weights = None if first.id_weights is None else np.empty(count, np.float32)
+    at = bag = 0
+    while parts:
+        part = parts.pop(0)
+        ids[at : at + len(part.ids)] = part.ids
+        if id_weights is not None:
+            id_weights[at : at + len(part.ids)] = part.id_weights
+        offsets[bag : bag + len(part.offsets)] = part.offsets + np.uint32(at)
+        at, bag = at + len(part.ids), bag + len(part.offsets) - 1
+    return Examples(fields, ids, offsets, id_weights, labels, weights)
+
+
+def rebatch(chunks: Iterable[Examples], size: int) -> Iterator[Examples]:
+    """The same rows in batches of exactly `size`, but for the last."""
+    waiting: list[Examples] = []
+    rows = 0
+    for chunk in chunks:
+        start = 0
+        while start < len(chunk):
+            waiting.append(chunk.part(start, start + size - rows))
+            start, rows = start + len(waiting[-1]), rows + len(waiting[-1])
+            if rows == size:
+                yield join(waiting)
+                rows = 0
+    if waiting:
+        yield join(waiting)

@@ -1,0 +1,22 @@
+"""The factorization machine (Rendle, 2010)."""
+
+import torch
+
+from sparseloom.models.features import Features, Shapes, common_dim, joined
+
+
+class FactorizationMachine(torch.nn.Module):
+    """bias + sum_i w_i + sum_{i<j} <v_i, v_j>, where column i's row is (w_i, v_i).
+
+    Keeping an id's linear weight and its dim - 1 factors in one row takes one look-up and one index, not two.
+    """
+
+    def __init__(self, shapes: Shapes) -> None:
+        super().__init__()
+        self.dim = common_dim(shapes, "A factorization machine")
+        self.bias = torch.nn.Parameter(torch.zeros(1))
+
+    def forward(self, features: Features) -> torch.Tensor:
+        rows = joined(features).unflatten(1, (-1, self.dim))  # [rows, columns, dim]
+        sums, squares = rows.sum(dim=1), (rows * rows).sum(dim=1)
+        return self.bias + sums[:, 0] + 0.5 * (sums * sums - squares)[:, 1:].sum(dim=1)

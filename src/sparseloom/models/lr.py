@@ -1,0 +1,16 @@
+"""Linear and logistic regression."""
+
+import torch
+
+from sparseloom.models.features import Features, Shapes, joined
+
+
+class Linear(torch.nn.Module):
+    """bias + sum_i w_i, where w_i is the one weight in the row of column i's id."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        super().__init__()
+        self.bias = torch.nn.Parameter(torch.zeros(1))
+
+    def forward(self, features: Features) -> torch.Tensor:
+        return self.bias + joined(features).sum(dim=1)

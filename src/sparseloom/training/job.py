@@ -1,0 +1,159 @@
+"""A job's settings, the same whether they come as flags, keywords or TOML."""
+
+import numbers
+import os
+import tomllib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+import tomli_w
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from sparseloom.checkpoint.files import local_path
+from sparseloom.data.schema import Role, Task, Transform
+from sparseloom.errors import InputError, choices
+from sparseloom.store.optimizers import Optimizer
+
+FREE_ON_RESUME = ("epochs", "max_steps", "checkpoint_steps", "checkpoint_secs", "threads")
+
+
+def _split(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return [value] if isinstance(value, numbers.Integral) else value
+
+
+def _optimizer(value: Any) -> Any:
+    if isinstance(value, Optimizer):
+        return value._to_plain()
+    if isinstance(value, Mapping):
+        return {str(key).replace("-", "_"): each for key, each in value.items()}
+    return {"name": value} if isinstance(value, str) else value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
+Count = Annotated[int, Field(ge=1, lt=2**63)]
+Dim = Annotated[int, Field(ge=1, le=4096)]
+Amount = Annotated[float, Field(ge=0, lt=1e30, allow_inf_nan=False)]
+OptimizerSettings = Annotated[dict[str, Any], BeforeValidator(_optimizer)]
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class ColumnSettings(_Settings):
+    role: Role | Literal["ignore"] | None = None
+    dim: Dim | None = None
+    table: Annotated[str, Field(min_length=1)] | None = None
+    transform: Transform | None = None
+    optimizer: OptimizerSettings | None = None
+    l2: Amount | None = None
+
+
+class LabelSettings(_Settings):
+    task: Task | None = None
+    weight: Amount = 1.0
+
+
+class Job(_Settings):
+    """None means "as suits the data". `plan.resolve` gives the job with every such choice made."""
+
+    model: str = "deepfm"
+    label: Names = ()
+    weight: str | None = None
+    task: Task | None = None
+
+    column_names: Names | None = None
+    features: Names | None = None
+    categorical: Names = ()
+    numeric: Names = ()
+    multi: Names = ()
+    ignore: Names = ()
+
+    dim: Dim = 16
+    hidden: Annotated[tuple[Annotated[int, Field(ge=1, le=65536)], ...], BeforeValidator(_split)] | None = None
+    l2: Amount | None = None
+    lr: Amount | None = None
+    optimizer: OptimizerSettings | None = None
+    dense_lr: Amount | None = None
+    dense_optimizer: OptimizerSettings | None = None
+
+    epochs: Count | None = None
+    max_steps: Count | None = None
+    holdout: Annotated[float, Field(ge=0, lt=1)] | None = None
+    patience: Count | None = None
+    batch_size: Annotated[int, Field(ge=1, le=1 << 24)] | None = None
+    slice_size: Annotated[int, Field(ge=1, le=1 << 24)] = 512
+    no_shuffle: bool = False
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
+
+    checkpoint_steps: Count | None = None
+    checkpoint_secs: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 600.0
+    threads: Count | None = None
+
+    columns: dict[str, ColumnSettings] = {}
+    labels: dict[str, LabelSettings] = {}
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(options)
+        except ValidationError as error:
+            raise InputError(_explain(error.errors()[0])) from None
+
+    def plain(self) -> dict[str, Any]:
+        """Without what is unset or empty."""
+        given = self.model_dump(mode="json", exclude_none=True)
+        return {key: value for key, value in given.items() if value not in ([], {}) or key == "hidden"}
+
+    def to_toml(self, paths: Mapping[str, list[str]]) -> str:
+        return tomli_w.dumps({key.replace("_", "-"): value for key, value in {**paths, **self.plain()}.items()})
+
+
+def gather(config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The config file's options, overridden by those given that aren't None."""
+    options = _canonical(_read(config)) if config is not None else {}
+    return options | _canonical({key: value for key, value in given.items() if value is not None})
+
+
+def _canonical(options: Mapping[str, Any]) -> dict[str, Any]:
+    result = {key.replace("-", "_"): value for key, value in options.items()}
+    if not isinstance(result.get("columns", {}), Mapping):  # --columns a,b,c and [columns.NAME] share a word.
+        result["column_names"] = result.pop("columns")
+    if isinstance(result.get("shuffle"), bool):
+        result["no_shuffle"] = not result.pop("shuffle")
+    return result
+
+
+def _read(config: str | os.PathLike[str]) -> dict[str, Any]:
+    path = local_path(config)
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Can't read the config {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+
+
+def flag(*path: str) -> str:
+    """A setting's name as users write it."""
+    special = {
+        ("column_names",): "--columns",
+        ("features",): "the list of features (--features, --ignore)",
+        ("optimizer", "lr"): "--lr",
+        ("dense_optimizer", "lr"): "--dense-lr",
+    }
+    if path[0] in ("columns", "labels") and len(path) > 2:
+        flags = {"role": " (--categorical, --numeric, --multi)", "task": " (--task)"}.get(path[2], "")
+        return f"[{path[0]}.{path[1]}] {'.'.join(path[2:])}{flags}"
+    return special.get(path) or "--" + ".".join(path).replace("_", "-")
+
+
+def _explain(error: Any) -> str:
+    path = [part for part in error["loc"] if isinstance(part, str)][: 3 if error["loc"][0] in ("columns", "labels") else 1]
+    if error["type"] == "extra_forbidden":
+        owner = {"columns": ColumnSettings, "labels": LabelSettings}.get(path[0], Job)
+        known = [name.replace("_", "-") for name in owner.model_fields]
+        return f'There is no setting "{".".join(path)}". {choices(path[-1].replace("_", "-"), known)}'
+    return f"{flag(*path)} is {error['input']!r}, but {error['msg'].replace('Input', 'it', 1)}."

@@ -1,0 +1,138 @@
+"""Setting a run up, new or resumed: read the data, settle the settings, and start the loop."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from functools import cache
+from typing import Any
+
+from sparseloom.checkpoint import files
+from sparseloom.checkpoint.folder import Folder
+from sparseloom.data import order
+from sparseloom.data.examples import Examples
+from sparseloom.data.feed import Feed, OrderedFeed, StreamFeed, encode_all
+from sparseloom.data.frame import FrameInput
+from sparseloom.data.order import Order
+from sparseloom.data.schema import Schema
+from sparseloom.data.shelf import Shelf, Spool
+from sparseloom.data.source import Source
+from sparseloom.data.survey import Survey
+from sparseloom.errors import InputError, writing
+from sparseloom.kernels import threads
+from sparseloom.models.catalog import Builder
+from sparseloom.repro import environment
+from sparseloom.store.store import Store
+from sparseloom.training import defaults
+from sparseloom.training.job import Job
+from sparseloom.training.learner import Learner
+from sparseloom.training.loop import Loop
+from sparseloom.training.network import Network, one_torch_thread
+from sparseloom.training.progress import Progress
+from sparseloom.training.record import Position, Record
+from sparseloom.training.roles import Roles
+
+Rereadable = Callable[[], Iterable[Examples]]
+
+HEAD_ROWS = 1 << 18
+"""An unshuffled run goes by this many first rows, so that it gives the same model whether or not it can stream."""
+
+
+def run(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, progress: Progress) -> Record:
+    source = Source(data, job.column_names)
+    roles = Roles(job, source)
+    valid_source = None if valid is None else Source(valid, job.column_names)
+    if valid_source:
+        valid_source.require([*roles.features, *roles.labels], "which the training data has")
+
+    spool = Spool(folder.path, progress.reading)
+    with folder.locked(), closing(spool), closing(progress), threads.limit(job.threads), one_torch_thread():
+        identities = source.identity(), valid_source.identity() if valid_source else []
+        previous = _previous(folder, progress)
+        if previous:
+            previous.check_input(*identities, folder.path)
+
+        window_rows = order.window_rows(len(roles.features))
+        streams = job.no_shuffle and job.epochs == 1 and not job.holdout
+        shelf = None if streams else Shelf.of(source, roles.columns, spool, None if job.no_shuffle else window_rows)
+        seen = Shelf.head(source, roles.columns, HEAD_ROWS) if shelf is None or job.no_shuffle else shelf
+        if not len(seen):
+            raise source.empty()
+        survey = Survey(seen, source.locate, roles.surveyed, roles.labels, roles.undecided)
+        schema = survey.fit(roles.schema(survey.facts), job.seed)
+        rows, surveyed_rows = None if shelf is None else len(shelf), len(seen)
+        del seen, survey
+        job = defaults.resolve(job, schema, surveyed_rows, rows, has_valid=valid_source is not None)
+
+        store = Store(job.seed)
+        record = Record(job=job, encoding=schema, data=identities[0], valid=identities[1], position=Position())
+        if previous:
+            previous.check_settings(job, folder.path)
+            record.encoding, record.position = previous.encoding, previous.position
+            store._history.restore(folder, "latest")
+        schema = record.encoding
+        learner = Learner(job, schema, Network(job, schema, own), store)
+        feed, full_size, held_out = _feed(job, schema, source, shelf, window_rows, surveyed_rows)
+        validation = _validation(valid_source, schema) if valid_source else held_out
+
+        _write_settings(job, folder, source, valid_source)
+        progress.note(_summary(job, schema, source, rows))
+        if previous:
+            progress.note(f"Resuming from step {store._backend.step:,}.")
+        Loop(record, store, learner, feed, full_size, validation, folder, progress).run()
+    return record
+
+
+def _previous(folder: Folder, progress: Progress) -> Record | None:
+    if folder.head().latest is None:
+        return None
+    manifest = folder.manifest("latest")
+    if changes := environment.changes(manifest.environment):
+        progress.note(f"Since this run was saved, {', '.join(changes)}. Its bits may differ from an unbroken run's.")
+    return Record.of(manifest, folder.path)
+
+
+def _feed(
+    job: Job, schema: Schema, source: Source, shelf: Shelf | None, window_rows: int, surveyed_rows: int
+) -> tuple[Feed, int, Rereadable | None]:
+    """The feed, the rows in a full batch, and the held-out rows if there are any."""
+    assert job.batch_size is not None
+    if shelf is None:
+        return StreamFeed(source, schema, job.batch_size), min(job.batch_size, surveyed_rows), None
+    count = min(max(round(job.holdout * len(shelf)), 1), len(shelf) - 1) if job.holdout else 0
+    if job.holdout and not count:
+        raise InputError(f"{source.name} has too few rows to hold any out. Give --epochs instead.")
+    plan = Order(len(shelf), count, job.batch_size, job.slice_size, window_rows, not job.no_shuffle, job.seed)
+    feed, rows = OrderedFeed(source, shelf, schema, plan), plan.held_out_rows
+    full_size = min(job.batch_size, (surveyed_rows if job.no_shuffle and not count else len(shelf)) - count)
+    if count > window_rows:
+        return feed, full_size, lambda: (feed.load(rows[at : at + window_rows]) for at in range(0, count, window_rows))
+    return feed, full_size, cache(lambda: [feed.load(rows)]) if count else None
+
+
+def _validation(source: Source, schema: Schema) -> Rereadable:
+    schema = schema.for_evaluation(source)
+    if not sum(map(len, encode_all(source, schema))):  # A bad row should show now, not at the first validation.
+        raise source.empty()
+    return lambda: encode_all(source, schema)
+
+
+def _write_settings(job: Job, folder: Folder, source: Source, valid: Source | None) -> None:
+    paths = {
+        key: [os.path.abspath(each.name) for each in given.inputs]  # noqa: PTH100 (resolve() would follow links)
+        for key, given in (("data", source), ("valid", valid))
+        if given and not isinstance(given.inputs[0], FrameInput)
+    }
+    path = folder.path / "settings.toml"
+    with writing(str(path)), files.replace(path) as file:
+        file.write(job.to_toml(paths).encode(errors="replace"))
+
+
+def _summary(job: Job, schema: Schema, source: Source, rows: int | None) -> str:
+    lines = {"label": ", ".join(f"{label.name} ({label.task})" for label in schema.labels), "weight": schema.weight}
+    for role in ("categorical", "numeric", "multi"):
+        lines[role] = ", ".join(feature.name for feature in schema.features if feature.role == role)
+    lines["ignored"] = ", ".join(name for name in source.columns if name not in schema.columns)
+    held_out = f", {100 * job.holdout:.2g}% held out" if job.holdout else ""
+    lines["rows"] = "streamed" if rows is None else f"{rows:,}{held_out}"
+    lines["model"] = f"{job.model}, dim {job.dim}, batches of {job.batch_size}"
+    return "\n".join(f"{title:12}{text}" for title, text in lines.items() if text)

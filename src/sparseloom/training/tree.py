@@ -1,0 +1,29 @@
+"""The one order in which slices' results are added."""
+
+from collections.abc import Iterable
+from typing import Any, Generic, TypeVar
+
+Value = TypeVar("Value", bound=Any)
+
+
+class TreeSum(Generic[Value]):
+    """((0 + 1) + (2 + 3)) + (4 + 5), and so on, holding one partial sum a level. It may add into the values given."""
+
+    def __init__(self, values: Iterable[Value] = ()) -> None:
+        self._subtrees: list[Value] = []
+        self._count = 0
+        for value in values:
+            self.add(value)
+
+    def add(self, value: Value) -> None:
+        self._subtrees.append(value)
+        self._count += 1
+        for _ in range((self._count & -self._count).bit_length() - 1):
+            right = self._subtrees.pop()
+            self._subtrees[-1] += right
+
+    def total(self) -> Value:
+        result = self._subtrees[-1]
+        for left in reversed(self._subtrees[:-1]):
+            result = left + result
+        return result
