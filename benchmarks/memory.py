@@ -1,6 +1,6 @@
 """Resident bytes a row at dim 16 with row-wise Adagrad, and the peak on the way there. Linux only.
 
-    python benchmarks/memory.py --rows 20000000
+python benchmarks/memory.py --rows 20000000
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The sparse step (look up, backward, update) beside FBGEMM's. The method is in docs/performance.md.
 
-    python benchmarks/sparse_step.py --peers .venv-peers/bin/python
+python benchmarks/sparse_step.py --peers .venv-peers/bin/python
 """
 
 import argparse
@@ -129,7 +129,9 @@ def run(side, folder, peers, threads):
     if side.startswith("FBGEMM"):
         python, ids_file = peers, folder / "renumbered.npy"
         environment |= {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
-    result = subprocess.run([python, __file__, "--side", side, ids_file], env=environment, capture_output=True, text=True)
+    result = subprocess.run(
+        [python, __file__, "--side", side, ids_file], env=environment, capture_output=True, text=True
+    )
     if result.returncode:
         sys.exit(f"{side} failed:\n{result.stderr}")
     return json.loads(result.stdout.splitlines()[-1])

@@ -41,9 +41,7 @@ def train(
         return Model(Folder(settings["out"]), own, record.job.threads)
 
 
-def load(
-    path: str | os.PathLike[str], *, model: str | Builder | None = None, threads: int | None = None
-) -> Model:
+def load(path: str | os.PathLike[str], *, model: str | Builder | None = None, threads: int | None = None) -> Model:
     """The best model of the run in `path`.
 
     Loading never imports what a checkpoint names, so a model of your own is given again as `model`.

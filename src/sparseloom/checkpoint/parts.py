@@ -15,7 +15,12 @@ from sparseloom.checkpoint.manifest import PartEntry, damaged
 from sparseloom.kernels.jit import Floats, Ids
 
 SCHEMA = pa.schema(
-    [("id", pa.uint64()), ("show", pa.float64()), ("weights", pa.list_(pa.float32())), ("state", pa.list_(pa.float32()))]
+    [
+        ("id", pa.uint64()),
+        ("show", pa.float64()),
+        ("weights", pa.list_(pa.float32())),
+        ("state", pa.list_(pa.float32())),
+    ]
 )
 
 
@@ -66,7 +71,10 @@ def read_part(folder: Path, entry: PartEntry) -> Iterator[tuple[str, Rows]]:
             batch, metadata = reader.get_batch_with_custom_metadata(number)
             batch.validate(full=True)
             ids, shows = batch["id"].to_numpy(), batch["show"].to_numpy()
-            yield metadata[b"table"].decode(), Rows(ids, shows, _to_matrix(batch["weights"]), _to_matrix(batch["state"]))
+            yield (
+                metadata[b"table"].decode(),
+                Rows(ids, shows, _to_matrix(batch["weights"]), _to_matrix(batch["state"])),
+            )
     except (pa.ArrowException, ValueError, KeyError, TypeError) as error:
         raise damaged(path, f"doesn't hold rows ({error})") from None
 

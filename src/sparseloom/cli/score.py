@@ -8,7 +8,9 @@ import typer
 Run = Annotated[str, typer.Argument(metavar="DIR", help="The run's folder.")]
 Data = Annotated[list[str], typer.Argument(metavar="DATA...", help="Files, folders or globs.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-OwnModel = Annotated[str | None, typer.Option(metavar="pkg.module:function", help="If the run had a model of your own.")]
+OwnModel = Annotated[
+    str | None, typer.Option(metavar="pkg.module:function", help="If the run had a model of your own.")
+]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="Default: all cores.")]
 
 

@@ -14,12 +14,15 @@ Text, Whole, Real = str | None, int | None, float | None
 
 def train(
     data: Annotated[
-        list[str] | None, typer.Argument(metavar="DATA...", help="CSV, TSV, raw Criteo or Parquet: files, folders, globs.")
+        list[str] | None,
+        typer.Argument(metavar="DATA...", help="CSV, TSV, raw Criteo or Parquet: files, folders, globs."),
     ] = None,
     out: Annotated[Text, _option("DIR", "The run's folder. The same command with the same folder resumes.")] = None,
     config: Annotated[Text, _option("FILE", "A TOML file with these options as keys. Flags override it.")] = None,
     valid: Annotated[list[str] | None, _option("DATA", "Validation data, in place of a held-out share.")] = None,
-    label: Annotated[Text, _option("COLS", "What to predict. Default: a column called label, click or the like.")] = None,
+    label: Annotated[
+        Text, _option("COLS", "What to predict. Default: a column called label, click or the like.")
+    ] = None,
     weight: Annotated[Text, _option("COL", "Example weights, for the loss and the metrics.")] = None,
     model: Annotated[Text, _option("NAME", "lr, fm, deepfm (the default), or pkg.module:function.")] = None,
     task: Annotated[Text, _option("TASK", "binary or regression. Default: by the label's values.")] = None,

@@ -54,7 +54,9 @@ def regroup(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
     waiting: list[Chunk] = []
     rows = size = 0
     for chunk in chunks:
-        if waiting and (rows >= CHUNK_ROWS // 2 or size >= _CHUNK_BYTES or chunk.batch.schema != waiting[0].batch.schema):
+        if waiting and (
+            rows >= CHUNK_ROWS // 2 or size >= _CHUNK_BYTES or chunk.batch.schema != waiting[0].batch.schema
+        ):
             yield _join(waiting)
             waiting, rows, size = [], 0, 0
         waiting.append(chunk)

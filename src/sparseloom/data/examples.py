@@ -31,7 +31,9 @@ class Examples:
         ids = slice(offsets[0], offsets[-1])
         id_weights = None if self.id_weights is None else self.id_weights[ids]
         rows = slice(start, stop)
-        return type(self)(self.fields, self.ids[ids], offsets - offsets[0], id_weights, self.labels[rows], self.weights[rows])
+        return type(self)(
+            self.fields, self.ids[ids], offsets - offsets[0], id_weights, self.labels[rows], self.weights[rows]
+        )
 
     def split(self, size: int) -> list[Self]:
         return [self.part(start, start + size) for start in range(0, len(self), size)]
@@ -62,7 +64,11 @@ def join(parts: list[Examples]) -> Examples:
     first, count = parts[0], sum(len(part.ids) for part in parts)
     check_size(count)
     labels, weights = np.concatenate([part.labels for part in parts]), np.concatenate([part.weights for part in parts])
-    fields, ids, offsets = first.fields, np.empty(count, np.uint64), np.zeros(len(weights) * first.fields + 1, np.uint32)
+    fields, ids, offsets = (
+        first.fields,
+        np.empty(count, np.uint64),
+        np.zeros(len(weights) * first.fields + 1, np.uint32),
+    )
     id_weights = None if first.id_weights is None else np.empty(count, np.float32)
     at = bag = 0
     while parts:

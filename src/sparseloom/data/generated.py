@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from sparseloom.checkpoint import files
 from sparseloom.errors import InputError, writing
 
-_SIZES = {"user": 3000, "item": 1000, "site": 200, "hour": 24, "device": 4}
+_SIZES = {"user": 600, "item": 200, "site": 100, "hour": 24, "device": 4}
 _RANK = 4
 
 

@@ -64,7 +64,9 @@ class Order:
         blocks = self._blocks(epoch)
         starts = blocks * BLOCK_ROWS
         stops = np.minimum(starts + BLOCK_ROWS, self.rows)
-        sizes = stops - starts - np.searchsorted(self.held_out_rows, stops) + np.searchsorted(self.held_out_rows, starts)
+        sizes = (
+            stops - starts - np.searchsorted(self.held_out_rows, stops) + np.searchsorted(self.held_out_rows, starts)
+        )
         ends, size = np.cumsum(sizes), self.steps_per_window * self.batch_size
         first, last = np.searchsorted(ends, [number * size, (number + 1) * size - 1], side="right")
         rows = (starts[first : last + 1, None] + np.arange(BLOCK_ROWS)).reshape(-1)
@@ -86,7 +88,9 @@ class Order:
     def _deal(self, rows: Ints, epoch: int, number: int) -> Ints:
         lanes = np.arange(len(rows)) % self.batch_size // self.slice_size
         shares = np.split(rows, np.cumsum(np.bincount(lanes))[:-1])
-        mixed = [seeds.shuffled(share, seeds.stream(self.seed, "lane", epoch, number, n)) for n, share in enumerate(shares)]
+        mixed = [
+            seeds.shuffled(share, seeds.stream(self.seed, "lane", epoch, number, n)) for n, share in enumerate(shares)
+        ]
         dealt = np.empty_like(rows)
         dealt[np.argsort(lanes, kind="stable")] = np.concatenate(mixed)
         return dealt

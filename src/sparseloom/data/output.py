@@ -33,7 +33,9 @@ def write_predictions(
     path = None if out is None else files.local_path(out)
     if path and path.exists() and any(each.exists() and path.samefile(each) for each in map(files.local_path, inputs)):
         raise InputError(f"{path} is the input. Choose another --out.")
-    tables = (pa.table([*(kept.columns if kept else ()), *np.ascontiguousarray(values.T)], names) for values, kept in parts)
+    tables = (
+        pa.table([*(kept.columns if kept else ()), *np.ascontiguousarray(values.T)], names) for values, kept in parts
+    )
     # The first rows are scored before anything is written, so that most errors leave no output.
     empty = pa.table([pa.array([], pa.string() if name in keep else pa.float32()) for name in names], names)
     first = next(tables, empty)
@@ -62,7 +64,9 @@ def _cells(name: str, values: pa.Array) -> pa.Array:
     try:
         text = values.cast(pa.string()).fill_null("")  # Of a float32, the fewest digits that read back the same.
     except pa.ArrowException:
-        raise InputError(f'The column "{name}" is {values.type}, which CSV can\'t hold. Use --out FILE.parquet.') from None
+        raise InputError(
+            f'The column "{name}" is {values.type}, which CSV can\'t hold. Use --out FILE.parquet.'
+        ) from None
     if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
         return text
     formula = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _NUMBER))

@@ -20,7 +20,9 @@ from sparseloom.errors import InputError, choices
 class Source:
     def __init__(self, data: Any, names: Sequence[str] | None = None, optional: Sequence[str] = ()) -> None:
         """`data` is a frame, or paths of files, folders or globs. `names` and `optional` are as in `TextInput`."""
-        inputs: list[Input] = [FrameInput(data)] if is_frame(data) else [_open(p, names, optional) for p in _files(data)]
+        inputs: list[Input] = (
+            [FrameInput(data)] if is_frame(data) else [_open(p, names, optional) for p in _files(data)]
+        )
         self.name = inputs[0].name + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
         self.inputs = [each for each in inputs if each.columns]
         self.starts = [0]

@@ -67,7 +67,12 @@ class Facts:
 
 class Survey:
     def __init__(
-        self, shelf: Shelf, locate: Callable[[int], str], columns: Sequence[str], labels: Collection[str], open_: Collection[str]
+        self,
+        shelf: Shelf,
+        locate: Callable[[int], str],
+        columns: Sequence[str],
+        labels: Collection[str],
+        open_: Collection[str],
     ) -> None:
         """Read `columns` through. Those in `open_` have no role yet, and are left once it is clear that they are text."""
         self._shelf, self._locate = shelf, locate
@@ -97,7 +102,9 @@ class Survey:
             raise InputError(f'The weights in "{schema.weight}" are all 0, so there is nothing to train on.')
         buckets = bucket_count(len(self._shelf))
         features = [
-            Feature(**{**each.model_dump(), "edges": edges(sample[each.name], buckets)}) if each.name in bucketed else each
+            Feature(**{**each.model_dump(), "edges": edges(sample[each.name], buckets)})
+            if each.name in bucketed
+            else each
             for each in schema.features
         ]
         labels = [_scaled(label, sample[label.name], weights) for label in schema.labels]

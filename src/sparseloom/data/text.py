@@ -152,7 +152,9 @@ class TextInput:
 def _split(head: str, delimiter: str) -> list[list[str]]:
     records: list[list[str]] = []
     with suppress(csv.Error):
-        records += islice(filter(None, csv.reader(io.StringIO(head, newline=""), delimiter=delimiter)), _SNIFFED_RECORDS)
+        records += islice(
+            filter(None, csv.reader(io.StringIO(head, newline=""), delimiter=delimiter)), _SNIFFED_RECORDS
+        )
     return records if head.strip() else []
 
 

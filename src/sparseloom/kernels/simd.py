@@ -129,11 +129,15 @@ def _first_candidate(_: Any, words: Any, at: Any, skip: Any, pattern: Any, slack
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         kind = ir.VectorType(_I32, LANES)
-        lanes = builder.load(builder.bitcast(_element(context, builder, signature.args, values), kind.as_pointer()), align=4)
+        lanes = builder.load(
+            builder.bitcast(_element(context, builder, signature.args, values), kind.as_pointer()), align=4
+        )
         skipped, wanted, most = (builder.trunc(value, _I32) for value in values[2:])
         near = builder.icmp_unsigned("<=", builder.xor(lanes, _spread(builder, wanted)), _spread(builder, most))
         hits = builder.or_(near, builder.icmp_unsigned("==", lanes, ir.Constant(kind, None)))
-        bits = builder.and_(builder.zext(builder.bitcast(hits, ir.IntType(LANES)), _I32), builder.shl(_I32(-1), skipped))
+        bits = builder.and_(
+            builder.zext(builder.bitcast(hits, ir.IntType(LANES)), _I32), builder.shl(_I32(-1), skipped)
+        )
         return builder.zext(builder.cttz(builder.or_(bits, _I32(1 << LANES)), cgutils.true_bit), _I64)
 
     return types.int64(words, at, types.int64, types.int64, types.int64), generate

@@ -48,7 +48,9 @@ def find(model: str | Builder) -> Builder | None:
         return None
     module, _, function = model.partition(":")
     if not module or not function:
-        raise InputError(f'There is no model "{model}". {choices(model, BUILT_IN)} Give your own as pkg.module:function.')
+        raise InputError(
+            f'There is no model "{model}". {choices(model, BUILT_IN)} Give your own as pkg.module:function.'
+        )
     sys.path.append("")  # A console script doesn't look in the current folder, as `python -m` does.
     try:
         builder: Builder = getattr(importlib.import_module(module), function)

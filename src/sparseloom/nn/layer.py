@@ -60,7 +60,9 @@ class TableLayer(torch.nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for table in self._tables:
             rows = self._store._backend.export(table.name)
-            for entry, array in zip(_ENTRIES, (rows.ids.view(np.int64), rows.shows, rows.weights, rows.state), strict=True):
+            for entry, array in zip(
+                _ENTRIES, (rows.ids.view(np.int64), rows.shows, rows.weights, rows.state), strict=True
+            ):
                 destination[f"{prefix}{table.name}.{entry}"] = torch.from_numpy(array)
 
     def _load_from_state_dict(

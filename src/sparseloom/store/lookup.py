@@ -58,7 +58,9 @@ class Lookup:
         flat = np.require(pooled, np.float32, "CAW").reshape(self.shape).reshape(-1)
         grid = (self.places, self._offsets, self._weights, self._rows, self._layout.columns)
         work = len(self.places) if len(self._layout.tables) > 1 else 0
-        threads.split(pool.sum_gradients, work, self.keys.width, flat, *grid, self._layout.table_of, self.keys.starts, sums)
+        threads.split(
+            pool.sum_gradients, work, self.keys.width, flat, *grid, self._layout.table_of, self.keys.starts, sums
+        )
         return sums
 
 
@@ -106,7 +108,9 @@ class Union:
             return gradients[0]
         origins = _running_total([part.size for part in self._parts])
         terms = np.concatenate(gradients, out=memory.empty(int(origins[-1]), np.float32))
-        run_starts = np.concatenate([origin + part.starts[:-1] for origin, part in zip(origins, self._parts, strict=False)])
+        run_starts = np.concatenate(
+            [origin + part.starts[:-1] for origin, part in zip(origins, self._parts, strict=False)]
+        )
         run_leaves = np.repeat(self._leaves, np.diff(self._first_run))
         keys, entries = self.keys, len(self._positions)
         runs = (self._offsets, run_starts, run_leaves, self._runs.by_table, self._runs.table_bounds)

@@ -51,4 +51,6 @@ class TableSpec:
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> Self:
         shape = tuple(plain["shape"]) if "shape" in plain else None
-        return cls(plain["dim"], Optimizer._from_plain(plain["optimizer"]), Initializer._from_plain(plain["init"]), shape)
+        return cls(
+            plain["dim"], Optimizer._from_plain(plain["optimizer"]), Initializer._from_plain(plain["init"]), shape
+        )

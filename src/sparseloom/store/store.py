@@ -42,15 +42,13 @@ class Store:
     def seed(self) -> int:
         return self._backend.seed
 
-    def table(
-        self, name: str, dim: int, optimizer: Optimizer | None = None, init: Initializer | None = None
-    ) -> Table:
+    def table(self, name: str, dim: int, optimizer: Optimizer | None = None, init: Initializer | None = None) -> Table:
         """Make a table, or return the one with this name if its settings are the same.
 
         The defaults are `Adagrad()` and `Normal()`, or what an existing table has.
         """
         if _checked(name).startswith(DENSE):
-            raise InputError(f'A table\'s name can\'t start with "{DENSE}".')
+            raise InputError(f"A table's name can't start with \"{DENSE}\".")
         default = self._backend.specs.get(name) or TableSpec(dim, Adagrad(), Normal())
         optimizer, init = default.optimizer if optimizer is None else optimizer, default.init if init is None else init
         self._create(name, TableSpec(dim, optimizer, init))

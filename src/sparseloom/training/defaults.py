@@ -29,17 +29,17 @@ def resolve(job: Job, schema: Schema, surveyed_rows: int, rows: int | None, has_
             raise InputError("With --holdout 0, nothing says when to stop. Give --epochs or --valid.")
         epochs = 10
 
-    examples = min(batch_size, surveyed_rows)
-    optimizer = _optimizer(job.optimizer, job.lr, "adagrad", table_defaults(job.model, schema, examples))
     hidden = built_in.hidden if built_in else None
     fixed_dim = built_in.dim if built_in else None
+    linear = (fixed_dim or job.dim) == 1
+    by_name = table_defaults(linear, len(schema.features), min(batch_size, surveyed_rows))
+    optimizer = _optimizer(job.optimizer, job.lr, "adagrad", by_name)
     columns = {}
     for feature in schema.features:
         own = job.columns.get(feature.name, ColumnSettings())
         full = None
         if own.optimizer is not None:
-            inherited = table_defaults(job.model, schema, examples) | {optimizer["name"]: optimizer}
-            full = _optimizer(own.optimizer, None, optimizer["name"], inherited)
+            full = _optimizer(own.optimizer, None, optimizer["name"], by_name | {optimizer["name"]: optimizer})
         changes = {"role": feature.role, "transform": feature.transform, "optimizer": full}
         columns[feature.name] = own.model_copy(update=changes | ({"dim": None} if fixed_dim else {}))
     labels = {
@@ -55,7 +55,7 @@ def resolve(job: Job, schema: Schema, surveyed_rows: int, rows: int | None, has_
         "columns": columns,
         "dim": fixed_dim or job.dim,
         "hidden": hidden if hidden is None or job.hidden is None else job.hidden,
-        "l2": l2_for(schema) if job.l2 is None else job.l2,
+        "l2": job.l2 if job.l2 is not None else 0.0 if linear else l2_for(schema, surveyed_rows),
         "optimizer": optimizer,
         "dense_optimizer": _optimizer(job.dense_optimizer, job.dense_lr, "adam", {}),
         "batch_size": batch_size,
@@ -82,17 +82,25 @@ def patience_for(rows: int, no_shuffle: bool) -> int:
     return 2 if no_shuffle else 3 if rows > 1_000_000 else 8
 
 
-def l2_for(schema: Schema) -> float:
-    return 0.0
+def l2_for(schema: Schema, rows: int) -> float:
+    """Ten times as much for squared error, whose gradients are larger; and less as the data grows."""
+    small_data = 0.04 if all(label.task == "regression" for label in schema.labels) else 0.004
+    return float(f"{small_data * min(1.0, math.sqrt(100_000 / rows)):.2g}")
 
 
-def table_defaults(model: str, schema: Schema, examples: int) -> dict[str, dict[str, Any]]:
-    """By optimizer. A gradient is a mean over a batch, so what is compared with one is scaled by its `examples`."""
+def table_defaults(linear: bool, columns: int, examples: int) -> dict[str, dict[str, Any]]:
+    """By optimizer.
+
+    Every column's row moves the same output, so with more columns each takes smaller steps. The loss is a mean over a
+    batch, so one example's gradient is of the order 1 / `examples`. Adagrad's accumulator starts at its square: from 0,
+    an id seen once would move as far as one seen a thousand times.
+    """
+    lr = float(f"{(0.45 if linear else 0.16) / math.sqrt(columns + 4):.2g}")
     return {
-        "adagrad": {"lr": 0.05, "initial_accumulator": 1 / examples**2, "rowwise": True},
-        "adam": {"lr": 0.001},
-        "ftrl": {"lr": 0.05, "beta": 1 / examples},
-        "sgd": {"lr": 0.005 * examples},
+        "adagrad": {"lr": lr, "initial_accumulator": 1 / examples**2},
+        "adam": {"lr": lr / 10},
+        "ftrl": {"lr": lr, "beta": 1 / examples},
+        "sgd": {"lr": lr * math.sqrt(examples)},
     }
 
 

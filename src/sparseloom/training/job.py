@@ -151,7 +151,9 @@ def flag(*path: str) -> str:
 
 
 def _explain(error: Any) -> str:
-    path = [part for part in error["loc"] if isinstance(part, str)][: 3 if error["loc"][0] in ("columns", "labels") else 1]
+    path = [part for part in error["loc"] if isinstance(part, str)][
+        : 3 if error["loc"][0] in ("columns", "labels") else 1
+    ]
     if error["type"] == "extra_forbidden":
         owner = {"columns": ColumnSettings, "labels": LabelSettings}.get(path[0], Job)
         known = [name.replace("_", "-") for name in owner.model_fields]

@@ -43,7 +43,9 @@ class Learner:
     def step(self, batch: Examples, full_size: int) -> float:
         """Train on a batch and return its mean loss. A short batch's examples count as they would in a full one."""
         slices, union, rows = self._pull(batch, full_size, train=True)
-        results = threads.each(lambda n: self._gradients(union.select(rows, n), slices[n], full_size), range(len(slices)))
+        results = threads.each(
+            lambda n: self._gradients(union.select(rows, n), slices[n], full_size), range(len(slices))
+        )
         loss = TreeSum(result.loss for result, _ in results).total() * full_size / len(batch)
         magnitude = TreeSum(result.magnitude for result, _ in results).total() / batch.labels.size
         if not (math.isfinite(loss) and magnitude < _DIVERGED):
@@ -96,5 +98,7 @@ def _table_settings(job: Job) -> dict[str, tuple[int, Optimizer, float]]:
         l2 = job.l2 if column.l2 is None else column.l2
         settings = (column.dim or job.dim, Optimizer._from_plain(column.optimizer or job.optimizer or {}), l2 or 0.0)
         if tables.setdefault(column.table or name, settings) != settings:
-            raise InputError(f'The columns that share the table "{column.table or name}" need one dim, optimizer and l2.')
+            raise InputError(
+                f'The columns that share the table "{column.table or name}" need one dim, optimizer and l2.'
+            )
     return tables

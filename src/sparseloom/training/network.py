@@ -28,7 +28,9 @@ class Network:
         self._labels = schema.labels
         self._offsets, self._scales, self._label_weights = (
             torch.tensor(values, dtype=torch.float32, device="cpu")
-            for values in zip(*((each.offset, each.scale, job.labels[each.name].weight) for each in schema.labels), strict=True)
+            for values in zip(
+                *((each.offset, each.scale, job.labels[each.name].weight) for each in schema.labels), strict=True
+            )
         )
         with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]), _plain_torch(), _float32_by_default():
             torch.default_generator.manual_seed(int(seeds.stream(job.seed, "dense")))
@@ -50,7 +52,9 @@ class Network:
         generator, buffers = torch.get_rng_state(), {name: each.clone() for name, each in self.module.named_buffers()}
         self._forward(inputs)
         if not torch.equal(generator, torch.get_rng_state()):
-            raise InputError("The model draws random numbers, as dropout does, so runs wouldn't repeat. Use --l2 instead.")
+            raise InputError(
+                "The model draws random numbers, as dropout does, so runs wouldn't repeat. Use --l2 instead."
+            )
         for name, buffer in self.module.named_buffers():
             if not torch.equal(buffer, buffers[name]):
                 raise InputError(f'The model changes "{name}" as it runs, as BatchNorm does. Use LayerNorm instead.')
@@ -68,7 +72,9 @@ class Network:
         with _plain_torch():
             inputs = torch.from_numpy(part.lookup.pool(rows)).requires_grad_()
             outputs = self._forward(inputs)
-            loss = (self._losses(outputs, torch.tensor(part.examples.labels)) * torch.tensor(part.shares)[:, None]).sum()
+            loss = (
+                self._losses(outputs, torch.tensor(part.examples.labels)) * torch.tensor(part.shares)[:, None]
+            ).sum()
             # Not backward(), which would add into .grad in whatever order the threads arrive.
             pooled, *dense = torch.autograd.grad(loss, [inputs, *self._parameters.values()], allow_unused=True)
             of_rows = part.lookup.sum(np.zeros(inputs.shape, np.float32) if pooled is None else pooled.numpy())

@@ -62,7 +62,9 @@ class Record(BaseModel):
                 continue
             change = f"it had {len(before)} file(s) and now has {len(now)}"
             if len(before) == len(now):
-                old, new = next(pair for pair in zip(before, now, strict=True) if pair[0]["digest"] != pair[1]["digest"])
+                old, new = next(
+                    pair for pair in zip(before, now, strict=True) if pair[0]["digest"] != pair[1]["digest"]
+                )
                 change = f"{new['name']} " + ("has changed" if old["name"] == new["name"] else f"is not {old['name']}")
             raise InputError(f"{folder} holds a run on other {what}: {change}. {_FIX}")
 

@@ -74,9 +74,16 @@ class Roles:
     def schema(self, facts: Mapping[str, Facts]) -> Schema:
         job, features = self._job, []
         for name in self.features:
-            role, transform = self.given.get(name) or facts[name].role, job.columns.get(name, ColumnSettings()).transform
-            features.append(Feature(name=name, role=role, transform=(transform or "buckets") if role == "numeric" else None))
-        tasks = {name: job.task or job.labels.get(name, LabelSettings()).task or facts[name].task for name in self.labels}
+            role, transform = (
+                self.given.get(name) or facts[name].role,
+                job.columns.get(name, ColumnSettings()).transform,
+            )
+            features.append(
+                Feature(name=name, role=role, transform=(transform or "buckets") if role == "numeric" else None)
+            )
+        tasks = {
+            name: job.task or job.labels.get(name, LabelSettings()).task or facts[name].task for name in self.labels
+        }
         labels = tuple(Label(name=name, task=task) for name, task in tasks.items())
         return Schema(features=tuple(features), labels=labels, weight=job.weight)
 

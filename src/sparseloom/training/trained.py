@@ -44,7 +44,9 @@ class Model:
             network = Network(record.job, record.encoding, own)
         saved = {name.removeprefix(DENSE) for name in manifest.tables if name.startswith(DENSE)}
         if different := saved ^ set(network.parameters()):
-            raise InputError(f"The model and {folder.path} don't have the same parameters: {', '.join(sorted(different))}.")
+            raise InputError(
+                f"The model and {folder.path} don't have the same parameters: {', '.join(sorted(different))}."
+            )
         self._learner = Learner(record.job, record.encoding, network, self.store)
 
     def predict(self, data: Any) -> Floats:

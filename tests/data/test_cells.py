@@ -1,0 +1,119 @@
+import random
+import re
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import xxhash
+
+from sparseloom.data import cells, survey
+from sparseloom.data.base import Chunk, plain
+from sparseloom.data.examples import join, rebatch
+from sparseloom.data.schema import Feature, Label, Schema
+
+
+def id_of(text):
+    if re.fullmatch(r"-?(0|[1-9][0-9]*)(\.0+)?", text) and -(2**63) <= int(text.split(".")[0]) < 2**64:
+        return int(text.split(".")[0]) % 2**64
+    return xxhash.xxh64_intdigest(text.encode())
+
+
+def as_lists(bags):
+    return [bag.tolist() for bag in np.split(bags.ids, np.cumsum(bags.lengths)[:-1])]
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.binary()], ids=str)
+def test_text_is_its_integer_or_its_xxh64(kind):
+    rng = random.Random(0)
+    texts = ["", "0", "-0", "007", "-", "1.", "1.0", "260.000", "1.01", "+1", " 1", "1e3", "68fd1e64", "ü", "1" * 40]
+    texts += [
+        str(edge + step) for edge in (2**63, -(2**63), 2**64, 10**19, 10**20, 3 * 2**63) for step in range(-11, 11)
+    ]
+    texts += ["".join(rng.choices("0123456789-.", k=rng.randint(1, 22))) for _ in range(3000)]
+    texts += ["".join(rng.choices("abcé€\0", k=length)) for length in range(200)]
+    array = pa.array(["skipped", *texts, None]).cast(kind).slice(1)
+    assert as_lists(cells.to_id(array)) == [[id_of(text)] if text else [] for text in [*texts, ""]]
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        pa.array([260, None, -4], pa.int16()),
+        pa.array([260, None, 2**64 - 4], pa.uint64()),
+        pa.array([260.0, float("nan"), -4.0]),
+        pa.array([260.0, None, -4.0], pa.float32()),
+        pa.array(["260.0", "", "-4"], pa.string_view()),
+        pa.array(["260", None, "-4"]).dictionary_encode(),
+        pa.array([Decimal("260.00"), None, Decimal(-4)]),
+    ],
+    ids=lambda array: str(array.type),
+)
+def test_a_value_is_the_same_id_in_every_type(array):
+    assert as_lists(cells.to_id(plain(pa.record_batch([array], ["x"]))["x"])) == [[260], [], [2**64 - 4]]
+
+
+@pytest.mark.parametrize("array", [pa.array([1.0, 2.0**53 + 2]), pa.array([1.0, 2.0**24 + 2], pa.float32())])
+def test_floats_that_may_have_lost_digits_are_not_ids(array):
+    with pytest.raises(cells.BadCell) as error:
+        cells.to_id(array)
+    assert error.value.position == 1
+
+
+def test_lists_and_joined_text_are_the_same_bags():
+    expected = [[id_of("a"), 7], [], [], [id_of("b")]]
+    assert as_lists(cells.to_bags(pa.array(["a|7", "", None, "|b|"]))) == expected
+    assert as_lists(cells.to_bags(pa.array([["x"], ["a", "7"], [], None, [None, "b"]]).slice(1))) == expected
+
+
+@pytest.mark.parametrize("extra", [[], ["four"]], ids=["all numbers", "with text"])
+def test_numbers_read_as_python_reads_them(extra):
+    texts = ["1", "-7", "0.1", ".5", "5.", "1e-3", "+2.5E4", "007", "1" * 25, "inf", "18446744073709551615"]
+    missing = ["", None, "nan"] + (["NA", "?", "null", " n/a "] if extra else [])
+    values, text = cells.to_numbers(pa.array([*texts, *missing, *extra]))
+    np.testing.assert_array_equal(values, [*map(float, texts), *[np.nan] * (len(missing) + len(extra))])
+    assert text.sum() == len(extra) == text[-1]
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 7, 8, 255])
+def test_buckets_agree_with_searchsorted(count):
+    rng = np.random.default_rng(count)
+    edges = np.sort(rng.normal(size=count)).astype(np.float32)
+    values = np.concatenate([rng.normal(size=500).astype(np.float32), edges])
+    feature = Feature(name="x", role="numeric", transform="buckets", edges=edges.tolist())
+    bags, _ = feature.encode(pa.array([*values.tolist(), None]))
+    assert bags.ids.tolist() == [*(np.searchsorted(edges, values) + 1), 0]
+
+
+@pytest.mark.parametrize("values", [[0] * 999 + [5], [0] + [5] * 999], ids=["rare top", "rare bottom"])
+def test_a_common_value_gets_a_bucket_to_itself(values):
+    assert survey.edges(np.array(values, np.float32), 10) == (0,)
+
+
+def test_encoded_rows_keep_their_bags_through_taking_cutting_and_joining():
+    rng = np.random.default_rng(0)
+    tags = [rng.integers(9, size=rng.integers(4)).tolist() for _ in range(50)]
+    table = {
+        "y": np.arange(50),
+        "id": [None if n % 7 == 0 else n for n in range(50)],
+        "tags": tags,
+        "x": np.arange(50) - 9,
+    }
+    features = [
+        Feature(name="id", role="categorical"),
+        Feature(name="tags", role="multi"),
+        Feature(name="x", role="numeric", transform="log"),
+    ]
+    schema = Schema(features=features, labels=[Label(name="y", task="regression")])
+    examples = schema.encode(Chunk(pa.record_batch(table), np.arange(50)), str)
+    picks = rng.integers(50, size=80)
+    batches = list(rebatch(examples.take(picks).split(7), 30))
+    assert [len(batch) for batch in batches] == [30, 30, 20]
+    result = join(batches)
+    assert result.labels[:, 0].tolist() == picks.tolist()
+    bags = [bag for n in picks for bag in ([] if n % 7 == 0 else [n], tags[n], [1])]
+    weights = [
+        [1] * bool(n % 7) + [1 / len(tags[n]) for _ in tags[n]] + [np.sign(n - 9) * np.log1p(abs(n - 9))] for n in picks
+    ]
+    assert [bag.tolist() for bag in np.split(result.ids, result.offsets[1:-1])] == bags
+    np.testing.assert_allclose(result.id_weights, np.concatenate(weights), rtol=1e-6)

@@ -1,0 +1,157 @@
+"""Dedupe, pooling and gradient sums, bit for bit against loops in Python."""
+
+import numpy as np
+import oracles
+import pytest
+from support import assert_same_bits
+
+import sparseloom as sl
+from sparseloom.kernels import pool, threads
+from sparseloom.store.lookup import Layout, Lookup, Union
+from sparseloom.training.tree import TreeSum
+
+LAYOUTS = {
+    "one dim": [("a", 16), ("b", 16), ("a", 16)],
+    "scalars": [("a", 1), ("b", 1)],
+    "mixed dims": [("a", 3), ("b", 17), ("c", 1), ("b", 17), ("d", 8)],
+}
+
+
+@pytest.fixture(params=[1, 3], ids=["1 thread", "3 threads"])
+def _threads(request, monkeypatch):
+    monkeypatch.setattr(threads, "_GRAIN", 4)
+    with threads.limit(request.param):
+        yield
+
+
+def random_grid(rng, fields, rows, ragged):
+    lengths = rng.integers(4, size=rows * len(fields)) if ragged else np.ones(rows * len(fields), int)
+    vocabulary = np.concatenate([rng.integers(2**64, size=30, dtype=np.uint64), np.array([0, 2**64 - 1], np.uint64)])
+    ids = rng.choice(vocabulary, lengths.sum())
+    offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.uint32)
+    return ids, offsets, rng.normal(size=len(ids)).astype(np.float32)
+
+
+def by_key(keys, values):
+    return {
+        (name, key): row
+        for t, name in enumerate(keys.tables)
+        for key, row in zip(keys.ids[keys.bounds[t] : keys.bounds[t + 1]].tolist(), keys.rows(values, t), strict=True)
+    }
+
+
+def counts_by_key(keys):
+    names = np.repeat(keys.tables, np.diff(keys.bounds)).tolist()
+    return dict(zip(zip(names, keys.ids.tolist(), strict=True), keys.counts.tolist(), strict=True))
+
+
+@pytest.mark.usefixtures("_threads")
+@pytest.mark.parametrize("fields", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("kind", ["one id a bag", "ragged", "weighted"])
+@pytest.mark.parametrize("rows", [0, 1, 150])
+def test_pooling_and_its_gradient(fields, kind, rows):
+    rng = np.random.default_rng(rows)
+    ids, offsets, weights = random_grid(rng, fields, rows, ragged=kind != "one id a bag")
+    weights = weights if kind == "weighted" else None
+    layout = Layout(fields)
+    lookup = Lookup(layout, ids, None if kind == "one id a bag" else offsets, weights)
+    values = rng.normal(size=lookup.keys.size).astype(np.float32)
+    upstream = rng.normal(size=lookup.shape).astype(np.float32)
+
+    table, pooled, sums, counts = by_key(lookup.keys, values), np.zeros_like(upstream), {}, {}
+    for bag in range(rows * len(fields)):
+        row, field = divmod(bag, len(fields))
+        columns = slice(*layout.columns[field : field + 2])
+        for i in range(offsets[bag], offsets[bag + 1]):
+            key, weight = (fields[field][0], int(ids[i])), np.float32(1 if weights is None else weights[i])
+            pooled[row, columns] += table[key] * weight
+            sums[key] = sums.get(key, np.float32(0)) + upstream[row, columns] * weight
+            counts[key] = counts.get(key, 0) + 1
+
+    assert len(lookup.keys.ids) == len(counts)
+    assert counts_by_key(lookup.keys) == counts
+    assert_same_bits(lookup.pool(values), pooled)
+    for key, total in by_key(lookup.keys, lookup.sum(upstream)).items():
+        assert_same_bits(total, sums[key])
+
+
+@pytest.mark.parametrize("size", [2**16 - 1, 2**16, 2**17])
+def test_dedupe_on_both_sides_of_its_switch_to_wider_slots(size):
+    ids = np.arange(size, dtype=np.uint64) << np.uint64(20)
+    ids[-1] = ids[size // 2]
+    lookup = Lookup(Layout([("t", 1)]), ids)
+    assert sorted(lookup.keys.ids.tolist()) == np.unique(ids).tolist()
+    np.testing.assert_array_equal(lookup.keys.ids[lookup.places], ids)
+
+
+def random_parts(rng, fields, count):
+    """Keys with gradients, some of which lack a table or have no ids at all."""
+    parts = []
+    for _ in range(count):
+        own = fields[rng.integers(2) :]
+        keys = Lookup(Layout(own), *random_grid(rng, own, rng.integers(12), ragged=True)[:2]).keys
+        parts.append((keys, (rng.normal(size=keys.size) * 10.0 ** rng.integers(-3, 4, keys.size)).astype(np.float32)))
+    return parts
+
+
+def total_of(parts, leaves=None):
+    union = Union([keys for keys, _ in parts], leaves)
+    return union.keys, union.sum([gradients for _, gradients in parts])
+
+
+@pytest.mark.usefixtures("_threads")
+@pytest.mark.parametrize("fields", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("count", [1, 2, 5, 8, 13])
+def test_a_union_adds_in_the_tree_over_slice_numbers(fields, count):
+    parts = random_parts(np.random.default_rng(count), fields, count)
+    terms, counts = {}, {}
+    for leaf, (keys, gradients) in enumerate(parts):
+        for key, row in by_key(keys, gradients).items():
+            terms.setdefault(key, {})[leaf] = row.copy()
+            counts[key] = counts.get(key, 0) + counts_by_key(keys)[key]
+    keys, sums = total_of(parts)
+    assert counts_by_key(keys) == counts
+    for key, row in by_key(keys, sums).items():
+        assert_same_bits(row, oracles.tree_sum(terms[key]))
+
+
+@pytest.mark.parametrize("fields", LAYOUTS.values(), ids=LAYOUTS)
+def test_a_union_hands_each_part_its_own_rows(fields):
+    rng = np.random.default_rng(0)
+    parts = [keys for keys, _ in random_parts(rng, fields, 5)]
+    union = Union(parts)
+    values = rng.normal(size=union.keys.size).astype(np.float32)
+    everything = by_key(union.keys, values)
+    for number, keys in enumerate(parts):
+        for key, row in by_key(keys, union.select(values, number)).items():
+            assert_same_bits(row, everything[key])
+
+
+def test_whole_subtrees_can_be_added_up_first():
+    parts = random_parts(np.random.default_rng(0), LAYOUTS["one dim"], 11)
+    expected = by_key(*total_of(parts))
+    subtrees = [total_of(parts[first:last]) for first, last in [(0, 4), (4, 5), (5, 6), (6, 8), (8, 11)]]
+    for key, row in by_key(*total_of(subtrees, leaves=[0, 4, 5, 6, 8])).items():
+        assert_same_bits(row, expected[key])
+
+
+@pytest.mark.parametrize("count", range(1, 20))
+def test_dense_sums_use_the_same_tree(count):
+    terms = np.random.default_rng(count).lognormal(0, 5, (count, 50)).astype(np.float32)
+    assert_same_bits(TreeSum(terms.copy()).total(), oracles.tree_sum(dict(enumerate(terms))))
+
+
+def test_l2_is_added_once_for_each_occurrence():
+    [(keys, values)] = random_parts(np.random.default_rng(3), LAYOUTS["mixed dims"], 1)
+    factors, gradients = np.arange(len(keys.tables), dtype=np.float32) / 4, np.ones_like(values)
+    pool.add_l2(values, keys.counts, keys.bounds, keys.dims, keys.starts, factors, gradients)
+    rows, counts = by_key(keys, values), counts_by_key(keys)
+    assert rows
+    for key, row in by_key(keys, gradients).items():
+        assert_same_bits(row, 1 + rows[key] * (factors[keys.tables.index(key[0])] * np.float32(counts[key])))
+
+
+def test_gradients_of_the_wrong_size_never_reach_a_kernel():
+    parts = random_parts(np.random.default_rng(0), LAYOUTS["one dim"], 2)
+    with pytest.raises(sl.InputError, match="one gradient for each"):
+        Union([keys for keys, _ in parts]).sum([parts[0][1], np.zeros(1, np.float32)])

@@ -1,0 +1,39 @@
+"""Default settings on public data, with the test files unseen until the score."""
+
+import json
+
+import pandas as pd
+import pytest
+from support import assert_same_bits, succeed, train
+
+from sparseloom.data import criteo
+
+
+@pytest.mark.parametrize("model", ["lr", "fm", "deepfm"])
+def test_criteo(model, real_data, tmp_path):
+    succeed("train", real_data / "criteo/train.tsv", "--model", model, "--out", tmp_path)
+    scores = json.loads(succeed("eval", tmp_path, real_data / "criteo/test.tsv", "--json").stdout)
+    assert scores["examples"] == 4536
+    assert scores["auc"] >= 0.745
+
+
+def test_movielens(real_data, tmp_path):
+    data = real_data / "movielens/ratings-train.csv"
+    succeed("train", data, "--label", "rating", "--ignore", "timestamp", "--model", "fm", "--out", tmp_path)
+    scores = json.loads(succeed("eval", tmp_path, real_data / "movielens/ratings-test.csv", "--json").stdout)
+    assert scores["examples"] == 20167
+    assert scores["rmse"] <= 0.865
+
+
+def test_criteo_raw_as_csv_and_as_parquet_on_any_threads(real_data, tmp_path):
+    raw, unlabelled = real_data / "criteo/train.tsv", real_data / "criteo/unlabelled.tsv"
+    names, types = ["label", *criteo.COUNTS, *criteo.TOKENS], dict.fromkeys(criteo.TOKENS, str)
+    frame = pd.read_csv(raw, sep="\t", names=names, dtype=types)
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    frame.to_parquet(tmp_path / "a.parquet", row_group_size=5000)
+    forms = {1: raw, 2: tmp_path / "a.csv", 3: tmp_path / "a.parquet"}
+    first, *others = (train(data, model="deepfm", epochs=1, batch_size=2300, threads=n) for n, data in forms.items())
+    assert len(first.predict(unlabelled)) == len(unlabelled.read_text().splitlines())
+    for other in others:
+        assert other.fingerprint == first.fingerprint
+        assert_same_bits(other.predict(unlabelled), first.predict(unlabelled))
