@@ -44,7 +44,13 @@ def test_sliced_training_equals_plain_pytorch(task):
     y = rng.integers(2, size=count) if task == "binary" else rng.normal(50, 10, count).astype(np.float32)
     model = train(
         {"label": y, "a": a, "b": b, "w": w},
-        weight="w", dim=4, l2=l2, epochs=2, no_shuffle=True, batch_size=batch, slice_size=8,
+        weight="w",
+        dim=4,
+        l2=l2,
+        epochs=2,
+        no_shuffle=True,
+        batch_size=batch,
+        slice_size=8,
         optimizer=sl.optim.SGD(lr=0.7),
         dense_optimizer=sl.optim.SGD(lr=0.2),
     )

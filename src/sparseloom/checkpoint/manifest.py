@@ -95,6 +95,6 @@ class Head(Document):
 
     @model_validator(mode="after")
     def _points_at_kept_checkpoints(self) -> Self:
-        if not {self.latest, self.best} <= (set(self.checkpoints) or {None}):
+        if any(name not in (self.checkpoints or [None]) for name in (self.latest, self.best)):
             raise ValueError("latest and best must be among the checkpoints")
         return self

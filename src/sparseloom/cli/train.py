@@ -9,7 +9,9 @@ def _option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, show_default=False)
 
 
-Text, Whole, Real = str | None, int | None, float | None
+Text = str | None
+Whole = int | None
+Real = float | None
 
 
 def train(

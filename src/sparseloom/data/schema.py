@@ -89,7 +89,7 @@ class Schema(_Model):
 
     @property
     def columns(self) -> list[str]:
-        names = [each.name for each in (*self.features, *self.labels)]
+        names = [feature.name for feature in self.features] + [label.name for label in self.labels]
         return names if self.weight is None else [*names, self.weight]
 
     def for_prediction(self, source: Source) -> Self:

@@ -65,7 +65,7 @@ class Shelf:
 
     def _take(self, rows: Ints, columns: Sequence[str]) -> Iterator[Chunk]:
         cuts = np.searchsorted(rows, self._starts)
-        for number in np.flatnonzero(np.diff(cuts)):
+        for number in np.flatnonzero(np.diff(cuts)).tolist():
             wanted, start = rows[cuts[number] : cuts[number + 1]], self._starts[number]
             for batch in self._pieces[number].read(columns):
                 here, wanted = np.split(wanted, [np.searchsorted(wanted, start + batch.num_rows)])

@@ -46,7 +46,7 @@ class Facts:
             "huge": size > LARGEST_NUMBER,
         }
         for kind, cells in kinds.items():
-            if count := np.count_nonzero(cells):
+            if count := int(np.count_nonzero(cells)):
                 self.counts[kind] = self[kind] + count
                 self.firsts.setdefault(kind, int(rows[cells.argmax()]))
 
@@ -72,9 +72,9 @@ class Survey:
         locate: Callable[[int], str],
         columns: Sequence[str],
         labels: Collection[str],
-        open_: Collection[str],
+        undecided: Collection[str],
     ) -> None:
-        """Read `columns` through. Those in `open_` have no role yet, and are left once it is clear that they are text."""
+        """Read `columns` through. The `undecided` have no role yet, and are left once they are clearly text."""
         self._shelf, self._locate = shelf, locate
         self.facts = {name: Facts() for name in columns}
         wanted = list(columns)
@@ -82,10 +82,10 @@ class Survey:
             for name in tuple(wanted):
                 facts = self.facts[name]
                 with reading("column", name, chunk, locate) as array:
-                    facts.is_list = is_list(array.type) and name in open_
+                    facts.is_list = is_list(array.type) and name in undecided
                     if not facts.is_list:
                         facts.add(array, chunk.rows, truths=name in labels)
-                if name in open_ and (facts.is_list or 100 * facts["text"] > len(shelf)):
+                if name in undecided and (facts.is_list or 100 * facts["text"] > len(shelf)):
                     wanted.remove(name)
 
     def fit(self, schema: Schema, seed: int) -> Schema:

@@ -144,8 +144,8 @@ class TextInput:
                 else:
                     return
             raise InputError(
-                f"{self.name} line {line} has a quote that is never closed, or a cell of over {LONGEST_RECORD:,} bytes. "
-                "Fix or remove the row."
+                f"{self.name} line {line} has a quote that is never closed, or a cell of over {LONGEST_RECORD:,} "
+                "bytes. Fix or remove the row."
             )
 
 

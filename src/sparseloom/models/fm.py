@@ -17,6 +17,6 @@ class FactorizationMachine(torch.nn.Module):
         self.bias = torch.nn.Parameter(torch.zeros(1))
 
     def forward(self, features: Features) -> torch.Tensor:
-        rows = joined(features).unflatten(1, (-1, self.dim))  # [rows, columns, dim]
+        rows = torch.unflatten(joined(features), 1, (-1, self.dim))  # [rows, columns, dim]
         sums, squares = rows.sum(dim=1), (rows * rows).sum(dim=1)
         return self.bias + sums[:, 0] + 0.5 * (sums * sums - squares)[:, 1:].sum(dim=1)

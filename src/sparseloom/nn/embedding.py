@@ -83,7 +83,7 @@ class EmbeddingBag(TableLayer):
     def _bounds(self, ids: Ids, offsets: torch.Tensor | None) -> Indices:
         """Where each bag starts and the last one ends."""
         if ids.ndim == 2 and offsets is None:
-            return (np.arange(len(ids) + 1) * ids.shape[1]).astype(np.uint32)
+            return np.asarray(np.arange(len(ids) + 1) * ids.shape[1], np.uint32)
         if ids.ndim != 1 or offsets is None:
             given = "without" if offsets is None else "with"
             raise InputError(

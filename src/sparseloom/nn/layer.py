@@ -49,7 +49,7 @@ class TableLayer(torch.nn.Module):
     def _pool(
         self, ids: Ids, shape: tuple[int, ...], offsets: Indices | None = None, weights: torch.Tensor | None = None
     ) -> torch.Tensor:
-        pooled: torch.Tensor = _Pool.apply(self._anchor, weights, self, ids, offsets, shape)
+        pooled: torch.Tensor = _Pool.apply(self._anchor, weights, self, ids, offsets, shape)  # type: ignore[no-untyped-call]
         return pooled
 
     def _accumulate(self, update: Update) -> None:

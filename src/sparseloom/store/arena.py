@@ -127,7 +127,7 @@ class Arena:
     def write(self, name: str, rows: Rows) -> None:
         number, count = self.number(name), len(rows.ids)
         spec = self.specs[name]
-        expected = {
+        expected: dict[str, tuple[Array, type, tuple[int, ...]]] = {
             "ids": (rows.ids, np.uint64, (count,)),
             "counts": (rows.shows, np.float64, (count,)),
             "weights": (rows.weights, np.float32, (count, spec.dim)),
@@ -147,6 +147,6 @@ class Arena:
 
 def _frozen(array: Array) -> Array:
     """Flat and read-only, as Arrow's arrays are, so that one compiled kernel serves every caller."""
-    view = np.require(array, requirements="CA").reshape(-1).view()
+    view = np.require(array, requirements=("C", "A")).reshape(-1).view()
     view.flags.writeable = False
     return view

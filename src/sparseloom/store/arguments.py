@@ -25,7 +25,7 @@ def as_ids(ids: Any) -> Ids:
         raise InputError(f"ids must be integers, not {array.dtype}.{why}")
     if array.dtype == np.int64:
         array = array.view(np.uint64)
-    return np.require(array, np.uint64, "CAW")
+    return np.require(array, np.uint64, ("C", "A", "W"))
 
 
 def as_floats(values: Any, shape: tuple[int, ...], what: str) -> Floats:
@@ -35,7 +35,7 @@ def as_floats(values: Any, shape: tuple[int, ...], what: str) -> Floats:
     if array.shape != shape and not array.size == 0 == np.prod(shape):
         raise InputError(f"{what} must have the shape {list(shape)}, not {list(array.shape)}.")
     with np.errstate(over="ignore"):  # What overflows is refused later, with its id.
-        return np.require(array, np.float32, "CAW").reshape(shape)
+        return np.require(array, np.float32, ("C", "A", "W")).reshape(shape)
 
 
 def _as_array(value: Any, what: str) -> Array:

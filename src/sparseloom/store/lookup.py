@@ -55,7 +55,7 @@ class Lookup:
     def sum(self, pooled: Floats) -> Floats:
         """From the gradient of the pooled matrix to that of the keys' rows."""
         sums = self.keys.new_values()
-        flat = np.require(pooled, np.float32, "CAW").reshape(self.shape).reshape(-1)
+        flat = np.require(pooled, np.float32, ("C", "A", "W")).reshape(self.shape).reshape(-1)
         grid = (self.places, self._offsets, self._weights, self._rows, self._layout.columns)
         work = len(self.places) if len(self._layout.tables) > 1 else 0
         threads.split(

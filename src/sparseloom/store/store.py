@@ -104,7 +104,7 @@ class Store:
         return iter([name for name in self._backend.specs if name in self])
 
     def save(self, uri: str | os.PathLike[str]) -> str:
-        """Write a new checkpoint in the folder `uri` and return its id. The one before goes once this one is durable."""
+        """Write a new checkpoint in the folder `uri` and return its id. The last one goes once this is durable."""
         return self._history.save(Folder(uri)).id
 
     def restore(self, uri: str | os.PathLike[str]) -> None:

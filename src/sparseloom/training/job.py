@@ -155,7 +155,7 @@ def _explain(error: Any) -> str:
         : 3 if error["loc"][0] in ("columns", "labels") else 1
     ]
     if error["type"] == "extra_forbidden":
-        owner = {"columns": ColumnSettings, "labels": LabelSettings}.get(path[0], Job)
-        known = [name.replace("_", "-") for name in owner.model_fields]
+        owners: dict[str, type[BaseModel]] = {"columns": ColumnSettings, "labels": LabelSettings}
+        known = [name.replace("_", "-") for name in owners.get(path[0], Job).model_fields]
         return f'There is no setting "{".".join(path)}". {choices(path[-1].replace("_", "-"), known)}'
     return f"{flag(*path)} is {error['input']!r}, but {error['msg'].replace('Input', 'it', 1)}."

@@ -42,8 +42,10 @@ class Auc:
 
     def result(self) -> tuple[float | None, float]:
         """The AUC, which is None without both classes, and the most that it can be off by."""
-        groups = self._bins
-        if groups is None:
+        groups: Array
+        if self._bins is not None:
+            groups = self._bins
+        else:
             bits, classes, masses = map(np.concatenate, zip(*self._kept, strict=True))
             distinct, ranks = np.unique(bits, return_inverse=True)
             groups = np.bincount(2 * ranks + classes, masses, 2 * len(distinct)).reshape(-1, 2)

@@ -1,6 +1,6 @@
 """Which columns are labels and features, and of what kind: by the settings where they say, else by the data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from sparseloom.data import criteo
 from sparseloom.data.schema import Feature, Label, Role, Schema
@@ -99,7 +99,7 @@ def _find_label(source: Source) -> str:
     return named[0]
 
 
-def _each_once(lists: Mapping[str, tuple[str, ...] | list[str]]) -> None:
+def _each_once(lists: Mapping[str, Sequence[str]]) -> None:
     owners: dict[str, str] = {}
     for option, names in lists.items():
         for name in names:
