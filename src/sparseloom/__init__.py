@@ -3,12 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from sparseloom.errors import CheckpointError, InputError, NonFiniteError, SparseloomError, StorageError
+from sparseloom.errors import (
+    CheckpointError,
+    InputError,
+    JobError,
+    NonFiniteError,
+    ShardError,
+    SparseloomError,
+    StorageError,
+)
 from sparseloom.version import __version__
 
 if TYPE_CHECKING:
     from sparseloom import init, nn, optim
     from sparseloom.api import Model, load, train
+    from sparseloom.remote.connection import connect
     from sparseloom.store.dense import DenseParameter
     from sparseloom.store.store import Store
     from sparseloom.store.table import Table
@@ -17,13 +26,16 @@ __all__ = [
     "CheckpointError",
     "DenseParameter",
     "InputError",
+    "JobError",
     "Model",
     "NonFiniteError",
+    "ShardError",
     "SparseloomError",
     "StorageError",
     "Store",
     "Table",
     "__version__",
+    "connect",
     "init",
     "load",
     "nn",
@@ -34,6 +46,7 @@ __all__ = [
 # Imported on first use, so that `import sparseloom` is instant and only those who need PyTorch load it.
 _MODULES = ("init", "nn", "optim")
 _HOMES = {
+    "connect": "remote.connection",
     "DenseParameter": "store.dense",
     "Store": "store.store",
     "Table": "store.table",

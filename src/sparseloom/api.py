@@ -10,10 +10,11 @@ from sparseloom.errors import InputError
 from sparseloom.models import catalog
 from sparseloom.models.catalog import Builder
 from sparseloom.store.settings import whole
+from sparseloom.store.store import Store
 from sparseloom.training.job import Job, gather
 from sparseloom.training.progress import Progress
 from sparseloom.training.record import Record
-from sparseloom.training.run import run
+from sparseloom.training.run import plan
 from sparseloom.training.trained import Model
 
 __all__ = ["Model", "load", "train"]
@@ -59,4 +60,10 @@ def _fit(settings: dict[str, Any], quiet: bool) -> tuple[Record, Builder | None]
         raise InputError("Give the folder to save the model in, with --out.")
     model = options.get("model", Job().model)
     job, own = Job.of({**options, "model": catalog.name_of(model)}), catalog.find(model)
-    return run(job, own, data, valid, Folder(out), Progress(quiet)), own
+    folder = Folder(out)
+    if job.distributed:
+        from sparseloom.engines import driver
+
+        return driver.train(job, own, data, valid, folder, Progress(quiet)), own
+    with plan(job, own, data, valid, folder, Progress(quiet)) as planned:
+        return planned.train(Store(job.seed)), own

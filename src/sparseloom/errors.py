@@ -26,12 +26,20 @@ class StorageError(SparseloomError, OSError):
     """A write failed, as on a full disk."""
 
 
+class ShardError(SparseloomError, ConnectionError):
+    """A shard can't be reached, refuses this client, or has lost its rows."""
+
+
+class JobError(SparseloomError):
+    """A job's processes failed more often than it allows, or in a way that starting them again wouldn't mend."""
+
+
 @contextmanager
 def writing(what: str) -> Iterator[None]:
     """Report an operating system error in the block as a failure to write `what`."""
     try:
         yield
-    except (StorageError, BrokenPipeError):
+    except (SparseloomError, BrokenPipeError):
         raise
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else str(error)

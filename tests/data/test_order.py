@@ -10,8 +10,9 @@ from support import write_csv
 from sparseloom.data.feed import OrderedFeed, StreamFeed
 from sparseloom.data.order import BLOCK_ROWS, Order, scattered
 from sparseloom.data.schema import Feature, Label, Schema
-from sparseloom.data.shelf import Shelf, Spool
+from sparseloom.data.shelf import Shelf
 from sparseloom.data.source import Source
+from sparseloom.data.spool import Spool
 
 
 def windows(order, epoch=0):
@@ -94,7 +95,7 @@ def test_feeds_give_the_planned_rows_from_any_step_in_any_form(make, spooled, tm
     source, order, copied = Source(make(tmp_path)), Order(ROWS, 500, 256, 50, 4096, True, seed=1), []
     planned = np.concatenate(windows(order, 0) + windows(order, 1))
     with closing(Spool(tmp_path, copied.append)) as spool:
-        feed = OrderedFeed(source, Shelf.of(source, SCHEMA.columns, spool, order.window_rows), SCHEMA, order)
+        feed = OrderedFeed(source.locate, Shelf.of(source, SCHEMA.columns, spool, order.window_rows), SCHEMA, order)
         for first in (0, 37):
             batches = list(islice(feed.batches(first), 2 * order.steps_per_epoch - first))
             np.testing.assert_array_equal(numbers_in(batches), planned[first * 256 :])

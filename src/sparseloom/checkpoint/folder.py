@@ -29,9 +29,16 @@ class Draft:
     path: Path
 
 
+def is_draft(path: Path) -> bool:
+    """Whether this is the folder of a checkpoint that has been begun and not finished."""
+    return bool(re.match(CHECKPOINT_ID, path.name)) and path.is_dir() and not (path / "manifest.json").exists()
+
+
 class Folder:
     def __init__(self, uri: str | os.PathLike[str]) -> None:
         self.path = files.local_path(uri)
+        self.scratch = self.path.absolute() / ".scratch"
+        """For the holder of the lock to use as it likes."""
         self._head_path = self.path / "head.json"
         self._checkpoints = self.path / "checkpoints"
         self._lock: filelock.BaseFileLock | None = None

@@ -33,6 +33,10 @@ class Rows:
     weights: Floats  # [rows, dim]
     state: Floats  # [rows, floats of optimizer state]
 
+    @property
+    def arrays(self) -> list[NDArray[Any]]:
+        return [self.ids, self.shows, self.weights, self.state]
+
 
 def write_part(folder: Path, number: int, ranges: int, chunks: Iterable[tuple[str, Rows]]) -> PartEntry:
     name = f"rows-{number:05d}-of-{ranges:05d}.arrow"
@@ -40,7 +44,7 @@ def write_part(folder: Path, number: int, ranges: int, chunks: Iterable[tuple[st
         sink = _Hashing(file)
         with pa.ipc.new_file(sink, SCHEMA) as writer:
             for table, rows in chunks:
-                columns = [_wrap(rows.ids), _wrap(rows.shows), _to_lists(rows.weights), _to_lists(rows.state)]
+                columns = [wrap(rows.ids), wrap(rows.shows), _to_lists(rows.weights), _to_lists(rows.state)]
                 writer.write_batch(pa.record_batch(columns, schema=SCHEMA), custom_metadata={"table": table})
         return PartEntry(name=name, range=number, ranges=ranges, size=file.tell(), checksum=sink.hash.hexdigest())
 
@@ -79,14 +83,14 @@ def read_part(folder: Path, entry: PartEntry) -> Iterator[tuple[str, Rows]]:
         raise damaged(path, f"doesn't hold rows ({error})") from None
 
 
-def _wrap(values: NDArray[Any]) -> pa.Array:
+def wrap(values: NDArray[Any]) -> pa.Array:
     # pa.array would do, but it imports pandas wherever that is installed.
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
 
 
 def _to_lists(matrix: Floats) -> pa.Array:
     rows, width = matrix.shape
-    return pa.ListArray.from_arrays(_wrap(np.arange(rows + 1, dtype=np.int32) * width), _wrap(matrix.reshape(-1)))
+    return pa.ListArray.from_arrays(wrap(np.arange(rows + 1, dtype=np.int32) * width), wrap(matrix.reshape(-1)))
 
 
 def _to_matrix(lists: pa.Array) -> Floats:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from sparseloom.cli import demo, inspect, score, train
+from sparseloom.cli import demo, inspect, score, shard, train
 from sparseloom.errors import SparseloomError
 from sparseloom.version import __version__
 
@@ -17,6 +17,7 @@ app.command("train")(train.train)
 app.command("eval")(score.evaluate)
 app.command("predict")(score.predict)
 app.command("inspect")(inspect.inspect)
+app.command("shard")(shard.shard)
 
 
 def _show_version(asked: bool) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 
-def _option(metavar: str, text: str) -> Any:
+def option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, show_default=False)
 
 
@@ -19,39 +19,48 @@ def train(
         list[str] | None,
         typer.Argument(metavar="DATA...", help="CSV, TSV, raw Criteo or Parquet: files, folders, globs."),
     ] = None,
-    out: Annotated[Text, _option("DIR", "The run's folder. The same command with the same folder resumes.")] = None,
-    config: Annotated[Text, _option("FILE", "A TOML file with these options as keys. Flags override it.")] = None,
-    valid: Annotated[list[str] | None, _option("DATA", "Validation data, in place of a held-out share.")] = None,
+    out: Annotated[Text, option("DIR", "The run's folder. The same command with the same folder resumes.")] = None,
+    config: Annotated[Text, option("FILE", "A TOML file with these options as keys. Flags override it.")] = None,
+    valid: Annotated[list[str] | None, option("DATA", "Validation data, in place of a held-out share.")] = None,
     label: Annotated[
-        Text, _option("COLS", "What to predict. Default: a column called label, click or the like.")
+        Text, option("COLS", "What to predict. Default: a column called label, click or the like.")
     ] = None,
-    weight: Annotated[Text, _option("COL", "Example weights, for the loss and the metrics.")] = None,
-    model: Annotated[Text, _option("NAME", "lr, fm, deepfm (the default), or pkg.module:function.")] = None,
-    task: Annotated[Text, _option("TASK", "binary or regression. Default: by the label's values.")] = None,
-    columns: Annotated[Text, _option("COLS", "The names of the columns, for a file without a header.")] = None,
-    features: Annotated[Text, _option("COLS", "Learn from only these columns.")] = None,
-    ignore: Annotated[Text, _option("COLS", "Leave these columns out.")] = None,
-    categorical: Annotated[Text, _option("COLS", "Read as ids. Text and whole numbers are by default.")] = None,
-    numeric: Annotated[Text, _option("COLS", "Read as quantities. Fractional numbers are by default.")] = None,
-    multi: Annotated[Text, _option("COLS", "Read as several ids joined by |. Lists are by default.")] = None,
-    dim: Annotated[Whole, _option("N", "Weights a row. Default: 16, and always 1 for lr.")] = None,
-    hidden: Annotated[Text, _option("N,N", "The sizes of deepfm's layers. Default: 256,128.")] = None,
-    l2: Annotated[Real, _option("X", "Each example's penalty on the squares of the rows that it uses.")] = None,
-    optimizer: Annotated[Text, _option("NAME", "For tables: adagrad (the default), adam, ftrl or sgd.")] = None,
-    lr: Annotated[Real, _option("X", "The tables' learning rate.")] = None,
-    dense_optimizer: Annotated[Text, _option("NAME", "For dense parameters. Default: adam.")] = None,
-    dense_lr: Annotated[Real, _option("X", "The dense parameters' learning rate.")] = None,
-    epochs: Annotated[Whole, _option("N", "Train on every row this many times. Default: stop by validation.")] = None,
-    max_steps: Annotated[Whole, _option("N", "Stop at this step at the latest.")] = None,
-    holdout: Annotated[Real, _option("SHARE", "The share of rows to validate on. Default: at most 0.1.")] = None,
-    patience: Annotated[Whole, _option("N", "Stop after this many validations without a gain.")] = None,
-    batch_size: Annotated[Whole, _option("N", "Rows a step. Default: 32 to 4096, by the size of the data.")] = None,
-    slice_size: Annotated[Whole, _option("N", "Rows that one thread computes at a time. Default: 512.")] = None,
+    weight: Annotated[Text, option("COL", "Example weights, for the loss and the metrics.")] = None,
+    model: Annotated[Text, option("NAME", "lr, fm, deepfm (the default), or pkg.module:function.")] = None,
+    task: Annotated[Text, option("TASK", "binary or regression. Default: by the label's values.")] = None,
+    columns: Annotated[Text, option("COLS", "The names of the columns, for a file without a header.")] = None,
+    features: Annotated[Text, option("COLS", "Learn from only these columns.")] = None,
+    ignore: Annotated[Text, option("COLS", "Leave these columns out.")] = None,
+    categorical: Annotated[Text, option("COLS", "Read as ids. Text and whole numbers are by default.")] = None,
+    numeric: Annotated[Text, option("COLS", "Read as quantities. Fractional numbers are by default.")] = None,
+    multi: Annotated[Text, option("COLS", "Read as several ids joined by |. Lists are by default.")] = None,
+    dim: Annotated[Whole, option("N", "Weights a row. Default: 16, and always 1 for lr.")] = None,
+    hidden: Annotated[Text, option("N,N", "The sizes of deepfm's layers. Default: 256,128.")] = None,
+    l2: Annotated[Real, option("X", "Each example's penalty on the squares of the rows that it uses.")] = None,
+    optimizer: Annotated[Text, option("NAME", "For tables: adagrad (the default), adam, ftrl or sgd.")] = None,
+    lr: Annotated[Real, option("X", "The tables' learning rate.")] = None,
+    dense_optimizer: Annotated[Text, option("NAME", "For dense parameters. Default: adam.")] = None,
+    dense_lr: Annotated[Real, option("X", "The dense parameters' learning rate.")] = None,
+    epochs: Annotated[Whole, option("N", "Train on every row this many times. Default: stop by validation.")] = None,
+    max_steps: Annotated[Whole, option("N", "Stop at this step at the latest.")] = None,
+    holdout: Annotated[Real, option("SHARE", "The share of rows to validate on. Default: at most 0.1.")] = None,
+    patience: Annotated[Whole, option("N", "Stop after this many validations without a gain.")] = None,
+    batch_size: Annotated[Whole, option("N", "Rows a step. Default: 32 to 4096, by the size of the data.")] = None,
+    slice_size: Annotated[Whole, option("N", "Rows that one thread computes at a time. Default: 512.")] = None,
     no_shuffle: Annotated[bool | None, typer.Option("--no-shuffle", help="Train in the data's own order.")] = None,
-    seed: Annotated[Whole, _option("N", "Default: 0.")] = None,
-    checkpoint_steps: Annotated[Whole, _option("N", "Also save every N steps.")] = None,
-    checkpoint_secs: Annotated[Real, _option("S", "Save every S seconds. Default: 600.")] = None,
-    threads: Annotated[Whole, _option("N", "Default: all cores. The model is the same for any number.")] = None,
+    seed: Annotated[Whole, option("N", "Default: 0.")] = None,
+    checkpoint_steps: Annotated[Whole, option("N", "Also save every N steps.")] = None,
+    checkpoint_secs: Annotated[Real, option("S", "Save every S seconds. Default: 600.")] = None,
+    threads: Annotated[Whole, option("N", "Default: all cores. The model is the same for any number.")] = None,
+    workers: Annotated[
+        Whole, option("N", "Train in this many processes. The model is the same for any number.")
+    ] = None,
+    shards: Annotated[Whole, option("N", "Hold the tables in this many processes. Likewise.")] = None,
+    engine: Annotated[Text, option("NAME", "Who starts them: local (the default), ray or spark.")] = None,
+    mode: Annotated[Text, option("MODE", "sync (the default), or async, which never waits and doesn't repeat.")] = None,
+    staleness: Annotated[Whole, option("N", "In async mode, the most updates that a gradient may miss.")] = None,
+    max_restarts: Annotated[Whole, option("N", "How often to recover from a lost process. Default: 5.")] = None,
+    timeout: Annotated[Real, option("S", "A process silent for this long is lost. Default: 30.")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
 ) -> None:
     """Train a model, or resume its run. COLS are column names joined by commas."""

@@ -1,6 +1,6 @@
 """Training's batches, from any step on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count, islice
 from typing import NamedTuple, Protocol
 
@@ -32,37 +32,50 @@ def encode_all(source: Source, schema: Schema) -> Iterator[Examples]:
 
 
 class OrderedFeed:
-    """Epoch after epoch in an `Order`, holding one window in memory."""
+    """Epoch after epoch in an `Order`, holding one window in memory; or of that, only what some slices need."""
 
-    def __init__(self, source: Source, shelf: Shelf, schema: Schema, order: Order) -> None:
-        self._source, self._shelf, self._schema, self._order = source, shelf, schema, order
+    def __init__(
+        self, locate: Callable[[int], str], shelf: Shelf, schema: Schema, order: Order, slices: range | None = None
+    ) -> None:
+        self._locate, self._shelf, self._schema, self._order = locate, shelf, schema, order
         self.steps_per_epoch = order.steps_per_epoch
-        self._loaded: tuple[Ints, Examples] | None = None
+        slices = range(order.slices) if slices is None else slices
+        self._own = range(order.batch_size)[slices.start * order.slice_size : slices.stop * order.slice_size]
+        self._window: tuple[int, int] | None = None
+        self._positions = self._rows = np.empty(0, np.int64)
+        self._examples: Examples | None = None
 
     def load(self, rows: Ints) -> Examples:
         """The rows with these numbers, which ascend."""
-        chunks = self._shelf.take(rows, self._schema.columns)
-        return join([self._schema.encode(chunk, self._source.locate) for chunk in chunks])
+        return join(
+            [self._schema.encode(chunk, self._locate) for chunk in self._shelf.take(rows, self._schema.columns)]
+        )
+
+    def at(self, step: int) -> Examples | None:
+        """This feed's rows of a step's batch, counting steps from 0. None if a short batch has none for it."""
+        epoch, within = divmod(step, self.steps_per_epoch)
+        number, batch = divmod(within, self._order.steps_per_window)
+        if self._window != (epoch, number):
+            self._hold(self._order.window(epoch, number))
+            self._window = (epoch, number)
+        positions = self._positions[batch * len(self._own) : (batch + 1) * len(self._own)]
+        return self._examples.take(positions) if self._examples is not None and len(positions) else None
+
+    def _hold(self, window: Ints) -> None:
+        """Data of one window is read only once."""
+        places = np.arange(len(window)) % self._order.batch_size
+        rows, self._positions = np.unique(
+            window[(places >= self._own.start) & (places < self._own.stop)], return_inverse=True
+        )
+        if not np.array_equal(self._rows, rows):
+            self._examples = None
+            self._rows, self._examples = rows, self.load(rows) if len(rows) else None
 
     def batches(self, first_step: int) -> Iterator[Batch]:
-        order, size = self._order, self._order.batch_size
-        window, positions = None, np.empty(0, np.int64)
         for step in count(first_step):
-            epoch, within = divmod(step, order.steps_per_epoch)
-            number, batch = divmod(within, order.steps_per_window)
-            if window != (epoch, number):
-                window, positions = (epoch, number), self._hold(order.window(epoch, number))
-            assert self._loaded is not None
-            examples = self._loaded[1].take(positions[batch * size : (batch + 1) * size])
-            yield Batch(examples, within + 1 == order.steps_per_epoch)
-
-    def _hold(self, rows: Ints) -> Ints:
-        """Have the rows in memory, and return their positions there. Data of one window is read only once."""
-        ascending, positions = np.unique(rows, return_inverse=True)
-        if self._loaded is None or not np.array_equal(self._loaded[0], ascending):
-            self._loaded = None
-            self._loaded = ascending, self.load(ascending)
-        return positions
+            examples = self.at(step)
+            assert examples is not None
+            yield Batch(examples, (step + 1) % self.steps_per_epoch == 0)
 
 
 class StreamFeed:

@@ -55,6 +55,15 @@ class Order:
         return -(-(self.rows - self.held_out) // self.batch_size)
 
     @property
+    def slices(self) -> int:
+        """In a full batch."""
+        return -(-min(self.batch_size, self.rows - self.held_out) // self.slice_size)
+
+    def rows_in(self, step: int) -> int:
+        """The size of a step's batch, counting steps from 0."""
+        return min(self.batch_size, self.rows - self.held_out - step % self.steps_per_epoch * self.batch_size)
+
+    @property
     def steps_per_window(self) -> int:
         windows = -(-(self.rows - self.held_out) // self.window_rows)
         return -(-self.steps_per_epoch // windows)

@@ -1,31 +1,32 @@
 """A source's rows by number, in bounded memory."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import IO, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
-from sparseloom.data.base import Chunk, Input, Piece, regroup
+from sparseloom.data.base import Chunk, Piece, regroup
 from sparseloom.data.frame import FrameInput
 from sparseloom.data.order import BLOCK_ROWS
-from sparseloom.data.source import Source
-from sparseloom.errors import writing
+from sparseloom.data.source import Source, open_file
+from sparseloom.data.spool import Spool
 from sparseloom.kernels.jit import Ints
 
 MOST_REREADS = 4
 
 
 class Shelf:
-    def __init__(self, pieces: Sequence[Piece]) -> None:
+    def __init__(self, pieces: Sequence[Piece], recipe: Sequence[dict[str, Any]] = ()) -> None:
         self._pieces = pieces
+        self.recipe = recipe
+        """With a shared spool, how another process can `reopen` this, as JSON."""
         self._starts = np.cumsum([0, *(piece.rows for piece in pieces)])
 
     @classmethod
-    def of(cls, source: Source, columns: Sequence[str], spool: "Spool", window_rows: int | None) -> Self:
+    def of(cls, source: Source, columns: Sequence[str], spool: Spool, window_rows: int | None) -> Self:
         """All of a source, in place where that is cheap and otherwise through the spool.
 
         A shuffle with windows of `window_rows` takes a few blocks from everywhere for each window. A Parquet row group
@@ -33,17 +34,28 @@ class Shelf:
         """
         windows = -(-(source.estimated_rows or 0) // window_rows) if window_rows else 1
         pieces: list[Piece] = []
-        rows, source.starts = 0, []
+        recipe, rows, source.starts = [], 0, []
         for each in source.inputs:
             source.starts.append(rows)
             own = each.pieces()
-            largest = max((piece.rows for piece in own or ()), default=0)
-            costly = min(windows, largest // BLOCK_ROWS) > MOST_REREADS and not isinstance(each, FrameInput)
-            if own is None or costly:
-                own = spool.add(each, columns)
+            if isinstance(each, FrameInput):
+                in_place = spool.path is None
+            else:
+                rereads = min(windows, max((piece.rows for piece in own or ()), default=0) // BLOCK_ROWS)
+                in_place = rereads <= MOST_REREADS
+            if own is not None and in_place:
+                recipe.append({"path": str(Path(each.name).absolute())})
+            else:
+                recipe.append(spool.add(each, columns))
+                own = spool.pieces(recipe[-1])
             pieces += own
             rows += sum(piece.rows for piece in own)
-        return cls(pieces)
+        return cls(pieces, recipe)
+
+    @classmethod
+    def reopen(cls, recipe: Sequence[dict[str, Any]], spool: Spool) -> Self:
+        inputs = (open_file(Path(each["path"])).pieces() if "path" in each else spool.pieces(each) for each in recipe)
+        return cls([piece for pieces in inputs for piece in pieces or ()])
 
     @classmethod
     def head(cls, source: Source, columns: Sequence[str], rows: int) -> Self:
@@ -90,42 +102,3 @@ class Shelf:
 
 def _select(batch: pa.RecordBatch, columns: Sequence[str]) -> list[pa.RecordBatch]:
     return [batch.select(columns)]
-
-
-class Spool:
-    """Arrow batches in a file without a name, which the system reclaims however the process ends."""
-
-    def __init__(self, folder: Path, report: Callable[[int], None]) -> None:
-        """`report` is told the number of rows so far."""
-        self._folder, self._report = folder, report
-        self._file: IO[bytes] | None = None
-        self._rows = self._size = 0
-
-    def add(self, source: Input, columns: Sequence[str]) -> list[Piece]:
-        pieces, waiting = [], None
-        for batch in source.batches(columns):
-            waiting = batch if waiting is None else pa.concat_batches([waiting, batch])
-            whole = waiting.num_rows - waiting.num_rows % BLOCK_ROWS
-            pieces += [self._write(waiting.slice(start, BLOCK_ROWS)) for start in range(0, whole, BLOCK_ROWS)]
-            waiting = waiting.slice(whole)
-            self._report(self._rows)
-        return pieces if waiting is None or not waiting.num_rows else [*pieces, self._write(waiting)]
-
-    def _write(self, batch: pa.RecordBatch) -> Piece:
-        data = memoryview(batch.serialize())
-        piece = Piece(batch.num_rows, partial(self._read, self._size, len(data), batch.schema))
-        self._rows, self._size = self._rows + batch.num_rows, self._size + len(data)
-        with writing(f"a temporary copy of the data to {self._folder}"):
-            self._file = self._file or tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
-            while len(data):
-                data = data[self._file.write(data) :]
-        return piece
-
-    def _read(self, start: int, size: int, schema: pa.Schema, columns: Sequence[str]) -> list[pa.RecordBatch]:
-        assert self._file is not None
-        self._file.seek(start)
-        return _select(pa.ipc.read_record_batch(pa.py_buffer(self._file.read(size)), schema), columns)
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()

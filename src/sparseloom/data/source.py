@@ -21,7 +21,7 @@ class Source:
     def __init__(self, data: Any, names: Sequence[str] | None = None, optional: Sequence[str] = ()) -> None:
         """`data` is a frame, or paths of files, folders or globs. `names` and `optional` are as in `TextInput`."""
         inputs: list[Input] = (
-            [FrameInput(data)] if is_frame(data) else [_open(p, names, optional) for p in _files(data)]
+            [FrameInput(data)] if is_frame(data) else [open_file(p, names, optional) for p in _files(data)]
         )
         self.name = inputs[0].name + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
         self.inputs = [each for each in inputs if each.columns]
@@ -72,7 +72,7 @@ class Source:
         return [{"name": each.name, "digest": each.digest()} for each in self.inputs]
 
 
-def _open(path: Path, names: Sequence[str] | None, optional: Sequence[str]) -> Input:
+def open_file(path: Path, names: Sequence[str] | None = None, optional: Sequence[str] = ()) -> Input:
     if not path.is_file():
         raise InputError(f"{path} is not a regular file. Save a pipe's content to a file first.")
     try:

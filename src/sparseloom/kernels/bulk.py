@@ -14,6 +14,12 @@ def _range_of(key: Native, ranges: int) -> int:
 
 
 @kernel
+def find_ranges(ids: Ids, ranges: int, numbers: Array) -> None:
+    for i in range(len(ids)):
+        numbers[i] = _range_of(ids[i], ranges)
+
+
+@kernel
 def sort_by_range(tables: Array, number: int, bounds: Ints, order: Indices) -> None:
     """Put the numbers of the rows in hash range r into `order[bounds[r] : bounds[r + 1]]`. `bounds` starts as zeros."""
     table, ranges = tables[number], len(bounds) - 1

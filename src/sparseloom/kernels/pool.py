@@ -101,22 +101,29 @@ def sum_gradients(
 
 
 @kernel
-def select(
+def move_rows(
     width: Width,
-    values: Floats,
+    whole: Floats,
     positions: Indices,
     bounds: Ints,
     dims: Ints,
     origins: Ints,
     starts: Ints,
-    chosen: Floats,
+    part: Floats,
+    back: bool,
 ) -> None:
-    """Copy out some rows. Those of table t go to `chosen[starts[t]:]`, from `origins[t] + dims[t] * position`."""
+    """Copy some rows out of `whole` into `part`, or back.
+
+    Table t's lie one after another from `part[starts[t]]`, and each at `whole[origins[t] + dims[t] * position]`.
+    """
     for t in range(len(dims)):
-        dim, origin, to = known_dim(width, dims[t]), origins[t], starts[t]
+        dim, origin, at = known_dim(width, dims[t]), origins[t], starts[t]
         for position in positions[bounds[t] : bounds[t + 1]]:
-            copy_row(chosen, to, values, origin + dim * position, dim)
-            to += dim
+            if back:
+                copy_row(whole, origin + dim * position, part, at, dim)
+            else:
+                copy_row(part, at, whole, origin + dim * position, dim)
+            at += dim
 
 
 @kernel

@@ -2,5 +2,7 @@
 
 from sparseloom.nn.embedding import Embedding, EmbeddingBag, EmbeddingFields
 from sparseloom.nn.optimizer import TableOptimizer
+from sparseloom.nn.ranks import connect_ranks
+from sparseloom.nn.updater import RemoteUpdater
 
-__all__ = ["Embedding", "EmbeddingBag", "EmbeddingFields", "TableOptimizer"]
+__all__ = ["Embedding", "EmbeddingBag", "EmbeddingFields", "RemoteUpdater", "TableOptimizer", "connect_ranks"]

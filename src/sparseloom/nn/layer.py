@@ -85,6 +85,8 @@ class TableLayer(torch.nn.Module):
             ids, shows, weights, state = (state_dict[key].detach().cpu().numpy() for key in group)
             try:
                 ids = ids.view(np.uint64) if ids.dtype == np.int64 else ids
+                if len(np.unique(ids)) < ids.size:
+                    raise InputError(f'The ids for table "{name}" must be distinct.')
                 self._store._backend.replace(name, Rows(ids, shows, weights, state))
             except InputError as error:
                 error_msgs.append(str(error))

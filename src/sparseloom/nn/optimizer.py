@@ -9,7 +9,7 @@ import torch
 from sparseloom.errors import InputError
 from sparseloom.kernels import threads
 from sparseloom.nn.layer import TableLayer, merged
-from sparseloom.store.keys import GRADIENT_LIMIT, Update
+from sparseloom.store.keys import Update
 from sparseloom.store.settings import number
 from sparseloom.store.store import Store
 
@@ -45,16 +45,16 @@ class TableOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        pending: dict[Store, list[Update]] = {}
+        # Every store takes a step, even an empty one: under torchrun, the other ranks are waiting for it.
+        pending: dict[Store, list[Update]] = {layer._store: [] for layer in self._layers}
         for layer in self._layers:
-            if layer._pending:
-                pending.setdefault(layer._store, []).extend(layer._pending)
+            pending[layer._store] += layer._pending
         self.zero_grad()
         with threads.limit(torch.get_num_threads()):
             steps = {store: self._combine(store, updates) for store, updates in pending.items()}
             if len(steps) > 1:  # Each store checks its own, but none may change if another's is bad.
                 for update in (update for updates in steps.values() for update in updates):
-                    update.keys.check(update.gradients, "gradient", GRADIENT_LIMIT)
+                    update.check()
             for store, updates in steps.items():
                 store._backend.push(updates)
         return loss

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from sparseloom.checkpoint.parts import Rows
-from sparseloom.errors import InputError, NonFiniteError
+from sparseloom.errors import InputError
 from sparseloom.kernels import bulk, index, memory
 from sparseloom.kernels.jit import Array, Indices, Ints
 from sparseloom.repro import seeds
@@ -125,24 +125,10 @@ class Arena:
         return (self.read(name, numbers[start : start + step]) for start in range(0, len(numbers), step))
 
     def write(self, name: str, rows: Rows) -> None:
-        number, count = self.number(name), len(rows.ids)
-        spec = self.specs[name]
-        expected: dict[str, tuple[Array, type, tuple[int, ...]]] = {
-            "ids": (rows.ids, np.uint64, (count,)),
-            "counts": (rows.shows, np.float64, (count,)),
-            "weights": (rows.weights, np.float32, (count, spec.dim)),
-            "optimizer state": (rows.state, np.float32, (count, spec.rule.state_size)),
-        }
-        for what, (array, dtype, shape) in expected.items():
-            if array.dtype != dtype or array.shape != shape:
-                raise InputError(
-                    f"The {what} of {describe(name)} must be {np.dtype(dtype)} {list(shape)}, "
-                    f"not {array.dtype} {list(array.shape)}."
-                )
-            if not np.isfinite(array).all():
-                raise NonFiniteError(f"The {what} of {describe(name)} must be finite.")
+        number, count = self.number(name), rows.ids.size
+        self.specs[name].check(name, rows)
         self.reserve(np.array([number]), np.array([count]))
-        bulk.write_rows(self.records, number, *(_frozen(array) for array, _, _ in expected.values()))
+        bulk.write_rows(self.records, number, *map(_frozen, rows.arrays))
 
 
 def _frozen(array: Array) -> Array:

@@ -20,7 +20,7 @@ class Digest(NamedTuple):
 
 
 class Backend(Protocol):
-    """Holds rows. Each call covers any number of tables, and one that raises has changed nothing."""
+    """Holds rows. Each call covers any number of tables, and one that refuses its arguments has changed nothing."""
 
     @property
     def seed(self) -> int: ...
@@ -32,8 +32,17 @@ class Backend(Protocol):
     @property
     def specs(self) -> Mapping[str, TableSpec]: ...
 
-    def create(self, name: str, spec: TableSpec) -> TableSpec:
-        """Add an empty table unless it exists. Returns the settings that it has."""
+    @property
+    def checkpoints(self) -> Mapping[str, str]:
+        """The checkpoint that these rows were last saved as or restored from, by folder, the most recent last."""
+
+    def remember(self, folder: str, checkpoint: str) -> None: ...
+
+    def create(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> list[str]:
+        """Add the tables that don't exist yet, and return their names. The others must have these settings.
+
+        `values` has the first rows, [rows, dim], of those that are dense parameters.
+        """
 
     def pull(self, requests: Sequence[Keys], train: bool) -> list[Floats]: ...
 
@@ -57,3 +66,5 @@ class Backend(Protocol):
 
     def restore(self, manifest: Manifest, folder: Path, specs: Mapping[str, TableSpec]) -> None:
         """Become the checkpoint."""
+
+    def close(self) -> None: ...

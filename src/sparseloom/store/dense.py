@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from sparseloom.checkpoint.parts import Rows
+from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Floats
 from sparseloom.store.arguments import as_floats
 from sparseloom.store.keys import Keys, Update
-from sparseloom.store.spec import DENSE
+from sparseloom.store.spec import DENSE, TableSpec, describe
 
 if TYPE_CHECKING:
     from sparseloom.store.store import Store
@@ -19,6 +21,17 @@ if TYPE_CHECKING:
 def as_rows(shape: tuple[int, ...]) -> tuple[int, int]:
     """How many rows a dense parameter is held as, and their dim."""
     return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
+
+
+def first_rows(name: str, spec: TableSpec, values: Floats | None) -> Rows:
+    """A new dense parameter's rows."""
+    count, dim = as_rows(spec.shape or ())
+    if values is None or dim != spec.dim or values.shape != (count, dim):
+        raise InputError(f"The store has no {describe(name)}. Give its first value to make it.")
+    state = np.full((count, spec.rule.state_size), spec.rule.state_start, np.float32)
+    rows = Rows(np.arange(count, dtype=np.uint64), np.zeros(count), values, state)
+    spec.check(name, rows)
+    return rows
 
 
 class DenseParameter:
@@ -57,7 +70,7 @@ class DenseGroup:
         bounds = np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
         ids = (np.arange(bounds[-1]) - np.repeat(bounds[:-1], counts)).astype(np.uint64)
         names = tuple(DENSE + parameter.name for parameter in parameters)
-        self.keys = Keys(names, dims, bounds, ids, np.ones(len(ids), np.uint32))
+        self.keys = Keys(names, dims, bounds, ids, np.zeros(len(ids), np.uint32))  # Nothing counts their shows.
 
     def split(self, values: Floats) -> list[Floats]:
         return [self.keys.rows(values, t).reshape(shape) for t, shape in enumerate(self._shapes)]

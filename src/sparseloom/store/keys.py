@@ -51,6 +51,16 @@ class Keys:
         count, dim = self.bounds[t + 1] - self.bounds[t], self.dims[t]
         return values[self.starts[t] : self.starts[t] + count * dim].reshape(count, dim)
 
+    def without_leftovers(self, values: Floats) -> Floats:
+        """Zero the padding between tables, which holds whatever was in that memory before."""
+        ends = self.starts[:-1] + np.diff(self.bounds) * self.dims
+        for t in np.flatnonzero(ends < self.starts[1:]):
+            values[ends[t] : self.starts[t + 1]] = 0
+        return values
+
+    def check_values(self, values: Floats) -> None:
+        self.check(values, "value", float(np.finfo(np.float32).max))
+
     def check(self, values: Floats, what: str, limit: float) -> None:
         """Refuse a flat array of the wrong kind, or one with a value that is NaN or beyond the limit."""
         if values.dtype != np.float32 or values.shape != (self.size,) or not values.flags.c_contiguous:
@@ -75,3 +85,6 @@ class Update:
     gradients: Floats
     rates: Floats | None = None
     """Each table's learning rate for this step, in place of its optimizer's."""
+
+    def check(self) -> None:
+        self.keys.check(self.gradients, "gradient", GRADIENT_LIMIT)

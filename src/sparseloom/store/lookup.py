@@ -97,7 +97,7 @@ class Union:
         origins = self.keys.starts[tables] - self.keys.bounds[tables] * part.dims
         chosen = part.new_values()
         positions = self._positions[self._offsets[first] :]
-        pool.select(part.width, values, positions, part.bounds, part.dims, origins, part.starts, chosen)
+        pool.move_rows(part.width, values, positions, part.bounds, part.dims, origins, part.starts, chosen, False)
         return chosen
 
     def sum(self, gradients: Sequence[Floats]) -> Floats:

@@ -4,7 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from sparseloom.errors import InputError
+import numpy as np
+
+from sparseloom.checkpoint.parts import Rows
+from sparseloom.errors import InputError, NonFiniteError
+from sparseloom.kernels.jit import Array
 from sparseloom.store.initializers import Initializer
 from sparseloom.store.optimizers import Optimizer, Rule
 from sparseloom.store.settings import whole
@@ -39,6 +43,24 @@ class TableSpec:
     def same_rows(self, other: Self) -> bool:
         """Whether the two have rows of the same size and meaning, whatever their learning rates."""
         return (self.dim, self.shape, self.rule.code) == (other.dim, other.shape, other.rule.code)
+
+    def check(self, name: str, rows: Rows) -> None:
+        """Refuse rows that aren't whole rows of such a table."""
+        count = rows.ids.size
+        expected: dict[str, tuple[Array, type, tuple[int, ...]]] = {
+            "ids": (rows.ids, np.uint64, (count,)),
+            "counts": (rows.shows, np.float64, (count,)),
+            "weights": (rows.weights, np.float32, (count, self.dim)),
+            "optimizer state": (rows.state, np.float32, (count, self.rule.state_size)),
+        }
+        for what, (array, dtype, shape) in expected.items():
+            if array.dtype != dtype or array.shape != shape:
+                raise InputError(
+                    f"The {what} of {describe(name)} must be {np.dtype(dtype)} {list(shape)}, "
+                    f"not {array.dtype} {list(array.shape)}."
+                )
+            if not np.isfinite(array).all():
+                raise NonFiniteError(f"The {what} of {describe(name)} must be finite.")
 
     def differences(self, other: Self) -> str:
         pairs = ((field.name, getattr(self, field.name), getattr(other, field.name)) for field in fields(self))

@@ -1,14 +1,14 @@
 """The store: named tables and dense parameters, saved and restored as one."""
 
 import os
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sparseloom.checkpoint.folder import Folder
-from sparseloom.errors import InputError, NonFiniteError, choices
+from sparseloom.errors import InputError, choices
 from sparseloom.store import saving
 from sparseloom.store.arguments import as_floats
 from sparseloom.store.backend import Backend
@@ -22,7 +22,7 @@ from sparseloom.store.table import Table
 
 
 class Store:
-    """Embedding tables and dense parameters in this process. Its methods may be called from several threads.
+    """Embedding tables and dense parameters, in this process or, from `connect`, on shards. It is thread-safe.
 
     >>> import sparseloom as sl
     >>> store = sl.Store(seed=0)
@@ -35,8 +35,13 @@ class Store:
 
     def __init__(self, seed: int = 0) -> None:
         self._backend: Backend = LocalBackend(whole("seed", seed, -(2**63), 2**64 - 1))
-        self._history = saving.History(self._backend)
         self._tables: dict[tuple[str, int], Table] = {}
+
+    @classmethod
+    def _over(cls, backend: Backend) -> Self:
+        store = cls()
+        store._backend = backend
+        return store
 
     @property
     def seed(self) -> int:
@@ -51,7 +56,7 @@ class Store:
             raise InputError(f"A table's name can't start with \"{DENSE}\".")
         default = self._backend.specs.get(name) or TableSpec(dim, Adagrad(), Normal())
         optimizer, init = default.optimizer if optimizer is None else optimizer, default.init if init is None else init
-        self._create(name, TableSpec(dim, optimizer, init))
+        self._backend.create({name: TableSpec(dim, optimizer, init)}, {})
         return self[name]
 
     def dense(self, name: str, value: ArrayLike | None = None, optimizer: Optimizer | None = None) -> DenseParameter:
@@ -59,30 +64,27 @@ class Store:
 
         One that exists, as after `restore`, keeps its present value, and can be had by its name alone.
         """
-        key = DENSE + _checked(name)
-        existing = self._backend.specs.get(key)
-        if optimizer is None:
-            optimizer = existing.optimizer if existing else Adam()
-        if value is None:
-            if existing is None or existing.shape is None:
-                raise InputError(f"The store has no {describe(key)}. Give its first value to make it.")
-            shape, start = existing.shape, None
-        else:
-            shape = tuple(np.shape(value))
-            start = as_floats(value, shape, f"The value of {describe(key)}")
-            if start.size == 0:
-                raise InputError(f"The value of {describe(key)} is empty.")
-            if not np.isfinite(start).all():
-                raise NonFiniteError(f"The value of {describe(key)} is not finite.")
-        self._create(key, TableSpec(as_rows(shape)[1], optimizer, Constant(), shape))
-        parameter = DenseParameter(self, name, shape)
-        if existing is None and start is not None:
-            parameter.assign(start)
-        return parameter
+        return self._make_dense({name: value}, optimizer)[0][0]
 
-    def _create(self, name: str, spec: TableSpec) -> None:
-        if (existing := self._backend.create(name, spec)) != spec:
-            raise InputError(f"The {describe(name)} exists with {existing.differences(spec)}.")
+    def _make_dense(
+        self, values: Mapping[str, ArrayLike | None], optimizer: Optimizer | None
+    ) -> tuple[list[DenseParameter], bool]:
+        """The parameters, and whether this call made any. Of callers that race, one gives all the first values."""
+        known, specs, starts, parameters = self._backend.specs, {}, {}, []
+        for name, value in values.items():
+            key = DENSE + _checked(name)
+            existing = known.get(key)
+            if value is None:
+                shape = (existing and existing.shape) or ()
+            else:
+                shape = tuple(np.shape(value))
+                if 0 in shape:
+                    raise InputError(f"The value of {describe(key)} is empty.")
+                starts[key] = as_floats(value, shape, f"The value of {describe(key)}").reshape(as_rows(shape))
+            default = existing.optimizer if existing else Adam()
+            specs[key] = TableSpec(as_rows(shape)[1], default if optimizer is None else optimizer, Constant(), shape)
+            parameters.append(DenseParameter(self, name, shape))
+        return parameters, bool(self._backend.create(specs, starts))
 
     def _spec(self, name: str) -> TableSpec:
         self._backend.size(name)  # Raises if a restore has dropped it.
@@ -101,23 +103,33 @@ class Store:
 
     def __iter__(self) -> Iterator[str]:
         """The tables' names."""
-        return iter([name for name in self._backend.specs if name in self])
+        return iter([name for name in self._backend.specs if not name.startswith(DENSE)])
 
     def save(self, uri: str | os.PathLike[str]) -> str:
         """Write a new checkpoint in the folder `uri` and return its id. The last one goes once this is durable."""
-        return self._history.save(Folder(uri)).id
+        return saving.save(self._backend, Folder(uri)).id
 
     def restore(self, uri: str | os.PathLike[str]) -> None:
         """Become the latest checkpoint in `uri`: its tables, dense parameters and seed, and nothing else.
 
         Tables and layers in hand go on working. If this raises, the store is as it was.
         """
-        self._history.restore(Folder(uri), "latest")
+        saving.restore(self._backend, Folder(uri), "latest")
 
     def fingerprint(self) -> str:
         """A digest of every row's id, weights, optimizer state and count, whatever order they arrived in."""
         specs = dict(self._backend.specs)
         return saving.fingerprint(specs, {name: self._backend.digest(name) for name in specs})
+
+    def close(self) -> None:
+        """Let go of a connected store's shards, which keep their rows. Leaving a `with` block does the same."""
+        self._backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def __repr__(self) -> str:
         return f"Store(seed={self.seed}, tables={list(self)})"
@@ -125,8 +137,9 @@ class Store:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Store":
         copy = Store(self.seed)
         for name, spec in self._backend.specs.items():
-            copy._backend.create(name, spec)
-            copy._backend.replace(name, self._backend.export(name))
+            rows = self._backend.export(name)
+            copy._backend.create({name: spec}, {name: rows.weights})
+            copy._backend.replace(name, rows)
         return copy
 
     def __reduce__(self) -> NoReturn:

@@ -13,8 +13,10 @@ from sparseloom.checkpoint.files import local_path
 from sparseloom.data.schema import Role, Task, Transform
 from sparseloom.errors import InputError, choices
 from sparseloom.store.optimizers import Optimizer
+from sparseloom.store.share import MOST_SHARDS
 
-FREE_ON_RESUME = ("epochs", "max_steps", "checkpoint_steps", "checkpoint_secs", "threads")
+_LAYOUT = ("threads", "workers", "shards", "engine", "mode", "staleness", "max_restarts", "timeout")
+FREE_ON_RESUME = ("epochs", "max_steps", "checkpoint_steps", "checkpoint_secs", *_LAYOUT)
 
 
 def _split(value: Any) -> Any:
@@ -90,7 +92,15 @@ class Job(_Settings):
 
     checkpoint_steps: Count | None = None
     checkpoint_secs: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 600.0
+
     threads: Count | None = None
+    workers: Annotated[int, Field(ge=1, le=4096)] | None = None
+    shards: Annotated[int, Field(ge=1, le=MOST_SHARDS)] | None = None
+    engine: Literal["local", "ray", "spark"] = "local"
+    mode: Literal["sync", "async"] = "sync"
+    staleness: Annotated[int, Field(ge=0)] | None = None
+    max_restarts: Annotated[int, Field(ge=0)] = 5
+    timeout: Annotated[float, Field(ge=1, lt=1e6)] = 30.0
 
     columns: dict[str, ColumnSettings] = {}
     labels: dict[str, LabelSettings] = {}
@@ -101,6 +111,10 @@ class Job(_Settings):
             return cls.model_validate(options)
         except ValidationError as error:
             raise InputError(_explain(error.errors()[0])) from None
+
+    @property
+    def distributed(self) -> bool:
+        return bool(self.workers or self.shards) or self.engine != "local" or self.mode == "async"
 
     def plain(self) -> dict[str, Any]:
         """Without what is unset or empty."""

@@ -1,8 +1,9 @@
 """One step of training or scoring, cut into slices so that its bits don't depend on who computes them."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,11 +21,36 @@ from sparseloom.store.store import Store
 from sparseloom.training.computation import Computation, Gradients, Outputs, Slice
 from sparseloom.training.job import Job
 from sparseloom.training.metrics import Metrics
-from sparseloom.training.tree import TreeSum
+from sparseloom.training.tree import TreeSum, subtrees
 
 _DIVERGED = 1000
 """A mean output this large, in logits or in the label's standard deviations, is no longer learning anything."""
 _SLICES_SCORED_AT_ONCE = 32
+
+
+class Fetched(NamedTuple):
+    """Some consecutive slices of a batch, with all that they need from the store."""
+
+    slices: list[Slice]
+    union: Union
+    rows: Floats
+    dense: Floats
+
+
+class Report(NamedTuple):
+    """Of one slice."""
+
+    loss: float
+    magnitude: float
+
+
+def mean_loss(reports: Sequence[Report], rows: int, full_size: int, labels: int) -> float:
+    """Of a batch, from all its slices' reports. Raises if training has diverged."""
+    loss = TreeSum(report.loss for report in reports).total() * full_size / rows
+    magnitude = TreeSum(report.magnitude for report in reports).total() / (rows * labels)
+    if not (math.isfinite(loss) and magnitude < _DIVERGED):
+        raise NonFiniteError(f"The loss is {loss:g}, and the model's outputs average {magnitude:g} in size.")
+    return loss
 
 
 class Learner:
@@ -38,23 +64,45 @@ class Learner:
         self._layout = Layout([(name, tables[name][0]) for name in fields])
         self._l2 = np.array([tables[name][2] for name in self._layout.tables])
         dense_optimizer = Optimizer._from_plain(job.dense_optimizer or {})
-        self._dense = DenseGroup([store.dense(*pair, dense_optimizer) for pair in model.parameters().items()])
+        self._dense = DenseGroup(store._make_dense(model.parameters(), dense_optimizer)[0])
 
     def step(self, batch: Examples, full_size: int) -> float:
         """Train on a batch and return its mean loss. A short batch's examples count as they would in a full one."""
-        slices, union, rows = self._pull(batch, full_size, train=True)
+        leaves, reports = self.compute(self.fetch(batch, full_size, train=True), full_size)
+        loss = mean_loss(reports, len(batch), full_size, len(self._schema.labels))
+        self._backend.push([update for _, update in leaves])
+        return loss
+
+    def fetch(self, examples: Examples, full_size: int, train: bool) -> Fetched:
+        def prepare(part: Examples) -> Slice:
+            shares = (part.weights.astype(np.float64) / (self._schema.mean_weight * full_size)).astype(np.float32)
+            return Slice(part, Lookup(self._layout, part.ids, part.offsets, part.id_weights), shares)
+
+        slices = threads.each(prepare, examples.split(self._job.slice_size))
+        union = Union([part.lookup.keys for part in slices])
+        return Fetched(slices, union, *self._backend.pull([union.keys, self._dense.keys], train))
+
+    def compute(
+        self, fetched: Fetched, full_size: int, first: int = 0, to_the_end: bool = True
+    ) -> tuple[list[tuple[int, Update]], list[Report]]:
+        """The gradients of a batch's slices from number `first` on, added up as far as whole subtrees go."""
+        slices, union, rows, dense = fetched
+        self._model.load(self._dense.split(dense), True)
         results = threads.each(
             lambda n: self._gradients(union.select(rows, n), slices[n], full_size), range(len(slices))
         )
-        loss = TreeSum(result.loss for result, _ in results).total() * full_size / len(batch)
-        magnitude = TreeSum(result.magnitude for result, _ in results).total() / batch.labels.size
-        if not (math.isfinite(loss) and magnitude < _DIVERGED):
-            raise NonFiniteError(f"The loss is {loss:g}, and the model's outputs average {magnitude:g} in size.")
-        sparse = union.sum([result.rows for result, _ in results])
-        with np.errstate(all="ignore"):  # The push refuses what isn't finite, by name.
-            dense = TreeSum(flat for _, flat in results).total()
-        self._backend.push([Update(union.keys, sparse), Update(self._dense.keys, dense)])
-        return loss
+        leaves = []
+        for subtree in subtrees(first, first + len(slices), to_the_end):
+            own = slice(subtree.start - first, subtree.stop - first)
+            joint = union if len(subtree) == len(slices) else Union([part.lookup.keys for part in slices[own]])
+            with np.errstate(all="ignore"):  # The push refuses what isn't finite, by name.
+                of_dense = TreeSum(flat for _, flat in results[own]).total()
+            of_rows = joint.sum([result.rows for result, _ in results[own]])
+            leaves += [
+                (subtree.start, Update(joint.keys, of_rows)),
+                (subtree.start, Update(self._dense.keys, of_dense)),
+            ]
+        return leaves, [Report(result.loss, result.magnitude) for result, _ in results]
 
     def _gradients(self, rows: Floats, part: Slice, full_size: int) -> tuple[Gradients, Floats]:
         result, keys = self._model.gradients(rows, part), part.lookup.keys
@@ -62,23 +110,13 @@ class Learner:
         pool.add_l2(rows, keys.counts, keys.bounds, keys.dims, keys.starts, factors, result.rows)
         return result, self._dense.join(result.dense)
 
-    def _pull(self, batch: Examples, full_size: int, train: bool) -> tuple[list[Slice], Union, Floats]:
-        def prepare(part: Examples) -> Slice:
-            shares = (part.weights.astype(np.float64) / (self._schema.mean_weight * full_size)).astype(np.float32)
-            return Slice(part, Lookup(self._layout, part.ids, part.offsets, part.id_weights), shares)
-
-        slices = threads.each(prepare, batch.split(self._job.slice_size))
-        union = Union([part.lookup.keys for part in slices])
-        rows, dense = self._backend.pull([union.keys, self._dense.keys], train)
-        self._model.load(self._dense.split(dense), train)
-        return slices, union, rows
-
     def score(self, chunks: Iterable[Examples]) -> Iterator[list[tuple[Examples, Outputs]]]:
         """The rows' slices with their outputs, some at a time. They are cut by row number, however the rows arrive."""
         return map(self._score, rebatch(chunks, _SLICES_SCORED_AT_ONCE * self._job.slice_size))
 
     def _score(self, batch: Examples) -> list[tuple[Examples, Outputs]]:
-        slices, union, rows = self._pull(batch, len(batch), train=False)
+        slices, union, rows, dense = self.fetch(batch, len(batch), train=False)
+        self._model.load(self._dense.split(dense), False)
         outputs = threads.each(lambda n: self._model.outputs(union.select(rows, n), slices[n]), range(len(slices)))
         if not all(np.isfinite(each.raw).all() for each in outputs):
             raise NonFiniteError("The model gives an output that is not finite.")

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.data.examples import Examples
-from sparseloom.data.feed import Batch, Feed
 from sparseloom.errors import NonFiniteError
+from sparseloom.store import saving
 from sparseloom.store.store import Store
 from sparseloom.training import signals
 from sparseloom.training.learner import Learner
 from sparseloom.training.metrics import format_scores
 from sparseloom.training.progress import Progress
 from sparseloom.training.record import Record, Validation
+from sparseloom.training.steps import Step, Steps
 
 _VALIDATIONS_AN_EPOCH = 4
 _LEAST_GAIN = 1e-4  # Of the best loss.
@@ -25,9 +26,10 @@ class Loop:
     record: Record
     store: Store
     learner: Learner
-    feed: Feed
-    full_size: int
-    """The rows in a batch, unless it is an epoch's last."""
+    steps: Steps
+    step: int
+    """How many have been taken."""
+    steps_per_epoch: int | None
     validation: Callable[[], Iterable[Examples]] | None
     folder: Folder
     progress: Progress
@@ -40,27 +42,31 @@ class Loop:
         position.ended, position.final = False, None
         try:
             with signals.deferred() as stop:
-                batches = self.feed.batches(self.step)
                 while not self._over():
-                    batch = next(batches)
-                    self._count(batch, self.learner.step(batch.examples, self.full_size))
-                    improved = self._validation_is_due(batch) and self._validate()
+                    pausing = bool(stop) or self._save_is_due()
+                    taken = self.steps.take(self.step + 1 if pausing else self._horizon())
+                    self._count(taken)
+                    improved = self._validation_is_due(taken) and self._validate()
                     if self._over():
                         break
-                    if improved or stop or self._save_is_due():
+                    if taken.settled and (improved or stop or self._save_is_due() or self._is_checkpoint_step()):
                         self._save()
-                    if stop:
-                        self.progress.note(f"Stopped and saved at step {self.step:,}. The same command resumes.")
-                        return
+                        if stop:
+                            self.progress.note(f"Stopped and saved at step {self.step:,}. The same command resumes.")
+                            return
                 self._end()
         except NonFiniteError as error:
             raise NonFiniteError(
                 f"Training diverged at step {self.step + 1:,}. {error} Lower --lr or --dense-lr, with a new --out."
             ) from None
 
-    @property
-    def step(self) -> int:
-        return self.store._backend.step
+    def _horizon(self) -> int:
+        """The next step at which the loop is bound to look at the store."""
+        job, length = self.record.job, self.steps_per_epoch or 1
+        parts = _VALIDATIONS_AN_EPOCH if self.validation and not job.no_shuffle else 1
+        stops = [-(-(self.step * parts // length + 1) * length // parts), job.max_steps]
+        stops.append(job.checkpoint_steps and (self.step // job.checkpoint_steps + 1) * job.checkpoint_steps)
+        return min(filter(None, stops))
 
     def _over(self) -> bool:
         job, position = self.record.job, self.record.position
@@ -68,20 +74,21 @@ class Loop:
             return True
         return position.stopped_early or position.epochs >= (job.epochs or _MOST_EPOCHS)
 
-    def _count(self, batch: Batch, loss: float) -> None:
-        job, position, length = self.record.job, self.record.position, self.feed.steps_per_epoch
+    def _count(self, taken: Step) -> None:
+        self.step += 1
+        job, position, length = self.record.job, self.record.position, self.steps_per_epoch
         title, span = f"epoch {position.epochs + 1}" + (f"/{job.epochs}" if job.epochs else ""), None
         if length:  # Early stopping can't be foreseen, so without --epochs the bar spans one.
             first, last = (0, job.epochs) if job.epochs else (position.epochs, position.epochs + 1)
             span = (first * length, min(last * length, job.max_steps or last * length))
-        self.progress.stepped(title, self.step, span, len(batch.examples), loss)
-        position.examples += len(batch.examples)
-        position.epochs += batch.ends_epoch
+        self.progress.stepped(title, self.step, span, taken.rows, taken.loss)
+        position.examples += taken.rows
+        position.epochs += taken.ends_epoch
 
-    def _validation_is_due(self, batch: Batch) -> bool:
-        if self.validation is None or batch.ends_epoch or self.record.job.no_shuffle:
-            return self.validation is not None and batch.ends_epoch  # A stream doesn't know where its quarters are.
-        length = self.feed.steps_per_epoch or 1
+    def _validation_is_due(self, taken: Step) -> bool:
+        if self.validation is None or taken.ends_epoch or self.record.job.no_shuffle:
+            return self.validation is not None and taken.ends_epoch  # A stream doesn't know where its quarters are.
+        length = self.steps_per_epoch or 1
         return self.step * _VALIDATIONS_AN_EPOCH // length > (self.step - 1) * _VALIDATIONS_AN_EPOCH // length
 
     def _measure(self) -> Validation:
@@ -104,15 +111,17 @@ class Loop:
         return False
 
     def _save_is_due(self) -> bool:
-        job = self.record.job
-        by_steps = job.checkpoint_steps is not None and self.step % job.checkpoint_steps == 0
-        return by_steps or time.monotonic() - self._saved_at >= job.checkpoint_secs
+        return time.monotonic() - self._saved_at >= self.record.job.checkpoint_secs
+
+    def _is_checkpoint_step(self) -> bool:
+        interval = self.record.job.checkpoint_steps
+        return interval is not None and self.step % interval == 0
 
     def _save(self) -> None:
         position = self.record.position
         best_step = position.chosen.step if position.chosen else None
         keep_steps = [position.best.step] if position.best else []
-        self.store._history.save(self.folder, self.record.model_dump(mode="json"), best_step, keep_steps)
+        saving.save(self.store._backend, self.folder, self.record.model_dump(mode="json"), best_step, keep_steps)
         self._saved_at = time.monotonic()
 
     def _end(self) -> None:

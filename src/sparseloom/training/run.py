@@ -1,8 +1,9 @@
 """Setting a run up, new or resumed: read the data, settle the settings, and start the loop."""
 
 import os
-from collections.abc import Callable, Iterable
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -14,13 +15,15 @@ from sparseloom.data.feed import Feed, OrderedFeed, StreamFeed, encode_all
 from sparseloom.data.frame import FrameInput
 from sparseloom.data.order import Order
 from sparseloom.data.schema import Schema
-from sparseloom.data.shelf import Shelf, Spool
+from sparseloom.data.shelf import Shelf
 from sparseloom.data.source import Source
+from sparseloom.data.spool import Spool
 from sparseloom.data.survey import Survey
 from sparseloom.errors import InputError, writing
 from sparseloom.kernels import threads
 from sparseloom.models.catalog import Builder
 from sparseloom.repro import environment
+from sparseloom.store import saving
 from sparseloom.store.store import Store
 from sparseloom.training import defaults
 from sparseloom.training.job import Job
@@ -30,6 +33,7 @@ from sparseloom.training.network import Network, one_torch_thread
 from sparseloom.training.progress import Progress
 from sparseloom.training.record import Position, Record
 from sparseloom.training.roles import Roles
+from sparseloom.training.steps import OwnSteps, Steps
 
 Rereadable = Callable[[], Iterable[Examples]]
 
@@ -37,14 +41,45 @@ HEAD_ROWS = 1 << 18
 """An unshuffled run goes by this many first rows, so that it gives the same model whether or not it can stream."""
 
 
-def run(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, progress: Progress) -> Record:
+@dataclass(frozen=True)
+class Plan:
+    """A run that is ready to train, in this process or on any layout, and again after a failure."""
+
+    start: Record
+    own: Builder | None
+    folder: Folder
+    progress: Progress
+    feed: Feed
+    full_size: int
+    """The rows in a batch, unless it is an epoch's last."""
+    validation: Rereadable | None
+    shelf: Shelf | None
+    order: Order | None
+
+    def train(self, store: Store, workers: Callable[[int], Steps] | None = None) -> Record:
+        """Train in an empty store from the latest checkpoint, if any. `workers` starts them at a step."""
+        record, job, schema = self.start.model_copy(deep=True), self.start.job, self.start.encoding
+        if self.folder.head().latest:
+            manifest = saving.restore(store._backend, self.folder, "latest")
+            record.position = Record.of(manifest, self.folder.path).position
+            self.progress.note(f"Resuming from step {manifest.step:,}.")
+        learner, step = Learner(job, schema, Network(job, schema, self.own), store), store._backend.step
+        steps = workers(step) if workers else OwnSteps(learner, self.feed, self.full_size, step)
+        length = self.feed.steps_per_epoch
+        Loop(record, store, learner, steps, step, length, self.validation, self.folder, self.progress).run()
+        return record
+
+
+@contextmanager
+def plan(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, progress: Progress) -> Iterator[Plan]:
+    """Holds the folder's lock, and any temporary copy of the data, until the block ends."""
     source = Source(data, job.column_names)
     roles = Roles(job, source)
     valid_source = None if valid is None else Source(valid, job.column_names)
     if valid_source:
         valid_source.require([*roles.features, *roles.labels], "which the training data has")
 
-    spool = Spool(folder.path, progress.reading)
+    spool = Spool(folder.path, progress.reading, shared=job.distributed)
     with folder.locked(), closing(spool), closing(progress), threads.limit(job.threads), one_torch_thread():
         identities = source.identity(), valid_source.identity() if valid_source else []
         previous = _previous(folder, progress)
@@ -52,7 +87,7 @@ def run(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, pr
             previous.check_input(*identities, folder.path)
 
         window_rows = order.window_rows(len(roles.features))
-        streams = job.no_shuffle and job.epochs == 1 and not job.holdout
+        streams = job.no_shuffle and job.epochs == 1 and not (job.holdout or job.distributed)
         shelf = None if streams else Shelf.of(source, roles.columns, spool, None if job.no_shuffle else window_rows)
         seen = Shelf.head(source, roles.columns, HEAD_ROWS) if shelf is None or job.no_shuffle else shelf
         if not len(seen):
@@ -63,23 +98,17 @@ def run(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, pr
         del seen, survey
         job = defaults.resolve(job, schema, surveyed_rows, rows, has_valid=valid_source is not None)
 
-        store = Store(job.seed)
-        record = Record(job=job, encoding=schema, data=identities[0], valid=identities[1], position=Position())
         if previous:
             previous.check_settings(job, folder.path)
-            record.encoding, record.position = previous.encoding, previous.position
-            store._history.restore(folder, "latest")
-        schema = record.encoding
-        learner = Learner(job, schema, Network(job, schema, own), store)
-        feed, full_size, held_out = _feed(job, schema, source, shelf, window_rows, surveyed_rows)
+            schema = previous.encoding
+        feed, rows_order, full_size, held_out = _feed(job, schema, source, shelf, window_rows, surveyed_rows)
         validation = _validation(valid_source, schema) if valid_source else held_out
+        Learner(job, schema, Network(job, schema, own), Store())  # A model that can't be built should show now.
 
         _write_settings(job, folder, source, valid_source)
         progress.note(_summary(job, schema, source, rows))
-        if previous:
-            progress.note(f"Resuming from step {store._backend.step:,}.")
-        Loop(record, store, learner, feed, full_size, validation, folder, progress).run()
-    return record
+        start = Record(job=job, encoding=schema, data=identities[0], valid=identities[1], position=Position())
+        yield Plan(start, own, folder, progress, feed, full_size, validation, shelf, rows_order)
 
 
 def _previous(folder: Folder, progress: Progress) -> Record | None:
@@ -93,20 +122,23 @@ def _previous(folder: Folder, progress: Progress) -> Record | None:
 
 def _feed(
     job: Job, schema: Schema, source: Source, shelf: Shelf | None, window_rows: int, surveyed_rows: int
-) -> tuple[Feed, int, Rereadable | None]:
-    """The feed, the rows in a full batch, and the held-out rows if there are any."""
+) -> tuple[Feed, Order | None, int, Rereadable | None]:
+    """The feed and its order, the rows in a full batch, and the held-out rows if there are any."""
     assert job.batch_size is not None
     if shelf is None:
-        return StreamFeed(source, schema, job.batch_size), min(job.batch_size, surveyed_rows), None
+        return StreamFeed(source, schema, job.batch_size), None, min(job.batch_size, surveyed_rows), None
     count = min(max(round(job.holdout * len(shelf)), 1), len(shelf) - 1) if job.holdout else 0
     if job.holdout and not count:
         raise InputError(f"{source.name} has too few rows to hold any out. Give --epochs instead.")
-    plan = Order(len(shelf), count, job.batch_size, job.slice_size, window_rows, not job.no_shuffle, job.seed)
-    feed, rows = OrderedFeed(source, shelf, schema, plan), plan.held_out_rows
+    planned = Order(len(shelf), count, job.batch_size, job.slice_size, window_rows, not job.no_shuffle, job.seed)
+    feed, rows = OrderedFeed(source.locate, shelf, schema, planned), planned.held_out_rows
     full_size = min(job.batch_size, (surveyed_rows if job.no_shuffle and not count else len(shelf)) - count)
-    if count > window_rows:
-        return feed, full_size, lambda: (feed.load(rows[at : at + window_rows]) for at in range(0, count, window_rows))
-    return feed, full_size, cache(lambda: [feed.load(rows)]) if count else None
+
+    def held_out() -> Iterator[Examples]:
+        return (feed.load(rows[at : at + window_rows]) for at in range(0, count, window_rows))
+
+    in_memory = cache(lambda: list(held_out()))
+    return feed, planned, full_size, None if not count else in_memory if count <= window_rows else held_out
 
 
 def _validation(source: Source, schema: Schema) -> Rereadable:
@@ -120,7 +152,7 @@ def _write_settings(job: Job, folder: Folder, source: Source, valid: Source | No
     paths = {
         key: [os.path.abspath(each.name) for each in given.inputs]  # noqa: PTH100 (resolve() would follow links)
         for key, given in (("data", source), ("valid", valid))
-        if given and not isinstance(given.inputs[0], FrameInput)
+        if given and not isinstance(given.inputs[0], FrameInput) and not given.name.startswith(str(folder.scratch))
     }
     path = folder.path / "settings.toml"
     with writing(str(path)), files.replace(path) as file:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from sparseloom.errors import ShardError
+
 
 @contextmanager
 def deferred() -> Iterator[list[int]]:
@@ -24,6 +26,9 @@ def deferred() -> Iterator[list[int]]:
     before = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield received
+    except ShardError:  # The signal may have reached the shards too, and it still means stop, not recover.
+        if not received:
+            raise
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

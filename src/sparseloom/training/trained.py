@@ -14,6 +14,7 @@ from sparseloom.errors import InputError
 from sparseloom.kernels import threads as thread_pool
 from sparseloom.kernels.jit import Floats
 from sparseloom.models.catalog import BUILT_IN, Builder
+from sparseloom.store import saving
 from sparseloom.store.spec import DENSE
 from sparseloom.store.store import Store
 from sparseloom.training.learner import Learner
@@ -33,7 +34,7 @@ class Model:
 
     def __init__(self, folder: Folder, own: Builder | None, threads: int | None) -> None:
         self.store = Store()
-        manifest = self.store._history.restore(folder, "best")
+        manifest = saving.restore(self.store._backend, folder, "best")
         record = Record.of(manifest, folder.path)
         self._job, self._schema, self._threads = record.job, record.encoding, threads
         self.step, self.fingerprint, self.labels = manifest.step, manifest.fingerprint, record.job.label

@@ -1,6 +1,6 @@
 """The one order in which slices' results are added."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 Value = TypeVar("Value", bound=Any)
@@ -27,3 +27,13 @@ class TreeSum(Generic[Value]):
         for left in reversed(self._subtrees[:-1]):
             result = left + result
         return result
+
+
+def subtrees(first: int, stop: int, to_the_end: bool) -> Iterator[range]:
+    """The fewest whole subtrees that cover some leaves. If no leaves follow, the last needn't be full."""
+    while first < stop:
+        size = first & -first or 1 << stop.bit_length()
+        while first + size > stop and not to_the_end:
+            size //= 2
+        yield range(first, min(first + size, stop))
+        first += size

@@ -1,0 +1,33 @@
+"""`sparseloom shard`."""
+
+import os
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from sparseloom.cli.train import Text, Whole, option
+
+
+def shard(
+    listen: Annotated[
+        Text, option("HOST:PORT", "Port 0 picks a free one. Default: 127.0.0.1:0, or by ps_hosts.")
+    ] = None,
+    etcd: Annotated[Text, option("etcd://HOST:PORT/JOB", "Claim one of this job's slots, or wait for one.")] = None,
+    shards: Annotated[Whole, option("N", "How many slots a new etcd job has.")] = None,
+    advertise: Annotated[Text, option("HOST", "The name to register in etcd, if not that of --listen.")] = None,
+    tls_cert: Annotated[Text, option("FILE", "A PEM certificate.")] = None,
+    tls_key: Annotated[Text, option("FILE", "Its private key.")] = None,
+    token_file: Annotated[Text, option("FILE", "The token that clients must give. Default: SPARSELOOM_TOKEN.")] = None,
+    insecure: Annotated[bool, typer.Option("--insecure", help="Listen off loopback without TLS and a token.")] = False,
+) -> None:
+    """Hold a share of every table, for clients of sl.connect()."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log would repeat our own errors.
+
+    from sparseloom.remote import access
+    from sparseloom.remote.service import serve
+
+    given = access.read(token_file)
+    token = access.find_token(None if given is None else given.decode(errors="replace"))
+    credentials = access.ServerAccess(token, access.read(tls_cert), access.read(tls_key), insecure)
+    serve(listen, credentials, etcd, shards, advertise, partial(print, flush=True))

@@ -1,0 +1,191 @@
+"""A distributed run: start the processes, train with them, and after a loss start them all again."""
+
+import importlib.util
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from typing import Any
+
+from sparseloom.checkpoint.folder import Folder
+from sparseloom.engines.base import Engine, Ticket
+from sparseloom.engines.control import Control, Lost
+from sparseloom.engines.local import Local
+from sparseloom.engines.schedule import AsyncSchedule, Schedule
+from sparseloom.engines.worker import Task, slices_of
+from sparseloom.errors import InputError, JobError, ShardError, writing
+from sparseloom.models import catalog
+from sparseloom.models.catalog import Builder
+from sparseloom.remote.access import JobSecret
+from sparseloom.remote.address import Address
+from sparseloom.remote.backend import ShardedBackend
+from sparseloom.remote.cluster import Cluster
+from sparseloom.remote.discovery import Listed
+from sparseloom.remote.server import Server
+from sparseloom.repro import environment
+from sparseloom.store.store import Store
+from sparseloom.training.job import Job
+from sparseloom.training.learner import Report, mean_loss
+from sparseloom.training.progress import Progress
+from sparseloom.training.record import Record
+from sparseloom.training.run import Plan, plan
+from sparseloom.training.steps import Step
+
+
+def train(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, progress: Progress) -> Record:
+    if own is not None:
+        _check_importable(job.model, own)
+    engine = _open_engine(job.engine)
+    with ExitStack() as stack:
+        if job.engine != "local":
+            stack.enter_context(folder.locked())
+            clear = partial(shutil.rmtree, folder.scratch, ignore_errors=True)
+            clear()
+            stack.callback(clear)
+            with writing(f"a temporary copy of the data to {folder.path}"):
+                data = folder.scratch / "data" if engine.write_frame(data, folder.scratch / "data") else data
+                valid = folder.scratch / "valid" if engine.write_frame(valid, folder.scratch / "valid") else valid
+        planned = stack.enter_context(plan(job, own, data, valid, folder, progress))
+        progress.note(_layout(planned))
+        restarts = 0
+        while True:
+            try:
+                return _attempt(planned, engine)
+            except Lost as loss:
+                if restarts == job.max_restarts:
+                    raise JobError(
+                        f"Gave up after {restarts} restart(s): {loss}. The last checkpoint is whole, and the same "
+                        "command resumes."
+                    ) from None
+                restarts += 1
+                progress.note(f"{loss}. Restart {restarts} of {job.max_restarts}, from the last checkpoint.")
+
+
+def _open_engine(name: str) -> Engine:
+    if name != "local" and importlib.util.find_spec({"spark": "pyspark"}.get(name, name)) is None:
+        raise InputError(f"--engine {name} needs an extra. In Sparseloom's folder, run: pip install '.[{name}]'")
+    if name == "ray":
+        from sparseloom.engines.ray import Ray
+
+        return Ray()
+    if name == "spark":
+        from sparseloom.engines.spark import Spark
+
+        return Spark()
+    return Local()
+
+
+def _check_importable(name: str, own: Builder) -> None:
+    """Code is never sent to a worker, only its name."""
+    try:
+        found = not name.startswith("__main__:") and catalog.find(name) is own
+    except InputError:
+        found = False
+    if not found:
+        raise InputError(f"Workers can't import the model {name}. Define it at the top level of a module of its own.")
+
+
+def _layout(planned: Plan) -> str:
+    assert planned.order is not None
+    job, slices = planned.start.job, planned.order.slices
+    workers = job.workers or 1
+    text = f"{'layout':12}{workers} worker(s) and {job.shards or 1} shard(s), {job.engine}, {job.mode}"
+    if job.mode == "sync":
+        text += "; slices a worker: " + ", ".join(str(len(slices_of(n, workers, slices))) for n in range(workers))
+        if workers > slices:
+            text += f"\nWarning: {workers - slices} worker(s) will be idle. Raise --batch-size or lower --slice-size."
+    return text
+
+
+def _attempt(planned: Plan, engine: Engine) -> Record:
+    job = planned.start.job
+    with _supervised(job, engine) as (control, secret):
+        try:
+            cluster = Cluster(_Shards(control), secret.client, job.seed, job.timeout)
+            with closing(Store._over(ShardedBackend(cluster, None))) as store:
+                return planned.train(store, partial(_WorkersSteps, planned, control))
+        except ShardError as error:
+            control.fail(Lost(str(error).rstrip(".")))
+            raise control.failure or error from None
+
+
+@contextmanager
+def _supervised(job: Job, engine: Engine) -> Iterator[tuple[Control, JobSecret]]:
+    """The job's processes. They are all stopped at the first failure, which also ends any call that waits on one."""
+    places: list[Any] = [("shard", n) for n in range(job.shards or 1)] + [
+        ("worker", n) for n in range(job.workers or 1)
+    ]
+    secret, control = JobSecret.make(engine.tls), Control([f"{role} {n}" for role, n in places], job.timeout)
+    with ExitStack() as stack:
+        server = Server(control.answer, Address(engine.host, 0), secret.server)
+        stack.callback(server.stop)
+        shared = (str(server.address), secret, job.timeout, job.threads)
+        processes = engine.start([Ticket(role, n, *shared) for role, n in places])
+        over = threading.Event()
+
+        def watch() -> None:
+            try:
+                while control.failure is None and not over.wait(0.1):
+                    control.check_pulses()
+                    if how := processes.ended():
+                        control.fail(Lost(how))
+            finally:
+                control.fail(Lost("the job is over"))
+                processes.stop()
+
+        watchdog = threading.Thread(target=watch, daemon=True)
+        watchdog.start()
+        stack.callback(watchdog.join)
+        stack.callback(over.set)
+        yield control, secret
+
+
+class _Shards(Listed):
+    """Those of one attempt. Once it has failed, a call to them is not tried again."""
+
+    def __init__(self, control: Control) -> None:
+        super().__init__([str(address) for address in control.shards()])
+        self._control = control
+
+    def addresses(self) -> list[Address]:
+        return self._control.shards()
+
+
+class _WorkersSteps:
+    """See `Steps`."""
+
+    def __init__(self, planned: Plan, control: Control, first: int) -> None:
+        assert planned.order is not None
+        assert planned.shelf is not None
+        job, workers = planned.start.job, planned.start.job.workers or 1
+        self._plan, self._order, self._control, self._step = planned, planned.order, control, first
+        self._lookahead = 4 if job.mode == "sync" else 8 * workers
+        self._compared: set[str] = set()
+        task = Task(
+            job=job,
+            encoding=planned.start.encoding,
+            order=planned.order,
+            recipe=list(planned.shelf.recipe),
+            folder=planned.folder.path.absolute(),
+            shards=[str(address) for address in control.shards()],
+            workers=workers,
+            full_size=planned.full_size,
+            first_step=first,
+        )
+        staleness = 4 * workers if job.staleness is None else job.staleness
+        schedule = Schedule(first, workers) if job.mode == "sync" else AsyncSchedule(first, staleness)
+        control.hand_out(task.model_dump(mode="json"), schedule)
+
+    def take(self, horizon: int) -> Step:
+        step, self._step = self._step, self._step + 1
+        reports, settled = self._control.finish(step, min(horizon, step + self._lookahead))
+        for name in self._control.environments.keys() - self._compared:
+            self._compared.add(name)
+            if changes := environment.changes(self._control.environments[name]):
+                self._plan.progress.note(
+                    f"From {name} to here, {', '.join(changes)}. The bits may depend on the layout."
+                )
+        rows, labels = self._order.rows_in(step), len(self._plan.start.encoding.labels)
+        loss = mean_loss([Report(*each) for each in reports], rows, self._plan.full_size, labels)
+        return Step(rows, loss, self._step % self._order.steps_per_epoch == 0, settled)

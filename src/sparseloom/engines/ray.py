@@ -1,0 +1,85 @@
+"""The `ray` engine: one actor a process."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+import ray
+
+from sparseloom.data.order import BLOCK_ROWS
+from sparseloom.engines.base import Ticket
+from sparseloom.engines.node import run
+
+
+class Node:
+    def run(self, ticket: str) -> None:
+        run(Ticket.decode(ticket))
+
+
+class Actors:
+    def __init__(self, tickets: Sequence[Ticket]) -> None:
+        workers = sum(ticket.role == "worker" for ticket in tickets)
+        # With more workers than CPUs they share. One that waited for a CPU would hold up all the others for good.
+        cpus = ray.cluster_resources().get("CPU", 1) / workers
+        self._actors, self._running = [], {}
+        for ticket in tickets:
+            wanted = min(ticket.threads or 1, int(cpus) or 0.01) if ticket.role == "worker" else 0
+            actor = ray.remote(Node).options(num_cpus=wanted, scheduling_strategy="SPREAD").remote()
+            self._actors.append(actor)
+            self._running[actor.run.remote(replace(ticket, threads=ticket.threads or 1).encode())] = ticket.name
+
+    def ended(self) -> str | None:
+        for done in ray.wait(list(self._running), timeout=0)[0]:
+            try:
+                ray.get(done)
+            except ray.exceptions.RayError as error:
+                return f"{self._running[done]} died ({str(error).strip().splitlines()[-1]})"
+            return f"{self._running[done]} ended"
+        return None
+
+    def stop(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+        with suppress(ray.exceptions.RayError):
+            ray.wait(list(self._running), num_returns=len(self._running), timeout=10)
+
+
+class Ray:
+    tls = True
+
+    def __init__(self) -> None:
+        """Uses the program's Ray if it has started one, else RAY_ADDRESS or a running cluster, else a new local one."""
+        if not ray.is_initialized():
+            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+            ray.init(include_dashboard=False, logging_level="error")
+        self.host: str = ray.util.get_node_ip_address()
+
+    def start(self, tickets: Sequence[Ticket]) -> Actors:
+        return Actors(tickets)
+
+    def write_frame(self, data: Any, folder: Path) -> bool:
+        if not type(data).__module__.startswith("ray.data"):
+            return False
+        ordered = data.map_batches(_unchanged, batch_format="pyarrow", batch_size=None)  # Its settings are its own.
+        ordered.context.execution_options.preserve_order = True
+        folder.mkdir(parents=True)
+        writer, files = None, 0
+        try:
+            for table in ordered.iter_batches(batch_size=4 * BLOCK_ROWS, batch_format="pyarrow"):
+                if writer is None or table.schema != writer.schema:  # Ray's blocks needn't agree on types.
+                    if writer:
+                        writer.close()
+                    writer, files = pq.ParquetWriter(folder / f"part-{files:09d}.parquet", table.schema), files + 1
+                writer.write_table(table.combine_chunks())
+        finally:
+            if writer:
+                writer.close()
+        return True
+
+
+def _unchanged(table: Any) -> Any:
+    return table

@@ -1,0 +1,100 @@
+"""A worker: it reads its rows, pulls, computes and pushes, and keeps no state that a checkpoint would need."""
+
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from sparseloom.data.feed import OrderedFeed
+from sparseloom.data.order import Order
+from sparseloom.data.schema import Schema
+from sparseloom.data.shelf import Shelf
+from sparseloom.data.spool import Spool
+from sparseloom.engines.base import Ticket
+from sparseloom.engines.node import Line
+from sparseloom.errors import InputError
+from sparseloom.kernels import threads
+from sparseloom.models import catalog
+from sparseloom.remote.backend import ShardedBackend
+from sparseloom.remote.cluster import Cluster
+from sparseloom.remote.discovery import Listed
+from sparseloom.repro import environment
+from sparseloom.store.keys import Update
+from sparseloom.store.store import Store
+from sparseloom.training.job import Job
+from sparseloom.training.learner import Fetched, Learner, Report
+from sparseloom.training.network import Network
+
+_FOR_EVER = 1e9  # It is the driver that notices a lost worker.
+
+
+class Task(BaseModel):
+    job: Job
+    encoding: Schema
+    order: Order
+    recipe: list[dict[str, Any]]
+    folder: Path
+    shards: list[str]
+    workers: int
+    full_size: int
+    first_step: int
+
+
+def slices_of(worker: int, workers: int, slices: int) -> range:
+    """Consecutive ones, so that a worker reads few blocks and can add up whole subtrees before sending."""
+    return range(slices * worker // workers, slices * (worker + 1) // workers)
+
+
+def work(ticket: Ticket, line: Line) -> None:
+    task = Task.model_validate(line.call("task", environment=environment.describe())["task"])
+    if not task.folder.is_dir():
+        raise InputError(f"{ticket.name} can't see {task.folder}. All machines must share --out and the data.")
+    shelf = Shelf.reopen(task.recipe, Spool(task.folder, print, shared=True))
+    backend = ShardedBackend(Cluster(Listed(task.shards), ticket.secret.client, None, ticket.timeout), None)
+    network = Network(task.job, task.encoding, catalog.find(task.job.model))
+    learner = Learner(task.job, task.encoding, network, Store._over(backend))
+    own = slices_of(ticket.number, task.workers, task.order.slices) if task.job.mode == "sync" else None
+    feed = OrderedFeed(lambda row: f"Row {row + 1:,} of the data", shelf, task.encoding, task.order, own)
+    if own is None:
+        _work_alone(task, line, feed, learner, backend)
+    else:
+        _work_in_step(task, line, feed, learner, backend, ticket.number, own)
+
+
+def _work_in_step(
+    task: Task, line: Line, feed: OrderedFeed, learner: Learner, backend: ShardedBackend, number: int, own: range
+) -> None:
+    """Sync mode: this worker's slices of every batch."""
+    line.call("turn", step=task.first_step, reports=None)
+    for step in count(task.first_step):
+        examples, slices = feed.at(step), -(-task.order.rows_in(step) // task.order.slice_size)
+        leaves: list[tuple[int, Update]] = []
+        reports: list[Report] = []
+        if examples is not None:
+            fetched = learner.fetch(examples, task.full_size, train=True)
+            leaves, reports = learner.compute(fetched, task.full_size, own.start, to_the_end=own.stop >= slices)
+        backend.push_part(leaves, number, task.workers, _FOR_EVER)
+        line.call("turn", step=step + 1, reports=reports, first=own.start)
+
+
+def _work_alone(task: Task, line: Line, feed: OrderedFeed, learner: Learner, backend: ShardedBackend) -> None:
+    """Async mode: whole batches as the driver hands them out, the next being pulled while this one is computed."""
+
+    def fetch() -> tuple[dict[str, Any], Fetched]:
+        claim = line.call("claim")
+        examples = feed.at(claim["step"])
+        assert examples is not None
+        with threads.limit(1):
+            return claim, learner.fetch(examples, task.full_size, train=True)
+
+    helper = ThreadPoolExecutor(1)
+    ahead = helper.submit(fetch)
+    while True:
+        claim, fetched = ahead.result()
+        ahead = helper.submit(fetch)
+        leaves, reports = learner.compute(fetched, task.full_size)
+        if line.call("commit", **claim)["granted"]:
+            backend.push([update for _, update in leaves])
+            line.call("pushed", step=claim["step"], reports=reports)

@@ -1,0 +1,176 @@
+"""The backend whose rows are on shards. A step is one pull and one push to each, however many tables there are."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sparseloom.checkpoint.manifest import Manifest, PartEntry
+from sparseloom.checkpoint.parts import Rows
+from sparseloom.errors import CheckpointError, ShardError, SparseloomError
+from sparseloom.kernels.jit import Array, Floats
+from sparseloom.remote import wire
+from sparseloom.remote.cluster import Cluster
+from sparseloom.remote.meeting import Leaves
+from sparseloom.remote.routing import Route
+from sparseloom.remote.wire import Message
+from sparseloom.store import saving
+from sparseloom.store.backend import Digest
+from sparseloom.store.keys import Keys, Update
+from sparseloom.store.share import Share
+from sparseloom.store.spec import TableSpec
+
+
+class ShardedBackend:
+    """See `Backend`. Arguments are checked here before any shard sees them, so a bad call changes none."""
+
+    def __init__(self, cluster: Cluster, worker: int | None) -> None:
+        """`worker` is this process's number in a job whose shards wait for their workers to leave."""
+        self._cluster, self._worker, self._shards = cluster, worker, range(len(cluster))
+
+    def _state(self) -> dict[str, Any]:
+        return self._cluster.call("state", {0: Message({})})[0].header
+
+    @property
+    def seed(self) -> int:
+        return int(self._state()["seed"])
+
+    @property
+    def step(self) -> int:
+        return int(self._state()["step"])
+
+    @property
+    def checkpoints(self) -> Mapping[str, str]:
+        return dict(self._state()["checkpoints"])
+
+    @property
+    def specs(self) -> Mapping[str, TableSpec]:
+        """Another client may be making a table just now. It counts once every shard has it."""
+        first, *others = (reply.header["tables"] for reply in self._cluster.everywhere("state"))
+        return {
+            name: TableSpec.from_plain(plain) for name, plain in first.items() if all(name in each for each in others)
+        }
+
+    def remember(self, folder: str, checkpoint: str) -> None:
+        self._cluster.directory.remember(folder)
+        self._cluster.everywhere("remember", folder=folder, checkpoint=checkpoint)
+
+    def create(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> list[str]:
+        tables = {name: spec.to_plain() for name, spec in specs.items()}
+        proposal = Message({"tables": tables, "valued": list(values)}, list(values.values()))
+        [decided] = self._cluster.call("create", {0: proposal})
+        agreed = Message({"tables": tables, "valued": decided.header["valued"]}, decided.arrays)
+        self._cluster.call("create", dict.fromkeys(self._shards[1:], agreed))
+        return list(decided.header["made"])
+
+    def _route(self, keys: Keys) -> Route:
+        if not (isinstance(keys.memo, Route) and len(keys.memo.parts) == len(self._shards)):
+            keys.memo = Route(keys, len(self._shards))
+        route: Route = keys.memo
+        return route
+
+    def pull(self, requests: Sequence[Keys], train: bool) -> list[Floats]:
+        routes, header = list(map(self._route, requests)), {"tables": [keys.tables for keys in requests]}
+        # A shard that owns none of the ids isn't asked, but one always is: it knows whether the tables exist.
+        asked = [n for n in self._shards if any(len(route.parts[n].ids) for route in routes)] or [0]
+        messages = {
+            n: Message({**header, "train": bool(train)}, [a for r in routes for a in wire.pack_keys(r.parts[n], False)])
+            for n in asked
+        }
+        results = [keys.new_values() for keys in requests]
+        for n, reply in zip(asked, self._cluster.call("pull", messages), strict=True):
+            arrays = iter(reply.arrays)
+            for route, values in zip(routes, results, strict=True):
+                route.put_back(n, wire.take(arrays, np.float32, route.parts[n].size), values)
+        return results
+
+    def push(self, updates: Sequence[Update]) -> None:
+        self._push("push", updates, {})
+
+    def push_part(self, leaves: Leaves, worker: int, workers: int, patience: float) -> None:
+        """One worker's part of a step, which may be empty. Returns when all have come and the sum is applied."""
+        header = {"leaves": [leaf for leaf, _ in leaves], "worker": worker, "workers": workers, "patience": patience}
+        self._push("push_part", [update for _, update in leaves], header)
+
+    def _push(self, call: str, updates: Sequence[Update], extra: Mapping[str, Any]) -> None:
+        for update in updates:
+            update.check()
+
+        def arrays(n: int, update: Update) -> list[Array]:
+            route = self._route(update.keys)
+            rates = [] if update.rates is None else [update.rates]
+            return [*wire.pack_keys(route.parts[n], True), route.cut(n, update.gradients), *rates]
+
+        header = {
+            "tables": [each.keys.tables for each in updates],
+            "rated": [each.rates is not None for each in updates],
+        }
+        self._write(
+            call, [Message({**header, **extra}, [a for each in updates for a in arrays(n, each)]) for n in self._shards]
+        )
+
+    def assign(self, keys: Keys, values: Floats) -> None:
+        keys.check_values(values)
+        route, header = self._route(keys), {"tables": [keys.tables]}
+        parts = [[*wire.pack_keys(route.parts[n], False), route.cut(n, values)] for n in self._shards]
+        self._write("assign", [Message(header, arrays) for arrays in parts])
+
+    def _write(self, call: str, messages: list[Message]) -> None:
+        wire.check_size(max(message.size for message in messages))
+        self._cluster.call(call, dict(enumerate(messages)))
+
+    def size(self, name: str) -> int:
+        return sum(int(reply.header["rows"]) for reply in self._cluster.everywhere("size", table=name))
+
+    def digest(self, name: str) -> Digest:
+        return _add([reply.header["digest"] for reply in self._cluster.everywhere("digest", table=name)])
+
+    def export(self, name: str) -> Rows:
+        replies = self._cluster.everywhere("export", table=name)
+        spec = self.specs[name]
+        parts = [wire.unpack_rows(iter(each.arrays), spec.dim, spec.rule.state_size).arrays for each in replies]
+        return Rows(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def replace(self, name: str, rows: Rows) -> None:
+        self.size(name)  # Raises if there is no such table.
+        self.specs[name].check(name, rows)
+        shares = (Share(n, len(self._shards)).filter(rows) for n in self._shards)
+        self._write("replace", [Message({"table": name}, share.arrays) for share in shares])
+
+    def _exactly(self, call: str, **header: Any) -> list[dict[str, Any]]:
+        """A call to every shard, during which a replacement would mix two moments in one checkpoint or one store."""
+        requests = dict.fromkeys(self._shards, Message(header))
+        return [reply.header for reply in self._cluster.call(call, requests, may_replace=False)]
+
+    def save(self, folder: Path) -> tuple[list[PartEntry], dict[str, Digest], int]:
+        replies = self._exactly("save", folder=str(folder.resolve()))
+        names = list(replies[0]["digests"])
+        if any(set(reply["digests"]) != set(names) for reply in replies):
+            raise CheckpointError("Another client was making a table during the save. Save again.")
+        parts = [PartEntry(**part) for reply in replies for part in reply["parts"]]
+        digests = {name: _add([reply["digests"][name] for reply in replies]) for name in names}
+        return parts, digests, max(reply["step"] for reply in replies)
+
+    def restore(self, manifest: Manifest, folder: Path, specs: Mapping[str, TableSpec]) -> None:
+        """Every shard reads its rows before any lets go of those that it has."""
+        try:
+            replies = self._exactly("read_checkpoint", folder=str(folder.resolve()))
+            saving.check_sizes(manifest, folder, {name: sum(each["sizes"][name] for each in replies) for name in specs})
+        except (SparseloomError, MemoryError) as error:
+            if not isinstance(error, ShardError):
+                self._exactly("finish_restore", commit=False)
+            raise
+        self._exactly("finish_restore", commit=True)
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker is not None:
+            with suppress(ShardError):
+                self._cluster.everywhere("leave", worker=worker)
+        self._cluster.close()
+
+
+def _add(digests: Sequence[Sequence[int]]) -> Digest:
+    return Digest(*(sum(column) % 2**64 for column in zip(*digests, strict=True)))

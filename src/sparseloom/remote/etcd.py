@@ -1,0 +1,129 @@
+"""Discovery through etcd. Under /sparseloom/JOB/:
+
+| Key | Value | Lives |
+|---|---|---|
+| shards | How many there are | For good: the first writer wins |
+| slots/N | Shard N's address | Under that shard's lease |
+| folder | Where they last saved or restored | For good |
+"""
+
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from sparseloom.errors import InputError, SparseloomError
+from sparseloom.remote.address import Address
+from sparseloom.remote.link import NoAnswer
+
+SCHEME = "etcd://"
+LEASE_SECONDS = 5
+
+
+class Etcd:
+    numbered = True
+
+    def __init__(self, uri: str) -> None:
+        match = re.fullmatch(r"etcd://([^/]+)/([\w.-]+)/?", uri)
+        if not match:
+            raise InputError(f'"{uri}" is not of the form etcd://HOST:PORT/JOB.')
+        try:
+            from etcd3gw.client import Etcd3Client
+        except ImportError:
+            raise InputError("etcd needs an extra. In Sparseloom's folder, run: pip install '.[etcd]'") from None
+        self.uri, self._prefix = uri, f"/sparseloom/{match[2]}/"
+        self.client: Any = Etcd3Client(*Address.parse(match[1]), timeout=2, api_path="/v3/")
+        self.client.session.trust_env = False  # Not through a web proxy.
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        from etcd3gw.exceptions import Etcd3Exception
+
+        try:
+            yield
+        except (Etcd3Exception, OSError, KeyError):
+            raise NoAnswer(f"etcd doesn't answer at {self.uri}.") from None
+
+    def key(self, name: str) -> str:
+        return self._prefix + name
+
+    def read(self) -> dict[str, str]:
+        with self.reaching():
+            found = self.client.get_prefix(self._prefix)
+        return {meta["key"].decode().removeprefix(self._prefix): value.decode() for value, meta in found}
+
+    def addresses(self) -> list[Address]:
+        values = self.read()
+        if "shards" not in values:
+            raise NoAnswer(f"No shard has registered at {self.uri}.")
+        slots = range(int(values["shards"]))
+        if empty := [str(slot) for slot in slots if f"slots/{slot}" not in values]:
+            raise NoAnswer(f"No shard holds slot {', '.join(empty)} of {len(slots)} at {self.uri}.")
+        return [Address.parse(values[f"slots/{slot}"]) for slot in slots]
+
+    def last_folder(self) -> str | None:
+        return self.read().get("folder")
+
+    def remember(self, folder: str) -> None:
+        with suppress(NoAnswer), self.reaching():  # The shards know it too, and the checkpoint is safe regardless.
+            self.client.put(self.key("folder"), folder.encode())
+
+
+class Slot:
+    """A shard's claim to a number. A shard that finds them all taken is a spare, and waits for one to fall free."""
+
+    def __init__(self, etcd: Etcd, shards: int | None) -> None:
+        self._etcd = etcd
+        self._lease: Any = None
+        self.number: int | None = None
+        with etcd.reaching():
+            if shards is not None:
+                etcd.client.create(etcd.key("shards"), str(shards))
+        agreed = etcd.read().get("shards")
+        if agreed is None:
+            raise InputError(f"{etcd.uri} is a new job. Say how many shards it has with --shards.")
+        if shards not in (None, int(agreed)):
+            raise InputError(f"{etcd.uri} has {agreed} shards, not {shards}. For another number, use a new job name.")
+        self.shards = int(agreed)
+
+    def hold(self, address: Address, stop: threading.Event) -> Iterator[int]:
+        """Claim a slot and yield its number, then keep it until `stop` is set."""
+        try:
+            while True:
+                before = self.number
+                with suppress(NoAnswer), self._etcd.reaching():  # Clients that know the address can carry on meanwhile.
+                    self._renew(address)
+                if self.number is not None and before is None:
+                    yield self.number
+                if stop.wait(LEASE_SECONDS / 10):
+                    return
+        finally:
+            with suppress(NoAnswer), self._etcd.reaching():
+                if self._lease is not None:
+                    self._lease.revoke()
+
+    def _renew(self, address: Address) -> None:
+        etcd = self._etcd
+        if self._lease is None or self._lease.refresh() <= 0:
+            self._lease = etcd.client.lease(LEASE_SECONDS)
+        wanted = range(self.shards) if self.number is None else [self.number]
+        holders = dict(zip(range(self.shards), self._holders(), strict=True))
+        for slot in sorted(wanted, key=lambda each: holders[each] != self._lease.id):  # A claim whose reply was lost.
+            if holders[slot] == self._lease.id or (
+                holders[slot] is None and etcd.client.create(etcd.key(f"slots/{slot}"), str(address), self._lease)
+            ):
+                self.number = slot
+                return
+        if self.number is not None:
+            raise Replaced(f"This shard lost its lease, and another has taken slot {self.number}.")
+
+    def _holders(self) -> list[int | None]:
+        """The lease that holds each slot."""
+        found = self._etcd.client.get_prefix(self._etcd.key("slots/"))
+        leases = {meta["key"].decode().rpartition("/")[2]: int(meta.get("lease", 0)) for _, meta in found}
+        return [leases.get(str(slot)) for slot in range(self.shards)]
+
+
+class Replaced(SparseloomError):
+    """A shard's rows are no longer the cluster's."""

@@ -1,0 +1,32 @@
+"""Keys and their values, cut by the shard that owns each id."""
+
+import numpy as np
+
+from sparseloom.kernels import pool
+from sparseloom.kernels.jit import Floats
+from sparseloom.store.keys import Keys
+from sparseloom.store.share import owners
+
+
+class Route:
+    def __init__(self, keys: Keys, shards: int) -> None:
+        owner = owners(keys.ids, shards)
+        by_owner = np.argsort(owner, kind="stable").astype(np.uint32)  # Stable, so each part is still table by table.
+        self._positions = np.split(by_owner, np.cumsum(np.bincount(owner, minlength=shards))[:-1])
+        self._origins = keys.starts[:-1] - keys.bounds[:-1] * keys.dims
+        self.parts = [
+            Keys(keys.tables, keys.dims, np.searchsorted(own, keys.bounds), keys.ids[own], keys.counts[own])
+            for own in self._positions
+        ]
+
+    def cut(self, shard: int, whole: Floats) -> Floats:
+        part = self.parts[shard].new_values()
+        self._move(shard, whole, part, back=False)
+        return self.parts[shard].without_leftovers(part)
+
+    def put_back(self, shard: int, part: Floats, whole: Floats) -> None:
+        self._move(shard, whole, part, back=True)
+
+    def _move(self, shard: int, whole: Floats, part: Floats, back: bool) -> None:
+        keys, positions = self.parts[shard], self._positions[shard]
+        pool.move_rows(keys.width, whole, positions, keys.bounds, keys.dims, self._origins, keys.starts, part, back)

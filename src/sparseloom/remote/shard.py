@@ -1,0 +1,278 @@
+"""One shard: its share of every table, and its answer to each call. It knows nothing of the network."""
+
+import secrets
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sparseloom.checkpoint.folder import Folder, is_draft
+from sparseloom.checkpoint.manifest import Manifest
+from sparseloom.errors import InputError, ShardError, writing
+from sparseloom.kernels.jit import Array, Floats
+from sparseloom.remote import wire
+from sparseloom.remote.meeting import Meeting
+from sparseloom.remote.wire import Message, Stranger
+from sparseloom.store import saving
+from sparseloom.store.arena import Arena
+from sparseloom.store.dense import as_rows
+from sparseloom.store.keys import Keys, Update
+from sparseloom.store.local import LocalBackend
+from sparseloom.store.settings import LARGEST, whole
+from sparseloom.store.share import MOST_SHARDS, Share, owners
+from sparseloom.store.spec import TableSpec, describe
+
+Header = dict[str, Any]
+Arrays = Iterator[Array]
+
+_CLIENTS_REMEMBERED = 65536
+_SECONDS_A_POLL = 0.25
+
+
+class Shard:
+    """It starts blank, and the first client to come makes it a member of a cluster. Each call is a method `_on_CALL`.
+
+    Calls that change anything carry the client's id and a number that counts up, so a repeat is answered and not
+    applied. Those that may take long run on a thread, and are answered "pending" until they are done: a client can then
+    tell a busy shard from a dead one.
+    """
+
+    READS = ("hello", "state", "pull", "size", "digest", "export")
+    SLOW = ("join", "save", "read_checkpoint")
+
+    def __init__(self, workers: int | None = None) -> None:
+        """With a number of `workers`, `finished` is set when they have all left."""
+        self.instance = secrets.token_hex(16)
+        self.finished = threading.Event()
+        self._absent, self._workers = set[int](), workers
+        self._cluster: str | None = None
+        self._backend = LocalBackend(0)
+        self._meeting = Meeting(lambda updates: self._backend.push(updates))
+        self._first_values: dict[str, Floats] = {}
+        self._staged: dict[str, tuple[Arena, int]] = {}
+        self._last: OrderedDict[str, tuple[int, Future[Message]]] = OrderedDict()
+        self._lock, self._structure = threading.Lock(), threading.Lock()
+
+    def answer(self, request: Message) -> Message:
+        header = request.header
+        if header.get("protocol") != wire.PROTOCOL:
+            raise ShardError(f"it speaks protocol {wire.PROTOCOL}, not {header.get('protocol')}. Use one release.")
+        call = header["call"]
+        method: Callable[[Header, Arrays], Any] = getattr(self, f"_on_{call}")
+        if call not in ("hello", "join") and header["member"] != [self._cluster, *self._backend.share]:
+            raise Stranger("it isn't the shard that was there before.")
+        if call in self.READS:
+            reply: Message = method(header, iter(request.arrays))
+            return reply
+        result, is_new = self._once(str(header["client"]), whole("sequence", header["sequence"], 0, 2**63))
+
+        def run() -> None:
+            try:
+                outcome = method(header, iter(request.arrays))
+                if isinstance(outcome, Future):
+                    outcome.add_done_callback(lambda done: _pass_on(done, result))
+                else:
+                    result.set_result(outcome)
+            except Exception as error:
+                result.set_exception(error.with_traceback(None))
+
+        if is_new and call in self.SLOW:
+            threading.Thread(target=run, daemon=True).start()
+        elif is_new:
+            run()
+        else:
+            self._meeting.expire()
+        return result.result() if wait([result], _SECONDS_A_POLL).done else Message({"pending": True})
+
+    def _once(self, client: str, sequence: int) -> tuple[Future[Message], bool]:
+        with self._lock:
+            last, result = self._last.get(client, (-1, Future()))
+            if sequence < last:
+                raise ShardError("it has had a later call from this client.")
+            if sequence > last:
+                self._last[client] = sequence, (result := Future())
+                self._last.move_to_end(client)
+                if len(self._last) > _CLIENTS_REMEMBERED:
+                    self._last.popitem(last=False)
+            return result, sequence > last
+
+    # Membership
+
+    def _on_hello(self, header: Header, arrays: Arrays) -> Message:
+        backend = self._backend
+        return Message(
+            {
+                "instance": self.instance,
+                "member": self._cluster and [self._cluster, *backend.share],
+                "seed": backend.seed,
+                "step": backend.step,
+                "checkpoints": backend.checkpoints,
+                "tables": {name: spec.to_plain() for name, spec in dict(backend.specs).items()},
+            }
+        )
+
+    _on_state = _on_hello  # The same, but only a member answers it.
+
+    def _on_join(self, header: Header, arrays: Arrays) -> Message:
+        """Take a place in a cluster: empty, or with that place's rows from the latest checkpoint in a folder."""
+        cluster, number, of = header["member"]
+        share = Share(whole("number", number, 0, whole("shards", of, 1, MOST_SHARDS) - 1), of)
+        with self._structure:
+            if header["instance"] != self.instance:
+                raise Stranger("it isn't the shard that was there before.")
+            if self._cluster is None:
+                backend = LocalBackend(whole("seed", header["seed"], -(2**63), 2**64 - 1), share)
+                if header["folder"] is not None:
+                    Folder(header["folder"]).read("latest", lambda *found: _resume(backend, header, *found))
+                self._backend, self._cluster = backend, str(cluster)
+            elif [self._cluster, *self._backend.share] != header["member"]:
+                raise ShardError("another client has just made it part of a different set of shards.")
+        return Message({})
+
+    def _on_leave(self, header: Header, arrays: Arrays) -> Message:
+        if self._workers:
+            self._absent.add(whole("worker", header["worker"], 0, self._workers - 1))
+            if len(self._absent) == self._workers:
+                self.finished.set()
+        return Message({})
+
+    # Rows
+
+    def _on_create(self, header: Header, arrays: Arrays) -> Message:
+        """Shard 0 is asked first. It keeps the first values that it was given, and tells later callers what they were,
+        so a parameter starts as one caller's on every shard even if that caller dies half-way."""
+        specs = _specs(header["tables"])
+        shapes = {name: as_rows(specs[name].shape or ()) for name in header["valued"]}
+        values = {name: wire.take(arrays, np.float32).reshape(shape) for name, shape in shapes.items()}
+        with self._structure:
+            made = self._backend.create(specs, values)
+            if self._backend.share.number == 0:
+                self._first_values |= {name: values[name] for name in made if name in values}
+            first = {name: self._first_values[name] for name in specs if name in self._first_values}
+        return Message({"made": made, "valued": list(first)}, list(first.values()))
+
+    def _keys(self, groups: Sequence[Sequence[str]], arrays: Arrays, counted: bool) -> Iterator[Keys]:
+        for tables in groups:
+            _distinct([tables])
+            keys = wire.unpack_keys(tables, arrays, counted)
+            self._check_owner(keys.ids)
+            yield keys
+
+    def _check_owner(self, ids: Array) -> None:
+        number, of = self._backend.share
+        if of > 1 and (owners(ids, of) != number).any():
+            raise ValueError("an id belongs to another shard")
+
+    def _on_pull(self, header: Header, arrays: Arrays) -> Message:
+        requests = list(self._keys(header["tables"], arrays, counted=False))
+        wire.check_size(4 * sum(keys.size for keys in requests))
+        rows = self._backend.pull(requests, header["train"])
+        return Message({}, [keys.without_leftovers(values) for keys, values in zip(requests, rows, strict=True)])
+
+    def _updates(self, header: Header, arrays: Arrays) -> list[Update]:
+        updates = []
+        for keys, rated in zip(self._keys(header["tables"], arrays, counted=True), header["rated"], strict=True):
+            gradients = wire.take(arrays, np.float32, keys.size)
+            rates = wire.take(arrays, np.float32, len(keys.tables)) if rated else None
+            if rates is not None and not ((rates >= 0) & (rates <= LARGEST)).all():
+                raise ValueError("a learning rate is out of range")
+            updates.append(Update(keys, gradients, rates))
+        return updates
+
+    def _on_push(self, header: Header, arrays: Arrays) -> Message:
+        _distinct(header["tables"])
+        self._backend.push(self._updates(header, arrays))
+        return Message({})
+
+    def _on_push_part(self, header: Header, arrays: Arrays) -> Future[Message]:
+        workers = whole("workers", header["workers"], 1, 2**20)
+        leaves = [whole("leaf", leaf, 0, 2**32) for leaf in header["leaves"]]
+        parts = list(zip(leaves, self._updates(header, arrays), strict=True))
+        worker, patience = whole("worker", header["worker"], 0, workers - 1), float(header["patience"])
+        return self._meeting.arrive(worker, workers, parts, patience)
+
+    def _on_assign(self, header: Header, arrays: Arrays) -> Message:
+        [keys] = self._keys(header["tables"], arrays, counted=False)
+        self._backend.assign(keys, wire.take(arrays, np.float32, keys.size))
+        return Message({})
+
+    def _on_size(self, header: Header, arrays: Arrays) -> Message:
+        return Message({"rows": self._backend.size(header["table"])})
+
+    def _on_digest(self, header: Header, arrays: Arrays) -> Message:
+        return Message({"digest": self._backend.digest(header["table"])})
+
+    def _on_export(self, header: Header, arrays: Arrays) -> Message:
+        count, spec = self._backend.size(header["table"]), self._backend.specs[header["table"]]
+        wire.check_size(count * (16 + 4 * (spec.dim + spec.rule.state_size)))
+        return Message({}, self._backend.export(header["table"]).arrays)
+
+    def _on_replace(self, header: Header, arrays: Arrays) -> Message:
+        spec = self._backend.specs[header["table"]]
+        rows = wire.unpack_rows(arrays, spec.dim, spec.rule.state_size)
+        self._check_owner(rows.ids)
+        self._backend.replace(header["table"], rows)
+        return Message({})
+
+    # Checkpoints
+
+    def _on_save(self, header: Header, arrays: Arrays) -> Message:
+        folder = Path(header["folder"])
+        if not is_draft(folder):
+            raise InputError(f"A shard can't see the new checkpoint {folder}. All shards must share that folder.")
+        with writing(f"a checkpoint to {folder}"):
+            parts, digests, step = self._backend.save(folder)
+        return Message({"parts": [part.model_dump() for part in parts], "digests": digests, "step": step})
+
+    def _on_remember(self, header: Header, arrays: Arrays) -> Message:
+        self._backend.remember(str(header["folder"]), str(header["checkpoint"]))
+        return Message({})
+
+    def _on_read_checkpoint(self, header: Header, arrays: Arrays) -> Message:
+        self._staged.clear()
+        folder = Path(header["folder"])
+        manifest = Manifest.read(folder / "manifest.json")
+        arena = self._backend.read(manifest, folder, saving.specs_of(manifest, folder))
+        self._staged = {header["client"]: (arena, manifest.step)}
+        return Message({"sizes": {name: arena.size(name) for name in manifest.tables}})
+
+    def _on_finish_restore(self, header: Header, arrays: Arrays) -> Message:
+        with self._structure:
+            staged = self._staged.pop(header["client"], None)
+            if header["commit"]:
+                if staged is None:
+                    raise ShardError("another client began to restore at the same time. Restore from one client only.")
+                self._backend.become(*staged)
+                self._first_values = {}
+        return Message({})
+
+
+def _distinct(groups: Sequence[Sequence[str]]) -> None:
+    names = [name for tables in groups for name in tables]
+    if len(set(names)) < len(names):  # Room would be made for only one of its two lots of new rows.
+        raise ValueError("a table is named twice")
+
+
+def _pass_on(done: Future[Message], result: Future[Message]) -> None:
+    if error := done.exception():
+        result.set_exception(error)
+    else:
+        result.set_result(done.result())
+
+
+def _specs(plain: dict[str, Any]) -> dict[str, TableSpec]:
+    return {name: TableSpec.from_plain(settings) for name, settings in plain.items()}
+
+
+def _resume(backend: LocalBackend, header: Header, manifest: Manifest, path: Path) -> None:
+    """Fill a blank backend from a checkpoint, and add the tables that the cluster has made since."""
+    backend.become(backend.read(manifest, path, saving.specs_of(manifest, path)), manifest.step)
+    backend.remember(header["folder"], manifest.id)
+    later = {name: spec for name, spec in _specs(header["tables"]).items() if name not in backend.specs}
+    for name in (name for name, spec in later.items() if spec.shape is not None):
+        raise ShardError(f"its part of {describe(name)} is lost, as the last checkpoint is older. Restart all shards.")
+    backend.create(later, {})

@@ -1,0 +1,119 @@
+"""The shard protocol's messages. A call is one Flight exchange, with one record batch of one row each way.
+
+The batch's first column is a JSON header, and each further column is a list that holds one array. Nothing that arrives
+is trusted: arrays are checked for type, and copied, since Flight's buffers lie at odd addresses.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike
+
+from sparseloom import errors
+from sparseloom.checkpoint.parts import Rows, wrap
+from sparseloom.errors import InputError, ShardError
+from sparseloom.kernels import memory
+from sparseloom.kernels.jit import Array
+from sparseloom.store.keys import Keys
+
+PROTOCOL = 1
+MOST_BYTES = 1 << 30
+
+
+class Stranger(ShardError):
+    """The shard at an address isn't the one that the caller took it for."""
+
+
+_ERRORS = [
+    Stranger,
+    errors.NonFiniteError,
+    errors.CheckpointError,
+    errors.StorageError,
+    errors.JobError,
+    InputError,
+    ShardError,
+    MemoryError,
+]
+
+
+class Message(NamedTuple):
+    header: dict[str, Any]
+    arrays: Sequence[Array] = ()
+
+    @property
+    def size(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
+
+
+def check_size(size: int) -> None:
+    if size > MOST_BYTES:
+        raise InputError(
+            f"One call can move {MOST_BYTES:,} bytes to or from a shard, and this one needs {size:,}. Split it, or for "
+            "whole tables use store.save and store.restore."
+        )
+
+
+def encode(message: Message) -> pa.RecordBatch:
+    check_size(message.size)
+    header = np.frombuffer(json.dumps(message.header).encode(), np.uint8)
+    flat = [np.ascontiguousarray(array).reshape(-1) for array in (header, *message.arrays)]
+    columns = [pa.ListArray.from_arrays(wrap(np.array([0, len(each)], np.int32)), wrap(each)) for each in flat]
+    return pa.record_batch(columns, [str(number) for number in range(len(columns))])
+
+
+def decode(batch: pa.RecordBatch) -> Message:
+    check_size(batch.get_total_buffer_size() - (1 << 20))  # Beside the arrays, there is a header.
+    batch.validate(full=True)
+    header, *arrays = (column.flatten().to_numpy() for column in batch.columns)
+    content = json.loads(header.tobytes())
+    if not isinstance(content, dict):
+        raise TypeError("the header is not an object")
+    return Message(content, arrays)
+
+
+def failure(error: Exception) -> Message:
+    kind = next((each for each in _ERRORS if isinstance(error, each)), ShardError)
+    return Message({"error": kind.__name__, "message": str(error)})
+
+
+def error_of(header: dict[str, Any], place: str = "") -> Exception:
+    """What `failure` stood for. A bad argument is worded as in one process; anything else says its `place`."""
+    kind = next((each for each in _ERRORS if each.__name__ == header["error"]), ShardError)
+    return kind(("" if issubclass(kind, InputError) else place) + str(header["message"]))
+
+
+def take(arrays: Iterator[Array], dtype: DTypeLike, size: int | None = None) -> Array:
+    """An aligned copy of the next array, which must be of this type and size."""
+    array = next(arrays, None)
+    if array is None or array.dtype != dtype or size not in (None, array.size):
+        raise ValueError(f"expected an array of {np.dtype(dtype)}" + ("" if size is None else f" of size {size}"))
+    copy = memory.empty(array.size, dtype)
+    copy[:] = array.reshape(-1)
+    return copy
+
+
+def pack_keys(keys: Keys, counted: bool) -> list[Array]:
+    return [keys.dims, keys.bounds, keys.ids, *[keys.counts] * counted]
+
+
+def unpack_keys(tables: Sequence[str], arrays: Iterator[Array], counted: bool) -> Keys:
+    dims, bounds = take(arrays, np.int64, len(tables)), take(arrays, np.int64, len(tables) + 1)
+    ids = take(arrays, np.uint64)
+    counts = take(arrays, np.uint32, len(ids)) if counted else np.zeros(0, np.uint32)
+    if bounds[0] != 0 or bounds[-1] != len(ids) or (bounds[1:] < bounds[:-1]).any():
+        raise ValueError("the bounds don't ascend from 0 to the number of ids")
+    if ((dims < 1) | (dims > 1 << 28)).any():
+        raise ValueError("a dim is out of range")
+    keys = Keys(tuple(tables), dims, bounds, ids, counts)
+    check_size(4 * keys.size)
+    return keys
+
+
+def unpack_rows(arrays: Iterator[Array], dim: int, state_size: int) -> Rows:
+    ids = take(arrays, np.uint64)
+    shows = take(arrays, np.float64, len(ids))
+    weights, state = (take(arrays, np.float32, len(ids) * size).reshape(len(ids), size) for size in (dim, state_size))
+    return Rows(ids, shows, weights, state)

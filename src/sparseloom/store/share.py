@@ -1,0 +1,36 @@
+"""Which shard owns an id."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparseloom.checkpoint.manifest import PartEntry
+from sparseloom.checkpoint.parts import Rows
+from sparseloom.kernels import bulk
+from sparseloom.kernels.jit import Ids
+
+MOST_SHARDS = 4096
+
+
+def owners(ids: Ids, shards: int) -> NDArray[np.uint16]:
+    """Each shard owns an equal range of a mixed hash of the id, so patterned ids spread evenly."""
+    numbers = np.empty(len(ids), np.uint16)
+    bulk.find_ranges(np.require(ids, np.uint64, ("C", "A", "W")), shards, numbers)
+    return numbers
+
+
+class Share(NamedTuple):
+    """The ids of one shard among some. One of one has them all."""
+
+    number: int = 0
+    of: int = 1
+
+    def overlaps(self, part: PartEntry) -> bool:
+        starts_before_its_end = self.number * part.ranges < (part.range + 1) * self.of
+        return starts_before_its_end and part.range * self.of < (self.number + 1) * part.ranges
+
+    def filter(self, rows: Rows) -> Rows:
+        if self.of == 1 or (own := owners(rows.ids, self.of) == self.number).all():
+            return rows
+        return Rows(*(array[own] for array in rows.arrays))

@@ -1,0 +1,28 @@
+"""Who takes the loop's steps: this process, or workers."""
+
+from typing import NamedTuple, Protocol
+
+from sparseloom.data.feed import Feed
+from sparseloom.training.learner import Learner
+
+
+class Step(NamedTuple):
+    rows: int
+    loss: float
+    ends_epoch: bool
+    settled: bool
+    """Whether the store holds this step's state and will until the next is asked for. Workers run ahead."""
+
+
+class Steps(Protocol):
+    def take(self, horizon: int) -> Step:
+        """The next step. No step beyond `horizon` may be begun, so that one is settled if none has been."""
+
+
+class OwnSteps:
+    def __init__(self, learner: Learner, feed: Feed, full_size: int, first: int) -> None:
+        self._learner, self._batches, self._full_size = learner, feed.batches(first), full_size
+
+    def take(self, horizon: int) -> Step:
+        examples, ends_epoch = next(self._batches)
+        return Step(len(examples), self._learner.step(examples, self._full_size), ends_epoch, settled=True)
