@@ -2,7 +2,10 @@ import os
 from pathlib import Path
 
 import pytest
+from services import Shards
 from support import click_table, write_csv
+
+import sparseloom as sl
 
 
 @pytest.fixture(scope="session")
@@ -22,3 +25,25 @@ def clicks():
 @pytest.fixture(scope="session")
 def clicks_csv(clicks, tmp_path_factory):
     return write_csv(clicks, tmp_path_factory.mktemp("data") / "clicks.csv")
+
+
+@pytest.fixture
+def shards():
+    with Shards() as started:
+        yield started
+
+
+@pytest.fixture(params=["in process", "3 shards"])
+def either_store(request, shards, monkeypatch):
+    """Runs a test twice: as it is, and with every `sl.Store()` on shards of its own. One contract holds for both."""
+    if request.param == "3 shards":
+        monkeypatch.setattr(sl, "Store", lambda seed=0: shards.enter_context(sl.connect(shards.threads(3), seed)))
+    return request.param
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("SPARSELOOM_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"No test may skip here. {report.longrepr[-1]}"
+    return report

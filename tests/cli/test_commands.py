@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -75,10 +76,10 @@ def test_predictions_round_trip_and_keys_are_copied_through(run, clicks, tmp_pat
 
 
 def test_kept_text_stays_text_in_a_spreadsheet(run, clicks, tmp_path):
-    notes = ["=1+1", "@x", "-4", "-a", 'a,"b"\nc', ""]
+    notes = ["=1+1", "@x", "-Ab3", "-a()", 'a,"b"\nc', ""]
     path = write_csv(clicks[:6].append_column("=note", [notes]), tmp_path / "a.csv")
     rows = csv.reader(io.StringIO(succeed("predict", run[0], path, "--keep", "=note").stdout))
-    assert [row[0] for row in rows] == ["'=note", "'=1+1", "'@x", "-4", "'-a", 'a,"b"\nc', ""]
+    assert [row[0] for row in rows] == ["'=note", "'=1+1", "'@x", "-Ab3", "'-a()", 'a,"b"\nc', ""]
 
 
 def test_a_failed_prediction_leaves_the_old_file(run, clicks, tmp_path):
@@ -118,10 +119,15 @@ def test_a_config_and_a_model_of_your_own_in_the_current_folder(clicks_csv, tmp_
         (["inspect", "."], "holds no checkpoint"),
         (["predict", "RUN", "DATA", "--keep", "key"], 'no column "key"'),
         (["predict", "RUN", "DATA", "--out", "DATA"], "is the input"),
+        (["predict", "RUN", "FOLDER", "--out", "DATA"], "is the input"),
+        (["train", "DATA", "--valid", "v1.csv", "v2.csv", "--out", "o"], "v2.csv would be trained on"),
     ],
 )
 def test_a_mistake_exits_2_with_one_message(arguments, message, run, clicks_csv, tmp_path):
-    result = cli(*({"DATA": clicks_csv, "RUN": run[0]}.get(each, each) for each in arguments), cwd=tmp_path)
+    result = cli(
+        *({"DATA": clicks_csv, "FOLDER": clicks_csv.parent, "RUN": run[0]}.get(each, each) for each in arguments),
+        cwd=tmp_path,
+    )
     assert (result.returncode, result.stdout) == (2, "")
     [line] = result.stderr.splitlines()
     assert message in line
@@ -144,3 +150,19 @@ def test_the_demo_comes_close_to_the_best_possible(tmp_path):
     ours, best = map(float, re.findall(r"AUC.* (0\.\d{4})", succeed("demo", "--out", tmp_path).stdout))
     assert best - 0.04 < ours < best
     assert sl.load(tmp_path / "model").evaluate(tmp_path / "test.csv")["auc"] == pytest.approx(ours, abs=1e-4)
+
+
+def test_predictions_go_through_a_link_and_into_a_pipe(run, clicks_csv, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    succeed("predict", run[0], clicks_csv, "--out", tmp_path / "link")
+    os.mkfifo(tmp_path / "pipe")
+    with subprocess.Popen([*COMMAND, "predict", run[0], clicks_csv, "--out", tmp_path / "pipe"]):
+        assert (tmp_path / "pipe").read_text() == (tmp_path / "real").read_text()
+
+
+def test_inspect_notices_damage(run, tmp_path):
+    [path] = shutil.copytree(run[0], tmp_path / "run").rglob("*.arrow")
+    path.write_bytes(path.read_bytes()[::-1])
+    result = cli("inspect", tmp_path / "run")
+    assert result.returncode == 2
+    assert f"{path} doesn't match its checksum" in result.stderr

@@ -127,6 +127,9 @@ GOOD = "label,user,price\n" + "".join(f"{n % 2},u{n % 7},{n}.5\n" for n in range
         (GOOD + "1,u,cheap\n", 'bad.csv line 302: column "price" is "cheap", not a number'),
         (GOOD + "1,u,-inf\n", 'bad.csv line 302: column "price" is "-inf"'),
         (GOOD + '1,u,"1\n0,v,2\n', "bad.csv line 302 has a quote that is never closed"),
+        (GOOD + '1,"u,1\n0,v,2\n1,"w",3\n', "bad.csv line 302 has a stray quote.*up to line 304"),
+        (GOOD + '1,"u,1\n0,27",2\n', "bad.csv line 302 has a stray quote"),
+        (GOOD + "-1,u,1\n", "bad.csv line 302: .*both 0 and -1"),
         (GOOD.encode() + b"1,caf\xe9,1\n", "bad.csv line 302 is not UTF-8"),
         (GOOD + "1," + "u" * 5_000_000 + ",1\n", "bad.csv line 302 .*2,097,152 bytes"),
         (GOOD.encode("utf-16"), "UTF-16"),
@@ -183,3 +186,28 @@ def test_prediction_names_a_missing_column_and_needs_no_label(clicks, reference)
         reference.evaluate(clicks.drop_columns("click"))
     with pytest.raises(sl.InputError, match="no rows"):
         reference.evaluate(clicks[:0])
+
+
+def test_booleans_and_times_are_the_same_ids_however_they_were_saved(tmp_path):
+    times = pd.to_datetime(["2026-01-01 10:00:00", "2026-01-01 11:30:00"] * 50)
+    frame = pd.DataFrame({"label": [0, 1] * 50, "new": [True, False] * 50, "time": times})
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    forms = [tmp_path / "a.csv", *(frame.astype({"time": f"datetime64[{unit}]"}) for unit in ("s", "ms", "ns"))]
+    assert len({train(each, epochs=1).fingerprint for each in forms}) == 1
+
+
+def test_a_blank_line_is_a_row_of_a_file_with_one_column(tmp_path):
+    model = train({"label": [0, 1], "user": [1, 2]}, epochs=1)
+    assert_same_bits(model.predict(save(tmp_path / "a.csv", b"user\n1\n\n2\n")), model.predict({"user": [1, None, 2]}))
+
+
+def test_a_run_may_lie_in_its_data_folder(clicks, tmp_path):
+    write_csv(clicks, tmp_path / "a.csv")
+    assert [train(tmp_path, out=tmp_path / "run", epochs=1, max_steps=steps).step for steps in (1, 2)] == [1, 2]
+
+
+def test_a_doubtful_role_and_an_unused_option_draw_warnings(tmp_path, capsys):
+    train({"label": [0, 1] * 100, "user": [*range(199), 3.5]}, epochs=1, hidden="8", quiet=False)
+    printed = capsys.readouterr().err
+    assert '"user" is taken as numeric for only 1 fraction(s), the first at Row 199' in printed
+    assert "--hidden is left unused" in printed

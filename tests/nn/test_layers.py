@@ -8,6 +8,8 @@ from support import stored, unit_table
 
 import sparseloom as sl
 
+pytestmark = pytest.mark.usefixtures("either_store")
+
 IDS = torch.tensor([5, -1, 2**62, 0, 77, -(2**63)])
 
 
@@ -189,8 +191,12 @@ def test_a_model_is_never_saved_or_loaded_without_its_rows():
     state, before = model.state_dict(), store.fingerprint()
     with pytest.raises(RuntimeError, match=r'Missing key.*"0\.a\.ids"'):
         model.load_state_dict({key: value for key, value in state.items() if key.startswith("1.")})
-    with pytest.raises(RuntimeError, match='weights of table "a" must be float32'):
-        model.load_state_dict({**state, "0.a.weights": torch.zeros(3, 9)})
+    with pytest.raises(RuntimeError, match='weights of table "b" must be float32'):
+        model.load_state_dict({**trained_model(3)[0].state_dict(), "0.b.weights": torch.zeros(3, 9)})
+    with pytest.raises(RuntimeError, match="another kind of optimizer"):
+        sl.nn.Embedding(unit_table()).load_state_dict(
+            sl.nn.Embedding(unit_table(sl.optim.SGD(momentum=0.5))).state_dict()
+        )
     with pytest.raises(TypeError, match="state_dict"):
         torch.save(model, io.BytesIO())
     assert store.fingerprint() == before
@@ -198,10 +204,10 @@ def test_a_model_is_never_saved_or_loaded_without_its_rows():
 
 def test_a_deep_copy_has_rows_of_its_own():
     model, store = trained_model(1)
-    twin, before = copy.deepcopy(model), store.fingerprint()
+    (twin, optimizer), before = copy.deepcopy((model, sl.nn.TableOptimizer(model))), store.fingerprint()
     assert twin[0].tables[0].store.fingerprint() == before
     twin(IDS.reshape(3, 2)).sum().backward()
-    sl.nn.TableOptimizer(twin).step()
+    optimizer.step()
     assert twin[0].tables[0].store.fingerprint() != before == store.fingerprint()
 
 

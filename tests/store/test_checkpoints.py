@@ -18,9 +18,11 @@ import sparseloom as sl
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.store import local
 
+pytestmark = pytest.mark.usefixtures("either_store")
+
 
 @pytest.fixture
-def store():
+def store(either_store):
     rng, store = np.random.default_rng(0), sl.Store(seed=5)
     for name, optimizer in {"a/../ü": sl.optim.Adam(), "b": sl.optim.SGD()}.items():
         store.table(name, 3, optimizer).push(rng.integers(2**64, size=500, dtype=np.uint64), rng.normal(size=(500, 3)))
@@ -35,9 +37,8 @@ def restored(path):
     return store
 
 
-def only(folder, pattern):
-    [path] = folder.rglob(pattern)
-    return path
+def last(folder, pattern):
+    return max(folder.rglob(pattern))
 
 
 @pytest.mark.parametrize("part_bytes", [local.PART_BYTES, 5000], ids=["one file", "many files"])
@@ -144,7 +145,7 @@ DAMAGE = {
 @pytest.mark.parametrize("pattern", ["*.arrow", "manifest.json", "head.json"])
 def test_damage_is_reported_and_the_store_is_left_alone(store, tmp_path, pattern, damage):
     store.save(tmp_path)
-    damage(path := only(tmp_path, pattern))
+    damage(path := last(tmp_path, pattern))
     table = unit_table()
     table.push([1], [[1]])
     before = table.store.fingerprint()
@@ -159,7 +160,7 @@ def test_a_lost_head_never_lets_a_save_sweep_the_checkpoints_away(store, tmp_pat
     (tmp_path / "head.json").unlink()
     with pytest.raises(sl.CheckpointError, match=r"head\.json is missing"):
         sl.Store().save(tmp_path)
-    assert only(tmp_path, "*.arrow")
+    assert last(tmp_path, "*.arrow")
 
 
 @pytest.mark.parametrize(
@@ -174,7 +175,7 @@ def test_a_lost_head_never_lets_a_save_sweep_the_checkpoints_away(store, tmp_pat
 )
 def test_a_manifest_is_not_trusted_just_because_its_checksum_is_right(store, tmp_path, edit, message):
     name = store.save(tmp_path)
-    path, head = only(tmp_path, "manifest.json"), json.loads((tmp_path / "head.json").read_text())
+    path, head = last(tmp_path, "manifest.json"), json.loads((tmp_path / "head.json").read_text())
     edit(manifest := json.loads(path.read_text()))
     path.write_text(json.dumps(manifest))
     head["checkpoints"][name]["checksum"] = xxhash.xxh3_128_hexdigest(path.read_bytes())

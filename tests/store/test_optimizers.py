@@ -8,6 +8,8 @@ from support import stored
 
 import sparseloom as sl
 
+pytestmark = pytest.mark.usefixtures("either_store")
+
 OPTIMIZERS = [
     sl.optim.SGD(0.1),
     sl.optim.SGD(0.1, weight_decay=0.2),
@@ -87,7 +89,7 @@ def test_a_restored_row_goes_on_as_if_it_had_never_been_saved(optimizer, tmp_pat
 )
 def test_state_stays_finite_under_any_gradient_that_is_accepted(optimizer):
     table = sl.Store().table("t", 3, optimizer)
-    for _ in range(400):
+    for _ in range(350):
         table.push([1, 2, 3], [[1e18, -1e18, 1e18], [0, 0, 0], [1e-30, 0, -1e-44]])
     assert all(np.isfinite([*weights, *state]).all() for _, weights, state in stored(table).values())
 

@@ -10,6 +10,8 @@ from support import assert_same_bits, stored, unit_table
 import sparseloom as sl
 from sparseloom.kernels import threads
 
+pytestmark = pytest.mark.usefixtures("either_store")
+
 
 def counter(store=None, dim=1):
     """A table whose rows count minus their gradients."""

@@ -186,3 +186,15 @@ class Wrapped(Linear):
 def test_models_that_cannot_keep_the_promise_are_refused(model, message, clicks):
     with pytest.raises(sl.InputError, match=message):
         train(clicks, model=model)
+
+
+def test_a_module_whose_untrained_tensors_have_changed_does_not_load(clicks, tmp_path):
+    def build(value):
+        module = Linear({})
+        module.register_buffer("table", torch.full([3], value))
+        return lambda shapes: module
+
+    train(clicks, model=build(1.0), max_steps=1, out=tmp_path)
+    assert sl.load(tmp_path, model=build(1.0)).step == 1
+    with pytest.raises(sl.InputError, match="buffers or frozen parameters"):
+        sl.load(tmp_path, model=build(2.0))

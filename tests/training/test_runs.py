@@ -178,12 +178,17 @@ def test_runs_and_plain_stores_never_overwrite_each_other(clicks, tmp_path):
 
 @pytest.mark.parametrize("model", ["lr", "fm", "deepfm"])
 @pytest.mark.parametrize("options", [{"lr": 1e6}, {"optimizer": "sgd", "lr": 1e3, "task": "regression"}])
-def test_divergence_is_an_error_and_the_last_checkpoint_stays_whole(model, options, clicks, tmp_path):
-    with pytest.raises(sl.NonFiniteError, match=r"diverged at step \d.*--lr"):
+def test_divergence_is_an_error_and_nothing_diverged_is_saved(model, options, clicks, tmp_path):
+    with pytest.raises(sl.NonFiniteError, match=r"diverged after step \d.*--lr"):
         train(clicks, out=tmp_path, model=model, epochs=1, checkpoint_steps=1, **options)
-    store = sl.Store()
-    store.restore(tmp_path)
-    assert store.fingerprint() == latest(tmp_path).fingerprint
+    if Folder(tmp_path).head().latest:
+        assert np.isfinite(sl.load(tmp_path).predict(clicks)).all()
+
+
+@pytest.mark.parametrize("options", [{"lr": 1e25, "batch_size": 6000}, {"lr": 3}], ids=["its only step", "slowly"])
+def test_a_run_never_ends_well_with_a_diverged_model(options, clicks):
+    with pytest.raises(sl.NonFiniteError, match="diverged"):
+        train(clicks, epochs=1, **{"batch_size": 2000, **options})
 
 
 CONFIG = """

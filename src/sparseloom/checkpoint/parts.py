@@ -59,8 +59,7 @@ def check_size(folder: Path, entry: PartEntry) -> None:
         raise damaged(path, f"has {size:,} bytes, not {entry.size:,}")
 
 
-def read_part(folder: Path, entry: PartEntry) -> Iterator[tuple[str, Rows]]:
-    """The file's rows, none of them before the whole file has passed its checksum."""
+def read_verified(folder: Path, entry: PartEntry) -> NDArray[np.uint8]:
     path = folder / entry.name
     check_size(folder, entry)
     try:
@@ -69,6 +68,12 @@ def read_part(folder: Path, entry: PartEntry) -> Iterator[tuple[str, Rows]]:
         raise damaged(path, "is missing") from None
     if files.checksum(data) != entry.checksum:
         raise damaged(path, "doesn't match its checksum")
+    return data
+
+
+def read_part(folder: Path, entry: PartEntry) -> Iterator[tuple[str, Rows]]:
+    """The file's rows, none of them before the whole file has passed its checksum."""
+    path, data = folder / entry.name, read_verified(folder, entry)
     try:
         reader = pa.ipc.open_file(pa.py_buffer(data))
         for number in range(reader.num_record_batches):

@@ -1,8 +1,11 @@
 """`sparseloom train`."""
 
+import sys
 from typing import Annotated, Any
 
 import typer
+
+from sparseloom.errors import InputError
 
 
 def option(metavar: str, text: str) -> Any:
@@ -66,6 +69,8 @@ def train(
     """Train a model, or resume its run. COLS are column names joined by commas."""
     flags = {key: value for key, value in locals().items() if key not in ("config", "quiet") and value != []}
 
+    _check_valid_has_one_path(sys.argv, data or [])
+
     from sparseloom.api import _fit
     from sparseloom.training.job import gather
     from sparseloom.training.metrics import format_scores
@@ -75,3 +80,13 @@ def train(
     print(f"Trained on {position.examples:,} examples. The model is in {settings['out']}.")
     if position.chosen:
         print(f"Best validation, at step {position.chosen.step:,}: {format_scores(position.chosen.scores)}")
+
+
+def _check_valid_has_one_path(arguments: list[str], data: list[str]) -> None:
+    """The shell makes `--valid days/*` one path for the flag and the rest for training."""
+    for at, argument in enumerate(arguments[:-2]):
+        if argument == "--valid" and arguments[at + 2] in data[1:]:
+            raise InputError(
+                f"--valid takes one path, so {arguments[at + 2]} would be trained on. Put a glob in quotes, give a "
+                "folder, or repeat --valid."
+            )

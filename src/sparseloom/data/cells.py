@@ -119,9 +119,13 @@ def _is_text(kind: pa.DataType) -> bool:
 def _as_text(array: pa.Array) -> pa.Array:
     """Text without nulls."""
     if not _is_text(array.type):
-        if pa.types.is_nested(array.type):
-            raise BadCell(0, f"of the type {array.type}, which can't be used so. Name the column in --ignore")
-        array = array.cast(pa.string())
+        kind = array.type
+        try:
+            array = array.cast(pa.string())
+        except pa.ArrowException:
+            raise BadCell(0, f"of the type {kind}, which can't be used so. Name the column in --ignore") from None
+        if pa.types.is_timestamp(kind) or pa.types.is_time(kind):  # The unit that it is stored in must not show.
+            array = pc.replace_substring_regex(array, r"(?:\.0+|(\.\d*[1-9])0+)(\D.*)?$", r"\1\2")
     return array.fill_null("") if array.null_count else array
 
 

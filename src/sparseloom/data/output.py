@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -12,11 +13,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from sparseloom.checkpoint import files
+from sparseloom.data.source import find_files
 from sparseloom.errors import InputError, writing
 from sparseloom.kernels.jit import Floats
 
-# A spreadsheet runs a cell that starts so, unless it is a number.
-_FORMULA, _NUMBER = r"^[=+\-@\t\r]", r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+# A spreadsheet runs a cell that starts so. A number or a key such as -Ab3 can do nothing, and must stay as it is.
+_FORMULA, _HARMLESS = r"^[=+\-@\t\r]", r"^[+-][\w.+-]*$"
 
 
 def write_predictions(
@@ -31,25 +33,33 @@ def write_predictions(
     if len(set(names)) < len(names):
         raise InputError(f"The output would have a column twice: {', '.join(names)}. Change --keep.")
     path = None if out is None else files.local_path(out)
-    if path and path.exists() and any(each.exists() and path.samefile(each) for each in map(files.local_path, inputs)):
+    if path and path.exists() and any(map(path.samefile, find_files(inputs))):
         raise InputError(f"{path} is the input. Choose another --out.")
+    if path and path.suffix.lower() in (".gz", ".zst", ".bz2", ".xz", ".zip"):
+        raise InputError(f"{path}: predictions aren't written compressed. Use .parquet, or pipe them to a compressor.")
     tables = (
         pa.table([*(kept.columns if kept else ()), *np.ascontiguousarray(values.T)], names) for values, kept in parts
     )
     # The first rows are scored before anything is written, so that most errors leave no output.
     empty = pa.table([pa.array([], pa.string() if name in keep else pa.float32()) for name in names], names)
     first = next(tables, empty)
-    with writing(out or "the predictions"):
-        if path:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        with files.replace(path) if path else nullcontext(sys.stdout.buffer) as file:
-            if path and path.suffix.lower() in (".parquet", ".pq"):
-                with pq.ParquetWriter(file, first.schema) as writer:
-                    for table in chain([first], tables):
-                        writer.write_table(table)
-            else:
-                _write_csv(file, names, chain([first], tables))
-            file.flush()
+    with writing(out or "the predictions"), _opened(path) as file:
+        if path and path.suffix.lower() in (".parquet", ".pq"):
+            with pq.ParquetWriter(file, first.schema) as writer:
+                for table in chain([first], tables):
+                    writer.write_table(table)
+        else:
+            _write_csv(file, names, chain([first], tables))
+        file.flush()
+
+
+def _opened(path: Path | None) -> AbstractContextManager[BinaryIO]:
+    if path is None:
+        return nullcontext(sys.stdout.buffer)
+    if path.exists() and not path.is_file():  # A pipe or a device is written to, not replaced.
+        return path.open("wb")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return files.replace(path.resolve())
 
 
 def _write_csv(file: BinaryIO, names: Sequence[str], tables: Iterator[pa.Table]) -> None:
@@ -69,7 +79,7 @@ def _cells(name: str, values: pa.Array) -> pa.Array:
         ) from None
     if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
         return text
-    formula = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _NUMBER))
+    formula = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _HARMLESS))
     text = pc.if_else(formula, pc.binary_join_element_wise("'", text, ""), text)
     quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
     return pc.if_else(pc.match_substring_regex(text, r'[",\r\n]'), quoted, text)

@@ -21,7 +21,7 @@ class Source:
     def __init__(self, data: Any, names: Sequence[str] | None = None, optional: Sequence[str] = ()) -> None:
         """`data` is a frame, or paths of files, folders or globs. `names` and `optional` are as in `TextInput`."""
         inputs: list[Input] = (
-            [FrameInput(data)] if is_frame(data) else [open_file(p, names, optional) for p in _files(data)]
+            [FrameInput(data)] if is_frame(data) else [open_file(p, names, optional) for p in find_files(data)]
         )
         self.name = inputs[0].name + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
         self.inputs = [each for each in inputs if each.columns]
@@ -83,7 +83,7 @@ def open_file(path: Path, names: Sequence[str] | None = None, optional: Sequence
     return parquet.ParquetInput(path) if magic == parquet.MAGIC else TextInput(path, names, optional)
 
 
-def _files(data: Any) -> list[Path]:
+def find_files(data: Any) -> list[Path]:
     given = [data] if isinstance(data, str | os.PathLike) else data
     if not isinstance(given, list | tuple) or not all(isinstance(each, str | os.PathLike) for each in given):
         raise InputError(f"Data must be paths, or a pandas, Polars or Arrow table, not {type(data).__name__}.")
@@ -102,8 +102,10 @@ def _files(data: Any) -> list[Path]:
 
 
 def _is_data(path: Path) -> bool:
-    """Hadoop's rule, which passes over _SUCCESS and .crc files."""
-    return not path.name.startswith(("_", "."))
+    """Hadoop's rule, which passes over _SUCCESS and .crc files; and a run's own folder may lie among its data."""
+    return not path.name.startswith(("_", ".")) and not any(
+        (path / name).is_file() for name in ("head.json", "settings.toml")
+    )
 
 
 def _walk(path: Path) -> list[Path]:

@@ -1,7 +1,7 @@
 """A look at the data before training: what its columns hold, and the numbers that a schema needs."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -95,6 +95,15 @@ class Survey:
         for chunk in self._shelf.take(np.array(suspects, np.int64), schema.columns):
             schema.encode(chunk, self._locate)
 
+        for label in schema.labels:
+            facts = self.facts[label.name]
+            if label.task == "binary" and facts["zero"] and facts["minus one"]:
+                rarer = min(("minus one", "zero"), key=facts.__getitem__)
+                raise InputError(
+                    f'{self._locate(facts.firsts[rarer])}: label "{label.name}" has both 0 and -1 beside 1. Use one of '
+                    "them for a negative, or pass --task regression."
+                )
+
         bucketed = [feature.name for feature in schema.features if feature.transform == "buckets"]
         sample = self._sample([*bucketed, *schema.columns[len(schema.features) :]], seed)
         weights = np.ones(len(sample[schema.labels[0].name])) if schema.weight is None else sample[schema.weight]
@@ -110,6 +119,15 @@ class Survey:
         labels = [_scaled(label, sample[label.name], weights) for label in schema.labels]
         mean_weight = math.fsum(weights.tolist()) / len(weights)
         return Schema(features=tuple(features), labels=tuple(labels), weight=schema.weight, mean_weight=mean_weight)
+
+    def doubts(self, undecided: Collection[str]) -> Iterator[str]:
+        for name in undecided:
+            facts = self.facts[name]
+            if facts.role == "numeric" and 100 * facts["fraction"] < facts["number"]:
+                yield (
+                    f'Warning: "{name}" is taken as numeric for only {facts["fraction"]:,} fraction(s), the first at '
+                    f"{self._locate(facts.firsts['fraction'])}. Say which it is with --numeric or --categorical."
+                )
 
     def _sample(self, columns: list[str], seed: int) -> dict[str, Floats]:
         rows = order.scattered(len(self._shelf), min(len(self._shelf), SAMPLE_ROWS), seed, "sample")

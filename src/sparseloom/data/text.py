@@ -29,6 +29,7 @@ class TextInput:
         with path.open("rb") as file:
             self._compression = _COMPRESSION.get(file.read(2))
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
+        self._quotes_checked = False
         head = self._head()
         self.estimated_rows = None if self._compression else path.stat().st_size * head.count("\n") // (len(head) or 1)
         self._delimiter, records = max(((each, _split(head, each)) for each in _DELIMITERS), key=lambda t: _fit(t[1]))
@@ -75,16 +76,19 @@ class TextInput:
         if not self.columns:
             return
         read = pa.csv.ReadOptions(column_names=self.columns, block_size=LONGEST_RECORD, use_threads=False)
-        parse = pa.csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True)
-        last_column = self.columns[-1]
-        wanted = list(dict.fromkeys([*columns, last_column]))
-        convert = pa.csv.ConvertOptions(column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted)
-        skip, last_cell = int(self._has_header), ""
+        parse = pa.csv.ParseOptions(
+            delimiter=self._delimiter, newlines_in_values=True, ignore_empty_lines=len(self.columns) > 1
+        )
+        types = {name: pa.string() if name in columns else pa.binary() for name in self.columns}
+        skip = int(self._has_header)
         try:
             with self._open() as stream:
-                for batch in pa.csv.open_csv(stream, read, parse, convert):
+                for batch in pa.csv.open_csv(stream, read, parse, pa.csv.ConvertOptions(column_types=types)):
+                    # A stray quote takes in the rows that follow it, and Arrow doesn't object.
+                    if not self._quotes_checked and any(map(_has_line_break, batch.columns)):
+                        self._find_fault()
+                        self._quotes_checked = True
                     if batch.num_rows:
-                        last_cell = batch[last_column][-1].as_py()
                         yield batch.select(columns).slice(skip)
                         skip = 0
         except pa.ArrowInvalid as error:
@@ -92,8 +96,6 @@ class TextInput:
             raise InputError(f"{self.name} can't be read: {str(error).splitlines()[0]}") from None
         except OSError as error:
             raise self._cut_off(error) from None
-        if "\n" in last_cell:  # Arrow lets a quote that is never closed take in the rest of the file.
-            self._find_fault()
 
     def _cut_off(self, error: OSError) -> InputError:
         return InputError(f"{self.name} is cut off or damaged ({error}). Fetch or write it again.")
@@ -125,11 +127,13 @@ class TextInput:
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
         """Each record with the line on which it starts."""
-        ended = False
+        ended, spanned = False, []
 
         def lines(text: io.TextIOWrapper) -> Iterator[str]:
             nonlocal ended
-            yield from text
+            for each in text:
+                spanned.append(each)
+                yield each
             ended = True
 
         with io.TextIOWrapper(self._open(), "utf-8-sig", "surrogateescape", newline="") as text:
@@ -138,15 +142,34 @@ class TextInput:
                 for record in reader:
                     if ended:  # The reader wanted more of this record when the file ran out.
                         break
-                    if record:
-                        yield line, record
+                    if len(spanned) > 1 and self._are_rows(spanned):
+                        raise InputError(
+                            f"{self.name} line {line} has a stray quote, which takes in the rows up to line "
+                            f"{reader.line_num}. Remove it, or put the cell in quotes and double those inside."
+                        )
+                    if record or len(self.columns) == 1:
+                        yield line, record or [""]
                     line = reader.line_num + 1
+                    spanned.clear()
                 else:
                     return
             raise InputError(
                 f"{self.name} line {line} has a quote that is never closed, or a cell of over {LONGEST_RECORD:,} "
                 "bytes. Fix or remove the row."
             )
+
+    def _are_rows(self, lines: list[str]) -> bool:
+        """Whether lines that were read as one record are really several: badly quoted, or each as wide as a row."""
+        try:
+            next(csv.reader(lines, delimiter=self._delimiter, strict=True))
+        except csv.Error:
+            return True
+        widths = {line.count(self._delimiter) + 1 for line in lines}
+        return widths == {len(self.columns)} and len(self.columns) > 1 and len(lines) + len(self.columns) > 4
+
+
+def _has_line_break(cells: pa.Array) -> bool:
+    return b"\n" in (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
 
 
 def _split(head: str, delimiter: str) -> list[list[str]]:

@@ -3,12 +3,17 @@
 Text comes as Arrow holds it: cell i is the bytes `data[offsets[i] : offsets[i + 1]]`.
 """
 
+from xxhash import xxh64_intdigest
+
 from sparseloom.kernels.hashing import xxh64
 from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints, Native, i64, inline, kernel, u64
 
 BLANK, WHOLE, OTHER = range(3)
 
 _MINUS, _POINT, _ZERO = b"-.0"
+_BOOLEANS = tuple(
+    (u64(xxh64_intdigest(word)), u64(xxh64_intdigest(word.lower()))) for word in (b"True", b"TRUE", b"False", b"FALSE")
+)
 
 
 @inline
@@ -36,6 +41,15 @@ def _plain_integer(data: Array, start: int, stop: int) -> tuple[bool, Native]:
     return True, size
 
 
+@inline
+def _hash(data: Array, start: int, stop: int) -> Native:
+    """pandas writes a boolean as True, spreadsheets as TRUE and others as true. They are one value."""
+    hashed = xxh64(data, start, stop)
+    for spelling, meaning in _BOOLEANS:
+        hashed = meaning if hashed == spelling else hashed
+    return hashed
+
+
 @kernel
 def text_to_ids(data: Array, offsets: Array, ids: Ids, present: Array) -> None:
     """A plain decimal integer is that id, other text is its XXH64, and an empty cell has none."""
@@ -46,7 +60,7 @@ def text_to_ids(data: Array, offsets: Array, ids: Ids, present: Array) -> None:
         if stop > start:
             plain, size = _plain_integer(data, start, stop)
             if not plain:
-                ids[i] = xxh64(data, start, stop)
+                ids[i] = _hash(data, start, stop)
             else:
                 ids[i] = u64(0) - size if data[u64(start)] == _MINUS else size
 

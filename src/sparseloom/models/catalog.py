@@ -47,7 +47,7 @@ def find(model: str | Builder) -> Builder | None:
     if model in BUILT_IN:
         return None
     module, _, function = model.partition(":")
-    if not module or not function:
+    if not module or module.startswith(".") or not function:
         raise InputError(
             f'There is no model "{model}". {choices(model, BUILT_IN)} Give your own as pkg.module:function.'
         )
@@ -58,4 +58,6 @@ def find(model: str | Builder) -> Builder | None:
         raise InputError(f'Can\'t import the model "{model}": {error}.') from None
     finally:
         sys.path.remove("")
+    if not callable(builder):
+        raise InputError(f'The model "{model}" is not a function.')
     return builder

@@ -16,7 +16,7 @@ from sparseloom.store.lookup import Layout, Lookup, Union
 from sparseloom.store.table import Table
 
 _MOST_PENDING = 64
-_ENTRIES = ("ids", "shows", "weights", "state")
+_ENTRIES = ("ids", "shows", "weights", "state", "optimizer")
 
 
 def merged(updates: Sequence[Update]) -> Update:
@@ -60,9 +60,8 @@ class TableLayer(torch.nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for table in self._tables:
             rows = self._store._backend.export(table.name)
-            for entry, array in zip(
-                _ENTRIES, (rows.ids.view(np.int64), rows.shows, rows.weights, rows.state), strict=True
-            ):
+            rule = np.array(self._store._spec(table.name).rule.code)
+            for entry, array in zip(_ENTRIES, (rows.ids.view(np.int64), *rows.arrays[1:], rule), strict=True):
                 destination[f"{prefix}{table.name}.{entry}"] = torch.from_numpy(array)
 
     def _load_from_state_dict(
@@ -78,18 +77,32 @@ class TableLayer(torch.nn.Module):
         keys = {table.name: [f"{prefix}{table.name}.{entry}" for entry in _ENTRIES] for table in self._tables}
         expected = {key for group in keys.values() for key in group}
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in expected]
-        for name, group in keys.items():
-            if missing := [key for key in group if key not in state_dict]:
-                missing_keys += missing
-                continue
-            ids, shows, weights, state = (state_dict[key].detach().cpu().numpy() for key in group)
-            try:
-                ids = ids.view(np.uint64) if ids.dtype == np.int64 else ids
-                if len(np.unique(ids)) < ids.size:
-                    raise InputError(f'The ids for table "{name}" must be distinct.')
-                self._store._backend.replace(name, Rows(ids, shows, weights, state))
-            except InputError as error:
-                error_msgs.append(str(error))
+        missing_keys += [key for group in keys.values() for key in group if key not in state_dict]
+        present = {name: group for name, group in keys.items() if all(key in state_dict for key in group)}
+        try:
+            tables = {
+                name: self._saved_rows(name, [state_dict[key] for key in group]) for name, group in present.items()
+            }
+        except InputError as error:
+            error_msgs.append(str(error))
+            return
+        for name, rows in tables.items():
+            self._store._backend.replace(name, rows)
+
+    def _saved_rows(self, name: str, tensors: Sequence[torch.Tensor]) -> Rows:
+        ids, shows, weights, state, rule = (tensor.numpy(force=True) for tensor in tensors)
+        spec, rows = (
+            self._store._spec(name),
+            Rows(ids.view(np.uint64) if ids.dtype == np.int64 else ids, shows, weights, state),
+        )
+        if rule.tolist() != spec.rule.code:
+            raise InputError(
+                f'The rows for table "{name}" were saved with another kind of optimizer than {spec.optimizer}.'
+            )
+        spec.check(name, rows)
+        if len(np.unique(ids)) < ids.size:
+            raise InputError(f'The ids for table "{name}" must be distinct.')
+        return rows
 
     def extra_repr(self) -> str:
         return ", ".join([*(repr(table.name) for table in self._tables), f"dim={self._tables[0].dim}"])

@@ -34,6 +34,9 @@ class TableOptimizer(torch.optim.Optimizer):
         self._group_of = {(table.store, table.name): group for group, table in enumerate(tables)}
         super().__init__([{"params": [], "table": table.name, "lr": table.optimizer.lr} for table in tables], {})
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_layers": self._layers, "_group_of": self._group_of}
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients that no step has used."""
         for layer in self._layers:

@@ -115,16 +115,8 @@ class Cluster:
         members = [hello for hello in hellos if hello["member"]]
         cluster = members[0]["member"][0] if members else fresh
         numbers = self._numbers(links, hellos, cluster)
-        if blank := [n for n, hello in enumerate(hellos) if not hello["member"]]:
-            replaced = cluster != fresh or self._id not in (None, fresh)
-            folder = self._source(members, [str(links[n].address) for n in blank], replaced, may_replace)
-            join = {"call": "join", "client": secrets.token_hex(16), "sequence": 0, "folder": folder}
-            join |= {"seed": members[0]["seed"] if members else self._seed or 0}
-            join |= {"tables": members[0]["tables"] if members else {}}
-            places = {
-                n: {"instance": hellos[n]["instance"], "member": [cluster, numbers[n], len(links)]} for n in blank
-            }
-            self._at_once([partial(self._ask, links[n], Message({**join, **places[n]})) for n in blank])
+        if any(not hello["member"] for hello in hellos):
+            self._join(links, hellos, [[cluster, number, len(links)] for number in numbers], fresh, may_replace)
         elif self._id not in (None, cluster) and not self.directory.numbered:
             raise ShardError("The shards have all been restarted and now serve another job. Connect again.")
         if self._links and len(links) != len(self._links):
@@ -150,22 +142,31 @@ class Cluster:
         taken |= dict(zip(blank, sorted(set(range(len(links))) - set(taken.values())), strict=True))
         return [taken[n] for n in range(len(links))]
 
-    def _source(self, members: list[Hello], blank: list[str], replaced: bool, may_replace: bool) -> str | None:
-        """The folder from which blank shards get their rows. None if there were no rows before them."""
+    def _join(self, links: list[Link], hellos: list[Hello], places: list[Any], fresh: str, may_replace: bool) -> None:
+        """Make the blank shards members, with the rows that were last saved from their places if there are any."""
+        members, blank = (
+            [each for each in hellos if each["member"]],
+            [n for n, each in enumerate(hellos) if not each["member"]],
+        )
         folders = [folder for hello in members for folder in list(hello["checkpoints"])[-1:]]
-        folder: str | None = folders[0] if folders else self.directory.last_folder()
-        lost = f"Shard {', '.join(blank)} has taken the place of one that is gone"
-        if replaced and not may_replace:
-            raise ShardError(f"{lost}, in the middle of a save or restore.")
-        if replaced and folder is None:
-            raise ShardError(f"{lost}, and there is no checkpoint with its rows. Restart all the shards.")
-        if replaced:
-            warnings.warn(
-                f"{lost}, with its rows as last saved in {folder}. The others' may be newer: store.restore() rolls all "
-                "back alike.",
-                stacklevel=2,
-            )
-        return folder
+        folder = folders[0] if folders else self.directory.last_folder()
+        own: Hello = {"addresses": [str(link.address) for link in links], "seed": self._seed or 0, "tables": {}}
+        common = {key: members[0][key] for key in own} if members else own
+        if places[0][0] != fresh or self._id not in (None, fresh):
+            newcomers = [str(links[n].address) for n in blank]
+            # Only a lapsed lease, or a new shard at the same address, shows that the old one is gone.
+            if not self.directory.numbered and not set(newcomers) <= set(common["addresses"]):
+                raise ShardError(f"These shards were started as {','.join(common['addresses'])}. List them all.")
+            lost = f"Shard {', '.join(newcomers)} has taken the place of one that is gone"
+            if not may_replace:
+                raise ShardError(f"{lost}, in the middle of a save or restore.")
+            if folder is None:
+                raise ShardError(f"{lost}, and there is no checkpoint with its rows. Restart all the shards.")
+            advice = "The others' may be newer: store.restore() rolls all back alike."
+            warnings.warn(f"{lost}, with its rows as last saved in {folder}. {advice}", stacklevel=2)
+        join = {"call": "join", "client": secrets.token_hex(16), "sequence": 0, "folder": folder, **common}
+        requests = {n: Message({**join, "instance": hellos[n]["instance"], "member": places[n]}) for n in blank}
+        self._at_once([partial(self._ask, links[n], request) for n, request in requests.items()])
 
     def close(self) -> None:
         self._closed = True

@@ -1,8 +1,8 @@
 """`sl.connect`."""
 
-import atexit
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 
 from sparseloom.errors import InputError
@@ -52,4 +52,5 @@ def connect(
 
 def close_at_exit(close: Callable[[], None]) -> None:
     """Unless the process dies of an exception: then it hasn't left its job, and may be started again."""
-    atexit.register(lambda: None if hasattr(sys, "last_value") else close())
+    # By the time of atexit, thread pools take no more work. This is the hook that shuts them, last come first served.
+    threading._register_atexit(lambda: None if hasattr(sys, "last_value") else close())  # type: ignore[attr-defined]

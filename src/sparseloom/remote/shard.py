@@ -50,6 +50,7 @@ class Shard:
         self.finished = threading.Event()
         self._absent, self._workers = set[int](), workers
         self._cluster: str | None = None
+        self._addresses: list[str] = []
         self._backend = LocalBackend(0)
         self._meeting = Meeting(lambda updates: self._backend.push(updates))
         self._first_values: dict[str, Floats] = {}
@@ -108,6 +109,7 @@ class Shard:
             {
                 "instance": self.instance,
                 "member": self._cluster and [self._cluster, *backend.share],
+                "addresses": self._addresses,
                 "seed": backend.seed,
                 "step": backend.step,
                 "checkpoints": backend.checkpoints,
@@ -128,6 +130,7 @@ class Shard:
                 backend = LocalBackend(whole("seed", header["seed"], -(2**63), 2**64 - 1), share)
                 if header["folder"] is not None:
                     Folder(header["folder"]).read("latest", lambda *found: _resume(backend, header, *found))
+                self._addresses = list(header["addresses"])
                 self._backend, self._cluster = backend, str(cluster)
             elif [self._cluster, *self._backend.share] != header["member"]:
                 raise ShardError("another client has just made it part of a different set of shards.")

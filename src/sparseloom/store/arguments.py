@@ -11,7 +11,7 @@ from sparseloom.kernels.jit import Array, Floats, Ids
 
 def as_ids(ids: Any) -> Ids:
     """Any array or nested list of integers as uint64, of the same shape. int64 -1 is uint64 2**64 - 1."""
-    array = _as_array(ids, "ids")
+    array = as_array(ids, "ids")
     if array.dtype.kind not in "iu" and (array.dtype == object or not hasattr(ids, "dtype")):
         # NumPy makes floats of a list that mixes negative numbers with those above 2**63.
         exact = np.array(ids, dtype=object)
@@ -29,7 +29,7 @@ def as_ids(ids: Any) -> Ids:
 
 
 def as_floats(values: Any, shape: tuple[int, ...], what: str) -> Floats:
-    array = _as_array(values, what)
+    array = as_array(values, what)
     if array.dtype.kind not in "fiu":
         raise InputError(f"{what} must be real numbers, not {array.dtype}.")
     if array.shape != shape and not array.size == 0 == np.prod(shape):
@@ -38,7 +38,7 @@ def as_floats(values: Any, shape: tuple[int, ...], what: str) -> Floats:
         return np.require(array, np.float32, ("C", "A", "W")).reshape(shape)
 
 
-def _as_array(value: Any, what: str) -> Array:
+def as_array(value: Any, what: str) -> Array:
     try:
         return np.asarray(value.detach() if hasattr(value, "detach") else value)
     except (TypeError, ValueError) as error:

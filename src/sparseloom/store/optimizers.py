@@ -125,6 +125,8 @@ class Ftrl(Optimizer):
         n += g ** 2
         w = 0 if abs(z) <= l1 else -(z - sign(z) * l1) / ((beta + sqrt(n)) / lr + l2)
 
+    w follows from z and n, so a row's first update all but forgets how it started or what was assigned to it.
+
     >>> import sparseloom as sl
     >>> table = sl.Store().table("t", dim=2, optimizer=sl.optim.Ftrl(lr=1, l1=1), init=sl.init.Constant(0))
     >>> table.push([7], [[0.5, 3.0]])

@@ -4,13 +4,12 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn, Self
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.errors import InputError, choices
 from sparseloom.store import saving
-from sparseloom.store.arguments import as_floats
+from sparseloom.store.arguments import as_array, as_floats
 from sparseloom.store.backend import Backend
 from sparseloom.store.dense import DenseParameter, as_rows
 from sparseloom.store.initializers import Constant, Initializer, Normal
@@ -77,7 +76,7 @@ class Store:
             if value is None:
                 shape = (existing and existing.shape) or ()
             else:
-                shape = tuple(np.shape(value))
+                shape = as_array(value, f"The value of {describe(key)}").shape
                 if 0 in shape:
                     raise InputError(f"The value of {describe(key)} is empty.")
                 starts[key] = as_floats(value, shape, f"The value of {describe(key)}").reshape(as_rows(shape))

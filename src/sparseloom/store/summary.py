@@ -1,4 +1,4 @@
-"""What a checkpoint holds, from its manifest alone."""
+"""What a checkpoint holds."""
 
 import os
 from pathlib import Path
@@ -6,18 +6,23 @@ from typing import Any
 
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.checkpoint.manifest import Manifest
-from sparseloom.checkpoint.parts import check_size
+from sparseloom.checkpoint.parts import check_size, read_verified
 from sparseloom.store.spec import DENSE
+
+_VERIFIED_UP_TO = 1 << 30
 
 
 def summarise(uri: str | os.PathLike[str]) -> dict[str, Any]:
-    """The best checkpoint in a folder. Its files are checked to be there at their full size, but not read."""
+    """The best checkpoint in a folder. Its files' checksums are verified if that is quick, and else their sizes."""
     return Folder(uri).read("best", _summarise)
 
 
 def _summarise(manifest: Manifest, path: Path) -> dict[str, Any]:
+    size = sum(part.size for part in manifest.parts)
     for part in manifest.parts:
         check_size(path, part)
+        if size <= _VERIFIED_UP_TO:
+            read_verified(path, part)
     tables, dense = {}, {}
     for name, table in manifest.tables.items():
         optimizer = table.settings["optimizer"]
@@ -31,7 +36,7 @@ def _summarise(manifest: Manifest, path: Path) -> dict[str, Any]:
         "created": manifest.created,
         "step": manifest.step,
         "fingerprint": manifest.fingerprint,
-        "bytes": sum(part.size for part in manifest.parts),
+        "bytes": size,
         **({"model": manifest.run["job"]["model"]} if manifest.run else {}),
         "tables": tables,
         "dense": dense,

@@ -1,6 +1,7 @@
 """The choices that a job leaves open. They follow from the data and the model, never from the machine."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from sparseloom.data.schema import Schema
@@ -34,6 +35,11 @@ def resolve(job: Job, schema: Schema, surveyed_rows: int, rows: int | None, has_
     linear = (fixed_dim or job.dim) == 1
     by_name = table_defaults(linear, len(schema.features), min(batch_size, surveyed_rows))
     optimizer = _optimizer(job.optimizer, job.lr, "adagrad", by_name)
+    dense_optimizer = _optimizer(job.dense_optimizer, job.dense_lr, "adam", {})
+    if hidden and dense_optimizer["name"] == "ftrl":
+        raise InputError(
+            "FTRL forgets a layer's first weights, and from zeros it can't learn. Change --dense-optimizer."
+        )
     columns = {}
     for feature in schema.features:
         own = job.columns.get(feature.name, ColumnSettings())
@@ -57,13 +63,21 @@ def resolve(job: Job, schema: Schema, surveyed_rows: int, rows: int | None, has_
         "hidden": hidden if hidden is None or job.hidden is None else job.hidden,
         "l2": job.l2 if job.l2 is not None else 0.0 if linear else l2_for(schema, surveyed_rows),
         "optimizer": optimizer,
-        "dense_optimizer": _optimizer(job.dense_optimizer, job.dense_lr, "adam", {}),
+        "dense_optimizer": dense_optimizer,
         "batch_size": batch_size,
         "epochs": epochs,
         "holdout": holdout,
         "patience": job.patience or patience_for(surveyed_rows, job.no_shuffle),
     }
     return job.model_copy(update=folded_in | chosen)
+
+
+def unused(job: Job) -> Iterator[str]:
+    if built_in := BUILT_IN.get(job.model):
+        if built_in.dim and job.dim != built_in.dim and "dim" in job.model_fields_set:
+            yield f"Warning: {job.model} always has dim {built_in.dim}, so --dim is left unused."
+        if job.hidden is not None and built_in.hidden is None:
+            yield f"Warning: {job.model} has no layers, so --hidden is left unused."
 
 
 def batch_size_for(rows: int) -> int:

@@ -25,6 +25,7 @@ from sparseloom.training.tree import TreeSum, subtrees
 
 _DIVERGED = 1000
 """A mean output this large, in logits or in the label's standard deviations, is no longer learning anything."""
+_USELESS = 10
 _SLICES_SCORED_AT_ONCE = 32
 
 
@@ -49,8 +50,12 @@ def mean_loss(reports: Sequence[Report], rows: int, full_size: int, labels: int)
     loss = TreeSum(report.loss for report in reports).total() * full_size / rows
     magnitude = TreeSum(report.magnitude for report in reports).total() / (rows * labels)
     if not (math.isfinite(loss) and magnitude < _DIVERGED):
-        raise NonFiniteError(f"The loss is {loss:g}, and the model's outputs average {magnitude:g} in size.")
+        raise _diverged(loss, magnitude)
     return loss
+
+
+def _diverged(loss: float, magnitude: float) -> NonFiniteError:
+    return NonFiniteError(f"The loss is {loss:g}, and the model's outputs average {magnitude:g} in size.")
 
 
 class Learner:
@@ -121,6 +126,17 @@ class Learner:
         if not all(np.isfinite(each.raw).all() for each in outputs):
             raise NonFiniteError("The model gives an output that is not finite.")
         return [(part.examples, each) for part, each in zip(slices, outputs, strict=True)]
+
+    def check(self, probe: Sequence[Examples], finished: bool) -> None:
+        """Refuse a model that its last step has blown up, or that ends far worse than a constant would be."""
+        metrics, sizes = Metrics(self._schema.labels), []
+        offsets, scales = np.array([(label.offset, label.scale) for label in self._schema.labels]).T
+        for part, outputs in chain.from_iterable(self.score(probe)):
+            metrics.add(outputs.raw, outputs.predictions, part.labels, part.weights)
+            sizes.append(np.abs(outputs.raw - offsets) / scales)
+        loss, magnitude = metrics.loss([1.0] * len(scales)), float(np.concatenate(sizes).mean())
+        if magnitude >= _DIVERGED or (finished and min(loss, magnitude) >= _USELESS):
+            raise _diverged(loss, magnitude)
 
     def evaluate(self, chunks: Iterable[Examples]) -> Metrics:
         metrics = Metrics(self._schema.labels)

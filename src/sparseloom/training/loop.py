@@ -1,7 +1,7 @@
 """The step loop: train, validate, save, stop."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from sparseloom.checkpoint.folder import Folder
@@ -31,6 +31,7 @@ class Loop:
     """How many have been taken."""
     steps_per_epoch: int | None
     validation: Callable[[], Iterable[Examples]] | None
+    probe: Sequence[Examples]
     folder: Folder
     progress: Progress
     _saved_at: float = field(default_factory=time.monotonic)
@@ -57,7 +58,7 @@ class Loop:
                 self._end()
         except NonFiniteError as error:
             raise NonFiniteError(
-                f"Training diverged at step {self.step + 1:,}. {error} Lower --lr or --dense-lr, with a new --out."
+                f"Training diverged after step {self.step:,}. {error} Lower --lr or --dense-lr, with a new --out."
             ) from None
 
     def _horizon(self) -> int:
@@ -120,6 +121,7 @@ class Loop:
     def _save(self) -> None:
         position = self.record.position
         best_step = position.chosen.step if position.chosen else None
+        self.learner.check(self.probe, finished=position.ended and best_step in (None, self.step))
         keep_steps = [position.best.step] if position.best else []
         saving.save(self.store._backend, self.folder, self.record.model_dump(mode="json"), best_step, keep_steps)
         self._saved_at = time.monotonic()

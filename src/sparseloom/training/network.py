@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from sparseloom.checkpoint.files import checksum
 from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Floats
@@ -26,12 +27,8 @@ class Network:
     def __init__(self, job: Job, schema: Schema, own: Builder | None) -> None:
         self._shapes: Shapes = {name: (column.dim or job.dim,) for name, column in job.columns.items()}
         self._labels = schema.labels
-        self._offsets, self._scales, self._label_weights = (
-            torch.tensor(values, dtype=torch.float32, device="cpu")
-            for values in zip(
-                *((each.offset, each.scale, job.labels[each.name].weight) for each in schema.labels), strict=True
-            )
-        )
+        by_label = [(each.offset, each.scale, job.labels[each.name].weight) for each in schema.labels]
+        self._offsets, self._scales, self._label_weights = torch.tensor(by_label, dtype=torch.float32, device="cpu").T
         with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]), _plain_torch(), _float32_by_default():
             torch.default_generator.manual_seed(int(seeds.stream(job.seed, "dense")))
             build = own or BUILT_IN[job.model].build
@@ -61,6 +58,12 @@ class Network:
 
     def parameters(self) -> Mapping[str, Floats]:
         return {name: parameter.detach().numpy() for name, parameter in self._parameters.items()}
+
+    def constants(self) -> str:
+        """A digest of the tensors that aren't trained. Empty if there are none."""
+        frozen = [pair for pair in self.module.named_parameters() if not pair[1].requires_grad]
+        tensors = [each.detach().contiguous().reshape(-1) for _, each in [*frozen, *self.module.named_buffers()]]
+        return "".join(checksum(each.view(torch.uint8).numpy())[:8] for each in tensors)
 
     def load(self, values: Sequence[Floats], training: bool) -> None:
         for mine, value in zip(self.parameters().values(), values, strict=True):
@@ -110,7 +113,7 @@ class Network:
                 for each, output, label in zip(self._labels, outputs.unbind(1), labels.unbind(1), strict=True)
             ]
             losses = torch.stack(columns, dim=1)
-        return losses * (known * self._label_weights)
+        return torch.mul(losses, known * self._label_weights)
 
 
 @contextmanager

@@ -45,7 +45,9 @@ class Record(BaseModel):
     encoding: Schema
     data: Identity
     valid: Identity
-    position: Position
+    constants: str = ""
+    """A digest of the module's buffers and frozen parameters, which its function makes and the store doesn't hold."""
+    position: Position = Position()
 
     @classmethod
     def of(cls, manifest: Manifest, folder: Path) -> Self:
@@ -67,6 +69,10 @@ class Record(BaseModel):
                 )
                 change = f"{new['name']} " + ("has changed" if old["name"] == new["name"] else f"is not {old['name']}")
             raise InputError(f"{folder} holds a run on other {what}: {change}. {_FIX}")
+
+    def check_constants(self, constants: str, folder: Path) -> None:
+        if constants != self.constants:
+            raise InputError(f"The model's buffers or frozen parameters aren't those that {folder} was trained with.")
 
     def check_settings(self, job: Job, folder: Path) -> None:
         before, now = self.job.plain(), job.plain()

@@ -31,12 +31,13 @@ from sparseloom.training.learner import Learner
 from sparseloom.training.loop import Loop
 from sparseloom.training.network import Network, one_torch_thread
 from sparseloom.training.progress import Progress
-from sparseloom.training.record import Position, Record
+from sparseloom.training.record import Record
 from sparseloom.training.roles import Roles
 from sparseloom.training.steps import OwnSteps, Steps
 
 Rereadable = Callable[[], Iterable[Examples]]
 
+_PROBE_ROWS = 256
 HEAD_ROWS = 1 << 18
 """An unshuffled run goes by this many first rows, so that it gives the same model whether or not it can stream."""
 
@@ -53,6 +54,8 @@ class Plan:
     full_size: int
     """The rows in a batch, unless it is an epoch's last."""
     validation: Rereadable | None
+    probe: list[Examples]
+    """A few training rows from all over."""
     shelf: Shelf | None
     order: Order | None
 
@@ -66,7 +69,7 @@ class Plan:
         learner, step = Learner(job, schema, Network(job, schema, self.own), store), store._backend.step
         steps = workers(step) if workers else OwnSteps(learner, self.feed, self.full_size, step)
         length = self.feed.steps_per_epoch
-        Loop(record, store, learner, steps, step, length, self.validation, self.folder, self.progress).run()
+        Loop(record, store, learner, steps, step, length, self.validation, self.probe, self.folder, self.progress).run()
         return record
 
 
@@ -95,6 +98,9 @@ def plan(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, p
         survey = Survey(seen, source.locate, roles.surveyed, roles.labels, roles.undecided)
         schema = survey.fit(roles.schema(survey.facts), job.seed)
         rows, surveyed_rows = None if shelf is None else len(shelf), len(seen)
+        sample = order.scattered(len(seen), min(len(seen), _PROBE_ROWS), job.seed, "probe")
+        notes = [*survey.doubts(roles.undecided), *defaults.unused(job)]
+        probe = list(seen.take(sample, schema.columns))
         del seen, survey
         job = defaults.resolve(job, schema, surveyed_rows, rows, has_valid=valid_source is not None)
 
@@ -103,12 +109,17 @@ def plan(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, p
             schema = previous.encoding
         feed, rows_order, full_size, held_out = _feed(job, schema, source, shelf, window_rows, surveyed_rows)
         validation = _validation(valid_source, schema) if valid_source else held_out
-        Learner(job, schema, Network(job, schema, own), Store())  # A model that can't be built should show now.
+        network = Network(job, schema, own)
+        Learner(job, schema, network, Store())  # Tables that can't be made should show before anything starts.
+        if previous:
+            previous.check_constants(network.constants(), folder.path)
 
         _write_settings(job, folder, source, valid_source)
-        progress.note(_summary(job, schema, source, rows))
-        start = Record(job=job, encoding=schema, data=identities[0], valid=identities[1], position=Position())
-        yield Plan(start, own, folder, progress, feed, full_size, validation, shelf, rows_order)
+        progress.note("\n".join([_summary(job, schema, source, rows), *notes]))
+        data_digests, valid_digests = identities
+        start = Record(job=job, encoding=schema, data=data_digests, valid=valid_digests, constants=network.constants())
+        examples = [schema.encode(chunk, source.locate) for chunk in probe]
+        yield Plan(start, own, folder, progress, feed, full_size, validation, examples, shelf, rows_order)
 
 
 def _previous(folder: Folder, progress: Progress) -> Record | None:
@@ -163,7 +174,8 @@ def _summary(job: Job, schema: Schema, source: Source, rows: int | None) -> str:
     lines = {"label": ", ".join(f"{label.name} ({label.task})" for label in schema.labels), "weight": schema.weight}
     for role in ("categorical", "numeric", "multi"):
         lines[role] = ", ".join(feature.name for feature in schema.features if feature.role == role)
-    lines["ignored"] = ", ".join(name for name in source.columns if name not in schema.columns)
+    everywhere = dict.fromkeys(name for each in source.inputs for name in each.columns)
+    lines["ignored"] = ", ".join(name for name in everywhere if name not in schema.columns)
     held_out = f", {100 * job.holdout:.2g}% held out" if job.holdout else ""
     lines["rows"] = "streamed" if rows is None else f"{rows:,}{held_out}"
     lines["model"] = f"{job.model}, dim {job.dim}, batches of {job.batch_size}"

@@ -48,6 +48,7 @@ class Model:
             raise InputError(
                 f"The model and {folder.path} don't have the same parameters: {', '.join(sorted(different))}."
             )
+        record.check_constants(network.constants(), folder.path)
         self._learner = Learner(record.job, record.encoding, network, self.store)
 
     def predict(self, data: Any) -> Floats:

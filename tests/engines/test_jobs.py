@@ -1,0 +1,206 @@
+"""Real workers and shards give the bits that one process gives, whatever befalls them."""
+
+import json
+import re
+import signal
+import subprocess
+
+import psutil
+import pytest
+from jobs import JOB, job_data, nodes
+from services import can_isolate, need, run_script, running, wait_until
+from support import COMMAND, click_table, flags, stored, succeed, train, write_csv
+
+import sparseloom as sl
+from sparseloom.checkpoint.folder import Folder
+from sparseloom.data import order
+from sparseloom.models.lr import Linear
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return job_data(tmp_path_factory.mktemp("job"))
+
+
+@pytest.fixture(scope="module")
+def expected(data):
+    return train(data, **JOB).fingerprint
+
+
+def fingerprint(out):
+    return Folder(out).manifest("best").fingerprint
+
+
+def start(data, out, **options):
+    return running(*COMMAND, "train", data, "--out", out, *flags(JOB | options), stderr=subprocess.PIPE)
+
+
+def all_gone(processes):
+    def gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return wait_until(lambda: all(map(gone, processes)), 60)
+
+
+@pytest.mark.parametrize(("workers", "shards"), [(1, 1), (2, 1), (2, 3), (3, 2)])
+def test_every_layout_gives_one_fingerprint(workers, shards, data, expected, tmp_path):
+    log = succeed("train", data, "--out", tmp_path, *flags(JOB), "--workers", workers, "--shards", shards).stderr
+    shares = json.loads(f"[{re.search('slices a worker: (.*)', log)[1]}]")
+    assert (len(shares), sum(shares), min(shares) > 0) == (workers, 5, True)
+    assert "Restart" not in log
+    assert fingerprint(tmp_path) == expected
+    assert sorted(path.name for path in tmp_path.iterdir() if path.name != ".lock") == [
+        "checkpoints",
+        "head.json",
+        "settings.toml",
+    ]
+
+
+def test_a_job_survives_the_loss_of_each_kind_of_process(data, expected, tmp_path):
+    def saving():
+        return len(list(tmp_path.glob("checkpoints/*"))) > len(Folder(tmp_path).head().checkpoints)
+
+    blows = [("worker 1", signal.SIGKILL, None), ("shard 0", signal.SIGKILL, None)]
+    blows += [
+        ("shard 1", signal.SIGKILL, saving),
+        ("worker 0", signal.SIGSTOP, None),
+        ("shard 1", signal.SIGSTOP, None),
+    ]
+    with start(data, tmp_path, workers=2, shards=2, checkpoint_steps=3, timeout=10, max_restarts=9) as job:
+        everyone = []
+        for name, number, moment in blows:
+            before = Folder(tmp_path).head().latest
+            wait_until(lambda before=before: Folder(tmp_path).head().latest != before)
+            everyone += (processes := nodes(job.pid)).values()
+            wait_until(moment or (lambda: True))
+            processes[name].send_signal(number)
+            line = next(line for line in job.stderr if "Restart" in line)
+            assert name in line or "Shard 127.0.0.1" in line
+            sl.load(tmp_path)
+        assert job.wait(300) == 0
+    assert fingerprint(tmp_path) == expected
+    assert all_gone(everyone)
+
+
+def test_a_stopped_job_resumes_on_other_layouts(data, expected, tmp_path):
+    with start(data, tmp_path, workers=2, shards=3, epochs=1000) as job:
+        assert any("rows/s" in line for line in job.stderr)
+        processes = list(nodes(job.pid).values())
+        for process in [*processes, job]:  # As a scheduler does.
+            process.terminate()
+        assert "Stopped and saved" in job.stderr.read()
+        assert job.wait() == 143
+    assert all_gone(processes)
+    step = Folder(tmp_path).manifest("latest").step
+    succeed("train", data, "--out", tmp_path, *flags(JOB), "--workers", 1, "--shards", 2, "--max-steps", step + 5)
+    assert train(data, out=tmp_path, **JOB).fingerprint == expected
+
+
+def test_restarts_are_bounded(data, tmp_path):
+    with start(data, tmp_path, workers=1, max_restarts=1, epochs=1000) as job:
+        killed = set()
+        while len(killed) < 2:
+            shard = wait_until(lambda: (found := nodes(job.pid).get("shard 0")) and found not in killed and found)
+            shard.kill()
+            killed.add(shard)
+        assert job.wait(120) == 2
+        assert "Gave up after 1 restart(s): shard 0 was killed by SIGKILL" in job.stderr.read()
+
+
+def test_no_process_outlives_a_killed_driver_and_no_secret_is_on_show(data, tmp_path):
+    with start(data, tmp_path, workers=2, shards=1, epochs=1000) as job:
+        assert any("rows/s" in line for line in job.stderr)
+        processes = list(nodes(job.pid).values())
+        assert len(processes) == 3
+        assert not any(re.search("[0-9a-f]{64}", " ".join(each.cmdline())) for each in processes)
+        listening = [link.laddr.ip for each in processes for link in each.net_connections() if link.status == "LISTEN"]
+        assert {ip.removeprefix("::ffff:") for ip in listening} == {"127.0.0.1"}
+        processes[0].suspend()
+        job.kill()
+    assert all_gone(processes)
+
+
+def test_early_stopping_over_many_windows_of_a_frame_and_parquet(tmp_path, monkeypatch):
+    monkeypatch.setattr(order, "window_rows", lambda columns: 2500)
+    frame, options = click_table(6000), {"batch_size": 550, "slice_size": 50, "patience": 3, "lr": 0.3}
+    frame.to_pandas().to_parquet(tmp_path / "a.parquet")
+    train(frame, out=tmp_path / "alone", **options)
+    train(frame, out=tmp_path / "frame", workers=3, checkpoint_secs=0.2, **options)
+    train(tmp_path / "a.parquet", out=tmp_path / "parquet", workers=2, shards=2, **options)
+    alone, *others = (Folder(tmp_path / name).manifest("latest") for name in ("alone", "frame", "parquet"))
+    assert alone.run["position"]["stopped_early"]
+    assert [(each.fingerprint, each.run["position"]) for each in others] == [
+        (alone.fingerprint, alone.run["position"])
+    ] * 2
+
+
+def test_uneven_files_and_idle_workers_and_tables(tmp_path, capsys):
+    rows = click_table(10).append_column("never", [[None] * 10]).append_column("late", [[None] * 8 + [1, 2]])
+    files = [write_csv(rows[a:b], tmp_path / f"{a}.csv") for a, b in [(0, 9), (9, 10), (10, 10)]]
+    options = {"model": Linear, "epochs": 1, "no_shuffle": True, "batch_size": 4, "slice_size": 2}
+    model = train(files, workers=3, shards=2, quiet=False, **options)
+    assert "1 worker(s) will be idle" in capsys.readouterr().err
+    assert sum(show for show, _, _ in stored(model.store["user"]).values()) == 10
+    assert model.fingerprint == train(files, **options).fingerprint
+
+
+def test_async_loses_no_row_and_learns_as_well(data):
+    test = data.with_name("test.tsv") if data.suffix == ".tsv" else click_table(5000, seed=1)
+    sync, loose = (
+        train(data, model="deepfm", epochs=1, **each) for each in ({}, {"mode": "async", "workers": 2, "shards": 2})
+    )
+    for name in sync.store:
+        shows = [{key: row[0] for key, row in stored(each.store[name]).items()} for each in (sync, loose)]
+        assert shows[0] == shows[1]
+    assert loose.fingerprint != sync.fingerprint
+    assert loose.evaluate(test)["auc"] == pytest.approx(sync.evaluate(test)["auc"], abs=0.005)
+
+
+def test_a_frozen_async_worker_holds_up_nobody(data, tmp_path):
+    with start(data, tmp_path, mode="async", workers=2, checkpoint_steps=4, timeout=600) as job:
+        for _ in range(2):  # Frozen between being let through and pushing, it does hold things up. That is an instant.
+            before = Folder(tmp_path).head().latest
+            wait_until(lambda before=before: Folder(tmp_path).head().latest != before)
+        wait_until(lambda: len(list(tmp_path.glob("checkpoints/*"))) > 1)  # During a save, nobody has been.
+        nodes(job.pid)["worker 1"].suspend()
+        assert job.wait(300) == 0
+        assert "Restart" not in job.stderr.read()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"lr": 1e9}, "diverged"), ({"model": lambda shapes: Linear(shapes)}, "Workers can't import")],
+)
+def test_a_users_mistake_is_not_retried(options, message, clicks):
+    with pytest.raises(sl.InputError, match=message):
+        train(clicks, workers=2, **options)
+    assert not nodes()
+
+
+def test_across_network_namespaces_with_tls_and_a_cut_link(data, expected, tmp_path):
+    need("ip")
+    if not can_isolate():
+        pytest.skip("network namespaces can't be made here")
+    log = run_script("namespaces_job.py", data, tmp_path).stderr
+    assert "Restart 1 of" in log
+    assert fingerprint(tmp_path) == expected
+
+
+def test_on_two_ray_nodes_one_of_which_is_lost(data, expected, tmp_path):
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # Else Ray asks which cloud this is.
+    private = {"HOME": tmp_path, "RAY_USAGE_STATS_ENABLED": 0, "RAY_USAGE_STATS_REPORT_URL": "off:"}
+    result = run_script("ray_job.py", data, tmp_path / "run", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0, **private)
+    assert "Restart 1 of" in result.stderr
+    assert fingerprint(tmp_path / "run") == expected
+
+
+def test_on_spark_with_a_shard_killed(data, expected, tmp_path):
+    need("java")
+    result = run_script(
+        "spark_job.py", data, tmp_path / "run", SPARK_LOCAL_IP="127.0.0.1", SPARK_LOCAL_HOSTNAME="localhost"
+    )
+    assert "shard 1 was killed by SIGKILL. Restart 1 of" in result.stderr
+    assert fingerprint(tmp_path / "run") == expected

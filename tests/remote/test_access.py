@@ -1,0 +1,164 @@
+"""A request that is unauthenticated, malformed or oversized is refused, and the shard goes on."""
+
+import os
+import random
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from pyarrow import flight
+from support import cli, stored, unit_table
+
+import sparseloom as sl
+from sparseloom.remote import wire
+from sparseloom.remote.access import ClientAccess, JobSecret, ServerAccess
+from sparseloom.remote.address import Address
+from sparseloom.remote.link import Link
+from sparseloom.remote.server import Server
+from sparseloom.remote.shard import Shard
+from sparseloom.remote.wire import Message
+
+
+@pytest.mark.parametrize("given", [{}, {"token": "t" * 16}, {"certificate": b"c", "key": b"k"}])
+def test_off_loopback_a_shard_needs_both_tls_and_a_token(given):
+    with pytest.raises(sl.InputError, match=r"needs TLS.*--insecure"):
+        Server(Shard().answer, Address("0.0.0.0", 0), ServerAccess(**given))
+
+
+def test_tls_and_a_token_from_the_command_line(shards, tmp_path):
+    secret, other = JobSecret.make(tls=True), JobSecret.make(tls=True)
+    for name, text in {
+        "cert": secret.certificate,
+        "key": secret.key,
+        "token": secret.token + "\n",
+        "other": other.certificate,
+    }.items():
+        (tmp_path / name).write_text(text)
+    flags = ["--tls-cert", tmp_path / "cert", "--tls-key", tmp_path / "key", "--token-file", tmp_path / "token"]
+    address = shards.process("--listen", "127.0.0.1:0", *flags).address
+    right = {"token": secret.token, "tls_ca": tmp_path / "cert", "tls_name": secret.client.name}
+    sl.connect(address, **right).table("t", 1)
+    for change, message in [
+        ({"token": None}, "refuses the token"),
+        ({"token": other.token}, "refuses the token"),
+        ({"tls_ca": None, "tls_name": None, "timeout": 2}, "expects TLS"),
+        ({"tls_ca": tmp_path / "other", "timeout": 2}, "TLS handshake"),
+        ({"tls_name": "elsewhere", "timeout": 2}, "TLS handshake"),
+    ]:
+        with pytest.raises(sl.ShardError, match=message) as error:
+            sl.connect(address, **right | change)
+        assert secret.token not in str(error.value)
+    assert list(sl.connect(address, **right)) == ["t"]
+    assert secret.token not in repr(secret) + repr(secret.server) + repr(secret.client)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "message"),
+    [
+        (["--listen", "0.0.0.0:0"], {}, "needs TLS"),
+        (["--listen", "7001"], {}, "HOST:PORT"),
+        ([], {"SPARSELOOM_TOKEN": "short"}, "A token must be"),
+        ([], {"job_name": "ps"}, "ps_hosts"),
+    ],
+)
+def test_mistakes_in_starting_a_shard(arguments, variables, message):
+    result = cli("shard", *arguments, env={**os.environ, **variables})
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+@pytest.fixture
+def recorded(shards):
+    """A table on two shards, one of those shards' link, and a real request of each kind that it was sent."""
+    requests, shard = {}, Shard()
+
+    def answer(request):
+        requests.setdefault(
+            request.header.get("call"), Message(request.header, [each.copy() for each in request.arrays])
+        )
+        return shard.answer(request)
+
+    address = shards.thread(answer)
+    table = sl.connect([address, shards.thread()]).table("t", 3)
+    table.assign(np.arange(50), table.pull(np.arange(50)))
+    table.push(np.arange(50), np.ones((50, 3)))
+    table.store._backend.replace("t", table.store._backend.export("t"))
+    return table, Link(Address.parse(address), ClientAccess()), dict(requests)
+
+
+def test_requests_that_would_misdirect_a_kernel_are_refused(recorded):
+    table, link, requests = recorded
+    before, (header, (dims, bounds, ids, counts, gradients)) = stored(table), requests["push"]
+    for number, (change, arrays) in enumerate(
+        [
+            ({}, [dims + 1, bounds, ids, counts, gradients]),
+            ({}, [-dims, bounds, ids, counts, gradients]),
+            ({}, [dims, bounds * 1000, ids, counts, gradients]),
+            ({}, [dims, bounds, ids, counts[:-1], gradients]),
+            ({}, [dims, bounds, ids, counts, gradients[:-1]]),
+            ({}, [dims, bounds, ids.astype(float), counts, gradients]),
+            ({}, [dims, bounds, ids + np.uint64(1000), counts, gradients]),
+            ({}, [dims, bounds, ids, counts, gradients * np.nan]),
+            ({"tables": [["t"], ["t"]], "rated": [False, False]}, [dims, bounds, ids, counts, gradients] * 2),
+            ({"rated": [True]}, [dims, bounds, ids, counts, gradients, np.float32([np.nan])]),
+            ({"protocol": 99}, [dims, bounds, ids, counts, gradients]),
+            ({"call": "save", "folder": "."}, []),
+        ]
+    ):
+        with pytest.raises(sl.SparseloomError):
+            link.call(Message({**header, "client": f"other {number}", **change}, arrays), 60)
+    assert stored(table) == before
+
+
+def test_a_shard_survives_mutated_requests(recorded):
+    table, link, requests = recorded
+    rng, refused = random.Random(0), 0
+    junk = [None, -1, 2**70, "", "x", [], [[]], [["t", "t"]], {}, {"t": 1}, 1.5]
+    for number in range(400):
+        header, arrays = rng.choice(list(requests.values()))
+        header, arrays = {**header, "client": str(number)}, [each.copy() for each in arrays]
+        if arrays and rng.random() < 0.7:
+            at = rng.randrange(len(arrays))
+            arrays[at].view(np.uint8)[rng.randrange(arrays[at].nbytes)] = rng.randrange(256)
+            arrays[at] = arrays[at][: rng.choice([None, None, -1, 0])]
+        else:
+            header[rng.choice(list(header))] = rng.choice(junk)
+        try:
+            link.call(Message(header, arrays), 60)
+        except sl.SparseloomError:
+            refused += 1
+    assert refused > 200
+    table.assign([1, 2, 3], np.eye(3))
+    assert table.pull([1, 2, 3]).tolist() == np.eye(3).tolist()
+
+
+@pytest.mark.parametrize("batch", [None, {"x": [1]}, {"x": [[1, None]]}, {"x": [b"{}"]}], ids=repr)
+def test_what_is_not_a_message_at_all(batch, shards):
+    address = shards.thread()
+    with flight.connect(f"grpc://{address}") as client:
+        writer, reader = client.do_exchange(flight.FlightDescriptor.for_command(b""))
+        if batch:
+            writer.begin(pa.record_batch(batch).schema)
+            writer.write_batch(pa.record_batch(batch))
+        writer.done_writing()
+        assert "malformed" in wire.decode(reader.read_chunk().data).header["message"]
+    assert len(unit_table(store=sl.connect(address))) == 0
+
+
+def test_an_oversized_call_is_refused_at_both_ends(shards, monkeypatch):
+    table = sl.connect(address := shards.thread()).table("t", 64)
+    ids = np.arange(20_000)
+    large = wire.encode(Message({}, [np.zeros(4 << 20, np.uint8)]))
+    monkeypatch.setattr(wire, "MOST_BYTES", 1 << 20)
+    for call in (lambda: table.pull(ids), lambda: table.push(ids, np.ones((len(ids), 64)))):
+        with pytest.raises(sl.InputError, match="One call can move 1,048,576 bytes"):
+            call()
+    with flight.connect(f"grpc://{address}") as client:
+        writer, reader = client.do_exchange(flight.FlightDescriptor.for_command(b""))
+        writer.begin(large.schema)
+        writer.write_batch(large)
+        assert "One call can move" in wire.decode(reader.read_chunk().data).header["message"]
+        with suppress(flight.FlightError):
+            writer.close()
+    assert len(table) == 0

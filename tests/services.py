@@ -1,0 +1,83 @@
+"""Real servers and processes for the tests. All of them stay on loopback and are ended by their own handles."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+
+import pytest
+from support import COMMAND
+
+from sparseloom.remote.access import ServerAccess
+from sparseloom.remote.address import Address
+from sparseloom.remote.server import Server
+from sparseloom.remote.shard import Shard
+
+
+def need(program):
+    if not shutil.which(program):
+        pytest.skip(f"{program} isn't installed")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.005)
+    return result
+
+
+@contextmanager
+def running(*arguments, **options):
+    with subprocess.Popen(list(map(str, arguments)), text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+class Shards(ExitStack):
+    def thread(self, answer=None, access=None):
+        """A real Flight server in this process. Returns its address."""
+        server = Server(answer or Shard().answer, Address("127.0.0.1", 0), access or ServerAccess())
+        self.callback(server.stop)
+        return str(server.address)
+
+    def threads(self, count):
+        return [self.thread() for _ in range(count)]
+
+    def process(self, *arguments, **options):
+        process = self.enter_context(running(*COMMAND, "shard", *arguments, stdout=subprocess.PIPE, **options))
+        first = process.stdout.readline()
+        assert first.startswith("listening on ")
+        process.address = first.split()[-1]
+        return process
+
+
+ISOLATED = ["unshare", "--net", "--mount", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+@cache
+def can_isolate():
+    return bool(shutil.which("unshare")) and subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
+
+
+def run_script(name, *arguments, **environment):
+    """Run a script from tests/scripts, in a network namespace that holds only loopback where one can be made."""
+    tests = Path(__file__).parent
+    command = [*(ISOLATED if can_isolate() else ()), sys.executable, tests / "scripts" / name, *arguments]
+    environment = {**os.environ, "PYTHONPATH": str(tests), **{key: str(value) for key, value in environment.items()}}
+    result = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
+    return result
