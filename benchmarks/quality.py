@@ -20,3 +20,10 @@ if __name__ == "__main__":
             print(
                 f"{Path(train).parent!s:10}{model:7}{metric} {scores[0]:.4f}  ({min(scores):.4f} to {max(scores):.4f})"
             )
+    for options in ({"epochs": 1}, {}):
+        train, test, metric, _ = CRITEO
+        layouts = [{}, *[{"mode": "async", "workers": 2, "shards": 2}] * 5]
+        sync, *others = (
+            sl.train(folder / train, quiet=True, **options, **each).evaluate(folder / test)[metric] for each in layouts
+        )
+        print(f"criteo    deepfm {options}: sync {sync:.4f}, async {min(others):.4f} to {max(others):.4f}")

@@ -22,9 +22,10 @@ def test_workers_subtrees_are_subtrees_of_the_one_tree(slices):
 
 @pytest.mark.parametrize("staleness", [0, 2, 50])
 @pytest.mark.parametrize("seed", range(10))
-def test_async_steps_are_applied_once_and_fresh_enough_though_a_worker_is_stuck(seed, staleness):
-    rng, schedule, applied = random.Random(seed), AsyncSchedule(first=10, staleness=staleness), []
-    schedule.limit = 60
+@pytest.mark.parametrize("first", [0, 10_000])
+def test_async_steps_are_applied_once_and_fresh_enough_though_a_worker_is_stuck(first, seed, staleness):
+    rng, schedule, applied = random.Random(seed), AsyncSchedule(first, staleness), []
+    schedule.limit = first + 50
     stuck, in_hand = schedule.claim("stuck"), {worker: [] for worker in "abc"}
     for _ in range(5000):
         own = in_hand[worker := rng.choice("aaaabbc")]
@@ -33,8 +34,8 @@ def test_async_steps_are_applied_once_and_fresh_enough_though_a_worker_is_stuck(
         elif own:
             claim, pulled_at = own.pop(0)
             if schedule.commit(worker, **claim):
-                assert len(applied) - pulled_at <= staleness
+                assert len(applied) - pulled_at <= (staleness if first else min(staleness, 1))
                 applied.append(claim["step"])
                 schedule.report(claim["step"], worker, 0, [])
-    assert sorted(applied) == list(range(10, 60))
+    assert sorted(applied) == list(range(first, first + 50))
     assert not schedule.commit("stuck", **stuck)
