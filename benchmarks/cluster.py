@@ -104,7 +104,8 @@ if __name__ == "__main__":
     if runs:
         compare_training(skewed, runs)
     print(
-        f"\nA step's pull and push; times in ms\n{'shards':>6}{'MB':>10}{'client CPU':>12}{'all shards':>12}{'one shard':>12}{'elapsed':>10}"
+        f"\nA step's pull and push; times in ms\n{'shards':>6}{'MB':>10}{'client CPU':>12}"
+        f"{'all shards':>12}{'one shard':>12}{'elapsed':>10}"
     )
     with threads.limit(1):
         for shard_count in range(1, 9):

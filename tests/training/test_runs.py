@@ -13,7 +13,6 @@ from support import SLICED, assert_same_bits, click_table, stored, train, write_
 import sparseloom as sl
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.data import order
-from sparseloom.training import run as run_module
 from sparseloom.training.network import Network
 
 
@@ -84,7 +83,7 @@ def test_a_run_in_instalments_equals_one_in_a_piece(options, clicks_csv, tmp_pat
 
 
 def test_a_streamed_pass_goes_on_as_a_second_epoch_would(clicks_csv, tmp_path, monkeypatch):
-    monkeypatch.setattr(run_module, "HEAD_ROWS", 1000)
+    monkeypatch.setattr("sparseloom.training.intake.HEAD_ROWS", 1000)
     options = {"no_shuffle": True, "valid": click_table(500, 1)}
     train(clicks_csv, out=tmp_path / "parts", epochs=1, **options)
     for name in ("parts", "whole"):

@@ -1,6 +1,5 @@
 """A folder of checkpoints: which one is current, and how a new one replaces it with no moment of danger."""
 
-import os
 import re
 import secrets
 import shutil
@@ -35,7 +34,7 @@ def is_draft(path: Path) -> bool:
 
 
 class Folder:
-    def __init__(self, uri: str | os.PathLike[str]) -> None:
+    def __init__(self, uri: files.Uri) -> None:
         self.path = files.local_path(uri)
         self.scratch = self.path.absolute() / ".scratch"
         """For the holder of the lock to use as it likes."""

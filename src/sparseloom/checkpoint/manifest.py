@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from sparseloom.checkpoint.files import checksum
+from sparseloom.checkpoint.files import Location, checksum
 from sparseloom.errors import CheckpointError
 
 FORMAT_VERSION = 1
@@ -15,7 +15,7 @@ CHECKPOINT_ID = r"^\d{6,}-[0-9a-f]{8}$"
 CheckpointId = Annotated[str, Field(pattern=CHECKPOINT_ID)]
 
 
-def damaged(path: Path, cause: str) -> CheckpointError:
+def damaged(path: Location, cause: str) -> CheckpointError:
     return CheckpointError(f"The checkpoint is damaged: {path} {cause}. Restore it from a copy, or train again.")
 
 

@@ -2,7 +2,7 @@
 
 import json
 
-from sparseloom.cli.score import AsJson, Run
+from sparseloom.cli.options import AsJson, Run
 
 
 def inspect(run: Run, as_json: AsJson = False) -> None:

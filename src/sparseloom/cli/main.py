@@ -9,16 +9,18 @@ from typing import Annotated
 
 import typer
 
-from sparseloom.cli import demo, inspect, score, shard, train
+from sparseloom.cli import demo, diff, inspect, peek, score, shard, train
 from sparseloom.errors import SparseloomError
 from sparseloom.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("demo")(demo.demo)
+app.command("peek")(peek.peek)
 app.command("train")(train.train)
 app.command("eval")(score.evaluate)
 app.command("predict")(score.predict)
 app.command("inspect")(inspect.inspect)
+app.command("diff")(diff.diff)
 app.command("shard")(shard.shard)
 
 

@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-Run = Annotated[str, typer.Argument(metavar="DIR", help="The run's folder.")]
-Data = Annotated[list[str], typer.Argument(metavar="DATA...", help="Files, folders or globs.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+from sparseloom.cli.options import AsJson, Data, Run
+
 OwnModel = Annotated[
     str | None, typer.Option(metavar="pkg.module:function", help="If the run had a model of your own.")
 ]

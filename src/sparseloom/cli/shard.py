@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from sparseloom.cli.train import Text, Whole, option
+from sparseloom.cli.options import Text, Whole, option
 
 
 def shard(

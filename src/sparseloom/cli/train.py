@@ -5,18 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
+from sparseloom.cli.options import Real, Text, Whole, option, with_options
+from sparseloom.cli.reading import reading_options
 from sparseloom.errors import InputError
 
 
-def option(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, show_default=False)
-
-
-Text = str | None
-Whole = int | None
-Real = float | None
-
-
+@with_options(reading_options)
 def train(
     data: Annotated[
         list[str] | None,
@@ -25,18 +19,7 @@ def train(
     out: Annotated[Text, option("DIR", "The run's folder. The same command with the same folder resumes.")] = None,
     config: Annotated[Text, option("FILE", "A TOML file with these options as keys. Flags override it.")] = None,
     valid: Annotated[list[str] | None, option("DATA", "Validation data, in place of a held-out share.")] = None,
-    label: Annotated[
-        Text, option("COLS", "What to predict. Default: a column called label, click or the like.")
-    ] = None,
-    weight: Annotated[Text, option("COL", "Example weights, for the loss and the metrics.")] = None,
     model: Annotated[Text, option("NAME", "lr, fm, deepfm (the default), or pkg.module:function.")] = None,
-    task: Annotated[Text, option("TASK", "binary or regression. Default: by the label's values.")] = None,
-    columns: Annotated[Text, option("COLS", "The names of the columns, for a file without a header.")] = None,
-    features: Annotated[Text, option("COLS", "Learn from only these columns.")] = None,
-    ignore: Annotated[Text, option("COLS", "Leave these columns out.")] = None,
-    categorical: Annotated[Text, option("COLS", "Read as ids. Text and whole numbers are by default.")] = None,
-    numeric: Annotated[Text, option("COLS", "Read as quantities. Fractional numbers are by default.")] = None,
-    multi: Annotated[Text, option("COLS", "Read as several ids joined by |. Lists are by default.")] = None,
     dim: Annotated[Whole, option("N", "Weights a row. Default: 16, and always 1 for lr.")] = None,
     hidden: Annotated[Text, option("N,N", "The sizes of deepfm's layers. Default: 256,128.")] = None,
     l2: Annotated[Real, option("X", "Each example's penalty on the squares of the rows that it uses.")] = None,
@@ -65,9 +48,11 @@ def train(
     max_restarts: Annotated[Whole, option("N", "How often to recover from a lost process. Default: 5.")] = None,
     timeout: Annotated[Real, option("S", "A process silent for this long is lost. Default: 30.")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
+    **shared: Any,
 ) -> None:
     """Train a model, or resume its run. COLS are column names joined by commas."""
-    flags = {key: value for key, value in locals().items() if key not in ("config", "quiet") and value != []}
+    given = {**locals(), **shared}
+    flags = {key: value for key, value in given.items() if key not in ("config", "quiet", "shared") and value != []}
 
     _check_valid_has_one_path(sys.argv, data or [])
 

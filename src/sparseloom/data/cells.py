@@ -29,6 +29,11 @@ class Bags(NamedTuple):
     lengths: Indices
     ids: Ids
 
+    def newest(self, count: int) -> "Bags":
+        """The last `count` ids of each bag."""
+        from_end = np.repeat(np.cumsum(self.lengths, dtype=np.int64), self.lengths) - np.arange(len(self.ids))
+        return Bags(np.minimum(self.lengths, count), self.ids[from_end <= count])
+
 
 class Numbers(NamedTuple):
     values: NDArray[np.float64]

@@ -21,6 +21,7 @@ class Examples:
     id_weights: Floats | None
     labels: Floats  # [rows, labels], NaN for a blank
     weights: Floats  # [rows]
+    groups: Ids | None = None  # [rows], for GAUC
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -31,8 +32,9 @@ class Examples:
         ids = slice(offsets[0], offsets[-1])
         id_weights = None if self.id_weights is None else self.id_weights[ids]
         rows = slice(start, stop)
+        groups = None if self.groups is None else self.groups[rows]
         return type(self)(
-            self.fields, self.ids[ids], offsets - offsets[0], id_weights, self.labels[rows], self.weights[rows]
+            self.fields, self.ids[ids], offsets - offsets[0], id_weights, self.labels[rows], self.weights[rows], groups
         )
 
     def split(self, size: int) -> list[Self]:
@@ -49,7 +51,8 @@ class Examples:
             return taken
 
         id_weights = None if self.id_weights is None else values(self.id_weights)
-        return type(self)(self.fields, values(self.ids), offsets, id_weights, labels, weights)
+        groups = None if self.groups is None else self.groups[rows]
+        return type(self)(self.fields, values(self.ids), offsets, id_weights, labels, weights, groups)
 
 
 def check_size(ids: int) -> None:
@@ -70,6 +73,7 @@ def join(parts: list[Examples]) -> Examples:
         np.zeros(len(weights) * first.fields + 1, np.uint32),
     )
     id_weights = None if first.id_weights is None else np.empty(count, np.float32)
+    groups = None if first.groups is None else np.concatenate([p.groups for p in parts if p.groups is not None])
     at = bag = 0
     while parts:
         part = parts.pop(0)
@@ -78,7 +82,7 @@ def join(parts: list[Examples]) -> Examples:
             id_weights[at : at + len(part.ids)] = part.id_weights
         offsets[bag : bag + len(part.offsets)] = part.offsets + np.uint32(at)
         at, bag = at + len(part.ids), bag + len(part.offsets) - 1
-    return Examples(fields, ids, offsets, id_weights, labels, weights)
+    return Examples(fields, ids, offsets, id_weights, labels, weights, groups)
 
 
 def rebatch(chunks: Iterable[Examples], size: int) -> Iterator[Examples]:

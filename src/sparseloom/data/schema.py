@@ -17,7 +17,7 @@ from sparseloom.errors import InputError
 from sparseloom.kernels import cells
 from sparseloom.kernels.jit import Array, Floats
 
-Role: TypeAlias = Literal["categorical", "numeric", "multi"]
+Role: TypeAlias = Literal["categorical", "numeric", "multi", "sequence"]
 Transform: TypeAlias = Literal["buckets", "log", "none"]
 Task: TypeAlias = Literal["binary", "regression"]
 
@@ -34,10 +34,11 @@ class Feature(_Model):
     role: Role
     transform: Transform | None = None
     edges: tuple[float, ...] = ()
+    length: int | None = None
 
     @property
     def weighted(self) -> bool:
-        return self.role == "multi" or self.transform in ("log", "none")
+        return self.role in ("multi", "sequence") or self.transform in ("log", "none")
 
     @cached_property
     def _edges(self) -> Floats:
@@ -47,8 +48,8 @@ class Feature(_Model):
         """The column's bags, with their ids' weights if it is `weighted`."""
         if self.role == "categorical":
             return to_id(array), None
-        if self.role == "multi":
-            bags = to_bags(array)
+        if self.role in ("multi", "sequence"):
+            bags = to_bags(array) if self.length is None else to_bags(array).newest(self.length)
             return bags, np.repeat(1 / np.maximum(bags.lengths, 1).astype(np.float32), bags.lengths)
         values = numbers(array, "Fix the row, or name the column in --categorical")
         # A missing number is id 0, so that a model learns what missing means.
@@ -69,6 +70,7 @@ class Label(_Model):
     task: Task
     offset: float = 0.0
     scale: float = 1.0
+    only_if: str | None = None
 
     def encode(self, array: pa.Array, may_be_blank: bool) -> Floats:
         values = numbers(array, "Fix the row, or name another --label", truths=True)
@@ -86,24 +88,25 @@ class Schema(_Model):
     labels: tuple[Label, ...]
     weight: str | None = None
     mean_weight: float = 1.0
+    group: str | None = None
 
     @property
     def columns(self) -> list[str]:
         names = [feature.name for feature in self.features] + [label.name for label in self.labels]
-        return names if self.weight is None else [*names, self.weight]
+        return list(dict.fromkeys([*names, *(name for name in (self.weight, self.group) if name is not None)]))
 
     def for_prediction(self, source: Source) -> Self:
         source.require([feature.name for feature in self.features], "which the model was trained on")
-        return self.model_copy(update={"labels": (), "weight": None})
+        return self.model_copy(update={"labels": (), "weight": None, "group": None})
 
     def for_evaluation(self, source: Source) -> Self:
-        """Examples are weighted if the data has the weight column."""
+        """Examples are weighted and grouped if the data has those columns."""
         self.for_prediction(source)
         source.require([label.name for label in self.labels], "which is the label")
-        if self.weight is None or not source.has(self.weight):
-            return self.model_copy(update={"weight": None})
-        source.require([self.weight], "which weights the other files")
-        return self
+        optional = {"weight": self.weight, "group": self.group}
+        present = {key: name if name is not None and source.has(name) else None for key, name in optional.items()}
+        source.require([name for name in present.values() if name is not None], "which the other files have")
+        return self.model_copy(update=present)
 
     def encode(self, chunk: Chunk, locate: Callable[[int], str]) -> Examples:
         rows = len(chunk.rows)
@@ -111,6 +114,13 @@ class Schema(_Model):
         for number, label in enumerate(self.labels):
             with reading("label", label.name, chunk, locate) as array:
                 labels[:, number] = label.encode(array, may_be_blank=len(self.labels) > 1)
+            if label.only_if is not None:
+                labels[labels[:, [each.name for each in self.labels].index(label.only_if)] != 1, number] = np.nan
+        groups = None
+        if self.group is not None:
+            with reading("group", self.group, chunk, locate) as array:
+                bags, groups = to_id(array), np.zeros(rows, np.uint64)
+                groups[bags.lengths > 0] = bags.ids
         if self.weight is not None:
             with reading("weight", self.weight, chunk, locate) as array:
                 weights = numbers(array, "Fix the row")
@@ -134,7 +144,8 @@ class Schema(_Model):
         id_weights = None
         if any(feature.weighted for feature in self.features):
             id_weights = by_row(np.ones(len(bags.ids), np.float32) if w is None else w for bags, w in columns)
-        return Examples(len(columns), by_row(bags.ids for bags, _ in columns), offsets, id_weights, labels, weights)
+        ids = by_row(bags.ids for bags, _ in columns)
+        return Examples(len(columns), ids, offsets, id_weights, labels, weights, groups)
 
 
 def numbers(array: pa.Array, fix: str, *, truths: bool = False) -> Floats:

@@ -4,11 +4,11 @@ import base64
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
 
+from sparseloom.checkpoint import files
 from sparseloom.data.base import Input, Piece
 from sparseloom.data.order import BLOCK_ROWS
 from sparseloom.errors import writing
@@ -20,8 +20,9 @@ class Spool:
     Unless other processes must read it, the file has no name, so the system reclaims it however the process ends.
     """
 
-    def __init__(self, folder: Path, report: Callable[[int], None], *, shared: bool = False) -> None:
+    def __init__(self, folder: files.Location, report: Callable[[int], None], *, shared: bool = False) -> None:
         """`report` is told the number of rows so far."""
+        folder = files.local_path(folder)
         self._folder, self._report = folder, report
         self.path = folder.absolute() / ".spool" if shared else None
         self._file: IO[bytes] | None = None

@@ -105,7 +105,11 @@ class Survey:
                 )
 
         bucketed = [feature.name for feature in schema.features if feature.transform == "buckets"]
-        sample = self._sample([*bucketed, *schema.columns[len(schema.features) :]], seed)
+        targets = [label.name for label in schema.labels] + ([] if schema.weight is None else [schema.weight])
+        sample = self._sample([*bucketed, *targets], seed)
+        for label in schema.labels:
+            if label.only_if is not None:
+                sample[label.name][sample[label.only_if] != 1] = np.nan
         weights = np.ones(len(sample[schema.labels[0].name])) if schema.weight is None else sample[schema.weight]
         if not weights.any():
             raise InputError(f'The weights in "{schema.weight}" are all 0, so there is nothing to train on.')
@@ -118,7 +122,9 @@ class Survey:
         ]
         labels = [_scaled(label, sample[label.name], weights) for label in schema.labels]
         mean_weight = math.fsum(weights.tolist()) / len(weights)
-        return Schema(features=tuple(features), labels=tuple(labels), weight=schema.weight, mean_weight=mean_weight)
+        return schema.model_copy(
+            update={"features": tuple(features), "labels": tuple(labels), "mean_weight": mean_weight}
+        )
 
     def doubts(self, undecided: Collection[str]) -> Iterator[str]:
         for name in undecided:
@@ -160,7 +166,7 @@ def _scaled(label: Label, values: Floats, weights: Array) -> Label:
         return label
     if label.task == "binary":
         share = (math.fsum(weights[values == 1].tolist()) / total * len(values) + 1) / (len(values) + 2)
-        return Label(name=label.name, task=label.task, offset=float(np.float32(math.log(share / (1 - share)))))
+        return label.model_copy(update={"offset": float(np.float32(math.log(share / (1 - share))))})
     mean = math.fsum((weights * values).tolist()) / total
     spread = math.sqrt(math.fsum((weights * (values - mean) ** 2).tolist()) / total)
-    return Label(name=label.name, task=label.task, offset=mean, scale=spread or 1.0)
+    return label.model_copy(update={"offset": mean, "scale": spread or 1.0})

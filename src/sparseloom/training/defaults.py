@@ -8,7 +8,7 @@ from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
 from sparseloom.models.catalog import BUILT_IN
 from sparseloom.store.optimizers import Optimizer
-from sparseloom.training.job import ColumnSettings, Job, LabelSettings
+from sparseloom.training.job import Job
 
 _TOO_FEW_TO_HOLD_OUT = 50
 _MOST_HELD_OUT = 1 << 17
@@ -41,23 +41,13 @@ def resolve(job: Job, schema: Schema, surveyed_rows: int, rows: int | None, has_
             "FTRL forgets a layer's first weights, and from zeros it can't learn. Change --dense-optimizer."
         )
     columns = {}
-    for feature in schema.features:
-        own = job.columns.get(feature.name, ColumnSettings())
+    for name, own in job.columns.items():
         full = None
         if own.optimizer is not None:
             full = _optimizer(own.optimizer, None, optimizer["name"], by_name | {optimizer["name"]: optimizer})
-        changes = {"role": feature.role, "transform": feature.transform, "optimizer": full}
-        columns[feature.name] = own.model_copy(update=changes | ({"dim": None} if fixed_dim else {}))
-    labels = {
-        label.name: job.labels.get(label.name, LabelSettings()).model_copy(update={"task": label.task})
-        for label in schema.labels
-    }
-    folded_in: dict[str, Any] = dict.fromkeys(("categorical", "numeric", "multi", "ignore"), ())
-    folded_in |= dict.fromkeys(("task", "lr", "dense_lr"))
+        columns[name] = own.model_copy(update={"optimizer": full} | ({"dim": None} if fixed_dim else {}))
+    folded_in: dict[str, Any] = dict.fromkeys(("lr", "dense_lr"))
     chosen = {
-        "label": tuple(labels),
-        "labels": labels,
-        "features": tuple(columns),
         "columns": columns,
         "dim": fixed_dim or job.dim,
         "hidden": hidden if hidden is None or job.hidden is None else job.hidden,

@@ -1,28 +1,21 @@
 """A job's settings, the same whether they come as flags, keywords or TOML."""
 
-import numbers
 import os
 import tomllib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from sparseloom.checkpoint.files import local_path
-from sparseloom.data.schema import Role, Task, Transform
+from sparseloom.data.reading import ColumnReading, LabelReading, Reading, split_commas
 from sparseloom.errors import InputError, choices
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.store.share import MOST_SHARDS
 
 _LAYOUT = ("threads", "workers", "shards", "engine", "mode", "staleness", "max_restarts", "timeout")
 FREE_ON_RESUME = ("epochs", "max_steps", "checkpoint_steps", "checkpoint_secs", *_LAYOUT)
-
-
-def _split(value: Any) -> Any:
-    if isinstance(value, str):
-        return [part.strip() for part in value.split(",") if part.strip()]
-    return [value] if isinstance(value, numbers.Integral) else value
 
 
 def _optimizer(value: Any) -> Any:
@@ -33,48 +26,28 @@ def _optimizer(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) else value
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
 Count = Annotated[int, Field(ge=1, lt=2**63)]
 Dim = Annotated[int, Field(ge=1, le=4096)]
 Amount = Annotated[float, Field(ge=0, lt=1e30, allow_inf_nan=False)]
 OptimizerSettings = Annotated[dict[str, Any], BeforeValidator(_optimizer)]
 
 
-class _Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class ColumnSettings(_Settings):
-    role: Role | Literal["ignore"] | None = None
+class ColumnSettings(ColumnReading):
     dim: Dim | None = None
-    table: Annotated[str, Field(min_length=1)] | None = None
-    transform: Transform | None = None
     optimizer: OptimizerSettings | None = None
     l2: Amount | None = None
 
 
-class LabelSettings(_Settings):
-    task: Task | None = None
+class LabelSettings(LabelReading):
     weight: Amount = 1.0
 
 
-class Job(_Settings):
-    """None means "as suits the data". `plan.resolve` gives the job with every such choice made."""
+class Job(Reading):
+    """None means "as suits the data". `defaults.resolve` gives the job with every such choice made."""
 
     model: str = "deepfm"
-    label: Names = ()
-    weight: str | None = None
-    task: Task | None = None
-
-    column_names: Names | None = None
-    features: Names | None = None
-    categorical: Names = ()
-    numeric: Names = ()
-    multi: Names = ()
-    ignore: Names = ()
-
     dim: Dim = 16
-    hidden: Annotated[tuple[Annotated[int, Field(ge=1, le=65536)], ...], BeforeValidator(_split)] | None = None
+    hidden: Annotated[tuple[Annotated[int, Field(ge=1, le=65536)], ...], BeforeValidator(split_commas)] | None = None
     l2: Amount | None = None
     lr: Amount | None = None
     optimizer: OptimizerSettings | None = None

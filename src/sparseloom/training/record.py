@@ -1,11 +1,11 @@
 """What a run keeps in each checkpoint beside the store's rows, and whether a job may resume from it."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
+from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.manifest import Manifest, damaged
 from sparseloom.data.schema import Schema
 from sparseloom.errors import CheckpointError, InputError
@@ -50,7 +50,7 @@ class Record(BaseModel):
     position: Position = Position()
 
     @classmethod
-    def of(cls, manifest: Manifest, folder: Path) -> Self:
+    def of(cls, manifest: Manifest, folder: Location) -> Self:
         if manifest.run is None:
             raise CheckpointError(f"{folder} holds a store saved by store.save(), not a training run.")
         try:
@@ -58,7 +58,7 @@ class Record(BaseModel):
         except ValidationError as error:
             raise damaged(folder, f"has a run that can't be read ({error.errors()[0]['msg']})") from None
 
-    def check_input(self, data: Identity, valid: Identity, folder: Path) -> None:
+    def check_input(self, data: Identity, valid: Identity, folder: Location) -> None:
         for what, before, now in (("training data", self.data, data), ("validation data (--valid)", self.valid, valid)):
             if [each["digest"] for each in before] == [each["digest"] for each in now]:
                 continue
@@ -70,11 +70,11 @@ class Record(BaseModel):
                 change = f"{new['name']} " + ("has changed" if old["name"] == new["name"] else f"is not {old['name']}")
             raise InputError(f"{folder} holds a run on other {what}: {change}. {_FIX}")
 
-    def check_constants(self, constants: str, folder: Path) -> None:
+    def check_constants(self, constants: str, folder: Location) -> None:
         if constants != self.constants:
             raise InputError(f"The model's buffers or frozen parameters aren't those that {folder} was trained with.")
 
-    def check_settings(self, job: Job, folder: Path) -> None:
+    def check_settings(self, job: Job, folder: Location) -> None:
         before, now = self.job.plain(), job.plain()
         for key in FREE_ON_RESUME:
             # Whether there is an --epochs at all decides how the run ends, so only its number may change.

@@ -11,6 +11,7 @@ from sparseloom.errors import InputError, choices
 from sparseloom.training.job import ColumnSettings, Job, LabelSettings
 
 _LABEL_NAMES = ("click", "clicked", "is_click", "target", "rating")
+_SEQUENCE_LENGTH = 50
 
 
 class Roles:
@@ -18,6 +19,7 @@ class Roles:
         self._job = job
         self.labels = list(job.label or job.labels or [_find_label(source)])
         self.targets = [*self.labels, *([job.weight] if job.weight is not None else [])]
+        self._group = [] if job.group is None else [job.group]
         self._check_names(source)
         self.given: dict[str, Role | None] = dict.fromkeys(criteo.counts_among(source.columns), "numeric")
         """The roles that don't wait on the data."""
@@ -27,10 +29,12 @@ class Roles:
                 ignored.add(name)
             elif column.role or column.transform:
                 self.given[name] = column.role or "numeric"
+        self._sequences = {column: table for column, _, table in (each.partition(":") for each in job.sequence)}
         flagged: tuple[tuple[Role, tuple[str, ...]], ...] = (
             ("categorical", job.categorical),
             ("numeric", job.numeric),
             ("multi", job.multi),
+            ("sequence", tuple(self._sequences)),
         )
         self.given |= {name: role for role, names in flagged for name in names}
         offered = [name for name in source.columns if not name.startswith(UNNAMED) and name not in self.targets]
@@ -47,10 +51,11 @@ class Roles:
             "--categorical": job.categorical,
             "--numeric": job.numeric,
             "--multi": job.multi,
+            "--sequence": [each.partition(":")[0] for each in job.sequence],
         }
         _each_once({**exclusive, "--ignore": job.ignore})
         _each_once({"--label": self.labels, "--weight": exclusive["--weight"], "--features": job.features or ()})
-        for option, names in {**exclusive, "--features": job.features or ()}.items():
+        for option, names in {**exclusive, "--features": job.features or (), "--group": self._group}.items():
             source.require(names, f"which {option} names")
         for option, names in {"--ignore": job.ignore, "[columns]": tuple(job.columns)}.items():
             for name in names:
@@ -58,10 +63,13 @@ class Roles:
                     source.require([name], f"which {option} names")
         for name in job.labels.keys() - self.labels:
             raise InputError(f"[labels.{name}] is not among the labels. {choices(name, self.labels)}")
+        for name, label in job.labels.items():
+            if label.only_if is not None and label.only_if not in self.labels[: self.labels.index(name)]:
+                raise InputError(f'[labels.{name}] only_if is "{label.only_if}", which must come before it in --label.')
 
     @property
     def columns(self) -> list[str]:
-        return [*self.features, *self.targets]
+        return list(dict.fromkeys([*self.features, *self.targets, *self._group]))
 
     @property
     def undecided(self) -> list[str]:
@@ -69,23 +77,38 @@ class Roles:
 
     @property
     def surveyed(self) -> list[str]:
-        return [name for name in self.columns if self.given.get(name, "numeric") == "numeric"]
+        return [name for name in (*self.features, *self.targets) if self.given.get(name, "numeric") == "numeric"]
 
     def schema(self, facts: Mapping[str, Facts]) -> Schema:
         job, features = self._job, []
         for name in self.features:
-            role, transform = (
-                self.given.get(name) or facts[name].role,
-                job.columns.get(name, ColumnSettings()).transform,
-            )
-            features.append(
-                Feature(name=name, role=role, transform=(transform or "buckets") if role == "numeric" else None)
-            )
-        tasks = {
-            name: job.task or job.labels.get(name, LabelSettings()).task or facts[name].task for name in self.labels
+            own, role = job.columns.get(name, ColumnSettings()), self.given.get(name) or facts[name].role
+            transform = (own.transform or "buckets") if role == "numeric" else None
+            length = (own.length or _SEQUENCE_LENGTH) if role == "sequence" else None
+            features.append(Feature(name=name, role=role, transform=transform, length=length))
+        given = {name: job.labels.get(name, LabelSettings()) for name in self.labels}
+        labels = tuple(
+            Label(name=name, task=job.task or own.task or facts[name].task, only_if=own.only_if)
+            for name, own in given.items()
+        )
+        return Schema(features=tuple(features), labels=labels, weight=job.weight, group=job.group)
+
+    def settle(self, schema: Schema) -> Job:
+        """The job with the flags and the data's verdicts folded into its columns and labels."""
+        job, columns = self._job, {}
+        for feature in schema.features:
+            own = job.columns.get(feature.name, ColumnSettings())
+            shared = self._sequences.get(feature.name)
+            table = (job.columns.get(shared, ColumnSettings()).table or shared) if shared else own.table
+            found = {"role": feature.role, "transform": feature.transform, "length": feature.length, "table": table}
+            columns[feature.name] = own.model_copy(update=found)
+        labels = {
+            label.name: job.labels.get(label.name, LabelSettings()).model_copy(update={"task": label.task})
+            for label in schema.labels
         }
-        labels = tuple(Label(name=name, task=task) for name, task in tasks.items())
-        return Schema(features=tuple(features), labels=labels, weight=job.weight)
+        folded_in = dict.fromkeys(("categorical", "numeric", "multi", "sequence", "ignore"), ())
+        chosen = {"label": tuple(labels), "labels": labels, "features": tuple(columns), "columns": columns}
+        return job.model_copy(update={**folded_in, **chosen, "task": None})
 
 
 def _find_label(source: Source) -> str:

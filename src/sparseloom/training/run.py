@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.folder import Folder
-from sparseloom.data import order
 from sparseloom.data.examples import Examples
 from sparseloom.data.feed import Feed, OrderedFeed, StreamFeed, encode_all
 from sparseloom.data.frame import FrameInput
@@ -17,8 +16,6 @@ from sparseloom.data.order import Order
 from sparseloom.data.schema import Schema
 from sparseloom.data.shelf import Shelf
 from sparseloom.data.source import Source
-from sparseloom.data.spool import Spool
-from sparseloom.data.survey import Survey
 from sparseloom.errors import InputError, writing
 from sparseloom.kernels import threads
 from sparseloom.models.catalog import Builder
@@ -26,20 +23,16 @@ from sparseloom.repro import environment
 from sparseloom.store import saving
 from sparseloom.store.store import Store
 from sparseloom.training import defaults
+from sparseloom.training.intake import Intake
 from sparseloom.training.job import Job
 from sparseloom.training.learner import Learner
 from sparseloom.training.loop import Loop
 from sparseloom.training.network import Network, one_torch_thread
 from sparseloom.training.progress import Progress
 from sparseloom.training.record import Record
-from sparseloom.training.roles import Roles
 from sparseloom.training.steps import OwnSteps, Steps
 
 Rereadable = Callable[[], Iterable[Examples]]
-
-_PROBE_ROWS = 256
-HEAD_ROWS = 1 << 18
-"""An unshuffled run goes by this many first rows, so that it gives the same model whether or not it can stream."""
 
 
 @dataclass(frozen=True)
@@ -76,33 +69,19 @@ class Plan:
 @contextmanager
 def plan(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, progress: Progress) -> Iterator[Plan]:
     """Holds the folder's lock, and any temporary copy of the data, until the block ends."""
-    source = Source(data, job.column_names)
-    roles = Roles(job, source)
-    valid_source = None if valid is None else Source(valid, job.column_names)
-    if valid_source:
-        valid_source.require([*roles.features, *roles.labels], "which the training data has")
-
-    spool = Spool(folder.path, progress.reading, shared=job.distributed)
-    with folder.locked(), closing(spool), closing(progress), threads.limit(job.threads), one_torch_thread():
+    intake = Intake(job, data, valid)
+    source, valid_source = intake.source, intake.valid
+    with folder.locked(), closing(progress), threads.limit(job.threads), one_torch_thread(), ExitStack() as stack:
         identities = source.identity(), valid_source.identity() if valid_source else []
         previous = _previous(folder, progress)
         if previous:
             previous.check_input(*identities, folder.path)
 
-        window_rows = order.window_rows(len(roles.features))
         streams = job.no_shuffle and job.epochs == 1 and not (job.holdout or job.distributed)
-        shelf = None if streams else Shelf.of(source, roles.columns, spool, None if job.no_shuffle else window_rows)
-        seen = Shelf.head(source, roles.columns, HEAD_ROWS) if shelf is None or job.no_shuffle else shelf
-        if not len(seen):
-            raise source.empty()
-        survey = Survey(seen, source.locate, roles.surveyed, roles.labels, roles.undecided)
-        schema = survey.fit(roles.schema(survey.facts), job.seed)
-        rows, surveyed_rows = None if shelf is None else len(shelf), len(seen)
-        sample = order.scattered(len(seen), min(len(seen), _PROBE_ROWS), job.seed, "probe")
-        notes = [*survey.doubts(roles.undecided), *defaults.unused(job)]
-        probe = list(seen.take(sample, schema.columns))
-        del seen, survey
-        job = defaults.resolve(job, schema, surveyed_rows, rows, has_valid=valid_source is not None)
+        found = stack.enter_context(intake.survey(folder.path, progress, streams))
+        schema, shelf, window_rows, surveyed_rows = found.schema, found.shelf, found.window_rows, found.surveyed_rows
+        rows, unused = None if shelf is None else len(shelf), list(defaults.unused(job))
+        job = defaults.resolve(found.job, schema, surveyed_rows, rows, has_valid=valid_source is not None)
 
         if previous:
             previous.check_settings(job, folder.path)
@@ -115,10 +94,10 @@ def plan(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, p
             previous.check_constants(network.constants(), folder.path)
 
         _write_settings(job, folder, source, valid_source)
-        progress.note("\n".join([_summary(job, schema, source, rows), *notes]))
+        progress.note("\n".join([*found.notes, _summary(job, rows), *unused]))
         data_digests, valid_digests = identities
         start = Record(job=job, encoding=schema, data=data_digests, valid=valid_digests, constants=network.constants())
-        examples = [schema.encode(chunk, source.locate) for chunk in probe]
+        examples = [schema.encode(chunk, source.locate) for chunk in found.probe]
         yield Plan(start, own, folder, progress, feed, full_size, validation, examples, shelf, rows_order)
 
 
@@ -170,12 +149,8 @@ def _write_settings(job: Job, folder: Folder, source: Source, valid: Source | No
         file.write(job.to_toml(paths).encode(errors="replace"))
 
 
-def _summary(job: Job, schema: Schema, source: Source, rows: int | None) -> str:
-    lines = {"label": ", ".join(f"{label.name} ({label.task})" for label in schema.labels), "weight": schema.weight}
-    for role in ("categorical", "numeric", "multi"):
-        lines[role] = ", ".join(feature.name for feature in schema.features if feature.role == role)
-    everywhere = dict.fromkeys(name for each in source.inputs for name in each.columns)
-    lines["ignored"] = ", ".join(name for name in everywhere if name not in schema.columns)
+def _summary(job: Job, rows: int | None) -> str:
+    lines = {}
     held_out = f", {100 * job.holdout:.2g}% held out" if job.holdout else ""
     lines["rows"] = "streamed" if rows is None else f"{rows:,}{held_out}"
     lines["model"] = f"{job.model}, dim {job.dim}, batches of {job.batch_size}"

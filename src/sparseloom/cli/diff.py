@@ -1,0 +1,5 @@
+"""`sparseloom diff`."""
+
+
+def diff() -> None:
+    raise NotImplementedError

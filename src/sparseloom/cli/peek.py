@@ -1,0 +1,5 @@
+"""`sparseloom peek`."""
+
+
+def peek() -> None:
+    raise NotImplementedError

@@ -1,0 +1,51 @@
+"""The settings that say how data is read: the same whether they come as flags, keywords or TOML."""
+
+import numbers
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from sparseloom.data.schema import Role, Task, Transform
+
+
+def split_commas(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return [value] if isinstance(value, numbers.Integral) else value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(split_commas)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class ColumnReading(Settings):
+    role: Role | Literal["ignore"] | None = None
+    transform: Transform | None = None
+    table: Annotated[str, Field(min_length=1)] | None = None
+    length: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """How many of a sequence's newest ids are kept."""
+
+
+class LabelReading(Settings):
+    task: Task | None = None
+    only_if: str | None = None
+    """Another label. Where that isn't 1, this one counts as blank."""
+
+
+class Reading(Settings):
+    label: Names = ()
+    weight: str | None = None
+    group: str | None = None
+    task: Task | None = None
+
+    column_names: Names | None = None
+    features: Names | None = None
+    categorical: Names = ()
+    numeric: Names = ()
+    multi: Names = ()
+    sequence: Names = ()
+    """Each is COLUMN or COLUMN:TABLE."""
+    ignore: Names = ()
