@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from sparseloom.api import Model, load, train
     from sparseloom.remote.connection import connect
     from sparseloom.store.dense import DenseParameter
+    from sparseloom.store.statistics import Statistics
     from sparseloom.store.store import Store
     from sparseloom.store.table import Table
 
@@ -31,6 +32,7 @@ __all__ = [
     "NonFiniteError",
     "ShardError",
     "SparseloomError",
+    "Statistics",
     "StorageError",
     "Store",
     "Table",
@@ -48,6 +50,7 @@ _MODULES = ("init", "nn", "optim")
 _HOMES = {
     "connect": "remote.connection",
     "DenseParameter": "store.dense",
+    "Statistics": "store.statistics",
     "Store": "store.store",
     "Table": "store.table",
     "Model": "api",

@@ -8,10 +8,13 @@ import math
 
 import numpy as np
 
-from sparseloom.kernels.jit import Floats, Native, f32, inline
+from sparseloom.kernels.jit import Floats, Native, f32, inline, u64
 from sparseloom.kernels.simd import LANES, at_least, at_most, load, save, spread, sqrt, total
 
-SGD, MOMENTUM, ADAGRAD, ROWWISE_ADAGRAD, ADAM, FTRL = range(6)
+SGD, MOMENTUM, ADAGRAD, ROWWISE_ADAGRAD, ADAM, FTRL, MERGE = range(7)
+
+LIMBS, LIMB_BITS = 3, 22
+"""Running statistics are float64 and rows are float32, so each one's bits are held as three whole numbers."""
 
 _LARGEST = np.finfo(np.float32).max
 _TINY = np.finfo(np.float32).tiny  # The least divisor: with eps = 0, a zero gradient must still give a zero step.
@@ -97,6 +100,37 @@ def _ftrl(row: Native, gradients: Floats, at: int, dim: int, lr: Native, setting
 
 
 @inline
+def _unpack(floats: Native, at: int) -> Native:
+    bits = u64(0)
+    for limb in range(LIMBS):
+        bits |= u64(floats[at + limb]) << u64(LIMB_BITS * limb)
+    return u64(bits).view(np.float64)
+
+
+@inline
+def _pack(row: Native, at: int, value: Native) -> None:
+    bits = np.float64(value).view(np.uint64)
+    for limb in range(LIMBS):
+        row[at + limb] = f32((bits >> u64(LIMB_BITS * limb)) & u64((1 << LIMB_BITS) - 1))
+
+
+@inline
+def _merge(row: Native, gradients: Floats, at: int, dim: int, settings: Native) -> None:
+    """The row begins with a (count, mean, variance), and the gradient is a run of them. See `store.statistics`."""
+    count, mean, variance = _unpack(row, 0), _unpack(row, LIMBS), _unpack(row, 2 * LIMBS)
+    for k in range(at, at + dim - 3 * LIMBS + 1, 3 * LIMBS):
+        more = _unpack(gradients, k)
+        if more > 0:
+            old, new, gap = count / (count + more), more / (count + more), _unpack(gradients, k + LIMBS) - mean
+            variance = old * variance + new * _unpack(gradients, k + 2 * LIMBS) + old * new * gap * gap
+            count, mean = count + more, mean + new * gap
+    if dim >= 3 * LIMBS:
+        _pack(row, 0, min(count, settings[0]) if settings[0] else count)
+        _pack(row, LIMBS, mean)
+        _pack(row, 2 * LIMBS, variance)
+
+
+@inline
 def apply_rule(table: Native, lr: Native, row: Native, gradients: Floats, at: int) -> None:
     if table.rule == ROWWISE_ADAGRAD:
         _rowwise_adagrad(row, gradients, at, table.dim, lr, table.settings)
@@ -106,5 +140,7 @@ def apply_rule(table: Native, lr: Native, row: Native, gradients: Floats, at: in
         _adam(row, gradients, at, table.dim, lr, table.settings)
     elif table.rule == FTRL:
         _ftrl(row, gradients, at, table.dim, lr, table.settings)
+    elif table.rule == MERGE:
+        _merge(row, gradients, at, table.dim, table.settings)
     else:
         _sgd(row, gradients, at, table.dim, lr, table.settings, table.rule == MOMENTUM)

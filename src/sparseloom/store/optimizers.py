@@ -1,8 +1,9 @@
 """The optimizers' settings. Their arithmetic is in `kernels.rules`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self, cast
 
 from sparseloom.errors import InputError
 from sparseloom.kernels import rules
@@ -24,6 +25,12 @@ class Optimizer(Setting, ABC):
 
     @abstractmethod
     def _rule(self, dim: int) -> Rule: ...
+
+    @classmethod
+    def _from_plain(cls, plain: Mapping[str, Any]) -> Self:
+        if plain.get("name") == "merge" and "max_count" in plain:
+            return cast(Self, Merge(plain["max_count"]))
+        return super()._from_plain(plain)
 
 
 @dataclass(frozen=True)
@@ -145,3 +152,19 @@ class Ftrl(Optimizer):
 
     def _rule(self, dim: int) -> Rule:
         return Rule(rules.FTRL, 2 * dim, (self.beta, self.l1, self.l2))
+
+
+@Optimizer.register
+@dataclass(frozen=True)
+class Merge(Setting):
+    """How running statistics take in a push. It isn't a subclass, so that users aren't offered it for a table."""
+
+    max_count: float = 0.0
+    """0 for no limit."""
+    lr = 1.0
+
+    def __post_init__(self) -> None:
+        self._check("max_count")
+
+    def _rule(self, dim: int) -> Rule:
+        return Rule(rules.MERGE, 0, (self.max_count,))
