@@ -59,7 +59,7 @@ def _fit(settings: dict[str, Any], quiet: bool) -> tuple[Record, Builder | None]
     if out is None:
         raise InputError("Give the folder to save the model in, with --out.")
     model = options.get("model", Job().model)
-    job, own = Job.of({**options, "model": catalog.name_of(model)}), catalog.find(model)
+    job, own = Job.of(options | ({"model": catalog.name_of(model)} if "model" in options else {})), catalog.find(model)
     folder = Folder(out)
     if job.distributed:
         from sparseloom.engines import driver

@@ -3,7 +3,7 @@ import pytest
 from sklearn import metrics as sk
 from support import click_table, train
 
-from sparseloom.training.metrics import Auc
+from sparseloom.training.metrics import Auc, GroupAuc
 
 
 def scored(rows, decimals):
@@ -53,7 +53,36 @@ def test_evaluate_agrees_with_scikit_learn(clicks, weighted):
         "examples": 3000,
         "auc": pytest.approx(sk.roc_auc_score(test.click, predictions, **weights), abs=1e-12),
         "logloss": pytest.approx(sk.log_loss(test.click, predictions, **weights), rel=1e-6),
+        "mean_label": pytest.approx(truth := np.average(test.click, weights=weights["sample_weight"]), rel=1e-12),
+        "mean_prediction": pytest.approx(mean := np.average(predictions, weights=weights["sample_weight"]), rel=1e-12),
+        "calibration": pytest.approx(mean / truth, rel=1e-12),
     }
     model = train(data, epochs=1, task="regression", **options)
     rmse = sk.root_mean_squared_error(test.click, model.predict(test).astype(float), **weights)
     assert model.evaluate(test) == {"examples": 3000, "rmse": pytest.approx(rmse, rel=1e-9)}
+
+
+def mean_of_group_aucs(groups, scores, labels, weights):
+    members = [groups == group for group in np.unique(groups)]
+    mixed = [own for own in members if len(set(labels[own & (weights > 0)])) == 2]
+    aucs = [sk.roc_auc_score(labels[own], scores[own], sample_weight=weights[own].astype(float)) for own in mixed]
+    return np.average(aucs, weights=[weights[own].sum(dtype=float) for own in mixed])
+
+
+def test_gauc_with_ties_weights_and_groups_of_one_class():
+    rng, gauc = np.random.default_rng(0), GroupAuc()
+    groups = 2**64 - 1 - rng.integers(80, size=400, dtype=np.uint64)
+    columns = groups, *np.float32([rng.integers(6, size=400) / 5, rng.random(400) < 0.3, rng.integers(3, size=400)])
+    for start in range(0, 400, 7):
+        gauc.add(*(column[start : start + 7] for column in columns))
+    assert gauc.result() == pytest.approx(mean_of_group_aucs(*columns), abs=1e-12)
+    for rows in (0, 1):
+        lone = GroupAuc()
+        lone.add(*(column[:rows] for column in columns))
+        assert lone.result() is None
+
+
+def test_evaluate_has_gauc_for_a_run_with_a_group(clicks):
+    model, test = train(clicks, epochs=1, group="user"), click_table(1500, seed=1)
+    columns = test["user"].to_numpy(), model.predict(test), test["click"].to_numpy(), np.ones(1500)
+    assert model.evaluate(test)["gauc"] == pytest.approx(mean_of_group_aucs(*columns), abs=1e-12)

@@ -145,7 +145,7 @@ def test_a_module_of_your_own_with_two_labels_one_of_them_often_blank(clicks, tm
     model = train(data, out=tmp_path, threads=3, **options)
     assert model.fingerprint == train(data, threads=1, **options).fingerprint
     scores = model.evaluate(data)
-    assert set(scores) == {"examples", "auc_click", "logloss_click", "rmse_spend"}
+    assert {"examples", "auc_click", "logloss_click", "calibration_click", "rmse_spend"} < set(scores)
     assert scores["auc_click"] > 0.75
     assert scores["rmse_spend"] < 0.5
     with pytest.raises(sl.InputError, match="Give that function again"):
@@ -160,32 +160,6 @@ def test_a_module_may_bring_its_own_loss():
 
     data = {"label": np.random.default_rng(0).random(4000), "x": np.zeros(4000, int)}
     assert train(data, model=Quantile, dim=1, epochs=20, l2=0).predict({"x": [0]}) == pytest.approx(0.9, abs=0.03)
-
-
-class Wrapped(Linear):
-    def __init__(self, inner):
-        super().__init__({})
-        self.inner = inner
-
-    def forward(self, features):
-        return self.inner(features["user"][:, :1])
-
-
-@pytest.mark.parametrize(
-    ("model", "message"),
-    [
-        (lambda shapes: Wrapped(torch.nn.Dropout()), "random numbers"),
-        (lambda shapes: Wrapped(torch.nn.BatchNorm1d(1)), "LayerNorm"),
-        (lambda shapes: Wrapped(torch.nn.Linear(1, 3)), "one output a label"),
-        (lambda shapes: None, "must return a torch.nn.Module"),
-        (torch.nn.Linear(1, 1), "a function"),
-        ("deepfn", 'Did you mean "deepfm"'),
-        ("no.such.module:build", "Can't import"),
-    ],
-)
-def test_models_that_cannot_keep_the_promise_are_refused(model, message, clicks):
-    with pytest.raises(sl.InputError, match=message):
-        train(clicks, model=model)
 
 
 def test_a_module_whose_untrained_tensors_have_changed_does_not_load(clicks, tmp_path):

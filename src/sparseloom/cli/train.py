@@ -19,24 +19,46 @@ def train(
     out: Annotated[Text, option("DIR", "The run's folder. The same command with the same folder resumes.")] = None,
     config: Annotated[Text, option("FILE", "A TOML file with these options as keys. Flags override it.")] = None,
     valid: Annotated[list[str] | None, option("DATA", "Validation data, in place of a held-out share.")] = None,
-    model: Annotated[Text, option("NAME", "lr, fm, deepfm (the default), or pkg.module:function.")] = None,
+    model: Annotated[
+        Text,
+        option(
+            "NAME",
+            "lr, fm, wide-deep, deepfm (the default), dcnv2, dlrm, din, mmoe (the default for several labels), "
+            "or pkg.module:function.",
+        ),
+    ] = None,
     dim: Annotated[Whole, option("N", "Weights a row. Default: 16, and always 1 for lr.")] = None,
-    hidden: Annotated[Text, option("N,N", "The sizes of deepfm's layers. Default: 256,128.")] = None,
+    hidden: Annotated[Text, option("N,N", "The sizes of the model's layers, such as 256,128.")] = None,
     l2: Annotated[Real, option("X", "Each example's penalty on the squares of the rows that it uses.")] = None,
-    optimizer: Annotated[Text, option("NAME", "For tables: adagrad (the default), adam, ftrl or sgd.")] = None,
+    optimizer: Annotated[
+        Text, option("NAME", "For tables: adagrad (the default), adam, ftrl or sgd. Settings may follow: ftrl,l1=0.01.")
+    ] = None,
     lr: Annotated[Real, option("X", "The tables' learning rate.")] = None,
+    schedule: Annotated[
+        Text,
+        option("NAME", "For --lr: constant, linear, cosine, exponential or inverse-sqrt, as in cosine,warmup=100."),
+    ] = None,
+    wide_optimizer: Annotated[Text, option("NAME", "For the wide part of wide-deep. Default: ftrl.")] = None,
     dense_optimizer: Annotated[Text, option("NAME", "For dense parameters. Default: adam.")] = None,
     dense_lr: Annotated[Real, option("X", "The dense parameters' learning rate.")] = None,
+    dense_schedule: Annotated[Text, option("NAME", "As --schedule, for --dense-lr.")] = None,
+    init_std: Annotated[Real, option("X", "The spread of a new row's weights.")] = None,
+    negative_rate: Annotated[
+        Real, option("R", "Train on this share of the negatives. Predictions stay calibrated.")
+    ] = None,
     epochs: Annotated[Whole, option("N", "Train on every row this many times. Default: stop by validation.")] = None,
     max_steps: Annotated[Whole, option("N", "Stop at this step at the latest.")] = None,
     holdout: Annotated[Real, option("SHARE", "The share of rows to validate on. Default: at most 0.1.")] = None,
     patience: Annotated[Whole, option("N", "Stop after this many validations without a gain.")] = None,
     batch_size: Annotated[Whole, option("N", "Rows a step. Default: 32 to 4096, by the size of the data.")] = None,
-    slice_size: Annotated[Whole, option("N", "Rows that one thread computes at a time. Default: 512.")] = None,
+    slice_size: Annotated[
+        Whole, option("N", "Rows that one thread computes at a time. Default: 512, or 4096 on a GPU.")
+    ] = None,
     no_shuffle: Annotated[bool | None, typer.Option("--no-shuffle", help="Train in the data's own order.")] = None,
     seed: Annotated[Whole, option("N", "Default: 0.")] = None,
     checkpoint_steps: Annotated[Whole, option("N", "Also save every N steps.")] = None,
     checkpoint_secs: Annotated[Real, option("S", "Save every S seconds. Default: 600.")] = None,
+    device: Annotated[Text, option("NAME", "Where the dense model trains: cpu (the default) or cuda.")] = None,
     threads: Annotated[Whole, option("N", "Default: all cores. The model is the same for any number.")] = None,
     workers: Annotated[
         Whole, option("N", "Train in this many processes. The model is the same for any number.")

@@ -19,6 +19,8 @@ class Ticket:
     secret: JobSecret
     timeout: float
     threads: int | None
+    gpu: bool = False
+    """Whether the job's workers each need one."""
 
     @property
     def name(self) -> str:

@@ -26,7 +26,7 @@ from sparseloom.remote.server import Server
 from sparseloom.repro import environment
 from sparseloom.store.store import Store
 from sparseloom.training.job import Job
-from sparseloom.training.learner import Report, mean_loss
+from sparseloom.training.learner import Report, totals
 from sparseloom.training.progress import Progress
 from sparseloom.training.record import Record
 from sparseloom.training.run import Plan, plan
@@ -120,7 +120,7 @@ def _supervised(job: Job, engine: Engine) -> Iterator[tuple[Control, JobSecret]]
     with ExitStack() as stack:
         server = Server(control.answer, Address(engine.host, 0), secret.server)
         stack.callback(server.stop)
-        shared = (str(server.address), secret, job.timeout, job.threads)
+        shared = (str(server.address), secret, job.timeout, job.threads, job.device == "cuda")
         processes = engine.start([Ticket(role, n, *shared) for role, n in places])
         over = threading.Event()
 
@@ -155,11 +155,12 @@ class _Shards(Listed):
 class _WorkersSteps:
     """See `Steps`."""
 
-    def __init__(self, planned: Plan, control: Control, first: int) -> None:
+    def __init__(self, planned: Plan, control: Control, first: int, origin: int = 0) -> None:
         assert planned.order is not None
         assert planned.shelf is not None
         job, workers = planned.start.job, planned.start.job.workers or 1
         self._plan, self._order, self._control, self._step = planned, planned.order, control, first
+        self._origin = origin
         self._lookahead = 4 if job.mode == "sync" else 8 * workers
         self._compared: set[str] = set()
         task = Task(
@@ -172,6 +173,7 @@ class _WorkersSteps:
             workers=workers,
             full_size=planned.full_size,
             first_step=first,
+            origin=origin,
         )
         staleness = 4 * workers if job.staleness is None else job.staleness
         schedule = Schedule(first, workers) if job.mode == "sync" else AsyncSchedule(first, staleness)
@@ -186,6 +188,6 @@ class _WorkersSteps:
                 self._plan.progress.note(
                     f"From {name} to here, {', '.join(changes)}. The bits may depend on the layout."
                 )
-        rows, labels = self._order.rows_in(step), len(self._plan.start.encoding.labels)
-        loss = mean_loss([Report(*each) for each in reports], rows, self._plan.full_size, labels)
-        return Step(rows, loss, self._step % self._order.steps_per_epoch == 0, settled)
+        labels = len(self._plan.start.encoding.labels)
+        rows, loss = totals([Report(*each) for each in reports], self._plan.full_size, labels)
+        return Step(rows, loss, (self._step - self._origin) % self._order.steps_per_epoch == 0, settled)

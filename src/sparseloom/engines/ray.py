@@ -13,6 +13,7 @@ import ray
 from sparseloom.data.order import BLOCK_ROWS
 from sparseloom.engines.base import Ticket
 from sparseloom.engines.node import run
+from sparseloom.errors import InputError
 
 
 class Node:
@@ -25,10 +26,12 @@ class Actors:
         workers = sum(ticket.role == "worker" for ticket in tickets)
         # With more workers than CPUs they share. One that waited for a CPU would hold up all the others for good.
         cpus = ray.cluster_resources().get("CPU", 1) / workers
+        gpus = _share_of_a_gpu(workers) if tickets[0].gpu else 0
         self._actors, self._running = [], {}
         for ticket in tickets:
-            wanted = min(ticket.threads or 1, int(cpus) or 0.01) if ticket.role == "worker" else 0
-            actor = ray.remote(Node).options(num_cpus=wanted, scheduling_strategy="SPREAD").remote()
+            wanted = {"num_cpus": min(ticket.threads or 1, int(cpus) or 0.01), "num_gpus": gpus}
+            wanted = wanted if ticket.role == "worker" else {"num_cpus": 0}
+            actor = ray.remote(Node).options(**wanted, scheduling_strategy="SPREAD").remote()
             self._actors.append(actor)
             self._running[actor.run.remote(replace(ticket, threads=ticket.threads or 1).encode())] = ticket.name
 
@@ -46,6 +49,12 @@ class Actors:
             ray.kill(actor)
         with suppress(ray.exceptions.RayError):
             ray.wait(list(self._running), num_returns=len(self._running), timeout=10)
+
+
+def _share_of_a_gpu(workers: int) -> float:
+    if not (gpus := int(ray.cluster_resources().get("GPU", 0))):
+        raise InputError("--device cuda needs a GPU, and this Ray cluster has none. Use --device cpu.")
+    return 10_000 // -(-workers // gpus) / 10_000  # Ray counts in ten-thousandths.
 
 
 class Ray:

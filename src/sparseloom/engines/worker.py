@@ -23,6 +23,7 @@ from sparseloom.remote.discovery import Listed
 from sparseloom.repro import environment
 from sparseloom.store.keys import Update
 from sparseloom.store.store import Store
+from sparseloom.training import devices
 from sparseloom.training.job import Job
 from sparseloom.training.learner import Fetched, Learner, Report
 from sparseloom.training.network import Network
@@ -40,6 +41,8 @@ class Task(BaseModel):
     workers: int
     full_size: int
     first_step: int
+    origin: int = 0
+    """The store's step that has the order's first batch."""
 
 
 def slices_of(worker: int, workers: int, slices: int) -> range:
@@ -53,7 +56,8 @@ def work(ticket: Ticket, line: Line) -> None:
         raise InputError(f"{ticket.name} can't see {task.folder}. All machines must share --out and the data.")
     shelf = Shelf.reopen(task.recipe, Spool(task.folder, print, shared=True))
     backend = ShardedBackend(Cluster(Listed(task.shards), ticket.secret.client, None, ticket.timeout), None)
-    network = Network(task.job, task.encoding, catalog.find(task.job.model))
+    device = devices.gpu(ticket.number) if task.job.device == "cuda" else None
+    network = Network(task.job, task.encoding, catalog.find(task.job.model), device)
     learner = Learner(task.job, task.encoding, network, Store._over(backend))
     own = slices_of(ticket.number, task.workers, task.order.slices) if task.job.mode == "sync" else None
     feed = OrderedFeed(lambda row: f"Row {row + 1:,} of the data", shelf, task.encoding, task.order, own)
@@ -69,12 +73,13 @@ def _work_in_step(
     """Sync mode: this worker's slices of every batch."""
     line.call("turn", step=task.first_step, reports=None)
     for step in count(task.first_step):
-        examples, slices = feed.at(step), -(-task.order.rows_in(step) // task.order.slice_size)
+        examples = feed.at(step - task.origin)
+        slices = -(-task.order.rows_in(step - task.origin) // task.order.slice_size)
         leaves: list[tuple[int, Update]] = []
         reports: list[Report] = []
         if examples is not None:
-            fetched = learner.fetch(examples, task.full_size, train=True)
-            leaves, reports = learner.compute(fetched, task.full_size, own.start, to_the_end=own.stop >= slices)
+            fetched = learner.fetch(examples, task.full_size, step, own.start)
+            leaves, reports = learner.compute(fetched, task.full_size, to_the_end=own.stop >= slices)
         backend.push_part(leaves, number, task.workers, _FOR_EVER)
         line.call("turn", step=step + 1, reports=reports, first=own.start)
 
@@ -84,10 +89,10 @@ def _work_alone(task: Task, line: Line, feed: OrderedFeed, learner: Learner, bac
 
     def fetch() -> tuple[dict[str, Any], Fetched]:
         claim = line.call("claim")
-        examples = feed.at(claim["step"])
+        examples = feed.at(claim["step"] - task.origin)
         assert examples is not None
         with threads.limit(1):
-            return claim, learner.fetch(examples, task.full_size, train=True)
+            return claim, learner.fetch(examples, task.full_size, claim["step"])
 
     helper = ThreadPoolExecutor(1)
     ahead = helper.submit(fetch)

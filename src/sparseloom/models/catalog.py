@@ -2,32 +2,69 @@
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from sparseloom.errors import InputError, choices
+from sparseloom.models.dcnv2 import DeepAndCross
 from sparseloom.models.deepfm import DeepFM
+from sparseloom.models.din import DeepInterest
+from sparseloom.models.dlrm import DLRM
 from sparseloom.models.features import Shapes
 from sparseloom.models.fm import FactorizationMachine
 from sparseloom.models.lr import Linear
+from sparseloom.models.mmoe import MixtureOfExperts
+from sparseloom.models.wide_deep import WideAndDeep
 
 Builder: TypeAlias = Callable[[Shapes], torch.nn.Module]
 
 
+class Blueprint(NamedTuple):
+    """What a built-in model may know of a job."""
+
+    shapes: Shapes
+    hidden: tuple[int, ...]
+    labels: int
+    numeric: Sequence[str]
+    tables: Mapping[str, str]
+    """By column."""
+
+
+class Tuning(NamedTuple):
+    """How a model's defaults differ from the common ones. Chosen on rows held out from training files."""
+
+    lr_factor: float = 1.0
+    l2_factor: float = 1.0
+    dense_lr: float = 0.001
+    init_std: float | None = None
+    wide_lr_factor: float = 1.0
+
+
 class BuiltIn(NamedTuple):
-    build: Callable[..., torch.nn.Module]
+    build: Callable[[Blueprint], torch.nn.Module]
     hidden: tuple[int, ...] | None = None
-    """The default layer sizes, if `build` takes them."""
+    """The default layer sizes, if it has layers."""
     dim: int | None = None
     """The only dim that it can have."""
+    wide: bool = False
+    """Whether each column also has a table of dim 1."""
+    padded: bool = False
+    """Whether it takes a sequence's rows one by one, and not their mean."""
+    several_labels: bool = False
+    tuning: Tuning = Tuning()
 
 
 BUILT_IN = {
-    "lr": BuiltIn(Linear, dim=1),
-    "fm": BuiltIn(FactorizationMachine),
-    "deepfm": BuiltIn(DeepFM, hidden=(256, 128)),
+    "lr": BuiltIn(lambda b: Linear(b.shapes), dim=1),
+    "fm": BuiltIn(lambda b: FactorizationMachine(b.shapes)),
+    "wide-deep": BuiltIn(lambda b: WideAndDeep(b.shapes, b.hidden), hidden=(256, 128), wide=True),
+    "deepfm": BuiltIn(lambda b: DeepFM(b.shapes, b.hidden), hidden=(256, 128)),
+    "dcnv2": BuiltIn(lambda b: DeepAndCross(b.shapes, b.hidden), hidden=(256, 128)),
+    "dlrm": BuiltIn(lambda b: DLRM(b.shapes, b.hidden, b.numeric), hidden=(256, 128)),
+    "din": BuiltIn(lambda b: DeepInterest(b.shapes, b.hidden, b.tables), hidden=(128, 64), padded=True),
+    "mmoe": BuiltIn(lambda b: MixtureOfExperts(b.shapes, b.hidden, b.labels), hidden=(128, 64), several_labels=True),
 }
 
 

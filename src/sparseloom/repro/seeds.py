@@ -6,13 +6,20 @@ import json
 import numpy as np
 
 from sparseloom.kernels import hashing
-from sparseloom.kernels.jit import Ints
+from sparseloom.kernels.jit import Array, Ints
 
 
 def stream(seed: int, *purpose: str | int) -> np.uint64:
     """64 bits that stand for (seed, *purpose), such as `stream(7, "table", "user")`."""
     name = hashlib.sha256(json.dumps([seed, *purpose]).encode()).digest()
     return np.uint64(int.from_bytes(name[:8], "little"))
+
+
+def uniform(count: int, key: np.uint64) -> Array:
+    """Numbers from 0 to just below 1."""
+    bits = np.empty(count, np.uint64)
+    hashing.draws(key, bits)
+    return (bits >> np.uint64(11)) / 2.0**53
 
 
 def shuffled(values: Ints, key: np.uint64) -> Ints:

@@ -53,9 +53,13 @@ class Moments(NamedTuple):
             mean = values.mean(axis=0, dtype=np.float64)
             gaps = values - mean
             variance = np.square(gaps, out=gaps).mean(axis=0)
-        for feature in np.flatnonzero(~np.isfinite(variance))[:1]:
+        return cls.checked(len(values), mean, variance)
+
+    @classmethod
+    def checked(cls, examples: int, mean: Doubles, variance: Doubles) -> Self:
+        for feature in np.flatnonzero(~(variance < 1e200))[:1]:
             raise NonFiniteError(f"Feature {feature} of the values to normalize is not finite.")
-        return cls(np.full(len(mean), float(len(values))), mean, variance)
+        return cls(np.full(len(mean), float(examples)), mean, variance)
 
     def merged(self, other: "Moments", max_count: float | None = None) -> "Moments":
         """Of both lots together (Chan, Golub and LeVeque), counting as `max_count` examples at most."""

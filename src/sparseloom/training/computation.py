@@ -4,15 +4,20 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from sparseloom.data.examples import Examples
-from sparseloom.kernels.jit import Floats
+from sparseloom.kernels.jit import Floats, Ints
 from sparseloom.store.lookup import Lookup
+from sparseloom.store.statistics import Moments
 
 
 class Slice(NamedTuple):
     examples: Examples
     lookup: Lookup
+    lengths: Ints
+    """[rows, padded sequences]."""
     shares: Floats
     """What each example's loss is multiplied by in the batch's."""
+    seed: int
+    """For whatever the model draws."""
 
 
 class Gradients(NamedTuple):
@@ -22,6 +27,15 @@ class Gradients(NamedTuple):
     loss: float
     magnitude: float
     """The sum of the outputs' sizes, which shows divergence before the loss overflows."""
+    moments: Sequence[Moments | None] = ()
+    """What the slice adds to each of the running statistics."""
+
+
+class Watched(NamedTuple):
+    """The settings of some running statistics."""
+
+    features: int
+    max_count: int | None
 
 
 class Outputs(NamedTuple):
@@ -34,13 +48,19 @@ class Outputs(NamedTuple):
 
 
 class Computation(Protocol):
-    def parameters(self) -> Mapping[str, Floats]:
-        """The dense parameters by name."""
+    def weights(self) -> Mapping[str, Floats]:
+        """The dense parameters' first values, by name."""
 
-    def load(self, values: Sequence[Floats], training: bool) -> None:
-        """Set the dense parameters, between steps."""
+    def statistics(self) -> Mapping[str, Watched]: ...
+
+    def load(self, weights: Sequence[Floats], moments: Sequence[Moments], training: bool) -> None:
+        """Set the dense parameters and the statistics, between steps."""
 
     def gradients(self, rows: Floats, part: Slice) -> Gradients:
-        """`rows` are those of the slice's keys. Called from several threads at once."""
+        """`rows` are those of the slice's keys. Called from several threads at once, and never for no examples.
+
+        With a negative rate r, the first label's loss is taken at `logit - ln(r)`, the log odds among the rows that
+        were kept. So the model learns the true ones, and a prediction needs no correction.
+        """
 
     def outputs(self, rows: Floats, part: Slice) -> Outputs: ...

@@ -6,20 +6,33 @@ from typing import Any
 
 from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
-from sparseloom.models.catalog import BUILT_IN
+from sparseloom.models.catalog import BUILT_IN, Tuning
 from sparseloom.store.optimizers import Optimizer
+from sparseloom.training import schedules
 from sparseloom.training.job import Job
 
 _TOO_FEW_TO_HOLD_OUT = 50
 _MOST_HELD_OUT = 1 << 17
+_GPU_SLICE = 4096
 
 
-def resolve(job: Job, schema: Schema, surveyed_rows: int, rows: int | None, has_valid: bool) -> Job:
-    """The job with every choice made, in a form that resolves to itself. `rows` is None for a stream."""
-    built_in = BUILT_IN.get(job.model)
-    if built_in and len(schema.labels) > 1:
-        raise InputError(f"{job.model} predicts one label, and --label names {len(schema.labels)}.")
-    batch_size = job.batch_size or batch_size_for(surveyed_rows)
+def resolve(
+    job: Job, schema: Schema, surveyed_rows: int, rows: int | None, has_valid: bool, previous: Job | None = None
+) -> Job:
+    """The job with every choice made, in a form that resolves to itself.
+
+    `rows` is None for a stream. `previous` is the job of the run that this one resumes.
+    """
+    labels = len(schema.labels)
+    model = "mmoe" if labels > 1 and "model" not in job.model_fields_set else job.model
+    built_in = BUILT_IN.get(model)
+    if built_in and labels > 1 and not built_in.several_labels:
+        raise InputError(f"{model} predicts one label, and --label names {labels}. Use --model mmoe.")
+    thinning = _thinning(job, schema)
+    batch_size = job.batch_size or thinning * batch_size_for(-(-surveyed_rows // thinning))
+    slice_size = job.slice_size
+    if "slice_size" not in job.model_fields_set:
+        slice_size = thinning * (_GPU_SLICE if job.device == "cuda" else slice_size)
     epochs, holdout = job.epochs, job.holdout
     if holdout is None:
         holdout = 0.0 if epochs or has_valid or rows is None else holdout_for(rows)
@@ -33,9 +46,14 @@ def resolve(job: Job, schema: Schema, surveyed_rows: int, rows: int | None, has_
     hidden = built_in.hidden if built_in else None
     fixed_dim = built_in.dim if built_in else None
     linear = (fixed_dim or job.dim) == 1
-    by_name = table_defaults(linear, len(schema.features), min(batch_size, surveyed_rows))
+    tuning, examples = built_in.tuning if built_in else Tuning(), min(batch_size, surveyed_rows)
+    by_name = table_defaults(linear, len(schema.features), examples, tuning.lr_factor)
     optimizer = _optimizer(job.optimizer, job.lr, "adagrad", by_name)
-    dense_optimizer = _optimizer(job.dense_optimizer, job.dense_lr, "adam", {})
+    dense_optimizer = _optimizer(job.dense_optimizer, job.dense_lr, "adam", {"adam": {"lr": tuning.dense_lr}})
+    wide_optimizer = None
+    if built_in and built_in.wide:
+        for_wide = table_defaults(True, len(schema.features), examples, tuning.wide_lr_factor)
+        wide_optimizer = _optimizer(job.wide_optimizer, None, "ftrl", for_wide)
     if hidden and dense_optimizer["name"] == "ftrl":
         raise InputError(
             "FTRL forgets a layer's first weights, and from zeros it can't learn. Change --dense-optimizer."
@@ -48,18 +66,35 @@ def resolve(job: Job, schema: Schema, surveyed_rows: int, rows: int | None, has_
         columns[name] = own.model_copy(update={"optimizer": full} | ({"dim": None} if fixed_dim else {}))
     folded_in: dict[str, Any] = dict.fromkeys(("lr", "dense_lr"))
     chosen = {
+        "model": model,
         "columns": columns,
         "dim": fixed_dim or job.dim,
         "hidden": hidden if hidden is None or job.hidden is None else job.hidden,
-        "l2": job.l2 if job.l2 is not None else 0.0 if linear else l2_for(schema, surveyed_rows),
+        "l2": job.l2 if job.l2 is not None else 0.0 if linear else l2_for(schema, surveyed_rows, tuning.l2_factor),
         "optimizer": optimizer,
         "dense_optimizer": dense_optimizer,
+        "wide_optimizer": wide_optimizer,
+        "init_std": tuning.init_std if job.init_std is None else job.init_std,
+        "negative_rate": None if job.negative_rate == 1 else job.negative_rate,
         "batch_size": batch_size,
+        "slice_size": slice_size,
         "epochs": epochs,
         "holdout": holdout,
         "patience": job.patience or patience_for(surveyed_rows, job.no_shuffle),
     }
-    return job.model_copy(update=folded_in | chosen)
+    span = epochs * -(-(rows - round(holdout * rows)) // batch_size) if epochs and rows else job.max_steps
+    return schedules.settle(job.model_copy(update=folded_in | chosen), span, previous)
+
+
+def _thinning(job: Job, schema: Schema) -> int:
+    """About how many rows are read for each one that --negative-rate keeps. Batches and slices grow to match."""
+    if job.negative_rate is None:
+        return 1
+    label = schema.labels[0]
+    if label.task != "binary":
+        raise InputError(f'--negative-rate needs a binary first label, and "{label.name}" is a number to predict.')
+    positives = 1 / (1 + math.exp(-label.offset))
+    return min(1 << round(-math.log2(positives + job.negative_rate * (1 - positives))), 16)
 
 
 def unused(job: Job) -> Iterator[str]:
@@ -68,6 +103,8 @@ def unused(job: Job) -> Iterator[str]:
             yield f"Warning: {job.model} always has dim {built_in.dim}, so --dim is left unused."
         if job.hidden is not None and built_in.hidden is None:
             yield f"Warning: {job.model} has no layers, so --hidden is left unused."
+    if job.wide_optimizer is not None and not (built_in and built_in.wide):
+        yield f"Warning: {job.model} has no wide part, so --wide-optimizer is left unused."
 
 
 def batch_size_for(rows: int) -> int:
@@ -86,20 +123,20 @@ def patience_for(rows: int, no_shuffle: bool) -> int:
     return 2 if no_shuffle else 3 if rows > 1_000_000 else 8
 
 
-def l2_for(schema: Schema, rows: int) -> float:
+def l2_for(schema: Schema, rows: int, factor: float = 1.0) -> float:
     """Ten times as much for squared error, whose gradients are larger; and less as the data grows."""
     small_data = 0.04 if all(label.task == "regression" for label in schema.labels) else 0.004
-    return float(f"{small_data * min(1.0, math.sqrt(100_000 / rows)):.2g}")
+    return float(f"{factor * small_data * min(1.0, math.sqrt(100_000 / rows)):.2g}")
 
 
-def table_defaults(linear: bool, columns: int, examples: int) -> dict[str, dict[str, Any]]:
+def table_defaults(linear: bool, columns: int, examples: int, factor: float = 1.0) -> dict[str, dict[str, Any]]:
     """By optimizer.
 
     Every column's row moves the same output, so with more columns each takes smaller steps. The loss is a mean over a
     batch, so one example's gradient is of the order 1 / `examples`. Adagrad's accumulator starts at its square: from 0,
     an id seen once would move as far as one seen a thousand times.
     """
-    lr = float(f"{(0.45 if linear else 0.16) / math.sqrt(columns + 4):.2g}")
+    lr = float(f"{factor * (0.45 if linear else 0.16) / math.sqrt(columns + 4):.2g}")
     return {
         "adagrad": {"lr": lr, "initial_accumulator": 1 / examples**2},
         "adam": {"lr": lr / 10},

@@ -3,6 +3,7 @@
 import os
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
@@ -11,30 +12,43 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from sparseloom.checkpoint.files import local_path
 from sparseloom.data.reading import ColumnReading, LabelReading, Reading, split_commas
 from sparseloom.errors import InputError, choices
-from sparseloom.store.optimizers import Optimizer
+from sparseloom.store.settings import Setting
 from sparseloom.store.share import MOST_SHARDS
 
 _LAYOUT = ("threads", "workers", "shards", "engine", "mode", "staleness", "max_restarts", "timeout")
 FREE_ON_RESUME = ("epochs", "max_steps", "checkpoint_steps", "checkpoint_secs", *_LAYOUT)
 
 
-def _optimizer(value: Any) -> Any:
-    if isinstance(value, Optimizer):
+def _named(value: Any) -> Any:
+    """From an object, a mapping, or text such as `cosine,warmup=100`."""
+    if isinstance(value, Setting):
         return value._to_plain()
+    if isinstance(value, str):
+        pairs = (part.rpartition("=") for part in split_commas(value))
+        value = {key.strip() or "name": _scalar(text.strip()) for key, _, text in pairs}
     if isinstance(value, Mapping):
         return {str(key).replace("-", "_"): each for key, each in value.items()}
-    return {"name": value} if isinstance(value, str) else value
+    return value
+
+
+def _scalar(text: str) -> Any:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 Count = Annotated[int, Field(ge=1, lt=2**63)]
 Dim = Annotated[int, Field(ge=1, le=4096)]
 Amount = Annotated[float, Field(ge=0, lt=1e30, allow_inf_nan=False)]
-OptimizerSettings = Annotated[dict[str, Any], BeforeValidator(_optimizer)]
+Named = Annotated[dict[str, Any], BeforeValidator(_named)]
+"""An optimizer or a schedule: its name and its own settings."""
 
 
 class ColumnSettings(ColumnReading):
     dim: Dim | None = None
-    optimizer: OptimizerSettings | None = None
+    optimizer: Named | None = None
+    schedule: Named | None = None
     l2: Amount | None = None
 
 
@@ -50,9 +64,15 @@ class Job(Reading):
     hidden: Annotated[tuple[Annotated[int, Field(ge=1, le=65536)], ...], BeforeValidator(split_commas)] | None = None
     l2: Amount | None = None
     lr: Amount | None = None
-    optimizer: OptimizerSettings | None = None
+    optimizer: Named | None = None
+    schedule: Named | None = None
+    wide_optimizer: Named | None = None
     dense_lr: Amount | None = None
-    dense_optimizer: OptimizerSettings | None = None
+    dense_optimizer: Named | None = None
+    dense_schedule: Named | None = None
+    init_std: Annotated[float, Field(ge=0, le=1000)] | None = None
+    negative_rate: Annotated[float, Field(ge=1e-6, le=1)] | None = None
+    device: Literal["cpu", "cuda"] = "cpu"
 
     epochs: Count | None = None
     max_steps: Count | None = None

@@ -9,18 +9,21 @@ import numpy as np
 
 from sparseloom.data.examples import Examples, rebatch
 from sparseloom.data.schema import Schema
-from sparseloom.errors import InputError, NonFiniteError
+from sparseloom.errors import NonFiniteError
 from sparseloom.kernels import pool, threads
 from sparseloom.kernels.jit import Floats
+from sparseloom.repro import seeds
 from sparseloom.store.dense import DenseGroup
-from sparseloom.store.initializers import Constant, Normal
 from sparseloom.store.keys import Update
-from sparseloom.store.lookup import Layout, Lookup, Union
+from sparseloom.store.lookup import Union
 from sparseloom.store.optimizers import Optimizer
+from sparseloom.store.statistics import Moments, Statistics
 from sparseloom.store.store import Store
 from sparseloom.training.computation import Computation, Gradients, Outputs, Slice
+from sparseloom.training.inputs import Inputs
 from sparseloom.training.job import Job
 from sparseloom.training.metrics import Metrics
+from sparseloom.training.schedules import Rates
 from sparseloom.training.tree import TreeSum, subtrees
 
 _DIVERGED = 1000
@@ -36,6 +39,10 @@ class Fetched(NamedTuple):
     union: Union
     rows: Floats
     dense: Floats
+    moments: list[Moments]
+    step: int
+    first: int
+    """The first slice's number."""
 
 
 class Report(NamedTuple):
@@ -43,15 +50,17 @@ class Report(NamedTuple):
 
     loss: float
     magnitude: float
+    rows: int
 
 
-def mean_loss(reports: Sequence[Report], rows: int, full_size: int, labels: int) -> float:
-    """Of a batch, from all its slices' reports. Raises if training has diverged."""
-    loss = TreeSum(report.loss for report in reports).total() * full_size / rows
-    magnitude = TreeSum(report.magnitude for report in reports).total() / (rows * labels)
+def totals(reports: Sequence[Report], full_size: int, labels: int) -> tuple[int, float]:
+    """The rows that a step trained on and their mean loss, from all its slices. Raises if training has diverged."""
+    rows = sum(report.rows for report in reports)
+    loss = TreeSum(report.loss for report in reports).total() * full_size / max(rows, 1)
+    magnitude = TreeSum(report.magnitude for report in reports).total() / (max(rows, 1) * labels)
     if not (math.isfinite(loss) and magnitude < _DIVERGED):
         raise _diverged(loss, magnitude)
-    return loss
+    return rows, loss
 
 
 def _diverged(loss: float, magnitude: float) -> NonFiniteError:
@@ -62,37 +71,52 @@ class Learner:
     def __init__(self, job: Job, schema: Schema, model: Computation, store: Store) -> None:
         """Makes the job's tables and dense parameters in the store, unless it has them."""
         self._job, self._schema, self._model, self._backend = job, schema, model, store._backend
-        tables = _table_settings(job)
-        for name, (dim, optimizer, _) in tables.items():
-            store.table(name, dim, optimizer, Constant(0) if dim == 1 else Normal(0.01))
-        fields = [column.table or name for name, column in job.columns.items()]
-        self._layout = Layout([(name, tables[name][0]) for name in fields])
-        self._l2 = np.array([tables[name][2] for name in self._layout.tables])
+        self._inputs = Inputs(job)
+        for name, table in self._inputs.tables.items():
+            store.table(name, table.dim, table.optimizer, table.init)
+        self._l2 = np.array([table.l2 for table in self._inputs.tables.values()])
         dense_optimizer = Optimizer._from_plain(job.dense_optimizer or {})
-        self._dense = DenseGroup(store._make_dense(model.parameters(), dense_optimizer)[0])
+        self._dense = DenseGroup(store._make_dense(model.weights(), dense_optimizer)[0])
+        slots = -(-(job.batch_size or 1) // job.slice_size)
+        self._statistics = [Statistics(store, name, *each, slots=slots) for name, each in model.statistics().items()]
+        self._table_rates = Rates([(table.optimizer.lr, table.schedule) for table in self._inputs.tables.values()])
+        self._dense_rates = Rates([(dense_optimizer.lr, job.dense_schedule)] * len(self._dense.keys.tables))
 
-    def step(self, batch: Examples, full_size: int) -> float:
-        """Train on a batch and return its mean loss. A short batch's examples count as they would in a full one."""
-        leaves, reports = self.compute(self.fetch(batch, full_size, train=True), full_size)
-        loss = mean_loss(reports, len(batch), full_size, len(self._schema.labels))
+    def step(self, batch: Examples, full_size: int, step: int) -> tuple[int, float]:
+        """Train on a batch, as the store's step number `step`, counting from 0. Returns `totals`.
+
+        A short batch's examples count as they would in a full one.
+        """
+        leaves, reports = self.compute(self.fetch(batch, full_size, step), full_size)
+        result = totals(reports, full_size, len(self._schema.labels))
         self._backend.push([update for _, update in leaves])
-        return loss
+        return result
 
-    def fetch(self, examples: Examples, full_size: int, train: bool) -> Fetched:
-        def prepare(part: Examples) -> Slice:
+    def fetch(self, examples: Examples, full_size: int, step: int | None, first: int = 0) -> Fetched:
+        """For the slices of a step from number `first` on; or without a step, for scoring."""
+        job, parts = self._job, examples.split(self._job.slice_size)
+
+        def prepare(n: int) -> Slice:
+            part, place = parts[n], () if step is None else (step, first + n)
+            if step is not None and job.negative_rate:
+                lucky = seeds.uniform(len(part), seeds.stream(job.seed, "negatives", *place)) < job.negative_rate
+                part = part.take(np.flatnonzero(lucky | (part.labels[:, 0] != 0)))
             shares = (part.weights.astype(np.float64) / (self._schema.mean_weight * full_size)).astype(np.float32)
-            return Slice(part, Lookup(self._layout, part.ids, part.offsets, part.id_weights), shares)
+            return Slice(part, *self._inputs.look_up(part), shares, int(seeds.stream(job.seed, "slice", *place)))
 
-        slices = threads.each(prepare, examples.split(self._job.slice_size))
+        slices = threads.each(prepare, range(len(parts)))
         union = Union([part.lookup.keys for part in slices])
-        return Fetched(slices, union, *self._backend.pull([union.keys, self._dense.keys], train))
+        requests = [union.keys, self._dense.keys, *(each._keys for each in self._statistics)]
+        rows, dense, *packed = self._backend.pull(requests, step is not None)
+        moments = [each._unpack(values) for each, values in zip(self._statistics, packed, strict=True)]
+        return Fetched(slices, union, rows, dense, moments, step or 0, first)
 
     def compute(
-        self, fetched: Fetched, full_size: int, first: int = 0, to_the_end: bool = True
+        self, fetched: Fetched, full_size: int, to_the_end: bool = True
     ) -> tuple[list[tuple[int, Update]], list[Report]]:
-        """The gradients of a batch's slices from number `first` on, added up as far as whole subtrees go."""
-        slices, union, rows, dense = fetched
-        self._model.load(self._dense.split(dense), True)
+        """The slices' gradients and statistics, added up as far as whole subtrees go."""
+        slices, union, rows, dense, moments, step, first = fetched
+        self._model.load(self._dense.split(dense), moments, True)
         results = threads.each(
             lambda n: self._gradients(union.select(rows, n), slices[n], full_size), range(len(slices))
         )
@@ -102,15 +126,23 @@ class Learner:
             joint = union if len(subtree) == len(slices) else Union([part.lookup.keys for part in slices[own]])
             with np.errstate(all="ignore"):  # The push refuses what isn't finite, by name.
                 of_dense = TreeSum(flat for _, flat in results[own]).total()
-            of_rows = joint.sum([result.rows for result, _ in results[own]])
-            leaves += [
-                (subtree.start, Update(joint.keys, of_rows)),
-                (subtree.start, Update(self._dense.keys, of_dense)),
+            updates = [
+                Update(joint.keys, joint.sum([result.rows for result, _ in results[own]]), self._table_rates.at(step)),
+                Update(self._dense.keys, of_dense, self._dense_rates.at(step)),
             ]
-        return leaves, [Report(result.loss, result.magnitude) for result, _ in results]
+            for n, statistics in enumerate(self._statistics):
+                updates.append(statistics._update([result.moments[n] for result, _ in results[own]], subtree.start))
+            leaves += [(subtree.start, update) for update in updates]
+        pairs = zip(results, slices, strict=True)
+        return leaves, [Report(result.loss, result.magnitude, len(part.examples)) for (result, _), part in pairs]
 
     def _gradients(self, rows: Floats, part: Slice, full_size: int) -> tuple[Gradients, Floats]:
-        result, keys = self._model.gradients(rows, part), part.lookup.keys
+        keys = part.lookup.keys
+        if len(part.examples):
+            result = self._model.gradients(rows, part)
+        else:  # It had only negatives, and none was kept.
+            nothing = [None] * len(self._dense.keys.tables)
+            result = Gradients(keys.new_values(), nothing, 0.0, 0.0, [None] * len(self._statistics))
         factors = (2 * self._l2 / full_size).astype(np.float32)
         pool.add_l2(rows, keys.counts, keys.bounds, keys.dims, keys.starts, factors, result.rows)
         return result, self._dense.join(result.dense)
@@ -120,8 +152,8 @@ class Learner:
         return map(self._score, rebatch(chunks, _SLICES_SCORED_AT_ONCE * self._job.slice_size))
 
     def _score(self, batch: Examples) -> list[tuple[Examples, Outputs]]:
-        slices, union, rows, dense = self.fetch(batch, len(batch), train=False)
-        self._model.load(self._dense.split(dense), False)
+        slices, union, rows, dense, moments, *_ = self.fetch(batch, len(batch), None)
+        self._model.load(self._dense.split(dense), moments, False)
         outputs = threads.each(lambda n: self._model.outputs(union.select(rows, n), slices[n]), range(len(slices)))
         if not all(np.isfinite(each.raw).all() for each in outputs):
             raise NonFiniteError("The model gives an output that is not finite.")
@@ -141,18 +173,5 @@ class Learner:
     def evaluate(self, chunks: Iterable[Examples]) -> Metrics:
         metrics = Metrics(self._schema.labels)
         for part, outputs in chain.from_iterable(self.score(chunks)):
-            metrics.add(outputs.raw, outputs.predictions, part.labels, part.weights)
+            metrics.add(outputs.raw, outputs.predictions, part.labels, part.weights, part.groups)
         return metrics
-
-
-def _table_settings(job: Job) -> dict[str, tuple[int, Optimizer, float]]:
-    """Each table's dim, optimizer and L2."""
-    tables: dict[str, tuple[int, Optimizer, float]] = {}
-    for name, column in job.columns.items():
-        l2 = job.l2 if column.l2 is None else column.l2
-        settings = (column.dim or job.dim, Optimizer._from_plain(column.optimizer or job.optimizer or {}), l2 or 0.0)
-        if tables.setdefault(column.table or name, settings) != settings:
-            raise InputError(
-                f'The columns that share the table "{column.table or name}" need one dim, optimizer and l2.'
-            )
-    return tables

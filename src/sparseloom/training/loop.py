@@ -96,8 +96,10 @@ class Loop:
         assert self.validation is not None
         metrics = self.learner.evaluate(self.validation())
         loss = metrics.loss([label.weight for label in self.record.job.labels.values()])
-        self.progress.note(f"step {self.step:,}  validation: {format_scores(metrics.scores())}")
-        return Validation(step=self.step, loss=loss, scores=metrics.scores())
+        scores = metrics.scores()
+        brief = {key: value for key, value in scores.items() if not key.startswith("mean_")}
+        self.progress.note(f"step {self.step:,}  validation: {format_scores(brief)}")
+        return Validation(step=self.step, loss=loss, scores=scores)
 
     def _validate(self) -> bool:
         """Returns whether this step's model is the best so far."""

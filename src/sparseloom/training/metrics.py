@@ -1,6 +1,7 @@
-"""Log loss, RMSE and AUC, weighted, over any number of examples in bounded memory."""
+"""Log loss, RMSE, AUC, GAUC and calibration, weighted. All but GAUC take bounded memory."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparseloom.data.schema import Label
-from sparseloom.kernels.jit import Array, Floats
+from sparseloom.kernels.jit import Array, Floats, Ids
 from sparseloom.training.tree import TreeSum
 
 Scores: TypeAlias = dict[str, float | int | None]
@@ -57,6 +58,30 @@ class Auc:
         return float((positives * np.cumsum(negatives)).sum()) / pairs - tied, 0.0 if self._bins is None else tied
 
 
+class GroupAuc:
+    """The mean of each group's own AUC, by the weight of its examples. Groups with one class are left out."""
+
+    def __init__(self) -> None:
+        self._kept: list[tuple[Ids, Floats, Array, Floats]] = []
+
+    def add(self, groups: Ids, scores: Floats, labels: Floats, weights: Floats) -> None:
+        self._kept.append((groups, scores, labels.astype(np.uint8), weights))
+
+    def result(self) -> float | None:
+        groups, scores, classes, masses = map(np.concatenate, zip(*self._kept, strict=True))
+        order = np.lexsort((scores, groups))
+        groups, scores = groups[order], scores[order]
+        new_group = np.concatenate([[True], groups[1:] != groups[:-1]])[: len(groups)]
+        new_tie = new_group | (scores != np.roll(scores, 1))
+        by_tie = np.bincount(2 * (np.cumsum(new_tie) - 1) + classes[order], masses[order], 2 * new_tie.sum())
+        (negatives, positives), starts = by_tie.reshape(-1, 2).T, new_group[new_tie]
+        group, before = np.cumsum(starts) - 1, np.cumsum(negatives) - negatives
+        below = before - before[starts][group] + negatives / 2
+        won, bad, good = (np.bincount(group, each) for each in (positives * below, negatives, positives))
+        both = (bad > 0) & (good > 0)
+        return float(np.average(won[both] / (bad * good)[both], weights=(bad + good)[both])) if both.any() else None
+
+
 def auc_of(scores: Array, labels: Array) -> float | None:
     auc = Auc()
     auc.add(scores.astype(np.float32), labels.astype(np.float32), np.ones(len(scores), np.float32))
@@ -69,36 +94,48 @@ class Metrics:
     def __init__(self, labels: Sequence[Label]) -> None:
         self._labels, self.examples = labels, 0
         self._aucs = {number: Auc() for number, label in enumerate(labels) if label.task == "binary"}
+        self._group_aucs: defaultdict[int, GroupAuc] = defaultdict(GroupAuc)
         self._sums: TreeSum[NDArray[np.float64]] = TreeSum()
 
-    def add(self, outputs: Floats, predictions: Floats, labels: Floats, weights: Floats) -> None:
-        sums = np.zeros((len(self._labels), 2))
+    def add(
+        self, outputs: Floats, predictions: Floats, labels: Floats, weights: Floats, groups: Ids | None = None
+    ) -> None:
+        sums = np.zeros((len(self._labels), 4))
         for number in range(len(self._labels)):
             known = ~np.isnan(labels[:, number])
             output, label, weight = outputs[known, number].astype(np.float64), labels[known, number], weights[known]
+            prediction = predictions[known, number]
             if number in self._aucs:
-                self._aucs[number].add(predictions[known, number], label, weight)
+                self._aucs[number].add(prediction, label, weight)
+                if groups is not None:
+                    self._group_aucs[number].add(groups[known], prediction, label, weight)
                 losses = np.logaddexp(0, np.where(label == 1, -output, output))
             else:
                 losses = (output - label) ** 2
-            sums[number] = (losses * weight).sum(), weight.sum(dtype=np.float64)
+            exact = weight.astype(np.float64)
+            sums[number] = [(each * exact).sum() for each in (losses, label, prediction, 1)]
         self._sums.add(sums)
         self.examples += len(weights)
 
-    def _means(self) -> list[float | None]:
-        return [float(loss / weight) if weight else None for loss, weight in self._sums.total()]
+    def _means(self) -> list[list[float | None]]:
+        """Of each label's losses, values and predictions."""
+        return [[float(each / weight) if weight else None for each in sums] for *sums, weight in self._sums.total()]
 
     def loss(self, label_weights: Sequence[float]) -> float:
         """What training minimises, which validation goes by."""
         terms = zip(self._means(), self._labels, label_weights, strict=True)
-        return math.fsum((mean or 0.0) / label.scale**2 * weight for mean, label, weight in terms)
+        return math.fsum((mean or 0.0) / label.scale**2 * weight for (mean, *_), label, weight in terms)
 
     def scores(self) -> Scores:
         scores: Scores = {"examples": self.examples}
-        for number, (label, mean) in enumerate(zip(self._labels, self._means(), strict=True)):
+        for number, (label, (mean, truth, predicted)) in enumerate(zip(self._labels, self._means(), strict=True)):
             if number in self._aucs:
                 auc, error = self._aucs[number].result()
                 own = {"auc": auc, "logloss": mean} | ({"auc_error": error} if error else {})
+                if number in self._group_aucs:
+                    own["gauc"] = self._group_aucs[number].result()
+                ratio = predicted / truth if truth and predicted is not None else None
+                own |= {"mean_label": truth, "mean_prediction": predicted, "calibration": ratio}
             else:
                 own = {"rmse": None if mean is None else math.sqrt(mean)}
             scores |= {(f"{key}_{label.name}" if len(self._labels) > 1 else key): value for key, value in own.items()}

@@ -22,7 +22,7 @@ from sparseloom.models.catalog import Builder
 from sparseloom.repro import environment
 from sparseloom.store import saving
 from sparseloom.store.store import Store
-from sparseloom.training import defaults
+from sparseloom.training import defaults, devices, schedules
 from sparseloom.training.intake import Intake
 from sparseloom.training.job import Job
 from sparseloom.training.learner import Learner
@@ -60,15 +60,24 @@ class Plan:
             record.position = Record.of(manifest, self.folder.path).position
             self.progress.note(f"Resuming from step {manifest.step:,}.")
         learner, step = Learner(job, schema, Network(job, schema, self.own), store), store._backend.step
-        steps = workers(step) if workers else OwnSteps(learner, self.feed, self.full_size, step)
+        steps = workers(step) if workers else OwnSteps(self._trainer(learner, store), self.feed, self.full_size, step)
         length = self.feed.steps_per_epoch
         Loop(record, store, learner, steps, step, length, self.validation, self.probe, self.folder, self.progress).run()
         return record
+
+    def _trainer(self, scorer: Learner, store: Store) -> Learner:
+        """Validation is always on the CPU, so it has the same bits here, on a driver without a GPU, and in eval."""
+        job, schema = self.start.job, self.start.encoding
+        if job.device == "cpu":
+            return scorer
+        return Learner(job, schema, Network(job, schema, self.own, devices.gpu()), store)
 
 
 @contextmanager
 def plan(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, progress: Progress) -> Iterator[Plan]:
     """Holds the folder's lock, and any temporary copy of the data, until the block ends."""
+    if job.device == "cuda" and job.engine == "local":
+        devices.require_gpu()
     intake = Intake(job, data, valid)
     source, valid_source = intake.source, intake.valid
     with folder.locked(), closing(progress), threads.limit(job.threads), one_torch_thread(), ExitStack() as stack:
@@ -77,11 +86,15 @@ def plan(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, p
         if previous:
             previous.check_input(*identities, folder.path)
 
-        streams = job.no_shuffle and job.epochs == 1 and not (job.holdout or job.distributed)
+        streams = (
+            job.no_shuffle and job.epochs == 1 and not (job.holdout or job.distributed or schedules.need_span(job))
+        )
         found = stack.enter_context(intake.survey(folder.path, progress, streams))
         schema, shelf, window_rows, surveyed_rows = found.schema, found.shelf, found.window_rows, found.surveyed_rows
         rows, unused = None if shelf is None else len(shelf), list(defaults.unused(job))
-        job = defaults.resolve(found.job, schema, surveyed_rows, rows, has_valid=valid_source is not None)
+        job = defaults.resolve(
+            found.job, schema, surveyed_rows, rows, valid_source is not None, previous.job if previous else None
+        )
 
         if previous:
             previous.check_settings(job, folder.path)
@@ -154,4 +167,5 @@ def _summary(job: Job, rows: int | None) -> str:
     held_out = f", {100 * job.holdout:.2g}% held out" if job.holdout else ""
     lines["rows"] = "streamed" if rows is None else f"{rows:,}{held_out}"
     lines["model"] = f"{job.model}, dim {job.dim}, batches of {job.batch_size}"
+    lines["negatives"] = f"{100 * job.negative_rate:g}% kept; predictions stay calibrated" if job.negative_rate else ""
     return "\n".join(f"{title:12}{text}" for title, text in lines.items() if text)

@@ -20,9 +20,14 @@ class Steps(Protocol):
 
 
 class OwnSteps:
-    def __init__(self, learner: Learner, feed: Feed, full_size: int, first: int) -> None:
-        self._learner, self._batches, self._full_size = learner, feed.batches(first), full_size
+    def __init__(self, learner: Learner, feed: Feed, full_size: int, first: int, origin: int = 0) -> None:
+        """`first` is the store's step now, and `origin` the one that has the feed's first batch."""
+        self._learner, self._batches, self._full_size = (
+            learner,
+            enumerate(feed.batches(first - origin), first),
+            full_size,
+        )
 
     def take(self, horizon: int) -> Step:
-        examples, ends_epoch = next(self._batches)
-        return Step(len(examples), self._learner.step(examples, self._full_size), ends_epoch, settled=True)
+        step, (examples, ends_epoch) = next(self._batches)
+        return Step(*self._learner.step(examples, self._full_size, step), ends_epoch, settled=True)

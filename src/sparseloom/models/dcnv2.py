@@ -1,0 +1,35 @@
+"""DCN-V2 (Wang and others, 2021), with its two networks in parallel and crosses of low rank."""
+
+from collections.abc import Sequence
+
+import torch
+
+from sparseloom.models.features import Features, Shapes, joined, width
+from sparseloom.models.layers import perceptron
+
+_CROSSES, _RANK = 3, 64
+
+
+class DeepAndCross(torch.nn.Module):
+    """A linear layer over [x_3, a ReLU network of x_0].
+
+    x_0 is the rows side by side, and x_{l+1} = x_0 * (U_l V_l x_l + b_l) + x_l.
+    """
+
+    def __init__(self, shapes: Shapes, hidden: Sequence[int]) -> None:
+        super().__init__()
+        size = width(shapes)
+        rank = min(size, _RANK)
+        self.crosses = torch.nn.ModuleList(
+            torch.nn.Sequential(torch.nn.Linear(size, rank, bias=False), torch.nn.Linear(rank, size))
+            for _ in range(_CROSSES)
+        )
+        self.deep = perceptron(size, hidden, None)
+        self.top = torch.nn.Linear(size + [size, *hidden][-1], 1)
+
+    def forward(self, features: Features) -> torch.Tensor:
+        crossed = rows = joined(features)
+        for cross in self.crosses:
+            crossed = rows * cross(crossed) + crossed
+        output: torch.Tensor = self.top(torch.cat([crossed, self.deep(rows)], dim=1))[:, 0]
+        return output

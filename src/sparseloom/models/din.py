@@ -1,0 +1,51 @@
+"""The Deep Interest Network (Zhou and others, 2018)."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from sparseloom.errors import InputError
+from sparseloom.models.features import Columns, Shapes
+from sparseloom.models.layers import perceptron
+
+_ATTENTION = 32
+
+
+class DeepInterest(torch.nn.Module):
+    """A ReLU network over the other columns' rows and, for each sequence, [u, u * q].
+
+    q is the row of the candidate, the column whose table the sequence shares. The interest u is the sum of
+    a([k, q, k * q]) * k over the sequence's n rows k, divided by sqrt(n), where a is 1 plus a small network.
+    """
+
+    def __init__(self, shapes: Shapes, hidden: Sequence[int], tables: Mapping[str, str]) -> None:
+        super().__init__()
+        self.plain = [name for name, shape in shapes.items() if len(shape) == 1]
+        self.candidates = {name: self._candidate(name, tables) for name in shapes if name not in self.plain}
+        if not self.candidates:
+            raise InputError("din needs a history. Name it and its candidate's column, as in --sequence history:item.")
+        dims = [shapes[name][-1] for name in self.candidates]
+        self.attention = torch.nn.ModuleList(perceptron(3 * dim, [_ATTENTION], 1) for dim in dims)
+        self.top = perceptron(sum(shapes[name][0] for name in self.plain) + 2 * sum(dims), hidden, 1)
+
+    def _candidate(self, sequence: str, tables: Mapping[str, str]) -> str:
+        table = tables[sequence]
+        sharing = [name for name in self.plain if tables[name] == table]
+        if not sharing:
+            raise InputError(
+                f'din needs a candidate for "{sequence}", and no other column reads the table "{table}". Name the '
+                f"candidate's column, as in --sequence {sequence}:{self.plain[0] if self.plain else 'item'}."
+            )
+        return table if table in sharing else sharing[0]
+
+    def forward(self, features: Columns) -> torch.Tensor:
+        parts = [features[name] for name in self.plain]
+        for (name, candidate), attention in zip(self.candidates.items(), self.attention, strict=True):
+            keys, query = features[name], features[candidate]  # [rows, length, dim] and [rows, dim]
+            queries = query[:, None].expand_as(keys)
+            weights = 1 + attention(torch.cat([keys, queries, keys * queries], dim=2))
+            # Padding is zeros, so it adds nothing whatever its weight.
+            interest = (weights * keys).sum(dim=1) / features.lengths[name].clamp(min=1).sqrt()[:, None]
+            parts += [interest, interest * query]
+        output: torch.Tensor = self.top(torch.cat(parts, dim=1))[:, 0]
+        return output

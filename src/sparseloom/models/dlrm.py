@@ -1,0 +1,35 @@
+"""DLRM (Naumov and others, 2019)."""
+
+from collections.abc import Sequence
+
+import torch
+
+from sparseloom.models.features import Features, Shapes, common_dim
+from sparseloom.models.layers import perceptron
+
+_BOTTOM = 64
+
+
+class DLRM(torch.nn.Module):
+    """A ReLU network over a vector z and the dot product of every pair among z and the other columns' rows.
+
+    z is what a bottom network makes of the numeric columns' rows. Without numeric columns, it takes all the rows.
+    """
+
+    def __init__(self, shapes: Shapes, hidden: Sequence[int], numeric: Sequence[str]) -> None:
+        super().__init__()
+        dim = common_dim(shapes, "dlrm")
+        self.numeric, self.others = list(numeric or shapes), [name for name in shapes if name not in numeric]
+        vectors = 1 + len(self.others)
+        below, beside = torch.tril_indices(vectors, vectors, -1)
+        self.pairs: torch.Tensor
+        self.register_buffer("pairs", below * vectors + beside, persistent=False)
+        self.bottom = perceptron(len(self.numeric) * dim, [_BOTTOM], dim)
+        self.top = perceptron(dim + len(self.pairs), hidden, 1)
+
+    def forward(self, features: Features) -> torch.Tensor:
+        z = self.bottom(torch.cat([features[name] for name in self.numeric], dim=1))
+        vectors = torch.stack([z, *(features[name] for name in self.others)], dim=1)  # [rows, vectors, dim]
+        dots = (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
+        output: torch.Tensor = self.top(torch.cat([z, dots], dim=1))[:, 0]
+        return output

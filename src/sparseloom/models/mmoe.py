@@ -1,0 +1,27 @@
+"""The multi-gate mixture of experts (Ma and others, 2018)."""
+
+from collections.abc import Sequence
+
+import torch
+
+from sparseloom.models.features import Features, Shapes, joined, width
+from sparseloom.models.layers import perceptron
+
+_EXPERTS, _TOWER = 4, 32
+
+
+class MixtureOfExperts(torch.nn.Module):
+    """For label t, tower_t(sum_e softmax(gate_t(x))_e * expert_e(x)), where x is the rows side by side."""
+
+    def __init__(self, shapes: Shapes, hidden: Sequence[int], labels: int) -> None:
+        super().__init__()
+        size = width(shapes)
+        self.experts = torch.nn.ModuleList(perceptron(size, hidden, None) for _ in range(_EXPERTS))
+        self.gates = torch.nn.Linear(size, labels * _EXPERTS)
+        self.towers = torch.nn.ModuleList(perceptron([size, *hidden][-1], [_TOWER], 1) for _ in range(labels))
+
+    def forward(self, features: Features) -> torch.Tensor:
+        rows = joined(features)
+        experts = torch.stack([expert(rows) for expert in self.experts], dim=1)  # [rows, experts, size]
+        mixed = torch.unflatten(self.gates(rows), 1, (-1, _EXPERTS)).softmax(dim=2) @ experts  # [rows, labels, size]
+        return torch.cat([tower(each) for tower, each in zip(self.towers, mixed.unbind(1), strict=True)], dim=1)

@@ -1,0 +1,25 @@
+"""Wide & Deep (Cheng and others, 2016)."""
+
+from collections.abc import Sequence
+
+import torch
+
+from sparseloom.models.features import Features, Shapes, joined, width
+from sparseloom.models.layers import perceptron
+
+
+class WideAndDeep(torch.nn.Module):
+    """sum_i w_i, plus a ReLU network over the rows side by side.
+
+    Each column comes twice: first all their rows, then all their wide weights w, from tables that FTRL trains.
+    """
+
+    def __init__(self, shapes: Shapes, hidden: Sequence[int]) -> None:
+        super().__init__()
+        self.sizes = [width(shapes) - len(shapes) // 2, len(shapes) // 2]
+        self.deep = perceptron(self.sizes[0], hidden, 1)
+
+    def forward(self, features: Features) -> torch.Tensor:
+        rows, weights = joined(features).split_with_sizes(self.sizes, 1)
+        output: torch.Tensor = weights.sum(dim=1) + self.deep(rows)[:, 0]
+        return output
