@@ -44,6 +44,6 @@ def either_store(request, shards, monkeypatch):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
-    if report.skipped and os.environ.get("SPARSELOOM_NO_SKIPS"):
+    if report.skipped and os.environ.get("SPARSELOOM_NO_SKIPS") and "GPU" not in report.longrepr[-1]:
         report.outcome, report.longrepr = "failed", f"No test may skip here. {report.longrepr[-1]}"
     return report

@@ -23,7 +23,7 @@ class CheckpointError(SparseloomError):
 
 
 class StorageError(SparseloomError, OSError):
-    """A write failed, as on a full disk."""
+    """A disk is full, or a file server can't be reached."""
 
 
 class ShardError(SparseloomError, ConnectionError):
@@ -43,7 +43,8 @@ def writing(what: str) -> Iterator[None]:
         raise
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else str(error)
-        raise StorageError(f"Can't write {what}: {cause}. Make room or choose another place.") from error
+        fix = "Make room or choose another place" if error.errno else "Try again when the server is back"
+        raise StorageError(f"Can't write {what}: {cause.rstrip('.')}. {fix}.") from error
 
 
 def choices(name: str, known: Iterable[str]) -> str:
@@ -54,3 +55,7 @@ def choices(name: str, known: Iterable[str]) -> str:
         return f'Did you mean "{folded[nearest[0]]}"?'
     shown = ", ".join(each[:40] for each in names[:12]) + (", ..." if len(names) > 12 else "")
     return f"There are: {shown}." if names else "There are none."
+
+
+def missing_extra(what: str, extra: str) -> InputError:
+    return InputError(f"{what} needs an extra. Run: pip install 'sparseloom[{extra}]'")

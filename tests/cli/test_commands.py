@@ -52,7 +52,9 @@ def test_a_terminal_gets_a_bar_and_column_names_stay_text(clicks, tmp_path):
 def test_eval_and_inspect(run, clicks_csv):
     folder, model = run[0], sl.load(run[0])
     assert json.loads(succeed("eval", folder, clicks_csv, "--json").stdout) == model.evaluate(clicks_csv)
-    assert re.fullmatch(r"examples 6,000  auc 0\.\d+  logloss 0\.\d+\n", succeed("eval", folder, clicks_csv).stdout)
+    assert re.fullmatch(
+        r"examples 6,000  auc 0\.\d+  logloss 0\.\d+  mean_label .*\n", succeed("eval", folder, clicks_csv).stdout
+    )
     found = summary(folder)
     assert (found["format_version"], found["step"], found["fingerprint"]) == (1, 94, model.store.fingerprint())
     assert list(found["tables"]) == ["user", "item", "site", "price"]

@@ -82,28 +82,33 @@ def recorded(shards):
     address = shards.thread(answer)
     table = sl.connect([address, shards.thread()]).table("t", 3)
     table.assign(np.arange(50), table.pull(np.arange(50)))
-    table.push(np.arange(50), np.ones((50, 3)))
+    table.push(np.arange(50), np.ones((50, 3)), clicks=np.ones(50))
+    table.age()
+    table.evict(min_show=0.5)
+    table.frozen = False
+    table.store.table("few", 1, max_rows=5).push(np.arange(50), np.ones((50, 1)))
     table.store._backend.replace("t", table.store._backend.export("t"))
     return table, Link(Address.parse(address), ClientAccess()), dict(requests)
 
 
 def test_requests_that_would_misdirect_a_kernel_are_refused(recorded):
     table, link, requests = recorded
-    before, (header, (dims, bounds, ids, counts, gradients)) = stored(table), requests["push"]
+    before, (header, (dims, bounds, ids, counts, clicks, gradients)) = stored(table), requests["push"]
     for number, (change, arrays) in enumerate(
         [
-            ({}, [dims + 1, bounds, ids, counts, gradients]),
-            ({}, [-dims, bounds, ids, counts, gradients]),
-            ({}, [dims, bounds * 1000, ids, counts, gradients]),
-            ({}, [dims, bounds, ids, counts[:-1], gradients]),
-            ({}, [dims, bounds, ids, counts, gradients[:-1]]),
-            ({}, [dims, bounds, ids.astype(float), counts, gradients]),
-            ({}, [dims, bounds, ids + np.uint64(1000), counts, gradients]),
-            ({}, [dims, bounds, ids, counts, gradients * np.nan]),
-            ({"tables": [["t"], ["t"]], "rated": [False, False]}, [dims, bounds, ids, counts, gradients] * 2),
-            ({"rated": [True]}, [dims, bounds, ids, counts, gradients, np.float32([np.nan])]),
-            ({"protocol": 99}, [dims, bounds, ids, counts, gradients]),
-            ({"call": "save", "folder": "."}, []),
+            ({}, [dims + 1, bounds, ids, counts, clicks, gradients]),
+            ({}, [-dims, bounds, ids, counts, clicks, gradients]),
+            ({}, [dims, bounds * 1000, ids, counts, clicks, gradients]),
+            ({}, [dims, bounds, ids, counts[:-1], clicks, gradients]),
+            ({}, [dims, bounds, ids, counts, clicks[:-1], gradients]),
+            ({}, [dims, bounds, ids, counts, clicks, gradients[:-1]]),
+            ({}, [dims, bounds, ids.astype(float), counts, clicks, gradients]),
+            ({}, [dims, bounds, ids + np.uint64(1000), counts, clicks, gradients]),
+            ({}, [dims, bounds, ids, counts, clicks, gradients * np.nan]),
+            ({"tables": [["t"], ["t"]], "rated": [False, False]}, [dims, bounds, ids, counts, clicks, gradients] * 2),
+            ({"rated": [True]}, [dims, bounds, ids, counts, clicks, gradients, np.float32([np.nan])]),
+            ({"protocol": 99}, [dims, bounds, ids, counts, clicks, gradients]),
+            ({"call": "save", "folder": ".", "base": None}, []),
         ]
     ):
         with pytest.raises(sl.SparseloomError):

@@ -16,7 +16,7 @@ from support import assert_same_bits, cli, stored, unit_table
 import sparseloom as sl
 from sparseloom.remote.link import Link, NoAnswer
 from sparseloom.remote.shard import Shard
-from sparseloom.store import local
+from sparseloom.store import transfer
 from sparseloom.store.share import owners
 
 IDS = np.arange(300)
@@ -45,7 +45,7 @@ def test_patterned_ids_spread_evenly(step):
 
 
 def test_a_checkpoint_passes_through_any_layouts(shards, tmp_path, monkeypatch):
-    monkeypatch.setattr(local, "PART_BYTES", 20_000)
+    monkeypatch.setattr(transfer, "PART_BYTES", 20_000)
     edges = [0, 1, 2**63 - 1, 2**63, 2**64 - 3, 2**64 - 2, 2**64 - 1]
     store = sl.connect(shards.threads(2), seed=9)
     train_a_little(store)
@@ -64,8 +64,10 @@ def test_a_shard_reads_only_its_own_files(shards, tmp_path, monkeypatch):
     first = sl.connect(shards.threads(4))
     train_a_little(first)
     first.save(tmp_path)
-    read, read_part = [], local.read_part
-    monkeypatch.setattr(local, "read_part", lambda folder, entry: read.append(entry.range) or read_part(folder, entry))
+    read, read_part = [], transfer.read_part
+    monkeypatch.setattr(
+        transfer, "read_part", lambda folder, entry: read.append(entry.range) or read_part(folder, entry)
+    )
     sl.connect(shards.threads(2)).restore(tmp_path)
     assert sorted(read) == [0, 1, 2, 3]
 

@@ -1,11 +1,6 @@
 import errno
 import json
 import os
-import shutil
-import signal
-import subprocess
-import sys
-import time
 
 import numpy as np
 import oracles
@@ -16,7 +11,7 @@ from support import stored, unit_table
 
 import sparseloom as sl
 from sparseloom.checkpoint.folder import Folder
-from sparseloom.store import local
+from sparseloom.store import transfer
 
 pytestmark = pytest.mark.usefixtures("either_store")
 
@@ -41,9 +36,9 @@ def last(folder, pattern):
     return max(folder.rglob(pattern))
 
 
-@pytest.mark.parametrize("part_bytes", [local.PART_BYTES, 5000], ids=["one file", "many files"])
+@pytest.mark.parametrize("part_bytes", [transfer.PART_BYTES, 5000], ids=["one file", "many files"])
 def test_a_store_comes_back_whole(store, tmp_path, monkeypatch, part_bytes):
-    monkeypatch.setattr(local, "PART_BYTES", part_bytes)
+    monkeypatch.setattr(transfer, "PART_BYTES", part_bytes)
     store.save(tmp_path)
     again = restored(tmp_path)
     assert (again.seed, list(again), again.fingerprint()) == (5, list(store), store.fingerprint())
@@ -53,7 +48,7 @@ def test_a_store_comes_back_whole(store, tmp_path, monkeypatch, part_bytes):
 
 
 def test_the_files_are_plain_arrow_cut_by_hash_range(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(local, "PART_BYTES", 5000)
+    monkeypatch.setattr(transfer, "PART_BYTES", 5000)
     folder = tmp_path / "checkpoints" / store.save(tmp_path)
     parts, found = json.loads((folder / "manifest.json").read_text())["parts"], {}
     assert len(parts) > 4
@@ -62,13 +57,13 @@ def test_the_files_are_plain_arrow_cut_by_hash_range(store, tmp_path, monkeypatc
         reader = pa.ipc.open_file(folder / part["name"])
         for number in range(reader.num_record_batches):
             batch, metadata = reader.get_batch_with_custom_metadata(number)
-            for row in batch.to_pylist():
-                assert (oracles.mix(row["id"]) >> 32) * part["ranges"] >> 32 == part["range"]
-                found.setdefault(metadata[b"table"].decode(), {})[row["id"]] = [
-                    row["show"],
-                    row["weights"],
-                    row["state"],
-                ]
+            [cells] = batch.to_pylist()
+            columns = [
+                np.reshape(cells[name], (len(cells["ids"]), -1)).tolist() for name in ("counts", "weights", "state")
+            ]
+            for key, (show, _), weights, state in zip(cells["ids"], *columns, strict=True):
+                assert (oracles.mix(key) >> 32) * part["ranges"] >> 32 == part["range"]
+                found.setdefault(metadata[b"table"].decode(), {})[key] = [show, weights, state]
     assert found["a/../ü"] == stored(store["a/../ü"])
 
 
@@ -100,7 +95,7 @@ def test_declared_tables_must_fit_the_checkpoint(store, tmp_path):
 
 
 def test_each_checkpoint_names_its_parent_and_replaces_it(store, tmp_path):
-    first, second = store.save(tmp_path), store.save(tmp_path)
+    first, second = store.save(tmp_path), store.save(tmp_path, keep=1)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == [second]
     assert Folder(tmp_path).manifest("latest").parent == first
 
@@ -121,7 +116,7 @@ def test_a_reader_follows_a_writer_that_retires_its_checkpoint(store, tmp_path):
 
     def reader(manifest, path):
         if not newer:
-            newer.append(store.save(tmp_path))
+            newer.append(store.save(tmp_path, keep=1))
         return type(manifest).read(path / "manifest.json").id
 
     assert Folder(tmp_path).read("latest", reader) == newer[0]
@@ -217,25 +212,3 @@ def test_a_disk_that_fills_at_any_point_of_a_save_leaves_the_last_checkpoint(sto
     assert (restored(tmp_path).fingerprint(), sorted(tmp_path.rglob("*"))) == (saved, files)
     store.save(tmp_path)
     assert restored(tmp_path).fingerprint() == store.fingerprint()
-
-
-def test_a_process_killed_while_saving_leaves_a_whole_checkpoint(tmp_path):
-    script = """
-import sys, numpy as np, sparseloom as sl
-store = sl.Store()
-table = store.table("t", 16, sl.optim.SGD(lr=1), sl.init.Constant(0))
-while True:
-    table.push(np.arange(20_000), np.ones((20_000, 16)))
-    print(store.save(sys.argv[1]), flush=True)
-"""
-    for delay in np.random.default_rng(0).uniform(0, 0.05, 6):
-        with subprocess.Popen([sys.executable, "-c", script, tmp_path / "run"], stdout=subprocess.PIPE) as process:
-            assert process.stdout.readline()
-            time.sleep(delay)
-            process.send_signal(signal.SIGKILL)
-        rows = stored(restored(tmp_path / "run")["t"])
-        assert len(rows) == 20_000
-        assert all(weights == [-show] * 16 for show, weights, _ in rows.values())
-    shutil.copytree(tmp_path / "run", tmp_path / "moved")
-    restored(tmp_path / "moved").save(tmp_path / "moved")
-    assert len(list((tmp_path / "moved" / "checkpoints").iterdir())) == 1

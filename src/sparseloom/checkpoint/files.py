@@ -1,4 +1,4 @@
-"""Durable writes and checksums: all that checkpoints ask of a file system."""
+"""Reads, durable writes and checksums: all that is asked of a file system, local or remote."""
 
 import fnmatch
 import glob
@@ -6,14 +6,14 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
 import pyarrow as pa
 import xxhash
 
-from sparseloom.checkpoint.remote_path import SCHEMES, RemotePath
+from sparseloom.checkpoint.remote_path import RemotePath
 from sparseloom.errors import InputError
 
 Location: TypeAlias = Path | RemotePath
@@ -28,11 +28,7 @@ def locate(uri: Uri) -> Location:
     text = os.fspath(uri).removeprefix("file://")
     if not text:
         raise InputError("The path is empty.")
-    if not (match := re.fullmatch(r"(([a-z][a-z0-9+]+)://[^/]*)(.*)", text, re.DOTALL)):
-        return Path(text).expanduser()
-    if match[2] not in SCHEMES:
-        raise InputError(f"{text}: {match[2]}:// isn't supported. Use a local path, s3:// or hdfs://.")
-    return RemotePath(match[1], "") / match[3]
+    return RemotePath.parse(text) if re.match(r"[a-z][a-z0-9+]+://", text) else Path(text).expanduser()
 
 
 def local_path(uri: Uri) -> Path:
@@ -47,8 +43,16 @@ def matches(pattern: Location) -> list[Location]:
         return [Path(each) for each in sorted(glob.glob(str(pattern)))]  # noqa: PTH207
     if not re.search(r"[*?[]", pattern.key):
         return [pattern] if pattern.exists() else []
-    found = (child for folder in matches(pattern.parent) if folder.is_dir() for child in folder.iterdir())
+    found = (child for folder in matches(pattern.parent) for child in children(folder))
     return sorted((child for child in found if fnmatch.fnmatchcase(child.name, pattern.name)), key=str)
+
+
+def children(path: Location) -> list[Location]:
+    """None, unless it is a folder."""
+    try:
+        return list(path.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def open_input(path: Location) -> pa.NativeFile:
@@ -58,7 +62,11 @@ def open_input(path: Location) -> pa.NativeFile:
 
 def remove_tree(path: Location) -> None:
     """As far as it can be."""
-    shutil.rmtree(local_path(path), ignore_errors=True)
+    if isinstance(path, Path):
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            path.remove_tree()
 
 
 def checksum(data: Any) -> str:
@@ -68,7 +76,11 @@ def checksum(data: Any) -> str:
 @contextmanager
 def create(path: Location) -> Iterator[BinaryIO]:
     """Write a file that is on the disk when the block ends."""
-    with local_path(path).open("wb") as file:
+    if isinstance(path, RemotePath):
+        with path.create() as stream:
+            yield stream
+        return
+    with path.open("wb") as file:
         yield file
         file.flush()
         os.fsync(file.fileno())
@@ -77,7 +89,10 @@ def create(path: Location) -> Iterator[BinaryIO]:
 @contextmanager
 def replace(path: Location) -> Iterator[BinaryIO]:
     """Write a file that appears whole or not at all."""
-    path = local_path(path)
+    if isinstance(path, RemotePath):
+        with path.replace() as stream:
+            yield stream
+        return
     unfinished = path.with_name(f".{path.name}.part")
     try:
         with create(unfinished) as file:
@@ -88,9 +103,9 @@ def replace(path: Location) -> Iterator[BinaryIO]:
     sync_folder(path.parent)
 
 
-def sync_folder(path: Path) -> None:
+def sync_folder(path: Location) -> None:
     """Make the names in a folder durable."""
-    if os.name == "posix":
+    if os.name == "posix" and isinstance(path, Path):
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)

@@ -2,22 +2,23 @@
 
 import re
 import secrets
-import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
-from typing import Literal, TypeVar
-
-import filelock
+from typing import NamedTuple, TypeVar
 
 from sparseloom.checkpoint import files
-from sparseloom.checkpoint.manifest import CHECKPOINT_ID, FORMAT_VERSION, Head, Kept, Manifest, damaged
+from sparseloom.checkpoint.files import Location
+from sparseloom.checkpoint.head import NO_CHECKPOINTS, SELECTOR, Head, Kept
+from sparseloom.checkpoint.lock import Lease, SystemLock
+from sparseloom.checkpoint.manifest import CHECKPOINT_ID, DAMAGED, Manifest, damaged, reading
 from sparseloom.errors import CheckpointError, writing
 
 Result = TypeVar("Result")
 
-_NO_CHECKPOINTS = Head(format_version=FORMAT_VERSION, latest=None, best=None, checkpoints={})
+KEEP = 2
 
 
 @dataclass(frozen=True)
@@ -25,64 +26,138 @@ class Draft:
     """A checkpoint being written. No reader sees it until it is published."""
 
     id: str
-    path: Path
+    path: Location
 
 
-def is_draft(path: Path) -> bool:
+class Retention(NamedTuple):
+    last: int = KEEP
+    best_step: int | None = None
+    """By default, the new checkpoint is the best."""
+    steps: Collection[int] = ()
+
+
+def is_draft(path: Location) -> bool:
     """Whether this is the folder of a checkpoint that has been begun and not finished."""
     return bool(re.match(CHECKPOINT_ID, path.name)) and path.is_dir() and not (path / "manifest.json").exists()
 
 
 class Folder:
+    """A remote folder's lock can be taken from a writer that is only slow. So each writer there begins a term, with a
+    head file of its own, and readers go by the highest term: a late write by an earlier writer changes nothing."""
+
     def __init__(self, uri: files.Uri) -> None:
-        self.path = files.local_path(uri)
+        """`uri` may be DIR@SELECTOR, which pins every read to that checkpoint."""
+        self.path, self.pin = files.locate(uri), None
+        if match := re.fullmatch(rf"(.+)@({SELECTOR})", self.path.name):
+            with reading(self.path):
+                if not self.path.exists() and Folder(self.path.parent / match[1])._terms():
+                    self.path, self.pin = self.path.parent / match[1], match[2]
         self.scratch = self.path.absolute() / ".scratch"
         """For the holder of the lock to use as it likes."""
-        self._head_path = self.path / "head.json"
         self._checkpoints = self.path / "checkpoints"
-        self._lock: filelock.BaseFileLock | None = None
+        self._lock: SystemLock | Lease | None = None
+        self._term = 0
+
+    # Reading
 
     def head(self) -> Head:
-        # The head is written before the first checkpoint is begun, so checkpoints without one are damage.
-        return Head.read(self._head_path) if self._on_disk() or self._head_path.is_file() else _NO_CHECKPOINTS
+        while True:
+            with reading(self.path):
+                term = max(self._terms(), default=None)
+                # The head is written before the first checkpoint is begun, so checkpoints without one are damage.
+                if term is None and not self._on_disk():
+                    return NO_CHECKPOINTS
+            try:
+                return Head.read(self._head_path(term or 0))
+            except CheckpointError:
+                if max(self._terms(), default=None) == term:
+                    raise
 
-    def read(self, which: Literal["latest", "best"], reader: Callable[[Manifest, Path], Result]) -> Result:
+    def read(self, which: str | int, reader: Callable[[Manifest, Location], Result]) -> Result:
         """Call `reader` with a checkpoint's manifest and folder; and again if a running job retires it meanwhile."""
         while True:
             head = self.head()
-            name = head.latest if which == "latest" else head.best
-            if name is None:
-                cause = "holds no checkpoint" if self.path.exists() else "doesn't exist"
-                raise CheckpointError(f"{self.path} {cause}. Give the folder that was trained or saved to.")
+            name = self._find(head, self.pin or which)
             path = self._checkpoints / name
             try:
-                return reader(Manifest.read(path / "manifest.json", head.checkpoints[name].checksum), path)
+                with self.advising(name):
+                    return reader(Manifest.read(path / "manifest.json", head.checkpoints[name].checksum), path)
             except CheckpointError:
                 if name in self.head().checkpoints:
                     raise
 
-    def manifest(self, which: Literal["latest", "best"]) -> Manifest:
+    def manifest(self, which: str | int) -> Manifest:
         return self.read(which, lambda manifest, _: manifest)
+
+    def _find(self, head: Head, selector: str | int) -> str:
+        if head.latest is None:
+            cause = "holds no checkpoint" if self.path.exists() else "doesn't exist"
+            raise CheckpointError(f"{self.path} {cause}. Give the folder that was trained or saved to.")
+        if (name := head.find(selector)) is None:
+            kept = ", ".join(map(head.describe, list(head.checkpoints)[-12:]))
+            raise CheckpointError(f"{self.path} has no checkpoint for @{selector}. It keeps {kept}.")
+        return name
+
+    @contextmanager
+    def advising(self, name: str) -> Iterator[None]:
+        """If the checkpoint is found damaged, say how to use the last one before it that doesn't need that file."""
+        try:
+            yield
+        except CheckpointError as error:
+            head, message = self.head(), str(error)
+            earlier = (
+                takewhile(name.__ne__, head.checkpoints) if DAMAGED in message and name in head.checkpoints else ()
+            )
+            for each in reversed(list(earlier)):
+                if not head.checkpoints[each].undone and not any(base in message for base in head.with_bases([each])):
+                    raise CheckpointError(
+                        f"{message} The one before is {head.describe(each)}: to read it, give {self.path}@{each} as "
+                        f"the folder; to go on from it, run: sparseloom rollback {self.path}@{each}"
+                    ) from None
+            raise
+
+    def _head_path(self, term: int) -> Location:
+        return self.path / (f"head.{term}.json" if term else "head.json")
+
+    def _terms(self) -> list[int]:
+        found = (re.fullmatch(r"head(?:\.([1-9]\d*))?\.json", path.name) for path in files.children(self.path))
+        return [int(match[1] or 0) for match in found if match]
+
+    def _on_disk(self) -> list[Location]:
+        return [path for path in files.children(self._checkpoints) if re.match(CHECKPOINT_ID, path.name)]
+
+    # Writing
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the only writer. The lock can be nested, and it ends with the process however that ends."""
-        if self.path.exists() and not self.path.is_dir():
-            raise CheckpointError(f"{self.path} is a file. Checkpoints need a folder.")
+        """Be the only writer. The lock can be nested."""
+        if self._lock is not None:
+            yield
+            return
+        if self.pin:
+            raise CheckpointError(f"{self.path}@{self.pin} names one checkpoint. To write, give the folder alone.")
         with writing(f"to {self.path}"):
+            if self.path.is_file():
+                raise CheckpointError(f"{self.path} is a file. Checkpoints need a folder.")
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = self._lock = self._lock or filelock.FileLock(self.path / ".lock")
-            with suppress(filelock.Timeout):
-                lock.acquire(blocking=False)
-        if not lock.is_locked:
-            raise CheckpointError(f"{self.path} is in use by another run. Wait for it, or choose another folder.")
+            path = self.path / ".lock"
+            lock = SystemLock(path) if isinstance(path, Path) else Lease(path)
+            if not lock.acquire():
+                raise CheckpointError(f"{self.path} is in use by another run. Wait for it, or choose another folder.")
+        self._lock = lock
         try:
+            with writing(f"to {self.path}"):
+                self._term = max(self._terms(), default=0)
+                if isinstance(lock, Lease):
+                    head, self._term = self.head(), self._term + 1
+                    self._write_head(head)
             yield
         finally:
+            self._lock = None
             lock.release()
 
     @contextmanager
-    def draft(self, expected_latest: str | None) -> Iterator[Draft]:
+    def draft(self, expected_latest: str | None = None) -> Iterator[Draft]:
         """Begin a checkpoint. A writer that last saw `expected_latest` here is refused if another has saved since."""
         with self.locked():
             head = self.head()
@@ -91,45 +166,57 @@ class Folder:
                     f"Another writer has saved checkpoint {head.latest} to {self.path} since this one saw "
                     f"{expected_latest}. Restore it first, or save to another folder."
                 )
-            number = int(head.latest.split("-")[0]) + 1 if head.latest else 1
-            name = f"{number:06d}-{secrets.token_hex(4)}"
-            self._sweep()
+            name = f"{head.next_number:06d}-{secrets.token_hex(4)}"
             try:
                 with writing(f"a checkpoint to {self.path}"):
+                    self._sweep()
                     if head.latest is None:
                         self._write_head(head)
                     (self._checkpoints / name).mkdir(parents=True)
                     yield Draft(name, self._checkpoints / name)
             finally:
-                self._sweep()
+                with suppress(OSError, CheckpointError):  # The next save clears up.
+                    self._sweep()
 
-    def publish(self, draft: Draft, manifest: Manifest, best_step: int | None, keep_steps: Collection[int]) -> None:
-        """Make the draft `latest`, and the newest checkpoint of `best_step` (by default, the draft) `best`."""
+    def publish(self, draft: Draft, manifest: Manifest, retention: Retention) -> None:
+        """Make the draft `latest`. If its parent is an older checkpoint, those in between count as undone."""
         data = manifest.encode()
         with files.create(draft.path / "manifest.json") as file:
             file.write(data)
         for folder in (draft.path, self._checkpoints, self.path):
             files.sync_folder(folder)
-        known = self.head().checkpoints | {draft.id: Kept(step=manifest.step, checksum=files.checksum(data))}
-        by_step = {kept.step: name for name, kept in known.items()}
-        best = draft.id if best_step is None else by_step.get(best_step)
+        head = self.head()
+        if manifest.parent in head.checkpoints:
+            head = head.back_to(manifest.parent)
+        base = manifest.base.id if manifest.base else None
+        head = head.adding(
+            draft.id, Kept(step=manifest.step, day=manifest.day, base=base, checksum=files.checksum(data))
+        )
+        best = draft.id if retention.best_step is None else head.find(retention.best_step)
         if best is None:
-            raise damaged(self._head_path, f"has lost the checkpoint of step {best_step}")
-        keep = {draft.id, best, *(by_step.get(step) for step in keep_steps)}
-        checkpoints = {name: kept for name, kept in known.items() if name in keep}
-        self._write_head(Head(format_version=FORMAT_VERSION, latest=draft.id, best=best, checkpoints=checkpoints))
+            raise damaged(self._head_path(self._term), f"has lost the checkpoint of step {retention.best_step}")
+        self.replace_head(head.retaining(best, retention.last, retention.steps))
+
+    def replace_head(self, head: Head) -> None:
+        self._check_lock()
+        self._write_head(head)
+        self._check_lock()
+
+    def _check_lock(self) -> None:
+        if self._lock is None or not self._lock.is_held() or max(self._terms(), default=0) != self._term:
+            raise CheckpointError(f"Another writer has taken over {self.path}, so this one has stopped.")
 
     def _write_head(self, head: Head) -> None:
-        with files.replace(self._head_path) as file:
+        with files.replace(self._head_path(self._term)) as file:
             file.write(head.encode())
-
-    def _on_disk(self) -> list[Path]:
-        found = self._checkpoints.iterdir() if self._checkpoints.is_dir() else ()
-        return [path for path in found if re.match(CHECKPOINT_ID, path.name)]
 
     def _sweep(self) -> None:
         """Remove what the head doesn't name: retired checkpoints, and drafts that failed or were killed."""
         kept = self.head().checkpoints
-        for path in self._on_disk():
-            if path.name not in kept:
-                shutil.rmtree(path, ignore_errors=True)
+        unwanted = [path for path in self._on_disk() if path.name not in kept]
+        self._check_lock()  # After the listing, so nothing in it can be a later writer's.
+        for path in unwanted:
+            files.remove_tree(path)
+        for term in self._terms():
+            if term < self._term:
+                self._head_path(term).unlink(missing_ok=True)

@@ -1,9 +1,12 @@
-"""The Arrow IPC files that hold a checkpoint's rows. Each record batch is from one table, named in its metadata."""
+"""The Arrow IPC files that hold a checkpoint's rows.
+
+Each record batch has a single row, whose lists hold some rows of one table, flat. So tables of any dim share a file and
+its schema with no offset for each row.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -11,17 +14,20 @@ import xxhash
 from numpy.typing import NDArray
 
 from sparseloom.checkpoint import files
-from sparseloom.checkpoint.manifest import PartEntry, damaged
-from sparseloom.kernels.jit import Floats, Ids
+from sparseloom.checkpoint.files import Location
+from sparseloom.checkpoint.manifest import PartEntry, damaged, reading
+from sparseloom.kernels.jit import Array, Floats, Ids, Indices
 
-SCHEMA = pa.schema(
-    [
-        ("id", pa.uint64()),
-        ("show", pa.float64()),
-        ("weights", pa.list_(pa.float32())),
-        ("state", pa.list_(pa.float32())),
-    ]
-)
+_COLUMNS = {
+    "removed": np.uint64,
+    "ids": np.uint64,
+    "counts": np.float64,
+    "idle": np.uint32,
+    "weights": np.float32,
+    "halves": np.float16,
+    "state": np.float32,
+}
+SCHEMA = pa.schema([(name, pa.list_(pa.from_numpy_dtype(kind))) for name, kind in _COLUMNS.items()])
 
 
 @dataclass(frozen=True)
@@ -29,78 +35,115 @@ class Rows:
     """All that is stored about some rows of one table."""
 
     ids: Ids
-    shows: NDArray[np.float64]
-    weights: Floats  # [rows, dim]
+    counts: NDArray[np.float64]  # [rows, 2]: show and click; in a table of averages, then both as last aged.
+    idle: Indices  # Minutes.
+    weights: Array  # [rows, dim], float32 or float16
     state: Floats  # [rows, floats of optimizer state]
 
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, which: Any) -> Self:
+        return type(self)(*(array[which] for array in self.arrays))
+
+    def differs(self, other: Self) -> NDArray[np.bool_]:
+        """For each row, whether any bit of it differs from the other's row in that place."""
+        found = np.zeros(len(self), np.bool_)
+        for mine, theirs in zip(self.arrays, other.arrays, strict=True):
+            bits = f"u{mine.itemsize}"
+            found |= (mine.view(bits) != theirs.view(bits)).any(axis=tuple(range(1, mine.ndim)))
+        return found
+
     @property
-    def arrays(self) -> list[NDArray[Any]]:
-        return [self.ids, self.shows, self.weights, self.state]
+    def shows(self) -> NDArray[np.float64]:
+        return self.counts[:, 0]
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [self.ids, self.counts, self.idle, self.weights, self.state]
 
 
-def write_part(folder: Path, number: int, ranges: int, chunks: Iterable[tuple[str, Rows]]) -> PartEntry:
+class Chunk(NamedTuple):
+    """Rows of a table, or ids that it has lost since the checkpoint's base. In a file, the latter come first."""
+
+    table: str
+    content: Rows | Ids
+
+
+def write_part(folder: Location, number: int, ranges: int, chunks: Iterable[Chunk]) -> PartEntry:
     name = f"rows-{number:05d}-of-{ranges:05d}.arrow"
     with files.create(folder / name) as file:
         sink = _Hashing(file)
         with pa.ipc.new_file(sink, SCHEMA) as writer:
-            for table, rows in chunks:
-                columns = [wrap(rows.ids), wrap(rows.shows), _to_lists(rows.weights), _to_lists(rows.state)]
-                writer.write_batch(pa.record_batch(columns, schema=SCHEMA), custom_metadata={"table": table})
-        return PartEntry(name=name, range=number, ranges=ranges, size=file.tell(), checksum=sink.hash.hexdigest())
+            for table, content in chunks:
+                writer.write_batch(_encode(content), custom_metadata={"table": table})
+    return PartEntry(name=name, range=number, ranges=ranges, size=sink.size, checksum=sink.hash.hexdigest())
 
 
-def check_size(folder: Path, entry: PartEntry) -> None:
-    path = folder / entry.name
-    try:
+def _encode(content: Rows | Ids) -> pa.RecordBatch:
+    given: dict[str, Array] = {"removed": content} if isinstance(content, np.ndarray) else {}
+    if isinstance(content, Rows):
+        names = ("ids", "counts", "idle", "halves" if content.weights.dtype == np.float16 else "weights", "state")
+        given = dict(zip(names, content.arrays, strict=True))
+    return pa.record_batch([as_list(given.get(name, np.zeros(0, kind))) for name, kind in _COLUMNS.items()], SCHEMA)
+
+
+def _decode(batch: pa.RecordBatch) -> Rows | Ids:
+    batch.validate(full=True)
+    found = {name: batch[name].flatten().to_numpy() for name in _COLUMNS}
+    if not (count := len(found["ids"])):
+        removed: Ids = found["removed"]
+        return removed
+    weights = found["halves" if len(found["halves"]) else "weights"]
+    counts, weights, state = (each.reshape(count, -1) for each in (found["counts"], weights, found["state"]))
+    return Rows(found["ids"], counts, found["idle"], weights, state)
+
+
+def check_size(folder: Location, entry: PartEntry) -> None:
+    with reading(path := folder / entry.name):
         size = path.stat().st_size
-    except FileNotFoundError:
-        raise damaged(path, "is missing") from None
     if size != entry.size:
         raise damaged(path, f"has {size:,} bytes, not {entry.size:,}")
 
 
-def read_verified(folder: Path, entry: PartEntry) -> NDArray[np.uint8]:
-    path = folder / entry.name
+def read_verified(folder: Location, entry: PartEntry) -> NDArray[np.uint8]:
     check_size(folder, entry)
-    try:
-        data = np.fromfile(path, np.uint8)
-    except FileNotFoundError:  # A running job has just retired it.
-        raise damaged(path, "is missing") from None
-    if files.checksum(data) != entry.checksum:
+    data = np.empty(entry.size, np.uint8)
+    with reading(path := folder / entry.name), files.open_input(path) as file:
+        done = 0
+        while done < len(data) and (count := file.readinto(data[done:])):
+            done += count
+    if files.checksum(data[:done]) != entry.checksum:
         raise damaged(path, "doesn't match its checksum")
     return data
 
 
-def read_part(folder: Path, entry: PartEntry) -> Iterator[tuple[str, Rows]]:
-    """The file's rows, none of them before the whole file has passed its checksum."""
-    path, data = folder / entry.name, read_verified(folder, entry)
+def read_part(folder: Location, entry: PartEntry) -> list[Chunk]:
+    """The file's chunks, none of them before the whole file has passed its checksum."""
+    data = read_verified(folder, entry)
     try:
-        reader = pa.ipc.open_file(pa.py_buffer(data))
-        for number in range(reader.num_record_batches):
-            batch, metadata = reader.get_batch_with_custom_metadata(number)
-            batch.validate(full=True)
-            ids, shows = batch["id"].to_numpy(), batch["show"].to_numpy()
-            yield (
-                metadata[b"table"].decode(),
-                Rows(ids, shows, _to_matrix(batch["weights"]), _to_matrix(batch["state"])),
-            )
+        return list(_chunks(pa.ipc.open_file(pa.py_buffer(data))))
     except (pa.ArrowException, ValueError, KeyError, TypeError) as error:
-        raise damaged(path, f"doesn't hold rows ({error})") from None
+        raise damaged(folder / entry.name, f"doesn't hold rows ({error})") from None
 
 
-def wrap(values: NDArray[Any]) -> pa.Array:
+def _chunks(reader: Any) -> Iterator[Chunk]:
+    if reader.schema != SCHEMA:
+        raise TypeError("it has other columns")
+    for number in range(reader.num_record_batches):
+        batch, metadata = reader.get_batch_with_custom_metadata(number)
+        yield Chunk(metadata[b"table"].decode(), _decode(batch))
+
+
+def wrap(values: Array) -> pa.Array:
     # pa.array would do, but it imports pandas wherever that is installed.
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
 
 
-def _to_lists(matrix: Floats) -> pa.Array:
-    rows, width = matrix.shape
-    return pa.ListArray.from_arrays(wrap(np.arange(rows + 1, dtype=np.int32) * width), wrap(matrix.reshape(-1)))
-
-
-def _to_matrix(lists: pa.Array) -> Floats:
-    values: Floats = lists.values.to_numpy()
-    return values.reshape(len(lists), len(values) // max(len(lists), 1))
+def as_list(values: Array) -> pa.Array:
+    """A column of one cell, which holds all the values."""
+    flat = np.ascontiguousarray(values).reshape(-1)
+    return pa.ListArray.from_arrays(wrap(np.array([0, len(flat)], np.int32)), wrap(flat))
 
 
 class _Hashing:
@@ -109,9 +152,10 @@ class _Hashing:
     closed = False
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self.hash = xxhash.xxh3_128()
+        self._file, self.hash, self.size = file, xxhash.xxh3_128(), 0
 
     def write(self, data: Any) -> int:
         self.hash.update(data)
-        return self._file.write(data)
+        self._file.write(data)
+        self.size += (size := memoryview(data).nbytes)
+        return size

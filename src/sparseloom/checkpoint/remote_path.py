@@ -2,15 +2,20 @@
 
 import errno
 import posixpath
+import re
+import secrets
+import shutil
+import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import IO, Any, BinaryIO, NamedTuple, Self, cast
 
+from sparseloom.checkpoint import servers
 from sparseloom.errors import InputError
 
-SCHEMES = ("s3", "hdfs")
+_BLOCK = 8 << 20
 
 
 class Status(NamedTuple):
@@ -21,16 +26,31 @@ class Status(NamedTuple):
 class RemotePath:
     """Any failure is an OSError."""
 
-    root: str
-    """`s3://BUCKET` or `hdfs://HOST:PORT`."""
-    key: str
+    scheme: str
+    host: str
+    """A bucket, or a NameNode's address."""
+    key: str = ""
     """The rest, with no slash at either end."""
+    query: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        scheme, _, rest = text.partition("://")
+        if scheme not in ("s3", "s3a", "hdfs"):
+            raise InputError(f"{scheme}:// isn't supported. Use a local path, s3:// or hdfs://.")
+        rest, *query = re.split(r"\?(?=\w+=)", rest, maxsplit=1) if scheme != "hdfs" else [rest]
+        host, _, key = rest.partition("/")
+        if "@" in host or (scheme != "hdfs" and ":" in host):
+            raise InputError("Paths are shown and stored, so they can't hold credentials. Use the environment.")
+        if not host and scheme != "hdfs":
+            raise InputError(f"{text} names no bucket.")
+        return cls("hdfs" if scheme == "hdfs" else "s3", host, "", "".join(query)) / key
 
     def __str__(self) -> str:
-        return f"{self.root}/{self.key}".removesuffix("/")
+        return f"{self.scheme}://{self.host}/{self.key}" + (self.query and f"?{self.query}")
 
     def __truediv__(self, name: str) -> Self:
-        return type(self)(self.root, posixpath.normpath(f"/{self.key}/{name}").strip("/"))
+        return replace(self, key=posixpath.normpath(f"/{self.key}/{name}").strip("/"))
 
     @property
     def name(self) -> str:
@@ -51,11 +71,14 @@ class RemotePath:
 
     @contextmanager
     def _system(self) -> Iterator[tuple[Any, str]]:
-        scheme, _, host = self.root.partition("://")
+        name = f"{self.host}/{self.key}".rstrip("/") if self.scheme == "s3" else f"/{self.key}"
         try:
-            yield _file_system(self.root), f"{host}/{self.key}".rstrip("/") if scheme == "s3" else f"/{self.key}"
-        except RuntimeError as error:  # How hdfs-native reports most failures.
-            raise OSError(str(error)) from None
+            yield servers.file_system(self.scheme, self.host, self.query), name
+        except FileNotFoundError:
+            raise FileNotFoundError(errno.ENOENT, "No such file or folder", str(self)) from None
+        except (OSError, RuntimeError) as error:  # The latter is how hdfs-native reports most failures.
+            servers.forget()
+            raise OSError(" ".join(str(error).split())) from None
 
     def _info(self) -> Any:
         with self._system() as (system, name):
@@ -79,11 +102,17 @@ class RemotePath:
         from pyarrow.fs import FileSelector
 
         with self._system() as (system, name):
-            return iter([self / info.base_name for info in system.get_file_info(FileSelector(name))])
+            found = system.get_file_info(FileSelector(name, allow_not_found=True))
+        return iter([self / info.base_name for info in found])
 
     def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
         with self._system() as (system, name):
-            system.create_dir(name)
+            if self.key and not self.is_dir():
+                system.create_dir(name)
+
+    def remove_tree(self) -> None:
+        with self._system() as (system, name):
+            system.delete_dir(name)
 
     def unlink(self, missing_ok: bool = True) -> None:
         if self.is_file():
@@ -95,10 +124,29 @@ class RemotePath:
             return system.open_input_file(name)
 
     def read_bytes(self) -> bytes:
-        with self.open_input() as file:
+        with self._system() as (system, name), system.open_input_file(name) as file:
             return bytes(file.read())
 
+    @contextmanager
+    def create(self) -> Iterator[BinaryIO]:
+        """If the block fails, part of the file may be left."""
+        with self._system() as (system, name), system.open_output_stream(name, compression=None) as stream:
+            yield stream
 
-@cache
-def _file_system(root: str) -> Any:
-    raise InputError(f"{root} isn't supported. Use a local or mounted path.")
+    @contextmanager
+    def replace(self) -> Iterator[BinaryIO]:
+        """The file is finished locally first. S3 shows an object only once it is whole, and HDFS renames at once."""
+        with tempfile.SpooledTemporaryFile(_BLOCK) as content:
+            yield cast(BinaryIO, content)
+            content.seek(0)
+            # On a thread, where Ctrl-C can't come between two writes: closing the stream would publish the first.
+            with ThreadPoolExecutor(1) as uploader:
+                uploader.submit(self._upload, content).result()
+
+    def _upload(self, content: IO[bytes]) -> None:
+        target = self if self.scheme == "s3" else self.parent / f".{self.name}.{secrets.token_hex(4)}.part"
+        with target.create() as stream:
+            shutil.copyfileobj(content, stream, _BLOCK)
+        if target != self:
+            with target._system() as (system, name):
+                system.handler.fs.mv(name, f"/{self.key}", overwrite=True)

@@ -1,26 +1,90 @@
-"""`sparseloom inspect`."""
+"""`sparseloom inspect` and `sparseloom rollback`."""
 
 import json
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Annotated, Any
 
-from sparseloom.cli.options import AsJson, Run
+import typer
+
+from sparseloom.cli.options import AsJson, Saved
 
 
-def inspect(run: Run, as_json: AsJson = False) -> None:
+def inspect(
+    run: Saved,
+    as_json: AsJson = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Check every file of every checkpoint.")] = False,
+) -> None:
     """Describe the best checkpoint of a run or a saved store, without loading it."""
-    from sparseloom.store.summary import summarise
+    from sparseloom.tools.summary import summarise
 
-    summary = summarise(run)
+    summary = summarise(run, verify)
     if as_json:
         print(json.dumps(summary))
         return
-    tables, dense = summary.pop("tables"), summary.pop("dense")
+    tables, dense, checkpoints, days = (summary.pop(key, []) for key in ("tables", "dense", "checkpoints", "days"))
     for key, value in summary.items():
         print(f"{key.replace('_', ' '):16}{value}")
-    width = max(map(len, ["table", *tables, *dense])) + 2
-    print(f"\n{'table':{width}}{'rows':>14}{'dim':>6}  optimizer")
-    for name, table in tables.items():
-        print(f"{name:{width}}{table['rows']:14,}{table['dim']:6}  {table['optimizer']['name']}")
-    if dense:
-        print(f"\n{'dense':{width}}{'shape':>20}  optimizer")
-    for name, parameter in dense.items():
-        print(f"{name:{width}}{' x '.join(map(str, parameter['shape'])):>20}  {parameter['optimizer']['name']}")
+    _print_table(
+        ["table", "rows", "dim", "bytes", "waiting", "shows: half", "90%", "all", "optimizer"],
+        [
+            [name, each["rows"], each["dim"], each["bytes"], each.get("waiting", ""), *_spread(each), _optimizer(each)]
+            for name, each in tables.items()
+        ],
+    )
+    _print_table(
+        ["dense", "shape", "optimizer"],
+        [[name, " x ".join(map(str, each["shape"])), _optimizer(each)] for name, each in dense.items()],
+    )
+    _print_table(
+        ["day", "files", "rows", "evicted", "scores before training"],
+        [[each["day"], len(each["files"]), each["rows"], each["evicted"], _scores(each)] for each in days[-14:]],
+    )
+    _print_table(
+        ["checkpoint", "step", "day", "kind", ""],
+        [
+            [each["id"], each["step"], each["day"] or "", "increment" if each["base"] else "full", _marks(each)]
+            for each in checkpoints
+        ],
+    )
+
+
+def rollback(
+    checkpoint: Annotated[str, typer.Argument(metavar="DIR@WHEN", help="A folder, @, and a step, day or id.")],
+) -> None:
+    """Make an earlier checkpoint the one that is resumed and scored. Nothing is deleted."""
+    from sparseloom.tools import rollback as tool
+
+    manifest, undone = tool.rollback(checkpoint)
+    day = f", the end of {manifest.day}" if manifest.day else ""
+    print(f"Went back to {manifest.id}: step {manifest.step:,}{day}. Undone: {', '.join(undone) or 'nothing'}.")
+
+
+def _optimizer(entry: dict[str, Any]) -> str:
+    return "frozen" if entry.get("frozen") else str(entry["optimizer"]["name"])
+
+
+def _marks(checkpoint: dict[str, Any]) -> str:
+    return ", ".join(mark for mark in ("latest", "best", "undone") if checkpoint[mark])
+
+
+def _scores(day: dict[str, Any]) -> str:
+    shown = {key: value for key, value in day["scores"].items() if isinstance(value, float)}
+    return "skipped" if day["skipped"] else "  ".join(f"{key} {value:.4g}" for key, value in shown.items())
+
+
+def _spread(table: dict[str, Any]) -> list[str]:
+    """Bounds on the shows of some shares of the rows."""
+    running = list(zip(table["shows"], accumulate(table["shows"].values()), strict=True))
+    return [next((bound for bound, rows in running if rows >= share * table["rows"]), "") for share in (0.5, 0.9, 1)]
+
+
+def _print_table(titles: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    """The first and last columns are text, and the rest are aligned as numbers."""
+    if rows:
+        cells = [[f"{cell:,}" if isinstance(cell, int) else cell for cell in row] for row in (titles, *rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        print()
+        for first, *middle, last in cells:
+            aligned = (cell.rjust(width) for cell, width in zip(middle, widths[1:], strict=False))
+            print("  ".join([first.ljust(widths[0]), *aligned, last]).rstrip())

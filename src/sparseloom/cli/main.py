@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from sparseloom.cli import demo, diff, inspect, peek, score, shard, train
+from sparseloom.cli import demo, diff, inspect, peek, score, shard, table, tensornet, train
 from sparseloom.errors import SparseloomError
 from sparseloom.version import __version__
 
@@ -21,6 +21,9 @@ app.command("eval")(score.evaluate)
 app.command("predict")(score.predict)
 app.command("inspect")(inspect.inspect)
 app.command("diff")(diff.diff)
+app.command("rollback")(inspect.rollback)
+app.add_typer(table.app, name="table")
+app.add_typer(tensornet.app, name="tensornet")
 app.command("shard")(shard.shard)
 
 

@@ -12,6 +12,7 @@ Real = float | None
 Command = Callable[..., None]
 
 Run = Annotated[str, typer.Argument(metavar="DIR", help="The run's folder.")]
+Saved = Annotated[str, typer.Argument(metavar="DIR", help="A run or a saved store. DIR@STEP, @DAY or @ID picks one.")]
 Data = Annotated[list[str], typer.Argument(metavar="DATA...", help="Files, folders or globs.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 

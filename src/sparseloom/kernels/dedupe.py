@@ -152,3 +152,23 @@ def place(
                     places[u64(start + i)] = origin + step * numbers[cursor]
                     cursor += u64(1)
             cursors[field] = cursor
+
+
+@kernel
+def tally_clicks(
+    places: Indices,
+    offsets: Indices | None,
+    clicked: Array,
+    table_of: Ints,
+    bounds: Ints,
+    starts: Ints,
+    dims: Ints,
+    clicks: Indices,
+) -> None:
+    """Count each distinct id's occurrences in the rows that were clicked."""
+    for row in range(len(clicked)):
+        for field in range(len(table_of) * clicked[row]):
+            t = table_of[field]
+            start, stop = bag_range(offsets, row * len(table_of) + field)
+            for i in range(start, stop):
+                clicks[bounds[t] + u32(places[u64(i)] - starts[t]) // u32(dims[t])] += 1

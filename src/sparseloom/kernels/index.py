@@ -1,9 +1,10 @@
 """A table's memory, and how an id finds its row in it.
 
-Rows lie one after another in order of arrival, each `[weights, optimizer state, padding, show, id]`. The index over
-them is an open-addressing table of 32-bit slots, with 0 for an empty one. A slot's low bits hold the row's number plus
-one, and the bits that the number doesn't need hold more of the id's hash, so that a probe seldom visits a wrong row.
-The id in the row has the last word: no two ids ever collide, and no id is reserved.
+Rows lie one after another, each `[weights, optimizer state, padding, idle time, click, show, id]`; a table of moving
+averages has the two counts' past values before the idle time. The index over the rows is an open-addressing table of
+32-bit slots, with 0 for an empty one. A slot's low bits hold the row's number plus one, and the bits that the number
+doesn't need hold more of the id's hash, so that a probe seldom visits a wrong row. The id in the row has the last word:
+no two ids ever collide, and no id is reserved.
 
 Kernels reach any number of tables in one call through an array of `TABLE` records.
 """
@@ -12,9 +13,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparseloom.kernels import halves
 from sparseloom.kernels.hashing import draw, mix, normal, uniform
 from sparseloom.kernels.jit import Array, Native, i64, inline, kernel, u32, u64
-from sparseloom.kernels.simd import LANES, doubles_at, first_candidate, floats_at, prefetch, uint32s_at, uint64s_at
+from sparseloom.kernels.simd import (
+    LANES,
+    copy_bytes,
+    doubles_at,
+    first_candidate,
+    floats_at,
+    prefetch,
+    uint16s_at,
+    uint32s_at,
+    uint64s_at,
+)
 from sparseloom.kernels.widths import Width, known_dim
 
 TABLE = np.dtype(
@@ -25,6 +37,8 @@ TABLE = np.dtype(
         ("count", np.int64),
         ("stride", np.int64),  # Bytes a row.
         ("dim", np.int64),
+        ("weight_bytes", np.int64),
+        ("state_at", np.int64),  # Bytes from a row's start.
         ("state_size", np.int64),  # Floats of optimizer state a row.
         ("stream", np.uint64),  # From the seed and the table's name.
         ("init", np.int32),
@@ -33,11 +47,17 @@ TABLE = np.dtype(
         ("state_start", np.float32),
         ("rule", np.int32),
         ("settings", np.float32, (5,)),  # The rule's own, in the order that it reads them.
+        ("admit_after", np.int32),
+        ("waiting", np.int32),  # The table of ids that wait to be admitted, or ABSENT.
+        ("half", np.bool_),
+        ("frozen", np.bool_),
+        ("averaged", np.bool_),
     ],
     align=True,
 )
 CONSTANT, UNIFORM, NORMAL = range(3)
 ABSENT = -1
+CHANGED, IDLE = 1 << 31, (1 << 31) - 1  # One word holds whether a row has changed since a save, and its idle minutes.
 AHEAD = 16  # Ids between asking for a cache line and using it.
 
 
@@ -62,9 +82,9 @@ def snapshot(record: Native, width: Width) -> Snapshot:
     )
 
 
-def stride_for(floats: int) -> int:
-    """Bytes a row. Wide rows are padded so that no vector straddles two cache lines."""
-    size = 4 * floats + 16
+def stride_for(values: int, averaged: bool) -> int:
+    """Bytes a row, from those of its values. Wide rows are padded so that no vector straddles two cache lines."""
+    size = values + (48 if averaged else 28)
     unit = 32 if size > 64 else 8
     return -(-size // unit) * unit
 
@@ -73,6 +93,37 @@ def stride_for(floats: int) -> int:
 def weights_of(table: Native, row: int) -> Native:
     """The row's weights, followed by its optimizer state."""
     return floats_at(table.rows + row * table.stride)
+
+
+@inline
+def halves_of(table: Native, row: int) -> Native:
+    return uint16s_at(table.rows + row * table.stride)
+
+
+@inline
+def state_of(table: Native, row: int) -> Native:
+    return floats_at(table.rows + row * table.stride + table.state_at)
+
+
+@inline
+def past_of(table: Native, row: int) -> Native:
+    """The show and the click as they were after the last ageing."""
+    return doubles_at(table.rows + (row + 1) * table.stride - 48)
+
+
+@inline
+def idle_of(table: Native, row: int) -> Native:
+    return uint32s_at(table.rows + (row + 1) * table.stride - 28)
+
+
+@inline
+def click_of(table: Native, row: int) -> Native:
+    return doubles_at(table.rows + (row + 1) * table.stride - 24)
+
+
+@inline
+def show_bits(table: Native, row: int) -> Native:
+    return uint64s_at(table.rows + (row + 1) * table.stride - 16)[0]
 
 
 @inline
@@ -158,16 +209,54 @@ def find_or_add(table: Native, key: Native) -> int:
 
 
 @inline
+def move_row(table: Native, to: int, row: int) -> None:
+    if to != row:
+        copy_bytes(table.rows + to * table.stride, table.rows + row * table.stride, table.stride)
+
+
+@inline
+def remove(table: Native, key: Native) -> None:
+    """Take out the id's row, if it has one. The last row takes its number."""
+    hole, slots = _slot_for(table, key), uint32s_at(table.slots)
+    row = _row_in(table, hole)
+    if row == ABSENT:
+        return
+    at = (hole + 1) & table.mask
+    while slots[at] != 0:  # A slot moves into the hole if its probe passes there, so no probe stops short.
+        home = i64(mix(id_of(table, _row_in(table, at))[0]))
+        if (at - home) & table.mask >= (at - hole) & table.mask:
+            slots[hole], hole = slots[at], at
+        at = (at + 1) & table.mask
+    slots[hole] = 0
+    table.count -= 1
+    if row != table.count:
+        last = id_of(table, table.count)[0]
+        _point(table, _slot_for(table, last), last, row)
+        move_row(table, row, table.count)
+
+
+@inline
+def initial_weight(table: Native, stream: Native, k: int) -> Native:
+    value = table.init_shift
+    if table.init == NORMAL:
+        value += table.init_scale * normal(draw(stream, k))
+    elif table.init == UNIFORM:
+        value += table.init_scale * uniform(draw(stream, k))
+    return value
+
+
+@inline
+def row_stream(table: Native, key: Native) -> Native:
+    return mix(mix(key) ^ table.stream)
+
+
+@inline
 def initial_weights(table: Native, key: Native, out: Native, at: int) -> None:
     """A new row's weights: a function of the table's stream and the id alone."""
-    stream = mix(mix(key) ^ table.stream)
+    stream = row_stream(table, key)
     for k in range(table.dim):
-        value = table.init_shift
-        if table.init == NORMAL:
-            value += table.init_scale * normal(draw(stream, k))
-        elif table.init == UNIFORM:
-            value += table.init_scale * uniform(draw(stream, k))
-        out[u64(at + k)] = value
+        value = initial_weight(table, stream, k)
+        out[u64(at + k)] = halves.widen(halves.nearest(value)) if table.half else value
 
 
 @kernel

@@ -63,6 +63,11 @@ class Region:
         """Where it starts, until it next grows."""
         return int(np.frombuffer(self._mapping, np.uint8).ctypes.data)
 
+    def trim(self, size: int) -> None:
+        """Give the pages beyond `size` bytes back to the system. They hold anything when next used."""
+        if (start := _whole_pages(size)) < len(self._mapping) and sys.platform != "win32":
+            self._mapping.madvise(mmap.MADV_DONTNEED, start)
+
     def grow(self, size: int) -> None:
         size = _whole_pages(size)
         if sys.platform == "linux":

@@ -4,19 +4,42 @@ The call's table t is `tables[which[t]]`. Its distinct ids are `ids[bounds[t] : 
 values lie one after another from `values[starts[t]]`. `found` holds each id's row number.
 """
 
-from sparseloom.kernels import index
+from sparseloom.kernels import halves, index
 from sparseloom.kernels.dedupe import share
-from sparseloom.kernels.index import ABSENT, AHEAD, id_of, prefetch_row, prefetch_slot, show_of, weights_of
-from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints, Native, inline, kernel, u64
+from sparseloom.kernels.hashing import draw
+from sparseloom.kernels.index import (
+    ABSENT,
+    AHEAD,
+    CHANGED,
+    click_of,
+    halves_of,
+    id_of,
+    idle_of,
+    prefetch_row,
+    prefetch_slot,
+    show_of,
+    state_of,
+    weights_of,
+)
+from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints, Native, i64, inline, kernel, u64
 from sparseloom.kernels.pool import copy_row
 from sparseloom.kernels.rules import apply_rule
+from sparseloom.kernels.simd import floats_at
 from sparseloom.kernels.widths import Width
+
+MINUTES_A_DAY = 1440
 
 
 @inline
 def _own(bounds: Ints, t: int, part: int, parts: int) -> tuple[int, int]:
     first, last = share(bounds[t + 1] - bounds[t], part, parts)
     return bounds[t] + first, bounds[t] + last
+
+
+@inline
+def _widen_row(table: Native, row: int, values: Native, at: int) -> None:
+    for k in range(table.dim):
+        values[u64(at + k)] = halves.widen(halves_of(table, row)[k])
 
 
 @kernel
@@ -33,11 +56,13 @@ def gather(
     part: int,
     parts: int,
 ) -> None:
-    """Read the ids' weights. An absent id reads as its initial row in training, and otherwise as zeros."""
+    """Read the ids' weights. An absent id reads as its initial row if training is about to make it, else as zeros."""
     for t in range(len(which)):
         table = index.snapshot(tables[which[t]], width)
         dim, origin = table.dim, starts[t] - table.dim * bounds[t]
         first, last = _own(bounds, t, part, parts)
+        record = tables[which[t]]
+        half, starting = record.half, train and record.admit_after == 1 and not record.frozen
         # A pipeline, since an id misses the cache twice: ask for its slot, later for its row, and later still read it.
         for lead in range(first, last + 2 * AHEAD):
             if lead < last:
@@ -52,13 +77,29 @@ def gather(
             key, row, at = ids[u64(i)], found[u64(i)], origin + dim * i
             if row != ABSENT and id_of(table, row)[0] != key:
                 row = found[u64(i)] = index.find(table, key)
-            if row != ABSENT:
+            if row != ABSENT and half:
+                _widen_row(table, row, values, at)
+            elif row != ABSENT:
                 copy_row(values, at, weights_of(table, row), 0, dim)
-            elif train:
-                index.initial_weights(tables[which[t]], key, values, at)
+            elif starting:
+                index.initial_weights(record, key, values, at)
             else:
                 for k in range(dim):
                     values[u64(at + k)] = 0
+
+
+@kernel
+def gather_counts(tables: Array, which: Ints, ids: Ids, bounds: Ints, starts: Ints, counts: Array) -> None:
+    """Each id's show, click and idle days, as float64, in which `starts` still counts float32s. Zeros without a row."""
+    for t in range(len(which)):
+        table, last = tables[which[t]], bounds[t + 1] - 1
+        for i in range(bounds[t], last + 1):
+            prefetch_slot(table, ids[min(i + AHEAD, last)])
+            row, at = index.find(table, ids[i]), starts[t] // 2 + 3 * (i - bounds[t])
+            counts[at] = counts[at + 1] = counts[at + 2] = 0
+            if row != ABSENT:
+                counts[at], counts[at + 1] = show_of(table, row)[0], click_of(table, row)[0]
+                counts[at + 2] = (idle_of(table, row)[0] & index.IDLE) / MINUTES_A_DAY
 
 
 @kernel
@@ -75,29 +116,88 @@ def count_absent(found: Ints, bounds: Ints, absent: Ints) -> int:
 
 
 @inline
-def _start_row(table: Native, key: Native, row: int) -> None:
-    floats = weights_of(table, row)
-    index.initial_weights(table, key, floats, 0)
-    for k in range(table.state_size):
-        floats[table.dim + k] = table.state_start
-    show_of(table, row)[0] = 0
+def _find_or_start(table: Native, key: Native) -> int:
+    before = table.count
+    row = index.find_or_add(table, key)
+    if row == before:
+        floats = weights_of(table, row)
+        for k in range(table.state_at // 4 - 1, table.stride // 4 - 2):
+            floats[k] = 0
+        if table.half:
+            for k in range(table.dim):
+                halves_of(table, row)[k] = halves.nearest(index.initial_weight(table, index.row_stream(table, key), k))
+        else:
+            index.initial_weights(table, key, floats, 0)
+        for k in range(table.state_size):
+            state_of(table, row)[k] = table.state_start
+    return row
+
+
+@inline
+def _admit(table: Native, waiting: Native, key: Native, shows: int, clicks: int, force: bool) -> int:
+    """The id's row, or ABSENT if it must wait on. A waiting id's one weight is its exact number of occurrences."""
+    row = index.find(table, key)
+    if row != ABSENT:
+        return row
+    place = _find_or_start(waiting, key)
+    if not force and i64(weights_of(waiting, place)[0]) + shows < table.admit_after:
+        weights_of(waiting, place)[0] += shows
+        _count(waiting, place, shows, clicks)
+        return ABSENT
+    row = _find_or_start(table, key)
+    show_of(table, row)[0], click_of(table, row)[0] = show_of(waiting, place)[0], click_of(waiting, place)[0]
+    for k in range(2 * table.averaged):
+        index.past_of(table, row)[k] = index.past_of(waiting, place)[k]
+    index.remove(waiting, key)
+    return row
+
+
+@inline
+def _count(table: Native, row: int, shows: int, clicks: int) -> None:
+    show_of(table, row)[0] += shows
+    click_of(table, row)[0] += clicks
+    idle_of(table, row)[0] = CHANGED
+
+
+@inline
+def _clicks_at(clicks: Indices, i: int) -> int:
+    return int(i64(clicks[u64(i)])) if len(clicks) else 0
 
 
 @kernel
-def claim(tables: Array, which: Ints, ids: Ids, bounds: Ints, found: Ints, part: int, parts: int) -> None:
-    """Find or make the rows that `found` lacks. There must be room. A thread takes whole tables."""
+def claim(
+    tables: Array,
+    which: Ints,
+    ids: Ids,
+    counts: Indices,
+    clicks: Indices,
+    bounds: Ints,
+    force: bool,
+    found: Ints,
+    part: int,
+    parts: int,
+) -> None:
+    """Find or make the rows that `found` lacks. There must be room. A thread takes whole tables.
+
+    Unless by `force`, a frozen table gets none, and ids that aren't yet admitted are only counted.
+    """
     first_table, last_table = share(len(which), part, parts)
     for t in range(first_table, last_table):
         table, last = tables[which[t]], bounds[t + 1] - 1
+        if table.frozen and not force:
+            continue
         for i in range(bounds[t], last + 1):
-            ahead = u64(min(i + AHEAD, last))
+            ahead, key = u64(min(i + AHEAD, last)), ids[u64(i)]
             if found[ahead] == ABSENT:
                 prefetch_slot(table, ids[ahead])
-            if found[u64(i)] == ABSENT:
-                before = table.count
-                found[u64(i)] = index.find_or_add(table, ids[u64(i)])
-                if table.count > before:
-                    _start_row(table, ids[u64(i)], before)
+            if found[u64(i)] != ABSENT:
+                continue
+            if table.waiting == ABSENT:
+                found[u64(i)] = _find_or_start(table, key)
+            else:
+                prefetch_slot(tables[table.waiting], ids[ahead])
+                shows = 0 if force else i64(counts[u64(i)])
+                found[u64(i)] = _admit(table, tables[table.waiting], key, shows, _clicks_at(clicks, i), force)
 
 
 @kernel
@@ -107,32 +207,56 @@ def update(
     which: Ints,
     found: Ints,
     counts: Indices,
+    clicks: Indices,
     bounds: Ints,
     starts: Ints,
     rates: Floats,
     gradients: Floats,
+    step: int,
+    scratch: Floats,
     part: int,
     parts: int,
 ) -> None:
-    """One optimizer step for each row, and its occurrences added to its show count."""
+    """One optimizer step for each row, and its occurrences and any clicks added to its counts.
+
+    A float16 row is updated in `scratch`, which has room for one row a part.
+    """
+    wide = floats_at(i64(scratch.ctypes.data) + 4 * part * (len(scratch) // parts))
     for t in range(len(which)):
-        table = index.snapshot(tables[which[t]], width)
+        record = tables[which[t]]
+        table, half = index.snapshot(record, width), record.half
         rate, origin = rates[t], starts[t] - table.dim * bounds[t]
         first, last = _own(bounds, t, part, parts)
+        if record.frozen:
+            continue
         for lead in range(first, last + AHEAD):
             if lead < last:
                 prefetch_row(table, found[u64(lead)])
             i = lead - AHEAD
-            if i >= first:
-                row = found[u64(i)]
-                apply_rule(table, rate, weights_of(table, row), gradients, origin + table.dim * i)
-                show_of(table, row)[0] += counts[u64(i)]
+            if i < first or found[u64(i)] == ABSENT:
+                continue
+            row = found[u64(i)]
+            if half:
+                _widen_row(table, row, wide, 0)
+                copy_row(wide, table.dim, state_of(record, row), 0, record.state_size)
+            apply_rule(table, rate, wide if half else weights_of(table, row), gradients, origin + table.dim * i)
+            if half:
+                stream = draw(~index.row_stream(record, id_of(table, row)[0]), step)
+                halves.round_row(wide, halves_of(table, row), table.dim, stream)
+                copy_row(state_of(record, row), 0, wide, table.dim, record.state_size)
+            _count(table, row, i64(counts[u64(i)]), _clicks_at(clicks, i))
 
 
 @kernel
 def overwrite(tables: Array, which: Ints, found: Ints, bounds: Ints, starts: Ints, values: Floats) -> None:
-    """Set the rows' weights, leaving their optimizer state and counts."""
+    """Set the rows' weights and end their idle time, leaving their optimizer state and counts."""
     for t in range(len(which)):
         table = tables[which[t]]
         for i in range(bounds[t], bounds[t + 1]):
-            copy_row(weights_of(table, found[i]), 0, values, starts[t] + table.dim * (i - bounds[t]), table.dim)
+            row, at = found[i], starts[t] + table.dim * (i - bounds[t])
+            if table.half:
+                for k in range(table.dim):
+                    halves_of(table, row)[k] = halves.nearest(values[at + k])
+            else:
+                copy_row(weights_of(table, row), 0, values, at, table.dim)
+            idle_of(table, row)[0] = CHANGED

@@ -153,6 +153,16 @@ def _prefetch(_: Any, source: Any, at: Any) -> Any:
     return types.none(source, at), generate
 
 
+def _copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
+    """Between two addresses, which may overlap."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        to, at = (builder.inttoptr(address, cgutils.voidptr_t) for address in values[:2])
+        cgutils.raw_memmove(builder, to, at, values[2], 1)
+
+    return types.none(types.int64, types.int64, types.int64), generate
+
+
 def _pointer_to(element: Any) -> Native:
     """A function from an address to something that indexes like an array of `element`."""
 
@@ -197,6 +207,7 @@ save: Native = intrinsic(_save)
 total: Native = intrinsic(_total)
 first_candidate: Native = intrinsic(_first_candidate)
 prefetch: Native = intrinsic(_prefetch)
+copy_bytes: Native = intrinsic(_copy_bytes)
 
 spread = _lanewise(lambda builder, a: a, 1)
 sqrt = _lanewise(lambda builder, a: _call(builder, "llvm.sqrt.v8f32", _VECTOR, a), 1)
@@ -206,5 +217,6 @@ at_most = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<
 
 floats_at = _pointer_to(types.float32)
 doubles_at = _pointer_to(types.float64)
+uint16s_at = _pointer_to(types.uint16)
 uint32s_at = _pointer_to(types.uint32)
 uint64s_at = _pointer_to(types.uint64)

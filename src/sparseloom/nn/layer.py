@@ -11,12 +11,13 @@ from sparseloom.checkpoint.parts import Rows
 from sparseloom.errors import InputError
 from sparseloom.kernels import memory, threads
 from sparseloom.kernels.jit import Floats, Ids, Indices
+from sparseloom.store.arguments import as_clicks
 from sparseloom.store.keys import Update
 from sparseloom.store.lookup import Layout, Lookup, Union
 from sparseloom.store.table import Table
 
 _MOST_PENDING = 64
-_ENTRIES = ("ids", "shows", "weights", "state", "optimizer")
+_ENTRIES = ("ids", "counts", "idle", "weights", "state", "optimizer")
 
 
 def merged(updates: Sequence[Update]) -> Update:
@@ -37,6 +38,7 @@ class TableLayer(torch.nn.Module):
         self._tables = list(dict.fromkeys(fields))
         self._layout = Layout([(table.name, table.dim) for table in fields])
         self._pending: list[Update] = []
+        self._last: tuple[Lookup, int] | None = None
         # Autograd calls backward only where an input needs a gradient. This isn't a Parameter, so that optimizers,
         # clipping and DistributedDataParallel see only the model's dense weights.
         self._anchor = torch.zeros(0, requires_grad=True)
@@ -45,6 +47,18 @@ class TableLayer(torch.nn.Module):
         """With False, this layer stops training its tables."""
         self._anchor.requires_grad_(requires_grad)
         return self
+
+    def count_clicks(self, clicks: torch.Tensor) -> None:
+        """Say which examples of the last forward pass were clicks, as zeros and ones, for the step to count."""
+        if self._last is None:
+            raise InputError("count_clicks comes after a forward pass in training mode.")
+        lookup, examples = self._last
+        given = torch.as_tensor(clicks).cpu()
+        given = given[:, 0] if given.shape == (examples, 1) else given
+        lookup.count_clicks(as_clicks(given, (examples, lookup.shape[0] // max(examples, 1))))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_last": None}  # type: ignore[no-untyped-call]
 
     def _pool(
         self, ids: Ids, shape: tuple[int, ...], offsets: Indices | None = None, weights: torch.Tensor | None = None
@@ -58,11 +72,20 @@ class TableLayer(torch.nn.Module):
             self._pending[:] = [merged(self._pending)]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        for table in self._tables:
-            rows = self._store._backend.export(table.name)
-            rule = np.array(self._store._spec(table.name).rule.code)
-            for entry, array in zip(_ENTRIES, (rows.ids.view(np.int64), *rows.arrays[1:], rule), strict=True):
-                destination[f"{prefix}{table.name}.{entry}"] = torch.from_numpy(array)
+        for name in self._stored():
+            ids, counts, idle, *values = self._store._backend.export(name).arrays
+            arrays = (
+                ids.view(np.int64),
+                counts,
+                idle.view(np.int32),
+                *values,
+                np.array(self._store._spec(name).rule.code),
+            )
+            for entry, array in zip(_ENTRIES, arrays, strict=True):
+                destination[f"{prefix}{name}.{entry}"] = torch.from_numpy(array)
+
+    def _stored(self) -> list[str]:
+        return [name for table in self._tables for name in table._with_waiting()]
 
     def _load_from_state_dict(
         self,
@@ -74,7 +97,7 @@ class TableLayer(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        keys = {table.name: [f"{prefix}{table.name}.{entry}" for entry in _ENTRIES] for table in self._tables}
+        keys = {name: [f"{prefix}{name}.{entry}" for entry in _ENTRIES] for name in self._stored()}
         expected = {key for group in keys.values() for key in group}
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in expected]
         missing_keys += [key for group in keys.values() for key in group if key not in state_dict]
@@ -90,11 +113,9 @@ class TableLayer(torch.nn.Module):
             self._store._backend.replace(name, rows)
 
     def _saved_rows(self, name: str, tensors: Sequence[torch.Tensor]) -> Rows:
-        ids, shows, weights, state, rule = (tensor.numpy(force=True) for tensor in tensors)
-        spec, rows = (
-            self._store._spec(name),
-            Rows(ids.view(np.uint64) if ids.dtype == np.int64 else ids, shows, weights, state),
-        )
+        ids, counts, idle, weights, state, rule = (tensor.numpy(force=True) for tensor in tensors)
+        ids, spec = ids.view(np.uint64) if ids.dtype == np.int64 else ids, self._store._spec(name)
+        rows = Rows(ids, counts, idle.astype(np.uint32), weights, state)
         if rule.tolist() != spec.rule.code:
             raise InputError(
                 f'The rows for table "{name}" were saved with another kind of optimizer than {spec.optimizer}.'
@@ -122,6 +143,7 @@ class _Pool(torch.autograd.Function):
         with threads.limit(torch.get_num_threads()):
             lookup = Lookup(layer._layout, ids, offsets, None if weights is None else weights.numpy(force=True).copy())
             [values] = layer._store._backend.pull([lookup.keys], layer.training)
+            layer._last = (lookup, shape[0] if len(shape) > 1 else 1) if layer.training else None
             ctx.layer, ctx.lookup, ctx.offsets = layer, lookup, offsets
             ctx.values = values if ctx.needs_input_grad[1] else None
             return torch.from_numpy(lookup.pool(values).reshape(shape))

@@ -2,22 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from sparseloom.checkpoint.manifest import Manifest, PartEntry
+from sparseloom.checkpoint.files import Location
+from sparseloom.checkpoint.manifest import Ageing, Manifest
 from sparseloom.checkpoint.parts import Rows
-from sparseloom.errors import CheckpointError, ShardError, SparseloomError
+from sparseloom.errors import ShardError, SparseloomError
 from sparseloom.kernels.jit import Array, Floats
 from sparseloom.remote import wire
 from sparseloom.remote.cluster import Cluster
 from sparseloom.remote.meeting import Leaves
 from sparseloom.remote.routing import Route
+from sparseloom.remote.shard import SAVED
 from sparseloom.remote.wire import Message
 from sparseloom.store import saving
-from sparseloom.store.backend import Digest
+from sparseloom.store.backend import Digest, History, Saved
+from sparseloom.store.eviction import Cutoff, coldest
 from sparseloom.store.keys import Keys, Update
 from sparseloom.store.share import Share
 from sparseloom.store.spec import TableSpec
@@ -42,8 +45,10 @@ class ShardedBackend:
         return int(self._state()["step"])
 
     @property
-    def checkpoints(self) -> Mapping[str, str]:
-        return dict(self._state()["checkpoints"])
+    def history(self) -> History:
+        first, *others = (reply.header for reply in self._cluster.everywhere("state"))
+        agreed = all(each["changes"] == first["changes"] for each in others)
+        return History(first["checkpoints"], first["parent"], first["changes"][0] if agreed else None)
 
     @property
     def specs(self) -> Mapping[str, TableSpec]:
@@ -53,9 +58,9 @@ class ShardedBackend:
             name: TableSpec.from_plain(plain) for name, plain in first.items() if all(name in each for each in others)
         }
 
-    def remember(self, folder: str, checkpoint: str) -> None:
+    def remember(self, folder: str, latest: str | None, parent: str | None) -> None:
         self._cluster.directory.remember(folder)
-        self._cluster.everywhere("remember", folder=folder, checkpoint=checkpoint)
+        self._cluster.everywhere("remember", folder=folder, latest=latest, parent=parent)
 
     def create(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> list[str]:
         tables = {name: spec.to_plain() for name, spec in specs.items()}
@@ -64,6 +69,10 @@ class ShardedBackend:
         agreed = Message({"tables": tables, "valued": decided.header["valued"]}, decided.arrays)
         self._cluster.call("create", dict.fromkeys(self._shards[1:], agreed))
         return list(decided.header["made"])
+
+    def configure(self, specs: Mapping[str, TableSpec]) -> None:
+        tables = {name: spec.to_plain() for name, spec in specs.items()}
+        self._cut_back(self._cluster.everywhere("configure", tables=tables))
 
     def _route(self, keys: Keys) -> Route:
         if not (isinstance(keys.memo, Route) and len(keys.memo.parts) == len(self._shards)):
@@ -87,14 +96,19 @@ class ShardedBackend:
         return results
 
     def push(self, updates: Sequence[Update]) -> None:
-        self._push("push", updates, {})
+        self._cut_back(self._push("push", updates, {}))
 
     def push_part(self, leaves: Leaves, worker: int, workers: int, patience: float) -> None:
         """One worker's part of a step, which may be empty. Returns when all have come and the sum is applied."""
-        header = {"leaves": [leaf for leaf, _ in leaves], "worker": worker, "workers": workers, "patience": patience}
-        self._push("push_part", [update for _, update in leaves], header)
+        meeting = {"worker": worker, "workers": workers, "patience": patience}
+        header = {"leaves": [leaf for leaf, _ in leaves], **meeting}
+        replies = self._push("push_part", [update for _, update in leaves], header)
+        if _overfull(replies):  # Every worker has had the same replies.
+            if worker == 0:
+                self._cut_back(replies)
+            self._cluster.call("barrier", {0: Message(meeting)})
 
-    def _push(self, call: str, updates: Sequence[Update], extra: Mapping[str, Any]) -> None:
+    def _push(self, call: str, updates: Sequence[Update], extra: Mapping[str, Any]) -> list[Message]:
         for update in updates:
             update.check()
 
@@ -107,30 +121,47 @@ class ShardedBackend:
             "tables": [each.keys.tables for each in updates],
             "rated": [each.rates is not None for each in updates],
         }
-        self._write(
+        return self._write(
             call, [Message({**header, **extra}, [a for each in updates for a in arrays(n, each)]) for n in self._shards]
         )
 
     def assign(self, keys: Keys, values: Floats) -> None:
-        keys.check_values(values)
+        keys.check_values(values, self.specs)
         route, header = self._route(keys), {"tables": [keys.tables]}
         parts = [[*wire.pack_keys(route.parts[n], False), route.cut(n, values)] for n in self._shards]
-        self._write("assign", [Message(header, arrays) for arrays in parts])
+        self._cut_back(self._write("assign", [Message(header, arrays) for arrays in parts]))
 
-    def _write(self, call: str, messages: list[Message]) -> None:
+    def _write(self, call: str, messages: list[Message]) -> list[Message]:
         wire.check_size(max(message.size for message in messages))
-        self._cluster.call(call, dict(enumerate(messages)))
+        return self._cluster.call(call, dict(enumerate(messages)))
+
+    def age(self, names: Sequence[str], ageing: Ageing) -> None:
+        self._cluster.everywhere("age", tables=list(names), ageing=ageing)
+
+    def evict(self, names: Sequence[str], cutoff: Cutoff) -> list[int]:
+        replies = self._cluster.everywhere("evict", tables=list(names), cutoff=cutoff)
+        return [sum(counts) for counts in zip(*(reply.header["counts"] for reply in replies), strict=True)]
+
+    def _cut_back(self, replies: Sequence[Message]) -> None:
+        def census(name: str, prefix: int, digits: int, listing: bool) -> list[Array]:
+            answers = self._cluster.everywhere("census", table=name, prefix=prefix, digits=digits, listing=listing)
+            return [answer.arrays[0] for answer in answers]
+
+        for name, (size, most) in _overfull(replies).items():
+            self.evict([name], coldest(size, most, partial(census, name)))
 
     def size(self, name: str) -> int:
         return sum(int(reply.header["rows"]) for reply in self._cluster.everywhere("size", table=name))
 
     def digest(self, name: str) -> Digest:
-        return _add([reply.header["digest"] for reply in self._cluster.everywhere("digest", table=name)])
+        return Digest.total(
+            [Digest(*reply.header["digest"]) for reply in self._cluster.everywhere("digest", table=name)]
+        )
 
     def export(self, name: str) -> Rows:
         replies = self._cluster.everywhere("export", table=name)
         spec = self.specs[name]
-        parts = [wire.unpack_rows(iter(each.arrays), spec.dim, spec.rule.state_size).arrays for each in replies]
+        parts = [wire.unpack_rows(iter(each.arrays), spec).arrays for each in replies]
         return Rows(*map(np.concatenate, zip(*parts, strict=True)))
 
     def replace(self, name: str, rows: Rows) -> None:
@@ -144,16 +175,11 @@ class ShardedBackend:
         requests = dict.fromkeys(self._shards, Message(header))
         return [reply.header for reply in self._cluster.call(call, requests, may_replace=False)]
 
-    def save(self, folder: Path) -> tuple[list[PartEntry], dict[str, Digest], int]:
-        replies = self._exactly("save", folder=str(folder.resolve()))
-        names = list(replies[0]["digests"])
-        if any(set(reply["digests"]) != set(names) for reply in replies):
-            raise CheckpointError("Another client was making a table during the save. Save again.")
-        parts = [PartEntry(**part) for reply in replies for part in reply["parts"]]
-        digests = {name: _add([reply["digests"][name] for reply in replies]) for name in names}
-        return parts, digests, max(reply["step"] for reply in replies)
+    def save(self, folder: Location, base: str | None) -> Saved:
+        replies = self._exactly("save", folder=str(folder.resolve()), base=base)
+        return Saved.total([SAVED.validate_python(reply["saved"]) for reply in replies])
 
-    def restore(self, manifest: Manifest, folder: Path, specs: Mapping[str, TableSpec]) -> None:
+    def restore(self, manifest: Manifest, folder: Location, specs: Mapping[str, TableSpec]) -> None:
         """Every shard reads its rows before any lets go of those that it has."""
         try:
             replies = self._exactly("read_checkpoint", folder=str(folder.resolve()))
@@ -172,5 +198,8 @@ class ShardedBackend:
         self._cluster.close()
 
 
-def _add(digests: Sequence[Sequence[int]]) -> Digest:
-    return Digest(*(sum(column) % 2**64 for column in zip(*digests, strict=True)))
+def _overfull(replies: Sequence[Message]) -> dict[str, tuple[int, int]]:
+    """The size and `max_rows` of the tables that are beyond it, from the shards' replies to a change."""
+    shares = [reply.header["bounded"] for reply in replies]
+    sizes = {name: sum(each[name][0] for each in shares if name in each) for name in shares[0]}
+    return {name: (sizes[name], most) for name, (_, most) in shares[0].items() if sizes[name] > most}

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from sparseloom.errors import InputError, SparseloomError
+from sparseloom.errors import InputError, SparseloomError, missing_extra
 from sparseloom.remote.address import Address
 from sparseloom.remote.link import NoAnswer
 
@@ -31,7 +31,7 @@ class Etcd:
         try:
             from etcd3gw.client import Etcd3Client
         except ImportError:
-            raise InputError("etcd needs an extra. In Sparseloom's folder, run: pip install '.[etcd]'") from None
+            raise missing_extra("etcd", "etcd") from None
         self.uri, self._prefix = uri, f"/sparseloom/{match[2]}/"
         self.client: Any = Etcd3Client(*Address.parse(match[1]), timeout=2, api_path="/v3/")
         self.client.session.trust_env = False  # Not through a web proxy.

@@ -18,7 +18,7 @@ Leaves = Sequence[tuple[int, Update]]
 
 
 class Meeting:
-    def __init__(self, apply: Callable[[Sequence[Update]], None]) -> None:
+    def __init__(self, apply: Callable[[Sequence[Update]], Message]) -> None:
         self._apply, self._lock = apply, threading.Lock()
         self._adjourn()
 
@@ -38,8 +38,7 @@ class Meeting:
             if len(self._arrived) == workers:
                 self._adjourn()
                 try:
-                    self._apply(_add_up(everything))
-                    done.set_result(Message({}))
+                    done.set_result(self._apply(_add_up(everything)))
                 except Exception as error:
                     done.set_exception(error.with_traceback(None))
             return done

@@ -15,7 +15,14 @@ class Route:
         self._positions = np.split(by_owner, np.cumsum(np.bincount(owner, minlength=shards))[:-1])
         self._origins = keys.starts[:-1] - keys.bounds[:-1] * keys.dims
         self.parts = [
-            Keys(keys.tables, keys.dims, np.searchsorted(own, keys.bounds), keys.ids[own], keys.counts[own])
+            Keys(
+                keys.tables,
+                keys.dims,
+                np.searchsorted(own, keys.bounds),
+                keys.ids[own],
+                keys.counts[own],
+                keys.clicks[own] if len(keys.clicks) else keys.clicks,
+            )
             for own in self._positions
         ]
 

@@ -5,21 +5,26 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 
+from sparseloom.checkpoint.files import Location, locate
 from sparseloom.checkpoint.folder import Folder, is_draft
-from sparseloom.checkpoint.manifest import Manifest
+from sparseloom.checkpoint.manifest import Ageing, Manifest
 from sparseloom.errors import InputError, ShardError, writing
+from sparseloom.kernels.index import IDLE
 from sparseloom.kernels.jit import Array, Floats
+from sparseloom.kernels.life import DIGITS
 from sparseloom.remote import wire
-from sparseloom.remote.meeting import Meeting
+from sparseloom.remote.meeting import Leaves, Meeting
 from sparseloom.remote.wire import Message, Stranger
-from sparseloom.store import saving
+from sparseloom.store import saving, transfer
 from sparseloom.store.arena import Arena
+from sparseloom.store.backend import Saved
 from sparseloom.store.dense import as_rows
+from sparseloom.store.eviction import Cutoff
 from sparseloom.store.keys import Keys, Update
 from sparseloom.store.local import LocalBackend
 from sparseloom.store.settings import LARGEST, whole
@@ -28,6 +33,8 @@ from sparseloom.store.spec import TableSpec, describe
 
 Header = dict[str, Any]
 Arrays = Iterator[Array]
+
+SAVED, _AGEING = TypeAdapter(Saved), TypeAdapter(Ageing)
 
 _CLIENTS_REMEMBERED = 65536
 _SECONDS_A_POLL = 0.25
@@ -41,8 +48,8 @@ class Shard:
     tell a busy shard from a dead one.
     """
 
-    READS = ("hello", "state", "pull", "size", "digest", "export")
-    SLOW = ("join", "save", "read_checkpoint")
+    READS = ("hello", "state", "pull", "size", "digest", "export", "census")
+    SLOW = ("join", "save", "read_checkpoint", "age", "evict")
 
     def __init__(self, workers: int | None = None) -> None:
         """With a number of `workers`, `finished` is set when they have all left."""
@@ -52,9 +59,10 @@ class Shard:
         self._cluster: str | None = None
         self._addresses: list[str] = []
         self._backend = LocalBackend(0)
-        self._meeting = Meeting(lambda updates: self._backend.push(updates))
+        self._meeting = Meeting(self._apply)
+        self._barrier = Meeting(lambda _: Message({}))
         self._first_values: dict[str, Floats] = {}
-        self._staged: dict[str, tuple[Arena, int]] = {}
+        self._staged: dict[str, tuple[Arena, Manifest]] = {}
         self._last: OrderedDict[str, tuple[int, Future[Message]]] = OrderedDict()
         self._lock, self._structure = threading.Lock(), threading.Lock()
 
@@ -87,6 +95,7 @@ class Shard:
             run()
         else:
             self._meeting.expire()
+            self._barrier.expire()
         return result.result() if wait([result], _SECONDS_A_POLL).done else Message({"pending": True})
 
     def _once(self, client: str, sequence: int) -> tuple[Future[Message], bool]:
@@ -112,7 +121,9 @@ class Shard:
                 "addresses": self._addresses,
                 "seed": backend.seed,
                 "step": backend.step,
-                "checkpoints": backend.checkpoints,
+                "checkpoints": backend.history.seen,
+                "parent": backend.history.parent,
+                "changes": [backend.changes.baseline, dict(backend.changes.ageing)],
                 "tables": {name: spec.to_plain() for name, spec in dict(backend.specs).items()},
             }
         )
@@ -158,6 +169,13 @@ class Shard:
             first = {name: self._first_values[name] for name in specs if name in self._first_values}
         return Message({"made": made, "valued": list(first)}, list(first.values()))
 
+    def _on_configure(self, header: Header, arrays: Arrays) -> Message:
+        self._backend.configure(_specs(header["tables"]))
+        return self._changed()
+
+    def _changed(self) -> Message:
+        return Message({"bounded": self._backend.bounded()})
+
     def _keys(self, groups: Sequence[Sequence[str]], arrays: Arrays, counted: bool) -> Iterator[Keys]:
         for tables in groups:
             _distinct([tables])
@@ -188,20 +206,37 @@ class Shard:
 
     def _on_push(self, header: Header, arrays: Arrays) -> Message:
         _distinct(header["tables"])
-        self._backend.push(self._updates(header, arrays))
-        return Message({})
+        return self._apply(self._updates(header, arrays))
+
+    def _apply(self, updates: Sequence[Update]) -> Message:
+        self._backend.push(updates)
+        return self._changed()
 
     def _on_push_part(self, header: Header, arrays: Arrays) -> Future[Message]:
-        workers = whole("workers", header["workers"], 1, 2**20)
         leaves = [whole("leaf", leaf, 0, 2**32) for leaf in header["leaves"]]
-        parts = list(zip(leaves, self._updates(header, arrays), strict=True))
-        worker, patience = whole("worker", header["worker"], 0, workers - 1), float(header["patience"])
-        return self._meeting.arrive(worker, workers, parts, patience)
+        return _arrive(self._meeting, header, list(zip(leaves, self._updates(header, arrays), strict=True)))
+
+    def _on_barrier(self, header: Header, arrays: Arrays) -> Future[Message]:
+        return _arrive(self._barrier, header, [])
 
     def _on_assign(self, header: Header, arrays: Arrays) -> Message:
         [keys] = self._keys(header["tables"], arrays, counted=False)
         self._backend.assign(keys, wire.take(arrays, np.float32, keys.size))
+        return self._changed()
+
+    def _on_age(self, header: Header, arrays: Arrays) -> Message:
+        _distinct([header["tables"]])
+        self._backend.age(header["tables"], _AGEING.validate_python(header["ageing"]))
         return Message({})
+
+    def _on_evict(self, header: Header, arrays: Arrays) -> Message:
+        rank, idle, both = header["cutoff"]
+        cutoff = Cutoff(whole("rank", rank, 0, 2**128 - 1), whole("idle", idle, 0, IDLE), bool(both))
+        return Message({"counts": self._backend.evict(header["tables"], cutoff)})
+
+    def _on_census(self, header: Header, arrays: Arrays) -> Message:
+        prefix, digits = whole("prefix", header["prefix"], 0, 2**128 - 1), whole("digits", header["digits"], 0, DIGITS)
+        return Message({}, [self._backend.census(header["table"], prefix, digits, bool(header["listing"]))])
 
     def _on_size(self, header: Header, arrays: Arrays) -> Message:
         return Message({"rows": self._backend.size(header["table"])})
@@ -211,12 +246,12 @@ class Shard:
 
     def _on_export(self, header: Header, arrays: Arrays) -> Message:
         count, spec = self._backend.size(header["table"]), self._backend.specs[header["table"]]
-        wire.check_size(count * (16 + 4 * (spec.dim + spec.rule.state_size)))
+        wire.check_size(count * (44 + 4 * (spec.dim + spec.rule.state_size)))
         return Message({}, self._backend.export(header["table"]).arrays)
 
     def _on_replace(self, header: Header, arrays: Arrays) -> Message:
         spec = self._backend.specs[header["table"]]
-        rows = wire.unpack_rows(arrays, spec.dim, spec.rule.state_size)
+        rows = wire.unpack_rows(arrays, spec)
         self._check_owner(rows.ids)
         self._backend.replace(header["table"], rows)
         return Message({})
@@ -224,23 +259,23 @@ class Shard:
     # Checkpoints
 
     def _on_save(self, header: Header, arrays: Arrays) -> Message:
-        folder = Path(header["folder"])
+        folder = locate(header["folder"])
         if not is_draft(folder):
             raise InputError(f"A shard can't see the new checkpoint {folder}. All shards must share that folder.")
         with writing(f"a checkpoint to {folder}"):
-            parts, digests, step = self._backend.save(folder)
-        return Message({"parts": [part.model_dump() for part in parts], "digests": digests, "step": step})
+            return Message({"saved": SAVED.dump_python(self._backend.save(folder, header["base"]), mode="json")})
 
     def _on_remember(self, header: Header, arrays: Arrays) -> Message:
-        self._backend.remember(str(header["folder"]), str(header["checkpoint"]))
+        latest, parent = (None if header[key] is None else str(header[key]) for key in ("latest", "parent"))
+        self._backend.remember(str(header["folder"]), latest, parent)
         return Message({})
 
     def _on_read_checkpoint(self, header: Header, arrays: Arrays) -> Message:
         self._staged.clear()
-        folder = Path(header["folder"])
+        folder = locate(header["folder"])
         manifest = Manifest.read(folder / "manifest.json")
-        arena = self._backend.read(manifest, folder, saving.specs_of(manifest, folder))
-        self._staged = {header["client"]: (arena, manifest.step)}
+        arena = transfer.read(manifest, folder, saving.specs_of(manifest, folder), self._backend.share)
+        self._staged = {header["client"]: (arena, manifest)}
         return Message({"sizes": {name: arena.size(name) for name in manifest.tables}})
 
     def _on_finish_restore(self, header: Header, arrays: Arrays) -> Message:
@@ -260,6 +295,11 @@ def _distinct(groups: Sequence[Sequence[str]]) -> None:
         raise ValueError("a table is named twice")
 
 
+def _arrive(meeting: Meeting, header: Header, leaves: Leaves) -> Future[Message]:
+    workers = whole("workers", header["workers"], 1, 2**20)
+    return meeting.arrive(whole("worker", header["worker"], 0, workers - 1), workers, leaves, float(header["patience"]))
+
+
 def _pass_on(done: Future[Message], result: Future[Message]) -> None:
     if error := done.exception():
         result.set_exception(error)
@@ -271,11 +311,12 @@ def _specs(plain: dict[str, Any]) -> dict[str, TableSpec]:
     return {name: TableSpec.from_plain(settings) for name, settings in plain.items()}
 
 
-def _resume(backend: LocalBackend, header: Header, manifest: Manifest, path: Path) -> None:
+def _resume(backend: LocalBackend, header: Header, manifest: Manifest, path: Location) -> None:
     """Fill a blank backend from a checkpoint, and add the tables that the cluster has made since."""
-    backend.become(backend.read(manifest, path, saving.specs_of(manifest, path)), manifest.step)
-    backend.remember(header["folder"], manifest.id)
+    backend.become(transfer.read(manifest, path, saving.specs_of(manifest, path), backend.share), manifest)
+    backend.remember(header["folder"], manifest.id, manifest.id)
     later = {name: spec for name, spec in _specs(header["tables"]).items() if name not in backend.specs}
     for name in (name for name, spec in later.items() if spec.shape is not None):
         raise ShardError(f"its part of {describe(name)} is lost, as the last checkpoint is older. Restart all shards.")
     backend.create(later, {})
+    backend.configure({name: spec for name, spec in _specs(header["tables"]).items() if spec != backend.specs[name]})

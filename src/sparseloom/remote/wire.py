@@ -5,6 +5,7 @@ is trusted: arrays are checked for type, and copied, since Flight's buffers lie 
 """
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,11 +14,12 @@ import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from sparseloom import errors
-from sparseloom.checkpoint.parts import Rows, wrap
+from sparseloom.checkpoint.parts import Rows, as_list
 from sparseloom.errors import InputError, ShardError
 from sparseloom.kernels import memory
 from sparseloom.kernels.jit import Array
 from sparseloom.store.keys import Keys
+from sparseloom.store.spec import TableSpec
 
 PROTOCOL = 1
 MOST_BYTES = 1 << 30
@@ -59,8 +61,7 @@ def check_size(size: int) -> None:
 def encode(message: Message) -> pa.RecordBatch:
     check_size(message.size)
     header = np.frombuffer(json.dumps(message.header).encode(), np.uint8)
-    flat = [np.ascontiguousarray(array).reshape(-1) for array in (header, *message.arrays)]
-    columns = [pa.ListArray.from_arrays(wrap(np.array([0, len(each)], np.int32)), wrap(each)) for each in flat]
+    columns = [as_list(array) for array in (header, *message.arrays)]
     return pa.record_batch(columns, [str(number) for number in range(len(columns))])
 
 
@@ -96,24 +97,26 @@ def take(arrays: Iterator[Array], dtype: DTypeLike, size: int | None = None) -> 
 
 
 def pack_keys(keys: Keys, counted: bool) -> list[Array]:
-    return [keys.dims, keys.bounds, keys.ids, *[keys.counts] * counted]
+    return [keys.dims, keys.bounds, keys.ids, *[keys.counts, keys.clicks] * counted]
 
 
 def unpack_keys(tables: Sequence[str], arrays: Iterator[Array], counted: bool) -> Keys:
     dims, bounds = take(arrays, np.int64, len(tables)), take(arrays, np.int64, len(tables) + 1)
     ids = take(arrays, np.uint64)
     counts = take(arrays, np.uint32, len(ids)) if counted else np.zeros(0, np.uint32)
+    clicks = take(arrays, np.uint32) if counted else counts
+    if len(clicks) not in (0, len(ids)):
+        raise ValueError("there must be a click count for each id, or none")
     if bounds[0] != 0 or bounds[-1] != len(ids) or (bounds[1:] < bounds[:-1]).any():
         raise ValueError("the bounds don't ascend from 0 to the number of ids")
     if ((dims < 1) | (dims > 1 << 28)).any():
         raise ValueError("a dim is out of range")
-    keys = Keys(tuple(tables), dims, bounds, ids, counts)
+    keys = Keys(tuple(tables), dims, bounds, ids, counts, clicks)
     check_size(4 * keys.size)
     return keys
 
 
-def unpack_rows(arrays: Iterator[Array], dim: int, state_size: int) -> Rows:
-    ids = take(arrays, np.uint64)
-    shows = take(arrays, np.float64, len(ids))
-    weights, state = (take(arrays, np.float32, len(ids) * size).reshape(len(ids), size) for size in (dim, state_size))
-    return Rows(ids, shows, weights, state)
+def unpack_rows(arrays: Iterator[Array], spec: TableSpec) -> Rows:
+    ids, (_, *others) = take(arrays, np.uint64), spec.columns.values()
+    shapes = [(kind, (len(ids), *shape)) for kind, shape in others]
+    return Rows(ids, *(take(arrays, kind, math.prod(shape)).reshape(shape) for kind, shape in shapes))

@@ -1,17 +1,21 @@
 """The memory of a set of tables: the records that kernels read, and the rows and indexes that those point at."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Self
 
 import numpy as np
 
+from sparseloom.checkpoint.manifest import Ageing
 from sparseloom.checkpoint.parts import Rows
 from sparseloom.errors import InputError
-from sparseloom.kernels import bulk, index, memory
-from sparseloom.kernels.jit import Array, Indices, Ints
+from sparseloom.kernels import bulk, index, life, memory, threads
+from sparseloom.kernels.jit import Array, Ids, Indices, Ints
 from sparseloom.repro import seeds
 from sparseloom.store.backend import Digest
+from sparseloom.store.eviction import Cutoff
 from sparseloom.store.keys import Keys
-from sparseloom.store.spec import TableSpec, describe
+from sparseloom.store.spec import COUNTS, COUNTS_DIM, WAITING, TableSpec, describe
 
 _FULLEST = 0.7  # The share of an index's slots in use, beyond which it doubles.
 _MOST_SLOTS = 2**32
@@ -23,6 +27,10 @@ class Arena:
         self.seed = seed
         self.specs: dict[str, TableSpec] = {}
         self.records: Array = np.zeros(0, index.TABLE)
+        self.bounds: dict[str, int] = {}
+        """The `max_rows` of the tables that have one."""
+        self.widest_half = 0
+        """Floats of scratch that a thread needs to update any float16 row, with a cache line to spare."""
         self.era = object()
         """Row numbers hold for as long as this is the same object."""
         self._numbers: dict[str, int] = {}
@@ -31,19 +39,46 @@ class Arena:
         self._which: dict[tuple[tuple[str, ...], bytes], Ints] = {}
         self._room: Ints = np.zeros(0, np.int64)  # Rows that each table can hold before anything must grow.
 
+    @classmethod
+    def of(cls, seed: int, specs: Mapping[str, TableSpec]) -> Self:
+        arena = cls(seed)
+        for name, spec in specs.items():
+            arena.add(name, spec)
+        return arena
+
+    def clear(self) -> None:
+        """Drop every table, and its memory."""
+        vars(self).update(vars(Arena(self.seed)))
+
     def add(self, name: str, spec: TableSpec) -> None:
         number, rule = len(self.records), spec.rule
         rows, slots = memory.Region(1), memory.Region(1)
         record = np.zeros(1, index.TABLE)
         record["rows"], record["slots"], record["mask"] = rows.address, slots.address, len(slots) // 4 - 1
-        record["dim"], record["stride"] = spec.dim, index.stride_for(spec.dim + rule.state_size)
+        record["dim"], record["weight_bytes"] = spec.dim, spec.dim * np.dtype(spec.dtype).itemsize
+        record["state_at"], record["stride"] = spec.state_at, spec.stride
+        record["half"], record["averaged"], record["waiting"] = spec.dtype == "float16", spec.average, index.ABSENT
         record["stream"] = seeds.stream(self.seed, "table", name)
-        record["init"], record["init_shift"], record["init_scale"] = spec.init._draw()
-        record["rule"], record["state_size"], record["state_start"] = rule.code, rule.state_size, rule.state_start
-        record["settings"][0, : len(rule.settings)] = rule.settings
+        record["rule"], record["state_size"] = rule.code, rule.state_size
         self._rows[number], self._slots[number] = rows, [slots]
         self._room, self.records = np.append(self._room, 0), np.concatenate([self.records, record])
-        self._numbers[name], self.specs[name] = number, spec
+        self._numbers[name] = number
+        self.configure(name, spec)
+        for owner in {name, name.removeprefix(WAITING)} & self._numbers.keys():
+            self.records["waiting"][self._numbers[owner]] = self._numbers.get(WAITING + owner, index.ABSENT)
+
+    def configure(self, name: str, spec: TableSpec) -> None:
+        """The settings that don't change what a row holds."""
+        record, rule = self.records[self.number(name)], spec.rule
+        record["init"], record["init_shift"], record["init_scale"] = spec.init._draw()
+        record["settings"][: len(rule.settings)], record["state_start"] = rule.settings, rule.state_start
+        record["admit_after"], record["frozen"] = spec.admit_after, spec.frozen
+        self.specs[name] = spec
+        if spec.dtype == "float16":
+            self.widest_half = max(self.widest_half, spec.dim + rule.state_size + 16)
+        self.bounds.pop(name, None)
+        if spec.max_rows:
+            self.bounds[name] = spec.max_rows
 
     def number(self, name: str) -> int:
         if name not in self._numbers:
@@ -54,10 +89,11 @@ class Arena:
         """The numbers of the keys' tables."""
         asked = (keys.tables, keys.dims.tobytes())
         if asked not in self._which:
-            which = np.array([self.number(name) for name in keys.tables], np.int64)
+            prefix = COUNTS if keys.asks_for_counts else ""
+            which = np.array([self.number(name.removeprefix(prefix)) for name in keys.tables], np.int64)
             for name, dim in zip(keys.tables, keys.dims, strict=True):
-                if dim != self.specs[name].dim:
-                    raise InputError(f"The {describe(name)} has dim {self.specs[name].dim}, not {dim}.")
+                if dim != (own := COUNTS_DIM if prefix else self.specs[name].dim):
+                    raise InputError(f"The {describe(name)} has dim {own}, not {dim}.")
             if len(self._which) > 4096:
                 self._which.clear()
             self._which[asked] = which
@@ -83,18 +119,55 @@ class Arena:
             finally:
                 record["rows"] = rows.address
         if needed > _FULLEST * slots:
-            while needed > _FULLEST * slots:
-                slots *= 2
-            # Both indexes are held until the kernel has switched over, so Ctrl-C can't leave a dangling address.
-            self._slots[number].append(memory.Region(4 * slots))
-            index.reindex(self.records, number, self._slots[number][-1].address, slots)
-            del self._slots[number][:-1]
-        self._room[number] = min(len(rows) // stride, int(_FULLEST * slots))
+            self._reindex(number, needed, partial(index.reindex, self.records, number))
+        self._room[number] = min(len(rows) // stride, int(_FULLEST * (int(record["mask"]) + 1)))
+
+    def _reindex(self, number: int, rows: int, kernel: Callable[[int, int], None]) -> None:
+        """Have a kernel fill a new index, with room for this many rows."""
+        slots = 1024
+        while rows > _FULLEST * slots:
+            slots *= 2
+        self._room[number] = 0
+        # Both indexes are held until the kernel has switched over, so Ctrl-C can't leave a dangling address.
+        self._slots[number].append(memory.Region(4 * slots))
+        kernel(self._slots[number][-1].address, slots)
+        del self._slots[number][:-1]
+
+    def age(self, name: str, ageing: Ageing) -> None:
+        life.age(self.records, self.number(name), int(ageing.minutes), float(ageing.old), float(ageing.new))
+
+    def evict(self, name: str, cutoff: Cutoff) -> Ids:
+        """Drop rows and give their memory back. Returns their ids."""
+        number, size = self.number(name), self.size(name)
+        show, key = _words(cutoff.rank)
+        test = (self.records, number, show, key, cutoff.idle, cutoff.both)
+        ids = np.empty(size, np.uint64)  # Only the pages that are written to cost anything.
+        if count := life.list_cold(*test, ids):
+            self.era = object()
+            self._reindex(number, size - count, partial(life.drop_cold, *test))
+            self._rows[number].trim((size - count) * int(self.records["stride"][number]))
+        return ids[:count].copy()
+
+    def remove(self, name: str, ids: Ids) -> None:
+        """Drop any rows that these ids have, or that they have while they wait."""
+        self.era = object()
+        for each in (name, *{WAITING + name} & self.specs.keys()):
+            if self.size(each):
+                life.remove(self.records, self.number(each), _frozen(ids))
+
+    def census(self, name: str, prefix: int, digits: int, listing: bool) -> Array:
+        """See `eviction.Census`."""
+        mask = (1 << 128) - (1 << (life.DIGITS - digits) * life.DIGIT_BITS)
+        bins = np.zeros(0 if listing else 1 << life.DIGIT_BITS, np.int64)
+        ranks = np.empty(2 * self.size(name) if listing else 0, np.uint64)
+        count = life.census(self.records, self.number(name), _words(prefix), _words(mask), digits, bins, ranks)
+        return ranks[: 2 * count] if listing else bins
 
     def adopt(self, name: str, other: "Arena") -> None:
         """Take over the rows that another arena holds under the same name and settings."""
         mine, theirs = self.number(name), other.number(name)
         self.era = object()
+        other.records["waiting"][theirs] = self.records["waiting"][mine]
         self._rows[mine], self._slots[mine], self._room[mine], self.records[mine] = (
             other._rows[theirs],
             other._slots[theirs],
@@ -103,32 +176,59 @@ class Arena:
         )
 
     def digest(self, name: str) -> Digest:
-        sums = np.zeros(2, np.uint64)
-        bulk.digest(self.records, self.number(name), sums)
-        return Digest(self.size(name), int(sums[0]), int(sums[1]))
+        size, sums = self.size(name), np.zeros((threads.count(), 2 + bulk.SHOW_BINS), np.uint64)
+        threads.split(bulk.digest, size, self.records, self.number(name), sums)
+        first, second, *spread = sums.sum(axis=0).tolist()
+        return Digest(size, first, second, np.trim_zeros(spread, "b"))
 
-    def by_range(self, name: str, ranges: int) -> list[Indices]:
-        """The numbers of a table's rows in each of some equal hash ranges."""
-        bounds, order = np.zeros(ranges + 1, np.int64), np.empty(self.size(name), np.uint32)
-        bulk.sort_by_range(self.records, self.number(name), bounds, order)
-        return np.split(order, bounds[1:-1])
+    def by_range(self, name: str, ranges: int, changed_only: bool) -> list[Indices]:
+        """The numbers of a table's rows in each of some equal hash ranges. After this, none counts as changed."""
+        labels, sizes = np.empty(self.size(name), np.uint32), np.zeros(ranges + 1, np.int64)
+        bulk.label_rows(self.records, self.number(name), ranges, changed_only, labels, sizes)
+        ends = np.cumsum(sizes[:-1])
+        order = np.empty(ends[-1], np.uint32)
+        bulk.sort_by_label(labels, ends - sizes[:-1], order)
+        return np.split(order, ends[:-1])
 
-    def read(self, name: str, numbers: Indices) -> Rows:
-        spec, count = self.specs[name], len(numbers)
-        ids, shows = memory.empty(count, np.uint64), memory.empty(count, np.float64)
-        weights, state = (memory.empty((count, width), np.float32) for width in (spec.dim, spec.rule.state_size))
-        bulk.read_rows(self.records, self.number(name), numbers, ids, shows, weights.reshape(-1), state.reshape(-1))
-        return Rows(ids, shows, weights, state)
+    def ids(self, name: str) -> Ids:
+        """In the order of their rows' numbers."""
+        ids = np.empty(self.size(name), np.uint64)
+        bulk.list_ids(self.records, self.number(name), ids)
+        return ids
 
-    def chunks(self, name: str, numbers: Indices) -> Iterator[Rows]:
+    def find(self, name: str, ids: Ids) -> Ints:
+        """Each id's row number, or ABSENT."""
+        numbers = np.empty(len(ids), np.int64)
+        bulk.find_rows(self.records, self.number(name), _frozen(ids), numbers)
+        return numbers
+
+    def read(self, name: str, numbers: Array | None = None) -> Rows:
+        """Some rows by number, or all."""
+        numbers = np.arange(self.size(name), dtype=np.uint32) if numbers is None else numbers.astype(np.uint32)
+        rows = Rows(*(memory.empty((len(numbers), *shape), kind) for kind, shape in self.specs[name].columns.values()))
+        bulk.read_rows(self.records, self.number(name), numbers, *_flat(rows))
+        return rows
+
+    def chunks(self, name: str, numbers: Array) -> Iterator[Rows]:
         step = max(1, _CHUNK_BYTES // int(self.records["stride"][self.number(name)]))
         return (self.read(name, numbers[start : start + step]) for start in range(0, len(numbers), step))
 
-    def write(self, name: str, rows: Rows) -> None:
-        number, count = self.number(name), rows.ids.size
+    def write(self, name: str, rows: Rows, changed: bool = True) -> None:
+        number = self.number(name)
         self.specs[name].check(name, rows)
-        self.reserve(np.array([number]), np.array([count]))
-        bulk.write_rows(self.records, number, *map(_frozen, rows.arrays))
+        self.reserve(np.array([number]), np.array([len(rows)]))
+        if WAITING + name in self.specs:
+            self.remove(WAITING + name, rows.ids)
+        bulk.write_rows(self.records, number, changed * index.CHANGED, *map(_frozen, _flat(rows)))
+
+
+def _words(rank: int) -> Ids:
+    return np.array(divmod(rank, 1 << 64), np.uint64)
+
+
+def _flat(rows: Rows) -> list[Array]:
+    ids, counts, idle, weights, state = (np.require(each, requirements=("C", "A")).reshape(-1) for each in rows.arrays)
+    return [ids, counts, idle, weights.view(np.uint8), state.view(np.uint8)]
 
 
 def _frozen(array: Array) -> Array:

@@ -1,9 +1,11 @@
 """Users' ids and values, checked and converted to what the kernels take."""
 
+import math
 import numbers
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Array, Floats, Ids
@@ -43,3 +45,11 @@ def as_array(value: Any, what: str) -> Array:
         return np.asarray(value.detach() if hasattr(value, "detach") else value)
     except (TypeError, ValueError) as error:
         raise InputError(f"{what} must be an array or a rectangular list: {error}") from None
+
+
+def as_clicks(clicks: Any, shape: tuple[int, ...]) -> NDArray[np.bool_]:
+    """Flat, with one for each place in `shape`. They may be given for its leading axes only, such as one an example."""
+    array = as_array(clicks, "clicks")
+    if array.shape != shape[: array.ndim] or array.dtype.kind not in "biuf" or not np.isin(array, (0, 1)).all():
+        raise InputError(f"clicks must be zeros and ones, of the shape {list(shape)} or its first axes.")
+    return np.repeat(array.reshape(-1) == 1, math.prod(shape[array.ndim :]))

@@ -1,22 +1,59 @@
 """The line between a store's interface and the place where its rows live."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import NamedTuple, Protocol
+from itertools import zip_longest
+from typing import NamedTuple, Protocol, Self
 
-from sparseloom.checkpoint.manifest import Manifest, PartEntry
+from sparseloom.checkpoint.files import Location
+from sparseloom.checkpoint.manifest import Ageing, Manifest, PartEntry
 from sparseloom.checkpoint.parts import Rows
+from sparseloom.errors import CheckpointError
 from sparseloom.kernels.jit import Floats
+from sparseloom.store.eviction import Cutoff
 from sparseloom.store.keys import Keys, Update
 from sparseloom.store.spec import TableSpec
 
 
 class Digest(NamedTuple):
-    """A table's content in three numbers. Those of its parts add up to the whole's, modulo 2**64."""
+    """A table's content in a few numbers. Those of its parts add up to the whole's, modulo 2**64."""
 
     rows: int
     first: int
     second: int
+    spread: list[int]
+    """As `TableEntry.shows`."""
+
+    @classmethod
+    def total(cls, parts: Sequence[Self]) -> Self:
+        rows, first, second = (sum(part[n] for part in parts) % 2**64 for n in range(3))  # type: ignore[misc]
+        return cls(rows, first, second, list(map(sum, zip_longest(*(part.spread for part in parts), fillvalue=0))))
+
+
+class Saved(NamedTuple):
+    """A checkpoint's files, with what the store was at the same moment."""
+
+    parts: list[PartEntry]
+    digests: dict[str, Digest]
+    ageing: dict[str, list[Ageing]]
+    step: int
+
+    @classmethod
+    def total(cls, shares: Sequence[Self]) -> Self:
+        first = shares[0]
+        if any(each.digests.keys() != first.digests.keys() or each.ageing != first.ageing for each in shares):
+            raise CheckpointError("Another client was making or ageing a table during the save. Save again.")
+        digests = {name: Digest.total([each.digests[name] for each in shares]) for name in first.digests}
+        parts = [part for each in shares for part in each.parts]
+        return cls(parts, digests, first.ageing, max(each.step for each in shares))
+
+
+class History(NamedTuple):
+    seen: Mapping[str, str]
+    """By folder, the most recent last: its latest checkpoint when these rows were last saved or restored there."""
+    parent: str | None
+    """The checkpoint that they were last saved as or restored from."""
+    baseline: str | None
+    """The checkpoint that an increment can rest on."""
 
 
 class Backend(Protocol):
@@ -33,10 +70,9 @@ class Backend(Protocol):
     def specs(self) -> Mapping[str, TableSpec]: ...
 
     @property
-    def checkpoints(self) -> Mapping[str, str]:
-        """The checkpoint that these rows were last saved as or restored from, by folder, the most recent last."""
+    def history(self) -> History: ...
 
-    def remember(self, folder: str, checkpoint: str) -> None: ...
+    def remember(self, folder: str, latest: str | None, parent: str | None) -> None: ...
 
     def create(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> list[str]:
         """Add the tables that don't exist yet, and return their names. The others must have these settings.
@@ -44,12 +80,20 @@ class Backend(Protocol):
         `values` has the first rows, [rows, dim], of those that are dense parameters.
         """
 
+    def configure(self, specs: Mapping[str, TableSpec]) -> None:
+        """Give tables other settings that suit the same rows."""
+
     def pull(self, requests: Sequence[Keys], train: bool) -> list[Floats]: ...
 
     def push(self, updates: Sequence[Update]) -> None:
-        """One step. No table may be in two of the updates."""
+        """One step. No table may be in two of the updates. Tables that it takes beyond `max_rows` are cut back."""
 
     def assign(self, keys: Keys, values: Floats) -> None: ...
+
+    def age(self, names: Sequence[str], ageing: Ageing) -> None: ...
+
+    def evict(self, names: Sequence[str], cutoff: Cutoff) -> list[int]:
+        """Returns how many rows each table lost."""
 
     def size(self, name: str) -> int: ...
 
@@ -61,10 +105,10 @@ class Backend(Protocol):
     def replace(self, name: str, rows: Rows) -> None:
         """Make these a table's only rows."""
 
-    def save(self, folder: Path) -> tuple[list[PartEntry], dict[str, Digest], int]:
-        """Write all rows into a checkpoint's folder. Returns the files, and the digests and step of the same moment."""
+    def save(self, folder: Location, base: str | None) -> Saved:
+        """Write the rows into a checkpoint's folder: all, or those changed since `base`, which is the baseline."""
 
-    def restore(self, manifest: Manifest, folder: Path, specs: Mapping[str, TableSpec]) -> None:
+    def restore(self, manifest: Manifest, folder: Location, specs: Mapping[str, TableSpec]) -> None:
         """Become the checkpoint."""
 
     def close(self) -> None: ...

@@ -28,8 +28,7 @@ def first_rows(name: str, spec: TableSpec, values: Floats | None) -> Rows:
     count, dim = as_rows(spec.shape or ())
     if values is None or dim != spec.dim or values.shape != (count, dim):
         raise InputError(f"The store has no {describe(name)}. Give its first value to make it.")
-    state = np.full((count, spec.rule.state_size), spec.rule.state_start, np.float32)
-    rows = Rows(np.arange(count, dtype=np.uint64), np.zeros(count), values, state)
+    rows = spec.new_rows(np.arange(count, dtype=np.uint64), values)
     spec.check(name, rows)
     return rows
 

@@ -1,5 +1,6 @@
 """What a backend is asked for: the distinct ids of several tables at once."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,10 +10,12 @@ from sparseloom.errors import InputError, NonFiniteError
 from sparseloom.kernels import dedupe, memory, pool
 from sparseloom.kernels.jit import Floats, Ids, Indices, Ints
 from sparseloom.kernels.widths import Width, width_of
-from sparseloom.store.spec import DENSE, describe
+from sparseloom.store.spec import COUNTS, COUNTS_DIM, DENSE, TableSpec, describe
 
 GRADIENT_LIMIT = 1e18
 """Optimizers square gradients, and float32 ends at 3.4e38."""
+
+NO_CLICKS: Indices = np.zeros(0, np.uint32)
 
 _FLOATS_A_LINE = memory.ALIGNMENT // 4
 
@@ -30,6 +33,8 @@ class Keys:
     bounds: Ints
     ids: Ids
     counts: Indices
+    clicks: Indices = field(default_factory=lambda: NO_CLICKS)
+    """How many of each id's occurrences were clicks. Empty if none were counted."""
     starts: Ints = field(init=False)
     size: int = field(init=False)
     """The length of the flat array."""
@@ -42,6 +47,15 @@ class Keys:
         self.size = dedupe.lay_out(self.bounds, self.dims, _FLOATS_A_LINE, self.starts)
         if self.size >= 2**32:
             raise InputError(f"One call can take at most 2**32 values, and this one needs {self.size:,}. Split it.")
+
+    @property
+    def asks_for_counts(self) -> bool:
+        return bool(self.tables) and self.tables[0].startswith(COUNTS)
+
+    def for_counts(self) -> "Keys":
+        """The same ids, to pull their rows' counts with. Those are `rows(values, t).view(np.float64)`."""
+        dims = np.full(len(self.tables), COUNTS_DIM, np.int64)
+        return Keys(tuple(COUNTS + name for name in self.tables), dims, self.bounds, self.ids, self.counts)
 
     def new_values(self) -> Floats:
         return memory.empty(self.size, np.float32)
@@ -58,8 +72,9 @@ class Keys:
             values[ends[t] : self.starts[t + 1]] = 0
         return values
 
-    def check_values(self, values: Floats) -> None:
-        self.check(values, "value", float(np.finfo(np.float32).max))
+    def check_values(self, values: Floats, specs: Mapping[str, TableSpec]) -> None:
+        half = any(name in specs and specs[name].dtype == "float16" for name in self.tables)
+        self.check(values, "value", float(np.finfo(np.float16 if half else np.float32).max))
 
     def check(self, values: Floats, what: str, limit: float) -> None:
         """Refuse a flat array of the wrong kind, or one with a value that is NaN or beyond the limit."""

@@ -1,26 +1,26 @@
 """The backend that holds its rows in this process."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from sparseloom.checkpoint.manifest import Manifest, PartEntry, damaged
-from sparseloom.checkpoint.parts import Rows, read_part, write_part
-from sparseloom.errors import InputError
+from sparseloom.checkpoint.files import Location
+from sparseloom.checkpoint.manifest import Ageing, Manifest
+from sparseloom.checkpoint.parts import Rows
+from sparseloom.errors import CheckpointError, InputError
 from sparseloom.kernels import index, memory, rows, threads
-from sparseloom.kernels.jit import Floats, Ints
+from sparseloom.kernels.jit import Array, Floats, Ints
+from sparseloom.store import transfer
 from sparseloom.store.arena import Arena
-from sparseloom.store.backend import Digest
+from sparseloom.store.backend import Digest, History, Saved
+from sparseloom.store.changes import Changes
 from sparseloom.store.dense import first_rows
+from sparseloom.store.eviction import Cutoff, coldest
 from sparseloom.store.keys import Keys, Update
 from sparseloom.store.saving import check_sizes
 from sparseloom.store.share import Share
-from sparseloom.store.spec import TableSpec, describe
-
-PART_BYTES = 128 << 20
-"""About the most that one file of a checkpoint holds, and so the most that restoring needs beside the rows."""
+from sparseloom.store.spec import WAITING, TableSpec, describe, with_waiting
 
 
 class LocalBackend:
@@ -29,9 +29,11 @@ class LocalBackend:
     def __init__(self, seed: int, share: Share | None = None) -> None:
         """With a `share`, it is one shard's: callers bring only its ids, and it restores only its rows."""
         self.step, self.share = 0, share or Share()
-        self.checkpoints: dict[str, str] = {}
+        self.changes = Changes()
+        self._seen: dict[str, str] = {}
+        self._parent: str | None = None
         self._arena = Arena(seed)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     @property
     def seed(self) -> int:
@@ -41,13 +43,16 @@ class LocalBackend:
     def specs(self) -> Mapping[str, TableSpec]:
         return self._arena.specs
 
-    def remember(self, folder: str, checkpoint: str) -> None:
-        self.checkpoints = {
-            **{key: each for key, each in self.checkpoints.items() if key != folder},
-            folder: checkpoint,
-        }
+    @property
+    def history(self) -> History:
+        return History(self._seen, self._parent, self.changes.baseline)
+
+    def remember(self, folder: str, latest: str | None, parent: str | None) -> None:
+        others = {key: each for key, each in self._seen.items() if key != folder}
+        self._seen, self._parent = others if latest is None else {**others, folder: latest}, parent
 
     def create(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> list[str]:
+        specs = with_waiting(specs)
         with self._lock:
             for name, spec in specs.items():
                 if self.specs.get(name, spec) != spec:
@@ -62,6 +67,17 @@ class LocalBackend:
                     self._arena.write(name, self.share.filter(first[name]))
             return list(new)
 
+    def configure(self, specs: Mapping[str, TableSpec]) -> None:
+        with self._lock:
+            for name, spec in specs.items():
+                self._arena.number(name)
+                if not spec.same_rows(self.specs[name]):
+                    raise InputError(f"The {describe(name)} exists with {self.specs[name].differences(spec)}.")
+            self.create({name: spec for name, spec in with_waiting(specs).items() if name not in specs}, {})
+            for name, spec in specs.items():
+                self._arena.configure(name, spec)
+            self._cut_back()
+
     def pull(self, requests: Sequence[Keys], train: bool) -> list[Floats]:
         with self._lock:
             return [self._gather(keys, bool(train)) for keys in requests]
@@ -70,6 +86,9 @@ class LocalBackend:
         arena, count = self._arena, len(keys.ids)
         found, values = memory.empty(count, np.int64), keys.new_values()
         request = (arena.which(keys), keys.ids, keys.bounds, keys.starts)
+        if keys.asks_for_counts:
+            rows.gather_counts(arena.records, *request, values.view(np.float64))
+            return values
         threads.split(rows.gather, count, keys.width, arena.records, *request, train, found, values)
         keys.memo = (arena.era, found)
         return values
@@ -78,36 +97,81 @@ class LocalBackend:
         for update in updates:
             update.check()
         with self._lock:
-            for update, (which, found) in zip(updates, self._claim([update.keys for update in updates]), strict=True):
-                keys, rates = update.keys, update.rates
+            claims = self._claim([update.keys for update in updates], force=False)
+            for update, (which, found) in zip(updates, claims, strict=True):
+                keys, rates, records = update.keys, update.rates, self._arena.records
                 if rates is None:
                     rates = np.array([self.specs[name].optimizer.lr for name in keys.tables], np.float32)
-                arguments = (which, found, keys.counts, keys.bounds, keys.starts, rates, update.gradients)
-                threads.split(rows.update, len(found), keys.width, self._arena.records, *arguments)
+                arguments = (which, found, keys.counts, keys.clicks, keys.bounds, keys.starts, rates, update.gradients)
+                scratch = np.empty(self._arena.widest_half and self._arena.widest_half * threads.count(), np.float32)
+                threads.split(rows.update, len(found), keys.width, records, *arguments, self.step, scratch)
             self.step += 1
+            self._cut_back()
 
     def assign(self, keys: Keys, values: Floats) -> None:
-        keys.check_values(values)
+        keys.check_values(values, self.specs)
         with self._lock:
-            [(which, found)] = self._claim([keys])
+            [(which, found)] = self._claim([keys], force=True)
             rows.overwrite(self._arena.records, which, found, keys.bounds, keys.starts, values)
+            self._cut_back()
 
-    def _claim(self, requests: Sequence[Keys]) -> list[tuple[Ints, Ints]]:
+    def _claim(self, requests: Sequence[Keys], force: bool) -> list[tuple[Ints, Ints]]:
         """Each request's table numbers and row numbers. No row is added until there is room for all of them."""
         arena = self._arena
         claims, unfinished = [], []
         for keys in requests:
+            if keys.asks_for_counts:
+                raise InputError("Counts can only be read.")
             which = arena.which(keys)
             known = isinstance(keys.memo, tuple) and keys.memo[0] is arena.era
             found = keys.memo[1] if known else np.full(len(keys.ids), index.ABSENT, np.int64)
             absent = np.empty(len(which), np.int64)
             if count := rows.count_absent(found, keys.bounds, absent):
                 arena.reserve(which, absent)
+                waiting = arena.records["waiting"][which]
+                if (admitting := waiting != index.ABSENT).any():
+                    arena.reserve(waiting[admitting], absent[admitting])
                 unfinished.append((count, which, keys, found))
             claims.append((which, found))
         for count, which, keys, found in unfinished:
-            threads.split(rows.claim, count, arena.records, which, keys.ids, keys.bounds, found)
+            threads.split(
+                rows.claim, count, arena.records, which, keys.ids, keys.counts, keys.clicks, keys.bounds, force, found
+            )
         return claims
+
+    def age(self, names: Sequence[str], ageing: Ageing) -> None:
+        with self._lock:
+            for name in names:
+                self._arena.number(name)
+            with self.changes.unsettled():
+                threads.each(lambda name: self._arena.age(name, ageing), names)
+                for name in names:
+                    self.changes.ageing[name].append(ageing)
+            self.changes.bound(int(self._arena.records["count"].sum()))
+
+    def evict(self, names: Sequence[str], cutoff: Cutoff) -> list[int]:
+        with self._lock:
+            before = [self._arena.size(name) for name in names]
+            with self.changes.unsettled():
+                for name in names:
+                    self.changes.add_removed(name, self._arena.evict(name, cutoff))
+            self.changes.bound(int(self._arena.records["count"].sum()))
+            return [size - self._arena.size(name) for name, size in zip(names, before, strict=True)]
+
+    def bounded(self) -> dict[str, tuple[int, int]]:
+        """The size and the `max_rows` of each table that has one."""
+        with self._lock:
+            return {name: (self._arena.size(name), most) for name, most in self._arena.bounds.items()}
+
+    def census(self, name: str, prefix: int, digits: int, listing: bool) -> Array:
+        with self._lock:
+            return self._arena.census(name, prefix, digits, listing)
+
+    def _cut_back(self) -> None:
+        """One of several shards can't tell which rows are the whole table's coldest, so it leaves that to a client."""
+        for name, (size, most) in self.bounded().items() if self.share.of == 1 else ():
+            if size > most:
+                self.evict([name], coldest(size, most, lambda *asked, name=name: [self.census(name, *asked)]))
 
     def size(self, name: str) -> int:
         with self._lock:
@@ -119,54 +183,36 @@ class LocalBackend:
 
     def export(self, name: str) -> Rows:
         with self._lock:
-            return self._arena.read(name, np.arange(self._arena.size(name), dtype=np.uint32))
+            return self._arena.read(name)
 
     def replace(self, name: str, rows: Rows) -> None:
         with self._lock:
             self._arena.number(name)
-            fresh = Arena(self.seed)
-            fresh.add(name, self.specs[name])
+            fresh = Arena.of(self.seed, {name: self.specs[name]})
             fresh.write(name, rows)
+            self.changes = Changes()
             self._arena.adopt(name, fresh)
+            if WAITING + (owner := name.removeprefix(WAITING)) in self.specs:
+                self._arena.remove(WAITING + owner, self._arena.ids(owner))
 
-    def save(self, folder: Path) -> tuple[list[PartEntry], dict[str, Digest], int]:
+    def save(self, folder: Location, base: str | None) -> Saved:
         with self._lock:
-            arena, names = self._arena, list(self.specs)
-            size = int((arena.records["count"] * arena.records["stride"]).sum())
-            files = 1 << (size // PART_BYTES).bit_length()
-            ranges, own = files * self.share.of, range(files * self.share.number, files * (self.share.number + 1))
-            members = threads.each(lambda name: arena.by_range(name, ranges), names)
+            if base not in (None, self.changes.baseline):
+                raise CheckpointError("Another client has just saved or restored these rows. Save again.")
+            changes, self.changes = self.changes, Changes()  # Writing clears the marks, whether or not it succeeds.
+            parts = transfer.write(self._arena, self.share, folder, changes if base else None)
+            digests = {name: self._arena.digest(name) for name in self.specs}
+            self.changes = Changes(folder.name)
+            return Saved(parts, digests, dict(changes.ageing) if base else {}, self.step)
 
-            def chunks(number: int) -> Iterator[tuple[str, Rows]]:
-                for name, by_range in zip(names, members, strict=True):
-                    yield from ((name, chunk) for chunk in arena.chunks(name, by_range[number]))
-
-            parts = threads.each(lambda number: write_part(folder, number, ranges, chunks(number)), own)
-            return parts, dict(zip(names, threads.each(arena.digest, names), strict=True)), self.step
-
-    def restore(self, manifest: Manifest, folder: Path, specs: Mapping[str, TableSpec]) -> None:
-        arena = self.read(manifest, folder, specs)
+    def restore(self, manifest: Manifest, folder: Location, specs: Mapping[str, TableSpec]) -> None:
+        arena = transfer.read(manifest, folder, specs, self.share)
         check_sizes(manifest, folder, {name: arena.size(name) for name in specs})
-        self.become(arena, manifest.step)
+        self.become(arena, manifest)
 
-    def read(self, manifest: Manifest, folder: Path, specs: Mapping[str, TableSpec]) -> Arena:
-        """The first half of restoring, which can fail and changes nothing."""
-        arena = Arena(manifest.seed)
-        for name, spec in specs.items():
-            arena.add(name, spec)
-        expected = np.array([manifest.tables[name].rows for name in specs], np.int64) // self.share.of
-        arena.reserve(np.arange(len(specs)), expected)
-        for entry in filter(self.share.overlaps, manifest.parts):
-            try:
-                for name, chunk in read_part(folder, entry):
-                    arena.write(name, self.share.filter(chunk))
-            except InputError as error:
-                raise damaged(folder / entry.name, f"doesn't fit its manifest ({error})") from None
-        return arena
-
-    def become(self, arena: Arena, step: int) -> None:
+    def become(self, arena: Arena, manifest: Manifest) -> None:
         with self._lock:
-            self._arena, self.step = arena, step
+            self._arena, self.step, self.changes = arena, manifest.step, Changes(manifest.id)
 
     def close(self) -> None:
         pass

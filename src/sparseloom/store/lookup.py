@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sparseloom.errors import InputError
 from sparseloom.kernels import dedupe, memory, pool, threads
@@ -44,6 +45,15 @@ class Lookup:
     def shape(self) -> tuple[int, int]:
         """Of the pooled matrix: [rows, the fields' dims added up]."""
         return self._rows, int(self._layout.columns[-1])
+
+    def count_clicks(self, clicked: NDArray[np.bool_]) -> None:
+        """Have a push of these keys add to the click counts of the ids in some rows of the grid."""
+        if clicked.shape != (self._rows,):
+            raise InputError(f"Expected a click or none for each of {self._rows} rows, not {list(clicked.shape)}.")
+        keys, clicks = self.keys, np.zeros(len(self.keys.ids), np.uint32)
+        tables = (self._layout.table_of, keys.bounds, keys.starts, keys.dims)
+        dedupe.tally_clicks(self.places, self._offsets, clicked.astype(np.uint8), *tables, clicks)
+        keys.clicks, keys.memo = clicks, None
 
     def pool(self, values: Floats) -> Floats:
         """Each bag's weighted sum of the keys' rows."""
@@ -87,6 +97,9 @@ class Union:
         self._positions = memory.empty(len(ids), np.uint32)
         ones = np.ones_like(self.keys.dims)
         dedupe.place(numbers, self._offsets, 1, self._runs.table_of, firsts, self.keys.bounds, ones, self._positions)
+        if any(len(part.clicks) for part in parts):
+            clicks = np.concatenate([part.clicks if len(part.clicks) else np.zeros_like(part.counts) for part in parts])
+            self.keys.clicks = np.bincount(self._positions, clicks, len(self.keys.ids)).astype(np.uint32)
 
     def select(self, values: Floats, number: int) -> Floats:
         """One part's rows, out of the union's."""

@@ -3,19 +3,18 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparseloom.checkpoint.manifest import PartEntry
 from sparseloom.checkpoint.parts import Rows
 from sparseloom.kernels import bulk
-from sparseloom.kernels.jit import Ids
+from sparseloom.kernels.jit import Array, Ids
 
 MOST_SHARDS = 4096
 
 
-def owners(ids: Ids, shards: int) -> NDArray[np.uint16]:
+def owners(ids: Ids, shards: int) -> Array:
     """Each shard owns an equal range of a mixed hash of the id, so patterned ids spread evenly."""
-    numbers = np.empty(len(ids), np.uint16)
+    numbers = np.empty(len(ids), np.uint16 if shards <= 2**16 else np.uint32)
     bulk.find_ranges(np.require(ids, np.uint64, ("C", "A", "W")), shards, numbers)
     return numbers
 
@@ -33,4 +32,4 @@ class Share(NamedTuple):
     def filter(self, rows: Rows) -> Rows:
         if self.of == 1 or (own := owners(rows.ids, self.of) == self.number).all():
             return rows
-        return Rows(*(array[own] for array in rows.arrays))
+        return rows[own]

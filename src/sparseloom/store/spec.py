@@ -8,14 +8,32 @@ import numpy as np
 
 from sparseloom.checkpoint.parts import Rows
 from sparseloom.errors import InputError, NonFiniteError
-from sparseloom.kernels.jit import Array
-from sparseloom.store.initializers import Initializer
-from sparseloom.store.optimizers import Optimizer, Rule
+from sparseloom.kernels.index import IDLE, stride_for
+from sparseloom.kernels.jit import Array, Ids
+from sparseloom.store.initializers import Constant, Initializer
+from sparseloom.store.optimizers import SGD, Optimizer, Rule
 from sparseloom.store.settings import whole
 
 DENSE = "dense:"
 """A dense parameter is a table under this prefix, with its rows' numbers for ids. So it needs no code of its own to be
 updated, saved, fingerprinted or spread over shards."""
+WAITING = "waiting:"
+"""The ids that wait for admission to a table are another table, under this prefix. Its one weight is their count."""
+COUNTS = "counts:"
+"""Pulling a table's name under this prefix gives its rows' show, click and idle days, as float64s."""
+COUNTS_DIM = 6
+RESERVED = (DENSE, WAITING, COUNTS)
+
+
+def checked_name(name: str) -> str:
+    if not isinstance(name, str) or not name or name != name.encode(errors="replace").decode():
+        raise InputError(f"A name must be text and not empty, not {name!r}.")
+    return name
+
+
+def check_table_name(name: str) -> None:
+    if checked_name(name).startswith(RESERVED):
+        raise InputError(f"A table's name can't start with \"{name.partition(':')[0]}:\".")
 
 
 def describe(name: str) -> str:
@@ -28,6 +46,11 @@ class TableSpec:
     optimizer: Optimizer
     init: Initializer
     shape: tuple[int, ...] | None = None  # Of a dense parameter.
+    dtype: str = "float32"
+    admit_after: int = 1
+    max_rows: int | None = None
+    frozen: bool = False
+    average: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dim", whole("dim", self.dim, 1, 1 << (16 if self.shape is None else 28)))
@@ -35,32 +58,70 @@ class TableSpec:
             raise InputError(f"optimizer must be from sl.optim, such as sl.optim.Adagrad(), not {self.optimizer!r}.")
         if not isinstance(self.init, Initializer):
             raise InputError(f"init must be from sl.init, such as sl.init.Normal(), not {self.init!r}.")
+        dtype = getattr(self.dtype, "__name__", str(self.dtype)).removeprefix("torch.")
+        if dtype not in ("float32", "float16"):
+            raise InputError(f'dtype must be "float32" or "float16", not {self.dtype!r}.')
+        object.__setattr__(self, "dtype", dtype)
+        object.__setattr__(self, "admit_after", whole("admit_after", self.admit_after, 1, 2**24))
+        if self.max_rows is not None:
+            object.__setattr__(self, "max_rows", whole("max_rows", self.max_rows, 1, 2**63 - 1))
+        for flag in ("frozen", "average"):
+            if not isinstance(getattr(self, flag), bool):
+                raise InputError(f"{flag} must be True or False, not {getattr(self, flag)!r}.")
 
     @property
     def rule(self) -> Rule:
         return self.optimizer._rule(self.dim)
 
+    @property
+    def state_at(self) -> int:
+        """Bytes from a row's start."""
+        return -(-self.dim * np.dtype(self.dtype).itemsize // 4) * 4
+
+    @property
+    def stride(self) -> int:
+        """Bytes a row in memory, before the index."""
+        return stride_for(self.state_at + 4 * self.rule.state_size, self.average)
+
     def same_rows(self, other: Self) -> bool:
         """Whether the two have rows of the same size and meaning, whatever their learning rates."""
-        return (self.dim, self.shape, self.rule.code) == (other.dim, other.shape, other.rule.code)
+        mine, theirs = ((each.dim, each.shape, each.rule.code, each.dtype, each.average) for each in (self, other))
+        return mine == theirs
+
+    @property
+    def waiting(self) -> "TableSpec":
+        return TableSpec(1, SGD(), Constant(0), average=self.average)
+
+    @property
+    def columns(self) -> dict[str, tuple[np.dtype[Any], tuple[int, ...]]]:
+        """The type of each array of `Rows`, and its shape for one row."""
+        return {
+            "ids": (np.dtype(np.uint64), ()),
+            "counts": (np.dtype(np.float64), (4 if self.average else 2,)),
+            "idle times": (np.dtype(np.uint32), ()),
+            "weights": (np.dtype(self.dtype), (self.dim,)),
+            "optimizer state": (np.dtype(np.float32), (self.rule.state_size,)),
+        }
+
+    def new_rows(self, ids: Ids, weights: Array) -> Rows:
+        """With these weights, and no history."""
+        rows = Rows(*(np.zeros((len(ids), *shape), dtype) for dtype, shape in self.columns.values()))
+        with np.errstate(over="ignore"):  # `check` refuses what overflows.
+            rows.ids[:], rows.weights[:], rows.state[:] = ids, weights, self.rule.state_start
+        return rows
 
     def check(self, name: str, rows: Rows) -> None:
         """Refuse rows that aren't whole rows of such a table."""
-        count = rows.ids.size
-        expected: dict[str, tuple[Array, type, tuple[int, ...]]] = {
-            "ids": (rows.ids, np.uint64, (count,)),
-            "counts": (rows.shows, np.float64, (count,)),
-            "weights": (rows.weights, np.float32, (count, self.dim)),
-            "optimizer state": (rows.state, np.float32, (count, self.rule.state_size)),
-        }
-        for what, (array, dtype, shape) in expected.items():
-            if array.dtype != dtype or array.shape != shape:
+        for array, (what, (dtype, each)) in zip(rows.arrays, self.columns.items(), strict=True):
+            if array.shape != (shape := (rows.ids.size, *each)) or array.dtype != dtype:
                 raise InputError(
                     f"The {what} of {describe(name)} must be {np.dtype(dtype)} {list(shape)}, "
                     f"not {array.dtype} {list(array.shape)}."
                 )
-            if not np.isfinite(array).all():
-                raise NonFiniteError(f"The {what} of {describe(name)} must be finite.")
+            if dtype.kind == "f" and not np.isfinite(array).all():
+                raise NonFiniteError(f"The {what} of {describe(name)} must be finite in {dtype}.")
+        if np.signbit(rows.counts).any() or (rows.idle > IDLE).any():
+            raise InputError(f"The counts of {describe(name)} are out of range.")
 
     def differences(self, other: Self) -> str:
         pairs = ((field.name, getattr(self, field.name), getattr(other, field.name)) for field in fields(self))
@@ -68,11 +129,17 @@ class TableSpec:
 
     def to_plain(self) -> dict[str, Any]:
         plain = {"dim": self.dim, "optimizer": self.optimizer._to_plain(), "init": self.init._to_plain()}
+        others = {each.name: getattr(self, each.name) for each in fields(self)[3:]}
+        plain |= {key: value for key, value in others.items() if value != getattr(TableSpec, key)}
         return plain if self.shape is None else {**plain, "shape": list(self.shape)}
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> Self:
+        optimizer, init = Optimizer._from_plain(plain["optimizer"]), Initializer._from_plain(plain["init"])
         shape = tuple(plain["shape"]) if "shape" in plain else None
-        return cls(
-            plain["dim"], Optimizer._from_plain(plain["optimizer"]), Initializer._from_plain(plain["init"]), shape
-        )
+        return cls(**{**plain, "optimizer": optimizer, "init": init, "shape": shape})
+
+
+def with_waiting(specs: Mapping[str, TableSpec]) -> dict[str, TableSpec]:
+    """The tables, and those of the ids that wait for admission to them."""
+    return {**specs, **{WAITING + name: spec.waiting for name, spec in specs.items() if spec.admit_after > 1}}

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn, Self
+from dataclasses import replace
+from typing import Any, Literal, NoReturn, Self
 
 from numpy.typing import ArrayLike
 
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import KEEP, Folder
 from sparseloom.errors import InputError, choices
 from sparseloom.store import saving
 from sparseloom.store.arguments import as_array, as_floats
@@ -16,7 +17,7 @@ from sparseloom.store.initializers import Constant, Initializer, Normal
 from sparseloom.store.local import LocalBackend
 from sparseloom.store.optimizers import Adagrad, Adam, Optimizer
 from sparseloom.store.settings import whole
-from sparseloom.store.spec import DENSE, TableSpec, describe
+from sparseloom.store.spec import DENSE, RESERVED, TableSpec, check_table_name, checked_name, describe
 from sparseloom.store.table import Table
 
 
@@ -46,16 +47,31 @@ class Store:
     def seed(self) -> int:
         return self._backend.seed
 
-    def table(self, name: str, dim: int, optimizer: Optimizer | None = None, init: Initializer | None = None) -> Table:
-        """Make a table, or return the one with this name if its settings are the same.
+    def table(
+        self,
+        name: str,
+        dim: int,
+        optimizer: Optimizer | None = None,
+        init: Initializer | None = None,
+        *,
+        dtype: Literal["float32", "float16"] | None = None,
+        admit_after: int | None = None,
+        max_rows: int | None = None,
+        frozen: bool | None = None,
+        average: bool | None = None,
+    ) -> Table:
+        """Make a table, or return the one with this name if the settings given are its own.
 
-        The defaults are `Adagrad()` and `Normal()`, or what an existing table has.
+        By default it has `Adagrad()`, `Normal()` and float32 weights, and admits every id. With `admit_after`, an id
+        has no row and reads as zeros until the push that brings its occurrences to that number. Beyond `max_rows`,
+        the rows with the lowest (show, id) are dropped. See `Table.frozen`, and `Table.age` for `average`.
         """
-        if _checked(name).startswith(DENSE):
-            raise InputError(f"A table's name can't start with \"{DENSE}\".")
+        check_table_name(name)
+        given: dict[str, Any] = {"optimizer": optimizer, "init": init, "dtype": dtype, "admit_after": admit_after}
+        given |= {"max_rows": max_rows, "frozen": frozen, "average": average}
         default = self._backend.specs.get(name) or TableSpec(dim, Adagrad(), Normal())
-        optimizer, init = default.optimizer if optimizer is None else optimizer, default.init if init is None else init
-        self._backend.create({name: TableSpec(dim, optimizer, init)}, {})
+        spec = replace(default, dim=dim, **{key: value for key, value in given.items() if value is not None})
+        self._backend.create({name: spec}, {})
         return self[name]
 
     def dense(self, name: str, value: ArrayLike | None = None, optimizer: Optimizer | None = None) -> DenseParameter:
@@ -71,7 +87,7 @@ class Store:
         """The parameters, and whether this call made any. Of callers that race, one gives all the first values."""
         known, specs, starts, parameters = self._backend.specs, {}, {}, []
         for name, value in values.items():
-            key = DENSE + _checked(name)
+            key = DENSE + checked_name(name)
             existing = known.get(key)
             if value is None:
                 shape = (existing and existing.shape) or ()
@@ -98,25 +114,30 @@ class Store:
         return self._tables[name, dim]
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and name in self._backend.specs and not name.startswith(DENSE)
+        return isinstance(name, str) and name in self._backend.specs and not name.startswith(RESERVED)
 
     def __iter__(self) -> Iterator[str]:
         """The tables' names."""
-        return iter([name for name in self._backend.specs if not name.startswith(DENSE)])
+        return iter([name for name in self._backend.specs if not name.startswith(RESERVED)])
 
-    def save(self, uri: str | os.PathLike[str]) -> str:
-        """Write a new checkpoint in the folder `uri` and return its id. The last one goes once this is durable."""
-        return saving.save(self._backend, Folder(uri)).id
+    def save(self, uri: str | os.PathLike[str], *, incremental: bool = False, keep: int = KEEP) -> str:
+        """Write a new checkpoint in the folder `uri` and return its id. Once it is durable, all but the last `keep` go.
+
+        An `incremental` one holds only what has changed since this store last saved or restored. It is a full one all
+        the same if that wasn't in this folder, or if the increments have grown many or large.
+        """
+        return saving.save(self._backend, Folder(uri), keep=whole("keep", keep, 1, 2**31), incremental=incremental).id
 
     def restore(self, uri: str | os.PathLike[str]) -> None:
         """Become the latest checkpoint in `uri`: its tables, dense parameters and seed, and nothing else.
 
+        For an earlier one, add @ and its step, day or id to the folder's name.
         Tables and layers in hand go on working. If this raises, the store is as it was.
         """
         saving.restore(self._backend, Folder(uri), "latest")
 
     def fingerprint(self) -> str:
-        """A digest of every row's id, weights, optimizer state and count, whatever order they arrived in."""
+        """A digest of every row's id, weights, optimizer state and counts, whatever order they arrived in."""
         specs = dict(self._backend.specs)
         return saving.fingerprint(specs, {name: self._backend.digest(name) for name in specs})
 
@@ -143,9 +164,3 @@ class Store:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A store can't be pickled. Use store.save(folder), or torch.save(model.state_dict(), file).")
-
-
-def _checked(name: str) -> str:
-    if not isinstance(name, str) or not name or name != name.encode(errors="replace").decode():
-        raise InputError(f"A name must be text and not empty, not {name!r}.")
-    return name

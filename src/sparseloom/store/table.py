@@ -1,25 +1,34 @@
 """An embedding table, as users see it."""
 
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Floats
-from sparseloom.store.arguments import as_floats, as_ids
+from sparseloom.store.arguments import as_clicks, as_floats, as_ids
+from sparseloom.store.eviction import Cutoff, ageing
 from sparseloom.store.initializers import Initializer
 from sparseloom.store.keys import Update
 from sparseloom.store.lookup import Layout, Lookup
 from sparseloom.store.optimizers import Optimizer
+from sparseloom.store.spec import WAITING
 
 if TYPE_CHECKING:
     from sparseloom.store.store import Store
 
 
+class Counts(NamedTuple):
+    show: NDArray[np.float64]
+    click: NDArray[np.float64]
+    idle_days: NDArray[np.float64]
+
+
 class Table:
-    """Rows of `dim` float32 weights, keyed by any 64-bit id. Made by `Store.table`.
+    """Rows of `dim` weights, keyed by any 64-bit id. Made by `Store.table`.
 
     Ids are arrays, tensors or lists of integers, of any shape.
     """
@@ -36,6 +45,15 @@ class Table:
     def init(self) -> Initializer:
         return self.store._spec(self.name).init
 
+    @property
+    def frozen(self) -> bool:
+        """While this is set, pushes leave the table as it is, and an id without a row reads as zeros."""
+        return self.store._spec(self.name).frozen
+
+    @frozen.setter
+    def frozen(self, frozen: bool) -> None:
+        self.store._backend.configure({self.name: replace(self.store._spec(self.name), frozen=frozen)})
+
     def pull(self, ids: ArrayLike, *, train: bool = True) -> Floats:
         """The rows, as [*ids.shape, dim]. Reading never adds a row.
 
@@ -46,18 +64,21 @@ class Table:
         [values] = self.store._backend.pull([lookup.keys], train)
         return lookup.pool(values).reshape(*checked.shape, self.dim)
 
-    def push(self, ids: ArrayLike, grads: ArrayLike) -> None:
+    def push(self, ids: ArrayLike, grads: ArrayLike, *, clicks: ArrayLike | None = None) -> None:
         """One optimizer step, from gradients of the shape [*ids.shape, dim].
 
-        A repeated id gets one update, from the sum of its gradients in input order.
+        A repeated id gets one update, from the sum of its gradients in input order. Each occurrence adds 1 to its
+        show, and to its click if `clicks`, in the ids' shape or its first axes, is 1 there.
         """
         checked = as_ids(ids)
         gradients = as_floats(grads, (*checked.shape, self.dim), f'Gradients for table "{self.name}"')
         lookup = Lookup(self._layout, checked.reshape(-1))
+        if clicks is not None:
+            lookup.count_clicks(as_clicks(clicks, checked.shape))
         self.store._backend.push([Update(lookup.keys, lookup.sum(gradients))])
 
     def assign(self, ids: ArrayLike, rows: ArrayLike) -> None:
-        """Set rows, as for pretrained vectors. An existing row keeps its optimizer state and its count."""
+        """Set rows, as for pretrained vectors. An existing row keeps its optimizer state and its counts."""
         checked = as_ids(ids)
         given = as_floats(rows, (*checked.shape, self.dim), f'Rows for table "{self.name}"').reshape(-1, self.dim)
         lookup = Lookup(self._layout, checked.reshape(-1))
@@ -69,6 +90,32 @@ class Table:
             for key in checked.reshape(-1)[conflicts][:1]:
                 raise InputError(f'The id {key} is given twice, with different rows, for table "{self.name}".')
         self.store._backend.assign(lookup.keys, values)
+
+    def counts(self, ids: ArrayLike) -> Counts:
+        """The rows' `show`, `click` and `idle_days`, each float64 in the ids' shape. Zeros for an id without a row."""
+        checked = as_ids(ids)
+        lookup = Lookup(self._layout, checked.reshape(-1))
+        [values] = self.store._backend.pull([keys := lookup.keys.for_counts()], False)
+        counts = keys.rows(values, 0).view(np.float64)[lookup.places // self.dim]
+        return Counts(*(column.reshape(checked.shape) for column in counts.T))
+
+    def age(self, days: float = 1.0, decay: float = 1.0) -> None:
+        """Let time pass, to the minute: idle days += days, and show and click are multiplied by f = decay ** days.
+
+        In a table made with `average=True` they are moving averages of their daily rates instead. With n for what was
+        counted since the last call, each becomes f * (what it was after that call) + (1 - f) * n / days.
+        """
+        self.store._backend.age(self._with_waiting(), ageing(days, decay))
+
+    def evict(self, min_show: float | None = None, max_idle_days: float | None = None, *, both: bool = False) -> int:
+        """Drop the rows below `min_show` or beyond `max_idle_days`, or only those that are `both`. Returns how many.
+
+        Ids that wait for admission expire by the same test. An id that comes back starts afresh.
+        """
+        return self.store._backend.evict(self._with_waiting(), Cutoff.of(min_show, max_idle_days, both))[0]
+
+    def _with_waiting(self) -> list[str]:
+        return [self.name, *{WAITING + self.name} & self.store._backend.specs.keys()]
 
     def __len__(self) -> int:
         return self.store._backend.size(self.name)

@@ -1,0 +1,50 @@
+"""Clients of S3 and HDFS, as Arrow file systems."""
+
+import os
+from functools import lru_cache
+from typing import Any
+from urllib.parse import parse_qsl
+
+from sparseloom.errors import InputError, missing_extra
+
+S3_OPTIONS = ("endpoint_override", "scheme", "region")
+
+# Its own defaults wait over two minutes for a NameNode that is down.
+_HDFS = {"dfs.client.failover.max.attempts": "5", "dfs.client.failover.sleep.max.millis": "4000"}
+
+
+def file_system(scheme: str, host: str, query: str) -> Any:
+    settings = tuple((name, value) for name, value in os.environ.items() if name.startswith(("AWS_", "HADOOP_")))
+    return _connect(scheme, host, query, settings, os.getpid())
+
+
+def forget() -> None:
+    """After a failure, so that the next call doesn't use a connection to a server that has since restarted."""
+    _connect.cache_clear()
+
+
+@lru_cache(maxsize=16)
+def _connect(scheme: str, host: str, query: str, settings: tuple[tuple[str, str], ...], process: int) -> Any:
+    from pyarrow import fs
+
+    if scheme == "hdfs":
+        try:
+            from hdfs_native.fsspec import HdfsFileSystem
+        except ImportError:
+            raise missing_extra("hdfs://", "hdfs") from None
+        return fs.PyFileSystem(fs.FSSpecHandler(HdfsFileSystem(host or None, skip_instance_cache=True, **_HDFS)))
+    variables, options = dict(settings), dict(parse_qsl(query))
+    if unknown := options.keys() - S3_OPTIONS:
+        raise InputError(f"An s3:// path takes the options {', '.join(S3_OPTIONS)}, not {unknown.pop()}.")
+    endpoint = (
+        options.get("endpoint_override") or variables.get("AWS_ENDPOINT_URL_S3") or variables.get("AWS_ENDPOINT_URL")
+    )
+    region = options.get("region") or variables.get("AWS_REGION") or variables.get("AWS_DEFAULT_REGION")
+    return fs.S3FileSystem(
+        endpoint_override=endpoint,
+        scheme=options.get("scheme"),
+        region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(host)),  # The last asks AWS.
+        connect_timeout=10,
+        request_timeout=60,
+        allow_delayed_open=True,  # So a small file is one request.
+    )

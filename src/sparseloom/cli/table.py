@@ -1,0 +1,98 @@
+"""`sparseloom table`."""
+
+from typing import Annotated
+
+import typer
+
+from sparseloom.cli.options import Real, Saved, Text, option
+from sparseloom.errors import InputError
+
+app = typer.Typer(no_args_is_help=True, help="Export, import, merge, reshard or evict. None changes its input.")
+
+Out = Annotated[str, option("DIR", "A new folder for the result.")]
+Name = Annotated[str, option("NAME", "The table.")]
+Names = Annotated[str, typer.Option("--tables", "--table", metavar="NAMES", help="Only these, joined by commas.")]
+
+
+@app.command("export")
+def export(
+    saved: Saved,
+    table: Name,
+    out: Annotated[str, option("PATH", "A .parquet or .tsv file, or a new folder.")],
+    form: Annotated[Text, typer.Option("--format", metavar="F", help="parquet or tsv. Default: by --out.")] = None,
+    files: Annotated[int, typer.Option(metavar="N", help="How many files to write into the folder.")] = 1,
+    counts: Annotated[bool, typer.Option("--counts", help="Add the columns show, click and idle_days.")] = False,
+) -> None:
+    """Write one table as the columns id and embedding."""
+    from sparseloom.tools import exporting
+
+    print(f"Wrote {exporting.export(saved, table, out, form, files, counts):,} rows to {out}.")
+
+
+@app.command("import")
+def import_(
+    table: Name,
+    out: Out,
+    vectors: Annotated[list[str] | None, typer.Argument(metavar="FILE...", help="Parquet, npy or text.")] = None,
+    into: Annotated[Text, option("DIR", "Start from a copy of this run or store, not from an empty one.")] = None,
+    ids: Annotated[Text, option("FILE", "An npy file's ids, as npy or text. Default: its rows' numbers.")] = None,
+    id_map: Annotated[Text, typer.Option("--map", metavar="FILE", help="Copy rows by lines of OLD:NEW.")] = None,
+) -> None:
+    """Set rows from outside embeddings, or copy rows to new ids."""
+    from sparseloom.tools import importing
+
+    if vectors and id_map is None:
+        print(f"Imported {importing.import_vectors(vectors, ids, table, into, out)[1]:,} rows into {out}.")
+    elif id_map is not None and into is not None and not vectors and ids is None:
+        _, copied, unknown = importing.copy_rows(id_map, table, into, out)
+        print(f"Copied {copied:,} rows into {out}. {unknown:,} old ids have no row.")
+    else:
+        raise InputError("Give either files of vectors, or --map with --into.")
+
+
+@app.command("merge")
+def merge(
+    saved: Annotated[list[str], typer.Argument(metavar="DIR...", help="Runs or saved stores.")],
+    out: Out,
+    tables: Names = "",
+    on_conflict: Annotated[
+        str, typer.Option(metavar="RULE", help="Whose row an id in several gets: last, first, most-shown or error.")
+    ] = "last",
+) -> None:
+    """Join the tables and rows of several checkpoints."""
+    from sparseloom.tools import rewrite
+
+    manifest, conflicts = rewrite.merge(saved, _split(tables), on_conflict, out)
+    kind = "model" if manifest.run else "store"
+    print(f'Wrote the merged {kind} to {out}. {conflicts:,} rows conflicted, and went by the rule "{on_conflict}".')
+
+
+@app.command("reshard")
+def reshard(saved: Saved, shards: Annotated[int, option("N", "How many.")], out: Out) -> None:
+    """Write one full checkpoint, cut so that each shard reads only its own rows."""
+    from sparseloom.tools import rewrite
+
+    print(f"Wrote {len(rewrite.reshard(saved, shards, out).parts):,} files for {shards:,} shard(s) to {out}.")
+
+
+@app.command("evict")
+def evict(
+    saved: Saved,
+    out: Out,
+    min_show: Annotated[Real, option("X", "Drop rows with a lower show.")] = None,
+    max_idle_days: Annotated[Real, option("N", "Drop rows that have been idle for longer.")] = None,
+    both: Annotated[bool, typer.Option("--both", help="Drop only rows that fail both tests.")] = False,
+    tables: Names = "",
+) -> None:
+    """Drop rare or idle rows."""
+    from sparseloom.store.eviction import Cutoff
+    from sparseloom.tools import rewrite
+
+    if min_show is None and max_idle_days is None:
+        raise InputError("Give --min-show, --max-idle-days or both.")
+    dropped = rewrite.evict(saved, _split(tables), Cutoff.of(min_show, max_idle_days, both), out)[1]
+    print(f"Dropped {dropped:,} rows. The rest are in {out}.")
+
+
+def _split(names: str) -> list[str]:
+    return [name.strip() for name in names.split(",") if name.strip()]

@@ -1,0 +1,85 @@
+"""Rows growing old and leaving."""
+
+from sparseloom.kernels import index
+from sparseloom.kernels.index import AHEAD, CHANGED, IDLE, click_of, id_of, idle_of, past_of, show_bits, show_of
+from sparseloom.kernels.jit import Array, Ids, Ints, Native, i64, inline, kernel, u64
+
+DIGIT_BITS, DIGITS = 16, 8
+"""A row's rank is the 128 bits of its show and its id. Shows aren't negative, so they sort as their bits do."""
+
+
+@kernel
+def age(tables: Array, number: int, minutes: int, old: float, new: float) -> None:
+    """Counts become `old` times what they were. In a table of averages, what came since last time is taken `new` times.
+
+    No row is marked as changed: an increment records the arguments instead.
+    """
+    table = tables[number]
+    for row in range(table.count):
+        show, click, idle = show_of(table, row), click_of(table, row), idle_of(table, row)
+        if table.averaged:
+            past = past_of(table, row)
+            past[0] = show[0] = old * past[0] + new * (show[0] - past[0])
+            past[1] = click[0] = old * past[1] + new * (click[0] - past[1])
+        else:
+            show[0] *= old
+            click[0] *= old
+        idle[0] = (idle[0] & CHANGED) | min((idle[0] & IDLE) + minutes, IDLE)
+
+
+@inline
+def _is_cold(table: Native, row: int, show: Native, key: Native, idle: int, both: bool) -> bool:
+    own = show_bits(table, row)
+    rare = own < show or (own == show and id_of(table, row)[0] < key)
+    stale = (idle_of(table, row)[0] & IDLE) > idle
+    return bool((rare and stale) if both else (rare or stale))
+
+
+@kernel
+def list_cold(tables: Array, number: int, show: Native, key: Native, idle: int, both: bool, ids: Ids) -> int:
+    """Count the rows that rank below (show, key) or, or with `both` and, are idle for longer. `ids` gets what fits."""
+    table, count = tables[number], 0
+    for row in range(table.count):
+        if _is_cold(table, row, show, key, idle, both):
+            if count < len(ids):
+                ids[count] = id_of(table, row)[0]
+            count += 1
+    return count
+
+
+@kernel
+def drop_cold(
+    tables: Array, number: int, show: Native, key: Native, idle: int, both: bool, address: int, size: int
+) -> None:
+    """Close the rows up over the cold ones, and move to a new index as `reindex` does."""
+    table, kept = tables[number], 0
+    for row in range(table.count):
+        if not _is_cold(table, row, show, key, idle, both):
+            index.move_row(table, kept, row)
+            kept += 1
+    table.count = kept
+    index.reindex(tables, number, address, size)
+
+
+@kernel
+def remove(tables: Array, number: int, ids: Ids) -> None:
+    table = tables[number]
+    for i in range(len(ids)):
+        index.prefetch_slot(table, ids[min(i + AHEAD, len(ids) - 1)])
+        index.remove(table, ids[i])
+
+
+@kernel
+def census(tables: Array, number: int, prefix: Ids, mask: Ids, digit: int, bins: Ints, ranks: Ids) -> int:
+    """Count the rows whose rank has a prefix, in `bins` by a digit. `ranks` gets what fits of theirs, in pairs."""
+    table, count = tables[number], 0
+    shift = u64(64 - DIGIT_BITS * (digit % 4 + 1))
+    for row in range(table.count):
+        show, key = show_bits(table, row), id_of(table, row)[0]
+        if show & mask[0] == prefix[0] and key & mask[1] == prefix[1]:
+            if len(bins):
+                bins[i64((show if digit < 4 else key) >> shift) & (len(bins) - 1)] += 1
+            if 2 * count < len(ranks):
+                ranks[2 * count], ranks[2 * count + 1] = show, key
+            count += 1
+    return count

@@ -1,0 +1,115 @@
+"""Reading a checkpoint, and writing a new one, a hash range at a time."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from sparseloom.checkpoint import files
+from sparseloom.checkpoint.files import Location, Uri
+from sparseloom.checkpoint.folder import Folder, Retention
+from sparseloom.checkpoint.manifest import Manifest
+from sparseloom.errors import CheckpointError, InputError, choices
+from sparseloom.store import saving, transfer
+from sparseloom.store.arena import Arena
+from sparseloom.store.backend import Saved
+from sparseloom.store.share import Share
+from sparseloom.store.spec import RESERVED, WAITING, TableSpec
+
+RANGE_BYTES = 128 << 20
+
+
+def ranges_for(size: int) -> int:
+    """A power of two, as the number of files saved by one process is, so that each file is read once."""
+    return 1 << (size // RANGE_BYTES).bit_length()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Folder
+    manifest: Manifest
+    path: Location
+    specs: Mapping[str, TableSpec]
+
+    @classmethod
+    def open(cls, uri: Uri) -> Self:
+        """The best one in a folder, or the one that DIR@SELECTOR names."""
+        folder = Folder(uri)
+        return folder.read("best", lambda manifest, path: cls(folder, manifest, path, saving.specs_of(manifest, path)))
+
+    @property
+    def tables(self) -> list[str]:
+        return [name for name in self.specs if not name.startswith(RESERVED)]
+
+    def require(self, table: str) -> TableSpec:
+        if table not in self.tables:
+            raise InputError(f'{self.folder.path} has no table "{table}". {choices(table, self.tables)}')
+        return self.specs[table]
+
+    def only(self, names: Collection[str]) -> Self:
+        """With these tables, and the ids that wait for them."""
+        return replace(self, specs={n: spec for n, spec in self.specs.items() if n.removeprefix(WAITING) in names})
+
+    @property
+    def size(self) -> int:
+        """Bytes in memory."""
+        return sum(self.manifest.tables[name].rows * spec.stride for name, spec in self.specs.items())
+
+    def shares(self, count: int) -> Iterator[Arena]:
+        """Each of `count` ranges in turn. An arena is emptied when the next is asked for."""
+        sizes: Counter[str] = Counter()
+        for number in range(count):
+            with self.folder.advising(self.manifest.id):
+                arena = transfer.read(self.manifest, self.path, self.specs, Share(number, count))
+            sizes.update({name: arena.size(name) for name in self.specs})
+            if number == count - 1:
+                saving.check_sizes(self.manifest, self.path, sizes)
+            yield arena
+            arena.clear()
+
+
+def write_new(
+    out: Uri, arenas: Iterator[Arena], count: int, step: int, run: dict[str, Any] | None, day: str | None = None
+) -> Manifest:
+    """Make a folder with one checkpoint, from the arenas of `count` ranges. If that fails, nothing is left of it."""
+    folder = Folder(out)
+    undo = _undoing(folder.path)
+    try:
+        with folder.locked():
+            if folder.head().latest:
+                raise CheckpointError(f"{folder.path} already holds checkpoints. Give a new folder as --out.")
+            return write_first(folder, arenas, count, step, run, day)
+    except BaseException:
+        undo()
+        raise
+
+
+def write_first(
+    folder: Folder, arenas: Iterator[Arena], count: int, step: int, run: dict[str, Any] | None, day: str | None = None
+) -> Manifest:
+    with folder.draft() as draft:
+        shares = []
+        for number, arena in enumerate(arenas):
+            parts = transfer.write(arena, Share(number, count), draft.path, None)
+            shares.append(Saved(parts, {name: arena.digest(name) for name in arena.specs}, {}, step))
+            specs, seed = dict(arena.specs), arena.seed
+        manifest = saving.manifest_of(draft, Saved.total(shares), specs, seed, run).model_copy(update={"day": day})
+        folder.publish(draft, manifest, Retention())
+    return manifest
+
+
+def _undoing(path: Location) -> Callable[[], None]:
+    """A function that takes away what has been added to a folder that had no checkpoints."""
+    existed, before = path.exists(), files.children(path)
+
+    def undo() -> None:
+        if Folder(path).head().latest is None and not path.is_file():
+            for each in set(files.children(path)) - set(before):
+                if each.is_file():
+                    each.unlink()
+                elif each.name == "checkpoints":
+                    files.remove_tree(each)
+            if not existed:
+                files.remove_tree(path)
+
+    return undo

@@ -1,0 +1,113 @@
+"""`reshard`, `evict` and `merge`: checkpoints in, a new one out."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparseloom.checkpoint.files import Uri
+from sparseloom.checkpoint.manifest import Manifest
+from sparseloom.checkpoint.parts import Rows
+from sparseloom.errors import InputError, choices
+from sparseloom.kernels.index import ABSENT
+from sparseloom.store.arena import Arena
+from sparseloom.store.eviction import Cutoff
+from sparseloom.store.settings import whole
+from sparseloom.store.share import MOST_SHARDS
+from sparseloom.store.spec import DENSE, RESERVED, WAITING, TableSpec, describe
+from sparseloom.tools.ranges import Checkpoint, ranges_for, write_new
+
+CONFLICT_RULES = ("last", "first", "most-shown", "error")
+
+
+def reshard(uri: Uri, shards: int, out: Uri) -> Manifest:
+    """A full checkpoint in which no file holds ids of two of the shards."""
+    source = Checkpoint.open(uri)
+    count = whole("--shards", shards, 1, MOST_SHARDS) * ranges_for(source.size // shards)
+    return write_new(out, source.shares(count), count, source.manifest.step, source.manifest.run, source.manifest.day)
+
+
+def evict(uri: Uri, tables: Sequence[str], cutoff: Cutoff, out: Uri) -> tuple[Manifest, int]:
+    """From the named tables, or else from all that aren't frozen. Also returns how many rows went."""
+    source = Checkpoint.open(uri)
+    for name in tables:
+        source.require(name)
+    chosen = source.only(tables or [name for name in source.tables if not source.specs[name].frozen])
+    count, before = ranges_for(source.size), source.manifest
+
+    def arenas() -> Iterator[Arena]:
+        for arena in source.shares(count):
+            for name in chosen.specs:
+                arena.evict(name, cutoff)
+            yield arena
+
+    after = write_new(out, arenas(), count, before.step, before.run, before.day)
+    return after, sum(before.tables[name].rows - after.tables[name].rows for name in chosen.tables)
+
+
+def merge(uris: Sequence[Uri], tables: Sequence[str], rule: str, out: Uri) -> tuple[Manifest, int]:
+    """The named tables, or else everything. Also returns how many rows met a different one with their id."""
+    if rule not in CONFLICT_RULES:
+        raise InputError(f'There is no rule "{rule}" for conflicts. {choices(rule, CONFLICT_RULES)}')
+    sources = list(map(Checkpoint.open, uris))
+    known = [name for source in sources for name in source.tables]
+    for name in set(tables) - set(known):
+        raise InputError(f'None of the checkpoints has a table "{name}". {choices(name, dict.fromkeys(known))}')
+    sources = [source.only(tables) for source in sources] if tables else sources
+    leader = sources[0 if rule == "first" else -1]
+    specs, conflicts = _common_specs(sources, leader), Counter[str]()
+    count = ranges_for(sum(source.size for source in sources))
+
+    def arenas() -> Iterator[Arena]:
+        streams = [source.shares(count) for source in sources]
+        for _ in range(count):
+            merged = Arena.of(leader.manifest.seed, specs)
+            for source, stream in zip(sources, streams, strict=True):
+                arena = next(stream)
+                for name in source.specs:
+                    for rows in arena.chunks(name, np.arange(arena.size(name))):
+                        conflicts[name] += _add(merged, name, rows, rule, source)
+                arena.clear()
+            yield merged
+            merged.clear()
+
+    step, run = max(source.manifest.step for source in sources), None if tables else _common_run(sources, leader)
+    manifest = write_new(out, arenas(), count, step, run)
+    return manifest, sum(number for name, number in conflicts.items() if not name.startswith(WAITING))
+
+
+def _common_specs(sources: Sequence[Checkpoint], leader: Checkpoint) -> dict[str, TableSpec]:
+    specs: dict[str, TableSpec] = {}
+    for source in sources:
+        for name, spec in source.specs.items():
+            if not specs.setdefault(name, spec).same_rows(spec):
+                raise InputError(
+                    f"In {source.folder.path}, {describe(name)} has {spec.differences(specs[name])}. Rows of different "
+                    "kinds can't be merged: leave it out with --tables."
+                )
+    return specs | dict(leader.specs)
+
+
+def _common_run(sources: Sequence[Checkpoint], leader: Checkpoint) -> dict[str, Any] | None:
+    """The result is a model only if every run reads data alike: a bucket's id means nothing under other edges."""
+    runs = [each.manifest.run for each in (leader, *sources) if each.manifest.run]
+    dense = {frozenset(name for name in each.specs if name.startswith(DENSE)) for each in sources} - {frozenset()}
+    alike = all(run["encoding"]["features"] == runs[0]["encoding"]["features"] for run in runs) and len(dense) < 2
+    return runs[0] if runs and alike else None
+
+
+def _add(merged: Arena, name: str, rows: Rows, rule: str, source: Checkpoint) -> int:
+    """A row is taken whole, with its optimizer state and counts. An id that has a row anywhere no longer waits."""
+    if name.startswith(WAITING):
+        rows = rows[merged.find(name.removeprefix(WAITING), rows.ids) == ABSENT]
+    numbers = merged.find(name, rows.ids)
+    taken, clashes = numbers == ABSENT, np.flatnonzero(numbers != ABSENT)
+    old, new = merged.read(name, numbers[clashes]), rows[clashes]
+    differ = new.differs(old)
+    if rule == "error" and differ.any() and not name.startswith(WAITING):
+        what = describe(name) if name.startswith(RESERVED) else f"id {new.ids[differ][0]} in {describe(name)}"
+        raise InputError(f"{source.folder.path} has another value for {what}. Choose a rule with --on-conflict.")
+    taken[clashes] = new.shows >= old.shows if rule == "most-shown" else rule != "first"
+    merged.write(name, rows[taken])
+    return int(differ.sum())

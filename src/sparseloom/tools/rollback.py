@@ -1,0 +1,32 @@
+"""Going back to an earlier checkpoint."""
+
+from sparseloom.checkpoint.files import Location, Uri
+from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.manifest import Manifest, chain
+from sparseloom.checkpoint.parts import read_verified
+from sparseloom.errors import InputError
+
+
+def rollback(uri: Uri) -> tuple[Manifest, list[str]]:
+    """Make the checkpoint DIR@SELECTOR the latest and the best, once its files have passed their checksums.
+
+    Returns it and those that it undoes. Nothing is deleted, so a rollback to one of those takes it back.
+    """
+    pinned = Folder(uri)
+    if pinned.pin is None:
+        head = pinned.head()
+        kept = ", ".join(map(head.describe, head.checkpoints)) or "none"
+        raise InputError(f"Say where to go back to, as {pinned.path}@STEP, @DAY or @ID. Its checkpoints: {kept}.")
+    folder = Folder(pinned.path)
+    with folder.locked():
+        manifest, before = pinned.read(pinned.pin, _verified), folder.head()
+        folder.replace_head(after := before.back_to(manifest.id))
+    undone = [name for name, kept in after.checkpoints.items() if kept.undone > before.checkpoints[name].undone]
+    return manifest, list(map(after.describe, undone))
+
+
+def _verified(manifest: Manifest, path: Location) -> Manifest:
+    for link, folder in chain(manifest, path):
+        for part in link.parts:
+            read_verified(folder, part)
+    return manifest
