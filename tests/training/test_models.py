@@ -75,7 +75,7 @@ def test_sliced_training_equals_plain_pytorch(task):
     np.testing.assert_allclose(model.store.dense("bias").pull(), bias.detach(), atol=2e-6)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [*MODELS, "wide-deep", "dcnv2", "dlrm", "mmoe"])
 def test_defaults_learn_clicks_and_are_calibrated(model, clicks):
     test, trained = click_table(20_000, seed=1), train(clicks, model=model)
     assert trained.evaluate(test)["auc"] > 0.78
@@ -126,6 +126,23 @@ def test_multi_valued_columns_are_learnt():
     )
     assert listed.fingerprint == joined.fingerprint
     assert roc_auc_score(label, listed.predict({"tags": tags})) > 0.98
+
+
+def test_the_wide_part_has_tables_of_its_own_that_ftrl_trains(clicks):
+    store = train(clicks, model="wide-deep", features="user", epochs=1, wide_optimizer="ftrl,l1=0.02").store
+    assert [(name, store[name].dim, type(store[name].optimizer)) for name in store] == [
+        ("user", 16, sl.optim.Adagrad),
+        ("user:wide", 1, sl.optim.Ftrl),
+    ]
+    assert 0.05 < (store["user:wide"].pull(np.unique(clicks["user"])) == 0).mean() < 0.95
+
+
+def test_din_finds_the_candidate_in_the_history():
+    rng = np.random.default_rng(0)
+    seen, item = [rng.integers(12, size=rng.integers(9)).tolist() for _ in range(8000)], rng.integers(12, size=8000)
+    data = {"label": [each in own[-6:] for each, own in zip(item, seen, strict=True)], "seen": seen, "item": item}
+    model = train(data, model="din", sequence="seen:item", columns={"seen": {"length": 6}}, epochs=6)
+    assert model.evaluate(data)["auc"] > 0.99
 
 
 class TwoHeads(torch.nn.Module):

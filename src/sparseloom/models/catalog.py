@@ -63,7 +63,12 @@ BUILT_IN = {
     "deepfm": BuiltIn(lambda b: DeepFM(b.shapes, b.hidden), hidden=(256, 128)),
     "dcnv2": BuiltIn(lambda b: DeepAndCross(b.shapes, b.hidden), hidden=(256, 128)),
     "dlrm": BuiltIn(lambda b: DLRM(b.shapes, b.hidden, b.numeric), hidden=(256, 128)),
-    "din": BuiltIn(lambda b: DeepInterest(b.shapes, b.hidden, b.tables), hidden=(128, 64), padded=True),
+    "din": BuiltIn(
+        lambda b: DeepInterest(b.shapes, b.hidden, b.tables),
+        hidden=(128, 64),
+        padded=True,
+        tuning=Tuning(lr_factor=5, l2_factor=0.5, init_std=0.03),
+    ),
     "mmoe": BuiltIn(lambda b: MixtureOfExperts(b.shapes, b.hidden, b.labels), hidden=(128, 64), several_labels=True),
 }
 

@@ -57,10 +57,6 @@ class Computation(Protocol):
         """Set the dense parameters and the statistics, between steps."""
 
     def gradients(self, rows: Floats, part: Slice) -> Gradients:
-        """`rows` are those of the slice's keys. Called from several threads at once, and never for no examples.
-
-        With a negative rate r, the first label's loss is taken at `logit - ln(r)`, the log odds among the rows that
-        were kept. So the model learns the true ones, and a prediction needs no correction.
-        """
+        """`rows` are those of the slice's keys. Called from several threads at once, and never for no examples."""
 
     def outputs(self, rows: Floats, part: Slice) -> Outputs: ...

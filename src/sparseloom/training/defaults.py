@@ -8,7 +8,7 @@ from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
 from sparseloom.models.catalog import BUILT_IN, Tuning
 from sparseloom.store.optimizers import Optimizer
-from sparseloom.training import schedules
+from sparseloom.training import negatives, schedules
 from sparseloom.training.job import Job
 
 _TOO_FEW_TO_HOLD_OUT = 50
@@ -28,7 +28,8 @@ def resolve(
     built_in = BUILT_IN.get(model)
     if built_in and labels > 1 and not built_in.several_labels:
         raise InputError(f"{model} predicts one label, and --label names {labels}. Use --model mmoe.")
-    thinning = _thinning(job, schema)
+    # Batches and slices grow so that about as many rows as ever are left in them.
+    thinning = min(1 << round(-math.log2(negatives.kept_share(job, schema))), 16)
     batch_size = job.batch_size or thinning * batch_size_for(-(-surveyed_rows // thinning))
     slice_size = job.slice_size
     if "slice_size" not in job.model_fields_set:
@@ -84,17 +85,6 @@ def resolve(
     }
     span = epochs * -(-(rows - round(holdout * rows)) // batch_size) if epochs and rows else job.max_steps
     return schedules.settle(job.model_copy(update=folded_in | chosen), span, previous)
-
-
-def _thinning(job: Job, schema: Schema) -> int:
-    """About how many rows are read for each one that --negative-rate keeps. Batches and slices grow to match."""
-    if job.negative_rate is None:
-        return 1
-    label = schema.labels[0]
-    if label.task != "binary":
-        raise InputError(f'--negative-rate needs a binary first label, and "{label.name}" is a number to predict.')
-    positives = 1 / (1 + math.exp(-label.offset))
-    return min(1 << round(-math.log2(positives + job.negative_rate * (1 - positives))), 16)
 
 
 def unused(job: Job) -> Iterator[str]:

@@ -19,6 +19,7 @@ from sparseloom.store.lookup import Union
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.store.statistics import Moments, Statistics
 from sparseloom.store.store import Store
+from sparseloom.training import negatives
 from sparseloom.training.computation import Computation, Gradients, Outputs, Slice
 from sparseloom.training.inputs import Inputs
 from sparseloom.training.job import Job
@@ -43,6 +44,8 @@ class Fetched(NamedTuple):
     step: int
     first: int
     """The first slice's number."""
+    offered: list[int]
+    """Each slice's rows before any negatives were dropped."""
 
 
 class Report(NamedTuple):
@@ -51,12 +54,14 @@ class Report(NamedTuple):
     loss: float
     magnitude: float
     rows: int
+    """Those that --negative-rate left."""
+    offered: int
 
 
 def totals(reports: Sequence[Report], full_size: int, labels: int) -> tuple[int, float]:
     """The rows that a step trained on and their mean loss, from all its slices. Raises if training has diverged."""
     rows = sum(report.rows for report in reports)
-    loss = TreeSum(report.loss for report in reports).total() * full_size / max(rows, 1)
+    loss = TreeSum(report.loss for report in reports).total() * full_size / sum(each.offered for each in reports)
     magnitude = TreeSum(report.magnitude for report in reports).total() / (max(rows, 1) * labels)
     if not (math.isfinite(loss) and magnitude < _DIVERGED):
         raise _diverged(loss, magnitude)
@@ -75,6 +80,7 @@ class Learner:
         for name, table in self._inputs.tables.items():
             store.table(name, table.dim, table.optimizer, table.init)
         self._l2 = np.array([table.l2 for table in self._inputs.tables.values()])
+        self._l2 /= negatives.kept_share(job, schema)  # The penalty is for each example that is kept.
         dense_optimizer = Optimizer._from_plain(job.dense_optimizer or {})
         self._dense = DenseGroup(store._make_dense(model.weights(), dense_optimizer)[0])
         slots = -(-(job.batch_size or 1) // job.slice_size)
@@ -99,8 +105,7 @@ class Learner:
         def prepare(n: int) -> Slice:
             part, place = parts[n], () if step is None else (step, first + n)
             if step is not None and job.negative_rate:
-                lucky = seeds.uniform(len(part), seeds.stream(job.seed, "negatives", *place)) < job.negative_rate
-                part = part.take(np.flatnonzero(lucky | (part.labels[:, 0] != 0)))
+                part = negatives.thin(part, job.negative_rate, seeds.stream(job.seed, "negatives", *place))
             shares = (part.weights.astype(np.float64) / (self._schema.mean_weight * full_size)).astype(np.float32)
             return Slice(part, *self._inputs.look_up(part), shares, int(seeds.stream(job.seed, "slice", *place)))
 
@@ -109,13 +114,13 @@ class Learner:
         requests = [union.keys, self._dense.keys, *(each._keys for each in self._statistics)]
         rows, dense, *packed = self._backend.pull(requests, step is not None)
         moments = [each._unpack(values) for each, values in zip(self._statistics, packed, strict=True)]
-        return Fetched(slices, union, rows, dense, moments, step or 0, first)
+        return Fetched(slices, union, rows, dense, moments, step or 0, first, list(map(len, parts)))
 
     def compute(
         self, fetched: Fetched, full_size: int, to_the_end: bool = True
     ) -> tuple[list[tuple[int, Update]], list[Report]]:
         """The slices' gradients and statistics, added up as far as whole subtrees go."""
-        slices, union, rows, dense, moments, step, first = fetched
+        slices, union, rows, dense, moments, step, first, offered = fetched
         self._model.load(self._dense.split(dense), moments, True)
         results = threads.each(
             lambda n: self._gradients(union.select(rows, n), slices[n], full_size), range(len(slices))
@@ -133,8 +138,10 @@ class Learner:
             for n, statistics in enumerate(self._statistics):
                 updates.append(statistics._update([result.moments[n] for result, _ in results[own]], subtree.start))
             leaves += [(subtree.start, update) for update in updates]
-        pairs = zip(results, slices, strict=True)
-        return leaves, [Report(result.loss, result.magnitude, len(part.examples)) for (result, _), part in pairs]
+        by_slice = zip(results, slices, offered, strict=True)
+        return leaves, [
+            Report(result.loss, result.magnitude, len(part.examples), n) for (result, _), part, n in by_slice
+        ]
 
     def _gradients(self, rows: Floats, part: Slice, full_size: int) -> tuple[Gradients, Floats]:
         keys = part.lookup.keys

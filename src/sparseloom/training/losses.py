@@ -1,6 +1,5 @@
 """Between a module's outputs and the labels: the loss that training minimises, and predictions."""
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -16,17 +15,9 @@ class Head:
     """Outputs and labels are [rows, labels], with NaN for a blank label."""
 
     def __init__(self, job: Job, schema: Schema, own_loss: OwnLoss | None, place: torch.device) -> None:
-        self._labels, self._own_loss, self._rate = schema.labels, own_loss, job.negative_rate
-        # Dropping negatives raises the first label's odds. The other labels have no such rule, so for them a negative
-        # that was kept stands in for those that weren't.
-        first, *others = (each.offset for each in schema.labels)
-        self._trained_offsets = [first - math.log(self._rate or 1), *others]
-        by_label = [
-            (each.offset, trained, each.scale, job.labels[each.name].weight, 1 / (self._rate or 1) if n else 1)
-            for n, (each, trained) in enumerate(zip(schema.labels, self._trained_offsets, strict=True))
-        ]
-        constants = torch.tensor(by_label, dtype=torch.float32, device=place).T
-        self._offsets, self._trained, self._scales, self._weights, self._stands_for = constants
+        self._labels, self._own_loss = schema.labels, own_loss
+        by_label = [(each.offset, each.scale, job.labels[each.name].weight) for each in schema.labels]
+        self._offsets, self._scales, self._weights = torch.tensor(by_label, dtype=torch.float32, device=place).T
         self._binary = torch.tensor([label.task == "binary" for label in schema.labels], device=place)
 
     def predict(self, outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -36,22 +27,19 @@ class Head:
 
     def loss(self, outputs: torch.Tensor, labels: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         weights = ~labels.isnan() * self._weights
-        if self._rate and len(self._labels) > 1:
-            weights = torch.where(labels[:, :1] == 0, weights * self._stands_for, weights)
         return torch.sum(self._each(outputs, labels.nan_to_num()) * weights * shares[:, None])
 
     def _each(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         if self._own_loss is not None:
-            losses = self._own_loss(self._trained + self._scales * outputs, labels)
+            losses = self._own_loss(self._offsets + self._scales * outputs, labels)
             if not isinstance(losses, torch.Tensor) or losses.shape != labels.shape:
                 found = list(losses.shape) if isinstance(losses, torch.Tensor) else type(losses).__name__
                 raise InputError(f"The model's loss must return [rows, labels] values, not {found}.")
             return losses
-        by_label = zip(self._labels, self._trained_offsets, outputs.unbind(1), labels.unbind(1), strict=True)
         columns = [
-            torch.nn.functional.binary_cross_entropy_with_logits(output + offset, label, reduction="none")
+            torch.nn.functional.binary_cross_entropy_with_logits(output + each.offset, label, reduction="none")
             if each.task == "binary"
-            else (output - (label - offset) / each.scale) ** 2
-            for each, offset, output, label in by_label
+            else (output - (label - each.offset) / each.scale) ** 2
+            for each, output, label in zip(self._labels, outputs.unbind(1), labels.unbind(1), strict=True)
         ]
         return torch.stack(columns, dim=1)
