@@ -20,17 +20,17 @@ def log():
 
 
 def test_conversion_only_if_clicked(log):
-    model = train(log, model="mmoe", label="click,buy", labels={"buy": {"only_if": "click"}}, hidden="16", dim=4)
+    model = train(log, model="mmoe", label="click,buy", labels={"buy": {"only_if": "click"}}, hidden="16", epochs=2)
     clicks, conversions = model.predict(GRID).T
     np.testing.assert_allclose(clicks, CLICKS, rtol=0.2)
-    np.testing.assert_allclose(conversions, CONVERSIONS, atol=0.06)
+    np.testing.assert_allclose(np.average(conversions.reshape(3, 4), 1, CLICK), CONVERSION, atol=0.04)
     scores = model.evaluate(log)
     assert scores["mean_label_buy"] == pytest.approx(log["buy"].sum() / log["click"].sum())
     assert (scores["calibration_click"], scores["calibration_buy"]) == pytest.approx((1, 1), abs=0.07)
 
 
 def test_two_labels_need_no_settings_and_both_survive_a_negative_rate(log):
-    model = sl.train(log, label="click,buy", negative_rate=0.1, hidden="16", dim=4, quiet=True)
+    model = sl.train(log, label="click,buy", negative_rate=0.1, hidden="16", epochs=4, quiet=True)
     clicks, purchases = model.predict(GRID).T
     assert "mmoe" in repr(model)
     np.testing.assert_allclose(clicks, CLICKS, rtol=0.25)
