@@ -7,8 +7,10 @@ import sys
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+from typer.testing import CliRunner
 
 import sparseloom as sl
+from sparseloom.cli.main import app
 
 COMMAND = [sys.executable, "-m", "sparseloom"]
 
@@ -24,6 +26,17 @@ def succeed(*arguments, **options):
     result = cli(*arguments, **options)
     assert result.returncode == 0, result.stderr
     return result
+
+
+def command(*arguments, code=0):
+    """The command line in this process, which is much quicker. Returns what it printed, or its error."""
+    result = CliRunner().invoke(app, list(map(str, arguments)))
+    refused = isinstance(result.exception, sl.SparseloomError)
+    if not (refused or isinstance(result.exception, SystemExit | None)):
+        raise result.exception
+    text = str(result.exception) if refused else result.stdout
+    assert (2 if refused else result.exit_code) == code, text + result.stderr
+    return text
 
 
 def flags(options):

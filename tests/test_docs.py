@@ -21,6 +21,9 @@ def blocks(page, language):
 
 def examples(language):
     found = [(f"{page.stem}-{n}", code) for page in PAGES for n, code in enumerate(blocks(page, language))]
+    found = [
+        (name, code) for name, code in found if "tensornet" not in code
+    ]  # These can't share a process with PyTorch.
     return [pytest.param(code, id=name) for name, code in found if language != "sh" or code.startswith("sparseloom ")]
 
 

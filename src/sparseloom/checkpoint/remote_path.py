@@ -78,7 +78,7 @@ class RemotePath:
             raise FileNotFoundError(errno.ENOENT, "No such file or folder", str(self)) from None
         except (OSError, RuntimeError) as error:  # The latter is how hdfs-native reports most failures.
             servers.forget()
-            raise OSError(" ".join(str(error).split())) from None
+            raise OSError(" ".join(str(error).partition("\n\tat ")[0].split())) from None
 
     def _info(self) -> Any:
         with self._system() as (system, name):

@@ -32,7 +32,13 @@ def _connect(scheme: str, host: str, query: str, settings: tuple[tuple[str, str]
             from hdfs_native.fsspec import HdfsFileSystem
         except ImportError:
             raise missing_extra("hdfs://", "hdfs") from None
-        return fs.PyFileSystem(fs.FSSpecHandler(HdfsFileSystem(host or None, skip_instance_cache=True, **_HDFS)))
+
+        class Literal(HdfsFileSystem):  # type: ignore[misc]
+            """Its base takes paths for URLs, and so would cut one short at a # or a ?."""
+
+            _strip_protocol = staticmethod(str)
+
+        return fs.PyFileSystem(fs.FSSpecHandler(Literal(host or None, skip_instance_cache=True, **_HDFS)))
     variables, options = dict(settings), dict(parse_qsl(query))
     if unknown := options.keys() - S3_OPTIONS:
         raise InputError(f"An s3:// path takes the options {', '.join(S3_OPTIONS)}, not {unknown.pop()}.")

@@ -1,0 +1,115 @@
+"""Checkpoints, data and tools on real S3 and HDFS servers."""
+
+import secrets
+import time
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from file_servers import S3, Hdfs
+from services import run_script
+from support import SLICED, assert_same_bits, command, train
+
+import sparseloom as sl
+from sparseloom.checkpoint import files, lock, parts
+from sparseloom.checkpoint.folder import Folder
+
+pytestmark = pytest.mark.xdist_group("file servers")
+
+
+@pytest.fixture(scope="module", params=[S3, Hdfs])
+def server(request, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        server = request.param(tmp_path_factory.mktemp("server"), patch)
+        try:
+            server.start()
+            yield server
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+def place(server):
+    return f"{server.root}/a folder #1/{secrets.token_hex(4)}"
+
+
+def filled(store):
+    store.table("t", 8).push(np.arange(5000), np.ones((5000, 8)))
+    return store
+
+
+def fingerprint_of(uri):
+    store = sl.Store()
+    store.restore(uri)
+    return store.fingerprint()
+
+
+def test_shards_save_increments_that_one_process_restores(place, shards):
+    with sl.connect(shards.threads(2)) as store:
+        for _ in range(4):
+            filled(store).save(place, incremental=True, keep=1)
+        store.restore(place)
+        assert fingerprint_of(place) == store.fingerprint()
+    assert len(Folder(place)._on_disk()) == len(Folder(place).head().checkpoints) < 4
+    assert "verified files" in command("inspect", place, "--verify")
+    with pytest.raises(sl.CheckpointError, match="doesn't exist"):
+        fingerprint_of(f"{place}/nothing")
+
+
+def test_training_scoring_and_tools_take_uris_everywhere(place, clicks, clicks_csv):
+    with files.replace(files.locate(f"{place}/data/a.csv")) as file:
+        file.write(clicks_csv.read_bytes())
+    with files.replace(files.locate(f"{place}/data/b.parquet")) as file:
+        pq.write_table(clicks, file)
+    with files.replace(files.locate(f"{place}/job.toml")) as file:
+        file.write(b"epochs = 1")
+    options = {"config": f"{place}/job.toml", "out": f"{place}/run", **SLICED}
+    train(f"{place}/data/*", max_steps=5, **options)
+    remote, local = train(f"{place}/data", workers=2, **options), train([clicks_csv] * 2, epochs=1, **SLICED)
+    assert remote.fingerprint == local.fingerprint
+    command("predict", f"{place}/run", f"{place}/data/a.csv", "--out", f"{place}/scores.parquet")
+    scores = pq.read_table(files.open_input(files.locate(f"{place}/scores.parquet")))
+    assert_same_bits(scores["prediction"].to_numpy(), local.predict(clicks))
+    command("table", "export", f"{place}/run", "--table=user", "--files=2", "--out", f"{place}/users")
+    assert "60 rows" in command("table", "import", f"{place}/users", "--table=user", "--out", f"{place}/imported")
+    assert "no such file" in command("eval", f"{place}/run", f"{place}/absent/*", code=2)
+
+
+def test_a_live_writer_is_respected_and_a_stalled_one_is_fenced_off(place, monkeypatch):
+    monkeypatch.setattr(lock, "SECONDS_A_BEAT", 0.3)
+    store, slow = filled(sl.Store()), Folder(place)
+    store.save(place)
+    with slow.locked():
+        with pytest.raises(sl.CheckpointError, match="in use by another run"):
+            store.save(place)
+        stale = slow.head()
+        slow._lock._stop.set()
+        filled(store).save(place, keep=1)
+        slow._write_head(stale)  # As if it had stalled just after checking its lock.
+        with pytest.raises(sl.CheckpointError, match="has taken over"):
+            slow._sweep()
+    assert fingerprint_of(place) == store.fingerprint()
+
+
+def test_sigkill_while_saving(place):
+    assert int(run_script("killed_saves.py", place, 6, isolated=False).stdout) > 0
+
+
+def test_an_outage_during_a_save_leaves_the_last_checkpoint(server, place, monkeypatch):
+    store = filled(sl.Store())
+    store.save(place)
+    saved, encode = store.fingerprint(), parts._encode
+    with monkeypatch.context() as patch:
+        patch.setattr(parts, "_encode", lambda rows: server.kill() or encode(rows))
+        started = time.monotonic()
+        with pytest.raises(sl.StorageError, match="Can't write"):
+            filled(store).save(place, incremental=True)
+        print("save", time.monotonic() - started)
+    with pytest.raises(sl.StorageError, match="Can't read"):
+        fingerprint_of(place)
+    print("read", time.monotonic() - started)
+    server.start()
+    print("up", time.monotonic() - started)
+    assert fingerprint_of(place) == saved
+    store.save(place, incremental=True)
+    assert fingerprint_of(place) == store.fingerprint()
