@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from sparseloom import init, nn, optim
     from sparseloom.api import Model, load, train
     from sparseloom.remote.connection import connect
+    from sparseloom.repro.determinism import DeterminismError, enable_determinism
+    from sparseloom.repro.seeder import Seeder
     from sparseloom.store.dense import DenseParameter
     from sparseloom.store.statistics import Statistics
     from sparseloom.store.store import Store
@@ -26,10 +28,12 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckpointError",
     "DenseParameter",
+    "DeterminismError",
     "InputError",
     "JobError",
     "Model",
     "NonFiniteError",
+    "Seeder",
     "ShardError",
     "SparseloomError",
     "Statistics",
@@ -38,6 +42,7 @@ __all__ = [
     "Table",
     "__version__",
     "connect",
+    "enable_determinism",
     "init",
     "load",
     "nn",
@@ -49,6 +54,9 @@ __all__ = [
 _MODULES = ("init", "nn", "optim")
 _HOMES = {
     "connect": "remote.connection",
+    "DeterminismError": "repro.determinism",
+    "enable_determinism": "repro.determinism",
+    "Seeder": "repro.seeder",
     "DenseParameter": "store.dense",
     "Statistics": "store.statistics",
     "Store": "store.store",

@@ -1,6 +1,6 @@
 """The embedding layers. They compute on the CPU and return their result on the device that the ids are on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +11,7 @@ from sparseloom.kernels.jit import Ids, Indices
 from sparseloom.nn.layer import TableLayer
 from sparseloom.store.arguments import as_ids
 from sparseloom.store.keys import GRADIENT_LIMIT
+from sparseloom.store.settings import whole
 from sparseloom.store.table import Table
 
 
@@ -68,7 +69,7 @@ class EmbeddingBag(TableLayer):
     ) -> torch.Tensor:
         """Either ids [bags, size], or flat ids with the offsets at which the bags start."""
         checked = _ids(ids)
-        bounds = self._bounds(checked, offsets)
+        bounds = _bounds(checked, offsets, self.include_last_offset)
         weights = None if per_sample_weights is None else _weights(per_sample_weights, checked.shape)
         pooled = self._pool(checked.reshape(-1), (len(bounds) - 1, self.table.dim), bounds, weights)
         if self.mode != "sum":
@@ -80,29 +81,64 @@ class EmbeddingBag(TableLayer):
             pooled = pooled / (totals if self.mode == "mean" else totals.sqrt())[:, None]
         return _beside(ids, pooled)
 
-    def _bounds(self, ids: Ids, offsets: torch.Tensor | None) -> Indices:
-        """Where each bag starts and the last one ends."""
-        if ids.ndim == 2 and offsets is None:
-            return np.asarray(np.arange(len(ids) + 1) * ids.shape[1], np.uint32)
-        if ids.ndim != 1 or offsets is None:
-            given = "without" if offsets is None else "with"
-            raise InputError(
-                f"ids must be [bags, size] without offsets or flat with them, not {list(ids.shape)} {given} offsets."
-            )
-        starts = np.asarray(offsets.cpu() if isinstance(offsets, torch.Tensor) else offsets)
-        if starts.ndim != 1 or (starts.size and starts.dtype.kind not in "iu"):
-            raise InputError(f"offsets must be a flat array of integers, not {starts.dtype} {list(starts.shape)}.")
-        bounds = starts.astype(np.int64) if self.include_last_offset else np.append(starts.astype(np.int64), len(ids))
-        if not len(bounds) or bounds[0] != 0 or bounds[-1] != len(ids) or (bounds[1:] < bounds[:-1]).any():
-            end = "end at" if self.include_last_offset else "not pass"
-            raise InputError(
-                f"offsets must start at 0, never decrease and {end} the number of ids, {len(ids)}. "
-                f"They are {np.array2string(starts, threshold=12, separator=', ')}."
-            )
-        return bounds.astype(np.uint32)
-
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
+
+
+class SequenceEmbedding(TableLayer):
+    """Histories, each oldest first, to their rows [histories, length, dim] and their lengths [histories].
+
+    Only the newest `max_length` ids of each are kept, and zeros follow them. Without a `max_length`, the longest
+    history sets the length. Give it the candidate item's table, and an id gets one update a step from both layers.
+    """
+
+    def __init__(self, table: Table, max_length: int | None = None, *, include_last_offset: bool = False) -> None:
+        super().__init__([table])
+        self.max_length = None if max_length is None else whole("max_length", max_length, 1, 1 << 24)
+        self.table, self.include_last_offset = table, include_last_offset
+
+    def forward(
+        self, ids: torch.Tensor | Sequence[Sequence[int]], offsets: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Either ids as for `EmbeddingBag`, or a list of lists."""
+        if offsets is None and isinstance(ids, list | tuple) and all(isinstance(each, Sized) for each in ids):
+            histories = [_ids(each if len(each) else []).reshape(-1) for each in ids]
+            checked, bounds = np.concatenate([_ids([]), *histories]), np.cumsum([0, *map(len, histories)])
+        else:
+            checked = _ids(ids)
+            bounds = _bounds(checked, offsets, self.include_last_offset).astype(np.int64)
+        width = self.max_length or int(np.diff(bounds).max(initial=0))
+        lengths = np.minimum(np.diff(bounds), width)
+        filled = np.arange(width) < lengths[:, None]  # Each place is a bag, of one id or none.
+        newest = checked.reshape(-1)[((bounds[1:] - lengths)[:, None] + np.arange(width))[filled]]
+        places = np.append(0, np.cumsum(filled)).astype(np.uint32)
+        padded = self._pool(newest, (*filled.shape, self.table.dim), places)
+        return _beside(ids, padded), _beside(ids, torch.from_numpy(lengths))
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, max_length={self.max_length}"
+
+
+def _bounds(ids: Ids, offsets: torch.Tensor | None, include_last_offset: bool) -> Indices:
+    """Where each bag starts and the last one ends."""
+    if ids.ndim == 2 and offsets is None:
+        return np.asarray(np.arange(len(ids) + 1) * ids.shape[1], np.uint32)
+    if ids.ndim != 1 or offsets is None:
+        given = "without" if offsets is None else "with"
+        raise InputError(
+            f"ids must be [bags, size] without offsets or flat with them, not {list(ids.shape)} {given} offsets."
+        )
+    starts = np.asarray(offsets.cpu() if isinstance(offsets, torch.Tensor) else offsets)
+    if starts.ndim != 1 or (starts.size and starts.dtype.kind not in "iu"):
+        raise InputError(f"offsets must be a flat array of integers, not {starts.dtype} {list(starts.shape)}.")
+    bounds = starts.astype(np.int64) if include_last_offset else np.append(starts.astype(np.int64), len(ids))
+    if not len(bounds) or bounds[0] != 0 or bounds[-1] != len(ids) or (bounds[1:] < bounds[:-1]).any():
+        end = "end at" if include_last_offset else "not pass"
+        raise InputError(
+            f"offsets must start at 0, never decrease and {end} the number of ids, {len(ids)}. "
+            f"They are {np.array2string(starts, threshold=12, separator=', ')}."
+        )
+    return bounds.astype(np.uint32)
 
 
 def _ids(ids: Any) -> Ids:

@@ -1,4 +1,4 @@
-"""Each framework's determinism switches. A framework is passed in, so that none is imported here."""
+"""PyTorch's determinism switches, to set for good or for a while. It is passed in, and never imported here."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager

@@ -1,0 +1,68 @@
+"""The programs in examples/, run as their first lines say."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from services import free_port, need, run_script
+from support import train
+
+import sparseloom as sl
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+REPORT = r"logloss (\S+)  rows 60  fingerprint \w{32}"
+LEARNT = 0.5
+"""A log loss. The price alone can reach about 0.63."""
+
+
+def test_own_loop_learns_and_repeats():
+    first, second = (run_script(EXAMPLES / "own_loop.py", PYTHONHASHSEED=n).stdout for n in (1, 2))
+    assert first == second
+    assert float(re.match(REPORT, first)[1]) < LEARNT
+
+
+def test_own_loop_under_torchrun():
+    place = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    torchrun = Path(sys.executable).with_name("torchrun")
+    output = run_script(torchrun, *place, EXAMPLES / "own_loop_torchrun.py", GLOO_SOCKET_IFNAME="lo").stdout
+    one, other = re.finditer(REPORT, output)
+    assert one[0] == other[0]
+    assert float(one[1]) < LEARNT
+
+
+def test_own_model_on_ray(clicks_csv, tmp_path):
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # Else Ray asks which cloud this is.
+    private = {"HOME": tmp_path, "RAY_USAGE_STATS_ENABLED": 0, "RAY_USAGE_STATS_REPORT_URL": "off:"}
+    private |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0, "RAY_ADDRESS": "local"}
+    output = run_script(EXAMPLES / "ray_model.py", clicks_csv, tmp_path / "run", **private).stdout
+    example = runpy.run_path(EXAMPLES / "ray_model.py")
+    here = train(clicks_csv, model=example["Ranker"], **example["SETTINGS"])
+    assert f"fingerprint {here.fingerprint}" in output
+    assert here.evaluate(clicks_csv)["auc"] > 0.75
+
+
+@pytest.fixture
+def spark_out(tmp_path):
+    return tmp_path / "run"
+
+
+def test_movielens_on_spark_stops_and_resumes(real_data, spark_out):
+    need("java")
+    folder = real_data / "movielens"
+    local = ["driver.host=127.0.0.1", "driver.bindAddress=127.0.0.1", "ui.enabled=false"]
+    environment = {
+        "PYSPARK_SUBMIT_ARGS": f"--master local[2] {' '.join(f'--conf spark.{each}' for each in local)} pyspark-shell",
+        "PYSPARK_PYTHON": sys.executable,
+        "SPARK_LOCAL_IP": "127.0.0.1",
+        "SPARK_LOCAL_HOSTNAME": "localhost",
+    }
+    command = [EXAMPLES / "spark_movielens.py", folder / "ratings-train.csv", folder / "movies.csv", "--out", spark_out]
+    run_script(*command, "--max-steps", 30, **environment)
+    assert "Resuming from step 30." in run_script(*command, **environment).stderr
+
+    movies = pd.read_csv(folder / "movies.csv")
+    test = pd.read_csv(folder / "ratings-test.csv").merge(movies.assign(genres=movies.genres.str.split("|")))
+    assert sl.load(spark_out).evaluate(test)["rmse"] < 0.865
