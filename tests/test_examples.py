@@ -38,7 +38,7 @@ def test_own_model_on_ray(clicks_csv, tmp_path):
     private = {"HOME": tmp_path, "RAY_USAGE_STATS_ENABLED": 0, "RAY_USAGE_STATS_REPORT_URL": "off:"}
     private |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0, "RAY_ADDRESS": "local"}
     output = run_script(EXAMPLES / "ray_model.py", clicks_csv, tmp_path / "run", **private).stdout
-    example = runpy.run_path(EXAMPLES / "ray_model.py")
+    example = runpy.run_path(str(EXAMPLES / "ray_model.py"))
     here = train(clicks_csv, model=example["Ranker"], **example["SETTINGS"])
     assert f"fingerprint {here.fingerprint}" in output
     assert here.evaluate(clicks_csv)["auc"] > 0.75

@@ -9,12 +9,17 @@ from support import assert_same_bits, succeed, train
 from sparseloom.data import criteo
 
 
-@pytest.mark.parametrize("model", ["lr", "fm", "deepfm"])
-def test_criteo(model, real_data, tmp_path):
-    succeed("train", real_data / "criteo/train.tsv", "--model", model, "--out", tmp_path)
-    scores = json.loads(succeed("eval", tmp_path, real_data / "criteo/test.tsv", "--json").stdout)
+@pytest.mark.parametrize("model", ["lr", "fm", "wide-deep", "deepfm", "dcnv2", "dlrm"])
+def test_criteo(model, real_data):
+    scores = train(real_data / "criteo/train.tsv", model=model).evaluate(real_data / "criteo/test.tsv")
     assert scores["examples"] == 4536
     assert scores["auc"] >= 0.745
+
+
+def test_din_on_amazon_beauty(real_data, tmp_path):
+    folder = real_data / "amazon-beauty"
+    succeed("train", folder / "train.parquet", "--model", "din", "--sequence", "history:item", "--out", tmp_path)
+    assert json.loads(succeed("eval", tmp_path, folder / "test.parquet", "--json").stdout)["auc"] >= 0.74
 
 
 def test_movielens(real_data, tmp_path):

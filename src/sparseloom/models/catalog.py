@@ -61,8 +61,10 @@ BUILT_IN = {
     "fm": BuiltIn(lambda b: FactorizationMachine(b.shapes)),
     "wide-deep": BuiltIn(lambda b: WideAndDeep(b.shapes, b.hidden), hidden=(256, 128), wide=True),
     "deepfm": BuiltIn(lambda b: DeepFM(b.shapes, b.hidden), hidden=(256, 128)),
-    "dcnv2": BuiltIn(lambda b: DeepAndCross(b.shapes, b.hidden), hidden=(256, 128)),
-    "dlrm": BuiltIn(lambda b: DLRM(b.shapes, b.hidden, b.numeric), hidden=(256, 128)),
+    "dcnv2": BuiltIn(lambda b: DeepAndCross(b.shapes, b.hidden), hidden=(256, 128), tuning=Tuning(lr_factor=0.5)),
+    "dlrm": BuiltIn(
+        lambda b: DLRM(b.shapes, b.hidden, b.numeric), hidden=(256, 128), tuning=Tuning(lr_factor=0.6, dense_lr=0.0005)
+    ),
     "din": BuiltIn(
         lambda b: DeepInterest(b.shapes, b.hidden, b.tables),
         hidden=(128, 64),
