@@ -7,9 +7,10 @@ import pyarrow as pa
 import pytest
 import xxhash
 
-from sparseloom.data import cells, survey
+from sparseloom.data import cells, numerals, survey
 from sparseloom.data.base import Chunk, plain
 from sparseloom.data.examples import join, rebatch
+from sparseloom.data.faults import BadCell
 from sparseloom.data.schema import Feature, Label, Schema
 
 
@@ -26,7 +27,25 @@ def as_lists(bags):
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.binary()], ids=str)
 def test_text_is_its_integer_or_its_xxh64(kind):
     rng = random.Random(0)
-    texts = ["", "0", "-0", "007", "-", "1.", "1.0", "260.000", "1.01", "+1", " 1", "1e3", "68fd1e64", "ü", "1" * 40]
+    texts = [
+        "",
+        "0",
+        "-0",
+        "007",
+        "-",
+        "1.",
+        "1.0",
+        "260.000",
+        "1.01",
+        "+1",
+        "1e3",
+        "12e45678",
+        "1.5e-3",
+        "1.25e+1",
+        "68fd1e64",
+        "ü",
+        "1" * 40,
+    ]
     texts += [
         str(edge + step) for edge in (2**63, -(2**63), 2**64, 10**19, 10**20, 3 * 2**63) for step in range(-11, 11)
     ]
@@ -53,9 +72,27 @@ def test_a_value_is_the_same_id_in_every_type(array):
     assert as_lists(cells.to_id(plain(pa.record_batch([array], ["x"]))["x"])) == [[260], [], [2**64 - 4]]
 
 
-@pytest.mark.parametrize("array", [pa.array([1.0, 2.0**53 + 2]), pa.array([1.0, 2.0**24 + 2], pa.float32())])
+def test_a_float_is_the_same_id_however_it_is_printed():
+    values = [1e10, 1.5e7, -1234e9, 2.0**53, 0.0, 5.0, float("nan")]
+    expected = as_lists(cells.to_id(pa.array(values)))
+    for printed in (pa.array(values).cast(pa.string()), [f"{v:.18e}" for v in values], [f" {v} " for v in values]):
+        assert as_lists(cells.to_id(pa.array(printed))) == expected
+    assert as_lists(cells.to_id(pa.array(["1.0E10", "1.5E7", "260,0"]))) == [[10**10], [15 * 10**6], [260]]
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        pa.array([1.0, 2.0**53 + 2]),
+        pa.array([1.0, 2.0**24 + 2], pa.float32()),
+        *(
+            pa.array(["1", text])
+            for text in ("1.23E+18", "1,23E+18", "1.23457E+11", "1.0000094181510943e+18", "9.1e+15")
+        ),
+    ],
+)
 def test_floats_that_may_have_lost_digits_are_not_ids(array):
-    with pytest.raises(cells.BadCell) as error:
+    with pytest.raises(BadCell) as error:
         cells.to_id(array)
     assert error.value.position == 1
 
@@ -66,11 +103,55 @@ def test_lists_and_joined_text_are_the_same_bags():
     assert as_lists(cells.to_bags(pa.array([["x"], ["a", "7"], [], None, [None, "b"]]).slice(1))) == expected
 
 
+def test_weighted_ids_are_the_same_as_text_pairs_or_a_map():
+    pairs = [[("a", 0.5), ("7", -2.0)], [], [("x:y", 1.0)]]
+    kind = pa.struct([("id", pa.string()), ("weight", pa.float64())])
+    for array in (
+        pa.array(["a:0.5; 7:-2", None, "x:y:1;"]),
+        pa.array([["a:0.5", "7:-2e0"], [], ["x:y:1"]]),
+        pa.array(pairs, pa.list_(kind)),
+        pa.array(pairs, pa.map_(pa.string(), pa.float32())),
+    ):
+        bags, weights = cells.to_weighted(plain(pa.record_batch([array], ["x"]))["x"], ";")
+        assert (as_lists(bags), weights.tolist()) == ([[id_of("a"), 7], [], [id_of("x:y")]], [0.5, -2, 1])
+    assert cells.to_weighted(pa.array(["a|b:3"]))[1].tolist() == [1, 3]
+    with pytest.raises(BadCell) as error:
+        cells.to_weighted(pa.array(["a:1|b:2", "", "a:1|b:x"]))
+    assert error.value.wrong.tolist() == [False, False, True]
+
+
+def test_decimals_have_the_bits_that_python_gives_them():
+    rng = random.Random(0)
+    texts = [
+        f"{rng.uniform(-1, 1) * 10 ** rng.randint(-30, 30):.{rng.randint(0, 22)}{rng.choice('efg')}}"
+        for _ in range(5000)
+    ]
+    assert numerals.to_numbers(pa.array(texts)).values.tolist() == list(map(float, texts))
+
+
+@pytest.mark.parametrize(
+    ("texts", "mark", "expected"),
+    [
+        (
+            ["12,5", "-0,125", "1.234,5", "1\u00a0234,5", "1,5E+03", "1,234", "7"],
+            None,
+            [12.5, -0.125, 1234.5, 1234.5, 1500, 1.234, 7],
+        ),
+        (["1,234.5", "1,234,567", "1,234", "1.234"], None, [1234.5, 1234567, 1234, 1.234]),
+        (["1,001"], ",", [1.001]),
+        (["1,001"], ".", [1001]),
+    ],
+)
+def test_commas_in_numbers(texts, mark, expected):
+    assert numerals.numbers(pa.array(texts), "", mark=mark).tolist() == np.float32(expected).tolist()
+
+
 @pytest.mark.parametrize("extra", [[], ["four"]], ids=["all numbers", "with text"])
 def test_numbers_read_as_python_reads_them(extra):
     texts = ["1", "-7", "0.1", ".5", "5.", "1e-3", "+2.5E4", "007", "1" * 25, "inf", "18446744073709551615"]
     missing = ["", None, "nan"] + (["NA", "?", "null", " n/a "] if extra else [])
-    values, text = cells.to_numbers(pa.array([*texts, *missing, *extra]))
+    values, styles = numerals.to_numbers(pa.array([*texts, *missing, *extra]))
+    text = styles == numerals.TEXT
     np.testing.assert_array_equal(values, [*map(float, texts), *[np.nan] * (len(missing) + len(extra))])
     assert text.sum() == len(extra) == text[-1]
 

@@ -1,5 +1,6 @@
 """The same rows in any form give the same model, and bad input is reported with its place."""
 
+import bz2
 import gzip
 
 import pandas as pd
@@ -7,6 +8,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import writers
 from support import SLICED, assert_same_bits, train, write_csv
 
 import sparseloom as sl
@@ -42,6 +44,28 @@ def from_pandas(table, folder):
     return folder / "pandas.csv"
 
 
+def arrow(table, path, new):
+    with new(path, table.schema) as writer:
+        writer.write_table(table, max_chunksize=1700)
+    return path
+
+
+def hive(table, folder):
+    for number in range(3):
+        (folder / "t" / f"part={number}").mkdir(parents=True)
+        parquet(table[2000 * number : 2000 * (number + 1)], folder / "t" / f"part={number}" / "a.parquet")
+    return sorted((folder / "t").iterdir())
+
+
+def later_file_differs(table, folder):
+    shouted = table[100:].select(table.column_names[::-1]).rename_columns([n.upper() for n in table.column_names[::-1]])
+    return [write_csv(table[:100], folder / "a.csv"), write_csv(shouted, folder / "b.csv", ";")]
+
+
+def without_nulls(table):
+    return [{name: cell for name, cell in row.items() if cell is not None} for row in table.to_pylist()]
+
+
 FORMS = {
     "csv": lambda table, folder: write_csv(table, folder / "a.csv"),
     "tsv": lambda table, folder: write_csv(table, folder / "a.tsv", "\t"),
@@ -54,6 +78,23 @@ FORMS = {
     "parquet": lambda table, folder: parquet(table, folder / "a[1].parquet", row_group_size=777),
     "parquet with a dictionary": lambda table, folder: parquet(
         table.set_column(2, "item", table["item"].dictionary_encode()), folder / "a.bin"
+    ),
+    "parquet in zstd": lambda table, folder: save(
+        folder / "a", pa.compress(parquet(table, folder / "b").read_bytes(), "zstd", asbytes=True)
+    ),
+    "bzip2": lambda table, folder: save(folder / "a", bz2.compress(csv_bytes(table, folder))),
+    "gzip in members": lambda table, folder: save(
+        folder / "a", b"".join(map(gzip.compress, csv_bytes(table, folder).partition(b"item-7")))
+    ),
+    "arrow file": lambda table, folder: arrow(table, folder / "a", pa.ipc.new_file),
+    "arrow stream": lambda table, folder: arrow(table, folder / "a", pa.ipc.new_stream),
+    "json lines": lambda table, folder: save(folder / "a", writers.json_lines(table.to_pylist())),
+    "json lines without nulls": lambda table, folder: save(folder / "a", writers.json_lines(without_nulls(table))),
+    "tfrecord in gzip": lambda table, folder: save(folder / "a", gzip.compress(writers.tfrecord(table.to_pylist()))),
+    "a later file in another order and case": later_file_differs,
+    "partitions named one by one": hive,
+    "pandas with mixed objects": lambda table, folder: table.to_pandas().assign(
+        user=pd.Series([str(each) if each % 2 else each for each in table["user"].to_pylist()], dtype=object)
     ),
     "folder": folder_of_parts,
     "glob": lambda table, folder: str(folder_of_parts(table, folder) / "*"),
@@ -97,6 +138,81 @@ def test_spellings_of_a_binary_label(words, clicks, reference):
     assert train(spelled, max_steps=25, **SLICED).fingerprint == reference.fingerprint
 
 
+@pytest.mark.parametrize(
+    ("words", "positive"),
+    [((" <=50K.", ">50K"), ">50k"), ((1, 2), 2), (("none", "Click"), "click."), ((1.0, 0.0), "0")],
+)
+def test_a_label_of_two_words(words, positive, clicks, reference):
+    spelled = clicks.set_column(0, "click", pa.array(words).take(clicks["click"]))
+    model = train(spelled, positive=positive, max_steps=25, **SLICED)
+    assert model.fingerprint == reference.fingerprint
+    assert model.evaluate(spelled) == reference.evaluate(clicks)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, 'Row 0 .*"buy", not a number.*--positive'),
+        ({"positive": "buy"}, 'Row 4 .*"lose", neither "buy" nor "leave"'),
+        ({"positive": "buys"}, 'never is. Did you mean "buy"'),
+        ({"positive": "buy", "task": "regression"}, "can't be regression"),
+    ],
+)
+def test_words_that_are_not_a_label(options, message):
+    with pytest.raises(sl.InputError, match=message):
+        train({"label": ["buy", "leave", "leave", "buy", "lose"], "user": range(5)}, **options)
+
+
+def test_options_name_columns_in_any_case_and_their_case_is_kept(clicks, reference):
+    shouted = clicks.rename_columns([name.upper() for name in clicks.column_names])
+    assert_same_bits(reference.predict(shouted), reference.predict(clicks))
+    model = train(shouted, label="click", features="user,item,site,price", max_steps=25, **SLICED)
+    assert model.fingerprint == reference.fingerprint
+
+
+def test_partition_folders_are_columns(clicks, tmp_path):
+    days = ["a/b", None, "7"]
+    for number, name in enumerate(["day=a%2Fb", "day=__HIVE_DEFAULT_PARTITION__", "day=7"]):
+        (tmp_path / f"{number}" / name).mkdir(parents=True)
+        (parquet if number else write_csv)(
+            clicks[300 * number : 300 * (number + 1)], tmp_path / f"{number}" / name / "a"
+        )
+    table = clicks[:900].append_column("day", pa.array([day for day in days for _ in range(300)]))
+    model = train(tmp_path, epochs=1)
+    assert model.fingerprint == train(table, epochs=1).fingerprint == train(tmp_path / "*/*/a", epochs=1).fingerprint
+    assert_same_bits(model.predict(tmp_path / "2" / "day=7" / "a"), model.predict(table[600:]))
+
+
+def test_a_column_of_objects_may_be_ignored(clicks, reference):
+    frame = clicks.to_pandas().assign(thing=[object()] * len(clicks))
+    assert train(frame, ignore="thing", max_steps=25, **SLICED).fingerprint == reference.fingerprint
+
+
+def test_unseen_ids_at_prediction_draw_a_warning(clicks, reference, caplog):
+    reference.predict(clicks)
+    assert not caplog.text
+    reference.predict(clicks.set_column(2, "item", pa.array([f"ITEM-{n % 40}" for n in range(len(clicks))])))
+    assert 'almost none of the ids in "item" at' in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "warning"),
+    [
+        (range(200), {}, '"x" are nearly all distinct'),
+        (["a|b", "c"] * 100, {}, "looks like lists"),
+        (["a^b", "c"] * 100, {"multi": "x"}, "pass --separator"),
+        (["a:0.5|b:2", "c:1"] * 100, {"multi": "x"}, "name it in --weighted"),
+        ([[0.5, 0.25]] * 200, {}, "lists of fractions"),
+        (["1.5 kg", "2.25 kg"] * 100, {}, "Remove any units"),
+        (["1.5"] * 190 + ["#VALUE!"] * 10, {}, "the first at Row 190"),
+    ],
+)
+def test_columns_that_may_be_misunderstood_draw_a_warning(cells, options, warning, capsys):
+    train({"label": [0, 1] * 100, "x": cells, "y": [1, 2] * 100}, max_steps=1, quiet=False, **options)
+    [line] = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Warning")]
+    assert warning in line
+
+
 def test_roles_go_by_the_whole_column(tmp_path):
     rows = 100_000
     late = {"label": [0, 1] * (rows // 2), "x": [None] * (rows // 2) + [1] * (rows // 2 - 1) + [2.5]}
@@ -127,13 +243,17 @@ GOOD = "label,user,price\n" + "".join(f"{n % 2},u{n % 7},{n}.5\n" for n in range
         (GOOD + "1,u,cheap\n", 'bad.csv line 302: column "price" is "cheap", not a number'),
         (GOOD + "1,u,-inf\n", 'bad.csv line 302: column "price" is "-inf"'),
         (GOOD + '1,u,"1\n0,v,2\n', "bad.csv line 302 has a quote that is never closed"),
-        (GOOD + '1,"u,1\n0,v,2\n1,"w",3\n', "bad.csv line 302 has a stray quote.*up to line 304"),
+        (GOOD + '1,"u,1\n0,v,2\n1,"w",3\n', "bad.csv line 302 has a stray quote.*next 2 line"),
         (GOOD + '1,"u,1\n0,27",2\n', "bad.csv line 302 has a stray quote"),
         (GOOD + "-1,u,1\n", "bad.csv line 302: .*both 0 and -1"),
-        (GOOD.encode() + b"1,caf\xe9,1\n", "bad.csv line 302 is not UTF-8"),
-        (GOOD + "1," + "u" * 5_000_000 + ",1\n", "bad.csv line 302 .*2,097,152 bytes"),
-        (GOOD.encode("utf-16"), "UTF-16"),
-        (bytes(range(256)), "not CSV, TSV or Parquet"),
+        (
+            GOOD.replace("1,u", "1,1").replace("0,u", "0,1") + "1,1.23E+18,1\n",
+            'bad.csv line 302: column "user" .*spreadsheet',
+        ),
+        (GOOD.encode("utf-16")[:-1], "bad.csv is cut off"),
+        (bytes(range(256)), "not text, Parquet"),
+        (b"PK\x03\x04 a workbook", "save the sheet as CSV"),
+        ("1,a,2.5\n0,b,3.5\n", "has no header. Name its columns with --columns"),
         (gzip.compress(GOOD.encode())[:-30], "bad.csv is cut off"),
         (b"PAR1 and no more", "bad.csv is cut off or damaged"),
     ],
@@ -162,14 +282,14 @@ def test_an_error_names_the_right_one_of_several_inputs(tmp_path):
         ([], {}, "No data"),
         (42, {}, "must be paths"),
         ({"label": [1], "user": [1]}, {"label": "lable"}, 'no column "lable".*Did you mean "label"'),
-        ({"label": [1], "user": [1]}, {"ignore": "User"}, 'which --ignore names. Did you mean "user"'),
+        ({"label": [1], "user": [1]}, {"ignore": "usr"}, 'which --ignore names. Did you mean "user"'),
         ({"label": [1], "user": [1]}, {"numeric": "user", "multi": "user"}, "both --numeric and --multi"),
         ({"label": [1], "user": [1]}, {"features": "label,user"}, "both --label and --features"),
-        ({"label": [1], "user": [{"a": 1}]}, {}, 'column "user".*struct'),
+        ({"label": [1], "user": [[[1]]]}, {}, 'column "user".*of the type'),
         ({"label": [1, 0], "user": [1.0, 1e18]}, {}, 'Row 1 of the table.*"user".*as an id'),
         ({"label": [1, 0], "user": [1, 2], "w": [1, -1]}, {"weight": "w"}, 'Row 1 .*weight "w" is "-1"'),
         ({"label": [1, 0], "user": [1, 2], "w": [0, 0]}, {"weight": "w"}, "all 0"),
-        (pd.DataFrame({"label": [1, 0], "user": [1, "a"]}), {}, "can't be read.*column user"),
+        (pd.DataFrame({"label": [1, 0], "user": [1, object()]}), {}, 'column "user" can.t be read.*--ignore'),
     ],
 )
 def test_other_bad_data(data, options, message):

@@ -4,6 +4,13 @@ from typing import Annotated
 
 from sparseloom.cli.options import Text, option
 
+Format = Annotated[
+    Text, option("NAME", "csv, tsv, parquet, arrow, jsonl, libsvm, libfm, libffm, vw or tfrecord. Default: by content.")
+]
+Columns = Annotated[Text, option("COLS", "The names of the columns, for a file without a header.")]
+OnBadRows = Annotated[Text, option("WHAT", "error, or skip, which counts and reports them.")]
+Decimal = Annotated[Text, option("MARK", "The decimal mark, . or , where it is unclear, as in 1,234.")]
+
 
 def reading_options(
     label: Annotated[
@@ -12,12 +19,21 @@ def reading_options(
     weight: Annotated[Text, option("COL", "Example weights, for the loss and the metrics.")] = None,
     group: Annotated[Text, option("COL", "Also report GAUC: the AUC within each value of this column.")] = None,
     task: Annotated[Text, option("TASK", "binary or regression. Default: by the label's values.")] = None,
-    columns: Annotated[Text, option("COLS", "The names of the columns, for a file without a header.")] = None,
+    positive: Annotated[Text, option("VALUE", "Of a label's two words, the one that counts as 1.")] = None,
+    format: Format = None,
+    columns: Columns = None,
+    on_bad_rows: OnBadRows = None,
+    decimal: Decimal = None,
+    join: Annotated[
+        list[str] | None, option("FILE:KEY", "Add this file's columns to the rows with the same key. May be repeated.")
+    ] = None,
     features: Annotated[Text, option("COLS", "Learn from only these columns.")] = None,
     ignore: Annotated[Text, option("COLS", "Leave these columns out.")] = None,
     categorical: Annotated[Text, option("COLS", "Read as ids. Text and whole numbers are by default.")] = None,
     numeric: Annotated[Text, option("COLS", "Read as quantities. Fractional numbers are by default.")] = None,
     multi: Annotated[Text, option("COLS", "Read as several ids joined by |. Lists are by default.")] = None,
+    weighted: Annotated[Text, option("COLS", "Read as several ids with weights: red:0.5|blue:2.")] = None,
+    separator: Annotated[Text, option("TEXT", "What joins the ids in a cell. Default: |.")] = None,
     sequence: Annotated[
         Text, option("COL:TABLE", "Read as a history, oldest first, in another column's table.")
     ] = None,

@@ -1,18 +1,39 @@
 """What every format provides, and the chunks in which rows travel."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-import xxhash
+import pyarrow.compute as pc
 
 from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Ints
 
+Role: TypeAlias = Literal["categorical", "numeric", "multi", "weighted", "sequence"]
+Format: TypeAlias = Literal["csv", "tsv", "parquet", "arrow", "jsonl", "libsvm", "libfm", "libffm", "vw", "tfrecord"]
+
 CHUNK_ROWS = 1 << 15
 _CHUNK_BYTES = 16 << 20
+
+LABEL_NAMES = ("label", "click", "clicked", "is_click", "clk", "target", "rating")
+UNNAMED = "unnamed column "
+MAY_SKIP = "To pass over such rows, use --on-bad-rows skip."
+
+
+class Options(NamedTuple):
+    """How to open files."""
+
+    format: Format | None = None
+    names: Sequence[str] | None = None
+    """The columns of a file without a header."""
+    targets: Sequence[str] = ()
+    """When a model is applied, the columns that a file may lack: labels, weight and group."""
+    known: Sequence[str] = ()
+    """Names that the settings use. They show which line is the header, and their case is preferred to a file's."""
+    skip_bad_rows: bool = False
 
 
 class Piece(NamedTuple):
@@ -22,23 +43,97 @@ class Piece(NamedTuple):
     read: Callable[[Sequence[str]], Iterable[pa.RecordBatch]]
 
 
-class Input(Protocol):
-    """One file or frame."""
+class Skipped:
+    """The bad rows that were passed over. Data is read several times, so the longest pass counts."""
 
-    name: str
-    columns: list[str]
-    """Empty if the input is."""
-    estimated_rows: int | None
+    def __init__(self) -> None:
+        self.count, self.first = 0, ""
+
+    def note(self, so_far: int, first: Callable[[], str]) -> None:
+        self.count, self.first = max(self.count, so_far), self.first or first()
+
+
+class Input(ABC):
+    """One file or frame. A format sets `stored` and gives those columns' batches."""
+
+    format: str
+    keyed = False
+    """Whether each record names its own columns, so that one which is absent is blank."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.stored: list[str] = []
+        """Empty if the input is."""
+        self.estimated_rows: int | None = None
+        self.constants: dict[str, str] = {}
+        """Further columns, from folders named `column=value`."""
+        self.partitions: list[str] = []
+        """The constants that count among `columns`. The others are there for whoever names them."""
+        self.skipped = Skipped()
+        self.warnings: list[str] = []
+
+        # What the format itself says of its columns.
+        self.roles: dict[str, Role | Literal["weight", "ignore"]] = {}
+        self.tables: dict[str, str] = {}
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.stored, *(name for name in self.partitions if self._find(name) is None)]
+
+    def _find(self, column: str) -> str | None:
+        """The stored column of this name, or else the only one that differs in case."""
+        if column in self.stored:
+            return column
+        alike = [name for name in self.stored if name.casefold() == column.casefold()]
+        return alike[0] if len(alike) == 1 else None
+
+    def _constant(self, column: str) -> str | None:
+        return next((value for name, value in self.constants.items() if name.casefold() == column.casefold()), None)
+
+    @property
+    def is_nameless(self) -> bool:
+        return all(name.startswith(UNNAMED) for name in self.stored)
+
+    def has(self, column: str) -> bool:
+        return self._find(column) is not None or self._constant(column) is not None
+
+    def discover(self) -> None:  # noqa: B027
+        """Read a keyed input through, since a column may first appear on its last line."""
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         """All rows in order, with these columns in this order."""
+        return self._named(self._batches, columns)
 
     def pieces(self) -> list[Piece] | None:
         """None if the rows can only be read from the start."""
+        pieces = self._pieces()
+        return None if pieces is None else [Piece(rows, partial(self._named, read)) for rows, read in pieces]
+
+    def _named(
+        self, read: Callable[[Sequence[str]], Iterable[pa.RecordBatch]], columns: Sequence[str]
+    ) -> Iterator[pa.RecordBatch]:
+        found = {name: self._find(name) for name in columns}
+        constants = {name: value for name in columns if not found[name] and (value := self._constant(name)) is not None}
+        own = {name: found[name] or name for name in columns if name not in constants}
+        wanted = list(dict.fromkeys(own.values())) or self.stored[:1]
+        for batch in read(wanted):
+            if wanted == list(columns):
+                yield batch
+                continue
+            arrays = [batch[own[name]] if name in own else pa.repeat(constants[name], len(batch)) for name in columns]
+            yield pa.record_batch(arrays, list(columns)) if columns else batch.select([])
+
+    @abstractmethod
+    def _batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]: ...
+
+    def _pieces(self) -> list[Piece] | None:
+        return None
 
     def locate(self, row: int) -> str:
         """Where a user would find the row with this number, counted from 0."""
+        return f"{self.name} row {row + 1}"
 
+    @abstractmethod
     def digest(self) -> str:
         """Changes when the content does."""
 
@@ -55,7 +150,7 @@ def regroup(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
     rows = size = 0
     for chunk in chunks:
         if waiting and (
-            rows >= CHUNK_ROWS // 2 or size >= _CHUNK_BYTES or chunk.batch.schema != waiting[0].batch.schema
+            rows >= CHUNK_ROWS // 4 or size >= _CHUNK_BYTES or chunk.batch.schema != waiting[0].batch.schema
         ):
             yield _join(waiting)
             waiting, rows, size = [], 0, 0
@@ -71,6 +166,20 @@ def _join(chunks: list[Chunk]) -> Chunk:
     return Chunk(pa.concat_batches([chunk.batch for chunk in chunks]), np.concatenate([chunk.rows for chunk in chunks]))
 
 
+def flat_names(fields: Iterable[pa.Field]) -> list[str]:
+    """A struct's fields are columns of their own, such as `user.id`."""
+    inner = [flat_names(each.flatten()) if pa.types.is_struct(each.type) else [each.name] for each in fields]
+    return [name for names in inner for name in names if not name.startswith("__index_level_")]  # From pandas.
+
+
+def select(batch: pa.RecordBatch, columns: Sequence[str]) -> pa.RecordBatch:
+    """Some of the `flat_names`, in `plain` types."""
+    table = pa.table(batch)
+    while any(map(pa.types.is_struct, table.schema.types)):
+        table = table.flatten()
+    return plain(pa.record_batch([table[name].chunk(0) for name in columns], list(columns)))
+
+
 def plain(batch: pa.RecordBatch) -> pa.RecordBatch:
     """The batch without dictionaries, views or extension types, which are ways of storing and not kinds of value."""
     schema = pa.schema([(field.name, _plain_type(field.type)) for field in batch.schema])
@@ -82,6 +191,9 @@ def plain(batch: pa.RecordBatch) -> pa.RecordBatch:
 def _decode(array: pa.Array, kind: pa.DataType) -> pa.Array:
     if pa.types.is_dictionary(array.type):
         return _decode(array.dictionary, kind).take(array.indices)
+    if pa.types.is_list_view(array.type) or pa.types.is_large_list_view(array.type):
+        ends = np.append(0, np.cumsum(pc.list_value_length(array).fill_null(0)))
+        return pa.LargeListArray.from_arrays(ends, _decode(array.flatten(), kind.value_type))
     return _decode(array.storage, kind) if isinstance(array, pa.ExtensionArray) else array.cast(kind)
 
 
@@ -94,7 +206,12 @@ def _plain_type(kind: pa.DataType) -> pa.DataType:
         return pa.large_string()
     if pa.types.is_binary_view(kind) or pa.types.is_fixed_size_binary(kind):
         return pa.large_binary()
-    return pa.large_list(_plain_type(kind.value_type)) if is_list(kind) else kind
+    if pa.types.is_map(kind):
+        return _plain_type(pa.list_(pa.struct([kind.key_field, kind.item_field])))
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _plain_type(field.type)) for field in kind])
+    listed = is_list(kind) or pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind)
+    return pa.large_list(_plain_type(kind.value_type)) if listed else kind
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -107,11 +224,3 @@ def check_names(name: str, columns: Sequence[str], hint: str = "") -> None:
         if column in seen:
             raise InputError(f'{name} has two columns named "{column}". Rename one{hint}.')
         seen.add(column)
-
-
-def file_digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

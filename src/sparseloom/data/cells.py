@@ -1,28 +1,21 @@
-"""An Arrow column to ids or numbers. The rules go by value, so a cell means the same in every format."""
+"""An Arrow column to ids. The rules go by value, so a cell means the same in every format."""
 
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from sparseloom.data.base import is_list
+from sparseloom.data.faults import BadCell as BadCell
+from sparseloom.data.faults import refuse
+from sparseloom.data.numerals import Mark, as_text, buffers, is_text, numbers
 from sparseloom.kernels import cells
-from sparseloom.kernels.jit import Array, Ids, Indices
+from sparseloom.kernels.entries import LONGEST_LIST
+from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints
+from sparseloom.kernels.scanning import ROUNDED
 
 SEPARATOR = "|"
-
-_MISSING = ["", "?", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"]
-_TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
-_NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)$"
-
-
-class BadCell(Exception):
-    """Raised with a cell's position, for the caller to say which file, line and column that is."""
-
-    def __init__(self, position: int, fault: str) -> None:
-        self.position, self.fault = position, fault
 
 
 class Bags(NamedTuple):
@@ -35,110 +28,91 @@ class Bags(NamedTuple):
         return Bags(np.minimum(self.lengths, count), self.ids[from_end <= count])
 
 
-class Numbers(NamedTuple):
-    values: NDArray[np.float64]
-    """NaN where the cell is missing or text."""
-    text: NDArray[np.bool_]
-
-
 def to_id(array: pa.Array) -> Bags:
     """One id a cell, or none for a blank."""
-    if is_list(array.type):
-        raise BadCell(0, "a list. Name the column in --multi or --ignore")
-    ids, present = _ids(array)
-    return Bags(present.astype(np.uint32), ids if present.all() else ids[present])
-
-
-def to_bags(array: pa.Array) -> Bags:
-    """The ids in lists, or in text joined by `SEPARATOR`."""
-    if _is_text(array.type):
-        array = pc.split_pattern(array, SEPARATOR)
     if not is_list(array.type):
-        return to_id(array)
-    owners = np.repeat(np.arange(len(array)), _filled(pc.list_value_length(array)))
+        return _ids(array)
+    bags = to_bags(array)
+    refuse(bags.lengths > 1, "a list. Name the column in --multi or --ignore")
+    return bags
+
+
+def to_bags(array: pa.Array, separator: str = SEPARATOR) -> Bags:
+    """The ids in lists, or in text joined by a separator."""
+    lengths, items = items_of(array, separator)
     try:
-        ids, present = _ids(array.flatten())
+        found = _ids(items)
     except BadCell as error:
-        raise BadCell(int(owners[error.position]) if len(owners) else 0, error.fault) from None
-    return Bags(np.bincount(owners[present], minlength=len(array)).astype(np.uint32), ids[present])
+        raise error.of_lists(lengths) from None
+    return _regrouped(found, lengths)
 
 
-def to_numbers(array: pa.Array, *, truths: bool = False) -> Numbers:
-    """With `truths`, true and yes count as 1, and false and no as 0."""
-    kind, text = array.type, np.zeros(len(array), bool)
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or (truths and pa.types.is_boolean(kind)):
-        return Numbers(np.asarray(array.cast(pa.float64(), safe=False)), text)
-    array = _as_text(array)
-    values, kinds = np.empty(len(array)), np.empty(len(array), np.uint8)
-    if cells.text_to_wholes(*_buffers(array), values, kinds):
-        others = np.flatnonzero(kinds == cells.OTHER)
-        values[others], text[others] = _parse(array.take(others), truths)
-    return Numbers(values, text)
-
-
-def _parse(array: pa.Array, truths: bool) -> Numbers:
+def to_weighted(array: pa.Array, separator: str = SEPARATOR, mark: Mark | None = None) -> tuple[Bags, Floats]:
+    """The same, where each item is a pair of an id and its weight, or text such as `red:0.5`. The default is 1."""
+    lengths, items = items_of(array, separator)
+    if is_text(items.type):
+        pairs = pc.extract_regex(as_text(items), r"(?s)^(?P<id>.*):(?P<weight>[^:]*)$")
+        keys, weights = pc.coalesce(pairs.flatten()[0], items), pairs.flatten()[1]
+    elif pa.types.is_struct(items.type) and items.type.num_fields == 2:
+        keys, weights = items.flatten()
+    else:
+        keys, weights = items, pa.nulls(len(items), pa.float32())
     try:
-        return Numbers(np.asarray(array.cast(pa.float64())), np.zeros(len(array), bool))
-    except pa.ArrowInvalid:
-        words = pc.ascii_lower(pc.ascii_trim_whitespace(array.cast(pa.large_binary()).view(pa.large_string())))
-    for word, digit in _TRUTHS.items() if truths else ():
-        words = pc.if_else(pc.equal(words, word), digit, words)
-    numeric = pc.match_substring_regex(words, _NUMBER)
-    values = pc.ascii_ltrim(pc.if_else(numeric, words, None), "+").cast(pa.float64())
-    return Numbers(np.asarray(values), ~np.asarray(pc.or_(numeric, pc.is_in(words, pa.array(_MISSING, words.type)))))
+        found = _ids(keys)
+        values = numbers(weights, "in which a weight is not a number. Write each as id:weight", mark=mark)
+    except BadCell as error:
+        raise error.of_lists(lengths) from None
+    values[np.isnan(values)] = 1
+    return _regrouped(found, lengths), values if len(found.ids) == len(values) else values[found.lengths > 0]
 
 
-def _ids(array: pa.Array) -> tuple[Ids, NDArray[np.bool_]]:
-    """Each cell's id, and whether it has one."""
+def items_of(array: pa.Array, separator: str) -> tuple[Ints, pa.Array]:
+    """How many items each cell has, and all of them in a row."""
+    if is_text(array.type):
+        array = pc.split_pattern(array, separator, max_splits=LONGEST_LIST)
+    if not is_list(array.type):
+        return np.ones(len(array), np.int64), array
+    lengths = _filled(pc.list_value_length(array)).astype(np.int64)
+    refuse(lengths > LONGEST_LIST, f"which has more than the limit of {LONGEST_LIST:,} ids. Shorten the list")
+    return lengths, array.flatten()
+
+
+def _regrouped(items: Bags, lengths: Ints) -> Bags:
+    if len(items.ids) < len(items.lengths):
+        before = np.append(0, np.cumsum(items.lengths, dtype=np.int64))
+        lengths = np.diff(before[np.append(0, np.cumsum(lengths))])
+    return Bags(lengths.astype(np.uint32), items.ids)
+
+
+def _ids(array: pa.Array) -> Bags:
     if pa.types.is_integer(array.type):
-        return _filled(array).astype(np.uint64), np.asarray(array.is_valid())
+        if not array.null_count:
+            return Bags(np.ones(len(array), np.uint32), np.asarray(array).astype(np.uint64))
+        return Bags(np.asarray(array.is_valid()).astype(np.uint32), np.asarray(array.drop_null()).astype(np.uint64))
     if pa.types.is_floating(array.type):
         return _float_ids(array)
-    ids, present = np.empty(len(array), np.uint64), np.empty(len(array), bool)
-    cells.text_to_ids(*_buffers(_as_text(array)), ids, present)
-    return ids, present
+    lengths, ids = np.empty(len(array), np.uint32), np.empty(len(array), np.uint64)
+    count, rounded = cells.text_to_ids(*buffers(as_text(array)), ids, lengths)
+    if rounded:
+        fault = (
+            "an id that a spreadsheet or a float has rounded. Export the column again as text, or name it in "
+            "--numeric or --ignore"
+        )
+        raise BadCell(lengths == ROUNDED, fault)
+    return Bags(lengths, ids[:count])
 
 
-def _float_ids(array: pa.Array) -> tuple[Ids, NDArray[np.bool_]]:
+def _float_ids(array: pa.Array) -> Bags:
     """pandas makes floats of an integer column that has blanks."""
     values = np.asarray(array)
     present, whole = ~np.isnan(values), values == np.floor(values)
-    exact_to = 2.0 ** (np.finfo(values.dtype).nmant + 1)
-    for position in np.flatnonzero(np.abs(values) > exact_to)[:1]:
-        fault = "too large for a float to hold as an id. Store the column as integers or text, or name it in --numeric"
-        raise BadCell(int(position), fault)
+    fault = "too large for a float to hold as an id. Store the column as integers or text, or name it in --numeric"
+    refuse(np.abs(values) > 2.0 ** (np.finfo(values.dtype).nmant + 1), fault)
     ids = np.where(whole, values, 0).astype(np.int64).view(np.uint64)
     if len(fractional := np.flatnonzero(present & ~whole)):
-        ids[fractional] = _ids(_as_text(array.take(fractional)))[0]
-    return ids, present
+        ids[fractional] = _ids(as_text(array.take(fractional))).ids
+    return Bags(present.astype(np.uint32), ids[present])
 
 
 def _filled(integers: pa.Array) -> Array:
     return np.asarray(integers.fill_null(0) if integers.null_count else integers)
-
-
-def _is_text(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-
-
-def _as_text(array: pa.Array) -> pa.Array:
-    """Text without nulls."""
-    if not _is_text(array.type):
-        kind = array.type
-        try:
-            array = array.cast(pa.string())
-        except pa.ArrowException:
-            raise BadCell(0, f"of the type {kind}, which can't be used so. Name the column in --ignore") from None
-        if pa.types.is_timestamp(kind) or pa.types.is_time(kind):  # The unit that it is stored in must not show.
-            array = pc.replace_substring_regex(array, r"(?:\.0+|(\.\d*[1-9])0+)(\D.*)?$", r"\1\2")
-    return array.fill_null("") if array.null_count else array
-
-
-def _buffers(text: pa.Array) -> tuple[Array, Array]:
-    """The bytes and the offsets of a text array, always as the same types so that one compiled kernel serves."""
-    _, offsets, data = text.buffers()
-    kind = np.int64 if text.type in (pa.large_string(), pa.large_binary()) else np.int32
-    bounds = np.frombuffer(offsets, kind)[text.offset : text.offset + len(text) + 1] if len(text) else np.zeros(1, kind)
-    content = np.frombuffer(data or b"", np.uint8)
-    content.flags.writeable = False
-    return content, bounds.astype(np.int64)

@@ -32,8 +32,8 @@ def write_predictions(
     names = [*keep, *(["prediction"] if len(labels) == 1 else [f"prediction_{label}" for label in labels])]
     if len(set(names)) < len(names):
         raise InputError(f"The output would have a column twice: {', '.join(names)}. Change --keep.")
-    path = None if out is None else files.local_path(out)
-    if path and path.exists() and any(map(path.samefile, find_files(inputs))):
+    path = None if out is None else files.locate(out)
+    if path and path.exists() and any(_same(path, each) for each in find_files(inputs)):
         raise InputError(f"{path} is the input. Choose another --out.")
     if path and path.suffix.lower() in (".gz", ".zst", ".bz2", ".xz", ".zip"):
         raise InputError(f"{path}: predictions aren't written compressed. Use .parquet, or pipe them to a compressor.")
@@ -53,10 +53,14 @@ def write_predictions(
         file.flush()
 
 
-def _opened(path: Path | None) -> AbstractContextManager[BinaryIO]:
+def _same(one: files.Location, other: files.Location) -> bool:
+    return one.samefile(other) if isinstance(one, Path) and isinstance(other, Path) else one == other
+
+
+def _opened(path: files.Location | None) -> AbstractContextManager[BinaryIO]:
     if path is None:
         return nullcontext(sys.stdout.buffer)
-    if path.exists() and not path.is_file():  # A pipe or a device is written to, not replaced.
+    if isinstance(path, Path) and path.exists() and not path.is_file():  # A pipe or device isn't replaced.
         return path.open("wb")
     path.parent.mkdir(parents=True, exist_ok=True)
     return files.replace(path.resolve())

@@ -1,11 +1,14 @@
 """The settings that say how data is read: the same whether they come as flags, keywords or TOML."""
 
 import numbers
+import os
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from sparseloom.data.schema import Role, Task, Transform
+from sparseloom.data.base import Format, Role
+from sparseloom.data.numerals import Mark
+from sparseloom.data.schema import Task, Transform
 
 
 def split_commas(value: Any) -> Any:
@@ -14,7 +17,16 @@ def split_commas(value: Any) -> Any:
     return [value] if isinstance(value, numbers.Integral) else value
 
 
+def _listed(value: Any) -> Any:
+    return [os.fspath(value)] if isinstance(value, str | os.PathLike) else value
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(split_commas)]
+Separator = Annotated[str, Field(min_length=1)]
+Word = Annotated[
+    str, Field(min_length=1), BeforeValidator(lambda value: str(value) if isinstance(value, numbers.Number) else value)
+]
+OnBadRows = Literal["error", "skip"]
 
 
 class Settings(BaseModel):
@@ -27,12 +39,14 @@ class ColumnReading(Settings):
     table: Annotated[str, Field(min_length=1)] | None = None
     length: Annotated[int, Field(ge=1, le=4096)] | None = None
     """How many of a sequence's newest ids are kept."""
+    separator: Separator | None = None
 
 
 class LabelReading(Settings):
     task: Task | None = None
     only_if: str | None = None
     """Another label. Where that isn't 1, this one counts as blank."""
+    positive: Word | None = None
 
 
 class Reading(Settings):
@@ -40,12 +54,21 @@ class Reading(Settings):
     weight: str | None = None
     group: str | None = None
     task: Task | None = None
+    positive: Word | None = None
+
+    format: Format | None = None
+    on_bad_rows: OnBadRows | None = None
+    decimal: Mark | None = None
+    separator: Separator | None = None
+    join: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    """Each is FILE:KEY."""
 
     column_names: Names | None = None
     features: Names | None = None
     categorical: Names = ()
     numeric: Names = ()
     multi: Names = ()
+    weighted: Names = ()
     sequence: Names = ()
     """Each is COLUMN or COLUMN:TABLE."""
     ignore: Names = ()

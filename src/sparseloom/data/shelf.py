@@ -1,17 +1,20 @@
 """A source's rows by number, in bounded memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+import base64
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
+from sparseloom.checkpoint import files
 from sparseloom.data.base import Chunk, Piece, regroup
+from sparseloom.data.formats import open_file
 from sparseloom.data.frame import FrameInput
 from sparseloom.data.order import BLOCK_ROWS
-from sparseloom.data.source import Source, open_file
+from sparseloom.data.source import Source
 from sparseloom.data.spool import Spool
 from sparseloom.kernels.jit import Ints
 
@@ -19,10 +22,14 @@ MOST_REREADS = 4
 
 
 class Shelf:
-    def __init__(self, pieces: Sequence[Piece], recipe: Sequence[dict[str, Any]] = ()) -> None:
-        self._pieces = pieces
-        self.recipe = recipe
-        """With a shared spool, how another process can `reopen` this, as JSON."""
+    """Rows that are skipped have no number, so the others are dealt out as they would be from a clean file."""
+
+    def __init__(
+        self, pieces: Sequence[Piece], origins: Sequence[dict[str, Any]] = (), gaps: Ints | None = None
+    ) -> None:
+        """`gaps` has, for each row that is skipped, the number of rows before it that aren't."""
+        self._pieces, self._origins = pieces, origins
+        self._gaps = np.empty(0, np.int64) if gaps is None else gaps
         self._starts = np.cumsum([0, *(piece.rows for piece in pieces)])
 
     @classmethod
@@ -34,45 +41,76 @@ class Shelf:
         """
         windows = -(-(source.estimated_rows or 0) // window_rows) if window_rows else 1
         pieces: list[Piece] = []
-        recipe, rows, source.starts = [], 0, []
+        origins, rows, source.starts = [], 0, []
         for each in source.inputs:
             source.starts.append(rows)
             own = each.pieces()
             if isinstance(each, FrameInput):
-                in_place = spool.path is None
+                in_place = not spool.shared
             else:
                 rereads = min(windows, max((piece.rows for piece in own or ()), default=0) // BLOCK_ROWS)
                 in_place = rereads <= MOST_REREADS
             if own is not None and in_place:
-                recipe.append({"path": str(Path(each.name).absolute())})
+                origins.append({"path": str(files.locate(each.name).absolute())})
             else:
-                recipe.append(spool.add(each, columns))
-                own = spool.pieces(recipe[-1])
+                origins.append(spool.add(each, columns))
+                own = spool.pieces(origins[-1])
             pieces += own
             rows += sum(piece.rows for piece in own)
-        return cls(pieces, recipe)
+        spool.seal()
+        return cls(pieces, origins)
+
+    @property
+    def recipe(self) -> list[dict[str, Any]]:
+        """With a shared spool, how another process can `reopen` this, as JSON."""
+        steps = np.diff(self._gaps, prepend=0).astype("<i8")
+        return [*self._origins, {"gaps": base64.b64encode(zlib.compress(steps.tobytes())).decode()}]
 
     @classmethod
     def reopen(cls, recipe: Sequence[dict[str, Any]], spool: Spool) -> Self:
-        inputs = (open_file(Path(each["path"])).pieces() if "path" in each else spool.pieces(each) for each in recipe)
-        return cls([piece for pieces in inputs for piece in pieces or ()])
+        *origins, last = recipe
+        pieces: list[Piece] = []
+        for each in origins:
+            pieces += open_file(files.locate(each["path"])).pieces() or () if "path" in each else spool.pieces(each)
+        return cls(pieces, origins, np.cumsum(np.frombuffer(zlib.decompress(base64.b64decode(last["gaps"])), "<i8")))
 
     @classmethod
     def head(cls, source: Source, columns: Sequence[str], rows: int) -> Self:
-        """The first rows of a source, in memory."""
-        pieces = []
-        for batch, numbers in source.chunks(columns):
-            kept = batch.slice(0, rows - numbers[0])
-            pieces.append(Piece(kept.num_rows, partial(_select, kept)))
-            if numbers[-1] + 1 >= rows:
+        """The first rows of a source that it doesn't skip, in memory."""
+        pieces, kept = [], []
+        for whole in source.unsifted(columns):
+            sound = [chunk.rows for chunk in source.sift([whole])]
+            kept += [numbers[:rows] for numbers in sound]
+            pieces.append(Piece(len(whole.rows), partial(_select, whole.batch)))
+            if (rows := rows - sum(map(len, sound))) <= 0:
                 break
-        return cls(pieces)
+        return cls(pieces)._only(kept)
+
+    def sifted(self, source: Source, columns: Sequence[str]) -> Self:
+        """Without the rows that the source skips."""
+        return self._only(chunk.rows for chunk in source.sift(regroup(self._everything(lambda: columns))))
+
+    def _only(self, kept: Iterable[Ints]) -> Self:
+        skipped, end = [], 0
+        for rows in kept:
+            skipped.append(np.setdiff1d(np.arange(end, rows[-1] + 1), rows, assume_unique=True))
+            end = rows[-1] + 1
+        numbers = np.concatenate([*skipped, np.arange(end, self._starts[-1])])
+        return type(self)(self._pieces, self._origins, numbers - np.arange(len(numbers)))
+
+    def has_the_rows_of(self, other: Self) -> bool:
+        """Of the same source."""
+        return len(self) == len(other) and np.array_equal(self._gaps, other._gaps)
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return int(self._starts[-1]) - len(self._gaps)
 
     def take(self, rows: Ints, columns: Sequence[str]) -> Iterator[Chunk]:
-        """The rows with these numbers, which ascend."""
+        """The rows with these numbers, which ascend. The chunks have the source's numbers for them."""
+        return self.again(rows + np.searchsorted(self._gaps, rows, side="right"), columns)
+
+    def again(self, rows: Ints, columns: Sequence[str]) -> Iterator[Chunk]:
+        """Likewise, but by the source's numbers."""
         return regroup(self._take(rows, columns))
 
     def _take(self, rows: Ints, columns: Sequence[str]) -> Iterator[Chunk]:
@@ -89,15 +127,22 @@ class Shelf:
 
     def scan(self, columns: Callable[[], Sequence[str]]) -> Iterator[Chunk]:
         """Every row in order, with the columns that are still wanted at each point."""
+        return regroup(self._kept(self._everything(columns)))
 
-        def chunks() -> Iterator[Chunk]:
-            for piece, start in zip(self._pieces, self._starts, strict=False):
-                for batch in piece.read(columns()):
-                    if batch.num_rows:
-                        yield Chunk(batch, np.arange(start, start + batch.num_rows))
-                        start += batch.num_rows
+    def _everything(self, columns: Callable[[], Sequence[str]]) -> Iterator[Chunk]:
+        for piece, start in zip(self._pieces, self._starts, strict=False):
+            for batch in piece.read(columns()):
+                if batch.num_rows:
+                    yield Chunk(batch, np.arange(start, start + batch.num_rows))
+                    start += batch.num_rows
 
-        return regroup(chunks())
+    def _kept(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        skipped = self._gaps + np.arange(len(self._gaps))
+        for batch, rows in chunks:
+            kept = np.ones(len(rows), bool)
+            kept[skipped[slice(*np.searchsorted(skipped, [rows[0], rows[-1] + 1]))] - rows[0]] = False
+            if kept.any():
+                yield Chunk(batch, rows) if kept.all() else Chunk(batch.filter(kept), rows[kept])
 
 
 def _select(batch: pa.RecordBatch, columns: Sequence[str]) -> list[pa.RecordBatch]:

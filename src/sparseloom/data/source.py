@@ -1,58 +1,102 @@
 """A user's data, of any number of files, as one run of numbered rows."""
 
-import glob
-import os
+import logging
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from sparseloom.checkpoint.files import local_path
-from sparseloom.data import parquet
-from sparseloom.data.base import Chunk, Input, regroup
+from sparseloom.checkpoint.files import Location
+from sparseloom.data import paths
+from sparseloom.data.base import Chunk, Input, Options, Skipped, regroup
+from sparseloom.data.faults import BadRows, Locate
+from sparseloom.data.formats import open_file
 from sparseloom.data.frame import FrameInput, is_frame
-from sparseloom.data.text import TextInput
 from sparseloom.errors import InputError, choices
+
+_log = logging.getLogger("sparseloom")
+
+
+def find_files(data: Any) -> list[Location]:
+    return [each.path for each in paths.find(data)]
 
 
 class Source:
-    def __init__(self, data: Any, names: Sequence[str] | None = None, optional: Sequence[str] = ()) -> None:
-        """`data` is a frame, or paths of files, folders or globs. `names` and `optional` are as in `TextInput`."""
-        inputs: list[Input] = (
-            [FrameInput(data)] if is_frame(data) else [open_file(p, names, optional) for p in find_files(data)]
-        )
+    def __init__(self, data: Any, options: Options = Options()) -> None:  # noqa: B008
+        """`data` is a frame, or paths of files, folders or globs."""
+        inputs: list[Input] = [FrameInput(data)] if is_frame(data) else []
+        for path, partitions in () if inputs else paths.find(data):
+            inputs.append(open_file(path, options))
+            inputs[-1].partitions = partitions
         self.name = inputs[0].name + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
-        self.inputs = [each for each in inputs if each.columns]
+        self.inputs, self._opened, self._options = [each for each in inputs if each.stored], inputs, options
         self.starts = [0]
         """The number of each input's first row, as far as reading has got."""
+        self.joined: list[Source] = []
+        self.check: Callable[[Chunk, Locate], object] | None = None
+        """If bad rows are skipped, `chunks` leaves out those that this refuses."""
+        self._refused = Skipped()
+        self._warnings: list[str] = []
+        self._reported: set[str] = set()
         if not self.inputs:
             raise self.empty()
 
     @property
     def columns(self) -> list[str]:
-        return self.inputs[0].columns
+        """The first file's. If records name their own columns, all that any file has."""
+        lists = [each.columns for each in self.inputs if each.keyed] if self.inputs[0].keyed else []
+        names = (max(lists, key=len) if lists else self.inputs[0].columns).copy()
+        for columns in lists:
+            seen = {name.casefold() for name in names}
+            names += [name for name in columns if name.casefold() not in seen]
+        spellings = {name.casefold(): name for name in self._options.known if name not in names}
+        clashing = {name.casefold() for name in names if name in self._options.known}
+        return list(
+            dict.fromkeys(
+                name if name.casefold() in clashing else spellings.get(name.casefold(), name) for name in names
+            )
+        )
 
     @property
     def estimated_rows(self) -> int | None:
         estimates = [each.estimated_rows for each in self.inputs]
         return None if None in estimates else sum(filter(None, estimates))
 
+    def discover(self) -> None:
+        for each in self.inputs:
+            each.discover()
+
     def empty(self) -> InputError:
-        return InputError(f"There are no rows in {self.name}.")
+        return InputError(f"There are no rows in {self.name}. {self._skips()}".strip())
 
     def has(self, column: str) -> bool:
-        return any(column in each.columns for each in self.inputs)
+        return any(each.has(column) for each in self.inputs)
 
-    def require(self, columns: Sequence[str], why: str) -> None:
+    def require(self, columns: Sequence[str], why: str, *, blank_will_do: bool = False) -> None:
+        """Records that name their own columns may leave some out: in any file, or if `blank_will_do` in all."""
+        for each in self.inputs:
+            if not all(map(each.has, columns)):
+                each.discover()
+        present = set(filter(self.has, columns))
         for each in self.inputs:
             for column in columns:
-                if column not in each.columns:
-                    raise InputError(f'{each.name} has no column "{column}", {why}. {choices(column, each.columns)}')
+                if not (each.has(column) or (each.keyed and (column in present or (blank_will_do and present)))):
+                    fix = (
+                        "It has no header: name its columns with --columns."
+                        if each.is_nameless
+                        else choices(column, each.columns)
+                    )
+                    raise InputError(f'{each.name} has no column "{column}", {why}. {fix}')
+        if absent := ", ".join(f'"{column}"' for column in columns if column not in present):
+            self.warn(f"No row of {self.name} has {absent}, {why}. That is read as blank.")
 
     def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
-        """Every row, in order."""
+        """Every row that isn't skipped, in order."""
+        return self.sift(self.unsifted(columns))
+
+    def unsifted(self, columns: Sequence[str]) -> Iterator[Chunk]:
         return regroup(self._chunks(columns))
 
     def _chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
@@ -64,51 +108,49 @@ class Source:
                     yield Chunk(batch, np.arange(end, end + batch.num_rows))
                     end += batch.num_rows
 
+    def sift(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """One pass over this source's rows, without those that are to be skipped. The others keep their numbers."""
+        count = 0
+        for chunk in chunks:
+            while self.check and self._options.skip_bad_rows and len(chunk.rows):
+                try:
+                    self.check(chunk, lambda row: "")  # Finding a line is slow.
+                    break
+                except BadRows as error:
+                    if error.wrong is None:
+                        self.check(chunk, self.locate)
+                        raise
+                    count += int(error.wrong.sum())
+                    self._refused.note(count, partial(self._place, int(chunk.rows[error.wrong.argmax()]), error.cause))
+                    chunk = Chunk(chunk.batch.filter(~error.wrong), chunk.rows[~error.wrong])
+            if len(chunk.rows):
+                yield chunk
+
+    def _place(self, row: int, cause: str) -> str:
+        return self.locate(row) + cause
+
     def locate(self, row: int) -> str:
         number = bisect_right(self.starts, row) - 1
         return self.inputs[number].locate(row - self.starts[number])
 
     def identity(self) -> list[dict[str, str]]:
-        return [{"name": each.name, "digest": each.digest()} for each in self.inputs]
+        own = [{"name": each.name, "digest": each.digest()} for each in self.inputs]
+        return [*own, *(each for side in self.joined for each in side.identity())]
 
+    def warn(self, text: str) -> None:
+        self._warnings.append(text)
 
-def open_file(path: Path, names: Sequence[str] | None = None, optional: Sequence[str] = ()) -> Input:
-    if not path.is_file():
-        raise InputError(f"{path} is not a regular file. Save a pipe's content to a file first.")
-    try:
-        with path.open("rb") as file:
-            magic = file.read(len(parquet.MAGIC))
-    except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror}.") from None
-    return parquet.ParquetInput(path) if magic == parquet.MAGIC else TextInput(path, names, optional)
+    def report(self) -> None:
+        """Log what reading has passed over or doubted since the last call. Even a quiet run says this much."""
+        encodings = [text for each in self.inputs for text in each.warnings][:3]
+        for text in filter(None, (*encodings, *self._warnings, self._skips())):
+            if text not in self._reported:
+                self._reported.add(text)
+                _log.warning("Warning: %s", text)
+        for side in self.joined:
+            side.report()
 
-
-def find_files(data: Any) -> list[Path]:
-    given = [data] if isinstance(data, str | os.PathLike) else data
-    if not isinstance(given, list | tuple) or not all(isinstance(each, str | os.PathLike) for each in given):
-        raise InputError(f"Data must be paths, or a pandas, Polars or Arrow table, not {type(data).__name__}.")
-    if not given:
-        raise InputError("No data was given.")
-    files = []
-    for path in map(local_path, given):
-        matches = [path] if path.exists() else [Path(each) for each in sorted(glob.glob(str(path)))]  # noqa: PTH207
-        if not matches:
-            raise InputError(f"{path}: no such file or folder.")
-        found = [file for match in matches if match == path or _is_data(match) for file in _walk(match)]
-        if not found:
-            raise InputError(f"There are no data files in {path}.")
-        files += found
-    return files
-
-
-def _is_data(path: Path) -> bool:
-    """Hadoop's rule, which passes over _SUCCESS and .crc files; and a run's own folder may lie among its data."""
-    return not path.name.startswith(("_", ".")) and not any(
-        (path / name).is_file() for name in ("head.json", "settings.toml")
-    )
-
-
-def _walk(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    return [file for child in sorted(path.iterdir()) if _is_data(child) for file in _walk(child)]
+    def _skips(self) -> str:
+        tallies = [each for each in (*(opened.skipped for opened in self._opened), self._refused) if each.count]
+        count = sum(each.count for each in tallies)
+        return f"Skipped {count:,} bad row(s) of {self.name}, such as {tallies[0].first}" if count else ""

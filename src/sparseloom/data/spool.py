@@ -2,8 +2,11 @@
 
 import base64
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import groupby
+from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
@@ -15,59 +18,84 @@ from sparseloom.errors import writing
 
 
 class Spool:
-    """Serialised batches, one after another in one file.
+    """Serialised batches, one after another in one file, which is all written and sealed before any is read.
 
     Unless other processes must read it, the file has no name, so the system reclaims it however the process ends.
     """
 
-    def __init__(self, folder: files.Location, report: Callable[[int], None], *, shared: bool = False) -> None:
-        """`report` is told the number of rows so far."""
-        folder = files.local_path(folder)
-        self._folder, self._report = folder, report
-        self.path = folder.absolute() / ".spool" if shared else None
-        self._file: IO[bytes] | None = None
+    def __init__(
+        self, folder: files.Uri, report: Callable[[int], None], *, shared: bool = False, name: str = ".spool"
+    ) -> None:
+        """`report` is told the number of rows so far. The `name` goes into the recipe, so readers needn't know it."""
+        self._folder, self._report, self._name, self.shared = files.locate(folder), report, name, shared
+        self._writing, self._reading = ExitStack(), ExitStack()
+        self._writer: IO[bytes] | None = None
+        self._reader: Any = None
         self._rows = self._size = 0
 
+    def _failures(self) -> Any:
+        place = self._folder if self.shared or isinstance(self._folder, Path) else tempfile.gettempdir()
+        return writing(f"a temporary copy of the data to {place}")
+
     def add(self, source: Input, columns: Sequence[str]) -> dict[str, Any]:
-        """Copy an input. Returns where it is, as JSON for `pieces`."""
-        places, waiting = [], None
-        for batch in source.batches(columns):
-            waiting = batch if waiting is None else pa.concat_batches([waiting, batch])
-            whole = waiting.num_rows - waiting.num_rows % BLOCK_ROWS
-            places += [self._write(waiting.slice(start, BLOCK_ROWS)) for start in range(0, whole, BLOCK_ROWS)]
-            waiting = waiting.slice(whole)
+        """Copy an input. Returns where it is, as JSON for `pieces`. Its types may change from one run to the next."""
+        runs = []
+        for schema, batches in groupby(source.batches(columns), lambda batch: batch.schema):
+            places = [self._write(block) for block in self._blocks(batches)]
+            runs.append({"schema": base64.b64encode(schema.serialize()).decode(), "places": places})
+        return {"spool": self._name, "runs": runs}
+
+    def _blocks(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        waiting = None
+        for batch in batches:
+            if waiting:
+                wanted = BLOCK_ROWS - len(waiting)
+                waiting, batch = pa.concat_batches([waiting, batch.slice(0, wanted)]), batch[wanted:]
+                if len(waiting) < BLOCK_ROWS:
+                    continue
+                yield waiting
+            whole = len(batch) - len(batch) % BLOCK_ROWS
+            yield from (batch.slice(start, BLOCK_ROWS) for start in range(0, whole, BLOCK_ROWS))
+            waiting = batch[whole:]
             self._report(self._rows)
-        if waiting is not None and waiting.num_rows:
-            places.append(self._write(waiting))
-        schema = pa.schema([]) if waiting is None else waiting.schema
-        return {"schema": base64.b64encode(schema.serialize()).decode(), "places": places}
+        if waiting:
+            yield waiting
 
     def _write(self, batch: pa.RecordBatch) -> tuple[int, int, int]:
         data = memoryview(batch.serialize())
         place = (batch.num_rows, self._size, len(data))
         self._rows, self._size = self._rows + batch.num_rows, self._size + len(data)
-        with writing(f"a temporary copy of the data to {self._folder}"):
-            if self._file is None and self.path:
-                self._file = self.path.open("w+b", buffering=0)
-            elif self._file is None:
-                self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
-            while len(data):
-                data = data[self._file.write(data) :]
+        with self._failures():
+            if self._writer is None and self.shared:
+                self._writer = self._writing.enter_context(files.create(self._folder / self._name))
+            elif self._writer is None:
+                folder = self._folder if isinstance(self._folder, Path) else None
+                self._writer = self._reader = self._reading.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+            self._writer.write(data)
         return place
 
-    def pieces(self, copy: dict[str, Any]) -> list[Piece]:
-        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(copy["schema"])))
-        return [Piece(rows, partial(self._read, start, size, schema)) for rows, start, size in copy["places"]]
+    def seal(self) -> None:
+        with self._failures(), self._writing:
+            if self._writer:
+                self._writer.flush()
 
-    def _read(self, start: int, size: int, schema: pa.Schema, columns: Sequence[str]) -> list[pa.RecordBatch]:
-        if self._file is None:  # Another process wrote it.
-            assert self.path is not None
-            self._file = self.path.open("rb", buffering=0)
-        self._file.seek(start)
-        return [pa.ipc.read_record_batch(pa.py_buffer(self._file.read(size)), schema).select(columns)]
+    def pieces(self, copy: dict[str, Any]) -> list[Piece]:
+        pieces = []
+        for run in copy["runs"]:
+            read = partial(self._read, copy["spool"], pa.ipc.read_schema(pa.py_buffer(base64.b64decode(run["schema"]))))
+            pieces += [Piece(rows, partial(read, start, size)) for rows, start, size in run["places"]]
+        return pieces
+
+    def _read(
+        self, name: str, schema: pa.Schema, start: int, size: int, columns: Sequence[str]
+    ) -> list[pa.RecordBatch]:
+        if self._reader is None:
+            self._reader = self._reading.enter_context(files.open_input(self._folder / name))
+        self._reader.seek(start)
+        return [pa.ipc.read_record_batch(pa.py_buffer(self._reader.read(size)), schema).select(columns)]
 
     def close(self) -> None:
         """By the writer, which also clears away a copy that a killed run left."""
-        if self._file:
-            self._file.close()
-        (self._folder / ".spool").unlink(missing_ok=True)
+        with suppress(OSError), self._reading:  # What couldn't be written has been reported.
+            self._writing.close()
+        (self._folder / self._name).unlink(missing_ok=True)

@@ -1,119 +1,89 @@
 """A look at the data before training: what its columns hold, and the numbers that a schema needs."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from sparseloom.data import order
-from sparseloom.data.base import is_list
-from sparseloom.data.cells import to_numbers
-from sparseloom.data.schema import LARGEST_NUMBER, Feature, Label, Role, Schema, Task, numbers, reading
+from sparseloom.data.base import Chunk
+from sparseloom.data.facts import Facts
+from sparseloom.data.faults import Locate, reading
+from sparseloom.data.joins import Join, needed, widen
+from sparseloom.data.numerals import MISSING, Mark, implied_mark, numbers
+from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.data.shelf import Shelf
-from sparseloom.errors import InputError
-from sparseloom.kernels.jit import Array, Floats, Ints
+from sparseloom.errors import InputError, choices
+from sparseloom.kernels.jit import Array, Floats
 
 SAMPLE_ROWS = 1 << 17
 
 
-@dataclass
-class Facts:
-    """Counts of a column's cells by kind, and the first row of each kind."""
-
-    is_list: bool = False
-    counts: dict[str, int] = field(default_factory=dict)
-    firsts: dict[str, int] = field(default_factory=dict)
-
-    def __getitem__(self, kind: str) -> int:
-        return self.counts.get(kind, 0)
-
-    def add(self, array: pa.Array, rows: Ints, truths: bool) -> None:
-        values, text = to_numbers(array, truths=truths)
-        number, size = ~np.isnan(values), np.abs(values)
-        kinds = {
-            "text": text,
-            "missing": ~(number | text),
-            "number": number,
-            "fraction": number & (values != np.floor(values)),
-            "zero": values == 0,
-            "one": values == 1,
-            "minus one": values == -1,
-            "other": number & (size != 1) & (size != 0),
-            "negative": values < 0,
-            "inexact": size > 2**53,
-            "huge": size > LARGEST_NUMBER,
-        }
-        for kind, cells in kinds.items():
-            if count := int(np.count_nonzero(cells)):
-                self.counts[kind] = self[kind] + count
-                self.firsts.setdefault(kind, int(rows[cells.argmax()]))
-
-    @property
-    def role(self) -> Role:
-        """A few words among fractions make a numeric column with bad cells, to be reported, not a categorical one."""
-        if self.is_list:
-            return "multi"
-        return "numeric" if self["fraction"] and 100 * self["text"] <= self["number"] else "categorical"
-
-    @property
-    def task(self) -> Task:
-        """Likewise, a few strays among zeros and ones are faults in a binary label."""
-        negatives = max(self["zero"], self["minus one"])
-        strays = self["number"] - self["one"] - negatives
-        return "binary" if not strays or (self["one"] and negatives and 20 * strays <= self["number"]) else "regression"
-
-
 class Survey:
-    def __init__(
-        self,
-        shelf: Shelf,
-        locate: Callable[[int], str],
-        columns: Sequence[str],
-        labels: Collection[str],
-        undecided: Collection[str],
-    ) -> None:
-        """Read `columns` through. The `undecided` have no role yet, and are left once they are clearly text."""
-        self._shelf, self._locate = shelf, locate
-        self.facts = {name: Facts() for name in columns}
-        wanted = list(columns)
-        for chunk in shelf.scan(lambda: tuple(wanted)):
+    def __init__(self, shelf: Shelf, locate: Locate, joins: Sequence[Join], facts: Mapping[str, Facts]) -> None:
+        """Read the columns of `facts` through. One without a role yet is left once it is clearly text or lists."""
+        self.rows, self.locate, self.facts = len(shelf), locate, facts
+        self._shelf, self._joins = shelf, joins
+        wanted = list(facts)
+        for chunk in self._widened(shelf.scan(lambda: needed(joins, wanted))):
             for name in tuple(wanted):
-                facts = self.facts[name]
                 with reading("column", name, chunk, locate) as array:
-                    facts.is_list = is_list(array.type) and name in undecided
-                    if not facts.is_list:
-                        facts.add(array, chunk.rows, truths=name in labels)
-                if name in undecided and (facts.is_list or 100 * facts["text"] > len(shelf)):
+                    facts[name].add(array, chunk.rows)
+                if facts[name].is_settled(self.rows):
                     wanted.remove(name)
+
+    def _widened(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        return (widen(self._joins, chunk, self.locate) for chunk in chunks)
+
+    def sample(self, columns: Sequence[str], count: int, seed: int, purpose: str = "sample") -> Iterator[Chunk]:
+        """Rows from all over."""
+        rows = order.scattered(self.rows, min(self.rows, count), seed, purpose)
+        return self._widened(self._shelf.take(rows, needed(self._joins, columns)))
+
+    def complete(self, schema: Schema) -> Schema:
+        """The schema with what it needs to tell a bad row: each label's other word, and the decimal mark."""
+        numeric = [each.name for each in schema.features if each.role == "numeric"]
+        counted = [
+            self.facts[name] for name in (*numeric, *(each.name for each in schema.labels), schema.weight) if name
+        ]
+        mark: Mark | None = schema.decimal
+        if mark is None and any(facts["unclear"] for facts in counted):
+            mark = implied_mark(*(any(facts[kind] for facts in counted) for kind in ("decimal comma", "grouped")))
+        labels = tuple(label if label.positive is None else self._with_negative(label) for label in schema.labels)
+        return schema.model_copy(update={"labels": labels, "decimal": mark})
+
+    def _with_negative(self, label: Label) -> Label:
+        assert label.positive is not None
+        words = self.facts[label.name].words
+        others = sorted(words.keys() - {label.positive, ""}, key=lambda word: (word in MISSING, -words[word], word))
+        if label.positive not in words and len(others) > 1:
+            raise InputError(
+                f'--positive is "{label.positive}", which the label "{label.name}" never is. '
+                + choices(label.positive, others)
+            )
+        return label.model_copy(update={"negative": others[0] if others else None})
 
     def fit(self, schema: Schema, seed: int) -> Schema:
         """The schema with its bucket edges and scales, once its rules are known to hold for the rows."""
-        # The first cell of each kind stands for the rest, so a bad one is reported now and not hours into training.
-        suspects = sorted({row for facts in self.facts.values() for row in facts.firsts.values()})
-        for chunk in self._shelf.take(np.array(suspects, np.int64), schema.columns):
-            schema.encode(chunk, self._locate)
-
-        for label in schema.labels:
-            facts = self.facts[label.name]
-            if label.task == "binary" and facts["zero"] and facts["minus one"]:
-                rarer = min(("minus one", "zero"), key=facts.__getitem__)
-                raise InputError(
-                    f'{self._locate(facts.firsts[rarer])}: label "{label.name}" has both 0 and -1 beside 1. Use one of '
-                    "them for a negative, or pass --task regression."
-                )
-
+        self.check(schema)
         bucketed = [feature.name for feature in schema.features if feature.transform == "buckets"]
-        targets = [label.name for label in schema.labels] + ([] if schema.weight is None else [schema.weight])
-        sample = self._sample([*bucketed, *targets], seed)
+        plain = bucketed + ([] if schema.weight is None else [schema.weight])
+        parts: dict[str, list[Floats]] = {name: [] for name in (*plain, *(label.name for label in schema.labels))}
+        for chunk in self.sample(list(parts), SAMPLE_ROWS, seed):
+            for name in plain:
+                with reading("column", name, chunk, self.locate) as array:
+                    parts[name].append(numbers(array, "not a number. Fix the row", mark=schema.decimal))
+            for label in schema.labels:
+                with reading("label", label.name, chunk, self.locate) as array:
+                    parts[label.name].append(label.encode(array, True, schema.decimal))
+        sample = {name: np.concatenate(values) for name, values in parts.items()}
         for label in schema.labels:
             if label.only_if is not None:
                 sample[label.name][sample[label.only_if] != 1] = np.nan
         weights = np.ones(len(sample[schema.labels[0].name])) if schema.weight is None else sample[schema.weight]
         if not weights.any():
             raise InputError(f'The weights in "{schema.weight}" are all 0, so there is nothing to train on.')
-        buckets = bucket_count(len(self._shelf))
+        buckets = bucket_count(self.rows)
         features = [
             Feature(**{**each.model_dump(), "edges": edges(sample[each.name], buckets)})
             if each.name in bucketed
@@ -126,19 +96,26 @@ class Survey:
             update={"features": tuple(features), "labels": tuple(labels), "mean_weight": mean_weight}
         )
 
-    def doubts(self, undecided: Collection[str]) -> Iterator[str]:
-        for name in undecided:
-            facts = self.facts[name]
-            if facts.role == "numeric" and 100 * facts["fraction"] < facts["number"]:
-                yield (
-                    f'Warning: "{name}" is taken as numeric for only {facts["fraction"]:,} fraction(s), the first at '
-                    f"{self._locate(facts.firsts['fraction'])}. Say which it is with --numeric or --categorical."
+    def check(self, schema: Schema) -> None:
+        """The first cell of each kind stands for the rest, so a bad one is reported now and not hours into training."""
+        suspects = sorted({row for facts in self.facts.values() for row in facts.firsts.values()})
+        for chunk in self._shelf.again(np.array(suspects, np.int64), schema.columns):
+            schema.encode(chunk, self.locate)
+        for label in schema.labels:
+            facts = self.facts[label.name]
+            if label.task == "binary" and facts["zero"] and facts["minus one"]:
+                rarer = min(("minus one", "zero"), key=facts.__getitem__)
+                raise InputError(
+                    f'{self.locate(facts.firsts[rarer])}: label "{label.name}" has both 0 and -1 beside 1. Use one of '
+                    "them for a negative, or pass --task regression."
                 )
-
-    def _sample(self, columns: list[str], seed: int) -> dict[str, Floats]:
-        rows = order.scattered(len(self._shelf), min(len(self._shelf), SAMPLE_ROWS), seed, "sample")
-        chunks = list(self._shelf.take(rows, columns))
-        return {name: np.concatenate([numbers(c.batch[name], "", truths=True) for c in chunks]) for name in columns}
+        ids = {feature.name for feature in schema.features if feature.role != "numeric"}
+        for name, facts in self.facts.items():
+            if name not in ids and facts["thousands point"] and not facts["decimal point"]:
+                raise InputError(
+                    f'{self.locate(facts.firsts["thousands point"])}: column "{name}" has decimal commas, and here a '
+                    "point that may mark thousands. Save the numbers without thousands marks."
+                )
 
 
 def bucket_count(rows: int) -> int:

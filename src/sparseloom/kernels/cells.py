@@ -7,90 +7,112 @@ from xxhash import xxh64_intdigest
 
 from sparseloom.kernels.hashing import xxh64
 from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints, Native, i64, inline, kernel, u64
+from sparseloom.kernels.scanning import (
+    EVERY_BYTE,
+    EXACT,
+    ROUNDED,
+    decimal,
+    eight_bytes,
+    plain_integer,
+    scientific,
+    trim,
+)
 
-BLANK, WHOLE, OTHER = range(3)
-
-_MINUS, _POINT, _ZERO = b"-.0"
 _BOOLEANS = tuple(
     (u64(xxh64_intdigest(word)), u64(xxh64_intdigest(word.lower()))) for word in (b"True", b"TRUE", b"False", b"FALSE")
 )
+_NANS = tuple(u64(xxh64_intdigest(word)) for word in (b"nan", b"NaN"))
 
 
 @inline
-def _plain_integer(data: Array, start: int, stop: int) -> tuple[bool, Native]:
-    """Whether the text is `-?(0|[1-9][0-9]*)(\\.0+)?` and fits in 64 bits, signed or not; and if so, its size."""
-    negative = data[u64(start)] == _MINUS
-    first = at = start + negative
-    size = u64(0)
-    while at < stop:
-        digit = u64(data[u64(at)]) - u64(_ZERO)
-        if digit > u64(9):
-            break
-        if at - first >= 19 and size > (~u64(0) - digit) // u64(10):
-            return False, size
-        size = size * u64(10) + digit
-        at += 1
-    if at == first or (at - first > 1 and data[u64(first)] == _ZERO) or (negative and size > u64(1) << u64(63)):
-        return False, size
-    if at < stop:
-        if data[u64(at)] != _POINT or at + 1 == stop:
-            return False, size
-        for k in range(at + 1, stop):
-            if data[u64(k)] != _ZERO:
-                return False, size
-    return True, size
+def _is_token(word: Native) -> bool:
+    """Whether eight bytes hold a letter and no space, sign or point, as most hashed tokens do."""
+    tops = EVERY_BYTE * u64(0x80)
+    none_below_zero = ((word | tops) - EVERY_BYTE * u64(0x30)) & tops == tops
+    return bool(none_below_zero & (word & (EVERY_BYTE * u64(0x40)) != 0))
 
 
 @inline
-def _hash(data: Array, start: int, stop: int) -> Native:
-    """pandas writes a boolean as True, spreadsheets as TRUE and others as true. They are one value."""
-    hashed = xxh64(data, start, stop)
-    for spelling, meaning in _BOOLEANS:
-        hashed = meaning if hashed == spelling else hashed
-    return hashed
+def _id(data: Array, start: int, stop: int) -> tuple[int, Native]:
+    """How many ids a cell has, or ROUNDED; and the id."""
+    start, stop = trim(data, start, stop)
+    if start == stop:
+        return 0, u64(0)
+    plain, value = plain_integer(data, start, stop)
+    if plain:
+        return 1, value
+    verdict, value = scientific(data, start, stop)
+    if verdict:
+        return verdict, value
+    value = xxh64(data, start, stop)
+    for spelling, meaning in _BOOLEANS:  # pandas writes True, spreadsheets TRUE and others true.
+        value = meaning if value == spelling else value
+    return i64((value != _NANS[0]) & (value != _NANS[1])), value
 
 
 @kernel
-def text_to_ids(data: Array, offsets: Array, ids: Ids, present: Array) -> None:
-    """A plain decimal integer is that id, other text is its XXH64, and an empty cell has none."""
-    for i in range(len(ids)):
+def text_to_ids(data: Array, offsets: Array, ids: Ids, lengths: Indices) -> tuple[int, bool]:
+    """A whole number is that id, other text is its XXH64, and a blank has none.
+
+    The ids are written without gaps. Returns their number, and whether any cell's length is the mark ROUNDED.
+    """
+    count, rounded = 0, False
+    for i in range(len(lengths)):
         start, stop = i64(offsets[i]), i64(offsets[i + 1])
-        present[i] = stop > start
-        ids[i] = 0
-        if stop > start:
-            plain, size = _plain_integer(data, start, stop)
-            if not plain:
-                ids[i] = _hash(data, start, stop)
-            else:
-                ids[i] = u64(0) - size if data[u64(start)] == _MINUS else size
+        if stop - start == 8 and _is_token(eight_bytes(data, start)):
+            length, value = 1, xxh64(data, start, start + 8)
+        else:
+            length, value = _id(data, start, stop)
+        lengths[i], ids[u64(count)] = length, value
+        count += length == 1
+        rounded |= length == ROUNDED
+    return count, rounded
 
 
 @kernel
-def text_to_wholes(data: Array, offsets: Array, values: Array, kinds: Array) -> int:
-    """Read the cells that are plain integers, which most numbers in logs are. Returns how many are of kind OTHER."""
-    others = 0
+def text_to_numbers(data: Array, offsets: Array, values: Array, unread: Array) -> int:
+    """Read blanks, as NaN, and the short decimals that most numbers in logs are. Returns how many are left unread."""
+    left = 0
     for i in range(len(values)):
         start, stop = i64(offsets[i]), i64(offsets[i + 1])
-        kinds[i], values[i] = BLANK, float("nan")
+        values[i], unread[i] = float("nan"), False
         if stop > start:
-            plain, size = _plain_integer(data, start, stop)
-            kinds[i] = WHOLE if plain else OTHER
-            others += not plain
-            if plain:
-                values[i] = -float(size) if data[u64(start)] == _MINUS else float(size)
-    return others
+            verdict, values[i] = decimal(data, start, stop)
+            unread[i] = verdict != EXACT
+            left += verdict != EXACT
+    return left
+
+
+@kernel
+def gather(data: Array, starts: Indices, sizes: Indices, offsets: Array, text: Array) -> None:
+    """Copy pieces of `data` one after another. `text` has room for them and for eight bytes more."""
+    end = offsets[0] = 0
+    for i in range(len(starts)):
+        start, size = i64(starts[i]), i64(sizes[i])
+        if size <= 8 and start + 8 <= len(data):  # One move, where a loop's end would be mispredicted.
+            word = eight_bytes(data, start)
+            for k in range(8):
+                text[u64(end + k)] = (word >> u64(8 * k)) & u64(0xFF)
+        else:
+            for k in range(size):
+                text[u64(end + k)] = data[u64(start + k)]
+        end += size
+        offsets[i + 1] = end
 
 
 @kernel
 def bucketize(values: Floats, edges: Floats, ids: Ids) -> None:
     """0 for NaN, and otherwise one more than the number of edges below the value."""
     for i in range(len(values)):
-        below, left = 0, len(edges)
-        while left > 0:  # A binary search without a branch on the data.
-            half = (left + 1) >> 1
-            below += half * (edges[u64(below + half - 1)] < values[i])
-            left >>= 1
-        ids[i] = (below + 1) * (values[i] == values[i])
+        ids[i] = 0
+    left = len(edges)
+    while left > 0:  # A binary search, with each step taken for all values, so that none waits for a branch or a load.
+        half = u64((left + 1) >> 1)
+        for i in range(len(values)):
+            ids[i] += half * u64(edges[ids[i] + half - u64(1)] < values[i])
+        left >>= 1
+    for i in range(len(values)):
+        ids[i] = (ids[i] + u64(1)) * u64(values[i] == values[i])
 
 
 @kernel
@@ -111,9 +133,15 @@ def interleave(by_field: Array, cursors: Ints, offsets: Indices, by_row: Array) 
     for row in range((len(offsets) - 1) // fields):
         for field in range(fields):
             bag = u64(row * fields + field)
-            for i in range(i64(offsets[bag]), i64(offsets[bag + u64(1)])):
-                by_row[u64(i)] = by_field[u64(cursors[field])]
-                cursors[field] += 1
+            start, at = i64(offsets[bag]), cursors[field]
+            size = i64(offsets[bag + u64(1)]) - start
+            cursors[field] = at + size
+            # An empty bag copies a value too, which the next one overwrites. A branch on blanks would cost more.
+            if max(start, at) < len(by_row):
+                by_row[u64(start)] = by_field[u64(at)]
+            if size > 1:
+                for i in range(1, size):
+                    by_row[u64(start + i)] = by_field[u64(at + i)]
 
 
 @kernel

@@ -1,30 +1,38 @@
 """A trained model, loaded from its run's folder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from sparseloom.checkpoint.folder import Folder
+from sparseloom.data.base import Chunk, Options
 from sparseloom.data.examples import Examples
-from sparseloom.data.feed import encode_all
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
-from sparseloom.errors import InputError
+from sparseloom.errors import InputError, choices
 from sparseloom.kernels import threads as thread_pool
 from sparseloom.kernels.jit import Floats
 from sparseloom.models.catalog import BUILT_IN, Builder
 from sparseloom.store import saving
 from sparseloom.store.spec import DENSE
 from sparseloom.store.store import Store
+from sparseloom.training.job import Job, gather
 from sparseloom.training.learner import Learner
 from sparseloom.training.metrics import Scores
 from sparseloom.training.network import Network, one_torch_thread
 from sparseloom.training.record import Record
 
+_READING = ("format", "columns", "on_bad_rows", "decimal")
+_ROWS_CHECKED, _FEWEST_IDS, _NEARLY_ALL = 1024, 20, 0.95
+
 
 class Model:
-    """What `sl.train` and `sl.load` return. Data is given as to `sl.train`, and needs no options."""
+    """What `sl.train` and `sl.load` return. Data is given as to `sl.train`, and needs no options.
+
+    For a file that is saved otherwise than training's were, there are `format`, `columns`, `decimal` and `on_bad_rows`.
+    """
 
     store: Store
     """Its tables and dense parameters."""
@@ -51,36 +59,73 @@ class Model:
         record.check_constants(network.constants(), folder.path)
         self._learner = Learner(record.job, record.encoding, network, self.store)
 
-    def predict(self, data: Any) -> Floats:
+    def predict(self, data: Any, **reading: Any) -> Floats:
         """Probabilities for a binary label and values for regression, in the rows' order: [rows], or [rows, labels]."""
-        parts = [predictions for predictions, _ in self._predictions(data)]
+        parts = [predictions for predictions, _ in self._predictions(data, **reading)]
         predictions = np.concatenate(parts) if parts else np.zeros((0, len(self.labels)), np.float32)
         return predictions[:, 0] if len(self.labels) == 1 else predictions
 
-    def evaluate(self, data: Any) -> Scores:
+    def evaluate(self, data: Any, **reading: Any) -> Scores:
         """`examples` with `auc` and `logloss`, or with `rmse`. AUC is None unless both classes occur."""
-        source = self._open(data)
+        source, schema = self._open(data, reading, Schema.for_evaluation, self._job.on_bad_rows)
         with thread_pool.limit(self._threads), one_torch_thread():
-            metrics = self._learner.evaluate(encode_all(source, self._schema.for_evaluation(source)))
+            metrics = self._learner.evaluate(examples for _, examples in self._encoded(source, schema, ()))
         if not metrics.examples:
             raise source.empty()
         return metrics.scores()
 
-    def _open(self, data: Any) -> Source:
-        return Source(data, self._job.column_names, self._schema.columns[len(self._schema.features) :])
+    def _open(
+        self, data: Any, reading: dict[str, Any], purpose: Callable[[Schema, Source], Schema], on_bad_rows: str | None
+    ) -> tuple[Source, Schema]:
+        for key in reading.keys() - _READING:
+            raise InputError(f'There is no option "{key}" for reading data. {choices(key, _READING)}')
+        given, schema = Job.of(gather(None, reading)), self._schema
+        schema = schema.model_copy(update={"decimal": given.decimal or schema.decimal})
+        targets, skips = schema.columns[len(schema.feature_columns) :], (given.on_bad_rows or on_bad_rows) == "skip"
+        options = Options(given.format, given.column_names or self._job.column_names, targets, schema.columns, skips)
+        try:
+            source = Source(data, options)
+            return source, purpose(schema, source)
+        except InputError:
+            if given.format or not self._job.format or self._job.format in ("parquet", "arrow", "tfrecord"):
+                raise
+        source = Source(data, options._replace(format=self._job.format))  # As training had to be told.
+        return source, purpose(schema, source)
 
-    def _predictions(self, data: Any, keep: Sequence[str] = ()) -> Iterator[tuple[Floats, pa.Table | None]]:
+    def _encoded(self, source: Source, schema: Schema, keep: Sequence[str]) -> Iterator[tuple[Chunk, Examples]]:
+        for number, chunk in enumerate(source.chunks(list(dict.fromkeys([*schema.columns, *keep])))):
+            examples = schema.encode(chunk, source.locate)
+            if number == 0 and (strange := self._strange_columns(examples.part(0, _ROWS_CHECKED))):
+                source.warn(
+                    f"Training saw almost none of the ids in {strange} at the start of {source.name}, so they read as "
+                    "zeros. Check that they are written as they were for training."
+                )
+            yield chunk, examples
+        source.report()
+
+    def _strange_columns(self, examples: Examples) -> str:
+        fields = np.repeat(np.arange(len(examples.offsets) - 1) % examples.fields, np.diff(examples.offsets))
+        strange = []
+        for number, feature in enumerate(self._schema.features):
+            table, ids = self._job.columns[feature.name].table or feature.name, examples.ids[fields == number]
+            if feature.role != "numeric" and len(ids) >= _FEWEST_IDS:
+                seen = self.store[table].pull(ids, train=False).any(axis=1)
+                strange += [f'"{feature.name}"'] if 1 - seen.mean() >= _NEARLY_ALL else []
+        return ", ".join(strange)
+
+    def _predictions(
+        self, data: Any, keep: Sequence[str] = (), **reading: Any
+    ) -> Iterator[tuple[Floats, pa.Table | None]]:
         """The predictions, some thousands of rows at a time, with those rows' `keep` columns."""
-        source = self._open(data)
-        schema = self._schema.for_prediction(source)
+        source, schema = self._open(data, reading, Schema.for_prediction, None)  # Rows are never left out unasked.
         source.require(keep, "which --keep names")
         waiting: list[pa.Table] = []
 
         def encoded() -> Iterator[Examples]:
-            for chunk in source.chunks(list(dict.fromkeys([*schema.columns, *keep]))):
+            for chunk, examples in self._encoded(source, schema, keep):
                 if keep:
                     waiting.append(pa.table(chunk.batch.select(keep)))
-                yield schema.encode(chunk, source.locate)
+                yield examples
 
         with thread_pool.limit(self._threads), one_torch_thread():
             for scored in self._learner.score(encoded()):

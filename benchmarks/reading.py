@@ -1,0 +1,200 @@
+"""Files to encoded ids on one core, beside the readers that people use now. The files are generated. Linux only.
+
+    python benchmarks/reading.py                  # rates
+    python benchmarks/reading.py --scaling        # time and memory at one size and at ten times that
+
+Every figure is the best of several runs in processor time, so it holds on a busy machine.
+"""
+
+import argparse
+import importlib.util
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+from workloads import CARDINALITIES
+
+from sparseloom.data import criteo
+from sparseloom.data.feed import encode_all
+from sparseloom.data.source import Source
+from sparseloom.training.intake import Intake
+from sparseloom.training.job import Job
+
+sys.path.append(str(Path(__file__).parent.parent / "tests" / "data"))
+import writers
+
+DISTINCT_ROWS = 10_000
+NAMES = ["label", *criteo.COUNTS, *criteo.TOKENS]
+# About as often as each column is blank in Criteo's own log.
+BLANKS = [0, 0.45, 0, 0.21, 0.22, 0.03, 0.22, 0.04, 0, 0.04, 0.45, 0.04, 0.77, 0.22]
+BLANKS += [
+    0,
+    0,
+    0.03,
+    0.03,
+    0,
+    0.12,
+    0,
+    0,
+    0,
+    0,
+    0,
+    0.03,
+    0,
+    0,
+    0,
+    0.03,
+    0,
+    0,
+    0.44,
+    0.44,
+    0.03,
+    0.76,
+    0,
+    0.03,
+    0.44,
+    0.44,
+]
+
+TENSORFLOW = """
+import sys, time
+import tensorflow as tf
+tf.config.threading.set_inter_op_parallelism_threads(1)
+tf.config.threading.set_intra_op_parallelism_threads(1)
+kinds = {"label": tf.io.FixedLenFeature([], tf.int64)}
+kinds |= {f"I{n}": tf.io.FixedLenFeature([], tf.float32, 0.0) for n in range(1, 14)}
+kinds |= {f"C{n}": tf.io.FixedLenFeature([], tf.int64, 0) for n in range(1, 27)}
+batches = tf.data.TFRecordDataset(sys.argv[1]).batch(4096).map(lambda records: tf.io.parse_example(records, kinds))
+def once():
+    start = time.process_time()
+    for _ in batches:
+        pass
+    return time.process_time() - start
+print(min(once() for _ in range(2)))
+"""
+
+
+def click_rows():
+    rng = np.random.default_rng(0)
+    columns = [rng.random(DISTINCT_ROWS) < 0.25]
+    columns += [rng.lognormal(mean, 1.7, DISTINCT_ROWS) for mean in (0, 1, 2, 1, 7, 3, 1, 2, 3, -1, 0, -1, 1)]
+    columns += [(rng.zipf(1.05, DISTINCT_ROWS) % size + size) * 2654435761 % 2**32 for size in CARDINALITIES]
+    cells = [
+        pa.array(each.astype(np.int64), mask=rng.random(DISTINCT_ROWS) < share)
+        for each, share in zip(columns, BLANKS, strict=True)
+    ]
+    return pa.table(cells, NAMES).to_pylist()
+
+
+def contents(rows):
+    def raw(row):
+        return "\t".join(
+            "" if cell is None else f"{cell:08x}" if name[0] == "C" else str(cell) for name, cell in row.items()
+        )
+
+    def libsvm(row):
+        pairs = {n: f"{np.log1p(row[name]):.4g}" for n, name in enumerate(criteo.COUNTS) if row[name]}
+        pairs |= {13 + row[name] % 10**6: "1" for name in criteo.TOKENS if row[name] is not None}
+        return " ".join([str(row["label"]), *(f"{index}:{value}" for index, value in sorted(pairs.items()))])
+
+    typed = [
+        {name: float(cell) if name[0] == "I" and cell is not None else cell for name, cell in row.items()}
+        for row in rows
+    ]
+    return {
+        "criteo": "".join(raw(row) + "\n" for row in rows).encode(),
+        "libsvm": "".join(libsvm(row) + "\n" for row in rows).encode(),
+        "tfrecord": writers.tfrecord(typed),
+        "jsonl": writers.json_lines(rows),
+    }
+
+
+def write(path, content, rows):
+    with path.open("wb") as file:
+        file.writelines([content] * (rows // DISTINCT_ROWS))
+    return path
+
+
+def best(run, repeats=3):
+    times = []
+    for _ in range(repeats):
+        start = time.process_time()
+        run()
+        times.append(time.process_time() - start)
+    return min(times)
+
+
+def ours(path, sample):
+    """A function that reads a file to `Examples`: ids hashed, numbers bucketed, labels checked."""
+    _, survey, schema = Intake(Job(), sample, None).look(None)
+    schema = survey.fit(schema, 0)
+    return lambda: sum(map(len, encode_all(Source(path), schema)))
+
+
+def pyarrow_alone(path):
+    """Its fastest way on one core: streaming, with the types given."""
+    types = {name: pa.string() if name[0] == "C" else pa.int64() for name in NAMES}
+    options = pa.csv.ReadOptions(column_names=NAMES, use_threads=False), pa.csv.ParseOptions(delimiter="\t")
+    return best(lambda: sum(map(len, pa.csv.open_csv(path, *options, pa.csv.ConvertOptions(column_types=types)))))
+
+
+def scikit_learn(path):
+    from sklearn.datasets import load_svmlight_file
+
+    return best(lambda: load_svmlight_file(path), 1)
+
+
+def tensorflow(path):
+    if importlib.util.find_spec("tensorflow") is None:
+        return None
+    return float(subprocess.run([sys.executable, "-c", TENSORFLOW, path], capture_output=True, check=True).stdout)
+
+
+def rates(folder, rows):
+    peers = {"criteo": pyarrow_alone, "libsvm": scikit_learn, "tfrecord": tensorflow}
+    for name, content in contents(click_rows()).items():
+        path = write(folder / name, content, rows)
+        seconds = best(ours(path, write(folder / "sample", content, DISTINCT_ROWS)))
+        line = f"{name:9}{rows / seconds:12,.0f} rows/s {path.stat().st_size / seconds / 1e6:6.0f} MB/s"
+        if name in peers and (theirs := peers[name](path)):
+            line += f"   {theirs / seconds:.2f} times the rate of {peers[name].__name__}"
+        print(line, flush=True)
+
+
+def scaling(folder, rows):
+    for name, content in contents(click_rows()).items():
+        sample, found = write(folder / "sample", content, DISTINCT_ROWS), []
+        for count in (rows, 10 * rows):
+            command = [sys.executable, __file__, "--one", write(folder / "data", content, count), sample]
+            found.append(json.loads(subprocess.run(command, capture_output=True, check=True).stdout))
+        (short, small), (long, large) = found
+        print(
+            f"{name:9}{short:.2f} s and {small} MB, then {long:.2f} s and {large} MB: {long / short:.1f} times as long",
+            flush=True,
+        )
+
+
+def one(path, sample):
+    seconds = best(ours(path, sample), 2)
+    print(json.dumps([seconds, int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) // 1024]))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rows", type=int, default=300_000)
+    parser.add_argument("--scaling", action="store_true")
+    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    pa.set_cpu_count(1)
+    if arguments.one:
+        one(*arguments.one)
+    else:
+        with tempfile.TemporaryDirectory() as name:
+            (scaling if arguments.scaling else rates)(Path(name), arguments.rows)

@@ -1,0 +1,95 @@
+"""Warnings about columns that can be read, but perhaps not as their owner means them."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparseloom.data.base import Chunk
+from sparseloom.data.cells import items_of, to_id
+from sparseloom.data.faults import reading
+from sparseloom.data.numerals import as_text, is_text
+from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.survey import SAMPLE_ROWS, Survey
+from sparseloom.kernels.jit import Ids
+
+_GLANCE_ROWS = 1024
+_TOO_FEW = 100
+_NEARLY_ALL = 0.8
+
+
+def doubts(schema: Schema, survey: Survey, undecided: Collection[str], seed: int) -> Iterator[str]:
+    keys = [join.key for join in schema.joins]
+    chunks = list(survey.sample([*(each.name for each in schema.features), *keys], _GLANCE_ROWS, seed, "glance"))
+    for join in schema.joins:
+        unmatched = sum(join.places(chunk.batch[join.key]).null_count for chunk in chunks)
+        if 2 * unmatched > sum(len(chunk.rows) for chunk in chunks):
+            yield f'Most rows have no match for "{join.key}" in its --join file, so the joined columns are blank there.'
+    for feature in schema.features:
+        name, cells = feature.name, max(chunks, key=lambda chunk: len(chunk.rows)).batch[feature.name]
+        if feature.role in ("multi", "sequence"):
+            yield from _of_lists(feature, cells)
+        elif name in undecided and feature.role == "numeric":
+            facts = survey.facts[name]
+            if 0 < 100 * facts["fraction"] < facts["number"]:
+                yield (
+                    f'"{name}" is taken as numeric for only {facts["fraction"]:,} fraction(s), the first at '
+                    f"{survey.locate(facts.firsts['fraction'])}. Say which it is with --numeric or --categorical."
+                )
+        elif name in undecided and feature.role == "categorical":
+            facts = survey.facts[name]
+            if (
+                facts["fraction"] > facts["text"]
+                or _share(cells, r"^\s*([$€£] ?[\d,]+\.\d+|[\d.,]*\d[.,]\d+ ?\D{1,4})$") > 0.5
+            ):
+                yield (
+                    f'"{name}" is read as ids, since some or all of its numbers are text, the first at '
+                    f"{survey.locate(facts.firsts['text'])}. Remove any units and words, or name it in --categorical."
+                )
+            elif _share(cells, r"[^|^][|^][^|^]") > 0.2:
+                yield f'"{name}" is one id a row, but looks like lists. Name it in --multi or --categorical.'
+
+    suspects = _nearly_all_distinct([each for each in schema.features if each.role == "categorical"], chunks, survey)
+    if suspects:  # The glance clears most columns, and a large sample judges the rest.
+        suspects = _nearly_all_distinct(
+            suspects, survey.sample([each.name for each in suspects], SAMPLE_ROWS, seed), survey
+        )
+    if names := ", ".join(f'"{each.name}"' for each in suspects):
+        yield (
+            f"The values of {names} are nearly all distinct, as row numbers and times are, so little can be learned "
+            "from them as ids. Name such a column in --ignore, or in --numeric if it is a quantity."
+        )
+
+
+def _nearly_all_distinct(features: list[Feature], chunks: Iterable[Chunk], survey: Survey) -> list[Feature]:
+    parts: list[list[Ids]] = [[] for _ in features]
+    for chunk in chunks:
+        for feature, own in zip(features, parts, strict=True):
+            with reading("column", feature.name, chunk, survey.locate) as array:
+                own.append(to_id(array).ids)
+    ids = (np.sort(np.concatenate(own)) for own in parts)
+    return [
+        feature
+        for feature, own in zip(features, ids, strict=True)
+        if len(own) >= _TOO_FEW and np.count_nonzero(np.diff(own)) >= _NEARLY_ALL * len(own)
+    ]
+
+
+def _of_lists(feature: Feature, cells: pa.Array) -> Iterator[str]:
+    name, (lengths, items) = feature.name, items_of(cells, feature.separator)
+    if pa.types.is_floating(items.type) and pc.any(pc.not_equal(items, pc.floor(items))).as_py():
+        yield f'"{name}" holds lists of fractions, which are read as ids. Give each a column, or name it in --ignore.'
+    elif _share(items, r"^[^:]+:-?\d+(\.\d+)?$") > _NEARLY_ALL:
+        yield f'"{name}" looks like pairs of an id and a weight. If it is, name it in --weighted.'
+    elif is_text(cells.type) and lengths.max() <= 1 and _share(cells, r"[,;^|] *\w|\d \d") > 0.2:
+        yield f'No cell of "{name}" has a "{feature.separator}". If its ids are joined otherwise, pass --separator.'
+
+
+def _share(cells: pa.Array, pattern: str) -> float:
+    """Of the cells with any text, those that match."""
+    if not is_text(cells.type):
+        return 0.0
+    text = as_text(cells)
+    filled = int(np.count_nonzero(pc.binary_length(text)))
+    return int(np.count_nonzero(pc.match_substring_regex(text, pattern))) / max(filled, 1)

@@ -1,0 +1,112 @@
+"""What a column holds, counted chunk by chunk, and the role or task that follows from it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparseloom.data import numerals
+from sparseloom.data.base import Role, is_list
+from sparseloom.data.cells import SEPARATOR, to_id, to_weighted
+from sparseloom.data.faults import BadCell
+from sparseloom.data.numerals import LARGEST_NUMBER, as_text, to_numbers, to_words
+from sparseloom.data.schema import Task
+from sparseloom.kernels.jit import Array, Ints
+
+_MOST_WORDS = 64
+_LARGE_WEIGHT = 32
+
+
+@dataclass
+class Facts:
+    """Counts of a column's cells by kind, and the first row of each kind."""
+
+    read_as: Literal["undecided", "numbers", "label", "words", "weighted"]
+    separator: str = SEPARATOR
+    listed: Role | None = None
+    """The role of an undecided column that turns out to hold lists."""
+    counts: dict[str, int] = field(default_factory=dict)
+    firsts: dict[str, int] = field(default_factory=dict)
+    words: Counter[str] = field(default_factory=Counter)
+
+    def __getitem__(self, kind: str) -> int:
+        return self.counts.get(kind, 0)
+
+    def is_settled(self, rows: int) -> bool:
+        return self.read_as == "undecided" and (self.listed is not None or 100 * self["text"] > rows)
+
+    def add(self, array: pa.Array, rows: Ints) -> None:
+        if self.read_as == "undecided" and is_list(array.type):
+            paired = pa.types.is_struct(array.type.value_type) and array.type.value_type.num_fields == 2
+            self.listed, self.read_as = ("weighted", "weighted") if paired else ("multi", "undecided")
+            if not paired:
+                return
+        try:
+            if self.read_as == "words":
+                self._add_words(array, rows)
+            elif self.read_as == "weighted":
+                heavy = np.abs(to_weighted(array, self.separator, ",")[1]) > _LARGE_WEIGHT
+                self.counts["large weight"] = self["large weight"] + int(heavy.sum())
+            else:
+                self._add_numbers(array, rows)
+        except BadCell as error:  # Such a row is reported or skipped once there is a schema.
+            if not error.may_be_skipped:
+                raise
+            self._count({"unreadable": error.wrong}, rows)
+            self.add(array.filter(~error.wrong), rows[~error.wrong])
+
+    def _count(self, kinds: dict[str, Array], rows: Ints) -> None:
+        for kind, cells in kinds.items():
+            if count := int(np.count_nonzero(cells)):
+                self.counts[kind] = self[kind] + count
+                first = int(rows[cells.argmax()])
+                self.firsts[kind] = min(self.firsts.get(kind, first), first)
+
+    def _add_words(self, array: pa.Array, rows: Ints) -> None:
+        words, codes = to_words(array)
+        counts = np.bincount(codes, minlength=len(words))
+        for code in np.argsort(-counts, kind="stable")[:_MOST_WORDS].tolist():
+            if words[code] in self.words or len(self.words) < 16 * _MOST_WORDS:
+                self.words[words[code]] += int(counts[code])
+                self._count({f"word {words[code]}": codes == code}, rows)
+
+    def _add_numbers(self, array: pa.Array, rows: Ints) -> None:
+        values, styles = to_numbers(array, truths=self.read_as == "label")
+        number, size = ~np.isnan(values), np.abs(values)
+        kinds = {"missing": ~number, "number": number, "fraction": number & (values != np.floor(values))}
+        kinds |= {"negative": values < 0, "huge": size > LARGEST_NUMBER}
+        if self.read_as == "label":
+            kinds |= {"zero": values == 0, "one": values == 1, "minus one": values == -1}
+            kinds["other"] = number & (size != 1) & (size != 0)
+        elif self.read_as == "undecided" and (size >= 2**24).any():
+            try:
+                to_id(array)
+            except BadCell as error:
+                kinds["rounded"] = error.wrong
+        if styles is not None:
+            kinds |= {"text": styles == numerals.TEXT, "unclear": styles == numerals.UNCLEAR}
+            kinds |= {"grouped": styles == numerals.GROUPED, "decimal comma": styles == numerals.DECIMAL_COMMA}
+            kinds["missing"] &= ~kinds["text"]
+            kinds["fraction"] &= ~kinds["unclear"]
+            if kinds["decimal comma"].any() and not is_list(array.type):
+                kinds["thousands point"] = np.asarray(
+                    pc.match_substring_regex(as_text(array), r"^-?[1-9]\d{0,2}\.\d{3}$")
+                )
+                kinds["decimal point"] = kinds["fraction"] & (styles == numerals.PLAIN) & ~kinds["thousands point"]
+        self._count(kinds, rows)
+
+    @property
+    def role(self) -> Role:
+        """A few words among fractions make a numeric column with bad cells, to be reported, not a categorical one."""
+        fractional = self["fraction"] or (self["unclear"] and not self["grouped"])
+        return self.listed or ("numeric" if fractional and 100 * self["text"] <= self["number"] else "categorical")
+
+    @property
+    def task(self) -> Task:
+        """Likewise, a few strays among zeros and ones are faults in a binary label."""
+        negatives = max(self["zero"], self["minus one"])
+        strays = self["number"] - self["one"] - negatives
+        return "binary" if not strays or (self["one"] and negatives and 20 * strays <= self["number"]) else "regression"

@@ -1,0 +1,25 @@
+"""JSON Lines: an object a line. Arrays are lists, and the keys of inner objects are columns such as `user.id`."""
+
+import numpy as np
+
+from sparseloom.data.keyed import Grid, KeyedInput
+from sparseloom.data.parsed import Block
+from sparseloom.kernels import json_lines
+
+
+class JsonInput(KeyedInput):
+    format = "JSON Lines"
+
+    def _parse(self, data: bytes, final: bool) -> Block[Grid]:
+        text = np.frombuffer(bytearray(data), np.uint8)
+        grid = Grid(text)
+        lines = json_lines.parse(text, np.empty(json_lines.DEEPEST, np.int64), grid.out)
+        return Block(grid, grid.records, len(data), lines)
+
+    def _explain(self, found: Grid, fault: int, detail: int) -> str:
+        reasons = {
+            json_lines.NOT_JSON: f" is not valid JSON at byte {detail + 1}. Write each object whole on its own line",
+            json_lines.NOT_AN_OBJECT: " is not a JSON object. Write one object a line, with no array around them",
+            json_lines.TOO_DEEP: f" is nested deeper than the limit of {json_lines.DEEPEST}. Fix or remove it",
+        }
+        return reasons.get(fault) or super()._explain(found, fault, detail)

@@ -1,0 +1,191 @@
+"""How a delimited file is laid out, told from its first lines: the delimiter, any title, and the columns."""
+
+import csv
+import io
+import re
+from collections import Counter
+from contextlib import suppress
+from itertools import takewhile
+from typing import NamedTuple
+
+from sparseloom.data import criteo
+from sparseloom.data.base import LABEL_NAMES, UNNAMED, Options, check_names
+from sparseloom.data.content import LONGEST_RECORD
+from sparseloom.errors import InputError
+
+DELIMITERS = {"\t": "tabs", ";": "semicolons", "::": "::", ",": "commas", "|": "|", "\x01": "Ctrl-A"}
+
+_SNIFFED_RECORDS = 64
+_MOST_COLUMNS = 100_000
+
+
+class Layout(NamedTuple):
+    delimiter: str
+    columns: list[str]
+    lines_before_rows: int
+    keeps_empty_rows: bool
+    remark: str
+
+
+class _Record(NamedTuple):
+    first_line: int
+    """Counted from 0."""
+    next_line: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+    def count_of(self, names: set[str]) -> int:
+        return len({cell.casefold() for cell in self.cells} & names)
+
+
+class _Guess(NamedTuple):
+    delimiter: str
+    names: list[str] | None
+    """None if the first record is a header."""
+    records: list[_Record]
+    """Without any title."""
+
+    @property
+    def width(self) -> int:
+        """Of most rows."""
+        return _usual_width(self.records[self.names is None :] or self.records)
+
+
+def find_layout(name: str, head: str, options: Options) -> Layout:
+    known = {each.casefold() for each in (*options.known, *(options.names or ()), *LABEL_NAMES)}
+    tried = ["\t"] if options.format == "tsv" else [each for each in DELIMITERS if each in head or each == ","]
+    splits = {delimiter: records for delimiter in tried if (records := _split(name, head, delimiter))}
+    if not splits:
+        return Layout(",", [], 0, False, "empty")
+    guesses = [_guess(delimiter, records, known, options) for delimiter, records in splits.items()]
+    guess = max(guesses, key=lambda each: _fit(each, known, options))
+    first, columns = guess.records[0], _columns(name, guess, options)
+
+    # A row of bare delimiters is a spreadsheet's leftover where rows have labels. Elsewhere it wants its prediction.
+    rows, targets = guess.records[guess.names is None :], {each.casefold() for each in options.targets}
+    labelled = any(
+        cell and column.casefold() in targets for row in rows for column, cell in zip(columns, row.cells, strict=False)
+    )
+    keeps_empty = len(columns) == 1 or bool(targets and not labelled)
+    titled = splits[guess.delimiter][0] != first
+    if guess.names is None:
+        remark = f"with a header on line {first.first_line + 1}" if titled else "with a header"
+        return Layout(guess.delimiter, columns, first.next_line, keeps_empty, remark)
+    remark = "without a header" + (f", from line {first.first_line + 1}" if titled else "")
+    return Layout(
+        guess.delimiter,
+        columns,
+        splits[guess.delimiter][-len(guess.records) - 1].next_line if titled else 0,
+        keeps_empty,
+        remark,
+    )
+
+
+def _split(name: str, head: str, delimiter: str) -> list[_Record]:
+    """The first records that aren't empty."""
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
+    single = delimiter if len(delimiter) == 1 else "\x1f"
+    lines = io.StringIO(head.replace("\r", " ").replace(delimiter, single))
+    if lines.readline().count(single) >= _MOST_COLUMNS:
+        raise InputError(f"{name} line 1 has more than the limit of {_MOST_COLUMNS:,} cells. Check its line ends.")
+    lines.seek(0)
+    reader, line = csv.reader(lines, delimiter=single, skipinitialspace=True), 0
+    records: list[_Record] = []
+    with suppress(csv.Error):
+        for cells in reader:
+            record, line = (
+                _Record(line, reader.line_num, [cell.strip() for cell in cells[:_MOST_COLUMNS]]),
+                reader.line_num,
+            )
+            records += [record] if record.filled else []
+            if len(records) == _SNIFFED_RECORDS:
+                break
+    return records
+
+
+def _usual_width(records: list[_Record]) -> int:
+    widths = Counter(len(record.cells) for record in records)
+    return max(widths, key=lambda width: (width > 1, widths[width]))
+
+
+def _guess(delimiter: str, records: list[_Record], known: set[str], options: Options) -> _Guess:
+    def below(record: _Record) -> list[_Record]:
+        return records[records.index(record) :]
+
+    if len(records[0].cells) == 1 and records[0].count_of({each.casefold() for each in options.known}):
+        return _Guess(delimiter, None, records)
+    width = _usual_width(records)
+    untitled = records[len(list(takewhile(lambda each: _is_title(each, width), records))) :] or records
+    if options.names is not None:
+        names = {each.casefold() for each in options.names}
+        headers = [each for each in records if 2 * each.count_of(names) > min(len(each.cells), len(names))]
+        return (
+            _Guess(delimiter, None, below(headers[0])) if headers else _Guess(delimiter, list(options.names), untitled)
+        )
+    if names_of_criteo := criteo.column_names([record.cells for record in untitled]):
+        return _Guess(delimiter, names_of_criteo, untitled)
+
+    # A header names a known column, and has a name for all that hold anything, except perhaps pandas' index.
+    used = len({number for each in records for number, cell in enumerate(each.cells) if cell and number < width})
+    named = [each for each in untitled if each.count_of(known)]
+    wide = [each for each in untitled if len(each.cells) == width]
+    full = [
+        each for each in named if each.filled >= used - (not each.cells[0]) and not any(map(_is_number, each.cells))
+    ]
+    headers = (full if named and named[0].filled < used - 1 else []) or named
+    if headers:
+        return _Guess(delimiter, None, below(headers[0]))
+    first = next((each for each in wide if 2 * each.filled > used), untitled[0])
+    return _Guess(delimiter, [""] * width if any(map(_is_number, first.cells)) else None, below(first))
+
+
+def _is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?[\d.,]+", cell))
+
+
+def _is_title(record: _Record, width: int) -> bool:
+    """Words alone at the start of a line."""
+    return width > 1 and record.filled == 1 and bool(record.cells[0]) and not _is_number(record.cells[0])
+
+
+def _fit(guess: _Guess, known: set[str], options: Options) -> tuple[int, ...]:
+    """How well a delimiter suits a file: it gives known names, cuts the first line, and cuts the others alike."""
+    first = guess.records[0]
+    width = len(first.cells)
+    if guess.names is None:
+        named = first.count_of(known)
+    else:
+        named = sum(map(bool, guess.names)) * any(len(names) == width for names in _offered(guess.names, options))
+    if width == 1:
+        return named, False, guess.delimiter == ","
+    return named, True, sum(len(record.cells) == width for record in guess.records), width
+
+
+def _offered(names: list[str], options: Options) -> list[list[str]]:
+    return [names, [name for name in names if name not in options.targets]]
+
+
+def _columns(name: str, guess: _Guess, options: Options) -> list[str]:
+    """Rows or the header may end with a spare delimiter."""
+    first, width = guess.records[0], guess.width
+    if guess.names is None:
+        choices = [first.cells if any(first.cells[width:]) else first.cells[:width]]
+    else:
+        choices = _offered(guess.names, options)
+    rows = [each.cells for each in guess.records if len(each.cells) == width]
+    fitting = [each for each in choices if len(each) == width] or [
+        [*each, *[""] * (width - len(each))]
+        for each in choices
+        if 1 < len(each) < width and not any(any(cells[len(each) :]) for cells in rows)
+    ]
+    if not fitting and options.names and guess.names:
+        raise InputError(
+            f"{name} line {first.first_line + 1} has {len(first.cells)} cells, but --columns gives "
+            f"{len(guess.names)} names."
+        )
+    columns = [cell or f"{UNNAMED}{number}" for number, cell in enumerate((fitting or choices)[0], 1)]
+    check_names(name, columns, ", or if the file has no header, name its columns with --columns")
+    return columns

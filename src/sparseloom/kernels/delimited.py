@@ -1,0 +1,158 @@
+"""Where the cells of delimited text are. The text ends with a line end, and has no other kind of them."""
+
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from sparseloom.kernels.jit import Array, Indices, Native, i64, inline, kernel, u64
+from sparseloom.kernels.scanning import EVERY_BYTE, NEWLINE, QUOTE, SPACE, eight_bytes, line_end, report, trim
+
+WRONG_WIDTH, OPEN_QUOTE, STRAY_QUOTE = range(1, 4)
+_RETURN = ord("\r")
+_LOW_BITS, _TOPS_TOGETHER = EVERY_BYTE * u64(0x7F), u64(0x0002040810204081)
+
+
+@inline
+def _differs(word: Native, byte: int) -> Native:
+    """The top bit of each of eight bytes says whether it differs from this one."""
+    word ^= EVERY_BYTE * u64(byte)
+    return ((word & _LOW_BITS) + _LOW_BITS) | word
+
+
+@kernel
+def mark(data: Array, delimiter: int, marks: Indices) -> int:
+    """List the bytes that may end a cell or quote one, testing eight at once. Returns their number."""
+    count, whole = 0, len(data) - len(data) % 64
+    for at in range(0, whole, 64):
+        found = u64(0)
+        for k in range(0, 64, 8):
+            word = eight_bytes(data, at + k)
+            tops = ~((_differs(word, delimiter) & _differs(word, NEWLINE) & _differs(word, QUOTE)) | _LOW_BITS)
+            found |= (tops * _TOPS_TOGETHER >> u64(56)) << u64(k)
+        while found:
+            marks[u64(count)] = at + i64(trailing_zeros(found))
+            count, found = count + 1, found & (found - u64(1))
+    for at in range(whole, len(data)):
+        marks[u64(count)] = at
+        count += (data[at] == delimiter) | (data[at] == NEWLINE) | (data[at] == QUOTE)
+    return count
+
+
+@inline
+def _ends_cell(data: Array, at: int, delimiter: int, doubled: bool) -> bool:
+    byte = data[u64(at)]
+    return bool(byte == NEWLINE or (byte == delimiter and (not doubled or data[u64(at + 1)] == delimiter)))
+
+
+@inline
+def _only_blanks(data: Array, start: int, stop: int) -> bool:
+    start, stop = trim(data, start, stop)
+    return start == stop
+
+
+@inline
+def _closing_quote(data: Array, marks: Indices, k: int) -> tuple[int, int]:
+    """From the mark after an opening quote: the closing one's mark or else the number of marks, and the line ends."""
+    breaks = 0
+    while k < len(marks):
+        at = i64(marks[u64(k)])
+        if data[u64(at)] == QUOTE:
+            if data[u64(at + 1)] != QUOTE:
+                break
+            k += 1
+        breaks += data[u64(at)] == NEWLINE
+        k += 1
+    return k, breaks
+
+
+@inline
+def _are_rows(data: Array, start: int, stop: int, delimiter: int, per_row: int) -> bool:
+    """Whether every line has as many delimiters as a row."""
+    count = 0
+    for at in range(start, stop):
+        count += data[u64(at)] == delimiter
+        if data[u64(at)] == NEWLINE:
+            if count != per_row:
+                return False
+            count = 0
+    return True
+
+
+@kernel
+def split(
+    data: Array,
+    marks: Indices,
+    delimiter: int,
+    doubled: bool,
+    keep_empty: bool,
+    has_blanks: bool,
+    settle_before: int,
+    starts: Indices,
+    sizes: Indices,
+    quoted: Array,
+    records: Array,
+) -> tuple[int, int, int]:
+    """Fill in `starts[column, row]` and `sizes`, and note in `quoted[column]` whether any cell may hold "".
+
+    A delimiter is one byte, or if `doubled` that byte twice. A record with an open quote is left for the next block,
+    unless it starts before `settle_before`. Returns the numbers of records, bytes and lines that were read.
+    """
+    width = len(starts)
+    at = k = line = found = row = 0
+    while k < len(marks):
+        begin, first_mark = at, k
+        cells = filled = breaks = fault = 0
+        while not (doubled or has_blanks) and cells < width and data[u64(marks[u64(k)])] == delimiter:  # For speed.
+            stop = i64(marks[u64(k)])
+            starts[u64(cells), u64(row)], sizes[u64(cells), u64(row)] = at, stop - at
+            cells, filled, at, k = cells + 1, filled + stop - at, stop + 1, k + 1
+        while True:
+            start, stop = at, i64(marks[u64(k)])
+            if data[u64(stop)] == QUOTE or doubled:
+                in_quotes = False
+                if data[u64(stop)] == QUOTE and _only_blanks(data, start, stop):
+                    closing, inside = _closing_quote(data, marks, k + 1)
+                    if closing == len(marks):
+                        fault = OPEN_QUOTE
+                        break
+                    last, after = i64(marks[u64(closing)]), i64(marks[u64(closing + 1)])
+                    in_quotes = _ends_cell(data, after, delimiter, doubled) and _only_blanks(data, last + 1, after)
+                    breaks += inside
+                    if in_quotes:
+                        if cells < width:
+                            quoted[u64(cells)] |= closing > k + 1
+                        start, stop, k = stop + 1, last, closing + 1
+                    elif inside:
+                        fault = STRAY_QUOTE
+                        break
+                if not in_quotes:  # Its quotes are part of its text.
+                    while not _ends_cell(data, i64(marks[u64(k)]), delimiter, doubled):
+                        k += 1
+                    start, stop = trim(data, start, i64(marks[u64(k)]))
+            else:
+                last_byte = data[u64(max(stop - 1, 0))]
+                if (data[u64(start)] == SPACE) | (last_byte == SPACE) | (last_byte == _RETURN):
+                    start, stop = trim(data, start, stop)
+            if cells < width:
+                starts[u64(cells), u64(row)], sizes[u64(cells), u64(row)] = start, stop - start
+            cells, filled, at = cells + 1, filled + stop - start, i64(marks[u64(k)])
+            if data[u64(at)] == NEWLINE:
+                at, k = at + 1, k + 1
+                break
+            at, k = at + 1 + doubled, k + 1 + doubled
+
+        if fault == OPEN_QUOTE and begin >= settle_before:
+            return found, begin, line
+        wide = not fault and breaks > 0 and width > 1 and breaks + width > 3
+        if wide and _are_rows(data, begin, at, delimiter, (width - 1) * (1 + doubled)):
+            fault = STRAY_QUOTE
+        detail = breaks
+        if fault:  # Only the line with the quote is lost.
+            at, k, breaks = line_end(data, begin) + 1, first_mark, 0
+            while k < len(marks) and marks[u64(k)] < at:
+                k += 1
+        elif cells != width:
+            fault, detail = WRONG_WIDTH, cells
+        if filled or fault > WRONG_WIDTH or (keep_empty and not fault):
+            report(records, found, line, fault, detail)
+            found, row = found + 1, row + (not fault)
+        line += 1 + breaks
+    return found, at, line

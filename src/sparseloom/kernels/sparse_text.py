@@ -1,0 +1,131 @@
+"""libsvm, libffm and Vowpal Wabbit lines. The text ends with a line end. A fault's detail is its word's position."""
+
+from sparseloom.kernels.entries import FIRST_FAULT, INTEGER, LIST, TEXT, Output, add, add_text, column_of, finish
+from sparseloom.kernels.jit import Array, inline, kernel, u64
+from sparseloom.kernels.scanning import COLON, COMMA, NEWLINE, decimal, digits, is_blank, line_end, past_blanks
+
+FIXED_COLUMNS = ("label", "weight", "base", "tag", "qid", "features")
+_LABEL, _WEIGHT, _BASE, _TAG, _QID, _FEATURES = range(6)
+
+BAD_PAIR, BAD_VALUE, BAD_LABEL, NO_BAR = range(FIRST_FAULT, FIRST_FAULT + 4)
+
+_HASH, _BAR, _APOSTROPHE, _Q, _I, _D = b"#|'qid"
+_LARGEST = 1e19
+
+
+@inline
+def _word_end(data: Array, at: int, other: int) -> int:
+    """The next blank, line end or `other`."""
+    while not (is_blank(data[u64(at)]) | (data[u64(at)] == NEWLINE) | (data[u64(at)] == other)):
+        at += 1
+    return at
+
+
+@inline
+def _find(data: Array, at: int, stop: int, byte: int) -> int:
+    while at < stop and data[u64(at)] != byte:
+        at += 1
+    return at
+
+
+@inline
+def _is_qid(data: Array, start: int, colon: int) -> bool:
+    return bool(
+        colon - start == 3 and data[u64(start)] == _Q and data[u64(start + 1)] == _I and data[u64(start + 2)] == _D
+    )
+
+
+@inline
+def _pairs(data: Array, at: int, fields: bool, out: Output) -> tuple[int, int]:
+    """A line's fault and how far it was read."""
+    stop = _word_end(data, at, _HASH)
+    if _find(data, at, stop, COLON) == stop:  # Else there is no label.
+        if _find(data, at, stop, COMMA) < stop:
+            return BAD_LABEL, at
+        add_text(out, _LABEL, at, stop)
+        at = past_blanks(data, stop)
+    while data[u64(at)] != NEWLINE and data[u64(at)] != _HASH:
+        column, first = _FEATURES, at
+        colon, index = digits(data, first, len(data))
+        if fields and colon > first and data[u64(colon)] == COLON:
+            column, first = column_of(out, data, first, colon, -1)[0], colon + 1
+            colon, index = digits(data, first, len(data))
+        stop = _word_end(data, colon, _HASH)
+        if colon > first and data[u64(colon)] == COLON:
+            verdict, value = decimal(data, colon + 1, stop)
+            if not verdict or abs(value) > _LARGEST:
+                return BAD_VALUE, at
+            add(out, column, INTEGER | LIST, index, 0, value)
+        elif at + 4 < stop and _is_qid(data, at, _find(data, at, stop, COLON)):
+            add_text(out, _QID, at + 4, stop)
+        else:
+            return BAD_PAIR, at
+        at = past_blanks(data, stop)
+    return 0, at
+
+
+@kernel
+def parse_pairs(data: Array, fields: bool, out: Output) -> int:
+    """`label index:value ...`, or with `fields`, `label field:index:value ...`. Returns the number of lines."""
+    at = line = 0
+    while at < len(data):
+        at = past_blanks(data, at)
+        if data[u64(at)] != NEWLINE and data[u64(at)] != _HASH:
+            fault, at = _pairs(data, at, fields, out)
+            finish(out, line, fault, at)
+        at, line = line_end(data, at) + 1, line + 1
+    return line
+
+
+@inline
+def _wabbit(data: Array, at: int, out: Output) -> tuple[int, int]:
+    begin, column = at, _LABEL
+    while data[u64(at)] != _BAR:
+        if data[u64(at)] == NEWLINE:
+            return NO_BAR, begin
+        stop = _word_end(data, at, _BAR)
+        quoted, last = data[u64(at)] == _APOSTROPHE, data[u64(past_blanks(data, stop))] == _BAR
+        numeric = decimal(data, at, stop)[0] > 0
+        if quoted or (data[u64(stop)] == _BAR and not (numeric and column == _LABEL)):
+            add_text(out, _TAG, at + quoted, stop)
+        elif column == _LABEL and _find(data, at, stop, COMMA) == stop and _find(data, at, stop, COLON) == stop:
+            add_text(out, _LABEL, at, stop)
+        elif numeric and column < _TAG:
+            add_text(out, column, at, stop)
+        elif last and column > _LABEL:
+            add_text(out, _TAG, at, stop)
+        else:
+            return BAD_LABEL, at
+        at, column = past_blanks(data, stop), column + 1
+
+    scale = 1.0
+    while data[u64(at)] != NEWLINE:
+        opens = data[u64(at)] == _BAR
+        start = at + opens
+        stop = _word_end(data, start, _BAR)
+        colon, value = _find(data, start, stop, COLON), 1.0
+        if colon < stop:
+            verdict, value = decimal(data, colon + 1, stop)
+            if not verdict or abs(value * (1.0 if opens else scale)) > _LARGEST:
+                return BAD_VALUE, at
+        if opens:
+            column, scale = column_of(out, data, start, colon, -1)[0] if colon > start else _FEATURES, value
+        elif colon == start:
+            return BAD_PAIR, at
+        else:
+            add(out, column, TEXT | LIST, u64(start), colon - start, scale * value)
+        at = past_blanks(data, stop)
+    return 0, at
+
+
+@kernel
+def parse_wabbit(data: Array, out: Output) -> int:
+    """`label weight base 'tag|namespace:scale feature:value ... |...`. Returns the number of lines."""
+    at = line = 0
+    while at < len(data):
+        at = past_blanks(data, at)
+        if data[u64(at)] != NEWLINE:
+            fault, at = _wabbit(data, at, out)
+            finish(out, line, fault, at)
+        at, line = line_end(data, at) + 1, line + 1
+    return line
