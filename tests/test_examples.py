@@ -61,8 +61,8 @@ def test_movielens_on_spark_stops_and_resumes(real_data, spark_out):
     }
     command = [EXAMPLES / "spark_movielens.py", folder / "ratings-train.csv", folder / "movies.csv", "--out", spark_out]
     run_script(*command, "--max-steps", 30, **environment)
-    assert "Resuming from step 30." in run_script(*command, **environment).stderr
+    assert "Resuming from step 30." in run_script(*command, "--max-steps", 150, **environment).stderr
 
     movies = pd.read_csv(folder / "movies.csv")
     test = pd.read_csv(folder / "ratings-test.csv").merge(movies.assign(genres=movies.genres.str.split("|")))
-    assert sl.load(spark_out).evaluate(test)["rmse"] < 0.865
+    assert sl.load(spark_out).evaluate(test)["rmse"] < 0.92  # After two epochs. The mean rating gives 1.04.

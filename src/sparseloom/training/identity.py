@@ -1,0 +1,32 @@
+"""What a run remembers of its input, so as to refuse a resume on other data."""
+
+import pyarrow as pa
+import xxhash
+
+from sparseloom.checkpoint.folder import Folder
+from sparseloom.data.base import CHUNK_ROWS
+from sparseloom.data.frame import FrameInput
+from sparseloom.data.source import Source
+from sparseloom.training.record import Identity
+
+
+def identify(source: Source | None, folder: Folder) -> Identity:
+    """Files by their bytes, but an engine's copy of a frame by its rows: Spark never writes the same bytes twice."""
+    if source is None:
+        return []
+    if not source.inputs[0].name.startswith(str(folder.scratch)):
+        return source.identity()
+    digest, waiting = xxhash.xxh3_128(), None
+    for chunk in source.chunks(source.columns):
+        table = pa.table(chunk.batch)
+        if waiting is not None and waiting.schema != table.schema:  # Ray's blocks needn't agree on types.
+            digest.update(FrameInput(waiting).digest().encode())
+        elif waiting is not None:
+            table = pa.concat_tables([waiting, table])
+        while len(table) >= CHUNK_ROWS:
+            digest.update(FrameInput(table[:CHUNK_ROWS]).digest().encode())
+            table = table[CHUNK_ROWS:]
+        waiting = table
+    if waiting is not None:
+        digest.update(FrameInput(waiting).digest().encode())
+    return [{"name": FrameInput.name, "digest": digest.hexdigest()}]

@@ -1,0 +1,22 @@
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparseloom.checkpoint.folder import Folder
+from sparseloom.data.source import Source
+from sparseloom.training.identity import identify
+
+
+def test_a_frames_copy_goes_by_its_rows_however_they_were_cut(tmp_path):
+    rows = 70_000
+    table = pa.table({"a": np.arange(rows), "b": [[str(n)] * (n % 3) if n % 7 else None for n in range(rows)]})
+
+    def identity(name, table, cuts):
+        folder = Folder(tmp_path / name)
+        folder.scratch.mkdir(parents=True)
+        for n, (start, stop) in enumerate(zip([0, *cuts], [*cuts, rows], strict=True)):
+            pq.write_table(table[start:stop], folder.scratch / f"{n}.parquet", row_group_size=4096)
+        return identify(Source(sorted(folder.scratch.iterdir())), folder)
+
+    assert identity("whole", table, []) == identity("cut", table, [5, 5, 40_001])
+    assert identity("other", table.take([*range(rows - 2), rows - 1, rows - 2]), []) != identity("again", table, [])
