@@ -38,7 +38,7 @@ def inspect(
     )
     _print_table(
         ["day", "files", "rows", "evicted", "scores before training"],
-        [[each["day"], len(each["files"]), each["rows"], each["evicted"], _scores(each)] for each in days[-14:]],
+        [[each["day"], each["file_count"], each["rows"], each["evicted"], _scores(each)] for each in days[-14:]],
     )
     _print_table(
         ["checkpoint", "step", "day", "kind", ""],

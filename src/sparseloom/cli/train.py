@@ -5,12 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
+from sparseloom.cli.daily import daily_options
 from sparseloom.cli.options import Real, Text, Whole, option, with_options
 from sparseloom.cli.reading import reading_options
 from sparseloom.errors import InputError
 
 
-@with_options(reading_options)
+@with_options(reading_options, daily_options)
 def train(
     data: Annotated[
         list[str] | None,
@@ -58,6 +59,7 @@ def train(
     seed: Annotated[Whole, option("N", "Default: 0.")] = None,
     checkpoint_steps: Annotated[Whole, option("N", "Also save every N steps.")] = None,
     checkpoint_secs: Annotated[Real, option("S", "Save every S seconds. Default: 600.")] = None,
+    keep: Annotated[Whole, option("N", "Keep the last N checkpoints. Default: 2, or 8 days.")] = None,
     device: Annotated[Text, option("NAME", "Where the dense model trains: cpu (the default) or cuda.")] = None,
     threads: Annotated[Whole, option("N", "Default: all cores. The model is the same for any number.")] = None,
     workers: Annotated[

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any, Literal, Protocol, Self
 
+from sparseloom.checkpoint.files import Location
 from sparseloom.remote.access import JobSecret
 
 
@@ -51,5 +51,5 @@ class Engine(Protocol):
     def start(self, tickets: Sequence[Ticket]) -> Processes:
         """Run `node.run(ticket)` for each, in a process of its own."""
 
-    def write_frame(self, data: Any, folder: Path) -> bool:
+    def write_frame(self, data: Any, folder: Location) -> bool:
         """If `data` is this engine's kind of frame, write its rows in order to Parquet files in a new folder."""

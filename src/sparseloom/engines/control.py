@@ -30,13 +30,19 @@ class Control:
         self._deadlines = dict.fromkeys(names, time.monotonic() + max(timeout, SECONDS_TO_START))
         self._entered: dict[str, str | None] = {}
         self._task: Header | None = None
+        self.tasks = 0
+        """How many have been handed out: one a day in a daily run. A call about an earlier one is told it is over."""
         self._schedule = Schedule(0, 0)
         self.environments: dict[str, dict[str, str]] = {}
         self.failure: Exception | None = None
 
     def answer(self, request: Message) -> Message:
         header = request.header
-        method: Callable[[Header], Header | None] = getattr(self, f"_on_{header['call']}")
+        handler: Callable[[Header], Header | None] = getattr(self, f"_on_{header['call']}")
+
+        def method(header: Header) -> Header | None:
+            return handler(header) if header.get("task", self.tasks) == self.tasks else {"over": True}
+
         deadline = time.monotonic() + _SECONDS_A_POLL
         with self._changed:
             reply = method(header)
@@ -71,8 +77,9 @@ class Control:
         return {}
 
     def _on_task(self, header: Header) -> Header | None:
-        self.environments[header["name"]] = header["environment"]
-        return self._task and {"task": self._task}
+        if not header["done"]:
+            self.environments[header["name"]] = header["environment"]
+        return {"task": self._task, "number": self.tasks} if self.tasks > header["done"] else None
 
     def _on_turn(self, header: Header) -> Header | None:
         """In sync mode: report the step before, and wait until this one may be begun."""
@@ -120,7 +127,7 @@ class Control:
 
     def hand_out(self, task: Header, schedule: Schedule) -> None:
         with self._changed:
-            self._task, self._schedule = task, schedule
+            self._task, self._schedule, self.tasks = task, schedule, self.tasks + 1
             self._changed.notify_all()
 
     def finish(self, step: int, limit: int) -> tuple[Sequence[Any], bool]:

@@ -1,20 +1,20 @@
 """A distributed run: start the processes, train with them, and after a loss start them all again."""
 
 import importlib.util
-import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 
+from sparseloom.checkpoint import files
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.engines.base import Engine, Ticket
 from sparseloom.engines.control import Control, Lost
 from sparseloom.engines.local import Local
 from sparseloom.engines.schedule import AsyncSchedule, Schedule
 from sparseloom.engines.worker import Task, slices_of
-from sparseloom.errors import InputError, JobError, ShardError, writing
+from sparseloom.errors import InputError, JobError, ShardError, missing_extra, writing
 from sparseloom.models import catalog
 from sparseloom.models.catalog import Builder
 from sparseloom.remote.access import JobSecret
@@ -27,10 +27,12 @@ from sparseloom.repro import environment
 from sparseloom.store.store import Store
 from sparseloom.training.job import Job
 from sparseloom.training.learner import Report, totals
+from sparseloom.training.plan import Plan
 from sparseloom.training.progress import Progress
 from sparseloom.training.record import Record
-from sparseloom.training.run import Plan, plan
+from sparseloom.training.run import plan
 from sparseloom.training.steps import Step
+from sparseloom.training.stint import Stint
 
 
 def train(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, progress: Progress) -> Record:
@@ -40,14 +42,13 @@ def train(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, 
     with ExitStack() as stack:
         if job.engine != "local":
             stack.enter_context(folder.locked())
-            clear = partial(shutil.rmtree, folder.scratch, ignore_errors=True)
+            clear = partial(files.remove_tree, folder.scratch)
             clear()
             stack.callback(clear)
             with writing(f"a temporary copy of the data to {folder.path}"):
                 data = folder.scratch / "data" if engine.write_frame(data, folder.scratch / "data") else data
                 valid = folder.scratch / "valid" if engine.write_frame(valid, folder.scratch / "valid") else valid
         planned = stack.enter_context(plan(job, own, data, valid, folder, progress))
-        progress.note(_layout(planned))
         restarts = 0
         while True:
             try:
@@ -64,7 +65,7 @@ def train(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, 
 
 def _open_engine(name: str) -> Engine:
     if name != "local" and importlib.util.find_spec({"spark": "pyspark"}.get(name, name)) is None:
-        raise InputError(f"--engine {name} needs an extra. In Sparseloom's folder, run: pip install '.[{name}]'")
+        raise missing_extra(f"--engine {name}", name)
     if name == "ray":
         from sparseloom.engines.ray import Ray
 
@@ -86,9 +87,7 @@ def _check_importable(name: str, own: Builder) -> None:
         raise InputError(f"Workers can't import the model {name}. Define it at the top level of a module of its own.")
 
 
-def _layout(planned: Plan) -> str:
-    assert planned.order is not None
-    job, slices = planned.start.job, planned.order.slices
+def _layout(job: Job, slices: int) -> str:
     workers = job.workers or 1
     text = f"{'layout':12}{workers} worker(s) and {job.shards or 1} shard(s), {job.engine}, {job.mode}"
     if job.mode == "sync":
@@ -155,23 +154,24 @@ class _Shards(Listed):
 class _WorkersSteps:
     """See `Steps`."""
 
-    def __init__(self, planned: Plan, control: Control, first: int, origin: int = 0) -> None:
-        assert planned.order is not None
-        assert planned.shelf is not None
+    def __init__(self, planned: Plan, control: Control, stint: Stint, first: int, origin: int) -> None:
+        assert stint.order is not None
+        assert stint.shelf is not None
         job, workers = planned.start.job, planned.start.job.workers or 1
-        self._plan, self._order, self._control, self._step = planned, planned.order, control, first
-        self._origin = origin
+        self._plan, self._order, self._control, self._step = planned, stint.order, control, first
+        self._origin, self._full_size = origin, stint.full_size
+        if not control.tasks:
+            planned.progress.note(_layout(job, stint.order.slices))
         self._lookahead = 4 if job.mode == "sync" else 8 * workers
-        self._compared: set[str] = set()
         task = Task(
             job=job,
             encoding=planned.start.encoding,
-            order=planned.order,
-            recipe=list(planned.shelf.recipe),
-            folder=planned.folder.path.absolute(),
+            order=stint.order,
+            recipe=list(stint.shelf.recipe),
+            folder=str(planned.folder.path.absolute()),
             shards=[str(address) for address in control.shards()],
             workers=workers,
-            full_size=planned.full_size,
+            full_size=stint.full_size,
             first_step=first,
             origin=origin,
         )
@@ -182,12 +182,11 @@ class _WorkersSteps:
     def take(self, horizon: int) -> Step:
         step, self._step = self._step, self._step + 1
         reports, settled = self._control.finish(step, min(horizon, step + self._lookahead))
-        for name in self._control.environments.keys() - self._compared:
-            self._compared.add(name)
-            if changes := environment.changes(self._control.environments[name]):
+        for name in list(self._control.environments):
+            if changes := environment.changes(self._control.environments.pop(name)):
                 self._plan.progress.note(
                     f"From {name} to here, {', '.join(changes)}. The bits may depend on the layout."
                 )
         labels = len(self._plan.start.encoding.labels)
-        rows, loss = totals([Report(*each) for each in reports], self._plan.full_size, labels)
+        rows, loss = totals([Report(*each) for each in reports], self._full_size, labels)
         return Step(rows, loss, (self._step - self._origin) % self._order.steps_per_epoch == 0, settled)

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
+from sparseloom.checkpoint.files import Location
 from sparseloom.engines.base import Ticket
 from sparseloom.kernels import threads
 
@@ -52,5 +52,5 @@ class Local:
         each = max(1, threads.count() // sum(ticket.role == "worker" for ticket in tickets))
         return Subprocesses([replace(ticket, threads=ticket.threads or each) for ticket in tickets])
 
-    def write_frame(self, data: Any, folder: Path) -> bool:
+    def write_frame(self, data: Any, folder: Location) -> bool:
         return False

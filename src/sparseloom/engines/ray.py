@@ -4,12 +4,13 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
+from itertools import groupby
 from typing import Any
 
 import pyarrow.parquet as pq
 import ray
 
+from sparseloom.checkpoint.files import Location, create
 from sparseloom.data.order import BLOCK_ROWS
 from sparseloom.engines.base import Ticket
 from sparseloom.engines.node import run
@@ -70,23 +71,19 @@ class Ray:
     def start(self, tickets: Sequence[Ticket]) -> Actors:
         return Actors(tickets)
 
-    def write_frame(self, data: Any, folder: Path) -> bool:
+    def write_frame(self, data: Any, folder: Location) -> bool:
         if not type(data).__module__.startswith("ray.data"):
             return False
         ordered = data.map_batches(_unchanged, batch_format="pyarrow", batch_size=None)  # Its settings are its own.
         ordered.context.execution_options.preserve_order = True
         folder.mkdir(parents=True)
-        writer, files = None, 0
-        try:
-            for table in ordered.iter_batches(batch_size=4 * BLOCK_ROWS, batch_format="pyarrow"):
-                if writer is None or table.schema != writer.schema:  # Ray's blocks needn't agree on types.
-                    if writer:
-                        writer.close()
-                    writer, files = pq.ParquetWriter(folder / f"part-{files:09d}.parquet", table.schema), files + 1
-                writer.write_table(table.combine_chunks())
-        finally:
-            if writer:
-                writer.close()
+        tables = ordered.iter_batches(batch_size=4 * BLOCK_ROWS, batch_format="pyarrow")
+        for number, (schema, alike) in enumerate(
+            groupby(tables, lambda table: table.schema)
+        ):  # Ray's blocks may differ.
+            with create(folder / f"part-{number:09d}.parquet") as file, pq.ParquetWriter(file, schema) as writer:
+                for table in alike:
+                    writer.write_table(table.combine_chunks())
         return True
 
 

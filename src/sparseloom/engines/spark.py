@@ -6,12 +6,13 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from pyspark import inheritable_thread_target
 from pyspark.sql import DataFrame, SparkSession
 
+from sparseloom.checkpoint.files import Location
+from sparseloom.checkpoint.remote_path import RemotePath
 from sparseloom.engines.base import Ticket
 from sparseloom.engines.local import Subprocesses
 from sparseloom.engines.node import Line
@@ -76,9 +77,10 @@ class Spark:
     def start(self, tickets: Sequence[Ticket]) -> Stage:
         return Stage(self._session, tickets)
 
-    def write_frame(self, data: Any, folder: Path) -> bool:
+    def write_frame(self, data: Any, folder: Location) -> bool:
         """The executors write it, so no row passes through the driver's memory."""
         if not isinstance(data, DataFrame):
             return False
-        data.write.option("parquet.block.row.count.limit", 4096).parquet(f"file://{folder}")
+        uri = str(folder).replace("s3://", "s3a://", 1) if isinstance(folder, RemotePath) else f"file://{folder}"
+        data.write.option("parquet.block.row.count.limit", 4096).parquet(uri)
         return True

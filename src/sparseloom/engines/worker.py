@@ -1,12 +1,14 @@
 """A worker: it reads its rows, pulls, computes and pushes, and keeps no state that a checkpoint would need."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from sparseloom.checkpoint.files import locate
 from sparseloom.data.feed import OrderedFeed
 from sparseloom.data.order import Order
 from sparseloom.data.schema import Schema
@@ -28,6 +30,8 @@ from sparseloom.training.job import Job
 from sparseloom.training.learner import Fetched, Learner, Report
 from sparseloom.training.network import Network
 
+Ask = Callable[..., dict[str, Any]]
+
 _FOR_EVER = 1e9  # It is the driver that notices a lost worker.
 
 
@@ -36,12 +40,12 @@ class Task(BaseModel):
     encoding: Schema
     order: Order
     recipe: list[dict[str, Any]]
-    folder: Path
+    folder: str
     shards: list[str]
     workers: int
     full_size: int
     first_step: int
-    origin: int = 0
+    origin: int
     """The store's step that has the order's first batch."""
 
 
@@ -51,44 +55,59 @@ def slices_of(worker: int, workers: int, slices: int) -> range:
 
 
 def work(ticket: Ticket, line: Line) -> None:
-    task = Task.model_validate(line.call("task", environment=environment.describe())["task"])
-    if not task.folder.is_dir():
+    given = line.call("task", done=0, environment=environment.describe())
+    task = Task.model_validate(given["task"])
+    if not locate(task.folder).is_dir():
         raise InputError(f"{ticket.name} can't see {task.folder}. All machines must share --out and the data.")
-    shelf = Shelf.reopen(task.recipe, Spool(task.folder, print, shared=True))
     backend = ShardedBackend(Cluster(Listed(task.shards), ticket.secret.client, None, ticket.timeout), None)
     device = devices.gpu(ticket.number) if task.job.device == "cuda" else None
     network = Network(task.job, task.encoding, catalog.find(task.job.model), device)
     learner = Learner(task.job, task.encoding, network, Store._over(backend))
-    own = slices_of(ticket.number, task.workers, task.order.slices) if task.job.mode == "sync" else None
+    while True:
+        ask = partial(line.call, task=given["number"])
+        try:
+            _work_on(task, ask, learner, backend, ticket.number)
+        except Exception:
+            if not ask("watch").get("over"):  # A slow async worker may find a finished day's files gone.
+                raise
+        given = line.call("task", done=given["number"])
+        task = Task.model_validate(given["task"])
+
+
+def _work_on(task: Task, ask: Ask, learner: Learner, backend: ShardedBackend, number: int) -> None:
+    shelf = Shelf.reopen(task.recipe, Spool(locate(task.folder), print, shared=True))
+    own = slices_of(number, task.workers, task.order.slices) if task.job.mode == "sync" else None
     feed = OrderedFeed(lambda row: f"Row {row + 1:,} of the data", shelf, task.encoding, task.order, own)
     if own is None:
-        _work_alone(task, line, feed, learner, backend)
+        _work_alone(task, ask, feed, learner, backend)
     else:
-        _work_in_step(task, line, feed, learner, backend, ticket.number, own)
+        _work_in_step(task, ask, feed, learner, backend, number, own)
 
 
 def _work_in_step(
-    task: Task, line: Line, feed: OrderedFeed, learner: Learner, backend: ShardedBackend, number: int, own: range
+    task: Task, ask: Ask, feed: OrderedFeed, learner: Learner, backend: ShardedBackend, number: int, own: range
 ) -> None:
     """Sync mode: this worker's slices of every batch."""
-    line.call("turn", step=task.first_step, reports=None)
+    reports: list[Report] | None = None
     for step in count(task.first_step):
+        if ask("turn", step=step, reports=reports, first=own.start).get("over"):
+            return
         examples = feed.at(step - task.origin)
         slices = -(-task.order.rows_in(step - task.origin) // task.order.slice_size)
         leaves: list[tuple[int, Update]] = []
-        reports: list[Report] = []
+        reports = []
         if examples is not None:
             fetched = learner.fetch(examples, task.full_size, step, own.start)
             leaves, reports = learner.compute(fetched, task.full_size, to_the_end=own.stop >= slices)
         backend.push_part(leaves, number, task.workers, _FOR_EVER)
-        line.call("turn", step=step + 1, reports=reports, first=own.start)
 
 
-def _work_alone(task: Task, line: Line, feed: OrderedFeed, learner: Learner, backend: ShardedBackend) -> None:
+def _work_alone(task: Task, ask: Ask, feed: OrderedFeed, learner: Learner, backend: ShardedBackend) -> None:
     """Async mode: whole batches as the driver hands them out, the next being pulled while this one is computed."""
 
-    def fetch() -> tuple[dict[str, Any], Fetched]:
-        claim = line.call("claim")
+    def fetch() -> tuple[dict[str, Any], Fetched] | None:
+        if (claim := ask("claim")).get("over"):
+            return None
         examples = feed.at(claim["step"] - task.origin)
         assert examples is not None
         with threads.limit(1):
@@ -96,10 +115,9 @@ def _work_alone(task: Task, line: Line, feed: OrderedFeed, learner: Learner, bac
 
     helper = ThreadPoolExecutor(1)
     ahead = helper.submit(fetch)
-    while True:
-        claim, fetched = ahead.result()
-        ahead = helper.submit(fetch)
+    while found := ahead.result():
+        (claim, fetched), ahead = found, helper.submit(fetch)
         leaves, reports = learner.compute(fetched, task.full_size)
-        if line.call("commit", **claim)["granted"]:
+        if ask("commit", **claim).get("granted"):
             backend.push([update for _, update in leaves])
-            line.call("pushed", step=claim["step"], reports=reports)
+            ask("pushed", step=claim["step"], reports=reports)

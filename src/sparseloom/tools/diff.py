@@ -61,7 +61,7 @@ def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
     if manifest.run is None:
         return {**common, "tables": {name: table.settings for name, table in manifest.tables.items()}}
     inputs = {key: [each["digest"][:8] for each in manifest.run[key]] for key in ("data", "valid")}
-    days = {day["day"]: [each["digest"][:8] for each in day["files"]] for day in manifest.run.get("days", ())}
+    days = {day["day"]: day["digest"][:8] for day in manifest.run.get("days", ())}
     return {**common, **manifest.run["job"], **inputs, "day": days}
 
 

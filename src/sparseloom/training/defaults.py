@@ -11,6 +11,8 @@ from sparseloom.store.optimizers import Optimizer
 from sparseloom.training import negatives, schedules
 from sparseloom.training.job import Job
 
+DECAY = 0.98
+
 _TOO_FEW_TO_HOLD_OUT = 50
 _MOST_HELD_OUT = 1 << 17
 _GPU_SLICE = 4096
@@ -83,7 +85,13 @@ def resolve(
         "holdout": holdout,
         "patience": job.patience or patience_for(surveyed_rows, job.no_shuffle),
     }
-    span = epochs * -(-(rows - round(holdout * rows)) // batch_size) if epochs and rows else job.max_steps
+    span = (
+        epochs * -(-(rows - round(holdout * rows)) // batch_size)
+        if epochs and rows
+        else None
+        if job.days
+        else job.max_steps
+    )
     return schedules.settle(job.model_copy(update=folded_in | chosen), span, previous)
 
 

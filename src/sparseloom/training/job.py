@@ -4,19 +4,23 @@ import os
 import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import date, datetime
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
-from sparseloom.checkpoint.files import local_path
-from sparseloom.data.reading import ColumnReading, LabelReading, Reading, split_commas
+from sparseloom.checkpoint.files import locate
+from sparseloom.data.reading import ColumnReading, LabelReading, Names, Reading, split_commas
 from sparseloom.errors import InputError, choices
 from sparseloom.store.settings import Setting
 from sparseloom.store.share import MOST_SHARDS
 
 _LAYOUT = ("threads", "workers", "shards", "engine", "mode", "staleness", "max_restarts", "timeout")
-FREE_ON_RESUME = ("epochs", "max_steps", "checkpoint_steps", "checkpoint_secs", *_LAYOUT)
+_CALENDAR = ("days", "skip_days", "skip_missing", "require_success")
+_SAVING = ("checkpoint_steps", "checkpoint_secs", "keep")
+FREE_ON_RESUME = ("epochs", "max_steps", "init_from", *_SAVING, *_CALENDAR, *_LAYOUT)
+_DAILY = (*_CALENDAR, "decay", "average", "min_show", "max_idle_days", "evict_both")
 
 
 def _named(value: Any) -> Any:
@@ -38,6 +42,16 @@ def _scalar(text: str) -> Any:
     return {"true": True, "false": False}.get(text.lower(), text)
 
 
+def _text(value: Any) -> Any:
+    """From a path, a date, or a pair of dates for FIRST..LAST. TOML has dates of its own."""
+    if isinstance(value, datetime):
+        return value.isoformat()[:13]
+    if isinstance(value, list | tuple) and len(value) == 2:
+        return "..".join(map(_text, value))
+    return str(value) if isinstance(value, date | os.PathLike) else value
+
+
+Text = Annotated[str, BeforeValidator(_text)]
 Count = Annotated[int, Field(ge=1, lt=2**63)]
 Dim = Annotated[int, Field(ge=1, le=4096)]
 Amount = Annotated[float, Field(ge=0, lt=1e30, allow_inf_nan=False)]
@@ -45,11 +59,19 @@ Named = Annotated[dict[str, Any], BeforeValidator(_named)]
 """An optimizer or a schedule: its name and its own settings."""
 
 
+Dtype = Literal["float32", "float16"]
+Occurrences = Annotated[int, Field(ge=1, le=2**24)]
+
+
 class ColumnSettings(ColumnReading):
     dim: Dim | None = None
     optimizer: Named | None = None
     schedule: Named | None = None
     l2: Amount | None = None
+    dtype: Dtype | None = None
+    admit_after: Occurrences | None = None
+    max_rows: Count | None = None
+    frozen: bool | None = None
 
 
 class LabelSettings(LabelReading):
@@ -74,6 +96,23 @@ class Job(Reading):
     negative_rate: Annotated[float, Field(ge=1e-6, le=1)] | None = None
     device: Literal["cpu", "cuda"] = "cpu"
 
+    init_from: Text | None = None
+    dtype: Dtype | None = None
+    admit_after: Occurrences | None = None
+    max_rows: Count | None = None
+    frozen: Names = ()
+    counts: Names = ()
+
+    days: Text | None = None
+    skip_days: Annotated[tuple[Text, ...], BeforeValidator(split_commas)] = ()
+    skip_missing: bool = False
+    require_success: bool = False
+    decay: Annotated[float, Field(ge=0, le=1)] | None = None
+    average: bool = False
+    min_show: Amount | None = None
+    max_idle_days: Amount | None = None
+    evict_both: bool = False
+
     epochs: Count | None = None
     max_steps: Count | None = None
     holdout: Annotated[float, Field(ge=0, lt=1)] | None = None
@@ -85,6 +124,7 @@ class Job(Reading):
 
     checkpoint_steps: Count | None = None
     checkpoint_secs: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 600.0
+    keep: Count | None = None
 
     threads: Count | None = None
     workers: Annotated[int, Field(ge=1, le=4096)] | None = None
@@ -109,10 +149,27 @@ class Job(Reading):
     def distributed(self) -> bool:
         return bool(self.workers or self.shards) or self.engine != "local" or self.mode == "async"
 
+    def check_daily(self) -> None:
+        if self.days is None:
+            for key in (key for key in _DAILY if getattr(self, key) not in (None, False, ())):
+                raise InputError(f"{flag(key)} goes with --days.")
+        elif self.epochs not in (None, 1) or self.holdout:
+            raise InputError(
+                "With --days, each day is scored and then trained on once. Leave out --epochs and --holdout."
+            )
+
+    def given(self) -> dict[str, Any]:
+        """Only what was set, as it was set."""
+        return self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+
     def plain(self) -> dict[str, Any]:
         """Without what is unset or empty."""
         given = self.model_dump(mode="json", exclude_none=True)
-        return {key: value for key, value in given.items() if value not in ([], {}) or key == "hidden"}
+        return {
+            key: value
+            for key, value in given.items()
+            if (value not in ([], {}) or key == "hidden") and not (key in _DAILY and value is False)
+        }
 
     def to_toml(self, paths: Mapping[str, list[str]]) -> str:
         return tomli_w.dumps({key.replace("_", "-"): value for key, value in {**paths, **self.plain()}.items()})
@@ -134,11 +191,11 @@ def _canonical(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read(config: str | os.PathLike[str]) -> dict[str, Any]:
-    path = local_path(config)
+    path = locate(config)
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_bytes().decode("utf-8-sig"))
     except OSError as error:
-        raise InputError(f"Can't read the config {path}: {error.strerror}.") from None
+        raise InputError(f"Can't read the config {path}: {error.strerror or error}.") from None
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
 

@@ -19,9 +19,9 @@ from sparseloom.store.lookup import Union
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.store.statistics import Moments, Statistics
 from sparseloom.store.store import Store
-from sparseloom.training import negatives
+from sparseloom.training import lifecycle, negatives
 from sparseloom.training.computation import Computation, Gradients, Outputs, Slice
-from sparseloom.training.inputs import Inputs
+from sparseloom.training.inputs import WIDE, Inputs
 from sparseloom.training.job import Job
 from sparseloom.training.metrics import Metrics
 from sparseloom.training.schedules import Rates
@@ -31,6 +31,8 @@ _DIVERGED = 1000
 """A mean output this large, in logits or in the label's standard deviations, is no longer learning anything."""
 _USELESS = 10
 _SLICES_SCORED_AT_ONCE = 32
+_DAILY_SLOTS = 32
+"""Statistics have room for a fixed number of slices, and a later day may have larger batches."""
 
 
 class Fetched(NamedTuple):
@@ -76,14 +78,15 @@ class Learner:
     def __init__(self, job: Job, schema: Schema, model: Computation, store: Store) -> None:
         """Makes the job's tables and dense parameters in the store, unless it has them."""
         self._job, self._schema, self._model, self._backend = job, schema, model, store._backend
-        self._inputs = Inputs(job)
+        self._store, self._inputs = store, Inputs(job)
         for name, table in self._inputs.tables.items():
-            store.table(name, table.dim, table.optimizer, table.init)
+            readers = [column.removesuffix(WIDE) for column, own in self._inputs.table_of.items() if own == name]
+            store.table(name, table.dim, table.optimizer, table.init, **lifecycle.settings_of(job, readers))
         self._l2 = np.array([table.l2 for table in self._inputs.tables.values()])
         self._l2 /= negatives.kept_share(job, schema)  # The penalty is for each example that is kept.
         dense_optimizer = Optimizer._from_plain(job.dense_optimizer or {})
         self._dense = DenseGroup(store._make_dense(model.weights(), dense_optimizer)[0])
-        slots = -(-(job.batch_size or 1) // job.slice_size)
+        slots = max(-(-(job.batch_size or 1) // job.slice_size), _DAILY_SLOTS if job.days else 1)
         self._statistics = [Statistics(store, name, *each, slots=slots) for name, each in model.statistics().items()]
         self._table_rates = Rates([(table.optimizer.lr, table.schedule) for table in self._inputs.tables.values()])
         self._dense_rates = Rates([(dense_optimizer.lr, job.dense_schedule)] * len(self._dense.keys.tables))
@@ -100,14 +103,18 @@ class Learner:
 
     def fetch(self, examples: Examples, full_size: int, step: int | None, first: int = 0) -> Fetched:
         """For the slices of a step from number `first` on; or without a step, for scoring."""
-        job, parts = self._job, examples.split(self._job.slice_size)
+        job = self._job
+        parts = (lifecycle.add_counts(examples, job, self._store) if job.counts else examples).split(job.slice_size)
 
         def prepare(n: int) -> Slice:
             part, place = parts[n], () if step is None else (step, first + n)
             if step is not None and job.negative_rate:
                 part = negatives.thin(part, job.negative_rate, seeds.stream(job.seed, "negatives", *place))
             shares = (part.weights.astype(np.float64) / (self._schema.mean_weight * full_size)).astype(np.float32)
-            return Slice(part, *self._inputs.look_up(part), shares, int(seeds.stream(job.seed, "slice", *place)))
+            lookup, lengths = self._inputs.look_up(part)
+            if step is not None and self._schema.labels[0].task == "binary":
+                lookup.count_clicks(part.labels[:, 0] == 1)
+            return Slice(part, lookup, lengths, shares, int(seeds.stream(job.seed, "slice", *place)))
 
         slices = threads.each(prepare, range(len(parts)))
         union = Union([part.lookup.keys for part in slices])

@@ -1,51 +1,73 @@
 """The step loop: train, validate, save, stop."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import KEEP, Folder
 from sparseloom.data.examples import Examples
 from sparseloom.errors import NonFiniteError
 from sparseloom.store import saving
 from sparseloom.store.store import Store
 from sparseloom.training import signals
 from sparseloom.training.learner import Learner
-from sparseloom.training.metrics import format_scores
+from sparseloom.training.metrics import Scores, format_scores
 from sparseloom.training.progress import Progress
-from sparseloom.training.record import Record, Validation
+from sparseloom.training.record import Day, Record, Validation
 from sparseloom.training.steps import Step, Steps
+from sparseloom.training.stint import Rereadable, Stint
 
 _VALIDATIONS_AN_EPOCH = 4
 _LEAST_GAIN = 1e-4  # Of the best loss.
 _MOST_EPOCHS = 100  # Without --epochs.
+_DAYS_KEPT = 8
 
 
-@dataclass
+def brief(scores: Scores) -> str:
+    return format_scores({key: value for key, value in scores.items() if not key.startswith("mean_")})
+
+
 class Loop:
-    record: Record
-    store: Store
-    learner: Learner
-    steps: Steps
-    step: int
-    """How many have been taken."""
-    steps_per_epoch: int | None
-    validation: Callable[[], Iterable[Examples]] | None
-    probe: Sequence[Examples]
-    folder: Folder
-    progress: Progress
-    _saved_at: float = field(default_factory=time.monotonic)
+    def __init__(
+        self,
+        record: Record,
+        store: Store,
+        learner: Learner,
+        validation: Rereadable | None,
+        folder: Folder,
+        progress: Progress,
+    ) -> None:
+        self.record, self.store, self.learner, self.validation = record, store, learner, validation
+        self.folder, self.progress = folder, progress
+        self.step = store._backend.step
+        """How many have been taken."""
+        self._origin, self._saved_at = 0, time.monotonic()
+        self._length: int | None = None
+        self._probe: Sequence[Examples] = ()
 
-    def run(self) -> None:
+    def run_epochs(self, stint: Stint, steps: Steps) -> None:
         position = self.record.position
-        if self._over() and position.ended:
-            return
-        position.ended, position.final = False, None
+        if not (self._over() and position.ended):
+            position.ended, position.final = False, None
+            self._run(stint, steps, self._end)
+
+    def run_day(self, stint: Stint, steps: Steps, day: Day) -> bool:
+        """Returns whether the day's last step was taken, in which case it is for the caller to `end_day`."""
+        position, self._origin = self.record.position, day.first_step
+        self._run(stint, steps, lambda: None if position.epochs else self._save())
+        return position.epochs > 0
+
+    def end_day(self, day: Day) -> None:
+        if self.validation and not day.skipped:
+            self._validate()
+        self._save(day.day)
+
+    def _run(self, stint: Stint, steps: Steps, end: Callable[[], None]) -> None:
+        self._length, self._probe = stint.feed.steps_per_epoch, stint.probe
         try:
             with signals.deferred() as stop:
                 while not self._over():
                     pausing = bool(stop) or self._save_is_due()
-                    taken = self.steps.take(self.step + 1 if pausing else self._horizon())
+                    taken = steps.take(self.step + 1 if pausing else self._horizon())
                     self._count(taken)
                     improved = self._validation_is_due(taken) and self._validate()
                     if self._over():
@@ -55,51 +77,58 @@ class Loop:
                         if stop:
                             self.progress.note(f"Stopped and saved at step {self.step:,}. The same command resumes.")
                             return
-                self._end()
+                end()
         except NonFiniteError as error:
+            fix = "for this day" if self.record.days else "with a new --out"
             raise NonFiniteError(
-                f"Training diverged after step {self.step:,}. {error} Lower --lr or --dense-lr, with a new --out."
+                f"Training diverged after step {self.step:,}. {error} Lower --lr or --dense-lr, {fix}."
             ) from None
 
     def _horizon(self) -> int:
         """The next step at which the loop is bound to look at the store."""
-        job, length = self.record.job, self.steps_per_epoch or 1
+        job, length, done = self.record.job, self._length or 1, self.step - self._origin
         parts = _VALIDATIONS_AN_EPOCH if self.validation and not job.no_shuffle else 1
-        stops = [-(-(self.step * parts // length + 1) * length // parts), job.max_steps]
+        stops = [self._origin - (-(done * parts // length + 1) * length // parts), job.max_steps]
         stops.append(job.checkpoint_steps and (self.step // job.checkpoint_steps + 1) * job.checkpoint_steps)
         return min(filter(None, stops))
 
+    @property
+    def at_max_steps(self) -> bool:
+        return self.step >= (self.record.job.max_steps or self.step + 1)
+
     def _over(self) -> bool:
-        job, position = self.record.job, self.record.position
-        if job.max_steps and self.step >= job.max_steps:
-            return True
-        return position.stopped_early or position.epochs >= (job.epochs or _MOST_EPOCHS)
+        position = self.record.position
+        return (
+            self.at_max_steps or position.stopped_early or position.epochs >= (self.record.job.epochs or _MOST_EPOCHS)
+        )
 
     def _count(self, taken: Step) -> None:
         self.step += 1
-        job, position, length = self.record.job, self.record.position, self.steps_per_epoch
-        title, span = f"epoch {position.epochs + 1}" + (f"/{job.epochs}" if job.epochs else ""), None
-        if length:  # Early stopping can't be foreseen, so without --epochs the bar spans one.
-            first, last = (0, job.epochs) if job.epochs else (position.epochs, position.epochs + 1)
-            span = (first * length, min(last * length, job.max_steps or last * length))
+        job, position, today, span = self.record.job, self.record.position, self.record.today, None
+        title = today.day if today else f"epoch {position.epochs + 1}" + (f"/{job.epochs}" if job.epochs else "")
+        if self._length:  # Early stopping can't be foreseen, so without --epochs the bar spans one.
+            epochs = (0, job.epochs) if job.epochs else (position.epochs, position.epochs + 1)
+            first, last = (self._origin + each * self._length for each in epochs)
+            span = (first, min(last, job.max_steps or last))
         self.progress.stepped(title, self.step, span, taken.rows, taken.loss)
+        position.log(self.step, taken.loss)
         position.examples += taken.rows
         position.epochs += taken.ends_epoch
 
     def _validation_is_due(self, taken: Step) -> bool:
-        if self.validation is None or taken.ends_epoch or self.record.job.no_shuffle:
-            return self.validation is not None and taken.ends_epoch  # A stream doesn't know where its quarters are.
-        length = self.steps_per_epoch or 1
+        if self.validation is None or self.record.today:
+            return False
+        if taken.ends_epoch or self.record.job.no_shuffle:
+            return taken.ends_epoch  # A stream doesn't know where its quarters are.
+        length = self._length or 1
         return self.step * _VALIDATIONS_AN_EPOCH // length > (self.step - 1) * _VALIDATIONS_AN_EPOCH // length
 
     def _measure(self) -> Validation:
         assert self.validation is not None
         metrics = self.learner.evaluate(self.validation())
         loss = metrics.loss([label.weight for label in self.record.job.labels.values()])
-        scores = metrics.scores()
-        brief = {key: value for key, value in scores.items() if not key.startswith("mean_")}
-        self.progress.note(f"step {self.step:,}  validation: {format_scores(brief)}")
-        return Validation(step=self.step, loss=loss, scores=scores)
+        self.progress.note(f"step {self.step:,}  validation: {brief(metrics.scores())}")
+        return Validation(step=self.step, loss=loss, scores=metrics.scores())
 
     def _validate(self) -> bool:
         """Returns whether this step's model is the best so far."""
@@ -120,12 +149,16 @@ class Loop:
         interval = self.record.job.checkpoint_steps
         return interval is not None and self.step % interval == 0
 
-    def _save(self) -> None:
-        position = self.record.position
+    def _save(self, day: str | None = None) -> None:
+        record, position = self.record, self.record.position
         best_step = position.chosen.step if position.chosen else None
-        self.learner.check(self.probe, finished=position.ended and best_step in (None, self.step))
-        keep_steps = [position.best.step] if position.best else []
-        saving.save(self.store._backend, self.folder, self.record.model_dump(mode="json"), best_step, keep_steps)
+        if record.today and record.days and self.folder.head().find(record.days[-1].day) and best_step is None:
+            best_step = record.days[-1].last_step
+        if self._probe:
+            self.learner.check(self._probe, finished=bool(day) or (position.ended and best_step in (None, self.step)))
+        keep_steps, daily = [position.best.step] if position.best else [], record.job.days is not None
+        keep, run = record.job.keep or (_DAYS_KEPT if daily else KEEP), record.model_dump(mode="json")
+        saving.save(self.store._backend, self.folder, run, best_step, keep_steps, keep=keep, incremental=daily, day=day)
         self._saved_at = time.monotonic()
 
     def _end(self) -> None:

@@ -1,11 +1,13 @@
 """What a run keeps in each checkpoint beside the store's rows, and whether a job may resume from it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
 from sparseloom.checkpoint.files import Location
+from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.head import Head
 from sparseloom.checkpoint.manifest import Manifest, damaged
 from sparseloom.data.schema import Schema
 from sparseloom.errors import CheckpointError, InputError
@@ -21,6 +23,23 @@ class Validation(BaseModel):
     scores: Scores
 
 
+class Day(BaseModel):
+    day: str
+    skipped: bool = False
+    first_step: int
+    last_step: int = 0
+    rows: int = 0
+    file_count: int = 0
+    files: Identity = []
+    digest: str = ""
+    """Of the files' digests."""
+    scores: Scores = {}
+    """On this day's rows, before they were trained on."""
+    evicted: int = 0
+    table_rows: int = 0
+    """In all tables, at the day's end."""
+
+
 class Position(BaseModel):
     """How far the run has come. The step itself is the store's, and it fixes the place in the data."""
 
@@ -33,6 +52,16 @@ class Position(BaseModel):
     final: Validation | None = None
     """Of the step at which the run last came to an end. A run that goes on from there forgets it."""
     ended: bool = False
+    losses: list[tuple[int, float]] = []
+    """The mean training loss since the entry before, at 32 steps for each doubling of the step."""
+    unlogged: float = 0.0
+    """The sum of the losses since the last entry."""
+
+    def log(self, step: int, loss: float) -> None:
+        self.unlogged += loss
+        if step % (1 << max(step.bit_length() - 6, 0)) == 0:
+            self.losses.append((step, self.unlogged / max(step - (self.losses[-1][0] if self.losses else 0), 1)))
+            self.unlogged = 0.0
 
     @property
     def chosen(self) -> Validation | None:
@@ -48,6 +77,11 @@ class Record(BaseModel):
     constants: str = ""
     """A digest of the module's buffers and frozen parameters, which its function makes and the store doesn't hold."""
     position: Position = Position()
+    given: dict[str, Any] = {}
+    """The settings of a daily run's first command, before any was filled in."""
+    days: list[Day] = []
+    today: Day | None = None
+    """The day that has been begun and not finished."""
 
     @classmethod
     def of(cls, manifest: Manifest, folder: Location) -> Self:
@@ -57,6 +91,25 @@ class Record(BaseModel):
             return cls.model_validate(manifest.run)
         except ValidationError as error:
             raise damaged(folder, f"has a run that can't be read ({error.errors()[0]['msg']})") from None
+
+    def continue_from(self, saved: Self, head: Head) -> None:
+        self.position, self.days, self.today = saved.position, saved.days, saved.today
+        best, digests = self.position.best, ([each["digest"] for each in record.valid] for record in (self, saved))
+        # A tool's copy of a run has just one of its checkpoints, and a daily run's --valid may change.
+        if best and (head.find(best.step) is None or next(digests) != next(digests)):
+            self.position.best = None
+
+    def undoing(self, folder: Folder) -> str:
+        if not self.days:
+            return "To start afresh, choose another --out."
+        return f"To go back to its start, run: sparseloom rollback {folder.path}@{self.days[-1].day}"
+
+    def check_day_in_hand(self, job: Job, ahead: Sequence[tuple[object, bool]], folder: Folder) -> None:
+        """A day is finished as it was begun."""
+        if self.today is not None:
+            changes = self._changes(job) + ["it is now skipped"] * any(skipped for _, skipped in ahead)
+            if changes:
+                raise InputError(f"{self.today.day} is half done, and {'; '.join(changes[:6])}. {self.undoing(folder)}")
 
     def check_input(self, data: Identity, valid: Identity, folder: Location) -> None:
         for what, before, now in (("training data", self.data, data), ("validation data (--valid)", self.valid, valid)):
@@ -75,13 +128,16 @@ class Record(BaseModel):
             raise InputError(f"The model's buffers or frozen parameters aren't those that {folder} was trained with.")
 
     def check_settings(self, job: Job, folder: Location) -> None:
+        if changes := self._changes(job):
+            raise InputError(f"{folder} holds a run with other settings: {'; '.join(changes[:6])}. {_FIX}")
+
+    def _changes(self, job: Job) -> list[str]:
         before, now = self.job.plain(), job.plain()
         for key in FREE_ON_RESUME:
             # Whether there is an --epochs at all decides how the run ends, so only its number may change.
             if key != "epochs" or (key in before) == (key in now):
                 before.pop(key, None), now.pop(key, None)
-        if changes := list(_differences(before, now, ())):
-            raise InputError(f"{folder} holds a run with other settings: {'; '.join(changes[:6])}. {_FIX}")
+        return list(_differences(before, now, ()))
 
 
 _FIX = "To resume it, repeat its command. To start afresh, choose another --out."
@@ -97,8 +153,8 @@ def _differences(before: Any, now: Any, path: tuple[str, ...]) -> Iterator[str]:
         if path == ("features",) and set(before) != set(now):
             yield f"{flag(*path)} differs in {', '.join(sorted(set(before) ^ set(now))[:8])}"
         else:
-            yield f"{flag(*path)} was {_shown(before)} and is now {_shown(now)}"
+            yield f"{flag(*path)} was {shown(before)} and is now {shown(now)}"
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     return "unset" if value is None else ",".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -1,76 +1,33 @@
-"""Setting a run up, new or resumed: read the data, settle the settings, and start the loop."""
+"""Setting a run up, new or resumed: read the data, settle the settings, and make its plan."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.folder import Folder
-from sparseloom.data.examples import Examples
-from sparseloom.data.feed import Feed, OrderedFeed, StreamFeed, encode_all
 from sparseloom.data.frame import FrameInput
-from sparseloom.data.order import Order
 from sparseloom.data.schema import Schema
-from sparseloom.data.shelf import Shelf
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, writing
 from sparseloom.kernels import threads
 from sparseloom.models.catalog import Builder
 from sparseloom.repro import environment
 from sparseloom.store import saving
+from sparseloom.store.spec import TableSpec, describe
 from sparseloom.store.store import Store
-from sparseloom.training import defaults, devices, schedules
-from sparseloom.training.intake import Intake
+from sparseloom.training import defaults, devices, lifecycle, revising, schedules, warm_start
+from sparseloom.training.calendar import Calendar
+from sparseloom.training.daily import DailyPlan
+from sparseloom.training.intake import Intake, Surveyed
 from sparseloom.training.job import Job
 from sparseloom.training.learner import Learner
-from sparseloom.training.loop import Loop
 from sparseloom.training.network import Network, one_torch_thread
+from sparseloom.training.plan import EpochPlan, Plan
 from sparseloom.training.progress import Progress
 from sparseloom.training.record import Record
-from sparseloom.training.steps import OwnSteps, Steps
-
-Rereadable = Callable[[], Iterable[Examples]]
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A run that is ready to train, in this process or on any layout, and again after a failure."""
-
-    start: Record
-    own: Builder | None
-    folder: Folder
-    progress: Progress
-    feed: Feed
-    full_size: int
-    """The rows in a batch, unless it is an epoch's last."""
-    validation: Rereadable | None
-    probe: list[Examples]
-    """A few training rows from all over."""
-    shelf: Shelf | None
-    order: Order | None
-
-    def train(self, store: Store, workers: Callable[[int], Steps] | None = None) -> Record:
-        """Train in an empty store from the latest checkpoint, if any. `workers` starts them at a step."""
-        record, job, schema = self.start.model_copy(deep=True), self.start.job, self.start.encoding
-        if self.folder.head().latest:
-            manifest = saving.restore(store._backend, self.folder, "latest")
-            record.position = Record.of(manifest, self.folder.path).position
-            self.progress.note(f"Resuming from step {manifest.step:,}.")
-        learner, step = Learner(job, schema, Network(job, schema, self.own), store), store._backend.step
-        steps = workers(step) if workers else OwnSteps(self._trainer(learner, store), self.feed, self.full_size, step)
-        length = self.feed.steps_per_epoch
-        Loop(record, store, learner, steps, step, length, self.validation, self.probe, self.folder, self.progress).run()
-        return record
-
-    def _trainer(self, scorer: Learner, store: Store) -> Learner:
-        """Validation is always on the CPU, so it has the same bits here, on a driver without a GPU, and in eval."""
-        job, schema = self.start.job, self.start.encoding
-        if job.device == "cpu":
-            return scorer
-        return Learner(job, schema, Network(job, schema, self.own, devices.gpu()), store)
+from sparseloom.training.roles import options_of
+from sparseloom.training.stint import Stint, validation_on
 
 
 @contextmanager
@@ -78,94 +35,123 @@ def plan(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, p
     """Holds the folder's lock, and any temporary copy of the data, until the block ends."""
     if job.device == "cuda" and job.engine == "local":
         devices.require_gpu()
-    intake = Intake(job, data, valid)
-    source, valid_source = intake.source, intake.valid
+    job.check_daily()
+    opened = Calendar(job, data) if job.days else Intake(job, data, valid)
     with folder.locked(), closing(progress), threads.limit(job.threads), one_torch_thread(), ExitStack() as stack:
-        identities = source.identity(), valid_source.identity() if valid_source else []
-        previous = _previous(folder, progress)
-        if previous:
-            previous.check_input(*identities, folder.path)
+        planner = _Planner(job, own, folder, progress)
+        yield planner.days(opened, valid) if isinstance(opened, Calendar) else planner.epochs(opened, stack)
 
+
+class _Planner:
+    def __init__(self, job: Job, own: Builder | None, folder: Folder, progress: Progress) -> None:
+        self._job, self._own, self._folder, self._progress = job, own, folder, progress
+        self._previous, self._warm, self._notes = None, None, list[str]()
+        if folder.head().latest is not None:
+            manifest = folder.manifest("latest")
+            self._previous = Record.of(manifest, folder.path)
+            if changes := environment.changes(manifest.environment):
+                progress.note(
+                    f"Since this run was saved, {', '.join(changes)}. Its bits may differ from an unbroken run's."
+                )
+            if (self._previous.job.days is None) != (job.days is None):
+                raise InputError(
+                    f"{folder.path} holds a run {'without' if job.days else 'with'} --days. To go on from its model, "
+                    "give it as --init-from, with a new --out."
+                )
+        elif job.init_from is not None:
+            self._warm = warm_start.WarmStart(job.init_from)
+
+    def epochs(self, intake: Intake, stack: ExitStack) -> Plan:
+        job, previous, source, valid = self._job, self._previous, intake.source, intake.valid
+        identities = source.identity(), valid.identity() if valid else []
+        if previous:
+            previous.check_input(*identities, self._folder.path)
         streams = (
             job.no_shuffle and job.epochs == 1 and not (job.holdout or job.distributed or schedules.need_span(job))
         )
-        found = stack.enter_context(intake.survey(folder.path, progress, streams))
-        schema, shelf, window_rows, surveyed_rows = found.schema, found.shelf, found.window_rows, found.surveyed_rows
-        rows, unused = None if shelf is None else len(shelf), list(defaults.unused(job))
-        job = defaults.resolve(
-            found.job, schema, surveyed_rows, rows, valid_source is not None, previous.job if previous else None
-        )
-
+        found = stack.enter_context(intake.survey(self._folder.path, self._progress, streams))
+        rows = None if found.shelf is None else len(found.shelf)
+        job, schema = self._settle(found, found.job, rows, valid is not None)
         if previous:
-            previous.check_settings(job, folder.path)
+            previous.check_settings(job, self._folder.path)
             schema = previous.encoding
-        feed, rows_order, full_size, held_out = _feed(job, schema, source, shelf, window_rows, surveyed_rows)
-        validation = _validation(valid_source, schema) if valid_source else held_out
-        network = Network(job, schema, own)
-        Learner(job, schema, network, Store())  # Tables that can't be made should show before anything starts.
+        stint = Stint.of_run(job, schema, source, found)
+        validation = validation_on(valid, schema) if valid else stint.held_out
+        held_out = f", {100 * job.holdout:.2g}% held out" if job.holdout else ""
+        self._notes.append(f"{'rows':12}" + ("streamed" if rows is None else f"{rows:,}{held_out}"))
+        start = Record(job=job, encoding=schema, data=identities[0], valid=identities[1])
+        specs = self._begin(start, {"data": self._paths(source), "valid": self._paths(valid)})
+        return EpochPlan(start, self._own, specs, self._folder, self._progress, validation, stint)
+
+    def days(self, calendar: Calendar, valid_data: Any) -> Plan:
+        """Roles, buckets and defaults come from the run's first day, and hold from then on."""
+        job, previous, given = self._job, self._previous, self._job.given()
+        days = calendar.ahead((day.day, day.skipped) for day in (previous.days if previous else ()))
         if previous:
-            previous.check_constants(network.constants(), folder.path)
+            job, schema, given = revising.revise(previous, job, self._folder.path), previous.encoding, previous.given
+            previous.check_day_in_hand(job, days[:1], self._folder)
+        else:
+            first = next((period for period, skipped in days if not skipped), None)
+            if first is None:
+                raise InputError(f"Every day of {job.days} is missing or skipped, so there is nothing to train on.")
+            intake = Intake(job, first.fill(calendar.patterns), None)
+            with intake.survey(self._folder.path, self._progress, streams=job.no_shuffle) as found:
+                once = {"epochs": 1, "decay": defaults.DECAY if job.decay is None else job.decay}
+                job, schema = self._settle(found, found.job.model_copy(update=once), None, has_valid=False)
+        valid = None if valid_data is None else Source(valid_data, options_of(job)._replace(known=schema.columns))
+        validation = validation_on(valid, schema) if valid else None
+        self._notes.append(f"{'days':12}" + (f"{days[0][0]} to {days[-1][0]}" if days else "none that is new"))
+        self._notes.append(f"{'eviction':12}{_eviction(job)}")
+        start = Record(job=job, encoding=schema, data=[], valid=valid.identity() if valid else [], given=given)
+        specs = self._begin(start, {"data": list(map(_absolute, calendar.patterns)), "valid": self._paths(valid)})
+        return DailyPlan(start, self._own, specs, self._folder, self._progress, validation, calendar, days)
 
-        _write_settings(job, folder, source, valid_source)
-        progress.note("\n".join([*found.notes, _summary(job, rows), *unused]))
-        data_digests, valid_digests = identities
-        start = Record(job=job, encoding=schema, data=data_digests, valid=valid_digests, constants=network.constants())
-        examples = [schema.encode(chunk, source.locate) for chunk in found.probe]
-        yield Plan(start, own, folder, progress, feed, full_size, validation, examples, shelf, rows_order)
+    def _settle(self, found: Surveyed, job: Job, rows: int | None, has_valid: bool) -> tuple[Job, Schema]:
+        previous, warm = self._previous, self._warm
+        self._notes += [*found.notes, *defaults.unused(job)]
+        if job.init_from is not None and (old := previous or (warm.record if warm else None)):
+            job = warm_start.inherit(job, old.job)
+        schema = warm.adopt(found.schema) if warm else found.schema
+        return defaults.resolve(
+            job, schema, found.surveyed_rows, rows, has_valid, previous.job if previous else None
+        ), schema
+
+    def _begin(self, start: Record, paths: dict[str, list[str]]) -> dict[str, TableSpec]:
+        """Whatever can't be made or resumed shows here, before anything is written or started."""
+        job, schema, folder, fresh = start.job, start.encoding, self._folder, Store()
+        lifecycle.check(job, has_rows=bool(self._previous or self._warm))
+        network = Network(job, schema, self._own)
+        Learner(job, schema, network, fresh)
+        start.constants, specs = network.constants(), dict(fresh._backend.specs)
+        if self._previous:
+            self._previous.check_constants(start.constants, folder.path)
+            for name, saved in folder.read("latest", saving.specs_of).items():
+                if not saved.same_rows(specs.get(name, saved)):
+                    raise InputError(
+                        f"In {folder.path}, {describe(name)} has {saved.differences(specs[name])}. Use --init-from."
+                    )
+        self._notes.append(f"{'model':12}{job.model}, dim {job.dim}, batches of {job.batch_size}")
+        if job.negative_rate:
+            self._notes.append(f"{'negatives':12}{100 * job.negative_rate:g}% kept; predictions stay calibrated")
+        if self._warm:
+            self._notes += self._warm.write(start, fresh, folder)
+        with writing(str(path := folder.path / "settings.toml")), files.replace(path) as file:
+            file.write(job.to_toml({key: each for key, each in paths.items() if each}).encode(errors="replace"))
+        self._progress.note("\n".join(self._notes))
+        return specs
+
+    def _paths(self, source: Source | None) -> list[str]:
+        inputs: Sequence[Any] = (
+            source.inputs if source and not source.name.startswith(str(self._folder.scratch)) else ()
+        )
+        return [_absolute(each.name) for each in inputs if not isinstance(each, FrameInput)]
 
 
-def _previous(folder: Folder, progress: Progress) -> Record | None:
-    if folder.head().latest is None:
-        return None
-    manifest = folder.manifest("latest")
-    if changes := environment.changes(manifest.environment):
-        progress.note(f"Since this run was saved, {', '.join(changes)}. Its bits may differ from an unbroken run's.")
-    return Record.of(manifest, folder.path)
+def _absolute(path: str) -> str:
+    return str(files.locate(path).absolute())
 
 
-def _feed(
-    job: Job, schema: Schema, source: Source, shelf: Shelf | None, window_rows: int, surveyed_rows: int
-) -> tuple[Feed, Order | None, int, Rereadable | None]:
-    """The feed and its order, the rows in a full batch, and the held-out rows if there are any."""
-    assert job.batch_size is not None
-    if shelf is None:
-        return StreamFeed(source, schema, job.batch_size), None, min(job.batch_size, surveyed_rows), None
-    count = min(max(round(job.holdout * len(shelf)), 1), len(shelf) - 1) if job.holdout else 0
-    if job.holdout and not count:
-        raise InputError(f"{source.name} has too few rows to hold any out. Give --epochs instead.")
-    planned = Order(len(shelf), count, job.batch_size, job.slice_size, window_rows, not job.no_shuffle, job.seed)
-    feed, rows = OrderedFeed(source.locate, shelf, schema, planned), planned.held_out_rows
-    full_size = min(job.batch_size, (surveyed_rows if job.no_shuffle and not count else len(shelf)) - count)
-
-    def held_out() -> Iterator[Examples]:
-        return (feed.load(rows[at : at + window_rows]) for at in range(0, count, window_rows))
-
-    in_memory = cache(lambda: list(held_out()))
-    return feed, planned, full_size, None if not count else in_memory if count <= window_rows else held_out
-
-
-def _validation(source: Source, schema: Schema) -> Rereadable:
-    schema = schema.for_evaluation(source)
-    if not sum(map(len, encode_all(source, schema))):  # A bad row should show now, not at the first validation.
-        raise source.empty()
-    return lambda: encode_all(source, schema)
-
-
-def _write_settings(job: Job, folder: Folder, source: Source, valid: Source | None) -> None:
-    paths = {
-        key: [os.path.abspath(each.name) for each in given.inputs]  # noqa: PTH100 (resolve() would follow links)
-        for key, given in (("data", source), ("valid", valid))
-        if given and not isinstance(given.inputs[0], FrameInput) and not given.name.startswith(str(folder.scratch))
-    }
-    path = folder.path / "settings.toml"
-    with writing(str(path)), files.replace(path) as file:
-        file.write(job.to_toml(paths).encode(errors="replace"))
-
-
-def _summary(job: Job, rows: int | None) -> str:
-    lines = {}
-    held_out = f", {100 * job.holdout:.2g}% held out" if job.holdout else ""
-    lines["rows"] = "streamed" if rows is None else f"{rows:,}{held_out}"
-    lines["model"] = f"{job.model}, dim {job.dim}, batches of {job.batch_size}"
-    lines["negatives"] = f"{100 * job.negative_rate:g}% kept; predictions stay calibrated" if job.negative_rate else ""
-    return "\n".join(f"{title:12}{text}" for title, text in lines.items() if text)
+def _eviction(job: Job) -> str:
+    tests = [f"show below {job.min_show:g}"] if job.min_show is not None else []
+    tests += [f"idle over {job.max_idle_days:g} days"] if job.max_idle_days is not None else []
+    return (" and " if job.evict_both else " or ").join(tests) or "none: see --min-show, --max-idle-days and --max-rows"

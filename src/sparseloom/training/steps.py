@@ -2,8 +2,8 @@
 
 from typing import NamedTuple, Protocol
 
-from sparseloom.data.feed import Feed
 from sparseloom.training.learner import Learner
+from sparseloom.training.stint import Stint
 
 
 class Step(NamedTuple):
@@ -20,13 +20,9 @@ class Steps(Protocol):
 
 
 class OwnSteps:
-    def __init__(self, learner: Learner, feed: Feed, full_size: int, first: int, origin: int = 0) -> None:
-        """`first` is the store's step now, and `origin` the one that has the feed's first batch."""
-        self._learner, self._batches, self._full_size = (
-            learner,
-            enumerate(feed.batches(first - origin), first),
-            full_size,
-        )
+    def __init__(self, learner: Learner, stint: Stint, first: int, origin: int) -> None:
+        self._learner, self._full_size = learner, stint.full_size
+        self._batches = enumerate(stint.feed.batches(first - origin), first)
 
     def take(self, horizon: int) -> Step:
         step, (examples, ends_epoch) = next(self._batches)
