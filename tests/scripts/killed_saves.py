@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import tempfile
 import time
 
 import numpy as np
@@ -24,31 +25,49 @@ def advance(store):
     store.dense("steps").assign([step + 1])
 
 
-expected, rng, drafts = sl.Store(), np.random.default_rng(0), 0
-expected.table("t", 16)
-expected.dense("steps", [0])
-advance(expected)
-expected.save(place)
-for _ in range(kills):
-    found = sl.Store()
-    found.restore(place)
-    while expected.dense("steps").pull() < found.dense("steps").pull():
+def fresh():
+    store = sl.Store()
+    store.table("t", 16)
+    store.dense("steps", [0])
+    return store
+
+
+def restored():
+    store = sl.Store()
+    store.restore(place)
+    steps = int(store.dense("steps").pull().item())
+    while len(fingerprints) < steps:
         advance(expected)
-    assert found.fingerprint() == expected.fingerprint()
+        fingerprints.append(expected.fingerprint())
+    assert store.fingerprint() == fingerprints[steps - 1]
+    return store
+
+
+expected, fingerprints, rng, drafts = fresh(), [], np.random.default_rng(0), 0
+with tempfile.TemporaryDirectory() as elsewhere:  # So that the children find the kernels loaded.
+    for _ in range(4 * kills):
+        advance(expected)
+        fingerprints.append(expected.fingerprint())
+    expected.save(elsewhere)
+    expected.restore(elsewhere)
+# Only the children touch the folder, as the clients of file servers don't survive a fork.
+for number in range(kills):
     ready, tell = os.pipe()
     if not (child := os.fork()):
+        store = restored() if number else fresh()
+        left = len(Folder(place)._on_disk()) > len(Folder(place).head().checkpoints)
         while True:
-            advance(found)
+            advance(store)
             started = time.monotonic()
-            found.save(place, incremental=True)
-            os.write(tell, np.float64(time.monotonic() - started).tobytes())
+            store.save(place, incremental=True)
+            os.write(tell, np.float64([time.monotonic() - started, left]).tobytes())
     os.close(tell)
-    time.sleep(rng.uniform(0, 2) * np.frombuffer(os.read(ready, 8)).item())
+    seconds, left = np.frombuffer(os.read(ready, 16))
+    time.sleep(rng.uniform(0, 1.5) * seconds)
     os.kill(child, signal.SIGKILL)
     assert os.waitpid(child, 0)[1] == signal.SIGKILL
     os.close(ready)
-    drafts += len(Folder(place)._on_disk()) > len(Folder(place).head().checkpoints)
-found.restore(place)
-found.save(place, keep=1)
+    drafts += int(left)
+restored().save(place, keep=1)
 assert len(Folder(place)._on_disk()) == 1
 print(drafts)

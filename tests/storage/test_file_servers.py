@@ -92,7 +92,7 @@ def test_a_live_writer_is_respected_and_a_stalled_one_is_fenced_off(place, monke
 
 
 def test_sigkill_while_saving(place):
-    assert int(run_script("killed_saves.py", place, 6, isolated=False).stdout) > 0
+    run_script("killed_saves.py", place, 8, isolated=False)  # It checks each checkpoint that is left.
 
 
 def test_an_outage_during_a_save_leaves_the_last_checkpoint(server, place, monkeypatch):

@@ -1,5 +1,6 @@
 """The days or hours of a run, and where each one's files are."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
@@ -61,10 +62,15 @@ def span(text: str, hourly: bool) -> tuple[Period, Period]:
     return first, last
 
 
+def as_texts(data: Any) -> list[str]:
+    """The paths, with nothing for whatever isn't one."""
+    given = data if isinstance(data, list | tuple) else [data]
+    return [os.fspath(each) if isinstance(each, str | os.PathLike) else "" for each in given]
+
+
 class Calendar:
     def __init__(self, job: Job, data: Any) -> None:
-        given = data if isinstance(data, list | tuple) else [data]
-        self.patterns = [str(each) if isinstance(each, str) or hasattr(each, "__fspath__") else "" for each in given]
+        self.patterns = as_texts(data)
         found = [_PLACEHOLDER.findall(pattern) for pattern in self.patterns]
         if not all(any(kind == "day" for kind, _ in each) for each in found):
             raise InputError("With --days, each path of the data must hold {day}, as in 'logs/{day}/part-*'.")

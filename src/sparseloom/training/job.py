@@ -151,7 +151,7 @@ class Job(Reading):
 
     def check_daily(self) -> None:
         if self.days is None:
-            for key in (key for key in _DAILY if getattr(self, key) not in (None, False, ())):
+            for key in (key for key in _DAILY if key in self.plain()):
                 raise InputError(f"{flag(key)} goes with --days.")
         elif self.epochs not in (None, 1) or self.holdout:
             raise InputError(

@@ -17,7 +17,7 @@ from sparseloom.store import saving
 from sparseloom.store.spec import TableSpec, describe
 from sparseloom.store.store import Store
 from sparseloom.training import defaults, devices, lifecycle, revising, schedules, warm_start
-from sparseloom.training.calendar import Calendar
+from sparseloom.training.calendar import Calendar, as_texts
 from sparseloom.training.daily import DailyPlan
 from sparseloom.training.intake import Intake, Surveyed
 from sparseloom.training.job import Job
@@ -36,6 +36,8 @@ def plan(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, p
     if job.device == "cuda" and job.engine == "local":
         devices.require_gpu()
     job.check_daily()
+    if not job.days and any("{day}" in each or "{day:" in each for each in as_texts(data)):
+        raise InputError("The data's path holds {day}. Say which days to train on, with --days FIRST..LAST.")
     opened = Calendar(job, data) if job.days else Intake(job, data, valid)
     with folder.locked(), closing(progress), threads.limit(job.threads), one_torch_thread(), ExitStack() as stack:
         planner = _Planner(job, own, folder, progress)
