@@ -1,7 +1,6 @@
 """Checkpoints, data and tools on real S3 and HDFS servers."""
 
 import secrets
-import time
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -101,15 +100,11 @@ def test_an_outage_during_a_save_leaves_the_last_checkpoint(server, place, monke
     saved, encode = store.fingerprint(), parts._encode
     with monkeypatch.context() as patch:
         patch.setattr(parts, "_encode", lambda rows: server.kill() or encode(rows))
-        started = time.monotonic()
         with pytest.raises(sl.StorageError, match="Can't write"):
             filled(store).save(place, incremental=True)
-        print("save", time.monotonic() - started)
     with pytest.raises(sl.StorageError, match="Can't read"):
         fingerprint_of(place)
-    print("read", time.monotonic() - started)
     server.start()
-    print("up", time.monotonic() - started)
     assert fingerprint_of(place) == saved
     store.save(place, incremental=True)
     assert fingerprint_of(place) == store.fingerprint()

@@ -18,6 +18,9 @@ from sparseloom.checkpoint.remote_path import RemotePath
 SECONDS_A_BEAT = 2.0
 _BEATS_MISSED = 5
 
+_abandoned: set[object] = set()
+"""The tokens of this process's leases that an outage kept it from giving back."""
+
 
 class SystemLock:
     """The operating system's, which ends with the process however that ends."""
@@ -63,10 +66,12 @@ class Lease:
 
     def release(self) -> None:
         self._stop.set()
-        self._heart.join()
-        with suppress(OSError):  # Then it lapses.
+        self._heart.join(SECONDS_A_BEAT * _BEATS_MISSED)
+        try:
             if self.is_held():
                 self._path.unlink()
+        except OSError:
+            _abandoned.add(self._own["token"])
 
     def _beat(self) -> None:
         while not self._stop.wait(SECONDS_A_BEAT):
@@ -93,4 +98,4 @@ class Lease:
                 os.kill(holder["process"], 0)  # Sends nothing.
             except OSError as error:
                 return isinstance(error, ProcessLookupError)
-        return False
+        return str(holder.get("token")) in _abandoned

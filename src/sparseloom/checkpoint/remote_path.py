@@ -74,6 +74,8 @@ class RemotePath:
         name = f"{self.host}/{self.key}".rstrip("/") if self.scheme == "s3" else f"/{self.key}"
         try:
             yield servers.file_system(self.scheme, self.host, self.query), name
+        except NotADirectoryError:
+            raise
         except FileNotFoundError:
             raise FileNotFoundError(errno.ENOENT, "No such file or folder", str(self)) from None
         except (OSError, RuntimeError) as error:  # The latter is how hdfs-native reports most failures.

@@ -9,8 +9,8 @@ from sparseloom.errors import InputError, missing_extra
 
 S3_OPTIONS = ("endpoint_override", "scheme", "region")
 
-# Its own defaults wait over two minutes for a NameNode that is down.
-_HDFS = {"dfs.client.failover.max.attempts": "5", "dfs.client.failover.sleep.max.millis": "4000"}
+# Without a cluster's own settings. The client's defaults wait minutes for a NameNode that is down, in every call.
+_HDFS = {"dfs.client.failover.max.attempts": "2"}
 
 
 def file_system(scheme: str, host: str, query: str) -> Any:
@@ -34,11 +34,18 @@ def _connect(scheme: str, host: str, query: str, settings: tuple[tuple[str, str]
             raise missing_extra("hdfs://", "hdfs") from None
 
         class Literal(HdfsFileSystem):  # type: ignore[misc]
-            """Its base takes paths for URLs, and so would cut one short at a # or a ?."""
+            """Its base cuts a path short at a # or a ?, and takes a server that is down for a file that is missing."""
 
             _strip_protocol = staticmethod(str)
 
-        return fs.PyFileSystem(fs.FSSpecHandler(Literal(host or None, skip_instance_cache=True, **_HDFS)))
+            def isfile(self, path: str) -> bool:
+                return bool(self.exists(path) and self.info(path)["type"] == "file")
+
+            def isdir(self, path: str) -> bool:
+                return bool(self.exists(path) and self.info(path)["type"] == "directory")
+
+        own = {} if dict(settings).keys() & {"HADOOP_CONF_DIR", "HADOOP_HOME"} else _HDFS
+        return fs.PyFileSystem(fs.FSSpecHandler(Literal(host or None, skip_instance_cache=True, **own)))
     variables, options = dict(settings), dict(parse_qsl(query))
     if unknown := options.keys() - S3_OPTIONS:
         raise InputError(f"An s3:// path takes the options {', '.join(S3_OPTIONS)}, not {unknown.pop()}.")
