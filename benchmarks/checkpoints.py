@@ -70,9 +70,7 @@ def compare(folder, rows, runs):
     print(
         f"{rows:,} rows, {full / 1e6:,.0f} MB: raw write {raw:.2f} s, save {save:.2f} s ({raw / save:.0%} of its speed)"
     )
-    print(
-        f"peak memory while saving {peak / held:.2f} x the table's; restore {restore:.2f} s ({restore / save:.2f} x the save)"
-    )
+    print(f"peak memory {peak / held:.2f} x the table's; restore {restore:.2f} s ({restore / save:.2f} x the save)")
     push(table, ids[::100])
     table.age(days=1, decay=0.98)
     seconds = timed(store.save, folder / "full", incremental=True)

@@ -84,7 +84,7 @@ def test_old_days_are_not_needed_and_later_ones_may_have_other_rates_and_batches
     assert_same_bits(third.store.dense("bias").pull(), first.store.dense("bias").pull())
     fourth = train(LOGS, days=date(2026, 1, 4), out="run")
     assert (fourth.step, fourth.store["item"].optimizer.lr) == (third.step + 2, 0.5)
-    assert train(config="run/settings.toml", out="run", days=day(5)).step == fourth.step + 2
+    assert train(None, config="run/settings.toml", out="run", days=day(5)).step == fourth.step + 2
     for change, message in [
         ({"dim": 5}, "--dim was 4"),
         ({"ignore": "site"}, "--ignore"),
@@ -215,9 +215,9 @@ def test_diff_says_whether_and_where_runs_part(clicks):
     train(clicks, out="a", **base), train(clicks, out="b", threads=3, **base)
     assert command("diff", "a", "b").startswith("identical")
     train(clicks, out="c", no_shuffle=True, **base)
-    train(clicks, out="d", no_shuffle=True, schedule="cosine,warmup=1,steps=1000", **base)
+    train(clicks, out="d", no_shuffle=True, schedule="linear,steps=3", **base)
     found = json.loads(command("diff", "c", "d", "--json", code=1))
-    assert (found["agreed_to"], found["parted_at"], list(found["settings"])) == (3, 4, ["schedule"])
+    assert (found["agreed_to"], found["parted_at"], list(found["settings"])) == (2, 3, ["schedule"])
     rows = [stored(sl.load(name).store["user"]) for name in "cd"]
     assert found["tables"]["user"]["changed"] == sum(rows[0][key] != rows[1][key] for key in rows[0])
     assert "setting no_shuffle: false and true" in command("diff", "a", "c", code=1)

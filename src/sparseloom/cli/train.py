@@ -15,7 +15,7 @@ from sparseloom.errors import InputError
 def train(
     data: Annotated[
         list[str] | None,
-        typer.Argument(metavar="DATA...", help="CSV, TSV, raw Criteo or Parquet: files, folders, globs."),
+        typer.Argument(metavar="DATA...", help="Files, folders or globs, in any format that peek can show."),
     ] = None,
     out: Annotated[Text, option("DIR", "The run's folder. The same command with the same folder resumes.")] = None,
     config: Annotated[Text, option("FILE", "A TOML file with these options as keys. Flags override it.")] = None,

@@ -55,7 +55,7 @@ def resolve(
     dense_optimizer = _optimizer(job.dense_optimizer, job.dense_lr, "adam", {"adam": {"lr": tuning.dense_lr}})
     wide_optimizer = None
     if built_in and built_in.wide:
-        for_wide = table_defaults(True, len(schema.features), examples, tuning.wide_lr_factor)
+        for_wide = table_defaults(True, len(schema.features), examples)
         wide_optimizer = _optimizer(job.wide_optimizer, None, "ftrl", for_wide)
     if hidden and dense_optimizer["name"] == "ftrl":
         raise InputError(

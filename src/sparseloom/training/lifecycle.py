@@ -63,7 +63,7 @@ def add_counts(examples: Examples, job: Job, store: Store) -> Examples:
             examples.ids[examples.offsets[bags][present]]
         )[:2]
         added += [_bucket(counts[0] + 1, 2), _bucket((counts[0] + 2) / (counts[1] + 1), 4)]
-    places = examples.offsets[fields::fields].repeat(len(added))
+    places = examples.offsets[fields::fields].astype(np.int64).repeat(len(added))
     sizes = np.hstack([np.diff(examples.offsets).reshape(rows, fields), np.ones((rows, len(added)), np.uint32)])
     return Examples(
         fields + len(added),

@@ -16,7 +16,7 @@ _BETWEEN_DAYS = (
     *_OF_TABLES,
     *_OPTIMIZERS,
     *("lr", "dense_lr", "dense_schedule", "batch_size", "slice_size", "no_shuffle", "negative_rate", "device"),
-    *("decay", "min_show", "max_idle_days", "evict_both", "on_bad_rows"),
+    *("decay", "min_show", "max_idle_days", "evict_both"),
 )
 
 

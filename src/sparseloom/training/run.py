@@ -19,6 +19,7 @@ from sparseloom.store.store import Store
 from sparseloom.training import defaults, devices, lifecycle, revising, schedules, warm_start
 from sparseloom.training.calendar import Calendar, as_texts
 from sparseloom.training.daily import DailyPlan
+from sparseloom.training.identity import identify
 from sparseloom.training.intake import Intake, Surveyed
 from sparseloom.training.job import Job
 from sparseloom.training.learner import Learner
@@ -65,7 +66,7 @@ class _Planner:
 
     def epochs(self, intake: Intake, stack: ExitStack) -> Plan:
         job, previous, source, valid = self._job, self._previous, intake.source, intake.valid
-        identities = source.identity(), valid.identity() if valid else []
+        identities = identify(source, self._folder), identify(valid, self._folder)
         if previous:
             previous.check_input(*identities, self._folder.path)
         streams = (
@@ -104,7 +105,7 @@ class _Planner:
         validation = validation_on(valid, schema) if valid else None
         self._notes.append(f"{'days':12}" + (f"{days[0][0]} to {days[-1][0]}" if days else "none that is new"))
         self._notes.append(f"{'eviction':12}{_eviction(job)}")
-        start = Record(job=job, encoding=schema, data=[], valid=valid.identity() if valid else [], given=given)
+        start = Record(job=job, encoding=schema, data=[], valid=identify(valid, self._folder), given=given)
         specs = self._begin(start, {"data": list(map(_absolute, calendar.patterns)), "valid": self._paths(valid)})
         return DailyPlan(start, self._own, specs, self._folder, self._progress, validation, calendar, days)
 
