@@ -79,6 +79,7 @@ def test_well_formed_text_is_split_as_python_and_arrow_split_it(tmp_path):
     [
         ("Exported:,today\nBy:,me\n\nlabel,a,b\n1,x,y\n", [["1", "x", "y"]]),
         ("Target,Features,,\nlabel,a,b,c\n1,x,y,z\n", [["1", "x", "y", "z"]]),
+        ("user,event\n1,click\n", [["1", "click"]]),
         ("label,a,\n1,x\n0,y\n", [["1", "x"], ["0", "y"]]),
         ('label,a\n1,"Weird Al" Y\n0,27" screen\n', [["1", '"Weird Al" Y'], ["0", '27" screen']]),
         ("label,tags\n1,a|b|c|d\n0,e|f|g|h\n", [["1", "a|b|c|d"], ["0", "e|f|g|h"]]),
@@ -106,6 +107,13 @@ def test_a_row_of_bare_delimiters_gets_its_prediction(tmp_path):
     model = train({"label": [0, 1], "a": [1, 2], "b": [1, 2]}, epochs=1)
     (tmp_path / "a").write_text("a,b\n1,1\n,\n2,2\n")
     assert_same_bits(model.predict(tmp_path / "a"), model.predict({"a": [1, None, 2], "b": [1, None, 2]}))
+
+
+def test_a_first_row_of_one_word_and_blanks_is_no_title(tmp_path):
+    (tmp_path / "a").write_text("yes,,\nno,1,2\nyes,3,4\n")
+    assert len(rows_of(tmp_path / "a", names=["label", "a", "b"])[1]) == 3
+    (tmp_path / "a").write_text("ann,\nbob,2\n")
+    assert len(rows_of(tmp_path / "a", names=["label", "a", "b"], targets=["label"])[1]) == 2
 
 
 def test_a_column_of_lists_alone_is_not_cut_at_its_bars(tmp_path):

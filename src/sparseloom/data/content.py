@@ -14,6 +14,7 @@ from sparseloom.errors import InputError, writing
 
 LONGEST_RECORD = 16 << 20
 HEAD = 1 << 17
+_START = 4096
 
 _COMPRESSIONS = {
     "gzip": (b"\x1f\x8b\x08", b"\x78\x01", b"\x78\x9c", b"\x78\xda"),  # And zlib, which TensorFlow can write.
@@ -40,7 +41,7 @@ class Content:
         try:
             with files.open_input(path) as file:
                 self.size: int = file.size()
-                self.raw_start: bytes = file.read(HEAD)
+                self.raw_start: bytes = file.read(_START)
         except OSError as error:
             raise InputError(f"Can't read {path}: {error.strerror or error}.") from None
         known = (name for name, magics in _COMPRESSIONS.items() if self.raw_start.startswith(magics))
@@ -49,8 +50,8 @@ class Content:
         """Whether any line so far was read as that."""
 
     def start(self) -> bytes:
-        """The first `HEAD` bytes."""
-        return next(self.blocks(HEAD), b"") if self.compression else self.raw_start
+        """Enough to tell the format by."""
+        return next(self.blocks(_START), b"") if self.compression else self.raw_start
 
     @contextmanager
     def reading(self) -> Iterator[None]:

@@ -85,7 +85,7 @@ def _head(content: Content, start: bytes) -> str:
     with suppress(LongLine):
         for block in content.lines(HEAD):
             head += block
-            if head.count(b"\n") >= _SNIFFED_LINES or len(head) > LONGEST_RECORD:
+            if head.strip().count(b"\n") >= _SNIFFED_LINES or len(head) > LONGEST_RECORD:
                 break
         start = head
     if 20 * len(re.findall(rb"[\x00\x02-\x08\x0e-\x1a\x1c-\x1f]", start[:4096])) > len(start[:4096]):

@@ -37,6 +37,10 @@ class _Record(NamedTuple):
     def filled(self) -> int:
         return sum(map(bool, self.cells))
 
+    @property
+    def has_numbers(self) -> bool:
+        return any(map(_is_number, self.cells))
+
     def count_of(self, names: set[str]) -> int:
         return len({cell.casefold() for cell in self.cells} & names)
 
@@ -70,18 +74,13 @@ def find_layout(name: str, head: str, options: Options) -> Layout:
         cell and column.casefold() in targets for row in rows for column, cell in zip(columns, row.cells, strict=False)
     )
     keeps_empty = len(columns) == 1 or bool(targets and not labelled)
-    titled = splits[guess.delimiter][0] != first
+    titles = splits[guess.delimiter][: -len(guess.records)]
     if guess.names is None:
-        remark = f"with a header on line {first.first_line + 1}" if titled else "with a header"
-        return Layout(guess.delimiter, columns, first.next_line, keeps_empty, remark)
-    remark = "without a header" + (f", from line {first.first_line + 1}" if titled else "")
-    return Layout(
-        guess.delimiter,
-        columns,
-        splits[guess.delimiter][-len(guess.records) - 1].next_line if titled else 0,
-        keeps_empty,
-        remark,
-    )
+        before, remark = first.next_line, "with a header" + (f" on line {first.first_line + 1}" if titles else "")
+    else:
+        before = titles[-1].next_line if titles else 0
+        remark = "without a header" + (f", from line {first.first_line + 1}" if titles else "")
+    return Layout(guess.delimiter, columns, before, keeps_empty, remark)
 
 
 def _split(name: str, head: str, delimiter: str) -> list[_Record]:
@@ -118,37 +117,40 @@ def _guess(delimiter: str, records: list[_Record], known: set[str], options: Opt
     if len(records[0].cells) == 1 and records[0].count_of({each.casefold() for each in options.known}):
         return _Guess(delimiter, None, records)
     width = _usual_width(records)
-    untitled = records[len(list(takewhile(lambda each: _is_title(each, width), records))) :] or records
+    untitled = records[len(list(takewhile(lambda each: _is_title(each, records, options), records))) :] or records
     if options.names is not None:
         names = {each.casefold() for each in options.names}
         headers = [each for each in records if 2 * each.count_of(names) > min(len(each.cells), len(names))]
-        return (
-            _Guess(delimiter, None, below(headers[0])) if headers else _Guess(delimiter, list(options.names), untitled)
-        )
+        if headers:
+            return _Guess(delimiter, None, below(headers[0]))
+        return _Guess(delimiter, list(options.names), untitled)
     if names_of_criteo := criteo.column_names([record.cells for record in untitled]):
         return _Guess(delimiter, names_of_criteo, untitled)
 
     # A header names a known column, and has a name for all that hold anything, except perhaps pandas' index.
     used = len({number for each in records for number, cell in enumerate(each.cells) if cell and number < width})
-    named = [each for each in untitled if each.count_of(known)]
     wide = [each for each in untitled if len(each.cells) == width]
-    full = [
-        each for each in named if each.filled >= used - (not each.cells[0]) and not any(map(_is_number, each.cells))
-    ]
+    named = [each for each in untitled if each.count_of(known) and (each in wide[:1] or not each.has_numbers)]
+    full = [each for each in named if each.filled >= used - (not each.cells[0]) and not each.has_numbers]
     headers = (full if named and named[0].filled < used - 1 else []) or named
     if headers:
         return _Guess(delimiter, None, below(headers[0]))
     first = next((each for each in wide if 2 * each.filled > used), untitled[0])
-    return _Guess(delimiter, [""] * width if any(map(_is_number, first.cells)) else None, below(first))
+    return _Guess(delimiter, [""] * width if first.has_numbers else None, below(first))
 
 
 def _is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[-+]?[\d.,]+", cell))
 
 
-def _is_title(record: _Record, width: int) -> bool:
-    """Words alone at the start of a line."""
-    return width > 1 and record.filled == 1 and bool(record.cells[0]) and not _is_number(record.cells[0])
+def _is_title(record: _Record, records: list[_Record], options: Options) -> bool:
+    """Words alone at the start of a line. If a spreadsheet's delimiters follow, it might also be a row of blanks."""
+    first, width = record.cells[0], _usual_width(records)
+    if width == 1 or record.filled > 1 or not first or _is_number(first):
+        return False
+    below = [each.cells[0] for each in records if each.filled > 1]
+    might_be_a_row = first in below or (options.targets and not all(map(_is_number, filter(None, below))))
+    return len(record.cells) != width or not might_be_a_row
 
 
 def _fit(guess: _Guess, known: set[str], options: Options) -> tuple[int, ...]:

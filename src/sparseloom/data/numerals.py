@@ -69,6 +69,7 @@ def to_numbers(array: pa.Array, *, truths: bool = False) -> Numbers:
         return Numbers(values, None)
     styles, others = np.zeros(len(array), np.uint8), array.filter(unread)
     try:
+        others[:16].cast(pa.float64())  # Arrow fails slowly, making a message for every cell.
         values[unread] = others.cast(pa.float64())
     except pa.ArrowInvalid:
         distinct = others.dictionary_encode()
