@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from sparseloom.cli import demo, diff, inspect, peek, score, shard, table, tensornet, train
+from sparseloom.cli import demo, diff, export, inspect, peek, score, serve, shard, table, tensornet, train
 from sparseloom.errors import SparseloomError
 from sparseloom.version import __version__
 
@@ -19,6 +19,8 @@ app.command("peek")(peek.peek)
 app.command("train")(train.train)
 app.command("eval")(score.evaluate)
 app.command("predict")(score.predict)
+app.command("serve")(serve.serve)
+app.command("export")(export.export)
 app.command("inspect")(inspect.inspect)
 app.command("diff")(diff.diff)
 app.command("rollback")(inspect.rollback)

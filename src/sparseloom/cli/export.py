@@ -1,0 +1,5 @@
+"""`sparseloom export`."""
+
+
+def export() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`sparseloom serve`."""
+
+
+def serve() -> None:
+    raise NotImplementedError
