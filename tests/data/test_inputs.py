@@ -166,8 +166,8 @@ def test_words_that_are_not_a_label(options, message):
 def test_options_name_columns_in_any_case_and_their_case_is_kept(clicks, reference):
     shouted = clicks.rename_columns([name.upper() for name in clicks.column_names])
     assert_same_bits(reference.predict(shouted), reference.predict(clicks))
-    model = train(shouted, label="click", features="user,item,site,price", max_steps=25, **SLICED)
-    assert model.fingerprint == reference.fingerprint
+    for names in ({"label": "click", "features": "user,item,site,price"}, {"columns": clicks.column_names}):
+        assert train(shouted, max_steps=25, **names, **SLICED).fingerprint == reference.fingerprint
 
 
 def test_partition_folders_are_columns(clicks, tmp_path):
@@ -199,6 +199,7 @@ def test_unseen_ids_at_prediction_draw_a_warning(clicks, reference, caplog):
     ("cells", "options", "warning"),
     [
         (range(200), {}, '"x" are nearly all distinct'),
+        ([None] * 200, {}, "blank in the 200 rows"),
         (["a|b", "c"] * 100, {}, "looks like lists"),
         (["a^b", "c"] * 100, {"multi": "x"}, "pass --separator"),
         (["a:0.5|b:2", "c:1"] * 100, {"multi": "x"}, "name it in --weighted"),
@@ -286,6 +287,7 @@ def test_an_error_names_the_right_one_of_several_inputs(tmp_path):
         ({"label": [1], "user": [1]}, {"numeric": "user", "multi": "user"}, "both --numeric and --multi"),
         ({"label": [1], "user": [1]}, {"features": "label,user"}, "both --label and --features"),
         ({"label": [1], "user": [[[1]]]}, {}, 'column "user".*of the type'),
+        ({"label": [1], "seen": [[{"item": 1, "time": 2}]]}, {}, 'column "seen".*--weighted if'),
         ({"label": [1, 0], "user": [1.0, 1e18]}, {}, 'Row 1 of the table.*"user".*as an id'),
         ({"label": [1, 0], "user": [1, 2], "w": [1, -1]}, {"weight": "w"}, 'Row 1 .*weight "w" is "-1"'),
         ({"label": [1, 0], "user": [1, 2], "w": [0, 0]}, {"weight": "w"}, "all 0"),

@@ -80,6 +80,7 @@ def test_well_formed_text_is_split_as_python_and_arrow_split_it(tmp_path):
         ("Exported:,today\nBy:,me\n\nlabel,a,b\n1,x,y\n", [["1", "x", "y"]]),
         ("Target,Features,,\nlabel,a,b,c\n1,x,y,z\n", [["1", "x", "y", "z"]]),
         ("user,event\n1,click\n", [["1", "click"]]),
+        ("Rating,export\n\nuser,item,rating\n1,2,3\n1,3,4\n", [["1", "2", "3"], ["1", "3", "4"]]),
         ("label,a,\n1,x\n0,y\n", [["1", "x"], ["0", "y"]]),
         ('label,a\n1,"Weird Al" Y\n0,27" screen\n', [["1", '"Weird Al" Y'], ["0", '27" screen']]),
         ("label,tags\n1,a|b|c|d\n0,e|f|g|h\n", [["1", "a|b|c|d"], ["0", "e|f|g|h"]]),

@@ -62,8 +62,7 @@ class Input(ABC):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.stored: list[str] = []
-        """Empty if the input is."""
+        self.stored = []
         self.estimated_rows: int | None = None
         self.constants: dict[str, str] = {}
         """Further columns, from folders named `column=value`."""
@@ -77,15 +76,25 @@ class Input(ABC):
         self.tables: dict[str, str] = {}
 
     @property
+    def stored(self) -> list[str]:
+        """Empty if the input is."""
+        return self._stored
+
+    @stored.setter
+    def stored(self, names: list[str]) -> None:
+        self._stored = names
+        self._spellings: dict[str, list[str]] = {}
+        for name in names:
+            self._spellings.setdefault(name.casefold(), []).append(name)
+
+    @property
     def columns(self) -> list[str]:
         return [*self.stored, *(name for name in self.partitions if self._find(name) is None)]
 
     def _find(self, column: str) -> str | None:
         """The stored column of this name, or else the only one that differs in case."""
-        if column in self.stored:
-            return column
-        alike = [name for name in self.stored if name.casefold() == column.casefold()]
-        return alike[0] if len(alike) == 1 else None
+        alike = self._spellings.get(column.casefold(), [])
+        return column if column in alike else alike[0] if len(alike) == 1 else None
 
     def _constant(self, column: str) -> str | None:
         return next((value for name, value in self.constants.items() if name.casefold() == column.casefold()), None)

@@ -47,6 +47,11 @@ def doubts(schema: Schema, survey: Survey, undecided: Collection[str], seed: int
                     f'"{name}" is read as ids, since some or all of its numbers are text, the first at '
                     f"{survey.locate(facts.firsts['text'])}. Remove any units and words, or name it in --categorical."
                 )
+            elif not (facts["number"] or facts["text"]):
+                yield (
+                    f'"{name}" is blank in the {survey.rows:,} rows that were looked at, and any later values are read '
+                    "as ids. Name it in --numeric, --categorical or --ignore."
+                )
             elif _share(cells, r"[^|^][|^][^|^]") > 0.2:
                 yield f'"{name}" is one id a row, but looks like lists. Name it in --multi or --categorical.'
 

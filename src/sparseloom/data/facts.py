@@ -20,6 +20,12 @@ _MOST_WORDS = 64
 _LARGE_WEIGHT = 32
 
 
+def _is_id_and_weight(kind: pa.DataType) -> bool:
+    """An item and a time are a pair too."""
+    paired = pa.types.is_struct(kind) and kind.num_fields == 2
+    return bool(paired and (pa.types.is_floating(kind[1].type) or kind[1].name in ("weight", "value")))
+
+
 @dataclass
 class Facts:
     """Counts of a column's cells by kind, and the first row of each kind."""
@@ -40,7 +46,7 @@ class Facts:
 
     def add(self, array: pa.Array, rows: Ints) -> None:
         if self.read_as == "undecided" and is_list(array.type):
-            paired = pa.types.is_struct(array.type.value_type) and array.type.value_type.num_fields == 2
+            paired = _is_id_and_weight(array.type.value_type)
             self.listed, self.read_as = ("weighted", "weighted") if paired else ("multi", "undecided")
             if not paired:
                 return

@@ -132,7 +132,8 @@ def _guess(delimiter: str, records: list[_Record], known: set[str], options: Opt
     wide = [each for each in untitled if len(each.cells) == width]
     named = [each for each in untitled if each.count_of(known) and (each in wide[:1] or not each.has_numbers)]
     full = [each for each in named if each.filled >= used - (not each.cells[0]) and not each.has_numbers]
-    headers = (full if named and named[0].filled < used - 1 else []) or named
+    doubtful = named and named[0].filled < used - (len(named[0].cells) >= width)
+    headers = (full if doubtful else []) or named
     if headers:
         return _Guess(delimiter, None, below(headers[0]))
     first = next((each for each in wide if 2 * each.filled > used), untitled[0])

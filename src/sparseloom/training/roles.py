@@ -20,6 +20,7 @@ _LISTS = ("multi", "weighted", "sequence")
 def options_of(job: Job) -> Options:
     """How a job's files are opened."""
     named = [*job.label, *job.labels, job.weight, job.group, *(job.features or ()), *job.ignore, *job.columns]
+    named += job.column_names or ()
     named += [name for names in _flagged(job).values() for name in names]
     named += [each.rpartition(":")[2].partition(",")[0] for each in job.join]
     return Options(job.format, job.column_names, (), list(filter(None, named)), job.on_bad_rows == "skip")
