@@ -95,3 +95,14 @@ def test_bad_input_counts_for_nothing(place):
     with pytest.raises(sl.InputError, match=r"\[..., 2\] values, not \[4, 3\]"):
         layer(torch.ones(4, 3))
     assert not layer.statistics.examples.any()
+
+
+def test_statistics_without_pytorch_refuse_what_does_not_fit(tmp_path):
+    statistics = sl.Statistics(sl.Store(), "norm", features=2)
+    statistics.add([[1e30, 1], [3e30, 2]])
+    for values in ([[1.0]], [1, 2], [["a", "b"]], [[1, np.inf]]):
+        with pytest.raises(sl.InputError):
+            statistics.add(values)
+    with pytest.raises(sl.InputError, match="is a folder"):
+        statistics.export(tmp_path)
+    np.testing.assert_allclose(statistics.read(), [[2, 2], [2e30, 1.5], [1e60, 0.25]])

@@ -115,6 +115,14 @@ class Averaging(torch.nn.Module):
         return values - self.average
 
 
+class Counting(torch.nn.Module):
+    calls = 0
+
+    def forward(self, values):
+        self.calls += 1
+        return values * (self.calls > 1000)
+
+
 def own_generator():
     generator = np.random.default_rng(0)
     return lambda values: values + generator.random()
@@ -126,6 +134,7 @@ def own_generator():
         (lambda shapes: Wrapped(torch.nn.BatchNorm1d(1)), r'"inner" \(BatchNorm1d\).*GlobalNorm'),
         (lambda shapes: Wrapped(torch.nn.BatchNorm1d(1)).eval(), "GlobalNorm"),
         (lambda shapes: Wrapped(Averaging()), 'changes "inner.average".*GlobalNorm'),
+        (lambda shapes: Wrapped(Counting()), 'changes "inner.calls" with each call'),
         (lambda shapes: Wrapped(own_generator()), "torch.rand"),
         (lambda shapes: Wrapped(sl.nn.Embedding(sl.Store().table("t", 1))), "already embedded"),
         (lambda shapes: Wrapped(torch.nn.Linear(1, 3)), "one output a label"),

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from sparseloom.errors import InputError
+from sparseloom.errors import InputError, choices
 from sparseloom.models.features import Columns, Shapes
 from sparseloom.models.layers import perceptron
 
@@ -34,7 +34,7 @@ class DeepInterest(torch.nn.Module):
         if not sharing:
             raise InputError(
                 f'din needs a candidate for "{sequence}", and no other column reads the table "{table}". Name the '
-                f"candidate's column, as in --sequence {sequence}:{self.plain[0] if self.plain else 'item'}."
+                f"candidate's column, as in --sequence {sequence}:COLUMN. {choices(table, self.plain)}"
             )
         return table if table in sharing else sharing[0]
 

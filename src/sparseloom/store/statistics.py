@@ -11,19 +11,20 @@ adds zeros, and the row's rule then merges the slots in order.
 import json
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple, Self, TypeAlias, cast
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from sparseloom.checkpoint import files
 from sparseloom.errors import InputError, NonFiniteError, choices, writing
 from sparseloom.kernels.jit import Array, Floats
 from sparseloom.kernels.rules import LIMB_BITS, LIMBS, MERGE
+from sparseloom.store.arguments import as_array
 from sparseloom.store.dense import DenseGroup
 from sparseloom.store.keys import Update
 from sparseloom.store.optimizers import Merge, Optimizer
+from sparseloom.store.settings import whole
 from sparseloom.store.spec import DENSE
 from sparseloom.store.store import Store
 
@@ -78,9 +79,10 @@ class Moments(NamedTuple):
         }
         plain = {"count": int(self.examples[0]), **{key: values.tolist() for key, values in by_feature.items()}}
         place = files.locate(path)
+        if place.is_dir():
+            raise InputError(f"{place} is a folder. Name the file to write, such as statistics.json.")
         with writing(str(place)):
-            if isinstance(place, Path):
-                place.parent.mkdir(parents=True, exist_ok=True)
+            place.parent.mkdir(parents=True, exist_ok=True)
             with files.replace(place) as file:
                 file.write(json.dumps(plain, indent=2).encode() + b"\n")
 
@@ -93,7 +95,7 @@ class Statistics:
 
     >>> import sparseloom as sl
     >>> statistics = sl.Statistics(sl.Store(), "prices", features=1)
-    >>> statistics.add(Moments.of(np.array([[1e9 - 1], [1e9 + 1]])))
+    >>> statistics.add([[1e9 - 1], [1e9 + 1]])
     >>> statistics.read().variance
     array([1.])
     """
@@ -108,15 +110,27 @@ class Statistics:
                 raise InputError(f'The store has no statistics "{name}". {choices(name, known)}')
             parameter = store.dense(name)
         else:
-            parameter = store.dense(name, np.zeros((features, slots * _SLOT)), cast(Optimizer, Merge(max_count or 0)))
+            parameter = store.dense(
+                name,
+                np.zeros((whole("features", features, 1, 1 << 24), slots * _SLOT)),
+                cast(Optimizer, Merge(max_count or 0)),
+            )
         self._store, self._shape = store, parameter.shape
         self._keys = DenseGroup([parameter]).keys
 
     def read(self) -> Moments:
         return self._unpack(self._store._backend.pull([self._keys], True)[0])
 
-    def add(self, moments: Moments) -> None:
-        self._store._backend.push([self._update([moments])])
+    def add(self, values: ArrayLike | Moments) -> None:
+        """Count some examples, [examples, features], or their moments."""
+        if not isinstance(values, Moments):
+            array = as_array(values, "The values")
+            if array.ndim != 2 or array.dtype.kind not in "fiu":
+                raise InputError(
+                    f"The values must be numbers, [examples, features], not {array.dtype} {list(array.shape)}."
+                )
+            values = Moments.of(array)
+        self._store._backend.push([self._update([values])])
 
     def assign(self, moments: Moments) -> None:
         self._store._backend.assign(self._keys, self._update([moments]).gradients)
@@ -136,6 +150,8 @@ class Statistics:
         slots = self._keys.rows(values, 0).reshape(self._shape[0], -1, 3, LIMBS)
         for number, moments in enumerate(slices, first):
             if moments is not None:
+                if len(moments.mean) != self._shape[0]:
+                    raise InputError(f"The statistics have {self._shape[0]} feature(s), not {len(moments.mean)}.")
                 bits = np.stack(moments, axis=1, dtype=np.float64).view(np.uint64)
                 slots[:, number] = (bits[..., None] >> _SHIFTS) & np.uint64((1 << LIMB_BITS) - 1)
         return Update(self._keys, values)

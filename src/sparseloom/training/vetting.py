@@ -4,6 +4,7 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -55,8 +56,12 @@ def try_out(module: torch.nn.Module, forward: Callable[[], tuple[torch.Tensor, t
     # Such as a gate's output, left on the module for its loss to read.
     keeps_notes = any(key not in attributes or attributes[key] is not each for key, each in _attributes(module).items())
 
+    numbers = _numbers(module)
     turns.reseed(0)
     loss, inputs = forward()
+    for name, value in _numbers(module).items():
+        if name in numbers and not _same(value, numbers[name]):
+            raise InputError(f'The model changes "{name}" with each call, which would depend on the layout. {_INSTEAD}')
     if not _same(first, loss):
         raise InputError(
             "The model gives other outputs for the same inputs and seed, so runs wouldn't repeat. Keep no counters or "
@@ -89,8 +94,20 @@ def _tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
-def _attributes(module: torch.nn.Module) -> dict[tuple[str, str], Any]:
-    return {(name, key): value for name, part in module.named_modules() for key, value in vars(part).items()}
+def _attributes(module: torch.nn.Module) -> dict[str, Any]:
+    parts = module.named_modules()
+    return {f"{name}.{key}".lstrip("."): value for name, part in parts for key, value in vars(part).items()}
+
+
+def _numbers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Copies of the attributes in which it could keep a count or an average."""
+    numbers = {}
+    for name, value in _attributes(module).items():
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            numbers[name] = value.detach().clone()
+        elif isinstance(value, int | float | np.number | np.ndarray) and np.asarray(value).dtype.kind in "fiu":
+            numbers[name] = torch.from_numpy(np.array(value, np.float64))
+    return numbers
 
 
 def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
