@@ -39,7 +39,6 @@ class Tuning(NamedTuple):
     l2_factor: float = 1.0
     dense_lr: float = 0.001
     init_std: float | None = None
-    wide_lr_factor: float = 1.0
 
 
 class BuiltIn(NamedTuple):

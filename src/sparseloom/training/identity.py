@@ -29,4 +29,4 @@ def identify(source: Source | None, folder: Folder) -> Identity:
         waiting = table
     if waiting is not None:
         digest.update(FrameInput(waiting).digest().encode())
-    return [{"name": FrameInput.name, "digest": digest.hexdigest()}]
+    return [{"name": "the table", "digest": digest.hexdigest()}]
