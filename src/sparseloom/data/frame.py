@@ -21,10 +21,10 @@ def is_frame(data: Any) -> bool:
 
 
 class FrameInput(Input):
-    name, format = "the table", "table in memory"
+    format = "table in memory"
 
     def __init__(self, data: Any) -> None:
-        super().__init__(self.name)
+        super().__init__("the table")
         self._unreadable: dict[str, str] = {}
         pandas = sys.modules.get("pandas")
         try:
