@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 .PHONY: demo test lint
 
 demo: .venv/installed
-	$(BIN)/sparseloom demo
+	$(BIN)/sparseloom demo --out runs/demo
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup

@@ -48,7 +48,7 @@ def summary(run):
 
 
 def train(data, **options):
-    return sl.train(data, **{"quiet": True, "model": "fm", **options})
+    return sl.train(data, **{"quiet": True, "no_report": True, "model": "fm", **options})
 
 
 def click_table(rows, seed=0):

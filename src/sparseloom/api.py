@@ -38,6 +38,7 @@ def train(
     with ExitStack() as stack:
         if "out" not in settings:
             settings["out"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="sparseloom-"))
+            settings["no_report"] = True
         record, own = _fit(settings, quiet)
         return Model(Folder(settings["out"]), own, record.job.threads)
 

@@ -27,3 +27,8 @@ def demo(
         print(f"$ sparseloom eval {folder / 'model'} {folder / 'test.csv'}")
         print(f"AUC of the model   {model.evaluate(folder / 'test.csv')['auc']:.4f}")
         print(f"Best possible AUC  {auc_of(truth, clicks):.4f}  (of the generator's own click probabilities)")
+        print(
+            f"The report is {folder / 'model/report.html'}."
+            if out
+            else "To keep it all and see its report, give --out."
+        )

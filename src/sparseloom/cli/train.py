@@ -60,6 +60,10 @@ def train(
     checkpoint_steps: Annotated[Whole, option("N", "Also save every N steps.")] = None,
     checkpoint_secs: Annotated[Real, option("S", "Save every S seconds. Default: 600.")] = None,
     keep: Annotated[Whole, option("N", "Keep the last N checkpoints. Default: 2, or 8 days.")] = None,
+    no_report: Annotated[
+        bool | None, typer.Option("--no-report", help="Write no report.html or metrics.jsonl.")
+    ] = None,
+    tensorboard: Annotated[Text, option("DIR", "Also write TensorBoard's events to this local folder.")] = None,
     device: Annotated[Text, option("NAME", "Where the dense model trains: cpu (the default) or cuda.")] = None,
     threads: Annotated[Whole, option("N", "Default: all cores. The model is the same for any number.")] = None,
     workers: Annotated[
@@ -81,12 +85,16 @@ def train(
     _check_valid_has_one_path(sys.argv, data or [])
 
     from sparseloom.api import _fit
+    from sparseloom.checkpoint.files import locate
     from sparseloom.training.job import gather
     from sparseloom.training.metrics import format_scores
 
     settings = gather(config, flags)
-    position = _fit(settings, quiet)[0].position
+    record = _fit(settings, quiet)[0]
+    position = record.position
     print(f"Trained on {position.examples:,} examples. The model is in {settings['out']}.")
+    if not record.job.no_report:
+        print(f"Its report is {locate(settings['out']) / 'report.html'}.")
     if position.chosen:
         print(f"Best validation, at step {position.chosen.step:,}: {format_scores(position.chosen.scores)}")
 

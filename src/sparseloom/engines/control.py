@@ -34,6 +34,7 @@ class Control:
         """How many have been handed out: one a day in a daily run. A call about an earlier one is told it is over."""
         self._schedule = Schedule(0, 0)
         self.environments: dict[str, dict[str, str]] = {}
+        self.clocks: dict[str, dict[str, float]] = {}
         self.failure: Exception | None = None
 
     def answer(self, request: Message) -> Message:
@@ -85,6 +86,7 @@ class Control:
         """In sync mode: report the step before, and wait until this one may be begun."""
         if header["reports"] is not None and not header.get("again"):
             self._schedule.report(header["step"] - 1, header["name"], header["first"], header["reports"])
+            self.clocks[header["name"]] = header["seconds"]
         return {} if header["step"] < self._schedule.limit else None
 
     def _on_claim(self, header: Header) -> Header | None:
@@ -97,6 +99,7 @@ class Control:
 
     def _on_pushed(self, header: Header) -> Header:
         self._schedule.report(header["step"], header["name"], 0, header["reports"])
+        self.clocks[header["name"]] = header["seconds"]
         return {}
 
     # For the driver.

@@ -2,7 +2,7 @@
 
 import importlib.util
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
@@ -190,3 +190,10 @@ class _WorkersSteps:
         labels = len(self._plan.start.encoding.labels)
         rows, loss = totals([Report(*each) for each in reports], self._full_size, labels)
         return Step(rows, loss, (self._step - self._origin) % self._order.steps_per_epoch == 0, settled)
+
+    def seconds(self) -> Mapping[str, float]:
+        clocks = list(self._control.clocks.values())
+        return {
+            phase: sum(each.get(phase, 0) for each in clocks) / len(clocks)
+            for phase in max(clocks, key=len, default={})
+        }

@@ -90,16 +90,18 @@ def _work_in_step(
     """Sync mode: this worker's slices of every batch."""
     reports: list[Report] | None = None
     for step in count(task.first_step):
-        if ask("turn", step=step, reports=reports, first=own.start).get("over"):
+        if ask("turn", step=step, reports=reports, first=own.start, seconds=learner.clock.seconds).get("over"):
             return
-        examples = feed.at(step - task.origin)
+        with learner.clock("read"):
+            examples = feed.at(step - task.origin)
         slices = -(-task.order.rows_in(step - task.origin) // task.order.slice_size)
         leaves: list[tuple[int, Update]] = []
         reports = []
         if examples is not None:
             fetched = learner.fetch(examples, task.full_size, step, own.start)
             leaves, reports = learner.compute(fetched, task.full_size, to_the_end=own.stop >= slices)
-        backend.push_part(leaves, number, task.workers, _FOR_EVER)
+        with learner.clock("wait and update"):
+            backend.push_part(leaves, number, task.workers, _FOR_EVER)
 
 
 def _work_alone(task: Task, ask: Ask, feed: OrderedFeed, learner: Learner, backend: ShardedBackend) -> None:
@@ -108,7 +110,8 @@ def _work_alone(task: Task, ask: Ask, feed: OrderedFeed, learner: Learner, backe
     def fetch() -> tuple[dict[str, Any], Fetched] | None:
         if (claim := ask("claim")).get("over"):
             return None
-        examples = feed.at(claim["step"] - task.origin)
+        with learner.clock("read"):
+            examples = feed.at(claim["step"] - task.origin)
         assert examples is not None
         with threads.limit(1):
             return claim, learner.fetch(examples, task.full_size, claim["step"])
@@ -119,5 +122,6 @@ def _work_alone(task: Task, ask: Ask, feed: OrderedFeed, learner: Learner, backe
         (claim, fetched), ahead = found, helper.submit(fetch)
         leaves, reports = learner.compute(fetched, task.full_size)
         if ask("commit", **claim).get("granted"):
-            backend.push([update for _, update in leaves])
-            ask("pushed", step=claim["step"], reports=reports)
+            with learner.clock("update"):
+                backend.push([update for _, update in leaves])
+            ask("pushed", step=claim["step"], reports=reports, seconds=dict(learner.clock.seconds))

@@ -44,6 +44,7 @@ def _summarise(manifest: Manifest, path: Location) -> dict[str, Any]:
         for part in link.parts:
             (read_verified if size <= _VERIFIED_UP_TO else check_size)(folder, part)
     tables, dense = {}, {}
+    days = [{key: day[key] for key in day if key != "insight"} for day in (manifest.run or {}).get("days", ())]
     for name, spec in specs_of(manifest, path).items():
         table, optimizer = manifest.tables[name], manifest.tables[name].settings["optimizer"]
         if name.startswith(DENSE):
@@ -62,7 +63,7 @@ def _summarise(manifest: Manifest, path: Location) -> dict[str, Any]:
         "fingerprint": manifest.fingerprint,
         "bytes": size,
         **({"model": manifest.run["job"]["model"]} if manifest.run else {}),
-        **({"days": manifest.run["days"]} if manifest.run and manifest.run.get("days") else {}),
+        **({"days": days} if days else {}),
         "tables": tables,
         "dense": dense,
     }

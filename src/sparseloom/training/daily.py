@@ -44,7 +44,7 @@ class DailyPlan(Plan):
             digest = checksum(json.dumps([each["digest"] for each in files]).encode())
             if record.today is None:
                 examples = (schema.encode(chunk, source.locate) for chunk in shelf.scan(lambda: schema.columns))
-                scores = loop.learner.evaluate(examples).scores() if len(shelf) else {}
+                scores, insight = loop.examine(examples)[1:] if len(shelf) else ({}, None)
                 record.today = Day(
                     day=str(period),
                     first_step=loop.step,
@@ -54,7 +54,7 @@ class DailyPlan(Plan):
                     files=files,
                     digest=digest,
                 )
-                record.position.epochs = 0
+                record.today.insight, record.position.epochs = insight, 0
                 self.progress.note(f"{period}  before training: {brief(scores) or 'no rows'}")
             elif record.today.digest != digest:
                 raise InputError(
@@ -75,6 +75,8 @@ class DailyPlan(Plan):
             counts = backend.evict(names, Cutoff.of(job.min_show, job.max_idle_days, job.evict_both))
             day.evicted = sum(count for name, count in zip(names, counts, strict=True) if not name.startswith(WAITING))
         day.table_rows, day.last_step = sum(len(loop.store[name]) for name in loop.store), loop.step
+        for earlier in record.days if day.insight else ():
+            earlier.insight = None
         record.days.append(day)
         record.today = None
         _forget_old_files(record)

@@ -18,7 +18,7 @@ from sparseloom.store.share import MOST_SHARDS
 
 _LAYOUT = ("threads", "workers", "shards", "engine", "mode", "staleness", "max_restarts", "timeout")
 _CALENDAR = ("days", "skip_days", "skip_missing", "require_success")
-_SAVING = ("checkpoint_steps", "checkpoint_secs", "keep")
+_SAVING = ("checkpoint_steps", "checkpoint_secs", "keep", "no_report", "tensorboard")
 FREE_ON_RESUME = ("epochs", "max_steps", "init_from", "on_bad_rows", *_SAVING, *_CALENDAR, *_LAYOUT)
 _DAILY = (*_CALENDAR, "decay", "average", "min_show", "max_idle_days", "evict_both")
 
@@ -125,6 +125,8 @@ class Job(Reading):
     checkpoint_steps: Count | None = None
     checkpoint_secs: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 600.0
     keep: Count | None = None
+    no_report: bool = False
+    tensorboard: Text | None = None
 
     threads: Count | None = None
     workers: Annotated[int, Field(ge=1, le=4096)] | None = None
@@ -168,7 +170,7 @@ class Job(Reading):
         return {
             key: value
             for key, value in given.items()
-            if (value not in ([], {}) or key == "hidden") and not (key in _DAILY and value is False)
+            if (value not in ([], {}) or key == "hidden") and (value is not False or key == "no_shuffle")
         }
 
     def to_toml(self, paths: Mapping[str, list[str]]) -> str:

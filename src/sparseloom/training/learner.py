@@ -20,8 +20,10 @@ from sparseloom.store.optimizers import Optimizer
 from sparseloom.store.statistics import Moments, Statistics
 from sparseloom.store.store import Store
 from sparseloom.training import lifecycle, negatives
+from sparseloom.training.clock import Clock
 from sparseloom.training.computation import Computation, Gradients, Outputs, Slice
 from sparseloom.training.inputs import WIDE, Inputs
+from sparseloom.training.insight import Examiner
 from sparseloom.training.job import Job
 from sparseloom.training.metrics import Metrics
 from sparseloom.training.schedules import Rates
@@ -78,7 +80,7 @@ class Learner:
     def __init__(self, job: Job, schema: Schema, model: Computation, store: Store) -> None:
         """Makes the job's tables and dense parameters in the store, unless it has them."""
         self._job, self._schema, self._model, self._backend = job, schema, model, store._backend
-        self._store, self._inputs = store, Inputs(job)
+        self._store, self._inputs, self.clock = store, Inputs(job), Clock()
         for name, table in self._inputs.tables.items():
             readers = [column.removesuffix(WIDE) for column, own in self._inputs.table_of.items() if own == name]
             store.table(name, table.dim, table.optimizer, table.init, **lifecycle.settings_of(job, readers))
@@ -98,7 +100,8 @@ class Learner:
         """
         leaves, reports = self.compute(self.fetch(batch, full_size, step), full_size)
         result = totals(reports, full_size, len(self._schema.labels))
-        self._backend.push([update for _, update in leaves])
+        with self.clock("update"):
+            self._backend.push([update for _, update in leaves])
         return result
 
     def fetch(self, examples: Examples, full_size: int, step: int | None, first: int = 0) -> Fetched:
@@ -116,10 +119,13 @@ class Learner:
                 lookup.count_clicks(part.labels[:, 0] == 1)
             return Slice(part, lookup, lengths, shares, int(seeds.stream(job.seed, "slice", *place)))
 
-        slices = threads.each(prepare, range(len(parts)))
-        union = Union([part.lookup.keys for part in slices])
+        clock = Clock() if step is None else self.clock
+        with clock("dedupe"):
+            slices = threads.each(prepare, range(len(parts)))
+            union = Union([part.lookup.keys for part in slices])
         requests = [union.keys, self._dense.keys, *(each._keys for each in self._statistics)]
-        rows, dense, *packed = self._backend.pull(requests, step is not None)
+        with clock("look up"):
+            rows, dense, *packed = self._backend.pull(requests, step is not None)
         moments = [each._unpack(values) for each, values in zip(self._statistics, packed, strict=True)]
         return Fetched(slices, union, rows, dense, moments, step or 0, first, list(map(len, parts)))
 
@@ -127,11 +133,23 @@ class Learner:
         self, fetched: Fetched, full_size: int, to_the_end: bool = True
     ) -> tuple[list[tuple[int, Update]], list[Report]]:
         """The slices' gradients and statistics, added up as far as whole subtrees go."""
-        slices, union, rows, dense, moments, step, first, offered = fetched
-        self._model.load(self._dense.split(dense), moments, True)
-        results = threads.each(
-            lambda n: self._gradients(union.select(rows, n), slices[n], full_size), range(len(slices))
-        )
+        slices, union, rows, dense, moments, *_ = fetched
+        with self.clock("model"):
+            self._model.load(self._dense.split(dense), moments, True)
+            results = threads.each(
+                lambda n: self._gradients(union.select(rows, n), slices[n], full_size), range(len(slices))
+            )
+        with self.clock("add up"):
+            leaves = self._add_up(fetched, results, to_the_end)
+        by_slice = zip(results, slices, fetched.offered, strict=True)
+        return leaves, [
+            Report(result.loss, result.magnitude, len(part.examples), n) for (result, _), part, n in by_slice
+        ]
+
+    def _add_up(
+        self, fetched: Fetched, results: list[tuple[Gradients, Floats]], to_the_end: bool
+    ) -> list[tuple[int, Update]]:
+        slices, union, step, first = fetched.slices, fetched.union, fetched.step, fetched.first
         leaves = []
         for subtree in subtrees(first, first + len(slices), to_the_end):
             own = slice(subtree.start - first, subtree.stop - first)
@@ -145,10 +163,7 @@ class Learner:
             for n, statistics in enumerate(self._statistics):
                 updates.append(statistics._update([result.moments[n] for result, _ in results[own]], subtree.start))
             leaves += [(subtree.start, update) for update in updates]
-        by_slice = zip(results, slices, offered, strict=True)
-        return leaves, [
-            Report(result.loss, result.magnitude, len(part.examples), n) for (result, _), part, n in by_slice
-        ]
+        return leaves
 
     def _gradients(self, rows: Floats, part: Slice, full_size: int) -> tuple[Gradients, Floats]:
         keys = part.lookup.keys
@@ -161,12 +176,19 @@ class Learner:
         pool.add_l2(rows, keys.counts, keys.bounds, keys.dims, keys.starts, factors, result.rows)
         return result, self._dense.join(result.dense)
 
-    def score(self, chunks: Iterable[Examples]) -> Iterator[list[tuple[Examples, Outputs]]]:
+    def score(
+        self, chunks: Iterable[Examples], examiner: Examiner | None = None
+    ) -> Iterator[list[tuple[Examples, Outputs]]]:
         """The rows' slices with their outputs, some at a time. They are cut by row number, however the rows arrive."""
-        return map(self._score, rebatch(chunks, _SLICES_SCORED_AT_ONCE * self._job.slice_size))
+        for number, batch in enumerate(rebatch(chunks, _SLICES_SCORED_AT_ONCE * self._job.slice_size)):
+            fetched = self.fetch(batch, len(batch), None)
+            if examiner and (number < 16 or number % 16 == 0):  # A share is enough to tell how many ids are unseen.
+                keys = fetched.union.keys
+                examiner.add_rows(keys, fetched.rows, self._backend.pull([keys.for_counts()], False)[0])
+            yield self._score(fetched)
 
-    def _score(self, batch: Examples) -> list[tuple[Examples, Outputs]]:
-        slices, union, rows, dense, moments, *_ = self.fetch(batch, len(batch), None)
+    def _score(self, fetched: Fetched) -> list[tuple[Examples, Outputs]]:
+        slices, union, rows, dense, moments, *_ = fetched
         self._model.load(self._dense.split(dense), moments, False)
         outputs = threads.each(lambda n: self._model.outputs(union.select(rows, n), slices[n]), range(len(slices)))
         if not all(np.isfinite(each.raw).all() for each in outputs):
@@ -184,8 +206,10 @@ class Learner:
         if magnitude >= _DIVERGED or (finished and min(loss, magnitude) >= _USELESS):
             raise _diverged(loss, magnitude)
 
-    def evaluate(self, chunks: Iterable[Examples]) -> Metrics:
+    def evaluate(self, chunks: Iterable[Examples], examiner: Examiner | None = None) -> Metrics:
         metrics = Metrics(self._schema.labels)
-        for part, outputs in chain.from_iterable(self.score(chunks)):
+        for part, outputs in chain.from_iterable(self.score(chunks, examiner)):
+            if examiner:
+                examiner.add(part, outputs)
             metrics.add(outputs.raw, outputs.predictions, part.labels, part.weights, part.groups)
         return metrics

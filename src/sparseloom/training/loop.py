@@ -1,7 +1,7 @@
 """The step loop: train, validate, save, stop."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from sparseloom.checkpoint.folder import KEEP, Folder
 from sparseloom.data.examples import Examples
@@ -9,10 +9,15 @@ from sparseloom.errors import NonFiniteError
 from sparseloom.store import saving
 from sparseloom.store.store import Store
 from sparseloom.training import signals
+from sparseloom.training.clock import Clock
+from sparseloom.training.insight import Examiner, Insight
 from sparseloom.training.learner import Learner
 from sparseloom.training.metrics import Scores, format_scores
 from sparseloom.training.progress import Progress
 from sparseloom.training.record import Day, Record, Validation
+from sparseloom.training.report import reporter
+from sparseloom.training.report.events import Board
+from sparseloom.training.report.page import Judged, Timing
 from sparseloom.training.steps import Step, Steps
 from sparseloom.training.stint import Rereadable, Stint
 
@@ -43,6 +48,13 @@ class Loop:
         self._origin, self._saved_at = 0, time.monotonic()
         self._length: int | None = None
         self._probe: Sequence[Examples] = ()
+        self._first_step, self._clock = self.step, Clock()
+        self._steps: Steps | None = None
+        self._board = None if record.job.tensorboard is None else Board(record.job.tensorboard, record, self.step)
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
 
     def run_epochs(self, stint: Stint, steps: Steps) -> None:
         position = self.record.position
@@ -62,7 +74,7 @@ class Loop:
         self._save(day.day)
 
     def _run(self, stint: Stint, steps: Steps, end: Callable[[], None]) -> None:
-        self._length, self._probe = stint.feed.steps_per_epoch, stint.probe
+        self._length, self._probe, self._steps = stint.feed.steps_per_epoch, stint.probe, steps
         try:
             with signals.deferred() as stop:
                 while not self._over():
@@ -112,6 +124,8 @@ class Loop:
             span = (first, min(last, job.max_steps or last))
         self.progress.stepped(title, self.step, span, taken.rows, taken.loss)
         position.log(self.step, taken.loss)
+        if self._board and position.losses[-1:] and position.losses[-1][0] == self.step:
+            self._board.update(self.record)
         position.examples += taken.rows
         position.epochs += taken.ends_epoch
 
@@ -123,18 +137,24 @@ class Loop:
         length = self._length or 1
         return self.step * _VALIDATIONS_AN_EPOCH // length > (self.step - 1) * _VALIDATIONS_AN_EPOCH // length
 
+    def examine(self, chunks: Iterable[Examples]) -> tuple[float, Scores, Insight]:
+        examiner = Examiner(self.record.encoding.labels)
+        with self._clock("scoring"):
+            metrics = self.learner.evaluate(chunks, examiner)
+            loss = metrics.loss([label.weight for label in self.record.job.labels.values()])
+            return loss, metrics.scores(), examiner.result()
+
     def _measure(self) -> Validation:
         assert self.validation is not None
-        metrics = self.learner.evaluate(self.validation())
-        loss = metrics.loss([label.weight for label in self.record.job.labels.values()])
-        self.progress.note(f"step {self.step:,}  validation: {brief(metrics.scores())}")
-        return Validation(step=self.step, loss=loss, scores=metrics.scores())
+        loss, scores, insight = self.examine(self.validation())
+        self.progress.note(f"step {self.step:,}  validation: {brief(scores)}")
+        return Validation(step=self.step, loss=loss, scores=scores, insight=insight)
 
     def _validate(self) -> bool:
         """Returns whether this step's model is the best so far."""
         job, position = self.record.job, self.record.position
         now = self._measure()
-        position.validations.append(now)
+        position.validations.append(now.model_copy(update={"insight": None}))
         if position.best is None or now.loss < position.best.loss * (1 - _LEAST_GAIN):
             position.best = now
             return True
@@ -158,8 +178,30 @@ class Loop:
             self.learner.check(self._probe, finished=bool(day) or (position.ended and best_step in (None, self.step)))
         keep_steps, daily = [position.best.step] if position.best else [], record.job.days is not None
         keep, run = record.job.keep or (_DAYS_KEPT if daily else KEEP), record.model_dump(mode="json")
-        saving.save(self.store._backend, self.folder, run, best_step, keep_steps, keep=keep, incremental=daily, day=day)
+        with self._clock("saving"):
+            saved = saving.save(
+                self.store._backend, self.folder, run, best_step, keep_steps, keep=keep, incremental=daily, day=day
+            )
+        if self._board:
+            self._board.update(record)
+        if not record.job.no_report:
+            timing = Timing(
+                self.step - self._first_step, self._steps.seconds() if self._steps else {}, self._clock.seconds
+            )
+            reporter.publish(self.folder, saved, record, self._judged(), timing, self.progress)
         self._saved_at = time.monotonic()
+
+    def _judged(self) -> Judged | None:
+        chosen = self.record.position.chosen
+        if chosen and chosen.insight:
+            return Judged(f"validation rows, at step {chosen.step:,}", chosen.scores, chosen.insight)
+        for day in filter(None, (self.record.today, *reversed(self.record.days))):
+            if day.insight:
+                return Judged(f"rows of {day.day}, before training on them", day.scores, day.insight)
+        if not self._probe:
+            return None
+        on = "of the training rows, which flatters the model. For a fair figure, give --valid or --holdout"
+        return Judged(on, *self.examine(self._probe)[1:])
 
     def _end(self) -> None:
         position = self.record.position

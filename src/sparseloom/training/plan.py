@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -47,10 +48,8 @@ class Plan(ABC):
         scorer = trainer = Learner(job, schema, Network(job, schema, self.own), store)
         if job.device == "cuda" and not workers:
             trainer = Learner(job, schema, Network(job, schema, self.own, devices.gpu()), store)
-        self._train(
-            Loop(record, store, scorer, self.validation, self.folder, self.progress),
-            workers or partial(OwnSteps, trainer),
-        )
+        with closing(Loop(record, store, scorer, self.validation, self.folder, self.progress)) as loop:
+            self._train(loop, workers or partial(OwnSteps, trainer))
         return record
 
     @abstractmethod

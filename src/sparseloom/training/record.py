@@ -11,6 +11,7 @@ from sparseloom.checkpoint.head import Head
 from sparseloom.checkpoint.manifest import Manifest, damaged
 from sparseloom.data.schema import Schema
 from sparseloom.errors import CheckpointError, InputError
+from sparseloom.training.insight import Insight
 from sparseloom.training.job import FREE_ON_RESUME, Job, flag
 from sparseloom.training.metrics import Scores
 
@@ -21,6 +22,8 @@ class Validation(BaseModel):
     step: int
     loss: float
     scores: Scores
+    insight: Insight | None = None
+    """Kept for the best and the final one only."""
 
 
 class Day(BaseModel):
@@ -35,6 +38,8 @@ class Day(BaseModel):
     """Of the files' digests."""
     scores: Scores = {}
     """On this day's rows, before they were trained on."""
+    insight: Insight | None = None
+    """Kept for the last day only."""
     evicted: int = 0
     table_rows: int = 0
     """In all tables, at the day's end."""

@@ -1,5 +1,6 @@
 """Who takes the loop's steps: this process, or workers."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 from sparseloom.training.learner import Learner
@@ -18,6 +19,9 @@ class Steps(Protocol):
     def take(self, horizon: int) -> Step:
         """The next step. No step beyond `horizon` may be begun, so that one is settled if none has been."""
 
+    def seconds(self) -> Mapping[str, float]:
+        """That each phase of the steps has taken so far, on average over the workers."""
+
 
 class OwnSteps:
     def __init__(self, learner: Learner, stint: Stint, first: int, origin: int) -> None:
@@ -25,5 +29,9 @@ class OwnSteps:
         self._batches = enumerate(stint.feed.batches(first - origin), first)
 
     def take(self, horizon: int) -> Step:
-        step, (examples, ends_epoch) = next(self._batches)
+        with self._learner.clock("read"):
+            step, (examples, ends_epoch) = next(self._batches)
         return Step(*self._learner.step(examples, self._full_size, step), ends_epoch, settled=True)
+
+    def seconds(self) -> Mapping[str, float]:
+        return self._learner.clock.seconds
