@@ -91,6 +91,9 @@ FORMS = {
     "json lines": lambda table, folder: save(folder / "a", writers.json_lines(table.to_pylist())),
     "json lines without nulls": lambda table, folder: save(folder / "a", writers.json_lines(without_nulls(table))),
     "tfrecord in gzip": lambda table, folder: save(folder / "a", gzip.compress(writers.tfrecord(table.to_pylist()))),
+    "a header in capitals": lambda table, folder: write_csv(
+        table.rename_columns(list(map(str.upper, table.column_names))), folder / "a.csv"
+    ),
     "a later file in another order and case": later_file_differs,
     "partitions named one by one": hive,
     "pandas with mixed objects": lambda table, folder: table.to_pandas().assign(

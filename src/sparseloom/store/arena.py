@@ -58,7 +58,7 @@ class Arena:
         record["dim"], record["weight_bytes"] = spec.dim, spec.dim * np.dtype(spec.dtype).itemsize
         record["state_at"], record["stride"] = spec.state_at, spec.stride
         record["half"], record["averaged"], record["waiting"] = spec.dtype == "float16", spec.average, index.ABSENT
-        record["stream"] = seeds.stream(self.seed, "table", name)
+        record["stream"] = seeds.stream(self.seed, "table", name.casefold())  # As columns are matched in any case.
         record["rule"], record["state_size"] = rule.code, rule.state_size
         self._rows[number], self._slots[number] = rows, [slots]
         self._room, self.records = np.append(self._room, 0), np.concatenate([self.records, record])

@@ -21,7 +21,7 @@ MOST_INCREMENTS = 15
 
 
 def fingerprint(specs: Mapping[str, TableSpec], digests: Mapping[str, Digest]) -> str:
-    tables = [[name, specs[name].dim, *digests[name][:3]] for name in sorted(digests)]
+    tables = sorted([name.casefold(), specs[name].dim, *digests[name][:3]] for name in digests)
     return hashlib.sha256(json.dumps(tables).encode()).hexdigest()[:32]
 
 

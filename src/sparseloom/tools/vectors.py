@@ -15,11 +15,11 @@ from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Location
 from sparseloom.data.base import is_list
 from sparseloom.data.cells import BadCell, to_id
+from sparseloom.data.content import Content, LongLine
 from sparseloom.errors import InputError, choices
 from sparseloom.kernels.jit import Array, Ids, Ints
 
 _BYTES_AT_ONCE = 8 << 20
-_COMPRESSION = {b"\x1f\x8b": "gzip", b"\x28\xb5": "zstd"}
 
 
 def read_vectors(path: Location, ids_path: Location | None) -> Iterator[tuple[Ids, Array]]:
@@ -32,13 +32,13 @@ def read_vectors(path: Location, ids_path: Location | None) -> Iterator[tuple[Id
         elif ids_path is not None:
             raise InputError(f"--ids goes with an npy file, and {path} isn't one.")
         else:
-            yield from _parquet(path, file) if magic.startswith(b"PAR1") else _text(path, file)
+            yield from _parquet(path, file) if magic.startswith(b"PAR1") else _text(path)
 
 
 def read_map(path: Location, table: str) -> Iterator[tuple[Ids, Ids]]:
     """Old ids and new ones, from lines of OLD:NEW or TABLE,OLD:NEW. Those of other tables are passed over."""
-    with _opened(path) as file:
-        for lines, numbers in _lines(file):
+    with _opened(path):
+        for lines, numbers in _lines(path):
             found = pc.extract_regex(lines, r"^(?:(?P<table>[^,:]*),)?\s*(?P<old>[^,:]*?)\s*:\s*(?P<new>[^,:]*)$")
             _refuse(path, "line", numbers, np.asarray(found.is_null()), "isn't OLD:NEW")
             ours = np.asarray(pc.is_in(found.field("table"), pa.array(["", table])))
@@ -99,29 +99,23 @@ def _parquet(path: Location, file: pa.NativeFile) -> Iterator[tuple[Ids, Array]]
         yield _ids(path, "row", numbers, batch["id"]), _matrix(path, "row", numbers, batch["embedding"], dim)
 
 
-def _lines(file: pa.NativeFile) -> Iterator[tuple[pa.Array, Ints]]:
+def _lines(path: Location) -> Iterator[tuple[pa.Array, Ints]]:
     """Those that aren't blank, trimmed, with their numbers."""
-    compression = _COMPRESSION.get(file.read(2))
-    file.seek(0)
-    stream, rest, done = pa.CompressedInputStream(file, compression) if compression else file, b"", 0
-    while text := rest + (block := stream.read(_BYTES_AT_ONCE)):
-        text, _, rest = text.rpartition(b"\n") if block else (text, b"", b"")
-        if len(rest) > _BYTES_AT_ONCE:
-            raise pa.ArrowInvalid(f"a line is longer than {_BYTES_AT_ONCE:,} bytes.")
-        if block and not text:
-            continue
-        whole = pa.array([text if done else text.removeprefix(b"\xef\xbb\xbf")]).cast(pa.string())
-        lines = pc.ascii_trim_whitespace(pc.split_pattern(whole, "\n").flatten())
-        filled = np.flatnonzero(np.asarray(pc.binary_length(lines)))
-        if len(filled):
-            yield lines.take(filled), done + filled + 1
-        done += len(lines)
+    done = 0
+    try:
+        for block in Content(path).lines(_BYTES_AT_ONCE):
+            lines = pc.ascii_trim_whitespace(pc.split_pattern(pa.array([block[:-1]]).cast(pa.string()), "\n").flatten())
+            if len(filled := np.flatnonzero(np.asarray(pc.binary_length(lines)))):
+                yield lines.take(filled), done + filled + 1
+            done += len(lines)
+    except LongLine:
+        raise InputError(f"{path} has a line that is too long to be one row.") from None
 
 
-def _text(path: Location, file: pa.NativeFile) -> Iterator[tuple[Ids, Array]]:
+def _text(path: Location) -> Iterator[tuple[Ids, Array]]:
     """An id and then its values, parted by tabs, commas or spaces, with any brackets or quotes around the values."""
     separator, dim, only_second = "", 0, False
-    for lines, numbers in _lines(file):
+    for lines, numbers in _lines(path):
         if not separator:
             first, second = (lines[min(n, len(lines) - 1)].as_py() for n in (0, 1))
             word2vec = re.fullmatch(r"\d+ (\d+)", first)
@@ -196,4 +190,4 @@ def _listed_ids(path: Location) -> Iterator[Ids]:
         if magic == b"\x93NUMPY":
             yield from (each.astype(np.uint64) for each in _npy(path, file, 1))
         else:
-            yield from (_ids(path, "line", numbers, lines) for lines, numbers in _lines(file))
+            yield from (_ids(path, "line", numbers, lines) for lines, numbers in _lines(path))

@@ -21,7 +21,7 @@ from sparseloom.training.job import Job
 from sparseloom.training.progress import Progress
 from sparseloom.training.roles import Roles, options_of
 
-_PROBE_ROWS = 256
+PROBE_ROWS = 1024
 HEAD_ROWS = 1 << 18
 """An unshuffled run goes by this many first rows, so that it gives the same model whether or not it can stream."""
 
@@ -70,7 +70,7 @@ class Intake:
             if shelf is not None and job.on_bad_rows == "skip":
                 shelf = shelf.sifted(source, self._columns) if job.no_shuffle else seen
             schema, rows = survey.fit(schema, job.seed), len(seen)
-            probe = list(seen.take(order.scattered(rows, min(rows, _PROBE_ROWS), job.seed, "probe"), schema.columns))
+            probe = list(seen.take(order.scattered(rows, min(rows, PROBE_ROWS), job.seed, "probe"), schema.columns))
             notes = [*self._describe(schema), *self.warnings(schema, survey)]
             del seen, survey
             if not streams:

@@ -13,12 +13,10 @@ from sparseloom.data.shelf import Shelf
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.repro import seeds
-from sparseloom.training.intake import Surveyed
+from sparseloom.training.intake import PROBE_ROWS, Surveyed
 from sparseloom.training.job import Job
 
 Rereadable = Callable[[], Iterable[Examples]]
-
-_PROBE_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ class Stint:
         )
         feed = OrderedFeed(source.locate, shelf, schema, order)
         return cls(
-            feed, job.batch_size, [feed.load(scattered(rows, min(rows, _PROBE_ROWS), seed, "probe"))], shelf, order
+            feed, job.batch_size, [feed.load(scattered(rows, min(rows, PROBE_ROWS), seed, "probe"))], shelf, order
         )
 
 
