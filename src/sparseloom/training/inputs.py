@@ -12,6 +12,7 @@ from sparseloom.store.initializers import Constant, Initializer, Normal
 from sparseloom.store.lookup import Layout, Lookup
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.training.job import Job
+from sparseloom.training.lifecycle import with_count_columns
 
 WIDE = ":wide"
 """After the name of a column or a table, that of its twin in a model's wide part."""
@@ -29,7 +30,7 @@ class Inputs:
     """A column is one bag, pooled into one row; but a padded sequence is a bag for each place, of one id or none."""
 
     def __init__(self, job: Job) -> None:
-        built_in = BUILT_IN.get(job.model)
+        job, built_in = with_count_columns(job), BUILT_IN.get(job.model)
         self._wide = bool(built_in and built_in.wide)
         self.table_of = {name: column.table or name for name, column in job.columns.items()}
         self.tables = {table: _settings(job, table) for table in dict.fromkeys(self.table_of.values())}
