@@ -1,5 +1,46 @@
 """`sparseloom tensornet`."""
 
+import sys
+from functools import partial
+from typing import Annotated
+
 import typer
 
+from sparseloom.cli.options import Real, Saved, Text, Whole, option
+
 app = typer.Typer(no_args_is_help=True, help="Import and export TensorNet's checkpoints.")
+
+
+@app.command("import")
+def import_(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="The folder that TensorNet saved to, or one day's.")],
+    out: Annotated[str, option("DIR", "A new folder for the result.")],
+    optimizer: Annotated[
+        list[str] | None, option("NAME", "Of binary tables: adagrad, adam or ftrl. Repeat as TABLE=NAME for one table.")
+    ] = None,
+    learning_rate: Annotated[Real, option("X", "For training the tables from PyTorch. Default: 0.01.")] = None,
+    ranks: Annotated[Whole, option("N", "How many ranks saved it. Default: as the files show.")] = None,
+) -> None:
+    """Convert a checkpoint, text or binary, with its optimizer state, counts, dense and normalization tables."""
+    from sparseloom.store.spec import RESERVED
+    from sparseloom.tools.tensornet.importing import import_checkpoint
+
+    kinds = {table: kind.lower() for table, _, kind in (each.rpartition("=") for each in optimizer or ())}
+    note = partial(print, file=sys.stderr)
+    tables = import_checkpoint(source, out, kinds, note, ranks=ranks, learning_rate=learning_rate).tables
+    rows = [table.rows for name, table in tables.items() if not name.startswith(RESERVED)]
+    print(f"Imported {sum(rows):,} rows in {len(rows):,} table(s) into {out}.")
+
+
+@app.command("export")
+def export(
+    saved: Saved,
+    out: Annotated[str, option("DIR", "The folder to add a day's folder to.")],
+    ranks: Annotated[int, typer.Option(metavar="N", help="How many ranks will read it.")] = 1,
+    dt: Annotated[Text, option("DAY", "The name of the day's folder. Default: the checkpoint's day, or today.")] = None,
+) -> None:
+    """Write a checkpoint in TensorNet's text layout."""
+    from sparseloom.tools.tensornet import exporting
+
+    folder, rows = exporting.export(saved, out, ranks, dt)
+    print(f"Wrote {rows:,} rows for {ranks:,} rank(s) to {folder}.")

@@ -1,4 +1,4 @@
-"""The optimizers' arithmetic on one row. The formulas are in the docstrings of `sparseloom.optim`.
+"""The optimizers' arithmetic on one row. The formulas are in the docstrings of `store.optimizers`.
 
 `row` holds `dim` weights and then the rule's state; the gradient starts at `gradients[at]`. Whatever is stored
 saturates at float32's largest value, so a row stays finite under any sequence of finite gradients.
@@ -12,6 +12,7 @@ from sparseloom.kernels.jit import Floats, Native, f32, inline, u64
 from sparseloom.kernels.simd import LANES, at_least, at_most, load, save, spread, sqrt, total
 
 SGD, MOMENTUM, ADAGRAD, ROWWISE_ADAGRAD, ADAM, FTRL, MERGE = range(7)
+TENSORNET_ADAM, TENSORNET_DENSE_ADAM, TENSORNET_DENSE_ADAGRAD = range(7, 10)
 
 LIMBS, LIMB_BITS = 3, 22
 """Running statistics are float64 and rows are float32, so each one's bits are held as three whole numbers."""
@@ -68,12 +69,16 @@ def _rowwise_adagrad(row: Native, gradients: Floats, at: int, dim: int, lr: Nati
 
 
 @inline
-def _adam(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Native) -> None:
+def _adam(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Native, rule: int) -> None:
     beta1, rest1, beta2, rest2, eps = settings[0], settings[1], settings[2], settings[3], settings[4]
-    # 1 - beta ** t is the same moving average taken of ones, so a row needs no step counter and no pow().
-    bias1 = row[3 * dim] = beta1 * row[3 * dim] + rest1
-    bias2 = row[3 * dim + 1] = beta2 * row[3 * dim + 1] + rest2
-    rate, scale = lr / bias1, f32(1) / f32(math.sqrt(bias2))
+    rate, scale = lr, f32(1)
+    if rule != TENSORNET_ADAM:
+        # 1 - beta ** t is the same moving average taken of ones, so a row needs no step counter and no pow().
+        bias1 = row[3 * dim] = beta1 * row[3 * dim] + rest1
+        bias2 = row[3 * dim + 1] = beta2 * row[3 * dim + 1] + rest2
+        rate, scale = lr / bias1, f32(1) / f32(math.sqrt(bias2))
+    if rule == TENSORNET_DENSE_ADAM:
+        eps *= scale
     for k in range(0, dim, LANES):
         left = dim - k
         g = load(gradients, at + k, left)
@@ -82,6 +87,22 @@ def _adam(row: Native, gradients: Floats, at: int, dim: int, lr: Native, setting
         _store(row, dim + k, left, m)
         _store(row, 2 * dim + k, left, v)
         _store(row, k, left, load(row, k, left) - rate * m / at_least(sqrt(v) * scale + eps, _TINY))
+
+
+@inline
+def _dense_adagrad(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Native) -> None:
+    decay, rest, eps, start = settings[0], settings[1], settings[2], settings[3]
+    first = row[3 * dim] == 0  # A new row's state is all one number, so G gets its start here.
+    steps = row[3 * dim] = decay * row[3 * dim] + f32(1)
+    scale = f32(1) / f32(math.sqrt(steps))
+    for k in range(0, dim, LANES):
+        left = dim - k
+        g, m = load(gradients, at + k, left), load(row, dim + k, left)
+        squares = decay * (spread(start) if first else load(row, 2 * dim + k, left)) + g * g
+        m = m + (g - m) * rest
+        _store(row, dim + k, left, m)
+        _store(row, 2 * dim + k, left, squares)
+        _store(row, k, left, load(row, k, left) - lr * m / at_least(sqrt(squares) * scale + eps, _TINY))
 
 
 @inline
@@ -136,8 +157,10 @@ def apply_rule(table: Native, lr: Native, row: Native, gradients: Floats, at: in
         _rowwise_adagrad(row, gradients, at, table.dim, lr, table.settings)
     elif table.rule == ADAGRAD:
         _adagrad(row, gradients, at, table.dim, lr, table.settings)
-    elif table.rule == ADAM:
-        _adam(row, gradients, at, table.dim, lr, table.settings)
+    elif table.rule == ADAM or table.rule == TENSORNET_ADAM or table.rule == TENSORNET_DENSE_ADAM:
+        _adam(row, gradients, at, table.dim, lr, table.settings, table.rule)
+    elif table.rule == TENSORNET_DENSE_ADAGRAD:
+        _dense_adagrad(row, gradients, at, table.dim, lr, table.settings)
     elif table.rule == FTRL:
         _ftrl(row, gradients, at, table.dim, lr, table.settings)
     elif table.rule == MERGE:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self, cast
 
 from sparseloom.errors import InputError
@@ -28,8 +28,10 @@ class Optimizer(Setting, ABC):
 
     @classmethod
     def _from_plain(cls, plain: Mapping[str, Any]) -> Self:
-        if plain.get("name") == "merge" and "max_count" in plain:
-            return cast(Self, Merge(plain["max_count"]))
+        for kind in _UNLISTED:  # Only as a checkpoint or a shard gives them: in full.
+            names = [field.name for field in fields(kind)]
+            if plain.get("name") == kind.__name__.lower() and plain.keys() == {"name", *names}:
+                return cast(Self, kind(*(plain[name] for name in names)))
         return super()._from_plain(plain)
 
 
@@ -168,3 +170,49 @@ class Merge(Setting):
 
     def _rule(self, dim: int) -> Rule:
         return Rule(rules.MERGE, 0, (self.max_count,))
+
+
+@dataclass(frozen=True)
+class TensorNetAdam(Adam):
+    """TensorNet's Adam for rows, which has no bias correction: w -= lr * m / (sqrt(v) + eps)."""
+
+    def _rule(self, dim: int) -> Rule:
+        return super()._rule(dim)._replace(code=rules.TENSORNET_ADAM, state_size=2 * dim)
+
+
+@dataclass(frozen=True)
+class TensorNetDenseAdam(Adam):
+    """w -= lr * sqrt(1 - beta2 ** t) / (1 - beta1 ** t) * m / (sqrt(v) + eps)"""
+
+    def _rule(self, dim: int) -> Rule:
+        return super()._rule(dim)._replace(code=rules.TENSORNET_DENSE_ADAM)
+
+
+@Optimizer.register
+@dataclass(frozen=True)
+class TensorNetDenseAdagrad(Setting):
+    """D and m start at 0, and G at `initial_accumulator`. A row's state is m, G and one D.
+
+    D = grad_decay * D + 1
+    G = grad_decay * G + g ** 2
+    m += (g - m) * (1 - momentum)
+    w -= lr * m / (sqrt(G / D) + eps)
+    """
+
+    lr: float = 0.01
+    initial_accumulator: float = 0.0
+    eps: float = 1e-8
+    grad_decay: float = 1.0
+    momentum: float = 1.0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            self._check(field.name)
+
+    def _rule(self, dim: int) -> Rule:
+        settings = (self.grad_decay, 1 - self.momentum, self.eps, self.initial_accumulator)
+        return Rule(rules.TENSORNET_DENSE_ADAGRAD, 2 * dim + 1, settings)
+
+
+_UNLISTED: tuple[Any, ...] = (Merge, TensorNetAdam, TensorNetDenseAdam, TensorNetDenseAdagrad)
+"""None is a direct subclass of `Optimizer`, so users are offered none by name."""

@@ -1,0 +1,104 @@
+"""Which store a layer's state is in.
+
+TensorNet gives every layer a table of its own, whatever its name, and a checkpoint is one store. So each model gets a
+store, and since layers are made before their model, they are given their places only when first used.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping
+from itertools import count
+
+from sparseloom.kernels.jit import Floats
+from sparseloom.store.spec import TableSpec
+from sparseloom.store.store import Store
+from sparseloom.tensornet import job
+
+_ages = count()
+_by_share: dict[str, "Home"] = {}
+
+
+class Member:
+    """Something of a model's that a store holds."""
+
+    share: str | None = None
+    """Members with the same one want the same home."""
+
+    def __init__(self) -> None:
+        self.home: Home | None = None
+        self.name = ""
+        self.order: tuple[int, int] = (0, next(_ages))
+
+    @property
+    def signature(self) -> Hashable:
+        """Equal for a member and its twin in a model that has been built again."""
+        return self
+
+    def fits(self, home: "Home") -> bool:
+        return all(self.signature != other.signature for other in home.members)
+
+    def enter(self, home: "Home") -> None:
+        """Take a name there. `self.home` is still the old one."""
+
+    def forget(self) -> None:
+        """The store has become a checkpoint, or is another."""
+
+    def settled(self) -> "Home":
+        return self.home or gather([self])
+
+
+class Home:
+    def __init__(self) -> None:
+        self.members: list[Member] = []
+        self._store: Store | None = None
+
+    def open(self) -> Store:
+        """Ranks find each other's stores by the order in which they open them."""
+        if self._store is None:
+            self._store = job.current().new_store()
+        return self._store
+
+    @property
+    def store(self) -> Store:
+        return self.open()
+
+    @property
+    def is_open(self) -> bool:
+        return self._store is not None
+
+    def declare(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> None:
+        """Make these tables. Those that exist, as after loading, keep their rows and take these settings."""
+        backend = self.store._backend
+        known = backend.specs
+        if changed := {name: spec for name, spec in specs.items() if known.get(name, spec) != spec}:
+            backend.configure(changed)
+        if new := {name: spec for name, spec in specs.items() if name not in known}:
+            backend.create(new, {name: values[name] for name in new if name in values})
+
+    def copy(self, source: "Home", old: str, new: str) -> None:
+        if source.is_open and source.store is not self.store and old in (backend := source.store._backend).specs:
+            rows = backend.export(old)
+            self.declare({new: backend.specs[old]}, {new: rows.weights})
+            self.store._backend.replace(new, rows)
+
+
+def gather(members: Iterable[Member]) -> Home:
+    """Bring the members into one home, along with all that they already live with."""
+    wanted = sorted(set(members), key=lambda member: member.order)
+    homes = list(dict.fromkeys(member.home for member in wanted if member.home))
+    new = [member for member in wanted if member.home is None]
+    for shared in [_by_share[member.share] for member in new if member.share in _by_share]:
+        if shared not in homes and all(member.fits(shared) for member in new):
+            homes.append(shared)
+    home = next((each for each in homes if each.is_open), homes[0] if homes else Home())
+    moving = [member for other in homes if other is not home for member in other.members]
+    for member in sorted([*moving, *new], key=lambda member: member.order):
+        member.enter(home)
+        member.forget()
+        member.home = home
+        home.members.append(member)
+        if member.share is not None:
+            _by_share[member.share] = home
+    return home
+
+
+def forget_shares() -> None:
+    _by_share.clear()

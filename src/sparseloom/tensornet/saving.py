@@ -1,0 +1,94 @@
+"""A model to and from ROOT/DT, a folder of our checkpoints, with TensorNet's ROOT/_checkpoint naming the latest."""
+
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from sparseloom.checkpoint import files
+from sparseloom.checkpoint.files import Location
+from sparseloom.checkpoint.folder import Folder
+from sparseloom.errors import CheckpointError
+from sparseloom.store import saving
+from sparseloom.store.spec import DENSE
+from sparseloom.tensornet import job
+from sparseloom.tensornet.contents import Contents
+from sparseloom.tensornet.weights import fitting
+from sparseloom.tools.tensornet import dense, layout
+from sparseloom.tools.tensornet.importing import import_checkpoint
+
+note = partial(print, file=sys.stderr)
+
+
+def is_ours(folder: Location) -> bool:
+    return folder.is_dir() and Folder(folder).head().latest is not None
+
+
+def holds_one(folder: Location) -> bool:
+    return is_ours(folder) or layout.is_checkpoint(folder)
+
+
+def find(root: Location, include_dt: bool) -> Location | None:
+    """The folder to load. None only if nothing has been saved there."""
+    folder = root if include_dt else layout.day_folder(root)
+    if holds_one(folder):
+        return folder
+    if not include_dt and layout.last_day(root) is not None:
+        raise CheckpointError(f"{root / layout.POINTER} names {folder}, which holds no checkpoint.")
+    if days := sorted((each for each in files.children(root) if holds_one(each)), key=str):
+        raise CheckpointError(
+            f"{root} {'is not one day' if include_dt else f'has no {layout.POINTER} file'}. "
+            f"To load {days[-1]}, give that folder, with include_dt=True."
+        )
+    return None
+
+
+def save(contents: Contents, iterations: Any, root: Location, day: str, overwrite: bool) -> None:
+    folder = root / day if day else root
+    if not overwrite and holds_one(folder):
+        raise CheckpointError(f"{folder} holds a checkpoint, and overwrite is False.")
+    contents.home.open()
+    contents.settle()
+    with job.current().pause() as first:
+        if first:
+            _write(contents, int(iterations), folder, day)
+            layout.set_last_day(root, day)
+
+
+def _write(contents: Contents, iterations: int, folder: Location, day: str) -> None:
+    backend = contents.home.store._backend
+    for table in contents.tables:
+        table.evict()
+    values = {name: np.asarray(weight.variable.numpy()) for name, weight in contents.weights.items()}
+    known, specs, rows = backend.specs, {}, {}
+    for name, value in {**values, dense.ITERATIONS: np.array(iterations, np.int64)}.items():
+        key = fitting(DENSE + name, (floats := dense.as_floats(value)).shape, known)
+        specs[key], rows[key] = dense.parameter(key, floats)
+    contents.home.declare(specs, {key: each.weights for key, each in rows.items()})
+    for key, each in rows.items():
+        backend.replace(key, each)
+    saving.save(backend, Folder(folder), day=day or None)
+
+
+@contextmanager
+def converted(folder: Location, contents: Contents) -> Iterator[Location]:
+    """One of our folders as it is, and one of TensorNet's imported for a while, to where every shard can read it."""
+    if is_ours(folder):
+        yield folder
+        return
+    if job.current().shares_a_disk:
+        scratch = files.locate(tempfile.mkdtemp(prefix="sparseloom-"))
+    else:
+        scratch = folder.parent / f".sparseloom-{secrets.token_hex(8)}"
+    try:
+        saved = layout.tables(folder)
+        kinds = {table.name: table.settings.kind for table in contents.tables if table.name in saved}
+        import_checkpoint(folder, scratch, kinds, note, seed=contents.home.store.seed, only=kinds)
+        yield scratch
+    finally:
+        files.remove_tree(scratch)

@@ -1,0 +1,1 @@
+"""TensorNet's checkpoints to and from ours, without TensorFlow."""
