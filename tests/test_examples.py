@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from file_servers import Hdfs
 from services import free_port, need, run_script
 from support import train
 
@@ -46,14 +47,20 @@ def test_own_model_on_ray(clicks_csv, tmp_path):
 
 @pytest.fixture
 def spark_out(tmp_path):
-    return tmp_path / "run"
+    server = Hdfs(tmp_path, None)
+    try:
+        server.start()
+        yield f"{server.root}/models/fm"
+    finally:
+        server.kill()
 
 
-def test_movielens_on_spark_stops_and_resumes(real_data, spark_out):
+def test_movielens_on_spark_and_hdfs_stops_and_resumes(real_data, spark_out):
     need("java")
     folder = real_data / "movielens"
     local = ["driver.host=127.0.0.1", "driver.bindAddress=127.0.0.1", "ui.enabled=false"]
     environment = {
+        "isolated": False,
         "PYSPARK_SUBMIT_ARGS": f"--master local[2] {' '.join(f'--conf spark.{each}' for each in local)} pyspark-shell",
         "PYSPARK_PYTHON": sys.executable,
         "SPARK_LOCAL_IP": "127.0.0.1",
