@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self, cast
 
+import numpy as np
+
 from sparseloom.errors import InputError
 from sparseloom.kernels import rules
 from sparseloom.store.settings import Setting, number
@@ -177,7 +179,7 @@ class TensorNetAdam(Adam):
     """TensorNet's Adam for rows, which has no bias correction: w -= lr * m / (sqrt(v) + eps)."""
 
     def _rule(self, dim: int) -> Rule:
-        return super()._rule(dim)._replace(code=rules.TENSORNET_ADAM, state_size=2 * dim)
+        return Rule(rules.TENSORNET_ADAM, 2 * dim, _rounded_first(self))
 
 
 @dataclass(frozen=True)
@@ -185,7 +187,13 @@ class TensorNetDenseAdam(Adam):
     """w -= lr * sqrt(1 - beta2 ** t) / (1 - beta1 ** t) * m / (sqrt(v) + eps)"""
 
     def _rule(self, dim: int) -> Rule:
-        return super()._rule(dim)._replace(code=rules.TENSORNET_DENSE_ADAM)
+        return Rule(rules.TENSORNET_DENSE_ADAM, 2 * dim + 2, _rounded_first(self))
+
+
+def _rounded_first(adam: Adam) -> tuple[float, ...]:
+    """TensorNet takes 1 - beta in float32, which for 0.999 differs in the fifth digit."""
+    beta1, beta2 = np.array(adam.betas, np.float32).tolist()
+    return beta1, 1 - beta1, beta2, 1 - beta2, adam.eps
 
 
 @Optimizer.register

@@ -79,6 +79,7 @@ class Model(keras.Model):  # type: ignore[misc]
         if isinstance(optimizer, Settings):
             raise InputError(f"Give compile tn.optimizer.Optimizer(tn.core.{type(optimizer).__name__}(...)).")
         super().compile(optimizer, *args, **kwargs)
+        Contents.of(self)
         self._resume_optimizer()
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
@@ -315,11 +316,13 @@ def _copy(output: Tensor) -> Tensor:
 
 @cache
 def _functional(kind: type) -> type:
-    return (
-        kind
-        if issubclass(kind, Functional)
-        else type(kind.__name__, (kind, Functional), {"__module__": kind.__module__})
-    )
+    if issubclass(kind, Functional):
+        return kind
+    made = type(kind.__name__, (kind, Functional), {"__module__": kind.__module__})
+    package, registered, name = keras.saving.get_registered_name(kind).partition(">")
+    if registered:
+        keras.saving.register_keras_serializable(package, name)(made)
+    return made
 
 
 def _widened(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -22,6 +22,7 @@ from sparseloom.tensornet.weights import Exchange, Weight
 __all__ = ["Optimizer", "PCGrad"]
 
 
+@keras.saving.register_keras_serializable("sparseloom")
 class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     """Sends the gradients to the store, which applies `dense_opt` and each layer's `sparse_opt`, and takes the result.
 
@@ -58,8 +59,20 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         own = [weight for _, weight in dense]
         self.dense_table_handle.add(own)
         clipped = self._clip_gradients([tf.convert_to_tensor(gradient) for gradient, _ in dense]) if dense else []
-        step(rows, self.iterations, own, clipped, self.dense_table_handle.settings, self.learning_rate)
-        self._iterations.assign_add(1)
+        done = step(rows, self.iterations, own, clipped, self.dense_table_handle.settings, self.learning_rate)
+        with tf.control_dependencies([done]):
+            self._iterations.assign_add(1)
+
+    def get_config(self) -> dict[str, Any]:
+        config, given = super().get_config(), self.dense_table_handle.settings
+        own = {"kind": type(given).__name__, **given.values, "learning_rate": config["learning_rate"]}
+        return {"dense_opt": own, **{key: config[key] for key in ("name", "clipnorm", "clipvalue", "global_clipnorm")}}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        own = keras.saving.deserialize_keras_object(config["dense_opt"], custom_objects)
+        kind = {each.__name__: each for each in Settings.__subclasses__()}[own.pop("kind")]
+        return cls(**{**config, "dense_opt": kind(**own)})
 
     def save_dense_table(self, filepath: str) -> None:
         core.save_dense_table(self.dense_table_handle, filepath)
@@ -68,6 +81,7 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         core.load_dense_table(self.dense_table_handle, filepath)
 
 
+@keras.saving.register_keras_serializable("sparseloom")
 class PCGrad(Optimizer):
     """For `tn.model.PCGradModel`: gradient surgery (Yu and others, 2020) on the dense weights."""
 
@@ -128,7 +142,7 @@ def step(
     gradients: Sequence[Tensor] = (),
     given: Settings | None = None,
     rate: Tensor = 0.0,
-) -> None:
+) -> Tensor:
     """One push for all tables and weights, which the store refuses whole if a gradient isn't finite; then one pull."""
     own, exchanges = [table for _, table in rows], dict[Any, Exchange]()
     home.gather([*own, *dense])
@@ -157,8 +171,9 @@ def step(
         schedule = table.settings.schedule
         inputs += [gradient.indices, gradient.values, schedule(iterations) if schedule else 0.0]
     inputs += [tf.cast(each, tf.float32) for each in (*gradients, *(weight.variable for weight in dense))]
-    _, *values = graph.call(push, inputs, [tf.float32] * (1 + len(dense)))
+    done, *values = graph.call(push, inputs, [tf.float32] * (1 + len(dense)))
     for weight, value in zip(dense, values, strict=True):
         variable = weight.variable
         value = tf.cast(tf.ensure_shape(value, weight.shape), variable.dtype)
         variable.assign(variable.constraint(value) if variable.constraint else value)
+    return done

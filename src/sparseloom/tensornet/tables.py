@@ -149,7 +149,8 @@ def merged(updates: Sequence[Update], rate: float | None) -> Update:
 
 def distinct(members: Sequence[Member]) -> list[Table]:
     """One for each table in the store."""
-    return list({member.name: member for member in members if isinstance(member, Table)}.values())
+    ordered = sorted(members, key=lambda member: member.order)
+    return list({member.name: member for member in ordered if isinstance(member, Table)}.values())
 
 
 def _pool_pairs(lookup: Lookup, bags: Bags, weights: Floats | None, *pair: Array) -> Floats:

@@ -69,7 +69,9 @@ def write_table(folder: Location, spec: TableSpec, chunks: Iterable[Rows], ranks
             held.clear()
 
         for rows in chunks:
-            held.append(np.rec.fromarrays(rows.arrays, record, len(rows)))
+            held.append(np.empty(len(rows), record))
+            for name, array in zip(spec.columns, rows.arrays, strict=True):
+                held[-1][name] = array
             clicks = clicks or bool(rows.counts[:, 1].any())
             if sum(each.nbytes for each in held) > _LOT_BYTES:
                 put_away()

@@ -1,0 +1,26 @@
+import os
+import sys
+from pathlib import Path
+
+import keras
+import pytest
+
+import sparseloom.tensornet as tn
+
+sys.path.append(str(Path(__file__).parents[3] / "examples"))
+collect_ignore = ["two_ranks.py"]
+
+
+@pytest.fixture(autouse=True)
+def strategy():
+    keras.utils.set_random_seed(0)
+    with tn.distribute.PsStrategy().scope():
+        yield
+    assert "torch" not in sys.modules
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("SPARSELOOM_DATA"):
+        pytest.skip("SPARSELOOM_DATA doesn't name a folder of real data")
+    return Path(os.environ["SPARSELOOM_DATA"]).resolve()
