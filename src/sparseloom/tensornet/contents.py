@@ -42,6 +42,7 @@ class Contents(NamedTuple):
 
     def settle(self) -> None:
         """Every rank calls this, and all leave it with the same variables."""
+        self.home.open()
         built = [norm for norm in self.norms if norm.features]
         for norm in built:
             norm.sync()

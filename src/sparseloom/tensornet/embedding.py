@@ -35,7 +35,7 @@ class TableLayer(keras.layers.Layer):  # type: ignore[misc]
         if len(dims := {column.dim for column in columns}) != 1:
             raise InputError(f'Layer "{self.name}" needs columns that all have one dimension, not {sorted(dims)}.')
         keys = tuple(column.key for column in columns)
-        table = Table(settings.checked("sparse_opt", sparse_opt), dims.pop(), name, share, (type(self), keys))
+        table = Table(settings.checked("sparse_opt", sparse_opt), dims.pop(), name, share, (type(self).__name__, keys))
         self.sparse_table_handle, self._columns, self._keys = table, columns, keys
         self._anchor = self.add_weight(shape=(0, table.dim), initializer="zeros", dtype="float32", name="rows")
         self._anchor._member = table

@@ -4,13 +4,19 @@ TensorNet gives every layer a table of its own, whatever its name, and a checkpo
 store, and since layers are made before their model, they are given their places only when first used.
 """
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from itertools import count
+from typing import TypeVar
 
 from sparseloom.kernels.jit import Floats
+from sparseloom.store.keys import Update
 from sparseloom.store.spec import TableSpec
 from sparseloom.store.store import Store
 from sparseloom.tensornet import job
+
+Result = TypeVar("Result")
 
 _ages = count()
 _by_share: dict[str, "Home"] = {}
@@ -49,11 +55,17 @@ class Home:
     def __init__(self) -> None:
         self.members: list[Member] = []
         self._store: Store | None = None
+        self._pusher: ThreadPoolExecutor | None = None
+        self._pushing: Future[None] | None = None
 
     def open(self) -> Store:
         """Ranks find each other's stores by the order in which they open them."""
         if self._store is None:
             self._store = job.current().new_store()
+        if pushing := self._pushing:
+            wait([pushing])
+            self._pushing = None
+            pushing.result()
         return self._store
 
     @property
@@ -63,6 +75,29 @@ class Home:
     @property
     def is_open(self) -> bool:
         return self._store is not None
+
+    @contextmanager
+    def overlapping(self) -> Iterator[None]:
+        """In the block, rows are updated while the next batch is fetched. Reading `store` waits for that."""
+        with ThreadPoolExecutor(1, "sparseloom-push") as self._pusher:
+            try:
+                yield
+            finally:
+                self._pusher = None
+        self.open()
+
+    def step(self, rows: Sequence[Update], dense: Sequence[Update], receive: Callable[[], Result]) -> Result:
+        """If any gradient isn't finite, nothing changes."""
+        backend = self.store._backend
+        if self._pusher is None or not rows:
+            backend.push([*rows, *dense])
+            return receive()
+        for update in rows:
+            update.check()
+        backend.push(dense)
+        received = receive()
+        self._pushing = self._pusher.submit(backend.push, rows)
+        return received
 
     def declare(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> None:
         """Make these tables. Those that exist, as after loading, keep their rows and take these settings."""

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -43,9 +43,9 @@ class Model(keras.Model):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if len(args) + len({"inputs", "outputs"} & kwargs.keys()) >= 2:
             # Keras would make `Functional` a base of this class for good, and so of every subclassed model.
-            self.__class__ = _functional(type(self))
+            self.__class__ = _functional(cast(type, type(self)))
         super().__init__(*args, **kwargs)
-        self.is_loaded_from_checkpoint = self._has_trained = False
+        self.is_loaded_from_checkpoint = self._has_trained = self.supports_jit = False
         self._unfinished_load: loading.Load | None = None
         self._loaded_iterations = 0
 
@@ -90,7 +90,7 @@ class Model(keras.Model):  # type: ignore[misc]
         with job.current().pause():
             if trained := self._give_weights():
                 trained.attached()
-        with graph.plain_errors():
+        with graph.plain_errors(), contents.home.overlapping():
             history = super().fit(*args, **kwargs)
         self._has_trained = True
         Contents.of(self).settle()
@@ -109,6 +109,22 @@ class Model(keras.Model):  # type: ignore[misc]
         if iterator is not None and job.current().peers and iterator.data_adapter.num_batches is None:
             iterator.data_adapter.on_epoch_end = lambda: setattr(iterator, "_num_batches", None)
         super()._maybe_symbolic_build(iterator, data_batch)
+
+    def _make_function(self, step_function: Any) -> Any:
+        """Keras takes each batch apart in Python, which for dozens of sparse features takes milliseconds."""
+        usual = super()._make_function(step_function)
+        if self.run_eagerly or self.steps_per_execution != 1:
+            return usual
+        in_graph = tf.function(lambda batch: step_function(batch.get_value()), autograph=False, reduce_retracing=True)
+
+        def function(iterator: Any) -> Any:
+            if not isinstance(iterator, tf.data.Iterator):
+                return usual(iterator)
+            if not (batch := iterator.get_next_as_optional()).has_value():
+                raise StopIteration
+            return in_graph(batch)
+
+        return function
 
     @graph.as_written
     def train_step(self, data: Any) -> Any:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from sparseloom.errors import InputError
@@ -143,7 +142,7 @@ def step(
     given: Settings | None = None,
     rate: Tensor = 0.0,
 ) -> Tensor:
-    """One push for all tables and weights, which the store refuses whole if a gradient isn't finite; then one pull."""
+    """Update tables and weights in the store, and take the weights' new values. Returns a tensor that follows that."""
     own, exchanges = [table for _, table in rows], dict[Any, Exchange]()
     home.gather([*own, *dense])
 
@@ -155,16 +154,14 @@ def step(
             rates[table.name] = table.settings._rate(float(scheduled)) if table.settings.schedule else None
         updates = [tables.merged(each, rates[name]) for name, each in by_name.items() if each]
         if not dense or given is None:
-            place.store._backend.push(updates)
-            return [rate]
+            return place.step(updates, [], lambda: [rate])
         values = arrays[-len(dense) :]
         weights.attach(place, dense, values, given)
         if (key := (place, *(weight.parameter for weight in dense))) not in exchanges:
             exchanges[key] = Exchange(place, dense)
         exchanges[key].send_assigned(values)
         update = exchanges[key].update(arrays[3 * len(own) : -len(dense)], given._rate(float(rate)))
-        place.store._backend.push([*updates, update])
-        return [rate, *map(np.asarray, exchanges[key].receive())]
+        return [rate, *place.step(updates, [update], exchanges[key].receive)]
 
     inputs = [tf.cast(rate, tf.float32)]
     for gradient, table in rows:

@@ -52,7 +52,6 @@ def save(contents: Contents, iterations: Any, root: Location, day: str, overwrit
     folder = root / day if day else root
     if not overwrite and holds_one(folder):
         raise CheckpointError(f"{folder} holds a checkpoint, and overwrite is False.")
-    contents.home.open()
     contents.settle()
     with job.current().pause() as first:
         if first:

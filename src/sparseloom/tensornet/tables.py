@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from sparseloom.errors import InputError
-from sparseloom.kernels.jit import Array, Floats, Ints
+from sparseloom.kernels.jit import Array, Floats
 from sparseloom.store.eviction import ageing
 from sparseloom.store.keys import Update
 from sparseloom.store.lookup import Layout, Lookup, Union
@@ -95,37 +95,34 @@ class Table(Member):
 
         def pull(*arrays: Array) -> list[Any]:
             bags, weights, clicked = prepare(*arrays)
-            lookup, ticket = Lookup(self.opened(), bags.ids, bags.offsets, weights), next(self._tickets)
+            lookup, ticket = Lookup(self.opened(), bags.ids, bags.offsets, weights), next(self._tickets) % 2**31
             if anchor is not None:
                 if clicked is not None:
                     lookup.count_clicks(clicked)
                 self._lookups[ticket] = lookup
-                self._lookups.pop(ticket - _OPEN_TICKETS, None)
+                self._lookups.pop((ticket - _OPEN_TICKETS) % 2**31, None)
             requests = [lookup.keys, lookup.keys.for_counts()] if counted else [lookup.keys]
             values, *counts = self.settled().store._backend.pull(requests, training)
-            results = [np.int64(ticket), lookup.pool(values)]
+            results = [np.int32(ticket), lookup.pool(values)]
             if counted:
                 show, click, _ = requests[1].rows(counts[0], 0).view(np.float64).T
                 results.append(_pool_pairs(lookup, bags, weights, show, np.log1p(click) - np.log1p(show)))
             return results
 
-        ticket, pooled, *counts = graph.call(pull, inputs, [tf.int64, tf.float32, *[tf.float32] * counted])
+        ticket, pooled, *counts = graph.call(pull, inputs, [tf.int32, tf.float32, *[tf.float32] * counted])
         pooled = tf.ensure_shape(pooled, [None, self.dim])
 
-        @tf.custom_gradient
         def attach(weight: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
             def backward(gradient: Tensor) -> Tensor:
                 dense = tf.convert_to_tensor(gradient)
-                return tf.IndexedSlices(
-                    dense, tf.fill(tf.shape(dense)[:1], ticket), tf.constant([0, self.dim], tf.int64)
-                )
+                return tf.IndexedSlices(dense, tf.fill(tf.shape(dense)[:1], ticket), tf.constant([0, self.dim]))
 
             return tf.identity(pooled), backward
 
-        attached = pooled if anchor is None else attach(tf.convert_to_tensor(anchor))
+        attached = pooled if anchor is None else tf.custom_gradient(attach)(tf.convert_to_tensor(anchor))
         return [attached, *(tf.ensure_shape(each, [None, 2]) for each in counts)]
 
-    def updates(self, tickets: Ints, gradients: Floats) -> Iterator[Update]:
+    def updates(self, tickets: Array, gradients: Floats) -> Iterator[Update]:
         """From the anchor's gradient, in which those of all the layer's calls follow each other."""
         starts = [0, *(np.flatnonzero(tickets[1:] != tickets[:-1]) + 1)] if len(tickets) else []
         sums: dict[int, Floats] = {}

@@ -50,7 +50,7 @@ def attach(home: Home, weights: Sequence[Weight], values: Sequence[Floats], sett
     if all(weight.settings is settings for weight in weights):
         return
     known, prefix, optimizer = home.store._backend.specs, trained_name(settings.kind, ""), settings._for_dense()
-    taken = {other.parameter for other in home.members if isinstance(other, Weight)}
+    taken = {other.parameter for other in home.members if isinstance(other, Weight) and other.parameter}
     specs, starts = {}, {}
     for weight, value in zip(weights, values, strict=True):
         if not (old := weight.parameter) or not old.startswith(prefix):
