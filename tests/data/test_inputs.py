@@ -12,6 +12,7 @@ import writers
 from support import SLICED, assert_same_bits, train, write_csv
 
 import sparseloom as sl
+from sparseloom.data.paths import constants
 
 
 def save(path, content):
@@ -336,3 +337,7 @@ def test_a_doubtful_role_and_an_unused_option_draw_warnings(tmp_path, capsys):
     printed = capsys.readouterr().err
     assert '"user" is taken as numeric for only 1 fraction(s), the first at Row 199' in printed
     assert "--hidden is left unused" in printed
+
+
+def test_options_after_an_s3_path_are_not_partitions():
+    assert constants("s3://bucket/dt=1/part?endpoint_override=http://127.0.0.1:1/x&scheme=http") == {"dt": "1"}

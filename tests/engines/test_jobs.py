@@ -166,7 +166,9 @@ def test_a_frozen_async_worker_holds_up_nobody(data, tmp_path):
         for _ in range(2):  # Frozen between being let through and pushing, it does hold things up. That is an instant.
             before = Folder(tmp_path).head().latest
             wait_until(lambda before=before: Folder(tmp_path).head().latest != before)
-        wait_until(lambda: len(Folder(tmp_path)._on_disk()) > len(Folder(tmp_path).head().checkpoints))  # During a save, nobody has been.
+        wait_until(
+            lambda: len(Folder(tmp_path)._on_disk()) > len(Folder(tmp_path).head().checkpoints)
+        )  # During a save, nobody has been.
         nodes(job.pid)["worker 1"].suspend()
         assert job.wait(300) == 0
         assert "Restart" not in job.stderr.read()

@@ -4,7 +4,8 @@ import numpy as np
 import oracles
 import pytest
 
-from sparseloom.engines.schedule import AsyncSchedule
+from sparseloom.engines.control import Control, Lost
+from sparseloom.engines.schedule import AsyncSchedule, Schedule
 from sparseloom.engines.worker import slices_of
 from sparseloom.training.tree import TreeSum, subtrees
 
@@ -39,3 +40,12 @@ def test_async_steps_are_applied_once_and_fresh_enough_though_a_worker_is_stuck(
                 schedule.report(claim["step"], worker, 0, [])
     assert sorted(applied) == list(range(first, first + 50))
     assert not schedule.commit("stuck", **stuck)
+
+
+def test_a_step_that_never_ends_counts_as_a_loss():
+    control, schedule = Control(["worker 0"], timeout=0.01), Schedule(0, 1)
+    control.hand_out({}, schedule)
+    schedule.report(0, "worker 0", 0, [])
+    control.finish(0, 2)
+    with pytest.raises(Lost, match="step 2 hasn't ended"):
+        control.finish(1, 2)

@@ -107,6 +107,7 @@ TEXTS = {
     "tabs": "1\t0.5\t-1\t1e-8\n18446744073709551615\t3\t4\t5\n\nword\t6\t7\t8.25",
     "word2vec": "3 3\n1 0.5 -1 1e-8 \n-1 3 4 5 \nword 6 7 8.25 \n",
     "pandas": '\ufeffid,embedding\r\n1,"[0.5, -1, 1e-08]"\r\n-1,"[3, 4, 5]"\r\n"word","[6, 7, 8.25]"\r\n',
+    "columns": "id,0,1,2\n1,0.5,-1,1e-8\n-1,3,4,5\nword,6,7,8.25\n",
     "brackets": "1\t[\t0.5\t-1\t1e-8\t]\n-1\t[\t3\t4\t5\t]\nword\t[\t6\t7\t8.25\t]\n",
 }
 
@@ -141,7 +142,14 @@ def test_a_map_copies_rows_with_their_state(store, tmp_path):
     [
         ("1 1 2\n", "import v --table=t --into=in", 'dim 2, and table "t" has dim 3'),
         ("1 1 2\n2 1\n", "import v --table=n", "v line 2 has 1 values, not 2"),
-        ("".join(f"{n % 3000} 1\n" for n in range(3001)), "import v --table=n", "id 0 is given twice"),
+        (
+            "".join(f"{n % 3000} 1\n" for n in range(3001)),
+            "import v --table=n",
+            "id 0 is given twice: at v line 1 and at v line 3001",
+        ),
+        ("id,a,b,c\n5,.1,,.3\n", "import v --table=n", "line 2 has a blank value"),
+        ("id,embedding,show\n5,.1,3\n", "import v --table=n", "other columns"),
+        ("a 1\nnan 2\n", "import v --table=n", "line 2 has no id"),
         ("1 1 x\n", "import v --table=n", "line 1 has a value that isn't a number"),
         ("1 1 2\n\n2 nan 1\n", "import v --table=n", "line 3 has a value that isn't finite"),
         ("1 1 1e6\n", "import v --table=half --into=in", "finite in float16"),
@@ -184,3 +192,24 @@ def test_a_run_is_still_a_model_after_a_tool(clicks):
     command("table", "reshard", "run", "--shards=2", "--out=out")
     assert_same_bits(sl.load("out").predict(clicks), model.predict(clicks))
     assert train(clicks, out="out", max_steps=30).fingerprint == train(clicks, out="run", max_steps=30).fingerprint
+
+
+def test_bad_ids_can_be_passed_over(tmp_path):
+    (tmp_path / "words").write_text("1 0.5\nnan 2\n1.0 3\n2 4\n")
+    assert "Passed over 2" in command("table", "import", "words", "--table=t", "--out=out", "--skip-bad-ids")
+    assert restored("out")["t"].pull([1, 2]).tolist() == [[0.5], [4]]
+
+
+def test_a_model_takes_mapped_ids_and_merged_vectors(clicks, tmp_path):
+    model = train(clicks, out="run", model="wide-deep", dim=2, hidden=4, seed=7, max_steps=20)
+    (tmp_path / "map").write_text("item-1:item-new")
+    (tmp_path / "vectors").write_text("item-2 1 2")
+    command("table", "import", "--map=map", "--table=item", "--into=run", "--out=mapped")
+    command("table", "import", "vectors", "--table=item", "--out=vectors-only")
+    command("table", "merge", "mapped", "vectors-only", "--out=merged")
+    merged, (old, new) = (
+        sl.load("merged"),
+        (clicks[:9].set_column(2, "item", [[name] * 9]) for name in ("item-1", "item-new")),
+    )
+    assert_same_bits(merged.predict(new), model.predict(old))
+    assert (merged.store.seed, merged.store["item"].pull(xxhash.xxh64_intdigest(b"item-2")).tolist()) == (7, [1, 2])

@@ -175,6 +175,7 @@ def test_counts_tell_of_ids_whose_rows_do_not(tmp_path):
         (LOGS, {"days": day(1), "counts": "usr"}, 'Did you mean "user"'),
         (LOGS, {"days": day(1), "evict_both": True}, "needs both"),
         (LOGS, {"days": day(1), "schedule": "cosine"}, "when to end"),
+        (LOGS, {"days": day(1), "max_idle_days": 0.5}, "would leave none"),
         (LOGS, {}, "--days FIRST..LAST"),
         (f"logs/{day(1)}", {"min_show": 0}, "--min-show goes with --days"),
     ],
@@ -186,7 +187,7 @@ def test_mistakes_are_named(data, options, message):
 
 
 def test_init_from_keeps_tables_by_name_and_moves_each_columns_weights(capsys):
-    old = train(rows_of(1, 3000), out="old", model="deepfm", dim=4, hidden=8, epochs=2, features="site,user,price")
+    old = train(rows_of(1, 3000), out="old", model="deepfm", dim=4, hidden=12, epochs=2, features="site,user,price")
     still = {"lr": 0, "dense_lr": 0, "l2": 0, "init_std": 0, "epochs": 1}
     data = rows_of(2).set_column(3, "site", pa.nulls(500, pa.int64()))
     new = sl.train(data, out="new", init_from="old", features="price,item,user", **still)
@@ -194,6 +195,8 @@ def test_init_from_keeps_tables_by_name_and_moves_each_columns_weights(capsys):
     report = dict(line.split(maxsplit=1) for line in capsys.readouterr().err.splitlines())
     assert report["kept"].startswith("price, user")
     assert (report["fresh"], report["dropped"], report["refitted"]) == ("item", "site", "deep.0.weight")
+    with pytest.raises(sl.InputError, match="began from old"):
+        sl.train(data, out="new", init_from="other")
     shutil.rmtree("old")
     assert (
         sl.train(data, out="new", init_from="old", features="price,item,user", **{**still, "epochs": 2}).step > new.step
@@ -203,7 +206,7 @@ def test_init_from_keeps_tables_by_name_and_moves_each_columns_weights(capsys):
 def test_init_from_takes_imported_vectors_and_refuses_another_dim(tmp_path):
     (tmp_path / "vectors").write_text("item-1 1 2 3 4\nitem-2 0.5 0 0 0\n")
     command("table", "import", "vectors", "--table=item", "--out=imported")
-    model = days(1, 2, init_from="imported", frozen="item", optimizer="adam", min_show=5)
+    model = days(1, 2, init_from="imported", frozen="item", optimizer="adam", min_show=5, max_rows=1)
     assert sorted(row[1] for row in stored(model.store["item"]).values()) == [[0.5, 0, 0, 0], [1, 2, 3, 4]]
     with pytest.raises(sl.InputError, match='table "item" has dim 4, not 8'):
         days(1, 2, "other", init_from="imported", dim=8)
@@ -222,3 +225,29 @@ def test_diff_says_whether_and_where_runs_part(clicks):
     assert found["tables"]["user"]["changed"] == sum(rows[0][key] != rows[1][key] for key in rows[0])
     assert "setting no_shuffle: false and true" in command("diff", "a", "c", code=1)
     assert "doesn't exist" in command("diff", "a", "nowhere", code=2)
+
+
+def test_a_skipped_day_does_not_pass_for_the_best():
+    options = {"valid": f"logs/{day(7)}", "max_idle_days": 1}
+    assert days(1, 2, **options).fingerprint == days(1, 3, skip_days=day(3), **options).fingerprint
+
+
+def test_later_days_see_new_rows_of_a_joined_file(tmp_path):
+    for last, rows in ((1, "item-1,a\n"), (2, "item-1,a\nitem-2,b\n")):
+        (tmp_path / "items.csv").write_text("item,genre\n" + rows)
+        assert len(days(1, last, join="items.csv:item").store["genre"]) == last
+
+
+def test_taking_back_a_rollback_takes_back_its_history():
+    second, third = days(1, 2).fingerprint, (days(1, 3), Folder("run").head().latest)[1]
+    command("rollback", f"run@{day(1)}")
+    days(1, 3, skip_days=day(2))
+    command("rollback", f"run@{third}")
+    assert sl.load(f"run@{day(2)}").fingerprint == second
+
+
+def test_an_hourly_run_keeps_the_ends_of_days(tmp_path):
+    for name in ("2026-01-01-23", "2026-01-02-00", "2026-01-02-01", "2026-01-02-02"):
+        write_csv(rows_of(1, 50), tmp_path / name)
+    train("{day}-{hour}", days=f"{day(1)}T23..{day(2)}T02", out="run", keep=1)
+    assert Folder(f"run@{day(1)}").manifest("best").day == f"{day(1)}T23"

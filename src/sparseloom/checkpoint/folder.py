@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import shlex
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -31,9 +32,9 @@ class Draft:
 
 class Retention(NamedTuple):
     last: int = KEEP
-    best_step: int | None = None
-    """By default, the new checkpoint is the best."""
-    steps: Collection[int] = ()
+    best: str | int | None = None
+    """A day or a step. By default, the new checkpoint is the best."""
+    others: Collection[str | int] = ()
 
 
 def is_draft(path: Location) -> bool:
@@ -89,6 +90,11 @@ class Folder:
     def manifest(self, which: str | int) -> Manifest:
         return self.read(which, lambda manifest, _: manifest)
 
+    def naming(self, selector: str) -> str:
+        """DIR@SELECTOR, for a command line."""
+        folder = self.path if self.path.name not in ("", "..") else self.path.resolve()
+        return shlex.quote(str(folder.parent / f"{folder.name}@{selector}"))
+
     def _find(self, head: Head, selector: str | int) -> str:
         if head.latest is None:
             cause = "holds no checkpoint" if self.path.exists() else "doesn't exist"
@@ -109,10 +115,10 @@ class Folder:
                 takewhile(name.__ne__, head.checkpoints) if DAMAGED in message and name in head.checkpoints else ()
             )
             for each in reversed(list(earlier)):
-                if not head.checkpoints[each].undone and not any(base in message for base in head.with_bases([each])):
+                if each not in head.undone and not any(base in message for base in head.with_bases([each])):
                     raise CheckpointError(
-                        f"{message} The one before is {head.describe(each)}: to read it, give {self.path}@{each} as "
-                        f"the folder; to go on from it, run: sparseloom rollback {self.path}@{each}"
+                        f"{message} The one before is {head.describe(each)}: to read it, give {self.naming(each)} as "
+                        f"the folder; to go on from it, run: sparseloom rollback {self.naming(each)}"
                     ) from None
             raise
 
@@ -190,12 +196,13 @@ class Folder:
             head = head.back_to(manifest.parent)
         base = manifest.base.id if manifest.base else None
         head = head.adding(
-            draft.id, Kept(step=manifest.step, day=manifest.day, base=base, checksum=files.checksum(data))
+            draft.id,
+            Kept(parent=head.latest, step=manifest.step, day=manifest.day, base=base, checksum=files.checksum(data)),
         )
-        best = draft.id if retention.best_step is None else head.find(retention.best_step)
+        best = draft.id if retention.best is None else head.find(retention.best)
         if best is None:
-            raise damaged(self._head_path(self._term), f"has lost the checkpoint of step {retention.best_step}")
-        self.replace_head(head.retaining(best, retention.last, retention.steps))
+            raise damaged(self._head_path(self._term), f"has lost the checkpoint @{retention.best}")
+        self.replace_head(head.retaining(best, retention.last, retention.others))
 
     def replace_head(self, head: Head) -> None:
         self._check_lock()

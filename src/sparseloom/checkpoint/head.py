@@ -1,7 +1,7 @@
 """The document that lists a folder's checkpoints, and the rules for which are kept and how one is named."""
 
-import re
 from collections.abc import Collection, Iterable
+from functools import cached_property
 from typing import Self
 
 from pydantic import model_validator
@@ -11,14 +11,16 @@ from sparseloom.checkpoint.manifest import CHECKPOINT_ID, FORMAT_VERSION, Checkp
 SELECTOR = rf"latest|best|\d+|\d{{4}}-\d\d-\d\d(T\d\d)?|{CHECKPOINT_ID.strip('^$')}"
 """What may follow the @ in DIR@SELECTOR: one of the two pointers, a step, a finished day or hour, or an id."""
 
+_LAST_HOUR = "T23"
+
 
 class Kept(Entry):
+    parent: CheckpointId | None
+    """The nearest of its ancestors that is kept."""
     step: int
     day: str | None
     base: CheckpointId | None
     checksum: str
-    undone: bool = False
-    """Whether a rollback went back past it."""
 
 
 class Head(Document):
@@ -34,21 +36,36 @@ class Head(Document):
         if any(name not in (self.checkpoints or [None]) for name in (self.latest, self.best)):
             raise ValueError("latest and best must be among the checkpoints")
         for at, kept in enumerate(self.checkpoints.values()):
-            if kept.base not in (None, *list(self.checkpoints)[:at]):
-                raise ValueError("an increment must come after its base")
+            if not {kept.base, kept.parent} <= {None, *list(self.checkpoints)[:at]}:
+                raise ValueError("a checkpoint must come after its base and its parent")
         return self
 
     @property
     def next_number(self) -> int:
         return max((int(name.split("-")[0]) for name in self.checkpoints), default=0) + 1
 
+    def line(self, name: str | None) -> list[str]:
+        """A checkpoint and then its ancestors."""
+        names = []
+        while name is not None:
+            names.append(name)
+            name = self.checkpoints[name].parent
+        return names
+
+    @cached_property
+    def undone(self) -> set[str]:
+        """Those that a rollback has left aside."""
+        return self.checkpoints.keys() - self.line(self.latest)
+
     def find(self, selector: str | int) -> str | None:
         """Of several with one step or day, the newest that hasn't been undone, or else the newest."""
         if selector in ("latest", "best"):
             return self.latest if selector == "latest" else self.best
-        step = int(selector) if re.fullmatch(r"\d+", str(selector)) else None
-        found = [name for name, kept in self.checkpoints.items() if selector in (name, kept.day) or kept.step == step]
-        return max(reversed(found), key=lambda name: not self.checkpoints[name].undone, default=None)
+        step, days = int(selector) if str(selector).isdecimal() else None, (selector, f"{selector}{_LAST_HOUR}")
+        found = [
+            name for name, kept in self.checkpoints.items() if name == selector or kept.day in days or kept.step == step
+        ]
+        return max(reversed(found), key=lambda name: name not in self.undone, default=None)
 
     def with_bases(self, names: Iterable[str | None]) -> set[str]:
         needed: set[str] = set()
@@ -58,29 +75,28 @@ class Head(Document):
                 name = self.checkpoints[name].base
         return needed
 
-    def back_to(self, name: str, best: str | None = None) -> "Head":
-        """With that checkpoint as the latest, and those after it undone."""
-        later = list(self.checkpoints)[list(self.checkpoints).index(name) + 1 :]
-        marked = {
-            each: kept.model_copy(update={"undone": each in later or (kept.undone and each != name)})
-            for each, kept in self.checkpoints.items()
-        }
-        return Head(format_version=FORMAT_VERSION, latest=name, best=best or name, checkpoints=marked)
+    def back_to(self, name: str) -> "Head":
+        return Head(format_version=FORMAT_VERSION, latest=name, best=name, checkpoints=self.checkpoints)
 
     def adding(self, name: str, kept: Kept) -> "Head":
         return Head(format_version=FORMAT_VERSION, latest=name, best=name, checkpoints={**self.checkpoints, name: kept})
 
-    def retaining(self, best: str, last: int, steps: Collection[int]) -> "Head":
-        """The latest, the best, those of some steps, the last few, and all their bases.
+    def retaining(self, best: str, last: int, others: Collection[str | int]) -> "Head":
+        """The latest, the best, some others, the last few, and all their bases.
 
-        Where days are marked, only those count towards the last few. Undone ones stay while one before them does.
+        Where days are marked, only those count towards the last few; and where hours are, as many days' ends too.
+        Undone ones stay while one before them does.
         """
-        names = list(self.checkpoints)
-        live = [name for name in names if not self.checkpoints[name].undone]
-        recent = ([name for name in live if self.checkpoints[name].day] or live)[-last:]
-        undone = [name for name in names[names.index(recent[0]) :] if name not in live][-last:]
-        needed = self.with_bases([self.latest, best, *recent, *undone, *map(self.find, steps)])
-        kept = {name: each for name, each in self.checkpoints.items() if name in needed}
+        names, live = list(self.checkpoints), self.line(self.latest)
+        days = {name: day for name in live if (day := self.checkpoints[name].day)}
+        recent = list(days or live)[:last] + [name for name in days if days[name].endswith(_LAST_HOUR)][:last]
+        undone = [name for name in names[min(map(names.index, recent)) :] if name in self.undone][-last:]
+        needed = self.with_bases([self.latest, best, *recent, *undone, *map(self.find, others)])
+        kept = {
+            name: each.model_copy(update={"parent": next(filter(needed.__contains__, self.line(each.parent)), None)})
+            for name, each in self.checkpoints.items()
+            if name in needed
+        }
         return Head(format_version=FORMAT_VERSION, latest=self.latest, best=best, checkpoints=kept)
 
     def describe(self, name: str) -> str:

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import IO, Any, BinaryIO, NamedTuple, Self, cast
 
+from pyarrow import ArrowInvalid
+
 from sparseloom.checkpoint import servers
 from sparseloom.errors import InputError
 
@@ -78,7 +80,7 @@ class RemotePath:
             raise
         except FileNotFoundError:
             raise FileNotFoundError(errno.ENOENT, "No such file or folder", str(self)) from None
-        except (OSError, RuntimeError) as error:  # The latter is how hdfs-native reports most failures.
+        except (OSError, ArrowInvalid, RuntimeError) as error:  # The last is how hdfs-native reports most failures.
             servers.forget()
             raise OSError(" ".join(str(error).partition("\n\tat ")[0].split())) from None
 

@@ -49,6 +49,8 @@ def _connect(scheme: str, host: str, query: str, settings: tuple[tuple[str, str]
     variables, options = dict(settings), dict(parse_qsl(query))
     if unknown := options.keys() - S3_OPTIONS:
         raise InputError(f"An s3:// path takes the options {', '.join(S3_OPTIONS)}, not {unknown.pop()}.")
+    if options.get("scheme", "https") not in ("http", "https"):
+        raise InputError(f"An s3:// path's scheme must be http or https, not {options['scheme']}.")
     endpoint = (
         options.get("endpoint_override") or variables.get("AWS_ENDPOINT_URL_S3") or variables.get("AWS_ENDPOINT_URL")
     )

@@ -10,7 +10,7 @@ Flag = bool | None
 
 
 def _flag(name: str, text: str) -> Any:
-    return typer.Option(name, help=text)
+    return typer.Option(name, help=text, show_default=False)
 
 
 def daily_options(
@@ -22,7 +22,7 @@ def daily_options(
     average: Annotated[Flag, _flag("--average", "Keep those counts as moving averages of daily rates.")] = None,
     min_show: Annotated[Real, option("X", "After each day, evict rows with a lower show.")] = None,
     max_idle_days: Annotated[Real, option("N", "After each day, evict rows that have been idle for longer.")] = None,
-    evict_both: Annotated[Flag, _flag("--evict-both", "Evict only rows that fail both tests.")] = None,
+    evict_both: Annotated[Flag, _flag("--evict-both/--evict-either", "Evict only rows that fail both tests.")] = None,
     admit_after: Annotated[Whole, option("N", "Give an id a row only at its Nth occurrence.")] = None,
     max_rows: Annotated[Whole, option("N", "The most rows in each table. The least shown go first.")] = None,
     dtype: Annotated[Text, option("TYPE", "Of the tables' weights: float32 (the default) or float16.")] = None,

@@ -37,14 +37,19 @@ def import_(
     into: Annotated[Text, option("DIR", "Start from a copy of this run or store, not from an empty one.")] = None,
     ids: Annotated[Text, option("FILE", "An npy file's ids, as npy or text. Default: its rows' numbers.")] = None,
     id_map: Annotated[Text, typer.Option("--map", metavar="FILE", help="Copy rows by lines of OLD:NEW.")] = None,
+    skip_bad_ids: Annotated[
+        bool, typer.Option("--skip-bad-ids", help="Pass over blank ids, and repeats of an id.")
+    ] = False,
 ) -> None:
     """Set rows from outside embeddings, or copy rows to new ids."""
     from sparseloom.tools import importing
 
     if vectors and id_map is None:
-        print(f"Imported {importing.import_vectors(vectors, ids, table, into, out)[1]:,} rows into {out}.")
+        count, skipped, is_new = importing.import_vectors(vectors, ids, table, into, out, skip_bad_ids)
+        passed = f" Passed over {skipped:,}." if skipped else ""
+        print(f'Imported {count:,} rows into {"the new " * is_new}table "{table}" in {out}.{passed}')
     elif id_map is not None and into is not None and not vectors and ids is None:
-        _, copied, unknown = importing.copy_rows(id_map, table, into, out)
+        copied, unknown = importing.copy_rows(id_map, table, into, out)
         print(f"Copied {copied:,} rows into {out}. {unknown:,} old ids have no row.")
     else:
         raise InputError("Give either files of vectors, or --map with --into.")
@@ -63,7 +68,7 @@ def merge(
     from sparseloom.tools import rewrite
 
     manifest, conflicts = rewrite.merge(saved, _split(tables), on_conflict, out)
-    kind = "model" if manifest.run else "store"
+    kind = "model" if manifest.run else "store (not a model: that takes whole runs that read their columns alike)"
     print(f'Wrote the merged {kind} to {out}. {conflicts:,} rows conflicted, and went by the rule "{on_conflict}".')
 
 

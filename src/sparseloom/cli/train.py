@@ -55,7 +55,9 @@ def train(
     slice_size: Annotated[
         Whole, option("N", "Rows that one thread computes at a time. Default: 512, or 4096 on a GPU.")
     ] = None,
-    no_shuffle: Annotated[bool | None, typer.Option("--no-shuffle", help="Train in the data's own order.")] = None,
+    no_shuffle: Annotated[
+        bool | None, typer.Option("--no-shuffle/--shuffle", show_default=False, help="Train in the data's own order.")
+    ] = None,
     seed: Annotated[Whole, option("N", "Default: 0.")] = None,
     checkpoint_steps: Annotated[Whole, option("N", "Also save every N steps.")] = None,
     checkpoint_secs: Annotated[Real, option("S", "Save every S seconds. Default: 600.")] = None,

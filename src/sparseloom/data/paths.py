@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -11,7 +12,7 @@ from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.remote_path import RemotePath
 from sparseloom.errors import InputError
 
-_MARKS_OF_A_RUN = {"head.json", "settings.toml"}
+_MARK_OF_A_RUN = re.compile(r"head(\.\d+)?\.json|settings\.toml")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -37,27 +38,37 @@ def find(data: Any) -> list[Found]:
 
 
 def _expand(path: Location) -> list[Found]:
-    root, matches = str(path), [path]
+    root, matches = _without_options(str(path)), [path]
     if not path.exists():
         root = re.split(r"[^/]*[*?[]", root)[0]
         if not (matches := files.matches(path)):
             raise InputError(f"{path}: no such file or folder.")
-        matches = list(filter(_is_visible, matches))
+        matches = list(filter(is_visible, matches))
     elif path.is_dir() and _is_run(files.children(path)):
         raise InputError(f"{path} is a run's folder, not data. Name the files to read.")
-    found = [Found(file, list(constants(str(file).removeprefix(root)))) for match in matches for file in _walk(match)]
+    found = [
+        Found(file, list(constants(_without_options(str(file)).removeprefix(root))))
+        for match in matches
+        for file in _walk(match)
+    ]
     if not found:
         raise InputError(f"There are no data files in {path}.")
     return found
 
 
+def _without_options(path: str) -> str:
+    return (
+        str(replace(found, query="")) if "://" in path and isinstance(found := files.locate(path), RemotePath) else path
+    )
+
+
 def constants(path: str) -> dict[str, str]:
     """The columns in a path's folders, as Hive and Spark write them: `day=2026-01-01/`."""
-    pairs = (folder.partition("=") for folder in re.split(r"[/\\]", path)[:-1])
+    pairs = (folder.partition("=") for folder in re.split(r"[/\\]", _without_options(path))[:-1])
     return {unquote(key): "" if value == _HIVE_NULL else unquote(value) for key, sign, value in pairs if key and sign}
 
 
-def _is_visible(path: Location) -> bool:
+def is_visible(path: Location) -> bool:
     """Hadoop's rule, which passes over _SUCCESS and .crc files, and the marks that its S3 tools leave."""
     hidden = path.name.startswith(".") or (path.name.startswith("_") and "=" not in path.name)
     return not hidden and not path.name.endswith(("_$folder$", "._COPYING_"))
@@ -65,12 +76,12 @@ def _is_visible(path: Location) -> bool:
 
 def _is_run(children: list[Location]) -> bool:
     """A run's own folder may lie among its data."""
-    return any(each.name in _MARKS_OF_A_RUN or (each.name == "heads" and each.is_dir()) for each in children)
+    return any(_MARK_OF_A_RUN.fullmatch(each.name) for each in children)
 
 
 def _walk(path: Location) -> Iterator[Location]:
     if not path.is_dir():
         yield path
     elif not _is_run(children := files.children(path)):
-        for child in sorted(filter(_is_visible, children), key=lambda each: each.name):
+        for child in sorted(filter(is_visible, children), key=lambda each: each.name):
             yield from _walk(child)

@@ -15,6 +15,7 @@ Result = TypeVar("Result")
 Header = dict[str, Any]
 
 SECONDS_TO_START = 300.0
+_TIMEOUTS_A_STEP = 20
 _SECONDS_A_POLL = 0.25
 
 
@@ -140,5 +141,10 @@ class Control:
             if limit > schedule.limit:
                 schedule.limit = limit
                 self._changed.notify_all()
-            self._wait(lambda: schedule.is_done(step))
+            seconds = max(_TIMEOUTS_A_STEP * self._timeout, 0 if schedule.has_begun else SECONDS_TO_START)
+            deadline = time.monotonic() + seconds
+            self._wait(lambda: schedule.is_done(step) or time.monotonic() > deadline)
+            if not schedule.is_done(step):  # A process that is stuck in a model or a read still beats.
+                raise Lost(f"step {step + 1:,} hasn't ended in {seconds:g} seconds")
+            schedule.has_begun = True
             return schedule.collect(step), step + 1 == schedule.limit

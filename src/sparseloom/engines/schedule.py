@@ -12,7 +12,7 @@ class Schedule:
     def __init__(self, first: int, workers: int) -> None:
         self.limit = first
         """No step from this one on may be begun."""
-        self._workers = workers
+        self._workers, self.has_begun = workers, False
         self._reports: defaultdict[int, dict[str, tuple[int, Reports]]] = defaultdict(dict)
 
     def report(self, step: int, worker: str, first_slice: int, reports: Reports) -> None:

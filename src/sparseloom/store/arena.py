@@ -77,7 +77,7 @@ class Arena:
         if spec.dtype == "float16":
             self.widest_half = max(self.widest_half, spec.dim + rule.state_size + 16)
         self.bounds.pop(name, None)
-        if spec.max_rows:
+        if spec.max_rows and not spec.frozen:
             self.bounds[name] = spec.max_rows
 
     def number(self, name: str) -> int:

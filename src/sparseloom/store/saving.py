@@ -29,8 +29,8 @@ def save(
     backend: Backend,
     folder: Folder,
     run: dict[str, Any] | None = None,
-    best_step: int | None = None,
-    keep_steps: Collection[int] = (),
+    best: str | int | None = None,
+    others: Collection[str | int] = (),
     *,
     keep: int = KEEP,
     incremental: bool = False,
@@ -46,7 +46,7 @@ def save(
         lineage = {"parent": history.parent, "base": base, "day": day}
         manifest = manifest_of(draft, saved, backend.specs, backend.seed, run).model_copy(update=lineage)
         try:
-            folder.publish(draft, manifest, Retention(keep, best_step, keep_steps))
+            folder.publish(draft, manifest, Retention(keep, best, others))
         except BaseException:
             backend.remember(place, None, history.parent)  # It may or may not have been published.
             with suppress(OSError, CheckpointError):

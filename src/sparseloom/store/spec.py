@@ -22,6 +22,8 @@ WAITING = "waiting:"
 COUNTS = "counts:"
 """Pulling a table's name under this prefix gives its rows' show, click and idle days, as float64s."""
 COUNTS_DIM = 6
+WIDE = ":wide"
+"""After the name of a column or a table, that of its twin in a model's wide part."""
 RESERVED = (DENSE, WAITING, COUNTS)
 
 

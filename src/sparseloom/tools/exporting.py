@@ -1,7 +1,7 @@
 """One table to Parquet or TSV files."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import takewhile
 from typing import BinaryIO
 
 import numpy as np
@@ -29,27 +29,45 @@ def export(uri: Uri, table: str, out: Uri, form: str | None, count: int, counts:
     form = form or (suffix if suffix in FORMATS else "parquet")
     if form not in FORMATS:
         raise InputError(f'There is no format "{form}". {choices(form, FORMATS)}')
+    if suffix in ("csv", "txt", "json", "npy", "gz", "zst", "pq"):
+        raise InputError(f"{path}: a table is written to a .parquet or .tsv file, or into a folder.")
     single = whole("--files", count, 1, 65536) == 1 and suffix in FORMATS
     if path.is_dir() if single else path.is_file() or files.children(path):
         raise InputError(f"{path} is {'a folder' if single else 'not an empty folder'}. Choose another --out.")
     targets = [path] if single else [path / f"part-{number:05d}.{form}" for number in range(count)]
     source = source.only([table])
-    ranges = ranges_for(source.size // count)
-    arenas, written = source.shares(count * ranges), list[Location]()
+    total, written, is_new = source.manifest.tables[table].rows, list[Location](), not path.exists()
+    stream = (rows for arena in source.shares(ranges_for(source.size)) for rows in in_order(arena, table))
+    lots = _dealt(stream, -(-total // count))
     nothing = _as_table(spec.new_rows(np.zeros(0, np.uint64), np.zeros((0, spec.dim))), counts)
     with writing(str(path)):
         try:
             targets[0].parent.mkdir(parents=True, exist_ok=True)
             for target in targets:
-                parts = (_as_table(rows, counts) for arena in islice(arenas, ranges) for rows in in_order(arena, table))
+                parts = (_as_table(rows, counts) for rows in takewhile(len, lots))
                 with files.replace(target) as file:
                     (_write_tsv if form == "tsv" else write_parquet)(file, nothing.schema, parts)
                 written.append(target)
         except BaseException:
             for target in written:
                 target.unlink()
+            if is_new and not single:
+                files.remove_tree(path)
             raise
-    return source.manifest.tables[table].rows
+    return total
+
+
+def _dealt(stream: Iterable[Rows], size: int) -> Iterator[Rows]:
+    """The same rows, with an empty lot between each `size` of them and the next."""
+    room = size
+    for rows in stream:
+        while len(rows):
+            if not room:
+                yield rows[:0]
+                room = size
+            lot, rows = rows[:room], rows[room:]
+            room -= len(lot)
+            yield lot
 
 
 def in_order(arena: Arena, name: str) -> Iterator[Rows]:

@@ -1,14 +1,16 @@
 """Rows into a table: outside embeddings, or copies of its own rows under new ids."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from typing import NamedTuple
 
 import numpy as np
 
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Uri
-from sparseloom.checkpoint.manifest import Manifest
-from sparseloom.data.source import find_files
+from sparseloom.checkpoint.parts import Rows
+from sparseloom.data.paths import find
 from sparseloom.errors import InputError
 from sparseloom.kernels.index import ABSENT
 from sparseloom.store.arena import Arena
@@ -20,70 +22,115 @@ from sparseloom.tools import vectors
 from sparseloom.tools.ranges import Checkpoint, ranges_for, write_new
 from sparseloom.tools.spill import FINEST, Spill
 
+_PLACE_BITS = 40
+_SKIP = "Mend the file, or pass --skip-bad-ids."
+
+
+class _Incoming(NamedTuple):
+    spec: TableSpec
+    spill: Spill
+    """Rows, each with the number of the place that it came from."""
+
 
 def import_vectors(
-    paths: Sequence[str], ids: Uri | None, table: str, into: Uri | None, out: Uri
-) -> tuple[Manifest, int]:
-    """As `Table.assign` would, in a copy of the checkpoint `into` or in an empty store. Also returns how many."""
-    base, inputs = None if into is None else Checkpoint.open(into), find_files(paths)
+    paths: Sequence[str], ids: Uri | None, table: str, into: Uri | None, out: Uri, skip_bad_ids: bool
+) -> tuple[int, int, bool]:
+    """As `Table.assign` would, in a copy of the checkpoint `into` or in an empty store.
+
+    Returns how many were set and passed over, and whether the table is new.
+    """
+    base, inputs = None if into is None else Checkpoint.open(into), [each.path for each in find(paths)]
     if ids is not None and len(inputs) > 1:
         raise InputError(f"--ids goes with one npy file, not {len(inputs)}.")
     check_table_name(table)
-    spec = base.specs.get(table) if base else None
+    known = spec = base.specs.get(table) if base else None
+    units, total = {}, 0
     with closing(Spill()) as spill:
-        for path in inputs:
-            for keys, values in vectors.read_vectors(path, None if ids is None else files.locate(ids)):
-                spec = spec or TableSpec(values.shape[1], Adagrad(), Normal())
+        for number, path in enumerate(inputs):
+            for bags, values, units[number], numbers in vectors.read_vectors(
+                path, None if ids is None else files.locate(ids)
+            ):
+                spec, named, total = (
+                    spec or TableSpec(values.shape[1], Adagrad(), Normal()),
+                    bags.lengths > 0,
+                    total + len(values),
+                )
                 if values.shape[1] != spec.dim:
                     raise InputError(
                         f'{path} has vectors of dim {values.shape[1]}, and table "{table}" has dim {spec.dim}.'
                     )
-                spill.add(*spec.new_rows(keys, values).arrays)
+                if not (skip_bad_ids or named.all()):
+                    raise InputError(f"{path} {units[number]} {numbers[~named][0]} has no id. {_SKIP}")
+                spill.add(*spec.new_rows(bags.ids, values[named]).arrays, numbers[named] + (number << _PLACE_BITS))
         if spec is None or not spill.count:
             raise InputError(f"There are no vectors in {', '.join(paths)}.")
-        return _write(base, table, spec, spill, out, weights_only=True), spill.count
+
+        def repeated(key: int, *places: int) -> None:
+            first, again = (
+                f"{inputs[n]} {units[n]} {at}" for n, at in (divmod(each, 1 << _PLACE_BITS) for each in places)
+            )
+            if not skip_bad_ids:
+                raise InputError(f"The id {key} is given twice: at {first} and at {again}. {_SKIP}")
+
+        count = _write(base, {table: _Incoming(spec, spill)}, out, repeated, weights_only=True)
+        return count, total - count, known is None
 
 
-def copy_rows(map_path: Uri, table: str, into: Uri, out: Uri) -> tuple[Manifest, int, int]:
-    """Each new id gets all of its old id's row. Also returns how many did, and how many old ids have no row."""
+def copy_rows(map_path: Uri, table: str, into: Uri, out: Uri) -> tuple[int, int]:
+    """Each new id gets all of its old id's row. Returns how many did, and how many old ids have no row."""
     base = Checkpoint.open(into)
-    spec, own = base.require(table), base.only([table])
-    with closing(Spill()) as pairs, closing(Spill()) as copies:
-        for old, new in vectors.read_map(files.locate(map_path), table):
-            pairs.add(old, new)
+    base.require(table)
+    own = base.only(names := base.with_twins([table]))
+
+    def repeated(key: int, *places: int) -> None:
+        raise InputError(f"The new id {key} is given twice: on lines {' and '.join(map(str, places))} of {map_path}.")
+
+    with ExitStack() as stack:
+        pairs = stack.enter_context(closing(Spill()))
+        copies = {name: _Incoming(base.specs[name], stack.enter_context(closing(Spill()))) for name in names}
+        for lot in vectors.read_map(files.locate(map_path), table):
+            pairs.add(*lot)
         if not pairs.count:
             raise InputError(f'{map_path} has no OLD:NEW lines for table "{table}".')
-        count = min(ranges_for(own.size + pairs.count * spec.stride), FINEST)
+        count = min(ranges_for(own.size + pairs.count * base.specs[table].stride), FINEST)
         for number, arena in enumerate(own.shares(count)):
-            old, new = pairs.read(Share(number, count))
-            found = arena.find(table, old)
-            copies.add(new[found != ABSENT], *arena.read(table, found[found != ABSENT]).arrays[1:])
-        return _write(base, table, spec, copies, out, weights_only=False), copies.count, pairs.count - copies.count
+            old, new, lines = pairs.read(Share(number, count))
+            for name in names:
+                present = (found := arena.find(name, old)) != ABSENT
+                copies[name].spill.add(new[present], *arena.read(name, found[present]).arrays[1:], lines[present])
+        _write(base, copies, out, repeated, weights_only=False)
+        return copies[table].spill.count, pairs.count - copies[table].spill.count
 
 
 def _write(
-    base: Checkpoint | None, table: str, spec: TableSpec, spill: Spill, out: Uri, weights_only: bool
-) -> Manifest:
-    count = min(ranges_for(2 * spill.size + (base.size if base else 0)), FINEST)
+    base: Checkpoint | None, tables: dict[str, _Incoming], out: Uri, repeated: Callable[..., None], weights_only: bool
+) -> int:
+    """`repeated` is told of an id that comes twice, and where from. If it doesn't raise, the first one counts."""
+    count = min(ranges_for(2 * sum(each.spill.size for each in tables.values()) + (base.size if base else 0)), FINEST)
+    sizes, written = Counter[str](), []
 
     def arenas() -> Iterator[Arena]:
-        total = 0
         for number, arena in enumerate(base.shares(count) if base else (Arena(0) for _ in range(count))):
-            if table not in arena.specs:
-                arena.add(table, spec)
-            rows = spill.rows(Share(number, count))
-            ordered = np.sort(rows.ids)
-            for key in ordered[1:][ordered[1:] == ordered[:-1]][:1]:
-                raise InputError(f'The id {key} is given twice for table "{table}". Nothing was written.')
-            if weights_only:
-                found = arena.find(table, rows.ids)
-                existing = arena.read(table, found[found != ABSENT])
-                rows.state[found != ABSENT], rows.counts[found != ABSENT] = existing.state, existing.counts
-            arena.write(table, rows)
-            if (total := total + arena.size(table)) > (spec.max_rows or total):
-                raise InputError(f'Table "{table}" would have more than its max_rows, {spec.max_rows:,}.')
+            for name, (spec, spill) in tables.items():
+                if name not in arena.specs:
+                    arena.add(name, spec)
+                *arrays, places = spill.read(Share(number, count))
+                order = np.lexsort((places, arrays[0]))
+                rows, places = Rows(*arrays)[order], places[order]
+                if len(again := np.flatnonzero(rows.ids[1:] == rows.ids[:-1])):
+                    repeated(rows.ids[again[0]], *places[again[0] : again[0] + 2].tolist())
+                    rows = rows[np.delete(np.arange(len(rows)), again + 1)]
+                if weights_only:
+                    present = (found := arena.find(name, rows.ids)) != ABSENT
+                    existing = arena.read(name, found[present])
+                    rows.state[present], rows.counts[present] = existing.state, existing.counts
+                arena.write(name, rows)
+                written.append(len(rows))
+                sizes[name] += arena.size(name)
+                if sizes[name] > arena.bounds.get(name, sizes[name]):
+                    raise InputError(f'Table "{name}" would have more than its max_rows, {spec.max_rows:,}.')
             yield arena
 
-    if base is None:
-        return write_new(out, arenas(), count, 0, None)
-    return write_new(out, arenas(), count, base.manifest.step, base.manifest.run, base.manifest.day)
+    manifest = base.manifest if base else None
+    write_new(out, arenas(), count, *((manifest.step, manifest.run, manifest.day) if manifest else (0, None, None)))
+    return sum(written)

@@ -14,7 +14,7 @@ from sparseloom.store import saving, transfer
 from sparseloom.store.arena import Arena
 from sparseloom.store.backend import Saved
 from sparseloom.store.share import Share
-from sparseloom.store.spec import RESERVED, WAITING, TableSpec
+from sparseloom.store.spec import RESERVED, WAITING, WIDE, TableSpec
 
 RANGE_BYTES = 128 << 20
 
@@ -46,6 +46,10 @@ class Checkpoint:
             raise InputError(f'{self.folder.path} has no table "{table}". {choices(table, self.tables)}')
         return self.specs[table]
 
+    def with_twins(self, tables: Collection[str]) -> list[str]:
+        """In a model with a wide part, an id has a row in two tables."""
+        return [name for name in self.tables if name in tables or name.removesuffix(WIDE) in tables]
+
     def only(self, names: Collection[str]) -> Self:
         """With these tables, and the ids that wait for them."""
         return replace(self, specs={n: spec for n, spec in self.specs.items() if n.removeprefix(WAITING) in names})
@@ -59,13 +63,23 @@ class Checkpoint:
         """Each of `count` ranges in turn. An arena is emptied when the next is asked for."""
         sizes: Counter[str] = Counter()
         for number in range(count):
-            with self.folder.advising(self.manifest.id):
-                arena = transfer.read(self.manifest, self.path, self.specs, Share(number, count))
+            arena = self._read(Share(number, count))
             sizes.update({name: arena.size(name) for name in self.specs})
             if number == count - 1:
                 saving.check_sizes(self.manifest, self.path, sizes)
             yield arena
             arena.clear()
+
+    def _read(self, share: Share) -> Arena:
+        try:
+            with self.folder.advising(self.manifest.id):
+                return transfer.read(self.manifest, self.path, self.specs, share)
+        except CheckpointError:
+            if self.manifest.id in self.folder.head().checkpoints:
+                raise
+            raise CheckpointError(
+                f"A running job has retired {self.path} meanwhile. Try again, or give the job a larger --keep."
+            ) from None
 
 
 def write_new(

@@ -15,7 +15,7 @@ from sparseloom.store.arena import Arena
 from sparseloom.store.eviction import Cutoff
 from sparseloom.store.settings import whole
 from sparseloom.store.share import MOST_SHARDS
-from sparseloom.store.spec import DENSE, RESERVED, WAITING, TableSpec, describe
+from sparseloom.store.spec import RESERVED, WAITING, TableSpec, describe
 from sparseloom.tools.ranges import Checkpoint, ranges_for, write_new
 
 CONFLICT_RULES = ("last", "first", "most-shown", "error")
@@ -33,7 +33,7 @@ def evict(uri: Uri, tables: Sequence[str], cutoff: Cutoff, out: Uri) -> tuple[Ma
     source = Checkpoint.open(uri)
     for name in tables:
         source.require(name)
-    chosen = source.only(tables or [name for name in source.tables if not source.specs[name].frozen])
+    chosen = source.only(source.with_twins(tables) or [name for name in source.tables if not source.specs[name].frozen])
     count, before = ranges_for(source.size), source.manifest
 
     def arenas() -> Iterator[Arena]:
@@ -54,8 +54,10 @@ def merge(uris: Sequence[Uri], tables: Sequence[str], rule: str, out: Uri) -> tu
     known = [name for source in sources for name in source.tables]
     for name in set(tables) - set(known):
         raise InputError(f'None of the checkpoints has a table "{name}". {choices(name, dict.fromkeys(known))}')
-    sources = [source.only(tables) for source in sources] if tables else sources
-    leader = sources[0 if rule == "first" else -1]
+    sources = [source.only(source.with_twins(tables)) for source in sources] if tables else sources
+    # A run's record only fits its own tables' settings and seed, so those lead.
+    runs = [source for source in sources if source.manifest.run]
+    leader = (runs or sources)[0 if rule == "first" else -1]
     specs, conflicts = _common_specs(sources, leader), Counter[str]()
     count = ranges_for(sum(source.size for source in sources))
 
@@ -72,7 +74,10 @@ def merge(uris: Sequence[Uri], tables: Sequence[str], rule: str, out: Uri) -> tu
             yield merged
             merged.clear()
 
-    step, run = max(source.manifest.step for source in sources), None if tables else _common_run(sources, leader)
+    step, run = (
+        max(source.manifest.step for source in sources),
+        leader.manifest.run if not tables and _read_alike(runs) else None,
+    )
     manifest = write_new(out, arenas(), count, step, run)
     return manifest, sum(number for name, number in conflicts.items() if not name.startswith(WAITING))
 
@@ -89,12 +94,15 @@ def _common_specs(sources: Sequence[Checkpoint], leader: Checkpoint) -> dict[str
     return specs | dict(leader.specs)
 
 
-def _common_run(sources: Sequence[Checkpoint], leader: Checkpoint) -> dict[str, Any] | None:
-    """The result is a model only if every run reads data alike: a bucket's id means nothing under other edges."""
-    runs = [each.manifest.run for each in (leader, *sources) if each.manifest.run]
-    dense = {frozenset(name for name in each.specs if name.startswith(DENSE)) for each in sources} - {frozenset()}
-    alike = all(run["encoding"]["features"] == runs[0]["encoding"]["features"] for run in runs) and len(dense) < 2
-    return runs[0] if runs and alike else None
+def _read_alike(runs: Sequence[Checkpoint]) -> bool:
+    """Whether they make one model: a bucket's id means nothing under other edges."""
+
+    def kind(source: Checkpoint) -> Any:
+        run = source.manifest.run or {}
+        labels = [(label["name"], label["task"]) for label in run["encoding"]["labels"]]
+        return run["job"]["model"], run["encoding"]["features"], labels
+
+    return all(kind(each) == kind(runs[0]) for each in runs)
 
 
 def _add(merged: Arena, name: str, rows: Rows, rule: str, source: Checkpoint) -> int:

@@ -21,7 +21,7 @@ def rollback(uri: Uri) -> tuple[Manifest, list[str]]:
     with folder.locked():
         manifest, before = pinned.read(pinned.pin, _verified), folder.head()
         folder.replace_head(after := before.back_to(manifest.id))
-    undone = [name for name, kept in after.checkpoints.items() if kept.undone > before.checkpoints[name].undone]
+    undone = sorted(after.undone - before.undone)
     return manifest, list(map(after.describe, undone))
 
 

@@ -20,7 +20,7 @@ def summarise(uri: Uri, verify: bool = False) -> dict[str, Any]:
     folder = Folder(uri)
     summary, head = folder.read("best", _summarise), folder.head()
     summary["checkpoints"] = [
-        {"id": name, "step": kept.step, "day": kept.day, "base": kept.base, "undone": kept.undone}
+        {"id": name, "step": kept.step, "day": kept.day, "base": kept.base, "undone": name in head.undone}
         | {pointer: name == getattr(head, pointer) for pointer in ("latest", "best")}
         for name, kept in head.checkpoints.items()
     ]

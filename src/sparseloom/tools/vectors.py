@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Location
 from sparseloom.data.base import is_list
-from sparseloom.data.cells import BadCell, to_id
+from sparseloom.data.cells import BadCell, Bags, to_id
 from sparseloom.data.content import Content, LongLine
 from sparseloom.errors import InputError, choices
 from sparseloom.kernels.jit import Array, Ids, Ints
@@ -22,8 +22,17 @@ from sparseloom.kernels.jit import Array, Ids, Ints
 _BYTES_AT_ONCE = 8 << 20
 
 
-def read_vectors(path: Location, ids_path: Location | None) -> Iterator[tuple[Ids, Array]]:
-    """Ids and their vectors, [ids, dim]. An npy file's ids are in `ids_path`, or else are its rows' numbers."""
+class Lot(NamedTuple):
+    bags: Bags
+    """One id for each vector, or none."""
+    vectors: Array
+    unit: str
+    numbers: Ints
+    """Of the lines or rows that they are on."""
+
+
+def read_vectors(path: Location, ids_path: Location | None) -> Iterator[Lot]:
+    """An npy file's ids are in `ids_path`, or else are its rows' numbers."""
     with _opened(path) as file:
         magic = file.read(6)
         file.seek(0)
@@ -35,15 +44,15 @@ def read_vectors(path: Location, ids_path: Location | None) -> Iterator[tuple[Id
             yield from _parquet(path, file) if magic.startswith(b"PAR1") else _text(path)
 
 
-def read_map(path: Location, table: str) -> Iterator[tuple[Ids, Ids]]:
-    """Old ids and new ones, from lines of OLD:NEW or TABLE,OLD:NEW. Those of other tables are passed over."""
+def read_map(path: Location, table: str) -> Iterator[tuple[Ids, Ids, Ints]]:
+    """Old ids, new ones and line numbers, from lines of OLD:NEW, or TABLE,OLD:NEW for this table."""
     with _opened(path):
         for lines, numbers in _lines(path):
             found = pc.extract_regex(lines, r"^(?:(?P<table>[^,:]*),)?\s*(?P<old>[^,:]*?)\s*:\s*(?P<new>[^,:]*)$")
             _refuse(path, "line", numbers, np.asarray(found.is_null()), "isn't OLD:NEW")
             ours = np.asarray(pc.is_in(found.field("table"), pa.array(["", table])))
             old, new = (_ids(path, "line", numbers[ours], found.field(side).filter(ours)) for side in ("old", "new"))
-            yield old, new
+            yield old, new, numbers[ours]
 
 
 @contextmanager
@@ -55,20 +64,28 @@ def _opened(path: Location) -> Iterator[pa.NativeFile]:
         raise InputError(f"Can't read {path}: {' '.join(str(error).split())}") from None
 
 
+def _rows_at_once(width: int) -> int:
+    return max(_BYTES_AT_ONCE // (4 * width + 64), 1)
+
+
 def _refuse(path: Location, unit: str, numbers: Ints, wrong: Any, fault: str) -> None:
     if wrong.any():
         raise InputError(f"{path} {unit} {numbers[wrong.argmax()]} {fault}. Nothing was written.")
 
 
 def _ids(path: Location, unit: str, numbers: Ints, cells: pa.Array) -> Ids:
+    bags = _bags(path, unit, numbers, cells)
+    _refuse(path, unit, numbers, bags.lengths == 0, "has no id")
+    return bags.ids
+
+
+def _bags(path: Location, unit: str, numbers: Ints, cells: pa.Array) -> Bags:
     try:
-        bags = to_id(cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells)
+        return to_id(cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells)
     except BadCell as error:
         raise InputError(
             f"{path} {unit} {numbers[error.position]} has an id that is {error.fault.split('.')[0]}."
         ) from None
-    _refuse(path, unit, numbers, bags.lengths == 0, "has no id")
-    return bags.ids
 
 
 def _matrix(path: Location, unit: str, numbers: Ints, lists: pa.Array, dim: int) -> Array:
@@ -86,17 +103,24 @@ def _matrix(path: Location, unit: str, numbers: Ints, lists: pa.Array, dim: int)
     return matrix
 
 
-def _parquet(path: Location, file: pa.NativeFile) -> Iterator[tuple[Ids, Array]]:
+def _parquet(path: Location, file: pa.NativeFile) -> Iterator[Lot]:
     reader = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
     schema, done, dim = reader.schema_arrow, 0, 0
     for name in {"id", "embedding"} - set(schema.names):
         raise InputError(f'{path} has no column "{name}". {choices(name, schema.names)}')
     if not is_list(schema.field("embedding").type):
         raise InputError(f'In {path}, "embedding" must be lists of numbers, not {schema.field("embedding").type}.')
-    for batch in reader.iter_batches(16384, columns=["id", "embedding"], use_threads=False):
+    group = reader.metadata.row_group(0) if reader.num_row_groups else None
+    width = max(group.column(n).num_values for n in range(group.num_columns)) // max(group.num_rows, 1) if group else 1
+    for batch in reader.iter_batches(_rows_at_once(width), columns=["id", "embedding"], use_threads=False):
         numbers, done = np.arange(done, done + len(batch)) + 1, done + len(batch)
         dim = dim or len(batch["embedding"][0].as_py() or ())
-        yield _ids(path, "row", numbers, batch["id"]), _matrix(path, "row", numbers, batch["embedding"], dim)
+        yield Lot(
+            _bags(path, "row", numbers, batch["id"]),
+            _matrix(path, "row", numbers, batch["embedding"], dim),
+            "row",
+            numbers,
+        )
 
 
 def _lines(path: Location) -> Iterator[tuple[pa.Array, Ints]]:
@@ -112,16 +136,25 @@ def _lines(path: Location) -> Iterator[tuple[pa.Array, Ints]]:
         raise InputError(f"{path} has a line that is too long to be one row.") from None
 
 
-def _text(path: Location) -> Iterator[tuple[Ids, Array]]:
+def _text(path: Location) -> Iterator[Lot]:
     """An id and then its values, parted by tabs, commas or spaces, with any brackets or quotes around the values."""
     separator, dim, only_second = "", 0, False
     for lines, numbers in _lines(path):
         if not separator:
             first, second = (lines[min(n, len(lines) - 1)].as_py() for n in (0, 1))
             word2vec = re.fullmatch(r"\d+ (\d+)", first)
-            titles = re.match(r'"?id"?[\t, ]+"?[A-Za-z_]', first)
-            if titles or (word2vec and len(second.split()) == int(word2vec[1]) + 1 > 2):
-                lines, numbers, only_second = lines[1:], numbers[1:], "\tembedding\t" in first
+            titles = re.split(r"\s*[\t,]\s*", first.replace('"', "").lower())
+            titled = len(titles) > 1 and titles[0] in ("id", "")
+            if titled or (word2vec and len(second.split()) == int(word2vec[1]) + 1 > 2):
+                lines, numbers, only_second = (
+                    lines[1:],
+                    numbers[1:],
+                    titled and "embedding" in titles and len(titles) > 2,
+                )
+            if only_second and (titles[1] != "embedding" or "\t" not in first):
+                raise InputError(
+                    f"{path} has other columns than id and embedding. Save it as Parquet, or without them."
+                )
             if not len(lines):
                 continue
             first = lines[0].as_py()
@@ -129,16 +162,23 @@ def _text(path: Location) -> Iterator[tuple[Ids, Array]]:
         halves = pc.split_pattern(lines, separator, max_splits=2 if only_second else 1)
         _refuse(path, "line", numbers, np.asarray(pc.list_value_length(halves)) < 2, "has no values")
         values = pc.list_element(halves, 1)
+        _refuse(
+            path,
+            "line",
+            numbers,
+            np.asarray(pc.match_substring_regex(values, r"(^|[,\t]) *[,\t]|,$")),
+            "has a blank value",
+        )
         for mark in ',[]"':
             values = pc.replace_substring(values, mark, " ")
         lists = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(values))
         dim, ids = dim or len(lists[0]), pc.list_element(halves, 0)
         if separator == ",":
             ids = pc.ascii_trim(ids, '"')
-        yield _ids(path, "line", numbers, ids), _matrix(path, "line", numbers, lists, dim)
+        yield Lot(_bags(path, "line", numbers, ids), _matrix(path, "line", numbers, lists, dim), "line", numbers)
 
 
-def _npy(path: Location, file: BinaryIO, axes: int, rows_at_once: int = 16384) -> Iterator[Array]:
+def _npy(path: Location, file: BinaryIO, axes: int) -> Iterator[Array]:
     try:
         version = np.lib.format.read_magic(file)
         header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
@@ -156,15 +196,15 @@ def _npy(path: Location, file: BinaryIO, axes: int, rows_at_once: int = 16384) -
             raise InputError(f"{path} is cut off. Fetch or write it again.")
         return np.frombuffer(data, kind)
 
-    for row in range(0, shape[0], rows_at_once):
-        rows = min(rows_at_once, shape[0] - row)
+    for row in range(0, shape[0], _rows_at_once(width)):
+        rows = min(_rows_at_once(width), shape[0] - row)
         if by_column and axes == 2:
             yield np.stack([values(column * shape[0] + row, rows) for column in range(width)], axis=1)
         else:
             yield values(row * width, rows * width).reshape(rows, *shape[1:])
 
 
-def _with_ids(path: Location, vectors: Iterator[Array], ids_path: Location | None) -> Iterator[tuple[Ids, Array]]:
+def _with_ids(path: Location, vectors: Iterator[Array], ids_path: Location | None) -> Iterator[Lot]:
     lots = _listed_ids(ids_path) if ids_path else (np.arange(n, n + 16384, dtype=np.uint64) for n in count(0, 16384))
     ids, done = np.zeros(0, np.uint64), 0
     for matrix in vectors:
@@ -172,11 +212,9 @@ def _with_ids(path: Location, vectors: Iterator[Array], ids_path: Location | Non
             ids = np.concatenate([ids, more])
         if len(ids) < len(matrix):
             raise InputError(f"{ids_path} has {done + len(ids):,} ids, and {path} has more rows.")
-        numbers = np.arange(done, done := done + len(matrix))
-        _refuse(
-            path, "row", numbers, ~np.isfinite(matrix).all(axis=1), "(counting from 0) has a value that isn't finite"
-        )
-        yield ids[: len(matrix)], matrix
+        numbers = np.arange(done, done := done + len(matrix)) + 1
+        _refuse(path, "row", numbers, ~np.isfinite(matrix).all(axis=1), "has a value that isn't finite")
+        yield Lot(Bags(np.ones(len(matrix), np.uint32), ids[: len(matrix)]), matrix, "row", numbers)
         ids = ids[len(matrix) :]
     if ids_path and (len(ids) or next(lots, None) is not None):
         raise InputError(f"{path} has {done:,} rows, and {ids_path} has more ids.")

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from sparseloom.checkpoint import files
+from sparseloom.data.paths import is_visible
 from sparseloom.errors import InputError
 from sparseloom.training.job import Job
 
@@ -74,16 +75,22 @@ class Calendar:
         found = [_PLACEHOLDER.findall(pattern) for pattern in self.patterns]
         if not all(any(kind == "day" for kind, _ in each) for each in found):
             raise InputError("With --days, each path of the data must hold {day}, as in 'logs/{day}/part-*'.")
-        hourly = any(kind == "hour" or "%H" in form for each in found for kind, form in each)
+        hourly, *others = {any(kind == "hour" or "%H" in form for kind, form in each) for each in found}
+        if others:
+            raise InputError("Either every path of the data holds {hour}, or none does.")
         self._job, (self._first, self._last) = job, span(job.days or "", hourly)
+        if job.max_idle_days is not None and job.max_idle_days < self._first.days and not job.evict_both:
+            raise InputError(
+                f"Rows are aged before they are evicted, so --max-idle-days {job.max_idle_days:g} would leave none."
+            )
         self._skipped = [span(each, hourly) for each in job.skip_days]
 
-    def ahead(self, done: Iterable[tuple[str, bool]]) -> list[tuple[Period, bool]]:
+    def ahead(self, done: Iterable[tuple[str, bool]], begun: str | None) -> list[tuple[Period, bool]]:
         """The days after those that are done, to the last asked for, and whether each is skipped.
 
         Days that are missing at the end aren't skipped but left, as they may yet arrive.
         """
-        first = self._first
+        first = self._first if begun is None else Period.parse(begun)
         for name, was_skipped in done:
             period = Period.parse(name)
             if period.hourly != first.hourly:
@@ -101,9 +108,16 @@ class Calendar:
                 raise InputError(f"{period} is missing: {fault}. Pass --skip-days {period}, or --skip-missing.")
             days.append((period, self._is_skipped(period) or fault is not None))
             if period < self._first and not days[-1][1]:
-                raise InputError(f"{period} hasn't been trained on. Start --days there, or name it in --skip-days.")
+                raise InputError(
+                    f"{period} hasn't been trained on to its end. Start --days there, or name it in --skip-days."
+                )
             sure = sure if fault else len(days)
         return days[:sure]
+
+    def late(self, skipped: Iterable[str]) -> list[str]:
+        """Those of the days asked for that were passed over, and are here now."""
+        asked = [each for each in map(Period.parse, skipped) if self._first <= each <= self._last]
+        return [str(each) for each in asked[-30:] if not self._is_skipped(each) and self._fault(each) is None]
 
     def _is_skipped(self, period: Period) -> bool:
         return any(first <= period <= last for first, last in self._skipped)
@@ -111,8 +125,8 @@ class Calendar:
     def _fault(self, period: Period) -> str | None:
         for pattern in map(files.locate, period.fill(self.patterns)):
             found = [pattern] if pattern.exists() else files.matches(pattern)
-            found = [path for path in found if path == pattern or not path.name.startswith(("_", "."))]
-            if not any(path.is_file() or files.children(path) for path in found):
+            found = [path for path in found if path == pattern or is_visible(path)]
+            if not any(path.is_file() or any(map(is_visible, files.children(path))) for path in found):
                 return f"nothing matches {pattern}"
             if self._job.require_success:
                 for folder in dict.fromkeys(path if path.is_dir() else path.parent for path in found):

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 
 from sparseloom.checkpoint.files import checksum
 from sparseloom.errors import InputError
@@ -28,13 +29,14 @@ class DailyPlan(Plan):
         for period, skipped in self.days:
             if record.days and str(period) <= record.days[-1].day:  # Before a failure.
                 continue
-            if loop.at_max_steps or not (skipped or self._train_on(period, loop, stepper)):
+            if loop.at_max_steps:
                 return
-            day = record.today or Day(day=str(period), first_step=loop.step, skipped=True)
-            self._finish(period, day, loop)
+            if skipped:
+                self._finish(period, Day(day=str(period), first_step=loop.step, skipped=True), loop)
+            else:
+                self._train_on(period, loop, stepper)
 
-    def _train_on(self, period: Period, loop: Loop, stepper: Stepper) -> bool:
-        """Returns whether the day's last step was taken."""
+    def _train_on(self, period: Period, loop: Loop, stepper: Stepper) -> None:
         record, job, schema = loop.record, self.start.job, self.start.encoding
         with more_data(job, schema, period.fill(self.calendar.patterns), self.folder.path, self.progress) as (
             source,
@@ -60,10 +62,12 @@ class DailyPlan(Plan):
                 raise InputError(
                     f"The files of {period} have changed since it was begun. {record.undoing(self.folder)}"
                 )
-            if not len(shelf):
-                return True
-            stint = Stint.of_day(job, schema, source, shelf, str(period))
-            return loop.run_day(stint, stepper(stint, loop.step, record.today.first_step), record.today)
+            today, finish = record.today, partial(self._finish, period, record.today, loop)
+            if len(shelf):
+                stint = Stint.of_day(job, schema, source, shelf, str(period))
+                loop.run_day(stint, stepper(stint, loop.step, today.first_step), today, finish)
+            else:
+                finish()
 
     def _finish(self, period: Period, day: Day, loop: Loop) -> None:
         """Time passes on a skipped day too. Frozen tables stand outside it."""

@@ -11,11 +11,9 @@ from sparseloom.models.catalog import BUILT_IN
 from sparseloom.store.initializers import Constant, Initializer, Normal
 from sparseloom.store.lookup import Layout, Lookup
 from sparseloom.store.optimizers import Optimizer
+from sparseloom.store.spec import WIDE
 from sparseloom.training.job import Job
 from sparseloom.training.lifecycle import with_count_columns
-
-WIDE = ":wide"
-"""After the name of a column or a table, that of its twin in a model's wide part."""
 
 
 class TableSettings(NamedTuple):

@@ -61,7 +61,7 @@ class Examiner:
         """An imported row has no shows and FTRL leaves rows at zero, so only both together mean that there is none."""
         counted = keys.for_counts()
         for t, name in enumerate(keys.tables):
-            absent = ~(keys.rows(rows, t).any(axis=1) | counted.rows(counts, t).any(axis=1))
+            absent = ~(keys.rows(rows, t).any(axis=1) | counted.rows(counts, t).view(np.float64).any(axis=1))
             occurrences = keys.counts[keys.bounds[t] : keys.bounds[t + 1]]
             self._unseen[name] += int(occurrences[absent].sum())
             self._asked[name] += int(occurrences.sum())

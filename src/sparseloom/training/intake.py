@@ -166,3 +166,14 @@ def more_data(
             deque((schema.encode(chunk, source.locate) for chunk in shelf.scan(lambda: schema.columns)), maxlen=0)
         source.report()
         yield source, shelf
+
+
+def rejoined(schema: Schema, job: Job) -> Schema:
+    """With the joined files as they are now, since new keys arrive with new days."""
+    sides, joins = [SideFile(each, options_of(job)) for each in job.join], []
+    for old in schema.joins:
+        names = {name.casefold() for name in old.columns}
+        alike = [side for side in sides if side.key.casefold() == old.key.casefold()]
+        side = max(alike, key=lambda each: len(names & {name.casefold() for name in each.columns}))
+        joins.append(side.read(old.columns)[0].model_copy(update={"key": old.key}))
+    return Schema(**{**dict(schema), "joins": joins})

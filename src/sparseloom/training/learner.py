@@ -17,12 +17,13 @@ from sparseloom.store.dense import DenseGroup
 from sparseloom.store.keys import Update
 from sparseloom.store.lookup import Union
 from sparseloom.store.optimizers import Optimizer
+from sparseloom.store.spec import WIDE
 from sparseloom.store.statistics import Moments, Statistics
 from sparseloom.store.store import Store
 from sparseloom.training import lifecycle, negatives
 from sparseloom.training.clock import Clock
 from sparseloom.training.computation import Computation, Gradients, Outputs, Slice
-from sparseloom.training.inputs import WIDE, Inputs
+from sparseloom.training.inputs import Inputs
 from sparseloom.training.insight import Examiner
 from sparseloom.training.job import Job
 from sparseloom.training.metrics import Metrics

@@ -62,15 +62,14 @@ class Loop:
             position.ended, position.final = False, None
             self._run(stint, steps, self._end)
 
-    def run_day(self, stint: Stint, steps: Steps, day: Day) -> bool:
-        """Returns whether the day's last step was taken, in which case it is for the caller to `end_day`."""
+    def run_day(self, stint: Stint, steps: Steps, day: Day, finish: Callable[[], None]) -> None:
+        """`finish` is called if the day's last step is taken, before any signal has its way."""
         position, self._origin = self.record.position, day.first_step
-        self._run(stint, steps, lambda: None if position.epochs else self._save())
-        return position.epochs > 0
+        self._run(stint, steps, lambda: finish() if position.epochs else self._save())
 
     def end_day(self, day: Day) -> None:
         if self.validation and not day.skipped:
-            self._validate()
+            self._validate(day.day)
         self._save(day.day)
 
     def _run(self, stint: Stint, steps: Steps, end: Callable[[], None]) -> None:
@@ -150,10 +149,10 @@ class Loop:
         self.progress.note(f"step {self.step:,}  validation: {brief(scores)}")
         return Validation(step=self.step, loss=loss, scores=scores, insight=insight)
 
-    def _validate(self) -> bool:
+    def _validate(self, day: str | None = None) -> bool:
         """Returns whether this step's model is the best so far."""
         job, position = self.record.job, self.record.position
-        now = self._measure()
+        now = self._measure().model_copy(update={"day": day})
         position.validations.append(now.model_copy(update={"insight": None}))
         if position.best is None or now.loss < position.best.loss * (1 - _LEAST_GAIN):
             position.best = now
@@ -171,16 +170,16 @@ class Loop:
 
     def _save(self, day: str | None = None) -> None:
         record, position = self.record, self.record.position
-        best_step = position.chosen.step if position.chosen else None
-        if record.today and record.days and self.folder.head().find(record.days[-1].day) and best_step is None:
-            best_step = record.days[-1].last_step
+        best = position.chosen.checkpoint if position.chosen else None
+        if record.today and record.days and self.folder.head().find(record.days[-1].day) and best is None:
+            best = record.days[-1].day
         if self._probe:
-            self.learner.check(self._probe, finished=bool(day) or (position.ended and best_step in (None, self.step)))
-        keep_steps, daily = [position.best.step] if position.best else [], record.job.days is not None
+            self.learner.check(self._probe, finished=bool(day) or (position.ended and best in (None, self.step)))
+        others, daily = [position.best.checkpoint] if position.best else [], record.job.days is not None
         keep, run = record.job.keep or (_DAYS_KEPT if daily else KEEP), record.model_dump(mode="json")
         with self._clock("saving"):
             saved = saving.save(
-                self.store._backend, self.folder, run, best_step, keep_steps, keep=keep, incremental=daily, day=day
+                self.store._backend, self.folder, run, best, others, keep=keep, incremental=daily, day=day
             )
         if self._board:
             self._board.update(record)

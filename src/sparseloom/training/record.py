@@ -20,10 +20,16 @@ Identity = list[dict[str, str]]
 
 class Validation(BaseModel):
     step: int
+    day: str | None = None
     loss: float
     scores: Scores
     insight: Insight | None = None
     """Kept for the best and the final one only."""
+
+    @property
+    def checkpoint(self) -> str | int:
+        """A skipped day has the step of the day before, so a step alone won't do."""
+        return self.day or self.step
 
 
 class Day(BaseModel):
@@ -91,7 +97,9 @@ class Record(BaseModel):
     @classmethod
     def of(cls, manifest: Manifest, folder: Location) -> Self:
         if manifest.run is None:
-            raise CheckpointError(f"{folder} holds a store saved by store.save(), not a training run.")
+            raise CheckpointError(
+                f"{folder} holds tables alone, not a training run. To train from them, use --init-from."
+            )
         try:
             return cls.model_validate(manifest.run)
         except ValidationError as error:
@@ -101,13 +109,13 @@ class Record(BaseModel):
         self.position, self.days, self.today = saved.position, saved.days, saved.today
         best, digests = self.position.best, ([each["digest"] for each in record.valid] for record in (self, saved))
         # A tool's copy of a run has just one of its checkpoints, and a daily run's --valid may change.
-        if best and (head.find(best.step) is None or next(digests) != next(digests)):
+        if best and (head.find(best.checkpoint) is None or next(digests) != next(digests)):
             self.position.best = None
 
     def undoing(self, folder: Folder) -> str:
         if not self.days:
             return "To start afresh, choose another --out."
-        return f"To go back to its start, run: sparseloom rollback {folder.path}@{self.days[-1].day}"
+        return f"To go back to its start, run: sparseloom rollback {folder.naming(self.days[-1].day)}"
 
     def check_day_in_hand(self, job: Job, ahead: Sequence[tuple[object, bool]], folder: Folder) -> None:
         """A day is finished as it was begun."""

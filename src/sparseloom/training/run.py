@@ -20,7 +20,7 @@ from sparseloom.training import defaults, devices, lifecycle, revising, schedule
 from sparseloom.training.calendar import Calendar, as_texts
 from sparseloom.training.daily import DailyPlan
 from sparseloom.training.identity import identify
-from sparseloom.training.intake import Intake, Surveyed
+from sparseloom.training.intake import Intake, Surveyed, rejoined
 from sparseloom.training.job import Job
 from sparseloom.training.learner import Learner
 from sparseloom.training.network import Network, one_torch_thread
@@ -61,6 +61,12 @@ class _Planner:
                     f"{folder.path} holds a run {'without' if job.days else 'with'} --days. To go on from its model, "
                     "give it as --init-from, with a new --out."
                 )
+            if job.init_from not in (None, before := self._previous.job.init_from):
+                raise InputError(
+                    f"{folder.path} holds a run that began {f'from {before}' if before else 'afresh'}. To start from "
+                    f"{job.init_from}, choose another --out."
+                )
+            self._job = job.model_copy(update={"init_from": before}) if before else job
         elif job.init_from is not None:
             self._warm = warm_start.WarmStart(job.init_from)
 
@@ -89,10 +95,15 @@ class _Planner:
     def days(self, calendar: Calendar, valid_data: Any) -> Plan:
         """Roles, buckets and defaults come from the run's first day, and hold from then on."""
         job, previous, given = self._job, self._previous, self._job.given()
-        days = calendar.ahead((day.day, day.skipped) for day in (previous.days if previous else ()))
+        done = [(day.day, day.skipped) for day in (previous.days if previous else ())]
+        days = calendar.ahead(done, previous.today.day if previous and previous.today else None)
+        if late := calendar.late(day for day, skipped in done if skipped):
+            self._notes.append(f"Warning: {', '.join(late)} was skipped. To train on it, roll back to the day before.")
         if previous:
             job, schema, given = revising.revise(previous, job, self._folder.path), previous.encoding, previous.given
             previous.check_day_in_hand(job, days[:1], self._folder)
+            if self._job.join and previous.today is None:
+                schema = rejoined(schema, job)
         else:
             first = next((period for period, skipped in days if not skipped), None)
             if first is None:
@@ -112,6 +123,7 @@ class _Planner:
     def _settle(self, found: Surveyed, job: Job, rows: int | None, has_valid: bool) -> tuple[Job, Schema]:
         previous, warm = self._previous, self._warm
         self._notes += [*found.notes, *defaults.unused(job)]
+        job = job.model_copy(update={"init_from": self._job.init_from})
         if job.init_from is not None and (old := previous or (warm.record if warm else None)):
             job = warm_start.inherit(job, old.job)
         schema = warm.adopt(found.schema) if warm else found.schema
@@ -137,7 +149,7 @@ class _Planner:
         if job.negative_rate:
             self._notes.append(f"{'negatives':12}{100 * job.negative_rate:g}% kept; predictions stay calibrated")
         if self._warm:
-            self._notes += self._warm.write(start, fresh, folder)
+            self._notes += self._warm.write(start, self._own, fresh, folder)
         with writing(str(path := folder.path / "settings.toml")), files.replace(path) as file:
             file.write(job.to_toml({key: each for key, each in paths.items() if each}).encode(errors="replace"))
         self._progress.note("\n".join(self._notes))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,14 +11,15 @@ from sparseloom.checkpoint.parts import Rows
 from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Array
-from sparseloom.models.catalog import BUILT_IN
+from sparseloom.models.catalog import BUILT_IN, Builder
 from sparseloom.store.arena import Arena
 from sparseloom.store.share import Share
-from sparseloom.store.spec import DENSE, RESERVED, WAITING, TableSpec
+from sparseloom.store.spec import DENSE, RESERVED, WAITING, WIDE, TableSpec
 from sparseloom.store.store import Store
 from sparseloom.tools.ranges import Checkpoint, ranges_for, write_first
-from sparseloom.training.inputs import WIDE, Inputs
-from sparseloom.training.job import Job
+from sparseloom.training.inputs import Inputs
+from sparseloom.training.job import ColumnSettings, Job
+from sparseloom.training.network import Network
 from sparseloom.training.record import Record
 
 
@@ -49,17 +51,19 @@ class WarmStart:
         labels = [each.model_copy(update=scales.get((each.name, each.task))) for each in schema.labels]
         return Schema(**{**dict(schema), "features": [each.model_dump() for each in features], "labels": labels})
 
-    def write(self, start: Record, fresh: Store, folder: Folder) -> list[str]:
+    def write(self, start: Record, own: Builder | None, fresh: Store, folder: Folder) -> list[str]:
         """`fresh` has the new run's tables, and its dense parameters' first values. Returns what to tell the user."""
         specs, old = dict(fresh._backend.specs), self._old
         kept = [name for name in specs if self._carries_over(name, specs[name], start.job)]
         source = old.only([*kept, *(name for name in specs if name.startswith(DENSE))])
         count, outcomes = ranges_for(source.size), dict.fromkeys(kept, "kept")
         dense = {name: fresh._backend.export(name) for name in specs if name.startswith(DENSE)}
+        moves = _moves(Inputs(self.record.job).shapes, Inputs(start.job).shapes) if self.record else None
+        grown = _shapes_with_another_column(start, own) if moves else {}
         for arena in old.only(dense).shares(1):
             for name in dense.keys() & arena.specs.keys():
                 saved = arena.read(name, np.argsort(arena.ids(name)))
-                if found := self._dense(saved, old.specs[name], dense[name], specs[name], start.job):
+                if found := _dense(saved, old.specs[name], dense[name], specs[name], moves, grown.get(name)):
                     dense[name], outcomes[name] = found
         if not outcomes:
             raise InputError(f"{old.folder.path} has no table or parameter that this run has. Check --init-from.")
@@ -101,18 +105,39 @@ class WarmStart:
             )
         return True
 
-    def _dense(self, saved: Rows, old: TableSpec, fresh: Rows, new: TableSpec, job: Job) -> tuple[Rows, str] | None:
-        """Along an axis that runs over the columns, each column's weights move to its new place."""
-        before, after = saved.weights.reshape(old.shape or ()), fresh.weights.reshape(new.shape or ()).copy()
-        moves = _moves(Inputs(self.record.job).shapes, Inputs(job).shapes) if self.record else {}
-        sizes = list(zip(before.shape, after.shape, strict=False))
-        if before.ndim != after.ndim or not all(pair in moves or pair[0] == pair[1] for pair in sizes):
+
+class _Moves(NamedTuple):
+    """Of the columns side by side: the old and new width, and where the common ones were and now are."""
+
+    widths: tuple[int, int]
+    places: tuple[Array, Array]
+
+
+def _dense(
+    saved: Rows, old: TableSpec, fresh: Rows, new: TableSpec, moves: _Moves | None, grown: tuple[int, ...] | None
+) -> tuple[Rows, str] | None:
+    """Along an axis that runs over the columns, each column's weights move to its new place."""
+    before, after = saved.weights.reshape(old.shape or ()), fresh.weights.reshape(new.shape or ()).copy()
+    if before.shape == after.shape and grown in (None, after.shape):
+        return _converted(saved, old, new), "kept"
+    if moves is None or grown is None or not before.ndim == after.ndim == len(grown):
+        return None
+    places = []
+    for was, now, larger in zip(before.shape, after.shape, grown, strict=True):
+        if (was, now) != (moves.widths if larger != now else (now, now)):
             return None
-        if not any(pair in moves for pair in sizes):
-            return _converted(saved, old, new), "kept"
-        places = [moves[pair] if pair in moves else (np.arange(pair[0]),) * 2 for pair in sizes]
-        after[np.ix_(*(to for _, to in places))] = before[np.ix_(*(at for at, _ in places))]
-        return new.new_rows(fresh.ids, after.reshape(fresh.weights.shape)), "refitted"
+        places.append(moves.places if larger != now else (np.arange(now), np.arange(now)))
+    after[np.ix_(*(to for _, to in places))] = before[np.ix_(*(at for at, _ in places))]
+    return new.new_rows(fresh.ids, after.reshape(fresh.weights.shape)), "refitted"
+
+
+def _shapes_with_another_column(start: Record, own: Builder | None) -> dict[str, tuple[int, ...]]:
+    """The axes that grow are those over the columns. Sizes alone can't tell: a layer may be as wide as its input."""
+    job = start.job.model_copy(update={"columns": {**start.job.columns, "\0": ColumnSettings(role="categorical")}})
+    try:
+        return {DENSE + name: each.shape for name, each in Network(job, start.encoding, own).weights().items()}
+    except Exception:  # A user's module that takes only its own columns.
+        return {}
 
 
 def _meanings(job: Job, table: str) -> set[str | None]:
@@ -121,12 +146,9 @@ def _meanings(job: Job, table: str) -> set[str | None]:
     return {column.transform if column.role == "numeric" else None for column in columns}
 
 
-def _moves(
-    old: Mapping[str, tuple[int, ...]], new: Mapping[str, tuple[int, ...]]
-) -> dict[tuple[int, int], tuple[Array, Array]]:
-    """By the old and new width of the columns side by side, where the common ones were and where they are now."""
+def _moves(old: Mapping[str, tuple[int, ...]], new: Mapping[str, tuple[int, ...]]) -> _Moves | None:
     if list(old.items()) == list(new.items()):
-        return {}
+        return None
     spans = []
     for shapes in (old, new):
         sizes = {name: math.prod(shape) for name, shape in shapes.items() if not name.endswith(WIDE)}
@@ -136,7 +158,7 @@ def _moves(
     common = [name for name in spans[0] if old[name] == new.get(name)]
     at, to = (np.concatenate([np.zeros(0, np.int64), *(each[name] for name in common)]) for each in spans)
     before, after = (sum(map(len, each.values())) for each in spans)
-    return {(before, after): (at, to)}
+    return _Moves((before, after), (at, to))
 
 
 def _converted(rows: Rows, old: TableSpec, new: TableSpec) -> Rows:
