@@ -1,5 +1,22 @@
 """`sparseloom export`."""
 
+from typing import Annotated
 
-def export() -> None:
-    raise NotImplementedError
+import typer
+
+from sparseloom.cli.score import OwnModel
+
+
+def export(
+    run: Annotated[str, typer.Argument(metavar="DIR", help="The run's folder. DIR@STEP, @DAY or @ID picks a model.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.", show_default=False)],
+    dtype: Annotated[str, typer.Option(metavar="TYPE", help="Of the tables: float32, float16 or int8.")] = "float32",
+    model: OwnModel = None,
+) -> None:
+    """Write a run's best model as ONNX, Parquet and JSON, for serving without Sparseloom."""
+    from sparseloom.models import catalog
+    from sparseloom.serving import exporting
+
+    about = exporting.export(run, out, dtype, None if model is None else catalog.find(model))
+    rows = sum(table["rows"] for table in about["tables"].values())
+    print(f"Wrote checkpoint {about['checkpoint']} to {out}: {rows:,} rows in {len(about['tables'])} table(s).")

@@ -1,5 +1,58 @@
 """`sparseloom serve`."""
 
+import os
+from functools import partial
+from typing import Annotated
 
-def serve() -> None:
-    raise NotImplementedError
+import typer
+
+from sparseloom.cli.options import Text, option
+from sparseloom.cli.score import OwnModel, Threads
+from sparseloom.cli.shard import token_in
+
+Followed = Annotated[str, typer.Argument(metavar="DIR", help="The run's folder. DIR@STEP, @DAY or @ID pins one model.")]
+
+
+def serve(
+    run: Followed,
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Port 0 picks a free one.")] = "127.0.0.1:8000",
+    model: OwnModel = None,
+    threads: Threads = None,
+    poll_secs: Annotated[float, typer.Option(metavar="S", help="How often to look for a new best checkpoint.")] = 1.0,
+    max_instances: Annotated[int, typer.Option(metavar="N", help="In one request.")] = 10_000,
+    max_body_bytes: Annotated[int, typer.Option(metavar="N", help="Of one request.")] = 16 << 20,
+    token_file: Annotated[Text, option("FILE", "The token that clients must give. Default: SPARSELOOM_TOKEN.")] = None,
+    tls_cert: Annotated[Text, option("FILE", "A PEM certificate, for HTTPS.")] = None,
+    tls_key: Annotated[Text, option("FILE", "Its private key.")] = None,
+    shards: Annotated[Text, option("HOST:PORT,...", "Read rows from these `shard --read-only` processes.")] = None,
+    shard_token_file: Annotated[Text, option("FILE", "Their token. Default: the server's own.")] = None,
+    shard_tls_ca: Annotated[Text, option("FILE", "Their certificate's issuer. Default: SPARSELOOM_TLS_CA.")] = None,
+    shard_tls_name: Annotated[Text, option("NAME", "What their certificate is for, if not their addresses.")] = None,
+) -> None:
+    """Answer HTTP requests with a run's best model, and take up each new one."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log would repeat our own errors.
+
+    from sparseloom.models import catalog
+    from sparseloom.remote import access
+    from sparseloom.remote.address import Address
+    from sparseloom.serving import server
+    from sparseloom.serving.bodies import Limits
+    from sparseloom.store.settings import number, whole
+
+    token = token_in(token_file)
+    authority = access.read(shard_tls_ca or os.environ.get(access.AUTHORITY_VARIABLE) or None) if shards else None
+    settings = server.Settings(
+        listen=Address.parse(listen),
+        access=access.ServerAccess(token, access.read(tls_cert), access.read(tls_key)),
+        # Beyond this size, a context's repeats could overflow Arrow's 32-bit offsets.
+        limits=Limits(
+            whole("--max-body-bytes", max_body_bytes, 1, 128 << 20), whole("--max-instances", max_instances, 1, 2**24)
+        ),
+        poll_secs=number("--poll-secs", poll_secs, least=0.01, below=1e9),
+        threads=None if threads is None else whole("--threads", threads, 1, 2**31),
+        shards=shards,
+        shard_access=access.ClientAccess(
+            token_in(shard_token_file) if shard_token_file else token, authority, shard_tls_name
+        ),
+    )
+    server.serve(run, None if model is None else catalog.find(model), settings, partial(print, flush=True))

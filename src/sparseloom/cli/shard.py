@@ -9,6 +9,14 @@ import typer
 from sparseloom.cli.options import Text, Whole, option
 
 
+def token_in(file: str | None) -> str | None:
+    """Or without a file, in the environment."""
+    from sparseloom.remote import access
+
+    given = access.read(file)
+    return access.find_token(None if given is None else given.decode(errors="replace"))
+
+
 def shard(
     listen: Annotated[
         Text, option("HOST:PORT", "Port 0 picks a free one. Default: 127.0.0.1:0, or by ps_hosts.")
@@ -20,14 +28,16 @@ def shard(
     tls_key: Annotated[Text, option("FILE", "Its private key.")] = None,
     token_file: Annotated[Text, option("FILE", "The token that clients must give. Default: SPARSELOOM_TOKEN.")] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Listen off loopback without TLS and a token.")] = False,
+    read_only: Annotated[Text, option("DIR", "Hold a run's weights for `serve --shards`, and take no writes.")] = None,
+    share: Annotated[Text, option("N/OF", "A read-only shard's share, from 0. Default: 0/1.")] = None,
+    metrics: Annotated[Text, option("HOST:PORT", "Answer Prometheus at /metrics on this address.")] = None,
 ) -> None:
-    """Hold a share of every table, for clients of sl.connect()."""
+    """Hold a share of every table, for clients of sl.connect() or for serve."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log would repeat our own errors.
 
     from sparseloom.remote import access
     from sparseloom.remote.service import serve
 
-    given = access.read(token_file)
-    token = access.find_token(None if given is None else given.decode(errors="replace"))
-    credentials = access.ServerAccess(token, access.read(tls_cert), access.read(tls_key), insecure)
-    serve(listen, credentials, etcd, shards, advertise, partial(print, flush=True))
+    credentials = access.ServerAccess(token_in(token_file), access.read(tls_cert), access.read(tls_key), insecure)
+    say = partial(print, flush=True)
+    serve(listen, credentials, etcd, shards, advertise, say, read_only=read_only, share=share, metrics=metrics)

@@ -1,8 +1,11 @@
 """A shard, or anything else that answers messages, on the network over Arrow Flight."""
 
 import hmac
+import ssl
+import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -15,18 +18,43 @@ from sparseloom.remote.address import Address
 from sparseloom.remote.wire import Message
 
 
+def check_access(listen: Address, access: ServerAccess) -> None:
+    if (access.certificate is None) != (access.key is None):
+        raise InputError("TLS needs both --tls-cert and --tls-key.")
+    if not (listen.is_loopback or access.insecure or (access.certificate and access.token)):
+        raise InputError(
+            f"To listen on {listen}, a shard needs TLS (--tls-cert, --tls-key) and a token (--token-file or "
+            f"{TOKEN_VARIABLE}). On a network that you trust, pass --insecure."
+        )
+
+
+def is_bearer(authorization: bytes, token: str) -> bool:
+    scheme, _, given = authorization.partition(b" ")
+    return scheme.lower() == b"bearer" and hmac.compare_digest(given, token.encode())
+
+
+def tls_context(access: ServerAccess) -> ssl.SSLContext | None:
+    """For HTTPS."""
+    if (access.certificate is None) != (access.key is None):
+        raise InputError("TLS needs both --tls-cert and --tls-key.")
+    if access.certificate is None or access.key is None:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    with tempfile.TemporaryDirectory() as private:  # OpenSSL takes them only from a file.
+        (path := Path(private, "both.pem")).write_bytes(access.key + b"\n" + access.certificate)
+        try:
+            context.load_cert_chain(path, password="")
+        except ssl.SSLError:
+            raise InputError("--tls-cert and --tls-key must be a PEM certificate and its unencrypted key.") from None
+    return context
+
+
 class Server(flight.FlightServerBase):  # type: ignore[misc]
     """Serves from the moment that it is made until `stop`."""
 
     def __init__(self, answer: Callable[[Message], Message], listen: Address, access: ServerAccess) -> None:
         self._answer = answer
-        if (access.certificate is None) != (access.key is None):
-            raise InputError("TLS needs both --tls-cert and --tls-key.")
-        if not (listen.is_loopback or access.insecure or (access.certificate and access.token)):
-            raise InputError(
-                f"To listen on {listen}, a shard needs TLS (--tls-cert, --tls-key) and a token (--token-file or "
-                f"{TOKEN_VARIABLE}). On a network that you trust, pass --insecure."
-            )
+        check_access(listen, access)
         try:
             super().__init__(
                 f"grpc+{'tls' if access.certificate else 'tcp'}://{listen}",
@@ -59,8 +87,8 @@ class Server(flight.FlightServerBase):  # type: ignore[misc]
 class _TokenCheck(flight.ServerMiddlewareFactory):  # type: ignore[misc]
     def __init__(self, token: str) -> None:
         super().__init__()
-        self._expected = f"Bearer {token}".encode()
+        self._token = token
 
     def start_call(self, info: Any, headers: Mapping[str, Sequence[str]]) -> None:
-        if not any(hmac.compare_digest(given.encode(), self._expected) for given in headers.get("authorization", ())):
+        if not any(is_bearer(given.encode(), self._token) for given in headers.get("authorization", ())):
             raise flight.FlightUnauthenticatedError("The token is missing or wrong.")

@@ -1,17 +1,21 @@
 """A shard as a process: listen, announce, register, and wait for the end."""
 
 import os
+import re
 from collections.abc import Callable
+from contextlib import ExitStack
 
+from sparseloom.checkpoint.folder import Folder
 from sparseloom.errors import InputError
 from sparseloom.remote.access import ServerAccess
 from sparseloom.remote.address import Address
 from sparseloom.remote.discovery import Role
 from sparseloom.remote.etcd import Etcd, Slot
-from sparseloom.remote.server import Server
+from sparseloom.remote.read_only import ReadOnlyShard
+from sparseloom.remote.server import Server, check_access
 from sparseloom.remote.shard import Shard
 from sparseloom.store.settings import whole
-from sparseloom.store.share import MOST_SHARDS
+from sparseloom.store.share import MOST_SHARDS, Share
 
 
 def serve(
@@ -21,6 +25,10 @@ def serve(
     shards: int | None,
     advertise: str | None,
     say: Callable[[str], None],
+    *,
+    read_only: str | None = None,
+    share: str | None = None,
+    metrics: str | None = None,
 ) -> None:
     """Returns when the job's workers have all left, if the environment names any, and otherwise only on a signal."""
     workers = None
@@ -30,19 +38,41 @@ def serve(
     address = Address.parse(listen or "127.0.0.1:0")
     if etcd is None and (shards is not None or advertise):
         raise InputError("--shards and --advertise go with --etcd.")
+    if share is not None and read_only is None:
+        raise InputError("--share goes with --read-only.")
+    if etcd and read_only is not None:
+        raise InputError("--read-only doesn't go with --etcd. Give --share, and list the shards in `serve --shards`.")
     if etcd and address.is_wildcard and not advertise:
         raise InputError(f"Clients can't find a shard at {address.host}. Give this machine's name with --advertise.")
     slot = Slot(Etcd(etcd), None if shards is None else whole("--shards", shards, 1, MOST_SHARDS)) if etcd else None
 
-    shard = Shard(workers)
-    server = Server(shard.answer, address, access)
-    try:
+    check_access(address, access)
+    scraped = None if metrics is None else Address.parse(metrics)
+    if scraped:
+        from sparseloom.remote.metrics import Measured, MetricsServer
+
+    shard = Shard(workers) if read_only is None else ReadOnlyShard(Folder(read_only), _share(share or "0/1"))
+    with ExitStack() as stack:
+        answer = shard.answer
+        if scraped:
+            measured = Measured(shard)
+            answer, exposed = measured.answer, MetricsServer(measured.registry, scraped, access)
+            stack.callback(exposed.stop)
+        server = Server(answer, address, access)
+        stack.callback(server.stop)
         say(f"listening on {server.address}")
+        if scraped:
+            say(f"metrics on {exposed.address}")
         if slot is None:
             shard.finished.wait()
         else:
             public = Address(advertise, server.address.port) if advertise else server.address
             for number in slot.hold(Address.parse(str(public)), shard.finished):
                 say(f"holding slot {number} of {slot.shards}")
-    finally:
-        server.stop()
+
+
+def _share(text: str) -> Share:
+    match = re.fullmatch(r"([0-9]{1,4})/([0-9]{1,4})", text.strip())
+    if not match or not int(match[1]) < int(match[2]) <= MOST_SHARDS:
+        raise InputError(f'--share is "{text}". Write N/OF, counting from 0: three shards are 0/3, 1/3 and 2/3.')
+    return Share(int(match[1]), int(match[2]))

@@ -37,7 +37,7 @@ Arrays = Iterator[Array]
 SAVED, _AGEING = TypeAdapter(Saved), TypeAdapter(Ageing)
 
 _CLIENTS_REMEMBERED = 65536
-_SECONDS_A_POLL = 0.25
+SECONDS_A_POLL = 0.25
 
 
 class Shard:
@@ -68,8 +68,7 @@ class Shard:
 
     def answer(self, request: Message) -> Message:
         header = request.header
-        if header.get("protocol") != wire.PROTOCOL:
-            raise ShardError(f"it speaks protocol {wire.PROTOCOL}, not {header.get('protocol')}. Use one release.")
+        check_protocol(header)
         call = header["call"]
         method: Callable[[Header, Arrays], Any] = getattr(self, f"_on_{call}")
         if call not in ("hello", "join") and header["member"] != [self._cluster, *self._backend.share]:
@@ -96,7 +95,11 @@ class Shard:
         else:
             self._meeting.expire()
             self._barrier.expire()
-        return result.result() if wait([result], _SECONDS_A_POLL).done else Message({"pending": True})
+        return result.result() if wait([result], SECONDS_A_POLL).done else Message({"pending": True})
+
+    def contents(self) -> tuple[int, list[Arena]]:
+        """Its step and its rows, for metrics. No lock is taken, so a save doesn't hold up a scrape."""
+        return self._backend.step, [self._backend._arena]
 
     def _once(self, client: str, sequence: int) -> tuple[Future[Message], bool]:
         with self._lock:
@@ -176,27 +179,14 @@ class Shard:
     def _changed(self) -> Message:
         return Message({"bounded": self._backend.bounded()})
 
-    def _keys(self, groups: Sequence[Sequence[str]], arrays: Arrays, counted: bool) -> Iterator[Keys]:
-        for tables in groups:
-            _distinct([tables])
-            keys = wire.unpack_keys(tables, arrays, counted)
-            self._check_owner(keys.ids)
-            yield keys
-
-    def _check_owner(self, ids: Array) -> None:
-        number, of = self._backend.share
-        if of > 1 and (owners(ids, of) != number).any():
-            raise ValueError("an id belongs to another shard")
-
     def _on_pull(self, header: Header, arrays: Arrays) -> Message:
-        requests = list(self._keys(header["tables"], arrays, counted=False))
-        wire.check_size(4 * sum(keys.size for keys in requests))
-        rows = self._backend.pull(requests, header["train"])
-        return Message({}, [keys.without_leftovers(values) for keys, values in zip(requests, rows, strict=True)])
+        return pull(self._backend, header, arrays)
 
     def _updates(self, header: Header, arrays: Arrays) -> list[Update]:
         updates = []
-        for keys, rated in zip(self._keys(header["tables"], arrays, counted=True), header["rated"], strict=True):
+        for keys, rated in zip(
+            _keys(self._backend.share, header["tables"], arrays, counted=True), header["rated"], strict=True
+        ):
             gradients = wire.take(arrays, np.float32, keys.size)
             rates = wire.take(arrays, np.float32, len(keys.tables)) if rated else None
             if rates is not None and not ((rates >= 0) & (rates <= LARGEST)).all():
@@ -220,7 +210,7 @@ class Shard:
         return _arrive(self._barrier, header, [])
 
     def _on_assign(self, header: Header, arrays: Arrays) -> Message:
-        [keys] = self._keys(header["tables"], arrays, counted=False)
+        [keys] = _keys(self._backend.share, header["tables"], arrays, counted=False)
         self._backend.assign(keys, wire.take(arrays, np.float32, keys.size))
         return self._changed()
 
@@ -252,7 +242,7 @@ class Shard:
     def _on_replace(self, header: Header, arrays: Arrays) -> Message:
         spec = self._backend.specs[header["table"]]
         rows = wire.unpack_rows(arrays, spec)
-        self._check_owner(rows.ids)
+        _check_owner(self._backend.share, rows.ids)
         self._backend.replace(header["table"], rows)
         return Message({})
 
@@ -287,6 +277,31 @@ class Shard:
                 self._backend.become(*staged)
                 self._first_values = {}
         return Message({})
+
+
+def check_protocol(header: Header) -> None:
+    if header.get("protocol") != wire.PROTOCOL:
+        raise ShardError(f"it speaks protocol {wire.PROTOCOL}, not {header.get('protocol')}. Use one release.")
+
+
+def pull(backend: LocalBackend, header: Header, arrays: Arrays) -> Message:
+    requests = list(_keys(backend.share, header["tables"], arrays, counted=False))
+    wire.check_size(4 * sum(keys.size for keys in requests))
+    rows = backend.pull(requests, header["train"])
+    return Message({}, [keys.without_leftovers(values) for keys, values in zip(requests, rows, strict=True)])
+
+
+def _keys(share: Share, groups: Sequence[Sequence[str]], arrays: Arrays, counted: bool) -> Iterator[Keys]:
+    for tables in groups:
+        _distinct([tables])
+        keys = wire.unpack_keys(tables, arrays, counted)
+        _check_owner(share, keys.ids)
+        yield keys
+
+
+def _check_owner(share: Share, ids: Array) -> None:
+    if share.of > 1 and (owners(ids, share.of) != share.number).any():
+        raise ValueError("an id belongs to another shard")
 
 
 def _distinct(groups: Sequence[Sequence[str]]) -> None:

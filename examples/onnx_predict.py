@@ -1,0 +1,175 @@
+"""Predictions from `sparseloom export`, with only onnxruntime, PyArrow, NumPy and xxhash.
+
+    sparseloom export runs/a --out exported
+    python onnx_predict.py exported rows.csv
+
+The rows may be CSV or TSV with a header, JSON Lines or Parquet. This works for any model, as it follows the rules in
+model.json. It goes a row at a time to be easy to port, and trusts its input more than `sparseloom serve` does.
+"""
+
+import csv
+import json
+import math
+import re
+import sys
+from decimal import Decimal
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+
+def to_text(cell):
+    if isinstance(cell, list):
+        [cell] = cell or [None]
+    if isinstance(cell, float) and cell == cell:
+        cell = pa.scalar(cell).cast(pa.string()).as_py()
+    return "" if cell is None else (cell.decode() if isinstance(cell, bytes) else str(cell)).strip(" \t\r")
+
+
+def to_id(cell):
+    """None for a blank."""
+    text = to_text(cell)
+    if text in ("", "nan", "NaN"):
+        return None
+    if (plain := re.fullmatch(r"(-?(0|[1-9][0-9]{0,19}))(\.0+|,00?)?", text)) and -(2**63) <= int(plain[1]) < 2**64:
+        return int(plain[1]) % 2**64
+    if re.fullmatch(r"-?[0-9]([.,][0-9]+[eE]\+?|[.,]?[eE]\+)[0-9]{1,3}", text):
+        value = Decimal(text.replace(",", "."))
+        if abs(value) > 2**53:
+            raise ValueError(f"The id {text} has been rounded.")
+        if value == int(value):
+            return int(value) % 2**64
+    return xxhash.xxh64_intdigest((text.lower() if text in ("True", "TRUE", "False", "FALSE") else text).encode())
+
+
+def transformed(value, column):
+    return math.copysign(math.log1p(abs(value)), value) if column["transform"] == "log" else value
+
+
+def bucket(value, parts):
+    fraction, exponent = math.frexp(max(value, 1))
+    return int(parts * (exponent - 1) + parts * (2 * fraction - 1))
+
+
+class Table:
+    def __init__(self, path, dim):
+        stored = pq.read_table(path).sort_by("id")
+        self.ids, self.dim = stored["id"].to_numpy(), dim
+        rows = stored["embedding"].combine_chunks().flatten().to_numpy().astype(np.float32).reshape(-1, dim)
+        if "scale" in stored.column_names:
+            rows *= stored["scale"].to_numpy()[:, None]
+        # Ids that the table doesn't have read one more row, of zeros.
+        self.rows = np.vstack([rows, np.zeros((1, dim), np.float32)])
+        self.counts = {key: np.append(stored[key], 0) for key in ("show", "click") if key in stored.column_names}
+
+    def find(self, ids):
+        ids = np.array(ids, np.uint64)
+        places, beyond = self.ids.searchsorted(ids), self.ids.searchsorted(ids, "right")
+        return np.where(places < beyond, places, -1)
+
+
+class Model:
+    def __init__(self, folder):
+        folder = Path(folder)
+        self.about = about = json.loads((folder / "model.json").read_text())
+        if about["export_version"] != 1:
+            raise ValueError(f"This reads exports of version 1, not {about['export_version']}.")
+        self.session = onnxruntime.InferenceSession(folder / about["graph"], providers=["CPUExecutionProvider"])
+        self.tables = {name: Table(folder / each["file"], each["dim"]) for name, each in about["tables"].items()}
+        self.joins = [
+            (join, {line.pop(join["key"]): line for line in pq.read_table(folder / join["file"]).to_pylist()})
+            for join in about["joins"]
+        ]
+
+    def number(self, cell):
+        """None if it is missing."""
+        text = to_text(cell).strip()
+        if text.lower() in self.about["missing"]:
+            return None
+        unclear = re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text)
+        if re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text) and not (unclear and self.about["decimal"] == ","):
+            text = text.replace(",", "")
+        elif "," in text:
+            text = re.sub(r"[. '\xa0\u202f]", "", text).replace(",", ".")
+        return np.float32(float(text))
+
+    def bag(self, cell, column):
+        """A cell's ids, each with its weight."""
+        if column["role"] == "categorical":
+            return [] if (key := to_id(cell)) is None else [(key, 1)]
+        if column["role"] == "numeric":
+            if (value := self.number(cell)) is None:
+                return [(0, 1)]
+            key = 1 + int(np.array(column["edges"], np.float32).searchsorted(value))
+            return [(key, 1 if column["transform"] == "buckets" else transformed(value, column))]
+        if isinstance(cell, dict):
+            cell = list(cell.items())
+        items = cell if isinstance(cell, list) else to_text(cell).split(column["separator"])
+        if column["role"] == "weighted":
+            pairs = [(to_id(key), self.number(weight)) for key, weight in map(to_pair, items)]
+            return [(key, transformed(1 if w is None else w, column)) for key, w in pairs if key is not None]
+        ids = [key for key in map(to_id, items) if key is not None][-(column["length"] or 0) :]
+        return [(key, 1 / len(ids)) for key in ids]
+
+    def bags(self, row):
+        row = dict(row)
+        for join, lines in self.joins:
+            row |= lines.get(to_id(row.get(join["key"]))) or dict.fromkeys(join["columns"])
+        bags = {column["name"]: self.bag(row.get(column["name"]), column) for column in self.about["columns"]}
+        for each in self.about["counts"]:
+            table = self.tables[each["table"]]
+            places = table.find([key for key, _ in bags[each["column"]]])
+            show, click = (table.counts[key][places].sum() for key in ("show", "click"))
+            bags[each["show"]] = [(bucket(show + 1, 2), 1)]
+            bags[each["rate"]] = [(bucket((show + 2) / (click + 1), 4), 1)]
+        return bags
+
+    def predict(self, rows):
+        """From a list of dicts of raw values to [rows, outputs]."""
+        embedded, lengths = np.zeros((len(rows), self.about["width"]), np.float32), []
+        for target, bags in zip(embedded, map(self.bags, rows), strict=True):
+            for each in self.about["inputs"]:
+                table, bag = self.tables[each["table"]], bags[each["column"]]
+                values = table.rows[table.find([key for key, _ in bag])]
+                if each["length"] is None:
+                    values = np.array([weight for _, weight in bag], np.float32) @ values
+                else:
+                    lengths.append(len(bag))
+                target[each["start"] : each["start"] + values.size] = values.reshape(-1)
+        feed = {"lengths": np.array(lengths, np.int64).reshape(len(rows), -1)} if lengths else {}
+        return self.session.run(["predictions"], {"embedded": embedded, **feed})[0]
+
+
+def to_pair(item):
+    if isinstance(item, dict):
+        return tuple(item.values())
+    if isinstance(item, list | tuple):
+        return item
+    return to_text(item).rsplit(":", 1) if ":" in to_text(item) else (item, None)
+
+
+def read(path):
+    if path.suffix == ".parquet":
+        return pq.read_table(path).to_pylist()
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        if path.suffix == ".jsonl":
+            return [json.loads(line, parse_float=str) for line in file if line.strip()]
+        return list(csv.DictReader(file, delimiter="\t" if path.suffix == ".tsv" else ","))
+
+
+def main(folder, data):
+    model, rows = Model(folder), read(Path(data))
+    if absent := set(model.about["needs"]).difference(*rows):
+        sys.exit(f"{data} has no column {', '.join(sorted(absent))}.")
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(output["name"] for output in model.about["outputs"])
+    for start in range(0, len(rows), 1024):
+        writer.writerows(model.predict(rows[start : start + 1024]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

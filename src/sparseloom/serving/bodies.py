@@ -1,0 +1,187 @@
+"""A request's JSON as Arrow columns of text. As in JSON Lines, a number keeps its digits and never meets a float."""
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import repeat
+from types import NoneType
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from sparseloom.data.schema import Feature
+from sparseloom.errors import InputError, choices
+
+CONTEXT_FACTOR = 8
+"""A context, repeated for each instance, may come to this many times the limit on a body."""
+
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+_TEXT, _LISTS = pa.string(), pa.list_(pa.string())
+_REFUSALS = (pa.ArrowException, UnicodeError)
+
+
+class Limits(NamedTuple):
+    body_bytes: int = 16 << 20
+    instances: int = 10_000
+
+
+class BadRequest(InputError):
+    def __init__(self, field: str, fault: str, status: int = 422) -> None:
+        super().__init__(f"{field} {fault}.".encode(errors="replace").decode())
+        self.field, self.status = field.encode(errors="replace").decode(), status
+
+
+def parse(body: bytes, fields: Sequence[str]) -> dict[str, Any]:
+    try:
+        content = _DECODER.decode(body.decode("utf-8-sig"))
+    except ValueError as error:
+        raise BadRequest("body", f"is not JSON in UTF-8: {error}", 400) from None
+    except RecursionError:
+        raise BadRequest("body", "is nested too deeply", 400) from None
+    if not isinstance(content, dict):
+        raise BadRequest("body", f'must be an object with "{fields[0]}"')
+    for key in content:
+        if key not in fields:
+            raise BadRequest(key[:60], f"is no field of this request. {choices(key[:60], fields).removesuffix('.')}")
+    return content
+
+
+def listed(content: dict[str, Any], field: str, of: str, limits: Limits) -> list[Any]:
+    items = content.get(field)
+    if not isinstance(items, list):
+        raise BadRequest(field, f"{'must' if field in content else 'is missing. It must'} be a list of {of}")
+    if len(items) > limits.instances:
+        raise BadRequest(field, f"has {len(items):,} items, and the limit is {limits.instances:,}. Split it", 413)
+    return items
+
+
+class Instances:
+    """A prediction request. An instance's own value comes before the context's, and one that neither has is blank."""
+
+    def __init__(self, body: bytes, columns: frozenset[str], limits: Limits) -> None:
+        content = parse(body, ("instances", "context"))
+        rows, context = listed(content, "instances", "objects", limits), content.get("context")
+        if not set(map(type, rows)) <= {dict}:
+            number = [type(row) is dict for row in rows].index(False)
+            raise BadRequest(f"instances[{number}]", "must be an object of columns and their values")
+        if not isinstance(context, dict | None):
+            raise BadRequest("context", "must be an object of columns and their values")
+        self._rows, self._context = rows, context or {}
+        self._named = set().union(*rows)
+        self._strangers = self._named.union(self._context) - columns
+        if self._strangers and (spellings := spellings_of(self._strangers, columns)):
+            self._context, *self._rows = (_respelt(each, spellings, columns) for each in (self._context, *rows))
+            self._named = set().union(*self._rows)
+        check_context(self._context, len(body), len(rows), limits)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def require(self, columns: Sequence[str]) -> None:
+        """A column that is nowhere in a request has more likely been forgotten or misspelt than found blank."""
+        for name in columns:
+            if name not in self._named and name not in self._context:
+                near = choices(name, sorted(self._strangers)[:100])
+                near = f" Is it {near.removeprefix('Did you mean ')}" if near.startswith("Did") else ""
+                fault = f"is missing, and no other instance has it, nor the context.{near} For a blank, send null"
+                raise BadRequest(f"instances[0].{name}", fault)
+
+    def field(self, name: str, row: int) -> str:
+        return f"instances[{row}].{name}" if name in self._rows[row] else f"context.{name}"
+
+    def _values(self, names: Sequence[str]) -> list[Any]:
+        if len(self._rows) == 1:
+            return list(map((self._context | self._rows[0]).get, names))
+        values: list[Any] = []
+        for name in names:
+            values += map(dict.get, self._rows, repeat(name), repeat(self._context.get(name)))
+        return values
+
+    def cells(self, names: Sequence[str]) -> pa.Array:
+        """Columns of single values, one after another."""
+        values = self._values(names)
+        try:
+            # A null's text is empty, which means the same, and without the bitmap Arrow needn't fill it in.
+            return pa.Array.from_buffers(_TEXT, len(values), [None, *pa.array(values, _TEXT).buffers()[1:]])
+        except _REFUSALS:
+            fields = (self.field(name, row) for name in names for row in range(len(self)))
+            return pa.array(list(map(as_text, values, fields)), _TEXT)
+
+    def lists(self, feature: Feature) -> pa.Array:
+        """A column with several ids a cell."""
+        name = feature.name
+        if name not in self._named:
+            once = pa.array([_items(self._context.get(name), feature, f"context.{name}")], _LISTS)
+            return pa.repeat(once[0], len(self))
+        values = self._values([name])
+        kinds = set(map(type, values)) - {NoneType}
+        if kinds in ({str}, {list}):
+            try:
+                return pa.array(values, _TEXT if str in kinds else _LISTS)
+            except _REFUSALS:
+                pass
+        return pa.array([_items(value, feature, self.field(name, row)) for row, value in enumerate(values)], _LISTS)
+
+
+def as_text(value: Any, field: str) -> str | None:
+    if isinstance(value, list) and len(value) <= 1 and not (value and isinstance(value[0], list)):
+        value = value[0] if value else None
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str | None):
+        raise BadRequest(field, f"is {'a list' if isinstance(value, list) else 'an object'}, where one value is needed")
+    if value and not value.isascii() and value != value.encode(errors="replace").decode():
+        raise BadRequest(field, "has half of a surrogate pair, which is not Unicode")
+    return value
+
+
+def _items(value: Any, feature: Feature, field: str) -> list[str | None]:
+    if isinstance(value, dict) and feature.role == "weighted":
+        value = list(map(list, value.items()))
+    if not isinstance(value, list):
+        if isinstance(value, dict):
+            raise BadRequest(field, "is an object, where a list of ids is needed")
+        return list((as_text(value, field) or "").split(feature.separator))
+    return [_pair(item, field) if feature.role == "weighted" else as_text(item, field) for item in value]
+
+
+def _pair(item: Any, field: str) -> str | None:
+    if isinstance(item, dict) and item.keys() == {"id", "weight"}:
+        item = [item["id"], item["weight"]]
+    if not (isinstance(item, list) and len(item) == 2):
+        return as_text(item, field)
+    key, weight = (as_text(each, field) or "" for each in item)
+    return f"{key}:{weight.replace(':', ';')}"  # A colon in the weight would make part of it the id.
+
+
+def spellings_of(strangers: set[str], columns: frozenset[str]) -> dict[str, str]:
+    """By their folded names, the columns and the objects that hold some. Empty if no stranger is one of those."""
+    folded = _folded(columns)
+    return folded if any(name.casefold() in folded for name in strangers) else {}
+
+
+@lru_cache(maxsize=4)
+def _folded(columns: frozenset[str]) -> dict[str, str]:
+    names = [name[:end] for name in sorted(columns) for end, letter in enumerate(name + ".") if letter == "."]
+    return {name.casefold(): name for name in names}
+
+
+def _respelt(row: dict[str, Any], spellings: dict[str, str], columns: frozenset[str], at: str = "") -> dict[str, Any]:
+    """As in files, letter case doesn't matter, and {"user": {"id": 7}} has the column user.id."""
+    found = {}
+    for key, value in row.items():
+        name = at + key if at + key in columns else spellings.get((at + key).casefold())
+        if name in columns and (name == at + key or name not in found):
+            found[name] = value
+        elif name and name not in columns and isinstance(value, dict):
+            found |= _respelt(value, spellings, columns, name + ".")
+    return found
+
+
+def check_context(context: dict[str, Any], body_bytes: int, instances: int, limits: Limits) -> None:
+    most = CONTEXT_FACTOR * limits.body_bytes
+    try:
+        if body_bytes * instances > most and len(json.dumps(context)) * instances > most:
+            raise BadRequest("context", f"comes to over {most:,} bytes for all instances, the limit. Send fewer", 413)
+    except RecursionError:
+        raise BadRequest("context", "is nested too deeply") from None

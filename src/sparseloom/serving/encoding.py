@@ -1,0 +1,111 @@
+"""Instances to ids, by training's own functions.
+
+`Schema.encode` takes a column at a time, which for a few rows is nearly all overhead. Here the columns that are read
+alike go through as one array.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from sparseloom.data.cells import Bags, to_id
+from sparseloom.data.examples import Examples, check_size
+from sparseloom.data.faults import BadCell, shown
+from sparseloom.data.joins import needed
+from sparseloom.data.numerals import numbers
+from sparseloom.data.schema import Feature, Schema
+from sparseloom.kernels import cells
+from sparseloom.kernels.jit import Array, Floats
+from sparseloom.serving.bodies import BadRequest, Instances
+
+
+class _Group(NamedTuple):
+    features: list[Feature]
+    names: list[str]
+    fields: list[int]
+
+
+def refusal(error: BadCell, array: pa.Array, field: str) -> BadRequest:
+    """Without the advice that follows the fault, which is about files and flags."""
+    return BadRequest(field, f'is "{shown(array[error.position])}", {error.fault.partition(". ")[0]}')
+
+
+class Encoder:
+    def __init__(self, schema: Schema) -> None:
+        self._schema, self.columns = schema, schema.feature_columns
+        self.names = frozenset(self.columns)
+        self._weighted = any(feature.weighted for feature in schema.features)
+        groups: dict[object, _Group] = {}
+        for field, feature in enumerate(schema.features):
+            alike = feature.name in self.names and feature.role in ("categorical", "numeric")
+            group = groups.setdefault((feature.role, feature.transform) if alike else field, _Group([], [], []))
+            for values, value in zip(group, (feature, feature.name, field), strict=True):
+                values.append(value)  # type: ignore[attr-defined]
+        self._groups = list(groups.values())
+        self._places = np.argsort([field for group in self._groups for field in group.fields])
+        """Each field's place in the groups' order."""
+
+    def encode(self, instances: Instances) -> Examples:
+        joined = self._joined(instances)
+        parts = [self._encode(group, instances, joined) for group in self._groups]
+        instances.require(self.columns)
+
+        rows, fields = len(instances), len(self._places)
+        lengths = np.concatenate([bags.lengths for bags, _ in parts]).reshape(fields, rows)
+        sizes = lengths.sum(axis=1, dtype=np.int64)
+        ends, offsets = sizes.cumsum(), np.empty(rows * fields + 1, np.uint32)
+        check_size(int(ends[-1]))
+        cells.lengths_to_offsets(lengths[self._places], offsets)
+
+        def by_row(by_group: Sequence[Array]) -> Array:
+            values = np.concatenate(by_group)
+            cells.interleave(values, (ends - sizes)[self._places], offsets, dealt := np.empty_like(values))
+            return dealt
+
+        weights = None
+        if self._weighted:
+            weights = by_row([np.ones(len(bags.ids), np.float32) if w is None else w for bags, w in parts])
+        ids = by_row([bags.ids for bags, _ in parts])
+        return Examples(fields, ids, offsets, weights, np.empty((rows, 0), np.float32), np.ones(rows, np.float32))
+
+    def _joined(self, instances: Instances) -> dict[str, pa.Array]:
+        found: dict[str, pa.Array] = {}
+        for join in self._schema.joins:
+            if join.key in found or join.key in self.names:
+                keys = found[join.key] if join.key in found else instances.cells([join.key])
+                try:
+                    places = join.places(keys)
+                except BadCell as error:
+                    raise self._refusal(error, keys, [join.key], instances) from None
+                found |= {name: join._index.batch[name].take(places) for name in join.columns}
+        return found
+
+    def _encode(self, group: _Group, instances: Instances, joined: dict[str, pa.Array]) -> tuple[Bags, Floats | None]:
+        first, mark = group.features[0], self._schema.decimal
+        if first.name in joined:
+            array = joined[first.name]
+        else:
+            array = instances.cells(group.names) if first.role in ("categorical", "numeric") else instances.lists(first)
+        try:
+            if first.role != "numeric" or len(group.features) == 1:
+                return first.encode(array, mark)
+            values = numbers(array, "not a number", mark=mark)
+        except BadCell as error:
+            raise self._refusal(error, array, group.names, instances) from None
+        bags, shape = Bags(np.ones(len(values), np.uint32), np.empty(len(values), np.uint64)), (len(group.names), -1)
+        for feature, own, ids in zip(group.features, values.reshape(shape), bags.ids.reshape(shape), strict=True):
+            cells.bucketize(own, feature._edges, ids)
+        return bags, np.nan_to_num(first._transformed(values), nan=1) if first.weighted else None
+
+    def _refusal(self, error: BadCell, array: pa.Array, names: list[str], instances: Instances) -> BadRequest:
+        column, row = divmod(error.position, len(instances))
+        return refusal(error, array, instances.field(needed(self._schema.joins, [names[column]])[0], row))
+
+
+def ids_of(array: pa.Array, field: str) -> Bags:
+    try:
+        return to_id(array)
+    except BadCell as error:
+        raise refusal(error, array, f"{field}[{error.position}]") from None

@@ -1,0 +1,163 @@
+"""A model as files that need no Sparseloom: ONNX, Parquet and JSON."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparseloom.checkpoint import files
+from sparseloom.checkpoint.files import Location, Uri
+from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.manifest import Manifest
+from sparseloom.checkpoint.parts import Rows, wrap
+from sparseloom.data.base import Chunk
+from sparseloom.data.cells import to_bags, to_id, to_weighted
+from sparseloom.data.faults import reading
+from sparseloom.data.joins import Join
+from sparseloom.data.numerals import numbers
+from sparseloom.data.schema import Schema
+from sparseloom.errors import InputError, choices, writing
+from sparseloom.kernels.jit import Array
+from sparseloom.models.catalog import Builder
+from sparseloom.serving.description import describe
+from sparseloom.serving.graph import to_onnx
+from sparseloom.serving.model import load_weights, network_of
+from sparseloom.store import saving, snapshot
+from sparseloom.store.share import Share
+from sparseloom.store.snapshot import Snapshot
+from sparseloom.store.spec import DENSE, TableSpec
+from sparseloom.store.store import Store
+from sparseloom.tools.exporting import in_order
+from sparseloom.tools.ranges import ranges_for
+from sparseloom.training.inputs import Inputs
+from sparseloom.training.network import one_torch_thread
+from sparseloom.training.record import Record
+
+DTYPES = ("float32", "float16", "int8")
+_FILES_AT_ONCE = 128
+
+
+def export(run: Uri, out: Uri, dtype: str = "float32", own: Builder | None = None) -> dict[str, Any]:
+    """Returns the description, which is written last. If it fails, nothing is left."""
+    if dtype not in DTYPES:
+        raise InputError(f'There is no --dtype "{dtype}". {choices(dtype, DTYPES)}')
+    folder, target = Folder(run), files.locate(out)
+    if target.is_file() or files.children(target):
+        raise InputError(f"{target} is not an empty folder. Choose another --out.")
+
+    def write(manifest: Manifest, path: Location) -> dict[str, Any]:
+        record, specs = Record.of(manifest, folder.path), snapshot.specs_of(manifest, path)
+        network = network_of(record, manifest, own, folder.path)
+        dense = {name: spec for name, spec in specs.items() if name.startswith(DENSE)}
+        load_weights(network, Store._over(Snapshot(manifest, path, specs=dense)))
+        graph, about = to_onnx(network, Inputs(record.job), record.job.model), describe(record, manifest, dtype)
+        with writing(str(target)), _filling(target):
+            for join, entry in zip(record.encoding.joins, about["joins"], strict=True):
+                with _parquet(target / entry["file"], (table := _joined(join, record.encoding)).schema) as writer:
+                    writer.write_table(table)
+            names = list(about["tables"])
+            for at in range(0, len(names), _FILES_AT_ONCE):
+                _write_tables(manifest, path, {n: specs[n] for n in names[at : at + _FILES_AT_ONCE]}, about, target)
+            for name, data in ((about["graph"], graph), ("model.json", json.dumps(about, indent=1).encode() + b"\n")):
+                with files.replace(target / name) as file:
+                    file.write(data)
+        return about
+
+    with one_torch_thread():
+        return folder.read("best", write)
+
+
+@contextmanager
+def _filling(target: Location) -> Iterator[None]:
+    existed = target.exists()
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            for path in files.children(target) if existed else [target]:
+                path.unlink() if path.is_file() else files.remove_tree(path)
+        raise
+
+
+@contextmanager
+def _parquet(path: Location, schema: pa.Schema) -> Iterator[pq.ParquetWriter]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Parquet holds an int8 in four bytes, unless a dictionary numbers the values.
+    small = ["embedding.list.element"] if "scale" in schema.names else False
+    with (
+        files.create(path) as file,
+        pq.ParquetWriter(file, schema, use_dictionary=small, compression="none", write_page_checksum=True) as writer,
+    ):
+        yield writer
+
+
+def _write_tables(
+    manifest: Manifest, path: Location, specs: Mapping[str, TableSpec], about: dict[str, Any], target: Location
+) -> None:
+    """A hash range at a time, so they may be larger than memory."""
+    counted, sizes = {each["table"] for each in about["counts"]}, Counter[str]()
+    ranges = ranges_for(sum(manifest.tables[name].rows * spec.stride for name, spec in specs.items()))
+
+    def as_table(name: str, rows: Rows) -> pa.Table:
+        counts = {"show": rows.counts[:, 0], "click": rows.counts[:, 1]} if name in counted else {}
+        weights, more = _narrowed(name, rows.weights, about["tables"][name]["dtype"])
+        others = {key: wrap(np.ascontiguousarray(values)) for key, values in (more | counts).items()}
+        embedding = _lists(np.full(len(rows), weights.shape[1]), wrap(weights.reshape(-1)))
+        return pa.table({"id": wrap(rows.ids), "embedding": embedding, **others})
+
+    with ExitStack() as stack:
+        writers = {}
+        for name, spec in specs.items():
+            schema = as_table(name, spec.new_rows(np.zeros(0, np.uint64), np.zeros((0, spec.dim)))).schema
+            writers[name] = stack.enter_context(_parquet(target / about["tables"][name]["file"], schema))
+        for number in range(ranges):
+            arena = Snapshot(manifest, path, Share(number, ranges), specs=specs).arena
+            for name, writer in writers.items():
+                sizes[name] += arena.size(name)
+                for rows in in_order(arena, name):
+                    writer.write_table(as_table(name, rows))
+            arena.clear()
+    saving.check_sizes(manifest, path, sizes)
+
+
+def _narrowed(name: str, weights: Array, dtype: str) -> tuple[Array, dict[str, Array]]:
+    if dtype == "int8":
+        scales = np.abs(weights).max(axis=1).astype(np.float32) / np.float32(127)
+        steps = np.rint(weights / np.where(scales > 0, scales, 1)[:, None])
+        return steps.clip(-127, 127).astype(np.int8), {"scale": scales}
+    if (largest := np.abs(weights).max(initial=0)) > np.finfo(dtype).max:
+        raise InputError(f'Table "{name}" has a weight of {largest:g}, too large for {dtype}. Choose another --dtype.')
+    return weights.astype(dtype), {}
+
+
+def _joined(join: Join, schema: Schema) -> pa.Table:
+    """Its cells as ids and numbers, so that a reader needs no rules for the types that a file may have had."""
+    batch, features = join._index.batch, {feature.name: feature for feature in schema.features}
+    chunk, columns = Chunk(batch, np.arange(len(batch))), {join.key: batch.column(0)}
+    for name in join.columns:
+        feature = features.get(name)
+        with reading("column", name, chunk, lambda row: f'The file joined on "{join.key}"') as array:
+            if feature is None or feature.role == "categorical":
+                bags = to_id(array)
+                columns[name] = wrap(bags.ids).take(pa.array(bags.lengths.cumsum() - 1, mask=bags.lengths == 0))
+            elif feature.role == "numeric":
+                is_key = any(name == each.key for each in schema.joins)
+                values = numbers(array, "not a number", mark=schema.decimal)
+                columns[name] = array if is_key else pa.array(values, mask=np.isnan(values))
+            elif feature.role == "weighted":
+                bags, weights = to_weighted(array, feature.separator, schema.decimal)
+                pairs = pa.StructArray.from_arrays([wrap(bags.ids), wrap(weights)], ["id", "weight"])
+                columns[name] = _lists(bags.lengths, pairs)
+            else:
+                bags = to_bags(array, feature.separator)
+                columns[name] = _lists(bags.lengths, wrap(bags.ids))
+    return pa.table(columns)
+
+
+def _lists(lengths: Array, values: pa.Array) -> pa.Array:
+    return pa.ListArray.from_arrays(wrap(np.append(0, lengths.cumsum()).astype(np.int32)), values)

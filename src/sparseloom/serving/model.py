@@ -1,0 +1,138 @@
+"""One checkpoint's model, ready for any number of threads. It never changes, so an answer can't mix two."""
+
+import json
+import weakref
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparseloom.checkpoint.files import Location
+from sparseloom.checkpoint.manifest import Manifest
+from sparseloom.data.examples import Examples
+from sparseloom.errors import InputError, choices
+from sparseloom.kernels import threads
+from sparseloom.kernels.jit import Floats
+from sparseloom.models.catalog import BUILT_IN, Builder
+from sparseloom.remote.snapshots import RemoteSnapshot
+from sparseloom.repro import seeds
+from sparseloom.serving import bodies
+from sparseloom.serving.bodies import BadRequest, Limits
+from sparseloom.serving.encoding import Encoder, ids_of
+from sparseloom.serving.forward import predictions
+from sparseloom.serving.scanned import SMALLEST, Reader
+from sparseloom.store.lookup import Union
+from sparseloom.store.snapshot import Snapshot
+from sparseloom.store.spec import DENSE
+from sparseloom.store.statistics import Statistics
+from sparseloom.store.store import Store
+from sparseloom.training import lifecycle
+from sparseloom.training.computation import Slice
+from sparseloom.training.inputs import Inputs
+from sparseloom.training.network import Network
+from sparseloom.training.record import Record
+
+
+def network_of(record: Record, manifest: Manifest, own: Builder | None, folder: Location) -> Network:
+    """Still without its weights. This needs no rows, so a wrong model is refused before any are read."""
+    if (own is None) != (record.job.model in BUILT_IN):
+        fix = "Leave --model out" if own else "Give that function again, as --model"
+        raise InputError(f"{folder} was trained with the model {record.job.model}. {fix}.")
+    network = Network(record.job, record.encoding, own)
+    saved = {name.removeprefix(DENSE): table for name, table in manifest.tables.items() if name.startswith(DENSE)}
+    different = saved.keys() ^ network.parameters() or {
+        name for name, value in network.weights().items() if saved[name].settings["shape"] != list(value.shape)
+    }
+    if different:
+        raise InputError(f"The model and {folder} don't have the same parameters: {', '.join(sorted(different))}.")
+    record.check_constants(network.constants(), folder)
+    return network
+
+
+def load_weights(network: Network, store: Store) -> None:
+    moments = [Statistics(store, name).read() for name in network.statistics()]
+    network.load([store.dense(name).pull() for name in network.weights()], moments, False)
+
+
+def output_names(record: Record) -> list[str]:
+    labels = record.encoding.labels
+    return ["prediction"] if len(labels) == 1 else [f"prediction_{label.name}" for label in labels]
+
+
+class Served:
+    def __init__(self, record: Record, network: Network, rows: Snapshot | RemoteSnapshot) -> None:
+        self.record, self.rows, self.manifest = record, rows, rows.manifest
+        self._network, self._store = network, Store._over(rows)
+        # A store and its tables refer to each other, which would keep the rows until the next full collection.
+        weakref.finalize(self, self._store._tables.clear)
+        self._encoder, self._inputs = Encoder(record.encoding), Inputs(record.job)
+        self._reader = Reader(self._encoder.columns)
+        self._seed, self._outputs = int(seeds.stream(record.job.seed, "slice")), output_names(record)
+        load_weights(network, self._store)
+        self._warm_up()
+
+    def _warm_up(self) -> None:
+        """Kernels and PyTorch are slow the first time. This also shows that the model answers at all."""
+        blank = dict.fromkeys(self._encoder.columns)
+        for count in (1, self.record.job.slice_size + 1):
+            body = json.dumps({"context": blank, "instances": [{}] * count}).encode().ljust(SMALLEST * (count > 1))
+            self._score(self._encoder.encode(self._reader.read(body, Limits(instances=count))))
+        for table in {spec.dim: name for name, spec in self.rows.specs.items() if name in self._store}.values():
+            self.embeddings(json.dumps({"table": table, "ids": [0]}).encode(), Limits())
+
+    def predict(self, body: bytes, limits: Limits) -> dict[str, Any]:
+        instances = self._reader.read(body, limits)
+        if not len(instances):
+            return {"predictions": [], "checkpoint": self.manifest.id}
+        values = self._score(self._encoder.encode(instances))
+        if not np.isfinite(values).all():
+            row = np.isfinite(values).all(axis=1).argmin()
+            raise BadRequest(f"instances[{row}]", "has no finite prediction. Check it for very large numbers")
+        if len(self._outputs) == 1:
+            return {"predictions": values[:, 0].tolist(), "checkpoint": self.manifest.id}
+        named = [dict(zip(self._outputs, row, strict=True)) for row in values.tolist()]
+        return {"predictions": named, "checkpoint": self.manifest.id}
+
+    def _score(self, examples: Examples) -> Floats:
+        """In the slices that `predict` would cut these rows into, and so with its bits."""
+        job = self.record.job
+        examples = lifecycle.add_counts(examples, job, self._store) if job.counts else examples
+        parts = [examples] if len(examples) <= job.slice_size else examples.split(job.slice_size)
+        slices = [Slice(part, *self._inputs.look_up(part), part.weights, self._seed) for part in parts]
+        union = Union([part.lookup.keys for part in slices])
+        [rows] = self.rows.pull([union.keys], False)
+        if len(slices) == 1:
+            return predictions(self._network, rows, slices[0])
+        scored = threads.each(
+            lambda n: predictions(self._network, union.select(rows, n), slices[n]), range(len(slices))
+        )
+        return np.concatenate(scored)
+
+    def embeddings(self, body: bytes, limits: Limits) -> dict[str, Any]:
+        content = bodies.parse(body, ("table", "ids"))
+        table = content.get("table")
+        if not isinstance(table, str) or table not in self._store:
+            known = choices(table[:60] if isinstance(table, str) else "", self._store)
+            raise BadRequest("table", f"must name one of the model's tables. {known.removesuffix('.')}")
+        texts = [bodies.as_text(id, f"ids[{n}]") for n, id in enumerate(bodies.listed(content, "ids", "ids", limits))]
+        bags = ids_of(pa.array(texts, pa.string()), "ids")
+        given = bags.lengths > 0
+        rows, found = np.zeros((len(given), self._store[table].dim), np.float32), np.zeros(len(given), bool)
+        rows[given], found[given] = self._store[table].pull(bags.ids, train=False), self.rows.has(table, bags.ids)
+        return {"embeddings": rows.tolist(), "found": found.tolist(), "checkpoint": self.manifest.id}
+
+    def describe(self) -> dict[str, Any]:
+        manifest, schema = self.manifest, self.record.encoding
+        roles = {feature.name: feature.role for feature in schema.features}
+        return {
+            "checkpoint": manifest.id,
+            "step": manifest.step,
+            "day": manifest.day,
+            "fingerprint": manifest.fingerprint,
+            "model": self.record.job.model,
+            "labels": {label.name: label.task for label in schema.labels},
+            "columns": {name: roles.get(name, "key") for name in self._encoder.columns},
+            "tables": {
+                name: {"rows": manifest.tables[name].rows, "dim": self.rows.specs[name].dim} for name in self._store
+            },
+        }

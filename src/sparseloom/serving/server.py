@@ -1,0 +1,121 @@
+"""The server as a process: bind, load, announce, and answer until a signal comes."""
+
+import gc
+import logging
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from sparseloom.checkpoint.folder import Folder
+from sparseloom.errors import InputError, missing_extra
+from sparseloom.models.catalog import Builder
+from sparseloom.remote.access import TOKEN_VARIABLE, ClientAccess, ServerAccess
+from sparseloom.remote.address import Address
+from sparseloom.remote.server import tls_context
+from sparseloom.remote.snapshots import ReadOnlyShards
+from sparseloom.serving.bodies import Limits
+from sparseloom.serving.follower import Follower
+
+try:
+    import fastapi  # noqa: F401
+    import prometheus_client  # noqa: F401
+    import uvicorn
+except ImportError:
+    raise missing_extra("sparseloom serve", "serve") from None
+
+from sparseloom.serving.app import make_app
+
+_SECONDS_TO_FINISH = 30
+_SECONDS_IDLE = 75
+"""Longer than a load balancer keeps an idle connection, so that it never sends on one that is being closed."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    listen: Address
+    access: ServerAccess = field(default_factory=ServerAccess)
+    limits: Limits = field(default_factory=Limits)
+    poll_secs: float = 1.0
+    threads: int | None = None
+    shards: str | None = None
+    shard_access: ClientAccess = field(default_factory=ClientAccess)
+
+
+class Server(uvicorn.Server):
+    """It has its model and its port once it is made, and takes connections once `announce` is called."""
+
+    def __init__(self, run: str, own: Builder | None, settings: Settings, announce: Callable[[str], None]) -> None:
+        listen, self._settings, self._announce = settings.listen, settings, announce
+        if not (listen.is_loopback or settings.access.token):
+            raise InputError(
+                f"To listen on {listen}, the server needs a token, from --token-file or {TOKEN_VARIABLE}. Make one "
+                "with `openssl rand -hex 32`."
+            )
+        tls = tls_context(settings.access)
+        with ExitStack() as stack:
+            self._socket = stack.enter_context(bind(listen))
+            shards = None if settings.shards is None else ReadOnlyShards(settings.shards, settings.shard_access)
+            if shards:
+                stack.callback(shards.close)
+            self.follower = Follower(Folder(run), own, shards)
+            self._held = stack.pop_all()
+        self.address = Address(listen.host, self._socket.getsockname()[1])
+        config = configured(make_app(self.follower, settings.limits, settings.access.token, settings.threads))
+        config.ssl = tls
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._announce(f"listening on {self.address}")
+        self.follower.announce()
+
+    def answer(self) -> None:
+        """Until SIGINT or SIGTERM, after which the requests in hand are finished."""
+        stop = threading.Event()
+        threading.Thread(target=self.follower.follow, args=(self._settings.poll_secs, stop), daemon=True).start()
+        with self._held:
+            self._held.callback(stop.set)
+            self.run([self._socket])
+
+
+def serve(run: str, own: Builder | None, settings: Settings, say: Callable[[str], None]) -> None:
+    _log_to_stderr()
+    gc.freeze()  # Else every full collection holds up requests while it walks through all that PyTorch has imported.
+    Server(run, own, settings, say).answer()
+
+
+def _log_to_stderr() -> None:
+    log = logging.getLogger("sparseloom")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+
+
+def configured(app: Callable[..., object]) -> uvicorn.Config:
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=_SECONDS_IDLE,
+        timeout_graceful_shutdown=_SECONDS_TO_FINISH,
+    )
+    config.load()
+    return config
+
+
+def bind(address: Address) -> socket.socket:
+    """Not yet listening, so that nothing connects before there is a model."""
+    # asyncio turns Nagle's delay off only for a socket that names its protocol.
+    bound = socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    try:
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(tuple(address))
+    except OSError as error:
+        bound.close()
+        raise InputError(f"Can't listen on {address}: {error.strerror}. Choose another --listen.") from None
+    return bound

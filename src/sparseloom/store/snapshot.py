@@ -1,0 +1,82 @@
+"""One checkpoint's rows for reading only: weights and counts, with no optimizer state and no waiting ids."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparseloom.checkpoint.files import Location
+from sparseloom.checkpoint.manifest import Manifest, chain, damaged
+from sparseloom.checkpoint.parts import Rows
+from sparseloom.errors import InputError
+from sparseloom.kernels.index import ABSENT
+from sparseloom.kernels.jit import Ids
+from sparseloom.store import saving, transfer
+from sparseloom.store.arena import Arena
+from sparseloom.store.local import LocalBackend
+from sparseloom.store.optimizers import SGD
+from sparseloom.store.share import Share
+from sparseloom.store.spec import WAITING, TableSpec
+
+
+def specs_of(manifest: Manifest, path: Location) -> dict[str, TableSpec]:
+    """As if they had been trained by plain SGD, which keeps nothing beside a row's weights."""
+    return {
+        name: replace(spec, optimizer=SGD() if spec.rule.state_size else spec.optimizer, admit_after=1, max_rows=None)
+        for name, spec in saving.specs_of(manifest, path).items()
+        if not name.startswith(WAITING)
+    }
+
+
+class Snapshot(LocalBackend):
+    def __init__(
+        self,
+        manifest: Manifest,
+        path: Location,
+        share: Share | None = None,
+        earlier: "Snapshot | None" = None,
+        specs: Mapping[str, TableSpec] | None = None,
+    ) -> None:
+        """Of all tables, or those in `specs`. If the checkpoint rests on an `earlier` snapshot of the same share, its
+        rows are copied, and only the increments since then are read."""
+        super().__init__(manifest.seed, share)
+        self.manifest: Manifest = manifest
+        specs = specs_of(manifest, path) if specs is None else specs
+        self.arena: Arena = Arena.of(manifest.seed, specs)
+        expected = np.array([manifest.tables[name].rows for name in specs], np.int64) // self.share.of
+        self.arena.reserve(np.arange(len(specs)), expected)
+        links = chain(manifest, path)
+        if earlier and earlier.manifest in (manifests := [link for link, _ in links]):
+            links = links[manifests.index(earlier.manifest) + 1 :]
+            for name in specs.keys() & earlier.specs:
+                for rows in earlier.arena.chunks(name, np.arange(earlier.size(name), dtype=np.uint32)):
+                    self.arena.write(name, rows)
+        for link, folder in links:
+            self._apply(link, folder)
+        if self.share.of == 1:
+            saving.check_sizes(manifest, path, self.sizes)
+        self.become(self.arena, manifest)
+
+    def _apply(self, link: Manifest, folder: Location) -> None:
+        arena = self.arena
+        for name in link.tables.keys() & arena.specs:
+            for ageing in link.tables[name].ageing:
+                arena.age(name, ageing)
+        for entry, chunks in transfer._read_ahead(folder, list(filter(self.share.overlaps, link.parts))):
+            try:
+                for name, content in (chunk for chunk in chunks if chunk.table in arena.specs):
+                    if isinstance(content, Rows):
+                        arena.write(name, self.share.filter(replace(content, state=content.state[:, :0])))
+                    else:
+                        arena.remove(name, content)
+            except InputError as error:
+                raise damaged(folder / entry.name, f"doesn't fit its manifest ({error})") from None
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: self.arena.size(name) for name in self.arena.specs}
+
+    def has(self, name: str, ids: Ids) -> NDArray[np.bool_]:
+        """Which of the ids have rows."""
+        return np.asarray(self.arena.find(name, ids) != ABSENT)
