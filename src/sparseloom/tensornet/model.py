@@ -82,6 +82,9 @@ class Model(keras.Model):  # type: ignore[misc]
         Contents.of(self)
         self._resume_optimizer()
 
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         own, contents = getattr(self, "optimizer", None), Contents.of(self)
         if job.current().ranks > 1 and not isinstance(own, optimizer.Optimizer):
