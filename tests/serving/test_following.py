@@ -91,7 +91,8 @@ def where(request, history, shards):
     return {"shards": read_only(shards, history.path, 3)[1]} if request.param == "on shards" else {}
 
 
-def test_under_steady_load_ten_reloads_fail_no_request_and_mix_no_versions(history, where):
+def test_under_steady_load_ten_reloads_fail_no_request_and_mix_no_versions(history, where, monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # Slow in this process, whose heap isn't frozen as a server's is.
     with serving(history.path, poll_secs=0.02, **where) as client, ThreadPoolExecutor(3) as pool:
         done, seen = threading.Event(), [[], [], []]
 

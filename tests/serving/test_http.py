@@ -7,6 +7,8 @@ import socket
 import ssl
 import subprocess
 import sys
+from contextlib import closing
+from http.client import HTTPConnection
 
 import numpy as np
 import pyarrow as pa
@@ -119,6 +121,12 @@ def test_a_body_without_a_length_is_limited_too(client):
     assert client.post("/v1/predict", content=iter([b'{"instances"', b": []}"])).status_code == 200
 
 
+def test_a_client_that_sends_all_before_it_reads_still_gets_its_refusal(client):
+    with closing(HTTPConnection(client.base_url.host, client.base_url.port, timeout=60)) as connection:
+        connection.request("POST", "/v1/predict", b" " * (30 << 20), {"Connection": "close"})
+        assert connection.getresponse().status == 413
+
+
 def test_no_json_makes_a_server_error(client):
     rng = random.Random(0)
     atoms = [None, True, 0, -1, 2**70, 0.5, 1e300, 9e18, float("nan"), float("inf"), "", "a:b", "1,234", "\0", "\udc00"]
@@ -213,6 +221,7 @@ def test_the_command_with_a_token_and_tls(run, tmp_path):
         assert first.startswith("listening on 127.0.0.1:")
         with client_of(first.split()[-1], trust) as client:
             assert client.get("/health").json() == {"status": "ok"}
+            assert client.head("/health").status_code == 200
             for path in ("/v1/model", "/metrics", "/openapi.json"):
                 assert client.get(path).status_code == 401
             client.headers["Authorization"] = f"Bearer {secret.token[:-1]}"

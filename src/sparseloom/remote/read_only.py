@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.errors import CheckpointError, ShardError, SparseloomError
@@ -85,14 +86,14 @@ class ReadOnlyShard:
         return Message({"fingerprint": snapshot.manifest.fingerprint, "sizes": snapshot.sizes})
 
     def _load(self, name: str, result: Future[Snapshot]) -> None:
-        def read(manifest: Manifest, path: Any) -> Snapshot:
+        def read(manifest: Manifest, path: Location) -> Snapshot:
             return Snapshot(manifest, path, self._share, next(reversed(self._ready()), None))
 
         try:
             result.set_result(self._folder.read(name, read))
-        except Exception as error:  # A copy, as the traceback's frames would keep the rows that were read so far.
-            known = isinstance(error, SparseloomError | MemoryError)
-            result.set_exception(type(error)(str(error)) if known else CheckpointError(f"{name}: {error!r}"))
+        except Exception as error:  # A new one, as the traceback's frames would keep the rows that were read so far.
+            cause = str(error) if isinstance(error, SparseloomError) else f"it can't read {name}: {error!r}."
+            result.set_exception(CheckpointError(cause))
 
     def _snapshot(self, header: dict[str, Any]) -> Snapshot:
         with suppress(KeyError, TimeoutError):

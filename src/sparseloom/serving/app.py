@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import prometheus_client as prometheus
@@ -29,6 +30,7 @@ _SMALL_BODY = 2048
 """Bytes. Such a request is answered on the event loop, since handing it to a thread takes a good part of its time."""
 _WAITING_FOR_SHARDS = 32
 """Threads."""
+_SECONDS_DISCARDING = 10
 
 
 def make_app(follower: Follower, limits: Limits, token: str | None = None, threads: int | None = None) -> ASGIApp:
@@ -52,8 +54,8 @@ def make_app(follower: Follower, limits: Limits, token: str | None = None, threa
             metrics.instances.inc(len(content.get("predictions", ())))
             return _json(content)
 
-        if (body := await _body(request, limits.body_bytes)) is None:
-            return _refusal(413, f"body has more than the limit of {limits.body_bytes:,} bytes. Split it.", "body")
+        if isinstance(body := await _body(request, limits.body_bytes), Response):
+            return body
         if len(body) <= _SMALL_BODY and not follower.shards:
             return compute(body)
         return await asyncio.get_running_loop().run_in_executor(pool, compute, body)
@@ -74,6 +76,7 @@ def make_app(follower: Follower, limits: Limits, token: str | None = None, threa
         own = {"limits": limits._asdict(), "pinned": bool(follower.folder.pin), "reload_error": follower.reload_error}
         return _json(follower.current.describe() | own)
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health", response_model=messages.Health, responses={503: {"model": messages.Health}})
     async def health() -> Response:
         """Whether requests can be answered. It needs no token."""
@@ -125,7 +128,7 @@ class _Gate:
             given = dict(scope["headers"]).get(b"authorization", b"")
             if not is_bearer(given, self._token):
                 fault = "The token is missing or wrong. Send the header Authorization: Bearer TOKEN."
-                app = _refusal(401, fault, "Authorization", {"WWW-Authenticate": "Bearer"})
+                app = _Early(_refusal(401, fault, "Authorization", {"WWW-Authenticate": "Bearer"}))
         try:
             if app is self._app and (scope["method"], path) == ("POST", "/v1/predict"):
                 app = await self._predict(Request(scope, receive))
@@ -134,18 +137,35 @@ class _Gate:
             self._metrics.observe(path if path in self._paths else "other", status, time.perf_counter() - started)
 
 
-async def _body(request: Request, limit: int) -> bytes | None:
-    """None if it is too long, which shows before more than the limit is in memory."""
-    if int(request.headers.get("content-length", 0)) > limit:
-        return None
+async def _body(request: Request, limit: int) -> bytes | Response:
+    """Or its refusal, before more than the limit is in memory."""
     parts, size, more = [], 0, True
-    while more:
+    announced = int(request.headers.get("content-length", 0))
+    while more and max(size, announced) <= limit:
         message = await request.receive()
         parts.append(message.get("body", b""))
         size, more = size + len(parts[-1]), message.get("more_body", False)
-        if size > limit:
-            return None
-    return b"".join(parts)
+    if max(size, announced) <= limit:
+        return b"".join(parts)
+    refusal = _refusal(413, f"body has more than the limit of {limit:,} bytes. Split it.", "body")
+    return _Early(refusal) if more else refusal
+
+
+class _Early(Response):
+    """An answer before the body has been read. It is sent at once, and the body is then thrown away as it comes:
+    closing the connection on a client that is still sending would show it a reset in place of the answer."""
+
+    def __init__(self, answer: Response) -> None:
+        super().__init__(answer.body, answer.status_code, answer.headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SECONDS_DISCARDING):
+                while (await receive()).get("more_body"):
+                    pass
+        await send({"type": "http.response.body"})
 
 
 def _json(content: Mapping[str, Any], status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -8,7 +8,8 @@ from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.data.numerals import MISSING
 from sparseloom.data.schema import Feature
 from sparseloom.serving.model import output_names
-from sparseloom.training.inputs import WIDE, Inputs
+from sparseloom.store.spec import WIDE
+from sparseloom.training.inputs import Inputs
 from sparseloom.training.record import Record
 
 EXPORT_VERSION = 1

@@ -5,7 +5,6 @@ alike go through as one array.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,16 +14,28 @@ from sparseloom.data.examples import Examples, check_size
 from sparseloom.data.faults import BadCell, shown
 from sparseloom.data.joins import needed
 from sparseloom.data.numerals import numbers
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.kernels import cells
-from sparseloom.kernels.jit import Array, Floats
+from sparseloom.kernels.jit import Array, Floats, Ids, Ints, kernel
 from sparseloom.serving.bodies import BadRequest, Instances
 
 
-class _Group(NamedTuple):
-    features: list[Feature]
-    names: list[str]
-    fields: list[int]
+class _Group:
+    """Columns that are read alike, by their numbers among the features."""
+
+    def __init__(self, schema: Schema, fields: Sequence[int]) -> None:
+        features = [schema.features[field] for field in fields]
+        self.first, self.names = features[0], [feature.name for feature in features]
+        self.edges: Floats = np.concatenate([feature._edges for feature in features])
+        self.bounds: Ints = np.cumsum([0, *(len(feature.edges) for feature in features)])
+
+
+@kernel
+def _bucketize_columns(values: Floats, edges: Floats, bounds: Ints, ids: Ids) -> None:
+    rows = len(values) // (len(bounds) - 1)
+    for n in range(len(bounds) - 1):
+        start, stop = n * rows, (n + 1) * rows
+        cells.bucketize(values[start:stop], edges[bounds[n] : bounds[n + 1]], ids[start:stop])
 
 
 def refusal(error: BadCell, array: pa.Array, field: str) -> BadRequest:
@@ -35,16 +46,13 @@ def refusal(error: BadCell, array: pa.Array, field: str) -> BadRequest:
 class Encoder:
     def __init__(self, schema: Schema) -> None:
         self._schema, self.columns = schema, schema.feature_columns
-        self.names = frozenset(self.columns)
         self._weighted = any(feature.weighted for feature in schema.features)
-        groups: dict[object, _Group] = {}
+        groups: dict[object, list[int]] = {}
         for field, feature in enumerate(schema.features):
-            alike = feature.name in self.names and feature.role in ("categorical", "numeric")
-            group = groups.setdefault((feature.role, feature.transform) if alike else field, _Group([], [], []))
-            for values, value in zip(group, (feature, feature.name, field), strict=True):
-                values.append(value)  # type: ignore[attr-defined]
-        self._groups = list(groups.values())
-        self._places = np.argsort([field for group in self._groups for field in group.fields])
+            alike = feature.name in self.columns and feature.role in ("categorical", "numeric")
+            groups.setdefault((feature.role, feature.transform) if alike else field, []).append(field)
+        self._groups = [_Group(schema, fields) for fields in groups.values()]
+        self._places = np.argsort([field for fields in groups.values() for field in fields])
         """Each field's place in the groups' order."""
 
     def encode(self, instances: Instances) -> Examples:
@@ -73,7 +81,7 @@ class Encoder:
     def _joined(self, instances: Instances) -> dict[str, pa.Array]:
         found: dict[str, pa.Array] = {}
         for join in self._schema.joins:
-            if join.key in found or join.key in self.names:
+            if join.key in found or join.key in self.columns:
                 keys = found[join.key] if join.key in found else instances.cells([join.key])
                 try:
                     places = join.places(keys)
@@ -83,20 +91,19 @@ class Encoder:
         return found
 
     def _encode(self, group: _Group, instances: Instances, joined: dict[str, pa.Array]) -> tuple[Bags, Floats | None]:
-        first, mark = group.features[0], self._schema.decimal
+        first, mark = group.first, self._schema.decimal
         if first.name in joined:
             array = joined[first.name]
         else:
             array = instances.cells(group.names) if first.role in ("categorical", "numeric") else instances.lists(first)
         try:
-            if first.role != "numeric" or len(group.features) == 1:
+            if first.role != "numeric":
                 return first.encode(array, mark)
             values = numbers(array, "not a number", mark=mark)
         except BadCell as error:
             raise self._refusal(error, array, group.names, instances) from None
-        bags, shape = Bags(np.ones(len(values), np.uint32), np.empty(len(values), np.uint64)), (len(group.names), -1)
-        for feature, own, ids in zip(group.features, values.reshape(shape), bags.ids.reshape(shape), strict=True):
-            cells.bucketize(own, feature._edges, ids)
+        bags = Bags(np.ones(len(values), np.uint32), np.empty(len(values), np.uint64))
+        _bucketize_columns(values, group.edges, group.bounds, bags.ids)
         return bags, np.nan_to_num(first._transformed(values), nan=1) if first.weighted else None
 
     def _refusal(self, error: BadCell, array: pa.Array, names: list[str], instances: Instances) -> BadRequest:

@@ -4,6 +4,7 @@ import re
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
@@ -55,7 +56,7 @@ class Scanned(Instances):
         check_context(context, len(body), rows, limits)
         self._starts, self._sizes, self._context = starts[:, :rows], sizes[:, :rows], context
         self._own = self._starts > 0
-        self._named = {name for name, named in zip(numbers, self._own.any(axis=1).tolist(), strict=True) if named}
+        self._named = set(compress(numbers, np.ravel(self._own.any(axis=1))))
         if not reader.columns <= self._named.union(context):
             raise _Unusual
         self._fill()
