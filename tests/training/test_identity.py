@@ -20,3 +20,17 @@ def test_a_frames_copy_goes_by_its_rows_however_they_were_cut(tmp_path):
 
     assert identity("whole", table, []) == identity("cut", table, [5, 5, 40_001])
     assert identity("other", table.take([*range(rows - 2), rows - 1, rows - 2]), []) != identity("again", table, [])
+
+
+def test_a_frames_identity_covers_its_joined_files(tmp_path):
+    folder = Folder(tmp_path / "run")
+    folder.scratch.mkdir(parents=True)
+    pq.write_table(pa.table({"item": [1, 2]}), folder.scratch / "0.parquet")
+
+    def identity(genre):
+        (tmp_path / "items.csv").write_text(f"item,genre\n1,{genre}\n")
+        source = Source(folder.scratch / "0.parquet")
+        source.joined = [Source(tmp_path / "items.csv")]
+        return identify(source, folder)
+
+    assert identity("drama") == identity("drama") != identity("comedy")

@@ -29,4 +29,5 @@ def identify(source: Source | None, folder: Folder) -> Identity:
         waiting = table
     if waiting is not None:
         digest.update(FrameInput(waiting).digest().encode())
-    return [{"name": "the table", "digest": digest.hexdigest()}]
+    joined = (each for side in source.joined for each in side.identity())
+    return [{"name": "the table", "digest": digest.hexdigest()}, *joined]
