@@ -86,3 +86,13 @@ def test_evaluate_has_gauc_for_a_run_with_a_group(clicks):
     model, test = train(clicks, epochs=1, group="user"), click_table(1500, seed=1)
     columns = test["user"].to_numpy(), model.predict(test), test["click"].to_numpy(), np.ones(1500)
     assert model.evaluate(test)["gauc"] == pytest.approx(mean_of_group_aucs(*columns), abs=1e-12)
+
+
+def test_a_blank_group_is_no_group(clicks):
+    model, test = train(clicks, max_steps=3, group="site"), click_table(1500, seed=1)
+    given = np.asarray(test["site"].is_valid())
+    assert 0 in test["site"].to_pylist()
+    columns = test["site"].to_numpy(), model.predict(test), test["click"].to_numpy(), np.ones(1500)
+    expected = mean_of_group_aucs(*(each[given] for each in columns))
+    assert model.evaluate(test)["gauc"] == pytest.approx(expected, abs=1e-12)
+    assert model.evaluate(test.filter(~given))["gauc"] is None

@@ -10,6 +10,9 @@ from sparseloom.errors import InputError
 from sparseloom.kernels import cells, memory
 from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints
 
+GROUP = np.dtype([("id", np.uint64), ("given", bool)])
+"""No id is free to stand for a blank."""
+
 
 @dataclass(frozen=True)
 class Examples:
@@ -21,7 +24,7 @@ class Examples:
     id_weights: Floats | None
     labels: Floats  # [rows, labels], NaN for a blank
     weights: Floats  # [rows]
-    groups: Ids | None = None  # [rows], for GAUC
+    groups: Array | None = None  # [rows] of GROUP, for GAUC
 
     def __len__(self) -> int:
         return len(self.weights)

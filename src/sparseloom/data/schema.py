@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from sparseloom.data.base import Chunk, Role
 from sparseloom.data.cells import SEPARATOR, Bags, to_bags, to_id, to_weighted
-from sparseloom.data.examples import Examples, check_size
+from sparseloom.data.examples import GROUP, Examples, check_size
 from sparseloom.data.faults import Locate, reading, refuse
 from sparseloom.data.joins import Join, needed, widen
 from sparseloom.data.numerals import MISSING, Mark, numbers, to_words
@@ -154,8 +154,9 @@ class Schema(_Model):
         groups = None
         if self.group is not None:
             with reading("group", self.group, chunk, locate) as array:
-                bags, groups = to_id(array), np.zeros(rows, np.uint64)
-                groups[bags.lengths > 0] = bags.ids
+                bags, groups = to_id(array), np.zeros(rows, GROUP)
+                groups["given"] = bags.lengths > 0
+                groups["id"][groups["given"]] = bags.ids
         if self.weight is not None:
             with reading("weight", self.weight, chunk, locate) as array:
                 weights = numbers(array, "not a number. Fix the row", mark=self.decimal)

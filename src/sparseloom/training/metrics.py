@@ -98,7 +98,7 @@ class Metrics:
         self._sums: TreeSum[NDArray[np.float64]] = TreeSum()
 
     def add(
-        self, outputs: Floats, predictions: Floats, labels: Floats, weights: Floats, groups: Ids | None = None
+        self, outputs: Floats, predictions: Floats, labels: Floats, weights: Floats, groups: Array | None = None
     ) -> None:
         sums = np.zeros((len(self._labels), 4))
         for number in range(len(self._labels)):
@@ -108,7 +108,9 @@ class Metrics:
             if number in self._aucs:
                 self._aucs[number].add(prediction, label, weight)
                 if groups is not None:
-                    self._group_aucs[number].add(groups[known], prediction, label, weight)
+                    given = groups["given"][known]
+                    grouped = (each[given] for each in (groups["id"][known], prediction, label, weight))
+                    self._group_aucs[number].add(*grouped)
                 losses = np.logaddexp(0, np.where(label == 1, -output, output))
             else:
                 losses = (output - label) ** 2
