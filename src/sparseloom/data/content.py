@@ -116,6 +116,9 @@ class Content:
     def _tidy(self, text: bytes, end: bytes) -> bytes:
         if b"\r" in text:
             text = text.replace(b"\r\n", b"\n").replace(end, b"\n")
+        if text.isascii():
+            return text
+        text = text.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")  # Files joined by `cat`.
         if _is_utf8(text):
             return text
         self.windows_1252 = True

@@ -6,11 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparseloom.data.base import Chunk
+from sparseloom.data.base import Chunk, is_list
 from sparseloom.data.cells import items_of, to_id
+from sparseloom.data.facts import Facts
 from sparseloom.data.faults import reading
-from sparseloom.data.numerals import as_text, is_text
+from sparseloom.data.numerals import as_text, buffers, is_text
 from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.source import Source
 from sparseloom.data.survey import SAMPLE_ROWS, Survey
 from sparseloom.kernels.jit import Ids
 
@@ -26,10 +28,12 @@ def doubts(schema: Schema, survey: Survey, undecided: Collection[str], seed: int
         unmatched = sum(join.places(chunk.batch[join.key]).null_count for chunk in chunks)
         if 2 * unmatched > sum(len(chunk.rows) for chunk in chunks):
             yield f'Most rows have no match for "{join.key}" in its --join file, so the joined columns are blank there.'
+    largest = max(chunks, key=lambda chunk: len(chunk.rows))
     for feature in schema.features:
-        name, cells = feature.name, max(chunks, key=lambda chunk: len(chunk.rows)).batch[feature.name]
+        name, cells = feature.name, largest.batch[feature.name]
         if feature.role in ("multi", "sequence"):
-            yield from _of_lists(feature, cells)
+            with reading("column", name, largest, survey.locate):
+                yield from _of_lists(feature, cells)
         elif name in undecided and feature.role == "numeric":
             facts = survey.facts[name]
             if 0 < 100 * facts["fraction"] < facts["number"]:
@@ -65,6 +69,42 @@ def doubts(schema: Schema, survey: Survey, undecided: Collection[str], seed: int
             f"The values of {names} are nearly all distinct, as row numbers and times are, so little can be learned "
             "from them as ids. Name such a column in --ignore, or in --numeric if it is a quantity."
         )
+
+
+class LateFractions:
+    """Warns of fractions in columns that became ids because the surveyed rows held only whole numbers."""
+
+    def __init__(self, source: Source, survey: Survey, undecided: Collection[str]) -> None:
+        self._source, self._rows = source, survey.rows
+        self.columns = [
+            name
+            for name, facts in survey.facts.items()
+            if name in undecided and source.has(name) and facts.role == "categorical"
+            if facts["number"] and not facts["fraction"] and 100 * facts["text"] <= facts["number"]
+        ]
+        """Those that have had none so far."""
+
+    def look(self, chunk: Chunk) -> None:
+        for name in self.columns:
+            if name in chunk.batch.schema.names and _may_have_fractions(cells := chunk.batch[name]):
+                facts = Facts("numbers")
+                facts.add(cells, chunk.rows)
+                if facts["fraction"]:
+                    self.columns = [each for each in self.columns if each != name]
+                    self._source.warn(
+                        f'"{name}" is read as ids, since it is whole in the first {self._rows:,} rows, but it has a '
+                        f"fraction at {self._source.locate(facts.firsts['fraction'])}. Say which it is with --numeric "
+                        "or --categorical."
+                    )
+
+
+def _may_have_fractions(cells: pa.Array) -> bool:
+    """Much quicker than reading the numbers."""
+    if not is_text(cells.type):
+        return bool(pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type) or is_list(cells.type))
+    content, bounds = buffers(cells)
+    text = content[bounds[0] : bounds[-1]].tobytes()
+    return any(mark in text for mark in (b".", b",", b"e", b"E"))
 
 
 def _nearly_all_distinct(features: list[Feature], chunks: Iterable[Chunk], survey: Survey) -> list[Feature]:

@@ -25,6 +25,7 @@ class Layout(NamedTuple):
     lines_before_rows: int
     keeps_empty_rows: bool
     remark: str
+    has_header: bool = False
 
 
 class _Record(NamedTuple):
@@ -80,7 +81,7 @@ def find_layout(name: str, head: str, options: Options) -> Layout:
     else:
         before = titles[-1].next_line if titles else 0
         remark = "without a header" + (f", from line {first.first_line + 1}" if titles else "")
-    return Layout(guess.delimiter, columns, before, keeps_empty, remark)
+    return Layout(guess.delimiter, columns, before, keeps_empty, remark, guess.names is None)
 
 
 def _split(name: str, head: str, delimiter: str) -> list[_Record]:
@@ -114,7 +115,9 @@ def _guess(delimiter: str, records: list[_Record], known: set[str], options: Opt
     def below(record: _Record) -> list[_Record]:
         return records[records.index(record) :]
 
-    if len(records[0].cells) == 1 and records[0].count_of({each.casefold() for each in options.known}):
+    named_by_user = {each.casefold() for each in options.known}
+    is_titled = any(len(each.cells) > 1 and each.count_of(named_by_user) for each in records[1:2])
+    if len(records[0].cells) == 1 and records[0].count_of(named_by_user) and not is_titled:
         return _Guess(delimiter, None, records)
     width = _usual_width(records)
     untitled = records[len(list(takewhile(lambda each: _is_title(each, records, options), records))) :] or records
@@ -161,7 +164,8 @@ def _fit(guess: _Guess, known: set[str], options: Options) -> tuple[int, ...]:
     if guess.names is None:
         named = first.count_of(known)
     else:
-        named = sum(map(bool, guess.names)) * any(len(names) == width for names in _offered(guess.names, options))
+        offered = {len(names) for names in _offered(guess.names, options)}
+        named = sum(map(bool, guess.names)) * (width in offered or guess.width in offered)
     if width == 1:
         return named, False, guess.delimiter == ","
     return named, True, sum(len(record.cells) == width for record in guess.records), width

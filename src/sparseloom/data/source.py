@@ -37,6 +37,8 @@ class Source:
         self.joined: list[Source] = []
         self.check: Callable[[Chunk, Locate], object] | None = None
         """If bad rows are skipped, `chunks` leaves out those that this refuses."""
+        self.watch: Callable[[Chunk], None] | None = None
+        """Is shown every chunk that `sift` lets through."""
         self._refused = Skipped()
         self._warnings: list[str] = []
         self._reported: set[str] = set()
@@ -124,6 +126,8 @@ class Source:
                     self._refused.note(count, partial(self._place, int(chunk.rows[error.wrong.argmax()]), error.cause))
                     chunk = Chunk(chunk.batch.filter(~error.wrong), chunk.rows[~error.wrong])
             if len(chunk.rows):
+                if self.watch:
+                    self.watch(chunk)
                 yield chunk
 
     def _place(self, row: int, cause: str) -> str:

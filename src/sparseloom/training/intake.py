@@ -9,7 +9,7 @@ from typing import Any, get_args
 from sparseloom.checkpoint.files import Location
 from sparseloom.data import order
 from sparseloom.data.base import Chunk, Role
-from sparseloom.data.doubts import doubts
+from sparseloom.data.doubts import LateFractions, doubts
 from sparseloom.data.faults import printable, reading
 from sparseloom.data.joins import SideFile, needed
 from sparseloom.data.schema import Label, Schema
@@ -72,6 +72,8 @@ class Intake:
             schema, rows = survey.fit(schema, job.seed), len(seen)
             probe = list(seen.take(order.scattered(rows, min(rows, PROBE_ROWS), job.seed, "probe"), schema.columns))
             notes = [*self._describe(schema), *self.warnings(schema, survey)]
+            if job.no_shuffle and (shelf is None or len(shelf) > rows):
+                self._watch_the_rest(LateFractions(source, survey, roles.undecided), shelf)
             del seen, survey
             if not streams:
                 source.report()
@@ -115,7 +117,18 @@ class Intake:
                         feature.encode(array, schema.decimal)
 
     def warnings(self, schema: Schema, survey: Survey) -> list[str]:
-        return [f"Warning: {each}" for each in doubts(schema, survey, self.roles.undecided, self._job.seed)]
+        found = (*self.roles.doubts(), *doubts(schema, survey, self.roles.undecided, self._job.seed))
+        return [f"Warning: {each}" for each in found]
+
+    def _watch_the_rest(self, late: LateFractions, shelf: Shelf | None) -> None:
+        """Of an unshuffled run's rows: now if they are on a shelf, or else as they stream."""
+        if shelf is None:
+            self.source.watch = late.look
+        elif late.columns:
+            for chunk in shelf.scan(lambda: late.columns):
+                late.look(chunk)
+                if not late.columns:
+                    break
 
     @property
     def formats(self) -> str:

@@ -1,6 +1,7 @@
 """Which columns are labels and features, and of what kind: by the settings where they say, else by the data."""
 
-from collections.abc import Mapping, Sequence
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
 
 from sparseloom.data import criteo
 from sparseloom.data.base import LABEL_NAMES, UNNAMED, Options, Role
@@ -103,6 +104,11 @@ class Roles:
         named = named or [name for name in source.columns if name.lower() in LABEL_NAMES]
         if needed and source.inputs[0].is_nameless:
             raise InputError(f"{source.name} has no header. Name its columns with --columns, and one with --label.")
+        if needed and not named and len(source.columns) == 1:
+            raise InputError(
+                f"{source.name} reads as one column, so it has no --label to predict. Separate its cells with commas "
+                f"or tabs, or if it is libsvm or the like, pass --format. {choices('', source.columns)}"
+            )
         if needed and len(named) != 1:
             raise InputError(
                 f"Say which column of {source.name} to predict with --label, and if it has no header, name its columns "
@@ -155,6 +161,24 @@ class Roles:
     def _separator(self, name: str) -> str:
         return self._column(name).separator or self._job.separator or SEPARATOR
 
+    def _sequences(self) -> dict[str, str]:
+        """What follows each --sequence's colon. If that is a column, it is spelled as the column is."""
+        spelled = {name.casefold(): name for name in self.features}
+        pairs = (each.partition(":")[::2] for each in self._job.sequence)
+        return {name: to if to in self.features else spelled.get(to.casefold(), to) for name, to in pairs}
+
+    def doubts(self) -> Iterator[str]:
+        """A sequence may have a table of its own, so a misspelled column can't be refused."""
+        sequences = self._sequences()
+        meant = {*self.everything, *self._tables.values(), *(each.table for each in self._job.columns.values())}
+        others = [name for name in self.features if name not in sequences]
+        for name, table in sequences.items():
+            if table not in meant and (near := difflib.get_close_matches(table, others, n=1, cutoff=0.7)):
+                yield (
+                    f'There is no column "{table}", so --sequence gives "{name}" a new table of that name. To share '
+                    f'the table of "{near[0]}", write {name}:{near[0]}.'
+                )
+
     def questions(self) -> dict[str, Facts]:
         """What a survey is to find out."""
         facts = {name: Facts("undecided") for name in self.undecided}
@@ -184,8 +208,7 @@ class Roles:
 
     def settle(self, schema: Schema) -> Job:
         """The job with the flags and the data's verdicts folded into its columns and labels."""
-        job, columns = self._job, {}
-        sequences = {column: table for column, _, table in (each.partition(":") for each in job.sequence)}
+        job, columns, sequences = self._job, {}, self._sequences()
         for feature in schema.features:
             own, shared = self._column(feature.name), sequences.get(feature.name)
             table = (self._column(shared).table or shared) if shared else own.table or self._tables.get(feature.name)
