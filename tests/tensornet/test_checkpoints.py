@@ -286,6 +286,19 @@ def test_real_checkpoints(fixture, mode, real_data, tmp_path):
         assert mine == word or float(mine) == pytest.approx(float(word), rel=1e-5, abs=1e-7)
 
 
+@pytest.mark.parametrize("suffix", ["index", "data-00000-of-00001"])
+def test_a_flipped_bit_in_the_tensorflow_checkpoint(suffix, real_data, tmp_path):
+    expected = json.loads((real_data / "tensornet" / "adam" / "expected.json").read_text())
+    shutil.copytree(real_data / "tensornet" / "adam" / "txt", tmp_path / "tn", copy_function=shutil.copyfile)
+    data = bytearray((file := tmp_path / "tn" / "2026-01-01" / f"tf_checkpoint.{suffix}").read_bytes())
+    kernel = np.float32(expected["dense"]["hidden/kernel:0"]).tobytes()
+    data[data.index(b"backward_count" if suffix == "index" else kernel)] ^= 1
+    file.write_bytes(data)
+    with pytest.raises(sl.CheckpointError, match=str(file)):
+        run("import", tmp_path / "tn", "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
 @pytest.mark.parametrize(
     ("path", "keep"),
     [("dense_table/0/0", 900), ("bn_table/0", 60), ("tf_checkpoint.index", 700), ("tf_checkpoint.data-*", 9000)],

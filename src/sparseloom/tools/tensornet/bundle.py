@@ -15,11 +15,13 @@ from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.manifest import damaged, reading
 from sparseloom.kernels.jit import Array
+from sparseloom.kernels.tfrecord import is_sound
 
 PREFIX = "tf_checkpoint"
 
 _MAGIC, _FOOTER = bytes.fromhex("57fb808b247547db"), 48
 _TYPES = {1: "<f4", 2: "<f8", 3: "<i4", 9: "<i8"}
+_STRING = 7
 _GRAPH = b"_CHECKPOINTABLE_OBJECT_GRAPH"
 
 Fields = defaultdict[int, list[Any]]
@@ -42,12 +44,17 @@ def read_variables(folder: Location, wanted: Callable[[str, str], bool]) -> list
             with reading(path), files.open_input(path) as file:
                 if file.size() < offset + size:
                     raise damaged(path, "is cut off")
-                return bytes(file.read_at(size, offset))
+                stored = bytes(file.read_at(size, offset))
+            if is_string := entry[1] == [_STRING]:
+                # It is a length, a checksum of that, and the bytes. The whole is summed with a length of four bytes.
+                length, at = _varint(stored, 0)
+                stored = (length % 2**32).to_bytes(4, "little") + stored[at:]
+            if not _ends_in_its_checksum(stored + b"".join(entry[6]).ljust(4, b"\0")):
+                raise damaged(path, f"has a wrong checksum for the bytes from {offset:,} on")
+            return stored[8:] if is_string else stored
 
-        graph = content(entries[_GRAPH])
-        size, at = _varint(graph, 0)  # A string is its length, a checksum of that, and its bytes.
         found = []
-        for node in _fields(graph[at + 4 : at + 4 + size])[1]:
+        for node in _fields(content(entries[_GRAPH]))[1]:
             for attribute in map(_fields, _fields(node)[2]):
                 name, key = b"".join(attribute[2]).decode(), b"".join(attribute[3])
                 entry = entries[key]
@@ -57,6 +64,10 @@ def read_variables(folder: Location, wanted: Callable[[str, str], bool]) -> list
     except (ValueError, LookupError, TypeError, OverflowError, pa.ArrowException):
         raise damaged(index, "and its data don't make a TensorFlow checkpoint") from None
     return found
+
+
+def _ends_in_its_checksum(data: bytes) -> bool:
+    return len(data) >= 4 and is_sound(np.frombuffer(data, np.uint8), 0, len(data) - 4)
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
@@ -91,6 +102,8 @@ def _table(data: bytes) -> Iterator[tuple[bytes, bytes]]:
 def _block(data: bytes, handle: bytes) -> Iterator[tuple[bytes, bytes]]:
     offset, at = _varint(handle, 0)
     end = offset + _varint(handle, at)[0]
+    if not _ends_in_its_checksum(data[offset : end + 5]):  # It covers the byte that names the compression.
+        raise ValueError("wrong checksum")
     block = data[offset:end]
     if data[end]:
         block = pa.decompress(block, _varint(block, 0)[0], "snappy", asbytes=True)
