@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from typing import cast
 
 import tensorflow as tf
 
+from sparseloom.errors import SparseloomError
+from sparseloom.remote import wire
 from sparseloom.remote.backend import ShardedBackend
 from sparseloom.remote.cluster import Cluster
 from sparseloom.remote.connection import close_at_exit, connect
@@ -26,6 +28,7 @@ class Job:
         self.patience = PATIENCE
         self.peers: Peers | None = None
         self._joined: Store | None = None
+        self._failure: SparseloomError | None = None
         self._by_role = bool(os.environ.get("ps_hosts") or os.environ.get("PS_HOSTS"))  # noqa: SIM112
         if self._by_role:
             _, self.ranks, self.rank = Role.from_environment("worker", "Unset ps_hosts")
@@ -35,6 +38,7 @@ class Job:
         if self.ranks > 1:
             with mpi.gathering(self.ranks) as gather:
                 self.peers = Peers(self.rank, gather)
+            self.peers.services["outcome"] = self._outcome
             self._meeting_place  # noqa: B018 (so that it is the first cluster on every rank)
             close_at_exit(self.peers.close)
 
@@ -69,10 +73,26 @@ class Job:
 
     @contextmanager
     def pause(self) -> Iterator[bool]:
-        """A block that every rank enters and leaves together. It gives True to the one that should do the work."""
+        """A block that every rank enters and leaves together. It gives True to the one that should do the work.
+
+        Under `mpirun`, all raise that one's error, so a program that catches it stays in step.
+        """
         self.barrier()
-        yield self.rank == 0
+        self._failure = None
+        try:
+            yield self.rank == 0
+        except SparseloomError as error:
+            self._failure = error
+            if self.peers:
+                with suppress(SparseloomError):
+                    self.barrier()
+            raise
         self.barrier()
+        if self.peers and self.rank and (failure := self.peers.ask(0, "outcome").header["failure"]):
+            raise wire.error_of(failure, "Rank 0: ")
+
+    def _outcome(self, request: Message) -> Message:
+        return Message({"failure": self._failure and wire.failure(self._failure).header})
 
 
 @cache

@@ -1,14 +1,15 @@
-"""The server in each rank of an `mpirun` job: its shard of every store, and what else ranks ask of each other."""
+"""The servers in each rank of an `mpirun` job: its shard of each store, and one for what else ranks ask of it."""
 
 import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from sparseloom.errors import JobError, ShardError
-from sparseloom.remote.access import ClientAccess, JobSecret
+from sparseloom.remote.access import JobSecret
 from sparseloom.remote.address import Address
 from sparseloom.remote.cluster import Cluster
 from sparseloom.remote.discovery import Listed
@@ -22,21 +23,23 @@ _SILENCE = 120.0  # Seconds. Tracing a large model can keep a rank's interpreter
 
 class Peers:
     def __init__(self, rank: int, gather: Callable[[Any], list[Any]]) -> None:
-        self.rank, self.services = rank, dict[str, Callable[[Message], Message]](leave=self._on_leave)
-        self._shards, self._clusters = dict[int, Shard](), 0
+        self.rank = rank
+        self.services = dict[str, Callable[[Message], Message]](leave=self._on_leave, shard=self._on_shard)
+        self._shards, self._clusters = dict[int, Server](), 0
         self._left, self._all_left, self._lock = set[int](), threading.Event(), threading.Lock()
         hosts = gather(machine := socket.gethostname())
         others = [host for host in hosts if host != machine]
         self.one_machine, self._ranks = not others, len(hosts)
         secret = JobSecret(**gather(asdict(JobSecret.make(tls=bool(others))) if rank == 0 else None)[0])
-        self._server = Server(self._answer, Address(_own_host(others), 0), secret.server)
-        self._addresses, self._access = gather(str(self._server.address)), secret.client
-        self._links = [Link(Address.parse(address), self._access) for address in self._addresses]
+        self._serve = partial(Server, listen=Address(_own_host(others), 0), access=secret.server)
+        self._server, self._access = self._serve(self._answer), secret.client
+        self._links = [Link(Address.parse(address), self._access) for address in gather(str(self._server.address))]
 
     def new_cluster(self, seed: int) -> Cluster:
         """Ranks run one program, so each one's nth cluster is the same."""
         self._clusters += 1
-        return _Numbered(self._clusters, self._addresses, self._access, seed)
+        replies = [self.ask(rank, "shard", number=self._clusters) for rank in range(self._ranks)]
+        return Cluster(Listed([reply.header["address"] for reply in replies]), self._access, seed, _SILENCE)
 
     def ask(self, rank: int, service: str, **header: Any) -> Message:
         return self._links[rank].call(Message({"service": service, **header}), _SILENCE)
@@ -47,16 +50,24 @@ class Peers:
             with suppress(ShardError):
                 self.ask(rank, "leave", who=self.rank)
         self._all_left.wait()
-        self._server.stop()
+        for server in (*self._shards.values(), self._server):
+            server.stop()
 
     def _answer(self, request: Message) -> Message:
-        if (service := request.header.get("service")) is not None:
-            return self.services[service](request) if service in self.services else Message({"pending": True})
+        service = self.services.get(request.header["service"])
+        return service(request) if service else Message({"pending": True})
+
+    def _on_shard(self, request: Message) -> Message:
+        """Started by whichever rank first needs it."""
         with self._lock:
-            if (number := request.header["cluster"]) not in self._shards:
-                self._shards[number] = Shard()
+            if (number := request.header["number"]) not in self._shards:
+                self._shards[number] = self._serve(partial(self._answer_as, Shard()))
+            return Message({"address": str(self._shards[number].address)})
+
+    def _answer_as(self, shard: Shard, request: Message) -> Message:
+        with self._lock:
             gone = sorted(self._left)
-        reply = self._shards[number].answer(request)
+        reply = shard.answer(request)
         if gone and request.header["call"] == "barrier" and reply.header.get("pending"):
             raise JobError(
                 f"rank {gone[0]} has ended, and the others are waiting for it. Every rank must fit and save."
@@ -69,15 +80,6 @@ class Peers:
             if len(self._left) == self._ranks:
                 self._all_left.set()
         return Message({})
-
-
-class _Numbered(Cluster):
-    def __init__(self, number: int, addresses: list[str], access: ClientAccess, seed: int) -> None:
-        self._number = number
-        super().__init__(Listed(addresses), access, seed, _SILENCE)
-
-    def _ask(self, link: Link, request: Message) -> Message:
-        return super()._ask(link, Message({**request.header, "cluster": self._number}, request.arrays))
 
 
 def _own_host(others: list[str]) -> str:

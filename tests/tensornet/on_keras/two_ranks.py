@@ -58,6 +58,11 @@ assert sl.Statistics(store, "bn_table/0").read().examples[0] == shows(model)
 one, other = everyones(model(next(iter(clicks()))[0]).numpy().tolist())
 assert one == other
 
+# Only rank 0 reads the checkpoint, and both hear what is wrong with it.
+with pytest.raises(sl.CheckpointError, match="Make them agree"):
+    wide_deep(tn.core.Adam()).load_weights(folder / "model")
+assert everyones(rank) == [0, 1]
+
 # A rank that has ended doesn't leave the other waiting.
 if rank == 1:
     with pytest.raises(sl.JobError, match="rank 0 has ended"):
