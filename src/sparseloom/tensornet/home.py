@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from itertools import count
 from typing import TypeVar
 
+from sparseloom.checkpoint.parts import Rows
 from sparseloom.kernels.jit import Floats
 from sparseloom.store.keys import Update
 from sparseloom.store.spec import TableSpec
@@ -108,11 +109,13 @@ class Home:
         if new := {name: spec for name, spec in specs.items() if name not in known}:
             backend.create(new, {name: values[name] for name in new if name in values})
 
+    def put(self, name: str, spec: TableSpec, rows: Rows) -> None:
+        self.declare({name: spec}, {name: rows.weights})
+        self.store._backend.replace(name, rows)
+
     def copy(self, source: "Home", old: str, new: str) -> None:
         if source.is_open and source.store is not self.store and old in (backend := source.store._backend).specs:
-            rows = backend.export(old)
-            self.declare({new: backend.specs[old]}, {new: rows.weights})
-            self.store._backend.replace(new, rows)
+            self.put(new, backend.specs[old], backend.export(old))
 
 
 def gather(members: Iterable[Member]) -> Home:

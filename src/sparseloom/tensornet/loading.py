@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,6 +17,9 @@ from sparseloom.store.saving import specs_of
 from sparseloom.store.spec import DENSE, RESERVED, TableSpec
 from sparseloom.tensornet import job, saving
 from sparseloom.tensornet.contents import Contents
+from sparseloom.tensornet.home import Member
+from sparseloom.tensornet.norms import Norm
+from sparseloom.tensornet.tables import Table
 from sparseloom.tensornet.weights import Weight, fitting
 from sparseloom.tools.tensornet import dense, layout
 from sparseloom.tools.tensornet.dense import TRAINED, UNNAMED, DenseTable, Parameter, Shape, trained_name
@@ -42,15 +45,20 @@ class Load:
             self._check_tables(contents, specs := specs_of(manifest, path))
             if with_variables:
                 self._sources(contents, specs)
+            for name in (name for name, (spec, _) in kept.items() if not specs.get(name, spec).same_rows(spec)):
+                raise CheckpointError(f'In {self.folder}, "{name}" has other rows than in the rest of the model.')
             backend.restore(manifest, path, specs)
             return manifest.id
 
         with job.current().pause() as first:
             if first:
+                kept = {name: (backend.specs[name], backend.export(name)) for name in _of_other_parts(contents)}
                 with saving.converted(self.folder, contents) as place:
                     restored = Folder(place).read("latest", become)
                     if place is self.folder:
                         backend.remember(str(place.resolve()), restored, restored)
+                for name, (spec, rows) in kept.items():
+                    contents.home.put(name, spec, rows)
         for member in contents.home.members:
             member.forget()
 
@@ -139,6 +147,16 @@ def retire(contents: Contents) -> None:
     claimed = {member.parameter for member in contents.home.members if isinstance(member, Weight)}
     others = {name: spec for name, spec in backend.specs.items() if name.startswith(TRAINED) and name not in claimed}
     backend.configure({name: replace(spec, frozen=True) for name, spec in others.items()})
+
+
+def _of_other_parts(contents: Contents) -> list[str]:
+    """The parts of a model have one store, and loading one part must leave the others' rows and statistics."""
+
+    def names(members: Iterable[Member]) -> set[str]:
+        return {DENSE * isinstance(it, Norm) + it.name for it in members if isinstance(it, Table | Norm)}
+
+    others = names(contents.home.members) - names([*contents.tables, *contents.norms])
+    return sorted(others & contents.home.store._backend.specs.keys())
 
 
 def _stored_shape(weight: Weight) -> Shape:

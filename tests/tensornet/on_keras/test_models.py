@@ -155,6 +155,32 @@ def test_a_changed_model_keeps_what_fits(tmp_path):
     assert (rows_only.get_layer("top").kernel.numpy() > 1).all()
 
 
+def test_loading_one_part_of_a_model_leaves_the_other(tmp_path):
+    def new():
+        inputs, values = {"a": keras.Input((None,), dtype="int64", ragged=True, name="a")}, keras.Input((2,))
+        rows = tn.layers.EmbeddingFeatures(columns("a", 2), tn.core.Adam(), name="t", is_concat=True)
+        top = tn.model.Model(values, keras.layers.Dense(1)(tn.layers.TNBatchNormalization()(values)))
+        bottom = tn.model.Model(inputs, rows(inputs))
+        whole = tn.model.Model(inputs, top(bottom(inputs)))
+        whole.compile(tn.optimizer.Optimizer(tn.core.Adam()), "mse", run_eagerly=True)
+        return whole, bottom, top
+
+    model, batch = new()[0], {"a": ragged([[1], [2]])}
+    for day in "12":
+        model.train_on_batch(batch, np.float32([0, 1]))
+        model.save_weights(tmp_path / day, dt=day)
+    exporting.export(tmp_path / "2", tmp_path / "tn", 1, None)
+    other, bottom, top = new()
+    bottom.load_weights(tmp_path / "tn")
+    top.load_weights(tmp_path / "tn")
+    assert_allclose(other(batch), model(batch), rtol=1e-4)
+    top.load_weights(tmp_path / "1")
+    assert_array_equal(bottom(batch), model.layers[1](batch))
+    bottom.load_weights(tmp_path / "2")
+    other.save_weights(tmp_path / "3")
+    assert sl.Statistics(restored(tmp_path / "3"), "bn_table/0").read().examples[0] == 2
+
+
 def test_assigned_weights_and_a_new_optimizer_are_taken_up():
     model = linear()
     top = model.get_layer("top")
