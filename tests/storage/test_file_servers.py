@@ -1,5 +1,6 @@
 """Checkpoints, data and tools on real S3 and HDFS servers."""
 
+import json
 import secrets
 
 import numpy as np
@@ -12,6 +13,8 @@ from support import SLICED, assert_same_bits, command, train
 import sparseloom as sl
 from sparseloom.checkpoint import files, lock, parts
 from sparseloom.checkpoint.folder import Folder
+from sparseloom.serving.bodies import Limits
+from sparseloom.serving.follower import Follower
 
 pytestmark = pytest.mark.xdist_group("file servers")
 
@@ -71,6 +74,9 @@ def test_training_scoring_and_tools_take_uris_everywhere(place, clicks, clicks_c
     assert_same_bits(scores["prediction"].to_numpy(), local.predict(clicks))
     command("table", "export", f"{place}/run", "--table=user", "--files=2", "--out", f"{place}/users")
     assert "60 rows" in command("table", "import", f"{place}/users", "--table=user", "--out", f"{place}/imported")
+    body = json.dumps({"instances": clicks[:9].to_pylist()}).encode()
+    served = Follower(Folder(f"{place}/run")).current.predict(body, Limits())
+    assert served["predictions"] == local.predict(clicks[:9]).tolist()
     assert "no such file" in command("eval", f"{place}/run", f"{place}/absent/*", code=2)
 
 

@@ -1,6 +1,7 @@
 """Memory for kernels: aligned, on huge pages where Linux has them, and reused from step to step."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import sys
@@ -31,8 +32,7 @@ def empty(shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
     size = int(count) * kind.itemsize
     if size not in _REUSED:
         raw = np.empty(size + ALIGNMENT, np.uint8)
-        skip = -raw.__array_interface__["data"][0] % ALIGNMENT
-        return raw[skip : skip + size].view(kind).reshape(shape)
+        return np.ndarray(shape, kind, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % ALIGNMENT)
     size_class = 1 << (size - 1).bit_length()
     try:
         mapping = _spare[size_class].pop()

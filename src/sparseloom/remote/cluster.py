@@ -150,7 +150,12 @@ class Cluster:
         )
         folders = [folder for hello in members for folder in list(hello["checkpoints"])[-1:]]
         folder = folders[0] if folders else self.directory.last_folder()
-        own: Hello = {"addresses": [str(link.address) for link in links], "seed": self._seed or 0, "tables": {}}
+        own: Hello = {
+            "addresses": [str(link.address) for link in links],
+            "seed": self._seed or 0,
+            "tables": {},
+            "parent": None,
+        }
         common = {key: members[0][key] for key in own} if members else own
         if places[0][0] != fresh or self._id not in (None, fresh):
             newcomers = [str(links[n].address) for n in blank]

@@ -48,8 +48,8 @@ class Shard:
     tell a busy shard from a dead one.
     """
 
-    READS = ("hello", "state", "pull", "size", "digest", "export", "census")
-    SLOW = ("join", "save", "read_checkpoint", "age", "evict")
+    READS = ("hello", "state", "pull", "size", "export")
+    SLOW = ("join", "save", "read_checkpoint", "age", "evict", "digest", "census")
 
     def __init__(self, workers: int | None = None) -> None:
         """With a number of `workers`, `finished` is set when they have all left."""
@@ -134,7 +134,7 @@ class Shard:
     _on_state = _on_hello  # The same, but only a member answers it.
 
     def _on_join(self, header: Header, arrays: Arrays) -> Message:
-        """Take a place in a cluster: empty, or with that place's rows from the latest checkpoint in a folder."""
+        """Take a place in a cluster: empty, or with that place's rows from the checkpoint that the others last had."""
         cluster, number, of = header["member"]
         share = Share(whole("number", number, 0, whole("shards", of, 1, MOST_SHARDS) - 1), of)
         with self._structure:
@@ -143,7 +143,9 @@ class Shard:
             if self._cluster is None:
                 backend = LocalBackend(whole("seed", header["seed"], -(2**63), 2**64 - 1), share)
                 if header["folder"] is not None:
-                    Folder(header["folder"]).read("latest", lambda *found: _resume(backend, header, *found))
+                    Folder(header["folder"]).read(
+                        header["parent"] or "latest", lambda *found: _resume(backend, header, *found)
+                    )
                 self._addresses = list(header["addresses"])
                 self._backend, self._cluster = backend, str(cluster)
             elif [self._cluster, *self._backend.share] != header["member"]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from sparseloom.data.parsed import gather
 from sparseloom.data.schema import Feature
-from sparseloom.serving import flat
+from sparseloom.kernels import instances as flat
 from sparseloom.serving.bodies import BadRequest, Instances, Limits, as_text, check_context, parse, spellings_of
 
 SMALLEST = 3000

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -200,8 +201,12 @@ class LocalBackend:
             if base not in (None, self.changes.baseline):
                 raise CheckpointError("Another client has just saved or restored these rows. Save again.")
             changes, self.changes = self.changes, Changes()  # Writing clears the marks, whether or not it succeeds.
-            parts = transfer.write(self._arena, self.share, folder, changes if base else None)
-            digests = {name: self._arena.digest(name) for name in self.specs}
+            with ThreadPoolExecutor(1) as helper:  # The digests are worked out while the files wait for the disk.
+                summing = helper.submit(lambda: {name: self._arena.digest(name) for name in self.specs})
+                parts, digests = (
+                    transfer.write(self._arena, self.share, folder, changes if base else None),
+                    summing.result(),
+                )
             self.changes = Changes(folder.name)
             return Saved(parts, digests, dict(changes.ageing) if base else {}, self.step)
 
