@@ -11,7 +11,7 @@ demo: .venv/installed
 	$(BIN)/sparseloom demo --out runs/demo
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup --durations 10
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadgroup --durations 10
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -44,7 +44,7 @@ def flags(options):
 
 
 def summary(run):
-    return json.loads(succeed("inspect", run, "--json").stdout)
+    return json.loads(command("inspect", run, "--json"))
 
 
 def train(data, **options):

@@ -4,7 +4,7 @@ import json
 
 import pandas as pd
 import pytest
-from support import assert_same_bits, succeed, train
+from support import assert_same_bits, command, train
 
 from sparseloom.data import criteo
 
@@ -18,14 +18,14 @@ def test_criteo(model, real_data):
 
 def test_din_on_amazon_beauty(real_data, tmp_path):
     folder = real_data / "amazon-beauty"
-    succeed("train", folder / "train.parquet", "--model", "din", "--sequence", "history:item", "--out", tmp_path)
-    assert json.loads(succeed("eval", tmp_path, folder / "test.parquet", "--json").stdout)["auc"] >= 0.74
+    command("train", folder / "train.parquet", "--model", "din", "--sequence", "history:item", "--out", tmp_path)
+    assert json.loads(command("eval", tmp_path, folder / "test.parquet", "--json"))["auc"] >= 0.74
 
 
 def test_movielens(real_data, tmp_path):
     data = real_data / "movielens/ratings-train.csv"
-    succeed("train", data, "--label", "rating", "--ignore", "timestamp", "--model", "fm", "--out", tmp_path)
-    scores = json.loads(succeed("eval", tmp_path, real_data / "movielens/ratings-test.csv", "--json").stdout)
+    command("train", data, "--label", "rating", "--ignore", "timestamp", "--model", "fm", "--out", tmp_path)
+    scores = json.loads(command("eval", tmp_path, real_data / "movielens/ratings-test.csv", "--json"))
     assert scores["examples"] == 20167
     assert scores["rmse"] <= 0.865
 

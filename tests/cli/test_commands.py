@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import COMMAND, assert_same_bits, cli, succeed, summary, train, write_csv
+from support import COMMAND, assert_same_bits, cli, command, succeed, summary, train, write_csv
 
 import sparseloom as sl
 
@@ -29,7 +29,9 @@ def test_train_prints_roles_and_progress_as_plain_lines(run, clicks):
     assert re.search(r"label +click \(binary\)\ncategorical user, item, site\nnumeric +price\n", result.stderr)
     assert re.search(r"epoch 2/2  step 94  loss 0\.\d+  [\d,]+ rows/s  0:00:00 left", result.stderr)
     assert not re.search(r"[\x1b\r]", result.stderr)
-    assert result.stdout == f"Trained on 12,000 examples. The model is in {folder}.\n"
+    assert (
+        result.stdout == f"Trained on 12,000 examples. The model is in {folder}.\nIts report is {folder}/report.html.\n"
+    )
     assert summary(folder)["fingerprint"] == train(clicks, dim=8, epochs=2).fingerprint
 
 
@@ -51,27 +53,27 @@ def test_a_terminal_gets_a_bar_and_column_names_stay_text(clicks, tmp_path):
 
 def test_eval_and_inspect(run, clicks_csv):
     folder, model = run[0], sl.load(run[0])
-    assert json.loads(succeed("eval", folder, clicks_csv, "--json").stdout) == model.evaluate(clicks_csv)
+    assert json.loads(command("eval", folder, clicks_csv, "--json")) == model.evaluate(clicks_csv)
     assert re.fullmatch(
-        r"examples 6,000  auc 0\.\d+  logloss 0\.\d+  mean_label .*\n", succeed("eval", folder, clicks_csv).stdout
+        r"examples 6,000  auc 0\.\d+  logloss 0\.\d+  mean_label .*\n", command("eval", folder, clicks_csv)
     )
     found = summary(folder)
     assert (found["format_version"], found["step"], found["fingerprint"]) == (1, 94, model.store.fingerprint())
     assert list(found["tables"]) == ["user", "item", "site", "price"]
     assert found["tables"]["user"].items() >= {"rows": 60, "dim": 8}.items()
-    assert re.search(r"\nuser +60 +8", succeed("inspect", folder).stdout)
+    assert re.search(r"\nuser +60 +8", command("inspect", folder))
 
 
 def test_predictions_round_trip_and_keys_are_copied_through(run, clicks, tmp_path):
     many = pa.concat_tables([clicks] * 7)
     path, expected = write_csv(many, tmp_path / "a.csv"), sl.load(run[0]).predict(many)
-    header, *rows = csv.reader(io.StringIO(succeed("predict", run[0], path, "--keep", "user").stdout))
+    header, *rows = csv.reader(io.StringIO(command("predict", run[0], path, "--keep", "user")))
     assert header == ["user", "prediction"]
     assert [int(row[0]) for row in rows] == many["user"].to_pylist()
     assert_same_bits(np.float32([row[1] for row in rows]), expected)
 
     pq.write_table(many, tmp_path / "a.parquet")
-    succeed("predict", run[0], tmp_path / "a.parquet", "--keep", "item,user", "--out", tmp_path / "new" / "p.parquet")
+    command("predict", run[0], tmp_path / "a.parquet", "--keep", "item,user", "--out", tmp_path / "new" / "p.parquet")
     assert pq.read_table(tmp_path / "new" / "p.parquet") == many.select(["item", "user"]).append_column(
         "prediction", [expected]
     )
@@ -80,7 +82,7 @@ def test_predictions_round_trip_and_keys_are_copied_through(run, clicks, tmp_pat
 def test_kept_text_stays_text_in_a_spreadsheet(run, clicks, tmp_path):
     notes = ["=1+1", "@x", "-Ab3", "-a()", 'a,"b"\nc', ""]
     path = write_csv(clicks[:6].append_column("=note", [notes]), tmp_path / "a.csv")
-    rows = csv.reader(io.StringIO(succeed("predict", run[0], path, "--keep", "=note").stdout))
+    rows = csv.reader(io.StringIO(command("predict", run[0], path, "--keep", "=note")))
     assert [row[0] for row in rows] == ["'=note", "'=1+1", "'@x", "-Ab3", "'-a()", 'a,"b"\nc', ""]
 
 
@@ -88,7 +90,7 @@ def test_a_failed_prediction_leaves_the_old_file(run, clicks, tmp_path):
     path, out = write_csv(pa.concat_tables([clicks] * 20), tmp_path / "a.csv"), tmp_path / "p.csv"
     path.write_text(path.read_text() + "1,2\n")
     out.write_text("old")
-    assert "line 120002 has 2 cells" in cli("predict", run[0], path, "--out", out).stderr
+    assert "line 120002 has 2 cells" in command("predict", run[0], path, "--out", out, code=2)
     assert (out.read_text(), sorted(tmp_path.iterdir())) == ("old", [path, out])
 
 
@@ -104,7 +106,7 @@ def test_a_config_and_a_model_of_your_own_in_the_current_folder(clicks_csv, tmp_
     (tmp_path / "mine.py").write_text("from sparseloom.models.lr import Linear as build\n")
     (tmp_path / "job.toml").write_text(f'data = "{clicks_csv}"\nout = "run"\nmodel = "mine:build"\nmax-steps = 3\n')
     succeed("train", "--config", "job.toml", cwd=tmp_path)
-    assert "Give that function again" in cli("eval", "run", clicks_csv, cwd=tmp_path).stderr
+    assert "Give that function again" in command("eval", tmp_path / "run", clicks_csv, code=2)
     assert "auc" in succeed("eval", "run", clicks_csv, "--model", "mine:build", cwd=tmp_path).stdout
 
 
@@ -122,17 +124,19 @@ def test_a_config_and_a_model_of_your_own_in_the_current_folder(clicks_csv, tmp_
         (["predict", "RUN", "DATA", "--keep", "key"], 'no column "key"'),
         (["predict", "RUN", "DATA", "--out", "DATA"], "is the input"),
         (["predict", "RUN", "FOLDER", "--out", "DATA"], "is the input"),
-        (["train", "DATA", "--valid", "v1.csv", "v2.csv", "--out", "o"], "v2.csv would be trained on"),
     ],
 )
-def test_a_mistake_exits_2_with_one_message(arguments, message, run, clicks_csv, tmp_path):
-    result = cli(
-        *({"DATA": clicks_csv, "FOLDER": clicks_csv.parent, "RUN": run[0]}.get(each, each) for each in arguments),
-        cwd=tmp_path,
-    )
-    assert (result.returncode, result.stdout) == (2, "")
-    [line] = result.stderr.splitlines()
+def test_a_mistake_gets_one_message(arguments, message, run, clicks_csv, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    given = [{"DATA": clicks_csv, "FOLDER": clicks_csv.parent, "RUN": run[0]}.get(each, each) for each in arguments]
+    [line] = command(*given, code=2).splitlines()
     assert message in line
+
+
+def test_a_mistake_exits_2_with_no_traceback(clicks_csv, tmp_path):
+    result = cli("train", clicks_csv, "--valid", "v1.csv", "v2.csv", "--out", "o", cwd=tmp_path)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert "v2.csv would be trained on" in result.stderr
 
 
 def test_help_version_and_inspect_load_no_framework(run):
@@ -149,21 +153,21 @@ def test_help_version_and_inspect_load_no_framework(run):
 
 
 def test_the_demo_comes_close_to_the_best_possible(tmp_path):
-    ours, best = map(float, re.findall(r"AUC.* (0\.\d{4})", succeed("demo", "--out", tmp_path).stdout))
+    ours, best = map(float, re.findall(r"AUC.* (0\.\d{4})", command("demo", "--out", tmp_path)))
     assert best - 0.04 < ours < best
     assert sl.load(tmp_path / "model").evaluate(tmp_path / "test.csv")["auc"] == pytest.approx(ours, abs=1e-4)
 
 
 def test_predictions_go_through_a_link_and_into_a_pipe(run, clicks_csv, tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "real")
-    succeed("predict", run[0], clicks_csv, "--out", tmp_path / "link")
+    command("predict", run[0], clicks_csv, "--out", tmp_path / "link")
     os.mkfifo(tmp_path / "pipe")
     with subprocess.Popen([*COMMAND, "predict", run[0], clicks_csv, "--out", tmp_path / "pipe"]):
         assert (tmp_path / "pipe").read_text() == (tmp_path / "real").read_text()
 
 
 def test_inspect_notices_damage(run, tmp_path):
-    [path] = shutil.copytree(run[0], tmp_path / "run").rglob("*.arrow")
+    path = max(shutil.copytree(run[0], tmp_path / "run").rglob("*.arrow"))
     path.write_bytes(path.read_bytes()[::-1])
     result = cli("inspect", tmp_path / "run")
     assert result.returncode == 2

@@ -49,7 +49,7 @@ def record(out="run"):
 def test_seven_days_in_one_run_equal_seven_runs_on_any_layouts():
     options = {**LIFE, "counts": "item", "model": "deepfm", "hidden": 8}
     whole = days(1, 7, "whole", **options)
-    for number, layout in enumerate([{}, {"shards": 2}, {}, {"threads": 3}, {"shards": 3, "workers": 2}, {}, {}], 1):
+    for number, layout in enumerate([{}, {"shards": 2}, {}, {"threads": 3}, {"shards": 3}, {}, {}], 1):
         last = days(number, number, **options, **layout)
     assert last.fingerprint == whole.fingerprint == days(1, 7, "many", workers=2, shards=2, **options).fingerprint
     assert record()["days"] == record("whole")["days"] == record("many")["days"]

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -28,6 +29,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # No fastmath: every float operation is the IEEE one that is written. Kernels never allocate, so they go without
 # Numba's runtime, which would count references to arrays inside the loops.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_LOADS_BARE = [(0, 68)]
+"""The releases of Numba whose private cache `_load` has been tried with."""
 _SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()[:8]
 
 
@@ -36,9 +39,18 @@ def kernel(function: Function) -> Function:
     # Numba's cache misses an edit to a callee in another file, but it does go by the function's name.
     function.__qualname__ += f"_{_SOURCES}"
     try:
-        return cast(Function, numba.njit(function, cache=True, **_OPTIONS))
+        compiled = numba.njit(function, cache=True, **_OPTIONS)
     except RuntimeError:  # Neither the package's folder nor the user's cache folder can be written.
         return cast(Function, numba.njit(function, **_OPTIONS))
+    if numba.version_info.short in _LOADS_BARE:
+        compiled._cache.load_overload = partial(_load, compiled._cache)
+    return cast(Function, compiled)
+
+
+def _load(cache: Any, signature: Any, context: Any) -> Any:
+    """Numba would first import all that its compiler needs, SciPy included, which cached kernels don't."""
+    with cache._guard_against_spurious_io_errors():
+        return cache._load_overload(signature, context)
 
 
 def inline(function: Function) -> Function:
