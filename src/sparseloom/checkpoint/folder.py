@@ -97,6 +97,8 @@ class Folder:
 
     def _find(self, head: Head, selector: str | int) -> str:
         if head.latest is None:
+            if (self.path / "_checkpoint").is_file():
+                raise CheckpointError(f"{self.path} has a folder for each day, as TensorNet saves. Give one of those.")
             cause = "holds no checkpoint" if self.path.exists() else "doesn't exist"
             raise CheckpointError(f"{self.path} {cause}. Give the folder that was trained or saved to.")
         if (name := head.find(selector)) is None:
