@@ -32,7 +32,7 @@ def empty(shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
     size = int(count) * kind.itemsize
     if size not in _REUSED:
         raw = np.empty(size + ALIGNMENT, np.uint8)
-        return np.ndarray(shape, kind, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % ALIGNMENT)
+        return np.ndarray(shape, kind, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % ALIGNMENT)
     size_class = 1 << (size - 1).bit_length()
     try:
         mapping = _spare[size_class].pop()
