@@ -10,8 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.remote_path import RemotePath
 
@@ -26,10 +24,12 @@ class SystemLock:
     """The operating system's, which ends with the process however that ends."""
 
     def __init__(self, path: Path) -> None:
+        import filelock  # It loads asyncio, which readers can do without.
+
         self._lock = filelock.FileLock(path)
 
     def acquire(self) -> bool:
-        with suppress(filelock.Timeout):
+        with suppress(TimeoutError):
             self._lock.acquire(blocking=False)
         return self._lock.is_locked
 

@@ -1,15 +1,12 @@
 """The `sparseloom` command."""
 
 import os
-import signal
 import sys
-import traceback
-from types import FrameType
 from typing import Annotated
 
 import typer
 
-from sparseloom.cli import demo, diff, export, inspect, peek, score, serve, shard, table, tensornet, train
+from sparseloom.cli import demo, diff, export, inspect, peek, process, score, serve, shard, table, tensornet, train
 from sparseloom.errors import SparseloomError
 from sparseloom.version import __version__
 
@@ -44,16 +41,8 @@ def _options(
     """Train click-through and recommendation models on the logs that you have."""
 
 
-def _stop(number: int, frame: FrameType | None) -> None:
-    # An exception in the middle of importing a compiled package may be swallowed, or may crash it.
-    if any(each.f_code.co_filename.startswith("<frozen importlib") for each, _ in traceback.walk_stack(frame)):
-        os._exit(128 + number)
-    sys.exit(128 + number)
-
-
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _stop)
+    process.take_over()
     try:
         app(prog_name="sparseloom")
     except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.

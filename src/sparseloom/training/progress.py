@@ -4,11 +4,6 @@ import sys
 import time
 from datetime import timedelta
 
-from rich.console import Console
-from rich.progress import BarColumn, TaskProgressColumn, TextColumn
-from rich.progress import Progress as RichProgress
-from rich.table import Column
-
 _SECONDS_A_LINE = 10.0
 
 
@@ -16,6 +11,11 @@ class Progress:
     def __init__(self, quiet: bool) -> None:
         self._quiet, self._bar = quiet, None
         if not quiet and sys.stderr.isatty():
+            from rich.console import Console  # Only for a terminal, as it is slow to load.
+            from rich.progress import BarColumn, TaskProgressColumn, TextColumn
+            from rich.progress import Progress as RichProgress
+            from rich.table import Column
+
             self._bar = RichProgress(
                 TextColumn("{task.description}", markup=False),
                 BarColumn(bar_width=None),

@@ -12,7 +12,7 @@ _MOST_DOTS = 60
 
 
 def _chart(kind: str, colors: Sequence[str], **options: Any) -> Any:
-    import pygal.style  # Not before it is needed, as that takes a fifth of a second.
+    import pygal.style  # Not before it is needed, as it is slow to load.
 
     sizes = dict.fromkeys(("label", "major_label", "legend", "title"), 15)
     style = pygal.style.Style(

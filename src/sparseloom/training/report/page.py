@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jinja2
 from markupsafe import Markup
 
 from sparseloom.checkpoint.manifest import Manifest
@@ -14,6 +13,9 @@ from sparseloom.training.insight import Curves, Insight
 from sparseloom.training.metrics import Scores
 from sparseloom.training.record import Record
 from sparseloom.training.report.charts import Series, bars, lines
+
+if TYPE_CHECKING:
+    from jinja2 import Template
 
 _MOST_DAYS_LISTED = 60
 
@@ -152,7 +154,9 @@ def _number(value: float | None) -> str:
 
 
 @cache
-def _template() -> jinja2.Template:
+def _template() -> "Template":
+    import jinja2  # Not for a run with --no-report, nor for scoring.
+
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"size": _size, "number": _number}
     return environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
