@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from sparseloom.repro.determinism import DeterminismError, enable_determinism
     from sparseloom.repro.seeder import Seeder
     from sparseloom.store.dense import DenseParameter
-    from sparseloom.store.statistics import Statistics
     from sparseloom.store.store import Store
     from sparseloom.store.table import Table
 
@@ -36,7 +35,6 @@ __all__ = [
     "Seeder",
     "ShardError",
     "SparseloomError",
-    "Statistics",
     "StorageError",
     "Store",
     "Table",
@@ -58,7 +56,6 @@ _HOMES = {
     "enable_determinism": "repro.determinism",
     "Seeder": "repro.seeder",
     "DenseParameter": "store.dense",
-    "Statistics": "store.statistics",
     "Store": "store.store",
     "Table": "store.table",
     "Model": "api",

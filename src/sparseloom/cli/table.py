@@ -11,7 +11,7 @@ app = typer.Typer(no_args_is_help=True, help="Export, import, merge, reshard or 
 
 Out = Annotated[str, option("DIR", "A new folder for the result.")]
 Name = Annotated[str, option("NAME", "The table.")]
-Names = Annotated[str, typer.Option("--tables", "--table", metavar="NAMES", help="Only these, joined by commas.")]
+Names = Annotated[str, typer.Option(metavar="NAMES", help="Only these, joined by commas.")]
 
 
 @app.command("export")

@@ -26,8 +26,8 @@ class LazySGD(torch.optim.Optimizer):
         lr: float = 0.01,
         momentum: float = 0.0,
         weight_decay: float = 0.0,
-        lazy: bool = True,
         *,
+        lazy: bool = True,
         rescale: float = 1.0,
         clip: float | None = None,
     ) -> None:

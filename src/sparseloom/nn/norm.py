@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from sparseloom.errors import InputError
 from sparseloom.store.settings import number, whole
-from sparseloom.store.statistics import Doubles, Moments, Statistics, Tally
+from sparseloom.store.statistics import Doubles, Moments, Statistics, Summary, Tally
 from sparseloom.store.store import Store
 
 
@@ -27,8 +27,8 @@ class GlobalNorm(torch.nn.Module):
     def __init__(
         self,
         num_features: int,
-        eps: float = 1e-5,
         *,
+        eps: float = 1e-5,
         affine: bool = True,
         max_count: int | None = None,
         sync_every: int = 1,
@@ -46,9 +46,9 @@ class GlobalNorm(torch.nn.Module):
         self.bias = torch.nn.Parameter(torch.zeros(num_features)) if affine else None
 
     @property
-    def statistics(self) -> Moments:
+    def statistics(self) -> Summary:
         """`examples`, `mean` and `variance`, each float64 [num_features]."""
-        return self._tally.read()
+        return Summary(*self._tally.read())
 
     def sync(self) -> None:
         """Exchange statistics now, as before a save. Under `torch.distributed`, every rank calls this."""

@@ -16,8 +16,8 @@ from sparseloom.store.store import Store
 
 def connect(
     shards: str | Sequence[str] | None = None,
-    seed: int | None = None,
     *,
+    seed: int | None = None,
     token: str | None = None,
     tls_ca: str | os.PathLike[str] | None = None,
     tls_name: str | None = None,

@@ -21,7 +21,7 @@ class DeterminismError(SparseloomError, RuntimeError):
     """A framework's version isn't covered, or it has already started up in a way that can't be changed."""
 
 
-def enable_determinism(threads: int | None = 1) -> dict[str, Any]:
+def enable_determinism(*, threads: int | None = 1) -> dict[str, Any]:
     """Make PyTorch and TensorFlow give the same bits for the same inputs. It sets no seeds: see `Seeder`.
 
     A framework that hasn't been imported is set up when it is. Sums on a CPU depend on the number of threads, so

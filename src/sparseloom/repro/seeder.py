@@ -34,7 +34,7 @@ class Seeder:
         owner = "all" if shared else self.worker
         return int(seeds.stream(self.seed, "seeder", owner, name, _whole("epoch", epoch, 0))) >> 1
 
-    def register(self, fn: Reseed, shared: bool = False) -> Reseed:
+    def register(self, fn: Reseed, *, shared: bool = False) -> Reseed:
         """Have `reseed` call `fn` with a seed. If it refuses one that large, it is given the low 32 bits."""
         if not callable(fn):
             raise InputError(f"register takes a function of a seed, such as generator.manual_seed, not {fn!r}.")

@@ -11,22 +11,23 @@ adds zeros, and the row's rule then merges the slots in order.
 import json
 import os
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self, TypeAlias, cast
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias, cast
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from sparseloom.checkpoint import files
 from sparseloom.errors import InputError, NonFiniteError, choices, writing
-from sparseloom.kernels.jit import Array, Floats
+from sparseloom.kernels.jit import Floats
 from sparseloom.kernels.rules import LIMB_BITS, LIMBS, MERGE
-from sparseloom.store.arguments import as_array
 from sparseloom.store.dense import DenseGroup
 from sparseloom.store.keys import Update
 from sparseloom.store.optimizers import Merge, Optimizer
 from sparseloom.store.settings import whole
 from sparseloom.store.spec import DENSE
-from sparseloom.store.store import Store
+
+if TYPE_CHECKING:
+    from sparseloom.store.store import Store
 
 Doubles: TypeAlias = NDArray[np.float64]
 
@@ -46,17 +47,6 @@ class Moments(NamedTuple):
         return cls(*np.zeros((3, features)))
 
     @classmethod
-    def of(cls, values: Array) -> Self:
-        """Of [examples, features]."""
-        if not len(values):
-            return cls.none(values.shape[1])
-        with np.errstate(all="ignore"):
-            mean = values.mean(axis=0, dtype=np.float64)
-            gaps = values - mean
-            variance = np.square(gaps, out=gaps).mean(axis=0)
-        return cls.checked(len(values), mean, variance)
-
-    @classmethod
     def checked(cls, examples: int, mean: Doubles, variance: Doubles) -> Self:
         for feature in np.flatnonzero(~(variance < 1e200))[:1]:
             raise NonFiniteError(f"Feature {feature} of the values to normalize is not finite.")
@@ -68,6 +58,14 @@ class Moments(NamedTuple):
         old, new = self.examples / np.maximum(count, 1), other.examples / np.maximum(count, 1)
         variance = old * self.variance + new * other.variance + old * new * gap * gap
         return Moments(np.minimum(count, max_count or np.inf), self.mean + new * gap, variance)
+
+
+class Summary(NamedTuple):
+    """Running statistics as users get them. Each is float64 [features], and the variance is the population's."""
+
+    examples: Doubles
+    mean: Doubles
+    variance: Doubles
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON file with `count`, and for each feature its `mean`, `variance`, `sum` and `sum_of_squares`."""
@@ -92,52 +90,31 @@ class Statistics:
 
     With a number of `features`, they are made unless they exist. Beyond `max_count` examples, the older ones fade so
     that all together count as that many.
-
-    >>> import sparseloom as sl
-    >>> statistics = sl.Statistics(sl.Store(), "prices", features=1)
-    >>> statistics.add([[1e9 - 1], [1e9 + 1]])
-    >>> statistics.read().variance
-    array([1.])
     """
 
     def __init__(
-        self, store: Store, name: str, features: int | None = None, max_count: int | None = None, *, slots: int = 1
+        self, store: "Store", name: str, features: int | None = None, max_count: int | None = None, *, slots: int = 1
     ) -> None:
         if features is None:
             specs = store._backend.specs
             known = [key.removeprefix(DENSE) for key, spec in specs.items() if spec.rule.code == MERGE]
             if name not in known:
-                raise InputError(f'The store has no statistics "{name}". {choices(name, known)}')
+                raise InputError(f'The store has no statistics "{name}". {choices(str(name), known)}')
             parameter = store.dense(name)
         else:
-            parameter = store.dense(
-                name,
-                np.zeros((whole("features", features, 1, 1 << 24), slots * _SLOT)),
-                cast(Optimizer, Merge(max_count or 0)),
-            )
+            zeros = np.zeros((whole("features", features, 1, 1 << 24), slots * _SLOT))
+            parameter = store.dense(name, zeros, cast(Optimizer, Merge(max_count or 0)))
         self._store, self._shape = store, parameter.shape
         self._keys = DenseGroup([parameter]).keys
 
     def read(self) -> Moments:
         return self._unpack(self._store._backend.pull([self._keys], True)[0])
 
-    def add(self, values: ArrayLike | Moments) -> None:
-        """Count some examples, [examples, features], or their moments."""
-        if not isinstance(values, Moments):
-            array = as_array(values, "The values")
-            if array.ndim != 2 or array.dtype.kind not in "fiu":
-                raise InputError(
-                    f"The values must be numbers, [examples, features], not {array.dtype} {list(array.shape)}."
-                )
-            values = Moments.of(array)
-        self._store._backend.push([self._update([values])])
+    def add(self, moments: Moments) -> None:
+        self._store._backend.push([self._update([moments])])
 
     def assign(self, moments: Moments) -> None:
         self._store._backend.assign(self._keys, self._update([moments]).gradients)
-
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """See `Moments.export`."""
-        self.read().export(path)
 
     def _unpack(self, values: Floats) -> Moments:
         limbs = self._keys.rows(values, 0)[:, :_SLOT].reshape(-1, 3, LIMBS).astype(np.uint64)

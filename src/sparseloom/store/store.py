@@ -18,6 +18,7 @@ from sparseloom.store.local import LocalBackend
 from sparseloom.store.optimizers import Adagrad, Adam, Optimizer
 from sparseloom.store.settings import whole
 from sparseloom.store.spec import DENSE, RESERVED, TableSpec, check_table_name, checked_name, describe
+from sparseloom.store.statistics import Statistics, Summary
 from sparseloom.store.table import Table
 
 
@@ -100,6 +101,10 @@ class Store:
             specs[key] = TableSpec(as_rows(shape)[1], default if optimizer is None else optimizer, Constant(), shape)
             parameters.append(DenseParameter(self, name, shape))
         return parameters, bool(self._backend.create(specs, starts))
+
+    def statistics(self, name: str) -> Summary:
+        """The `examples`, `mean` and `variance` that a `GlobalNorm` layer keeps here, as they are now."""
+        return Summary(*Statistics(self, name).read())
 
     def _spec(self, name: str) -> TableSpec:
         self._backend.size(name)  # Raises if a restore has dropped it.

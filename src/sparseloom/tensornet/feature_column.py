@@ -14,7 +14,6 @@ __all__ = ["category_column", "sequence_category_column"]
 class CategoryColumn:
     key: str
     bucket_size: int
-    is_sequence: bool = False
 
     @property
     def name(self) -> str:
@@ -40,4 +39,4 @@ def sequence_category_column(categorical_column: CategoryColumn) -> CategoryColu
     """The same feature for `SequenceEmbeddingFeatures`, which doesn't pool it."""
     if not isinstance(categorical_column, CategoryColumn):
         raise InputError(f"sequence_category_column takes a category_column, not {categorical_column!r}.")
-    return CategoryColumn(categorical_column.key, categorical_column.bucket_size, is_sequence=True)
+    return categorical_column

@@ -45,7 +45,7 @@ class Job:
     def join(self, shards: str | Sequence[str] | None) -> None:
         """Keep new models on these running shards. With None, on those of the environment or in the ranks."""
         if shards is not None or not self._by_role:
-            self._joined = None if shards is None else connect(shards, self.seed)
+            self._joined = None if shards is None else connect(shards, seed=self.seed)
 
     @property
     def shares_a_disk(self) -> bool:
