@@ -37,7 +37,7 @@ def shards():
 def either_store(request, shards, monkeypatch):
     """Runs a test twice: as it is, and with every `sl.Store()` on shards of its own. One contract holds for both."""
     if request.param == "3 shards":
-        monkeypatch.setattr(sl, "Store", lambda seed=0: shards.enter_context(sl.connect(shards.threads(3), seed)))
+        monkeypatch.setattr(sl, "Store", lambda seed=0: shards.enter_context(sl.connect(shards.threads(3), seed=seed)))
     return request.param
 
 

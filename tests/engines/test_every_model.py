@@ -84,4 +84,4 @@ def test_dropout_and_global_norm_in_real_processes_and_after_a_resume(data, tmp_
 
 def test_async_workers_count_every_example_once(data, computed):
     options = {**OPTIONS, "model": own_models.Regularised, "epochs": 1, "mode": "async"}
-    assert set(sl.Statistics(train(data, **options, **LAYOUT).store, "norm").read().examples) == {1500}
+    assert set(train(data, **options, **LAYOUT).store.statistics("norm").examples) == {1500}

@@ -53,12 +53,12 @@ def test_gradients_reach_the_inputs_and_weights_but_not_through_the_statistics()
 
 def test_workers_exchange_through_shards_every_n_batches(shards, tmp_path):
     addresses, data = shards.threads(3), batches(6)
-    stores = [shards.enter_context(sl.connect(addresses, 0)) for _ in range(2)]
+    stores = [shards.enter_context(sl.connect(addresses, seed=0)) for _ in range(2)]
     one, other = (sl.nn.GlobalNorm(2, sync_every=3, store=store, name="norm") for store in stores)
-    shared, counts = sl.Statistics(stores[0], "norm"), []
+    counts = []
     for batch, layer in zip(data, [one, other] * 3, strict=True):
         layer(batch)
-        counts.append(shared.read().examples[0])
+        counts.append(stores[0].statistics("norm").examples[0])
     assert counts == [0, 0, 0, 0, 150, 300]
 
     stores[0].save(tmp_path)
@@ -97,12 +97,11 @@ def test_bad_input_counts_for_nothing(place):
     assert not layer.statistics.examples.any()
 
 
-def test_statistics_without_pytorch_refuse_what_does_not_fit(tmp_path):
-    statistics = sl.Statistics(sl.Store(), "norm", features=2)
-    statistics.add([[1e30, 1], [3e30, 2]])
-    for values in ([[1.0]], [1, 2], [["a", "b"]], [[1, np.inf]]):
-        with pytest.raises(sl.InputError):
-            statistics.add(values)
+def test_a_store_gives_its_statistics_by_name(tmp_path):
+    store = sl.Store()
+    sl.nn.GlobalNorm(2, store=store, name="norm")(torch.tensor([[1e30, 1], [3e30, 2]], dtype=torch.float64))
+    np.testing.assert_allclose(store.statistics("norm"), [[2, 2], [2e30, 1.5], [1e60, 0.25]])
     with pytest.raises(sl.InputError, match="is a folder"):
-        statistics.export(tmp_path)
-    np.testing.assert_allclose(statistics.read(), [[2, 2], [2e30, 1.5], [1e60, 0.25]])
+        store.statistics("norm").export(tmp_path)
+    with pytest.raises(sl.InputError, match='Did you mean "norm"'):
+        store.statistics("nrm")

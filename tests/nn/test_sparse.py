@@ -63,7 +63,7 @@ def test_a_table_as_the_weight():
 @pytest.mark.parametrize(("momentum", "decay"), [(0, 0), (0, 0.1), (0.9, 0.1)])
 def test_lazy_sgd_is_its_formula(device, lazy, momentum, decay):
     rng, layer = np.random.default_rng(0), sl.nn.SparseEmbedding(8, 2, device=device, dtype=torch.float64)
-    optimizer = sl.nn.LazySGD(layer.parameters(), 0.3, momentum, decay, lazy, rescale=0.5, clip=0.4)
+    optimizer = sl.nn.LazySGD(layer.parameters(), 0.3, momentum, decay, lazy=lazy, rescale=0.5, clip=0.4)
     w, u = layer.weight.numpy(force=True).copy(), np.zeros((8, 2))
     for step in range(6):
         ids, terms = rng.integers(7, size=4), rng.normal(size=(4, 2)) * (step != 3)  # Listed zeros count as listed.

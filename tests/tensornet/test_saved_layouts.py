@@ -277,7 +277,7 @@ def test_real_checkpoints(fixture, mode, real_data, tmp_path):
             np.testing.assert_allclose(found, list(rows.values()), atol=1e-5, rtol=1e-5)
         for name, value in expected["dense"].items():
             np.testing.assert_array_equal(each.dense(name.removesuffix(":0")).pull(), np.float32(value))
-        _, *moments = sl.Statistics(each, "bn_table/0").read()
+        _, *moments = each.statistics("bn_table/0")
         np.testing.assert_allclose(moments, list(expected["bn"].values()), rtol=1e-4, atol=1e-7)
 
     run("export", tmp_path / "a", "--out", tmp_path / "one")

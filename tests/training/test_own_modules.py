@@ -67,7 +67,7 @@ def test_global_norm_counts_the_training_rows_and_predicts_with_them(tmp_path):
     data = {"label": lengths % 2, "seen": [[7] * each for each in lengths]}
     train(data, model=Scaled, sequence="seen", epochs=2, dense_lr=0, out=tmp_path / "run", **SLICED)
     model = sl.load(tmp_path / "run", model=Scaled)
-    sl.Statistics(model.store, "norm").export(tmp_path / "new/folder/norm.json")
+    model.store.statistics("norm").export(tmp_path / "new/folder/norm.json")
     saved = json.loads((tmp_path / "new/folder/norm.json").read_text())
     assert saved["count"] == 4000
     assert saved["mean"] == pytest.approx([1e6 + lengths.mean()], abs=1e-8)

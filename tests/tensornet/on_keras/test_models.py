@@ -178,7 +178,7 @@ def test_loading_one_part_of_a_model_leaves_the_other(tmp_path):
     assert_array_equal(bottom(batch), model.layers[1](batch))
     bottom.load_weights(tmp_path / "2")
     other.save_weights(tmp_path / "3")
-    assert sl.Statistics(restored(tmp_path / "3"), "bn_table/0").read().examples[0] == 2
+    assert restored(tmp_path / "3").statistics("bn_table/0").examples[0] == 2
 
 
 def test_assigned_weights_and_a_new_optimizer_are_taken_up():

@@ -54,7 +54,7 @@ assert shows(model) == 256 + 3 * 62 * 16
 assert min(everyones(int(model.optimizer.iterations.numpy()))) > 8 + 3 * 3
 assert model.evaluate(clicks(200, seed=7), verbose=0, callbacks=[saving])[1] > 0.8
 store = restored(folder / "model" / "2")
-assert sl.Statistics(store, "bn_table/0").read().examples[0] == shows(model)
+assert store.statistics("bn_table/0").examples[0] == shows(model)
 one, other = everyones(model(next(iter(clicks()))[0]).numpy().tolist())
 assert one == other
 
