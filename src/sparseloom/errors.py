@@ -34,6 +34,10 @@ class JobError(SparseloomError):
     """A job's processes failed more often than it allows, or in a way that starting them again wouldn't mend."""
 
 
+class _MissingExtraError(InputError, ImportError):
+    """Also an ImportError, which is what a program that can do without `sparseloom.tensornet` will catch."""
+
+
 @contextmanager
 def writing(what: str) -> Iterator[None]:
     """Report an operating system error in the block as a failure to write `what`."""
@@ -58,4 +62,4 @@ def choices(name: str, known: Iterable[str]) -> str:
 
 
 def missing_extra(what: str, extra: str) -> InputError:
-    return InputError(f"{what} needs an extra. Run: pip install 'sparseloom[{extra}]'")
+    return _MissingExtraError(f"{what} needs an extra. Run: pip install 'sparseloom[{extra}]'")
