@@ -69,6 +69,27 @@ def remove_tree(path: Location) -> None:
             path.remove_tree()
 
 
+def require_empty(folder: Location) -> None:
+    """Or not there at all."""
+    if folder.is_file() or children(folder):
+        raise InputError(f"{folder} is not an empty folder. Choose another --out.")
+
+
+@contextmanager
+def filling(folder: Location) -> Iterator[None]:
+    """Make a folder, unless it is there and empty. If the block fails, nothing is left of what it wrote."""
+    require_empty(folder)
+    existed = folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        with suppress(OSError):
+            for path in children(folder) if existed else [folder]:
+                path.unlink() if path.is_file() else remove_tree(path)
+        raise
+
+
 def checksum(data: Any) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 

@@ -40,6 +40,11 @@ class Rows:
     weights: Array  # [rows, dim], float32 or float16
     state: Floats  # [rows, floats of optimizer state]
 
+    @classmethod
+    def joined(cls, parts: Iterable[Self]) -> Self:
+        """Of at least one."""
+        return cls(*map(np.concatenate, zip(*(part.arrays for part in parts), strict=True)))
+
     def __len__(self) -> int:
         return len(self.ids)
 

@@ -1,28 +1,20 @@
 """The options of `train` for a model that goes on for years."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
-
-from sparseloom.cli.options import Real, Text, Whole, option
-
-Flag = bool | None
-
-
-def _flag(name: str, text: str) -> Any:
-    return typer.Option(name, help=text, show_default=False)
+from sparseloom.cli.options import Flag, Real, Text, Whole, option, switch
 
 
 def daily_options(
     days: Annotated[Text, option("FIRST..LAST", "Train day by day, on paths that hold {day}, and {hour} too.")] = None,
     skip_days: Annotated[Text, option("DAYS", "Pass over these days or ranges, joined by commas.")] = None,
-    skip_missing: Annotated[Flag, _flag("--skip-missing", "Pass over days that have no files.")] = None,
-    require_success: Annotated[Flag, _flag("--require-success", "A day without _SUCCESS is missing.")] = None,
+    skip_missing: Annotated[Flag, switch("--skip-missing", "Pass over days that have no files.")] = None,
+    require_success: Annotated[Flag, switch("--require-success", "A day without _SUCCESS is missing.")] = None,
     decay: Annotated[Real, option("X", "What a day multiplies show and click counts by. Default: 0.98.")] = None,
-    average: Annotated[Flag, _flag("--average", "Keep those counts as moving averages of daily rates.")] = None,
+    average: Annotated[Flag, switch("--average", "Keep those counts as moving averages of daily rates.")] = None,
     min_show: Annotated[Real, option("X", "After each day, evict rows with a lower show.")] = None,
     max_idle_days: Annotated[Real, option("N", "After each day, evict rows that have been idle for longer.")] = None,
-    evict_both: Annotated[Flag, _flag("--evict-both/--evict-either", "Evict only rows that fail both tests.")] = None,
+    evict_both: Annotated[Flag, switch("--evict-both/--evict-either", "Evict only rows that fail both tests.")] = None,
     admit_after: Annotated[Whole, option("N", "Give an id a row only at its Nth occurrence.")] = None,
     max_rows: Annotated[Whole, option("N", "The most rows in each table. The least shown go first.")] = None,
     dtype: Annotated[Text, option("TYPE", "Of the tables' weights: float32 (the default) or float16.")] = None,

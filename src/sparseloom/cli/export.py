@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from sparseloom.cli.score import OwnModel
+from sparseloom.cli.options import OwnModel, Run
 
 
 def export(
-    run: Annotated[str, typer.Argument(metavar="DIR", help="The run's folder. DIR@STEP, @DAY or @ID picks a model.")],
+    run: Run,
     out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.", show_default=False)],
     dtype: Annotated[str, typer.Option(metavar="TYPE", help="Of the tables: float32, float16 or int8.")] = "float32",
     model: OwnModel = None,

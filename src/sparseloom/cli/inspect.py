@@ -1,4 +1,4 @@
-"""`sparseloom inspect` and `sparseloom rollback`."""
+"""`sparseloom inspect`."""
 
 import json
 from collections.abc import Sequence
@@ -47,17 +47,6 @@ def inspect(
             for each in checkpoints
         ],
     )
-
-
-def rollback(
-    checkpoint: Annotated[str, typer.Argument(metavar="DIR@WHEN", help="A folder, @, and a step, day or id.")],
-) -> None:
-    """Make an earlier checkpoint the one that is resumed and scored. Nothing is deleted."""
-    from sparseloom.tools import rollback as tool
-
-    manifest, undone = tool.rollback(checkpoint)
-    day = f", the end of {manifest.day}" if manifest.day else ""
-    print(f"Went back to {manifest.id}: step {manifest.step:,}{day}. Undone: {', '.join(undone) or 'nothing'}.")
 
 
 def _optimizer(entry: dict[str, Any]) -> str:

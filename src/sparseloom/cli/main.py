@@ -6,7 +6,21 @@ from typing import Annotated
 
 import typer
 
-from sparseloom.cli import demo, diff, export, inspect, peek, process, score, serve, shard, table, tensornet, train
+from sparseloom.cli import (
+    demo,
+    diff,
+    export,
+    inspect,
+    peek,
+    process,
+    rollback,
+    score,
+    serve,
+    shard,
+    table,
+    tensornet,
+    train,
+)
 from sparseloom.errors import SparseloomError
 from sparseloom.version import __version__
 
@@ -20,7 +34,7 @@ app.command("serve")(serve.serve)
 app.command("export")(export.export)
 app.command("inspect")(inspect.inspect)
 app.command("diff")(diff.diff)
-app.command("rollback")(inspect.rollback)
+app.command("rollback")(rollback.rollback)
 app.add_typer(table.app, name="table")
 app.add_typer(tensornet.app, name="tensornet")
 app.command("shard")(shard.shard)

@@ -9,16 +9,25 @@ import typer
 Text = str | None
 Whole = int | None
 Real = float | None
+Flag = bool | None
 Command = Callable[..., None]
 
-Run = Annotated[str, typer.Argument(metavar="DIR", help="The run's folder.")]
+Run = Annotated[str, typer.Argument(metavar="DIR", help="The run's folder. DIR@STEP, @DAY or @ID picks a model.")]
 Saved = Annotated[str, typer.Argument(metavar="DIR", help="A run or a saved store. DIR@STEP, @DAY or @ID picks one.")]
 Data = Annotated[list[str], typer.Argument(metavar="DATA...", help="Files, folders or globs.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+OwnModel = Annotated[
+    str | None, typer.Option(metavar="pkg.module:function", help="If the run had a model of your own.")
+]
+Threads = Annotated[int | None, typer.Option(metavar="N", help="Default: all cores.")]
 
 
 def option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, show_default=False)
+
+
+def switch(name: str, text: str) -> Any:
+    return typer.Option(name, help=text, show_default=False)
 
 
 def with_options(*groups: Command) -> Callable[[Command], Command]:

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 import typer
 
 from sparseloom.cli.options import Data, Text, option, with_options
-from sparseloom.cli.reading import reading_options
+from sparseloom.cli.reading import column_options, file_options
 
 
-@with_options(reading_options)
+@with_options(column_options, file_options)
 def peek(
     data: Data,
     rows: Annotated[int, typer.Option(metavar="N", min=0, max=1000, help="How many rows to show.")] = 3,

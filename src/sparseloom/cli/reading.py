@@ -1,18 +1,23 @@
-"""The options that say how data is read, which `train` and `peek` share."""
+"""The options that say how data is read: of files for every command, and of columns for `train` and `peek`."""
 
 from typing import Annotated
 
 from sparseloom.cli.options import Text, option
 
-Format = Annotated[
-    Text, option("NAME", "csv, tsv, parquet, arrow, jsonl, libsvm, libfm, libffm, vw or tfrecord. Default: by content.")
-]
-Columns = Annotated[Text, option("COLS", "The names of the columns, for a file without a header.")]
-OnBadRows = Annotated[Text, option("WHAT", "error, or skip, which counts and reports them.")]
-Decimal = Annotated[Text, option("MARK", "The decimal mark, . or , where it is unclear, as in 1,234.")]
+
+def file_options(
+    format: Annotated[
+        Text,
+        option("NAME", "csv, tsv, parquet, arrow, jsonl, libsvm, libfm, libffm, vw or tfrecord. Default: by content."),
+    ] = None,
+    columns: Annotated[Text, option("COLS", "The names of the columns, for a file without a header.")] = None,
+    on_bad_rows: Annotated[Text, option("WHAT", "error, or skip, which counts and reports them.")] = None,
+    decimal: Annotated[Text, option("MARK", "The decimal mark, . or , where it is unclear, as in 1,234.")] = None,
+) -> None:
+    """See `with_options`."""
 
 
-def reading_options(
+def column_options(
     label: Annotated[
         Text, option("COLS", "What to predict. Default: a column called label, click or the like.")
     ] = None,
@@ -20,10 +25,6 @@ def reading_options(
     group: Annotated[Text, option("COL", "Also report GAUC: the AUC within each value of this column.")] = None,
     task: Annotated[Text, option("TASK", "binary or regression. Default: by the label's values.")] = None,
     positive: Annotated[Text, option("VALUE", "Of a label's two words, the one that counts as 1.")] = None,
-    format: Format = None,
-    columns: Columns = None,
-    on_bad_rows: OnBadRows = None,
-    decimal: Decimal = None,
     join: Annotated[
         list[str] | None, option("FILE:KEY", "Add this file's columns to the rows with the same key. May be repeated.")
     ] = None,

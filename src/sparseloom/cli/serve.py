@@ -6,9 +6,7 @@ from typing import Annotated
 
 import typer
 
-from sparseloom.cli.options import Text, option
-from sparseloom.cli.score import OwnModel, Threads
-from sparseloom.cli.shard import token_in
+from sparseloom.cli.options import OwnModel, Text, Threads, option
 
 Followed = Annotated[str, typer.Argument(metavar="DIR", help="The run's folder. DIR@STEP, @DAY or @ID pins one model.")]
 
@@ -39,8 +37,9 @@ def serve(
     from sparseloom.serving.bodies import Limits
     from sparseloom.store.settings import number, whole
 
-    token = token_in(token_file)
-    authority = access.read(shard_tls_ca or os.environ.get(access.AUTHORITY_VARIABLE) or None) if shards else None
+    token = access.token_in(token_file)
+    shard_token = access.token_in(shard_token_file) if shard_token_file else token
+    authority = access.find_authority(shard_tls_ca) if shards else None
     settings = server.Settings(
         listen=Address.parse(listen),
         access=access.ServerAccess(token, access.read(tls_cert), access.read(tls_key)),
@@ -51,8 +50,6 @@ def serve(
         poll_secs=number("--poll-secs", poll_secs, least=0.01, below=1e9),
         threads=None if threads is None else whole("--threads", threads, 1, 2**31),
         shards=shards,
-        shard_access=access.ClientAccess(
-            token_in(shard_token_file) if shard_token_file else token, authority, shard_tls_name
-        ),
+        shard_access=access.ClientAccess(shard_token, authority, shard_tls_name),
     )
     server.serve(run, None if model is None else catalog.find(model), settings, partial(print, flush=True))

@@ -9,14 +9,6 @@ import typer
 from sparseloom.cli.options import Text, Whole, option
 
 
-def token_in(file: str | None) -> str | None:
-    """Or without a file, in the environment."""
-    from sparseloom.remote import access
-
-    given = access.read(file)
-    return access.find_token(None if given is None else given.decode(errors="replace"))
-
-
 def shard(
     listen: Annotated[
         Text, option("HOST:PORT", "Port 0 picks a free one. Default: 127.0.0.1:0, or by ps_hosts.")
@@ -38,6 +30,7 @@ def shard(
     from sparseloom.remote import access
     from sparseloom.remote.service import serve
 
-    credentials = access.ServerAccess(token_in(token_file), access.read(tls_cert), access.read(tls_key), insecure)
+    token = access.token_in(token_file)
+    credentials = access.ServerAccess(token, access.read(tls_cert), access.read(tls_key), insecure)
     say = partial(print, flush=True)
     serve(listen, credentials, etcd, shards, advertise, say, read_only=read_only, share=share, metrics=metrics)

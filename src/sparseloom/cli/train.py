@@ -6,12 +6,12 @@ from typing import Annotated, Any
 import typer
 
 from sparseloom.cli.daily import daily_options
-from sparseloom.cli.options import Real, Text, Whole, option, with_options
-from sparseloom.cli.reading import reading_options
+from sparseloom.cli.options import Flag, Real, Text, Whole, option, switch, with_options
+from sparseloom.cli.reading import column_options, file_options
 from sparseloom.errors import InputError
 
 
-@with_options(reading_options, daily_options)
+@with_options(column_options, file_options, daily_options)
 def train(
     data: Annotated[
         list[str] | None,
@@ -55,16 +55,12 @@ def train(
     slice_size: Annotated[
         Whole, option("N", "Rows that one thread computes at a time. Default: 512, or 4096 on a GPU.")
     ] = None,
-    no_shuffle: Annotated[
-        bool | None, typer.Option("--no-shuffle/--shuffle", show_default=False, help="Train in the data's own order.")
-    ] = None,
+    no_shuffle: Annotated[Flag, switch("--no-shuffle/--shuffle", "Train in the data's own order.")] = None,
     seed: Annotated[Whole, option("N", "Default: 0.")] = None,
     checkpoint_steps: Annotated[Whole, option("N", "Also save every N steps.")] = None,
     checkpoint_secs: Annotated[Real, option("S", "Save every S seconds. Default: 600.")] = None,
     keep: Annotated[Whole, option("N", "Keep the last N checkpoints. Default: 2, or 8 days.")] = None,
-    no_report: Annotated[
-        bool | None, typer.Option("--no-report", help="Write no report.html or metrics.jsonl.")
-    ] = None,
+    no_report: Annotated[Flag, switch("--no-report", "Write no report.html or metrics.jsonl.")] = None,
     tensorboard: Annotated[Text, option("DIR", "Also write TensorBoard's events to this local folder.")] = None,
     device: Annotated[Text, option("NAME", "Where the dense model trains: cpu (the default) or cuda.")] = None,
     threads: Annotated[Whole, option("N", "Default: all cores. The model is the same for any number.")] = None,

@@ -9,14 +9,13 @@ from sparseloom.engines.schedule import AsyncSchedule, Schedule
 from sparseloom.errors import JobError, ShardError
 from sparseloom.remote import wire
 from sparseloom.remote.address import Address
-from sparseloom.remote.wire import Message
+from sparseloom.remote.wire import SECONDS_A_POLL, Message
 
 Result = TypeVar("Result")
 Header = dict[str, Any]
 
 SECONDS_TO_START = 300.0
 _TIMEOUTS_A_STEP = 20
-_SECONDS_A_POLL = 0.25
 
 
 class Lost(ShardError):
@@ -45,7 +44,7 @@ class Control:
         def method(header: Header) -> Header | None:
             return handler(header) if header.get("task", self.tasks) == self.tasks else {"over": True}
 
-        deadline = time.monotonic() + _SECONDS_A_POLL
+        deadline = time.monotonic() + SECONDS_A_POLL
         with self._changed:
             reply = method(header)
             if header["call"] not in ("beat", "watch") and not header.get("again"):
@@ -120,7 +119,7 @@ class Control:
         while not condition():
             if self.failure:
                 raise self.failure
-            self._changed.wait(_SECONDS_A_POLL)
+            self._changed.wait(SECONDS_A_POLL)
 
     def shards(self) -> list[Address]:
         """Their addresses, once they all have one."""

@@ -112,9 +112,8 @@ def _attempt(planned: Plan, engine: Engine) -> Record:
 @contextmanager
 def _supervised(job: Job, engine: Engine) -> Iterator[tuple[Control, JobSecret]]:
     """The job's processes. They are all stopped at the first failure, which also ends any call that waits on one."""
-    places: list[Any] = [("shard", n) for n in range(job.shards or 1)] + [
-        ("worker", n) for n in range(job.workers or 1)
-    ]
+    counts = {"shard": job.shards or 1, "worker": job.workers or 1}
+    places: list[Any] = [(role, n) for role, count in counts.items() for n in range(count)]
     secret, control = JobSecret.make(engine.tls), Control([f"{role} {n}" for role, n in places], job.timeout)
     with ExitStack() as stack:
         server = Server(control.answer, Address(engine.host, 0), secret.server)

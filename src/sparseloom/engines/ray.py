@@ -78,9 +78,8 @@ class Ray:
         ordered.context.execution_options.preserve_order = True
         folder.mkdir(parents=True)
         tables = ordered.iter_batches(batch_size=4 * BLOCK_ROWS, batch_format="pyarrow")
-        for number, (schema, alike) in enumerate(
-            groupby(tables, lambda table: table.schema)
-        ):  # Ray's blocks may differ.
+        by_schema = groupby(tables, lambda table: table.schema)  # Ray's blocks may differ.
+        for number, (schema, alike) in enumerate(by_schema):
             with create(folder / f"part-{number:09d}.parquet") as file, pq.ParquetWriter(file, schema) as writer:
                 for table in alike:
                     writer.write_table(table.combine_chunks())

@@ -20,7 +20,7 @@ from sparseloom.remote.discovery import Listed
 from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
 from sparseloom.store.keys import Update
-from sparseloom.store.settings import number, whole
+from sparseloom.store.settings import checked_seed, number
 from sparseloom.store.store import Store
 
 
@@ -41,7 +41,7 @@ def connect_ranks(seed: int = 0, *, timeout: float = 600.0) -> Store:
     shard = Shard(ranks)
     server = Server(shard.answer, Address(host, 0), secret.server)
     addresses = Listed(_gather(str(server.address)))
-    cluster = Cluster(addresses, secret.client, whole("seed", seed, -(2**63), 2**64 - 1), min(timeout, 60))
+    cluster = Cluster(addresses, secret.client, checked_seed(seed), min(timeout, 60))
     store = Store._over(_Ranks(cluster, rank, ranks, timeout, shard, server))
     if store.seed != seed:
         raise InputError("Every rank must give connect_ranks the same seed.")

@@ -1,17 +1,22 @@
 """Tokens and certificates. A token comes from a file or the environment, never from a command line."""
 
+import hmac
 import os
 import re
 import secrets
+import ssl
+import tempfile
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Self
 
 from sparseloom.checkpoint.files import local_path
 from sparseloom.errors import InputError
+from sparseloom.remote.address import Address
 
 TOKEN_VARIABLE = "SPARSELOOM_TOKEN"
-AUTHORITY_VARIABLE = "SPARSELOOM_TLS_CA"
+_AUTHORITY_VARIABLE = "SPARSELOOM_TLS_CA"
 
 _JOB_NAME = "sparseloom-job"
 
@@ -24,6 +29,10 @@ class ServerAccess:
     certificate: bytes | None = None
     key: bytes | None = field(default=None, repr=False)
     insecure: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.certificate is None) != (self.key is None):
+            raise InputError("TLS needs both --tls-cert and --tls-key.")
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,43 @@ def find_token(given: str | None) -> str | None:
     if token is not None and not re.fullmatch(r"[!-~]{16,1024}", token.strip()):
         raise InputError("A token must be 16 to 1,024 printable ASCII characters, as from `openssl rand -hex 32`.")
     return token and token.strip()
+
+
+def token_in(file: str | None) -> str | None:
+    """Or without a file, in the environment."""
+    given = read(file)
+    return find_token(None if given is None else given.decode(errors="replace"))
+
+
+def find_authority(file: PathLike | None) -> bytes | None:
+    return read(file or os.environ.get(_AUTHORITY_VARIABLE) or None)
+
+
+def check_access(listen: Address, access: ServerAccess) -> None:
+    if not (listen.is_loopback or access.insecure or (access.certificate and access.token)):
+        raise InputError(
+            f"To listen on {listen}, a shard needs TLS (--tls-cert, --tls-key) and a token (--token-file or "
+            f"{TOKEN_VARIABLE}). On a network that you trust, pass --insecure."
+        )
+
+
+def is_bearer(authorization: bytes, token: str) -> bool:
+    scheme, _, given = authorization.partition(b" ")
+    return scheme.lower() == b"bearer" and hmac.compare_digest(given, token.encode())
+
+
+def tls_context(access: ServerAccess) -> ssl.SSLContext | None:
+    """For HTTPS."""
+    if access.certificate is None or access.key is None:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    with tempfile.TemporaryDirectory() as private:  # OpenSSL takes them only from a file.
+        (path := Path(private, "both.pem")).write_bytes(access.key + b"\n" + access.certificate)
+        try:
+            context.load_cert_chain(path, password="")
+        except ssl.SSLError:
+            raise InputError("--tls-cert and --tls-key must be a PEM certificate and its unencrypted key.") from None
+    return context
 
 
 @dataclass(frozen=True)

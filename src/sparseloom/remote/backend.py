@@ -161,8 +161,7 @@ class ShardedBackend:
     def export(self, name: str) -> Rows:
         replies = self._cluster.everywhere("export", table=name)
         spec = self.specs[name]
-        parts = [wire.unpack_rows(iter(each.arrays), spec).arrays for each in replies]
-        return Rows(*map(np.concatenate, zip(*parts, strict=True)))
+        return Rows.joined(wire.unpack_rows(iter(each.arrays), spec) for each in replies)
 
     def replace(self, name: str, rows: Rows) -> None:
         self.size(name)  # Raises if there is no such table.

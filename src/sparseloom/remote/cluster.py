@@ -144,10 +144,8 @@ class Cluster:
 
     def _join(self, links: list[Link], hellos: list[Hello], places: list[Any], fresh: str, may_replace: bool) -> None:
         """Make the blank shards members, with the rows that were last saved from their places if there are any."""
-        members, blank = (
-            [each for each in hellos if each["member"]],
-            [n for n, each in enumerate(hellos) if not each["member"]],
-        )
+        members = [each for each in hellos if each["member"]]
+        blank = [n for n, each in enumerate(hellos) if not each["member"]]
         folders = [folder for hello in members for folder in list(hello["checkpoints"])[-1:]]
         folder = folders[0] if folders else self.directory.last_folder()
         own: Hello = {

@@ -10,7 +10,7 @@ from sparseloom.remote import access, etcd
 from sparseloom.remote.backend import ShardedBackend
 from sparseloom.remote.cluster import Cluster
 from sparseloom.remote.discovery import Directory, Listed, Role
-from sparseloom.store.settings import number, whole
+from sparseloom.store.settings import checked_seed, number
 from sparseloom.store.store import Store
 
 
@@ -38,10 +38,9 @@ def connect(
     directory: Directory = (
         etcd.Etcd(shards) if isinstance(shards, str) and shards.startswith(etcd.SCHEME) else Listed(shards)
     )
-    authority = access.read(tls_ca or os.environ.get(access.AUTHORITY_VARIABLE) or None)
-    credentials = access.ClientAccess(access.find_token(token), authority, tls_name)
-    checked_seed = None if seed is None else whole("seed", seed, -(2**63), 2**64 - 1)
-    cluster = Cluster(directory, credentials, checked_seed, number("timeout", timeout, least=0.1, below=1e6))
+    credentials = access.ClientAccess(access.find_token(token), access.find_authority(tls_ca), tls_name)
+    seed = None if seed is None else checked_seed(seed)
+    cluster = Cluster(directory, credentials, seed, number("timeout", timeout, least=0.1, below=1e6))
     store = Store._over(ShardedBackend(cluster, worker))
     if seed is not None and store.seed != seed:
         raise InputError(f"These shards have the seed {store.seed}, not {seed}. Leave the seed out to take theirs.")

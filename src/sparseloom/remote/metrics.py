@@ -10,10 +10,9 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from sparseloom.errors import ShardError, missing_extra
-from sparseloom.remote.access import ServerAccess
+from sparseloom.remote.access import ServerAccess, check_access, is_bearer, tls_context
 from sparseloom.remote.address import Address
 from sparseloom.remote.read_only import ReadOnlyShard
-from sparseloom.remote.server import check_access, is_bearer, tls_context
 from sparseloom.remote.shard import Shard
 from sparseloom.remote.wire import Message
 
@@ -45,9 +44,8 @@ class Measured:
 
     def answer(self, request: Message) -> Message:
         started, outcome, call = time.perf_counter(), "error", str(request.header.get("call"))
-        call = (
-            call if hasattr(self._shard, f"_on_{call}") else "other"
-        )  # Else a caller could make any number of series.
+        if not hasattr(self._shard, f"_on_{call}"):  # Or a caller could make any number of series.
+            call = "other"
         try:
             self._bytes.labels("in").inc(request.size)
             reply = self._shard.answer(request)

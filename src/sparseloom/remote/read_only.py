@@ -2,10 +2,8 @@
 
 import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
@@ -13,10 +11,9 @@ from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.errors import CheckpointError, ShardError, SparseloomError
-from sparseloom.kernels.jit import Array
 from sparseloom.remote import wire
-from sparseloom.remote.shard import SECONDS_A_POLL, check_protocol, pull
-from sparseloom.remote.wire import Message, Stranger
+from sparseloom.remote.requests import Arrays, Header, check_protocol, pull
+from sparseloom.remote.wire import SECONDS_A_POLL, Message, Stranger
 from sparseloom.store.arena import Arena
 from sparseloom.store.share import Share
 from sparseloom.store.snapshot import Snapshot
@@ -60,10 +57,10 @@ class ReadOnlyShard:
         ready = self._ready()
         return ready[-1].step if ready else 0, [each.arena for each in ready]
 
-    def _on_hello(self, header: dict[str, Any], arrays: Iterator[Array]) -> Message:
+    def _on_hello(self, header: Header, arrays: Arrays) -> Message:
         return Message({"instance": str(self._share), "member": [CLUSTER, *self._share]})
 
-    def _on_hold(self, header: dict[str, Any], arrays: Iterator[Array]) -> Message:
+    def _on_hold(self, header: Header, arrays: Arrays) -> Message:
         """Renew a server's lease on some checkpoints, and answer once the one that it `needs` has been read."""
         needed, now = str(header["needs"]), time.monotonic()
         if self._pinned not in (None, needed):
@@ -95,15 +92,15 @@ class ReadOnlyShard:
             cause = str(error) if isinstance(error, SparseloomError) else f"it can't read {name}: {error!r}."
             result.set_exception(CheckpointError(cause))
 
-    def _snapshot(self, header: dict[str, Any]) -> Snapshot:
+    def _snapshot(self, header: Header) -> Snapshot:
         with suppress(KeyError, TimeoutError):
             return self._held[header["checkpoint"]].result(0)
         raise ShardError(f"it doesn't hold checkpoint {header['checkpoint']} yet.")
 
-    def _on_pull(self, header: dict[str, Any], arrays: Iterator[Array]) -> Message:
+    def _on_pull(self, header: Header, arrays: Arrays) -> Message:
         return pull(self._snapshot(header), {**header, "train": False}, arrays)
 
-    def _on_has(self, header: dict[str, Any], arrays: Iterator[Array]) -> Message:
+    def _on_has(self, header: Header, arrays: Arrays) -> Message:
         return Message({}, [self._snapshot(header).has(header["table"], wire.take(arrays, np.uint64)).view(np.uint8)])
 
 

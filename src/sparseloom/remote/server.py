@@ -1,52 +1,17 @@
 """A shard, or anything else that answers messages, on the network over Arrow Flight."""
 
-import hmac
-import ssl
-import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import flight
 
-from sparseloom.errors import InputError, ShardError, SparseloomError
+from sparseloom.errors import ShardError, SparseloomError
 from sparseloom.remote import wire
-from sparseloom.remote.access import TOKEN_VARIABLE, ServerAccess
+from sparseloom.remote.access import ServerAccess, check_access, is_bearer
 from sparseloom.remote.address import Address
 from sparseloom.remote.wire import Message
-
-
-def check_access(listen: Address, access: ServerAccess) -> None:
-    if (access.certificate is None) != (access.key is None):
-        raise InputError("TLS needs both --tls-cert and --tls-key.")
-    if not (listen.is_loopback or access.insecure or (access.certificate and access.token)):
-        raise InputError(
-            f"To listen on {listen}, a shard needs TLS (--tls-cert, --tls-key) and a token (--token-file or "
-            f"{TOKEN_VARIABLE}). On a network that you trust, pass --insecure."
-        )
-
-
-def is_bearer(authorization: bytes, token: str) -> bool:
-    scheme, _, given = authorization.partition(b" ")
-    return scheme.lower() == b"bearer" and hmac.compare_digest(given, token.encode())
-
-
-def tls_context(access: ServerAccess) -> ssl.SSLContext | None:
-    """For HTTPS."""
-    if (access.certificate is None) != (access.key is None):
-        raise InputError("TLS needs both --tls-cert and --tls-key.")
-    if access.certificate is None or access.key is None:
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    with tempfile.TemporaryDirectory() as private:  # OpenSSL takes them only from a file.
-        (path := Path(private, "both.pem")).write_bytes(access.key + b"\n" + access.certificate)
-        try:
-            context.load_cert_chain(path, password="")
-        except ssl.SSLError:
-            raise InputError("--tls-cert and --tls-key must be a PEM certificate and its unencrypted key.") from None
-    return context
 
 
 class Server(flight.FlightServerBase):  # type: ignore[misc]

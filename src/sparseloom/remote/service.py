@@ -7,12 +7,12 @@ from contextlib import ExitStack
 
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.errors import InputError
-from sparseloom.remote.access import ServerAccess
+from sparseloom.remote.access import ServerAccess, check_access
 from sparseloom.remote.address import Address
 from sparseloom.remote.discovery import Role
 from sparseloom.remote.etcd import Etcd, Slot
 from sparseloom.remote.read_only import ReadOnlyShard
-from sparseloom.remote.server import Server, check_access
+from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
 from sparseloom.store.settings import whole
 from sparseloom.store.share import MOST_SHARDS, Share

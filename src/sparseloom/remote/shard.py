@@ -2,9 +2,9 @@
 
 import secrets
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,29 +15,25 @@ from sparseloom.checkpoint.folder import Folder, is_draft
 from sparseloom.checkpoint.manifest import Ageing, Manifest
 from sparseloom.errors import InputError, ShardError, writing
 from sparseloom.kernels.index import IDLE
-from sparseloom.kernels.jit import Array, Floats
+from sparseloom.kernels.jit import Floats
 from sparseloom.kernels.life import DIGITS
-from sparseloom.remote import wire
+from sparseloom.remote import requests, wire
 from sparseloom.remote.meeting import Leaves, Meeting
-from sparseloom.remote.wire import Message, Stranger
+from sparseloom.remote.once import Once, settle
+from sparseloom.remote.requests import Arrays, Header
+from sparseloom.remote.wire import SECONDS_A_POLL, Message, Stranger
 from sparseloom.store import saving, transfer
 from sparseloom.store.arena import Arena
 from sparseloom.store.backend import Saved
 from sparseloom.store.dense import as_rows
 from sparseloom.store.eviction import Cutoff
-from sparseloom.store.keys import Keys, Update
+from sparseloom.store.keys import Update
 from sparseloom.store.local import LocalBackend
-from sparseloom.store.settings import LARGEST, whole
-from sparseloom.store.share import MOST_SHARDS, Share, owners
-from sparseloom.store.spec import TableSpec, describe
-
-Header = dict[str, Any]
-Arrays = Iterator[Array]
+from sparseloom.store.settings import checked_seed, whole
+from sparseloom.store.share import MOST_SHARDS, Share
+from sparseloom.store.spec import describe
 
 SAVED, _AGEING = TypeAdapter(Saved), TypeAdapter(Ageing)
-
-_CLIENTS_REMEMBERED = 65536
-SECONDS_A_POLL = 0.25
 
 
 class Shard:
@@ -63,12 +59,11 @@ class Shard:
         self._barrier = Meeting(lambda _: Message({}))
         self._first_values: dict[str, Floats] = {}
         self._staged: dict[str, tuple[Arena, Manifest]] = {}
-        self._last: OrderedDict[str, tuple[int, Future[Message]]] = OrderedDict()
-        self._lock, self._structure = threading.Lock(), threading.Lock()
+        self._once, self._structure = Once(), threading.Lock()
 
     def answer(self, request: Message) -> Message:
         header = request.header
-        check_protocol(header)
+        requests.check_protocol(header)
         call = header["call"]
         method: Callable[[Header, Arrays], Any] = getattr(self, f"_on_{call}")
         if call not in ("hello", "join") and header["member"] != [self._cluster, *self._backend.share]:
@@ -76,22 +71,14 @@ class Shard:
         if call in self.READS:
             reply: Message = method(header, iter(request.arrays))
             return reply
-        result, is_new = self._once(str(header["client"]), whole("sequence", header["sequence"], 0, 2**63))
-
-        def run() -> None:
-            try:
-                outcome = method(header, iter(request.arrays))
-                if isinstance(outcome, Future):
-                    outcome.add_done_callback(lambda done: _pass_on(done, result))
-                else:
-                    result.set_result(outcome)
-            except Exception as error:
-                result.set_exception(error.with_traceback(None))
-
-        if is_new and call in self.SLOW:
-            threading.Thread(target=run, daemon=True).start()
-        elif is_new:
-            run()
+        client, sequence = str(header["client"]), whole("sequence", header["sequence"], 0, 2**63)
+        result, is_new = self._once.result(client, sequence)
+        if is_new:
+            work = partial(settle, result, partial(method, header, iter(request.arrays)))
+            if call in self.SLOW:
+                threading.Thread(target=work, daemon=True).start()
+            else:
+                work()
         else:
             self._meeting.expire()
             self._barrier.expire()
@@ -100,18 +87,6 @@ class Shard:
     def contents(self) -> tuple[int, list[Arena]]:
         """Its step and its rows, for metrics. No lock is taken, so a save doesn't hold up a scrape."""
         return self._backend.step, [self._backend._arena]
-
-    def _once(self, client: str, sequence: int) -> tuple[Future[Message], bool]:
-        with self._lock:
-            last, result = self._last.get(client, (-1, Future()))
-            if sequence < last:
-                raise ShardError("it has had a later call from this client.")
-            if sequence > last:
-                self._last[client] = sequence, (result := Future())
-                self._last.move_to_end(client)
-                if len(self._last) > _CLIENTS_REMEMBERED:
-                    self._last.popitem(last=False)
-            return result, sequence > last
 
     # Membership
 
@@ -141,11 +116,9 @@ class Shard:
             if header["instance"] != self.instance:
                 raise Stranger("it isn't the shard that was there before.")
             if self._cluster is None:
-                backend = LocalBackend(whole("seed", header["seed"], -(2**63), 2**64 - 1), share)
+                backend = LocalBackend(checked_seed(header["seed"]), share)
                 if header["folder"] is not None:
-                    Folder(header["folder"]).read(
-                        header["parent"] or "latest", lambda *found: _resume(backend, header, *found)
-                    )
+                    Folder(header["folder"]).read(header["parent"] or "latest", partial(_resume, backend, header))
                 self._addresses = list(header["addresses"])
                 self._backend, self._cluster = backend, str(cluster)
             elif [self._cluster, *self._backend.share] != header["member"]:
@@ -164,7 +137,7 @@ class Shard:
     def _on_create(self, header: Header, arrays: Arrays) -> Message:
         """Shard 0 is asked first. It keeps the first values that it was given, and tells later callers what they were,
         so a parameter starts as one caller's on every shard even if that caller dies half-way."""
-        specs = _specs(header["tables"])
+        specs = requests.specs(header)
         shapes = {name: as_rows(specs[name].shape or ()) for name in header["valued"]}
         values = {name: wire.take(arrays, np.float32).reshape(shape) for name, shape in shapes.items()}
         with self._structure:
@@ -175,30 +148,18 @@ class Shard:
         return Message({"made": made, "valued": list(first)}, list(first.values()))
 
     def _on_configure(self, header: Header, arrays: Arrays) -> Message:
-        self._backend.configure(_specs(header["tables"]))
+        self._backend.configure(requests.specs(header))
         return self._changed()
 
     def _changed(self) -> Message:
         return Message({"bounded": self._backend.bounded()})
 
     def _on_pull(self, header: Header, arrays: Arrays) -> Message:
-        return pull(self._backend, header, arrays)
-
-    def _updates(self, header: Header, arrays: Arrays) -> list[Update]:
-        updates = []
-        for keys, rated in zip(
-            _keys(self._backend.share, header["tables"], arrays, counted=True), header["rated"], strict=True
-        ):
-            gradients = wire.take(arrays, np.float32, keys.size)
-            rates = wire.take(arrays, np.float32, len(keys.tables)) if rated else None
-            if rates is not None and not ((rates >= 0) & (rates <= LARGEST)).all():
-                raise ValueError("a learning rate is out of range")
-            updates.append(Update(keys, gradients, rates))
-        return updates
+        return requests.pull(self._backend, header, arrays)
 
     def _on_push(self, header: Header, arrays: Arrays) -> Message:
-        _distinct(header["tables"])
-        return self._apply(self._updates(header, arrays))
+        requests.check_distinct(header["tables"])
+        return self._apply(list(requests.updates(self._backend.share, header, arrays)))
 
     def _apply(self, updates: Sequence[Update]) -> Message:
         self._backend.push(updates)
@@ -206,18 +167,19 @@ class Shard:
 
     def _on_push_part(self, header: Header, arrays: Arrays) -> Future[Message]:
         leaves = [whole("leaf", leaf, 0, 2**32) for leaf in header["leaves"]]
-        return _arrive(self._meeting, header, list(zip(leaves, self._updates(header, arrays), strict=True)))
+        updates = requests.updates(self._backend.share, header, arrays)
+        return _arrive(self._meeting, header, list(zip(leaves, updates, strict=True)))
 
     def _on_barrier(self, header: Header, arrays: Arrays) -> Future[Message]:
         return _arrive(self._barrier, header, [])
 
     def _on_assign(self, header: Header, arrays: Arrays) -> Message:
-        [keys] = _keys(self._backend.share, header["tables"], arrays, counted=False)
+        [keys] = requests.keys(self._backend.share, header["tables"], arrays, counted=False)
         self._backend.assign(keys, wire.take(arrays, np.float32, keys.size))
         return self._changed()
 
     def _on_age(self, header: Header, arrays: Arrays) -> Message:
-        _distinct([header["tables"]])
+        requests.check_distinct([header["tables"]])
         self._backend.age(header["tables"], _AGEING.validate_python(header["ageing"]))
         return Message({})
 
@@ -244,7 +206,7 @@ class Shard:
     def _on_replace(self, header: Header, arrays: Arrays) -> Message:
         spec = self._backend.specs[header["table"]]
         rows = wire.unpack_rows(arrays, spec)
-        _check_owner(self._backend.share, rows.ids)
+        requests.check_owner(self._backend.share, rows.ids)
         self._backend.replace(header["table"], rows)
         return Message({})
 
@@ -281,59 +243,18 @@ class Shard:
         return Message({})
 
 
-def check_protocol(header: Header) -> None:
-    if header.get("protocol") != wire.PROTOCOL:
-        raise ShardError(f"it speaks protocol {wire.PROTOCOL}, not {header.get('protocol')}. Use one release.")
-
-
-def pull(backend: LocalBackend, header: Header, arrays: Arrays) -> Message:
-    requests = list(_keys(backend.share, header["tables"], arrays, counted=False))
-    wire.check_size(4 * sum(keys.size for keys in requests))
-    rows = backend.pull(requests, header["train"])
-    return Message({}, [keys.without_leftovers(values) for keys, values in zip(requests, rows, strict=True)])
-
-
-def _keys(share: Share, groups: Sequence[Sequence[str]], arrays: Arrays, counted: bool) -> Iterator[Keys]:
-    for tables in groups:
-        _distinct([tables])
-        keys = wire.unpack_keys(tables, arrays, counted)
-        _check_owner(share, keys.ids)
-        yield keys
-
-
-def _check_owner(share: Share, ids: Array) -> None:
-    if share.of > 1 and (owners(ids, share.of) != share.number).any():
-        raise ValueError("an id belongs to another shard")
-
-
-def _distinct(groups: Sequence[Sequence[str]]) -> None:
-    names = [name for tables in groups for name in tables]
-    if len(set(names)) < len(names):  # Room would be made for only one of its two lots of new rows.
-        raise ValueError("a table is named twice")
-
-
 def _arrive(meeting: Meeting, header: Header, leaves: Leaves) -> Future[Message]:
     workers = whole("workers", header["workers"], 1, 2**20)
     return meeting.arrive(whole("worker", header["worker"], 0, workers - 1), workers, leaves, float(header["patience"]))
-
-
-def _pass_on(done: Future[Message], result: Future[Message]) -> None:
-    if error := done.exception():
-        result.set_exception(error)
-    else:
-        result.set_result(done.result())
-
-
-def _specs(plain: dict[str, Any]) -> dict[str, TableSpec]:
-    return {name: TableSpec.from_plain(settings) for name, settings in plain.items()}
 
 
 def _resume(backend: LocalBackend, header: Header, manifest: Manifest, path: Location) -> None:
     """Fill a blank backend from a checkpoint, and add the tables that the cluster has made since."""
     backend.become(transfer.read(manifest, path, saving.specs_of(manifest, path), backend.share), manifest)
     backend.remember(header["folder"], manifest.id, manifest.id)
-    later = {name: spec for name, spec in _specs(header["tables"]).items() if name not in backend.specs}
+    specs = requests.specs(header)
+    later = {name: spec for name, spec in specs.items() if name not in backend.specs}
     for name in (name for name, spec in later.items() if spec.shape is not None):
         raise ShardError(f"its part of {describe(name)} is lost, as the last checkpoint is older. Restart all shards.")
     backend.create(later, {})
-    backend.configure({name: spec for name, spec in _specs(header["tables"]).items() if spec != backend.specs[name]})
+    backend.configure({name: spec for name, spec in specs.items() if spec != backend.specs[name]})

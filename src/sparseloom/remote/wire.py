@@ -23,6 +23,8 @@ from sparseloom.store.spec import TableSpec
 
 PROTOCOL = 1
 MOST_BYTES = 1 << 30
+SECONDS_A_POLL = 0.25
+"""How long a call is held before it is answered "pending", and is then sent again."""
 
 
 class Stranger(ShardError):

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sparseloom.errors import ShardError
 from sparseloom.kernels import threads as thread_pool
-from sparseloom.remote.server import is_bearer
+from sparseloom.remote.access import is_bearer
 from sparseloom.serving import messages
 from sparseloom.serving.bodies import BadRequest, Limits
 from sparseloom.serving.follower import Follower

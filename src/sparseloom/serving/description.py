@@ -10,6 +10,7 @@ from sparseloom.data.schema import Feature
 from sparseloom.serving.model import output_names
 from sparseloom.store.spec import WIDE
 from sparseloom.training.inputs import Inputs
+from sparseloom.training.lifecycle import with_count_columns
 from sparseloom.training.record import Record
 
 EXPORT_VERSION = 1
@@ -46,7 +47,7 @@ RULES = {
 
 def describe(record: Record, manifest: Manifest, dtype: str) -> dict[str, Any]:
     schema, job, inputs = record.encoding, record.job, Inputs(record.job)
-    columns = {*job.columns, *(name + suffix for name in job.counts for suffix in (":show", ":rate"))}
+    columns = with_count_columns(job).columns
     placed, start = [], 0
     for name, shape in inputs.shapes.items():
         column = name if name in columns else name.removesuffix(WIDE)

@@ -16,7 +16,8 @@ from sparseloom.data.joins import needed
 from sparseloom.data.numerals import numbers
 from sparseloom.data.schema import Schema
 from sparseloom.kernels import cells
-from sparseloom.kernels.jit import Array, Floats, Ids, Ints, kernel
+from sparseloom.kernels.buckets import bucketize_columns
+from sparseloom.kernels.jit import Array, Floats, Ints
 from sparseloom.serving.bodies import BadRequest, Instances
 
 
@@ -28,14 +29,6 @@ class _Group:
         self.first, self.names = features[0], [feature.name for feature in features]
         self.edges: Floats = np.concatenate([feature._edges for feature in features])
         self.bounds: Ints = np.cumsum([0, *(len(feature.edges) for feature in features)])
-
-
-@kernel
-def _bucketize_columns(values: Floats, edges: Floats, bounds: Ints, ids: Ids) -> None:
-    rows = len(values) // (len(bounds) - 1)
-    for n in range(len(bounds) - 1):
-        start, stop = n * rows, (n + 1) * rows
-        cells.bucketize(values[start:stop], edges[bounds[n] : bounds[n + 1]], ids[start:stop])
 
 
 def refusal(error: BadCell, array: pa.Array, field: str) -> BadRequest:
@@ -103,7 +96,7 @@ class Encoder:
         except BadCell as error:
             raise self._refusal(error, array, group.names, instances) from None
         bags = Bags(np.ones(len(values), np.uint32), np.empty(len(values), np.uint64))
-        _bucketize_columns(values, group.edges, group.bounds, bags.ids)
+        bucketize_columns(values, group.edges, group.bounds, bags.ids)
         return bags, np.nan_to_num(first._transformed(values), nan=1) if first.weighted else None
 
     def _refusal(self, error: BadCell, array: pa.Array, names: list[str], instances: Instances) -> BadRequest:

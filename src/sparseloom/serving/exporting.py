@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -47,8 +47,7 @@ def export(run: Uri, out: Uri, dtype: str = "float32", own: Builder | None = Non
     if dtype not in DTYPES:
         raise InputError(f'There is no --dtype "{dtype}". {choices(dtype, DTYPES)}')
     folder, target = Folder(run), files.locate(out)
-    if target.is_file() or files.children(target):
-        raise InputError(f"{target} is not an empty folder. Choose another --out.")
+    files.require_empty(target)
 
     def write(manifest: Manifest, path: Location) -> dict[str, Any]:
         record, specs = Record.of(manifest, folder.path), snapshot.specs_of(manifest, path)
@@ -56,7 +55,7 @@ def export(run: Uri, out: Uri, dtype: str = "float32", own: Builder | None = Non
         dense = {name: spec for name, spec in specs.items() if name.startswith(DENSE)}
         load_weights(network, Store._over(Snapshot(manifest, path, specs=dense)))
         graph, about = to_onnx(network, Inputs(record.job), record.job.model), describe(record, manifest, dtype)
-        with writing(str(target)), _filling(target):
+        with writing(str(target)), files.filling(target):
             for join, entry in zip(record.encoding.joins, about["joins"], strict=True):
                 with _parquet(target / entry["file"], (table := _joined(join, record.encoding)).schema) as writer:
                     writer.write_table(table)
@@ -70,18 +69,6 @@ def export(run: Uri, out: Uri, dtype: str = "float32", own: Builder | None = Non
 
     with one_torch_thread():
         return folder.read("best", write)
-
-
-@contextmanager
-def _filling(target: Location) -> Iterator[None]:
-    existed = target.exists()
-    try:
-        yield
-    except BaseException:
-        with suppress(OSError):
-            for path in files.children(target) if existed else [target]:
-                path.unlink() if path.is_file() else files.remove_tree(path)
-        raise
 
 
 @contextmanager
@@ -113,7 +100,7 @@ def _write_tables(
     with ExitStack() as stack:
         writers = {}
         for name, spec in specs.items():
-            schema = as_table(name, spec.new_rows(np.zeros(0, np.uint64), np.zeros((0, spec.dim)))).schema
+            schema = as_table(name, spec.no_rows()).schema
             writers[name] = stack.enter_context(_parquet(target / about["tables"][name]["file"], schema))
         for number in range(ranges):
             arena = Snapshot(manifest, path, Share(number, ranges), specs=specs).arena

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from sparseloom.data.parsed import gather
 from sparseloom.data.schema import Feature
-from sparseloom.kernels import instances as flat
+from sparseloom.kernels.instances import PADDING, Names, scan
 from sparseloom.serving.bodies import BadRequest, Instances, Limits, as_text, check_context, parse, spellings_of
 
 SMALLEST = 3000
@@ -28,7 +28,7 @@ class _Unusual(Exception):
 
 class Reader:
     def __init__(self, columns: Sequence[str]) -> None:
-        self.columns, self.names = frozenset(columns), flat.Names.of(columns)
+        self.columns, self.names = frozenset(columns), Names.of(columns)
         self.numbers = {name: number for number, name in enumerate(columns)}
 
     def read(self, body: bytes, limits: Limits) -> Instances:
@@ -41,10 +41,10 @@ class Reader:
 class Scanned(Instances):
     def __init__(self, body: bytes, reader: Reader, limits: Limits) -> None:
         numbers, match = reader.numbers, _LIST.search(body)
-        self._data, self._numbers = np.frombuffer(body + flat.PADDING, np.uint8), numbers
+        self._data, self._numbers = np.frombuffer(body + PADDING, np.uint8), numbers
         most = min(int(np.count_nonzero(self._data == ord("{"))), limits.instances, _MOST_CELLS // len(numbers))
         starts, sizes = np.zeros((2, len(numbers), most), np.uint32)
-        rows, end = flat.scan(self._data, match.end(), reader.names, starts, sizes) if match else (0, 0)
+        rows, end = scan(self._data, match.end(), reader.names, starts, sizes) if match else (0, 0)
         if not (match and rows and (body.isascii() or body.decode())):
             raise _Unusual
         content = parse(body[: match.end() - 1] + f'"{_MARK}"'.encode() + body[end:], ("instances", "context"))

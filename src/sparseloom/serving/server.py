@@ -11,9 +11,8 @@ from dataclasses import dataclass, field
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.errors import InputError, missing_extra
 from sparseloom.models.catalog import Builder
-from sparseloom.remote.access import TOKEN_VARIABLE, ClientAccess, ServerAccess
+from sparseloom.remote.access import TOKEN_VARIABLE, ClientAccess, ServerAccess, tls_context
 from sparseloom.remote.address import Address
-from sparseloom.remote.server import tls_context
 from sparseloom.remote.snapshots import ReadOnlyShards
 from sparseloom.serving.bodies import Limits
 from sparseloom.serving.follower import Follower

@@ -23,6 +23,10 @@ def whole(what: str, value: Any, least: int, most: int) -> int:
     return int(value)
 
 
+def checked_seed(seed: Any) -> int:
+    return whole("seed", seed, -(2**63), 2**64 - 1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Setting:
     """One of a family of frozen dataclasses, known in files by its class's name in lower case."""

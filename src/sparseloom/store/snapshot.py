@@ -7,9 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparseloom.checkpoint.files import Location
-from sparseloom.checkpoint.manifest import Manifest, chain, damaged
-from sparseloom.checkpoint.parts import Rows
-from sparseloom.errors import InputError
+from sparseloom.checkpoint.manifest import Manifest, chain
 from sparseloom.kernels.index import ABSENT
 from sparseloom.kernels.jit import Ids
 from sparseloom.store import saving, transfer
@@ -43,9 +41,7 @@ class Snapshot(LocalBackend):
         super().__init__(manifest.seed, share)
         self.manifest: Manifest = manifest
         specs = specs_of(manifest, path) if specs is None else specs
-        self.arena: Arena = Arena.of(manifest.seed, specs)
-        expected = np.array([manifest.tables[name].rows for name in specs], np.int64) // self.share.of
-        self.arena.reserve(np.arange(len(specs)), expected)
+        self.arena: Arena = transfer.room_for(manifest, specs, self.share)
         links = chain(manifest, path)
         if earlier and earlier.manifest in (manifests := [link for link, _ in links]):
             links = links[manifests.index(earlier.manifest) + 1 :]
@@ -53,25 +49,10 @@ class Snapshot(LocalBackend):
                 for rows in earlier.arena.chunks(name, np.arange(earlier.size(name), dtype=np.uint32)):
                     self.arena.write(name, rows)
         for link, folder in links:
-            self._apply(link, folder)
+            transfer.apply(self.arena, link, folder, self.share, with_state=False)
         if self.share.of == 1:
             saving.check_sizes(manifest, path, self.sizes)
         self.become(self.arena, manifest)
-
-    def _apply(self, link: Manifest, folder: Location) -> None:
-        arena = self.arena
-        for name in link.tables.keys() & arena.specs:
-            for ageing in link.tables[name].ageing:
-                arena.age(name, ageing)
-        for entry, chunks in transfer._read_ahead(folder, list(filter(self.share.overlaps, link.parts))):
-            try:
-                for name, content in (chunk for chunk in chunks if chunk.table in arena.specs):
-                    if isinstance(content, Rows):
-                        arena.write(name, self.share.filter(replace(content, state=content.state[:, :0])))
-                    else:
-                        arena.remove(name, content)
-            except InputError as error:
-                raise damaged(folder / entry.name, f"doesn't fit its manifest ({error})") from None
 
     @property
     def sizes(self) -> dict[str, int]:

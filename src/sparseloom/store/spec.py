@@ -112,6 +112,9 @@ class TableSpec:
             rows.ids[:], rows.weights[:], rows.state[:] = ids, weights, self.rule.state_start
         return rows
 
+    def no_rows(self) -> Rows:
+        return self.new_rows(np.zeros(0, np.uint64), np.zeros((0, self.dim)))
+
     def check(self, name: str, rows: Rows) -> None:
         """Refuse rows that aren't whole rows of such a table."""
         for array, (what, (dtype, each)) in zip(rows.arrays, self.columns.items(), strict=True):

@@ -16,7 +16,7 @@ from sparseloom.store.dense import DenseParameter, as_rows
 from sparseloom.store.initializers import Constant, Initializer, Normal
 from sparseloom.store.local import LocalBackend
 from sparseloom.store.optimizers import Adagrad, Adam, Optimizer
-from sparseloom.store.settings import whole
+from sparseloom.store.settings import checked_seed, whole
 from sparseloom.store.spec import DENSE, RESERVED, TableSpec, check_table_name, checked_name, describe
 from sparseloom.store.statistics import Statistics, Summary
 from sparseloom.store.table import Table
@@ -35,7 +35,7 @@ class Store:
     """
 
     def __init__(self, seed: int = 0) -> None:
-        self._backend: Backend = LocalBackend(whole("seed", seed, -(2**63), 2**64 - 1))
+        self._backend: Backend = LocalBackend(checked_seed(seed))
         self._tables: dict[tuple[str, int], Table] = {}
 
     @classmethod

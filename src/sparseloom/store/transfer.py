@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
@@ -43,24 +44,35 @@ def write(arena: Arena, share: Share, folder: Location, changes: Changes | None)
 
 def read(manifest: Manifest, folder: Location, specs: Mapping[str, TableSpec], share: Share) -> Arena:
     """A share of the tables in `specs`, from the checkpoint's base on through its increments."""
+    arena = room_for(manifest, specs, share)
+    for link, path in chain(manifest, folder):
+        apply(arena, link, path, share)
+    return arena
+
+
+def room_for(manifest: Manifest, specs: Mapping[str, TableSpec], share: Share) -> Arena:
     arena = Arena.of(manifest.seed, specs)
     arena.reserve(np.arange(len(specs)), np.array([manifest.tables[name].rows for name in specs], np.int64) // share.of)
-    for link, path in chain(manifest, folder):
-        for name in link.tables.keys() & specs:
-            for ageing in link.tables[name].ageing:
-                arena.age(name, ageing)
-        for entry, chunks in _read_ahead(path, list(filter(share.overlaps, link.parts))):
-            try:
-                for name, content in chunks:
-                    if name in manifest.tables and name not in specs:
-                        continue
-                    if isinstance(content, Rows):
-                        arena.write(name, share.filter(content), changed=False)
-                    else:
-                        arena.remove(name, content)
-            except InputError as error:
-                raise damaged(path / entry.name, f"doesn't fit its manifest ({error})") from None
     return arena
+
+
+def apply(arena: Arena, link: Manifest, folder: Location, share: Share, *, with_state: bool = True) -> None:
+    """One checkpoint of a chain, to those of its tables that the arena has."""
+    for name in link.tables.keys() & arena.specs:
+        for ageing in link.tables[name].ageing:
+            arena.age(name, ageing)
+    for entry, chunks in _read_ahead(folder, list(filter(share.overlaps, link.parts))):
+        try:
+            for name, content in chunks:
+                if name in link.tables and name not in arena.specs:
+                    continue
+                if isinstance(content, Rows):
+                    rows = content if with_state else replace(content, state=content.state[:, :0])
+                    arena.write(name, share.filter(rows), changed=False)
+                else:
+                    arena.remove(name, content)
+        except InputError as error:
+            raise damaged(folder / entry.name, f"doesn't fit its manifest ({error})") from None
 
 
 def _read_ahead(folder: Location, entries: list[PartEntry]) -> Iterator[tuple[PartEntry, list[Chunk]]]:

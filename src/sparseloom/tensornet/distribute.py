@@ -6,7 +6,7 @@ from typing import Self
 
 import tensorflow as tf
 
-from sparseloom.store.settings import number, whole
+from sparseloom.store.settings import checked_seed, number
 from sparseloom.tensornet import home, job
 
 __all__ = ["PsStrategy"]
@@ -23,7 +23,7 @@ class PsStrategy:
         self, *, shards: str | Sequence[str] | None = None, seed: int | None = None, timeout: float = job.PATIENCE
     ) -> None:
         own = job.current()
-        own.seed = None if seed is None else whole("seed", seed, -(2**63), 2**64 - 1)
+        own.seed = None if seed is None else checked_seed(seed)
         own.patience = number("timeout", timeout, least=0.1)
         own.join(shards)
         home.forget_shares()

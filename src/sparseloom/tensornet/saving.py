@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from sparseloom.checkpoint import files
-from sparseloom.checkpoint.files import Location
+from sparseloom.checkpoint.files import Location, Uri
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.errors import CheckpointError
 from sparseloom.store import saving
@@ -46,6 +46,13 @@ def find(root: Location, include_dt: bool) -> Location | None:
             f"To load {days[-1]}, give that folder, with include_dt=True."
         )
     return None
+
+
+def read_last_train_dt(filepath: Uri) -> str | None:
+    """The `dt` of the last save to this folder, or None if there has been none."""
+    root = files.locate(filepath)
+    day = layout.last_day(root)
+    return Folder(root).manifest("latest").day if day is None and is_ours(root) else day
 
 
 def save(contents: Contents, iterations: Any, root: Location, day: str, overwrite: bool) -> None:

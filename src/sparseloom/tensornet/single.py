@@ -65,9 +65,8 @@ def load_sparse_table(table_handle: Table, filepath: Uri, mode: str = "txt") -> 
     with job.current().pause() as first:
         if first:
             backend = table_handle.settled().store._backend
-            none = backend.specs[table_handle.name].new_rows(np.zeros(0, np.uint64), np.zeros((0, saved.dim)))
-            parts = [rows.arrays for rows in (none, *importing.checked_rows(saved, None, (), proven=False))]
-            rows = Rows(*map(np.concatenate, zip(*parts, strict=True)))
+            parts = importing.checked_rows(saved, None, (), proven=False)
+            rows = Rows.joined([backend.specs[table_handle.name].no_rows(), *parts])
             backend.replace(table_handle.name, importing.distinct(rows, folder))
 
 

@@ -69,13 +69,11 @@ class Exchange:
     """Some attached weights as one request."""
 
     def __init__(self, home: Home, weights: Sequence[Weight]) -> None:
-        self._home, self._weights, self.names = home, weights, [weight.parameter for weight in weights]
-        names = (str(name).removeprefix(DENSE) for name in self.names)
-        self._parameters = [DenseParameter(home.store, *each) for each in zip(names, self._shapes(), strict=True)]
+        self._home, self._weights = home, weights
+        self._parameters = [
+            DenseParameter(home.store, str(it.parameter).removeprefix(DENSE), it.shape) for it in weights
+        ]
         self._group = DenseGroup(self._parameters)
-
-    def _shapes(self) -> list[Shape]:
-        return [weight.shape for weight in self._weights]
 
     def send_assigned(self, values: Sequence[Floats]) -> None:
         for weight, parameter, value in zip(self._weights, self._parameters, values, strict=True):

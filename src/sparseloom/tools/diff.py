@@ -42,10 +42,8 @@ class Difference:
 def diff(first: Uri, second: Uri) -> Difference:
     a, b = pair = Checkpoint.open(first), Checkpoint.open(second)
     runs = [each.manifest.run or {} for each in pair]
-    fingerprints, same_rows = (
-        (a.manifest.fingerprint, b.manifest.fingerprint),
-        a.manifest.fingerprint == b.manifest.fingerprint,
-    )
+    fingerprints = a.manifest.fingerprint, b.manifest.fingerprint
+    same_rows = fingerprints[0] == fingerprints[1]
     identical = same_rows and (not all(runs) or runs[0]["encoding"] == runs[1]["encoding"])
     settings = dict(_differences(_settings(a), _settings(b)))
     versions = dict(_differences(a.manifest.environment, b.manifest.environment))

@@ -1,6 +1,7 @@
 """One table to Parquet or TSV files."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from itertools import takewhile
 from typing import BinaryIO
 
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from sparseloom.checkpoint import files
-from sparseloom.checkpoint.files import Location, Uri
+from sparseloom.checkpoint.files import Uri
 from sparseloom.checkpoint.parts import Rows, wrap
 from sparseloom.errors import InputError, choices, writing
 from sparseloom.kernels import bulk
@@ -32,28 +33,20 @@ def export(uri: Uri, table: str, out: Uri, form: str | None, count: int, counts:
     if suffix in ("csv", "txt", "json", "npy", "gz", "zst", "pq"):
         raise InputError(f"{path}: a table is written to a .parquet or .tsv file, or into a folder.")
     single = whole("--files", count, 1, 65536) == 1 and suffix in FORMATS
-    if path.is_dir() if single else path.is_file() or files.children(path):
-        raise InputError(f"{path} is {'a folder' if single else 'not an empty folder'}. Choose another --out.")
+    if single and path.is_dir():
+        raise InputError(f"{path} is a folder. Choose another --out.")
     targets = [path] if single else [path / f"part-{number:05d}.{form}" for number in range(count)]
     source = source.only([table])
-    total, written, is_new = source.manifest.tables[table].rows, list[Location](), not path.exists()
+    total = source.manifest.tables[table].rows
     stream = (rows for arena in source.shares(ranges_for(source.size)) for rows in in_order(arena, table))
     lots = _dealt(stream, -(-total // count))
-    nothing = _as_table(spec.new_rows(np.zeros(0, np.uint64), np.zeros((0, spec.dim))), counts)
-    with writing(str(path)):
-        try:
-            targets[0].parent.mkdir(parents=True, exist_ok=True)
-            for target in targets:
-                parts = (_as_table(rows, counts) for rows in takewhile(len, lots))
-                with files.replace(target) as file:
-                    (_write_tsv if form == "tsv" else write_parquet)(file, nothing.schema, parts)
-                written.append(target)
-        except BaseException:
-            for target in written:
-                target.unlink()
-            if is_new and not single:
-                files.remove_tree(path)
-            raise
+    nothing = _as_table(spec.no_rows(), counts)
+    with writing(str(path)), nullcontext() if single else files.filling(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for target in targets:
+            parts = (_as_table(rows, counts) for rows in takewhile(len, lots))
+            with files.replace(target) as file:
+                (_write_tsv if form == "tsv" else _write_parquet)(file, nothing.schema, parts)
     return total
 
 
@@ -85,7 +78,7 @@ def _as_table(rows: Rows, counts: bool) -> pa.Table:
     return pa.table({"id": wrap(rows.ids), "embedding": embedding, **others})
 
 
-def write_parquet(file: BinaryIO, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+def _write_parquet(file: BinaryIO, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     with pq.ParquetWriter(file, schema, use_dictionary=False, compression="none", write_page_checksum=True) as writer:
         for table in tables:
             writer.write_table(table)

@@ -44,17 +44,12 @@ def import_vectors(
         raise InputError(f"--ids goes with one npy file, not {len(inputs)}.")
     check_table_name(table)
     known = spec = base.specs.get(table) if base else None
-    units, total = {}, 0
+    units, total, ids_path = {}, 0, None if ids is None else files.locate(ids)
     with closing(Spill()) as spill:
         for number, path in enumerate(inputs):
-            for bags, values, units[number], numbers in vectors.read_vectors(
-                path, None if ids is None else files.locate(ids)
-            ):
-                spec, named, total = (
-                    spec or TableSpec(values.shape[1], Adagrad(), Normal()),
-                    bags.lengths > 0,
-                    total + len(values),
-                )
+            for bags, values, units[number], numbers in vectors.read_vectors(path, ids_path):
+                spec = spec or TableSpec(values.shape[1], Adagrad(), Normal())
+                named, total = bags.lengths > 0, total + len(values)
                 if values.shape[1] != spec.dim:
                     raise InputError(
                         f'{path} has vectors of dim {values.shape[1]}, and table "{table}" has dim {spec.dim}.'

@@ -74,10 +74,8 @@ def merge(uris: Sequence[Uri], tables: Sequence[str], rule: str, out: Uri) -> tu
             yield merged
             merged.clear()
 
-    step, run = (
-        max(source.manifest.step for source in sources),
-        leader.manifest.run if not tables and _read_alike(runs) else None,
-    )
+    step = max(source.manifest.step for source in sources)
+    run = leader.manifest.run if not tables and _read_alike(runs) else None
     manifest = write_new(out, arenas(), count, step, run)
     return manifest, sum(number for name, number in conflicts.items() if not name.startswith(WAITING))
 

@@ -115,12 +115,8 @@ def _parquet(path: Location, file: pa.NativeFile) -> Iterator[Lot]:
     for batch in reader.iter_batches(_rows_at_once(width), columns=["id", "embedding"], use_threads=False):
         numbers, done = np.arange(done, done + len(batch)) + 1, done + len(batch)
         dim = dim or len(batch["embedding"][0].as_py() or ())
-        yield Lot(
-            _bags(path, "row", numbers, batch["id"]),
-            _matrix(path, "row", numbers, batch["embedding"], dim),
-            "row",
-            numbers,
-        )
+        bags = _bags(path, "row", numbers, batch["id"])
+        yield Lot(bags, _matrix(path, "row", numbers, batch["embedding"], dim), "row", numbers)
 
 
 def _lines(path: Location) -> Iterator[tuple[pa.Array, Ints]]:
@@ -146,11 +142,8 @@ def _text(path: Location) -> Iterator[Lot]:
             titles = re.split(r"\s*[\t,]\s*", first.replace('"', "").lower())
             titled = len(titles) > 1 and titles[0] in ("id", "")
             if titled or (word2vec and len(second.split()) == int(word2vec[1]) + 1 > 2):
-                lines, numbers, only_second = (
-                    lines[1:],
-                    numbers[1:],
-                    titled and "embedding" in titles and len(titles) > 2,
-                )
+                lines, numbers = lines[1:], numbers[1:]
+                only_second = titled and "embedding" in titles and len(titles) > 2
             if only_second and (titles[1] != "embedding" or "\t" not in first):
                 raise InputError(
                     f"{path} has other columns than id and embedding. Save it as Parquet, or without them."
@@ -162,13 +155,8 @@ def _text(path: Location) -> Iterator[Lot]:
         halves = pc.split_pattern(lines, separator, max_splits=2 if only_second else 1)
         _refuse(path, "line", numbers, np.asarray(pc.list_value_length(halves)) < 2, "has no values")
         values = pc.list_element(halves, 1)
-        _refuse(
-            path,
-            "line",
-            numbers,
-            np.asarray(pc.match_substring_regex(values, r"(^|[,\t]) *[,\t]|,$")),
-            "has a blank value",
-        )
+        gaps = np.asarray(pc.match_substring_regex(values, r"(^|[,\t]) *[,\t]|,$"))
+        _refuse(path, "line", numbers, gaps, "has a blank value")
         for mark in ',[]"':
             values = pc.replace_substring(values, mark, " ")
         lists = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(values))

@@ -38,10 +38,8 @@ class DailyPlan(Plan):
 
     def _train_on(self, period: Period, loop: Loop, stepper: Stepper) -> None:
         record, job, schema = loop.record, self.start.job, self.start.encoding
-        with more_data(job, schema, period.fill(self.calendar.patterns), self.folder.path, self.progress) as (
-            source,
-            shelf,
-        ):
+        paths = period.fill(self.calendar.patterns)
+        with more_data(job, schema, paths, self.folder.path, self.progress) as (source, shelf):
             files = source.identity()
             digest = checksum(json.dumps([each["digest"] for each in files]).encode())
             if record.today is None:

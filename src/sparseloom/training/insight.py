@@ -46,10 +46,8 @@ class Examiner:
         for n, label in enumerate(self._labels):
             known = ~np.isnan(part.labels[:, n])
             truth, predicted = part.labels[known, n].astype(np.float64), outputs.predictions[known, n]
-            bins, weights = (
-                _bins((outputs.raw[known, n] - label.offset) / label.scale, _REACH, _BINS),
-                part.weights[known],
-            )
+            bins = _bins((outputs.raw[known, n] - label.offset) / label.scale, _REACH, _BINS)
+            weights = part.weights[known]
             for sums, values in zip(self._sums[n], (1, truth, predicted, (truth - label.offset) ** 2), strict=True):
                 sums += np.bincount(bins, weights * values, _BINS)
             if label.task == "regression":

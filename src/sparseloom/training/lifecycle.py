@@ -37,13 +37,8 @@ def settings_of(job: Job, names: list[str]) -> dict[str, Any]:
         given = {value for column in columns if (value := getattr(column, key)) is not None}
         if len(given) > 1:
             raise InputError(f"The columns {', '.join(names)} share a table, and so need one {key}.")
-        found[key] = (
-            given.pop()
-            if given
-            else any(name in job.frozen for name in names)
-            if key == "frozen"
-            else getattr(job, key)
-        )
+        default = any(name in job.frozen for name in names) if key == "frozen" else getattr(job, key)
+        found[key] = given.pop() if given else default
     return found
 
 

@@ -52,7 +52,7 @@ def import_checkpoint(
     with ExitStack() as stack:
         spills = {name: stack.enter_context(closing(Spill())) for name in tables}
         for name, table in tables.items():
-            spills[name].add(*specs[name].new_rows(np.zeros(0, np.uint64), np.zeros((0, table.dim))).arrays)
+            spills[name].add(*specs[name].no_rows().arrays)
             for rows in checked_rows(table, ranks, hints, proven=bool(dense_ranks)):
                 spills[name].add(*rows.arrays)
         count = min(ranges_for(2 * sum(spill.size for spill in spills.values())), FINEST)
