@@ -16,7 +16,9 @@ from support import assert_same_bits, cli, stored, unit_table
 import sparseloom as sl
 from sparseloom.remote.link import Link, NoAnswer
 from sparseloom.remote.shard import Shard
+from sparseloom.remote.wire import SECONDS_A_POLL
 from sparseloom.store import transfer
+from sparseloom.store.local import LocalBackend
 from sparseloom.store.share import owners
 
 IDS = np.arange(300)
@@ -197,6 +199,43 @@ def test_a_shard_restarted_at_its_address_restores_its_part(shards, tmp_path):
         assert_same_bits(store["t3"].pull(IDS), expected)
     later.push(IDS, np.ones((300, 2)))
     assert len(later) == 300
+
+
+def test_a_replacement_takes_the_checkpoint_that_the_others_went_back_to(shards, tmp_path):
+    second = [Shard()]
+    store = sl.connect([shards.thread(), shards.thread(lambda request: second[-1].answer(request))])
+    fingerprint, older = train_a_little(store), store.save(tmp_path)
+    store["t3"].push(IDS, np.ones((300, 3)))
+    store.save(tmp_path)
+    store.restore(f"{tmp_path}@{older}")
+    second.append(Shard())
+    with pytest.warns(UserWarning, match="has taken the place of one that is gone"):
+        assert store.fingerprint() == fingerprint
+
+
+def test_a_fingerprint_may_take_longer_than_a_calls_deadline(shards, monkeypatch):
+    timeout, shard, digest = 3, Shard(), LocalBackend.digest
+    waits, begun, outlasted = [], [], threading.Event()
+
+    def answer(request):
+        reply = shard.answer(request)
+        waits.extend([SECONDS_A_POLL] * (request.header["call"] == "digest"))
+        if sum(waits) > timeout / 2:
+            outlasted.set()
+        return reply
+
+    def slow(backend, name):
+        begun.append(name)
+        outlasted.wait(2 * timeout)
+        return digest(backend, name)
+
+    tables = [unit_table(store=store) for store in (sl.Store(), sl.connect(shards.thread(answer)))]
+    for table in tables:
+        table.push(IDS, IDS[:, None])
+    expected, store = tables[0].store.fingerprint(), tables[1].store
+    store._backend._cluster._timeout = timeout  # Only now: there may have been kernels to compile.
+    monkeypatch.setattr(LocalBackend, "digest", slow)
+    assert (store.fingerprint(), begun, outlasted.is_set()) == (expected, ["t"], True)
 
 
 def test_parameter_server_variables_and_shards_that_exit_with_their_job(shards):

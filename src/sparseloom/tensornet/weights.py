@@ -70,9 +70,8 @@ class Exchange:
 
     def __init__(self, home: Home, weights: Sequence[Weight]) -> None:
         self._home, self._weights = home, weights
-        self._parameters = [
-            DenseParameter(home.store, str(it.parameter).removeprefix(DENSE), it.shape) for it in weights
-        ]
+        names = [str(weight.parameter).removeprefix(DENSE) for weight in weights]
+        self._parameters = [DenseParameter(home.store, name, it.shape) for name, it in zip(names, weights, strict=True)]
         self._group = DenseGroup(self._parameters)
 
     def send_assigned(self, values: Sequence[Floats]) -> None:
