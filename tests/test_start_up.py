@@ -14,13 +14,13 @@ WITH_PANDAS = {
 @pytest.mark.parametrize("later", WITH_PANDAS)
 def test_arrow_loads_no_pandas_until_someone_asks_for_it(later):
     script = f"""
-import sys
-from sparseloom.cli import process
-process.take_over()
+import gc, sys
+from sparseloom.engines import startup
+startup.hasten()
 import pyarrow as pa
 assert pa.array([1, 2]).filter([True, False]).to_numpy() == [1] and "pandas" not in sys.modules
 {WITH_PANDAS[later]}
-assert pa.array(pandas.Series([1.0, float("nan")])).null_count == 1
+assert pa.array(pandas.Series([1.0, float("nan")])).null_count == 1 and gc.isenabled()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -11,6 +11,7 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
+from sparseloom.engines import startup
 from sparseloom.engines.base import Ticket
 from sparseloom.errors import JobError, ShardError, SparseloomError
 from sparseloom.kernels import threads
@@ -75,6 +76,7 @@ def _main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # The driver gets these too, and needs its processes to save.
         signal.signal(number, signal.SIG_IGN)
     os.dup2(2, 1)  # Standard output is for results.
+    startup.hasten()
     first = sys.stdin.buffer.readline()
     if not first:
         return

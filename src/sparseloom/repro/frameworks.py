@@ -1,5 +1,6 @@
-"""Acting on PyTorch or TensorFlow without importing it: each is slow to load, and the two together can crash."""
+"""Acting on a large package without importing it: that is slow, and PyTorch and TensorFlow together can crash."""
 
+import gc
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -33,9 +34,15 @@ class _Finder:
         execute = loader.exec_module
 
         def execute_and_act(module: ModuleType) -> None:
-            execute(module)
-            for action in _waiting.pop(module.__name__, {}).values():
-                action(sys.modules[module.__name__])
+            collecting = gc.isenabled()
+            gc.disable()  # Collections take a sixth of such an import's time, and find next to nothing.
+            try:
+                execute(module)
+                for action in _waiting.pop(module.__name__, {}).values():
+                    action(sys.modules[module.__name__])
+            finally:
+                if collecting:
+                    gc.enable()
 
         loader.exec_module = execute_and_act
         return spec

@@ -1,0 +1,31 @@
+"""A quick start for a process that is Sparseloom's own: the command, a worker or a shard."""
+
+import gc
+import sys
+from typing import Any
+
+from sparseloom.repro.frameworks import when_loaded
+
+
+def hasten() -> None:
+    when_loaded("pyarrow", "no pandas", _without_pandas)
+    for package in ("numba", "torch"):  # What they make stays for good, so the collector needn't ever walk it.
+        when_loaded(package, "freeze", lambda _: gc.freeze())
+
+
+def _without_pandas(pyarrow: Any) -> None:
+    """Arrow imports pandas, if it is installed, only to ask whether a value is a Series. It looks for it once."""
+    if "pandas" not in sys.modules:
+        sys.meta_path.insert(0, hidden := _NoPandas())
+        try:
+            pyarrow.array([])
+        finally:
+            sys.meta_path.remove(hidden)
+        # A model of the user's may import it after all. A conversion makes Arrow look again.
+        when_loaded("pandas", "for Arrow", lambda _: pyarrow.array([]).to_pandas())
+
+
+class _NoPandas:
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ImportError(name)
