@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import date, datetime
+from importlib.util import find_spec
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
@@ -12,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from sparseloom.checkpoint.files import locate
 from sparseloom.data.reading import ColumnReading, LabelReading, Names, Reading, split_commas
-from sparseloom.errors import InputError, choices
+from sparseloom.errors import InputError, choices, missing_extra
 from sparseloom.store.settings import Setting
 from sparseloom.store.share import MOST_SHARDS
 
@@ -30,9 +31,12 @@ def _named(value: Any) -> Any:
     if isinstance(value, str):
         pairs = (part.rpartition("=") for part in split_commas(value))
         value = {key.strip() or "name": _scalar(text.strip()) for key, _, text in pairs}
-    if isinstance(value, Mapping):
-        return {str(key).replace("-", "_"): each for key, each in value.items()}
-    return value
+    return _underscored(value)
+
+
+def _underscored(value: Any) -> Any:
+    """A setting's name may have dashes, as its flag does."""
+    return {str(key).replace("-", "_"): each for key, each in value.items()} if isinstance(value, Mapping) else value
 
 
 def _scalar(text: str) -> Any:
@@ -151,7 +155,10 @@ class Job(Reading):
     def distributed(self) -> bool:
         return bool(self.workers or self.shards) or self.engine != "local" or self.mode == "async"
 
-    def check_daily(self) -> None:
+    def check(self) -> None:
+        """Refuse what can't be trained, before any data is read."""
+        if self.tensorboard is not None and find_spec("tensorboardX") is None:
+            raise missing_extra("--tensorboard", "tensorboard")
         if self.days is None:
             for key in (key for key in _DAILY if key in self.plain()):
                 raise InputError(f"{flag(key)} goes with --days.")
@@ -184,9 +191,12 @@ def gather(config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> d
 
 
 def _canonical(options: Mapping[str, Any]) -> dict[str, Any]:
-    result = {key.replace("-", "_"): value for key, value in options.items()}
+    result: dict[str, Any] = _underscored(options)
     if not isinstance(result.get("columns", {}), Mapping):  # --columns a,b,c and [columns.NAME] share a word.
         result["column_names"] = result.pop("columns")
+    for section in ("columns", "labels"):
+        if isinstance(result.get(section), Mapping):
+            result[section] = {name: _underscored(own) for name, own in result[section].items()}
     if isinstance(result.get("shuffle"), bool):
         result["no_shuffle"] = not result.pop("shuffle")
     return result

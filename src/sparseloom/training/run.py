@@ -36,7 +36,7 @@ def plan(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, p
     """Holds the folder's lock, and any temporary copy of the data, until the block ends."""
     if job.device == "cuda" and job.engine == "local":
         devices.require_gpu()
-    job.check_daily()
+    job.check()
     if not job.days and any("{day}" in each or "{day:" in each for each in as_texts(data)):
         raise InputError("The data's path holds {day}. Say which days to train on, with --days FIRST..LAST.")
     opened = Calendar(job, data) if job.days else Intake(job, data, valid)

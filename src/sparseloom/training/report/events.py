@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from sparseloom.checkpoint.files import local_path
-from sparseloom.errors import missing_extra, writing
+from sparseloom.errors import writing
 from sparseloom.training.record import Record
 
 Event = dict[str, Any]
@@ -26,10 +26,8 @@ def events(record: Record) -> list[Event]:
 class Board:
     def __init__(self, folder: str, record: Record, step: int) -> None:
         """TensorBoard is told to forget what an earlier process wrote beyond `step`."""
-        try:
-            from tensorboardX import SummaryWriter
-        except ImportError:
-            raise missing_extra("--tensorboard", "tensorboard") from None
+        from tensorboardX import SummaryWriter
+
         with writing(f"TensorBoard's events to {folder}"):
             self._writer = SummaryWriter(str(local_path(folder).absolute()), purge_step=step + 1, flush_secs=10)
         self._written = Counter(each["kind"] for each in events(record))

@@ -1,0 +1,27 @@
+"""Settings are the same as flags, keywords and keys."""
+
+import sys
+
+import pytest
+import typer.main
+from support import click_table, train
+
+from sparseloom.cli.main import app
+from sparseloom.training.job import Job
+
+
+def test_a_setting_has_one_name_as_a_flag_a_keyword_and_a_key():
+    flags = {each.name for each in typer.main.get_command(app).commands["train"].params}
+    assert flags ^ set(Job.model_fields) == {"data", "valid", "out", "config", "quiet", "column_names", "labels"}
+
+
+def test_a_columns_settings_may_have_dashes_too():
+    models = [train(click_table(100), epochs=1, columns={"user": {key: 3}}) for key in ("admit-after", "admit_after")]
+    assert models[0].fingerprint == models[1].fingerprint != train(click_table(100), epochs=1).fingerprint
+
+
+def test_tensorboard_without_its_extra_is_refused_before_anything_is_written(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboardX", None)
+    with pytest.raises(ImportError, match=r"sparseloom\[tensorboard\]"):
+        train(click_table(100), out=tmp_path / "run", tensorboard=tmp_path / "board")
+    assert not list(tmp_path.iterdir())
