@@ -46,6 +46,17 @@ def to_id(cell):
     return xxhash.xxh64_intdigest((text.lower() if text in ("True", "TRUE", "False", "FALSE") else text).encode())
 
 
+def named(row, names, prefix=""):
+    """The cells of the columns in `names`, which has each under its folded name."""
+    found = {}
+    for key, cell in row.items():
+        if name := names.get((prefix + key).casefold()):
+            found[name] = cell
+        elif isinstance(cell, dict):
+            found |= named(cell, names, f"{prefix}{key}.")
+    return found
+
+
 def transformed(value, column):
     return math.copysign(math.log1p(abs(value)), value) if column["transform"] == "log" else value
 
@@ -78,6 +89,7 @@ class Model:
         self.about = about = json.loads((folder / "model.json").read_text())
         if about["export_version"] != 1:
             raise ValueError(f"This reads exports of version 1, not {about['export_version']}.")
+        self.names = {name.casefold(): name for name in about["needs"]}
         self.session = onnxruntime.InferenceSession(folder / about["graph"], providers=["CPUExecutionProvider"])
         self.tables = {name: Table(folder / each["file"], each["dim"]) for name, each in about["tables"].items()}
         self.joins = [
@@ -116,7 +128,7 @@ class Model:
         return [(key, 1 / len(ids)) for key in ids]
 
     def bags(self, row):
-        row = dict(row)
+        row = named(row, self.names)
         for join, lines in self.joins:
             row |= lines.get(to_id(row.get(join["key"]))) or dict.fromkeys(join["columns"])
         bags = {column["name"]: self.bag(row.get(column["name"]), column) for column in self.about["columns"]}
@@ -163,7 +175,7 @@ def read(path):
 
 def main(folder, data):
     model, rows = Model(folder), read(Path(data))
-    if absent := set(model.about["needs"]).difference(*rows):
+    if absent := set(model.about["needs"]).difference(*(named(row, model.names) for row in rows)):
         sys.exit(f"{data} has no column {', '.join(sorted(absent))}.")
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(output["name"] for output in model.about["outputs"])

@@ -163,6 +163,25 @@ def test_the_example_runs_on_its_four_packages(run, tmp_path):
     np.testing.assert_allclose(np.float32(lines), sl.load(run).predict(data), rtol=0, atol=1e-5)
 
 
+def test_nested_columns_other_letter_case_and_the_ids_at_the_edges(tmp_path):
+    edges = [0, 1, 2**63 - 1, 2**63, 2**64 - 3, 2**64 - 2, 2**64 - 1]
+    users = pa.StructArray.from_arrays([pa.array(edges * 40, pa.uint64())], ["id"])
+    table = click_table(280).select(["click", "item"]).append_column("user", users)
+    expected = train(table, epochs=2, out=tmp_path / "run").predict(table[:7].set_column(1, "item", [["item-1"] * 7]))
+    assert len(set(expected)) == 7
+
+    rows = [{"ITEM": "item-1", "User": {"id": each}} for each in edges]
+    with serving(tmp_path / "run") as client:
+        assert_same_bits(np.float32(predict(client, rows)["predictions"]), expected)
+    export(tmp_path / "run", tmp_path / "out")
+    np.testing.assert_allclose(Exported(tmp_path / "out").predict(rows)[:, 0], expected, rtol=0, atol=1e-5)
+
+    for path in (tmp_path / "run").rglob("*.arrow"):
+        path.unlink()
+    assert "is missing" in command("export", tmp_path / "run", "--out", tmp_path / "empty", code=2)
+    assert not (tmp_path / "empty").exists()
+
+
 @pytest.mark.parametrize(("dtype", "step"), [("float16", 2**-10), ("int8", 1 / 127)])
 def test_narrow_tables_are_within_half_a_step(run, dtype, step, tmp_path, monkeypatch):
     monkeypatch.setattr(ranges, "RANGE_BYTES", 4000)

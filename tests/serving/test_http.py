@@ -89,7 +89,7 @@ def test_a_context_is_what_each_instance_would_have_repeated(client):
         (b"[" * 90_000, 400, "body", "nested"),
         ([ROW], 422, "body", "object"),
         ({}, 422, "instances", "missing"),
-        ({"instance": [ROW]}, 422, "instance", 'Did you mean "instances"'),
+        ({"instance": [ROW]}, 422, "instance", 'Did you mean "instances"?'),
         ({"instances": ROW}, 422, "instances", "list"),
         ({"instances": [ROW, 3]}, 422, "instances[1]", "object"),
         ({"instances": [ROW], "context": []}, 422, "context", "object"),
@@ -114,6 +114,7 @@ def test_a_bad_request_is_refused_by_its_field(client, body, status, field, says
     assert (response.status_code, response.json()["field"]) == (status, field)
     assert response.json()["error"].startswith(field)
     assert says in response.json()["error"]
+    assert response.json()["error"].count(".", -2) + response.json()["error"].count("?", -2) == 1
 
 
 def test_a_body_without_a_length_is_limited_too(client):
@@ -179,7 +180,7 @@ def test_metrics_count_what_was_asked(run):
     with serving(run) as client:
         checkpoint = predict(client, [ROW] * 3)["checkpoint"]
         client.post("/v1/predict", json={})
-        assert (client.get("/nowhere").status_code, client.get("/v1/predict").status_code) == (404, 405)
+        assert (client.get("/health/").status_code, client.get("/v1/predict").status_code) == (404, 405)
         found = scrape(client)
     requests = {key[1:]: count for key, count in found.items() if key[0] == "sparseloom_requests_total"}
     assert requests == {("other", "404"): 1, **{("/v1/predict", status): 1 for status in ("200", "422", "405")}}
@@ -198,6 +199,7 @@ def test_mistakes_in_starting(run, tmp_path, monkeypatch):
     assert "needs a token" in refusal(tmp_path / "none", "--listen=0.0.0.0:0")
     assert "doesn't exist" in refusal(tmp_path / "none")
     assert "Leave --model out" in refusal(run, "--model=own_models:Regularised")
+    assert "go with --shards" in refusal(run, "--shard-tls-name=shards")
     assert "--max-instances" in refusal(run, "--max-instances=0")
     assert "PEM" in refusal(run, "--tls-cert", run / "head.json", "--tls-key", run / "head.json")
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from sparseloom.cli.options import OwnModel, Text, Threads, option
+from sparseloom.errors import InputError
 
 Followed = Annotated[str, typer.Argument(metavar="DIR", help="The run's folder. DIR@STEP, @DAY or @ID pins one model.")]
 
@@ -37,6 +38,8 @@ def serve(
     from sparseloom.serving.bodies import Limits
     from sparseloom.store.settings import number, whole
 
+    if shards is None and (shard_token_file or shard_tls_ca or shard_tls_name):
+        raise InputError("--shard-token-file, --shard-tls-ca and --shard-tls-name go with --shards.")
     token = access.token_in(token_file)
     shard_token = access.token_in(shard_token_file) if shard_token_file else token
     authority = access.find_authority(shard_tls_ca) if shards else None

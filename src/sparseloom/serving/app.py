@@ -34,8 +34,8 @@ _SECONDS_DISCARDING = 10
 
 
 def make_app(follower: Follower, limits: Limits, token: str | None = None, threads: int | None = None) -> ASGIApp:
-    # FastAPI's own pages of docs would load their scripts from another site.
-    app = FastAPI(title="Sparseloom", version=__version__, docs_url=None, redoc_url=None)
+    # FastAPI's own pages of docs would load their scripts from another site, and its redirects know of no proxy.
+    app = FastAPI(title="Sparseloom", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
     metrics, cores = Metrics(follower), threads or thread_pool.count()
     pool = ThreadPoolExecutor(max(cores, _WAITING_FOR_SHARDS * bool(follower.shards)), "sparseloom-request")
 

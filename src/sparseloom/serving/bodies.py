@@ -27,7 +27,8 @@ class Limits(NamedTuple):
 
 class BadRequest(InputError):
     def __init__(self, field: str, fault: str, status: int = 422) -> None:
-        super().__init__(f"{field} {fault}.".encode(errors="replace").decode())
+        sentence = f"{field} {fault}" + "." * (not fault.endswith((".", "?")))
+        super().__init__(sentence.encode(errors="replace").decode())
         self.field, self.status = field.encode(errors="replace").decode(), status
 
 
@@ -42,7 +43,7 @@ def parse(body: bytes, fields: Sequence[str]) -> dict[str, Any]:
         raise BadRequest("body", f'must be an object with "{fields[0]}"')
     for key in content:
         if key not in fields:
-            raise BadRequest(key[:60], f"is no field of this request. {choices(key[:60], fields).removesuffix('.')}")
+            raise BadRequest(key[:60], f"is no field of this request. {choices(key[:60], fields)}")
     return content
 
 

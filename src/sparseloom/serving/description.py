@@ -16,6 +16,7 @@ from sparseloom.training.record import Record
 EXPORT_VERSION = 1
 
 RULES = {
+    "names": "A column's name matches in any letter case, and the field b of an object or struct a is the column a.b.",
     "id": "Without the spaces, tabs and carriage returns around it, a cell that is null, empty, nan or NaN has no id. "
     r"One that matches -?(0|[1-9][0-9]*)(\.0+|,00?)? and is from -2^63 to 2^64-1 is that integer, modulo 2^64. So is a "
     "whole number up to 2^53 written with one digit, a fraction or a plus, and an exponent, as 1e+10 or 1.5E7. True "
