@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyarrow.fs
 import pytest
-from services import free_port, need, wait_until
+from services import QUICK_JAVA, free_port, need, wait_until
 
 from sparseloom.checkpoint import files
 
@@ -90,7 +90,7 @@ class Hdfs(FileServer):
         debian = ("jersey1-core", "jersey1-server", "jersey1-servlet", "jsr311-api", "asm")
         path = [folder, *(f"/usr/share/java/{name}.jar" for name in debian), Path(jars).resolve() / "*"]
         opened = [f"--add-opens=java.base/{name}=ALL-UNNAMED" for name in ("java.lang", "java.nio", "sun.nio.ch")]
-        java = ["java", "-Xmx512m", "-XX:TieredStopAtLevel=1", *opened, "-cp", os.pathsep.join(map(str, path))]
+        java = ["java", "-Xmx512m", *QUICK_JAVA.split(), *opened, "-cp", os.pathsep.join(map(str, path))]
         nodes = [
             [*java, f"org.apache.hadoop.hdfs.server.{name}"] for name in ("namenode.NameNode", "datanode.DataNode")
         ]

@@ -18,6 +18,8 @@ from sparseloom.remote.address import Address
 from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
 
+QUICK_JAVA = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+
 
 def need(program):
     if not shutil.which(program):
@@ -71,6 +73,33 @@ ISOLATED = ["unshare", "--net", "--mount", "sh", "-c", 'ip link set lo up && exe
 @cache
 def can_isolate():
     return bool(shutil.which("unshare")) and subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
+
+
+def ray_environment(home):
+    """Keeps Ray on loopback, and from starting workers that nothing will use."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # Else Ray asks which cloud this is.
+    return {
+        "HOME": home,
+        "RAY_USAGE_STATS_ENABLED": 0,
+        "RAY_USAGE_STATS_REPORT_URL": "off:",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
+        "RAY_enable_worker_prestart": 0,
+        "RAY_prestart_worker_first_driver": 0,
+    }
+
+
+def spark_environment():
+    """Keeps Spark on loopback, and Java from optimizing code that will run for a few seconds."""
+    need("java")
+    settings = ["driver.host=127.0.0.1", "driver.bindAddress=127.0.0.1", "ui.enabled=false"]
+    options = " ".join(f"--conf spark.{each}" for each in settings)
+    return {
+        "PYSPARK_SUBMIT_ARGS": f"--master local[2] {options} pyspark-shell",
+        "PYSPARK_PYTHON": sys.executable,
+        "SPARK_LOCAL_IP": "127.0.0.1",
+        "SPARK_LOCAL_HOSTNAME": "localhost",
+        "JAVA_TOOL_OPTIONS": QUICK_JAVA,
+    }
 
 
 def run_script(name, *arguments, isolated=True, **environment):

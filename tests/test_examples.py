@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from file_servers import Hdfs
-from services import free_port, need, run_script
+from services import free_port, ray_environment, run_script, spark_environment
 from support import train
 
 import sparseloom as sl
@@ -35,9 +35,7 @@ def test_own_loop_under_torchrun():
 
 
 def test_own_model_on_ray(clicks_csv, tmp_path):
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # Else Ray asks which cloud this is.
-    private = {"HOME": tmp_path, "RAY_USAGE_STATS_ENABLED": 0, "RAY_USAGE_STATS_REPORT_URL": "off:"}
-    private |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0, "RAY_ADDRESS": "local"}
+    private = {**ray_environment(tmp_path), "RAY_ADDRESS": "local"}
     output = run_script(EXAMPLES / "ray_model.py", clicks_csv, tmp_path / "run", **private).stdout
     example = runpy.run_path(str(EXAMPLES / "ray_model.py"))
     here = train(clicks_csv, model=example["Ranker"], **example["SETTINGS"])
@@ -56,16 +54,7 @@ def spark_out(tmp_path):
 
 
 def test_movielens_on_spark_and_hdfs_stops_and_resumes(real_data, spark_out):
-    need("java")
-    folder = real_data / "movielens"
-    local = ["driver.host=127.0.0.1", "driver.bindAddress=127.0.0.1", "ui.enabled=false"]
-    environment = {
-        "isolated": False,
-        "PYSPARK_SUBMIT_ARGS": f"--master local[2] {' '.join(f'--conf spark.{each}' for each in local)} pyspark-shell",
-        "PYSPARK_PYTHON": sys.executable,
-        "SPARK_LOCAL_IP": "127.0.0.1",
-        "SPARK_LOCAL_HOSTNAME": "localhost",
-    }
+    folder, environment = real_data / "movielens", {"isolated": False, **spark_environment()}
     command = [EXAMPLES / "spark_movielens.py", folder / "ratings-train.csv", folder / "movies.csv", "--out", spark_out]
     run_script(*command, "--max-steps", 30, **environment)
     assert "Resuming from step 30." in run_script(*command, "--max-steps", 150, **environment).stderr

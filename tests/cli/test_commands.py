@@ -38,7 +38,7 @@ def test_train_prints_roles_and_progress_as_plain_lines(run, clicks):
 def test_a_terminal_gets_a_bar_and_column_names_stay_text(clicks, tmp_path):
     path = write_csv(clicks.rename_columns({"site": "[/bold]:smile:"}), tmp_path / "a.csv")
     terminal, child = pty.openpty()
-    arguments = [*COMMAND, "train", path, "--out", tmp_path / "run", "--epochs", "3"]
+    arguments = [*COMMAND, "train", path, "--out", tmp_path / "run", "--model", "lr", "--epochs", "3"]
     screen = b""
     with subprocess.Popen(arguments, stderr=child, env={**os.environ, "TERM": "xterm", "COLUMNS": "120"}) as process:
         os.close(child)

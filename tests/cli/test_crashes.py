@@ -12,7 +12,7 @@ from support import COMMAND, SLICED, assert_same_bits, cli, flags, summary, trai
 import sparseloom as sl
 from sparseloom.checkpoint.folder import Folder
 
-OPTIONS = {"model": "deepfm", "hidden": "16", **SLICED}
+OPTIONS = {"model": "fm", "dim": 32, **SLICED}
 
 
 def start(data, out, **options):
@@ -24,9 +24,11 @@ def read_until(process, text):
     assert any(text in line for line in process.stderr), f"It ended without printing {text!r}."
 
 
-@pytest.mark.parametrize("options", [{"epochs": 12}, {"patience": 60}], ids=["epochs", "early stopping"])
+@pytest.mark.parametrize(
+    "options", [{"model": "deepfm", "hidden": "16", "epochs": 12}, {"patience": 60}], ids=["epochs", "early stopping"]
+)
 def test_a_run_killed_again_and_again_ends_with_the_same_bits(options, clicks_csv, tmp_path):
-    expected = train(clicks_csv, out=tmp_path / "whole", **OPTIONS, **options)
+    expected = train(clicks_csv, out=tmp_path / "whole", **OPTIONS | options)
     rng, steps = np.random.default_rng(0), set()
     for threads in (1, 2, 3, 2):
         before = Folder(tmp_path / "run").head().latest
@@ -40,7 +42,7 @@ def test_a_run_killed_again_and_again_ends_with_the_same_bits(options, clicks_cs
             sl.load(tmp_path / "run")
             steps.add(Folder(tmp_path / "run").manifest("latest").step)
     assert len(steps) > 1
-    train(clicks_csv, out=tmp_path / "run", **OPTIONS, **options)
+    train(clicks_csv, out=tmp_path / "run", **OPTIONS | options)
     assert summary(tmp_path / "run")["fingerprint"] == expected.fingerprint
     assert_same_bits(sl.load(tmp_path / "run").predict(clicks_csv), expected.predict(clicks_csv))
     ends = [Folder(tmp_path / name).manifest("latest") for name in ("run", "whole")]

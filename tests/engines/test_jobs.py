@@ -8,7 +8,7 @@ import subprocess
 import psutil
 import pytest
 from jobs import JOB, job_data, nodes
-from services import can_isolate, need, run_script, running, wait_until
+from services import can_isolate, need, ray_environment, run_script, running, spark_environment, wait_until
 from support import COMMAND, click_table, flags, stored, succeed, train, write_csv
 
 import sparseloom as sl
@@ -29,6 +29,10 @@ def expected(data):
 
 def fingerprint(out):
     return Folder(out).manifest("best").fingerprint
+
+
+def is_saving(out):
+    return len(list(out.glob("checkpoints/*"))) > len(Folder(out).head().checkpoints)
 
 
 def start(data, out, **options):
@@ -62,12 +66,9 @@ def test_every_layout_gives_one_fingerprint(workers, shards, data, expected, tmp
 
 
 def test_a_job_survives_the_loss_of_each_kind_of_process(data, expected, tmp_path):
-    def saving():
-        return len(list(tmp_path.glob("checkpoints/*"))) > len(Folder(tmp_path).head().checkpoints)
-
     blows = [("worker 1", signal.SIGKILL, None), ("shard 0", signal.SIGKILL, None)]
     blows += [
-        ("shard 1", signal.SIGKILL, saving),
+        ("shard 1", signal.SIGKILL, lambda: is_saving(tmp_path)),
         ("worker 0", signal.SIGSTOP, None),
         ("shard 1", signal.SIGSTOP, None),
     ]
@@ -102,7 +103,7 @@ def test_a_stopped_job_resumes_on_other_layouts(data, expected, tmp_path):
 
 
 def test_restarts_are_bounded(data, tmp_path):
-    with start(data, tmp_path, workers=1, max_restarts=1, epochs=1000) as job:
+    with start(data, tmp_path, model="lr", workers=1, max_restarts=1, epochs=1000) as job:
         killed = set()
         while len(killed) < 2:
             shard = wait_until(lambda: (found := nodes(job.pid).get("shard 0")) and found not in killed and found)
@@ -113,7 +114,7 @@ def test_restarts_are_bounded(data, tmp_path):
 
 
 def test_no_process_outlives_a_killed_driver_and_no_secret_is_on_show(data, tmp_path):
-    with start(data, tmp_path, workers=2, shards=1, epochs=1000) as job:
+    with start(data, tmp_path, model="lr", workers=2, shards=1, epochs=1000) as job:
         assert any("rows/s" in line for line in job.stderr)
         processes = list(nodes(job.pid).values())
         assert len(processes) == 3
@@ -162,13 +163,11 @@ def test_async_loses_no_row_and_learns_as_well(data):
 
 
 def test_a_frozen_async_worker_holds_up_nobody(data, tmp_path):
-    with start(data, tmp_path, mode="async", workers=2, checkpoint_steps=4, timeout=600) as job:
+    with start(data, tmp_path, model="fm", mode="async", workers=2, checkpoint_steps=4, timeout=600) as job:
         for _ in range(2):  # Frozen between being let through and pushing, it does hold things up. That is an instant.
             before = Folder(tmp_path).head().latest
             wait_until(lambda before=before: Folder(tmp_path).head().latest != before)
-        wait_until(
-            lambda: len(Folder(tmp_path)._on_disk()) > len(Folder(tmp_path).head().checkpoints)
-        )  # During a save, nobody has been.
+        wait_until(lambda: is_saving(tmp_path))  # During a save, nobody has been.
         nodes(job.pid)["worker 1"].suspend()
         assert job.wait(300) == 0
         assert "Restart" not in job.stderr.read()
@@ -194,17 +193,12 @@ def test_across_network_namespaces_with_tls_and_a_cut_link(data, expected, tmp_p
 
 
 def test_on_two_ray_nodes_one_of_which_is_lost(data, expected, tmp_path):
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # Else Ray asks which cloud this is.
-    private = {"HOME": tmp_path, "RAY_USAGE_STATS_ENABLED": 0, "RAY_USAGE_STATS_REPORT_URL": "off:"}
-    result = run_script("ray_job.py", data, tmp_path / "run", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0, **private)
+    result = run_script("ray_job.py", data, tmp_path / "run", **ray_environment(tmp_path))
     assert "Restart 1 of" in result.stderr
     assert fingerprint(tmp_path / "run") == expected
 
 
 def test_on_spark_with_a_shard_killed(data, expected, tmp_path):
-    need("java")
-    result = run_script(
-        "spark_job.py", data, tmp_path / "run", SPARK_LOCAL_IP="127.0.0.1", SPARK_LOCAL_HOSTNAME="localhost"
-    )
+    result = run_script("spark_job.py", data, tmp_path / "run", **spark_environment())
     assert "shard 1 was killed by SIGKILL. Restart 1 of" in result.stderr
     assert fingerprint(tmp_path / "run") == expected

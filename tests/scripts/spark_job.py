@@ -10,17 +10,15 @@ from pyspark.sql import DataFrame, SparkSession
 import sparseloom as sl
 
 data, out = map(Path, sys.argv[1:])
-os.environ["PYSPARK_PYTHON"] = sys.executable
 os.chdir(out.parent)
-settings = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1", "spark.ui.enabled": "false"}
-spark = SparkSession.builder.master("local[2]").config(map=settings).getOrCreate()
+spark = SparkSession.builder.getOrCreate()
 try:
     frame = spark.createDataFrame(as_table(data))
     assert isinstance(frame, DataFrame)
     for method in ("collect", "toPandas", "toArrow", "toLocalIterator"):
         setattr(type(frame), method, None)
     with after_a_checkpoint(out, lambda: nodes()["shard 1"].kill()):
-        sl.train(frame, out=out, engine="spark", workers=2, shards=3, checkpoint_steps=10, **JOB)
+        sl.train(frame, out=out, engine="spark", workers=2, shards=2, checkpoint_steps=10, **JOB)
     assert not nodes()
 finally:
     spark.stop()
