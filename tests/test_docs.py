@@ -1,45 +1,29 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, and what it names exists."""
 
 import re
-import shlex
 import shutil
-from pathlib import Path
+from functools import reduce
 
 import pytest
-from support import command
+import typer
+from manual import FOR_MAINTAINERS, PAGES, ROOT, Reader, blocks
 
 import sparseloom as sl
+from sparseloom.cli import demo
+from sparseloom.cli.main import app
+from sparseloom.data.generated import write_click_log
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
-
-
-def examples(language):
-    found = [(f"{page.stem}-{n}", code) for page in PAGES for n, code in enumerate(blocks(page, language))]
-    found = [
-        (name, code) for name, code in found if "tensornet" not in code
-    ]  # These can't share a process with PyTorch.
-    return [pytest.param(code, id=name) for name, code in found if language != "sh" or code.startswith("sparseloom ")]
+FOR_USERS = [page for page in PAGES if page.stem not in FOR_MAINTAINERS]
+ROWS = 4000
+OTHER_PROGRAMS_FLAGS = {"--help", "--bind-to"}
 
 
-@pytest.fixture
-def folder(clicks_csv, tmp_path, monkeypatch):
-    shutil.copy(clicks_csv, tmp_path / "clicks.csv")
-    for day in ("2026-01-01", "2026-01-02", "2026-01-03", "2026-01-04"):
-        (tmp_path / "logs" / day).mkdir(parents=True)
-        shutil.copy(clicks_csv, tmp_path / "logs" / day / "part-0")
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
+def pages(which):
+    return pytest.mark.parametrize("page", which, ids=lambda page: page.stem)
 
 
-@pytest.mark.parametrize("code", examples("python"))
-def test_python_examples_train_the_rows_that_they_touch_and_no_others(code, folder):
-    exec(code, names := {"__name__": "example"})
-    store = names["store"] if "store" in names else names["model"].store
+def assert_trained(store):
+    """The rows that an example touched have changed, and no other has appeared."""
     assert list(store)
     for name in store:
         table = store[name]
@@ -48,22 +32,49 @@ def test_python_examples_train_the_rows_that_they_touch_and_no_others(code, fold
         assert not table.pull([123456789], train=False).any()
 
 
-@pytest.mark.parametrize("code", examples("sh"))
-def test_command_examples(code, folder):
-    lines = [shlex.split(line, comments=True) for line in code.replace("\\\n", "").splitlines()]
-    printed = [command(*arguments) for _, *arguments in lines]
-    assert all(each for each, arguments in zip(printed, lines, strict=True) if "predict" not in arguments)
+# TensorFlow can't share a process with PyTorch, so tensornet/on_keras follows that page.
+@pages([page for page in FOR_USERS if page.stem != "tensornet" and any(kind != "text" for kind, _ in blocks(page))])
+def test_a_reader_can_follow(page, tmp_path, monkeypatch):
+    """On a short log of the demo's. scripts/check_wheel.py runs the demo at its full size."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(demo, "_TRAIN_ROWS", ROWS)
+    monkeypatch.setattr(demo, "_TEST_ROWS", ROWS)
+    if page.stem != "first-steps":
+        write_click_log(tmp_path / "demo", ROWS, ROWS)
+        shutil.copy("demo/test.csv", "clicks.csv")
+    with Reader() as reader:
+        reader.follow(page)
+        for names in reader.programs:
+            assert_trained(names["store"] if "store" in names else names["model"].store)
+    for run in tmp_path.glob("runs/*/settings.toml"):
+        if "TwoTowers" not in run.read_text():
+            assert sl.load(run.parent).evaluate("clicks.csv")["auc"] > 0.6, run
 
 
-@pytest.mark.parametrize("code", examples("toml"))
-def test_config_examples(code, folder):
-    (folder / "job.toml").write_text(code)
-    assert sl.train(config="job.toml", quiet=True).evaluate("clicks.csv")["auc"] > 0.7
+def flags_of(command):
+    own = {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
+    return own.union(*map(flags_of, getattr(command, "commands", {}).values()))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
+@pages(FOR_USERS)
+def test_flags_and_python_names_exist(page):
+    text = page.read_text()
+    assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text)) - OTHER_PROGRAMS_FLAGS <= flags_of(
+        typer.main.get_command(app)
+    )
+    for name in re.findall(r"\bsl((?:\.\w+)+)", text):
+        assert reduce(getattr, name.split(".")[1:], sl) is not None
+
+
+@pages(PAGES)
+def test_links_and_paths_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / target if target else page).read_text(errors="replace")
         headings = [line.lstrip("# ").lower().replace(" ", "-") for line in text.splitlines() if line.startswith("#")]
         assert not anchor or anchor in headings
+    for path in re.findall(r"`((?:benchmarks|examples|scripts|src|tests)/[\w./]*)`", page.read_text()):
+        assert (ROOT / path).exists()
+
+
+def test_the_readme_lists_every_page():
+    assert {page.name for page in PAGES[1:]} == set(re.findall(r"\| \[.*\]\(docs/(.*)\) \|", PAGES[0].read_text()))

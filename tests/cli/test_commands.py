@@ -152,12 +152,6 @@ def test_help_version_and_inspect_load_no_framework(run):
         assert output.endswith("False\n")
 
 
-def test_the_demo_comes_close_to_the_best_possible(tmp_path):
-    ours, best = map(float, re.findall(r"AUC.* (0\.\d{4})", command("demo", "--out", tmp_path)))
-    assert best - 0.04 < ours < best
-    assert sl.load(tmp_path / "model").evaluate(tmp_path / "test.csv")["auc"] == pytest.approx(ours, abs=1e-4)
-
-
 def test_predictions_go_through_a_link_and_into_a_pipe(run, clicks_csv, tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "real")
     command("predict", run[0], clicks_csv, "--out", tmp_path / "link")

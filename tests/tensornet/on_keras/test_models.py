@@ -1,13 +1,13 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from building import clicks, columns, fingerprint, fit, ragged, restored, sparse, table_of, wide_deep
+from manual import ROOT, Reader
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sparseloom as sl
@@ -288,10 +288,10 @@ def test_load_weights_opens_tensornets_own_folders(fixture, mode, real_data):
 
 def test_the_manuals_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    [code] = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/tensornet.md").read_text(), re.DOTALL
-    )
-    exec(code, names := {})
+    with Reader() as reader:
+        reader.follow(ROOT / "docs/tensornet.md")
+    [names] = reader.programs
+    assert len(restored("imported")["deep"]) == 100
     assert ((names["predictions"] > 0.5) == names["labels"]).mean() > 0.95
     values = np.float32([[1, 2, 3, 4, 5, 6, 7, 8]])
     served = tf.saved_model.load("serving")
