@@ -5,13 +5,16 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Packages are compiled as they are first imported, which must then be kept: the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint wheel
+.PHONY: demo test kernels lint wheel
 
 demo: .venv/installed
 	$(BIN)/sparseloom demo --out runs/demo
 
-test: .venv/installed-dev
+test: kernels
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadgroup --durations 10
+
+kernels: .venv/installed-dev
+	PYTHONPATH=tests $(BIN)/python tests/scripts/compile_kernels.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -19,8 +22,8 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-wheel: | $(BIN)/python
-	$(BIN)/python scripts/check_wheel.py
+wheel:
+	$(PYTHON) scripts/check_wheel.py
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON.")'

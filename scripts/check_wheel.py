@@ -1,6 +1,6 @@
 """Build the package, install it with no extras in a new venv outside the checkout, and use it there read-only.
 
-It needs only Python, pip and git: run `make wheel`.
+It needs only Python and git: run `make wheel`.
 """
 
 import email
@@ -47,10 +47,6 @@ def run(*command: object, code: int = 0, **options: object) -> subprocess.Comple
     return result
 
 
-def pip(*arguments: object) -> None:
-    run(sys.executable, "-m", "pip", *arguments)
-
-
 def contents(wheel: Path) -> dict[str, bytes]:
     with zipfile.ZipFile(wheel) as archive:
         return {name: archive.read(name) for name in archive.namelist()}
@@ -62,8 +58,9 @@ def files_in(folder: Path) -> dict[str, bytes]:
 
 
 def build(work: Path) -> Path:
-    pip("install", "--no-compile", "--target", work / "tools", *PINS, "build")
-    run(sys.executable, "-m", "build", "--outdir", work / "dist", ROOT, cwd=work / "tools")  # By way of the sdist.
+    run(sys.executable, "-m", "venv", work / "tools")
+    run(work / "tools/bin/pip", "install", *PINS, "build")
+    run(work / "tools/bin/pyproject-build", "--outdir", work / "dist", ROOT)  # By way of the sdist.
     [wheel] = (work / "dist").glob("*.whl")
     packed = {name: data for name, data in contents(wheel).items() if ".dist-info/" not in name}
     differing = {name for name, _ in packed.items() ^ files_in(ROOT / "src").items()}
@@ -72,7 +69,7 @@ def build(work: Path) -> Path:
     if run("git", "status", "--porcelain", cwd=ROOT).stdout:
         print("wheel: the git URL is not tried, as there are changes to commit")
     else:
-        pip("wheel", "--no-deps", "--wheel-dir", work / "from-git", f"git+{ROOT.as_uri()}")
+        run(work / "tools/bin/pip", "wheel", "--no-deps", "--wheel-dir", work / "from-git", f"git+{ROOT.as_uri()}")
         check(contents(work / "from-git" / wheel.name) == contents(wheel), "the git URL gives the same wheel")
     return wheel
 
@@ -83,7 +80,7 @@ class User:
     def __init__(self, work: Path, wheel: Path) -> None:
         self._venv, self.folder, self.home = work / "venv", work / "elsewhere", work / "home"
         run(sys.executable, "-m", "venv", "--without-pip", self._venv)
-        pip("--python", self._venv / "bin/python", "install", "--no-compile", *PINS, wheel)
+        run(work / "tools/bin/pip", "--python", self._venv / "bin/python", "install", "--no-compile", *PINS, wheel)
         run("chmod", "-R", "a-w", self._venv)
         self.folder.mkdir()
         self.home.mkdir()

@@ -56,8 +56,7 @@ def spark_out(tmp_path):
 def test_movielens_on_spark_and_hdfs_stops_and_resumes(real_data, spark_out):
     folder, environment = real_data / "movielens", {"isolated": False, **spark_environment()}
     command = [EXAMPLES / "spark_movielens.py", folder / "ratings-train.csv", folder / "movies.csv", "--out", spark_out]
-    run_script(*command, "--max-steps", 30, **environment)
-    assert "Resuming from step 30." in run_script(*command, "--max-steps", 150, **environment).stderr
+    assert "Resuming from step 30." in run_script("spark_example.py", *command, STOPS="30 150", **environment).stderr
 
     movies = pd.read_csv(folder / "movies.csv")
     test = pd.read_csv(folder / "ratings-test.csv").merge(movies.assign(genres=movies.genres.str.split("|")))
