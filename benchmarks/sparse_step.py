@@ -49,23 +49,17 @@ def sliced(ids, gradient):
     import sparseloom as sl
     from sparseloom.kernels import threads
     from sparseloom.store.keys import Update
-    from sparseloom.store.lookup import Layout, Lookup, Union
+    from sparseloom.store.lookup import Layout, Lookup
 
     store, fields = tables()
     layout = Layout([(table.name, DIM) for table in fields])
-    slices = ids.view(np.uint64).reshape(len(ids), BATCH // SLICE, -1)
-    gradients = gradient.numpy().reshape(BATCH // SLICE, -1)
+    gradients = gradient.numpy().reshape(BATCH // SLICE, SLICE, -1)
 
     def step(t):
-        lookups = threads.each(lambda part: Lookup(layout, part), slices[t])
-        union = Union([lookup.keys for lookup in lookups])
-        [values] = store._backend.pull([union.keys], True)
-
-        def compute(n):
-            lookups[n].pool(union.select(values, n))
-            return lookups[n].sum(gradients[n])
-
-        store._backend.push([Update(union.keys, union.sum(threads.each(compute, range(len(lookups)))))])
+        lookup = Lookup(layout, ids[t].view(np.uint64).reshape(-1))
+        [values] = store._backend.pull([lookup.keys], True)
+        threads.each(lambda first: lookup.pool(values, (first, first + SLICE)).shape, range(0, BATCH, SLICE))
+        store._backend.push([Update(lookup.keys, lookup.sum_slices(gradients))])
 
     return step, lambda t: sl.nn.EmbeddingFields(fields)(torch.from_numpy(ids[t])).detach()
 

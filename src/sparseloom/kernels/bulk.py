@@ -1,5 +1,6 @@
 """Whole tables in and out, for checkpoints and fingerprints."""
 
+from sparseloom.kernels.crew import parallel
 from sparseloom.kernels.hashing import GOLDEN, mix
 from sparseloom.kernels.index import (
     AHEAD,
@@ -115,15 +116,15 @@ def write_rows(
         copy_bytes(start + table.state_at, i64(state.ctypes.data) + i * state_size, state_size)
 
 
-@kernel
-def digest(tables: Array, number: int, sums: Ids, part: int, parts: int) -> None:
+@parallel
+def digest(part: int, seat: int, tables: Array, number: int, sums: Ids) -> None:
     """Two 64-bit sums of row hashes. Sums, so that neither the rows' order nor their division among shards shows.
 
     They go to `sums[part]`, followed by the number of rows with a show below 1, 2, 4 and so on.
     """
     table = tables[number]
     first, second, size = u64(0), u64(0), table.state_at // 4 + table.state_size
-    for row in range(table.count * part // parts, table.count * (part + 1) // parts):
+    for row in range(table.count * part // len(sums), table.count * (part + 1) // len(sums)):
         prefetch_row(table, row + AHEAD)
         start, show = table.rows + row * table.stride, show_bits(table, row)
         key, tail = mix(id_of(table, row)[0]), uint64s_at(start + table.stride)

@@ -1,174 +1,195 @@
 """From a batch's ids to each table's distinct ids, without sorting.
 
 A batch is a grid of bags, row by row: bag `row * fields + field` holds `ids[offsets[bag] : offsets[bag + 1]]`, or just
-`ids[bag]` when `offsets` is None. Field f reads table `table_of[f]`.
+`ids[bag]` when `offsets` is None. Table t is read by the fields `by_table[table_bounds[t] : table_bounds[t + 1]]`.
+
+All later kernels go table by table, so that one table's rows stay in the cache and threads share nothing. Table t has
+the entries `regions[t]` to `regions[t + 1]`, one for each occurrence, in input order. An entry's `number` counts the
+table's distinct ids in the order of their first occurrence, and its `spot` is `row << shift | field`.
 """
 
+from sparseloom.kernels.crew import parallel
 from sparseloom.kernels.hashing import GOLDEN
-from sparseloom.kernels.jit import Array, Ids, Indices, Ints, i64, inline, kernel, u32, u64
+from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints, Native, i64, inline, kernel, u32, u64
+from sparseloom.kernels.simd import copy_bytes, like_at, prefetch, uint32s_at, uint64s_at
 
-SLOTS_PER_ID = 8
-_ROWS_AT_ONCE = 64  # So that a pass down one field leaves its cache lines for the next field.
+_SLOTS_PER_ID = 8
+_ROWS_AHEAD = 24
+
+# One allocation holds all arrays, as Python is slow between kernels that have emptied the cache. It has room for every
+# entry in each of these, counted in 32-bit words; then each seat has five 64-bit words an entry of the largest region.
+_NUMBERS, _SPOTS, _IDS, _COUNTS, _LOOSE_COUNTS, _LOOSE_IDS, _SEATS = 0, 1, 2, 4, 5, 6, 8
+_SCRATCH = 1 + _SLOTS_PER_ID // 2
+
+
+def workspace(entries: int, seats: int, most: int) -> int:
+    """Its length as uint64s."""
+    return _SEATS * (entries + 1 >> 1) + seats * _SCRATCH * most
+
+
+def results(work: Ids, entries: int, found: int) -> tuple[Indices, Indices, Ids, Indices]:
+    """The entries' numbers and spots, and the distinct ids with their counts."""
+    words, room = work.view(u32), entries + 1 & -2
+    numbers, spots, counts = _NUMBERS * room, _SPOTS * room, _COUNTS * room
+    ids = work[_IDS * room // 2 :][:found]
+    return words[numbers : numbers + entries], words[spots : spots + entries], ids, words[counts : counts + found]
 
 
 @inline
-def bag_range(offsets: Indices | None, bag: int) -> tuple[int, int]:
-    if offsets is None:
-        return bag, bag + 1
-    return i64(offsets[u64(bag)]), i64(offsets[u64(bag + 1)])
-
-
-@inline
-def share(count: int, part: int, parts: int) -> tuple[int, int]:
-    """The range of `count` things that falls to one of `parts` threads."""
-    return count * part // parts, count * (part + 1) // parts
+def _address(work: Ids, regions: Ints, array: int) -> int:
+    return int(i64(work.ctypes.data) + 4 * array * (regions[len(regions) - 1] + 1 & -2))
 
 
 @kernel
-def measure(offsets: Indices | None, rows: int, by_table: Ints, table_bounds: Ints, regions: Ints, firsts: Ints) -> int:
-    """Line the fields up in the order `by_table`, the nth with room for its ids from `regions[n]` to `regions[n + 1]`.
-
-    `firsts` gets the same starts by field number. Returns the most ids that one table is asked for.
-    """
-    fields = len(by_table)
+def measure(offsets: Indices, table_of: Ints, sizes: Indices, regions: Ints) -> int:
+    """`sizes` has a zero for each field, and `regions` is all zeros. Returns the length of the largest region."""
+    fields = len(sizes)
+    for first in range(0, len(offsets) - 1, fields):
+        for field in range(fields):
+            sizes[field] += offsets[u64(first + field + 1)] - offsets[u64(first + field)]
     for field in range(fields):
-        firsts[field] = rows if offsets is None else 0
-    if offsets is not None:
-        for row in range(rows):
-            for field in range(fields):
-                start, stop = bag_range(offsets, row * fields + field)
-                firsts[field] += stop - start
-    regions[0] = 0
-    for n in range(fields):
-        regions[n + 1] = regions[n] + firsts[by_table[n]]
-        firsts[by_table[n]] = regions[n]
+        regions[table_of[field] + 1] += sizes[field]
     most = 0
-    for t in range(len(table_bounds) - 1):
-        most = max(most, regions[table_bounds[t + 1]] - regions[table_bounds[t]])
+    for t in range(1, len(regions)):
+        most = max(most, regions[t])
+        regions[t] += regions[t - 1]
     return most
 
 
-@kernel
+@inline
+def _collect(
+    ids: Ids, offsets: Indices | None, own: Ints, shape: Native, shift: int, count: int, line: Native, spots: Native
+) -> None:
+    """The `count` ids of some fields, with their spots."""
+    (rows, fields), e = shape, 0
+    if offsets is None and len(own) == 1:
+        field = own[0]
+        for row in range(rows):
+            prefetch(ids, (row + _ROWS_AHEAD) * fields + field)
+            line[row], spots[row] = ids[u64(row * fields + field)], row << shift | field
+        return
+    row = n = 0
+    while e < count:
+        bag, spot = row * fields + own[u64(n)], row << shift | own[u64(n)]
+        start, size = _bag(offsets, bag)
+        # An empty bag writes an entry too, which the next one overwrites. A branch on blanks would cost more.
+        line[e], spots[e] = ids[u64(start)], spot
+        if size > 1:
+            for i in range(1, size):
+                line[e + i], spots[e + i] = ids[u64(start + i)], spot
+        e, n = e + size, n + 1
+        if n == len(own):
+            row, n = row + 1, 0
+
+
+@inline
+def _bag(offsets: Indices | None, bag: int) -> tuple[int, int]:
+    """Its start and size."""
+    if offsets is None:
+        return bag, 1
+    return i64(offsets[u64(bag)]), i64(offsets[u64(bag + 1)]) - i64(offsets[u64(bag)])
+
+
+@inline
+def _sort_weights(
+    given: Floats | None, offsets: Indices | None, fields: int, shift: int, spots: Native, span: Native, weights: Native
+) -> None:
+    if given is None:
+        return
+    last = at = -1
+    for e in range(span[0], span[1]):
+        bag = (i64(spots[e]) >> shift) * fields + (i64(spots[e]) & ((1 << shift) - 1))
+        at = at + 1 if bag == last else _bag(offsets, bag)[0]
+        weights[u64(e)], last = given[u64(at)], bag
+
+
+@inline
+def _number(line: Native, count: int, slots: Native, keys: Native, counts: Native, numbers: Native) -> int:
+    bits = 1
+    while 2 << bits <= _SLOTS_PER_ID * count:
+        bits += 1
+    for slot in range(1 << bits):
+        slots[slot] = 0
+    shift, mask, found = u64(64 - bits), u64((1 << bits) - 1), u64(0)
+    for e in range(count):
+        # Whether an id is new can't be predicted, so it isn't branched on: the id is written to the next free place
+        # regardless, and an empty slot points there.
+        key = keys[found] = line[e]
+        counts[found] = 0
+        at = ((key ^ (key >> u64(32))) * GOLDEN) >> shift
+        number = min(u64(slots[at]) - u64(1), found)
+        while keys[number] != key:
+            at = (at + u64(1)) & mask
+            number = min(u64(slots[at]) - u64(1), found)
+        slots[at], numbers[e] = number + u64(1), number
+        counts[number] += u32(1)
+        found += u64(number == found)
+    return int(i64(found))
+
+
+@parallel
 def dedupe(
+    t: int,
+    seat: int,
     ids: Ids,
     offsets: Indices | None,
-    repeats: Indices | None,
+    given: Floats | None,
     rows: int,
+    shift: int,
     by_table: Ints,
     table_bounds: Ints,
     regions: Ints,
-    slots: Array,
-    distinct: Ids,
-    counts: Indices,
-    numbers: Indices,
+    most: int,
+    slot: Array,
+    work: Ids,
+    weights: Floats | None,
     sizes: Ints,
-    part: int,
-    parts: int,
 ) -> None:
-    """Number each table's distinct ids. A thread takes whole tables.
+    """One table's entries, with any weights that are `given` in the order of `ids`, and its `sizes[t]` distinct ids.
 
-    Table t is read by the fields `by_table[table_bounds[t] : table_bounds[t + 1]]`. From the start of their regions,
-    `distinct` and `counts` get its `sizes[t]` distinct ids and their occurrences (an id stands for `repeats` of them),
-    and `numbers` gets each occurrence's number. `slots` is scratch, `SLOTS_PER_ID` times the size of `ids`.
+    `slot` is an array of a type that can count to `most`, the length of the largest region.
     """
-    first_table, last_table = share(len(sizes), part, parts)
-    table = slots[SLOTS_PER_ID * regions[table_bounds[first_table]] :]
-    for t in range(first_table, last_table):
-        base, end = regions[table_bounds[t]], regions[table_bounds[t + 1]]
-        sizes[t] = 0
-        if base == end:
-            continue
-        keys, tally, numbered = distinct[base:end], counts[base:end], numbers[base:end]
-        bits = 1
-        while 2 << bits <= SLOTS_PER_ID * len(keys):
-            bits += 1
-        for slot in range(1 << bits):
-            table[slot] = 0
-        for i in range(len(tally)):
-            tally[i] = 0
-        shift, mask = u64(64 - bits), u64((1 << bits) - 1)
-        found, seen = u64(0), u64(0)
-        for field in by_table[table_bounds[t] : table_bounds[t + 1]]:
-            for row in range(rows):
-                start, stop = bag_range(offsets, row * len(by_table) + field)
-                for i in range(stop - start):
-                    key = ids[u64(start + i)]
-                    # Whether an id is new can't be predicted, so it isn't branched on: the id is written to the next
-                    # free place regardless, and an empty slot points there.
-                    keys[found] = key
-                    at = ((key ^ (key >> u64(32))) * GOLDEN) >> shift
-                    number = min(u64(table[at]) - u64(1), found)
-                    while keys[number] != key:
-                        at = (at + u64(1)) & mask
-                        number = min(u64(table[at]) - u64(1), found)
-                    table[at] = number + u64(1)
-                    found += u64(number == found)
-                    tally[number] += u32(1) if repeats is None else repeats[u64(start + i)]
-                    numbered[seen] = number
-                    seen += u64(1)
-        sizes[t] = found
+    first, last, fields = regions[t], regions[t + 1], len(by_table)
+    sizes[t] = 0
+    if first == last:
+        return
+    own, spots = by_table[table_bounds[t] : table_bounds[t + 1]], _address(work, regions, _SPOTS)
+    line = _address(work, regions, _SEATS) + 8 * _SCRATCH * most * seat
+    _collect(ids, offsets, own, (rows, fields), shift, last - first, uint64s_at(line), uint32s_at(spots + 4 * first))
+    _sort_weights(given, offsets, fields, shift, uint32s_at(spots), (first, last), weights)
+    keys = uint64s_at(_address(work, regions, _LOOSE_IDS) + 8 * first)
+    counts = uint32s_at(_address(work, regions, _LOOSE_COUNTS) + 4 * first)
+    numbers = uint32s_at(_address(work, regions, _NUMBERS) + 4 * first)
+    sizes[t] = _number(uint64s_at(line), last - first, like_at(slot, line + 8 * most), keys, counts, numbers)
 
 
-@kernel
-def close_gaps(distinct: Ids, counts: Indices, table_bounds: Ints, regions: Ints, sizes: Ints, bounds: Ints) -> None:
-    """Move each table's distinct ids and counts up against the last one's, to `bounds[t]` to `bounds[t + 1]`."""
-    bounds[0] = 0
-    for t in range(len(sizes)):
-        source, target = u64(regions[table_bounds[t]]), u64(bounds[t])
-        bounds[t + 1] = bounds[t] + sizes[t]
-        for i in range(sizes[t]):
-            distinct[target + u64(i)] = distinct[source + u64(i)]
-            counts[target + u64(i)] = counts[source + u64(i)]
+@parallel
+def close_gaps(t: int, seat: int, regions: Ints, sizes: Ints, work: Ids, bounds: Ints) -> None:
+    """Move a table's distinct ids and their counts from the start of its region to `bounds[t]` to `bounds[t + 1]`."""
+    before = bounds[0] = 0
+    for earlier in range(t):
+        before += sizes[earlier]
+    bounds[t + 1] = before + sizes[t]
+    for target, source, size in ((_IDS, _LOOSE_IDS, 8), (_COUNTS, _LOOSE_COUNTS, 4)):
+        to, at = _address(work, regions, target) + size * before, _address(work, regions, source) + size * regions[t]
+        copy_bytes(to, at, size * sizes[t])
 
 
-@kernel
-def lay_out(bounds: Ints, dims: Ints, line: int, starts: Ints) -> int:
-    """Where each table's rows start in a flat array, on a multiple of `line`. Returns the array's length."""
-    starts[0] = 0
-    for t in range(len(dims)):
-        starts[t + 1] = starts[t] + -(-(bounds[t + 1] - bounds[t]) * dims[t] // line) * line
-    return int(starts[len(dims)])
-
-
-@kernel
-def place(
-    numbers: Indices,
-    offsets: Indices | None,
-    rows: int,
-    table_of: Ints,
-    cursors: Ints,
-    starts: Ints,
-    steps: Ints,
-    places: Indices,
-) -> None:
-    """`places[i] = starts[t] + steps[t] * (the number of id i)`, in the batch's order. `cursors` starts as `firsts`."""
-    fields = len(table_of)
-    for block in range(0, rows, _ROWS_AT_ONCE):
-        for field in range(fields):
-            origin, step, cursor = starts[table_of[field]], steps[table_of[field]], u64(cursors[field])
-            for row in range(block, min(block + _ROWS_AT_ONCE, rows)):
-                start, stop = bag_range(offsets, row * fields + field)
-                for i in range(stop - start):
-                    places[u64(start + i)] = origin + step * numbers[cursor]
-                    cursor += u64(1)
-            cursors[field] = cursor
-
-
-@kernel
+@parallel
 def tally_clicks(
-    places: Indices,
-    offsets: Indices | None,
+    t: int,
+    seat: int,
+    numbers: Indices,
+    spots: Indices,
+    regions: Ints,
+    shift: int,
     clicked: Array,
-    table_of: Ints,
     bounds: Ints,
-    starts: Ints,
-    dims: Ints,
     clicks: Indices,
 ) -> None:
-    """Count each distinct id's occurrences in the rows that were clicked."""
-    for row in range(len(clicked)):
-        for field in range(len(table_of) * clicked[row]):
-            t = table_of[field]
-            start, stop = bag_range(offsets, row * len(table_of) + field)
-            for i in range(start, stop):
-                clicks[bounds[t] + u32(places[u64(i)] - starts[t]) // u32(dims[t])] += 1
+    """Count each of a table's distinct ids' occurrences in the rows that were clicked."""
+    own = clicks[bounds[t] : bounds[t + 1]]
+    for i in range(len(own)):
+        own[i] = 0
+    for e in range(u64(regions[t]), u64(regions[t + 1])):
+        own[numbers[e]] += u32(clicked[u64(spots[e] >> shift)])

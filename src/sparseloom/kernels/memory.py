@@ -19,6 +19,8 @@ _REUSED = range(128 << 10, 64 << 20)  # Below, malloc keeps its pages. Above, ke
 _SPARE_BYTES = 128 << 20  # For each size class.
 
 _spare: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+_lent: dict[int, tuple[object, mmap.mmap]] = {}
+_NO_BYTES = ctypes.c_char * 0
 
 
 def empty(shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -28,22 +30,28 @@ def empty(shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
     operating system, and faulting them in again costs more than the step itself.
     """
     kind = np.dtype(dtype)
-    count = math.prod(shape) if isinstance(shape, tuple) else shape
-    size = int(count) * kind.itemsize
+    size = int(math.prod(shape) if isinstance(shape, tuple) else shape) * kind.itemsize
     if size not in _REUSED:
         raw = np.empty(size + ALIGNMENT, np.uint8)
-        return np.ndarray(shape, kind, raw, -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % ALIGNMENT)
+        return np.ndarray(shape, kind, raw, -address(raw) % ALIGNMENT)
     size_class = 1 << (size - 1).bit_length()
     try:
         mapping = _spare[size_class].pop()
     except IndexError:
         mapping = _map(size_class)
-    array = np.frombuffer(mapping, kind, count)
-    weakref.finalize(array, _keep, mapping).atexit = False
-    return array.reshape(shape)
+    array: Array = np.ndarray(shape, kind, mapping)
+    watch = weakref.ref(array, _keep)
+    _lent[id(watch)] = watch, mapping
+    return array
 
 
-def _keep(mapping: mmap.mmap) -> None:
+def address(array: Array) -> int:
+    """Of a contiguous array that can be written to. Several times as fast as asking NumPy."""
+    return ctypes.addressof(_NO_BYTES.from_buffer(array))  # type: ignore[arg-type]
+
+
+def _keep(watch: object) -> None:
+    mapping = _lent.pop(id(watch))[1]
     spare = _spare[len(mapping)]
     if len(spare) * len(mapping) < _SPARE_BYTES:
         spare.append(mapping)

@@ -1,212 +1,190 @@
 """Between distinct rows and a batch's bags: pooling forwards, summing gradients backwards.
 
-The bags are laid out as in `dedupe`. The row of id i starts at `values[places[i]]`. In the pooled matrix, field f has
-the columns `columns[f]` to `columns[f + 1]`.
+The entries are those of `dedupe`. Table t's distinct rows lie one after another from `values[starts[t]]`. In the pooled
+matrix, field f has the columns `columns[f]` to `columns[f + 1]`.
 """
 
-from sparseloom.kernels.dedupe import bag_range, share
-from sparseloom.kernels.jit import Floats, Indices, Ints, Native, f32, i64, inline, kernel, u32, u64
-from sparseloom.kernels.simd import LANES, load, prefetch, save, spread
+from typing import NamedTuple
+
+from sparseloom.kernels.crew import parallel
+from sparseloom.kernels.jit import Floats, Indices, Ints, Native, i64, inline, u64
+from sparseloom.kernels.simd import LANES, add_row, clear_row, copy_row, floats_at, load, prefetch, save
 from sparseloom.kernels.widths import Width, known_dim
 
-_STREAM_AHEAD = 512  # Floats. The processor's own prefetcher stops at each page's end.
+_AHEAD = 24  # Entries. No processor's own prefetcher follows a column of a matrix.
+_FLOATS_A_LINE = 16
+
+
+class Grid(NamedTuple):
+    numbers: Indices
+    spots: Indices
+    regions: Ints
+    shift: int
+    columns: Ints
+    by_table: Ints
+    table_bounds: Ints
+    dims: Ints
+    starts: Ints
 
 
 @inline
-def _scaled(vector: Native, weights: Floats | None, i: int) -> Native:
+def _first_entry(grid: Grid, t: int, row: int) -> int:
+    """Of a table, in this row or a later one."""
+    low, high = grid.regions[t], grid.regions[t + 1]
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if grid.spots[u64(middle)] >> grid.shift < row else (low, middle)
+    return int(low)
+
+
+@inline
+def _cell(grid: Grid, pitch: int, e: int) -> int:
+    """Where an entry's bag starts in the pooled matrix."""
+    spot = i64(grid.spots[u64(e)])
+    return int((spot >> grid.shift) * pitch + grid.columns[u64(spot & ((1 << grid.shift) - 1))])
+
+
+@inline
+def _prefetch_row(source: Native, at: int, dim: int) -> None:
+    if dim >= LANES:
+        for k in range(0, min(dim, 8 * _FLOATS_A_LINE), _FLOATS_A_LINE):
+            prefetch(source, at + k)
+
+
+@inline
+def _scaled(vector: Native, weights: Floats | None, e: int) -> Native:
     if weights is None:
         return vector
-    return vector * weights[u64(i)]
+    return vector * weights[u64(e)]
 
 
 @inline
-def copy_row(target: Native, to: int, source: Native, at: int, dim: int) -> None:
-    for k in range(0, dim, LANES):
-        save(target, to + k, dim - k, load(source, at + k, dim - k))
+def pool_table(
+    width: Width, grid: Grid, weights: Floats | None, single: bool, values: Floats, t: int, rows: Native, pooled: Native
+) -> None:
+    """Each of a table's bags in the rows from `rows[0]` to `rows[1]`: the weighted sum of its rows, in input order.
+
+    `pooled` starts at the first of those rows. If `single`, every bag has one id and there are no weights.
+    """
+    dim, pitch, origin = known_dim(width, grid.dims[t]), grid.columns[len(grid.columns) - 1], grid.starts[t]
+    first, last, corner = _first_entry(grid, t, rows[0]), _first_entry(grid, t, rows[1]), rows[0] * pitch
+    if single:
+        for e in range(first, last):
+            to = _cell(grid, pitch, e) - corner
+            _prefetch_row(pooled, to + _AHEAD * pitch, dim)
+            copy_row(pooled, to, values, origin + dim * i64(grid.numbers[u64(e)]), dim)
+        return
+    for field in grid.by_table[grid.table_bounds[t] : grid.table_bounds[t + 1]]:
+        for to in range(grid.columns[field], (rows[1] - rows[0]) * pitch, pitch):
+            clear_row(pooled, to, dim)
+    for e in range(first, last):
+        _prefetch_row(values, origin + dim * i64(grid.numbers[u64(min(e + _AHEAD, last - 1))]), dim)
+        to, at = _cell(grid, pitch, e) - corner, origin + dim * i64(grid.numbers[u64(e)])
+        for k in range(0, dim, LANES):
+            term = _scaled(load(values, at + k, dim - k), weights, e)
+            save(pooled, to + k, dim - k, load(pooled, to + k, dim - k) + term)
 
 
-@inline
-def _add_row(values: Floats, to: int, at: int, dim: int) -> None:
-    for k in range(0, dim, LANES):
-        save(values, to + k, dim - k, load(values, to + k, dim - k) + load(values, at + k, dim - k))
-
-
-@kernel
+@parallel
 def pool(
+    piece: int,
+    seat: int,
     width: Width,
+    grid: Grid,
+    weights: Floats | None,
+    single: bool,
     values: Floats,
-    places: Indices,
-    offsets: Indices | None,
-    weights: Floats | None,
-    rows: int,
-    columns: Ints,
+    rows: Native,
+    blocks: int,
+    together: int,
     pooled: Floats,
-    part: int,
-    parts: int,
 ) -> None:
-    """Each bag's weighted sum of rows, added in input order. A thread takes a range of the batch's rows."""
-    fields = len(columns) - 1
-    first_row, last_row = share(rows, part, parts)
-    to = first_row * columns[fields]
-    for row in range(first_row, last_row):
-        for field in range(fields):
-            start, stop = bag_range(offsets, row * fields + field)
-            dim = known_dim(width, columns[field + 1] - columns[field])
-            prefetch(pooled, to + _STREAM_AHEAD)
-            if offsets is None and weights is None:
-                copy_row(pooled, to, values, i64(places[u64(start)]), dim)
-            else:
-                for k in range(0, dim, LANES):
-                    bag, i = spread(0), start
-                    while i < stop:  # LLVM would unroll a for loop, at a cost to short bags.
-                        bag = bag + _scaled(load(values, i64(places[u64(i)]) + k, dim - k), weights, i)
-                        i += 1
-                    save(pooled, to + k, dim - k, bag)
-            to += dim
-
-
-@kernel
-def sum_gradients(
-    width: Width,
-    pooled: Floats,
-    places: Indices,
-    offsets: Indices | None,
-    weights: Floats | None,
-    rows: int,
-    columns: Ints,
-    table_of: Ints,
-    starts: Ints,
-    sums: Floats,
-    part: int,
-    parts: int,
-) -> None:
-    """The transpose of `pool`: each row's gradient, added in input order. A thread takes whole tables."""
-    fields, at = len(columns) - 1, 0
-    first_table, last_table = share(len(starts) - 1, part, parts)
-    own = sums[starts[first_table] : starts[last_table]]
-    for i in range(len(own)):
-        own[i] = 0
-    for row in range(rows):
-        for field in range(fields):
-            dim = known_dim(width, columns[field + 1] - columns[field])
-            if parts == 1 or first_table <= table_of[field] < last_table:
-                start, stop = bag_range(offsets, row * fields + field)
-                prefetch(pooled, at + _STREAM_AHEAD)
-                for i in range(stop - start):
-                    to = i64(places[u64(start + i)])
-                    for k in range(0, dim, LANES):
-                        term = _scaled(load(pooled, at + k, dim - k), weights, start + i)
-                        save(sums, to + k, dim - k, load(sums, to + k, dim - k) + term)
-            at += dim
-
-
-@kernel
-def move_rows(
-    width: Width,
-    whole: Floats,
-    positions: Indices,
-    bounds: Ints,
-    dims: Ints,
-    origins: Ints,
-    starts: Ints,
-    part: Floats,
-    back: bool,
-) -> None:
-    """Copy some rows out of `whole` into `part`, or back.
-
-    Table t's lie one after another from `part[starts[t]]`, and each at `whole[origins[t] + dims[t] * position]`.
-    """
-    for t in range(len(dims)):
-        dim, origin, at = known_dim(width, dims[t]), origins[t], starts[t]
-        for position in positions[bounds[t] : bounds[t + 1]]:
-            if back:
-                copy_row(whole, origin + dim * position, part, at, dim)
-            else:
-                copy_row(part, at, whole, origin + dim * position, dim)
-            at += dim
-
-
-@kernel
-def tree_sum(
-    width: Width,
-    terms: Floats,
-    positions: Indices,
-    offsets: Indices,
-    run_starts: Ints,
-    run_leaves: Ints,
-    runs: Ints,
-    run_bounds: Ints,
-    bounds: Ints,
-    dims: Ints,
-    starts: Ints,
-    tops: Ints,
-    stacks: Ints,
-    sums: Floats,
-    part: int,
-    parts: int,
-) -> None:
-    """Add up each id's terms in the binary tree over leaf numbers, skipping the leaves that lack the id.
-
-    Run r is one leaf's rows for one table: entries `offsets[r]` to `offsets[r + 1]`, from `terms[run_starts[r]]` on.
-    Table t has the runs `runs[run_bounds[t] : run_bounds[t + 1]]`, in ascending order of leaf. Entry e is a term of
-    distinct id `positions[e]`. Each id keeps a stack of unfinished subtrees, linked from `tops` through `stacks`, which
-    has three words an entry: the entry below, its leaf and its place in `terms`. `terms` is overwritten.
-    """
-    first_table, last_table = share(len(dims), part, parts)
-    for t in range(first_table, last_table):
-        dim = known_dim(width, dims[t])
-        for position in range(bounds[t], bounds[t + 1]):
-            tops[position] = -1
-        for r in runs[run_bounds[t] : run_bounds[t + 1]]:
-            leaf = run_leaves[r]
-            for e in range(i64(offsets[r]), i64(offsets[r + 1])):
-                top = _collapse(terms, stacks, tops[positions[e]], leaf, dim)
-                stacks[3 * e], stacks[3 * e + 1] = top, leaf
-                stacks[3 * e + 2] = run_starts[r] + dim * (e - offsets[r])
-                tops[positions[e]] = 3 * e
-        for position in range(bounds[t], bounds[t + 1]):
-            root = _collapse(terms, stacks, tops[position], 1 << 62, dim)
-            copy_row(sums, starts[t] + dim * (position - bounds[t]), terms, stacks[root + 2], dim)
+    """A piece is one of the `blocks` into which the rows are cut, of so many tables `together`."""
+    group, block = divmod(piece, blocks)
+    first, last = (rows[1] - rows[0]) * block // blocks, (rows[1] - rows[0]) * (block + 1) // blocks
+    own = floats_at(i64(pooled.ctypes.data) + 4 * first * grid.columns[len(grid.columns) - 1])
+    for t in range(group * together, (group + 1) * together):
+        pool_table(width, grid, weights, single, values, t, (rows[0] + first, rows[0] + last), own)
 
 
 @inline
-def _collapse(terms: Floats, stacks: Ints, top: int, leaf: int, dim: int) -> int:
-    """Join the subtrees on a stack that are closer kin to each other than to `leaf`, and return the new top."""
-    while top >= 0 and stacks[u64(top)] >= 0:
-        below, own = stacks[u64(top)], stacks[u64(top + 1)]
-        if own ^ stacks[u64(below + 1)] > own ^ leaf:
-            break
-        _add_row(terms, stacks[u64(below + 2)], stacks[u64(top + 2)], dim)
-        top = below
-    return top
+def _penalised(term: Native, penalty: Native, t: int, at: int, left: int) -> Native:
+    if penalty is None:
+        return term
+    factors, values = penalty
+    return term + load(values, at, left) * factors[t]
 
 
-@kernel
-def add_l2(
-    values: Floats, counts: Indices, bounds: Ints, dims: Ints, starts: Ints, factors: Floats, gradients: Floats
+@inline
+def _merge(numbers: Indices, first: int, last: int, lane: Native, dim: int, left: Native, right: Native) -> None:
+    """Add the sums of the entries from `first` to `last` into those before them, and leave zeros in their place."""
+    low, high = lane
+    if high - low <= last - first:
+        add_row(left, dim * low, right, dim * low, dim * (high - low))
+        clear_row(right, dim * low, dim * (high - low))
+        return
+    for e in range(first, last):
+        number = i64(numbers[u64(e)])
+        if low <= number < high:  # A second occurrence adds zeros.
+            add_row(left, dim * number, right, dim * number, dim)
+            clear_row(right, dim * number, dim)
+
+
+@parallel
+def sum_gradients(
+    piece: int,
+    seat: int,
+    width: Width,
+    grid: Grid,
+    weights: Floats | None,
+    penalty: Native,
+    sources: Ints,
+    cuts: Ints,
+    lanes: int,
+    bounds: Ints,
+    scratch: Floats,
+    sums: Floats,
 ) -> None:
-    """Add `factors[t] * count * row` to the gradient of each row of table t."""
-    for t in range(len(dims)):
-        dim = dims[t]
-        if factors[t] == 0:
-            continue
-        for i in range(bounds[t], bounds[t + 1]):
-            at, factor = starts[t] + dim * (i - bounds[t]), factors[t] * f32(counts[u64(i)])
-            for k in range(0, dim, LANES):
-                pull = load(values, at + k, dim - k) * factor
-                save(gradients, at + k, dim - k, load(gradients, at + k, dim - k) + pull)
+    """The transpose of `pool`, for one of the `lanes` into which a table's distinct ids are cut.
 
+    Slice s has the rows from `cuts[s]` to `cuts[s + 1]`, and its gradient is at the address `sources[s]`. Terms are added
+    in input order within a slice, and the slices in their binary tree. A sum that starts from zero is never -0, so adding
+    a slice that lacks an id changes no bit. `scratch[seat]` holds a table's rows for each level of the tree but the first.
 
-@kernel
-def first_beyond(bits: Indices, limit: Native, bounds: Ints, dims: Ints, starts: Ints) -> int:
-    """The first id with a value that is NaN or larger in size than a limit, or -1. Floats are given as their bits."""
-    size = u32(0x7FFFFFFF)
-    for t in range(len(dims)):
-        count, largest = dims[t] * (bounds[t + 1] - bounds[t]), u32(0)
-        for i in range(count):
-            largest = max(largest, u32(bits[u64(starts[t] + i)] & size))
-        if largest > limit:
-            for i in range(count):
-                if bits[starts[t] + i] & size > limit:
-                    return int(bounds[t] + i // dims[t])
-    return -1
+    With a `penalty` of (factors, values), each occurrence also adds its row times `factors[t]`.
+    """
+    t, lane = divmod(piece, lanes)
+    dim, pitch, origin = known_dim(width, grid.dims[t]), grid.columns[len(grid.columns) - 1], grid.starts[t]
+    count, slices = bounds[t + 1] - bounds[t], len(sources)
+    low, high = count * lane // lanes, count * (lane + 1) // lanes
+    base, spare, size = i64(sums.ctypes.data) + 4 * origin, i64(scratch[seat].ctypes.data), 4 * grid.starts[t + 1] - 4 * origin
+    depth = cleared = 0
+    last = grid.regions[t]
+    for s in range(slices):
+        own = floats_at(spare + size * (depth - 1) if depth else base)
+        if depth == cleared:
+            clear_row(own, dim * low, dim * (high - low))
+            cleared += 1
+        first, last = last, _first_entry(grid, t, cuts[s + 1])
+        gradient = floats_at(sources[s] - 4 * pitch * cuts[s])
+        for e in range(first, last):
+            number, at = i64(grid.numbers[u64(e)]), _cell(grid, pitch, e)
+            if low <= number < high:
+                _prefetch_row(gradient, at + _AHEAD * pitch, dim)
+                _prefetch_row(own, dim * i64(grid.numbers[u64(min(e + _AHEAD, last - 1))]), dim)
+                to = dim * number
+                for k in range(0, dim, LANES):
+                    term = _scaled(load(gradient, at + k, dim - k), weights, e)
+                    term = _penalised(term, penalty, t, origin + to + k, dim - k)
+                    save(own, to + k, dim - k, load(own, to + k, dim - k) + term)
+        # The stack has a subtree for each bit of `begun`. Those that this slice completes are joined, and at the end all.
+        begun, span = s, 1
+        while begun and (begun & span or s == slices - 1):
+            if begun & span:
+                right = floats_at(spare + size * (depth - 1))
+                depth -= 1
+                left = floats_at(spare + size * (depth - 1) if depth else base)
+                _merge(grid.numbers, _first_entry(grid, t, cuts[begun]), last, (low, high), dim, left, right)
+                begun -= span
+            span <<= 1
+        depth += 1

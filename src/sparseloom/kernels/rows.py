@@ -2,10 +2,13 @@
 
 The call's table t is `tables[which[t]]`. Its distinct ids are `ids[bounds[t] : bounds[t + 1]]`, and their rows of
 values lie one after another from `values[starts[t]]`. `found` holds each id's row number.
+
+A table's ids are cut into `lanes` pieces.
 """
 
 from sparseloom.kernels import halves, index
-from sparseloom.kernels.dedupe import share
+from sparseloom.kernels.crew import parallel
+from sparseloom.kernels.flat import piece_of
 from sparseloom.kernels.hashing import draw
 from sparseloom.kernels.index import (
     ABSENT,
@@ -22,18 +25,11 @@ from sparseloom.kernels.index import (
     weights_of,
 )
 from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints, Native, i64, inline, kernel, u64
-from sparseloom.kernels.pool import copy_row
 from sparseloom.kernels.rules import apply_rule
-from sparseloom.kernels.simd import floats_at
+from sparseloom.kernels.simd import clear_row, copy_row, floats_at
 from sparseloom.kernels.widths import Width
 
 MINUTES_A_DAY = 1440
-
-
-@inline
-def _own(bounds: Ints, t: int, part: int, parts: int) -> tuple[int, int]:
-    first, last = share(bounds[t + 1] - bounds[t], part, parts)
-    return bounds[t] + first, bounds[t] + last
 
 
 @inline
@@ -42,8 +38,11 @@ def _widen_row(table: Native, row: int, values: Native, at: int) -> None:
         values[u64(at + k)] = halves.widen(halves_of(table, row)[k])
 
 
-@kernel
+@parallel
 def gather(
+    piece: int,
+    seat: int,
+    lanes: int,
     width: Width,
     tables: Array,
     which: Ints,
@@ -52,40 +51,45 @@ def gather(
     starts: Ints,
     train: bool,
     found: Ints,
+    absent: Ints,
     values: Floats,
-    part: int,
-    parts: int,
 ) -> None:
-    """Read the ids' weights. An absent id reads as its initial row if training is about to make it, else as zeros."""
-    for t in range(len(which)):
-        table = index.snapshot(tables[which[t]], width)
-        dim, origin = table.dim, starts[t] - table.dim * bounds[t]
-        first, last = _own(bounds, t, part, parts)
-        record = tables[which[t]]
-        half, starting = record.half, train and record.admit_after == 1 and not record.frozen
-        # A pipeline, since an id misses the cache twice: ask for its slot, later for its row, and later still read it.
-        for lead in range(first, last + 2 * AHEAD):
-            if lead < last:
-                prefetch_slot(table, ids[u64(lead)])
-            i = lead - AHEAD
-            if first <= i < last:
-                found[u64(i)] = index.guess(table, ids[u64(i)])
-                prefetch_row(table, max(found[u64(i)], 0))
-            i -= AHEAD
-            if i < first:
-                continue
-            key, row, at = ids[u64(i)], found[u64(i)], origin + dim * i
-            if row != ABSENT and id_of(table, row)[0] != key:
-                row = found[u64(i)] = index.find(table, key)
-            if row != ABSENT and half:
-                _widen_row(table, row, values, at)
-            elif row != ABSENT:
-                copy_row(values, at, weights_of(table, row), 0, dim)
-            elif starting:
-                index.initial_weights(record, key, values, at)
-            else:
-                for k in range(dim):
-                    values[u64(at + k)] = 0
+    """Read the ids' weights, and count those that are absent in `absent[piece]`.
+
+    An absent id reads as its initial row if training is about to make it, else as zeros.
+    """
+    t, first, last = piece_of(piece, lanes, bounds)
+    absent[piece] = 0
+    if first == last:
+        return
+    record = tables[which[t]]
+    table, missing = index.snapshot(record, width), 0
+    dim, origin = table.dim, starts[t] - table.dim * bounds[t]
+    half, starting = record.half, train and record.admit_after == 1 and not record.frozen
+    # An id misses the cache twice, in the index and in the rows. One pass for each overlaps more misses than one for both.
+    for lead in range(first, last + 2 * AHEAD):
+        prefetch_slot(table, ids[u64(min(lead, last - 1))])
+        i = lead - 2 * AHEAD
+        if i >= first:
+            found[u64(i)] = index.guess(table, ids[u64(i)])
+    for lead in range(first, last + AHEAD):
+        prefetch_row(table, max(found[u64(min(lead, last - 1))], 0))
+        i = lead - AHEAD
+        if i < first:
+            continue
+        key, row, at = ids[u64(i)], found[u64(i)], origin + dim * i
+        if row != ABSENT and id_of(table, row)[0] != key:
+            row = found[u64(i)] = index.find(table, key)
+        missing += row == ABSENT
+        if row != ABSENT and half:
+            _widen_row(table, row, values, at)
+        elif row != ABSENT:
+            copy_row(values, at, weights_of(table, row), 0, dim)
+        elif starting:
+            index.initial_weights(record, key, values, at)
+        else:
+            clear_row(values, at, dim)
+    absent[piece] = missing
 
 
 @kernel
@@ -100,19 +104,6 @@ def gather_counts(tables: Array, which: Ints, ids: Ids, bounds: Ints, starts: In
             if row != ABSENT:
                 counts[at], counts[at + 1] = show_of(table, row)[0], click_of(table, row)[0]
                 counts[at + 2] = (idle_of(table, row)[0] & index.IDLE) / MINUTES_A_DAY
-
-
-@kernel
-def count_absent(found: Ints, bounds: Ints, absent: Ints) -> int:
-    """How many ids of each table have no row, and how many in all."""
-    everywhere = 0
-    for t in range(len(absent)):
-        count = 0
-        for i in range(bounds[t], bounds[t + 1]):
-            count += found[u64(i)] == ABSENT
-        absent[t] = count
-        everywhere += count
-    return everywhere
 
 
 @inline
@@ -164,8 +155,10 @@ def _clicks_at(clicks: Indices, i: int) -> int:
     return int(i64(clicks[u64(i)])) if len(clicks) else 0
 
 
-@kernel
+@parallel
 def claim(
+    t: int,
+    seat: int,
     tables: Array,
     which: Ints,
     ids: Ids,
@@ -174,34 +167,33 @@ def claim(
     bounds: Ints,
     force: bool,
     found: Ints,
-    part: int,
-    parts: int,
 ) -> None:
-    """Find or make the rows that `found` lacks. There must be room. A thread takes whole tables.
+    """Find or make the rows of one table that `found` lacks. There must be room.
 
     Unless by `force`, a frozen table gets none, and ids that aren't yet admitted are only counted.
     """
-    first_table, last_table = share(len(which), part, parts)
-    for t in range(first_table, last_table):
-        table, last = tables[which[t]], bounds[t + 1] - 1
-        if table.frozen and not force:
+    table, last = tables[which[t]], bounds[t + 1] - 1
+    if table.frozen and not force:
+        return
+    for i in range(bounds[t], last + 1):
+        ahead, key = u64(min(i + AHEAD, last)), ids[u64(i)]
+        if found[ahead] == ABSENT:
+            prefetch_slot(table, ids[ahead])
+        if found[u64(i)] != ABSENT:
             continue
-        for i in range(bounds[t], last + 1):
-            ahead, key = u64(min(i + AHEAD, last)), ids[u64(i)]
-            if found[ahead] == ABSENT:
-                prefetch_slot(table, ids[ahead])
-            if found[u64(i)] != ABSENT:
-                continue
-            if table.waiting == ABSENT:
-                found[u64(i)] = _find_or_start(table, key)
-            else:
-                prefetch_slot(tables[table.waiting], ids[ahead])
-                shows = 0 if force else i64(counts[u64(i)])
-                found[u64(i)] = _admit(table, tables[table.waiting], key, shows, _clicks_at(clicks, i), force)
+        if table.waiting == ABSENT:
+            found[u64(i)] = _find_or_start(table, key)
+        else:
+            prefetch_slot(tables[table.waiting], ids[ahead])
+            shows = 0 if force else i64(counts[u64(i)])
+            found[u64(i)] = _admit(table, tables[table.waiting], key, shows, _clicks_at(clicks, i), force)
 
 
-@kernel
+@parallel
 def update(
+    piece: int,
+    seat: int,
+    lanes: int,
     width: Width,
     tables: Array,
     which: Ints,
@@ -214,37 +206,32 @@ def update(
     gradients: Floats,
     step: int,
     scratch: Floats,
-    part: int,
-    parts: int,
 ) -> None:
     """One optimizer step for each row, and its occurrences and any clicks added to its counts.
 
-    A float16 row is updated in `scratch`, which has room for one row a part.
+    A float16 row is updated in `scratch[seat]`.
     """
-    wide = floats_at(i64(scratch.ctypes.data) + 4 * part * (len(scratch) // parts))
-    for t in range(len(which)):
-        record = tables[which[t]]
-        table, half = index.snapshot(record, width), record.half
-        rate, origin = rates[t], starts[t] - table.dim * bounds[t]
-        first, last = _own(bounds, t, part, parts)
-        if record.frozen:
+    t, first, last = piece_of(piece, lanes, bounds)
+    record = tables[which[t]]
+    if record.frozen or first == last:
+        return
+    table, half, wide = index.snapshot(record, width), record.half, floats_at(i64(scratch[seat].ctypes.data))
+    rate, origin = rates[t], starts[t] - table.dim * bounds[t]
+    for lead in range(first, last + AHEAD):
+        prefetch_row(table, found[u64(min(lead, last - 1))])
+        i = lead - AHEAD
+        if i < first or found[u64(i)] == ABSENT:
             continue
-        for lead in range(first, last + AHEAD):
-            if lead < last:
-                prefetch_row(table, found[u64(lead)])
-            i = lead - AHEAD
-            if i < first or found[u64(i)] == ABSENT:
-                continue
-            row = found[u64(i)]
-            if half:
-                _widen_row(table, row, wide, 0)
-                copy_row(wide, table.dim, state_of(record, row), 0, record.state_size)
-            apply_rule(table, rate, wide if half else weights_of(table, row), gradients, origin + table.dim * i)
-            if half:
-                stream = draw(~index.row_stream(record, id_of(table, row)[0]), step)
-                halves.round_row(wide, halves_of(table, row), table.dim, stream)
-                copy_row(state_of(record, row), 0, wide, table.dim, record.state_size)
-            _count(table, row, i64(counts[u64(i)]), _clicks_at(clicks, i))
+        row = found[u64(i)]
+        if half:
+            _widen_row(table, row, wide, 0)
+            copy_row(wide, table.dim, state_of(record, row), 0, record.state_size)
+        apply_rule(table, rate, wide if half else weights_of(table, row), gradients, origin + table.dim * i)
+        if half:
+            stream = draw(~index.row_stream(record, id_of(table, row)[0]), step)
+            halves.round_row(wide, halves_of(table, row), table.dim, stream)
+            copy_row(state_of(record, row), 0, wide, table.dim, record.state_size)
+        _count(table, row, i64(counts[u64(i)]), _clicks_at(clicks, i))
 
 
 @kernel

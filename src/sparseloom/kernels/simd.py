@@ -18,7 +18,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from sparseloom.kernels.jit import Native
+from sparseloom.kernels.jit import Native, inline
 
 LANES = 8
 
@@ -163,6 +163,16 @@ def _copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
     return types.none(types.int64, types.int64, types.int64), generate
 
 
+def _stack_words(_: Any, count: Any) -> Any:
+    """A pointer to a constant number of uint32s, which last as long as the calling function."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        with builder.goto_entry_block():
+            return builder.alloca(_I32, count.literal_value)
+
+    return types.CPointer(types.uint32)(count), generate
+
+
 def _pointer_to(element: Any) -> Native:
     """A function from an address to something that indexes like an array of `element`."""
 
@@ -173,6 +183,15 @@ def _pointer_to(element: Any) -> Native:
         return types.CPointer(element)(types.int64), generate
 
     return intrinsic(at)
+
+
+def _like_at(_: Any, example: Any, address: Any) -> Any:
+    """The same for the elements of an array."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[1], context.get_value_type(signature.return_type))
+
+    return types.CPointer(example.dtype)(example, types.int64), generate
 
 
 def _lanewise(instruction: Callable[..., Any], arity: int) -> Native:
@@ -208,6 +227,7 @@ total: Native = intrinsic(_total)
 first_candidate: Native = intrinsic(_first_candidate)
 prefetch: Native = intrinsic(_prefetch)
 copy_bytes: Native = intrinsic(_copy_bytes)
+stack_words: Native = intrinsic(prefer_literal=True)(_stack_words)
 
 spread = _lanewise(lambda builder, a: a, 1)
 sqrt = _lanewise(lambda builder, a: _call(builder, "llvm.sqrt.v8f32", _VECTOR, a), 1)
@@ -215,8 +235,27 @@ sqrt = _lanewise(lambda builder, a: _call(builder, "llvm.sqrt.v8f32", _VECTOR, a
 at_least = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b), 2)
 at_most = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b), 2)
 
+like_at: Native = intrinsic(_like_at)
 floats_at = _pointer_to(types.float32)
 doubles_at = _pointer_to(types.float64)
 uint16s_at = _pointer_to(types.uint16)
 uint32s_at = _pointer_to(types.uint32)
 uint64s_at = _pointer_to(types.uint64)
+
+
+@inline
+def copy_row(target: Native, to: int, source: Native, at: int, dim: int) -> None:
+    for k in range(0, dim, LANES):
+        save(target, to + k, dim - k, load(source, at + k, dim - k))
+
+
+@inline
+def add_row(target: Native, to: int, source: Native, at: int, dim: int) -> None:
+    for k in range(0, dim, LANES):
+        save(target, to + k, dim - k, load(target, to + k, dim - k) + load(source, at + k, dim - k))
+
+
+@inline
+def clear_row(target: Native, to: int, dim: int) -> None:
+    for k in range(0, dim, LANES):
+        save(target, to + k, dim - k, spread(0))

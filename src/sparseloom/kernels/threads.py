@@ -1,27 +1,40 @@
 """The one thread pool. Threads decide who does which piece of work, never what the result is."""
 
 import os
+import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
 from typing import Any, TypeVar
+
+from sparseloom.kernels import crew
+from sparseloom.kernels.jit import Ints
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MOST = 256
-_GRAIN = 8192  # Ids a thread, below which waking it costs more than it saves.
+_GRAIN = 4096  # Ids a thread, below which sharing them out costs more than it saves.
 
-_local = threading.local()
+
+class _Local(threading.local):
+    limit = 0
+
+
+_local = _Local()
 
 
 def _new_pool() -> None:
-    global _pool
+    global _pool, _board, _leading, _reading
     _pool = ThreadPoolExecutor(MOST, "sparseloom")  # It starts a thread only when none is idle.
+    _board, _leading, _reading = crew.new_board(MOST), threading.Lock(), set()
 
 
 _pool: ThreadPoolExecutor
+_board: Ints
+_leading: threading.Lock
+_reading: set[object]
+"""Those of `ahead`'s threads that are at work."""
 _new_pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_pool)
@@ -29,22 +42,25 @@ if hasattr(os, "register_at_fork"):
 
 def count() -> int:
     """How many threads the caller may use: its `limit`, else OMP_NUM_THREADS, else the cores that it may run on."""
-    if limited := getattr(_local, "limit", 0):
-        return int(limited)
+    if _local.limit:
+        return _local.limit
     asked = os.environ.get("OMP_NUM_THREADS", "")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(int(asked) if asked.isdecimal() and int(asked) else cores, MOST)
 
 
-@contextmanager
-def limit(threads: int | None) -> Iterator[None]:
+class limit:
     """Use this many threads in the block; None leaves the number as it is."""
-    before = getattr(_local, "limit", 0)
-    _local.limit = min(threads, MOST) if threads else before
-    try:
-        yield
-    finally:
-        _local.limit = before
+
+    def __init__(self, threads: int | None) -> None:
+        self._threads = threads
+
+    def __enter__(self) -> None:
+        self._before = _local.limit
+        _local.limit = min(self._threads, MOST) if self._threads else self._before
+
+    def __exit__(self, *_: object) -> None:
+        _local.limit = self._before
 
 
 def each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -73,10 +89,57 @@ def each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Resu
     return results
 
 
-def split(kernel: Callable[..., Any], work: int, *arguments: Any) -> None:
-    """Run `kernel(*arguments, part, parts)` for every part, with as many parts as `work` ids are worth."""
-    parts = min(count(), work // _GRAIN) if work >= 2 * _GRAIN else 1
-    if parts == 1:
-        kernel(*arguments, 0, 1)
-    else:
-        each(lambda part: kernel(*arguments, part, parts), range(parts))
+def worth(work: int) -> int:
+    """How many threads to put on this many ids."""
+    return 1 if work < 2 * _GRAIN else max(1, min(count() - len(_reading), work // _GRAIN))
+
+
+def split(kernel: Callable[..., None], threads: int, pieces: int, *arguments: Any) -> None:
+    """Run every piece of a `crew.parallel` kernel, on at most this many threads."""
+    threads = min(threads, pieces)
+    if threads <= 1 or _leading.locked():
+        kernel(_board, 1, pieces, *arguments)
+        return
+    with _leading:
+        for seat in range(1, threads):
+            if crew.needs_helper(_board, seat):
+                _pool.submit(crew.serve, _board, seat)
+        kernel(_board, threads, pieces, *arguments)
+
+
+def ahead(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
+    """The same items and errors, of which another thread keeps up to `depth` ready, if the caller may use two."""
+    if count() == 1:
+        yield from items
+        return
+    ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+    room, closed, source = threading.Semaphore(depth), threading.Event(), iter(items)
+
+    def produce() -> None:
+        with limit(1):
+            while room.acquire() and not closed.is_set():
+                _reading.add(closed)
+                try:
+                    ready.put((next(source), None))
+                except BaseException as error:
+                    ready.put((None, error))
+                    return
+                finally:
+                    _reading.discard(closed)
+
+    # A daemon, since Python waits for other threads before it closes a generator that was left unfinished.
+    producer = threading.Thread(target=produce, name="sparseloom-ahead", daemon=True)
+    producer.start()
+    try:
+        while True:
+            item, error = ready.get()
+            if isinstance(error, StopIteration):
+                return
+            if error:
+                raise error
+            room.release()
+            yield item
+    finally:
+        closed.set()
+        room.release()
+        producer.join()

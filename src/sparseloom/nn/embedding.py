@@ -142,6 +142,8 @@ def _bounds(ids: Ids, offsets: torch.Tensor | None, include_last_offset: bool) -
 
 
 def _ids(ids: Any) -> Ids:
+    if type(ids) is torch.Tensor and ids.dtype is torch.int64:
+        return ids.contiguous().numpy(force=True).view(np.uint64)
     return as_ids(ids.cpu() if isinstance(ids, torch.Tensor) else ids)
 
 

@@ -143,7 +143,8 @@ class _Pool(torch.autograd.Function):
         with threads.limit(torch.get_num_threads()):
             lookup = Lookup(layer._layout, ids, offsets, None if weights is None else weights.numpy(force=True).copy())
             [values] = layer._store._backend.pull([lookup.keys], layer.training)
-            layer._last = (lookup, shape[0] if len(shape) > 1 else 1) if layer.training else None
+            last = (lookup, shape[0] if len(shape) > 1 else 1) if layer.training else None
+            vars(layer)["_last"] = last  # A module's own way to set an attribute is slow.
             ctx.layer, ctx.lookup, ctx.offsets = layer, lookup, offsets
             ctx.values = values if ctx.needs_input_grad[1] else None
             return torch.from_numpy(lookup.pool(values).reshape(shape))
@@ -158,7 +159,7 @@ class _Pool(torch.autograd.Function):
                 ctx.layer._accumulate(Update(lookup.keys, lookup.sum(pooled)))
         of_weights = None
         if ctx.needs_input_grad[1]:
-            rows = lookup.keys.rows(ctx.values, 0)[lookup.places // lookup.shape[1]]
+            rows = lookup.keys.rows(ctx.values, 0)[lookup.numbers]
             of_weights = torch.from_numpy((rows * np.repeat(pooled, np.diff(ctx.offsets), axis=0)).sum(axis=1))
         return None, of_weights, None, None, None, None
 

@@ -1,6 +1,7 @@
 """The optimizer that applies the layers' gradients to their tables."""
 
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,13 @@ import torch
 
 from sparseloom.errors import InputError
 from sparseloom.kernels import threads
+from sparseloom.kernels.jit import Floats
 from sparseloom.nn.layer import TableLayer, merged
 from sparseloom.store.keys import Update
 from sparseloom.store.settings import number
 from sparseloom.store.store import Store
+
+_RATE, _MOST_CACHED = itemgetter("lr"), 1024
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -32,10 +36,13 @@ class TableOptimizer(torch.optim.Optimizer):
             raise InputError("The model has no sl.nn layer, so TableOptimizer has nothing to update.")
         tables = list(dict.fromkeys(table for layer in self._layers for table in layer._tables))
         self._group_of = {(table.store, table.name): group for group, table in enumerate(tables)}
+        self._given: list[float] = []
+        self._checked: dict[tuple[Store, tuple[str, ...]], Floats] = {}
         super().__init__([{"params": [], "table": table.name, "lr": table.optimizer.lr} for table in tables], {})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_layers": self._layers, "_group_of": self._group_of}
+        own = {"_layers": self._layers, "_group_of": self._group_of, "_given": [], "_checked": {}}
+        return {**super().__getstate__(), **own}
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients that no step has used."""
@@ -64,14 +71,18 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def _combine(self, store: Store, updates: list[Update]) -> list[Update]:
         """The updates with their learning rates, merged if any table is in two."""
-        names = [name for update in updates for name in update.keys.tables]
-        if len(set(names)) < len(names):
-            updates = [merged(updates)]
-        rates = {name: self.param_groups[self._group_of[store, name]]["lr"] for name in names}
-        for name, rate in rates.items():
-            if type(rate) is not float or not 0 <= rate < 1e9:
-                rates[name] = number(f'The learning rate of table "{name}"', float(rate))
-        return [
-            Update(update.keys, update.gradients, np.array([rates[name] for name in update.keys.tables], np.float32))
-            for update in updates
-        ]
+        if len(updates) > 1:
+            names = [name for update in updates for name in update.keys.tables]
+            updates = [merged(updates)] if len(set(names)) < len(names) else updates
+        return [Update(each.keys, each.gradients, self._rates(store, each.keys.tables)) for each in updates]
+
+    def _rates(self, store: Store, tables: tuple[str, ...]) -> Floats:
+        given = list(map(_RATE, self.param_groups))
+        if given != self._given or len(self._checked) > _MOST_CACHED:
+            # As numbers, since a scheduler changes a tensor in place.
+            self._given, self._checked = list(map(float, given)), {}
+        if (rates := self._checked.get((store, tables))) is None:
+            own = {name: self._given[self._group_of[store, name]] for name in tables}
+            checked = [number(f'The learning rate of table "{name}"', rate) for name, rate in own.items()]
+            rates = self._checked[store, tables] = np.array(checked, np.float32)
+        return rates

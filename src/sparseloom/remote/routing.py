@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sparseloom.kernels import pool
+from sparseloom.kernels import flat
 from sparseloom.kernels.jit import Floats
 from sparseloom.store.keys import Keys
 from sparseloom.store.share import owners
@@ -36,4 +36,4 @@ class Route:
 
     def _move(self, shard: int, whole: Floats, part: Floats, back: bool) -> None:
         keys, positions = self.parts[shard], self._positions[shard]
-        pool.move_rows(keys.width, whole, positions, keys.bounds, keys.dims, self._origins, keys.starts, part, back)
+        flat.move_rows(keys.width, whole, positions, keys.bounds, keys.dims, self._origins, keys.starts, part, back)

@@ -10,7 +10,7 @@ from sparseloom.checkpoint.manifest import Ageing
 from sparseloom.checkpoint.parts import Rows
 from sparseloom.errors import InputError
 from sparseloom.kernels import bulk, index, life, memory, threads
-from sparseloom.kernels.jit import Array, Ids, Indices, Ints
+from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints
 from sparseloom.repro import seeds
 from sparseloom.store.backend import Digest
 from sparseloom.store.eviction import Cutoff
@@ -27,6 +27,8 @@ class Arena:
         self.seed = seed
         self.specs: dict[str, TableSpec] = {}
         self.records: Array = np.zeros(0, index.TABLE)
+        self.rates: Floats = np.zeros(0, np.float32)
+        """Each table's own learning rate."""
         self.bounds: dict[str, int] = {}
         """The `max_rows` of the tables that have one."""
         self.widest_half = 0
@@ -62,7 +64,7 @@ class Arena:
         record["rule"], record["state_size"] = rule.code, rule.state_size
         self._rows[number], self._slots[number] = rows, [slots]
         self._room, self.records = np.append(self._room, 0), np.concatenate([self.records, record])
-        self._numbers[name] = number
+        self._numbers[name], self.rates = number, np.append(self.rates, np.float32(0))
         self.configure(name, spec)
         for owner in {name, name.removeprefix(WAITING)} & self._numbers.keys():
             self.records["waiting"][self._numbers[owner]] = self._numbers.get(WAITING + owner, index.ABSENT)
@@ -73,7 +75,7 @@ class Arena:
         record["init"], record["init_shift"], record["init_scale"] = spec.init._draw()
         record["settings"][: len(rule.settings)], record["state_start"] = rule.settings, rule.state_start
         record["admit_after"], record["frozen"] = spec.admit_after, spec.frozen
-        self.specs[name] = spec
+        self.specs[name], self.rates[self.number(name)] = spec, spec.optimizer.lr
         if spec.dtype == "float16":
             self.widest_half = max(self.widest_half, spec.dim + rule.state_size + 16)
         self.bounds.pop(name, None)
@@ -177,7 +179,7 @@ class Arena:
 
     def digest(self, name: str) -> Digest:
         size, sums = self.size(name), np.zeros((threads.count(), 2 + bulk.SHOW_BINS), np.uint64)
-        threads.split(bulk.digest, size, self.records, self.number(name), sums)
+        threads.split(bulk.digest, threads.worth(size), len(sums), self.records, self.number(name), sums)
         first, second, *spread = sums.sum(axis=0).tolist()
         return Digest(size, first, second, np.trim_zeros(spread, "b"))
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from sparseloom.errors import InputError, NonFiniteError
-from sparseloom.kernels import dedupe, memory, pool
+from sparseloom.kernels import flat, memory, threads
 from sparseloom.kernels.jit import Floats, Ids, Indices, Ints
 from sparseloom.kernels.widths import Width, width_of
 from sparseloom.store.spec import COUNTS, COUNTS_DIM, DENSE, TableSpec, describe
@@ -18,6 +19,7 @@ GRADIENT_LIMIT = 1e18
 NO_CLICKS: Indices = np.zeros(0, np.uint32)
 
 _FLOATS_A_LINE = memory.ALIGNMENT // 4
+_PIECES = 64
 
 
 @dataclass(eq=False)
@@ -44,9 +46,19 @@ class Keys:
 
     def __post_init__(self) -> None:
         self.starts, self.width = np.empty(len(self.bounds), np.int64), width_of(self.dims)
-        self.size = dedupe.lay_out(self.bounds, self.dims, _FLOATS_A_LINE, self.starts)
+        self.size = flat.lay_out(self.bounds, self.dims, _FLOATS_A_LINE, self.starts)
         if self.size >= 2**32:
             raise InputError(f"One call can take at most 2**32 values, and this one needs {self.size:,}. Split it.")
+
+    @property
+    def threads(self) -> int:
+        """How many a pass over their rows is worth."""
+        return threads.worth(max(len(self.ids), self.size // _FLOATS_A_LINE))
+
+    @property
+    def lanes(self) -> int:
+        """How many pieces such a pass cuts each table into."""
+        return _PIECES // (len(self.tables) + 1) + 1
 
     @property
     def asks_for_counts(self) -> bool:
@@ -80,19 +92,28 @@ class Keys:
         """Refuse a flat array of the wrong kind, or one with a value that is NaN or beyond the limit."""
         if values.dtype != np.float32 or values.shape != (self.size,) or not values.flags.c_contiguous:
             raise InputError(f"Expected {self.size} float32 values, not {values.shape} of {values.dtype}.")
-        bits = np.float32(limit).view(np.uint32)
-        position = pool.first_beyond(values.view(np.uint32), bits, self.bounds, self.dims, self.starts)
-        if position < 0:
+        lanes, bits = self.lanes, _bits_of(limit)
+        beyond = np.empty(len(self.tables) * lanes, np.bool_)
+        arguments = (lanes, values.view(np.uint32), bits, self.bounds, self.dims, self.starts, beyond)
+        threads.split(flat.find_beyond, self.threads, len(beyond), *arguments)
+        if not np.count_nonzero(beyond):
             return
-        t = int(np.searchsorted(self.bounds, position, side="right")) - 1
-        row, name = self.rows(values, t)[position - self.bounds[t]], self.tables[t]
+        t = int(beyond.argmax()) // lanes
+        rows, name = self.rows(values, t), self.tables[t]
+        number = (np.abs(rows) <= limit).all(axis=1).argmin()
+        row, position = rows[number], self.bounds[t] + number
         value = row[~(np.abs(row) <= limit)][0]
         where = describe(name) if name.startswith(DENSE) else f"id {self.ids[position]} in {describe(name)}"
         fault = f"too large (the limit is {limit:g})" if np.isfinite(value) else "not finite"
         raise NonFiniteError(f"The {what} of {where} is {value:g}, which is {fault}. Nothing was changed.")
 
 
-@dataclass(frozen=True, eq=False)
+@cache
+def _bits_of(limit: float) -> int:
+    return int(np.float32(limit).view(np.uint32))
+
+
+@dataclass(eq=False)
 class Update:
     """One summed gradient for each of the keys."""
 

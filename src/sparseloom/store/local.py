@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,15 @@ from sparseloom.store.keys import Keys, Update
 from sparseloom.store.saving import check_sizes
 from sparseloom.store.share import Share
 from sparseloom.store.spec import WAITING, TableSpec, describe, with_waiting
+
+
+class _Found(NamedTuple):
+    """What a pull learnt of its keys."""
+
+    era: object
+    rows: Ints
+    absent: Ints
+    """How many ids had no row, in equally many counts for each table."""
 
 
 class LocalBackend:
@@ -90,8 +100,11 @@ class LocalBackend:
         if keys.asks_for_counts:
             rows.gather_counts(arena.records, *request, values.view(np.float64))
             return values
-        threads.split(rows.gather, count, keys.width, arena.records, *request, train, found, values)
-        keys.memo = (arena.era, found)
+        lanes = keys.lanes
+        absent = np.empty(len(keys.tables) * lanes, np.int64)
+        outputs = (found, absent, values)
+        threads.split(rows.gather, keys.threads, len(absent), lanes, keys.width, arena.records, *request, train, *outputs)
+        keys.memo = _Found(arena.era, found, absent)
         return values
 
     def push(self, updates: Sequence[Update]) -> None:
@@ -100,12 +113,13 @@ class LocalBackend:
         with self._lock:
             claims = self._claim([update.keys for update in updates], force=False)
             for update, (which, found) in zip(updates, claims, strict=True):
-                keys, rates, records = update.keys, update.rates, self._arena.records
-                if rates is None:
-                    rates = np.array([self.specs[name].optimizer.lr for name in keys.tables], np.float32)
+                keys, arena = update.keys, self._arena
+                rates = arena.rates[which] if update.rates is None else update.rates
                 arguments = (which, found, keys.counts, keys.clicks, keys.bounds, keys.starts, rates, update.gradients)
-                scratch = np.empty(self._arena.widest_half and self._arena.widest_half * threads.count(), np.float32)
-                threads.split(rows.update, len(found), keys.width, records, *arguments, self.step, scratch)
+                seats, lanes = keys.threads, keys.lanes
+                scratch = np.empty((seats, arena.widest_half), np.float32)
+                shape = (len(which) * lanes, lanes, keys.width)
+                threads.split(rows.update, seats, *shape, arena.records, *arguments, self.step, scratch)
             self.step += 1
             self._cut_back()
 
@@ -124,20 +138,19 @@ class LocalBackend:
             if keys.asks_for_counts:
                 raise InputError("Counts can only be read.")
             which = arena.which(keys)
-            known = isinstance(keys.memo, tuple) and keys.memo[0] is arena.era
-            found = keys.memo[1] if known else np.full(len(keys.ids), index.ABSENT, np.int64)
-            absent = np.empty(len(which), np.int64)
-            if count := rows.count_absent(found, keys.bounds, absent):
+            if not (isinstance(memo := keys.memo, _Found) and memo.era is arena.era):
+                memo = _Found(arena.era, np.full(len(keys.ids), index.ABSENT, np.int64), np.diff(keys.bounds))
+            if np.count_nonzero(memo.absent):
+                absent = memo.absent.reshape(len(which), -1).sum(axis=1)
                 arena.reserve(which, absent)
                 waiting = arena.records["waiting"][which]
-                if (admitting := waiting != index.ABSENT).any():
+                if np.count_nonzero(admitting := waiting != index.ABSENT):
                     arena.reserve(waiting[admitting], absent[admitting])
-                unfinished.append((count, which, keys, found))
-            claims.append((which, found))
-        for count, which, keys, found in unfinished:
-            threads.split(
-                rows.claim, count, arena.records, which, keys.ids, keys.counts, keys.clicks, keys.bounds, force, found
-            )
+                unfinished.append((which, keys, memo.rows))
+            claims.append((which, memo.rows))
+        for which, keys, found in unfinished:
+            asked = (keys.ids, keys.counts, keys.clicks, keys.bounds)
+            threads.split(rows.claim, keys.threads, len(which), arena.records, which, *asked, force, found)
         return claims
 
     def age(self, names: Sequence[str], ageing: Ageing) -> None:
@@ -170,7 +183,7 @@ class LocalBackend:
 
     def _cut_back(self) -> None:
         """One of several shards can't tell which rows are the whole table's coldest, so it leaves that to a client."""
-        for name, (size, most) in self.bounded().items() if self.share.of == 1 else ():
+        for name, (size, most) in self.bounded().items() if self._arena.bounds and self.share.of == 1 else ():
             if size > most:
                 self.evict([name], coldest(size, most, lambda *asked, name=name: [self.census(name, *asked)]))
 

@@ -1,15 +1,18 @@
 """Between a batch's bags of ids and the distinct rows that they need. None of this touches a store."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sparseloom.errors import InputError
-from sparseloom.kernels import dedupe, memory, pool, threads
+from sparseloom.kernels import dedupe, memory, plain, pool, threads, union
 from sparseloom.kernels.jit import Floats, Ids, Indices, Ints
 from sparseloom.store.keys import Keys
+
+_ROWS_A_BLOCK = 512
+_SHORT, _LONG = np.zeros(0, np.uint16), np.zeros(0, np.uint32)
 
 
 class Layout:
@@ -25,6 +28,11 @@ class Layout:
         self.by_table: Ints = np.argsort(self.table_of, kind="stable")
         self.table_bounds: Ints = _running_total(np.bincount(self.table_of))
         self.columns: Ints = _running_total(self.dims[self.table_of])
+        self.pitch, self.shift = int(self.columns[-1]), (len(fields) - 1).bit_length()
+        self.most_fields = int(np.diff(self.table_bounds).max(initial=0))
+        self.plain = 1 < len(dims) == len(fields) <= plain.MOST_FIELDS and len(set(dims.values())) == 1
+        self.whole_lines = not (4 * self.dims % memory.ALIGNMENT).any()
+        """Whether threads can write different tables' columns without sharing a cache line."""
 
 
 class Lookup:
@@ -33,49 +41,91 @@ class Lookup:
     Without offsets, every bag holds one id. The caller vouches that offsets ascend from 0 to `len(ids)`.
     """
 
-    def __init__(self, layout: Layout, ids: Ids, offsets: Indices | None = None, weights: Floats | None = None) -> None:
-        self._layout, self._offsets, self._weights = layout, offsets, weights
-        self._rows = (len(ids) if offsets is None else len(offsets) - 1) // len(layout.table_of)
-        self.keys, numbers, firsts = _distinct(layout, ids, offsets, None, self._rows)
-        self.places: Indices = memory.empty(len(ids), np.uint32)
-        """Where each id's row starts in the keys' flat array."""
-        dedupe.place(numbers, offsets, self._rows, layout.table_of, firsts, self.keys.starts, layout.dims, self.places)
+    numbers: Indices
+    """Each id's place among its table's keys, table by table in input order."""
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        """Of the pooled matrix: [rows, the fields' dims added up]."""
-        return self._rows, int(self._layout.columns[-1])
+    def __init__(self, layout: Layout, ids: Ids, offsets: Indices | None = None, weights: Floats | None = None) -> None:
+        count, tables, fields = len(ids), len(layout.tables), len(layout.table_of)
+        rows = (count if offsets is None else len(offsets) - 1) // fields
+        if max(count, rows << layout.shift >> 1) >= 2**31:
+            raise InputError(f"One call can take at most 2**31 ids or bags, and this has {count:,} ids. Split it.")
+        if offsets is None:
+            regions, most = layout.table_bounds * rows, layout.most_fields * rows
+        else:
+            regions = np.zeros(tables + 1, np.int64)
+            most = dedupe.measure(offsets, layout.table_of, np.zeros(fields, np.uint32), regions)
+        self.layout, self.shape, self._threads = layout, (rows, layout.pitch), threads.worth(count)
+        self.single = offsets is None and weights is None
+        self.weights = None if weights is None else memory.empty(count, np.float32)
+
+        seats, sizes, bounds = min(self._threads, tables), np.empty(tables, np.int64), np.empty(tables + 1, np.int64)
+        work = memory.empty(dedupe.workspace(count, seats, most), np.uint64)
+        grid = (ids, offsets, weights, rows, layout.shift, layout.by_table, layout.table_bounds, regions)
+        slot = _SHORT if most < 2**16 else _LONG
+        threads.split(dedupe.dedupe, seats, tables, *grid, most, slot, work, self.weights, sizes)
+        threads.split(dedupe.close_gaps, seats, tables, regions, sizes, work, bounds)
+        self.numbers, spots, own_ids, counts = dedupe.results(work, count, int(bounds[-1]))
+        self.keys = Keys(layout.tables, layout.dims, bounds, own_ids, counts)
+        fixed = (layout.shift, layout.columns, layout.by_table, layout.table_bounds, layout.dims)
+        self.grid = pool.Grid(self.numbers, spots, regions, *fixed, self.keys.starts)
 
     def count_clicks(self, clicked: NDArray[np.bool_]) -> None:
         """Have a push of these keys add to the click counts of the ids in some rows of the grid."""
-        if clicked.shape != (self._rows,):
-            raise InputError(f"Expected a click or none for each of {self._rows} rows, not {list(clicked.shape)}.")
-        keys, clicks = self.keys, np.zeros(len(self.keys.ids), np.uint32)
-        tables = (self._layout.table_of, keys.bounds, keys.starts, keys.dims)
-        dedupe.tally_clicks(self.places, self._offsets, clicked.astype(np.uint8), *tables, clicks)
+        if clicked.shape != self.shape[:1]:
+            raise InputError(f"Expected a click or none for each of {self.shape[0]} rows, not {list(clicked.shape)}.")
+        keys, clicks = self.keys, memory.empty(len(self.keys.ids), np.uint32)
+        arguments = (*self.grid[:4], clicked.astype(np.uint8), keys.bounds, clicks)
+        threads.split(dedupe.tally_clicks, self._threads, len(keys.tables), *arguments)
         keys.clicks, keys.memo = clicks, None
 
-    def pool(self, values: Floats) -> Floats:
-        """Each bag's weighted sum of the keys' rows."""
-        pooled = memory.empty(self.shape, np.float32)
-        grid = (self.places, self._offsets, self._weights, self._rows, self._layout.columns)
-        threads.split(pool.pool, len(self.places), self.keys.width, values, *grid, pooled.reshape(-1))
+    def pool(self, values: Floats, rows: tuple[int, int] | None = None) -> Floats:
+        """Each bag's weighted sum of the keys' rows, as [rows, the fields' dims added up]: for a range of rows, or all."""
+        layout, tables = self.layout, len(self.layout.tables)
+        if rows is None and self.single and layout.plain:
+            return self._plainly(plain.pool, values, memory.empty(self.shape, np.float32))
+        rows, seats = ((0, self.shape[0]), self._threads) if rows is None else (rows, 1)
+        pooled = memory.empty((rows[1] - rows[0], layout.pitch), np.float32)
+        together, blocks = 1 if layout.whole_lines else tables, len(pooled) // _ROWS_A_BLOCK + 1
+        arguments = (self.keys.width, self.grid, self.weights, self.single, values, rows, blocks, together, pooled)
+        threads.split(pool.pool, seats, tables // together * blocks, *arguments)
         return pooled
 
     def sum(self, pooled: Floats) -> Floats:
         """From the gradient of the pooled matrix to that of the keys' rows."""
-        sums = self.keys.new_values()
-        flat = np.require(pooled, np.float32, ("C", "A", "W")).reshape(self.shape).reshape(-1)
-        grid = (self.places, self._offsets, self._weights, self._rows, self._layout.columns)
-        work = len(self.places) if len(self._layout.tables) > 1 else 0
-        threads.split(
-            pool.sum_gradients, work, self.keys.width, flat, *grid, self._layout.table_of, self.keys.starts, sums
-        )
+        matrix = _ready(pooled.reshape(self.shape))
+        if self.single and self.layout.plain:
+            return self._plainly(plain.sum_gradients, matrix, self.keys.new_values())
+        return self.sum_slices([matrix])
+
+    def _plainly(self, kernel: Callable[..., None], source: Floats, target: Floats) -> Floats:
+        seats = min(self._threads, len(self.keys.tables))
+        threads.split(kernel, seats, seats, seats, self.keys.width, self.numbers, self.keys.starts, source, target)
+        return target
+
+    def sum_slices(self, slices: Sequence[Floats], penalty: tuple[Floats, Floats] | None = None) -> Floats:
+        """The same from consecutive slices of the matrix, added in the tree over their numbers.
+
+        A `penalty` is a factor for each table and the keys' rows. Each occurrence of an id adds their product.
+        """
+        keys, tables, cuts = self.keys, len(self.keys.tables), [0]
+        slices = list(map(_ready, slices))
+        for each in slices:
+            if each.shape[1:] != self.shape[1:]:
+                raise InputError(f"Expected gradients of {self.shape[1]} columns, not {list(each.shape)}.")
+            cuts.append(cuts[-1] + len(each))
+        if cuts[-1] != self.shape[0] or not slices:
+            raise InputError(f"Expected gradients for {self.shape[0]} rows, not {cuts[-1]}.")
+        levels, lanes = len(slices).bit_length() - 1, -(-self._threads // tables)
+        largest = int((keys.starts[1:] - keys.starts[:-1]).max()) if levels else 0
+        scratch, sums = memory.empty((self._threads, levels * largest), np.float32), keys.new_values()
+        sources = np.array(list(map(memory.address, slices))), np.array(cuts)
+        arguments = (keys.width, self.grid, self.weights, penalty, *sources, lanes, keys.bounds, scratch, sums)
+        threads.split(pool.sum_gradients, self._threads, tables * lanes, *arguments)
         return sums
 
 
 class Union:
-    """The ids of several `Keys` together, such as those of a batch's slices.
+    """The ids of several `Keys` together, such as those of several workers.
 
     The parts are the leaves of a fixed binary tree, numbered from 0 unless `leaves` gives ascending numbers. Gradients
     are added in that tree, so the sum of a whole subtree, under the number of its first leaf, can stand in for its
@@ -90,28 +140,17 @@ class Union:
             return
         # Each part's ids for each of its tables are one run, and the runs are the bags of a grid with a single row.
         self._runs = _layout_of(tuple((part.tables, part.dims.tobytes()) for part in parts))
-        self._first_run = _running_total([len(part.tables) for part in parts])
         self._offsets = _running_total(np.concatenate([np.diff(part.bounds) for part in parts])).astype(np.uint32)
-        ids, counts = np.concatenate([part.ids for part in parts]), np.concatenate([part.counts for part in parts])
-        self.keys, numbers, firsts = _distinct(self._runs, ids, self._offsets, counts, 1)
-        self._positions = memory.empty(len(ids), np.uint32)
-        ones = np.ones_like(self.keys.dims)
-        dedupe.place(numbers, self._offsets, 1, self._runs.table_of, firsts, self.keys.bounds, ones, self._positions)
+        self._lookup = Lookup(self._runs, np.concatenate([part.ids for part in parts]), self._offsets)
+        self.keys = self._lookup.keys
+        self.keys.counts = self._total([part.counts for part in parts])
         if any(len(part.clicks) for part in parts):
-            clicks = np.concatenate([part.clicks if len(part.clicks) else np.zeros_like(part.counts) for part in parts])
-            self.keys.clicks = np.bincount(self._positions, clicks, len(self.keys.ids)).astype(np.uint32)
+            self.keys.clicks = self._total([p.clicks if len(p.clicks) else np.zeros_like(p.counts) for p in parts])
 
-    def select(self, values: Floats, number: int) -> Floats:
-        """One part's rows, out of the union's."""
-        if len(self._parts) == 1:
-            return values
-        part, first = self._parts[number], self._first_run[number]
-        tables = self._runs.table_of[first : first + len(part.tables)]
-        origins = self.keys.starts[tables] - self.keys.bounds[tables] * part.dims
-        chosen = part.new_values()
-        positions = self._positions[self._offsets[first] :]
-        pool.move_rows(part.width, values, positions, part.bounds, part.dims, origins, part.starts, chosen, False)
-        return chosen
+    def _total(self, counts: list[Indices]) -> Indices:
+        totals, runs = np.zeros(len(self.keys.ids), np.uint32), (self._runs.by_table, self._runs.table_bounds)
+        union.add_counts(np.concatenate(counts), self._lookup.numbers, self._offsets, *runs, self.keys.bounds, totals)
+        return totals
 
     def sum(self, gradients: Sequence[Floats]) -> Floats:
         """The parts' gradients, added up for each id of the union."""
@@ -124,31 +163,18 @@ class Union:
         run_starts = np.concatenate(
             [origin + part.starts[:-1] for origin, part in zip(origins, self._parts, strict=False)]
         )
-        run_leaves = np.repeat(self._leaves, np.diff(self._first_run))
-        keys, entries = self.keys, len(self._positions)
+        run_leaves = np.repeat(self._leaves, [len(part.tables) for part in self._parts])
+        keys, numbers, sums = self.keys, self._lookup.numbers, self.keys.new_values()
+        entries = (terms, numbers, self._lookup.grid.regions)
         runs = (self._offsets, run_starts, run_leaves, self._runs.by_table, self._runs.table_bounds)
-        scratch = (memory.empty(len(keys.ids), np.int64), memory.empty(3 * entries, np.int64))
-        sums = keys.new_values()
-        tables = (keys.bounds, keys.dims, keys.starts)
-        threads.split(pool.tree_sum, entries, keys.width, terms, self._positions, *runs, *tables, *scratch, sums)
+        scratch = (memory.empty(len(keys.ids), np.int64), memory.empty(3 * len(numbers), np.int64))
+        arguments = (keys.width, *entries, *runs, keys.bounds, keys.dims, keys.starts, *scratch, sums)
+        threads.split(union.tree_sum, threads.worth(len(numbers)), len(keys.tables), *arguments)
         return sums
 
 
-def _distinct(
-    layout: Layout, ids: Ids, offsets: Indices | None, repeats: Indices | None, rows: int
-) -> tuple[Keys, Indices, Ints]:
-    """The keys of a grid, with each occurrence's number and each field's first one, as `dedupe.place` takes them."""
-    count, tables, fields = len(ids), len(layout.tables), len(layout.table_of)
-    if count >= 2**31:
-        raise InputError(f"One call can take at most 2**31 ids, and this one has {count:,}. Split it.")
-    regions, firsts, sizes, bounds = (np.empty(size, np.int64) for size in (fields + 1, fields, tables, tables + 1))
-    most = dedupe.measure(offsets, rows, layout.by_table, layout.table_bounds, regions, firsts)
-    distinct, counts, numbers = (memory.empty(count, kind) for kind in (np.uint64, np.uint32, np.uint32))
-    slots = memory.empty(dedupe.SLOTS_PER_ID * count, np.uint16 if most < 2**16 else np.uint32)
-    grid = (ids, offsets, repeats, rows, layout.by_table, layout.table_bounds, regions)
-    threads.split(dedupe.dedupe, count if tables > 1 else 0, *grid, slots, distinct, counts, numbers, sizes)
-    dedupe.close_gaps(distinct, counts, layout.table_bounds, regions, sizes, bounds)
-    return Keys(layout.tables, layout.dims, bounds, distinct[: bounds[-1]], counts[: bounds[-1]]), numbers, firsts
+def _ready(array: Floats) -> Floats:
+    return array if array.flags.carray and array.dtype == np.float32 else np.array(array, np.float32, order="C")
 
 
 @lru_cache(maxsize=64)

@@ -82,7 +82,7 @@ class Table:
         checked = as_ids(ids)
         given = as_floats(rows, (*checked.shape, self.dim), f'Rows for table "{self.name}"').reshape(-1, self.dim)
         lookup = Lookup(self._layout, checked.reshape(-1))
-        values, positions = lookup.keys.new_values(), lookup.places // self.dim
+        values, positions = lookup.keys.new_values(), lookup.numbers
         distinct = lookup.keys.rows(values, 0)
         distinct[positions] = given
         if len(distinct) < len(given):
@@ -96,7 +96,7 @@ class Table:
         checked = as_ids(ids)
         lookup = Lookup(self._layout, checked.reshape(-1))
         [values] = self.store._backend.pull([keys := lookup.keys.for_counts()], False)
-        counts = keys.rows(values, 0).view(np.float64)[lookup.places // self.dim]
+        counts = keys.rows(values, 0).view(np.float64)[lookup.numbers]
         return Counts(*(column.reshape(checked.shape) for column in counts.T))
 
     def age(self, days: float = 1.0, decay: float = 1.0) -> None:

@@ -152,7 +152,7 @@ def distinct(members: Sequence[Member]) -> list[Table]:
 
 def _pool_pairs(lookup: Lookup, bags: Bags, weights: Floats | None, *pair: Array) -> Floats:
     """Two numbers for each of the lookup's keys, pooled as its rows are."""
-    each = np.stack(pair, axis=1).astype(np.float32).take(lookup.places // lookup.shape[1], axis=0)
+    each = np.stack(pair, axis=1).astype(np.float32).take(lookup.numbers, axis=0)
     if bags.offsets is None:
         return each
     sizes = np.diff(bags.offsets)
