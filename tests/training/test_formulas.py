@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from sparseloom.models.catalog import BUILT_IN, Blueprint
-from sparseloom.models.features import Columns, width
+from sparseloom.models.features import Columns
+from sparseloom.models.shapes import width
 
 ROWS, PLAIN = 5, dict.fromkeys("abcd", (3,))
 

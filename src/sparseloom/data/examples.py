@@ -30,6 +30,8 @@ class Examples:
         return len(self.weights)
 
     def part(self, start: int, stop: int) -> Self:
+        if start == 0 and stop >= len(self):
+            return self
         stop = min(stop, len(self))
         offsets = self.offsets[start * self.fields : stop * self.fields + 1]
         ids = slice(offsets[0], offsets[-1])
@@ -61,6 +63,14 @@ class Examples:
 def check_size(ids: int) -> None:
     if ids >= 2**32:
         raise InputError(f"The rows in memory at one time hold {ids:,} ids, and the limit is 2**32. Shorten the lists.")
+
+
+def interleave(lengths: Ints, values: Ints, rows: int, count: int, kind: type[np.generic]) -> tuple[Array, Indices]:
+    """A grid's `count` values and its offsets, from the addresses of each field's uint32 lengths and of its values."""
+    check_size(count)
+    dealt, offsets = memory.empty(count + 1, kind), memory.empty(rows * len(lengths) + 1, np.uint32)
+    cells.interleave(lengths, values, offsets, dealt)
+    return dealt[:count], offsets
 
 
 def join(parts: list[Examples]) -> Examples:

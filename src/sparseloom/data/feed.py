@@ -1,6 +1,8 @@
 """Training's batches, from any step on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from functools import partial
 from itertools import count, islice
 from typing import NamedTuple, Protocol
 
@@ -11,7 +13,10 @@ from sparseloom.data.order import Order
 from sparseloom.data.schema import Schema
 from sparseloom.data.shelf import Shelf
 from sparseloom.data.source import Source
+from sparseloom.kernels import threads
 from sparseloom.kernels.jit import Ints
+
+_CHUNKS_AHEAD = 4
 
 
 class Batch(NamedTuple):
@@ -24,15 +29,25 @@ class Feed(Protocol):
     def steps_per_epoch(self) -> int | None:
         """A stream can only estimate this."""
 
-    def batches(self, first_step: int) -> Iterator[Batch]: ...
+    def batches(self, first_step: int) -> Generator[Batch, None, None]:
+        """Another thread reads ahead, until this is closed."""
 
 
 def encode_all(source: Source, schema: Schema) -> Iterator[Examples]:
     return (schema.encode(chunk, source.locate) for chunk in source.chunks(schema.columns))
 
 
+class _Window(NamedTuple):
+    epoch: int
+    number: int
+    rows: Ints
+    positions: Ints
+    """In `rows`, batch after batch."""
+    examples: Examples | None
+
+
 class OrderedFeed:
-    """Epoch after epoch in an `Order`, holding one window in memory; or of that, only what some slices need."""
+    """Epoch after epoch in an `Order`, a window at a time; or of that, only what some slices need."""
 
     def __init__(
         self, locate: Callable[[int], str], shelf: Shelf, schema: Schema, order: Order, slices: range | None = None
@@ -41,9 +56,7 @@ class OrderedFeed:
         self.steps_per_epoch = order.steps_per_epoch
         slices = range(order.slices) if slices is None else slices
         self._own = range(order.batch_size)[slices.start * order.slice_size : slices.stop * order.slice_size]
-        self._window: tuple[int, int] | None = None
-        self._positions = self._rows = np.empty(0, np.int64)
-        self._examples: Examples | None = None
+        self._held: _Window | None = None
 
     def load(self, rows: Ints) -> Examples:
         """The rows with these numbers, which ascend."""
@@ -55,27 +68,46 @@ class OrderedFeed:
         """This feed's rows of a step's batch, counting steps from 0. None if a short batch has none for it."""
         epoch, within = divmod(step, self.steps_per_epoch)
         number, batch = divmod(within, self._order.steps_per_window)
-        if self._window != (epoch, number):
-            self._hold(self._order.window(epoch, number))
-            self._window = (epoch, number)
-        positions = self._positions[batch * len(self._own) : (batch + 1) * len(self._own)]
-        return self._examples.take(positions) if self._examples is not None and len(positions) else None
+        if self._held is None or self._held[:2] != (epoch, number):
+            self._make_room()
+            self._held = self._read(epoch, number)
+        positions, examples = self._held.positions[batch * len(self._own) :][: len(self._own)], self._held.examples
+        return examples.take(positions) if examples is not None and len(positions) else None
 
-    def _hold(self, window: Ints) -> None:
+    def _make_room(self) -> None:
         """Data of one window is read only once."""
-        places = np.arange(len(window)) % self._order.batch_size
-        rows, self._positions = np.unique(
-            window[(places >= self._own.start) & (places < self._own.stop)], return_inverse=True
-        )
-        if not np.array_equal(self._rows, rows):
-            self._examples = None
-            self._rows, self._examples = rows, self.load(rows) if len(rows) else None
+        if self._order.steps_per_window < self.steps_per_epoch:
+            self._held = None
 
-    def batches(self, first_step: int) -> Iterator[Batch]:
-        for step in count(first_step):
-            examples = self.at(step)
-            assert examples is not None
-            yield Batch(examples, (step + 1) % self.steps_per_epoch == 0)
+    def _read(self, epoch: int, number: int) -> _Window:
+        window, held = self._order.window(epoch, number), self._held
+        if len(self._own) < self._order.batch_size:
+            places = np.arange(len(window)) % self._order.batch_size
+            window = window[(places >= self._own.start) & (places < self._own.stop)]
+        rows, positions = np.unique(window, return_inverse=True)
+        if held and np.array_equal(held.rows, rows):
+            return _Window(epoch, number, rows, positions, held.examples)
+        return _Window(epoch, number, rows, positions, self.load(rows) if len(rows) else None)
+
+    def each(self, first_step: int) -> Generator[Examples | None, None, None]:
+        """`at` every step from one on. The epoch's next window is read meanwhile."""
+        length, size = self.steps_per_epoch, self._order.steps_per_window
+        first_epoch, start = divmod(first_step, length)
+        for epoch in count(first_epoch):
+            numbers = range(start // size, -(-length // size))
+            with closing(threads.ahead(map(partial(self._read, epoch), numbers), 1)) as windows:
+                for number in numbers:
+                    self._make_room()
+                    self._held = next(windows)
+                    for within in range(max(start, number * size), min((number + 1) * size, length)):
+                        yield self.at(epoch * length + within)
+            start = 0
+
+    def batches(self, first_step: int) -> Generator[Batch, None, None]:
+        with closing(self.each(first_step)) as each:
+            for step, examples in enumerate(each, first_step):
+                assert examples is not None
+                yield Batch(examples, (step + 1) % self.steps_per_epoch == 0)
 
 
 class StreamFeed:
@@ -85,10 +117,11 @@ class StreamFeed:
         self._source, self._schema, self._batch_size = source, schema, batch_size
         self.steps_per_epoch = source.estimated_rows and -(-source.estimated_rows // batch_size)
 
-    def batches(self, first_step: int) -> Iterator[Batch]:
-        ahead = islice(rebatch(encode_all(self._source, self._schema), self._batch_size), first_step, None)
-        current = next(ahead, None)
-        while current is not None:
-            following = next(ahead, None)
-            yield Batch(current, following is None)
-            current = following
+    def batches(self, first_step: int) -> Generator[Batch, None, None]:
+        with closing(threads.ahead(encode_all(self._source, self._schema), _CHUNKS_AHEAD)) as chunks:
+            rest = islice(rebatch(chunks, self._batch_size), first_step, None)
+            current = next(rest, None)
+            while current is not None:
+                following = next(rest, None)
+                yield Batch(current, following is None)
+                current = following

@@ -3,6 +3,7 @@
 import re
 from functools import cached_property
 from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -172,6 +173,9 @@ class KeyedInput(ParsedInput[Grid]):
         parents = {name[: dot.start()] for name in self._kinds for dot in re.finditer(r"\.", name)}
         self.stored = [name for name, kind in self._kinds.items() if kind >= TEXT or name not in parents]
         self.roles = {name: "multi" for name in self.stored if self._kinds[name] & LIST}
+
+    def _columns(self, found: Grid, names: Sequence[str]) -> list[pa.Array]:
+        return [self._column(found, name) for name in names]
 
     def _column(self, found: Grid, name: str) -> pa.Array:
         if found.out.counts[entries.CROWDED]:

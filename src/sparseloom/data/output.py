@@ -21,6 +21,10 @@ from sparseloom.kernels.jit import Floats
 _FORMULA, _HARMLESS = r"^[=+\-@\t\r]", r"^[+-][\w.+-]*$"
 
 
+def prediction_names(labels: Sequence[str]) -> list[str]:
+    return ["prediction"] if len(labels) == 1 else [f"prediction_{label}" for label in labels]
+
+
 def write_predictions(
     parts: Iterable[tuple[Floats, pa.Table | None]],
     labels: Sequence[str],
@@ -29,7 +33,7 @@ def write_predictions(
     inputs: Sequence[str],
 ) -> None:
     """Write to standard output, or to a file that appears only when it is whole. `parts` may bring `keep` columns."""
-    names = [*keep, *(["prediction"] if len(labels) == 1 else [f"prediction_{label}" for label in labels])]
+    names = [*keep, *prediction_names(labels)]
     if len(set(names)) < len(names):
         raise InputError(f"The output would have a column twice: {', '.join(names)}. Change --keep.")
     path = None if out is None else files.locate(out)

@@ -41,7 +41,7 @@ class ParsedInput(Input, Generic[Found]):
     def _parse(self, data: bytes, final: bool) -> Block[Found]: ...
 
     @abstractmethod
-    def _column(self, found: Found, name: str) -> pa.Array: ...
+    def _columns(self, found: Found, names: Sequence[str]) -> list[pa.Array]: ...
 
     @abstractmethod
     def _explain(self, found: Found, fault: int, detail: int) -> str:
@@ -90,7 +90,7 @@ class ParsedInput(Input, Generic[Found]):
 
     def _batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         for block in self._checked():
-            yield pa.record_batch([self._column(block.found, name) for name in columns], list(columns))
+            yield pa.record_batch(self._columns(block.found, columns), list(columns))
 
     def locate(self, row: int) -> str:
         """By reading the file again, so that no pass has to remember lines."""

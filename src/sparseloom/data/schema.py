@@ -10,13 +10,13 @@ from pydantic import BaseModel, ConfigDict
 
 from sparseloom.data.base import Chunk, Role
 from sparseloom.data.cells import SEPARATOR, Bags, to_bags, to_id, to_weighted
-from sparseloom.data.examples import GROUP, Examples, check_size
+from sparseloom.data.examples import GROUP, Examples, interleave
 from sparseloom.data.faults import Locate, reading, refuse
 from sparseloom.data.joins import Join, needed, widen
 from sparseloom.data.numerals import MISSING, Mark, numbers, to_words
 from sparseloom.data.source import Source
-from sparseloom.kernels import cells, memory
-from sparseloom.kernels.jit import Array, Floats
+from sparseloom.kernels import cells
+from sparseloom.kernels.jit import Array, Floats, Indices
 
 Transform: TypeAlias = Literal["buckets", "log", "none"]
 Task: TypeAlias = Literal["binary", "regression"]
@@ -166,20 +166,16 @@ class Schema(_Model):
             with reading("column", feature.name, chunk, locate) as array:
                 columns.append(feature.encode(array, self.decimal))
 
-        sizes = [len(bags.ids) for bags, _ in columns]
-        check_size(sum(sizes))
-        offsets = np.empty(rows * len(columns) + 1, np.uint32)
-        cells.lengths_to_offsets(np.stack([bags.lengths for bags, _ in columns]), offsets)
+        count = sum(len(bags.ids) for bags, _ in columns)
 
-        def by_row(by_field: Iterable[Array]) -> Array:
-            parts = list(by_field)
-            values, dealt = (memory.empty(sum(sizes), parts[0].dtype) for _ in range(2))
-            np.concatenate(parts, out=values)
-            cells.interleave(values, np.cumsum([0, *sizes[:-1]]), offsets, dealt)
-            return dealt
+        def by_row(by_field: Iterable[Array], kind: type[np.generic]) -> tuple[Array, Indices]:
+            lengths = [np.ascontiguousarray(bags.lengths, np.uint32) for bags, _ in columns]
+            values = [np.ascontiguousarray(each, kind) for each in by_field]
+            addresses = np.array([[each.ctypes.data for each in arrays] for arrays in (lengths, values)])
+            return interleave(addresses[0], addresses[1], rows, count, kind)
 
         id_weights = None
         if any(feature.weighted for feature in self.features):
-            id_weights = by_row(np.ones(len(bags.ids), np.float32) if w is None else w for bags, w in columns)
-        ids = by_row(bags.ids for bags, _ in columns)
+            id_weights, _ = by_row((np.ones(len(b.ids), np.float32) if w is None else w for b, w in columns), np.float32)
+        ids, offsets = by_row((bags.ids for bags, _ in columns), np.uint64)
         return Examples(len(columns), ids, offsets, id_weights, labels, weights, groups)

@@ -2,6 +2,7 @@
 
 import base64
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -32,6 +33,7 @@ class Spool:
         self._writer: IO[bytes] | None = None
         self._reader: Any = None
         self._rows = self._size = 0
+        self._turn = threading.Lock()
 
     def _failures(self) -> Any:
         place = self._folder if self.shared or isinstance(self._folder, Path) else tempfile.gettempdir()
@@ -89,10 +91,12 @@ class Spool:
     def _read(
         self, name: str, schema: pa.Schema, start: int, size: int, columns: Sequence[str]
     ) -> list[pa.RecordBatch]:
-        if self._reader is None:
-            self._reader = self._reading.enter_context(files.open_input(self._folder / name))
-        self._reader.seek(start)
-        return [pa.ipc.read_record_batch(pa.py_buffer(self._reader.read(size)), schema).select(columns)]
+        with self._turn:  # Validation reads while another thread reads ahead.
+            if self._reader is None:
+                self._reader = self._reading.enter_context(files.open_input(self._folder / name))
+            self._reader.seek(start)
+            data = self._reader.read(size)
+        return [pa.ipc.read_record_batch(pa.py_buffer(data), schema).select(columns)]
 
     def close(self) -> None:
         """By the writer, which also clears away a copy that a killed run left."""

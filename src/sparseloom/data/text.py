@@ -1,6 +1,6 @@
 """Delimited text. Every cell is read as text, so no guess about a column's type can change an id."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from sparseloom.data.base import UNNAMED, Options
 from sparseloom.data.content import LONGEST_RECORD, Content
 from sparseloom.data.layout import DELIMITERS, find_layout
-from sparseloom.data.parsed import Block, ParsedInput, gather
+from sparseloom.data.parsed import Block, ParsedInput
 from sparseloom.kernels import delimited, memory
 from sparseloom.kernels.jit import Array, Indices
 from sparseloom.kernels.scanning import QUOTE, RECORD
@@ -21,7 +21,7 @@ _HEADER_AGAIN = 100
 
 class _Cells(NamedTuple):
     text: Array
-    starts: Indices  # [columns, rows]
+    starts: Indices  # [rows, columns]
     sizes: Indices
     quoted: Array  # [columns]
 
@@ -49,39 +49,45 @@ class TextInput(ParsedInput[_Cells]):
 
     def _parse(self, data: bytes, final: bool) -> Block[_Cells]:
         text, width, delimiter = np.frombuffer(data, np.uint8), len(self.stored), self._layout.delimiter
-        marks = memory.empty(len(text), np.uint32)
+        marks = memory.empty(len(text) + delimited.SPARE_MARKS, np.uint32)
         marks = marks[: delimited.mark(text, ord(delimiter[0]), marks)]
-        # Odd, or the columns could all fall on the same lines of the cache.
-        starts, sizes = (memory.empty((width, (len(marks) // width + 1) | 1), np.uint32) for _ in range(2))
+        starts, sizes = (memory.empty((len(marks) // width + 1, width), np.uint32) for _ in range(2))
         quoted, records = np.zeros(width, bool), memory.empty(len(marks), RECORD)
         dialect = (ord(delimiter[0]), len(delimiter) == 2, self._layout.keeps_empty_rows, b" " in data or b"\r" in data)
         settled = len(data) if final else len(data) - LONGEST_RECORD
         found, used, lines = delimited.split(text, marks, *dialect, settled, starts, sizes, quoted, records)
         rows = found - np.count_nonzero(records["fault"][:found])
-        cells, records = _Cells(text, starts[:, :rows], sizes[:, :rows], quoted), records[:found]
+        cells, records = _Cells(text, starts[:rows], sizes[:rows], quoted), records[:found]
         if len(again := self._headers_among(cells)):
             records["fault"][np.flatnonzero(records["fault"] == 0)[again]] = _HEADER_AGAIN
-            cells = _Cells(text, np.delete(cells.starts, again, 1), np.delete(cells.sizes, again, 1), quoted)
+            cells = _Cells(text, np.delete(cells.starts, again, 0), np.delete(cells.sizes, again, 0), quoted)
         return Block(cells, records, used, lines)
 
     def _headers_among(self, found: _Cells) -> Array:
         """Files joined by `cat` have several, and among ids without a label nothing else would give them away."""
-        rows = np.arange(found.starts.shape[1] if len(self._header) > 1 else 0)
+        rows = np.arange(len(found.starts) if len(self._header) > 1 else 0)
         for number, name in self._header.items():
-            rows = rows[found.sizes[number, rows] == len(name)]
+            rows = rows[found.sizes[rows, number] == len(name)]
             for place, byte in enumerate(name):
-                rows = rows[found.text[found.starts[number, rows] + place] == byte]
+                rows = rows[found.text[found.starts[rows, number] + place] == byte]
             if not len(rows):
                 break
         return np.asarray(rows)
 
-    def _column(self, found: _Cells, name: str) -> pa.Array:
-        number = self._numbers[name]
-        cells = gather(found.text, found.starts[number], found.sizes[number], pa.string())
-        if not found.quoted[number]:
-            return cells
-        in_quotes = found.text[found.starts[number].astype(np.int64) - 1] == QUOTE
-        return pc.if_else(in_quotes, pc.replace_substring(cells, '""', '"'), cells)
+    def _columns(self, found: _Cells, names: Sequence[str]) -> list[pa.Array]:
+        wanted, totals = np.array([self._numbers[name] for name in names]), np.zeros(len(self.stored), np.uint32)
+        delimited.measure(found.sizes, totals)
+        rows, ends = len(found.starts), np.append(0, np.cumsum(totals[wanted] + 8, dtype=np.int64))
+        offsets, text = memory.empty((len(names), rows + 1), np.int32), memory.empty(int(ends[-1]), np.uint8)
+        delimited.gather(*found[:3], wanted, ends, offsets, text)
+        arrays = []
+        for number, bounds, first, last in zip(wanted, offsets, ends, ends[1:], strict=False):
+            cells = pa.Array.from_buffers(pa.string(), rows, [None, *map(pa.py_buffer, (bounds, text[first:last]))])
+            if found.quoted[number]:
+                in_quotes = found.text[found.starts[:, number].astype(np.int64) - 1] == QUOTE
+                cells = pc.if_else(in_quotes, pc.replace_substring(cells, '""', '"'), cells)
+            arrays.append(cells)
+        return arrays
 
     def _explain(self, found: _Cells, fault: int, detail: int) -> str:
         if fault == _HEADER_AGAIN:

@@ -178,6 +178,9 @@ class _WorkersSteps:
         schedule = Schedule(first, workers) if job.mode == "sync" else AsyncSchedule(first, staleness)
         control.hand_out(task.model_dump(mode="json"), schedule)
 
+    def close(self) -> None:
+        """The workers wait for the next stint, or end with the job."""
+
     def take(self, horizon: int) -> Step:
         step, self._step = self._step, self._step + 1
         reports, settled = self._control.finish(step, min(horizon, step + self._lookahead))

@@ -1,14 +1,17 @@
 """A worker: it reads its rows, pulls, computes and pushes, and keeps no state that a checkpoint would need."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
+from importlib import metadata
 from itertools import count
 from typing import Any
 
 from pydantic import BaseModel
 
 from sparseloom.checkpoint.files import locate
+from sparseloom.data.examples import Examples
 from sparseloom.data.feed import OrderedFeed
 from sparseloom.data.order import Order
 from sparseloom.data.schema import Schema
@@ -25,10 +28,9 @@ from sparseloom.remote.discovery import Listed
 from sparseloom.repro import environment
 from sparseloom.store.keys import Update
 from sparseloom.store.store import Store
-from sparseloom.training import devices
+from sparseloom.training import models
 from sparseloom.training.job import Job
 from sparseloom.training.learner import Fetched, Learner, Report
-from sparseloom.training.network import Network
 
 Ask = Callable[..., dict[str, Any]]
 
@@ -55,14 +57,14 @@ def slices_of(worker: int, workers: int, slices: int) -> range:
 
 
 def work(ticket: Ticket, line: Line) -> None:
-    given = line.call("task", done=0, environment=environment.describe())
+    versions = {"torch": metadata.version("torch"), **environment.describe()}  # The task says whether to load it.
+    given = line.call("task", done=0, environment=versions)
     task = Task.model_validate(given["task"])
     if not locate(task.folder).is_dir():
         raise InputError(f"{ticket.name} can't see {task.folder}. All machines must share --out and the data.")
     backend = ShardedBackend(Cluster(Listed(task.shards), ticket.secret.client, None, ticket.timeout), None)
-    device = devices.gpu(ticket.number) if task.job.device == "cuda" else None
-    network = Network(task.job, task.encoding, catalog.find(task.job.model), device)
-    learner = Learner(task.job, task.encoding, network, Store._over(backend))
+    model = models.on_device(task.job, task.encoding, catalog.find(task.job.model), ticket.number)
+    learner = Learner(task.job, task.encoding, model, Store._over(backend))
     while True:
         ask = partial(line.call, task=given["number"])
         try:
@@ -81,11 +83,12 @@ def _work_on(task: Task, ask: Ask, learner: Learner, backend: ShardedBackend, nu
     if own is None:
         _work_alone(task, ask, feed, learner, backend)
     else:
-        _work_in_step(task, ask, feed, learner, backend, number, own)
+        with closing(feed.each(task.first_step - task.origin)) as batches:
+            _work_in_step(task, ask, batches, learner, backend, number, own)
 
 
 def _work_in_step(
-    task: Task, ask: Ask, feed: OrderedFeed, learner: Learner, backend: ShardedBackend, number: int, own: range
+    task: Task, ask: Ask, batches: Iterator[Examples | None], learner: Learner, backend: ShardedBackend, number: int, own: range
 ) -> None:
     """Sync mode: this worker's slices of every batch."""
     reports: list[Report] | None = None
@@ -93,13 +96,13 @@ def _work_in_step(
         if ask("turn", step=step, reports=reports, first=own.start, seconds=learner.clock.seconds).get("over"):
             return
         with learner.clock("read"):
-            examples = feed.at(step - task.origin)
+            examples = next(batches)
         slices = -(-task.order.rows_in(step - task.origin) // task.order.slice_size)
         leaves: list[tuple[int, Update]] = []
         reports = []
         if examples is not None:
-            fetched = learner.fetch(examples, task.full_size, step, own.start)
-            leaves, reports = learner.compute(fetched, task.full_size, to_the_end=own.stop >= slices)
+            fetched = learner.fetch(examples, task.full_size, step, own.start, to_the_end=own.stop >= slices)
+            leaves, reports = learner.compute(fetched, task.full_size)
         with learner.clock("wait and update"):
             backend.push_part(leaves, number, task.workers, _FOR_EVER)
 

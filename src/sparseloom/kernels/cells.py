@@ -3,6 +3,7 @@
 Text comes as Arrow holds it: cell i is the bytes `data[offsets[i] : offsets[i + 1]]`.
 """
 
+import numpy as np
 from xxhash import xxh64_intdigest
 
 from sparseloom.kernels.hashing import xxh64
@@ -11,16 +12,21 @@ from sparseloom.kernels.scanning import (
     EVERY_BYTE,
     EXACT,
     ROUNDED,
+    copy_cell,
     decimal,
     eight_bytes,
     plain_integer,
     scientific,
+    short_integer,
     trim,
 )
+from sparseloom.kernels.simd import like_at, prefetch, uint32s_at
 
+_ZERO = ord("0")
 _BOOLEANS = tuple(
     (u64(xxh64_intdigest(word)), u64(xxh64_intdigest(word.lower()))) for word in (b"True", b"TRUE", b"False", b"FALSE")
 )
+_NAN_IF_TRUE = np.array([0, np.nan])
 _NANS = tuple(u64(xxh64_intdigest(word)) for word in (b"nan", b"NaN"))
 
 
@@ -59,10 +65,19 @@ def text_to_ids(data: Array, offsets: Array, ids: Ids, lengths: Indices) -> tupl
     count, rounded = 0, False
     for i in range(len(lengths)):
         start, stop = i64(offsets[i]), i64(offsets[i + 1])
-        if stop - start == 8 and _is_token(eight_bytes(data, start)):
-            length, value = 1, xxh64(data, start, start + 8)
-        else:
-            length, value = _id(data, start, stop)
+        size = stop - start
+        if size <= 8 and start + 8 <= len(data):  # Most cells, with no branch on whether they are blank.
+            word = eight_bytes(data, start)
+            if (size == 0) | ((size == 8) & _is_token(word)):
+                lengths[i], ids[u64(count)] = size >> 3, xxh64(data, start, start + 8)
+                count += size >> 3
+                continue
+            all_digits, number = short_integer(word, size)
+            if all_digits & ((size == 1) | (data[u64(start)] != _ZERO)):
+                lengths[i], ids[u64(count)] = 1, number
+                count += 1
+                continue
+        length, value = _id(data, start, stop)
         lengths[i], ids[u64(count)] = length, value
         count += length == 1
         rounded |= length == ROUNDED
@@ -76,6 +91,11 @@ def text_to_numbers(data: Array, offsets: Array, values: Array, unread: Array) -
     for i in range(len(values)):
         start, stop = i64(offsets[i]), i64(offsets[i + 1])
         values[i], unread[i] = float("nan"), False
+        if stop - start <= 8 and start + 8 <= len(data):
+            all_digits, number = short_integer(eight_bytes(data, start), stop - start)
+            if all_digits:
+                values[i] = i64(number) + _NAN_IF_TRUE[u64(stop == start)]
+                continue
         if stop > start:
             verdict, values[i] = decimal(data, start, stop)
             unread[i] = verdict != EXACT
@@ -88,15 +108,8 @@ def gather(data: Array, starts: Indices, sizes: Indices, offsets: Array, text: A
     """Copy pieces of `data` one after another. `text` has room for them and for eight bytes more."""
     end = offsets[0] = 0
     for i in range(len(starts)):
-        start, size = i64(starts[i]), i64(sizes[i])
-        if size <= 8 and start + 8 <= len(data):  # One move, where a loop's end would be mispredicted.
-            word = eight_bytes(data, start)
-            for k in range(8):
-                text[u64(end + k)] = (word >> u64(8 * k)) & u64(0xFF)
-        else:
-            for k in range(size):
-                text[u64(end + k)] = data[u64(start + k)]
-        end += size
+        copy_cell(data, i64(starts[i]), i64(sizes[i]), text, end)
+        end += i64(sizes[i])
         offsets[i + 1] = end
 
 
@@ -116,32 +129,28 @@ def bucketize(values: Floats, edges: Floats, ids: Ids) -> None:
 
 
 @kernel
-def lengths_to_offsets(lengths: Array, offsets: Indices) -> None:
-    """From `lengths[field, row]` to the offsets of a grid of bags, which goes row by row."""
-    fields, rows = lengths.shape
-    end = offsets[0] = 0
-    for row in range(rows):
-        for field in range(fields):
-            end += lengths[field, row]
-            offsets[row * fields + field + 1] = end
+def interleave(lengths: Ints, cursors: Ints, offsets: Indices, by_row: Array) -> None:
+    """Deal columns out into a grid of bags, and fill in its offsets. `by_row` has room for one value too many.
 
-
-@kernel
-def interleave(by_field: Array, cursors: Ints, offsets: Indices, by_row: Array) -> None:
-    """Deal values out into a grid of bags. Field f's values start at `by_field[cursors[f]]`."""
-    fields = len(cursors)
+    Field f's lengths are at the address `lengths[f]`, and its values from the address `cursors[f]` on.
+    """
+    fields, end, anywhere = len(cursors), 0, i64(by_row.ctypes.data)
+    offsets[0] = 0
     for row in range((len(offsets) - 1) // fields):
         for field in range(fields):
-            bag = u64(row * fields + field)
-            start, at = i64(offsets[bag]), cursors[field]
-            size = i64(offsets[bag + u64(1)]) - start
-            cursors[field] = at + size
+            sizes, cursor = uint32s_at(lengths[field]), cursors[field]
+            if (row + field) & 7 == 0:  # There are more streams than the processor can follow.
+                prefetch(sizes, row + 32)
+                prefetch(like_at(by_row, cursor), 32)
+            size = i64(sizes[row])
             # An empty bag copies a value too, which the next one overwrites. A branch on blanks would cost more.
-            if max(start, at) < len(by_row):
-                by_row[u64(start)] = by_field[u64(at)]
+            values = like_at(by_row, cursor + ((anywhere - cursor) & ((size - 1) >> 63)))
+            by_row[u64(end)] = values[0]
             if size > 1:
                 for i in range(1, size):
-                    by_row[u64(start + i)] = by_field[u64(at + i)]
+                    by_row[u64(end + i)] = values[i]
+            end += size
+            offsets[u64(row * fields + field + 1)], cursors[field] = end, cursor + size * by_row.itemsize
 
 
 @kernel

@@ -36,7 +36,7 @@ _PIECE = ir.FunctionType(ir.VoidType(), [_I64] * 3)
 def new_board(seats: int) -> Ints:
     board = memory.empty(_SEATS + _LINE * seats, np.int64)
     board[:] = 0
-    give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    give_way = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
     board[_YIELD] = ctypes.cast(give_way, ctypes.c_void_p).value
     return board
 

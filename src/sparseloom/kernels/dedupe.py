@@ -11,20 +11,19 @@ table's distinct ids in the order of their first occurrence, and its `spot` is `
 from sparseloom.kernels.crew import parallel
 from sparseloom.kernels.hashing import GOLDEN
 from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints, Native, i64, inline, kernel, u32, u64
-from sparseloom.kernels.simd import copy_bytes, like_at, prefetch, uint32s_at, uint64s_at
+from sparseloom.kernels.simd import copy_bytes, like_at, uint32s_at, uint64s_at
 
 _SLOTS_PER_ID = 8
-_ROWS_AHEAD = 24
+_ROWS_AT_ONCE = 128
 
 # One allocation holds all arrays, as Python is slow between kernels that have emptied the cache. It has room for every
-# entry in each of these, counted in 32-bit words; then each seat has five 64-bit words an entry of the largest region.
+# entry in each of these, counted in 32-bit words; then each seat has its slots.
 _NUMBERS, _SPOTS, _IDS, _COUNTS, _LOOSE_COUNTS, _LOOSE_IDS, _SEATS = 0, 1, 2, 4, 5, 6, 8
-_SCRATCH = 1 + _SLOTS_PER_ID // 2
 
 
 def workspace(entries: int, seats: int, most: int) -> int:
     """Its length as uint64s."""
-    return _SEATS * (entries + 1 >> 1) + seats * _SCRATCH * most
+    return _SEATS * (entries + 1 >> 1) + seats * most * _SLOTS_PER_ID // 2
 
 
 def results(work: Ids, entries: int, found: int) -> tuple[Indices, Indices, Ids, Indices]:
@@ -58,28 +57,25 @@ def measure(offsets: Indices, table_of: Ints, sizes: Indices, regions: Ints) -> 
 
 @inline
 def _collect(
-    ids: Ids, offsets: Indices | None, own: Ints, shape: Native, shift: int, count: int, line: Native, spots: Native
-) -> None:
-    """The `count` ids of some fields, with their spots."""
-    (rows, fields), e = shape, 0
-    if offsets is None and len(own) == 1:
-        field = own[0]
-        for row in range(rows):
-            prefetch(ids, (row + _ROWS_AHEAD) * fields + field)
-            line[row], spots[row] = ids[u64(row * fields + field)], row << shift | field
-        return
-    row = n = 0
-    while e < count:
-        bag, spot = row * fields + own[u64(n)], row << shift | own[u64(n)]
-        start, size = _bag(offsets, bag)
+    ids: Ids, offsets: Indices | None, own: Ints, fields: int, shift: int, rows: Native, span: Native, out: Native
+) -> int:
+    """Write some fields' ids and spots in a range of rows, from entry `span[0]` on. Returns the next entry."""
+    (e, end), (line, spots) = span, out
+    row, n, field = rows[0], 0, own[0]
+    while row < rows[1] and e < end:
+        start, size = _bag(offsets, row * fields + field)
         # An empty bag writes an entry too, which the next one overwrites. A branch on blanks would cost more.
-        line[e], spots[e] = ids[u64(start)], spot
+        line[e], spots[e] = ids[u64(start)], row << shift | field
         if size > 1:
             for i in range(1, size):
-                line[e + i], spots[e + i] = ids[u64(start + i)], spot
-        e, n = e + size, n + 1
-        if n == len(own):
-            row, n = row + 1, 0
+                line[e + i], spots[e + i] = ids[u64(start + i)], row << shift | field
+        e += size
+        if len(own) == 1:
+            row += 1
+        else:
+            row, n = (row + 1, 0) if n + 1 == len(own) else (row, n + 1)
+            field = own[u64(n)]
+    return int(e)
 
 
 @inline
@@ -104,7 +100,8 @@ def _sort_weights(
 
 
 @inline
-def _number(line: Native, count: int, slots: Native, keys: Native, counts: Native, numbers: Native) -> int:
+def _number(keys: Native, count: int, slots: Native, counts: Native, numbers: Native) -> int:
+    """The distinct ids end up at the start of `keys`."""
     bits = 1
     while 2 << bits <= _SLOTS_PER_ID * count:
         bits += 1
@@ -114,7 +111,7 @@ def _number(line: Native, count: int, slots: Native, keys: Native, counts: Nativ
     for e in range(count):
         # Whether an id is new can't be predicted, so it isn't branched on: the id is written to the next free place
         # regardless, and an empty slot points there.
-        key = keys[found] = line[e]
+        key = keys[found] = keys[e]
         counts[found] = 0
         at = ((key ^ (key >> u64(32))) * GOLDEN) >> shift
         number = min(u64(slots[at]) - u64(1), found)
@@ -129,8 +126,9 @@ def _number(line: Native, count: int, slots: Native, keys: Native, counts: Nativ
 
 @parallel
 def dedupe(
-    t: int,
+    group: int,
     seat: int,
+    groups: int,
     ids: Ids,
     offsets: Indices | None,
     given: Floats | None,
@@ -145,22 +143,26 @@ def dedupe(
     weights: Floats | None,
     sizes: Ints,
 ) -> None:
-    """One table's entries, with any weights that are `given` in the order of `ids`, and its `sizes[t]` distinct ids.
+    """A group of tables' entries, with any weights that are `given` in the order of `ids`, and their distinct ids.
 
-    `slot` is an array of a type that can count to `most`, the length of the largest region.
+    Table t gets `sizes[t]` of those. `slot` is an array of a type that can count to `most`, the largest region's length.
     """
-    first, last, fields = regions[t], regions[t + 1], len(by_table)
-    sizes[t] = 0
-    if first == last:
-        return
-    own, spots = by_table[table_bounds[t] : table_bounds[t + 1]], _address(work, regions, _SPOTS)
-    line = _address(work, regions, _SEATS) + 8 * _SCRATCH * most * seat
-    _collect(ids, offsets, own, (rows, fields), shift, last - first, uint64s_at(line), uint32s_at(spots + 4 * first))
-    _sort_weights(given, offsets, fields, shift, uint32s_at(spots), (first, last), weights)
-    keys = uint64s_at(_address(work, regions, _LOOSE_IDS) + 8 * first)
-    counts = uint32s_at(_address(work, regions, _LOOSE_COUNTS) + 4 * first)
-    numbers = uint32s_at(_address(work, regions, _NUMBERS) + 4 * first)
-    sizes[t] = _number(uint64s_at(line), last - first, like_at(slot, line + 8 * most), keys, counts, numbers)
+    first, last, fields = len(sizes) * group // groups, len(sizes) * (group + 1) // groups, len(by_table)
+    keys, spots = _address(work, regions, _LOOSE_IDS), _address(work, regions, _SPOTS)
+    counts, numbers = _address(work, regions, _LOOSE_COUNTS), _address(work, regions, _NUMBERS)
+    slots = like_at(slot, _address(work, regions, _SEATS) + 4 * _SLOTS_PER_ID * most * seat)
+    for t in range(first, last):
+        sizes[t] = regions[t]
+    for top in range(0, rows, _ROWS_AT_ONCE):  # So that a pass down one field leaves its cache lines for the next.
+        for t in range(first, last):
+            own, tile = by_table[table_bounds[t] : table_bounds[t + 1]], (top, min(top + _ROWS_AT_ONCE, rows))
+            span, out = (sizes[t], regions[t + 1]), (uint64s_at(keys), uint32s_at(spots))
+            sizes[t] = _collect(ids, offsets, own, fields, shift, tile, span, out)
+    for t in range(first, last):
+        at, count = regions[t], regions[t + 1] - regions[t]
+        _sort_weights(given, offsets, fields, shift, uint32s_at(spots), (at, at + count), weights)
+        own_counts, own_numbers = uint32s_at(counts + 4 * at), uint32s_at(numbers + 4 * at)
+        sizes[t] = _number(uint64s_at(keys + 8 * at), count, slots, own_counts, own_numbers) if count else 0
 
 
 @parallel

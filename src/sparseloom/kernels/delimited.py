@@ -2,34 +2,29 @@
 
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from sparseloom.kernels.jit import Array, Indices, Native, i64, inline, kernel, u64
-from sparseloom.kernels.scanning import EVERY_BYTE, NEWLINE, QUOTE, SPACE, eight_bytes, line_end, report, trim
+from sparseloom.kernels.jit import Array, Indices, Ints, i64, inline, kernel, u64
+from sparseloom.kernels.scanning import NEWLINE, QUOTE, SPACE, copy_cell, line_end, report, trim
+from sparseloom.kernels.simd import matches
 
 WRONG_WIDTH, OPEN_QUOTE, STRAY_QUOTE = range(1, 4)
 _RETURN = ord("\r")
-_LOW_BITS, _TOPS_TOGETHER = EVERY_BYTE * u64(0x7F), u64(0x0002040810204081)
-
-
-@inline
-def _differs(word: Native, byte: int) -> Native:
-    """The top bit of each of eight bytes says whether it differs from this one."""
-    word ^= EVERY_BYTE * u64(byte)
-    return ((word & _LOW_BITS) + _LOW_BITS) | word
+SPARE_MARKS = 8
+_ROWS_AT_ONCE = 128
 
 
 @kernel
 def mark(data: Array, delimiter: int, marks: Indices) -> int:
-    """List the bytes that may end a cell or quote one, testing eight at once. Returns their number."""
+    """List the bytes that may end a cell or quote one, testing 64 at once. Returns their number.
+
+    `marks` needs room for `SPARE_MARKS` more than there are bytes.
+    """
     count, whole = 0, len(data) - len(data) % 64
     for at in range(0, whole, 64):
-        found = u64(0)
-        for k in range(0, 64, 8):
-            word = eight_bytes(data, at + k)
-            tops = ~((_differs(word, delimiter) & _differs(word, NEWLINE) & _differs(word, QUOTE)) | _LOW_BITS)
-            found |= (tops * _TOPS_TOGETHER >> u64(56)) << u64(k)
+        found = matches(data, at, delimiter, NEWLINE, QUOTE)
         while found:
-            marks[u64(count)] = at + i64(trailing_zeros(found))
-            count, found = count + 1, found & (found - u64(1))
+            for _ in range(SPARE_MARKS):  # Writing some too many costs less than a mispredicted end.
+                marks[u64(count)] = at + i64(trailing_zeros(found))
+                count, found = count + (found != 0), found & (found - u64(1))
     for at in range(whole, len(data)):
         marks[u64(count)] = at
         count += (data[at] == delimiter) | (data[at] == NEWLINE) | (data[at] == QUOTE)
@@ -90,19 +85,19 @@ def split(
     quoted: Array,
     records: Array,
 ) -> tuple[int, int, int]:
-    """Fill in `starts[column, row]` and `sizes`, and note in `quoted[column]` whether any cell may hold "".
+    """Fill in `starts[row, column]` and `sizes`, and note in `quoted[column]` whether any cell may hold "".
 
     A delimiter is one byte, or if `doubled` that byte twice. A record with an open quote is left for the next block,
     unless it starts before `settle_before`. Returns the numbers of records, bytes and lines that were read.
     """
-    width = len(starts)
+    width = starts.shape[1]
     at = k = line = found = row = 0
     while k < len(marks):
         begin, first_mark = at, k
         cells = filled = breaks = fault = 0
         while not (doubled or has_blanks) and cells < width and data[u64(marks[u64(k)])] == delimiter:  # For speed.
             stop = i64(marks[u64(k)])
-            starts[u64(cells), u64(row)], sizes[u64(cells), u64(row)] = at, stop - at
+            starts[u64(row), u64(cells)], sizes[u64(row), u64(cells)] = at, stop - at
             cells, filled, at, k = cells + 1, filled + stop - at, stop + 1, k + 1
         while True:
             start, stop = at, i64(marks[u64(k)])
@@ -132,7 +127,7 @@ def split(
                 if (data[u64(start)] == SPACE) | (last_byte == SPACE) | (last_byte == _RETURN):
                     start, stop = trim(data, start, stop)
             if cells < width:
-                starts[u64(cells), u64(row)], sizes[u64(cells), u64(row)] = start, stop - start
+                starts[u64(row), u64(cells)], sizes[u64(row), u64(cells)] = start, stop - start
             cells, filled, at = cells + 1, filled + stop - start, i64(marks[u64(k)])
             if data[u64(at)] == NEWLINE:
                 at, k = at + 1, k + 1
@@ -156,3 +151,29 @@ def split(
             found, row = found + 1, row + (not fault)
         line += 1 + breaks
     return found, at, line
+
+
+@kernel
+def measure(sizes: Indices, totals: Indices) -> None:
+    """Add each column's bytes to `totals`."""
+    for row in range(len(sizes)):
+        for column in range(len(totals)):
+            totals[column] += sizes[row, column]
+
+
+@kernel
+def gather(data: Array, starts: Indices, sizes: Indices, wanted: Ints, firsts: Ints, offsets: Array, text: Array) -> None:
+    """Some columns as Arrow holds them, the nth in `offsets[n]` and from `text[firsts[n]]`, with eight bytes to spare.
+
+    It takes a few rows at a time, so that their text is fetched once for all the columns.
+    """
+    for n in range(len(wanted)):
+        offsets[n, 0] = 0
+    for top in range(0, len(starts), _ROWS_AT_ONCE):
+        for n in range(len(wanted)):
+            column, first, end = u64(wanted[n]), firsts[n], i64(offsets[n, top])
+            for row in range(top, min(top + _ROWS_AT_ONCE, len(starts))):
+                size = i64(sizes[u64(row), column])
+                copy_cell(data, i64(starts[u64(row), column]), size, text, first + end)
+                end += size
+                offsets[n, u64(row + 1)] = end

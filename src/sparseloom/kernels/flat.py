@@ -2,7 +2,7 @@
 
 from sparseloom.kernels.crew import parallel
 from sparseloom.kernels.jit import Array, Floats, Indices, Ints, inline, kernel, u32, u64
-from sparseloom.kernels.simd import copy_row
+from sparseloom.kernels.simd import add_row, copy_row
 from sparseloom.kernels.widths import Width, known_dim
 
 
@@ -59,3 +59,14 @@ def find_beyond(
     for i in range(dims[t] * (last - first)):
         largest = max(largest, u32(bits[u64(at + i)] & u32(0x7FFFFFFF)))
     found[piece] = largest > limit
+
+
+@parallel
+def fold(piece: int, seat: int, size: int, arrays: Floats) -> None:
+    """Add `size` values of some stacked arrays into the first, in the binary tree over their numbers."""
+    (count, length), span = arrays.shape, 1
+    first, size = piece * size, min(size, length - piece * size)
+    while span < count:
+        for left in range(0, count - span, 2 * span):
+            add_row(arrays, left * length + first, arrays, (left + span) * length + first, size)
+        span *= 2

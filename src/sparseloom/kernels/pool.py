@@ -157,7 +157,11 @@ def sum_gradients(
     dim, pitch, origin = known_dim(width, grid.dims[t]), grid.columns[len(grid.columns) - 1], grid.starts[t]
     count, slices = bounds[t + 1] - bounds[t], len(sources)
     low, high = count * lane // lanes, count * (lane + 1) // lanes
-    base, spare, size = i64(sums.ctypes.data) + 4 * origin, i64(scratch[seat].ctypes.data), 4 * grid.starts[t + 1] - 4 * origin
+    base, spare, size = (
+        i64(sums.ctypes.data) + 4 * origin,
+        i64(scratch[seat].ctypes.data),
+        4 * grid.starts[t + 1] - 4 * origin,
+    )
     depth = cleared = 0
     last = grid.regions[t]
     for s in range(slices):

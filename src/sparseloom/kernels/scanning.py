@@ -36,6 +36,29 @@ def eight_bytes(data: Array, at: int) -> Native:
 
 
 @inline
+def copy_cell(data: Array, start: int, size: int, text: Array, to: int) -> None:
+    """It may write eight bytes, however few the cell has."""
+    if size <= 8 and start + 8 <= len(data):  # One move, where a loop's end would be mispredicted.
+        word = eight_bytes(data, start)
+        for k in range(8):
+            text[u64(to + k)] = (word >> u64(8 * k)) & u64(0xFF)
+    else:
+        for k in range(size):
+            text[u64(to + k)] = data[u64(start + k)]
+
+
+@inline
+def short_integer(word: Native, size: int) -> tuple[bool, Native]:
+    """Whether the first `size` of eight bytes are all digits, and if so their value. It takes no branch."""
+    spare = u64(32 - 4 * size)  # In two shifts, as one of 64 bits is undefined.
+    value = ((word ^ EVERY_BYTE * u64(_ZERO)) << spare) << spare
+    all_digits = (value | (value + EVERY_BYTE * u64(6))) & (EVERY_BYTE * u64(0xF0)) == 0
+    value = (value * u64(10) + (value >> u64(8))) & u64(0x00FF00FF00FF00FF)
+    value = (value * u64(100) + (value >> u64(16))) & u64(0x0000FFFF0000FFFF)
+    return all_digits, (value * u64(10000) + (value >> u64(32))) & u64(0xFFFFFFFF)
+
+
+@inline
 def is_blank(byte: Native) -> bool:
     return bool((byte == SPACE) | (byte == _TAB) | (byte == _RETURN))
 

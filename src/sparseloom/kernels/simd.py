@@ -11,6 +11,7 @@ Vectors take + - * / with each other and with numbers, which are rounded to floa
 
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -40,10 +41,10 @@ def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
-def _spread(builder: Any, scalar: Any) -> Any:
-    lanes = ir.Constant(ir.VectorType(scalar.type, LANES), None)
+def _spread(builder: Any, scalar: Any, count: int = LANES) -> Any:
+    lanes = ir.Constant(ir.VectorType(scalar.type, count), None)
     first = builder.insert_element(lanes, scalar, _I32(0))
-    return builder.shuffle_vector(first, lanes, ir.Constant(ir.VectorType(_I32, LANES), None))
+    return builder.shuffle_vector(first, lanes, ir.Constant(ir.VectorType(_I32, count), None))
 
 
 def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
@@ -143,6 +144,18 @@ def _first_candidate(_: Any, words: Any, at: Any, skip: Any, pattern: Any, slack
     return types.int64(words, at, types.int64, types.int64, types.int64), generate
 
 
+def _matches(_: Any, data: Any, at: Any, a: Any, b: Any, c: Any) -> Any:
+    """A bit for each of the 64 bytes from `data[at]` on: whether it is one of these three."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.VectorType(ir.IntType(8), 64)
+        found = builder.load(builder.bitcast(_element(context, builder, signature.args, values), kind.as_pointer()), align=1)
+        wanted = (_spread(builder, builder.trunc(each, kind.element), 64) for each in values[2:])
+        return builder.bitcast(reduce(builder.or_, (builder.icmp_unsigned("==", found, each) for each in wanted)), _I64)
+
+    return types.uint64(data, at, *[types.int64] * 3), generate
+
+
 def _prefetch(_: Any, source: Any, at: Any) -> Any:
     """Start fetching the cache line of `source[at]`. No address can fault."""
 
@@ -225,6 +238,7 @@ load: Native = intrinsic(_load)
 save: Native = intrinsic(_save)
 total: Native = intrinsic(_total)
 first_candidate: Native = intrinsic(_first_candidate)
+matches: Native = intrinsic(_matches)
 prefetch: Native = intrinsic(_prefetch)
 copy_bytes: Native = intrinsic(_copy_bytes)
 stack_words: Native = intrinsic(prefer_literal=True)(_stack_words)

@@ -3,22 +3,15 @@
 import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
-
-import torch
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from sparseloom.errors import InputError, choices
-from sparseloom.models.dcnv2 import DeepAndCross
-from sparseloom.models.deepfm import DeepFM
-from sparseloom.models.din import DeepInterest
-from sparseloom.models.dlrm import DLRM
-from sparseloom.models.features import Shapes
-from sparseloom.models.fm import FactorizationMachine
-from sparseloom.models.lr import Linear
-from sparseloom.models.mmoe import MixtureOfExperts
-from sparseloom.models.wide_deep import WideAndDeep
+from sparseloom.models.shapes import Shapes
 
-Builder: TypeAlias = Callable[[Shapes], torch.nn.Module]
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+Builder: TypeAlias = Callable[[Shapes], "Module"]
 
 
 class Blueprint(NamedTuple):
@@ -42,7 +35,10 @@ class Tuning(NamedTuple):
 
 
 class BuiltIn(NamedTuple):
-    build: Callable[[Blueprint], torch.nn.Module]
+    module: str
+    """Its file and its class, which is imported only when it is built."""
+    takes: tuple[str, ...] = ()
+    """What the class is given of a `Blueprint`, after the shapes."""
     hidden: tuple[int, ...] | None = None
     """The default layer sizes, if it has layers."""
     dim: int | None = None
@@ -52,32 +48,40 @@ class BuiltIn(NamedTuple):
     padded: bool = False
     """Whether it takes a sequence's rows one by one, and not their mean."""
     several_labels: bool = False
+    fused: bool = False
+    """Whether `training.fused` computes it on a CPU."""
     tuning: Tuning = Tuning()
+
+    def build(self, blueprint: Blueprint) -> "Module":
+        file, name = self.module.split(".")
+        kind: Callable[..., Module] = getattr(importlib.import_module(f"{__package__}.{file}"), name)
+        return kind(blueprint.shapes, *(getattr(blueprint, each) for each in self.takes))
 
 
 BUILT_IN = {
-    "lr": BuiltIn(lambda b: Linear(b.shapes), dim=1),
-    "fm": BuiltIn(lambda b: FactorizationMachine(b.shapes)),
-    "wide-deep": BuiltIn(lambda b: WideAndDeep(b.shapes, b.hidden), hidden=(256, 128), wide=True),
-    "deepfm": BuiltIn(lambda b: DeepFM(b.shapes, b.hidden), hidden=(256, 128)),
-    "dcnv2": BuiltIn(lambda b: DeepAndCross(b.shapes, b.hidden), hidden=(256, 128), tuning=Tuning(lr_factor=0.5)),
-    "dlrm": BuiltIn(
-        lambda b: DLRM(b.shapes, b.hidden, b.numeric), hidden=(256, 128), tuning=Tuning(lr_factor=0.6, dense_lr=0.0005)
-    ),
+    "lr": BuiltIn("lr.Linear", dim=1, fused=True),
+    "fm": BuiltIn("fm.FactorizationMachine", fused=True),
+    "wide-deep": BuiltIn("wide_deep.WideAndDeep", ("hidden",), hidden=(256, 128), wide=True),
+    "deepfm": BuiltIn("deepfm.DeepFM", ("hidden",), hidden=(256, 128)),
+    "dcnv2": BuiltIn("dcnv2.DeepAndCross", ("hidden",), hidden=(256, 128), tuning=Tuning(lr_factor=0.5)),
+    "dlrm": BuiltIn("dlrm.DLRM", ("hidden", "numeric"), hidden=(256, 128), tuning=Tuning(lr_factor=0.6, dense_lr=5e-4)),
     "din": BuiltIn(
-        lambda b: DeepInterest(b.shapes, b.hidden, b.tables),
+        "din.DeepInterest",
+        ("hidden", "tables"),
         hidden=(128, 64),
         padded=True,
         tuning=Tuning(lr_factor=5, l2_factor=0.5, init_std=0.03),
     ),
-    "mmoe": BuiltIn(lambda b: MixtureOfExperts(b.shapes, b.hidden, b.labels), hidden=(128, 64), several_labels=True),
+    "mmoe": BuiltIn("mmoe.MixtureOfExperts", ("hidden", "labels"), hidden=(128, 64), several_labels=True),
 }
 
 
 def name_of(model: str | Builder) -> str:
     if isinstance(model, str):
         return model
-    if not callable(model) or isinstance(model, torch.nn.Module):
+    from torch.nn import Module
+
+    if not callable(model) or isinstance(model, Module):
         raise InputError("model must be a name, or a function that takes the features' shapes and returns a module.")
     named: Any = getattr(model, "func", model)  # A functools.partial has no name of its own.
     return f"{named.__module__}:{getattr(named, '__qualname__', type(named).__qualname__)}"

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from sparseloom.models.features import Features, Shapes, joined, width
+from sparseloom.models.features import Features, joined
 from sparseloom.models.layers import perceptron
+from sparseloom.models.shapes import Shapes, width
 
 _CROSSES, _RANK = 3, 64
 

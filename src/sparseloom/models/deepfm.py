@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from sparseloom.models.features import Features, Shapes, joined
+from sparseloom.models.features import Features, joined
 from sparseloom.models.fm import FactorizationMachine
 from sparseloom.models.layers import perceptron
+from sparseloom.models.shapes import Shapes
 
 
 class DeepFM(torch.nn.Module):

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from sparseloom.errors import InputError, choices
-from sparseloom.models.features import Columns, Shapes
+from sparseloom.models.features import Columns
 from sparseloom.models.layers import perceptron
+from sparseloom.models.shapes import Shapes
 
 _ATTENTION = 32
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from sparseloom.models.features import Features, Shapes, common_dim
+from sparseloom.models.features import Features
 from sparseloom.models.layers import perceptron
+from sparseloom.models.shapes import Shapes, common_dim
 
 _BOTTOM = 64
 

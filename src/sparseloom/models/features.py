@@ -6,10 +6,7 @@ from typing import TypeAlias
 
 import torch
 
-from sparseloom.errors import InputError
-
-Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
-"""Each column's shape for one example: `(dim,)`, or `(length, dim)` for a sequence."""
+from sparseloom.models.shapes import Shapes
 
 Features: TypeAlias = Mapping[str, torch.Tensor]
 
@@ -26,18 +23,17 @@ class Columns(dict[str, torch.Tensor]):
         """How many ids each sequence has, as int64 [rows]."""
 
 
+class Matrix(Columns):
+    """The same for a built-in model without sequences. Most take the whole matrix, and never ask for a column."""
+
+    def __init__(self, matrix: torch.Tensor, shapes: Shapes) -> None:
+        self.matrix, self._shapes = matrix, shapes
+
+    def __missing__(self, name: str) -> torch.Tensor:
+        self.update(columns := Columns(self.matrix, self._shapes))
+        return columns[name]
+
+
 def joined(features: Features) -> torch.Tensor:
     """All the columns side by side, as [rows, their dims added up]."""
     return features.matrix if isinstance(features, Columns) else torch.cat(list(features.values()), dim=1)
-
-
-def width(shapes: Shapes) -> int:
-    """Of the joined columns."""
-    return sum(map(math.prod, shapes.values()))
-
-
-def common_dim(shapes: Shapes, model: str) -> int:
-    dims = {dim for (dim,) in shapes.values()}
-    if len(dims) > 1 or min(dims) < 2:
-        raise InputError(f"{model} needs one --dim of at least 2 for all columns, not {sorted(dims)}.")
-    return dims.pop()

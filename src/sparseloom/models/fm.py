@@ -2,7 +2,8 @@
 
 import torch
 
-from sparseloom.models.features import Features, Shapes, common_dim, joined
+from sparseloom.models.features import Features, joined
+from sparseloom.models.shapes import Shapes, common_dim
 
 
 class FactorizationMachine(torch.nn.Module):

@@ -2,7 +2,8 @@
 
 import torch
 
-from sparseloom.models.features import Features, Shapes, joined
+from sparseloom.models.features import Features, joined
+from sparseloom.models.shapes import Shapes
 
 
 class Linear(torch.nn.Module):

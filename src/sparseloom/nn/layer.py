@@ -13,16 +13,11 @@ from sparseloom.kernels import memory, threads
 from sparseloom.kernels.jit import Floats, Ids, Indices
 from sparseloom.store.arguments import as_clicks
 from sparseloom.store.keys import Update
-from sparseloom.store.lookup import Layout, Lookup, Union
+from sparseloom.store.lookup import Layout, Lookup, merged
 from sparseloom.store.table import Table
 
 _MOST_PENDING = 64
 _ENTRIES = ("ids", "counts", "idle", "weights", "state", "optimizer")
-
-
-def merged(updates: Sequence[Update]) -> Update:
-    union = Union([update.keys for update in updates])
-    return Update(union.keys, union.sum([update.gradients for update in updates]))
 
 
 class TableLayer(torch.nn.Module):

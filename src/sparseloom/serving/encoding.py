@@ -10,14 +10,15 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom.data.cells import Bags, to_id
-from sparseloom.data.examples import Examples, check_size
+from sparseloom.data.examples import Examples, interleave
 from sparseloom.data.faults import BadCell, shown
 from sparseloom.data.joins import needed
 from sparseloom.data.numerals import numbers
 from sparseloom.data.schema import Schema
 from sparseloom.kernels import cells
 from sparseloom.kernels.buckets import bucketize_columns
-from sparseloom.kernels.jit import Array, Floats, Ints
+from sparseloom.kernels.jit import Array, Floats, Ints, Indices
+from sparseloom.kernels import memory
 from sparseloom.serving.bodies import BadRequest, Instances
 
 
@@ -54,21 +55,18 @@ class Encoder:
         instances.require(self.columns)
 
         rows, fields = len(instances), len(self._places)
-        lengths = np.concatenate([bags.lengths for bags, _ in parts]).reshape(fields, rows)
+        lengths = np.concatenate([bags.lengths for bags, _ in parts], dtype=np.uint32).reshape(fields, rows)
         sizes = lengths.sum(axis=1, dtype=np.int64)
-        ends, offsets = sizes.cumsum(), np.empty(rows * fields + 1, np.uint32)
-        check_size(int(ends[-1]))
-        cells.lengths_to_offsets(lengths[self._places], offsets)
+        starts, at = (sizes.cumsum() - sizes)[self._places], memory.address(lengths) + 4 * rows * self._places
 
-        def by_row(by_group: Sequence[Array]) -> Array:
+        def by_row(by_group: Sequence[Array]) -> tuple[Array, Indices]:
             values = np.concatenate(by_group)
-            cells.interleave(values, (ends - sizes)[self._places], offsets, dealt := np.empty_like(values))
-            return dealt
+            return interleave(at, memory.address(values) + values.itemsize * starts, rows, len(values), values.dtype.type)
 
         weights = None
         if self._weighted:
-            weights = by_row([np.ones(len(bags.ids), np.float32) if w is None else w for bags, w in parts])
-        ids = by_row([bags.ids for bags, _ in parts])
+            weights, _ = by_row([np.ones(len(bags.ids), np.float32) if w is None else w for bags, w in parts])
+        ids, offsets = by_row([bags.ids for bags, _ in parts])
         return Examples(fields, ids, offsets, weights, np.empty((rows, 0), np.float32), np.ones(rows, np.float32))
 
     def _joined(self, instances: Instances) -> dict[str, pa.Array]:

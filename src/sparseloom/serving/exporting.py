@@ -26,7 +26,7 @@ from sparseloom.kernels.jit import Array
 from sparseloom.models.catalog import Builder
 from sparseloom.serving.description import describe
 from sparseloom.serving.graph import to_onnx
-from sparseloom.serving.model import load_weights, network_of
+from sparseloom.serving.model import load_weights
 from sparseloom.store import saving, snapshot
 from sparseloom.store.share import Share
 from sparseloom.store.snapshot import Snapshot
@@ -34,8 +34,9 @@ from sparseloom.store.spec import DENSE, TableSpec
 from sparseloom.store.store import Store
 from sparseloom.tools.exporting import in_order
 from sparseloom.tools.ranges import ranges_for
+from sparseloom.training import models
 from sparseloom.training.inputs import Inputs
-from sparseloom.training.network import one_torch_thread
+from sparseloom.training.network import Network, one_torch_thread
 from sparseloom.training.record import Record
 
 DTYPES = ("float32", "float16", "int8")
@@ -51,7 +52,8 @@ def export(run: Uri, out: Uri, dtype: str = "float32", own: Builder | None = Non
 
     def write(manifest: Manifest, path: Location) -> dict[str, Any]:
         record, specs = Record.of(manifest, folder.path), snapshot.specs_of(manifest, path)
-        network = network_of(record, manifest, own, folder.path)
+        model = models.of_checkpoint(record, manifest, own, folder.path)
+        network = model if isinstance(model, Network) else Network(record.job, record.encoding, own)
         dense = {name: spec for name, spec in specs.items() if name.startswith(DENSE)}
         load_weights(network, Store._over(Snapshot(manifest, path, specs=dense)))
         graph, about = to_onnx(network, Inputs(record.job), record.job.model), describe(record, manifest, dtype)

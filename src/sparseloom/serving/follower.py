@@ -13,8 +13,9 @@ from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.errors import SparseloomError
 from sparseloom.models.catalog import Builder
 from sparseloom.remote.snapshots import ReadOnlyShards
-from sparseloom.serving.model import Served, network_of
+from sparseloom.serving.model import Served
 from sparseloom.store.snapshot import Snapshot
+from sparseloom.training import models
 from sparseloom.training.record import Record
 
 _log = logging.getLogger("sparseloom")
@@ -40,9 +41,9 @@ class Follower:
 
     def _load(self, manifest: Manifest, path: Location, earlier: Snapshot | None = None) -> Served:
         record = Record.of(manifest, self.folder.path)
-        network = network_of(record, manifest, self._own, self.folder.path)
+        model = models.of_checkpoint(record, manifest, self._own, self.folder.path)
         rows = self.shards.open(manifest, path) if self.shards else Snapshot(manifest, path, earlier=earlier)
-        return Served(record, network, rows)
+        return Served(record, model, rows)
 
     def follow(self, seconds: float, stop: threading.Event) -> None:
         due = time.monotonic() + seconds

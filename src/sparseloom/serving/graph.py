@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from sparseloom.errors import InputError, missing_extra
-from sparseloom.models.features import Columns, width
+from sparseloom.models.features import Columns
+from sparseloom.models.shapes import width
 from sparseloom.training.inputs import Inputs
 from sparseloom.training.network import Network
 

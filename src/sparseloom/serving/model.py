@@ -7,68 +7,44 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparseloom.checkpoint.files import Location
-from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.data.examples import Examples
-from sparseloom.errors import InputError, choices
-from sparseloom.kernels import threads
+from sparseloom.data.output import prediction_names
+from sparseloom.errors import choices
 from sparseloom.kernels.jit import Floats
-from sparseloom.models.catalog import BUILT_IN, Builder
 from sparseloom.remote.snapshots import RemoteSnapshot
 from sparseloom.repro import seeds
 from sparseloom.serving import bodies
 from sparseloom.serving.bodies import BadRequest, Limits
 from sparseloom.serving.encoding import Encoder, ids_of
-from sparseloom.serving.forward import predictions
 from sparseloom.serving.scanned import SMALLEST, Reader
-from sparseloom.store.lookup import Union
 from sparseloom.store.snapshot import Snapshot
-from sparseloom.store.spec import DENSE
 from sparseloom.store.statistics import Statistics
 from sparseloom.store.store import Store
 from sparseloom.training import lifecycle
-from sparseloom.training.computation import Slice
-from sparseloom.training.inputs import Inputs
-from sparseloom.training.network import Network
+from sparseloom.training.computation import Computation
+from sparseloom.training.inputs import Inputs, slice_sizes
 from sparseloom.training.record import Record
 
 
-def network_of(record: Record, manifest: Manifest, own: Builder | None, folder: Location) -> Network:
-    """Still without its weights. This needs no rows, so a wrong model is refused before any are read."""
-    if (own is None) != (record.job.model in BUILT_IN):
-        fix = "Leave --model out" if own else "Give that function again, as --model"
-        raise InputError(f"{folder} was trained with the model {record.job.model}. {fix}.")
-    network = Network(record.job, record.encoding, own)
-    saved = {name.removeprefix(DENSE): table for name, table in manifest.tables.items() if name.startswith(DENSE)}
-    different = saved.keys() ^ network.parameters() or {
-        name for name, value in network.weights().items() if saved[name].settings["shape"] != list(value.shape)
-    }
-    if different:
-        raise InputError(f"The model and {folder} don't have the same parameters: {', '.join(sorted(different))}.")
-    record.check_constants(network.constants(), folder)
-    return network
-
-
-def load_weights(network: Network, store: Store) -> None:
-    moments = [Statistics(store, name).read() for name in network.statistics()]
-    network.load([store.dense(name).pull() for name in network.weights()], moments, False)
+def load_weights(model: Computation, store: Store) -> None:
+    moments = [Statistics(store, name).read() for name in model.statistics()]
+    model.load([store.dense(name).pull() for name in model.weights()], moments, False)
 
 
 def output_names(record: Record) -> list[str]:
-    labels = record.encoding.labels
-    return ["prediction"] if len(labels) == 1 else [f"prediction_{label.name}" for label in labels]
+    return prediction_names([label.name for label in record.encoding.labels])
 
 
 class Served:
-    def __init__(self, record: Record, network: Network, rows: Snapshot | RemoteSnapshot) -> None:
+    def __init__(self, record: Record, model: Computation, rows: Snapshot | RemoteSnapshot) -> None:
         self.record, self.rows, self.manifest = record, rows, rows.manifest
-        self._network, self._store = network, Store._over(rows)
+        self._model, self._store = model, Store._over(rows)
         # A store and its tables refer to each other, which would keep the rows until the next full collection.
         weakref.finalize(self, self._store._tables.clear)
         self._encoder, self._inputs = Encoder(record.encoding), Inputs(record.job)
         self._reader = Reader(self._encoder.columns)
         self._seed, self._outputs = int(seeds.stream(record.job.seed, "slice")), output_names(record)
-        load_weights(network, self._store)
+        load_weights(model, self._store)
         self._warm_up()
 
     def _warm_up(self) -> None:
@@ -97,16 +73,10 @@ class Served:
         """In the slices that `predict` would cut these rows into, and so with its bits."""
         job = self.record.job
         examples = lifecycle.add_counts(examples, job, self._store) if job.counts else examples
-        parts = [examples] if len(examples) <= job.slice_size else examples.split(job.slice_size)
-        slices = [Slice(part, *self._inputs.look_up(part), part.weights, self._seed) for part in parts]
-        union = Union([part.lookup.keys for part in slices])
-        [rows] = self.rows.pull([union.keys], False)
-        if len(slices) == 1:
-            return predictions(self._network, rows, slices[0])
-        scored = threads.each(
-            lambda n: predictions(self._network, union.select(rows, n), slices[n]), range(len(slices))
-        )
-        return np.concatenate(scored)
+        sizes = slice_sizes(len(examples), job.slice_size)
+        slices = self._inputs.slices(examples, sizes, examples.weights, lambda _: self._seed)
+        [rows] = self.rows.pull([slices.lookup.keys], False)
+        return self._model.outputs(rows, slices).predictions
 
     def embeddings(self, body: bytes, limits: Limits) -> dict[str, Any]:
         content = bodies.parse(body, ("table", "ids"))

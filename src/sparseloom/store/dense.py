@@ -70,9 +70,12 @@ class DenseGroup:
         ids = (np.arange(bounds[-1]) - np.repeat(bounds[:-1], counts)).astype(np.uint64)
         names = tuple(DENSE + parameter.name for parameter in parameters)
         self.keys = Keys(names, dims, bounds, ids, np.zeros(len(ids), np.uint32))  # Nothing counts their shows.
+        starts = zip(self.keys.starts.tolist(), self._shapes, strict=False)
+        self._places = [(slice(start, start + math.prod(shape)), shape) for start, shape in starts]
 
     def split(self, values: Floats) -> list[Floats]:
-        return [self.keys.rows(values, t).reshape(shape) for t, shape in enumerate(self._shapes)]
+        """Views of the flat array, or of several that are stacked."""
+        return [values[..., own].reshape(values.shape[:-1] + shape) for own, shape in self._places]
 
     def join(self, arrays: Sequence[Floats | None]) -> Floats:
         """The flat array of the parameters' values, with zeros for None."""

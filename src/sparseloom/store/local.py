@@ -103,7 +103,9 @@ class LocalBackend:
         lanes = keys.lanes
         absent = np.empty(len(keys.tables) * lanes, np.int64)
         outputs = (found, absent, values)
-        threads.split(rows.gather, keys.threads, len(absent), lanes, keys.width, arena.records, *request, train, *outputs)
+        threads.split(
+            rows.gather, keys.threads, len(absent), lanes, keys.width, arena.records, *request, train, *outputs
+        )
         keys.memo = _Found(arena.era, found, absent)
         return values
 

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from sparseloom.errors import InputError
 from sparseloom.kernels import dedupe, memory, plain, pool, threads, union
 from sparseloom.kernels.jit import Floats, Ids, Indices, Ints
-from sparseloom.store.keys import Keys
+from sparseloom.store.keys import Keys, Update
 
-_ROWS_A_BLOCK = 512
+_ROWS_A_BLOCK, _TABLES_AT_ONCE = 512, 8
 _SHORT, _LONG = np.zeros(0, np.uint16), np.zeros(0, np.uint32)
 
 
@@ -62,7 +62,8 @@ class Lookup:
         work = memory.empty(dedupe.workspace(count, seats, most), np.uint64)
         grid = (ids, offsets, weights, rows, layout.shift, layout.by_table, layout.table_bounds, regions)
         slot = _SHORT if most < 2**16 else _LONG
-        threads.split(dedupe.dedupe, seats, tables, *grid, most, slot, work, self.weights, sizes)
+        groups = seats * -(-tables // (_TABLES_AT_ONCE * seats))
+        threads.split(dedupe.dedupe, seats, groups, groups, *grid, most, slot, work, self.weights, sizes)
         threads.split(dedupe.close_gaps, seats, tables, regions, sizes, work, bounds)
         self.numbers, spots, own_ids, counts = dedupe.results(work, count, int(bounds[-1]))
         self.keys = Keys(layout.tables, layout.dims, bounds, own_ids, counts)
@@ -171,6 +172,12 @@ class Union:
         arguments = (keys.width, *entries, *runs, keys.bounds, keys.dims, keys.starts, *scratch, sums)
         threads.split(union.tree_sum, threads.worth(len(numbers)), len(keys.tables), *arguments)
         return sums
+
+
+def merged(updates: Sequence[Update], rates: Floats | None = None) -> Update:
+    """As one, so that an id gets one step however many of them it is in."""
+    joint = Union([update.keys for update in updates])
+    return Update(joint.keys, joint.sum([update.gradients for update in updates]), rates)
 
 
 def _ready(array: Floats) -> Floats:

@@ -1,6 +1,6 @@
-"""All that the step loop knows of a model: functions of one slice, over arrays."""
+"""All that the step loop knows of a model: functions of some slices, over arrays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from sparseloom.data.examples import Examples
@@ -9,26 +9,31 @@ from sparseloom.store.lookup import Lookup
 from sparseloom.store.statistics import Moments
 
 
-class Slice(NamedTuple):
+class Slices(NamedTuple):
+    """Consecutive slices of a batch. A model computes each on one thread, and as if there were no others."""
+
     examples: Examples
+    ranges: Sequence[tuple[int, int]]
+    """Each slice's rows. A slice may have none."""
     lookup: Lookup
     lengths: Ints
     """[rows, padded sequences]."""
     shares: Floats
     """What each example's loss is multiplied by in the batch's."""
-    seed: int
-    """For whatever the model draws."""
+    seed: Callable[[int], int]
+    """Of a slice, for whatever the model draws."""
 
 
 class Gradients(NamedTuple):
-    rows: Floats
-    """For the slice's keys."""
-    dense: Sequence[Floats | None]
-    loss: float
-    magnitude: float
-    """The sum of the outputs' sizes, which shows divergence before the loss overflows."""
-    moments: Sequence[Moments | None] = ()
-    """What the slice adds to each of the running statistics."""
+    """Slice by slice."""
+
+    pooled: Sequence[Floats]
+    """By the rows that `lookup.pool` gives."""
+    losses: Sequence[float]
+    magnitudes: Sequence[float]
+    """The sums of the outputs' sizes, which show divergence before the loss overflows."""
+    moments: Sequence[Sequence[Moments | None]]
+    """For each of the running statistics, what the slices add to it."""
 
 
 class Watched(NamedTuple):
@@ -53,10 +58,14 @@ class Computation(Protocol):
 
     def statistics(self) -> Mapping[str, Watched]: ...
 
+    def constants(self) -> str:
+        """A digest of the tensors that aren't trained. Empty if there are none."""
+
     def load(self, weights: Sequence[Floats], moments: Sequence[Moments], training: bool) -> None:
         """Set the dense parameters and the statistics, between steps."""
 
-    def gradients(self, rows: Floats, part: Slice) -> Gradients:
-        """`rows` are those of the slice's keys. Called from several threads at once, and never for no examples."""
+    def gradients(self, rows: Floats, slices: Slices, dense: Sequence[Floats]) -> Gradients:
+        """`rows` are those of the lookup's keys. Each dense parameter's gradients go to `dense`, as [slices, *shape]."""
 
-    def outputs(self, rows: Floats, part: Slice) -> Outputs: ...
+    def outputs(self, rows: Floats, slices: Slices) -> Outputs:
+        """May be called from several threads at once."""

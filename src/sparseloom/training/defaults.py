@@ -9,13 +9,14 @@ from sparseloom.errors import InputError
 from sparseloom.models.catalog import BUILT_IN, Tuning
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.training import negatives, schedules
+from sparseloom.training.intake import HEAD_ROWS
 from sparseloom.training.job import Job
 
 DECAY = 0.98
 
 _TOO_FEW_TO_HOLD_OUT = 50
 _MOST_HELD_OUT = 1 << 17
-_GPU_SLICE = 4096
+_GPU_SLICE = _LARGEST_BATCH = 4096
 
 
 def resolve(
@@ -32,7 +33,9 @@ def resolve(
         raise InputError(f"{model} predicts one label, and --label names {labels}. Use --model mmoe.")
     # Batches and slices grow so that about as many rows as ever are left in them.
     thinning = min(1 << round(-math.log2(negatives.kept_share(job, schema))), 16)
-    batch_size = job.batch_size or thinning * batch_size_for(-(-surveyed_rows // thinning))
+    # An unshuffled run has seen only its first rows. Should few follow, large batches harm a model with layers alone.
+    endless = job.no_shuffle and surveyed_rows >= HEAD_ROWS and built_in and not built_in.hidden
+    batch_size = job.batch_size or thinning * (_LARGEST_BATCH if endless else batch_size_for(-(-surveyed_rows // thinning)))
     slice_size = job.slice_size
     if "slice_size" not in job.model_fields_set:
         slice_size = thinning * (_GPU_SLICE if job.device == "cuda" else slice_size)
@@ -107,7 +110,7 @@ def unused(job: Job) -> Iterator[str]:
 
 def batch_size_for(rows: int) -> int:
     """The power of two nearest to 2 * sqrt(rows): 256 for 20 thousand rows, and 4096 from two million up."""
-    return min(max(1 << round(math.log2(2 * math.sqrt(rows))), 32), 4096)
+    return min(max(1 << round(math.log2(2 * math.sqrt(rows))), 32), _LARGEST_BATCH)
 
 
 def holdout_for(rows: int) -> float:

@@ -1,17 +1,20 @@
 """Which tables a job has, and how a slice's bags of ids become the matrix that its model is given."""
 
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparseloom.data.examples import Examples
 from sparseloom.errors import InputError
-from sparseloom.kernels.jit import Ints
+from sparseloom.kernels.jit import Floats, Ints
 from sparseloom.models.catalog import BUILT_IN
 from sparseloom.store.initializers import Constant, Initializer, Normal
 from sparseloom.store.lookup import Layout, Lookup
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.store.spec import WIDE
+from sparseloom.training.computation import Slices
 from sparseloom.training.job import Job
 from sparseloom.training.lifecycle import with_count_columns
 
@@ -53,8 +56,11 @@ class Inputs:
         tables = list(self.table_of.values())
         self._layout = Layout([(tables[n], self.tables[tables[n]].dim) for n, _ in bags])
 
-    def look_up(self, examples: Examples) -> tuple[Lookup, Ints]:
-        """With the padded sequences' lengths, [rows, sequences]."""
+    def slices(self, examples: Examples, sizes: Sequence[int], shares: Floats, seed: Callable[[int], int]) -> Slices:
+        """The examples, in slices of these sizes."""
+        return Slices(examples, list(pairwise([0, *accumulate(sizes)])), *self._look_up(examples), shares, seed)
+
+    def _look_up(self, examples: Examples) -> tuple[Lookup, Ints]:
         rows = len(examples)
         if self._wide:  # Each row twice over is each row with its columns twice.
             examples = examples.take(np.arange(rows).repeat(2))
@@ -64,7 +70,13 @@ class Inputs:
             places = starts[:, self._column] + np.minimum(self._place, sizes[:, self._column])
             weights = np.where(np.tile(self._is_padded, rows).repeat(sizes.reshape(-1)), np.float32(1), weights)
             offsets, lengths = np.append(places, offsets[-1:]), sizes[:, self._is_padded].astype(np.int64)
-        return Lookup(self._layout, examples.ids, offsets, weights), lengths
+        # As many ids as bags, and no bag empty.
+        single = len(examples.ids) == len(offsets) - 1 and (offsets[1:] != offsets[:-1]).all()
+        return Lookup(self._layout, examples.ids, None if single else offsets, weights), lengths
+
+
+def slice_sizes(rows: int, size: int) -> list[int]:
+    return [min(size, rows - first) for first in range(0, rows, size)]
 
 
 def _settings(job: Job, table: str) -> TableSettings:

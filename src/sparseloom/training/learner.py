@@ -7,28 +7,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparseloom.data.examples import Examples, rebatch
+from sparseloom.data.examples import Examples, join, rebatch
 from sparseloom.data.schema import Schema
 from sparseloom.errors import NonFiniteError
-from sparseloom.kernels import pool, threads
+from sparseloom.kernels import memory
 from sparseloom.kernels.jit import Floats
 from sparseloom.repro import seeds
 from sparseloom.store.dense import DenseGroup
 from sparseloom.store.keys import Update
-from sparseloom.store.lookup import Union
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.store.spec import WIDE
 from sparseloom.store.statistics import Moments, Statistics
 from sparseloom.store.store import Store
 from sparseloom.training import lifecycle, negatives
 from sparseloom.training.clock import Clock
-from sparseloom.training.computation import Computation, Gradients, Outputs, Slice
-from sparseloom.training.inputs import Inputs
+from sparseloom.training.computation import Computation, Outputs, Slices
+from sparseloom.training.inputs import Inputs, slice_sizes
 from sparseloom.training.insight import Examiner
 from sparseloom.training.job import Job
 from sparseloom.training.metrics import Metrics
 from sparseloom.training.schedules import Rates
-from sparseloom.training.tree import TreeSum, subtrees
+from sparseloom.training.tree import TreeSum, subtrees, sum_of_rows
 
 _DIVERGED = 1000
 """A mean output this large, in logits or in the label's standard deviations, is no longer learning anything."""
@@ -38,19 +37,24 @@ _DAILY_SLOTS = 32
 """Statistics have room for a fixed number of slices, and a later day may have larger batches."""
 
 
+class Subtree(NamedTuple):
+    """Slices whose gradients can be added up before they are sent."""
+
+    first: int
+    """The first one's number."""
+    slices: Slices
+    offered: list[int]
+    """Each one's rows before any negatives were dropped."""
+
+
 class Fetched(NamedTuple):
     """Some consecutive slices of a batch, with all that they need from the store."""
 
-    slices: list[Slice]
-    union: Union
-    rows: Floats
+    subtrees: list[Subtree]
+    rows: list[Floats]
     dense: Floats
     moments: list[Moments]
     step: int
-    first: int
-    """The first slice's number."""
-    offered: list[int]
-    """Each slice's rows before any negatives were dropped."""
 
 
 class Report(NamedTuple):
@@ -85,8 +89,9 @@ class Learner:
         for name, table in self._inputs.tables.items():
             readers = [column.removesuffix(WIDE) for column, own in self._inputs.table_of.items() if own == name]
             store.table(name, table.dim, table.optimizer, table.init, **lifecycle.settings_of(job, readers))
-        self._l2 = np.array([table.l2 for table in self._inputs.tables.values()])
-        self._l2 /= negatives.kept_share(job, schema)  # The penalty is for each example that is kept.
+        # The penalty is for each example that is kept.
+        l2 = np.array([table.l2 for table in self._inputs.tables.values()]) / negatives.kept_share(job, schema)
+        self._l2 = l2 if l2.any() else None
         dense_optimizer = Optimizer._from_plain(job.dense_optimizer or {})
         self._dense = DenseGroup(store._make_dense(model.weights(), dense_optimizer)[0])
         slots = max(-(-(job.batch_size or 1) // job.slice_size), _DAILY_SLOTS if job.days else 1)
@@ -105,96 +110,77 @@ class Learner:
             self._backend.push([update for _, update in leaves])
         return result
 
-    def fetch(self, examples: Examples, full_size: int, step: int | None, first: int = 0) -> Fetched:
-        """For the slices of a step from number `first` on; or without a step, for scoring."""
-        job = self._job
-        parts = (lifecycle.add_counts(examples, job, self._store) if job.counts else examples).split(job.slice_size)
-
-        def prepare(n: int) -> Slice:
-            part, place = parts[n], () if step is None else (step, first + n)
-            if step is not None and job.negative_rate:
-                part = negatives.thin(part, job.negative_rate, seeds.stream(job.seed, "negatives", *place))
-            shares = (part.weights.astype(np.float64) / (self._schema.mean_weight * full_size)).astype(np.float32)
-            lookup, lengths = self._inputs.look_up(part)
-            if step is not None and self._schema.labels[0].task == "binary":
-                lookup.count_clicks(part.labels[:, 0] == 1)
-            return Slice(part, lookup, lengths, shares, int(seeds.stream(job.seed, "slice", *place)))
-
-        clock = Clock() if step is None else self.clock
+    def fetch(
+        self, examples: Examples, full_size: int, step: int | None, first: int = 0, to_the_end: bool = True
+    ) -> Fetched:
+        """For the slices of a step from number `first` on, which may go `to_the_end`; or without a step, for scoring."""
+        job, clock = self._job, Clock() if step is None else self.clock
         with clock("dedupe"):
-            slices = threads.each(prepare, range(len(parts)))
-            union = Union([part.lookup.keys for part in slices])
-        requests = [union.keys, self._dense.keys, *(each._keys for each in self._statistics)]
+            examples = lifecycle.add_counts(examples, job, self._store) if job.counts else examples
+            own = []
+            for numbers in subtrees(first, first + -(-len(examples) // job.slice_size), to_the_end):
+                rows = [(number - first) * job.slice_size for number in (numbers.start, numbers.stop)]
+                own.append(self._subtree(examples.part(*rows), numbers.start, full_size, step))
+        requests = [self._dense.keys, *(each._keys for each in self._statistics)]
         with clock("look up"):
-            rows, dense, *packed = self._backend.pull(requests, step is not None)
-        moments = [each._unpack(values) for each, values in zip(self._statistics, packed, strict=True)]
-        return Fetched(slices, union, rows, dense, moments, step or 0, first, list(map(len, parts)))
+            dense, *pulled = self._backend.pull(requests + [each.slices.lookup.keys for each in own], step is not None)
+        moments = [each._unpack(values) for each, values in zip(self._statistics, pulled, strict=False)]
+        return Fetched(own, pulled[len(moments) :], dense, moments, step or 0)
 
-    def compute(
-        self, fetched: Fetched, full_size: int, to_the_end: bool = True
-    ) -> tuple[list[tuple[int, Update]], list[Report]]:
-        """The slices' gradients and statistics, added up as far as whole subtrees go."""
-        slices, union, rows, dense, moments, *_ = fetched
-        with self.clock("model"):
-            self._model.load(self._dense.split(dense), moments, True)
-            results = threads.each(
-                lambda n: self._gradients(union.select(rows, n), slices[n], full_size), range(len(slices))
-            )
-        with self.clock("add up"):
-            leaves = self._add_up(fetched, results, to_the_end)
-        by_slice = zip(results, slices, fetched.offered, strict=True)
-        return leaves, [
-            Report(result.loss, result.magnitude, len(part.examples), n) for (result, _), part, n in by_slice
-        ]
+    def _subtree(self, examples: Examples, first: int, full_size: int, step: int | None) -> Subtree:
+        job = self._job
 
-    def _add_up(
-        self, fetched: Fetched, results: list[tuple[Gradients, Floats]], to_the_end: bool
-    ) -> list[tuple[int, Update]]:
-        slices, union, step, first = fetched.slices, fetched.union, fetched.step, fetched.first
-        leaves = []
-        for subtree in subtrees(first, first + len(slices), to_the_end):
-            own = slice(subtree.start - first, subtree.stop - first)
-            joint = union if len(subtree) == len(slices) else Union([part.lookup.keys for part in slices[own]])
-            with np.errstate(all="ignore"):  # The push refuses what isn't finite, by name.
-                of_dense = TreeSum(flat for _, flat in results[own]).total()
-            updates = [
-                Update(joint.keys, joint.sum([result.rows for result, _ in results[own]]), self._table_rates.at(step)),
-                Update(self._dense.keys, of_dense, self._dense_rates.at(step)),
-            ]
-            for n, statistics in enumerate(self._statistics):
-                updates.append(statistics._update([result.moments[n] for result, _ in results[own]], subtree.start))
-            leaves += [(subtree.start, update) for update in updates]
-        return leaves
+        def stream(purpose: str, number: int) -> np.uint64:
+            return seeds.stream(job.seed, purpose, *(() if step is None else (step, first + number)))
 
-    def _gradients(self, rows: Floats, part: Slice, full_size: int) -> tuple[Gradients, Floats]:
-        keys = part.lookup.keys
-        if len(part.examples):
-            result = self._model.gradients(rows, part)
-        else:  # It had only negatives, and none was kept.
-            nothing = [None] * len(self._dense.keys.tables)
-            result = Gradients(keys.new_values(), nothing, 0.0, 0.0, [None] * len(self._statistics))
-        factors = (2 * self._l2 / full_size).astype(np.float32)
-        pool.add_l2(rows, keys.counts, keys.bounds, keys.dims, keys.starts, factors, result.rows)
-        return result, self._dense.join(result.dense)
+        sizes = offered = slice_sizes(len(examples), job.slice_size)
+        if step is not None and job.negative_rate:
+            parts = enumerate(examples.split(job.slice_size))
+            kept = [negatives.thin(part, job.negative_rate, stream("negatives", n)) for n, part in parts]
+            sizes, examples = list(map(len, kept)), join(kept)
+        shares = (examples.weights.astype(np.float64) / (self._schema.mean_weight * full_size)).astype(np.float32)
+        slices = self._inputs.slices(examples, sizes, shares, lambda number: int(stream("slice", number)))
+        if step is not None and self._schema.labels[0].task == "binary":
+            slices.lookup.count_clicks(examples.labels[:, 0] == 1)
+        return Subtree(first, slices, offered)
+
+    def compute(self, fetched: Fetched, full_size: int) -> tuple[list[tuple[int, Update]], list[Report]]:
+        """Each subtree's gradients and statistics, under its first slice's number; and each slice's report."""
+        leaves, reports, step = list[tuple[int, Update]](), list[Report](), fetched.step
+        self._model.load(self._dense.split(fetched.dense), fetched.moments, True)
+        for (first, slices, offered), rows in zip(fetched.subtrees, fetched.rows, strict=True):
+            with self.clock("model"):
+                dense = memory.empty((len(offered), self._dense.keys.size), np.float32)
+                found = self._model.gradients(rows, slices, self._dense.split(dense))
+            with self.clock("add up"):
+                penalty = None if self._l2 is None else ((2 * self._l2 / full_size).astype(np.float32), rows)
+                of_rows = slices.lookup.sum_slices(found.pooled, penalty)
+                updates = [
+                    Update(slices.lookup.keys, of_rows, self._table_rates.at(step)),
+                    Update(self._dense.keys, sum_of_rows(dense), self._dense_rates.at(step)),
+                    *(each._update(seen, first) for each, seen in zip(self._statistics, found.moments, strict=True)),
+                ]
+            leaves += [(first, update) for update in updates]
+            reports += map(Report, found.losses, found.magnitudes, [last - top for top, last in slices.ranges], offered)
+        return leaves, reports
 
     def score(
         self, chunks: Iterable[Examples], examiner: Examiner | None = None
     ) -> Iterator[list[tuple[Examples, Outputs]]]:
         """The rows' slices with their outputs, some at a time. They are cut by row number, however the rows arrive."""
         for number, batch in enumerate(rebatch(chunks, _SLICES_SCORED_AT_ONCE * self._job.slice_size)):
-            fetched = self.fetch(batch, len(batch), None)
+            [(_, slices, _)], [rows], dense, moments, _ = self.fetch(batch, len(batch), None)
             if examiner and (number < 16 or number % 16 == 0):  # A share is enough to tell how many ids are unseen.
-                keys = fetched.union.keys
-                examiner.add_rows(keys, fetched.rows, self._backend.pull([keys.for_counts()], False)[0])
-            yield self._score(fetched)
-
-    def _score(self, fetched: Fetched) -> list[tuple[Examples, Outputs]]:
-        slices, union, rows, dense, moments, *_ = fetched
-        self._model.load(self._dense.split(dense), moments, False)
-        outputs = threads.each(lambda n: self._model.outputs(union.select(rows, n), slices[n]), range(len(slices)))
-        if not all(np.isfinite(each.raw).all() for each in outputs):
-            raise NonFiniteError("The model gives an output that is not finite.")
-        return [(part.examples, each) for part, each in zip(slices, outputs, strict=True)]
+                keys = slices.lookup.keys
+                examiner.add_rows(keys, rows, self._backend.pull([keys.for_counts()], False)[0])
+            self._model.load(self._dense.split(dense), moments, False)
+            raw, predictions = self._model.outputs(rows, slices)
+            if not np.isfinite(raw).all():
+                raise NonFiniteError("The model gives an output that is not finite.")
+            yield [
+                (slices.examples.part(first, last), Outputs(raw[first:last], predictions[first:last]))
+                for first, last in slices.ranges
+            ]
 
     def check(self, probe: Sequence[Examples], finished: bool) -> None:
         """Refuse a model that its last step has blown up, or that ends far worse than a constant would be."""

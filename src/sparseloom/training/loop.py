@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 
 from sparseloom.checkpoint.folder import KEEP, Folder
 from sparseloom.data.examples import Examples
@@ -75,7 +76,7 @@ class Loop:
     def _run(self, stint: Stint, steps: Steps, end: Callable[[], None]) -> None:
         self._length, self._probe, self._steps = stint.feed.steps_per_epoch, stint.probe, steps
         try:
-            with signals.deferred() as stop:
+            with signals.deferred() as stop, closing(steps):
                 while not self._over():
                     pausing = bool(stop) or self._save_is_due()
                     taken = steps.take(self.step + 1 if pausing else self._horizon())

@@ -12,14 +12,16 @@ import torch
 from sparseloom.checkpoint.files import checksum
 from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
+from sparseloom.kernels import threads
 from sparseloom.kernels.jit import Array, Floats
 from sparseloom.models.catalog import BUILT_IN, Blueprint, Builder
-from sparseloom.models.features import Columns, width
+from sparseloom.models.features import Columns, Matrix
+from sparseloom.models.shapes import width
 from sparseloom.nn.norm import GlobalNorm
 from sparseloom.repro import seeds
 from sparseloom.store.statistics import Moments, Tally
 from sparseloom.training import turns, vetting
-from sparseloom.training.computation import Gradients, Outputs, Slice, Watched
+from sparseloom.training.computation import Gradients, Outputs, Slices, Watched
 from sparseloom.training.devices import Cpu
 from sparseloom.training.inputs import Inputs
 from sparseloom.training.job import Job
@@ -37,6 +39,7 @@ class Network:
     def __init__(self, job: Job, schema: Schema, own: Builder | None, device: Cpu | None = None) -> None:
         self._inputs, self._labels, self._own = Inputs(job), len(schema.labels), own is not None
         self._device, self._needs = device or Cpu(), Needs.NOTHING
+        self._whole = not (own or self._inputs.sequences)
         with turns.alone(int(seeds.stream(job.seed, "dense"))), _plain_torch(), _float32_by_default():
             self.module = self._build(job, schema, own)
             vetting.check_parts(self.module)
@@ -74,12 +77,7 @@ class Network:
     def statistics(self) -> Mapping[str, Watched]:
         return {name: tally.watched for name, tally in self._tallies.items()}
 
-    def parameters(self) -> list[str]:
-        """The names of all its dense parameters in the store, statistics included."""
-        return [*self._parameters, *self._tallies]
-
     def constants(self) -> str:
-        """A digest of the tensors that aren't trained. Empty if there are none."""
         frozen = [pair for pair in self.module.named_parameters() if not pair[1].requires_grad]
         tensors = [each.detach().contiguous().reshape(-1) for _, each in [*frozen, *self.module.named_buffers()]]
         return "".join(checksum(each.view(torch.uint8).numpy(force=True))[:8] for each in tensors)
@@ -93,11 +91,18 @@ class Network:
         if self.module.training != training:
             self.module.train(training)
 
-    def gradients(self, rows: Floats, part: Slice) -> Gradients:
-        pooled = part.lookup.pool(rows)
+    def gradients(self, rows: Floats, slices: Slices, dense: Sequence[Floats]) -> Gradients:
+        results = threads.each(partial(self._gradients, rows, slices, dense), range(len(slices.ranges)))
+        pooled, losses, magnitudes, moments = zip(*results, strict=True)
+        return Gradients(pooled, losses, magnitudes, list(zip(*moments, strict=True)))
 
-        def compute(turn: AbstractContextManager[None]) -> tuple[Floats, list[Floats | None], list[Moments]]:
-            arrays: list[Array] = [pooled, part.lengths, part.examples.labels.copy(), part.shares]
+    def _gradients(
+        self, rows: Floats, slices: Slices, dense: Sequence[Floats], number: int
+    ) -> tuple[Floats, float, float, Sequence[Moments | None]]:
+        own, pooled = slice(*slices.ranges[number]), slices.lookup.pool(rows, slices.ranges[number])
+
+        def compute(turn: AbstractContextManager[None]) -> tuple[Floats, list[Floats | None], Sequence[Moments | None]]:
+            arrays: list[Array] = [pooled, slices.lengths[own], slices.examples.labels[own].copy(), slices.shares[own]]
             inputs, lengths, labels, shares = self._device.send(arrays)
             for tally in self._tallies.values():
                 tally.clear()
@@ -111,23 +116,39 @@ class Network:
             received = iter(self._device.receive([figures, *(each.to_dense() for each in found if each is not None)]))
             return next(received), [None if each is None else next(received) for each in found], moments
 
-        (loss, magnitude), (of_pooled, *of_dense), moments = self._run(compute, part.seed)
-        of_rows = part.lookup.sum(np.zeros_like(pooled) if of_pooled is None else of_pooled)
-        return Gradients(of_rows, of_dense, float(loss), float(magnitude), moments)
+        if len(pooled):
+            figures, found, moments = self._run(compute, partial(slices.seed, number))
+        else:  # It had only negatives, and none was kept.
+            figures, found, moments = np.zeros(2, np.float32), [None] * (1 + len(dense)), [None] * len(self._tallies)
+        for target, gradient in zip(dense, found[1:], strict=True):
+            target[number] = 0 if gradient is None else gradient
+        return np.zeros_like(pooled) if found[0] is None else found[0], float(figures[0]), float(figures[1]), moments
 
-    def outputs(self, rows: Floats, part: Slice) -> Outputs:
+    def outputs(self, rows: Floats, slices: Slices) -> Outputs:
+        if len(slices.ranges) == 1:
+            return self._outputs(rows, slices, 0)
+        results = threads.each(partial(self._outputs, rows, slices), range(len(slices.ranges)))
+        return Outputs(*map(np.concatenate, zip(*results, strict=True)))
+
+    def _outputs(self, rows: Floats, slices: Slices, number: int) -> Outputs:
+        pooled = slices.lookup.pool(rows, slices.ranges[number])
+        if self._whole and self._needs == Needs.NOTHING and _is_plain():  # For one row, the guards outlast the model.
+            with torch.inference_mode():
+                outputs = self.module(Matrix(torch.from_numpy(pooled), self._inputs.shapes)).reshape(-1, self._labels)
+                return Outputs(*(each.numpy() for each in self._head.predict(outputs)))
+
         def compute(turn: AbstractContextManager[None]) -> Outputs:
-            inputs, lengths = self._device.send([part.lookup.pool(rows), part.lengths])
+            inputs, lengths = self._device.send([pooled, slices.lengths[slice(*slices.ranges[number])]])
             with turn, torch.no_grad():
                 return Outputs(*self._device.receive(self._head.predict(self._forward(inputs, lengths))))
 
-        return self._run(compute, part.seed)
+        return self._run(compute, partial(slices.seed, number))
 
-    def _run(self, compute: Callable[[AbstractContextManager[None]], Result], seed: int) -> Result:
+    def _run(self, compute: Callable[[AbstractContextManager[None]], Result], seed: Callable[[], int]) -> Result:
         """A slice, beside others as far as the module allows. `compute` is given what guards its forward pass."""
         with _plain_torch():
             if self._needs == Needs.FORWARD:
-                return compute(turns.alone(seed))
+                return compute(turns.alone(seed()))
             if self._needs == Needs.NOTHING:
                 if not self._own:
                     return compute(nullcontext())
@@ -136,12 +157,12 @@ class Network:
                     if turns.state() == before:
                         return result
                 self._needs = Needs.EVERYTHING  # It draws after all, which it didn't in its trial.
-            with turns.alone(seed), self._device.computing(seed):
+            with turns.alone(seed()), self._device.computing(seed()):
                 return compute(nullcontext())
 
     def _forward(self, inputs: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         by_name = {name: lengths[:, n].long() for n, name in enumerate(self._inputs.sequences)}
-        features = Columns(inputs, self._inputs.shapes, by_name)
+        features = Matrix(inputs, self._inputs.shapes) if self._whole else Columns(inputs, self._inputs.shapes, by_name)
         if not self._own and inputs.is_cpu:  # The built-in models take any length, and padding costs them time.
             features.update({name: features[name][:, : max(int(each.max()), 1)] for name, each in by_name.items()})
         outputs, shape = self.module(features), (len(inputs), self._labels)
@@ -183,6 +204,10 @@ def one_torch_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def _is_plain() -> bool:
+    return torch.get_num_threads() == 1 and not torch.is_autocast_enabled("cpu")
 
 
 @contextmanager

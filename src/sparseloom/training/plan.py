@@ -11,10 +11,9 @@ from sparseloom.models.catalog import Builder
 from sparseloom.store import saving
 from sparseloom.store.spec import TableSpec
 from sparseloom.store.store import Store
-from sparseloom.training import devices
+from sparseloom.training import models
 from sparseloom.training.learner import Learner
 from sparseloom.training.loop import Loop
-from sparseloom.training.network import Network
 from sparseloom.training.progress import Progress
 from sparseloom.training.record import Record
 from sparseloom.training.steps import OwnSteps, Steps
@@ -45,9 +44,9 @@ class Plan(ABC):
             if manifest.step:
                 self.progress.note(f"Resuming from step {manifest.step:,}.")
         # Scoring is always on the CPU, so it has the same bits here, on a driver without a GPU, and in eval.
-        scorer = trainer = Learner(job, schema, Network(job, schema, self.own), store)
+        scorer = trainer = Learner(job, schema, models.on_cpu(job, schema, self.own), store)
         if job.device == "cuda" and not workers:
-            trainer = Learner(job, schema, Network(job, schema, self.own, devices.gpu()), store)
+            trainer = Learner(job, schema, models.on_device(job, schema, self.own), store)
         with closing(Loop(record, store, scorer, self.validation, self.folder, self.progress)) as loop:
             self._train(loop, workers or partial(OwnSteps, trainer))
         return record

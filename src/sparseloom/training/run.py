@@ -16,14 +16,13 @@ from sparseloom.repro import environment
 from sparseloom.store import saving
 from sparseloom.store.spec import TableSpec, describe
 from sparseloom.store.store import Store
-from sparseloom.training import defaults, devices, lifecycle, revising, schedules, warm_start
+from sparseloom.training import defaults, lifecycle, models, revising, schedules, warm_start
 from sparseloom.training.calendar import Calendar, as_texts
 from sparseloom.training.daily import DailyPlan
 from sparseloom.training.identity import identify
 from sparseloom.training.intake import Intake, Surveyed, rejoined
 from sparseloom.training.job import Job
 from sparseloom.training.learner import Learner
-from sparseloom.training.network import Network, one_torch_thread
 from sparseloom.training.plan import EpochPlan, Plan
 from sparseloom.training.progress import Progress
 from sparseloom.training.record import Record
@@ -35,12 +34,14 @@ from sparseloom.training.stint import Stint, validation_on
 def plan(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, progress: Progress) -> Iterator[Plan]:
     """Holds the folder's lock, and any temporary copy of the data, until the block ends."""
     if job.device == "cuda" and job.engine == "local":
-        devices.require_gpu()
+        from sparseloom.training.devices import require_gpu
+
+        require_gpu()
     job.check()
     if not job.days and any("{day}" in each or "{day:" in each for each in as_texts(data)):
         raise InputError("The data's path holds {day}. Say which days to train on, with --days FIRST..LAST.")
     opened = Calendar(job, data) if job.days else Intake(job, data, valid)
-    with folder.locked(), closing(progress), threads.limit(job.threads), one_torch_thread(), ExitStack() as stack:
+    with folder.locked(), closing(progress), threads.limit(job.threads), models.in_use(job), ExitStack() as stack:
         planner = _Planner(job, own, folder, progress)
         yield planner.days(opened, valid) if isinstance(opened, Calendar) else planner.epochs(opened, stack)
 
@@ -135,9 +136,9 @@ class _Planner:
         """Whatever can't be made or resumed shows here, before anything is written or started."""
         job, schema, folder, fresh = start.job, start.encoding, self._folder, Store()
         lifecycle.check(job, has_rows=bool(self._previous or self._warm))
-        network = Network(job, schema, self._own)
-        Learner(job, schema, network, fresh)
-        start.constants, specs = network.constants(), dict(fresh._backend.specs)
+        model = models.on_cpu(job, schema, self._own)
+        Learner(job, schema, model, fresh)
+        start.constants, specs = model.constants(), dict(fresh._backend.specs)
         if self._previous:
             self._previous.check_constants(start.constants, folder.path)
             for name, saved in folder.read("latest", saving.specs_of).items():

@@ -1,6 +1,7 @@
 """Who takes the loop's steps: this process, or workers."""
 
 from collections.abc import Mapping
+from itertools import count
 from typing import NamedTuple, Protocol
 
 from sparseloom.training.learner import Learner
@@ -22,16 +23,21 @@ class Steps(Protocol):
     def seconds(self) -> Mapping[str, float]:
         """That each phase of the steps has taken so far, on average over the workers."""
 
+    def close(self) -> None: ...
+
 
 class OwnSteps:
     def __init__(self, learner: Learner, stint: Stint, first: int, origin: int) -> None:
         self._learner, self._full_size = learner, stint.full_size
-        self._batches = enumerate(stint.feed.batches(first - origin), first)
+        self._numbers, self._batches = count(first), stint.feed.batches(first - origin)
 
     def take(self, horizon: int) -> Step:
         with self._learner.clock("read"):
-            step, (examples, ends_epoch) = next(self._batches)
+            step, (examples, ends_epoch) = next(self._numbers), next(self._batches)
         return Step(*self._learner.step(examples, self._full_size, step), ends_epoch, settled=True)
 
     def seconds(self) -> Mapping[str, float]:
         return self._learner.clock.seconds
+
+    def close(self) -> None:
+        self._batches.close()

@@ -14,14 +14,13 @@ from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
 from sparseloom.kernels import threads as thread_pool
 from sparseloom.kernels.jit import Floats
-from sparseloom.models.catalog import BUILT_IN, Builder
+from sparseloom.models.catalog import Builder
 from sparseloom.store import saving
-from sparseloom.store.spec import DENSE
 from sparseloom.store.store import Store
+from sparseloom.training import models
 from sparseloom.training.job import Job, gather
 from sparseloom.training.learner import Learner
 from sparseloom.training.metrics import Scores
-from sparseloom.training.network import Network, one_torch_thread
 from sparseloom.training.record import Record
 
 _READING = ("format", "columns", "on_bad_rows", "decimal")
@@ -46,29 +45,20 @@ class Model:
         record = Record.of(manifest, folder.path)
         self._job, self._schema, self._threads = record.job, record.encoding, threads
         self.step, self.fingerprint, self.labels = manifest.step, manifest.fingerprint, record.job.label
-        if (own is None) != (record.job.model in BUILT_IN):
-            fix = "Leave model out" if own else "Give that function again, as model= or --model"
-            raise InputError(f"{folder.path} was trained with the model {record.job.model}. {fix}.")
-        with one_torch_thread():
-            network = Network(record.job, record.encoding, own)
-        saved = {name.removeprefix(DENSE) for name in manifest.tables if name.startswith(DENSE)}
-        if different := saved ^ set(network.parameters()):
-            raise InputError(
-                f"The model and {folder.path} don't have the same parameters: {', '.join(sorted(different))}."
-            )
-        record.check_constants(network.constants(), folder.path)
-        self._learner = Learner(record.job, record.encoding, network, self.store)
+        with models.in_use(record.job):
+            model = models.of_checkpoint(record, manifest, own, folder.path)
+        self._learner = Learner(record.job, record.encoding, model, self.store)
 
     def predict(self, data: Any, **reading: Any) -> Floats:
         """Probabilities for a binary label and values for regression, in the rows' order: [rows], or [rows, labels]."""
-        parts = [predictions for predictions, _ in self._predictions(data, **reading)]
+        parts = [predictions for predictions, _ in self._predictions(data, (), reading)]
         predictions = np.concatenate(parts) if parts else np.zeros((0, len(self.labels)), np.float32)
         return predictions[:, 0] if len(self.labels) == 1 else predictions
 
     def evaluate(self, data: Any, **reading: Any) -> Scores:
         """`examples` with `auc` and `logloss`, or with `rmse`. AUC is None unless both classes occur."""
         source, schema = self._open(data, reading, Schema.for_evaluation, self._job.on_bad_rows)
-        with thread_pool.limit(self._threads), one_torch_thread():
+        with thread_pool.limit(self._threads), models.in_use(self._job):
             metrics = self._learner.evaluate(examples for _, examples in self._encoded(source, schema, ()))
         if not metrics.examples:
             raise source.empty()
@@ -114,7 +104,7 @@ class Model:
         return ", ".join(strange)
 
     def _predictions(
-        self, data: Any, keep: Sequence[str] = (), **reading: Any
+        self, data: Any, keep: Sequence[str], reading: dict[str, Any]
     ) -> Iterator[tuple[Floats, pa.Table | None]]:
         """The predictions, some thousands of rows at a time, with those rows' `keep` columns."""
         source, schema = self._open(data, reading, Schema.for_prediction, None)  # Rows are never left out unasked.
@@ -127,7 +117,7 @@ class Model:
                     waiting.append(pa.table(chunk.batch.select(keep)))
                 yield examples
 
-        with thread_pool.limit(self._threads), one_torch_thread():
+        with thread_pool.limit(self._threads), models.in_use(self._job):
             for scored in self._learner.score(encoded()):
                 predictions, kept = np.concatenate([outputs.predictions for _, outputs in scored]), None
                 if keep:

@@ -3,6 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
+from sparseloom.kernels import flat, threads
+from sparseloom.kernels.jit import Floats
+
+_FLOATS_A_PIECE = 4096
+
 Value = TypeVar("Value", bound=Any)
 
 
@@ -27,6 +32,13 @@ class TreeSum(Generic[Value]):
         for left in reversed(self._subtrees[:-1]):
             result = left + result
         return result
+
+
+def sum_of_rows(matrix: Floats) -> Floats:
+    """The same tree over a contiguous matrix, which is overwritten."""
+    pieces = -(-matrix.shape[1] // _FLOATS_A_PIECE)
+    threads.split(flat.fold, threads.worth(matrix.size // 16), pieces, _FLOATS_A_PIECE, matrix)
+    return matrix[0]  # type: ignore[no-any-return]
 
 
 def subtrees(first: int, stop: int, to_the_end: bool) -> Iterator[range]:

@@ -19,7 +19,7 @@ from sparseloom.store.store import Store
 from sparseloom.tools.ranges import Checkpoint, ranges_for, write_first
 from sparseloom.training.inputs import Inputs
 from sparseloom.training.job import ColumnSettings, Job
-from sparseloom.training.network import Network
+from sparseloom.training.models import on_cpu
 from sparseloom.training.record import Record
 
 
@@ -135,7 +135,7 @@ def _shapes_with_another_column(start: Record, own: Builder | None) -> dict[str,
     """The axes that grow are those over the columns. Sizes alone can't tell: a layer may be as wide as its input."""
     job = start.job.model_copy(update={"columns": {**start.job.columns, "\0": ColumnSettings(role="categorical")}})
     try:
-        return {DENSE + name: each.shape for name, each in Network(job, start.encoding, own).weights().items()}
+        return {DENSE + name: each.shape for name, each in on_cpu(job, start.encoding, own).weights().items()}
     except Exception:  # A user's module that takes only its own columns.
         return {}
 

@@ -1,0 +1,118 @@
+"""`lr` and `fm` without a framework: pooling, the forward pass, the loss and its gradient in one kernel.
+
+A row of the pooled matrix is the fields' vectors side by side. Each is a linear weight and then `dim - 1` factors, so
+logistic regression is the case of dim 1. The formula is that of `models.fm`.
+"""
+
+import math
+from typing import NamedTuple
+
+from sparseloom.kernels.crew import parallel
+from sparseloom.kernels.jit import Array, Floats, Ints, Native, f32, i64, inline
+from sparseloom.kernels.pool import Grid, pool_table
+from sparseloom.kernels.simd import LANES, floats_at, load, save, spread, total
+from sparseloom.kernels.widths import Width, known_dim
+
+LOSS, MAGNITUDE, OF_BIAS = range(3)
+_FLOATS_AT_ONCE = 1 << 16  # Of the matrix, so that they are still in the cache for the model.
+
+
+class Target(NamedTuple):
+    """The output stands for `offset + scale * output`, and its loss counts `weight` times."""
+
+    binary: bool
+    offset: float
+    scale: float
+    weight: float
+
+
+@inline
+def _forward(row: Native, pitch: int, dim: int, factors: Floats, sums: Native) -> Native:
+    """Without the bias. `factors` is 0 and then ones, and `sums` gets the sum of the row's vectors."""
+    terms = spread(0)
+    if dim == 1:
+        for at in range(0, pitch, LANES):
+            terms = terms + load(row, at, pitch - at)
+        return total(terms)
+    for k in range(0, dim, LANES):
+        plain, squares, paired = spread(0), spread(0), load(factors, k, dim - k)
+        for at in range(k, pitch, dim):
+            vector = load(row, at, dim - k)
+            plain, squares = plain + vector, squares + vector * vector
+        save(sums, k, dim - k, plain)
+        terms = terms + (1 - paired) * plain + paired * (0.5 * (plain * plain - squares))
+    return total(terms)
+
+
+@inline
+def _backward(row: Native, pitch: int, dim: int, factors: Floats, sums: Native, slope: Native) -> None:
+    """Replace the row by its gradient."""
+    if dim == 1:
+        for at in range(0, pitch, LANES):
+            save(row, at, pitch - at, spread(slope))
+        return
+    for k in range(0, dim, LANES):
+        plain, paired = load(sums, k, dim - k), load(factors, k, dim - k)
+        for at in range(k, pitch, dim):
+            save(row, at, dim - k, slope * (paired * (plain - load(row, at, dim - k)) + (1 - paired)))
+
+
+@inline
+def _sigmoid(logit: float) -> float:
+    small = math.exp(-abs(logit))
+    return (1.0 if logit >= 0 else small) / (1.0 + small)
+
+
+@inline
+def _loss(target: Target, output: float, label: float) -> tuple[float, float]:
+    """With its derivative by the output."""
+    if target.binary:
+        logit = output + target.offset
+        return max(logit, 0.0) - label * logit + math.log1p(math.exp(-abs(logit))), _sigmoid(logit) - label
+    error = output - (label - target.offset) / target.scale
+    return error * error, 2 * error
+
+
+@parallel
+def compute(
+    s: int,
+    seat: int,
+    width: Width,
+    grid: Grid,
+    weights: Floats | None,
+    single: bool,
+    values: Floats,
+    bias: Floats,
+    factors: Floats,
+    target: Target,
+    cuts: Ints,
+    labels: Floats,
+    shares: Floats,
+    scratch: Floats,
+    matrix: Floats,
+    outputs: Floats,
+    figures: Array,
+) -> None:
+    """Slice s, which is the rows from `cuts[s]` to `cuts[s + 1]`.
+
+    With `shares`, `matrix` gets the loss's gradient by the pooled matrix, and `figures[s]` the slice's totals. Without,
+    `outputs[0]` gets logits or values and `outputs[1]` predictions. `scratch[seat]` has room for one vector.
+    """
+    dim, pitch, sums = known_dim(width, len(factors)), matrix.shape[1], floats_at(i64(scratch[seat].ctypes.data))
+    height, losses, magnitude, of_bias = _FLOATS_AT_ONCE // pitch + 1, 0.0, 0.0, 0.0
+    for top in range(cuts[s], cuts[s + 1], height):
+        bottom, corner = min(top + height, cuts[s + 1]), i64(matrix.ctypes.data) + 4 * pitch * top
+        for t in range(len(grid.dims)):
+            pool_table(width, grid, weights, single, values, t, (top, bottom), floats_at(corner))
+        for r in range(top, bottom):
+            row = floats_at(corner + 4 * pitch * (r - top))
+            output = bias[0] + _forward(row, pitch, dim, factors, sums)
+            if len(shares):
+                loss, slope = _loss(target, output * 1.0, labels[r] * 1.0)
+                share = target.weight * shares[r]
+                _backward(row, pitch, dim, factors, sums, f32(share * slope))
+                losses, magnitude, of_bias = losses + share * loss, magnitude + abs(output), of_bias + share * slope
+            else:
+                raw = outputs[0, r] = f32(target.offset) + f32(target.scale) * output
+                outputs[1, r] = _sigmoid(raw * 1.0) if target.binary else raw
+    figures[s, LOSS], figures[s, MAGNITUDE], figures[s, OF_BIAS] = losses, magnitude, of_bias

@@ -1,0 +1,22 @@
+"""The shapes of what a model is given."""
+
+import math
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from sparseloom.errors import InputError
+
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+"""Each column's shape for one example: `(dim,)`, or `(length, dim)` for a sequence."""
+
+
+def width(shapes: Shapes) -> int:
+    """Of the joined columns."""
+    return sum(map(math.prod, shapes.values()))
+
+
+def common_dim(shapes: Shapes, model: str) -> int:
+    dims = {dim for (dim,) in shapes.values()}
+    if len(dims) > 1 or min(dims) < 2:
+        raise InputError(f"{model} needs one --dim of at least 2 for all columns, not {sorted(dims)}.")
+    return dims.pop()

@@ -1,0 +1,60 @@
+"""Which `Computation` a job gets. PyTorch takes seconds to load, so only those that need it import it."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+from sparseloom.checkpoint.files import Location
+from sparseloom.checkpoint.manifest import Manifest
+from sparseloom.data.schema import Schema
+from sparseloom.errors import InputError
+from sparseloom.models.catalog import BUILT_IN, Builder
+from sparseloom.store.spec import DENSE
+from sparseloom.training.computation import Computation
+from sparseloom.training.fused import Fused
+from sparseloom.training.job import Job
+from sparseloom.training.record import Record
+
+
+def on_cpu(job: Job, schema: Schema, own: Builder | None) -> Computation:
+    if _is_fused(job):
+        return Fused(job, schema)
+    from sparseloom.training.network import Network
+
+    return Network(job, schema, own)
+
+
+def on_device(job: Job, schema: Schema, own: Builder | None, worker: int = 0) -> Computation:
+    if job.device == "cpu":
+        return on_cpu(job, schema, own)
+    from sparseloom.training import devices
+    from sparseloom.training.network import Network
+
+    return Network(job, schema, own, devices.gpu(worker))
+
+
+def of_checkpoint(record: Record, manifest: Manifest, own: Builder | None, folder: Location) -> Computation:
+    """Still without its weights. This needs no rows, so a wrong model is refused before any are read."""
+    if (own is None) != (record.job.model in BUILT_IN):
+        fix = "Leave model= or --model out" if own else "Give that function again, as model= or --model"
+        raise InputError(f"{folder} was trained with the model {record.job.model}. {fix}.")
+    model = on_cpu(record.job, record.encoding, own)
+    saved = {name.removeprefix(DENSE): table for name, table in manifest.tables.items() if name.startswith(DENSE)}
+    different = saved.keys() ^ {*model.weights(), *model.statistics()} or {
+        name for name, value in model.weights().items() if saved[name].settings["shape"] != list(value.shape)
+    }
+    if different:
+        raise InputError(f"The model and {folder} don't have the same parameters: {', '.join(sorted(different))}.")
+    record.check_constants(model.constants(), folder)
+    return model
+
+
+def in_use(job: Job) -> AbstractContextManager[None]:
+    """Around all use of a job's model, so that the caller's PyTorch settings come back afterwards."""
+    if _is_fused(job) and job.device == "cpu":
+        return nullcontext()
+    from sparseloom.training.network import one_torch_thread
+
+    return one_torch_thread()
+
+
+def _is_fused(job: Job) -> bool:
+    return job.model in BUILT_IN and BUILT_IN[job.model].fused
