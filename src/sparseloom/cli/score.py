@@ -37,4 +37,4 @@ def predict(
     from sparseloom.data.reading import split_commas
 
     loaded, kept = load(run, model=model, threads=threads), split_commas(keep)
-    write_predictions(loaded._predictions(data, kept, **reading), loaded.labels, kept, out, inputs=data)
+    write_predictions(loaded._predictions(data, kept, reading), loaded.labels, kept, out, inputs=data)

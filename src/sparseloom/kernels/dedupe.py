@@ -11,10 +11,10 @@ table's distinct ids in the order of their first occurrence, and its `spot` is `
 from sparseloom.kernels.crew import parallel
 from sparseloom.kernels.hashing import GOLDEN
 from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints, Native, i64, inline, kernel, u32, u64
-from sparseloom.kernels.simd import copy_bytes, like_at, uint32s_at, uint64s_at
+from sparseloom.kernels.simd import copy_bytes, like_at, prefetch, uint32s_at, uint64s_at
 
 _SLOTS_PER_ID = 8
-_ROWS_AT_ONCE = 128
+_AHEAD = 32
 
 # One allocation holds all arrays, as Python is slow between kernels that have emptied the cache. It has room for every
 # entry in each of these, counted in 32-bit words; then each seat has its slots.
@@ -57,25 +57,20 @@ def measure(offsets: Indices, table_of: Ints, sizes: Indices, regions: Ints) -> 
 
 @inline
 def _collect(
-    ids: Ids, offsets: Indices | None, own: Ints, fields: int, shift: int, rows: Native, span: Native, out: Native
-) -> int:
-    """Write some fields' ids and spots in a range of rows, from entry `span[0]` on. Returns the next entry."""
-    (e, end), (line, spots) = span, out
-    row, n, field = rows[0], 0, own[0]
-    while row < rows[1] and e < end:
-        start, size = _bag(offsets, row * fields + field)
-        # An empty bag writes an entry too, which the next one overwrites. A branch on blanks would cost more.
-        line[e], spots[e] = ids[u64(start)], row << shift | field
-        if size > 1:
-            for i in range(1, size):
-                line[e + i], spots[e + i] = ids[u64(start + i)], row << shift | field
-        e += size
-        if len(own) == 1:
-            row += 1
-        else:
-            row, n = (row + 1, 0) if n + 1 == len(own) else (row, n + 1)
-            field = own[u64(n)]
-    return int(e)
+    ids: Ids, offsets: Indices | None, rows: int, shift: int, table_of: Ints, own: Ints, ends: Ints, cursors: Ints, out: Native
+) -> None:
+    """Write the ids and spots of some fields, in which each table's are in order, from `cursors[t]` to `ends[t]`."""
+    keys, spots = out
+    for row in range(rows):
+        for field in own:
+            t = u64(table_of[u64(field)])
+            e, (start, size) = cursors[t], _bag(offsets, row * len(table_of) + field)
+            if e < ends[t]:
+                # An empty bag writes an entry too, which the next one overwrites. A branch on blanks would cost more.
+                keys[e], spots[e], cursors[t] = ids[u64(start)], row << shift | field, e + size
+                if size > 1:
+                    for i in range(1, size):
+                        keys[e + i], spots[e + i] = ids[u64(start + i)], row << shift | field
 
 
 @inline
@@ -100,8 +95,8 @@ def _sort_weights(
 
 
 @inline
-def _number(keys: Native, count: int, slots: Native, counts: Native, numbers: Native) -> int:
-    """The distinct ids end up at the start of `keys`."""
+def _number(ids: Native, step: int, count: int, slots: Native, keys: Native, counts: Native, numbers: Native) -> int:
+    """Of every `step`th id. The distinct ones go to `keys`, which may be the same memory."""
     bits = 1
     while 2 << bits <= _SLOTS_PER_ID * count:
         bits += 1
@@ -111,7 +106,8 @@ def _number(keys: Native, count: int, slots: Native, counts: Native, numbers: Na
     for e in range(count):
         # Whether an id is new can't be predicted, so it isn't branched on: the id is written to the next free place
         # regardless, and an empty slot points there.
-        key = keys[found] = keys[e]
+        prefetch(ids, (e + _AHEAD) * step)
+        key = keys[found] = ids[e * step]
         counts[found] = 0
         at = ((key ^ (key >> u64(32))) * GOLDEN) >> shift
         number = min(u64(slots[at]) - u64(1), found)
@@ -134,35 +130,40 @@ def dedupe(
     given: Floats | None,
     rows: int,
     shift: int,
+    table_of: Ints,
     by_table: Ints,
     table_bounds: Ints,
     regions: Ints,
     most: int,
     slot: Array,
+    scratch: Ints,
     work: Ids,
     weights: Floats | None,
     sizes: Ints,
 ) -> None:
     """A group of tables' entries, with any weights that are `given` in the order of `ids`, and their distinct ids.
 
-    Table t gets `sizes[t]` of those. `slot` is an array of a type that can count to `most`, the largest region's length.
+    Table t gets `sizes[t]` of those. `slot` is an array of a type that can count to `most`, the largest region's
+    length, and `scratch[seat]` has a word for each table. With one id a bag, no weights and a table for each field, the
+    spots are the same for every batch, and aren't written.
     """
-    first, last, fields = len(sizes) * group // groups, len(sizes) * (group + 1) // groups, len(by_table)
+    tables, fields = len(regions) - 1, len(by_table)
+    first, last = tables * group // groups, tables * (group + 1) // groups
     keys, spots = _address(work, regions, _LOOSE_IDS), _address(work, regions, _SPOTS)
     counts, numbers = _address(work, regions, _LOOSE_COUNTS), _address(work, regions, _NUMBERS)
     slots = like_at(slot, _address(work, regions, _SEATS) + 4 * _SLOTS_PER_ID * most * seat)
-    for t in range(first, last):
-        sizes[t] = regions[t]
-    for top in range(0, rows, _ROWS_AT_ONCE):  # So that a pass down one field leaves its cache lines for the next.
+    in_place = offsets is None and given is None and tables == fields  # Each table's ids are a column of the grid.
+    if not in_place:
         for t in range(first, last):
-            own, tile = by_table[table_bounds[t] : table_bounds[t + 1]], (top, min(top + _ROWS_AT_ONCE, rows))
-            span, out = (sizes[t], regions[t + 1]), (uint64s_at(keys), uint32s_at(spots))
-            sizes[t] = _collect(ids, offsets, own, fields, shift, tile, span, out)
+            scratch[seat, t] = regions[t]
+        own, out = by_table[table_bounds[first] : table_bounds[last]], (uint64s_at(keys), uint32s_at(spots))
+        _collect(ids, offsets, rows, shift, table_of, own, regions[1:], scratch[seat], out)
     for t in range(first, last):
         at, count = regions[t], regions[t + 1] - regions[t]
         _sort_weights(given, offsets, fields, shift, uint32s_at(spots), (at, at + count), weights)
-        own_counts, own_numbers = uint32s_at(counts + 4 * at), uint32s_at(numbers + 4 * at)
-        sizes[t] = _number(uint64s_at(keys + 8 * at), count, slots, own_counts, own_numbers) if count else 0
+        source, step = (i64(ids.ctypes.data) + 8 * t, fields) if in_place else (keys + 8 * at, 1)
+        own_keys, own_counts, own_numbers = uint64s_at(keys + 8 * at), uint32s_at(counts + 4 * at), uint32s_at(numbers + 4 * at)
+        sizes[t] = _number(uint64s_at(source), step, count, slots, own_keys, own_counts, own_numbers) if count else 0
 
 
 @parallel

@@ -1,7 +1,7 @@
 """`pool`'s two kernels for the commonest grid: one id a bag, no weights, and a table of one dim for each field.
 
 Then a row's entries are known without their spots, so the matrix can be gone through in the order that it lies in
-memory, which is half as fast again as a column at a time. A thread takes a range of the fields.
+memory, which is half as fast again as a column at a time. A thread pools some rows, and sums some fields.
 """
 
 from sparseloom.kernels.crew import parallel
@@ -10,7 +10,7 @@ from sparseloom.kernels.simd import add_row, clear_row, copy_row, prefetch, stac
 from sparseloom.kernels.widths import Width, known_dim
 
 MOST_FIELDS = 4096
-_ROWS_AHEAD = 2  # The processor's own prefetcher stops at each page's end.
+_FLOATS_AHEAD = 512  # The processor's own prefetcher stops at each page's end.
 
 
 @inline
@@ -28,15 +28,12 @@ def pool(
     piece: int, seat: int, pieces: int, width: Width, numbers: Indices, starts: Ints, values: Floats, pooled: Floats
 ) -> None:
     (rows, pitch), fields, places = pooled.shape, len(starts) - 1, stack_words(MOST_FIELDS)
-    dim, left, right = known_dim(width, pitch // fields), fields * piece // pieces, fields * (piece + 1) // pieces
-    height = MOST_FIELDS // (right - left)
-    for top in range(0, rows, height):
-        _transpose(numbers, starts, dim, rows, (top, min(top + height, rows), left, right), places)
-        for row in range(min(height, rows - top)):
-            for n in range(right - left):
-                to = (top + row) * pitch + (left + n) * dim
-                prefetch(pooled, to + _ROWS_AHEAD * pitch)
-                copy_row(pooled, to, values, i64(places[row * (right - left) + n]), dim)
+    dim, height, last = known_dim(width, pitch // fields), MOST_FIELDS // fields, rows * (piece + 1) // pieces
+    for top in range(rows * piece // pieces, last, height):
+        _transpose(numbers, starts, dim, rows, (top, min(top + height, last), 0, fields), places)
+        for n in range(min(height, last - top) * fields):
+            prefetch(pooled, top * pitch + n * dim + _FLOATS_AHEAD)
+            copy_row(pooled, top * pitch + n * dim, values, i64(places[n]), dim)
 
 
 @parallel
@@ -45,12 +42,12 @@ def sum_gradients(
 ) -> None:
     (rows, pitch), fields, places = pooled.shape, len(starts) - 1, stack_words(MOST_FIELDS)
     dim, left, right = known_dim(width, pitch // fields), fields * piece // pieces, fields * (piece + 1) // pieces
-    height = MOST_FIELDS // (right - left)
+    height, ahead = MOST_FIELDS // (right - left), -(-_FLOATS_AHEAD // pitch) * pitch
     clear_row(sums, starts[left], starts[right] - starts[left])
     for top in range(0, rows, height):
         _transpose(numbers, starts, dim, rows, (top, min(top + height, rows), left, right), places)
         for row in range(min(height, rows - top)):
             for n in range(right - left):
                 at = (top + row) * pitch + (left + n) * dim
-                prefetch(pooled, at + _ROWS_AHEAD * pitch)
+                prefetch(pooled, at + ahead)
                 add_row(sums, i64(places[row * (right - left) + n]), pooled, at, dim)

@@ -11,7 +11,8 @@ from sparseloom.kernels import dedupe, memory, plain, pool, threads, union
 from sparseloom.kernels.jit import Floats, Ids, Indices, Ints
 from sparseloom.store.keys import Keys, Update
 
-_ROWS_A_BLOCK, _TABLES_AT_ONCE = 512, 8
+_ROWS_A_BLOCK = 512
+_GAP = 16  # Words between two threads' scratch.
 _SHORT, _LONG = np.zeros(0, np.uint16), np.zeros(0, np.uint32)
 
 
@@ -60,13 +61,14 @@ class Lookup:
 
         seats, sizes, bounds = min(self._threads, tables), np.empty(tables, np.int64), np.empty(tables + 1, np.int64)
         work = memory.empty(dedupe.workspace(count, seats, most), np.uint64)
-        grid = (ids, offsets, weights, rows, layout.shift, layout.by_table, layout.table_bounds, regions)
-        slot = _SHORT if most < 2**16 else _LONG
-        groups = seats * -(-tables // (_TABLES_AT_ONCE * seats))
-        threads.split(dedupe.dedupe, seats, groups, groups, *grid, most, slot, work, self.weights, sizes)
+        grid = (ids, offsets, weights, rows, layout.shift, layout.table_of, layout.by_table, layout.table_bounds, regions)
+        scratch = (most, _SHORT if most < 2**16 else _LONG, np.empty((seats, tables + _GAP), np.int64), work)
+        threads.split(dedupe.dedupe, seats, seats, seats, *grid, *scratch, self.weights, sizes)
         threads.split(dedupe.close_gaps, seats, tables, regions, sizes, work, bounds)
         self.numbers, spots, own_ids, counts = dedupe.results(work, count, int(bounds[-1]))
         self.keys = Keys(layout.tables, layout.dims, bounds, own_ids, counts)
+        if self.single and tables == fields:
+            spots = _spots_of_columns(rows, fields, layout.shift)
         fixed = (layout.shift, layout.columns, layout.by_table, layout.table_bounds, layout.dims)
         self.grid = pool.Grid(self.numbers, spots, regions, *fixed, self.keys.starts)
 
@@ -182,6 +184,11 @@ def merged(updates: Sequence[Update], rates: Floats | None = None) -> Update:
 
 def _ready(array: Floats) -> Floats:
     return array if array.flags.carray and array.dtype == np.float32 else np.array(array, np.float32, order="C")
+
+
+@lru_cache(maxsize=8)
+def _spots_of_columns(rows: int, fields: int, shift: int) -> Indices:
+    return (np.arange(rows, dtype=np.uint32) << shift | np.arange(fields, dtype=np.uint32)[:, None]).reshape(-1)
 
 
 @lru_cache(maxsize=64)

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Array
+from sparseloom.store.lookup import merged
 from sparseloom.store.keys import Update
 from sparseloom.tensornet import core, graph, home, settings, tables, weights
 from sparseloom.tensornet.graph import Tensor
@@ -152,7 +153,8 @@ def step(
             tickets, pooled, scheduled = arrays[3 * n : 3 * n + 3]
             by_name[table.name] += table.updates(tickets, pooled)
             rates[table.name] = table.settings._rate(float(scheduled)) if table.settings.schedule else None
-        updates = [tables.merged(each, rates[name]) for name, each in by_name.items() if each]
+        given = {name: np.array([rate], np.float32) for name, rate in rates.items() if rate is not None}
+        updates = [merged(each, given.get(name)) for name, each in by_name.items() if each]
         if not dense or given is None:
             return place.step(updates, [], lambda: [rate])
         values = arrays[-len(dense) :]

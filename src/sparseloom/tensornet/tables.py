@@ -16,7 +16,7 @@ from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Array, Floats
 from sparseloom.store.eviction import ageing
 from sparseloom.store.keys import Update
-from sparseloom.store.lookup import Layout, Lookup, Union
+from sparseloom.store.lookup import Layout, Lookup
 from sparseloom.store.spec import check_table_name
 from sparseloom.tensornet import graph
 from sparseloom.tensornet.bags import Bags
@@ -135,13 +135,6 @@ class Table(Member):
         for ticket, pooled in sums.items():
             lookup = self._lookups.pop(ticket)
             yield Update(lookup.keys, lookup.sum(pooled))
-
-
-def merged(updates: Sequence[Update], rate: float | None) -> Update:
-    """One table's, as one: an id gets one step however many columns and layers it was in."""
-    union = Union([update.keys for update in updates])
-    rates = None if rate is None else np.array([rate], np.float32)
-    return Update(union.keys, union.sum([update.gradients for update in updates]), rates)
 
 
 def distinct(members: Sequence[Member]) -> list[Table]:
