@@ -6,12 +6,14 @@ import pytest
 from support import assert_same_bits
 
 import sparseloom as sl
-from sparseloom.kernels import pool, threads
+from sparseloom.kernels import threads
 from sparseloom.store.lookup import Layout, Lookup, Union
-from sparseloom.training.tree import TreeSum
+from sparseloom.training.tree import TreeSum, sum_of_rows
 
 LAYOUTS = {
     "one dim": [("a", 16), ("b", 16), ("a", 16)],
+    "a table a field": [("a", 16), ("b", 16), ("c", 16), ("d", 16)],
+    "one table": [("a", 5), ("a", 5)],
     "scalars": [("a", 1), ("b", 1)],
     "mixed dims": [("a", 3), ("b", 17), ("c", 1), ("b", 17), ("d", 8)],
 }
@@ -47,14 +49,14 @@ def counts_by_key(keys):
 
 @pytest.mark.usefixtures("_threads")
 @pytest.mark.parametrize("fields", LAYOUTS.values(), ids=LAYOUTS)
-@pytest.mark.parametrize("kind", ["one id a bag", "ragged", "weighted"])
-@pytest.mark.parametrize("rows", [0, 1, 150])
+@pytest.mark.parametrize("kind", ["one id a bag", "one weighted id", "ragged", "weighted"])
+@pytest.mark.parametrize("rows", [0, 1, 600])
 def test_pooling_and_its_gradient(fields, kind, rows):
     rng = np.random.default_rng(rows)
-    ids, offsets, weights = random_grid(rng, fields, rows, ragged=kind != "one id a bag")
-    weights = weights if kind == "weighted" else None
+    ids, offsets, weights = random_grid(rng, fields, rows, ragged="one" not in kind)
+    weights = weights if "weighted" in kind else None
     layout = Layout(fields)
-    lookup = Lookup(layout, ids, None if kind == "one id a bag" else offsets, weights)
+    lookup = Lookup(layout, ids, None if "one" in kind else offsets, weights)
     values = rng.normal(size=lookup.keys.size).astype(np.float32)
     upstream = rng.normal(size=lookup.shape).astype(np.float32)
 
@@ -71,8 +73,40 @@ def test_pooling_and_its_gradient(fields, kind, rows):
     assert len(lookup.keys.ids) == len(counts)
     assert counts_by_key(lookup.keys) == counts
     assert_same_bits(lookup.pool(values), pooled)
+    assert_same_bits(lookup.pool(values, (rows // 3, rows // 2)), pooled[rows // 3 : rows // 2])
     for key, total in by_key(lookup.keys, lookup.sum(upstream)).items():
         assert_same_bits(total, sums[key])
+
+
+@pytest.mark.usefixtures("_threads")
+@pytest.mark.parametrize("fields", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("sizes", [[9], [4, 4], [5, 0, 5], [2] * 7, [40, 40, 40, 40, 3], [1] * 13, [3] * 16])
+def test_slices_are_added_in_their_tree_with_a_penalty_for_each_occurrence(fields, sizes):
+    rng = np.random.default_rng(len(sizes))
+    ids, offsets, weights = random_grid(rng, fields, sum(sizes), ragged=True)
+    lookup = Lookup(layout := Layout(fields), ids, offsets, weights)
+    values, factors = rng.normal(size=lookup.keys.size).astype(np.float32), rng.random(len(layout.tables), np.float32)
+    upstream = (rng.normal(size=lookup.shape) * 10.0 ** rng.integers(-3, 4, lookup.shape)).astype(np.float32)
+
+    table, terms, leaves = by_key(lookup.keys, values), {}, np.repeat(np.arange(len(sizes)), sizes).tolist()
+    for bag in range(len(offsets) - 1):
+        (row, field), own = divmod(bag, len(fields)), range(offsets[bag], offsets[bag + 1])
+        for key, weight in (((fields[field][0], int(ids[i])), weights[i]) for i in own):
+            term = upstream[row, slice(*layout.columns[field : field + 2])] * weight
+            by_leaf = terms.setdefault(key, {})
+            by_leaf[leaves[row]] = by_leaf.get(leaves[row], 0) + (term + table[key] * factors[layout.table_of[field]])
+
+    slices = [each.copy() for each in np.split(upstream, np.cumsum(sizes)[:-1])]
+    for key, total in by_key(lookup.keys, lookup.sum_slices(slices, (factors, values))).items():
+        assert_same_bits(total, oracles.tree_sum(terms[key]))
+
+
+@pytest.mark.usefixtures("_threads")
+def test_a_matrix_that_is_written_past_the_cache_is_whole():
+    ids = np.random.default_rng(0).integers(500, size=(2100, 32), dtype=np.uint64)
+    lookup = Lookup(Layout([(f"f{f}", 16) for f in range(32)]), ids.reshape(-1))
+    values = (lookup.keys.ids[:, None] + np.arange(16) / 16).astype(np.float32).reshape(-1)
+    np.testing.assert_array_equal(lookup.pool(values).reshape(-1, 32, 16), ids[..., None] + np.arange(16) / 16)
 
 
 @pytest.mark.parametrize("size", [2**16 - 1, 2**16, 2**17])
@@ -81,7 +115,7 @@ def test_dedupe_on_both_sides_of_its_switch_to_wider_slots(size):
     ids[-1] = ids[size // 2]
     lookup = Lookup(Layout([("t", 1)]), ids)
     assert sorted(lookup.keys.ids.tolist()) == np.unique(ids).tolist()
-    np.testing.assert_array_equal(lookup.keys.ids[lookup.places], ids)
+    np.testing.assert_array_equal(lookup.keys.ids[lookup.numbers], ids)
 
 
 def random_parts(rng, fields, count):
@@ -115,18 +149,6 @@ def test_a_union_adds_in_the_tree_over_slice_numbers(fields, count):
         assert_same_bits(row, oracles.tree_sum(terms[key]))
 
 
-@pytest.mark.parametrize("fields", LAYOUTS.values(), ids=LAYOUTS)
-def test_a_union_hands_each_part_its_own_rows(fields):
-    rng = np.random.default_rng(0)
-    parts = [keys for keys, _ in random_parts(rng, fields, 5)]
-    union = Union(parts)
-    values = rng.normal(size=union.keys.size).astype(np.float32)
-    everything = by_key(union.keys, values)
-    for number, keys in enumerate(parts):
-        for key, row in by_key(keys, union.select(values, number)).items():
-            assert_same_bits(row, everything[key])
-
-
 def test_whole_subtrees_can_be_added_up_first():
     parts = random_parts(np.random.default_rng(0), LAYOUTS["one dim"], 11)
     expected = by_key(*total_of(parts))
@@ -137,21 +159,16 @@ def test_whole_subtrees_can_be_added_up_first():
 
 @pytest.mark.parametrize("count", range(1, 20))
 def test_dense_sums_use_the_same_tree(count):
-    terms = np.random.default_rng(count).lognormal(0, 5, (count, 50)).astype(np.float32)
+    terms = np.random.default_rng(count).lognormal(0, 5, (count, 5003)).astype(np.float32)
+    assert_same_bits(sum_of_rows(terms.copy()), oracles.tree_sum(dict(enumerate(terms))))
     assert_same_bits(TreeSum(terms.copy()).total(), oracles.tree_sum(dict(enumerate(terms))))
-
-
-def test_l2_is_added_once_for_each_occurrence():
-    [(keys, values)] = random_parts(np.random.default_rng(3), LAYOUTS["mixed dims"], 1)
-    factors, gradients = np.arange(len(keys.tables), dtype=np.float32) / 4, np.ones_like(values)
-    pool.add_l2(values, keys.counts, keys.bounds, keys.dims, keys.starts, factors, gradients)
-    rows, counts = by_key(keys, values), counts_by_key(keys)
-    assert rows
-    for key, row in by_key(keys, gradients).items():
-        assert_same_bits(row, 1 + rows[key] * (factors[keys.tables.index(key[0])] * np.float32(counts[key])))
 
 
 def test_gradients_of_the_wrong_size_never_reach_a_kernel():
     parts = random_parts(np.random.default_rng(0), LAYOUTS["one dim"], 2)
     with pytest.raises(sl.InputError, match="one gradient for each"):
         Union([keys for keys, _ in parts]).sum([parts[0][1], np.zeros(1, np.float32)])
+    lookup = Lookup(Layout([("t", 2)]), np.arange(4, dtype=np.uint64))
+    for shape in ((3, 2), (4, 1)):
+        with pytest.raises(sl.InputError, match="Expected gradients"):
+            lookup.sum_slices([np.zeros(shape, np.float32)])

@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import numpy as np
 import pytest
 
-from sparseloom.kernels import memory, threads
+from sparseloom.kernels import crew, memory, threads
 
 
 @pytest.mark.parametrize("size", [1, 227, 40_000, 5_000_000, 20_000_000])
@@ -44,6 +46,56 @@ def test_each_raises_the_first_items_error():
 
     with threads.limit(3), pytest.raises(ValueError, match="item 2"):
         threads.each(work, range(9))
+
+
+@crew.parallel
+def meet(piece, seat, visits, seats, spins):
+    for _ in range(spins):
+        crew._add(visits, piece, 1)
+    seats[piece] = seat
+
+
+def test_a_kernels_pieces_are_each_run_once_whoever_else_is_leading():
+    def lead(number):
+        rng, helped = np.random.default_rng(number), set()
+        for turn in count():
+            if turn >= 300 and len(helped) > 1:
+                return
+            pieces, most, spins = int(rng.integers(40)), int(rng.integers(1, 6)), int(rng.choice([1, 5000]))
+            visits, seats = np.zeros((2, pieces), np.int64)
+            threads.split(meet, most, pieces, visits, seats, spins)
+            assert (visits == spins).all()
+            assert (seats < most).all()
+            assert turn < 100_000, "No helper ever came."
+            helped |= set(seats.tolist())
+
+    with ThreadPoolExecutor(2) as leaders:
+        list(leaders.map(lead, range(2)))
+
+
+def test_reading_ahead_keeps_the_order_the_error_and_its_distance():
+    made, readers, second = [], set(), threading.Event()
+
+    def items():
+        for item in range(5):
+            made.append(item)
+            readers.add(threading.get_ident())
+            if item == 1:
+                second.set()
+            yield item
+        raise ValueError("the end")
+
+    with threads.limit(2):
+        reader = threads.ahead(items(), 1)
+        assert next(reader) == 0
+        assert second.wait(60)
+        reader.close()
+        assert made == [0, 1]
+        assert threading.get_ident() not in readers
+        reader = threads.ahead(items(), 3)
+        assert [next(reader) for _ in range(5)] == list(range(5))
+        with pytest.raises(ValueError, match="the end"):
+            next(reader)
 
 
 def test_the_default_number_of_threads_follows_openmp(monkeypatch):

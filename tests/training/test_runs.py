@@ -13,6 +13,7 @@ from support import SLICED, assert_same_bits, click_table, stored, train, write_
 import sparseloom as sl
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.data import order
+from sparseloom.kernels import factorization
 from sparseloom.training.network import Network
 
 
@@ -22,13 +23,19 @@ def latest(folder):
 
 @pytest.mark.parametrize("model", ["lr", "fm", "deepfm"])
 def test_any_number_of_threads_gives_the_same_bits(model, clicks, monkeypatch):
-    workers, gradients = set(), Network.gradients
+    workers, gradients, compute = set(), Network._gradients, factorization.compute
 
     def recorded(*arguments):
         workers.add(threading.get_ident())
         return gradients(*arguments)
 
-    monkeypatch.setattr(Network, "gradients", recorded)
+    def offered(board, seats, *arguments):
+        workers.update(range(seats))
+        compute(board, seats, *arguments)
+
+    monkeypatch.setattr(Network, "_gradients", recorded)
+    monkeypatch.setattr(factorization, "compute", offered)
+    monkeypatch.setattr("sparseloom.kernels.threads._GRAIN", 4)
     models = []
     for threads in (1, 2, 3):
         workers.clear()

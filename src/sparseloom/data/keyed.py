@@ -1,9 +1,9 @@
 """Formats whose records name their own columns: from a parser's entries to Arrow columns."""
 
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
-from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa

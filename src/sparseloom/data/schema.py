@@ -176,6 +176,8 @@ class Schema(_Model):
 
         id_weights = None
         if any(feature.weighted for feature in self.features):
-            id_weights, _ = by_row((np.ones(len(b.ids), np.float32) if w is None else w for b, w in columns), np.float32)
+            id_weights, _ = by_row(
+                (np.ones(len(b.ids), np.float32) if w is None else w for b, w in columns), np.float32
+            )
         ids, offsets = by_row((bags.ids for bags, _ in columns), np.uint64)
         return Examples(len(columns), ids, offsets, id_weights, labels, weights, groups)

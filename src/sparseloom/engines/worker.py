@@ -88,7 +88,13 @@ def _work_on(task: Task, ask: Ask, learner: Learner, backend: ShardedBackend, nu
 
 
 def _work_in_step(
-    task: Task, ask: Ask, batches: Iterator[Examples | None], learner: Learner, backend: ShardedBackend, number: int, own: range
+    task: Task,
+    ask: Ask,
+    batches: Iterator[Examples | None],
+    learner: Learner,
+    backend: ShardedBackend,
+    number: int,
+    own: range,
 ) -> None:
     """Sync mode: this worker's slices of every batch."""
     reports: list[Report] | None = None

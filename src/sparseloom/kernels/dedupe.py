@@ -57,7 +57,15 @@ def measure(offsets: Indices, table_of: Ints, sizes: Indices, regions: Ints) -> 
 
 @inline
 def _collect(
-    ids: Ids, offsets: Indices | None, rows: int, shift: int, table_of: Ints, own: Ints, ends: Ints, cursors: Ints, out: Native
+    ids: Ids,
+    offsets: Indices | None,
+    rows: int,
+    shift: int,
+    table_of: Ints,
+    own: Ints,
+    ends: Ints,
+    cursors: Ints,
+    out: Native,
 ) -> None:
     """Write the ids and spots of some fields, in which each table's are in order, from `cursors[t]` to `ends[t]`."""
     keys, spots = out
@@ -162,7 +170,11 @@ def dedupe(
         at, count = regions[t], regions[t + 1] - regions[t]
         _sort_weights(given, offsets, fields, shift, uint32s_at(spots), (at, at + count), weights)
         source, step = (i64(ids.ctypes.data) + 8 * t, fields) if in_place else (keys + 8 * at, 1)
-        own_keys, own_counts, own_numbers = uint64s_at(keys + 8 * at), uint32s_at(counts + 4 * at), uint32s_at(numbers + 4 * at)
+        own_keys, own_counts, own_numbers = (
+            uint64s_at(keys + 8 * at),
+            uint32s_at(counts + 4 * at),
+            uint32s_at(numbers + 4 * at),
+        )
         sizes[t] = _number(uint64s_at(source), step, count, slots, own_keys, own_counts, own_numbers) if count else 0
 
 

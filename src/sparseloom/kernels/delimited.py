@@ -162,7 +162,9 @@ def measure(sizes: Indices, totals: Indices) -> None:
 
 
 @kernel
-def gather(data: Array, starts: Indices, sizes: Indices, wanted: Ints, firsts: Ints, offsets: Array, text: Array) -> None:
+def gather(
+    data: Array, starts: Indices, sizes: Indices, wanted: Ints, firsts: Ints, offsets: Array, text: Array
+) -> None:
     """Some columns as Arrow holds them, the nth in `offsets[n]` and from `text[firsts[n]]`, with eight bytes to spare.
 
     It takes a few rows at a time, so that their text is fetched once for all the columns.

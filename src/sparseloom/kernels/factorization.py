@@ -5,10 +5,13 @@ logistic regression is the case of dim 1. The formula is that of `models.fm`.
 """
 
 import math
+from functools import cache
 from typing import NamedTuple
 
+import numpy as np
+
 from sparseloom.kernels.crew import parallel
-from sparseloom.kernels.jit import Array, Floats, Ints, Native, f32, i64, inline
+from sparseloom.kernels.jit import Array, Floats, Ints, Native, f32, i64, inline, kernel
 from sparseloom.kernels.pool import Grid, pool_table
 from sparseloom.kernels.simd import LANES, floats_at, load, save, spread, total
 from sparseloom.kernels.widths import Width, known_dim
@@ -26,9 +29,15 @@ class Target(NamedTuple):
     weight: float
 
 
+@cache
+def factors_of(dim: int) -> Floats:
+    """Which places of a vector are factors, as zeros and ones."""
+    return (np.arange(dim) > 0).astype(np.float32)
+
+
 @inline
 def _forward(row: Native, pitch: int, dim: int, factors: Floats, sums: Native) -> Native:
-    """Without the bias. `factors` is 0 and then ones, and `sums` gets the sum of the row's vectors."""
+    """Without the bias. `sums` gets the sum of the row's vectors."""
     terms = spread(0)
     if dim == 1:
         for at in range(0, pitch, LANES):
@@ -45,16 +54,36 @@ def _forward(row: Native, pitch: int, dim: int, factors: Floats, sums: Native) -
 
 
 @inline
-def _backward(row: Native, pitch: int, dim: int, factors: Floats, sums: Native, slope: Native) -> None:
-    """Replace the row by its gradient."""
+def _backward(
+    row: Native, pitch: int, dim: int, factors: Floats, sums: Native, slope: Native, gradient: Native
+) -> None:
+    """`gradient` may be the row itself."""
     if dim == 1:
         for at in range(0, pitch, LANES):
-            save(row, at, pitch - at, spread(slope))
+            save(gradient, at, pitch - at, spread(slope))
         return
     for k in range(0, dim, LANES):
         plain, paired = load(sums, k, dim - k), load(factors, k, dim - k)
         for at in range(k, pitch, dim):
-            save(row, at, dim - k, slope * (paired * (plain - load(row, at, dim - k)) + (1 - paired)))
+            save(gradient, at, dim - k, slope * (paired * (plain - load(row, at, dim - k)) + (1 - paired)))
+
+
+@inline
+def _row(matrix: Floats, r: int) -> Native:
+    return floats_at(i64(matrix.ctypes.data) + 4 * r * matrix.shape[1])
+
+
+@kernel
+def forward(matrix: Floats, factors: Floats, sums: Floats, outputs: Floats) -> None:
+    """For a model that has more parts."""
+    for r in range(len(matrix)):
+        outputs[r] = _forward(_row(matrix, r), matrix.shape[1], len(factors), factors, _row(sums, r))
+
+
+@kernel
+def backward(matrix: Floats, factors: Floats, sums: Floats, slopes: Floats, gradient: Floats) -> None:
+    for r in range(len(matrix)):
+        _backward(_row(matrix, r), matrix.shape[1], len(factors), factors, _row(sums, r), slopes[r], _row(gradient, r))
 
 
 @inline
@@ -98,19 +127,19 @@ def compute(
     With `shares`, `matrix` gets the loss's gradient by the pooled matrix, and `figures[s]` the slice's totals. Without,
     `outputs[0]` gets logits or values and `outputs[1]` predictions. `scratch[seat]` has room for one vector.
     """
-    dim, pitch, sums = known_dim(width, len(factors)), matrix.shape[1], floats_at(i64(scratch[seat].ctypes.data))
+    dim, pitch, sums = known_dim(width, len(factors)), matrix.shape[1], _row(scratch, seat)
     height, losses, magnitude, of_bias = _FLOATS_AT_ONCE // pitch + 1, 0.0, 0.0, 0.0
     for top in range(cuts[s], cuts[s + 1], height):
-        bottom, corner = min(top + height, cuts[s + 1]), i64(matrix.ctypes.data) + 4 * pitch * top
+        bottom = min(top + height, cuts[s + 1])
         for t in range(len(grid.dims)):
-            pool_table(width, grid, weights, single, values, t, (top, bottom), floats_at(corner))
+            pool_table(width, grid, weights, single, values, t, (top, bottom), _row(matrix, top))
         for r in range(top, bottom):
-            row = floats_at(corner + 4 * pitch * (r - top))
+            row = _row(matrix, r)
             output = bias[0] + _forward(row, pitch, dim, factors, sums)
             if len(shares):
                 loss, slope = _loss(target, output * 1.0, labels[r] * 1.0)
                 share = target.weight * shares[r]
-                _backward(row, pitch, dim, factors, sums, f32(share * slope))
+                _backward(row, pitch, dim, factors, sums, f32(share * slope), row)
                 losses, magnitude, of_bias = losses + share * loss, magnitude + abs(output), of_bias + share * slope
             else:
                 raw = outputs[0, r] = f32(target.offset) + f32(target.scale) * output

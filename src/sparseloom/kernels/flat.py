@@ -1,4 +1,7 @@
-"""The flat arrays in which several tables' rows travel. Table t has `bounds[t + 1] - bounds[t]` rows from `starts[t]`."""
+"""The flat arrays in which several tables' rows travel.
+
+Table t has `bounds[t + 1] - bounds[t]` rows, from `starts[t]` on.
+"""
 
 from sparseloom.kernels.crew import parallel
 from sparseloom.kernels.jit import Array, Floats, Indices, Ints, inline, kernel, u32, u64

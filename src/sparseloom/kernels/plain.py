@@ -1,53 +1,65 @@
 """`pool`'s two kernels for the commonest grid: one id a bag, no weights, and a table of one dim for each field.
 
 Then a row's entries are known without their spots, so the matrix can be gone through in the order that it lies in
-memory, which is half as fast again as a column at a time. A thread pools some rows, and sums some fields.
+memory, which is half as fast again as a column at a time.
 """
 
 from sparseloom.kernels.crew import parallel
-from sparseloom.kernels.jit import Floats, Indices, Ints, Native, i64, inline, u64
-from sparseloom.kernels.simd import add_row, clear_row, copy_row, prefetch, stack_words
+from sparseloom.kernels.jit import Floats, Indices, Ints, Native, i64, inline, kernel, u64
+from sparseloom.kernels.simd import LANES, add_row, clear_row, copy_row, load, prefetch, stack_words, stream
 from sparseloom.kernels.widths import Width, known_dim
 
 MOST_FIELDS = 4096
 _FLOATS_AHEAD = 512  # The processor's own prefetcher stops at each page's end.
+_BEYOND_THE_CACHE = 1 << 20  # Floats. Fetching such a matrix only to overwrite it would also push the rows out.
 
 
 @inline
-def _transpose(numbers: Indices, starts: Ints, dim: int, rows: int, tile: Native, places: Native) -> None:
-    """Where the rows of a tile's ids start, row by row. Reading a number from each field in turn would thrash the cache."""
-    top, bottom, left, right = tile
-    for field in range(left, right):
-        start = starts[u64(field)]
+def _transpose(numbers: Indices, starts: Ints, dim: int, top: int, bottom: int, places: Native) -> None:
+    """Where the ids' rows start, for some rows of the grid. Taking the fields in turn would thrash the cache."""
+    fields = len(starts) - 1
+    rows = len(numbers) // fields
+    for field in range(fields):
+        start = starts[field]
         for row in range(top, bottom):
-            places[(row - top) * (right - left) + field - left] = start + dim * numbers[u64(field * rows + row)]
+            places[(row - top) * fields + field] = start + dim * numbers[u64(field * rows + row)]
 
 
 @parallel
 def pool(
-    piece: int, seat: int, pieces: int, width: Width, numbers: Indices, starts: Ints, values: Floats, pooled: Floats
+    piece: int,
+    seat: int,
+    pieces: int,
+    width: Width,
+    numbers: Indices,
+    starts: Ints,
+    values: Floats,
+    first: int,
+    pooled: Floats,
 ) -> None:
+    """`pooled` is aligned, and has the grid's rows from number `first` on. A piece is a range of them."""
     (rows, pitch), fields, places = pooled.shape, len(starts) - 1, stack_words(MOST_FIELDS)
     dim, height, last = known_dim(width, pitch // fields), MOST_FIELDS // fields, rows * (piece + 1) // pieces
     for top in range(rows * piece // pieces, last, height):
-        _transpose(numbers, starts, dim, rows, (top, min(top + height, last), 0, fields), places)
+        _transpose(numbers, starts, dim, first + top, first + min(top + height, last), places)
         for n in range(min(height, last - top) * fields):
-            prefetch(pooled, top * pitch + n * dim + _FLOATS_AHEAD)
-            copy_row(pooled, top * pitch + n * dim, values, i64(places[n]), dim)
+            to, at = top * pitch + n * dim, i64(places[n])
+            if dim % LANES == 0 and rows * pitch >= _BEYOND_THE_CACHE:
+                for k in range(0, dim, LANES):
+                    stream(pooled, to + k, load(values, at + k, LANES))
+            else:
+                prefetch(pooled, to + _FLOATS_AHEAD)
+                copy_row(pooled, to, values, at, dim)
 
 
-@parallel
-def sum_gradients(
-    piece: int, seat: int, pieces: int, width: Width, numbers: Indices, starts: Ints, pooled: Floats, sums: Floats
-) -> None:
+@kernel
+def sum_gradients(width: Width, numbers: Indices, starts: Ints, pooled: Floats, sums: Floats) -> None:
+    """For one thread. Several would each fetch whole rows to use a part, so they go by columns."""
     (rows, pitch), fields, places = pooled.shape, len(starts) - 1, stack_words(MOST_FIELDS)
-    dim, left, right = known_dim(width, pitch // fields), fields * piece // pieces, fields * (piece + 1) // pieces
-    height, ahead = MOST_FIELDS // (right - left), -(-_FLOATS_AHEAD // pitch) * pitch
-    clear_row(sums, starts[left], starts[right] - starts[left])
+    dim, height = known_dim(width, pitch // fields), MOST_FIELDS // fields
+    clear_row(sums, 0, len(sums))
     for top in range(0, rows, height):
-        _transpose(numbers, starts, dim, rows, (top, min(top + height, rows), left, right), places)
-        for row in range(min(height, rows - top)):
-            for n in range(right - left):
-                at = (top + row) * pitch + (left + n) * dim
-                prefetch(pooled, at + ahead)
-                add_row(sums, i64(places[row * (right - left) + n]), pooled, at, dim)
+        _transpose(numbers, starts, dim, top, min(top + height, rows), places)
+        for n in range(min(height, rows - top) * fields):
+            prefetch(pooled, top * pitch + n * dim + _FLOATS_AHEAD)
+            add_row(sums, i64(places[n]), pooled, top * pitch + n * dim, dim)

@@ -147,9 +147,10 @@ def sum_gradients(
 ) -> None:
     """The transpose of `pool`, for one of the `lanes` into which a table's distinct ids are cut.
 
-    Slice s has the rows from `cuts[s]` to `cuts[s + 1]`, and its gradient is at the address `sources[s]`. Terms are added
-    in input order within a slice, and the slices in their binary tree. A sum that starts from zero is never -0, so adding
-    a slice that lacks an id changes no bit. `scratch[seat]` holds a table's rows for each level of the tree but the first.
+    Slice s has the rows from `cuts[s]` to `cuts[s + 1]`, and its gradient is at the address `sources[s]`. Terms are
+    added in input order within a slice, and the slices in their binary tree. A sum that starts from zero is never -0,
+    so adding a slice that lacks an id changes no bit. `scratch[seat]` holds a table's sums for each level of the tree
+    but the first.
 
     With a `penalty` of (factors, values), each occurrence also adds its row times `factors[t]`.
     """
@@ -181,7 +182,7 @@ def sum_gradients(
                     term = _scaled(load(gradient, at + k, dim - k), weights, e)
                     term = _penalised(term, penalty, t, origin + to + k, dim - k)
                     save(own, to + k, dim - k, load(own, to + k, dim - k) + term)
-        # The stack has a subtree for each bit of `begun`. Those that this slice completes are joined, and at the end all.
+        # The stack has a subtree for each bit of s. Join those that this slice completes, and at the end all.
         begun, span = s, 1
         while begun and (begun & span or s == slices - 1):
             if begun & span:

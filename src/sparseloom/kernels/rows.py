@@ -66,7 +66,7 @@ def gather(
     table, missing = index.snapshot(record, width), 0
     dim, origin = table.dim, starts[t] - table.dim * bounds[t]
     half, starting = record.half, train and record.admit_after == 1 and not record.frozen
-    # An id misses the cache twice, in the index and in the rows. One pass for each overlaps more misses than one for both.
+    # An id misses the cache in the index and again in the rows. A pass for each overlaps the most misses.
     for lead in range(first, last + 2 * AHEAD):
         prefetch_slot(table, ids[u64(min(lead, last - 1))])
         i = lead - 2 * AHEAD

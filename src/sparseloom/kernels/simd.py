@@ -149,7 +149,9 @@ def _matches(_: Any, data: Any, at: Any, a: Any, b: Any, c: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         kind = ir.VectorType(ir.IntType(8), 64)
-        found = builder.load(builder.bitcast(_element(context, builder, signature.args, values), kind.as_pointer()), align=1)
+        found = builder.load(
+            builder.bitcast(_element(context, builder, signature.args, values), kind.as_pointer()), align=1
+        )
         wanted = (_spread(builder, builder.trunc(each, kind.element), 64) for each in values[2:])
         return builder.bitcast(reduce(builder.or_, (builder.icmp_unsigned("==", found, each) for each in wanted)), _I64)
 
@@ -164,6 +166,20 @@ def _prefetch(_: Any, source: Any, at: Any) -> Any:
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
 
     return types.none(source, at), generate
+
+
+def _stream(_: Any, target: Any, at: Any, value: Any) -> Any:
+    """Write all lanes to `target[at:]`, which must be aligned, past the cache.
+
+    Another thread may see the write late, unless an atomic operation follows, as one does after each piece of a kernel.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        lanes = builder.bitcast(_element(context, builder, signature.args, values), _VECTOR.as_pointer())
+        store = builder.store(values[2], lanes, align=4 * LANES)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    return types.none(target, at, value), generate
 
 
 def _copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
@@ -240,6 +256,7 @@ total: Native = intrinsic(_total)
 first_candidate: Native = intrinsic(_first_candidate)
 matches: Native = intrinsic(_matches)
 prefetch: Native = intrinsic(_prefetch)
+stream: Native = intrinsic(_stream)
 copy_bytes: Native = intrinsic(_copy_bytes)
 stack_words: Native = intrinsic(prefer_literal=True)(_stack_words)
 

@@ -11,8 +11,8 @@ from sparseloom.errors import InputError
 from sparseloom.kernels import threads
 from sparseloom.kernels.jit import Floats
 from sparseloom.nn.layer import TableLayer
-from sparseloom.store.lookup import merged
 from sparseloom.store.keys import Update
+from sparseloom.store.lookup import merged
 from sparseloom.store.settings import number
 from sparseloom.store.store import Store
 

@@ -15,10 +15,9 @@ from sparseloom.data.faults import BadCell, shown
 from sparseloom.data.joins import needed
 from sparseloom.data.numerals import numbers
 from sparseloom.data.schema import Schema
-from sparseloom.kernels import cells
-from sparseloom.kernels.buckets import bucketize_columns
-from sparseloom.kernels.jit import Array, Floats, Ints, Indices
 from sparseloom.kernels import memory
+from sparseloom.kernels.buckets import bucketize_columns
+from sparseloom.kernels.jit import Array, Floats, Indices, Ints
 from sparseloom.serving.bodies import BadRequest, Instances
 
 
@@ -61,7 +60,9 @@ class Encoder:
 
         def by_row(by_group: Sequence[Array]) -> tuple[Array, Indices]:
             values = np.concatenate(by_group)
-            return interleave(at, memory.address(values) + values.itemsize * starts, rows, len(values), values.dtype.type)
+            return interleave(
+                at, memory.address(values) + values.itemsize * starts, rows, len(values), values.dtype.type
+            )
 
         weights = None
         if self._weighted:

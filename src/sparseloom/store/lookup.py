@@ -1,6 +1,6 @@
 """Between a batch's bags of ids and the distinct rows that they need. None of this touches a store."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -11,7 +11,7 @@ from sparseloom.kernels import dedupe, memory, plain, pool, threads, union
 from sparseloom.kernels.jit import Floats, Ids, Indices, Ints
 from sparseloom.store.keys import Keys, Update
 
-_ROWS_A_BLOCK = 512
+_ROWS_A_BLOCK = 256
 _GAP = 16  # Words between two threads' scratch.
 _SHORT, _LONG = np.zeros(0, np.uint16), np.zeros(0, np.uint32)
 
@@ -61,7 +61,17 @@ class Lookup:
 
         seats, sizes, bounds = min(self._threads, tables), np.empty(tables, np.int64), np.empty(tables + 1, np.int64)
         work = memory.empty(dedupe.workspace(count, seats, most), np.uint64)
-        grid = (ids, offsets, weights, rows, layout.shift, layout.table_of, layout.by_table, layout.table_bounds, regions)
+        grid = (
+            ids,
+            offsets,
+            weights,
+            rows,
+            layout.shift,
+            layout.table_of,
+            layout.by_table,
+            layout.table_bounds,
+            regions,
+        )
         scratch = (most, _SHORT if most < 2**16 else _LONG, np.empty((seats, tables + _GAP), np.int64), work)
         threads.split(dedupe.dedupe, seats, seats, seats, *grid, *scratch, self.weights, sizes)
         threads.split(dedupe.close_gaps, seats, tables, regions, sizes, work, bounds)
@@ -82,28 +92,27 @@ class Lookup:
         keys.clicks, keys.memo = clicks, None
 
     def pool(self, values: Floats, rows: tuple[int, int] | None = None) -> Floats:
-        """Each bag's weighted sum of the keys' rows, as [rows, the fields' dims added up]: for a range of rows, or all."""
+        """Each bag's weighted sum of the keys' rows, as [rows, the fields' dims added up]. For all rows, or a range."""
         layout, tables = self.layout, len(self.layout.tables)
-        if rows is None and self.single and layout.plain:
-            return self._plainly(plain.pool, values, memory.empty(self.shape, np.float32))
-        rows, seats = ((0, self.shape[0]), self._threads) if rows is None else (rows, 1)
-        pooled = memory.empty((rows[1] - rows[0], layout.pitch), np.float32)
+        own, seats = ((0, self.shape[0]), self._threads) if rows is None else (rows, 1)
+        pooled = memory.empty((own[1] - own[0], layout.pitch), np.float32)
+        if self.single and layout.plain:
+            source = (self.keys.width, self.numbers, self.keys.starts, values, own[0])
+            pieces = len(pooled) // _ROWS_A_BLOCK or 1
+            threads.split(plain.pool, seats, pieces, pieces, *source, pooled)
+            return pooled
         together, blocks = 1 if layout.whole_lines else tables, len(pooled) // _ROWS_A_BLOCK + 1
-        arguments = (self.keys.width, self.grid, self.weights, self.single, values, rows, blocks, together, pooled)
+        arguments = (self.keys.width, self.grid, self.weights, self.single, values, own, blocks, together, pooled)
         threads.split(pool.pool, seats, tables // together * blocks, *arguments)
         return pooled
 
     def sum(self, pooled: Floats) -> Floats:
         """From the gradient of the pooled matrix to that of the keys' rows."""
         matrix = _ready(pooled.reshape(self.shape))
-        if self.single and self.layout.plain:
-            return self._plainly(plain.sum_gradients, matrix, self.keys.new_values())
-        return self.sum_slices([matrix])
-
-    def _plainly(self, kernel: Callable[..., None], source: Floats, target: Floats) -> Floats:
-        seats = min(self._threads, len(self.keys.tables))
-        threads.split(kernel, seats, seats, seats, self.keys.width, self.numbers, self.keys.starts, source, target)
-        return target
+        if not (self.single and self.layout.plain and self._threads == 1):
+            return self.sum_slices([matrix])
+        plain.sum_gradients(self.keys.width, self.numbers, self.keys.starts, matrix, sums := self.keys.new_values())
+        return sums
 
     def sum_slices(self, slices: Sequence[Floats], penalty: tuple[Floats, Floats] | None = None) -> Floats:
         """The same from consecutive slices of the matrix, added in the tree over their numbers.

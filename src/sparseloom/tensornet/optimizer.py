@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Array
-from sparseloom.store.lookup import merged
 from sparseloom.store.keys import Update
-from sparseloom.tensornet import core, graph, home, settings, tables, weights
+from sparseloom.store.lookup import merged
+from sparseloom.tensornet import core, graph, home, settings, weights
 from sparseloom.tensornet.graph import Tensor
 from sparseloom.tensornet.settings import Settings
 from sparseloom.tensornet.single import Trained

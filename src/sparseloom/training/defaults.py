@@ -35,7 +35,9 @@ def resolve(
     thinning = min(1 << round(-math.log2(negatives.kept_share(job, schema))), 16)
     # An unshuffled run has seen only its first rows. Should few follow, large batches harm a model with layers alone.
     endless = job.no_shuffle and surveyed_rows >= HEAD_ROWS and built_in and not built_in.hidden
-    batch_size = job.batch_size or thinning * (_LARGEST_BATCH if endless else batch_size_for(-(-surveyed_rows // thinning)))
+    batch_size = job.batch_size or thinning * (
+        _LARGEST_BATCH if endless else batch_size_for(-(-surveyed_rows // thinning))
+    )
     slice_size = job.slice_size
     if "slice_size" not in job.model_fields_set:
         slice_size = thinning * (_GPU_SLICE if job.device == "cuda" else slice_size)

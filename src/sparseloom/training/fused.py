@@ -22,7 +22,7 @@ class Fused:
     def __init__(self, job: Job, schema: Schema) -> None:
         dim = 1 if job.model == "lr" else common_dim(Inputs(job).shapes, "A factorization machine")
         [label] = schema.labels
-        self._factors, self._bias = (np.arange(dim) > 0).astype(np.float32), np.zeros(1, np.float32)
+        self._factors, self._bias = factorization.factors_of(dim), np.zeros(1, np.float32)
         numbers = map(float, (label.offset, label.scale, job.labels[label.name].weight))
         self._target = factorization.Target(label.task == "binary", *numbers)
 

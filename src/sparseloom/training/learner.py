@@ -113,7 +113,7 @@ class Learner:
     def fetch(
         self, examples: Examples, full_size: int, step: int | None, first: int = 0, to_the_end: bool = True
     ) -> Fetched:
-        """For the slices of a step from number `first` on, which may go `to_the_end`; or without a step, for scoring."""
+        """For a step's slices from number `first` on, which may go `to_the_end`; or without a step, for scoring."""
         job, clock = self._job, Clock() if step is None else self.clock
         with clock("dedupe"):
             examples = lifecycle.add_counts(examples, job, self._store) if job.counts else examples
