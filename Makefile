@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Packages are compiled as they are first imported, which must then be kept: the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test kernels lint wheel
+.PHONY: bench demo test kernels lint wheel
 
 demo: .venv/installed
 	$(BIN)/sparseloom demo --out runs/demo
@@ -36,3 +36,14 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	touch $@ .venv/installed
+
+PEERS := .venv-peers/bin/python
+
+bench: .venv/installed .venv-peers/installed
+	$(BIN)/python benchmarks/targets.py --peers $(PEERS) $(BENCH)
+
+.venv-peers/installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	$(PEERS) -m pip install --quiet --requirement benchmarks/peers.txt
+	$(PEERS) -m pip install --quiet --no-deps torchrec==1.8.0
+	touch $@

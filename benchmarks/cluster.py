@@ -13,11 +13,11 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import logs
 import numpy as np
 import psutil
-import pyarrow as pa
-import pyarrow.parquet as pq
 import workloads
+from harness import COMMAND
 from workloads import BATCH, DIM, FIELDS, STEPS
 
 import sparseloom as sl
@@ -26,7 +26,6 @@ from sparseloom.remote.link import Link
 from sparseloom.store.keys import Update
 from sparseloom.store.lookup import Layout, Lookup
 
-COMMAND = [sys.executable, "-m", "sparseloom"]
 LAYOUTS = {"one process, 2 threads": ["--threads", "2"], "2 workers, 2 shards": ["--workers", "2", "--shards", "2"]}
 
 
@@ -40,15 +39,9 @@ def train(data, out, layout):
 
 
 def compare_training(ids, runs):
-    rows = ids.reshape(-1, FIELDS)
-    chances = 1 / (1 + np.exp(1.5 - ((rows % 7 - 3) / 10).sum(axis=1)))
-    columns = {
-        "label": np.random.default_rng(0).random(len(rows)) < chances,
-        **{f"f{f}": rows[:, f] for f in range(FIELDS)},
-    }
     results = {name: [] for name in LAYOUTS}
     with tempfile.TemporaryDirectory() as folder:
-        pq.write_table(pa.table(columns), data := Path(folder) / "rows.parquet", row_group_size=BATCH)
+        data = logs.write_parquet(Path(folder) / "rows.parquet", ids)
         for run in range(runs):
             for number, (name, layout) in enumerate(LAYOUTS.items()):
                 results[name].append(train(data, Path(folder) / f"{run}-{number}", layout))

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 from workloads import CARDINALITIES, FIELDS
 
 # About as often as each of the 13 counts and 26 tokens is blank in Criteo's own log, in percent.
-BLANKS = [
+_BLANKS = [
     45, 0, 21, 22, 3, 22, 4, 0, 4, 45, 4, 77, 22,
     0, 0, 3, 3, 0, 12, 0, 0, 0, 0, 0, 3, 0, 0, 0, 3, 0, 0, 44, 44, 3, 76, 0, 3, 44, 44,
 ]  # fmt: skip
@@ -33,7 +33,7 @@ def criteo_like(rows, seed):
         for field, law in enumerate(laws):
             cells.append((np.searchsorted(law, rng.random(count) * law[-1]) + (field << 24)) * 2654435761 % 2**32)
             terms.append(0.35 * _effects(cells[-1]))
-        blanks = [rng.random(count) < share / 100 for share in BLANKS]
+        blanks = [rng.random(count) < share / 100 for share in _BLANKS]
         terms = np.where(blanks, 0, terms)
         logits = -1.4 + terms.sum(axis=0) + 5 * (terms[13] * terms[14] + terms[17] * terms[20])
         columns = [pa.array(each, mask=blank) for each, blank in zip(cells, blanks, strict=True)]

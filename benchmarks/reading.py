@@ -16,10 +16,10 @@ import tempfile
 import time
 from pathlib import Path
 
+import logs
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
-from workloads import CARDINALITIES
 
 from sparseloom.data import criteo
 from sparseloom.data.feed import encode_all
@@ -32,36 +32,6 @@ import writers
 
 DISTINCT_ROWS = 10_000
 NAMES = ["label", *criteo.COUNTS, *criteo.TOKENS]
-# About as often as each column is blank in Criteo's own log.
-BLANKS = [0, 0.45, 0, 0.21, 0.22, 0.03, 0.22, 0.04, 0, 0.04, 0.45, 0.04, 0.77, 0.22]
-BLANKS += [
-    0,
-    0,
-    0.03,
-    0.03,
-    0,
-    0.12,
-    0,
-    0,
-    0,
-    0,
-    0,
-    0.03,
-    0,
-    0,
-    0,
-    0.03,
-    0,
-    0,
-    0.44,
-    0.44,
-    0.03,
-    0.76,
-    0,
-    0.03,
-    0.44,
-    0.44,
-]
 
 TENSORFLOW = """
 import sys, time
@@ -82,15 +52,8 @@ print(min(once() for _ in range(2)))
 
 
 def click_rows():
-    rng = np.random.default_rng(0)
-    columns = [rng.random(DISTINCT_ROWS) < 0.25]
-    columns += [rng.lognormal(mean, 1.7, DISTINCT_ROWS) for mean in (0, 1, 2, 1, 7, 3, 1, 2, 3, -1, 0, -1, 1)]
-    columns += [(rng.zipf(1.05, DISTINCT_ROWS) % size + size) * 2654435761 % 2**32 for size in CARDINALITIES]
-    cells = [
-        pa.array(each.astype(np.int64), mask=rng.random(DISTINCT_ROWS) < share)
-        for each, share in zip(columns, BLANKS, strict=True)
-    ]
-    return pa.table(cells, NAMES).to_pylist()
+    [(clicks, columns)] = logs.criteo_like(DISTINCT_ROWS, 0)
+    return pa.table([clicks.astype(np.int64), *columns], NAMES).to_pylist()
 
 
 def contents(rows):

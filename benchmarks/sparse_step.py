@@ -1,71 +1,76 @@
-"""The sparse step (look up, backward, update) beside FBGEMM's. The method is in docs/performance.md.
+"""The sparse step (look up, backward, update) beside FBGEMM's."""
 
-python benchmarks/sparse_step.py --peers .venv-peers/bin/python
-"""
-
-import argparse
-import json
-import os
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
-from pathlib import Path
+from collections import Counter
+from contextlib import ExitStack
+from functools import partial
+from unittest.mock import patch
 
 import numpy as np
-import torch
 import workloads
-from workloads import BATCH, DIM, FIELDS, LR, STEPS
+from harness import KEEP_PAGES, Figure, Side, alternate, answer, seconds, show
+from workloads import BAG_DIM, BATCH, DIM, FIELDS, LR, STEPS
 
 SLICE = 512
+TARGETS = {"skewed": (3, 4.5), "uniform": (2, 3), "bags": (1.5, 1.5)}
+OURS, SLICED = "Sparseloom", "Sparseloom, slices of 512"
 
 
-def tables():
+def tables(count=FIELDS, dim=DIM):
     import sparseloom as sl
 
     store = sl.Store(seed=0)
-    return store, [store.table(f"f{f}", DIM, sl.optim.Adagrad(LR, eps=1e-8, rowwise=True)) for f in range(FIELDS)]
+    return [store.table(f"f{f}", dim, sl.optim.Adagrad(LR, eps=1e-8, rowwise=True)) for f in range(count)]
 
 
-def sparseloom(ids, gradient):
-    """Through EmbeddingFields and TableOptimizer, as a user's own loop runs it."""
+def through_pytorch(layer, gradient):
+    """As a user's own loop runs it."""
     import sparseloom as sl
 
-    layer = sl.nn.EmbeddingFields(tables()[1])
     optimizer = sl.nn.TableOptimizer(layer)
-    batches = torch.from_numpy(ids)
 
-    def step(t):
+    def step(ids):
         optimizer.zero_grad()
-        layer(batches[t]).backward(gradient)
+        layer(ids).backward(gradient)
         optimizer.step()
 
-    return step, lambda t: layer(batches[t]).detach()
+    return step
 
 
-def sliced(ids, gradient):
+def sparseloom(batches, gradient):
+    import sparseloom as sl
+
+    bags = gradient.ndim == 2
+    layer = sl.nn.EmbeddingBag(*tables(1, BAG_DIM), mode="sum") if bags else sl.nn.EmbeddingFields(tables())
+    return batches, through_pytorch(layer, gradient), layer
+
+
+def sliced(batches, gradient):
     """In slices of 512 rows with their gradients added in a tree, as `sparseloom train` runs it."""
+    import torch
+
     import sparseloom as sl
     from sparseloom.kernels import threads
     from sparseloom.store.keys import Update
-    from sparseloom.store.lookup import Layout, Lookup
+    from sparseloom.store.lookup import Lookup
 
-    store, fields = tables()
-    layout = Layout([(table.name, DIM) for table in fields])
-    gradients = gradient.numpy().reshape(BATCH // SLICE, SLICE, -1)
+    layer = sl.nn.EmbeddingFields(tables())
+    backend, gradients = layer._store._backend, gradient.numpy().reshape(BATCH // SLICE, SLICE, -1)
 
-    def step(t):
-        lookup = Lookup(layout, ids[t].view(np.uint64).reshape(-1))
-        [values] = store._backend.pull([lookup.keys], True)
-        threads.each(lambda first: lookup.pool(values, (first, first + SLICE)).shape, range(0, BATCH, SLICE))
-        store._backend.push([Update(lookup.keys, lookup.sum_slices(gradients))])
+    def step(ids):
+        with threads.limit(torch.get_num_threads()):
+            lookup = Lookup(layer._layout, ids.numpy().view(np.uint64).reshape(-1))
+            [values] = backend.pull([lookup.keys], True)
+            threads.each(lambda first: len(lookup.pool(values, (first, first + SLICE))), range(0, BATCH, SLICE))
+            backend.push([Update(lookup.keys, lookup.sum_slices(gradients))])
 
-    return step, lambda t: sl.nn.EmbeddingFields(fields)(torch.from_numpy(ids[t])).detach()
+    return batches, step, layer
 
 
-def fbgemm(ids, gradient, index_type):
+def fbgemm(index_type, batches, gradient):
     """One table shared by all fields, which is its fastest layout, with no bounds checks."""
+    import torch
     from fbgemm_gpu.split_embedding_configs import EmbOptimType
     from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
     from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
@@ -73,96 +78,116 @@ def fbgemm(ids, gradient, index_type):
         SplitTableBatchedEmbeddingBagsCodegen,
     )
 
+    kind, bags = getattr(torch, index_type), gradient.ndim == 2
     layer = SplitTableBatchedEmbeddingBagsCodegen(
-        [(int(ids.max()) + 1, DIM, EmbeddingLocation.HOST, ComputeDevice.CPU)],
-        feature_table_map=[0] * FIELDS,
+        [(int(batches.max()) + 1, gradient.shape[-1], EmbeddingLocation.HOST, ComputeDevice.CPU)],
+        feature_table_map=[0] * (1 if bags else FIELDS),
         optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
         learning_rate=LR,
         eps=1e-8,
         stochastic_rounding=False,
         bounds_check_mode=BoundsCheckMode.NONE,
-        embedding_table_index_type=index_type,
-        embedding_table_offset_type=index_type,
+        embedding_table_index_type=kind,
+        embedding_table_offset_type=kind,
     )
-    batches = torch.from_numpy(ids).transpose(1, 2).reshape(len(ids), -1).to(index_type).contiguous()
-    offsets = torch.arange(BATCH * FIELDS + 1, dtype=index_type)
+    by_field = (batches if bags else batches.transpose(1, 2)).reshape(len(batches), -1).to(kind).contiguous()
+    offsets = torch.arange(0, by_field.shape[1] + 1, batches.shape[2] if bags else 1, dtype=kind)
     flat = gradient.reshape(BATCH, -1)
-    return lambda t: layer(batches[t], offsets).backward(flat), lambda t: layer(batches[t], offsets).detach()
+    return by_field, lambda ids: layer(ids, offsets).backward(flat), lambda ids: layer(ids, offsets)
 
 
 SIDES = {
-    "Sparseloom": sparseloom,
-    "Sparseloom, slices of 512": sliced,
-    "FBGEMM, int64": lambda ids, gradient: fbgemm(ids, gradient, torch.int64),
-    "FBGEMM, int32": lambda ids, gradient: fbgemm(ids, gradient, torch.int32),
+    OURS: sparseloom,
+    SLICED: sliced,
+    "FBGEMM, int64": partial(fbgemm, "int64"),
+    "FBGEMM, int32": partial(fbgemm, "int32"),
 }
 
 
-def measure(side, ids_file):
-    ids = np.load(ids_file)
-    gradient = torch.randn(BATCH, FIELDS, DIM, generator=torch.Generator().manual_seed(0))
-    SIDES[side](ids[:1] % 1000, gradient)[0](0)  # Loads the kernels, on a table that is thrown away.
-    step, read = SIDES[side](ids, gradient)
+def by_kernel(one_pass):
+    """Milliseconds a step in each kernel, and outside them."""
+    from sparseloom.kernels import plain, threads
+
+    spent, split, alone = Counter(), threads.split, plain.sum_gradients
+
+    def timed(name, function, *arguments):
+        spent[name] += seconds(function, *arguments)
+
+    def split_timed(kernel, *arguments):
+        timed(kernel.py_func.__qualname__.split("_", 1)[1].rpartition("_")[0], split, kernel, *arguments)
+
+    alone_timed = partial(timed, "sum_gradients", alone)
+    with patch.object(threads, "split", split_timed), patch.object(plain, "sum_gradients", alone_timed):
+        whole = seconds(one_pass)
+    spent["Python and PyTorch"] = whole - spent.total()
+    return {name: 1000 * each / STEPS for name, each in spent.items()}
+
+
+def set_up(side, workload, ids_file):
+    import torch
+
+    ids, shape = torch.from_numpy(np.load(ids_file)), (BAG_DIM,) if workload == "bags" else (FIELDS, DIM)
+    gradient = torch.randn(BATCH, *shape, generator=torch.Generator().manual_seed(0))
+    for threads in (2, 1):  # Loads the kernels, on tables that are thrown away.
+        torch.set_num_threads(threads)
+        batches, step, _ = SIDES[side](ids[:1] % 100_000, gradient)
+        step(batches[0])
+    batches, step, read = SIDES[side](ids, gradient)
+
+    def one_pass(threads):
+        torch.set_num_threads(threads)
+        for batch in batches:
+            step(batch)
 
     def loss():
         """The loss whose gradient the steps are given, on the first batch."""
-        return float((read(0).reshape(gradient.shape).double() * gradient).sum())
+        return float((read(batches[0]).detach().reshape(gradient.shape).double() * gradient).sum())
 
-    before, rates = loss(), []
-    for _ in range(2):
-        start = time.perf_counter()
-        for t in range(STEPS):
-            step(t)
-        rates.append(ids.size / (time.perf_counter() - start) / 1e6)
-    print(json.dumps({"first": rates[0], "second": rates[1], "fall": before - loss()}))
+    return {
+        "rate": lambda threads: ids.numel() / seconds(one_pass, threads) / 1e6,
+        "loss": loss,
+        "profile": lambda threads: by_kernel(partial(one_pass, threads)),
+    }
 
 
-def run(side, folder, peers, threads):
-    environment = {**os.environ, "OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
-    python, ids_file = sys.executable, folder / "ids.npy"
-    if side.startswith("FBGEMM"):
-        python, ids_file = peers, folder / "renumbered.npy"
-        environment |= {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
-    result = subprocess.run(
-        [python, __file__, "--side", side, ids_file], env=environment, capture_output=True, text=True
-    )
-    if result.returncode:
-        sys.exit(f"{side} failed:\n{result.stderr}")
-    return json.loads(result.stdout.splitlines()[-1])
+def limit(ids, workload):
+    """The rate if one thread moved a step's bytes once, at the speed at which it copies a large array."""
+    dim, vectors = (BAG_DIM, BATCH) if workload == "bags" else (DIM, BATCH * FIELDS)
+    rows = statistics.mean(len(np.unique(batch)) for batch in ids[:10])
+    moved = ids[0].nbytes + 2 * vectors * 4 * dim + 2 * rows * (4 * dim + 32)  # Ids, output, gradient, rows both ways.
+    source, target = np.ones(1 << 25), np.ones(1 << 25)
+    return lambda: ids[0].size / 1e6 / (moved / (2 * source.nbytes / seconds(np.copyto, target, source)))
 
 
-def compare(workload, options):
-    runs = {side: [] for side in SIDES}
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for file, ids in zip(("ids.npy", "renumbered.npy"), workloads.make(workload), strict=True):
-            np.save(folder / file, ids)
-        for _ in range(options.runs):
-            for side in SIDES:
-                runs[side].append(run(side, folder, options.peers, options.threads))
-    falls = [result["fall"] for results in runs.values() for result in results]
+def compare(workload, folder, peers, runs):
+    ours, renumbered = workloads.make(workload)
+    np.save(folder / "ids.npy", ours)
+    np.save(folder / "renumbered.npy", renumbered)
+    with ExitStack() as stack:
+        sides, before, first = {}, {}, {}
+        for name in (name for name in SIDES if (name, workload) != (SLICED, "bags")):
+            theirs = name.startswith("FBGEMM")
+            python, file = (peers, "renumbered.npy") if theirs else (sys.executable, "ids.npy")
+            side = Side(python, __file__, name, workload, folder / file, environment=KEEP_PAGES if theirs else None)
+            sides[name] = stack.enter_context(side)
+            before[name], first[name] = side.ask("loss"), side.ask("rate", 1)
+        measures = {
+            f"{name}, {n} thread(s)": partial(side.ask, "rate", n) for n in (1, 2) for name, side in sides.items()
+        }
+        rates, ranges = alternate(measures | {"Its bytes moved once, 1 thread": limit(ours, workload)}, runs)
+        falls = [before[name] - side.ask("loss") for name, side in sides.items()]
+        profiles = [sides[OURS].ask("profile", threads) for threads in (1, 2)]
     if not 0 < max(falls) < 1.001 * min(falls):
         sys.exit(f"The sides didn't do the same work. Their losses fell by {falls}.")
-    medians = {side: statistics.median(result["second"] for result in runs[side]) for side in SIDES}
-    best = max(rate for side, rate in medians.items() if side.startswith("FBGEMM"))
-    print(f"\n{workload}, {options.threads} thread(s), million ids a second, median of {options.runs}")
-    print(f"{'':28}{'first pass':>12}{'second pass':>13}{'range':>14}{'x best FBGEMM':>15}")
-    for side, results in runs.items():
-        first, seconds = statistics.median(r["first"] for r in results), [r["second"] for r in results]
-        spread = f"{min(seconds):.1f}-{max(seconds):.1f}"
-        print(f"{side:28}{first:12.1f}{medians[side]:13.1f}{spread:>14}{medians[side] / best:15.2f}", flush=True)
+    show(f"The sparse step, {workload}: million ids a second", rates, ranges, 1)
+    print("  First pass, 1 thread:", "; ".join(f"{name} {rate:.1f}" for name, rate in first.items()))
+    for threads, profile in enumerate(profiles, 1):
+        print(f"  ms a step, {threads} thread(s):", ", ".join(f"{name} {each:.2f}" for name, each in profile.items()))
+    for threads, target in enumerate(TARGETS[workload], 1):
+        allowed = [f"{name}, {n} thread(s)" for name in sides if name.startswith("FBGEMM") for n in {1, threads}]
+        ratio = rates[f"{OURS}, {threads} thread(s)"] / max(map(rates.get, allowed))
+        yield Figure(f"Sparse step, {workload}, {threads} thread{'s' * (threads - 1)}, against FBGEMM", ratio, target)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", default=".venv-peers/bin/python", help="a Python that has FBGEMM")
-    parser.add_argument("--workloads", nargs="+", default=["skewed", "uniform"])
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--side", nargs=2, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.side:
-        measure(*arguments.side)
-    else:
-        for each in arguments.workloads:
-            compare(each, arguments)
+    answer(lambda: set_up(*sys.argv[1:]))

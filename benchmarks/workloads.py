@@ -3,6 +3,7 @@
 import numpy as np
 
 BATCH, FIELDS, DIM, STEPS, LR = 4096, 26, 16, 200, 0.05
+BAG, BAG_DIM = 20, 64
 
 # The cardinalities of the 26 token columns of Criteo's Display Advertising Challenge.
 CARDINALITIES = [
@@ -27,10 +28,16 @@ def uniform(rng):
     return rng.integers(size, size=(STEPS, BATCH, FIELDS)) + size * np.arange(FIELDS)
 
 
+def bags(rng):
+    """[steps, batch, 20] of ten million numbers, by the same Zipf law."""
+    cumulative = np.cumsum(np.arange(1, 10_000_001) ** -1.05)
+    return np.searchsorted(cumulative, rng.random((STEPS, BATCH, BAG)) * cumulative[-1])
+
+
 def make(name):
     """The workload twice over: as random 64-bit ids, and renumbered from 0 for peers with fixed tables."""
     rng = np.random.default_rng(0)
-    numbers = {"skewed": skewed, "uniform": uniform}[name](rng)
+    numbers = {"skewed": skewed, "uniform": uniform, "bags": bags}[name](rng)
     distinct, renumbered = np.unique(numbers, return_inverse=True)
     ids = rng.integers(-(2**63), 2**63, len(distinct))
     return ids[renumbered].reshape(numbers.shape), renumbered.reshape(numbers.shape)

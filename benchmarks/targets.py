@@ -1,0 +1,67 @@
+"""Every speed and memory target, measured side by side. The method is in docs/performance.md.
+
+python benchmarks/targets.py [PART]... [--runs N] [--plot FILE.svg]
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import deepfm
+import one_pass
+import pygal
+import scale
+import sparse_step
+import start_up
+
+PARTS = {
+    **{
+        name: lambda folder, peers, runs, name=name: sparse_step.compare(name, folder, peers, runs)
+        for name in sparse_step.TARGETS
+    },
+    "deepfm": deepfm.compare,
+    "text": one_pass.compare,
+    "scale": lambda folder, peers, runs: scale.compare(runs),
+    "start": lambda folder, peers, runs: start_up.compare(folder, runs),
+}
+
+
+def written(figure, value):
+    return f"{value:.3g}{figure.unit}"
+
+
+def print_table(figures):
+    print(f"\n{'':56}{'Measured':>10}{'Target':>12}")
+    for each in figures:
+        target = f"{'<=' if each.at_most else '>='} {written(each, each.target)}"
+        print(f"{each.name:56}{written(each, each.value):>10}{target:>12}{'' if each.margin >= 1 else '   missed'}")
+
+
+def plot(figures, path):
+    """The figures that are against a peer."""
+    shown = [each for each in reversed(figures) if each.unit == "x" and not each.at_most]
+    style = pygal.style.Style(background="white", colors=("#1f6feb", "#c9d1d9"), label_font_size=13, value_font_size=12)
+    chart = pygal.HorizontalBar(
+        style=style, js=[], width=860, height=80 + 46 * len(shown), print_values=True, legend_at_bottom=True
+    )
+    chart.x_title, chart.x_labels = "Times the peer's speed", [each.name for each in shown]
+    chart.add("Measured", [round(each.value, 1) for each in shown])
+    chart.add("Target", [each.target for each in shown])
+    path.write_bytes(chart.render())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"Of {', '.join(PARTS)}. Default: all.")
+    parser.add_argument("--peers", default=".venv-peers/bin/python", help="A Python that has the peers.")
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--plot", type=Path)
+    given, found = parser.parse_args(), []
+    for unknown in set(given.parts) - set(PARTS):
+        parser.error(f"There is no part {unknown}.")
+    for part in given.parts or PARTS:
+        with tempfile.TemporaryDirectory() as name:
+            found += PARTS[part](Path(name), given.peers, given.runs)
+    print_table(found)
+    if given.plot:
+        plot(found, given.plot)
