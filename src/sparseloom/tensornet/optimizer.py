@@ -154,8 +154,8 @@ def step(
             tickets, pooled, scheduled = arrays[3 * n : 3 * n + 3]
             by_name[table.name] += table.updates(tickets, pooled)
             rates[table.name] = table.settings._rate(float(scheduled)) if table.settings.schedule else None
-        given = {name: np.array([rate], np.float32) for name, rate in rates.items() if rate is not None}
-        updates = [merged(each, given.get(name)) for name, each in by_name.items() if each]
+        known = {name: np.array([rate], np.float32) for name, rate in rates.items() if rate is not None}
+        updates = [merged(each, known.get(name)) for name, each in by_name.items() if each]
         if not dense or given is None:
             return place.step(updates, [], lambda: [rate])
         values = arrays[-len(dense) :]
