@@ -197,7 +197,7 @@ def _ready(array: Floats) -> Floats:
 
 @lru_cache(maxsize=8)
 def _spots_of_columns(rows: int, fields: int, shift: int) -> Indices:
-    return np.add.outer(np.arange(fields), np.arange(rows) << shift).astype(np.uint32).reshape(-1)
+    return np.array(np.arange(rows) << shift | np.arange(fields)[:, None], np.uint32).reshape(-1)
 
 
 @lru_cache(maxsize=64)
