@@ -34,7 +34,7 @@ def computed(shards, monkeypatch):
     counts, compute = {}, Learner.compute
 
     def counted(self, fetched, *arguments, **options):
-        counts.setdefault(threading.current_thread().name, len(fetched.slices))
+        counts.setdefault(threading.current_thread().name, sum(len(each.offered) for each in fetched.subtrees))
         return compute(self, fetched, *arguments, **options)
 
     def run(ticket):

@@ -98,6 +98,22 @@ def test_reading_ahead_keeps_the_order_the_error_and_its_distance():
             next(reader)
 
 
+def test_closing_a_reader_does_not_wait_for_the_rest_of_an_item():
+    begun = threading.Event()
+
+    def items():
+        yield sum(threads.while_wanted(range(4)))
+        begun.set()
+        yield sum(threads.while_wanted(count()))
+
+    with threads.limit(2):
+        reader = threads.ahead(items(), 1)
+        assert next(reader) == 6
+        assert begun.wait(60)
+        reader.close()
+    assert "sparseloom-ahead" not in [each.name for each in threading.enumerate()]
+
+
 def test_the_default_number_of_threads_follows_openmp(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "7")
     assert threads.count() == 7

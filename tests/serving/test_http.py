@@ -198,7 +198,7 @@ def test_mistakes_in_starting(run, tmp_path, monkeypatch):
 
     assert "needs a token" in refusal(tmp_path / "none", "--listen=0.0.0.0:0")
     assert "doesn't exist" in refusal(tmp_path / "none")
-    assert "Leave --model out" in refusal(run, "--model=own_models:Regularised")
+    assert "Leave model= or --model out" in refusal(run, "--model=own_models:Regularised")
     assert "go with --shards" in refusal(run, "--shard-tls-name=shards")
     assert "--max-instances" in refusal(run, "--max-instances=0")
     assert "PEM" in refusal(run, "--tls-cert", run / "head.json", "--tls-key", run / "head.json")

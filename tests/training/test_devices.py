@@ -30,7 +30,7 @@ def stand_in(monkeypatch):
             return super().receive(tensors)
 
     monkeypatch.setattr(devices, "require_gpu", lambda: None)
-    monkeypatch.setattr(devices, "gpu", lambda: Counting(torch.device("cpu")))
+    monkeypatch.setattr(devices, "gpu", lambda worker: Counting(torch.device("cpu")))
     return crossings
 
 

@@ -60,9 +60,8 @@ class OrderedFeed:
 
     def load(self, rows: Ints) -> Examples:
         """The rows with these numbers, which ascend."""
-        return join(
-            [self._schema.encode(chunk, self._locate) for chunk in self._shelf.take(rows, self._schema.columns)]
-        )
+        chunks = threads.while_wanted(self._shelf.take(rows, self._schema.columns))
+        return join([self._schema.encode(chunk, self._locate) for chunk in chunks])
 
     def at(self, step: int) -> Examples | None:
         """This feed's rows of a step's batch, counting steps from 0. None if a short batch has none for it."""

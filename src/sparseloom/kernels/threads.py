@@ -3,8 +3,8 @@
 import os
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 from sparseloom.kernels import crew
@@ -19,6 +19,7 @@ _GRAIN = 4096  # Ids a thread, below which sharing them out costs more than it s
 
 class _Local(threading.local):
     limit = 0
+    closed: threading.Event | None = None
 
 
 _local = _Local()
@@ -116,6 +117,7 @@ def ahead(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
     room, closed, source = threading.Semaphore(depth), threading.Event(), iter(items)
 
     def produce() -> None:
+        _local.closed = closed
         with limit(1):
             while room.acquire() and not closed.is_set():
                 _reading.add(closed)
@@ -143,3 +145,11 @@ def ahead(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
         closed.set()
         room.release()
         producer.join()
+
+
+def while_wanted(parts: Iterable[Item]) -> Iterator[Item]:
+    """For a large item of `ahead`: its thread gives up between these parts once it has been closed."""
+    for part in parts:
+        if _local.closed and _local.closed.is_set():
+            raise CancelledError
+        yield part

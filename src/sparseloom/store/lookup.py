@@ -49,7 +49,7 @@ class Lookup:
         count, tables, fields = len(ids), len(layout.tables), len(layout.table_of)
         rows = (count if offsets is None else len(offsets) - 1) // fields
         if max(count, rows << layout.shift >> 1) >= 2**31:
-            raise InputError(f"One call can take at most 2**31 ids or bags, and this has {count:,} ids. Split it.")
+            raise InputError(f"{count:,} ids in {rows * fields:,} bags are too many for one call. Split it.")
         if offsets is None:
             regions, most = layout.table_bounds * rows, layout.most_fields * rows
         else:
