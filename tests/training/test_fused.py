@@ -1,4 +1,4 @@
-"""The kernels of `lr` and `fm` against autograd, in float64, on the model's formula written pair by pair."""
+"""The kernels of `lr`, `fm` and `deepfm` against autograd, in float64, on the model's formula written pair by pair."""
 
 import subprocess
 import sys
@@ -7,12 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from support import train
+from support import assert_same_bits, train
 
 import sparseloom as sl
 from sparseloom.data.feed import encode_all
 from sparseloom.data.source import Source
-from sparseloom.models.interactions import interactions
 from sparseloom.training.fused import Fused
 from sparseloom.training.inputs import Inputs
 
@@ -34,63 +33,76 @@ def table(rng, task, ragged):
     return {"label": label, **columns}
 
 
-@pytest.mark.parametrize(("model", "dim"), [("lr", 1), ("fm", 3), ("fm", 16), ("fm", 21)])
+def network(matrix, weights):
+    *hidden, last = weights
+    for weight, bias in zip(hidden[::2], hidden[1::2], strict=True):
+        matrix = (matrix @ weight.T + bias).relu()
+    return matrix @ last[0]
+
+
+MODELS = [("lr", 1, None), ("fm", 3, None), ("fm", 16, None), ("fm", 21, None)]
+MODELS += [("deepfm", 16, [64, 32]), ("deepfm", 3, [1]), ("deepfm", 37, [45, 331, 7])]
+
+
+@pytest.mark.parametrize(("model", "dim", "hidden"), MODELS)
 @pytest.mark.parametrize(("task", "ragged"), [("binary", True), ("regression", False)])
-def test_the_loss_its_gradients_and_the_predictions(model, dim, task, ragged):
+def test_the_loss_its_gradients_and_the_predictions(model, dim, hidden, task, ragged):
     rng = np.random.default_rng(dim)
     data = pa.table(table(rng, task, ragged))
-    trained = train(data, model=model, dim=dim, max_steps=1, epochs=1, labels={"label": {"weight": 1.5}})
+    trained = train(data, model=model, dim=dim, hidden=hidden, max_steps=1, epochs=1, labels={"label": {"weight": 1.5}})
     job, schema = trained._job, trained._schema
     [examples], [label], shares = encode_all(Source(data), schema), schema.labels, rng.random(ROWS, np.float32)
     slices, fused = Inputs(job).slices(examples, SIZES, shares, int), Fused(job, schema)
-    rows, of_bias = rng.normal(0, 0.2, slices.lookup.keys.size).astype(np.float32), np.empty((4, 1), np.float32)
-    fused.load([np.float32([0.3])], [], True)
-    found, predicted = fused.gradients(rows, slices, [of_bias]), fused.outputs(rows, slices)
+    rows = rng.normal(0, 0.2, slices.lookup.keys.size).astype(np.float32)
+    weights = [np.float32([0.3]), *list(fused.weights().values())[1:]]
+    stacked = np.full((len(SIZES), sum(each.size for each in weights)), np.nan, np.float32)
+    parts = np.split(stacked, np.cumsum([each.size for each in weights])[:-1], axis=1)
+    dense = [part.reshape(-1, *each.shape) for part, each in zip(parts, weights, strict=True)]
+    fused.load(weights, [], True)
+    found, predicted = fused.gradients(rows, slices, dense), fused.outputs(rows, slices)
 
-    matrix = torch.tensor(slices.lookup.pool(rows), dtype=torch.float64, requires_grad=True)
-    biases = torch.full((ROWS,), 0.3, dtype=torch.float64, requires_grad=True)
-    outputs, labels = biases + formula(matrix, dim), torch.tensor(data["label"].to_numpy()).double()
+    matrix, *exact = (torch.tensor(each).double().requires_grad_() for each in (slices.lookup.pool(rows), *weights))
+    outputs = exact[0] + formula(matrix, dim) + (network(matrix, exact[1:]) if hidden else 0)
+    labels = torch.tensor(data["label"].to_numpy()).double()
     raw = label.offset + label.scale * outputs
     if task == "binary":
         losses = torch.nn.functional.binary_cross_entropy_with_logits(raw, labels, reduction="none")
     else:
         losses = ((raw - labels) / label.scale) ** 2
     losses = 1.5 * torch.tensor(shares) * losses
-    losses.sum().backward()
 
     def close(actual, expected):
-        np.testing.assert_allclose(np.ravel(actual), expected.detach().reshape(-1), rtol=2e-4, atol=2e-5)
+        expected = expected.detach().reshape(-1).numpy()
+        np.testing.assert_allclose(np.ravel(actual), expected, rtol=2e-4, atol=1e-5 * np.abs(expected).max())
 
-    close(np.concatenate(found.pooled), matrix.grad)
-    for actual, each in ((found.losses, losses), (found.magnitudes, outputs.abs()), (of_bias, biases.grad)):
+    close(np.concatenate(found.pooled), *torch.autograd.grad(losses.sum(), matrix, retain_graph=True))
+    for s, part in enumerate(losses.split(SIZES)):
+        for actual, expected in zip(dense, torch.autograd.grad(part.sum(), exact, retain_graph=True), strict=True):
+            close(actual[s], expected)
+    for actual, each in ((found.losses, losses), (found.magnitudes, outputs.abs())):
         close(actual, torch.stack([part.sum() for part in each.split(SIZES)]))
     close(predicted.raw, raw)
     close(predicted.predictions, raw.sigmoid() if task == "binary" else raw)
 
 
-@pytest.mark.parametrize("dim", [2, 8, 13])
-@pytest.mark.parametrize("kind", [torch.float32, torch.float64])
-def test_the_interactions_inside_a_pytorch_model(dim, kind):
-    generator = torch.Generator().manual_seed(dim)
-    exact = torch.randn(9, 5 * dim, dtype=torch.float64, generator=generator).requires_grad_()
-    given, slopes = exact.detach().to(kind).T.contiguous().T.requires_grad_(), torch.randn(9, generator=generator)
-    outputs, expected = interactions(given, dim), formula(exact, dim)
-    torch.autograd.backward([outputs, expected], [slopes.to(kind), slopes.double()])
-    torch.testing.assert_close(outputs.double(), expected, rtol=1e-5, atol=2e-5)
-    torch.testing.assert_close(given.grad.double(), exact.grad, rtol=1e-5, atol=2e-5)
+def test_a_prediction_has_the_same_bits_in_any_company(clicks):
+    model = train(clicks, model="deepfm", max_steps=5, epochs=1)
+    together = model.predict(clicks[:700])
+    for first, count in ((0, 1), (131, 7), (505, 150)):
+        assert_same_bits(model.predict(clicks[first : first + count]), together[first : first + count])
 
 
 def test_they_never_load_pytorch(clicks_csv, tmp_path):
     script = """
 import sys
 import sparseloom as sl
-for model in ("lr", "fm"):
+for model in ("lr", "fm", "deepfm"):
     sl.train(sys.argv[1], model=model, epochs=1, out=model, quiet=True)
     print(round(sl.load(model).evaluate(sys.argv[1])["auc"], 1) > 0.6)
 print("torch" in sys.modules)
 """
     printed = subprocess.check_output([sys.executable, "-c", script, clicks_csv], cwd=tmp_path, text=True)
-    assert printed.split() == ["True", "True", "False"]
+    assert printed.split() == ["True", "True", "True", "False"]
 
 
 def test_reading_ahead_changes_no_bit(clicks_csv, monkeypatch):

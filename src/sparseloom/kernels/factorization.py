@@ -1,7 +1,7 @@
-"""`lr` and `fm` without a framework: pooling, the forward pass, the loss and its gradient in one kernel.
+"""`lr`, `fm` and `deepfm` without a framework: pooling, the forward pass, the loss and its gradient in one kernel.
 
 A row of the pooled matrix is the fields' vectors side by side. Each is a linear weight and then `dim - 1` factors, so
-logistic regression is the case of dim 1. The formula is that of `models.fm`.
+logistic regression is the case of dim 1. The formula is that of `models.fm`, plus a network if there are layers.
 """
 
 import math
@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparseloom.kernels import perceptron
 from sparseloom.kernels.crew import parallel
-from sparseloom.kernels.jit import Array, Floats, Ints, Native, f32, i64, inline, kernel
+from sparseloom.kernels.jit import Array, Floats, Ints, Native, f32, i64, inline
 from sparseloom.kernels.pool import Grid, pool_table
+from sparseloom.kernels.products import Matrix
 from sparseloom.kernels.simd import LANES, floats_at, load, save, spread, total
 from sparseloom.kernels.widths import Width, known_dim
 
@@ -69,21 +71,8 @@ def _backward(
 
 
 @inline
-def _row(matrix: Floats, r: int) -> Native:
-    return floats_at(i64(matrix.ctypes.data) + 4 * r * matrix.shape[1])
-
-
-@kernel
-def forward(matrix: Floats, factors: Floats, sums: Floats, outputs: Floats) -> None:
-    """For a model that has more parts."""
-    for r in range(len(matrix)):
-        outputs[r] = _forward(_row(matrix, r), matrix.shape[1], len(factors), factors, _row(sums, r))
-
-
-@kernel
-def backward(matrix: Floats, factors: Floats, sums: Floats, slopes: Floats, gradient: Floats) -> None:
-    for r in range(len(matrix)):
-        _backward(_row(matrix, r), matrix.shape[1], len(factors), factors, _row(sums, r), slopes[r], _row(gradient, r))
+def _row(matrix: Matrix, r: int) -> Native:
+    return floats_at(matrix.address + 4 * r * matrix.pitch)
 
 
 @inline
@@ -113,35 +102,50 @@ def compute(
     values: Floats,
     bias: Floats,
     factors: Floats,
+    layers: Array,
+    apart: int,
     target: Target,
     cuts: Ints,
     labels: Floats,
     shares: Floats,
     scratch: Floats,
+    workspace: int,
     matrix: Floats,
     outputs: Floats,
     figures: Array,
 ) -> None:
     """Slice s, which is the rows from `cuts[s]` to `cuts[s + 1]`.
 
-    With `shares`, `matrix` gets the loss's gradient by the pooled matrix, and `figures[s]` the slice's totals. Without,
-    `outputs[0]` gets logits or values and `outputs[1]` predictions. `scratch[seat]` has room for one vector.
+    With `shares`, `matrix` gets the loss's gradient by the pooled matrix, `figures[s]` the slice's totals, and the
+    layers their gradients, with the slices' `apart` by so many bytes. Without, `outputs[0]` gets logits or values and
+    `outputs[1]` predictions. `scratch[seat]` has the layers' `workspace`, then a block of rows, then one vector.
     """
-    dim, pitch, sums = known_dim(width, len(factors)), matrix.shape[1], _row(scratch, seat)
-    height, losses, magnitude, of_bias = _FLOATS_AT_ONCE // pitch + 1, 0.0, 0.0, 0.0
+    dim, pitch, work = known_dim(width, len(factors)), matrix.shape[1], i64(scratch[seat].ctypes.data)
+    deep, learning, losses, magnitude, of_bias = len(layers) > 0, len(shares) > 0, 0.0, 0.0, 0.0
+    height = perceptron.BLOCK if deep else _FLOATS_AT_ONCE // pitch + 1
+    sums = floats_at(work + 4 * (workspace + deep * height * pitch))
+    if learning:
+        perceptron.clear_gradients(layers, s * apart)
     for top in range(cuts[s], cuts[s + 1], height):
-        bottom = min(top + height, cuts[s + 1])
+        rows, gradient = min(height, cuts[s + 1] - top), Matrix(i64(matrix.ctypes.data) + 4 * top * pitch, pitch, 1)
+        pooled = Matrix(work + 4 * workspace, pitch, 1) if deep else gradient  # A network needs its inputs again.
         for t in range(len(grid.dims)):
-            pool_table(width, grid, weights, single, values, t, (top, bottom), _row(matrix, top))
-        for r in range(top, bottom):
-            row = _row(matrix, r)
-            output = bias[0] + _forward(row, pitch, dim, factors, sums)
-            if len(shares):
-                loss, slope = _loss(target, output * 1.0, labels[r] * 1.0)
-                share = target.weight * shares[r]
-                _backward(row, pitch, dim, factors, sums, f32(share * slope), row)
-                losses, magnitude, of_bias = losses + share * loss, magnitude + abs(output), of_bias + share * slope
-            else:
-                raw = outputs[0, r] = f32(target.offset) + f32(target.scale) * output
-                outputs[1, r] = _sigmoid(raw * 1.0) if target.binary else raw
+            pool_table(width, grid, weights, single, values, t, (top, top + rows), _row(pooled, 0))
+        perceptron.forward(layers, pooled, rows, work)
+        for r in range(rows):
+            output = bias[0] + _forward(_row(pooled, r), pitch, dim, factors, sums)
+            if deep:
+                output += _row(perceptron.outputs_of(layers, len(layers) - 1, work), r)[0]
+            if not learning:
+                raw = outputs[0, top + r] = f32(target.offset) + f32(target.scale) * output
+                outputs[1, top + r] = _sigmoid(raw * 1.0) if target.binary else raw
+                continue
+            loss, slope = _loss(target, output * 1.0, labels[top + r] * 1.0)
+            share = target.weight * shares[top + r]
+            _backward(_row(pooled, r), pitch, dim, factors, sums, f32(share * slope), _row(gradient, r))
+            losses, magnitude, of_bias = losses + share * loss, magnitude + abs(output), of_bias + share * slope
+            if deep:
+                _row(perceptron.slopes_of(layers, len(layers) - 1, work), r)[0] = share * slope
+        if learning:
+            perceptron.backward(layers, pooled, gradient, rows, work, s * apart)
     figures[s, LOSS], figures[s, MAGNITUDE], figures[s, OF_BIAS] = losses, magnitude, of_bias

@@ -41,14 +41,15 @@ def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
-def _spread(builder: Any, scalar: Any, count: int = LANES) -> Any:
+def splat(builder: Any, scalar: Any, count: int = LANES) -> Any:
+    """The code for a vector with this in every lane."""
     lanes = ir.Constant(ir.VectorType(scalar.type, count), None)
     first = builder.insert_element(lanes, scalar, _I32(0))
     return builder.shuffle_vector(first, lanes, ir.Constant(ir.VectorType(_I32, count), None))
 
 
 def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
-    return value if kind == _vector else _spread(builder, context.cast(builder, value, kind, types.float32))
+    return value if kind == _vector else splat(builder, context.cast(builder, value, kind, types.float32))
 
 
 def _element(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
@@ -69,7 +70,7 @@ def _by_length(builder: Any, left: Any, whole: Callable[[], Any], one: Callable[
                 one()
             with several:
                 lanes = ir.Constant(ir.VectorType(_I32, LANES), list(range(LANES)))
-                some(builder.icmp_signed("<", lanes, _spread(builder, builder.trunc(left, _I32))))
+                some(builder.icmp_signed("<", lanes, splat(builder, builder.trunc(left, _I32))))
 
 
 def _load(_: Any, source: Any, at: Any, left: Any) -> Any:
@@ -134,7 +135,7 @@ def _first_candidate(_: Any, words: Any, at: Any, skip: Any, pattern: Any, slack
             builder.bitcast(_element(context, builder, signature.args, values), kind.as_pointer()), align=4
         )
         skipped, wanted, most = (builder.trunc(value, _I32) for value in values[2:])
-        near = builder.icmp_unsigned("<=", builder.xor(lanes, _spread(builder, wanted)), _spread(builder, most))
+        near = builder.icmp_unsigned("<=", builder.xor(lanes, splat(builder, wanted)), splat(builder, most))
         hits = builder.or_(near, builder.icmp_unsigned("==", lanes, ir.Constant(kind, None)))
         bits = builder.and_(
             builder.zext(builder.bitcast(hits, ir.IntType(LANES)), _I32), builder.shl(_I32(-1), skipped)
@@ -152,7 +153,7 @@ def _matches(_: Any, data: Any, at: Any, a: Any, b: Any, c: Any) -> Any:
         found = builder.load(
             builder.bitcast(_element(context, builder, signature.args, values), kind.as_pointer()), align=1
         )
-        wanted = (_spread(builder, builder.trunc(each, kind.element), 64) for each in values[2:])
+        wanted = (splat(builder, builder.trunc(each, kind.element), 64) for each in values[2:])
         return builder.bitcast(reduce(builder.or_, (builder.icmp_unsigned("==", found, each) for each in wanted)), _I64)
 
     return types.uint64(data, at, *[types.int64] * 3), generate
@@ -265,6 +266,8 @@ sqrt = _lanewise(lambda builder, a: _call(builder, "llvm.sqrt.v8f32", _VECTOR, a
 # Both give the second argument where the first is NaN.
 at_least = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b), 2)
 at_most = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b), 2)
+# The second argument where the first is positive, and else 0.
+if_positive = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, _ZEROS), b, _ZEROS), 2)
 
 like_at: Native = intrinsic(_like_at)
 floats_at = _pointer_to(types.float32)

@@ -62,7 +62,7 @@ BUILT_IN = {
     "lr": BuiltIn("lr.Linear", dim=1, fused=True),
     "fm": BuiltIn("fm.FactorizationMachine", fused=True),
     "wide-deep": BuiltIn("wide_deep.WideAndDeep", ("hidden",), hidden=(256, 128), wide=True),
-    "deepfm": BuiltIn("deepfm.DeepFM", ("hidden",), hidden=(256, 128)),
+    "deepfm": BuiltIn("deepfm.DeepFM", ("hidden",), hidden=(256, 128), fused=True),
     "dcnv2": BuiltIn("dcnv2.DeepAndCross", ("hidden",), hidden=(256, 128), tuning=Tuning(lr_factor=0.5)),
     "dlrm": BuiltIn("dlrm.DLRM", ("hidden", "numeric"), hidden=(256, 128), tuning=Tuning(lr_factor=0.6, dense_lr=5e-4)),
     "din": BuiltIn(

@@ -65,7 +65,10 @@ class Computation(Protocol):
         """Set the dense parameters and the statistics, between steps."""
 
     def gradients(self, rows: Floats, slices: Slices, dense: Sequence[Floats]) -> Gradients:
-        """`rows` are those of the lookup's keys. `dense` gets each parameter's gradients, as [slices, *shape]."""
+        """`rows` are those of the lookup's keys. `dense` gets each parameter's gradients, as [slices, *shape].
+
+        Those are views of one matrix, with a row for each slice.
+        """
 
     def outputs(self, rows: Floats, slices: Slices) -> Outputs:
         """May be called from several threads at once."""

@@ -1,33 +1,49 @@
-"""`lr` and `fm` as the step loop sees them. One kernel computes a slice, and PyTorch is never loaded."""
+"""`lr`, `fm` and `deepfm` as the step loop sees them. One kernel computes a slice, and PyTorch is never loaded."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from sparseloom.data.schema import Schema
-from sparseloom.kernels import factorization, memory, threads
+from sparseloom.kernels import factorization, memory, perceptron, threads
 from sparseloom.kernels.jit import Array, Floats
-from sparseloom.models.shapes import common_dim
+from sparseloom.models.shapes import common_dim, width
+from sparseloom.repro import seeds
 from sparseloom.store.statistics import Moments
 from sparseloom.training.computation import Gradients, Outputs, Slices, Watched
 from sparseloom.training.inputs import Inputs
 from sparseloom.training.job import Job
 
 _NONE: Floats = np.zeros(0, np.float32)
+_FLOATS_A_LINE = memory.ALIGNMENT // 4
 
 
 class Fused:
     """See `Computation`. It has the parameters of the PyTorch modules in `models`, which a GPU and export use."""
 
     def __init__(self, job: Job, schema: Schema) -> None:
-        dim = 1 if job.model == "lr" else common_dim(Inputs(job).shapes, "A factorization machine")
-        [label] = schema.labels
-        self._factors, self._bias = factorization.factors_of(dim), np.zeros(1, np.float32)
+        shapes, [label] = Inputs(job).shapes, schema.labels
+        dim = 1 if job.model == "lr" else common_dim(shapes, "A factorization machine")
+        self._seed, self._factors = job.seed, factorization.factors_of(dim)
+        self._layers, self._workspace = perceptron.lay_out(
+            [width(shapes), *([] if job.hidden is None else [*job.hidden, 1])]
+        )
+        block = perceptron.BLOCK * width(shapes) if len(self._layers) else 0
+        self._scratch = (self._workspace + block + dim | _FLOATS_A_LINE - 1) + 1
         numbers = map(float, (label.offset, label.scale, job.labels[label.name].weight))
         self._target = factorization.Target(label.task == "binary", *numbers)
+        self._loaded: list[Floats] = []
 
     def weights(self) -> Mapping[str, Floats]:
-        return {"bias": np.zeros(1, np.float32)}
+        """A layer's are uniform within 1 / sqrt(inputs), as PyTorch's are."""
+        found = {"fm.bias" if len(self._layers) else "bias": np.zeros(1, np.float32)}
+        for n, (inputs, outputs) in enumerate(self._layers[["inputs", "outputs"]].tolist()):
+            shapes = {"weight": (outputs, inputs), **({"bias": (outputs,)} if n < len(self._layers) - 1 else {})}
+            for kind, shape in shapes.items():
+                draws = seeds.uniform(math.prod(shape), seeds.stream(self._seed, "dense", n, kind)).reshape(shape)
+                found[f"deep.{2 * n}.{kind}"] = ((2 * draws - 1) / math.sqrt(inputs)).astype(np.float32)
+        return found
 
     def statistics(self) -> Mapping[str, Watched]:
         return {}
@@ -36,24 +52,34 @@ class Fused:
         return ""
 
     def load(self, weights: Sequence[Floats], moments: Sequence[Moments], training: bool) -> None:
-        [self._bias] = weights
+        own = [np.require(each, np.float32, "CW") for each in weights]
+        transposed = [each.T.copy() for each in own[1::2]]
+        self._loaded = [*own, *transposed]  # The layers only point at them.
+        for field, arrays in (("weight", own[1::2]), ("bias", own[2::2]), ("transposed", transposed)):
+            self._layers[field][: len(arrays)] = list(map(memory.address, arrays))
 
     def gradients(self, rows: Floats, slices: Slices, dense: Sequence[Floats]) -> Gradients:
-        matrix, _, figures = self._compute(rows, slices, slices.examples.labels.reshape(-1), slices.shares)
+        for field, arrays in (("of_weight", dense[1::2]), ("of_bias", dense[2::2])):
+            self._layers[field][: len(arrays)] = [memory.address(each[0]) for each in arrays]
+        labels, apart = slices.examples.labels.reshape(-1), dense[0].strides[0]
+        matrix, _, figures = self._compute(rows, slices, labels, slices.shares, apart)
         with np.errstate(over="ignore"):  # The push refuses what isn't finite, by name.
             dense[0][:, 0] = figures[:, factorization.OF_BIAS]
         losses, magnitudes = figures[:, factorization.LOSS].tolist(), figures[:, factorization.MAGNITUDE].tolist()
         return Gradients([matrix[first:last] for first, last in slices.ranges], losses, magnitudes, [])
 
     def outputs(self, rows: Floats, slices: Slices) -> Outputs:
-        return Outputs(*self._compute(rows, slices, _NONE, _NONE)[1][:, :, None])
+        return Outputs(*self._compute(rows, slices, _NONE, _NONE, 0)[1][:, :, None])
 
-    def _compute(self, rows: Floats, slices: Slices, labels: Floats, shares: Floats) -> tuple[Floats, Floats, Array]:
+    def _compute(
+        self, rows: Floats, slices: Slices, labels: Floats, shares: Floats, apart: int
+    ) -> tuple[Floats, Floats, Array]:
         lookup, count = slices.lookup, len(slices.ranges)
-        seats, cuts = threads.worth(len(lookup.numbers)), np.array([0, *(last for _, last in slices.ranges)])
-        scratch = np.empty((seats, len(self._factors) + memory.ALIGNMENT), np.float32)
+        seats = min(threads.count() if len(self._layers) else threads.worth(len(lookup.numbers)), count)
+        cuts = np.array([0, *(last for _, last in slices.ranges)])
+        scratch = memory.empty((seats, self._scratch), np.float32), self._workspace
         results = memory.empty(lookup.shape, np.float32), np.empty((2, cuts[-1]), np.float32), np.empty((count, 3))
         pooling = (lookup.keys.width, lookup.grid, lookup.weights, lookup.single, rows)
-        model = (self._bias, self._factors, self._target)
-        threads.split(factorization.compute, seats, count, *pooling, *model, cuts, labels, shares, scratch, *results)
+        model = (self._loaded[0], self._factors, self._layers, apart, self._target)
+        threads.split(factorization.compute, seats, count, *pooling, *model, cuts, labels, shares, *scratch, *results)
         return results

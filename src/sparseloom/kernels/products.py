@@ -1,0 +1,100 @@
+"""The matrix product of the fused models.
+
+Each element is one chain of fused multiply-adds, in the order of the inner index. So, unlike a BLAS's, its bits don't
+depend on the number of rows, on how they are blocked or on the processor's vector width. It also needs no GIL.
+"""
+
+from typing import Any, NamedTuple
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from sparseloom.kernels.jit import Native, inline
+from sparseloom.kernels.simd import clear_row, copy_row, floats_at, splat
+
+# A tile of the result stays in twelve vector registers, and the panel that it is multiplied by in the nearest cache.
+TILE_ROWS = 6
+_TILE_COLUMNS = 32 if binding.get_host_cpu_features().get("avx512f") else 16
+_PANEL = 5120
+SCRATCH = _PANEL + 32 * TILE_ROWS
+"""Floats."""
+
+
+class Matrix(NamedTuple):
+    """Element (i, j) is the float number `i * pitch + j * step` from the address."""
+
+    address: int
+    pitch: int
+    step: int
+
+
+def _add_to_tile(_: Any, tile: Any, pitch: Any, left: Any, rows: Any, panel: Any, depth: Any) -> Any:
+    """tile += left @ panel. If `left` has fewer `rows` than a tile, its last repeats."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        tile, pitch, left, rows, panel, depth = values
+        word, vector = rows.type, ir.VectorType(ir.FloatType(), _TILE_COLUMNS)
+        address, left_pitch, left_step = cgutils.unpack_tuple(builder, left)
+        name, kind = f"llvm.fmuladd.v{_TILE_COLUMNS}f32", ir.FunctionType(vector, [vector] * 3)
+        multiply_add = cgutils.get_or_insert_function(builder.module, kind, name)
+
+        def at(start: Any, count: Any, step: Any, kind: Any) -> Any:
+            floats = builder.inttoptr(start, ir.FloatType().as_pointer())
+            return builder.bitcast(builder.gep(floats, [builder.mul(count, step)]), kind.as_pointer())
+
+        targets, sources, sums = [], [], []
+        for r in map(word, range(TILE_ROWS)):
+            own = builder.select(builder.icmp_signed("<", r, rows), r, builder.sub(rows, word(1)))
+            sources.append(builder.ptrtoint(at(address, own, left_pitch, ir.FloatType()), word))
+            targets.append(at(tile, r, pitch, vector))
+            sums.append(cgutils.alloca_once_value(builder, builder.load(targets[-1], align=4)))
+        with cgutils.for_range(builder, depth) as loop:
+            right = builder.load(at(panel, loop.index, word(_TILE_COLUMNS), vector), align=4)
+            for source, total in zip(sources, sums, strict=True):
+                factor = splat(builder, builder.load(at(source, loop.index, left_step, ir.FloatType())), _TILE_COLUMNS)
+                builder.store(builder.call(multiply_add, [factor, right, builder.load(total)]), total)
+        for target, total in zip(targets, sums, strict=True):
+            builder.store(builder.load(total), target, align=4)
+
+    return types.none(types.int64, types.int64, left, *[types.int64] * 3), generate
+
+
+_tile: Native = intrinsic(_add_to_tile)
+
+
+@inline
+def _from(matrix: Matrix, i: int, j: int) -> Matrix:
+    return Matrix(matrix.address + 4 * (i * matrix.pitch + j * matrix.step), matrix.pitch, matrix.step)
+
+
+@inline
+def _copy(to: int, to_pitch: int, at: int, at_pitch: int, rows: int, columns: int) -> None:
+    for r in range(rows):
+        copy_row(floats_at(to), r * to_pitch, floats_at(at), r * at_pitch, columns)
+
+
+@inline
+def add_product(result: Matrix, left: Matrix, right: Matrix, rows: int, inner: int, columns: int, scratch: int) -> None:
+    """result += left @ right. Only `left` may have a step other than 1. `scratch` is an address."""
+    panel, edge, deepest = scratch, scratch + 4 * _PANEL, _PANEL // _TILE_COLUMNS
+    for k in range(0, inner, deepest):
+        depth = min(deepest, inner - k)
+        for j in range(0, columns, _TILE_COLUMNS):
+            width, source = min(_TILE_COLUMNS, columns - j), _from(right, k, j).address
+            if width == _TILE_COLUMNS:
+                _copy(panel, _TILE_COLUMNS, source, right.pitch, depth, _TILE_COLUMNS)
+            else:
+                clear_row(floats_at(panel), 0, depth * _TILE_COLUMNS)
+                _copy(panel, _TILE_COLUMNS, source, right.pitch, depth, width)
+            for i in range(0, rows, TILE_ROWS):
+                height, corner = min(TILE_ROWS, rows - i), _from(result, i, j).address
+                whole = height == TILE_ROWS and width == _TILE_COLUMNS
+                tile, pitch = (corner, result.pitch) if whole else (edge, _TILE_COLUMNS)
+                if not whole:
+                    clear_row(floats_at(edge), 0, TILE_ROWS * _TILE_COLUMNS)
+                    _copy(edge, pitch, corner, result.pitch, height, width)
+                _tile(tile, pitch, _from(left, i, k), height, panel, depth)
+                if not whole:
+                    _copy(corner, result.pitch, edge, pitch, height, width)
