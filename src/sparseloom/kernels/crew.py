@@ -15,22 +15,20 @@ from types import FunctionType
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from sparseloom.kernels import memory
+from sparseloom.kernels.calls import addresses, call
 from sparseloom.kernels.jit import Ints, Native, inline, kernel
 
 _LINE = 16  # Words between those that different threads write.
 _OPEN, _POSTED, _THREADS, _PIECES, _FUNCTION, _ARGUMENTS, _YIELD = range(7)
 _INSIDE, _SEATS = _LINE, 2 * _LINE
 _NEXT, _AWAKE = 0, _LINE // 2
-_PATIENCE = 1500  # Times that an idle helper offers its core to others, in about half a millisecond, before it leaves.
-
-_I64 = ir.IntType(64)
-_PIECE = ir.FunctionType(ir.VoidType(), [_I64] * 3)
+_PATIENCE = 10_000
+"""Times that an idle helper offers its core to others, in a few milliseconds, before it leaves. That outlasts the gaps
+within a step: in a virtual machine, a thread that has slept is often woken on its leader's core."""
 
 
 def new_board(seats: int) -> Ints:
@@ -70,41 +68,13 @@ def _atomic_add(_: Any, board: Any, at: Any, amount: Any) -> Any:
     return types.int64(board, types.int64, types.int64), generate
 
 
-def _call_address(_: Any, function: Any, arguments: Any, piece: Any, seat: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.call(builder.inttoptr(values[0], _PIECE.as_pointer()), values[1:])
-
-    return types.none(*[types.int64] * 4), generate
-
-
-def _addresses(typing: Any, body: Any, arguments: Any) -> Any:
-    """Of a C function that runs one piece of `body`, and of the arguments, which stay on the caller's stack."""
-    kinds = typing.resolve_function_type(body, (types.int64, types.int64, *arguments.types), {}).args
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        compiled, stored = body.dispatcher.overloads[kinds], cgutils.alloca_once_value(builder, values[1])
-        context.add_linking_libs([compiled.library])
-        function = ir.Function(builder.module, _PIECE, builder.module.get_unique_name("piece"))
-        function.linkage = "internal"
-        inner = ir.IRBuilder(function.append_basic_block())
-        own = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(function.args[0], stored.type)))
-        context.call_internal_no_propagate(inner, compiled.fndesc, compiled.signature, [*function.args[1:], *own])
-        inner.ret_void()
-        words = [builder.ptrtoint(each, _I64) for each in (function, stored)]
-        return context.make_tuple(builder, signature.return_type, words)
-
-    return types.UniTuple(types.int64, 2)(body, arguments), generate
-
-
 _read: Native = intrinsic(_atomic_read)
 _add: Native = intrinsic(_atomic_add)
-_call: Native = intrinsic(_call_address)
-_pack: Native = intrinsic(_addresses)
 
 
 @inline
 def _give_way(board: Ints) -> None:
-    _call(board[_YIELD], 0, 0, 0)  # In the C calling conventions, a function can ignore arguments.
+    call(board[_YIELD], 0, 0, 0)  # In the C calling conventions, a function can ignore arguments.
 
 
 @inline
@@ -116,7 +86,7 @@ def _work(board: Ints, seat: int) -> None:
             piece = _add(board, _SEATS + _LINE * owner + _NEXT, 1)
             if piece >= pieces * (owner + 1) // threads:
                 break
-            _call(board[_FUNCTION], board[_ARGUMENTS], piece, seat)
+            call(board[_FUNCTION], board[_ARGUMENTS], piece, seat)
 
 
 @kernel
@@ -142,7 +112,7 @@ def _lead(board: Ints, threads: int, pieces: int, function: int, arguments: int)
     """No piece outlives this call, and none waits for a helper that is slow to come."""
     if threads == 1:
         for piece in range(pieces):
-            _call(function, arguments, piece, 0)
+            call(function, arguments, piece, 0)
         return
     board[_THREADS], board[_PIECES], board[_FUNCTION], board[_ARGUMENTS] = threads, pieces, function, arguments
     for seat in range(threads):
@@ -159,7 +129,7 @@ _body: Native = None
 
 
 def _launch(board: Ints, threads: int, pieces: int, *arguments: Any) -> None:
-    function, address = _pack(_body, arguments)
+    function, address = addresses(_body, arguments)
     _lead(board, threads, pieces, function, address)
 
 

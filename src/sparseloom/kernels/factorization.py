@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparseloom.kernels import perceptron
+from sparseloom.kernels.calls import call
 from sparseloom.kernels.crew import parallel
 from sparseloom.kernels.jit import Array, Floats, Ints, Native, f32, i64, inline
 from sparseloom.kernels.pool import Grid, pool_table
@@ -102,6 +103,7 @@ def compute(
     values: Floats,
     bias: Floats,
     factors: Floats,
+    network: int,
     layers: Array,
     apart: int,
     target: Target,
@@ -119,6 +121,7 @@ def compute(
     With `shares`, `matrix` gets the loss's gradient by the pooled matrix, `figures[s]` the slice's totals, and the
     layers their gradients, with the slices' `apart` by so many bytes. Without, `outputs[0]` gets logits or values and
     `outputs[1]` predictions. `scratch[seat]` has the layers' `workspace`, then a block of rows, then one vector.
+    With any layers, `network` is `perceptron.entry`.
     """
     dim, pitch, work = known_dim(width, len(factors)), matrix.shape[1], i64(scratch[seat].ctypes.data)
     deep, learning, losses, magnitude, of_bias = len(layers) > 0, len(shares) > 0, 0.0, 0.0, 0.0
@@ -131,7 +134,9 @@ def compute(
         pooled = Matrix(work + 4 * workspace, pitch, 1) if deep else gradient  # A network needs its inputs again.
         for t in range(len(grid.dims)):
             pool_table(width, grid, weights, single, values, t, (top, top + rows), _row(pooled, 0))
-        perceptron.forward(layers, pooled, rows, work)
+        block = (layers, pooled, gradient, work, s * apart)
+        if deep:
+            call(network, block, perceptron.FORWARD, rows)
         for r in range(rows):
             output = bias[0] + _forward(_row(pooled, r), pitch, dim, factors, sums)
             if deep:
@@ -146,6 +151,6 @@ def compute(
             losses, magnitude, of_bias = losses + share * loss, magnitude + abs(output), of_bias + share * slope
             if deep:
                 _row(perceptron.slopes_of(layers, len(layers) - 1, work), r)[0] = share * slope
-        if learning:
-            perceptron.backward(layers, pooled, gradient, rows, work, s * apart)
+        if deep and learning:
+            call(network, block, perceptron.BACKWARD, rows)
     figures[s, LOSS], figures[s, MAGNITUDE], figures[s, OF_BIAS] = losses, magnitude, of_bias

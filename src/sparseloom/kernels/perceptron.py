@@ -7,7 +7,8 @@ then, for each layer, its outputs and their gradients. The last layer has one ou
 import numpy as np
 
 from sparseloom.kernels import products
-from sparseloom.kernels.jit import Array, inline
+from sparseloom.kernels.calls import addresses
+from sparseloom.kernels.jit import Array, inline, kernel
 from sparseloom.kernels.products import Matrix, add_product
 from sparseloom.kernels.simd import LANES, add_row, at_least, clear_row, copy_row, floats_at, if_positive, load, save
 
@@ -24,6 +25,7 @@ LAYER = np.dtype(
         ("of_bias", np.int64),
     ]
 )
+FORWARD, BACKWARD = range(2)
 BLOCK = 22 * products.TILE_ROWS
 """Rows at once, whose outputs stay in a core's own cache until the backward pass."""
 
@@ -49,7 +51,7 @@ def slopes_of(layers: Array, n: int, work: int) -> Matrix:
 
 
 @inline
-def forward(layers: Array, inputs: Matrix, rows: int, work: int) -> None:
+def _forward(layers: Array, inputs: Matrix, rows: int, work: int) -> None:
     for n in range(len(layers)):
         layer, result, hidden = layers[n], outputs_of(layers, n, work), n < len(layers) - 1
         size, values = layer.outputs, floats_at(result.address)
@@ -76,7 +78,7 @@ def clear_gradients(layers: Array, offset: int) -> None:
 
 
 @inline
-def backward(layers: Array, inputs: Matrix, of_inputs: Matrix, rows: int, work: int, offset: int) -> None:
+def _backward(layers: Array, inputs: Matrix, of_inputs: Matrix, rows: int, work: int, offset: int) -> None:
     """From the last layer's slopes, add to the gradients of the parameters and of the inputs."""
     for n in range(len(layers) - 1, -1, -1):
         layer, slopes, size = layers[n], slopes_of(layers, n, work), layers[n].outputs
@@ -96,3 +98,18 @@ def backward(layers: Array, inputs: Matrix, of_inputs: Matrix, rows: int, work: 
         )
         add_product(of_weight, transposed, below, size, rows, layer.inputs, work)
         add_product(of_below, slopes, Matrix(layer.weight, layer.inputs, 1), rows, size, layer.inputs, work)
+
+
+@inline
+def _run(way: int, rows: int, layers: Array, inputs: Matrix, of_inputs: Matrix, work: int, offset: int) -> None:
+    if way == FORWARD:
+        _forward(layers, inputs, rows, work)
+    else:
+        _backward(layers, inputs, of_inputs, rows, work, offset)
+
+
+@kernel
+def entry(layers: Array) -> int:
+    """The address of `_run`. It takes seconds to compile, which is then done once, and only for a model with layers."""
+    some = len(layers)
+    return int(addresses(_run, (layers, Matrix(some, some, some), Matrix(some, some, some), some, some))[0])

@@ -80,6 +80,7 @@ class Fused:
         scratch = memory.empty((seats, self._scratch), np.float32), self._workspace
         results = memory.empty(lookup.shape, np.float32), np.empty((2, cuts[-1]), np.float32), np.empty((count, 3))
         pooling = (lookup.keys.width, lookup.grid, lookup.weights, lookup.single, rows)
-        model = (self._loaded[0], self._factors, self._layers, apart, self._target)
+        network = perceptron.entry(self._layers) if len(self._layers) else 0
+        model = (self._loaded[0], self._factors, network, self._layers, apart, self._target)
         threads.split(factorization.compute, seats, count, *pooling, *model, cuts, labels, shares, *scratch, *results)
         return results
