@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 COMMAND = [sys.executable, "-m", "sparseloom"]
@@ -87,3 +88,9 @@ def run(*command):
     if result.returncode:
         sys.exit(f"{' '.join(result.args)} failed:\n{result.stderr}")
     return result
+
+
+def ticks():
+    """Of all cores so far: those that the host of a virtual machine has kept from it, and those that it has used."""
+    user, nice, system, _, _, _, _, stolen = map(int, Path("/proc/stat").read_text().split()[1:9])
+    return stolen, user + nice + system

@@ -10,6 +10,8 @@ import logs
 from harness import COMMAND, Figure, alternate, run, seconds, show
 
 ROWS = 20_000
+MODELS = ("dcnv2", "deepfm", "lr")
+"""The first runs on PyTorch."""
 
 
 def until_imported():
@@ -35,11 +37,11 @@ def compare(folder, runs):
     measures = {
         "sparseloom --help": partial(seconds, run, *COMMAND, "--help"),
         "import torch": until_imported,
-        **{f"{model}, to its tenth step": partial(until_stepped, folder, model) for model in ("deepfm", "lr")},
+        **{f"{model}, to its tenth step": partial(until_stepped, folder, model) for model in MODELS},
     }
     alternate(measures, 1)  # Compiles the kernels, if nothing has yet.
     times, ranges = alternate(measures, runs)
     show("Starting: seconds", times, ranges, 2)
     yield Figure("sparseloom --help", times["sparseloom --help"], 0.3, " s", True)
-    extra = times["deepfm, to its tenth step"] - times["import torch"]
+    extra = max(times[f"{model}, to its tenth step"] for model in MODELS) - times["import torch"]
     yield Figure("A second run's start, beyond importing PyTorch", extra, 2, " s", True)

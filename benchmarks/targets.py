@@ -13,6 +13,7 @@ import pygal
 import scale
 import sparse_step
 import start_up
+from harness import ticks
 
 PARTS = {
     **{
@@ -60,8 +61,11 @@ if __name__ == "__main__":
     for unknown in set(given.parts) - set(PARTS):
         parser.error(f"There is no part {unknown}.")
     for part in given.parts or PARTS:
+        before = ticks()
         with tempfile.TemporaryDirectory() as name:
             found += PARTS[part](Path(name), given.peers, given.runs)
+        stolen, used = (now - then for now, then in zip(ticks(), before, strict=True))
+        print(f"  The host took {stolen / (stolen + used):.0%} of the processor time that was asked for.", flush=True)
     print_table(found)
     if given.plot:
         plot(found, given.plot)

@@ -10,7 +10,7 @@ import sparseloom as sl
 
 with tempfile.TemporaryDirectory() as folder:
     data = write_csv(click_table(2000), Path(folder, "clicks.csv"))
-    for model in ("lr", "fm", "deepfm"):
+    for model in ("lr", "deepfm", "dlrm"):
         train(data, model=model, max_steps=2, **SLICED).predict(data)
 table = sl.Store().table("t", 16)
 table.push([1], np.ones((1, 16)))

@@ -3,6 +3,7 @@
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
@@ -35,7 +36,7 @@ _pool: ThreadPoolExecutor
 _board: Ints
 _leading: threading.Lock
 _reading: set[object]
-"""Those of `ahead`'s threads that are at work."""
+"""Those of `ahead`'s threads that have a core."""
 _new_pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_pool)
@@ -117,17 +118,22 @@ def ahead(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
     room, closed, source = threading.Semaphore(depth), threading.Event(), iter(items)
 
     def produce() -> None:
-        _local.closed = closed
-        with limit(1):
-            while room.acquire() and not closed.is_set():
-                _reading.add(closed)
-                try:
-                    ready.put((next(source), None))
-                except BaseException as error:
-                    ready.put((None, error))
-                    return
-                finally:
+        _local.closed, _local.limit, took = closed, 1, 0.0
+        try:
+            while True:
+                if not room.acquire(timeout=took):  # A reader that works half the time or more keeps its core.
                     _reading.discard(closed)
+                    room.acquire()
+                if closed.is_set():
+                    return
+                _reading.add(closed)
+                started = time.perf_counter()
+                ready.put((next(source), None))
+                took = time.perf_counter() - started
+        except BaseException as error:
+            ready.put((None, error))
+        finally:
+            _reading.discard(closed)
 
     # A daemon, since Python waits for other threads before it closes a generator that was left unfinished.
     producer = threading.Thread(target=produce, name="sparseloom-ahead", daemon=True)

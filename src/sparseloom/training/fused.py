@@ -52,7 +52,7 @@ class Fused:
         return ""
 
     def load(self, weights: Sequence[Floats], moments: Sequence[Moments], training: bool) -> None:
-        own = [np.require(each, np.float32, "CW") for each in weights]
+        own = [np.require(each, np.float32, ("C", "W")) for each in weights]
         transposed = [each.T.copy() for each in own[1::2]]
         self._loaded = [*own, *transposed]  # The layers only point at them.
         for field, arrays in (("weight", own[1::2]), ("bias", own[2::2]), ("transposed", transposed)):
