@@ -82,19 +82,18 @@ def throughput(port, path, bodies, seconds):
         return count / (time.perf_counter() - start)
 
 
-def forward_times(model, candidates, seconds):
-    import torch
+def forward_times(model, path, candidates, seconds):
+    """From rows that have been looked up to predictions."""
+    from sparseloom.data.feed import encode_all
+    from sparseloom.data.source import Source
 
-    from sparseloom.models.features import Columns
-
-    torch.set_num_threads(1)
-    module, shapes = model._learner._model.module.eval(), model._learner._inputs.shapes
-    rows, times = 0.1 * torch.randn(candidates, sum(dim for (dim,) in shapes.values())), []
-    features, end = Columns(rows, shapes), time.perf_counter() + seconds
-    with torch.no_grad():
-        while (start := time.perf_counter()) < end:
-            module(features)
-            times.append(1000 * (time.perf_counter() - start))
+    examples, learner, times = next(encode_all(Source(path), model._schema)).part(0, candidates), model._learner, []
+    [(_, slices, _)], [rows], dense, moments, _ = learner.fetch(examples, candidates, None)
+    learner._model.load(learner._dense.split(dense), moments, False)
+    end = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end:
+        learner._model.outputs(rows, slices)
+        times.append(1000 * (time.perf_counter() - start))
     return times
 
 
@@ -129,7 +128,9 @@ def main():
             for _ in range(TURNS):
                 for name, route in routes.items():
                     times[name] += latencies(*route, bodies, turn)
-                times["forward pass"] += forward_times(model, candidates, turn / 4)
+                times["forward pass"] += forward_times(
+                    model, arguments.data / "criteo" / "test.tsv", candidates, turn / 4
+                )
             for name, each in times.items():
                 rate = f"{throughput(*routes[name], bodies, arguments.seconds / 2):,.0f}" if name in routes else ""
                 print(f"| {candidates} | {name} | {np.median(each):.2f} | {np.percentile(each, 99):.2f} | {rate} |")

@@ -21,7 +21,7 @@ def latest(folder):
     return Folder(folder).manifest("latest")
 
 
-@pytest.mark.parametrize("model", ["lr", "fm", "deepfm"])
+@pytest.mark.parametrize("model", ["lr", "fm", "deepfm", "dcnv2"])
 def test_any_number_of_threads_gives_the_same_bits(model, clicks, monkeypatch):
     workers, gradients, compute = set(), Network._gradients, factorization.compute
 
@@ -52,14 +52,14 @@ def test_the_seed_and_the_slice_size_are_part_of_the_model(clicks):
 
 
 def test_the_callers_pytorch_state_neither_matters_nor_changes(clicks):
-    expected = train(clicks, model="deepfm", epochs=1, **SLICED).fingerprint
+    expected = train(clicks, model="dcnv2", epochs=1, **SLICED).fingerprint
     torch.manual_seed(123)
     torch.set_num_threads(2)
     torch.set_default_dtype(torch.float64)
     generator = torch.get_rng_state()
     try:
         with torch.inference_mode(), torch.autocast("cpu"):
-            assert train(clicks, model="deepfm", epochs=1, **SLICED).fingerprint == expected
+            assert train(clicks, model="dcnv2", epochs=1, **SLICED).fingerprint == expected
         assert (torch.get_num_threads(), torch.get_default_dtype()) == (2, torch.float64)
         assert torch.equal(torch.get_rng_state(), generator)
     finally:
