@@ -10,8 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/sparseloom demo --out runs/demo
 
+# The tests run more processes than there are cores, so the libraries' idle threads mustn't spin.
 test: kernels
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadgroup --durations 10
+	OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 3 --dist loadgroup --durations 10
 
 kernels: .venv/installed-dev
 	PYTHONPATH=tests $(BIN)/python tests/scripts/compile_kernels.py

@@ -29,7 +29,7 @@ try:
     with after_a_checkpoint(
         out, lambda: (hosts.update(each["Address"]["NodeID"] for each in alive()), cluster.remove_node(second, False))
     ):
-        sl.train(dataset, out=out, engine="ray", workers=2, shards=2, checkpoint_steps=10, **JOB)
+        sl.train(dataset, out=out, engine="ray", workers=2, shards=2, checkpoint_steps=4, **JOB)
     assert len(hosts) == 2
     assert not alive()
 finally:

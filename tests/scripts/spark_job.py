@@ -18,7 +18,7 @@ try:
     for method in ("collect", "toPandas", "toArrow", "toLocalIterator"):
         setattr(type(frame), method, None)
     with after_a_checkpoint(out, lambda: nodes()["shard 1"].kill()):
-        sl.train(frame, out=out, engine="spark", workers=2, shards=2, checkpoint_steps=10, **JOB)
+        sl.train(frame, out=out, engine="spark", workers=2, shards=2, checkpoint_steps=4, **JOB)
     assert not nodes()
 finally:
     spark.stop()

@@ -91,7 +91,7 @@ def test_every_optimizer_has_defaults_that_learn(optimizer, clicks):
 def test_interactions_are_learnt_where_no_column_says_anything_alone(model):
     a, b = np.random.default_rng(0).integers(20, size=(2, 20_000))
     data = {"label": (a + b) % 2, "a": a, "b": b}
-    assert train(data, model=model).evaluate(data)["auc"] > 0.99
+    assert train(data, model=model, epochs=12).evaluate(data)["auc"] > 0.99
 
 
 @pytest.mark.parametrize("model", MODELS)
