@@ -129,6 +129,6 @@ store.table("t", 16).pull([1])
 assert not {"torch", "tensorflow"} & set(sys.modules)
 print(sum(len(kernel.stats.cache_misses) for kernel in (dedupe.dedupe, rows.gather)))
 """
-    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_OPT": "0"}
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
     misses = [subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) for _ in range(2)]
     assert misses == ["2\n", "0\n"]
