@@ -38,8 +38,9 @@ def of_checkpoint(record: Record, manifest: Manifest, own: Builder | None, folde
         raise InputError(f"{folder} was trained with the model {record.job.model}. {fix}.")
     model = on_cpu(record.job, record.encoding, own)
     saved = {name.removeprefix(DENSE): table for name, table in manifest.tables.items() if name.startswith(DENSE)}
-    different = saved.keys() ^ {*model.weights(), *model.statistics()} or {
-        name for name, value in model.weights().items() if saved[name].settings["shape"] != list(value.shape)
+    weights = model.weights()
+    different = saved.keys() ^ {*weights, *model.statistics()} or {
+        name for name, value in weights.items() if saved[name].settings["shape"] != list(value.shape)
     }
     if different:
         raise InputError(f"The model and {folder} don't have the same parameters: {', '.join(sorted(different))}.")
