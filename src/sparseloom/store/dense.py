@@ -77,12 +77,9 @@ class DenseGroup:
         """Views of the flat array, or of several that are stacked."""
         return [values[..., own].reshape(values.shape[:-1] + shape) for own, shape in self._places]
 
-    def join(self, arrays: Sequence[Floats | None]) -> Floats:
-        """The flat array of the parameters' values, with zeros for None."""
+    def join(self, arrays: Sequence[Floats]) -> Floats:
+        """The flat array of the parameters' values."""
         values = self.keys.new_values()
-        for array, start, stop in zip(arrays, self.keys.starts[:-1], self.keys.starts[1:], strict=True):
-            if array is not None:
-                values[start : start + array.size] = array.reshape(-1)
-                start += array.size
-            values[start:stop] = 0
-        return values
+        for (own, _), array in zip(self._places, arrays, strict=True):
+            values[own] = array.reshape(-1)
+        return self.keys.without_leftovers(values)
