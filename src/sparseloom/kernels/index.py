@@ -22,7 +22,7 @@ from sparseloom.kernels.simd import (
     doubles_at,
     first_candidate,
     floats_at,
-    prefetch,
+    prefetch_far,
     uint16s_at,
     uint32s_at,
     uint64s_at,
@@ -58,7 +58,7 @@ TABLE = np.dtype(
 CONSTANT, UNIFORM, NORMAL = range(3)
 ABSENT = -1
 CHANGED, IDLE = 1 << 31, (1 << 31) - 1  # One word holds whether a row has changed since a save, and its idle minutes.
-AHEAD = 16  # Ids between asking for a cache line and using it.
+AHEAD = 64  # Ids between asking for a cache line and using it.
 
 
 class Snapshot(NamedTuple):
@@ -138,17 +138,17 @@ def id_of(table: Native, row: int) -> Native:
 
 @inline
 def prefetch_slot(table: Native, key: Native) -> None:
-    prefetch(uint32s_at(table.slots), i64(mix(key)) & table.mask)
+    prefetch_far(uint32s_at(table.slots), i64(mix(key)) & table.mask)
 
 
 @inline
 def prefetch_row(table: Native, row: int) -> None:
     floats = table.stride >> 2
-    prefetch(weights_of(table, row), 0)
-    prefetch(weights_of(table, row), floats - 1)
+    prefetch_far(weights_of(table, row), 0)
+    prefetch_far(weights_of(table, row), floats - 1)
     k = 16
     while k < min(floats - 8, 128):  # The processor's own prefetcher takes over on longer rows.
-        prefetch(weights_of(table, row), k)
+        prefetch_far(weights_of(table, row), k)
         k += 16
 
 

@@ -67,9 +67,9 @@ def gather(
     dim, origin = table.dim, starts[t] - table.dim * bounds[t]
     half, starting = record.half, train and record.admit_after == 1 and not record.frozen
     # An id misses the cache in the index and again in the rows. A pass for each overlaps the most misses.
-    for lead in range(first, last + 2 * AHEAD):
+    for lead in range(first, last + AHEAD):
         prefetch_slot(table, ids[u64(min(lead, last - 1))])
-        i = lead - 2 * AHEAD
+        i = lead - AHEAD
         if i >= first:
             found[u64(i)] = index.guess(table, ids[u64(i)])
     for lead in range(first, last + AHEAD):

@@ -159,14 +159,14 @@ def _matches(_: Any, data: Any, at: Any, a: Any, b: Any, c: Any) -> Any:
     return types.uint64(data, at, *[types.int64] * 3), generate
 
 
-def _prefetch(_: Any, source: Any, at: Any) -> Any:
-    """Start fetching the cache line of `source[at]`. No address can fault."""
+def _prefetch_to(level: int) -> Native:
+    """A function that starts fetching the line of `source[at]` into the cache of a level. No address can fault."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         address = builder.bitcast(_element(context, builder, signature.args, values), cgutils.voidptr_t)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(4 - level), _I32(1))
 
-    return types.none(source, at), generate
+    return intrinsic(lambda _, source, at: (types.none(source, at), generate))
 
 
 def _stream(_: Any, target: Any, at: Any, value: Any) -> Any:
@@ -256,7 +256,9 @@ save: Native = intrinsic(_save)
 total: Native = intrinsic(_total)
 first_candidate: Native = intrinsic(_first_candidate)
 matches: Native = intrinsic(_matches)
-prefetch: Native = intrinsic(_prefetch)
+prefetch = _prefetch_to(1)
+# For what lies in main memory. The second level can wait for several times as many lines at once as the first.
+prefetch_far = _prefetch_to(2)
 stream: Native = intrinsic(_stream)
 copy_bytes: Native = intrinsic(_copy_bytes)
 stack_words: Native = intrinsic(prefer_literal=True)(_stack_words)
