@@ -102,11 +102,52 @@ def test_slices_are_added_in_their_tree_with_a_penalty_for_each_occurrence(field
 
 
 @pytest.mark.usefixtures("_threads")
+@pytest.mark.parametrize("fields", [[("a", 16)], [("a", 5)] * 3], ids=["one field", "three"])
+def test_ids_that_occur_once_share_their_bags_gradient(fields):
+    rng = np.random.default_rng(0)
+    offsets = np.append(0, rng.integers(16, size=400 * len(fields)).cumsum()).astype(np.uint32)
+    lookup = Lookup(Layout(fields), rng.zipf(1.1, offsets[-1]).astype(np.uint64), offsets)
+    upstream = (rng.normal(size=lookup.shape) * rng.integers(3, size=lookup.shape)).astype(np.float32)  # Some are -0.
+    update = lookup.update(upstream)
+    assert len(update.values) < lookup.keys.size
+    assert_same_bits(lookup.keys.rows(update.gradients, 0), lookup.keys.rows(lookup.sum(upstream), 0))
+
+
+@pytest.mark.usefixtures("_threads")
+@pytest.mark.parametrize("fields", [[("a", 16), ("b", 16), ("a", 16)], [("a", 48), ("b", 16)]], ids=["one dim", "two"])
+@pytest.mark.parametrize("kind", ["one id a bag", "ragged", "weighted"])
+@pytest.mark.parametrize("rows", [0, 1, 600])
+def test_pooling_straight_from_the_tables_reads_and_trains_as_a_pull_does(fields, kind, rows):
+    rng = np.random.default_rng(rows)
+    ids, offsets, weights = random_grid(rng, fields, rows, ragged="one" not in kind)
+    colliding = np.array([oracles.unmix(n << 32 | 5) for n in range(1500)], np.uint64)  # The index mistakes them all.
+    ids = np.where(rng.random(len(ids)) < 0.7, rng.choice(colliding, len(ids)), ids)
+    grid = (Layout(fields), ids, None if "one" in kind else offsets, weights if kind == "weighted" else None)
+    stores = [sl.Store(), sl.Store()]
+    for store in stores:
+        for (name, dim), admit_after in zip(dict(fields).items(), (1, 2), strict=True):
+            table = store.table(name, dim, admit_after=admit_after)
+            table.assign(colliding[:20], np.arange(20 * dim).reshape(20, dim))
+    for train in (False, True, True):
+        ours, theirs = Lookup(*grid), Lookup(*grid)
+        pooled = stores[0]._backend.pool(ours, train)
+        assert_same_bits(pooled, theirs.pool(*stores[1]._backend.pull([theirs.keys], train)))
+        for store, lookup in zip(stores, (ours, theirs), strict=True):
+            store._backend.push([lookup.update(pooled + 1)])
+        assert stores[0].fingerprint() == stores[1].fingerprint()
+
+
+@pytest.mark.usefixtures("_threads")
 def test_a_matrix_that_is_written_past_the_cache_is_whole():
     ids = np.random.default_rng(0).integers(500, size=(2100, 32), dtype=np.uint64)
     lookup = Lookup(Layout([(f"f{f}", 16) for f in range(32)]), ids.reshape(-1))
     values = (lookup.keys.ids[:, None] + np.arange(16) / 16).astype(np.float32).reshape(-1)
-    np.testing.assert_array_equal(lookup.pool(values).reshape(-1, 32, 16), ids[..., None] + np.arange(16) / 16)
+    store = sl.Store()
+    for name in lookup.keys.tables:
+        store.table(name, 16)
+    store._backend.assign(lookup.keys, values)
+    for pooled in (lookup.pool(values), store._backend.pool(lookup, False)):
+        np.testing.assert_array_equal(pooled.reshape(-1, 32, 16), ids[..., None] + np.arange(16) / 16)
 
 
 @pytest.mark.parametrize("size", [2**16 - 1, 2**16, 2**17])

@@ -86,6 +86,33 @@ def test_bags_are_called_as_pytorchs_are(mode):
     )
 
 
+@pytest.mark.parametrize("passes", [1, 2])
+def test_long_bags_train_as_pytorchs_do_though_their_gradient_is_overwritten(passes):
+    torch.manual_seed(0)
+    table = sl.Store().table("t", 16, sl.optim.SGD(lr=0.5))
+    layer, weight = sl.nn.EmbeddingBag(table, "sum"), torch.tensor(table.pull(range(300)), requires_grad=True)
+    for _ in range(passes):
+        ids, upstream = torch.randint(300, (10, 20)), torch.randn(10, 16)
+        layer(ids).backward(upstream)
+        weight[ids].sum(dim=1).backward(upstream)
+        upstream.zero_()
+    sl.nn.TableOptimizer(layer).step()
+    torch.testing.assert_close(torch.tensor(table.pull(range(300))), weight - 0.5 * weight.grad)
+
+
+def test_a_long_bags_bad_gradient_is_refused_by_id_and_an_empty_bags_is_no_ones():
+    table = unit_table(sl.optim.SGD(lr=1))
+    layer = sl.nn.EmbeddingBag(table, "sum")
+    optimizer, bags = sl.nn.TableOptimizer(layer), (torch.tensor([*range(10), 9]), torch.tensor([0, 0, 7]))
+    for upstream, message in (([1, 1, torch.nan], "id 7 .* not finite"), ([1, 1, 6e17], "id 9 .* too large")):
+        layer(*bags).backward(torch.tensor(upstream)[:, None])
+        with pytest.raises(sl.NonFiniteError, match=message):
+            optimizer.step()
+    layer(*bags).backward(torch.tensor([[torch.nan], [1], [2]]))
+    optimizer.step()
+    assert table.pull(range(10))[:, 0].tolist() == [*[0] * 7, -1, -1, -3]
+
+
 def test_layers_that_share_a_table_make_one_update():
     table = unit_table()
     other = unit_table(name="other", store=table.store)

@@ -14,6 +14,7 @@ from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints, Native, i6
 from sparseloom.kernels.simd import copy_bytes, like_at, prefetch, uint32s_at, uint64s_at
 
 _SLOTS_PER_ID = 8
+_CACHED_BITS = 16  # More slots than this counts leave the cache, so they are fewer for each id, and prefetched.
 _AHEAD = 32
 
 # One allocation holds all arrays, as Python is slow between kernels that have emptied the cache. It has room for every
@@ -103,10 +104,15 @@ def _sort_weights(
 
 
 @inline
+def _home(key: Native, shift: Native) -> Native:
+    return ((key ^ (key >> u64(32))) * GOLDEN) >> shift
+
+
+@inline
 def _number(ids: Native, step: int, count: int, slots: Native, keys: Native, counts: Native, numbers: Native) -> int:
     """Of every `step`th id. The distinct ones go to `keys`, which may be the same memory."""
     bits = 1
-    while 2 << bits <= _SLOTS_PER_ID * count:
+    while 2 << bits <= _SLOTS_PER_ID * count and (bits < _CACHED_BITS or 1 << bits < 3 * count):
         bits += 1
     for slot in range(1 << bits):
         slots[slot] = 0
@@ -115,9 +121,11 @@ def _number(ids: Native, step: int, count: int, slots: Native, keys: Native, cou
         # Whether an id is new can't be predicted, so it isn't branched on: the id is written to the next free place
         # regardless, and an empty slot points there.
         prefetch(ids, (e + _AHEAD) * step)
+        if bits > _CACHED_BITS:
+            prefetch(slots, _home(ids[min(e + _AHEAD // 2, count - 1) * step], shift))
         key = keys[found] = ids[e * step]
         counts[found] = 0
-        at = ((key ^ (key >> u64(32))) * GOLDEN) >> shift
+        at = _home(key, shift)
         number = min(u64(slots[at]) - u64(1), found)
         while keys[number] != key:
             at = (at + u64(1)) & mask

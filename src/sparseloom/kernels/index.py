@@ -137,6 +137,18 @@ def id_of(table: Native, row: int) -> Native:
 
 
 @inline
+def bursts(first: int, last: int) -> range:
+    """The tops for `burst`. With many prefetches in a row, the processor looks up their pages at the same time."""
+    return range(first - AHEAD, last, AHEAD)
+
+
+@inline
+def burst(top: int, first: int, last: int) -> tuple[range, range]:
+    """The ids to prefetch for, and then those to work on."""
+    return range(top + AHEAD, min(top + 2 * AHEAD, last)), range(max(top, first), min(top + AHEAD, last))
+
+
+@inline
 def prefetch_slot(table: Native, key: Native) -> None:
     prefetch_far(uint32s_at(table.slots), i64(mix(key)) & table.mask)
 

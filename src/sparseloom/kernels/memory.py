@@ -14,6 +14,9 @@ from numpy.typing import DTypeLike
 from sparseloom.kernels.jit import Array
 
 ALIGNMENT = 64
+FLOATS_A_LINE = ALIGNMENT // 4
+FLOATS_AHEAD = 1024  # To prefetch in an array that is read in order. The processor's own stops at each page's end.
+BEYOND_THE_CACHE = 1 << 20  # Floats. Fetching such a matrix only to overwrite it would also push the rows out.
 _HUGE_PAGE = 2 << 20
 _REUSED = range(128 << 10, 64 << 20)  # Below, malloc keeps its pages. Above, keeping them would waste too much.
 _SPARE_BYTES = 128 << 20  # For each size class.

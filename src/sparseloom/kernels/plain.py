@@ -6,12 +6,11 @@ memory, which is half as fast again as a column at a time.
 
 from sparseloom.kernels.crew import parallel
 from sparseloom.kernels.jit import Floats, Indices, Ints, Native, i64, inline, kernel, u64
+from sparseloom.kernels.memory import BEYOND_THE_CACHE, FLOATS_AHEAD
 from sparseloom.kernels.simd import LANES, add_row, clear_row, copy_row, load, prefetch, stack_words, stream
 from sparseloom.kernels.widths import Width, known_dim
 
 MOST_FIELDS = 4096
-_FLOATS_AHEAD = 512  # The processor's own prefetcher stops at each page's end.
-_BEYOND_THE_CACHE = 1 << 20  # Floats. Fetching such a matrix only to overwrite it would also push the rows out.
 
 
 @inline
@@ -44,11 +43,11 @@ def pool(
         _transpose(numbers, starts, dim, first + top, first + min(top + height, last), places)
         for n in range(min(height, last - top) * fields):
             to, at = top * pitch + n * dim, i64(places[n])
-            if dim % LANES == 0 and rows * pitch >= _BEYOND_THE_CACHE:
+            if dim % LANES == 0 and rows * pitch >= BEYOND_THE_CACHE:
                 for k in range(0, dim, LANES):
                     stream(pooled, to + k, load(values, at + k, LANES))
             else:
-                prefetch(pooled, to + _FLOATS_AHEAD)
+                prefetch(pooled, to + FLOATS_AHEAD)
                 copy_row(pooled, to, values, at, dim)
 
 
@@ -61,5 +60,5 @@ def sum_gradients(width: Width, numbers: Indices, starts: Ints, pooled: Floats, 
     for top in range(0, rows, height):
         _transpose(numbers, starts, dim, top, min(top + height, rows), places)
         for n in range(min(height, rows - top) * fields):
-            prefetch(pooled, top * pitch + n * dim + _FLOATS_AHEAD)
+            prefetch(pooled, top * pitch + n * dim + FLOATS_AHEAD)
             add_row(sums, i64(places[n]), pooled, top * pitch + n * dim, dim)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from sparseloom.kernels.crew import parallel
 from sparseloom.kernels.jit import Floats, Indices, Ints, Native, i64, inline, u64
+from sparseloom.kernels.memory import FLOATS_A_LINE
 from sparseloom.kernels.simd import LANES, add_row, clear_row, copy_row, floats_at, load, prefetch, save
 from sparseloom.kernels.widths import Width, known_dim
 
 _AHEAD = 24  # Entries. No processor's own prefetcher follows a column of a matrix.
-_FLOATS_A_LINE = 16
 
 
 class Grid(NamedTuple):
@@ -28,7 +28,7 @@ class Grid(NamedTuple):
 
 
 @inline
-def _first_entry(grid: Grid, t: int, row: int) -> int:
+def first_entry(grid: Grid, t: int, row: int) -> int:
     """Of a table, in this row or a later one."""
     low, high = grid.regions[t], grid.regions[t + 1]
     while low < high:
@@ -38,16 +38,16 @@ def _first_entry(grid: Grid, t: int, row: int) -> int:
 
 
 @inline
-def _cell(grid: Grid, pitch: int, e: int) -> int:
+def cell_of(grid: Grid, pitch: int, e: int) -> int:
     """Where an entry's bag starts in the pooled matrix."""
     spot = i64(grid.spots[u64(e)])
     return int((spot >> grid.shift) * pitch + grid.columns[u64(spot & ((1 << grid.shift) - 1))])
 
 
 @inline
-def _prefetch_row(source: Native, at: int, dim: int) -> None:
+def prefetch_values(source: Native, at: int, dim: int) -> None:
     if dim >= LANES:
-        for k in range(0, min(dim, 8 * _FLOATS_A_LINE), _FLOATS_A_LINE):
+        for k in range(0, min(dim, 8 * FLOATS_A_LINE), FLOATS_A_LINE):
             prefetch(source, at + k)
 
 
@@ -59,6 +59,21 @@ def _scaled(vector: Native, weights: Floats | None, e: int) -> Native:
 
 
 @inline
+def clear_bags(grid: Grid, t: int, dim: int, rows: int, pooled: Native) -> None:
+    pitch = grid.columns[len(grid.columns) - 1]
+    for field in grid.by_table[grid.table_bounds[t] : grid.table_bounds[t + 1]]:
+        for to in range(grid.columns[field], rows * pitch, pitch):
+            clear_row(pooled, to, dim)
+
+
+@inline
+def add_entry(pooled: Native, to: int, source: Native, at: int, dim: int, weights: Floats | None, e: int) -> None:
+    for k in range(0, dim, LANES):
+        term = _scaled(load(source, at + k, dim - k), weights, e)
+        save(pooled, to + k, dim - k, load(pooled, to + k, dim - k) + term)
+
+
+@inline
 def pool_table(
     width: Width, grid: Grid, weights: Floats | None, single: bool, values: Floats, t: int, rows: Native, pooled: Native
 ) -> None:
@@ -67,22 +82,18 @@ def pool_table(
     `pooled` starts at the first of those rows. If `single`, every bag has one id and there are no weights.
     """
     dim, pitch, origin = known_dim(width, grid.dims[t]), grid.columns[len(grid.columns) - 1], grid.starts[t]
-    first, last, corner = _first_entry(grid, t, rows[0]), _first_entry(grid, t, rows[1]), rows[0] * pitch
+    first, last, corner = first_entry(grid, t, rows[0]), first_entry(grid, t, rows[1]), rows[0] * pitch
     if single:
         for e in range(first, last):
-            to = _cell(grid, pitch, e) - corner
-            _prefetch_row(pooled, to + _AHEAD * pitch, dim)
+            to = cell_of(grid, pitch, e) - corner
+            prefetch_values(pooled, to + _AHEAD * pitch, dim)
             copy_row(pooled, to, values, origin + dim * i64(grid.numbers[u64(e)]), dim)
         return
-    for field in grid.by_table[grid.table_bounds[t] : grid.table_bounds[t + 1]]:
-        for to in range(grid.columns[field], (rows[1] - rows[0]) * pitch, pitch):
-            clear_row(pooled, to, dim)
+    clear_bags(grid, t, dim, rows[1] - rows[0], pooled)
     for e in range(first, last):
-        _prefetch_row(values, origin + dim * i64(grid.numbers[u64(min(e + _AHEAD, last - 1))]), dim)
-        to, at = _cell(grid, pitch, e) - corner, origin + dim * i64(grid.numbers[u64(e)])
-        for k in range(0, dim, LANES):
-            term = _scaled(load(values, at + k, dim - k), weights, e)
-            save(pooled, to + k, dim - k, load(pooled, to + k, dim - k) + term)
+        prefetch_values(values, origin + dim * i64(grid.numbers[u64(min(e + _AHEAD, last - 1))]), dim)
+        to, at = cell_of(grid, pitch, e) - corner, origin + dim * i64(grid.numbers[u64(e)])
+        add_entry(pooled, to, values, at, dim, weights, e)
 
 
 @parallel
@@ -170,13 +181,13 @@ def sum_gradients(
         if depth == cleared:
             clear_row(own, dim * low, dim * (high - low))
             cleared += 1
-        first, last = last, _first_entry(grid, t, cuts[s + 1])
+        first, last = last, first_entry(grid, t, cuts[s + 1])
         gradient = floats_at(sources[s] - 4 * pitch * cuts[s])
         for e in range(first, last):
-            number, at = i64(grid.numbers[u64(e)]), _cell(grid, pitch, e)
+            number, at = i64(grid.numbers[u64(e)]), cell_of(grid, pitch, e)
             if low <= number < high:
-                _prefetch_row(gradient, at + _AHEAD * pitch, dim)
-                _prefetch_row(own, dim * i64(grid.numbers[u64(min(e + _AHEAD, last - 1))]), dim)
+                prefetch_values(gradient, at + _AHEAD * pitch, dim)
+                prefetch_values(own, dim * i64(grid.numbers[u64(min(e + _AHEAD, last - 1))]), dim)
                 to = dim * number
                 for k in range(0, dim, LANES):
                     term = _scaled(load(gradient, at + k, dim - k), weights, e)
@@ -189,7 +200,7 @@ def sum_gradients(
                 right = floats_at(spare + size * (depth - 1))
                 depth -= 1
                 left = floats_at(spare + size * (depth - 1) if depth else base)
-                _merge(grid.numbers, _first_entry(grid, t, cuts[begun]), last, (low, high), dim, left, right)
+                _merge(grid.numbers, first_entry(grid, t, cuts[begun]), last, (low, high), dim, left, right)
                 begun -= span
             span <<= 1
         depth += 1

@@ -14,6 +14,8 @@ from sparseloom.kernels.index import (
     ABSENT,
     AHEAD,
     CHANGED,
+    burst,
+    bursts,
     click_of,
     halves_of,
     id_of,
@@ -25,8 +27,9 @@ from sparseloom.kernels.index import (
     weights_of,
 )
 from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints, Native, i64, inline, kernel, u64
+from sparseloom.kernels.memory import FLOATS_AHEAD
 from sparseloom.kernels.rules import apply_rule
-from sparseloom.kernels.simd import clear_row, copy_row, floats_at
+from sparseloom.kernels.simd import clear_row, copy_row, floats_at, prefetch
 from sparseloom.kernels.widths import Width
 
 MINUTES_A_DAY = 1440
@@ -36,6 +39,32 @@ MINUTES_A_DAY = 1440
 def _widen_row(table: Native, row: int, values: Native, at: int) -> None:
     for k in range(table.dim):
         values[u64(at + k)] = halves.widen(halves_of(table, row)[k])
+
+
+@inline
+def guess_rows(table: Native, ids: Ids, first: int, last: int, found: Ints) -> int:
+    """See `index.guess`. Returns how many of the ids are certain to be absent.
+
+    An id misses the cache in the index and again in the rows. A pass for each overlaps the most misses.
+    """
+    missing = 0
+    for top in bursts(first, last):
+        coming, due = burst(top, first, last)
+        for i in coming:
+            prefetch_slot(table, ids[u64(i)])
+        for i in due:
+            row = found[u64(i)] = index.guess(table, ids[u64(i)])
+            missing += row == ABSENT
+    return missing
+
+
+@inline
+def read_absent(record: Native, key: Native, train: bool, values: Native, at: int) -> None:
+    """An id without a row reads as its initial row if training is about to make that, else as zeros."""
+    if train and record.admit_after == 1 and not record.frozen:
+        index.initial_weights(record, key, values, at)
+    else:
+        clear_row(values, at, record.dim)
 
 
 @parallel
@@ -54,10 +83,7 @@ def gather(
     absent: Ints,
     values: Floats,
 ) -> None:
-    """Read the ids' weights, and count those that are absent in `absent[piece]`.
-
-    An absent id reads as its initial row if training is about to make it, else as zeros.
-    """
+    """Read the ids' weights, and count those that are absent in `absent[piece]`."""
     t, first, last = piece_of(piece, lanes, bounds)
     absent[piece] = 0
     if first == last:
@@ -65,30 +91,23 @@ def gather(
     record = tables[which[t]]
     table, missing = index.snapshot(record, width), 0
     dim, origin = table.dim, starts[t] - table.dim * bounds[t]
-    half, starting = record.half, train and record.admit_after == 1 and not record.frozen
-    # An id misses the cache in the index and again in the rows. A pass for each overlaps the most misses.
-    for lead in range(first, last + AHEAD):
-        prefetch_slot(table, ids[u64(min(lead, last - 1))])
-        i = lead - AHEAD
-        if i >= first:
-            found[u64(i)] = index.guess(table, ids[u64(i)])
-    for lead in range(first, last + AHEAD):
-        prefetch_row(table, max(found[u64(min(lead, last - 1))], 0))
-        i = lead - AHEAD
-        if i < first:
-            continue
-        key, row, at = ids[u64(i)], found[u64(i)], origin + dim * i
-        if row != ABSENT and id_of(table, row)[0] != key:
-            row = found[u64(i)] = index.find(table, key)
-        missing += row == ABSENT
-        if row != ABSENT and half:
-            _widen_row(table, row, values, at)
-        elif row != ABSENT:
-            copy_row(values, at, weights_of(table, row), 0, dim)
-        elif starting:
-            index.initial_weights(record, key, values, at)
-        else:
-            clear_row(values, at, dim)
+    half = record.half
+    guess_rows(table, ids, first, last, found)
+    for top in bursts(first, last):
+        coming, due = burst(top, first, last)
+        for i in coming:
+            prefetch_row(table, found[u64(i)])
+        for i in due:
+            key, row, at = ids[u64(i)], found[u64(i)], origin + dim * i
+            if row != ABSENT and id_of(table, row)[0] != key:
+                row = found[u64(i)] = index.find(table, key)
+            missing += row == ABSENT
+            if row != ABSENT and half:
+                _widen_row(table, row, values, at)
+            elif row != ABSENT:
+                copy_row(values, at, weights_of(table, row), 0, dim)
+            else:
+                read_absent(record, key, train, values, at)
     absent[piece] = missing
 
 
@@ -204,12 +223,13 @@ def update(
     starts: Ints,
     rates: Floats,
     gradients: Floats,
+    places: Indices,
     step: int,
     scratch: Floats,
 ) -> None:
     """One optimizer step for each row, and its occurrences and any clicks added to its counts.
 
-    A float16 row is updated in `scratch[seat]`.
+    Any `places` say which vector of `gradients` is each id's. A float16 row is updated in `scratch[seat]`.
     """
     t, first, last = piece_of(piece, lanes, bounds)
     record = tables[which[t]]
@@ -217,21 +237,24 @@ def update(
         return
     table, half, wide = index.snapshot(record, width), record.half, floats_at(i64(scratch[seat].ctypes.data))
     rate, origin = rates[t], starts[t] - table.dim * bounds[t]
-    for lead in range(first, last + AHEAD):
-        prefetch_row(table, found[u64(min(lead, last - 1))])
-        i = lead - AHEAD
-        if i < first or found[u64(i)] == ABSENT:
-            continue
-        row = found[u64(i)]
-        if half:
-            _widen_row(table, row, wide, 0)
-            copy_row(wide, table.dim, state_of(record, row), 0, record.state_size)
-        apply_rule(table, rate, wide if half else weights_of(table, row), gradients, origin + table.dim * i)
-        if half:
-            stream = draw(~index.row_stream(record, id_of(table, row)[0]), step)
-            halves.round_row(wide, halves_of(table, row), table.dim, stream)
-            copy_row(state_of(record, row), 0, wide, table.dim, record.state_size)
-        _count(table, row, i64(counts[u64(i)]), _clicks_at(clicks, i))
+    for top in bursts(first, last):
+        coming, due = burst(top, first, last)
+        for i in coming:
+            prefetch_row(table, found[u64(i)])
+        for i in due:
+            if found[u64(i)] == ABSENT:
+                continue
+            row, at = found[u64(i)], table.dim * i64(places[u64(i)]) if len(places) else origin + table.dim * i
+            prefetch(gradients, at + FLOATS_AHEAD)
+            if half:
+                _widen_row(table, row, wide, 0)
+                copy_row(wide, table.dim, state_of(record, row), 0, record.state_size)
+            apply_rule(table, rate, wide if half else weights_of(table, row), gradients, at)
+            if half:
+                stream = draw(~index.row_stream(record, id_of(table, row)[0]), step)
+                halves.round_row(wide, halves_of(table, row), table.dim, stream)
+                copy_row(state_of(record, row), 0, wide, table.dim, record.state_size)
+            _count(table, row, i64(counts[u64(i)]), _clicks_at(clicks, i))
 
 
 @kernel

@@ -122,7 +122,7 @@ class SequenceEmbedding(TableLayer):
 def _bounds(ids: Ids, offsets: torch.Tensor | None, include_last_offset: bool) -> Indices:
     """Where each bag starts and the last one ends."""
     if ids.ndim == 2 and offsets is None:
-        return np.asarray(np.arange(len(ids) + 1) * ids.shape[1], np.uint32)
+        return np.arange(len(ids) + 1, dtype=np.uint32) * np.uint32(ids.shape[1])
     if ids.ndim != 1 or offsets is None:
         given = "without" if offsets is None else "with"
         raise InputError(

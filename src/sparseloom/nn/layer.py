@@ -137,12 +137,13 @@ class _Pool(torch.autograd.Function):
     ) -> torch.Tensor:
         with threads.limit(torch.get_num_threads()):
             lookup = Lookup(layer._layout, ids, offsets, None if weights is None else weights.numpy(force=True).copy())
-            [values] = layer._store._backend.pull([lookup.keys], layer.training)
             last = (lookup, shape[0] if len(shape) > 1 else 1) if layer.training else None
             vars(layer)["_last"] = last  # A module's own way to set an attribute is slow.
             ctx.layer, ctx.lookup, ctx.offsets = layer, lookup, offsets
-            ctx.values = values if ctx.needs_input_grad[1] else None
-            return torch.from_numpy(lookup.pool(values).reshape(shape))
+            if ctx.needs_input_grad[1]:
+                [ctx.values] = layer._store._backend.pull([lookup.keys], layer.training)
+                return torch.from_numpy(lookup.pool(ctx.values).reshape(shape))
+            return torch.from_numpy(layer._store._backend.pool(lookup, layer.training).reshape(shape))
 
     @staticmethod
     @once_differentiable
@@ -151,7 +152,7 @@ class _Pool(torch.autograd.Function):
         pooled = _contiguous(gradient)
         if ctx.needs_input_grad[0]:
             with threads.limit(torch.get_num_threads()):
-                ctx.layer._accumulate(Update(lookup.keys, lookup.sum(pooled)))
+                ctx.layer._accumulate(lookup.update(pooled))
         of_weights = None
         if ctx.needs_input_grad[1]:
             rows = lookup.keys.rows(ctx.values, 0)[lookup.numbers]

@@ -75,7 +75,9 @@ class TableOptimizer(torch.optim.Optimizer):
         if len(updates) > 1:
             names = [name for update in updates for name in update.keys.tables]
             updates = [merged(updates)] if len(set(names)) < len(names) else updates
-        return [Update(each.keys, each.gradients, self._rates(store, each.keys.tables)) for each in updates]
+        for update in updates:
+            update.rates = self._rates(store, update.keys.tables)
+        return updates
 
     def _rates(self, store: Store, tables: tuple[str, ...]) -> Floats:
         given = list(map(_RATE, self.param_groups))

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,7 @@ class _Ranks(ShardedBackend):
 
     def push(self, updates: Sequence[Update]) -> None:
         ranks = np.float32(self._ranks)
-        means = [replace(each, gradients=each.keys.without_leftovers(each.gradients) / ranks) for each in updates]
+        means = [Update(each.keys, each.keys.without_leftovers(each.gradients) / ranks, each.rates) for each in updates]
         leaves = [(self._rank, mean) for mean in means]
         self.push_part(leaves, self._rank, self._ranks, self._patience)
 

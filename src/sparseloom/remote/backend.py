@@ -22,6 +22,7 @@ from sparseloom.store import saving
 from sparseloom.store.backend import Digest, History, Saved
 from sparseloom.store.eviction import Cutoff, coldest
 from sparseloom.store.keys import Keys, Update
+from sparseloom.store.lookup import Lookup
 from sparseloom.store.share import Share
 from sparseloom.store.spec import TableSpec
 
@@ -94,6 +95,9 @@ class ShardedBackend:
             for route, values in zip(routes, results, strict=True):
                 route.put_back(n, wire.take(arrays, np.float32, route.parts[n].size), values)
         return results
+
+    def pool(self, lookup: Lookup, train: bool) -> Floats:
+        return lookup.pool(self.pull([lookup.keys], train)[0])
 
     def push(self, updates: Sequence[Update]) -> None:
         self._cut_back(self._push("push", updates, {}))

@@ -77,7 +77,7 @@ class Arena:
         record["admit_after"], record["frozen"] = spec.admit_after, spec.frozen
         self.specs[name], self.rates[self.number(name)] = spec, spec.optimizer.lr
         if spec.dtype == "float16":
-            self.widest_half = max(self.widest_half, spec.dim + rule.state_size + 16)
+            self.widest_half = max(self.widest_half, spec.dim + rule.state_size + memory.FLOATS_A_LINE)
         self.bounds.pop(name, None)
         if spec.max_rows and not spec.frozen:
             self.bounds[name] = spec.max_rows

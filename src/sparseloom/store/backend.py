@@ -11,6 +11,7 @@ from sparseloom.errors import CheckpointError
 from sparseloom.kernels.jit import Floats
 from sparseloom.store.eviction import Cutoff
 from sparseloom.store.keys import Keys, Update
+from sparseloom.store.lookup import Lookup
 from sparseloom.store.spec import TableSpec
 
 
@@ -84,6 +85,9 @@ class Backend(Protocol):
         """Give tables other settings that suit the same rows."""
 
     def pull(self, requests: Sequence[Keys], train: bool) -> list[Floats]: ...
+
+    def pool(self, lookup: Lookup, train: bool) -> Floats:
+        """`lookup.pool` of a pull of its keys."""
 
     def push(self, updates: Sequence[Update]) -> None:
         """One step. No table may be in two of the updates. Tables that it takes beyond `max_rows` are cut back."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,7 @@ from sparseloom.store.spec import COUNTS, COUNTS_DIM, DENSE, TableSpec, describe
 GRADIENT_LIMIT = 1e18
 """Optimizers square gradients, and float32 ends at 3.4e38."""
 
-NO_CLICKS: Indices = np.zeros(0, np.uint32)
-
-_FLOATS_A_LINE = memory.ALIGNMENT // 4
+_NONE: Indices = np.zeros(0, np.uint32)
 _PIECES = 64
 
 
@@ -35,7 +33,7 @@ class Keys:
     bounds: Ints
     ids: Ids
     counts: Indices
-    clicks: Indices = field(default_factory=lambda: NO_CLICKS)
+    clicks: Indices = field(default_factory=lambda: _NONE)
     """How many of each id's occurrences were clicks. Empty if none were counted."""
     starts: Ints = field(init=False)
     size: int = field(init=False)
@@ -46,14 +44,14 @@ class Keys:
 
     def __post_init__(self) -> None:
         self.starts, self.width = np.empty(len(self.bounds), np.int64), width_of(self.dims)
-        self.size = flat.lay_out(self.bounds, self.dims, _FLOATS_A_LINE, self.starts)
+        self.size = flat.lay_out(self.bounds, self.dims, memory.FLOATS_A_LINE, self.starts)
         if self.size >= 2**32:
             raise InputError(f"One call can take at most 2**32 values, and this one needs {self.size:,}. Split it.")
 
     @property
     def threads(self) -> int:
         """How many a pass over their rows is worth."""
-        return threads.worth(max(len(self.ids), self.size // _FLOATS_A_LINE))
+        return threads.worth(max(len(self.ids), self.size // memory.FLOATS_A_LINE))
 
     @property
     def lanes(self) -> int:
@@ -118,9 +116,22 @@ class Update:
     """One summed gradient for each of the keys."""
 
     keys: Keys
-    gradients: Floats
+    values: Floats
     rates: Floats | None = None
     """Each table's learning rate for this step, in place of its optimizer's."""
+    places: Indices = field(default_factory=lambda: _NONE)
+    """If any, there is one table, whose ids may share gradients: this says which vector of `values` is each one's."""
+
+    @cached_property
+    def gradients(self) -> Floats:
+        """As the keys' flat array."""
+        if not len(self.places):
+            return self.values
+        gradients, vectors = self.keys.new_values(), self.values.reshape(-1, self.keys.dims[0])
+        vectors.take(self.places, axis=0, out=self.keys.rows(gradients, 0), mode="clip")  # Any other mode copies twice.
+        return gradients
 
     def check(self) -> None:
-        self.keys.check(self.gradients, "gradient", GRADIENT_LIMIT)
+        # A bad vector counts only if it is some id's, which an empty bag's isn't.
+        if not len(self.places) or flat.any_beyond(self.values.view(np.uint32), _bits_of(GRADIENT_LIMIT)):
+            self.keys.check(self.gradients, "gradient", GRADIENT_LIMIT)

@@ -11,7 +11,7 @@ from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.manifest import Ageing, Manifest
 from sparseloom.checkpoint.parts import Rows
 from sparseloom.errors import CheckpointError, InputError
-from sparseloom.kernels import index, memory, rows, threads
+from sparseloom.kernels import direct, index, memory, rows, threads
 from sparseloom.kernels.jit import Array, Floats, Ints
 from sparseloom.store import transfer
 from sparseloom.store.arena import Arena
@@ -20,6 +20,7 @@ from sparseloom.store.changes import Changes
 from sparseloom.store.dense import first_rows
 from sparseloom.store.eviction import Cutoff, coldest
 from sparseloom.store.keys import Keys, Update
+from sparseloom.store.lookup import Lookup
 from sparseloom.store.saving import check_sizes
 from sparseloom.store.share import Share
 from sparseloom.store.spec import WAITING, TableSpec, describe, with_waiting
@@ -31,7 +32,7 @@ class _Found(NamedTuple):
     era: object
     rows: Ints
     absent: Ints
-    """How many ids had no row, in equally many counts for each table."""
+    """At most how many ids had no row, in equally many counts for each table."""
 
 
 class LocalBackend:
@@ -109,6 +110,21 @@ class LocalBackend:
         keys.memo = _Found(arena.era, found, absent)
         return values
 
+    def pool(self, lookup: Lookup, train: bool) -> Floats:
+        with self._lock:
+            keys, arena = lookup.keys, self._arena
+            if arena.widest_half or not lookup.layout.whole_lines:
+                return lookup.pool(self._gather(keys, bool(train)))
+            seats, lanes, pooled = lookup.threads, keys.lanes, memory.empty(lookup.shape, np.float32)
+            found, absent = memory.empty(len(keys.ids), np.int64), np.empty(len(keys.tables) * lanes, np.int64)
+            request = (len(absent), lanes, arena.records, arena.which(keys), keys.ids, keys.bounds, found, absent)
+            threads.split(direct.guess, seats, *request)
+            bags = (keys.width, lookup.grid, lookup.weights, lookup.single)
+            scratch = np.empty((seats, lookup.layout.pitch), np.float32)
+            threads.split(direct.pool, seats, *request, *bags, bool(train), scratch, pooled)
+            keys.memo = _Found(arena.era, found, absent)
+            return pooled
+
     def push(self, updates: Sequence[Update]) -> None:
         for update in updates:
             update.check()
@@ -117,11 +133,12 @@ class LocalBackend:
             for update, (which, found) in zip(updates, claims, strict=True):
                 keys, arena = update.keys, self._arena
                 rates = arena.rates[which] if update.rates is None else update.rates
-                arguments = (which, found, keys.counts, keys.clicks, keys.bounds, keys.starts, rates, update.gradients)
+                arguments = (which, found, keys.counts, keys.clicks, keys.bounds, keys.starts)
+                gradients = (rates, update.values, update.places)
                 seats, lanes = keys.threads, keys.lanes
                 scratch = np.empty((seats, arena.widest_half), np.float32)
                 shape = (len(which) * lanes, lanes, keys.width)
-                threads.split(rows.update, seats, *shape, arena.records, *arguments, self.step, scratch)
+                threads.split(rows.update, seats, *shape, arena.records, *arguments, *gradients, self.step, scratch)
             self.step += 1
             self._cut_back()
 

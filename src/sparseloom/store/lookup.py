@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparseloom.errors import InputError
-from sparseloom.kernels import dedupe, memory, plain, pool, threads, union
+from sparseloom.kernels import dedupe, memory, plain, pool, repeats, threads, union
 from sparseloom.kernels.jit import Floats, Ids, Indices, Ints
 from sparseloom.store.keys import Keys, Update
 
@@ -55,11 +55,11 @@ class Lookup:
         else:
             regions = np.zeros(tables + 1, np.int64)
             most = dedupe.measure(offsets, layout.table_of, np.zeros(fields, np.uint32), regions)
-        self.layout, self.shape, self._threads = layout, (rows, layout.pitch), threads.worth(count)
+        self.layout, self.shape, self.threads = layout, (rows, layout.pitch), threads.worth(count)
         self.single = offsets is None and weights is None
         self.weights = None if weights is None else memory.empty(count, np.float32)
 
-        seats, sizes, bounds = min(self._threads, tables), np.empty(tables, np.int64), np.empty(tables + 1, np.int64)
+        seats, sizes, bounds = min(self.threads, tables), np.empty(tables, np.int64), np.empty(tables + 1, np.int64)
         work = memory.empty(dedupe.workspace(count, seats, most), np.uint64)
         grid = (
             ids,
@@ -88,13 +88,13 @@ class Lookup:
             raise InputError(f"Expected a click or none for each of {self.shape[0]} rows, not {list(clicked.shape)}.")
         keys, clicks = self.keys, memory.empty(len(self.keys.ids), np.uint32)
         arguments = (*self.grid[:4], clicked.astype(np.uint8), keys.bounds, clicks)
-        threads.split(dedupe.tally_clicks, self._threads, len(keys.tables), *arguments)
+        threads.split(dedupe.tally_clicks, self.threads, len(keys.tables), *arguments)
         keys.clicks, keys.memo = clicks, None
 
     def pool(self, values: Floats, rows: tuple[int, int] | None = None) -> Floats:
         """Each bag's weighted sum of the keys' rows, as [rows, the fields' dims added up]. For all rows, or a range."""
         layout, tables = self.layout, len(self.layout.tables)
-        own, seats = ((0, self.shape[0]), self._threads) if rows is None else (rows, 1)
+        own, seats = ((0, self.shape[0]), self.threads) if rows is None else (rows, 1)
         pooled = memory.empty((own[1] - own[0], layout.pitch), np.float32)
         if self.single and layout.plain:
             source = (self.keys.width, self.numbers, self.keys.starts, values, own[0])
@@ -106,10 +106,22 @@ class Lookup:
         threads.split(pool.pool, seats, tables // together * blocks, *arguments)
         return pooled
 
+    def update(self, pooled: Floats) -> Update:
+        """With the keys' gradients, from that of the pooled matrix."""
+        keys, bags = self.keys, self.shape[0] * len(self.layout.table_of)
+        if len(keys.tables) > 1 or self.weights is not None or len(keys.ids) <= 2 * bags:
+            return Update(keys, self.sum(pooled))
+        lanes, matrix = 1 << self.threads.bit_length() - 1, _ready(pooled.reshape(self.shape))
+        places = memory.empty(len(keys.ids) + lanes * memory.FLOATS_A_LINE, np.uint32)
+        values = memory.empty(repeats.place(keys.counts, bags, places) * int(keys.dims[0]), np.float32)
+        arguments = (keys.width, self.grid, keys.counts, matrix, places, values)
+        threads.split(repeats.sum_gradients, lanes, lanes, lanes, *arguments)
+        return Update(keys, values, None, places[: len(keys.ids)])
+
     def sum(self, pooled: Floats) -> Floats:
         """From the gradient of the pooled matrix to that of the keys' rows."""
         matrix = _ready(pooled.reshape(self.shape))
-        if not (self.single and self.layout.plain and self._threads == 1):
+        if not (self.single and self.layout.plain and self.threads == 1):
             return self.sum_slices([matrix])
         plain.sum_gradients(self.keys.width, self.numbers, self.keys.starts, matrix, sums := self.keys.new_values())
         return sums
@@ -127,12 +139,12 @@ class Lookup:
             cuts.append(cuts[-1] + len(each))
         if cuts[-1] != self.shape[0] or not slices:
             raise InputError(f"Expected gradients for {self.shape[0]} rows, not {cuts[-1]}.")
-        levels, lanes = len(slices).bit_length() - 1, -(-self._threads // tables)
+        levels, lanes = len(slices).bit_length() - 1, -(-self.threads // tables)
         largest = int((keys.starts[1:] - keys.starts[:-1]).max()) if levels else 0
-        scratch, sums = memory.empty((self._threads, levels * largest), np.float32), keys.new_values()
+        scratch, sums = memory.empty((self.threads, levels * largest), np.float32), keys.new_values()
         sources = np.array(list(map(memory.address, slices))), np.array(cuts)
         arguments = (keys.width, self.grid, self.weights, penalty, *sources, lanes, keys.bounds, scratch, sums)
-        threads.split(pool.sum_gradients, self._threads, tables * lanes, *arguments)
+        threads.split(pool.sum_gradients, self.threads, tables * lanes, *arguments)
         return sums
 
 

@@ -61,8 +61,7 @@ class Table:
         """
         checked = as_ids(ids)
         lookup = Lookup(self._layout, checked.reshape(-1))
-        [values] = self.store._backend.pull([lookup.keys], train)
-        return lookup.pool(values).reshape(*checked.shape, self.dim)
+        return self.store._backend.pool(lookup, train).reshape(*checked.shape, self.dim)
 
     def push(self, ids: ArrayLike, grads: ArrayLike, *, clicks: ArrayLike | None = None) -> None:
         """One optimizer step, from gradients of the shape [*ids.shape, dim].

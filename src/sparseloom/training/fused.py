@@ -16,7 +16,6 @@ from sparseloom.training.inputs import Inputs
 from sparseloom.training.job import Job
 
 _NONE: Floats = np.zeros(0, np.float32)
-_FLOATS_A_LINE = memory.ALIGNMENT // 4
 
 
 class Fused:
@@ -30,7 +29,7 @@ class Fused:
             [width(shapes), *([] if job.hidden is None else [*job.hidden, 1])]
         )
         block = perceptron.BLOCK * width(shapes) if len(self._layers) else 0
-        self._scratch = (self._workspace + block + dim | _FLOATS_A_LINE - 1) + 1
+        self._scratch = (self._workspace + block + dim | memory.FLOATS_A_LINE - 1) + 1
         numbers = map(float, (label.offset, label.scale, job.labels[label.name].weight))
         self._target = factorization.Target(label.task == "binary", *numbers)
         self._loaded: list[Floats] = []
