@@ -142,10 +142,10 @@ def as_text(array: pa.Array) -> pa.Array:
 
 
 def buffers(text: pa.Array) -> tuple[Array, Array]:
-    """The bytes and the offsets of a text array, always as the same types so that one compiled kernel serves."""
+    """The bytes and the offsets of a text array. Both are always read-only, or each kernel would be compiled again."""
     _, offsets, data = text.buffers()
     kind = np.int64 if text.type.id in _LARGE_TYPES else np.int32
     bounds = np.frombuffer(offsets, kind)[text.offset : text.offset + len(text) + 1] if len(text) else np.zeros(1, kind)
     content = np.frombuffer(data or b"", np.uint8)
-    content.flags.writeable = False
-    return content, bounds.astype(np.int64)
+    content.flags.writeable = bounds.flags.writeable = False
+    return content, bounds
