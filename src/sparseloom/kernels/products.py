@@ -12,7 +12,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from sparseloom.kernels.jit import Native, inline
-from sparseloom.kernels.simd import clear_row, copy_row, floats_at, splat
+from sparseloom.kernels.memory import FLOATS_A_LINE
+from sparseloom.kernels.simd import clear_row, copy_row, floats_at, prefetch, splat
 
 # A tile of the result stays in twelve vector registers, and the panel that it is multiplied by in the nearest cache.
 TILE_ROWS = 6
@@ -95,6 +96,9 @@ def add_product(result: Matrix, left: Matrix, right: Matrix, rows: int, inner: i
                 if not whole:
                     clear_row(floats_at(edge), 0, TILE_ROWS * _TILE_COLUMNS)
                     _copy(edge, pitch, corner, result.pitch, height, width)
+                for r in range(TILE_ROWS, 2 * TILE_ROWS):  # The next tile can't start until it has been fetched.
+                    for c in range(0, _TILE_COLUMNS, FLOATS_A_LINE):
+                        prefetch(floats_at(corner), r * result.pitch + c)
                 _tile(tile, pitch, _from(left, i, k), height, panel, depth)
                 if not whole:
                     _copy(corner, result.pitch, edge, pitch, height, width)
