@@ -13,6 +13,7 @@ from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.data.shelf import Shelf
 from sparseloom.data.source import Source
 from sparseloom.data.spool import Spool
+from sparseloom.kernels import threads
 
 
 def windows(order, epoch=0):
@@ -91,13 +92,15 @@ def numbers_in(batches):
 
 
 @pytest.mark.parametrize(("make", "spooled"), FORMS.values(), ids=FORMS)
-def test_feeds_give_the_planned_rows_from_any_step_in_any_form(make, spooled, tmp_path):
+def test_feeds_give_the_planned_rows_from_any_step_in_any_form(make, spooled, tmp_path, monkeypatch):
+    monkeypatch.setattr("sparseloom.data.feed.CHUNK_ROWS", 1000)  # So that several threads share a window.
     source, order, copied = Source(make(tmp_path)), Order(ROWS, 500, 256, 50, 4096, True, seed=1), []
     planned = np.concatenate(windows(order, 0) + windows(order, 1))
     with closing(Spool(tmp_path, copied.append)) as spool:
         feed = OrderedFeed(source.locate, Shelf.of(source, SCHEMA.columns, spool, order.window_rows), SCHEMA, order)
-        for first in (0, 37):
-            batches = list(islice(feed.batches(first), 2 * order.steps_per_epoch - first))
+        for first, count in ((0, 1), (37, 3)):
+            with threads.limit(count):
+                batches = list(islice(feed.batches(first), 2 * order.steps_per_epoch - first))
             np.testing.assert_array_equal(numbers_in(batches), planned[first * 256 :])
             assert [len(batch.examples) for batch in batches if batch.ends_epoch] == [(ROWS - 500) % 256] * 2
     assert bool(copied) == spooled

@@ -98,6 +98,11 @@ def test_reading_ahead_keeps_the_order_the_error_and_its_distance():
             next(reader)
 
 
+def test_a_reader_has_all_threads_for_the_first_item_alone():
+    with threads.limit(3):
+        assert list(threads.ahead((threads.count() for _ in range(3)), 1)) == [3, 1, 1]
+
+
 def test_closing_a_reader_does_not_wait_for_the_rest_of_an_item():
     begun = threading.Event()
 
@@ -123,11 +128,11 @@ def test_a_second_process_compiles_nothing_and_the_store_needs_no_framework(tmp_
     script = """
 import sys
 import sparseloom as sl
-from sparseloom.kernels import dedupe, rows
+from sparseloom.kernels import dedupe, direct
 store = sl.Store()
 store.table("t", 16).pull([1])
 assert not {"torch", "tensorflow"} & set(sys.modules)
-print(sum(len(kernel.stats.cache_misses) for kernel in (dedupe.dedupe, rows.gather)))
+print(sum(len(kernel.stats.cache_misses) for kernel in (dedupe.dedupe, direct.pool)))
 """
     environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
     misses = [subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) for _ in range(2)]

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from sparseloom.data.base import CHUNK_ROWS
 from sparseloom.data.examples import Examples, join, rebatch
 from sparseloom.data.order import Order
 from sparseloom.data.schema import Schema
@@ -17,6 +18,7 @@ from sparseloom.kernels import threads
 from sparseloom.kernels.jit import Ints
 
 _CHUNKS_AHEAD = 4
+_MOST_READERS = 4  # Of one window. Each may have to decode the same row group up to its own rows.
 
 
 class Batch(NamedTuple):
@@ -60,8 +62,12 @@ class OrderedFeed:
 
     def load(self, rows: Ints) -> Examples:
         """The rows with these numbers, which ascend."""
+        shares = np.array_split(rows, min(threads.count(), len(rows) // CHUNK_ROWS + 1, _MOST_READERS))
+        return join([part for parts in threads.each(self._encode, shares) for part in parts])
+
+    def _encode(self, rows: Ints) -> list[Examples]:
         chunks = threads.while_wanted(self._shelf.take(rows, self._schema.columns))
-        return join([self._schema.encode(chunk, self._locate) for chunk in chunks])
+        return [self._schema.encode(chunk, self._locate) for chunk in chunks]
 
     def at(self, step: int) -> Examples | None:
         """This feed's rows of a step's batch, counting steps from 0. None if a short batch has none for it."""

@@ -69,9 +69,10 @@ def each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Resu
     """`[function(item) for item in items]`, each call on one thread. The error raised is the first item's to fail."""
     results: list[Any] = [None] * len(items)
     errors: dict[int, Exception] = {}
-    turns = iter(range(len(items)))
+    turns, closed = iter(range(len(items))), _local.closed
 
     def work() -> None:
+        _local.closed = closed
         with limit(1):
             for turn in turns:
                 try:
@@ -110,15 +111,18 @@ def split(kernel: Callable[..., None], threads: int, pieces: int, *arguments: An
 
 
 def ahead(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
-    """The same items and errors, of which another thread keeps up to `depth` ready, if the caller may use two."""
-    if count() == 1:
+    """The same items and errors, of which another thread keeps up to `depth` ready, if the caller may use two.
+
+    The first item is made with all the caller's threads, since the caller can only wait for it.
+    """
+    if (threads := count()) == 1:
         yield from items
         return
     ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
     room, closed, source = threading.Semaphore(depth), threading.Event(), iter(items)
 
     def produce() -> None:
-        _local.closed, _local.limit, took = closed, 1, 0.0
+        _local.closed, _local.limit, took = closed, threads, 0.0
         try:
             while True:
                 if not room.acquire(timeout=took):  # A reader that works half the time or more keeps its core.
@@ -129,7 +133,7 @@ def ahead(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
                 _reading.add(closed)
                 started = time.perf_counter()
                 ready.put((next(source), None))
-                took = time.perf_counter() - started
+                _local.limit, took = 1, time.perf_counter() - started
         except BaseException as error:
             ready.put((None, error))
         finally:
