@@ -41,7 +41,7 @@ def network(matrix, weights):
 
 
 MODELS = [("lr", 1, None), ("fm", 3, None), ("fm", 16, None), ("fm", 21, None)]
-MODELS += [("deepfm", 16, [64, 32]), ("deepfm", 3, [1]), ("deepfm", 37, [45, 331, 7])]
+MODELS += [("deepfm", 16, [96, 32]), ("deepfm", 3, [1]), ("deepfm", 37, [45, 331, 7])]
 
 
 @pytest.mark.parametrize(("model", "dim", "hidden"), MODELS)

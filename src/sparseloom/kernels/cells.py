@@ -23,6 +23,7 @@ from sparseloom.kernels.scanning import (
 from sparseloom.kernels.simd import like_at, prefetch, uint32s_at
 
 _ZERO = ord("0")
+_ROWS_AHEAD = 8
 _BOOLEANS = tuple(
     (u64(xxh64_intdigest(word)), u64(xxh64_intdigest(word.lower()))) for word in (b"True", b"TRUE", b"False", b"FALSE")
 )
@@ -153,12 +154,20 @@ def interleave(lengths: Ints, cursors: Ints, offsets: Indices, by_row: Array) ->
             offsets[u64(row * fields + field + 1)], cursors[field] = end, cursor + size * by_row.itemsize
 
 
+@inline
+def _prefetch_part(values: Array, start: int, stop: int) -> None:
+    for at in range(start, min(stop, start + 64), 8):
+        prefetch(values, at)
+    prefetch(values, stop - 1)
+
+
 @kernel
 def take_offsets(offsets: Indices, fields: int, rows: Ints, taken: Indices) -> int:
     """The offsets of the grid that some rows of a grid make. Returns its number of ids."""
     end = taken[0] = 0
     for n in range(len(rows)):
-        source = offsets[rows[n] * fields :]
+        source, coming = offsets[rows[n] * fields :], rows[min(n + _ROWS_AHEAD, len(rows) - 1)] * fields
+        _prefetch_part(offsets, coming, coming + fields + 1)
         for field in range(fields):
             taken[u64(n * fields + field + 1)] = end + i64(source[field + 1]) - i64(source[0])
         end += i64(source[fields]) - i64(source[0])
@@ -169,7 +178,9 @@ def take_offsets(offsets: Indices, fields: int, rows: Ints, taken: Indices) -> i
 def take_values(values: Array, offsets: Indices, fields: int, rows: Ints, taken: Array) -> None:
     """The ids or weights of some rows of a grid."""
     end = u64(0)
-    for row in rows:
+    for n, row in enumerate(rows):
+        coming = rows[min(n + _ROWS_AHEAD, len(rows) - 1)] * fields
+        _prefetch_part(values, i64(offsets[coming]), i64(offsets[coming + fields]))
         start, size = u64(offsets[row * fields]), i64(offsets[(row + 1) * fields]) - i64(offsets[row * fields])
         for i in range(size):
             taken[end + u64(i)] = values[start + u64(i)]

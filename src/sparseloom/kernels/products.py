@@ -15,11 +15,12 @@ from sparseloom.kernels.jit import Native, inline
 from sparseloom.kernels.memory import FLOATS_A_LINE
 from sparseloom.kernels.simd import clear_row, copy_row, floats_at, prefetch, splat
 
-# A tile of the result stays in twelve vector registers, and the panel that it is multiplied by in the nearest cache.
+# A tile of the result stays in three quarters of the vector registers, and the panel that it is multiplied by in the
+# nearest cache.
 TILE_ROWS = 6
-_TILE_COLUMNS = 32 if binding.get_host_cpu_features().get("avx512f") else 16
-_PANEL = 5120
-SCRATCH = _PANEL + 32 * TILE_ROWS
+_TILE_COLUMNS, _DEEPEST = (64, 132) if binding.get_host_cpu_features().get("avx512f") else (16, 320)
+_NARROW = _TILE_COLUMNS // 2
+SCRATCH = (_DEEPEST + TILE_ROWS) * _TILE_COLUMNS
 """Floats."""
 
 
@@ -31,14 +32,15 @@ class Matrix(NamedTuple):
     step: int
 
 
-def _add_to_tile(_: Any, tile: Any, pitch: Any, left: Any, rows: Any, panel: Any, depth: Any) -> Any:
-    """tile += left @ panel. If `left` has fewer `rows` than a tile, its last repeats."""
+def _add_to_tile(_: Any, tile: Any, pitch: Any, left: Any, rows: Any, panel: Any, depth: Any, columns: Any) -> Any:
+    """tile += left @ panel, for a constant number of columns. If `left` has too few `rows`, its last repeats."""
+    width = columns.literal_value
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        tile, pitch, left, rows, panel, depth = values
-        word, vector = rows.type, ir.VectorType(ir.FloatType(), _TILE_COLUMNS)
+        tile, pitch, left, rows, panel, depth, _ = values
+        word, vector = rows.type, ir.VectorType(ir.FloatType(), width)
         address, left_pitch, left_step = cgutils.unpack_tuple(builder, left)
-        name, kind = f"llvm.fmuladd.v{_TILE_COLUMNS}f32", ir.FunctionType(vector, [vector] * 3)
+        name, kind = f"llvm.fmuladd.v{width}f32", ir.FunctionType(vector, [vector] * 3)
         multiply_add = cgutils.get_or_insert_function(builder.module, kind, name)
 
         def at(start: Any, count: Any, step: Any, kind: Any) -> Any:
@@ -54,15 +56,15 @@ def _add_to_tile(_: Any, tile: Any, pitch: Any, left: Any, rows: Any, panel: Any
         with cgutils.for_range(builder, depth) as loop:
             right = builder.load(at(panel, loop.index, word(_TILE_COLUMNS), vector), align=4)
             for source, total in zip(sources, sums, strict=True):
-                factor = splat(builder, builder.load(at(source, loop.index, left_step, ir.FloatType())), _TILE_COLUMNS)
+                factor = splat(builder, builder.load(at(source, loop.index, left_step, ir.FloatType())), width)
                 builder.store(builder.call(multiply_add, [factor, right, builder.load(total)]), total)
         for target, total in zip(targets, sums, strict=True):
             builder.store(builder.load(total), target, align=4)
 
-    return types.none(types.int64, types.int64, left, *[types.int64] * 3), generate
+    return types.none(types.int64, types.int64, left, *[types.int64] * 3, columns), generate
 
 
-_tile: Native = intrinsic(_add_to_tile)
+_tile: Native = intrinsic(prefer_literal=True)(_add_to_tile)
 
 
 @inline
@@ -79,9 +81,11 @@ def _copy(to: int, to_pitch: int, at: int, at_pitch: int, rows: int, columns: in
 @inline
 def add_product(result: Matrix, left: Matrix, right: Matrix, rows: int, inner: int, columns: int, scratch: int) -> None:
     """result += left @ right. Only `left` may have a step other than 1. `scratch` is an address."""
-    panel, edge, deepest = scratch, scratch + 4 * _PANEL, _PANEL // _TILE_COLUMNS
-    for k in range(0, inner, deepest):
-        depth = min(deepest, inner - k)
+    panel, edge = scratch, scratch + 4 * _DEEPEST * _TILE_COLUMNS
+    passes = -(-inner // _DEEPEST)
+    for n in range(passes):
+        k = inner * n // passes
+        depth = inner * (n + 1) // passes - k
         for j in range(0, columns, _TILE_COLUMNS):
             width, source = min(_TILE_COLUMNS, columns - j), _from(right, k, j).address
             if width == _TILE_COLUMNS:
@@ -91,7 +95,7 @@ def add_product(result: Matrix, left: Matrix, right: Matrix, rows: int, inner: i
                 _copy(panel, _TILE_COLUMNS, source, right.pitch, depth, width)
             for i in range(0, rows, TILE_ROWS):
                 height, corner = min(TILE_ROWS, rows - i), _from(result, i, j).address
-                whole = height == TILE_ROWS and width == _TILE_COLUMNS
+                whole = height == TILE_ROWS and width in (_TILE_COLUMNS, _NARROW)
                 tile, pitch = (corner, result.pitch) if whole else (edge, _TILE_COLUMNS)
                 if not whole:
                     clear_row(floats_at(edge), 0, TILE_ROWS * _TILE_COLUMNS)
@@ -99,6 +103,9 @@ def add_product(result: Matrix, left: Matrix, right: Matrix, rows: int, inner: i
                 for r in range(TILE_ROWS, 2 * TILE_ROWS):  # The next tile can't start until it has been fetched.
                     for c in range(0, _TILE_COLUMNS, FLOATS_A_LINE):
                         prefetch(floats_at(corner), r * result.pitch + c)
-                _tile(tile, pitch, _from(left, i, k), height, panel, depth)
+                if width > _NARROW:
+                    _tile(tile, pitch, _from(left, i, k), height, panel, depth, _TILE_COLUMNS)
+                else:
+                    _tile(tile, pitch, _from(left, i, k), height, panel, depth, _NARROW)
                 if not whole:
                     _copy(corner, result.pitch, edge, pitch, height, width)
