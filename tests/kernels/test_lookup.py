@@ -74,7 +74,7 @@ def test_pooling_and_its_gradient(fields, kind, rows):
     assert counts_by_key(lookup.keys) == counts
     assert_same_bits(lookup.pool(values), pooled)
     assert_same_bits(lookup.pool(values, (rows // 3, rows // 2)), pooled[rows // 3 : rows // 2])
-    for key, total in by_key(lookup.keys, lookup.sum(upstream)).items():
+    for key, total in by_key(lookup.keys, lookup.update(upstream).gradients).items():
         assert_same_bits(total, sums[key])
 
 
@@ -110,7 +110,22 @@ def test_ids_that_occur_once_share_their_bags_gradient(fields):
     upstream = (rng.normal(size=lookup.shape) * rng.integers(3, size=lookup.shape)).astype(np.float32)  # Some are -0.
     update = lookup.update(upstream)
     assert len(update.values) < lookup.keys.size
-    assert_same_bits(lookup.keys.rows(update.gradients, 0), lookup.keys.rows(lookup.sum(upstream), 0))
+    assert_same_bits(lookup.keys.rows(update.gradients, 0), lookup.keys.rows(lookup.sum_slices([upstream]), 0))
+
+
+@pytest.mark.usefixtures("_threads")
+@pytest.mark.parametrize(("fields", "size"), [([("a", 5), ("b", 5)], 1), ([("a", 16)], 9)], ids=["plain", "long bags"])
+@pytest.mark.parametrize("bad", [np.nan, -np.inf, -4e17])
+def test_a_ceiling_lets_no_bad_sum_pass(fields, size, bad):
+    ids = np.arange(300 * len(fields) * size, dtype=np.uint64).reshape(300, -1)
+    ids[-3:, -1] = 2**60
+    offsets = None if size == 1 else np.arange(0, ids.size + 1, size, dtype=np.uint32)
+    lookup = Lookup(Layout(fields), ids.reshape(-1), offsets)
+    upstream = np.ones(lookup.shape, np.float32)
+    lookup.update(upstream).check()
+    upstream[-3:, -1] = bad
+    with pytest.raises(sl.NonFiniteError, match="Nothing was changed"):
+        lookup.update(upstream).check()
 
 
 @pytest.mark.usefixtures("_threads")

@@ -52,8 +52,8 @@ def move_rows(
             at += dim
 
 
-@kernel
-def any_beyond(bits: Indices, limit: int) -> bool:
+@inline
+def _any_beyond(bits: Indices, limit: int) -> bool:
     """Whether a value is NaN or larger in size than a limit. Floats are given as their bits."""
     largest = u32(0)
     for i in range(len(bits)):
@@ -67,7 +67,7 @@ def find_beyond(
 ) -> None:
     t, first, last = piece_of(piece, lanes, bounds)
     at = starts[t] + dims[t] * (first - bounds[t])
-    found[piece] = any_beyond(bits[at : at + dims[t] * (last - first)], limit)
+    found[piece] = _any_beyond(bits[at : at + dims[t] * (last - first)], limit)
 
 
 @parallel

@@ -5,6 +5,7 @@ from statistics import NormalDist
 import numpy as np
 
 from sparseloom.kernels.jit import Array, Floats, Ids, Ints, Native, f32, i64, inline, kernel, u64
+from sparseloom.kernels.simd import look_up
 
 GOLDEN = u64(0x9E3779B97F4A7C15)
 
@@ -42,8 +43,8 @@ def uniform(bits: Native) -> Native:
 def normal(bits: Native) -> Native:
     """A standard normal float32 from 64 random bits, with no call to a maths library."""
     piece = bits >> u64(52)
-    low = _KNOTS[piece]
-    return low + (_KNOTS[piece + u64(1)] - low) * uniform(bits << u64(12))
+    low = look_up(_KNOTS, piece)
+    return low + (look_up(_KNOTS, piece + u64(1)) - low) * uniform(bits << u64(12))
 
 
 @kernel

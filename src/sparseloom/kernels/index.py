@@ -267,8 +267,9 @@ def initial_weights(table: Native, key: Native, out: Native, at: int) -> None:
     """A new row's weights: a function of the table's stream and the id alone."""
     stream = row_stream(table, key)
     for k in range(table.dim):
-        value = initial_weight(table, stream, k)
-        out[u64(at + k)] = halves.widen(halves.nearest(value)) if table.half else value
+        out[u64(at + k)] = initial_weight(table, stream, k)
+    for k in range(table.dim * table.half):
+        out[u64(at + k)] = halves.widen(halves.nearest(out[u64(at + k)]))
 
 
 @kernel

@@ -5,12 +5,25 @@ memory, which is half as fast again as a column at a time.
 """
 
 from sparseloom.kernels.crew import parallel
-from sparseloom.kernels.jit import Floats, Indices, Ints, Native, i64, inline, kernel, u64
+from sparseloom.kernels.jit import Floats, Indices, Ints, Native, i64, inline, kernel, u32, u64
 from sparseloom.kernels.memory import BEYOND_THE_CACHE, FLOATS_AHEAD
-from sparseloom.kernels.simd import LANES, add_row, clear_row, copy_row, load, prefetch, stack_words, stream
+from sparseloom.kernels.simd import (
+    LANES,
+    copy_row,
+    if_positive,
+    load,
+    magnitude,
+    prefetch,
+    save,
+    spread,
+    stack_words,
+    stream,
+    total,
+)
 from sparseloom.kernels.widths import Width, known_dim
 
 MOST_FIELDS = 4096
+_AHEAD = 32
 
 
 @inline
@@ -51,14 +64,39 @@ def pool(
                 copy_row(pooled, to, values, at, dim)
 
 
+@inline
+def _mark_repeats(numbers: Indices, fields: int, top: int, bottom: int, seen: Native, repeats: Native) -> None:
+    """Which ids of some rows of the grid have occurred before. `seen` counts each field's distinct ids so far."""
+    rows = len(numbers) // fields
+    for field in range(fields):
+        known = seen[field] if top else u32(0)
+        for row in range(top, bottom):
+            number = numbers[u64(field * rows + row)]
+            repeats[(row - top) * fields + field], known = number < known, max(known, u32(number + 1))
+        seen[field] = known
+
+
 @kernel
-def sum_gradients(width: Width, numbers: Indices, starts: Ints, pooled: Floats, sums: Floats) -> None:
-    """For one thread. Several would each fetch whole rows to use a part, so they go by columns."""
+def sum_gradients(width: Width, numbers: Indices, starts: Ints, pooled: Floats, sums: Floats) -> float:
+    """For one thread. Several would each fetch whole rows to use a part, so they go by columns.
+
+    A sum starts at its id's first occurrence, so no pass has to clear them. Returns the total of the terms' sizes.
+    """
     (rows, pitch), fields, places = pooled.shape, len(starts) - 1, stack_words(MOST_FIELDS)
-    dim, height = known_dim(width, pitch // fields), MOST_FIELDS // fields
-    clear_row(sums, 0, len(sums))
+    dim, height, sizes = known_dim(width, pitch // fields), MOST_FIELDS // fields, spread(0)
+    seen, repeats = stack_words(MOST_FIELDS), stack_words(MOST_FIELDS)
     for top in range(0, rows, height):
-        _transpose(numbers, starts, dim, top, min(top + height, rows), places)
-        for n in range(min(height, rows - top) * fields):
-            prefetch(pooled, top * pitch + n * dim + FLOATS_AHEAD)
-            add_row(sums, i64(places[n]), pooled, top * pitch + n * dim, dim)
+        bottom = min(top + height, rows)
+        _transpose(numbers, starts, dim, top, bottom, places)
+        _mark_repeats(numbers, fields, top, bottom, seen, repeats)
+        count = (bottom - top) * fields
+        for n in range(count):
+            to, at, repeat, own = i64(places[n]), top * pitch + n * dim, repeats[n], spread(0)
+            prefetch(pooled, at + FLOATS_AHEAD)
+            prefetch(sums, places[min(n + _AHEAD, count - 1)])
+            for k in range(0, dim, LANES):
+                term = load(pooled, at + k, dim - k)
+                save(sums, to + k, dim - k, if_positive(repeat, load(sums, to + k, dim - k)) + term)
+                own = own + magnitude(term)
+            sizes = sizes + own
+    return float(total(sizes))

@@ -8,7 +8,7 @@ from sparseloom.kernels.crew import parallel
 from sparseloom.kernels.jit import Floats, Indices, i64, kernel, u32, u64
 from sparseloom.kernels.memory import FLOATS_A_LINE
 from sparseloom.kernels.pool import Grid, prefetch_values
-from sparseloom.kernels.simd import LANES, add_row, clear_row, load, save, stack_words
+from sparseloom.kernels.simd import LANES, add_row, clear_row, load, magnitude, save, spread, stack_words, total
 from sparseloom.kernels.widths import Width, known_dim
 
 _RUN, _AT_ONCE, _AHEAD = 64, 1024, 8
@@ -35,15 +35,19 @@ def sum_gradients(
     pooled: Floats,
     places: Indices,
     values: Floats,
+    sizes: Floats,
 ) -> None:
     """The ids are dealt to the `lanes`, a power of two, in runs, since the first ones tend to be the commonest.
 
-    `places` has a cache line to spare for each lane.
+    `places` has a cache line to spare for each lane. `sizes[lane]` gets the total size of a share of `pooled`.
     """
     dim, fields, entries = known_dim(width, grid.dims[0]), len(grid.by_table), len(grid.numbers)
-    end = pooled.size * (lane + 1) // lanes
+    end, own_sizes = pooled.size * (lane + 1) // lanes, spread(0)
     for k in range(pooled.size * lane // lanes, end, LANES):
-        save(values, k, end - k, load(pooled, k, end - k) + 0)  # As in any sum, -0 becomes 0.
+        term = load(pooled, k, end - k)
+        save(values, k, end - k, term + 0)  # As in any sum, -0 becomes 0.
+        own_sizes = own_sizes + magnitude(term)
+    sizes[lane] = total(own_sizes)
     for run in range(lane * _RUN, len(counts), lanes * _RUN):
         repeated = 0
         for i in range(run, min(run + _RUN, len(counts))):

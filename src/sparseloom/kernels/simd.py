@@ -159,6 +159,15 @@ def _matches(_: Any, data: Any, at: Any, a: Any, b: Any, c: Any) -> Any:
     return types.uint64(data, at, *[types.int64] * 3), generate
 
 
+def _look_up(_: Any, table: Any, at: Any) -> Any:
+    """`table[at]` of float32s. LLVM would vectorise a loop of plain ones with gathers, which are slower."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load_atomic(_element(context, builder, signature.args, values), "unordered", 4)
+
+    return types.float32(table, at), generate
+
+
 def _prefetch_to(level: int) -> Native:
     """A function that starts fetching the line of `source[at]` into the cache of a level. No address can fault."""
 
@@ -256,6 +265,7 @@ save: Native = intrinsic(_save)
 total: Native = intrinsic(_total)
 first_candidate: Native = intrinsic(_first_candidate)
 matches: Native = intrinsic(_matches)
+look_up: Native = intrinsic(_look_up)
 prefetch = _prefetch_to(1)
 # For what lies in main memory. The second level can wait for several times as many lines at once as the first.
 prefetch_far = _prefetch_to(2)
@@ -265,6 +275,7 @@ stack_words: Native = intrinsic(prefer_literal=True)(_stack_words)
 
 spread = _lanewise(lambda builder, a: a, 1)
 sqrt = _lanewise(lambda builder, a: _call(builder, "llvm.sqrt.v8f32", _VECTOR, a), 1)
+magnitude = _lanewise(lambda builder, a: _call(builder, "llvm.fabs.v8f32", _VECTOR, a), 1)
 # Both give the second argument where the first is NaN.
 at_least = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b), 2)
 at_most = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b), 2)

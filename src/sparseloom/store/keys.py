@@ -1,5 +1,6 @@
 """What a backend is asked for: the distinct ids of several tables at once."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -121,6 +122,8 @@ class Update:
     """Each table's learning rate for this step, in place of its optimizer's."""
     places: Indices = field(default_factory=lambda: _NONE)
     """If any, there is one table, whose ids may share gradients: this says which vector of `values` is each one's."""
+    ceiling: float = math.inf
+    """No gradient is larger in size. Knowing a low one spares `check` a pass over them."""
 
     @cached_property
     def gradients(self) -> Floats:
@@ -132,6 +135,5 @@ class Update:
         return gradients
 
     def check(self) -> None:
-        # A bad vector counts only if it is some id's, which an empty bag's isn't.
-        if not len(self.places) or flat.any_beyond(self.values.view(np.uint32), _bits_of(GRADIENT_LIMIT)):
+        if not self.ceiling <= GRADIENT_LIMIT:
             self.keys.check(self.gradients, "gradient", GRADIENT_LIMIT)

@@ -109,25 +109,25 @@ class Lookup:
     def update(self, pooled: Floats) -> Update:
         """With the keys' gradients, from that of the pooled matrix."""
         keys, bags = self.keys, self.shape[0] * len(self.layout.table_of)
-        if len(keys.tables) > 1 or self.weights is not None or len(keys.ids) <= 2 * bags:
-            return Update(keys, self.sum(pooled))
-        lanes, matrix = 1 << self.threads.bit_length() - 1, _ready(pooled.reshape(self.shape))
-        places = memory.empty(len(keys.ids) + lanes * memory.FLOATS_A_LINE, np.uint32)
-        values = memory.empty(repeats.place(keys.counts, bags, places) * int(keys.dims[0]), np.float32)
-        arguments = (keys.width, self.grid, keys.counts, matrix, places, values)
-        threads.split(repeats.sum_gradients, lanes, lanes, lanes, *arguments)
-        return Update(keys, values, None, places[: len(keys.ids)])
-
-    def sum(self, pooled: Floats) -> Floats:
-        """From the gradient of the pooled matrix to that of the keys' rows."""
         matrix = _ready(pooled.reshape(self.shape))
-        if not (self.single and self.layout.plain and self.threads == 1):
-            return self.sum_slices([matrix])
-        plain.sum_gradients(self.keys.width, self.numbers, self.keys.starts, matrix, sums := self.keys.new_values())
-        return sums
+        if self.single and self.layout.plain and self.threads == 1:
+            size = plain.sum_gradients(keys.width, self.numbers, keys.starts, matrix, sums := keys.new_values())
+            return Update(keys, sums, ceiling=self._ceiling(size))
+        if len(keys.tables) > 1 or self.weights is not None or len(keys.ids) <= 2 * bags:
+            return Update(keys, self.sum_slices([matrix]))
+        lanes = 1 << self.threads.bit_length() - 1
+        places, sizes = memory.empty(len(keys.ids) + lanes * memory.FLOATS_A_LINE, np.uint32), np.empty(lanes, "f4")
+        values = memory.empty(repeats.place(keys.counts, bags, places) * int(keys.dims[0]), np.float32)
+        arguments = (keys.width, self.grid, keys.counts, matrix, places, values, sizes)
+        threads.split(repeats.sum_gradients, lanes, lanes, lanes, *arguments)
+        return Update(keys, values, None, places[: len(keys.ids)], self._ceiling(sum(sizes.tolist())))
+
+    def _ceiling(self, size: float) -> float:
+        """Of a sum whose terms are at most this large. Rounding can at most double what each of them adds."""
+        return 2 * size * len(self.numbers)
 
     def sum_slices(self, slices: Sequence[Floats], penalty: tuple[Floats, Floats] | None = None) -> Floats:
-        """The same from consecutive slices of the matrix, added in the tree over their numbers.
+        """The keys' gradients from consecutive slices of the pooled matrix's, added in the tree over their numbers.
 
         A `penalty` is a factor for each table and the keys' rows. Each occurrence of an id adds their product.
         """

@@ -12,7 +12,6 @@ from sparseloom.kernels.jit import Floats
 from sparseloom.store.arguments import as_clicks, as_floats, as_ids
 from sparseloom.store.eviction import Cutoff, ageing
 from sparseloom.store.initializers import Initializer
-from sparseloom.store.keys import Update
 from sparseloom.store.lookup import Layout, Lookup
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.store.spec import WAITING
@@ -74,7 +73,7 @@ class Table:
         lookup = Lookup(self._layout, checked.reshape(-1))
         if clicks is not None:
             lookup.count_clicks(as_clicks(clicks, checked.shape))
-        self.store._backend.push([Update(lookup.keys, lookup.sum(gradients))])
+        self.store._backend.push([lookup.update(gradients)])
 
     def assign(self, ids: ArrayLike, rows: ArrayLike) -> None:
         """Set rows, as for pretrained vectors. An existing row keeps its optimizer state and its counts."""

@@ -134,7 +134,7 @@ class Table(Member):
                 sums[ticket] = sums[ticket] + part if ticket in sums else part
         for ticket, pooled in sums.items():
             lookup = self._lookups.pop(ticket)
-            yield Update(lookup.keys, lookup.sum(pooled))
+            yield lookup.update(pooled)
 
 
 def distinct(members: Sequence[Member]) -> list[Table]:
