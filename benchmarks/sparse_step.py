@@ -2,6 +2,7 @@
 
 import statistics
 import sys
+import time
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
@@ -14,7 +15,7 @@ from workloads import BAG_DIM, BATCH, DIM, FIELDS, LR, STEPS
 
 SLICE = 512
 TARGETS = {"skewed": (3, 4.5), "uniform": (2, 3), "bags": (1.5, 1.5)}
-OURS, SLICED = "Sparseloom", "Sparseloom, slices of 512"
+OURS, SLICED, TRAFFIC = "Sparseloom", "Sparseloom, slices of 512", "Its memory traffic alone"
 
 
 def tables(count=FIELDS, dim=DIM):
@@ -96,9 +97,16 @@ def fbgemm(index_type, batches, gradient):
     return by_field, lambda ids: layer(ids, offsets).backward(flat), lambda ids: layer(ids, offsets)
 
 
+def traffic_alone(batches, gradient):
+    import traffic
+
+    return traffic.side(batches, gradient)
+
+
 SIDES = {
     OURS: sparseloom,
     SLICED: sliced,
+    TRAFFIC: traffic_alone,
     "FBGEMM, int64": partial(fbgemm, "int64"),
     "FBGEMM, int32": partial(fbgemm, "int32"),
 }
@@ -111,7 +119,10 @@ def by_kernel(one_pass):
     spent, split, alone = Counter(), threads.split, plain.sum_gradients
 
     def timed(name, function, *arguments):
-        spent[name] += seconds(function, *arguments)
+        start = time.perf_counter()
+        result = function(*arguments)
+        spent[name] += time.perf_counter() - start
+        return result
 
     def split_timed(kernel, *arguments):
         timed(kernel.py_func.__qualname__.split("_", 1)[1].rpartition("_")[0], split, kernel, *arguments)
@@ -170,12 +181,14 @@ def compare(workload, folder, peers, runs):
             python, file = (peers, "renumbered.npy") if theirs else (sys.executable, "ids.npy")
             side = Side(python, __file__, name, workload, folder / file, environment=KEEP_PAGES if theirs else None)
             sides[name] = stack.enter_context(side)
-            before[name], first[name] = side.ask("loss"), side.ask("rate", 1)
+            if name != TRAFFIC:
+                before[name] = side.ask("loss")
+            first[name] = side.ask("rate", 1)
         measures = {
             f"{name}, {n} thread(s)": partial(side.ask, "rate", n) for n in (1, 2) for name, side in sides.items()
         }
         rates, ranges = alternate(measures | {"Its bytes moved once, 1 thread": limit(ours, workload)}, runs)
-        falls = [before[name] - side.ask("loss") for name, side in sides.items()]
+        falls = [loss - sides[name].ask("loss") for name, loss in before.items()]
         profiles = [sides[OURS].ask("profile", threads) for threads in (1, 2)]
     if not 0 < max(falls) < 1.001 * min(falls):
         sys.exit(f"The sides didn't do the same work. Their losses fell by {falls}.")

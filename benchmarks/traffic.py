@@ -1,0 +1,93 @@
+"""The sparse step with nothing left but PyTorch's calls and the cache lines that it must touch.
+
+Forwards, it reads each distinct id's slot and row and writes the output. Backwards, it reads the gradient, and the
+optimizer writes each of those rows. The distinct ids, their slots and their rows are known beforehand, and nothing is
+hashed, pooled, summed or checked. So no faster arithmetic or leaner Python can take a step past this rate.
+"""
+
+import numpy as np
+import torch
+
+from sparseloom.kernels import index, memory, threads
+from sparseloom.kernels.crew import parallel
+from sparseloom.kernels.jit import u64
+from sparseloom.kernels.memory import BEYOND_THE_CACHE, FLOATS_A_LINE, FLOATS_AHEAD
+from sparseloom.kernels.simd import LANES, load, prefetch, prefetch_far, save, spread, stream, total
+
+PIECES = 16
+
+
+@parallel
+def touch(piece, seat, values, starts, size, write, results):
+    """A word in each cache line of the `size` words from each start."""
+    first, last, seen = len(starts) * piece // PIECES, len(starts) * (piece + 1) // PIECES, np.uint32(0)
+    for top in index.bursts(first, last):
+        coming, due = index.burst(top, first, last)
+        for i in coming:
+            for k in range(0, size, FLOATS_A_LINE):
+                prefetch_far(values, starts[u64(i)] + k)
+        for i in due:
+            for k in range(0, size, FLOATS_A_LINE):
+                seen ^= values[u64(starts[u64(i)] + k)]
+                if write:
+                    values[u64(starts[u64(i)] + k)] = i
+    results[piece] = seen
+
+
+@parallel
+def sweep(piece, seat, values, write, results):
+    sums = spread(0)
+    for at in range(len(values) * piece // PIECES, len(values) * (piece + 1) // PIECES, LANES):
+        if not write:
+            prefetch(values, at + FLOATS_AHEAD)
+            sums = sums + load(values, at, LANES)
+        elif len(values) >= BEYOND_THE_CACHE:
+            stream(values, at, sums)
+        else:
+            save(values, at, LANES, sums)
+    results[piece] = total(sums)
+
+
+def run(kernel, *arguments):
+    threads.split(kernel, torch.get_num_threads(), PIECES, *arguments, np.empty(PIECES))
+
+
+def side(batches, gradient):
+    """The tables are laid out as the store's: rows in the order of their arrival, and slots at random."""
+    ids, dim = batches.numpy().reshape(len(batches), -1), gradient.shape[-1]
+    _, arrivals, numbers = np.unique(ids, return_index=True, return_inverse=True)
+    numbers, stride = (
+        arrivals.argsort().argsort()[numbers].reshape(ids.shape),
+        index.stride_for(4 * dim + 4, False) // 4,
+    )
+    rows, slots = (memory.empty(len(arrivals) * words, np.uint32) for words in (stride, 2))
+    rows[:] = slots[:] = 1
+    homes = np.random.default_rng(0).integers(len(slots), size=len(arrivals))
+    distinct = [each[np.sort(np.unique(each, return_index=True)[1])] for each in numbers]
+    anchor, pending = torch.zeros(0, requires_grad=True), []
+
+    class Layer(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, anchor, own_slots, own_rows):
+            output, ctx.rows = memory.empty(gradient.numel(), np.float32), own_rows
+            run(touch, slots, own_slots, 1, False)
+            run(touch, rows, own_rows, stride, False)
+            run(sweep, output, True)
+            return torch.from_numpy(output.reshape(gradient.shape))
+
+        @staticmethod
+        def backward(ctx, given):
+            run(sweep, given.numpy().reshape(-1), False)
+            pending.append(ctx.rows)
+            return None, None, None
+
+    class Optimizer(torch.optim.Optimizer):
+        def step(self):
+            run(touch, rows, pending.pop(), stride, True)
+
+    def step(batch):
+        Layer.apply(anchor, *batch).backward(gradient)
+        optimizer.step()
+
+    optimizer = Optimizer([anchor], {})
+    return [(homes[each], stride * each) for each in distinct], step, None
