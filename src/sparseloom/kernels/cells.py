@@ -20,7 +20,7 @@ from sparseloom.kernels.scanning import (
     short_integer,
     trim,
 )
-from sparseloom.kernels.simd import like_at, prefetch, uint32s_at
+from sparseloom.kernels.simd import like_at, look_up, prefetch, uint32s_at
 
 _ZERO = ord("0")
 _ROWS_AHEAD = 8
@@ -119,14 +119,18 @@ def bucketize(values: Floats, edges: Floats, ids: Ids) -> None:
     """0 for NaN, and otherwise one more than the number of edges below the value."""
     for i in range(len(values)):
         ids[i] = 0
-    left = len(edges)
-    while left > 0:  # A binary search, with each step taken for all values, so that none waits for a branch or a load.
-        half = u64((left + 1) >> 1)
+    # A binary search that finds one bit at a time for all values, so that none waits for a branch or a load. It sees
+    # the last edge repeated up to a power of two.
+    span, most = u64(1), u64(len(edges))
+    while span <= most:
+        span <<= u64(1)
+    while span > 1:
+        span >>= u64(1)
         for i in range(len(values)):
-            ids[i] += half * u64(edges[ids[i] + half - u64(1)] < values[i])
-        left >>= 1
+            twice = ids[i] << u64(1)
+            ids[i] = twice + u64(look_up(edges, min(twice * span + span, most) - u64(1)) < values[i])
     for i in range(len(values)):
-        ids[i] = (ids[i] + u64(1)) * u64(values[i] == values[i])
+        ids[i] = (min(ids[i], most) + u64(1)) * u64(values[i] == values[i])
 
 
 @kernel

@@ -16,7 +16,7 @@ from sparseloom.kernels.crew import parallel
 from sparseloom.kernels.jit import Array, Floats, Ints, Native, f32, i64, inline
 from sparseloom.kernels.pool import Grid, pool_table
 from sparseloom.kernels.products import Matrix
-from sparseloom.kernels.simd import LANES, floats_at, load, save, spread, total
+from sparseloom.kernels.simd import LANES, clear_row, floats_at, load, save, spread, total
 from sparseloom.kernels.widths import Width, known_dim
 
 LOSS, MAGNITUDE, OF_BIAS = range(3)
@@ -132,6 +132,8 @@ def compute(
     for top in range(cuts[s], cuts[s + 1], height):
         rows, gradient = min(height, cuts[s + 1] - top), Matrix(i64(matrix.ctypes.data) + 4 * top * pitch, pitch, 1)
         pooled = Matrix(work + 4 * workspace, pitch, 1) if deep else gradient  # A network needs its inputs again.
+        if not single:
+            clear_row(_row(pooled, 0), 0, rows * pitch)
         for t in range(len(grid.dims)):
             pool_table(width, grid, weights, single, values, t, (top, top + rows), _row(pooled, 0))
         block = (layers, pooled, gradient, work, s * apart)

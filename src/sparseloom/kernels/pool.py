@@ -79,7 +79,8 @@ def pool_table(
 ) -> None:
     """Each of a table's bags in the rows from `rows[0]` to `rows[1]`: the weighted sum of its rows, in input order.
 
-    `pooled` starts at the first of those rows. If `single`, every bag has one id and there are no weights.
+    `pooled` starts at the first of those rows. If `single`, every bag has one id and there are no weights. If not,
+    the bags must have been cleared.
     """
     dim, pitch, origin = known_dim(width, grid.dims[t]), grid.columns[len(grid.columns) - 1], grid.starts[t]
     first, last, corner = first_entry(grid, t, rows[0]), first_entry(grid, t, rows[1]), rows[0] * pitch
@@ -89,7 +90,6 @@ def pool_table(
             prefetch_values(pooled, to + _AHEAD * pitch, dim)
             copy_row(pooled, to, values, origin + dim * i64(grid.numbers[u64(e)]), dim)
         return
-    clear_bags(grid, t, dim, rows[1] - rows[0], pooled)
     for e in range(first, last):
         prefetch_values(values, origin + dim * i64(grid.numbers[u64(min(e + _AHEAD, last - 1))]), dim)
         to, at = cell_of(grid, pitch, e) - corner, origin + dim * i64(grid.numbers[u64(e)])
@@ -115,6 +115,8 @@ def pool(
     first, last = (rows[1] - rows[0]) * block // blocks, (rows[1] - rows[0]) * (block + 1) // blocks
     own = floats_at(i64(pooled.ctypes.data) + 4 * first * grid.columns[len(grid.columns) - 1])
     for t in range(group * together, (group + 1) * together):
+        if not single:
+            clear_bags(grid, t, known_dim(width, grid.dims[t]), last - first, own)
         pool_table(width, grid, weights, single, values, t, (rows[0] + first, rows[0] + last), own)
 
 
