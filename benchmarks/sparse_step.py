@@ -2,7 +2,6 @@
 
 import statistics
 import sys
-import time
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
@@ -114,21 +113,14 @@ SIDES = {
 
 def by_kernel(one_pass):
     """Milliseconds a step in each kernel, and outside them."""
-    from sparseloom.kernels import plain, threads
+    from sparseloom.kernels import threads
 
-    spent, split, alone = Counter(), threads.split, plain.sum_gradients
+    spent, split = Counter(), threads.split
 
-    def timed(name, function, *arguments):
-        start = time.perf_counter()
-        result = function(*arguments)
-        spent[name] += time.perf_counter() - start
-        return result
+    def timed(kernel, *arguments):
+        spent[kernel.py_func.__qualname__.split("_", 1)[1].rpartition("_")[0]] += seconds(split, kernel, *arguments)
 
-    def split_timed(kernel, *arguments):
-        timed(kernel.py_func.__qualname__.split("_", 1)[1].rpartition("_")[0], split, kernel, *arguments)
-
-    alone_timed = partial(timed, "sum_gradients", alone)
-    with patch.object(threads, "split", split_timed), patch.object(plain, "sum_gradients", alone_timed):
+    with patch.object(threads, "split", timed):
         whole = seconds(one_pass)
     spent["Python and PyTorch"] = whole - spent.total()
     return {name: 1000 * each / STEPS for name, each in spent.items()}

@@ -5,7 +5,7 @@ memory, which is half as fast again as a column at a time.
 """
 
 from sparseloom.kernels.crew import parallel
-from sparseloom.kernels.jit import Floats, Indices, Ints, Native, i64, inline, kernel, u32, u64
+from sparseloom.kernels.jit import Floats, Indices, Ints, Native, i64, inline, u32, u64
 from sparseloom.kernels.memory import BEYOND_THE_CACHE, FLOATS_AHEAD
 from sparseloom.kernels.simd import (
     LANES,
@@ -27,14 +27,13 @@ _AHEAD = 32
 
 
 @inline
-def _transpose(numbers: Indices, starts: Ints, dim: int, top: int, bottom: int, places: Native) -> None:
-    """Where the ids' rows start, for some rows of the grid. Taking the fields in turn would thrash the cache."""
-    fields = len(starts) - 1
-    rows = len(numbers) // fields
-    for field in range(fields):
+def _transpose(numbers: Indices, starts: Ints, dim: int, own: range, top: int, bottom: int, places: Native) -> None:
+    """Where the ids' rows start, for some fields and rows of the grid. Taking fields in turn would thrash the cache."""
+    rows = len(numbers) // (len(starts) - 1)
+    for field in own:
         start = starts[field]
         for row in range(top, bottom):
-            places[(row - top) * fields + field] = start + dim * numbers[u64(field * rows + row)]
+            places[(row - top) * len(own) + field - own.start] = start + dim * numbers[u64(field * rows + row)]
 
 
 @parallel
@@ -53,7 +52,7 @@ def pool(
     (rows, pitch), fields, places = pooled.shape, len(starts) - 1, stack_words(MOST_FIELDS)
     dim, height, last = known_dim(width, pitch // fields), MOST_FIELDS // fields, rows * (piece + 1) // pieces
     for top in range(rows * piece // pieces, last, height):
-        _transpose(numbers, starts, dim, first + top, first + min(top + height, last), places)
+        _transpose(numbers, starts, dim, range(fields), first + top, first + min(top + height, last), places)
         for n in range(min(height, last - top) * fields):
             to, at = top * pitch + n * dim, i64(places[n])
             if dim % LANES == 0 and rows * pitch >= BEYOND_THE_CACHE:
@@ -65,38 +64,43 @@ def pool(
 
 
 @inline
-def _mark_repeats(numbers: Indices, fields: int, top: int, bottom: int, seen: Native, repeats: Native) -> None:
-    """Which ids of some rows of the grid have occurred before. `seen` counts each field's distinct ids so far."""
-    rows = len(numbers) // fields
-    for field in range(fields):
+def _mark_repeats(numbers: Indices, rows: int, own: range, top: int, bottom: int, seen: Native, marks: Native) -> None:
+    """Which of the same ids have occurred before. `seen` counts each field's distinct ids so far."""
+    for field in own:
         known = seen[field] if top else u32(0)
         for row in range(top, bottom):
             number = numbers[u64(field * rows + row)]
-            repeats[(row - top) * fields + field], known = number < known, max(known, u32(number + 1))
+            marks[(row - top) * len(own) + field - own.start] = number < known
+            known = max(known, u32(number + 1))
         seen[field] = known
 
 
-@kernel
-def sum_gradients(width: Width, numbers: Indices, starts: Ints, pooled: Floats, sums: Floats) -> float:
-    """For one thread. Several would each fetch whole rows to use a part, so they go by columns.
+@parallel
+def sum_gradients(
+    piece: int, seat: int, width: Width, numbers: Indices, starts: Ints, pooled: Floats, sums: Floats, sizes: Floats
+) -> None:
+    """A piece is a range of fields, and `sizes[piece]` gets the total size of its terms.
 
-    A sum starts at its id's first occurrence, so no pass has to clear them. Returns the total of the terms' sizes.
+    A sum starts at its id's first occurrence, so no pass has to clear them.
     """
     (rows, pitch), fields, places = pooled.shape, len(starts) - 1, stack_words(MOST_FIELDS)
-    dim, height, sizes = known_dim(width, pitch // fields), MOST_FIELDS // fields, spread(0)
+    own = range(fields * piece // len(sizes), fields * (piece + 1) // len(sizes))
+    dim, height, own_sizes = known_dim(width, pitch // fields), MOST_FIELDS // len(own), spread(0)
     seen, repeats = stack_words(MOST_FIELDS), stack_words(MOST_FIELDS)
+    ahead = (FLOATS_AHEAD // (len(own) * dim) + 1) * pitch
     for top in range(0, rows, height):
         bottom = min(top + height, rows)
-        _transpose(numbers, starts, dim, top, bottom, places)
-        _mark_repeats(numbers, fields, top, bottom, seen, repeats)
-        count = (bottom - top) * fields
-        for n in range(count):
-            to, at, repeat, own = i64(places[n]), top * pitch + n * dim, repeats[n], spread(0)
-            prefetch(pooled, at + FLOATS_AHEAD)
-            prefetch(sums, places[min(n + _AHEAD, count - 1)])
-            for k in range(0, dim, LANES):
-                term = load(pooled, at + k, dim - k)
-                save(sums, to + k, dim - k, if_positive(repeat, load(sums, to + k, dim - k)) + term)
-                own = own + magnitude(term)
-            sizes = sizes + own
-    return float(total(sizes))
+        _transpose(numbers, starts, dim, own, top, bottom, places)
+        _mark_repeats(numbers, rows, own, top, bottom, seen, repeats)
+        n, last = 0, (bottom - top) * len(own) - 1
+        for row in range(top, bottom):
+            for field in own:
+                to, at, repeat, size = i64(places[n]), row * pitch + field * dim, repeats[n], spread(0)
+                prefetch(pooled, at + ahead)
+                prefetch(sums, places[min(n + _AHEAD, last)])
+                for k in range(0, dim, LANES):
+                    term = load(pooled, at + k, dim - k)
+                    save(sums, to + k, dim - k, if_positive(repeat, load(sums, to + k, dim - k)) + term)
+                    size = size + magnitude(term)
+                n, own_sizes = n + 1, own_sizes + size
+    sizes[piece] = total(own_sizes)

@@ -110,21 +110,23 @@ class Lookup:
         """With the keys' gradients, from that of the pooled matrix."""
         keys, bags = self.keys, self.shape[0] * len(self.layout.table_of)
         matrix = _ready(pooled.reshape(self.shape))
-        if self.single and self.layout.plain and self.threads == 1:
-            size = plain.sum_gradients(keys.width, self.numbers, keys.starts, matrix, sums := keys.new_values())
-            return Update(keys, sums, ceiling=self._ceiling(size))
+        if self.single and self.layout.plain:
+            sums, sizes = keys.new_values(), np.empty(min(self.threads, len(keys.tables)), np.float32)
+            arguments = (keys.width, self.numbers, keys.starts, matrix, sums, sizes)
+            threads.split(plain.sum_gradients, self.threads, len(sizes), *arguments)
+            return Update(keys, sums, ceiling=self._ceiling(sizes))
         if len(keys.tables) > 1 or self.weights is not None or len(keys.ids) <= 2 * bags:
             return Update(keys, self.sum_slices([matrix]))
         lanes = 1 << self.threads.bit_length() - 1
         places, sizes = memory.empty(len(keys.ids) + lanes * memory.FLOATS_A_LINE, np.uint32), np.empty(lanes, "f4")
         values = memory.empty(repeats.place(keys.counts, bags, places) * int(keys.dims[0]), np.float32)
-        arguments = (keys.width, self.grid, keys.counts, matrix, places, values, sizes)
-        threads.split(repeats.sum_gradients, lanes, lanes, lanes, *arguments)
-        return Update(keys, values, None, places[: len(keys.ids)], self._ceiling(sum(sizes.tolist())))
+        given = (keys.width, self.grid, keys.counts, matrix)
+        threads.split(repeats.sum_gradients, lanes, lanes, lanes, *given, places, values, sizes)
+        return Update(keys, values, None, places[: len(keys.ids)], self._ceiling(sizes))
 
-    def _ceiling(self, size: float) -> float:
-        """Of a sum whose terms are at most this large. Rounding can at most double what each of them adds."""
-        return 2 * size * len(self.numbers)
+    def _ceiling(self, sizes: Floats) -> float:
+        """Of a sum of terms, none larger than all these. Rounding can at most double what a term adds."""
+        return float(2 * sum(sizes.tolist()) * len(self.numbers))
 
     def sum_slices(self, slices: Sequence[Floats], penalty: tuple[Floats, Floats] | None = None) -> Floats:
         """The keys' gradients from consecutive slices of the pooled matrix's, added in the tree over their numbers.
