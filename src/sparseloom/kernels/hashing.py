@@ -5,9 +5,10 @@ from statistics import NormalDist
 import numpy as np
 
 from sparseloom.kernels.jit import Array, Floats, Ids, Ints, Native, f32, i64, inline, kernel, u64
-from sparseloom.kernels.simd import look_up
+from sparseloom.kernels.simd import look_up, stack_words
 
 GOLDEN = u64(0x9E3779B97F4A7C15)
+AT_ONCE = 64
 
 _P1, _P2, _P3 = u64(0x9E3779B185EBCA87), u64(0xC2B2AE3D27D4EB4F), u64(0x165667B19E3779F9)
 _P4, _P5 = u64(0x85EBCA77C2B2AE63), u64(0x27D4EB2F165667C5)
@@ -36,15 +37,19 @@ def draw(stream: Native, counter: int) -> Native:
 @inline
 def uniform(bits: Native) -> Native:
     """A float32 in [0, 1) from 64 random bits."""
-    return f32(i64(bits >> u64(40))) * f32(2.0**-24)
+    return f32(np.int32(bits >> u64(40))) * f32(2.0**-24)
 
 
 @inline
-def normal(bits: Native) -> Native:
-    """A standard normal float32 from 64 random bits, with no call to a maths library."""
-    piece = bits >> u64(52)
-    low = look_up(_KNOTS, piece)
-    return low + (look_up(_KNOTS, piece + u64(1)) - low) * uniform(bits << u64(12))
+def normals(stream: Native, first: int, count: int, out: Native) -> None:
+    """Standard normal float32s from up to `AT_ONCE` draws of a stream, with no call to a maths library."""
+    pieces = stack_words(AT_ONCE)
+    for k in range(count):  # Apart from the look-ups, this is vectorised.
+        bits = draw(stream, first + k)
+        pieces[k], out[k] = bits >> u64(52), uniform(bits << u64(12))
+    for k in range(count):
+        low, high = look_up(_KNOTS, pieces[k]), look_up(_KNOTS, pieces[k] + 1)
+        out[k] = low + (high - low) * out[k]
 
 
 @kernel

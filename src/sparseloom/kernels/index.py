@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparseloom.kernels import halves
-from sparseloom.kernels.hashing import draw, mix, normal, uniform
+from sparseloom.kernels.hashing import AT_ONCE, draw, mix, normals, uniform
 from sparseloom.kernels.jit import Array, Native, i64, inline, kernel, u32, u64
 from sparseloom.kernels.simd import (
     LANES,
@@ -22,7 +22,11 @@ from sparseloom.kernels.simd import (
     doubles_at,
     first_candidate,
     floats_at,
+    load,
     prefetch_far,
+    save,
+    spread,
+    stack_floats,
     uint16s_at,
     uint32s_at,
     uint64s_at,
@@ -248,28 +252,34 @@ def remove(table: Native, key: Native) -> None:
 
 
 @inline
-def initial_weight(table: Native, stream: Native, k: int) -> Native:
-    value = table.init_shift
-    if table.init == NORMAL:
-        value += table.init_scale * normal(draw(stream, k))
-    elif table.init == UNIFORM:
-        value += table.init_scale * uniform(draw(stream, k))
-    return value
-
-
-@inline
 def row_stream(table: Native, key: Native) -> Native:
     return mix(mix(key) ^ table.stream)
 
 
 @inline
-def initial_weights(table: Native, key: Native, out: Native, at: int) -> None:
-    """A new row's weights: a function of the table's stream and the id alone."""
-    stream = row_stream(table, key)
-    for k in range(table.dim):
-        out[u64(at + k)] = initial_weight(table, stream, k)
-    for k in range(table.dim * table.half):
-        out[u64(at + k)] = halves.widen(halves.nearest(out[u64(at + k)]))
+def initial_weights(table: Native, key: Native, out: Native, at: int, packed: Native) -> None:
+    """A new row's weights: a function of the table's stream and the id alone.
+
+    They go to `out[at:]`, but a float16 table's go to `packed` if there is one.
+    """
+    stream, drawn, shift, scale = row_stream(table, key), stack_floats(AT_ONCE), table.init_shift, table.init_scale
+    for first in range(0, table.dim, AT_ONCE):
+        count = min(AT_ONCE, table.dim - first)
+        if table.init == NORMAL:
+            normals(stream, first, count, drawn)
+        for k in range(count * (table.init == UNIFORM)):
+            drawn[k] = uniform(draw(stream, first + k))
+        for k in range(0, count, LANES):
+            value = spread(shift) if table.init == CONSTANT else shift + scale * load(drawn, k, count - k)
+            if table.half:
+                save(drawn, k, LANES, value)
+            else:
+                save(out, at + first + k, count - k, value)
+        for k in range(count * table.half):
+            if packed is None:
+                out[u64(at + first + k)] = halves.widen(halves.nearest(drawn[k]))
+            else:
+                packed[first + k] = halves.nearest(drawn[k])
 
 
 @kernel

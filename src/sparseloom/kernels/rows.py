@@ -62,7 +62,7 @@ def guess_rows(table: Native, ids: Ids, first: int, last: int, found: Ints) -> i
 def read_absent(record: Native, key: Native, train: bool, values: Native, at: int) -> None:
     """An id without a row reads as its initial row if training is about to make that, else as zeros."""
     if train and record.admit_after == 1 and not record.frozen:
-        index.initial_weights(record, key, values, at)
+        index.initial_weights(record, key, values, at, None)
     else:
         clear_row(values, at, record.dim)
 
@@ -133,11 +133,7 @@ def _find_or_start(table: Native, key: Native) -> int:
         floats = weights_of(table, row)
         for k in range(table.state_at // 4 - 1, table.stride // 4 - 2):
             floats[k] = 0
-        if table.half:
-            for k in range(table.dim):
-                halves_of(table, row)[k] = halves.nearest(index.initial_weight(table, index.row_stream(table, key), k))
-        else:
-            index.initial_weights(table, key, floats, 0)
+        index.initial_weights(table, key, floats, 0, halves_of(table, row))
         for k in range(table.state_size):
             state_of(table, row)[k] = table.state_start
     return row

@@ -202,14 +202,17 @@ def _copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
     return types.none(types.int64, types.int64, types.int64), generate
 
 
-def _stack_words(_: Any, count: Any) -> Any:
-    """A pointer to a constant number of uint32s, which last as long as the calling function."""
+def _stack_of(element: Any) -> Native:
+    """A function from a constant to a pointer to so many elements, which last as long as the calling function."""
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        with builder.goto_entry_block():
-            return builder.alloca(_I32, count.literal_value)
+    def allocate(_: Any, count: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            with builder.goto_entry_block():
+                return builder.alloca(context.get_value_type(element), count.literal_value)
 
-    return types.CPointer(types.uint32)(count), generate
+        return types.CPointer(element)(count), generate
+
+    return intrinsic(prefer_literal=True)(allocate)
 
 
 def _pointer_to(element: Any) -> Native:
@@ -271,7 +274,8 @@ prefetch = _prefetch_to(1)
 prefetch_far = _prefetch_to(2)
 stream: Native = intrinsic(_stream)
 copy_bytes: Native = intrinsic(_copy_bytes)
-stack_words: Native = intrinsic(prefer_literal=True)(_stack_words)
+stack_words = _stack_of(types.uint32)
+stack_floats = _stack_of(types.float32)
 
 spread = _lanewise(lambda builder, a: a, 1)
 sqrt = _lanewise(lambda builder, a: _call(builder, "llvm.sqrt.v8f32", _VECTOR, a), 1)
