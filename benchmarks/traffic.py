@@ -2,7 +2,7 @@
 
 Forwards, it reads each distinct id's slot and row and writes the output. Backwards, it reads the gradient, and the
 optimizer writes each of those rows. The distinct ids, their slots and their rows are known beforehand, and nothing is
-hashed, pooled, summed or checked. So no faster arithmetic or leaner Python can take a step past this rate.
+hashed, pooled, summed or checked. Its rate is what faster arithmetic and leaner Python could at best approach.
 """
 
 import numpy as np
