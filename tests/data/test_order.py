@@ -98,7 +98,7 @@ def test_feeds_give_the_planned_rows_from_any_step_in_any_form(make, spooled, tm
     planned = np.concatenate(windows(order, 0) + windows(order, 1))
     with closing(Spool(tmp_path, copied.append)) as spool:
         feed = OrderedFeed(source.locate, Shelf.of(source, SCHEMA.columns, spool, order.window_rows), SCHEMA, order)
-        for first, count in ((0, 1), (37, 3)):
+        for first, count in ((0, 1), (0, 3), (37, 3)):
             with threads.limit(count):
                 batches = list(islice(feed.batches(first), 2 * order.steps_per_epoch - first))
             np.testing.assert_array_equal(numbers_in(batches), planned[first * 256 :])

@@ -11,7 +11,7 @@ from sparseloom.kernels.jit import Array, Floats, Ids, Ints, i64, u64
 from sparseloom.kernels.memory import BEYOND_THE_CACHE
 from sparseloom.kernels.pool import Grid, add_entry, cell_of, clear_bags, first_entry
 from sparseloom.kernels.rows import guess_rows, read_absent
-from sparseloom.kernels.simd import LANES, copy_row, floats_at, load, stream
+from sparseloom.kernels.simd import copy_row, floats_at, stream_row
 from sparseloom.kernels.widths import Width
 
 
@@ -69,7 +69,6 @@ def pool(
             if not single:
                 add_entry(pooled, to, source, 0, dim, weights, e)
             elif height * pitch >= BEYOND_THE_CACHE:
-                for k in range(0, dim, LANES):
-                    stream(pooled, to + k, load(source, k, LANES))
+                stream_row(pooled, to, source, 0, dim)
             else:
                 copy_row(pooled, to, source, 0, dim)

@@ -4,7 +4,7 @@ Table t has `bounds[t + 1] - bounds[t]` rows, from `starts[t]` on.
 """
 
 from sparseloom.kernels.crew import parallel
-from sparseloom.kernels.jit import Array, Floats, Indices, Ints, inline, kernel, u32
+from sparseloom.kernels.jit import Array, Floats, Indices, Ints, inline, kernel, u32, u64
 from sparseloom.kernels.simd import add_row, copy_row
 from sparseloom.kernels.widths import Width, known_dim
 
@@ -52,22 +52,16 @@ def move_rows(
             at += dim
 
 
-@inline
-def _any_beyond(bits: Indices, limit: int) -> bool:
-    """Whether a value is NaN or larger in size than a limit. Floats are given as their bits."""
-    largest = u32(0)
-    for i in range(len(bits)):
-        largest = max(largest, u32(bits[i] & u32(0x7FFFFFFF)))
-    return bool(largest > limit)
-
-
 @parallel
 def find_beyond(
     piece: int, seat: int, lanes: int, bits: Indices, limit: int, bounds: Ints, dims: Ints, starts: Ints, found: Array
 ) -> None:
+    """Whether a piece has a value that is NaN or larger in size than a limit. Floats are given as their bits."""
     t, first, last = piece_of(piece, lanes, bounds)
-    at = starts[t] + dims[t] * (first - bounds[t])
-    found[piece] = _any_beyond(bits[at : at + dims[t] * (last - first)], limit)
+    at, largest = starts[t] + dims[t] * (first - bounds[t]), u32(0)
+    for i in range(dims[t] * (last - first)):
+        largest = max(largest, u32(bits[u64(at + i)] & u32(0x7FFFFFFF)))
+    found[piece] = largest > limit
 
 
 @parallel

@@ -17,7 +17,7 @@ from sparseloom.kernels.simd import (
     save,
     spread,
     stack_words,
-    stream,
+    stream_row,
     total,
 )
 from sparseloom.kernels.widths import Width, known_dim
@@ -56,8 +56,7 @@ def pool(
         for n in range(min(height, last - top) * fields):
             to, at = top * pitch + n * dim, i64(places[n])
             if dim % LANES == 0 and rows * pitch >= BEYOND_THE_CACHE:
-                for k in range(0, dim, LANES):
-                    stream(pooled, to + k, load(values, at + k, LANES))
+                stream_row(pooled, to, values, at, dim)
             else:
                 prefetch(pooled, to + FLOATS_AHEAD)
                 copy_row(pooled, to, values, at, dim)

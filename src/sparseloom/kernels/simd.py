@@ -301,6 +301,13 @@ def copy_row(target: Native, to: int, source: Native, at: int, dim: int) -> None
 
 
 @inline
+def stream_row(target: Native, to: int, source: Native, at: int, dim: int) -> None:
+    """`copy_row` by `stream`, for a whole number of vectors."""
+    for k in range(0, dim, LANES):
+        stream(target, to + k, load(source, at + k, LANES))
+
+
+@inline
 def add_row(target: Native, to: int, source: Native, at: int, dim: int) -> None:
     for k in range(0, dim, LANES):
         save(target, to + k, dim - k, load(target, to + k, dim - k) + load(source, at + k, dim - k))
