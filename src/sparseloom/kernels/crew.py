@@ -138,4 +138,4 @@ def parallel(body: Callable[..., None]) -> Callable[..., None]:
     # A copy of `_launch` with its own globals, since Numba can't cache a closure over a compiled function.
     launch = FunctionType(_launch.__code__, {**globals(), "_body": inline(body)})
     launch.__qualname__ = f"{body.__module__.rpartition('.')[2]}_{body.__name__}"
-    return kernel(launch)
+    return kernel(launch, source=body.__code__.co_filename)

@@ -1,8 +1,10 @@
 """How kernels are compiled, and the types that they are written in."""
 
 import hashlib
+import re
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -31,13 +33,22 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 _LOADS_BARE = [(0, 68)]
 """The releases of Numba whose private cache `_load` has been tried with."""
-_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()[:8]
+_KERNEL_IMPORT = re.compile(r"^from sparseloom\.kernels(?:\.(\w+) import| import (\([^)]*\)|.*))", re.MULTILINE)
 
 
-def kernel(function: Function) -> Function:
-    """Compile a function that Python calls, and cache the machine code on disk."""
+@cache
+def _source_digest(path: Path) -> str:
+    """Return a digest of a source file and of the modules of this package that it imports, however indirectly."""
+    source = path.read_text(encoding="utf-8")
+    imported = re.findall(r"\w+", " ".join(chain.from_iterable(_KERNEL_IMPORT.findall(source))))
+    digests = "".join(_source_digest(Path(__file__).with_name(f"{module}.py")) for module in imported)
+    return hashlib.sha256((source + digests).encode()).hexdigest()[:8]
+
+
+def kernel(function: Function, source: str | None = None) -> Function:
+    """Compile a function that Python calls, and cache the machine code on disk until its `source` file changes."""
     # Numba's cache misses an edit to a callee in another file, but it does go by the function's name.
-    function.__qualname__ += f"_{_SOURCES}"
+    function.__qualname__ += f"_{_source_digest(Path(source or function.__code__.co_filename))}"
     try:
         compiled = numba.njit(function, cache=True, **_OPTIONS)
     except RuntimeError:  # Neither the package's folder nor the user's cache folder can be written.
