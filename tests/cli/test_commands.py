@@ -58,7 +58,7 @@ def test_eval_and_inspect(run, clicks_csv):
         r"examples 6,000  auc 0\.\d+  logloss 0\.\d+  mean_label .*\n", command("eval", folder, clicks_csv)
     )
     found = summary(folder)
-    assert (found["format_version"], found["step"], found["fingerprint"]) == (1, 94, model.store.fingerprint())
+    assert (found["format_version"], found["step"], found["fingerprint"]) == (2, 94, model.store.fingerprint())
     assert list(found["tables"]) == ["user", "item", "site", "price"]
     assert found["tables"]["user"].items() >= {"rows": 60, "dim": 8}.items()
     assert re.search(r"\nuser +60 +8", command("inspect", folder))

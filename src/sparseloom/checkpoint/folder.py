@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from sparseloom.checkpoint import files
+from sparseloom.checkpoint import attachments, files
 from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.head import NO_CHECKPOINTS, SELECTOR, Head, Kept
 from sparseloom.checkpoint.lock import Lease, SystemLock
@@ -82,7 +82,8 @@ class Folder:
             path = self._checkpoints / name
             try:
                 with self.advising(name):
-                    return reader(Manifest.read(path / "manifest.json", head.checkpoints[name].checksum), path)
+                    manifest = Manifest.read(path / "manifest.json", head.checkpoints[name].checksum)
+                    return reader(attachments.read(manifest, path), path)
             except CheckpointError:
                 if name in self.head().checkpoints:
                     raise
@@ -188,7 +189,7 @@ class Folder:
 
     def publish(self, draft: Draft, manifest: Manifest, retention: Retention) -> None:
         """Make the draft `latest`. If its parent is an older checkpoint, those in between count as undone."""
-        data = manifest.encode()
+        data = attachments.write(manifest, draft.path).encode()
         with files.create(draft.path / "manifest.json") as file:
             file.write(data)
         for folder in (draft.path, self._checkpoints, self.path):

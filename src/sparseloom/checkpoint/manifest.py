@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from sparseloom.checkpoint.files import Location, checksum
+from sparseloom.checkpoint.migration import migrate
 from sparseloom.errors import CheckpointError, SparseloomError, StorageError
 
 DAMAGED = "The checkpoint is damaged"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHECKPOINT_ID = r"^\d{6,}-[0-9a-f]{8}$"
 
 CheckpointId = Annotated[str, Field(pattern=CHECKPOINT_ID)]
@@ -61,9 +62,15 @@ class Document(Entry):
         if expected_checksum not in (None, checksum(data)):
             raise damaged(path, "doesn't match its checksum")
         try:
+            if version < FORMAT_VERSION:
+                cls._migrate(content)
             return cls.model_validate(content)
-        except ValidationError:
+        except (ValueError, KeyError, TypeError):
             raise damaged(path, "doesn't hold what it should") from None
+
+    @staticmethod
+    def _migrate(content: dict[str, Any]) -> None:
+        """Bring an earlier format's content up to date. Only a manifest's has changed."""
 
 
 class PartEntry(Entry):
@@ -114,6 +121,10 @@ class Manifest(Document):
     parts: list[PartEntry]
     run: dict[str, Any] | None
     """What `train` needs to resume and `load` to predict. None for a store saved on its own."""
+
+    @staticmethod
+    def _migrate(content: dict[str, Any]) -> None:
+        migrate(content)
 
     @property
     def size(self) -> int:

@@ -1,6 +1,5 @@
 """Side tables, whose columns are added to each row by a key. They are kept in the schema."""
 
-import base64
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
@@ -21,19 +20,19 @@ _MOST_BYTES_READ = 512 << 20
 
 
 class _Index:
-    def __init__(self, encoded: str) -> None:
-        self.batch = pa.ipc.open_stream(base64.b64decode(encoded)).read_next_batch()
+    def __init__(self, stream: bytes) -> None:
+        self.batch = pa.ipc.open_stream(stream).read_next_batch()
         self.batch.validate(full=True)
         self.ids = np.asarray(self.batch.column(0))
 
 
 class Join(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_bytes="base64", val_json_bytes="base64")
 
     key: str
     columns: tuple[str, ...]
-    table: str
-    """Base64 of an Arrow stream with one batch: the keys' ids in ascending order, and then the columns."""
+    table: bytes
+    """An Arrow stream with one batch: the keys' ids in ascending order, and then the columns."""
 
     @cached_property
     def _index(self) -> _Index:
@@ -115,7 +114,7 @@ class SideFile:
             writer.write_batch(batch)
         if len(packed := stream.getvalue()) > MOST_BYTES:
             raise self._too_large(f"{MOST_BYTES >> 20} MB compressed")
-        return Join(key=self.key, columns=tuple(columns), table=base64.b64encode(packed).decode()), everything
+        return Join(key=self.key, columns=tuple(columns), table=packed.to_pybytes()), everything
 
     def _too_large(self, limit: str) -> InputError:
         return InputError(

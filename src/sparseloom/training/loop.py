@@ -177,7 +177,7 @@ class Loop:
         if self._probe:
             self.learner.check(self._probe, finished=bool(day) or (position.ended and best in (None, self.step)))
         others, daily = [position.best.checkpoint] if position.best else [], record.job.days is not None
-        keep, run = record.job.keep or (_DAYS_KEPT if daily else KEEP), record.model_dump(mode="json")
+        keep, run = record.job.keep or (_DAYS_KEPT if daily else KEEP), record.model_dump()
         with self._clock("saving"):
             saved = saving.save(
                 self.store._backend, self.folder, run, best, others, keep=keep, incremental=daily, day=day

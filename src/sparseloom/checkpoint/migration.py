@@ -1,0 +1,22 @@
+"""Format 1 to format 2, as a manifest is opened. No other code asks for a format's version.
+
+A model goes on reading its input as it was trained to. Format 2 stores those rules as data, and this fills in the ones
+that format 1 took for granted.
+"""
+
+import base64
+from typing import Any
+
+Plain = dict[str, Any]
+
+
+def migrate(manifest: Plain) -> None:
+    """Bring the content of a manifest of format 1 up to format 2, in place."""
+    if manifest["run"] is None:
+        return
+    _migrate_encoding(manifest["run"]["encoding"])
+
+
+def _migrate_encoding(encoding: Plain) -> None:
+    for join in encoding["joins"]:
+        join["table"] = base64.b64decode(join["table"])
