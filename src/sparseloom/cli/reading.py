@@ -10,6 +10,9 @@ def file_options(
         Text,
         option("NAME", "csv, tsv, parquet, arrow, jsonl, libsvm, libfm, libffm, vw or tfrecord. Default: by content."),
     ] = None,
+    encoding: Annotated[
+        Text, option("NAME", "Of text files, such as utf-8, cp1252 or gbk. Default: by content.")
+    ] = None,
     columns: Annotated[Text, option("COLS", "The names of the columns, for a file without a header.")] = None,
     on_bad_rows: Annotated[Text, option("WHAT", "error, or skip, which counts and reports them.")] = None,
     decimal: Annotated[Text, option("MARK", "The decimal mark, . or , where it is unclear, as in 1,234.")] = None,

@@ -34,6 +34,8 @@ class Options(NamedTuple):
     known: Sequence[str] = ()
     """Names that the settings use. They show which line is the header, and their case is preferred to a file's."""
     skip_bad_rows: bool = False
+    encoding: str | None = None
+    """Of text files. By default each one's is told from its first bytes."""
 
 
 class Piece(NamedTuple):

@@ -10,6 +10,7 @@ import pyarrow as pa
 from sparseloom.data.base import MAY_SKIP, Chunk, is_list
 from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Array, Ints
+from sparseloom.notices import printable
 
 Locate: TypeAlias = Callable[[int], str]
 
@@ -70,7 +71,3 @@ def shown(cell: pa.Scalar, width: int = 60) -> str:
         value = cell.as_py()
         text = printable(value[: width + 1].decode(errors="replace") if isinstance(value, bytes) else str(value))
     return text if len(text) <= width else text[: width - 3] + "..."
-
-
-def printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)[1:-1]

@@ -57,6 +57,7 @@ class Reading(Settings):
     positive: Word | None = None
 
     format: Format | None = None
+    encoding: Annotated[str, Field(min_length=1)] | None = None
     on_bad_rows: OnBadRows | None = None
     decimal: Mark | None = None
     separator: Separator | None = None

@@ -1,6 +1,5 @@
 """A user's data, of any number of files, as one run of numbered rows."""
 
-import logging
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sparseloom import notices
 from sparseloom.checkpoint.files import Location
 from sparseloom.data import paths
 from sparseloom.data.base import Chunk, Input, Options, Skipped, regroup
@@ -15,8 +15,6 @@ from sparseloom.data.faults import BadRows, Locate
 from sparseloom.data.formats import open_file
 from sparseloom.data.frame import FrameInput, is_frame
 from sparseloom.errors import InputError, choices
-
-_log = logging.getLogger("sparseloom")
 
 
 def find_files(data: Any) -> list[Location]:
@@ -150,7 +148,7 @@ class Source:
         for text in filter(None, (*encodings, *self._warnings, self._skips())):
             if text not in self._reported:
                 self._reported.add(text)
-                _log.warning("Warning: %s", text)
+                notices.warn(text)
         for side in self.joined:
             side.report()
 

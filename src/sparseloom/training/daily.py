@@ -9,7 +9,7 @@ from sparseloom.errors import InputError
 from sparseloom.store.eviction import Cutoff, ageing
 from sparseloom.store.spec import DENSE, WAITING
 from sparseloom.training.calendar import Calendar, Period
-from sparseloom.training.intake import more_data
+from sparseloom.training.later_days import more_data
 from sparseloom.training.loop import Loop, brief
 from sparseloom.training.plan import Plan, Stepper
 from sparseloom.training.record import Day, Record

@@ -6,10 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom.data.cells import items_of
-from sparseloom.data.faults import printable, shown
+from sparseloom.data.faults import shown
 from sparseloom.data.joins import widen
 from sparseloom.data.numerals import numbers
 from sparseloom.data.schema import Schema
+from sparseloom.notices import printable
 from sparseloom.training.intake import HEAD_ROWS, Intake
 from sparseloom.training.job import Job
 

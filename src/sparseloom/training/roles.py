@@ -24,7 +24,13 @@ def options_of(job: Job) -> Options:
     named += job.column_names or ()
     named += [name for names in _flagged(job).values() for name in names]
     named += [each.rpartition(":")[2].partition(",")[0] for each in job.join]
-    return Options(job.format, job.column_names, (), list(filter(None, named)), job.on_bad_rows == "skip")
+    return Options(
+        format=job.format,
+        names=job.column_names,
+        known=list(filter(None, named)),
+        skip_bad_rows=job.on_bad_rows == "skip",
+        encoding=job.encoding,
+    )
 
 
 def _flagged(job: Job) -> dict[Role, Sequence[str]]:

@@ -20,8 +20,9 @@ from sparseloom.training import defaults, lifecycle, models, revising, schedules
 from sparseloom.training.calendar import Calendar, as_texts
 from sparseloom.training.daily import DailyPlan
 from sparseloom.training.identity import identify
-from sparseloom.training.intake import Intake, Surveyed, rejoined
+from sparseloom.training.intake import Intake, Surveyed
 from sparseloom.training.job import Job
+from sparseloom.training.later_days import rejoined
 from sparseloom.training.learner import Learner
 from sparseloom.training.plan import EpochPlan, Plan
 from sparseloom.training.progress import Progress

@@ -23,7 +23,7 @@ from sparseloom.training.learner import Learner
 from sparseloom.training.metrics import Scores
 from sparseloom.training.record import Record
 
-_READING = ("format", "columns", "on_bad_rows", "decimal")
+_READING = ("format", "encoding", "columns", "on_bad_rows", "decimal")
 _ROWS_CHECKED, _FEWEST_IDS, _NEARLY_ALL = 1024, 20, 0.95
 
 
@@ -73,6 +73,7 @@ class Model:
         schema = schema.model_copy(update={"decimal": given.decimal or schema.decimal})
         targets, skips = schema.columns[len(schema.feature_columns) :], (given.on_bad_rows or on_bad_rows) == "skip"
         options = Options(given.format, given.column_names or self._job.column_names, targets, schema.columns, skips)
+        options = options._replace(encoding=given.encoding)
         try:
             source = Source(data, options)
             return source, purpose(schema, source)

@@ -1,0 +1,52 @@
+"""The one channel for what a user is told besides progress.
+
+The command line shows every notice on standard error, even under --quiet. In Python they go to the logger
+`sparseloom`, and a run's report lists those of its run.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_log = logging.getLogger("sparseloom")
+_collections: ContextVar[tuple[list[str], ...]] = ContextVar("notices", default=())
+
+
+def note(text: str) -> None:
+    """Say what the product has taken the user to mean, such as a column that it leaves out."""
+    _tell(f"Note: {text}")
+
+
+def warn(text: str) -> None:
+    """Raise a doubt that only the user can judge. What would give a wrong result is an error instead."""
+    _tell(f"Warning: {text}")
+
+
+@contextmanager
+def collected() -> Iterator[list[str]]:
+    """Also keep the notices that this thread gives during the block. Within it, none is given twice."""
+    collection: list[str] = []
+    token = _collections.set((*_collections.get(), collection))
+    try:
+        yield collection
+    finally:
+        _collections.reset(token)
+
+
+def printable(text: str) -> str:
+    """Return the text with escapes in place of control characters, which a terminal would obey."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def _tell(text: str) -> None:
+    text = printable(text)
+    collections = _collections.get()
+    if any(text in collection for collection in collections):
+        return
+    for collection in collections:
+        collection.append(text)
+    # Notes have this level too, as it is the lowest that Python shows when logging has not been set up.
+    _log.warning("%s", text)
