@@ -12,7 +12,7 @@ from support import SLICED, assert_same_bits, train, write_csv
 import sparseloom as sl
 from sparseloom.data.shelf import Shelf
 from sparseloom.data.spool import Spool
-from sparseloom.training.intake import more_data
+from sparseloom.training.later_days import more_data
 from sparseloom.training.progress import Progress
 
 BAD = ["1,2", "maybe,1,a,2,1.5", "7,1,a,2,1.5", "1,1.23E+18,a,2,1.5", "1,1,a,2,cheap", '0,1,"a,2,1.5', ",1,a,0.5,1.5"]

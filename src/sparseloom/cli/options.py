@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any
+from functools import wraps
+from typing import Annotated, Any, NamedTuple, get_args
 
 import typer
 
@@ -30,14 +31,45 @@ def switch(name: str, text: str) -> Any:
     return typer.Option(name, help=text, show_default=False)
 
 
+class ListOption(NamedTuple):
+    """An option that takes values joined by commas, and may be repeated. The command gets them all as one text."""
+
+    metavar: str
+    help: str
+
+
 def with_options(*groups: Command) -> Callable[[Command], Command]:
-    """Give a command the parameters of other functions as well, in place of its `**flags`."""
+    """Give a command the parameters of other functions in place of its `**flags`, and make each `ListOption` work."""
 
     def extend(command: Command) -> Command:
-        everything = [each for source in (command, *groups) for each in inspect.signature(source).parameters.values()]
-        named = [each.replace(kind=each.KEYWORD_ONLY) for each in everything if each.kind != each.VAR_KEYWORD]
-        command.__signature__ = inspect.Signature(named)  # type: ignore[attr-defined]
-        command.__annotations__ = {each.name: each.annotation for each in named}
-        return command
+        parameters = [
+            parameter.replace(kind=parameter.KEYWORD_ONLY)
+            for source in (command, *groups)
+            for parameter in inspect.signature(source).parameters.values()
+            if parameter.kind != parameter.VAR_KEYWORD
+        ]
+        lists = [parameter.name for parameter in parameters if _list_option(parameter)]
+
+        @wraps(command)
+        def extended(**arguments: Any) -> None:
+            for name in lists:
+                arguments[name] = ",".join(arguments[name]) if arguments[name] else None
+            command(**arguments)
+
+        declared = [_as_typer_takes_it(parameter) for parameter in parameters]
+        extended.__signature__ = inspect.Signature(declared)  # type: ignore[attr-defined]
+        extended.__annotations__ = {parameter.name: parameter.annotation for parameter in declared}
+        return extended
 
     return extend
+
+
+def _list_option(parameter: inspect.Parameter) -> ListOption | None:
+    return next((each for each in get_args(parameter.annotation) if isinstance(each, ListOption)), None)
+
+
+def _as_typer_takes_it(parameter: inspect.Parameter) -> inspect.Parameter:
+    listed = _list_option(parameter)
+    if listed is None:
+        return parameter
+    return parameter.replace(annotation=Annotated[list[str] | None, option(listed.metavar, listed.help)])

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from sparseloom.cli.options import Text, option
+from sparseloom.cli.options import ListOption, Text, option
 
 
 def file_options(
@@ -13,7 +13,7 @@ def file_options(
     encoding: Annotated[
         Text, option("NAME", "Of text files, such as utf-8, cp1252 or gbk. Default: by content.")
     ] = None,
-    columns: Annotated[Text, option("COLS", "The names of the columns, for a file without a header.")] = None,
+    columns: Annotated[Text, ListOption("COLS", "The names of the columns, for a file without a header.")] = None,
     on_bad_rows: Annotated[Text, option("WHAT", "error, or skip, which counts and reports them.")] = None,
     decimal: Annotated[Text, option("MARK", "The decimal mark, . or , where it is unclear, as in 1,234.")] = None,
 ) -> None:
@@ -22,7 +22,7 @@ def file_options(
 
 def column_options(
     label: Annotated[
-        Text, option("COLS", "What to predict. Default: a column called label, click or the like.")
+        Text, ListOption("COLS", "What to predict. Default: a column called label, click or the like.")
     ] = None,
     weight: Annotated[Text, option("COL", "Example weights, for the loss and the metrics.")] = None,
     group: Annotated[Text, option("COL", "Also report GAUC: the AUC within each value of this column.")] = None,
@@ -31,15 +31,15 @@ def column_options(
     join: Annotated[
         list[str] | None, option("FILE:KEY", "Add this file's columns to the rows with the same key. May be repeated.")
     ] = None,
-    features: Annotated[Text, option("COLS", "Learn from only these columns.")] = None,
-    ignore: Annotated[Text, option("COLS", "Leave these columns out.")] = None,
-    categorical: Annotated[Text, option("COLS", "Read as ids. Text and whole numbers are by default.")] = None,
-    numeric: Annotated[Text, option("COLS", "Read as quantities. Fractional numbers are by default.")] = None,
-    multi: Annotated[Text, option("COLS", "Read as several ids joined by |. Lists are by default.")] = None,
-    weighted: Annotated[Text, option("COLS", "Read as several ids with weights: red:0.5|blue:2.")] = None,
+    features: Annotated[Text, ListOption("COLS", "Learn from only these columns.")] = None,
+    ignore: Annotated[Text, ListOption("COLS", "Leave these columns out.")] = None,
+    categorical: Annotated[Text, ListOption("COLS", "Read as ids. Text and whole numbers are by default.")] = None,
+    numeric: Annotated[Text, ListOption("COLS", "Read as quantities. Fractional numbers are by default.")] = None,
+    multi: Annotated[Text, ListOption("COLS", "Read as several ids joined by |. Lists are by default.")] = None,
+    weighted: Annotated[Text, ListOption("COLS", "Read as several ids with weights: red:0.5|blue:2.")] = None,
     separator: Annotated[Text, option("TEXT", "What joins the ids in a cell. Default: |.")] = None,
     sequence: Annotated[
-        Text, option("COL:TABLE", "Read as a history, oldest first, in another column's table.")
+        Text, ListOption("COL:TABLE", "Read as a history, oldest first, in another column's table.")
     ] = None,
 ) -> None:
     """See `with_options`."""

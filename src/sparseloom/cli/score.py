@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sparseloom.cli.options import AsJson, Data, OwnModel, Run, Threads, with_options
+from sparseloom.cli.options import AsJson, Data, ListOption, OwnModel, Run, Text, Threads, with_options
 from sparseloom.cli.reading import file_options
 
 
@@ -25,7 +25,7 @@ def evaluate(
 def predict(
     run: Run,
     data: Data,
-    keep: Annotated[str, typer.Option(metavar="COLS", help="Columns to copy through, such as a key.")] = "",
+    keep: Annotated[Text, ListOption("COLS", "Columns to copy through, such as a key.")] = None,
     out: Annotated[str | None, typer.Option(metavar="FILE", help="Write a .parquet or CSV file instead.")] = None,
     model: OwnModel = None,
     threads: Threads = None,
@@ -36,5 +36,5 @@ def predict(
     from sparseloom.data.output import write_predictions
     from sparseloom.data.reading import split_commas
 
-    loaded, kept = load(run, model=model, threads=threads), split_commas(keep)
+    loaded, kept = load(run, model=model, threads=threads), split_commas(keep or "")
     write_predictions(loaded._predictions(data, kept, reading), loaded.labels, kept, out, inputs=data)

@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
-from sparseloom.cli.options import OwnModel, Text, Threads, option
+from sparseloom.cli.options import ListOption, OwnModel, Text, Threads, option, with_options
 from sparseloom.errors import InputError
 
 Followed = Annotated[str, typer.Argument(metavar="DIR", help="The run's folder. DIR@STEP, @DAY or @ID pins one model.")]
 
 
+@with_options()
 def serve(
     run: Followed,
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Port 0 picks a free one.")] = "127.0.0.1:8000",
@@ -23,7 +24,7 @@ def serve(
     token_file: Annotated[Text, option("FILE", "The token that clients must give. Default: SPARSELOOM_TOKEN.")] = None,
     tls_cert: Annotated[Text, option("FILE", "A PEM certificate, for HTTPS.")] = None,
     tls_key: Annotated[Text, option("FILE", "Its private key.")] = None,
-    shards: Annotated[Text, option("HOST:PORT,...", "Read rows from these `shard --read-only` processes.")] = None,
+    shards: Annotated[Text, ListOption("HOST:PORT,...", "Read rows from these `shard --read-only` processes.")] = None,
     shard_token_file: Annotated[Text, option("FILE", "Their token. Default: the server's own.")] = None,
     shard_tls_ca: Annotated[Text, option("FILE", "Their certificate's issuer. Default: SPARSELOOM_TLS_CA.")] = None,
     shard_tls_name: Annotated[Text, option("NAME", "What their certificate is for, if not their addresses.")] = None,

@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
-from sparseloom.cli.options import Real, Saved, Text, option
+from sparseloom.cli.options import ListOption, Real, Saved, Text, option, with_options
 from sparseloom.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, help="Export, import, merge, reshard or evict. None changes its input.")
 
 Out = Annotated[str, option("DIR", "A new folder for the result.")]
 Name = Annotated[str, option("NAME", "The table.")]
-Names = Annotated[str, typer.Option(metavar="NAMES", help="Only these, joined by commas.")]
+Names = Annotated[Text, ListOption("NAMES", "Only these, joined by commas.")]
 
 
 @app.command("export")
@@ -56,10 +56,11 @@ def import_(
 
 
 @app.command("merge")
+@with_options()
 def merge(
     saved: Annotated[list[str], typer.Argument(metavar="DIR...", help="Runs or saved stores.")],
     out: Out,
-    tables: Names = "",
+    tables: Names = None,
     on_conflict: Annotated[
         str, typer.Option(metavar="RULE", help="Whose row an id in several gets: last, first, most-shown or error.")
     ] = "last",
@@ -81,13 +82,14 @@ def reshard(saved: Saved, shards: Annotated[int, option("N", "How many.")], out:
 
 
 @app.command("evict")
+@with_options()
 def evict(
     saved: Saved,
     out: Out,
     min_show: Annotated[Real, option("X", "Drop rows with a lower show.")] = None,
     max_idle_days: Annotated[Real, option("N", "Drop rows that have been idle for longer.")] = None,
     both: Annotated[bool, typer.Option("--both", help="Drop only rows that fail both tests.")] = False,
-    tables: Names = "",
+    tables: Names = None,
 ) -> None:
     """Drop rare or idle rows."""
     from sparseloom.store.eviction import Cutoff
@@ -99,5 +101,5 @@ def evict(
     print(f"Dropped {dropped:,} rows. The rest are in {out}.")
 
 
-def _split(names: str) -> list[str]:
-    return [name.strip() for name in names.split(",") if name.strip()]
+def _split(names: str | None) -> list[str]:
+    return [name.strip() for name in (names or "").split(",") if name.strip()]

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from sparseloom.cli.daily import daily_options
-from sparseloom.cli.options import Flag, Real, Text, Whole, option, switch, with_options
+from sparseloom.cli.options import Flag, ListOption, Real, Text, Whole, option, switch, with_options
 from sparseloom.cli.reading import column_options, file_options
 from sparseloom.errors import InputError
 
@@ -29,7 +29,7 @@ def train(
         ),
     ] = None,
     dim: Annotated[Whole, option("N", "Weights a row. Default: 16, and always 1 for lr.")] = None,
-    hidden: Annotated[Text, option("N,N", "The sizes of the model's layers, such as 256,128.")] = None,
+    hidden: Annotated[Text, ListOption("N,N", "The sizes of the model's layers, such as 256,128.")] = None,
     l2: Annotated[Real, option("X", "Each example's penalty on the squares of the rows that it uses.")] = None,
     optimizer: Annotated[
         Text, option("NAME", "For tables: adagrad (the default), adam, ftrl or sgd. Settings may follow: ftrl,l1=0.01.")
@@ -76,7 +76,7 @@ def train(
     quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
     **shared: Any,
 ) -> None:
-    """Train a model, or resume its run. COLS are column names joined by commas."""
+    """Train a model, or resume its run. COLS are column names joined by commas, and repeats of such a flag add up."""
     given = {**locals(), **shared}
     flags = {key: value for key, value in given.items() if key not in ("config", "quiet", "shared") and value != []}
 
