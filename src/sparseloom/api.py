@@ -5,6 +5,7 @@ import tempfile
 from contextlib import ExitStack
 from typing import Any
 
+from sparseloom import notices
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.errors import InputError
 from sparseloom.models import catalog
@@ -52,6 +53,7 @@ def load(path: str | os.PathLike[str], *, model: str | Builder | None = None, th
     return Model(Folder(path), own, None if threads is None else whole("threads", threads, 1, 2**31))
 
 
+@notices.collected()
 def _fit(settings: dict[str, Any], quiet: bool) -> tuple[Record, Builder | None]:
     options = dict(settings)
     data, valid, out = (options.pop(key, None) for key in ("data", "valid", "out"))

@@ -60,6 +60,10 @@ def train(
     checkpoint_steps: Annotated[Whole, option("N", "Also save every N steps.")] = None,
     checkpoint_secs: Annotated[Real, option("S", "Save every S seconds. Default: 600.")] = None,
     keep: Annotated[Whole, option("N", "Keep the last N checkpoints. Default: 2, or 8 days.")] = None,
+    publish_anyway: Annotated[
+        Flag,
+        switch("--publish-anyway", "Publish a model even though it is clearly worse than a constant, or has no rows."),
+    ] = None,
     no_report: Annotated[Flag, switch("--no-report", "Write no report.html or metrics.jsonl.")] = None,
     tensorboard: Annotated[Text, option("DIR", "Also write TensorBoard's events to this local folder.")] = None,
     device: Annotated[Text, option("NAME", "Where the dense model trains: cpu (the default) or cuda.")] = None,

@@ -22,6 +22,12 @@ class Validation(BaseModel):
     step: int
     day: str | None = None
     loss: float
+    constant_loss: float | None = None
+    """The loss of the best constant prediction on the same rows."""
+    standard_error: float = 0.0
+    """The standard error of the difference between `loss` and `constant_loss`."""
+    own_loss: bool = False
+    """Whether `loss` is the one that the user's module defines."""
     scores: Scores
     insight: Insight | None = None
     """Kept for the best and the final one only."""
