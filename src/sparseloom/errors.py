@@ -34,6 +34,10 @@ class JobError(SparseloomError):
     """A job's processes failed more often than it allows, or in a way that starting them again wouldn't mend."""
 
 
+class RejectedModelError(SparseloomError):
+    """A trained model failed a check, so it was not published. The command line exits 3."""
+
+
 class _MissingExtraError(InputError, ImportError):
     """Also an ImportError, which is what a program that can do without `sparseloom.tensornet` will catch."""
 

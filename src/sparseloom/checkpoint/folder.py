@@ -33,7 +33,8 @@ class Draft:
 class Retention(NamedTuple):
     last: int = KEEP
     best: str | int | None = None
-    """A day or a step. By default, the new checkpoint is the best."""
+    """The day or step of the checkpoint to publish. None publishes the new one, and "best" publishes nothing: the
+    previous best stays, or the folder goes on without one."""
     others: Collection[str | int] = ()
 
 
@@ -102,6 +103,13 @@ class Folder:
                 raise CheckpointError(f"{self.path} has a folder for each day, as TensorNet saves. Give one of those.")
             cause = "holds no checkpoint" if self.path.exists() else "doesn't exist"
             raise CheckpointError(f"{self.path} {cause}. Give the folder that was trained or saved to.")
+        if selector == "best" and head.best is None:
+            latest = self.naming("latest")
+            raise CheckpointError(
+                f"{self.path} has no published model, as none of its checkpoints has passed the run's checks. "
+                f"To use the latest anyway, give {latest} as the folder; to publish it, run: "
+                f"sparseloom rollback {latest}"
+            )
         if (name := head.find(selector)) is None:
             kept = ", ".join(map(head.describe, list(head.checkpoints)[-12:]))
             raise CheckpointError(f"{self.path} has no checkpoint for @{selector}. It keeps {kept}.")
@@ -195,6 +203,7 @@ class Folder:
         for folder in (draft.path, self._checkpoints, self.path):
             files.sync_folder(folder)
         head = self.head()
+        previous_best = head.best
         if manifest.parent in head.checkpoints:
             head = head.back_to(manifest.parent)
         base = manifest.base.id if manifest.base else None
@@ -202,8 +211,11 @@ class Folder:
             draft.id,
             Kept(parent=head.latest, step=manifest.step, day=manifest.day, base=base, checksum=files.checksum(data)),
         )
-        best = draft.id if retention.best is None else head.find(retention.best)
-        if best is None:
+        if retention.best is None:
+            best: str | None = draft.id
+        elif retention.best == "best":
+            best = previous_best
+        elif (best := head.find(retention.best)) is None:
             raise damaged(self._head_path(self._term), f"has lost the checkpoint @{retention.best}")
         self.replace_head(head.retaining(best, retention.last, retention.others))
 

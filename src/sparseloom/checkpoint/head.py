@@ -28,12 +28,13 @@ class Head(Document):
 
     latest: CheckpointId | None
     best: CheckpointId | None
+    """The published checkpoint, which is scored and served. There is none while every one has been rejected."""
     checkpoints: dict[CheckpointId, Kept]
     """Oldest first."""
 
     @model_validator(mode="after")
     def _points_at_kept_checkpoints(self) -> Self:
-        if any(name not in (self.checkpoints or [None]) for name in (self.latest, self.best)):
+        if self.latest not in (self.checkpoints or [None]) or self.best not in (None, *self.checkpoints):
             raise ValueError("latest and best must be among the checkpoints")
         for at, kept in enumerate(self.checkpoints.values()):
             if not {kept.base, kept.parent} <= {None, *list(self.checkpoints)[:at]}:
@@ -81,7 +82,7 @@ class Head(Document):
     def adding(self, name: str, kept: Kept) -> "Head":
         return Head(format_version=FORMAT_VERSION, latest=name, best=name, checkpoints={**self.checkpoints, name: kept})
 
-    def retaining(self, best: str, last: int, others: Collection[str | int]) -> "Head":
+    def retaining(self, best: str | None, last: int, others: Collection[str | int]) -> "Head":
         """The latest, the best, some others, the last few, and all their bases.
 
         Where days are marked, only those count towards the last few; and where hours are, as many days' ends too.

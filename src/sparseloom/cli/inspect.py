@@ -23,6 +23,7 @@ def inspect(
         print(json.dumps(summary))
         return
     tables, dense, checkpoints, days = (summary.pop(key, []) for key in ("tables", "dense", "checkpoints", "days"))
+    summary["published"] = "yes" if summary["published"] else "no"
     for key, value in summary.items():
         print(f"{key.replace('_', ' '):16}{value}")
     _print_table(

@@ -13,12 +13,15 @@ _VERIFIED_UP_TO = 1 << 30
 
 
 def summarise(uri: Uri, verify: bool = False) -> dict[str, Any]:
-    """The best checkpoint in a folder. Its files' checksums are verified if that is quick, and else their sizes.
+    """Describe a folder's best checkpoint, or its latest if none is published.
 
-    With `verify`, every file of every checkpoint in the folder is read.
+    Its files' checksums are verified if that is quick, and else their sizes. With `verify`, every file of every
+    checkpoint in the folder is read.
     """
     folder = Folder(uri)
-    summary, head = folder.read("best", _summarise), folder.head()
+    summary = folder.read("best" if folder.head().best else "latest", _summarise)
+    head = folder.head()
+    summary["published"] = summary["checkpoint"] == head.best
     summary["checkpoints"] = [
         {"id": name, "step": kept.step, "day": kept.day, "base": kept.base, "undone": name in head.undone}
         | {pointer: name == getattr(head, pointer) for pointer in ("latest", "best")}
