@@ -102,6 +102,15 @@ class RemotePath:
             raise FileNotFoundError(errno.ENOENT, "No such file", str(self))
         return Status(info.size)
 
+    def stamp(self) -> list[str]:
+        """Return what changes whenever the file does. Times on S3 are whole seconds, so there it is the ETag."""
+        if self.scheme == "s3":
+            with self._system() as (system, name), system.open_input_file(name) as file:
+                return [str(file.size()), file.metadata().get("ETag", b"").decode()]
+        with self._system() as (system, name):
+            info = system.handler.fs.info(name)
+        return [str(info["size"]), str(info["mtime"])]
+
     def iterdir(self) -> Iterator[Self]:
         from pyarrow.fs import FileSelector
 
