@@ -109,7 +109,7 @@ class RemotePath:
                 return [str(file.size()), file.metadata().get("ETag", b"").decode()]
         with self._system() as (system, name):
             info = system.handler.fs.info(name)
-        return [str(info["size"]), str(info["mtime"])]
+        return [str(info["size"]), str(info["modification_time"])]
 
     def iterdir(self) -> Iterator[Self]:
         from pyarrow.fs import FileSelector
