@@ -104,19 +104,22 @@ def test_a_reader_has_all_threads_for_the_first_item_alone():
 
 
 def test_closing_a_reader_does_not_wait_for_the_rest_of_an_item():
-    begun = threading.Event()
+    begun, ended = threading.Event(), threading.Event()
 
     def items():
         yield sum(threads.while_wanted(range(4)))
         begun.set()
-        yield sum(threads.while_wanted(count()))
+        try:
+            yield sum(threads.while_wanted(count()))
+        finally:
+            ended.set()
 
     with threads.limit(2):
         reader = threads.ahead(items(), 1)
         assert next(reader) == 6
         assert begun.wait(60)
         reader.close()
-    assert "sparseloom-ahead" not in [each.name for each in threading.enumerate()]
+    assert ended.is_set()
 
 
 def test_the_default_number_of_threads_follows_openmp(monkeypatch):

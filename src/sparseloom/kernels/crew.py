@@ -39,13 +39,9 @@ def new_board(seats: int) -> Ints:
     return board
 
 
-def needs_helper(board: Ints, seat: int) -> bool:
-    """If so, the caller must have some thread `serve` there."""
-    at = _SEATS + _LINE * seat + _AWAKE
-    if board[at]:
-        return False
-    board[at] = 1
-    return True
+def awake_flags(board: Ints) -> Ints:
+    """Return a view with a flag for each seat. Whoever sets one must have a thread `serve` there, which clears it."""
+    return board[_SEATS + _AWAKE :: _LINE]
 
 
 def _word(context: Any, builder: Any, signature: Any, values: Any) -> Any:

@@ -1,16 +1,22 @@
 """How kernels are compiled, and the types that they are written in."""
 
 import hashlib
+import os
 import re
 from collections.abc import Callable
-from functools import cache, partial
+from contextlib import suppress
+from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numpy.typing import NDArray
+
+from sparseloom.kernels.cache import KernelCache
 
 Array: TypeAlias = NDArray[Any]
 Ids: TypeAlias = NDArray[np.uint64]
@@ -31,9 +37,35 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # No fastmath: every float operation is the IEEE one that is written. Kernels never allocate, so they go without
 # Numba's runtime, which would count references to arrays inside the loops.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
-_LOADS_BARE = [(0, 68)]
-"""The releases of Numba whose private cache `_load` has been tried with."""
 _KERNEL_IMPORT = re.compile(r"^from sparseloom\.kernels(?:\.(\w+) import| import (\([^)]*\)|.*))", re.MULTILINE)
+
+if hasattr(os, "register_at_fork"):
+    # A child that was forked while another thread compiled or loaded a kernel would wait for that thread for ever.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
+
+class Target(NamedTuple):
+    """The processor that Numba compiles for: this one, unless NUMBA_CPU_NAME or NUMBA_CPU_FEATURES names another.
+
+    Cached code is shared by all machines with one target. So a size that is compiled into a kernel may depend on the
+    target, and never on the machine.
+    """
+
+    name: str
+    features: str
+    """LLVM's list, such as "+avx2,-avx512f,+fma"."""
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+
+def target() -> Target:
+    _, name, features = cpu_target.target_context.codegen().magic_tuple()
+    return Target(name, features)
 
 
 @cache
@@ -49,19 +81,10 @@ def kernel(function: Function, source: str | None = None) -> Function:
     """Compile a function that Python calls, and cache the machine code on disk until its `source` file changes."""
     # Numba's cache misses an edit to a callee in another file, but it does go by the function's name.
     function.__qualname__ += f"_{_source_digest(Path(source or function.__code__.co_filename))}"
-    try:
-        compiled = numba.njit(function, cache=True, **_OPTIONS)
-    except RuntimeError:  # Neither the package's folder nor the user's cache folder can be written.
-        return cast(Function, numba.njit(function, **_OPTIONS))
-    if numba.version_info.short in _LOADS_BARE:
-        compiled._cache.load_overload = partial(_load, compiled._cache)
+    compiled = numba.njit(function, **_OPTIONS)
+    with suppress(RuntimeError):  # Neither the package's folder nor the user's cache folder can be written.
+        compiled._cache = KernelCache(function)
     return cast(Function, compiled)
-
-
-def _load(cache: Any, signature: Any, context: Any) -> Any:
-    """Numba would first import all that its compiler needs, SciPy included, which cached kernels don't."""
-    with cache._guard_against_spurious_io_errors():
-        return cache._load_overload(signature, context)
 
 
 def inline(function: Function) -> Function:

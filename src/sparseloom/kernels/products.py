@@ -2,23 +2,24 @@
 
 Each element is one chain of fused multiply-adds, in the order of the inner index. So, unlike a BLAS's, its bits don't
 depend on the number of rows, on how they are blocked or on the processor's vector width. It also needs no GIL.
+A target without fused multiply-add rounds each product, so the target is recorded with a checkpoint's environment.
 """
 
 from typing import Any, NamedTuple
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from sparseloom.kernels.jit import Native, inline
+from sparseloom.kernels.jit import Native, inline, target
 from sparseloom.kernels.memory import FLOATS_A_LINE
 from sparseloom.kernels.simd import clear_row, copy_row, floats_at, prefetch, splat
 
 # A tile of the result stays in three quarters of the vector registers, and the panel that it is multiplied by in the
 # nearest cache.
 TILE_ROWS = 6
-_TILE_COLUMNS, _DEEPEST = (64, 132) if binding.get_host_cpu_features().get("avx512f") else (16, 320)
+_TILE_COLUMNS, _DEEPEST = (64, 132) if target().has("avx512f") else (16, 320)
 _NARROW = _TILE_COLUMNS // 2
 SCRATCH = (_DEEPEST + TILE_ROWS) * _TILE_COLUMNS
 """Floats."""
@@ -58,8 +59,8 @@ def _add_to_tile(_: Any, tile: Any, pitch: Any, left: Any, rows: Any, panel: Any
             for source, total in zip(sources, sums, strict=True):
                 factor = splat(builder, builder.load(at(source, loop.index, left_step, ir.FloatType())), width)
                 builder.store(builder.call(multiply_add, [factor, right, builder.load(total)]), total)
-        for target, total in zip(targets, sums, strict=True):
-            builder.store(builder.load(total), target, align=4)
+        for row, total in zip(targets, sums, strict=True):
+            builder.store(builder.load(total), row, align=4)
 
     return types.none(types.int64, types.int64, left, *[types.int64] * 3, columns), generate
 

@@ -1,0 +1,92 @@
+"""The cache of compiled kernels: damaged, full, or filled on another processor."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+
+import numba
+import pytest
+
+from sparseloom.kernels import jit
+from sparseloom.repro import environment
+
+
+@pytest.fixture
+def new_kernel(tmp_path, monkeypatch):
+    """Each call gives the same kernel as a new process would have it."""
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+
+    def make():
+        def triple(x):
+            return 3 * x
+
+        return jit.kernel(triple)
+
+    return make
+
+
+def flip_machine_code(content):
+    at = content.index(b"\x7fELF") + 64
+    return content[:at] + bytes(byte ^ 0xFF for byte in content[at : at + 32]) + content[at + 32 :]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "damage"),
+    [
+        ("nbi", lambda content: b""),
+        ("nbi", lambda content: content[:-20]),
+        ("nbc", lambda content: b""),
+        ("nbc", flip_machine_code),
+    ],
+)
+def test_a_damaged_file_is_compiled_again_once(new_kernel, tmp_path, suffix, damage):
+    new_kernel()(1)
+    (path,) = tmp_path.rglob(f"*.{suffix}")
+    path.write_bytes(damage(path.read_bytes()))
+    for misses in (1, 0):
+        kernel = new_kernel()
+        assert kernel(2) == 6
+        assert len(kernel.stats.cache_misses) == misses
+
+
+def test_a_file_with_another_signatures_code_is_not_run(new_kernel, tmp_path):
+    kernel = new_kernel()
+    assert (kernel(1), kernel(0.5)) == (3, 1.5)
+    for_integers, for_floats = sorted(tmp_path.rglob("*.nbc"))
+    for_floats.write_bytes(for_integers.read_bytes())
+    assert new_kernel()(0.5) == 1.5
+
+
+def test_a_kernel_runs_though_its_cache_cannot_be_written(new_kernel, caplog):
+    kernel = new_kernel()
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
+    try:
+        result = kernel(2)
+    except OSError as error:
+        result = error
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert result == 6
+    assert "File too large" in caplog.text
+
+
+def test_sizes_and_the_recorded_environment_follow_numbas_target_and_not_the_machine():
+    script = """
+import importlib, json
+from llvmlite import binding
+from sparseloom.kernels import products
+from sparseloom.repro import environment
+sizes = []
+for wide in (True, False):
+    binding.get_host_cpu_features = lambda: binding.targets.FeatureMap(avx512f=wide)
+    sizes.append(importlib.reload(products).SCRATCH)
+print(json.dumps([sizes, environment.describe()]))
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], env={**os.environ, "NUMBA_CPU_NAME": "generic"})
+    sizes, generic = json.loads(output)
+    assert sizes[0] == sizes[1]
+    (change,) = environment.changes(generic)
+    assert change.startswith("numba target generic is now ")
