@@ -22,6 +22,7 @@ _BLOCK = 8 << 20
 
 class Status(NamedTuple):
     st_size: int
+    st_mtime: float
 
 
 @dataclass(frozen=True, order=True)
@@ -100,7 +101,7 @@ class RemotePath:
     def stat(self) -> Status:
         if not (info := self._info()).is_file:
             raise FileNotFoundError(errno.ENOENT, "No such file", str(self))
-        return Status(info.size)
+        return Status(info.size, (info.mtime_ns or 0) / 1e9)
 
     def stamp(self) -> list[str]:
         """Return what changes whenever the file does. Times on S3 are whole seconds, so there it is the ETag."""

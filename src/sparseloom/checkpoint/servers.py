@@ -38,6 +38,10 @@ def _connect(scheme: str, host: str, query: str, settings: tuple[tuple[str, str]
 
             _strip_protocol = staticmethod(str)
 
+            def info(self, path: str, **_: Any) -> dict[str, Any]:
+                status = super().info(path)
+                return {**status, "mtime": status["modification_time"] / 1000}  # Arrow's name for it.
+
             def isfile(self, path: str) -> bool:
                 return bool(self.exists(path) and self.info(path)["type"] == "file")
 
