@@ -87,12 +87,13 @@ def forward_times(model, path, candidates, seconds):
     from sparseloom.data.feed import encode_all
     from sparseloom.data.source import Source
 
-    examples, learner, times = next(encode_all(Source(path), model._schema)).part(0, candidates), model._learner, []
-    [(_, slices, _)], [rows], dense, moments, _ = learner.fetch(examples, candidates, None)
-    learner._model.load(learner._dense.split(dense), moments, False)
+    examples = next(encode_all(Source(path), model._schema)).part(0, candidates)
+    predictor, times = model._predictor, []
+    rows, slices = predictor._look_up(examples)
+    predictor.load_weights()
     end = time.perf_counter() + seconds
     while (start := time.perf_counter()) < end:
-        learner._model.outputs(rows, slices)
+        predictor._model.outputs(rows, slices)
         times.append(1000 * (time.perf_counter() - start))
     return times
 

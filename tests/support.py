@@ -35,7 +35,8 @@ def command(*arguments, code=0):
     if not (refused or isinstance(result.exception, SystemExit | None)):
         raise result.exception
     text = str(result.exception) if refused else result.stdout
-    assert (2 if refused else result.exit_code) == code, text + result.stderr
+    exit_code = 3 if isinstance(result.exception, sl.RejectedModelError) else 2 if refused else result.exit_code
+    assert exit_code == code, text + result.stderr
     return text
 
 

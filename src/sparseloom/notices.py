@@ -34,6 +34,17 @@ def collected() -> Iterator[list[str]]:
         _collections.reset(token)
 
 
+def so_far() -> list[str]:
+    """Return the notices of the outermost `collected` block that this thread is in."""
+    collections = _collections.get()
+    return list(collections[0]) if collections else []
+
+
+def printable_lines(text: str) -> str:
+    """Return the text as `printable` does, but with its line breaks."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def printable(text: str) -> str:
     """Return the text with escapes in place of control characters, which a terminal would obey."""
     if text.isprintable():

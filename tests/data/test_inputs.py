@@ -196,7 +196,7 @@ def test_unseen_ids_at_prediction_draw_a_warning(clicks, reference, caplog):
     reference.predict(clicks)
     assert not caplog.text
     reference.predict(clicks.set_column(2, "item", pa.array([f"ITEM-{n % 40}" for n in range(len(clicks))])))
-    assert 'almost none of the ids in "item" at' in caplog.text
+    assert 'almost none of the ids in "item" of' in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -144,12 +144,6 @@ def test_async_workers_go_from_day_to_day():
     assert_same_bits(*(each.store["visitor"].counts(np.arange(600)) for each in (loose, exact)))
 
 
-def test_validation_chooses_the_best_day():
-    flipped = rows_of(3).set_column(0, "click", pa.array(1 - rows_of(3)["click"].to_numpy()))
-    pq.write_table(pa.concat_tables([flipped] * 4), f"logs/{day(3)}/part-1")
-    assert days(1, 3, valid=click_table(2000, 99).append_column("visitor", pa.array([0] * 2000))).step == 10
-
-
 def test_counts_tell_of_ids_whose_rows_do_not(tmp_path):
     rng = np.random.default_rng(0)
     rates = rng.beta(0.5, 1, 300)

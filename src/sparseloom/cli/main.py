@@ -2,10 +2,12 @@
 
 import os
 import sys
-from typing import Annotated
+from contextlib import suppress
+from typing import Annotated, TextIO
 
 import typer
 
+from sparseloom import notices
 from sparseloom.cli import (
     demo,
     diff,
@@ -21,7 +23,7 @@ from sparseloom.cli import (
     tensornet,
     train,
 )
-from sparseloom.errors import SparseloomError
+from sparseloom.errors import RejectedModelError, SparseloomError
 from sparseloom.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -59,9 +61,26 @@ def main() -> None:
     process.take_over()
     try:
         app(prog_name="sparseloom")
-    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As under `| head`.
+        _discard(sys.stdout)
         sys.exit(141)
     except (SparseloomError, OSError, MemoryError) as error:
-        print(f"error: {error or 'Out of memory.'}", file=sys.stderr)
-        sys.exit(2)
+        with suppress(OSError):
+            print(f"error: {notices.printable_lines(str(error)) or 'Out of memory.'}", file=sys.stderr)
+        sys.exit(3 if isinstance(error, RejectedModelError) else 2)
+    finally:
+        _flush_or_discard(sys.stderr)
+
+
+def _flush_or_discard(stream: TextIO | None) -> None:
+    if stream is None:
+        return
+    try:
+        stream.flush()
+    except OSError:
+        _discard(stream)
+
+
+def _discard(stream: TextIO) -> None:
+    """Python flushes once more as it exits, and a failure there would change the exit code."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -26,7 +26,6 @@ from sparseloom.kernels.jit import Array
 from sparseloom.models.catalog import Builder
 from sparseloom.serving.description import describe
 from sparseloom.serving.graph import to_onnx
-from sparseloom.serving.model import load_weights
 from sparseloom.store import saving, snapshot
 from sparseloom.store.share import Share
 from sparseloom.store.snapshot import Snapshot
@@ -37,6 +36,7 @@ from sparseloom.tools.ranges import ranges_for
 from sparseloom.training import models
 from sparseloom.training.inputs import Inputs
 from sparseloom.training.network import Network, one_torch_thread
+from sparseloom.training.predictor import Predictor
 from sparseloom.training.record import Record
 
 DTYPES = ("float32", "float16", "int8")
@@ -55,7 +55,8 @@ def export(run: Uri, out: Uri, dtype: str = "float32", own: Builder | None = Non
         model = models.of_checkpoint(record, manifest, own, folder.path)
         network = model if isinstance(model, Network) else Network(record.job, record.encoding, own)
         dense = {name: spec for name, spec in specs.items() if name.startswith(DENSE)}
-        load_weights(network, Store._over(Snapshot(manifest, path, specs=dense)))
+        store = Store._over(Snapshot(manifest, path, specs=dense))
+        Predictor(record.job, record.encoding, network, store).load_weights()
         graph, about = to_onnx(network, Inputs(record.job), record.job.model), describe(record, manifest, dtype)
         with writing(str(target)), files.filling(target):
             for join, entry in zip(record.encoding.joins, about["joins"], strict=True):

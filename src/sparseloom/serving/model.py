@@ -12,23 +12,15 @@ from sparseloom.data.output import prediction_names
 from sparseloom.errors import choices
 from sparseloom.kernels.jit import Floats
 from sparseloom.remote.snapshots import RemoteSnapshot
-from sparseloom.repro import seeds
 from sparseloom.serving import bodies
 from sparseloom.serving.bodies import BadRequest, Limits
 from sparseloom.serving.encoding import Encoder, ids_of
 from sparseloom.serving.scanned import SMALLEST, Reader
 from sparseloom.store.snapshot import Snapshot
-from sparseloom.store.statistics import Statistics
 from sparseloom.store.store import Store
-from sparseloom.training import lifecycle
 from sparseloom.training.computation import Computation
-from sparseloom.training.inputs import Inputs, slice_sizes
+from sparseloom.training.predictor import Predictor
 from sparseloom.training.record import Record
-
-
-def load_weights(model: Computation, store: Store) -> None:
-    moments = [Statistics(store, name).read() for name in model.statistics()]
-    model.load([store.dense(name).pull() for name in model.weights()], moments, False)
 
 
 def output_names(record: Record) -> list[str]:
@@ -38,13 +30,14 @@ def output_names(record: Record) -> list[str]:
 class Served:
     def __init__(self, record: Record, model: Computation, rows: Snapshot | RemoteSnapshot) -> None:
         self.record, self.rows, self.manifest = record, rows, rows.manifest
-        self._model, self._store = model, Store._over(rows)
+        self._store = Store._over(rows)
         # A store and its tables refer to each other, which would keep the rows until the next full collection.
         weakref.finalize(self, self._store._tables.clear)
-        self._encoder, self._inputs = Encoder(record.encoding), Inputs(record.job)
+        self._encoder = Encoder(record.encoding)
         self._reader = Reader(self._encoder.columns)
-        self._seed, self._outputs = int(seeds.stream(record.job.seed, "slice")), output_names(record)
-        load_weights(model, self._store)
+        self._outputs = output_names(record)
+        self._predictor = Predictor(record.job, record.encoding, model, self._store)
+        self._predictor.load_weights()
         self._warm_up()
 
     def _warm_up(self) -> None:
@@ -70,13 +63,7 @@ class Served:
         return {"predictions": named, "checkpoint": self.manifest.id}
 
     def _score(self, examples: Examples) -> Floats:
-        """In the slices that `predict` would cut these rows into, and so with its bits."""
-        job = self.record.job
-        examples = lifecycle.add_counts(examples, job, self._store) if job.counts else examples
-        sizes = slice_sizes(len(examples), job.slice_size)
-        slices = self._inputs.slices(examples, sizes, examples.weights, lambda _: self._seed)
-        [rows] = self.rows.pull([slices.lookup.keys], False)
-        return self._model.outputs(rows, slices).predictions
+        return self._predictor.outputs(examples).predictions
 
     def embeddings(self, body: bytes, limits: Limits) -> dict[str, Any]:
         content = bodies.parse(body, ("table", "ids"))

@@ -44,12 +44,12 @@ class Watched(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """Both are [rows, labels]."""
-
     raw: Floats
-    """Logits or values."""
+    """[examples, labels]: logits or values."""
     predictions: Floats
-    """Probabilities or values."""
+    """[examples, labels]: probabilities or values."""
+    own_losses: Floats | None = None
+    """[examples, labels, 2]: a module's own loss, of its outputs and of a constant's, if it has one and was asked."""
 
 
 class Computation(Protocol):
@@ -61,6 +61,9 @@ class Computation(Protocol):
     def constants(self) -> str:
         """A digest of the tensors that aren't trained. Empty if there are none."""
 
+    def check_trainable(self) -> None:
+        """Refuse a model that could predict, but that a run couldn't train and validate."""
+
     def load(self, weights: Sequence[Floats], moments: Sequence[Moments], training: bool) -> None:
         """Set the dense parameters and the statistics, between steps."""
 
@@ -70,5 +73,5 @@ class Computation(Protocol):
         Those are views of one matrix, with a row for each slice.
         """
 
-    def outputs(self, rows: Floats, slices: Slices) -> Outputs:
-        """May be called from several threads at once."""
+    def outputs(self, rows: Floats, slices: Slices, with_losses: bool = False) -> Outputs:
+        """Compute the slices' outputs. Several threads may do so at once, but none may `load` meanwhile."""

@@ -44,7 +44,7 @@ class DailyPlan(Plan):
             digest = checksum(json.dumps([each["digest"] for each in files]).encode())
             if record.today is None:
                 examples = (schema.encode(chunk, source.locate) for chunk in shelf.scan(lambda: schema.columns))
-                scores, insight = loop.examine(examples)[1:] if len(shelf) else ({}, None)
+                scores, insight = loop.examine(examples)[1:3] if len(shelf) else ({}, None)
                 record.today = Day(
                     day=str(period),
                     first_step=loop.step,

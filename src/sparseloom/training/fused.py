@@ -50,6 +50,9 @@ class Fused:
     def constants(self) -> str:
         return ""
 
+    def check_trainable(self) -> None:
+        pass
+
     def load(self, weights: Sequence[Floats], moments: Sequence[Moments], training: bool) -> None:
         own = [np.require(each, np.float32, ("C", "W")) for each in weights]
         transposed = [each.T.copy() for each in own[1::2]]
@@ -67,8 +70,9 @@ class Fused:
         losses, magnitudes = figures[:, factorization.LOSS].tolist(), figures[:, factorization.MAGNITUDE].tolist()
         return Gradients([matrix[first:last] for first, last in slices.ranges], losses, magnitudes, [])
 
-    def outputs(self, rows: Floats, slices: Slices) -> Outputs:
-        return Outputs(*self._compute(rows, slices, _NONE, _NONE, 0)[1][:, :, None])
+    def outputs(self, rows: Floats, slices: Slices, with_losses: bool = False) -> Outputs:
+        raw, predictions = self._compute(rows, slices, _NONE, _NONE, 0)[1]
+        return Outputs(raw[:, None], predictions[:, None])
 
     def _compute(
         self, rows: Floats, slices: Slices, labels: Floats, shares: Floats, apart: int

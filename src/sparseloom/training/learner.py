@@ -1,13 +1,12 @@
-"""One step of training or scoring, cut into slices so that its bits don't depend on who computes them."""
+"""One step of training, cut into slices so that its bits don't depend on who computes them."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from sparseloom.data.examples import Examples, join, rebatch
+from sparseloom.data.examples import Examples, join
 from sparseloom.data.schema import Schema
 from sparseloom.errors import NonFiniteError
 from sparseloom.kernels import memory
@@ -21,18 +20,14 @@ from sparseloom.store.statistics import Moments, Statistics
 from sparseloom.store.store import Store
 from sparseloom.training import lifecycle, negatives
 from sparseloom.training.clock import Clock
-from sparseloom.training.computation import Computation, Outputs, Slices
+from sparseloom.training.computation import Computation, Slices
 from sparseloom.training.inputs import Inputs, slice_sizes
-from sparseloom.training.insight import Examiner
 from sparseloom.training.job import Job
-from sparseloom.training.metrics import Metrics
 from sparseloom.training.schedules import Rates
 from sparseloom.training.tree import TreeSum, subtrees, sum_of_rows
 
-_DIVERGED = 1000
+DIVERGED = 1000
 """A mean output this large, in logits or in the label's standard deviations, is no longer learning anything."""
-_USELESS = 10
-_SLICES_SCORED_AT_ONCE = 32
 _DAILY_SLOTS = 32
 """Statistics have room for a fixed number of slices, and a later day may have larger batches."""
 
@@ -72,12 +67,12 @@ def totals(reports: Sequence[Report], full_size: int, labels: int) -> tuple[int,
     rows = sum(report.rows for report in reports)
     loss = TreeSum(report.loss for report in reports).total() * full_size / sum(each.offered for each in reports)
     magnitude = TreeSum(report.magnitude for report in reports).total() / (max(rows, 1) * labels)
-    if not (math.isfinite(loss) and magnitude < _DIVERGED):
-        raise _diverged(loss, magnitude)
+    if not (math.isfinite(loss) and magnitude < DIVERGED):
+        raise diverged(loss, magnitude)
     return rows, loss
 
 
-def _diverged(loss: float, magnitude: float) -> NonFiniteError:
+def diverged(loss: float, magnitude: float) -> NonFiniteError:
     return NonFiniteError(f"The loss is {loss:g}, and the model's outputs average {magnitude:g} in size.")
 
 
@@ -110,11 +105,9 @@ class Learner:
             self._backend.push([update for _, update in leaves])
         return result
 
-    def fetch(
-        self, examples: Examples, full_size: int, step: int | None, first: int = 0, to_the_end: bool = True
-    ) -> Fetched:
-        """For a step's slices from number `first` on, which may go `to_the_end`; or without a step, for scoring."""
-        job, clock = self._job, Clock() if step is None else self.clock
+    def fetch(self, examples: Examples, full_size: int, step: int, first: int = 0, to_the_end: bool = True) -> Fetched:
+        """Look up what a step's slices need, from number `first` on. They may go `to_the_end` of the batch."""
+        job, clock = self._job, self.clock
         with clock("dedupe"):
             examples = lifecycle.add_counts(examples, job, self._store) if job.counts else examples
             own = []
@@ -123,24 +116,24 @@ class Learner:
                 own.append(self._subtree(examples.part(*rows), numbers.start, full_size, step))
         requests = [self._dense.keys, *(each._keys for each in self._statistics)]
         with clock("look up"):
-            dense, *pulled = self._backend.pull(requests + [each.slices.lookup.keys for each in own], step is not None)
+            dense, *pulled = self._backend.pull(requests + [each.slices.lookup.keys for each in own], True)
         moments = [each._unpack(values) for each, values in zip(self._statistics, pulled, strict=False)]
-        return Fetched(own, pulled[len(moments) :], dense, moments, step or 0)
+        return Fetched(own, pulled[len(moments) :], dense, moments, step)
 
-    def _subtree(self, examples: Examples, first: int, full_size: int, step: int | None) -> Subtree:
+    def _subtree(self, examples: Examples, first: int, full_size: int, step: int) -> Subtree:
         job = self._job
 
         def stream(purpose: str, number: int) -> np.uint64:
-            return seeds.stream(job.seed, purpose, *(() if step is None else (step, first + number)))
+            return seeds.stream(job.seed, purpose, step, first + number)
 
         sizes = offered = slice_sizes(len(examples), job.slice_size)
-        if step is not None and job.negative_rate:
+        if job.negative_rate:
             parts = enumerate(examples.split(job.slice_size))
             kept = [negatives.thin(part, job.negative_rate, stream("negatives", n)) for n, part in parts]
             sizes, examples = list(map(len, kept)), join(kept)
         shares = (examples.weights.astype(np.float64) / (self._schema.mean_weight * full_size)).astype(np.float32)
         slices = self._inputs.slices(examples, sizes, shares, lambda number: int(stream("slice", number)))
-        if step is not None and self._schema.labels[0].task == "binary":
+        if self._schema.labels[0].task == "binary":
             slices.lookup.count_clicks(examples.labels[:, 0] == 1)
         return Subtree(first, slices, offered)
 
@@ -163,40 +156,3 @@ class Learner:
             leaves += [(first, update) for update in updates]
             reports += map(Report, found.losses, found.magnitudes, [last - top for top, last in slices.ranges], offered)
         return leaves, reports
-
-    def score(
-        self, chunks: Iterable[Examples], examiner: Examiner | None = None
-    ) -> Iterator[list[tuple[Examples, Outputs]]]:
-        """The rows' slices with their outputs, some at a time. They are cut by row number, however the rows arrive."""
-        for number, batch in enumerate(rebatch(chunks, _SLICES_SCORED_AT_ONCE * self._job.slice_size)):
-            [(_, slices, _)], [rows], dense, moments, _ = self.fetch(batch, len(batch), None)
-            if examiner and (number < 16 or number % 16 == 0):  # A share is enough to tell how many ids are unseen.
-                keys = slices.lookup.keys
-                examiner.add_rows(keys, rows, self._backend.pull([keys.for_counts()], False)[0])
-            self._model.load(self._dense.split(dense), moments, False)
-            raw, predictions = self._model.outputs(rows, slices)
-            if not np.isfinite(raw).all():
-                raise NonFiniteError("The model gives an output that is not finite.")
-            yield [
-                (slices.examples.part(first, last), Outputs(raw[first:last], predictions[first:last]))
-                for first, last in slices.ranges
-            ]
-
-    def check(self, probe: Sequence[Examples], finished: bool) -> None:
-        """Refuse a model that its last step has blown up, or that ends far worse than a constant would be."""
-        metrics, sizes = Metrics(self._schema.labels), []
-        offsets, scales = np.array([(label.offset, label.scale) for label in self._schema.labels]).T
-        for part, outputs in chain.from_iterable(self.score(probe)):
-            metrics.add(outputs.raw, outputs.predictions, part.labels, part.weights)
-            sizes.append(np.abs(outputs.raw - offsets) / scales)
-        loss, magnitude = metrics.loss([1.0] * len(scales)), float(np.concatenate(sizes).mean())
-        if magnitude >= _DIVERGED or (finished and min(loss, magnitude) >= _USELESS):
-            raise _diverged(loss, magnitude)
-
-    def evaluate(self, chunks: Iterable[Examples], examiner: Examiner | None = None) -> Metrics:
-        metrics = Metrics(self._schema.labels)
-        for part, outputs in chain.from_iterable(self.score(chunks, examiner)):
-            if examiner:
-                examiner.add(part, outputs)
-            metrics.add(outputs.raw, outputs.predictions, part.labels, part.weights, part.groups)
-        return metrics

@@ -4,16 +4,19 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 
+from sparseloom import notices
 from sparseloom.checkpoint.folder import KEEP, Folder
+from sparseloom.checkpoint.manifest import Ageing
 from sparseloom.data.examples import Examples
-from sparseloom.errors import NonFiniteError
+from sparseloom.errors import NonFiniteError, RejectedModelError
 from sparseloom.store import saving
 from sparseloom.store.store import Store
-from sparseloom.training import signals
+from sparseloom.training import gate, signals
 from sparseloom.training.clock import Clock
-from sparseloom.training.insight import Examiner, Insight
-from sparseloom.training.learner import Learner
+from sparseloom.training.learner import DIVERGED, diverged
 from sparseloom.training.metrics import Scores, format_scores
+from sparseloom.training.objectives import LossEstimate
+from sparseloom.training.predictor import Examination, Predictor
 from sparseloom.training.progress import Progress
 from sparseloom.training.record import Day, Record, Validation
 from sparseloom.training.report import reporter
@@ -26,6 +29,8 @@ _VALIDATIONS_AN_EPOCH = 4
 _LEAST_GAIN = 1e-4  # Of the best loss.
 _MOST_EPOCHS = 100  # Without --epochs.
 _DAYS_KEPT = 8
+_AS_PUBLISHED = "best"
+"""As the checkpoint to publish, this leaves the one that is published, if any."""
 
 
 def brief(scores: Scores) -> str:
@@ -37,12 +42,12 @@ class Loop:
         self,
         record: Record,
         store: Store,
-        learner: Learner,
+        predictor: Predictor,
         validation: Rereadable | None,
         folder: Folder,
         progress: Progress,
     ) -> None:
-        self.record, self.store, self.learner, self.validation = record, store, learner, validation
+        self.record, self.store, self.predictor, self.validation = record, store, predictor, validation
         self.folder, self.progress = folder, progress
         self.step = store._backend.step
         """How many have been taken."""
@@ -69,19 +74,25 @@ class Loop:
         self._run(stint, steps, lambda: finish() if position.epochs else self._save())
 
     def end_day(self, day: Day) -> None:
-        if self.validation and not day.skipped:
-            self._validate(day.day)
-        self._save(day.day)
+        """Publish the day, whatever the days before it scored: a model that stops moving goes stale unnoticed."""
+        if day.skipped or not day.rows:
+            has_rows = gate.objection(self.store, None, "") is None
+            self._write(None if has_rows else _AS_PUBLISHED, None, day.day)
+            return
+        if self.validation:
+            self.record.position.best = self._validate(day.day)
+        self._save(finished=True, day=day.day)
 
     def _run(self, stint: Stint, steps: Steps, end: Callable[[], None]) -> None:
         self._length, self._probe, self._steps = stint.feed.steps_per_epoch, stint.probe, steps
         try:
             with signals.deferred() as stop, closing(steps):
                 while not self._over():
+                    self._clear_counts_between_epochs()
                     pausing = bool(stop) or self._save_is_due()
                     taken = steps.take(self.step + 1 if pausing else self._horizon())
                     self._count(taken)
-                    improved = self._validation_is_due(taken) and self._validate()
+                    improved = self._validation_is_due(taken) and self._improves(self._validate())
                     if self._over():
                         break
                     if taken.settled and (improved or stop or self._save_is_due() or self._is_checkpoint_step()):
@@ -95,6 +106,15 @@ class Loop:
             raise NonFiniteError(
                 f"Training diverged after step {self.step:,}. {error} Lower --lr or --dense-lr, {fix}."
             ) from None
+
+    def _clear_counts_between_epochs(self) -> None:
+        """Under --counts an example would otherwise be shown counts that hold its own label, from the epoch before."""
+        job = self.record.job
+        if not job.counts or not self.record.position.epochs or (self.step - self._origin) % (self._length or 1):
+            return
+        tables = dict.fromkeys(job.columns[name].table or name for name in job.counts)
+        counted = [name for name in tables if not self.store[name].frozen]
+        self.store._backend.age(counted, Ageing(minutes=0, old=0.0, new=0.0))
 
     def _horizon(self) -> int:
         """The next step at which the loop is bound to look at the store."""
@@ -137,25 +157,34 @@ class Loop:
         length = self._length or 1
         return self.step * _VALIDATIONS_AN_EPOCH // length > (self.step - 1) * _VALIDATIONS_AN_EPOCH // length
 
-    def examine(self, chunks: Iterable[Examples]) -> tuple[float, Scores, Insight]:
-        examiner = Examiner(self.record.encoding.labels)
+    def examine(self, chunks: Iterable[Examples]) -> Examination:
         with self._clock("scoring"):
-            metrics = self.learner.evaluate(chunks, examiner)
-            loss = metrics.loss([label.weight for label in self.record.job.labels.values()])
-            return loss, metrics.scores(), examiner.result()
+            return self.predictor.examine(chunks)
 
-    def _measure(self) -> Validation:
+    def _measure(self, day: str | None = None) -> Validation:
         assert self.validation is not None
-        loss, scores, insight = self.examine(self.validation())
-        self.progress.note(f"step {self.step:,}  validation: {brief(scores)}")
-        return Validation(step=self.step, loss=loss, scores=scores, insight=insight)
+        estimate, scores, insight, _ = self.examine(self.validation())
+        own_loss = f"  loss {estimate.loss:.5g}" if estimate.own_loss else ""
+        self.progress.note(f"step {self.step:,}  validation: {brief(scores)}{own_loss}")
+        self._forget_other_losses(estimate.own_loss)
+        return Validation(step=self.step, day=day, scores=scores, insight=insight, **estimate._asdict())
 
-    def _validate(self, day: str | None = None) -> bool:
-        """Returns whether this step's model is the best so far."""
+    def _forget_other_losses(self, own_loss: bool) -> None:
+        """A run may be resumed with a module that has gained or lost its `loss`, and the two can't be compared."""
+        best = self.record.position.best
+        if best and best.own_loss != own_loss:
+            self.record.position.best = None
+
+    def _validate(self, day: str | None = None) -> Validation:
+        """Take a scheduled validation, and log it."""
+        now = self._measure(day)
+        self.record.position.validations.append(now.model_copy(update={"insight": None}))
+        return now
+
+    def _improves(self, now: Validation) -> bool:
+        """Return whether this is the best validation so far, and stop early if it has been too long since that."""
         job, position = self.record.job, self.record.position
-        now = self._measure().model_copy(update={"day": day})
-        position.validations.append(now.model_copy(update={"insight": None}))
-        if position.best is None or now.loss < position.best.loss * (1 - _LEAST_GAIN):
+        if position.best is None or now.loss < position.best.loss - _LEAST_GAIN * abs(position.best.loss):
             position.best = now
             return True
         since = sum(each.step > position.best.step for each in position.validations)
@@ -169,18 +198,54 @@ class Loop:
         interval = self.record.job.checkpoint_steps
         return interval is not None and self.step % interval == 0
 
-    def _save(self, day: str | None = None) -> None:
-        record, position = self.record, self.record.position
-        best = position.chosen.checkpoint if position.chosen else None
-        if record.today and record.days and self.folder.head().find(record.days[-1].day) and best is None:
-            best = record.days[-1].day
-        if self._probe:
-            self.learner.check(self._probe, finished=bool(day) or (position.ended and best in (None, self.step)))
-        others, daily = [position.best.checkpoint] if position.best else [], record.job.days is not None
-        keep, run = record.job.keep or (_DAYS_KEPT if daily else KEEP), record.model_dump()
+    def _save(self, finished: bool = False, day: str | None = None) -> None:
+        """Save a checkpoint, and publish the run's best if the gate lets it. `finished` ends the run or the `day`."""
+        record = self.record
+        sample = self.examine(self._probe) if self._probe else None
+        if sample and sample.magnitude >= DIVERGED:
+            raise diverged(sample.estimate.loss, sample.magnitude)
+        if record.today and record.days:  # Half a day never replaces a whole one.
+            self._write(_AS_PUBLISHED, sample, None)
+            return
+
+        chosen = record.position.chosen
+        if chosen:
+            estimate = LossEstimate(chosen.loss, chosen.constant_loss, chosen.standard_error, chosen.own_loss)
+            examples = "the validation rows"
+        else:
+            assert sample is not None
+            estimate = sample.estimate
+            examples = "a sample of the training rows"
+
+        model = f"The model of {day}" if day else "The model"
+        objection = None if record.job.publish_anyway else gate.objection(self.store, estimate, examples)
+        if objection and finished:
+            raise RejectedModelError(f"{model} was not published, as {objection}. {self._ways_past_gate(day)}")
+        if objection:
+            self._write(_AS_PUBLISHED, sample, None)
+            return
+        if finished and (figures := gate.lack_of_gain(estimate, examples, held_out=chosen is not None)):
+            notices.note(f"{model} is no better than a constant. {figures}.")
+        self._write(chosen.checkpoint if chosen else None, sample, day)
+
+    def _ways_past_gate(self, day: str | None) -> str:
+        if self.record.job.admit_after or self.record.job.min_show:
+            suspects = "--lr, --admit-after and --min-show"
+        else:
+            suspects = "--lr and the data"
+        skip = f", leave the day out with --skip-days {day}" if day else ""
+        return f"Check {suspects}{skip}, or give --publish-anyway."
+
+    def _write(self, publish: str | int | None, sample: Examination | None, day: str | None) -> None:
+        """Write the checkpoint and the report. `publish` names a checkpoint by its day or step, or is None for this."""
+        record = self.record
+        daily = record.job.days is not None
+        keep = record.job.keep or (_DAYS_KEPT if daily else KEEP)
+        others = [record.position.best.checkpoint] if record.position.best else []
+        run = record.model_dump()
         with self._clock("saving"):
             saved = saving.save(
-                self.store._backend, self.folder, run, best, others, keep=keep, incremental=daily, day=day
+                self.store._backend, self.folder, run, publish, others, keep=keep, incremental=daily, day=day
             )
         if self._board:
             self._board.update(record)
@@ -188,24 +253,24 @@ class Loop:
             timing = Timing(
                 self.step - self._first_step, self._steps.seconds() if self._steps else {}, self._clock.seconds
             )
-            reporter.publish(self.folder, saved, record, self._judged(), timing, self.progress)
+            reporter.publish(self.folder, saved, record, self._judged(sample), timing)
         self._saved_at = time.monotonic()
 
-    def _judged(self) -> Judged | None:
+    def _judged(self, sample: Examination | None) -> Judged | None:
         chosen = self.record.position.chosen
         if chosen and chosen.insight:
             return Judged(f"validation rows, at step {chosen.step:,}", chosen.scores, chosen.insight)
         for day in filter(None, (self.record.today, *reversed(self.record.days))):
             if day.insight:
                 return Judged(f"rows of {day.day}, before training on them", day.scores, day.insight)
-        if not self._probe:
+        if sample is None:
             return None
         on = "of the training rows, which flatters the model. For a fair figure, give --valid or --holdout"
-        return Judged(on, *self.examine(self._probe)[1:])
+        return Judged(on, sample.scores, sample.insight)
 
     def _end(self) -> None:
         position = self.record.position
         if self.validation is not None and self.step not in (each.step for each in position.validations):
             position.final = self._measure()
         position.ended = True
-        self._save()
+        self._save(finished=True)

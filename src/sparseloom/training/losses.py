@@ -15,7 +15,9 @@ class Head:
     """Outputs and labels are [rows, labels], with NaN for a blank label."""
 
     def __init__(self, job: Job, schema: Schema, own_loss: OwnLoss | None, place: torch.device) -> None:
-        self._labels, self._own_loss = schema.labels, own_loss
+        self._labels = schema.labels
+        self._own_loss = own_loss
+        self.has_own_loss = own_loss is not None
         by_label = [(each.offset, each.scale, job.labels[each.name].weight) for each in schema.labels]
         self._offsets, self._scales, self._weights = torch.tensor(by_label, dtype=torch.float32, device=place).T
         self._binary = torch.tensor([label.task == "binary" for label in schema.labels], device=place)
@@ -28,6 +30,12 @@ class Head:
     def loss(self, outputs: torch.Tensor, labels: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         weights = ~labels.isnan() * self._weights
         return torch.sum(self._each(outputs, labels.nan_to_num()) * weights * shares[:, None])
+
+    def beside_constant(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Return [rows, labels, 2]: each loss of the outputs, and of always predicting the training rows' mean."""
+        of_outputs = self._each(outputs, labels.nan_to_num())
+        of_constant = self._each(torch.zeros_like(outputs), labels.nan_to_num())
+        return torch.stack([of_outputs, of_constant], dim=2).float()
 
     def _each(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         if self._own_loss is not None:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from sparseloom.data.schema import Label
 from sparseloom.kernels.jit import Array, Floats, Ids
+from sparseloom.training.objectives import objective_of
 from sparseloom.training.tree import TreeSum
 
 Scores: TypeAlias = dict[str, float | int | None]
@@ -89,7 +90,7 @@ def auc_of(scores: Array, labels: Array) -> float | None:
 
 
 class Metrics:
-    """Fed slice by slice, in order."""
+    """Adds up the scores of batches that come in order."""
 
     def __init__(self, labels: Sequence[Label]) -> None:
         self._labels, self.examples = labels, 0
@@ -111,9 +112,7 @@ class Metrics:
                     given = groups["given"][known]
                     grouped = (each[given] for each in (groups["id"][known], prediction, label, weight))
                     self._group_aucs[number].add(*grouped)
-                losses = np.logaddexp(0, np.where(label == 1, -output, output))
-            else:
-                losses = (output - label) ** 2
+            losses = objective_of(self._labels[number]).losses(output, label)
             exact = weight.astype(np.float64)
             sums[number] = [(each * exact).sum() for each in (losses, label, prediction, 1)]
         self._sums.add(sums)
@@ -122,11 +121,6 @@ class Metrics:
     def _means(self) -> list[list[float | None]]:
         """Of each label's losses, values and predictions."""
         return [[float(each / weight) if weight else None for each in sums] for *sums, weight in self._sums.total()]
-
-    def loss(self, label_weights: Sequence[float]) -> float:
-        """What training minimises, which validation goes by."""
-        terms = zip(self._means(), self._labels, label_weights, strict=True)
-        return math.fsum((mean or 0.0) / label.scale**2 * weight for (mean, *_), label, weight in terms)
 
     def scores(self) -> Scores:
         scores: Scores = {"examples": self.examples}
@@ -139,7 +133,7 @@ class Metrics:
                 ratio = predicted / truth if truth and predicted is not None else None
                 own |= {"mean_label": truth, "mean_prediction": predicted, "calibration": ratio}
             else:
-                own = {"rmse": None if mean is None else math.sqrt(mean)}
+                own = {"rmse": None if mean is None else label.scale * math.sqrt(mean)}
             scores |= {(f"{key}_{label.name}" if len(self._labels) > 1 else key): value for key, value in own.items()}
         return scores
 

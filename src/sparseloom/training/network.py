@@ -1,5 +1,6 @@
 """A PyTorch module as the step loop sees it: arrays in, arrays out, and safe to call from several threads."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -64,12 +65,17 @@ class Network:
         blueprint = Blueprint(shapes, job.hidden or (), self._labels, numeric, self._inputs.table_of)
         return BUILT_IN[job.model].build(blueprint)
 
-    def _trial(self, head: Head) -> tuple[torch.Tensor, torch.Tensor]:
+    def _trial(self, head: Head, seed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
         shape, lengths = (_TRIAL_ROWS, width(self._inputs.shapes)), list(self._inputs.sequences.values())
-        inputs = torch.rand(shape, generator=torch.Generator().manual_seed(0), requires_grad=True)
+        inputs = torch.rand(shape, generator=torch.Generator().manual_seed(seed), requires_grad=True)
         outputs = self._forward(inputs, torch.tensor([lengths] * _TRIAL_ROWS))
         labels = (torch.arange(_TRIAL_ROWS) % 2.0)[:, None].repeat(1, self._labels)
         return head.loss(outputs, labels, torch.ones(_TRIAL_ROWS)), inputs
+
+    def check_trainable(self) -> None:
+        if self._head.has_own_loss:
+            with turns.alone(0), _plain_torch(), _float32_by_default():
+                vetting.check_loss_in_validation(self.module, lambda seed: self._trial(self._head, seed)[0])
 
     def weights(self) -> Mapping[str, Floats]:
         return {name: parameter.numpy(force=True) for name, parameter in self._parameters.items()}
@@ -124,23 +130,31 @@ class Network:
             target[number] = 0 if gradient is None else gradient
         return np.zeros_like(pooled) if found[0] is None else found[0], float(figures[0]), float(figures[1]), moments
 
-    def outputs(self, rows: Floats, slices: Slices) -> Outputs:
+    def outputs(self, rows: Floats, slices: Slices, with_losses: bool = False) -> Outputs:
+        of_slice = partial(self._outputs, rows, slices, with_losses and self._head.has_own_loss)
         if len(slices.ranges) == 1:
-            return self._outputs(rows, slices, 0)
-        results = threads.each(partial(self._outputs, rows, slices), range(len(slices.ranges)))
+            return Outputs(*of_slice(0))
+        results = threads.each(of_slice, range(len(slices.ranges)))
         return Outputs(*map(np.concatenate, zip(*results, strict=True)))
 
-    def _outputs(self, rows: Floats, slices: Slices, number: int) -> Outputs:
+    def _outputs(self, rows: Floats, slices: Slices, with_losses: bool, number: int) -> list[Floats]:
+        """Return the fields of one slice's `Outputs`."""
+        examples = slice(*slices.ranges[number])
         pooled = slices.lookup.pool(rows, slices.ranges[number])
         if self._whole and self._needs == Needs.NOTHING and _is_plain():  # For one row, the guards outlast the model.
             with torch.inference_mode():
                 outputs = self.module(Matrix(torch.from_numpy(pooled), self._inputs.shapes)).reshape(-1, self._labels)
-                return Outputs(*(each.numpy() for each in self._head.predict(outputs)))
+                return [each.numpy() for each in self._head.predict(outputs)]
 
-        def compute(turn: AbstractContextManager[None]) -> Outputs:
-            inputs, lengths = self._device.send([pooled, slices.lengths[slice(*slices.ranges[number])]])
+        def compute(turn: AbstractContextManager[None]) -> list[Floats]:
+            arrays: list[Array] = [pooled, slices.lengths[examples], slices.examples.labels[examples]]
+            inputs, lengths, labels = self._device.send(arrays)
             with turn, torch.no_grad():
-                return Outputs(*self._device.receive(self._head.predict(self._forward(inputs, lengths))))
+                outputs = self._forward(inputs, lengths)
+                results = list(self._head.predict(outputs))
+                if with_losses:
+                    results.append(self._head.beside_constant(outputs, labels))
+                return self._device.receive(results)
 
         return self._run(compute, partial(slices.seed, number))
 
@@ -196,14 +210,34 @@ class _SliceTally(Tally):
         pass
 
 
+class _TorchThreads:
+    """The caller's setting, which is read when the first use of a network begins, as later ones would read 1."""
+
+    lock = threading.Lock()
+    users = 0
+    of_caller = 1
+
+    @classmethod
+    def renew_lock(cls) -> None:
+        cls.lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_TorchThreads.renew_lock)
+
+
 @contextmanager
 def one_torch_thread() -> Iterator[None]:
-    """Around all use of a network, as `_plain_torch` changes a setting of the whole process."""
-    before = torch.get_num_threads()
+    """Around all use of a network, as `_plain_torch` changes the setting that new threads start with."""
+    with _TorchThreads.lock:
+        if not _TorchThreads.users:
+            _TorchThreads.of_caller = torch.get_num_threads()
+        _TorchThreads.users += 1
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        with _TorchThreads.lock:
+            _TorchThreads.users -= 1
+            torch.set_num_threads(_TorchThreads.of_caller)
 
 
 def _is_plain() -> bool:

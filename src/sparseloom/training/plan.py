@@ -14,6 +14,7 @@ from sparseloom.store.store import Store
 from sparseloom.training import models
 from sparseloom.training.learner import Learner
 from sparseloom.training.loop import Loop
+from sparseloom.training.predictor import Predictor
 from sparseloom.training.progress import Progress
 from sparseloom.training.record import Record
 from sparseloom.training.steps import OwnSteps, Steps
@@ -44,10 +45,11 @@ class Plan(ABC):
             if manifest.step:
                 self.progress.note(f"Resuming from step {manifest.step:,}.")
         # Scoring is always on the CPU, so it has the same bits here, on a driver without a GPU, and in eval.
-        scorer = trainer = Learner(job, schema, models.on_cpu(job, schema, self.own), store)
-        if job.device == "cuda" and not workers:
-            trainer = Learner(job, schema, models.on_device(job, schema, self.own), store)
-        with closing(Loop(record, store, scorer, self.validation, self.folder, self.progress)) as loop:
+        model = models.on_cpu(job, schema, self.own)
+        on_gpu = job.device == "cuda" and not workers
+        trainer = Learner(job, schema, models.on_device(job, schema, self.own) if on_gpu else model, store)
+        predictor = Predictor(job, schema, model, store)
+        with closing(Loop(record, store, predictor, self.validation, self.folder, self.progress)) as loop:
             self._train(loop, workers or partial(OwnSteps, trainer))
         return record
 

@@ -2,7 +2,10 @@
 
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
+
+from sparseloom import notices
 
 _SECONDS_A_LINE = 10.0
 
@@ -10,7 +13,7 @@ _SECONDS_A_LINE = 10.0
 class Progress:
     def __init__(self, quiet: bool) -> None:
         self._quiet, self._bar = quiet, None
-        if not quiet and sys.stderr.isatty():
+        if not quiet and sys.stderr is not None and sys.stderr.isatty():
             from rich.console import Console  # Only for a terminal, as it is slow to load.
             from rich.progress import BarColumn, TaskProgressColumn, TextColumn
             from rich.progress import Progress as RichProgress
@@ -33,10 +36,15 @@ class Progress:
         self._unprinted: str | None = None
 
     def note(self, text: str) -> None:
-        if self._bar:
-            self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        elif not self._quiet:
-            print(text, file=sys.stderr, flush=True)
+        """Show a line of progress. Anything that the user must hear, even under --quiet, is a notice instead."""
+        if self._quiet or sys.stderr is None:
+            return
+        text = notices.printable_lines(text)
+        with suppress(OSError):  # A log on a full disk, or a reader that has left, is no reason to lose a run.
+            if self._bar:
+                self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+            else:
+                print(text, file=sys.stderr, flush=True)
 
     def reading(self, rows: int) -> None:
         self._show("reading", f"{rows:,} rows", 0, None, urgent=False)

@@ -138,6 +138,7 @@ class _Planner:
         job, schema, folder, fresh = start.job, start.encoding, self._folder, Store()
         lifecycle.check(job, has_rows=bool(self._previous or self._warm))
         model = models.on_cpu(job, schema, self._own)
+        model.check_trainable()
         Learner(job, schema, model, fresh)
         start.constants, specs = model.constants(), dict(fresh._backend.specs)
         if self._previous:

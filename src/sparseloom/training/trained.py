@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from sparseloom import notices
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.data.base import Chunk, Options
 from sparseloom.data.examples import Examples
@@ -19,16 +20,18 @@ from sparseloom.store import saving
 from sparseloom.store.store import Store
 from sparseloom.training import models
 from sparseloom.training.job import Job, gather
-from sparseloom.training.learner import Learner
 from sparseloom.training.metrics import Scores
+from sparseloom.training.predictor import Predictor
 from sparseloom.training.record import Record
+from sparseloom.training.unseen import UnseenColumns
 
 _READING = ("format", "encoding", "columns", "on_bad_rows", "decimal")
-_ROWS_CHECKED, _FEWEST_IDS, _NEARLY_ALL = 1024, 20, 0.95
 
 
 class Model:
     """What `sl.train` and `sl.load` return. Data is given as to `sl.train`, and needs no options.
+
+    It may be used from any number of threads at once.
 
     For a file that is saved otherwise than training's were, there are `format`, `columns`, `decimal` and `on_bad_rows`.
     """
@@ -47,7 +50,8 @@ class Model:
         self.step, self.fingerprint, self.labels = manifest.step, manifest.fingerprint, record.job.label
         with models.in_use(record.job):
             model = models.of_checkpoint(record, manifest, own, folder.path)
-        self._learner = Learner(record.job, record.encoding, model, self.store)
+        self._record = record
+        self._predictor = Predictor(record.job, record.encoding, model, self.store)
 
     def predict(self, data: Any, **reading: Any) -> Floats:
         """Probabilities for a binary label and values for regression, in the rows' order: [rows], or [rows, labels]."""
@@ -59,7 +63,7 @@ class Model:
         """`examples` with `auc` and `logloss`, or with `rmse`. AUC is None unless both classes occur."""
         source, schema = self._open(data, reading, Schema.for_evaluation, self._job.on_bad_rows)
         with thread_pool.limit(self._threads), models.in_use(self._job):
-            metrics = self._learner.evaluate(examples for _, examples in self._encoded(source, schema, ()))
+            metrics = self._predictor.evaluate(examples for _, examples in self._encoded(source, schema, ()))
         if not metrics.examples:
             raise source.empty()
         return metrics.scores()
@@ -84,25 +88,18 @@ class Model:
         return source, purpose(schema, source)
 
     def _encoded(self, source: Source, schema: Schema, keep: Sequence[str]) -> Iterator[tuple[Chunk, Examples]]:
-        for number, chunk in enumerate(source.chunks(list(dict.fromkeys([*schema.columns, *keep])))):
+        unseen = UnseenColumns(self._record, self.store)
+        for chunk in source.chunks(list(dict.fromkeys([*schema.columns, *keep]))):
             examples = schema.encode(chunk, source.locate)
-            if number == 0 and (strange := self._strange_columns(examples.part(0, _ROWS_CHECKED))):
-                source.warn(
-                    f"Training saw almost none of the ids in {strange} at the start of {source.name}, so they read as "
-                    "zeros. Check that they are written as they were for training."
-                )
+            unseen.add(examples)
             yield chunk, examples
         source.report()
-
-    def _strange_columns(self, examples: Examples) -> str:
-        fields = np.repeat(np.arange(len(examples.offsets) - 1) % examples.fields, np.diff(examples.offsets))
-        strange = []
-        for number, feature in enumerate(self._schema.features):
-            table, ids = self._job.columns[feature.name].table or feature.name, examples.ids[fields == number]
-            if feature.role != "numeric" and len(ids) >= _FEWEST_IDS:
-                seen = self.store[table].pull(ids, train=False).any(axis=1)
-                strange += [f'"{feature.name}"'] if 1 - seen.mean() >= _NEARLY_ALL else []
-        return ", ".join(strange)
+        if names := unseen.names():
+            columns = ", ".join(f'"{name}"' for name in names)
+            notices.warn(
+                f"The model knows almost none of the ids in {columns} of {source.name}, so they read as zeros. Unless "
+                "they are all new, check that they are written as they were for training."
+            )
 
     def _predictions(
         self, data: Any, keep: Sequence[str], reading: dict[str, Any]
@@ -119,8 +116,8 @@ class Model:
                 yield examples
 
         with thread_pool.limit(self._threads), models.in_use(self._job):
-            for scored in self._learner.score(encoded()):
-                predictions, kept = np.concatenate([outputs.predictions for _, outputs in scored]), None
+            for _, outputs in self._predictor.score(encoded()):
+                predictions, kept = outputs.predictions, None
                 if keep:
                     kept = _stack(waiting)
                     waiting[:], kept = [kept.slice(len(predictions))], kept.slice(0, len(predictions))

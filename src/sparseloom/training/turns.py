@@ -3,6 +3,7 @@
 A module that draws from them has them to itself for a slice, seeded for that slice. Other modules run side by side.
 """
 
+import os
 import random
 import threading
 from collections.abc import Iterator
@@ -14,6 +15,15 @@ import torch
 
 _turn = threading.Condition()
 _sharing = 0
+
+
+def _forget_other_threads() -> None:
+    global _turn, _sharing
+    _turn = threading.Condition()
+    _sharing = 0
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def state() -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from sparseloom.nn.layer import TableLayer
 from sparseloom.training import turns
 
 _INSTEAD = "Use sl.nn.GlobalNorm for running statistics, or torch.nn.LayerNorm."
+_IN_BOTH = "Validation goes by that loss too, so make it work in both modes, or test self.training in it."
 
 
 class Needs(IntEnum):
@@ -74,6 +75,24 @@ def try_out(module: torch.nn.Module, forward: Callable[[], tuple[torch.Tensor, t
             trained = [each for each in module.parameters() if each.requires_grad]
             torch.autograd.grad(loss, [inputs, *trained], allow_unused=True)
     return Needs.EVERYTHING if watch.disturbed or turns.state() != watch.state else Needs.FORWARD
+
+
+def check_loss_in_validation(module: torch.nn.Module, loss_of: Callable[[int], torch.Tensor]) -> None:
+    """Refuse a loss that reads what only a training pass leaves on the module. `loss_of` takes the seed of a slice."""
+    losses = []
+    for training_seed in (1, 2):
+        module.train()
+        loss_of(training_seed)
+        module.eval()
+        turns.reseed(0)
+        try:
+            with torch.no_grad():
+                losses.append(loss_of(0))
+        except Exception as error:
+            raise InputError(f"The model's loss fails under eval() and no_grad(): {error!r}. {_IN_BOTH}") from error
+    module.train()
+    if not _same(*losses):
+        raise InputError(f"Under eval(), the model's loss reads what the last training pass left behind. {_IN_BOTH}")
 
 
 class _Watch(TorchDispatchMode):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from markupsafe import Markup
 
+from sparseloom import notices
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.store.spec import DENSE, RESERVED, WAITING, TableSpec
 from sparseloom.training.insight import Curves, Insight
@@ -36,7 +37,7 @@ class Timing(NamedTuple):
 
 
 def render(
-    name: str, manifest: Manifest, best: Manifest | None, record: Record, judged: Judged | None, timing: Timing
+    name: str, manifest: Manifest, published: Manifest | None, record: Record, judged: Judged | None, timing: Timing
 ) -> str:
     specs = {table: TableSpec.from_plain(entry.settings) for table, entry in manifest.tables.items()}
     sizes = {table: manifest.tables[table].rows * spec.stride for table, spec in specs.items()}
@@ -59,7 +60,8 @@ def render(
     return _template().render(
         name=name,
         manifest=manifest,
-        best=best,
+        published=published,
+        notices=notices.so_far(),
         record=record,
         judged=judged,
         scores=list(_beside_baseline(record, judged)) if judged else [],

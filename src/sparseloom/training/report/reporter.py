@@ -3,30 +3,28 @@
 import json
 from contextlib import suppress
 
+from sparseloom import notices
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.errors import CheckpointError, StorageError, writing
-from sparseloom.training.progress import Progress
 from sparseloom.training.record import Record
 from sparseloom.training.report.events import events
 from sparseloom.training.report.page import Judged, Timing, render
 
 
-def publish(
-    folder: Folder, latest: Manifest, record: Record, judged: Judged | None, timing: Timing, progress: Progress
-) -> None:
+def publish(folder: Folder, latest: Manifest, record: Record, judged: Judged | None, timing: Timing) -> None:
     """The checkpoint is safe by now, so a report that can't be written is no reason to stop."""
-    best = None
+    published = None
     with suppress(OSError, CheckpointError):
-        best = None if folder.head().best == latest.id else folder.manifest("best")
+        published = latest if folder.head().best == latest.id else folder.manifest("best")
     texts = {
         "metrics.jsonl": "".join(json.dumps(each) + "\n" for each in events(record)),
-        "report.html": render(folder.path.absolute().name, latest, best, record, judged, timing),
+        "report.html": render(folder.path.absolute().name, latest, published, record, judged, timing),
     }
     try:
         for name, text in texts.items():
             with writing(str(folder.path / name)), files.replace(folder.path / name) as file:
                 file.write(text.encode(errors="replace"))
     except StorageError as error:
-        progress.note(f"Warning: {error}")
+        notices.warn(str(error))
