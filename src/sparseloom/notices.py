@@ -11,6 +11,7 @@ from contextvars import ContextVar
 
 _log = logging.getLogger("sparseloom")
 _collections: ContextVar[tuple[list[str], ...]] = ContextVar("notices", default=())
+_shown = ContextVar("shown", default=True)
 
 
 def note(text: str) -> None:
@@ -24,14 +25,19 @@ def warn(text: str) -> None:
 
 
 @contextmanager
-def collected() -> Iterator[list[str]]:
-    """Also keep the notices that this thread gives during the block. Within it, none is given twice."""
+def collected(shown: bool = True) -> Iterator[list[str]]:
+    """Keep the notices that this thread gives during the block. Within it, none is given twice.
+
+    Unless they are `shown`, they are only kept, for a command that prints them in a place of its own.
+    """
     collection: list[str] = []
-    token = _collections.set((*_collections.get(), collection))
+    collections_token = _collections.set((*_collections.get(), collection))
+    shown_token = _shown.set(shown and _shown.get())
     try:
         yield collection
     finally:
-        _collections.reset(token)
+        _shown.reset(shown_token)
+        _collections.reset(collections_token)
 
 
 def so_far() -> list[str]:
@@ -59,5 +65,6 @@ def _tell(text: str) -> None:
         return
     for collection in collections:
         collection.append(text)
-    # Notes have this level too, as it is the lowest that Python shows when logging has not been set up.
-    _log.warning("%s", text)
+    if _shown.get():
+        # Notes have this level too, as it is the lowest that Python shows when logging has not been set up.
+        _log.warning("%s", text)
