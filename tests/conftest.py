@@ -28,8 +28,8 @@ def clicks_csv(clicks, tmp_path_factory):
 
 
 @pytest.fixture
-def shards():
-    with Shards() as started:
+def shards(tmp_path):
+    with Shards(tmp_path) as started:
         yield started
 
 

@@ -50,6 +50,11 @@ def running(*arguments, **options):
 
 
 class Shards(ExitStack):
+    def __init__(self, folder=None):
+        """Processes are started in the `folder`, which makes it their root."""
+        super().__init__()
+        self._folder = folder
+
     def thread(self, answer=None, access=None):
         """A real Flight server in this process. Returns its address."""
         server = Server(answer or Shard().answer, Address("127.0.0.1", 0), access or ServerAccess())
@@ -60,6 +65,7 @@ class Shards(ExitStack):
         return [self.thread() for _ in range(count)]
 
     def process(self, *arguments, **options):
+        options.setdefault("cwd", self._folder)
         process = self.enter_context(running(*COMMAND, "shard", *arguments, stdout=subprocess.PIPE, **options))
         first = process.stdout.readline()
         assert first.startswith("listening on ")

@@ -140,12 +140,12 @@ def test_early_stopping_over_many_windows_of_a_frame_and_parquet(tmp_path, monke
     ] * 2
 
 
-def test_uneven_files_and_idle_workers_and_tables(tmp_path, capsys):
+def test_uneven_files_and_idle_workers_and_tables(tmp_path, caplog):
     rows = click_table(10).append_column("never", [[None] * 10]).append_column("late", [[None] * 8 + [1, 2]])
     files = [write_csv(rows[a:b], tmp_path / f"{a}.csv") for a, b in [(0, 9), (9, 10), (10, 10)]]
     options = {"model": Linear, "epochs": 1, "no_shuffle": True, "batch_size": 4, "slice_size": 2}
     model = train(files, workers=3, shards=2, quiet=False, **options)
-    assert "1 worker(s) will be idle" in capsys.readouterr().err
+    assert "1 worker(s) will be idle" in caplog.text
     assert sum(show for show, _, _ in stored(model.store["user"]).values()) == 10
     assert model.fingerprint == train(files, **options).fingerprint
 

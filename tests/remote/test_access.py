@@ -26,6 +26,28 @@ def test_off_loopback_a_shard_needs_both_tls_and_a_token(given):
         Server(Shard().answer, Address("0.0.0.0", 0), ServerAccess(**given))
 
 
+def test_a_token_leaves_the_machine_only_over_tls_unless_the_network_is_trusted(monkeypatch):
+    dialled = []
+
+    class Dialled(Exception):
+        pass
+
+    def dial(location, **options):
+        dialled.append(location)
+        raise Dialled
+
+    monkeypatch.setattr(flight, "connect", dial)  # So nothing is sent anywhere.
+    with pytest.raises(sl.InputError, match=r"shard\.invalid:1 in the clear.*tls_ca=.*insecure=True"):
+        sl.connect("shard.invalid:1", token="t" * 16)
+    assert dialled == []
+    for options in ({"insecure": True}, {"tls_ca": __file__}, {"token": None}):
+        with pytest.raises(Dialled):
+            sl.connect("shard.invalid:1", **{"token": "t" * 16, **options})
+    monkeypatch.setenv("SPARSELOOM_INSECURE", "1")
+    with pytest.raises(Dialled):
+        sl.connect("shard.invalid:1", token="t" * 16)
+
+
 def test_tls_and_a_token_from_the_command_line(shards, tmp_path):
     secret, other = JobSecret.make(tls=True), JobSecret.make(tls=True)
     for name, text in {
@@ -149,6 +171,13 @@ def test_what_is_not_a_message_at_all(batch, shards):
         writer.done_writing()
         assert "malformed" in wire.decode(reader.read_chunk().data).header["message"]
     assert len(unit_table(store=sl.connect(address))) == 0
+
+
+def test_a_request_whose_header_is_too_long_is_refused_before_it_is_parsed(shards):
+    link = Link(Address.parse(shards.thread()), ClientAccess())
+    with pytest.raises(sl.InputError, match="names and settings can take 8,388,608 bytes"):
+        link.call(Message({"call": "hello", "tables": "t" * (8 << 20)}), 60)
+    assert link.call(Message({"call": "hello"}), 60).header["member"] is None
 
 
 def test_an_oversized_call_is_refused_at_both_ends(shards, monkeypatch):

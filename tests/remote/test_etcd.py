@@ -6,9 +6,10 @@ import subprocess
 import numpy as np
 import pytest
 from services import free_port, need, running, wait_until
-from support import assert_same_bits, cli
+from support import assert_same_bits, cli, command
 
 import sparseloom as sl
+from sparseloom import notices
 from sparseloom.remote.etcd import Etcd
 
 IDS = np.arange(200)
@@ -55,8 +56,9 @@ def test_a_spare_takes_a_lost_shards_slot_and_restores_it_and_clients_follow(num
     other = sl.connect(job, timeout=20)
     victim.send_signal(number)
     assert spare.stdout.readline() == "holding slot 1 of 2\n"
-    with pytest.warns(UserWarning, match=f"Shard {spare.address} has taken the place"):
+    with notices.collected() as told:
         assert_same_bits(other["t"].pull(IDS), expected)
+    assert f"Shard {spare.address} has taken the place" in told[0]
     if number == signal.SIGSTOP:
         victim.send_signal(signal.SIGCONT)
         assert victim.wait(60) == 2
@@ -74,6 +76,19 @@ def test_shards_that_are_all_started_again_restore_themselves(shards, job, tmp_p
     for slot in range(2):
         start(shards, job, slot=slot)
     assert sl.connect(job).fingerprint() == fingerprint
+
+
+def test_an_etcd_that_requires_a_login_says_so(job):
+    client = Etcd(job).client
+    for path, content in [
+        ("auth/user/add", {"name": "root", "password": "a test's own"}),
+        ("auth/user/grant", {"user": "root", "role": "root"}),
+        ("auth/enable", {}),
+    ]:
+        client.post(client.get_url(path), json=content)
+    with pytest.raises(sl.ShardError, match=r"requires authentication: .*user name is empty"):
+        sl.connect(job)
+    assert "requires authentication" in command("shard", "--etcd", job, "--shards", 1, code=2)
 
 
 def test_mistakes(shards, job):

@@ -195,8 +195,7 @@ def test_a_shard_restarted_at_its_address_restores_its_part(shards, tmp_path):
     victim.kill()
     victim.wait()
     shards.process("--listen", victim.address)
-    with pytest.warns(UserWarning, match="has taken the place of one that is gone"):
-        assert_same_bits(store["t3"].pull(IDS), expected)
+    assert_same_bits(store["t3"].pull(IDS), expected)
     later.push(IDS, np.ones((300, 2)))
     assert len(later) == 300
 
@@ -209,8 +208,7 @@ def test_a_replacement_takes_the_checkpoint_that_the_others_went_back_to(shards,
     store.save(tmp_path)
     store.restore(f"{tmp_path}@{older}")
     second.append(Shard())
-    with pytest.warns(UserWarning, match="has taken the place of one that is gone"):
-        assert store.fingerprint() == fingerprint
+    assert store.fingerprint() == fingerprint
 
 
 def test_a_fingerprint_may_take_longer_than_a_calls_deadline(shards, monkeypatch):

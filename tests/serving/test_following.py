@@ -231,13 +231,19 @@ def test_a_read_only_shard_as_a_process_has_metrics_and_no_pytorch(history):
     assert after["sparseloom_shard_rows", "visitor"] == len(sl.load(history.path).store["visitor"])
 
 
-def test_a_training_shards_metrics_need_its_token(shards, tmp_path):
+def test_a_training_shards_metrics_have_a_token_that_opens_nothing_else(shards, tmp_path):
     (tmp_path / "token").write_text(token := "t" * 16)
-    process = shards.process("--metrics", "127.0.0.1:0", "--token-file", tmp_path / "token")
+    (tmp_path / "scraper").write_text(scraper := "m" * 16)
+    flags = ["--metrics", "127.0.0.1:0", "--token-file", tmp_path / "token"]
+    assert "--metrics-token-file" in command("shard", *flags, code=2)
+    process = shards.process(*flags, "--metrics-token-file", tmp_path / "scraper")
+    with pytest.raises(sl.ShardError, match="refuses the token"):
+        sl.connect(process.address, token=scraper)
     with sl.connect(process.address, token=token) as store, client_of(process.stdout.readline().split()[-1]) as client:
         unit_table(store=store).push([1, 2, 3], np.ones((3, 1)))
         assert client.get("/metrics").status_code == 401
-        found = scrape(client, headers={"Authorization": f"Bearer {token}"})
+        assert client.get("/metrics", headers={"Authorization": f"Bearer {token}"}).status_code == 401
+        found = scrape(client, headers={"Authorization": f"Bearer {scraper}"})
     assert (found["sparseloom_shard_step",], found["sparseloom_shard_rows", "t"]) == (1, 3)
     assert found["sparseloom_shard_calls_total", "push", "ok"] == 1
     assert found["sparseloom_shard_bytes_total", "in"] > 3 * 12

@@ -20,9 +20,13 @@ def shard(
     tls_key: Annotated[Text, option("FILE", "Its private key.")] = None,
     token_file: Annotated[Text, option("FILE", "The token that clients must give. Default: SPARSELOOM_TOKEN.")] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Listen off loopback without TLS and a token.")] = False,
+    root: Annotated[
+        list[str] | None, option("DIR", "Checkpoints must be under this. Repeat it for more. Default: this folder.")
+    ] = None,
     read_only: Annotated[Text, option("DIR", "Hold a run's weights for `serve --shards`, and take no writes.")] = None,
     share: Annotated[Text, option("N/OF", "A read-only shard's share, from 0. Default: 0/1.")] = None,
     metrics: Annotated[Text, option("HOST:PORT", "Answer Prometheus at /metrics on this address.")] = None,
+    metrics_token_file: Annotated[Text, option("FILE", "The token for /metrics, which opens nothing else.")] = None,
 ) -> None:
     """Hold a share of every table, for clients of sl.connect() or for serve."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log would repeat our own errors.
@@ -33,4 +37,16 @@ def shard(
     token = access.token_in(token_file)
     credentials = access.ServerAccess(token, access.read(tls_cert), access.read(tls_key), insecure)
     say = partial(print, flush=True)
-    serve(listen, credentials, etcd, shards, advertise, say, read_only=read_only, share=share, metrics=metrics)
+    serve(
+        listen,
+        credentials,
+        etcd,
+        shards,
+        advertise,
+        say,
+        read_only=read_only,
+        share=share,
+        roots=root or (),
+        metrics=metrics,
+        metrics_token=access.token_only_in(metrics_token_file),
+    )

@@ -21,6 +21,8 @@ class Ticket:
     threads: int | None
     gpu: bool = False
     """Whether the job's workers each need one."""
+    roots: Sequence[str] = ()
+    """The folders under which a shard may read and write."""
 
     @property
     def name(self) -> str:

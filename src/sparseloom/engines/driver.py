@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 
+from sparseloom import notices
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.engines.base import Engine, Ticket
@@ -60,7 +61,7 @@ def train(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, 
                         "command resumes."
                     ) from None
                 restarts += 1
-                progress.note(f"{loss}. Restart {restarts} of {job.max_restarts}, from the last checkpoint.")
+                notices.note(f"{loss}. Restart {restarts} of {job.max_restarts}, from the last checkpoint.")
 
 
 def _open_engine(name: str) -> Engine:
@@ -92,14 +93,12 @@ def _layout(job: Job, slices: int) -> str:
     text = f"{'layout':12}{workers} worker(s) and {job.shards or 1} shard(s), {job.engine}, {job.mode}"
     if job.mode == "sync":
         text += "; slices a worker: " + ", ".join(str(len(slices_of(n, workers, slices))) for n in range(workers))
-        if workers > slices:
-            text += f"\nWarning: {workers - slices} worker(s) will be idle. Raise --batch-size or lower --slice-size."
     return text
 
 
 def _attempt(planned: Plan, engine: Engine) -> Record:
     job = planned.start.job
-    with _supervised(job, engine) as (control, secret):
+    with _supervised(job, engine, planned.folder) as (control, secret):
         try:
             cluster = Cluster(_Shards(control), secret.client, job.seed, job.timeout)
             with closing(Store._over(ShardedBackend(cluster, None))) as store:
@@ -110,7 +109,7 @@ def _attempt(planned: Plan, engine: Engine) -> Record:
 
 
 @contextmanager
-def _supervised(job: Job, engine: Engine) -> Iterator[tuple[Control, JobSecret]]:
+def _supervised(job: Job, engine: Engine, folder: Folder) -> Iterator[tuple[Control, JobSecret]]:
     """The job's processes. They are all stopped at the first failure, which also ends any call that waits on one."""
     counts = {"shard": job.shards or 1, "worker": job.workers or 1}
     places: list[Any] = [(role, n) for role, count in counts.items() for n in range(count)]
@@ -118,8 +117,16 @@ def _supervised(job: Job, engine: Engine) -> Iterator[tuple[Control, JobSecret]]
     with ExitStack() as stack:
         server = Server(control.answer, Address(engine.host, 0), secret.server)
         stack.callback(server.stop)
-        shared = (str(server.address), secret, job.timeout, job.threads, job.device == "cuda")
-        processes = engine.start([Ticket(role, n, *shared) for role, n in places])
+        ticket = partial(
+            Ticket,
+            control=str(server.address),
+            secret=secret,
+            timeout=job.timeout,
+            threads=job.threads,
+            gpu=job.device == "cuda",
+            roots=[str((folder.path / "checkpoints").resolve())],
+        )
+        processes = engine.start([ticket(role, n) for role, n in places])
         over = threading.Event()
 
         def watch() -> None:
@@ -161,6 +168,8 @@ class _WorkersSteps:
         self._origin, self._full_size = origin, stint.full_size
         if not control.tasks:
             planned.progress.note(_layout(job, stint.order.slices))
+            if job.mode == "sync" and (idle := workers - stint.order.slices) > 0:
+                notices.warn(f"{idle} worker(s) will be idle. Raise --batch-size or lower --slice-size.")
         self._lookahead = 4 if job.mode == "sync" else 8 * workers
         task = Task(
             job=job,
@@ -186,9 +195,7 @@ class _WorkersSteps:
         reports, settled = self._control.finish(step, min(horizon, step + self._lookahead))
         for name in list(self._control.environments):
             if changes := environment.changes(self._control.environments.pop(name)):
-                self._plan.progress.note(
-                    f"From {name} to here, {', '.join(changes)}. The bits may depend on the layout."
-                )
+                notices.warn(f"From {name} to here, {', '.join(changes)}. The bits may depend on the layout.")
         labels = len(self._plan.start.encoding.labels)
         rows, loss = totals([Report(*each) for each in reports], self._full_size, labels)
         return Step(rows, loss, (self._step - self._origin) % self._order.steps_per_epoch == 0, settled)

@@ -18,6 +18,7 @@ from sparseloom.kernels import threads
 from sparseloom.remote import wire
 from sparseloom.remote.address import Address
 from sparseloom.remote.link import Link
+from sparseloom.remote.roots import Roots
 from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
 from sparseloom.remote.wire import Message
@@ -45,7 +46,7 @@ def run(ticket: Ticket) -> None:
         if ticket.role == "shard":
             os.environ["OMP_NUM_THREADS"] = str(ticket.threads or 1)  # Flight's threads have no limit of their own.
             host = Address.parse(ticket.control).own_host()
-            server = Server(Shard().answer, Address(host, 0), ticket.secret.server)
+            server = Server(Shard(roots=Roots(ticket.roots)).answer, Address(host, 0), ticket.secret.server)
             address = str(server.address)
         line.call("enter", address=address)
         heart = threading.Thread(target=_beat, args=(line,), daemon=True)

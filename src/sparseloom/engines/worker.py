@@ -63,8 +63,12 @@ def work(ticket: Ticket, line: Line) -> None:
     if not locate(task.folder).is_dir():
         raise InputError(f"{ticket.name} can't see {task.folder}. All machines must share --out and the data.")
     backend = ShardedBackend(Cluster(Listed(task.shards), ticket.secret.client, None, ticket.timeout), None)
-    model = models.on_device(task.job, task.encoding, catalog.find(task.job.model), ticket.number)
-    learner = Learner(task.job, task.encoding, model, Store._over(backend))
+
+    def new_learner(task: Task) -> Learner:
+        model = models.on_device(task.job, task.encoding, catalog.find(task.job.model), ticket.number)
+        return Learner(task.job, task.encoding, model, Store._over(backend))
+
+    learner = new_learner(task)
     while True:
         ask = partial(line.call, task=given["number"])
         try:
@@ -72,8 +76,11 @@ def work(ticket: Ticket, line: Line) -> None:
         except Exception:
             if not ask("watch").get("over"):  # A slow async worker may find a finished day's files gone.
                 raise
+        before = given["task"]
         given = line.call("task", done=given["number"])
         task = Task.model_validate(given["task"])
+        if any(given["task"][key] != before[key] for key in ("job", "encoding")):  # A daily run may settle these late.
+            learner = new_learner(task)
 
 
 def _work_on(task: Task, ask: Ask, learner: Learner, backend: ShardedBackend, number: int) -> None:

@@ -9,7 +9,7 @@ import tempfile
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from sparseloom.checkpoint.files import local_path
 from sparseloom.errors import InputError
@@ -17,6 +17,7 @@ from sparseloom.remote.address import Address
 
 TOKEN_VARIABLE = "SPARSELOOM_TOKEN"
 _AUTHORITY_VARIABLE = "SPARSELOOM_TLS_CA"
+INSECURE_VARIABLE = "SPARSELOOM_INSECURE"
 
 _JOB_NAME = "sparseloom-job"
 
@@ -35,6 +36,15 @@ class ServerAccess:
             raise InputError("TLS needs both --tls-cert and --tls-key.")
 
 
+class OptionNames(NamedTuple):
+    """What a client's options are called where its user gives them, for error messages."""
+
+    token: str = f"token= or {TOKEN_VARIABLE}"
+    authority: str = f"tls_ca= or {_AUTHORITY_VARIABLE}"
+    name: str = "tls_name="
+    insecure: str = f"insecure=True or {INSECURE_VARIABLE}=1"
+
+
 @dataclass(frozen=True)
 class ClientAccess:
     token: str | None = field(default=None, repr=False)
@@ -42,6 +52,17 @@ class ClientAccess:
     """The certificate to trust. With one, connections use TLS."""
     name: str | None = None
     """What the shards' certificate is for, if not their addresses."""
+    insecure: bool = False
+    """Whether the token may leave this machine without TLS."""
+    options: OptionNames = field(default_factory=OptionNames)
+
+    def check(self, shard: Address) -> None:
+        """Refuse to send the token where others on the network could read it."""
+        if self.token and not (self.authority or shard.is_loopback or self.insecure):
+            raise InputError(
+                f"The token would travel to shard {shard} in the clear. Give the issuer of its certificate with "
+                f"{self.options.authority}. If the network protects it, give {self.options.insecure}."
+            )
 
 
 def read(path: PathLike | None) -> bytes | None:
@@ -59,9 +80,14 @@ def find_token(given: str | None) -> str | None:
 
 
 def token_in(file: str | None) -> str | None:
-    """Or without a file, in the environment."""
+    """Read the token from a file or, without one, from the environment."""
     given = read(file)
     return find_token(None if given is None else given.decode(errors="replace"))
+
+
+def token_only_in(file: str | None) -> str | None:
+    """Read a token that has a job of its own, and so is never taken from the environment."""
+    return None if file is None else token_in(file)
 
 
 def find_authority(file: PathLike | None) -> bytes | None:

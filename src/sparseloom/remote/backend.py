@@ -64,6 +64,9 @@ class ShardedBackend:
         self._cluster.everywhere("remember", folder=folder, latest=latest, parent=parent)
 
     def create(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> list[str]:
+        return self._cluster.as_one_change(partial(self._create, specs, values))
+
+    def _create(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> list[str]:
         tables = {name: spec.to_plain() for name, spec in specs.items()}
         proposal = Message({"tables": tables, "valued": list(values)}, list(values.values()))
         [decided] = self._cluster.call("create", {0: proposal})
@@ -73,7 +76,7 @@ class ShardedBackend:
 
     def configure(self, specs: Mapping[str, TableSpec]) -> None:
         tables = {name: spec.to_plain() for name, spec in specs.items()}
-        self._cut_back(self._cluster.everywhere("configure", tables=tables))
+        self._write_and_cut_back("configure", [Message({"tables": tables})] * len(self._shards))
 
     def _route(self, keys: Keys) -> Route:
         if not (isinstance(keys.memo, Route) and len(keys.memo.parts) == len(self._shards)):
@@ -100,19 +103,25 @@ class ShardedBackend:
         return lookup.pool(self.pull([lookup.keys], train)[0])
 
     def push(self, updates: Sequence[Update]) -> None:
-        self._cut_back(self._push("push", updates, {}))
+        self._write_and_cut_back("push", self._push_messages(updates, {}))
 
     def push_part(self, leaves: Leaves, worker: int, workers: int, patience: float) -> None:
         """One worker's part of a step, which may be empty. Returns when all have come and the sum is applied."""
         meeting = {"worker": worker, "workers": workers, "patience": patience}
         header = {"leaves": [leaf for leaf, _ in leaves], **meeting}
-        replies = self._push("push_part", [update for _, update in leaves], header)
-        if _overfull(replies):  # Every worker has had the same replies.
-            if worker == 0:
-                self._cut_back(replies)
-            self._cluster.call("barrier", {0: Message(meeting)})
+        messages = self._push_messages([update for _, update in leaves], header)
 
-    def _push(self, call: str, updates: Sequence[Update], extra: Mapping[str, Any]) -> list[Message]:
+        def take_part() -> None:
+            replies = self._write("push_part", messages)
+            if _overfull(replies):  # Every worker has had the same replies.
+                if worker == 0:
+                    self._cut_back(replies)
+                self._cluster.call("barrier", {0: Message(meeting)})
+
+        self._cluster.as_one_change(take_part)
+
+    def _push_messages(self, updates: Sequence[Update], extra: Mapping[str, Any]) -> list[Message]:
+        """Return each shard's part of the updates."""
         for update in updates:
             update.check()
 
@@ -125,15 +134,16 @@ class ShardedBackend:
             "tables": [each.keys.tables for each in updates],
             "rated": [each.rates is not None for each in updates],
         }
-        return self._write(
-            call, [Message({**header, **extra}, [a for each in updates for a in arrays(n, each)]) for n in self._shards]
-        )
+        return [Message({**header, **extra}, [a for each in updates for a in arrays(n, each)]) for n in self._shards]
 
     def assign(self, keys: Keys, values: Floats) -> None:
         keys.check_values(values, self.specs)
         route, header = self._route(keys), {"tables": [keys.tables]}
         parts = [[*wire.pack_keys(route.parts[n], False), route.cut(n, values)] for n in self._shards]
-        self._cut_back(self._write("assign", [Message(header, arrays) for arrays in parts]))
+        self._write_and_cut_back("assign", [Message(header, arrays) for arrays in parts])
+
+    def _write_and_cut_back(self, call: str, messages: list[Message]) -> None:
+        self._cluster.as_one_change(lambda: self._cut_back(self._write(call, messages)))
 
     def _write(self, call: str, messages: list[Message]) -> list[Message]:
         wire.check_size(max(message.size for message in messages))
@@ -178,11 +188,17 @@ class ShardedBackend:
         requests = dict.fromkeys(self._shards, Message(header))
         return [reply.header for reply in self._cluster.call(call, requests, may_replace=False)]
 
+    def check_folder(self, folder: Location) -> None:
+        self._cluster.everywhere("check_folder", folder=str(folder.resolve()))
+
     def save(self, folder: Location, base: str | None) -> Saved:
         replies = self._exactly("save", folder=str(folder.resolve()), base=base)
         return Saved.total([SAVED.validate_python(reply["saved"]) for reply in replies])
 
     def restore(self, manifest: Manifest, folder: Location, specs: Mapping[str, TableSpec]) -> None:
+        self._cluster.as_one_change(partial(self._restore, manifest, folder, specs))
+
+    def _restore(self, manifest: Manifest, folder: Location, specs: Mapping[str, TableSpec]) -> None:
         """Every shard reads its rows before any lets go of those that it has."""
         try:
             replies = self._exactly("read_checkpoint", folder=str(folder.resolve()))

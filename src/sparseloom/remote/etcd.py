@@ -7,18 +7,23 @@
 | folder | Where they last saved or restored | For good |
 """
 
+import json
 import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from sparseloom.errors import InputError, SparseloomError, missing_extra
+from sparseloom import notices
+from sparseloom.errors import InputError, ShardError, SparseloomError, missing_extra
 from sparseloom.remote.address import Address
 from sparseloom.remote.link import NoAnswer
 
 SCHEME = "etcd://"
 LEASE_SECONDS = 5
+
+_ACCESS_DENIED = re.compile(r"user name is empty|permission denied|auth|common ?name", re.IGNORECASE)
+"""etcd's words for a client that it doesn't know. The HTTP status that comes with them differs between releases."""
 
 
 class Etcd:
@@ -38,12 +43,20 @@ class Etcd:
 
     @contextmanager
     def reaching(self) -> Iterator[None]:
-        from etcd3gw.exceptions import Etcd3Exception
+        from etcd3gw.exceptions import ConnectionFailedError, ConnectionTimeoutError, Etcd3Exception
 
         try:
             yield
-        except (Etcd3Exception, OSError, KeyError):
-            raise NoAnswer(f"etcd doesn't answer at {self.uri}.") from None
+        except (KeyError, ValueError):
+            raise NoAnswer(f"The server at {self.uri} doesn't answer as etcd does.") from None
+        except (Etcd3Exception, OSError) as error:
+            cause = _cause_of(error)
+            if _ACCESS_DENIED.search(cause) and not isinstance(error, ConnectionFailedError | ConnectionTimeoutError):
+                raise ShardError(
+                    f'etcd at {self.uri} requires authentication: it says "{cause}". Sparseloom can\'t log in to etcd, '
+                    "so use one that is open to this job's machines, or list the shards' addresses."
+                ) from None
+            raise NoAnswer(f"etcd can't be used at {self.uri}: {cause}.") from None
 
     def key(self, name: str) -> str:
         return self._prefix + name
@@ -66,8 +79,22 @@ class Etcd:
         return self.read().get("folder")
 
     def remember(self, folder: str) -> None:
-        with suppress(NoAnswer), self.reaching():  # The shards know it too, and the checkpoint is safe regardless.
+        with suppress(ShardError), self.reaching():  # The shards know it too, and the checkpoint is safe regardless.
             self.client.put(self.key("folder"), folder.encode())
+
+
+def _cause_of(error: Exception) -> str:
+    """Return what etcd said or, if it said nothing, what became of the connection."""
+    text = getattr(error, "detail_text", None) or str(error)
+    with suppress(ValueError, KeyError, TypeError):
+        return str(json.loads(text)["message"])
+    if "timed out" in text:
+        return "it doesn't answer"
+    if "Connection refused" in text:
+        return "it refuses connections"
+    if "Connection aborted" in text or "HTTPS server" in text:
+        return "it doesn't take plain HTTP, and Sparseloom can't reach etcd over TLS"
+    return notices.printable(text.strip()[:300])
 
 
 class Slot:
@@ -92,14 +119,14 @@ class Slot:
         try:
             while True:
                 before = self.number
-                with suppress(NoAnswer), self._etcd.reaching():  # Clients that know the address can carry on meanwhile.
+                with suppress(ShardError), self._etcd.reaching():  # Clients that know the address carry on meanwhile.
                     self._renew(address)
                 if self.number is not None and before is None:
                     yield self.number
                 if stop.wait(LEASE_SECONDS / 10):
                     return
         finally:
-            with suppress(NoAnswer), self._etcd.reaching():
+            with suppress(ShardError), self._etcd.reaching():
                 if self._lease is not None:
                     self._lease.revoke()
 

@@ -6,8 +6,8 @@ import pyarrow as pa
 from pyarrow import flight
 
 from sparseloom.errors import ShardError
-from sparseloom.remote import wire
-from sparseloom.remote.access import TOKEN_VARIABLE, ClientAccess
+from sparseloom.remote import forks, wire
+from sparseloom.remote.access import ClientAccess
 from sparseloom.remote.address import Address
 from sparseloom.remote.wire import Message
 
@@ -22,7 +22,11 @@ class NoAnswer(ShardError):
 
 class Link:
     def __init__(self, address: Address, access: ClientAccess) -> None:
-        self.address, self._secure = address, access.authority is not None
+        access.check(address)
+        forks.register(self)
+        self.address = address
+        self._secure = access.authority is not None
+        self._options = access.options
         self._headers = [(b"authorization", f"Bearer {access.token}".encode())] if access.token else []
         self._client = flight.connect(
             f"grpc+{'tls' if self._secure else 'tcp'}://{address}",
@@ -33,6 +37,7 @@ class Link:
 
     def call(self, request: Message, seconds: float) -> Message:
         """A deadline covers a whole Flight stream, so each call has one of its own."""
+        forks.check()
         batch = wire.encode(Message({"protocol": wire.PROTOCOL, **request.header}, request.arrays))
         try:
             options = flight.FlightCallOptions(timeout=seconds, headers=self._headers)
@@ -45,7 +50,9 @@ class Link:
                 [answer] = reader.read_all().to_batches()
             reply = wire.decode(answer)
         except flight.FlightUnauthenticatedError:
-            raise ShardError(f"Shard {self.address} refuses the token. Give token= or set {TOKEN_VARIABLE}.") from None
+            raise ShardError(
+                f"Shard {self.address} refuses the token. Give its own with {self._options.token}."
+            ) from None
         except (pa.ArrowException, OSError, ValueError) as error:
             raise NoAnswer(f"Shard {self.address} {self._explain(error)}.") from None
         if "error" in reply.header:
@@ -59,5 +66,8 @@ class Link:
         if "refused" in text:
             return "refuses connections"
         if self._secure and any(word in text for word in ("ssl", "tls", "handshake", "certificate", "peer")):
-            return "fails the TLS handshake: check tls_ca, and tls_name if the certificate is for another name"
-        return "can't be reached" + ("" if self._secure else ", or expects TLS (tls_ca=)")
+            return (
+                f"fails the TLS handshake: check {self._options.authority}, and {self._options.name} if the "
+                "certificate is for another name"
+            )
+        return "can't be reached" + ("" if self._secure else f", or expects TLS ({self._options.authority})")

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from itertools import islice
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from sparseloom.errors import ShardError
 from sparseloom.remote.wire import Message
 from sparseloom.store.keys import Update
 from sparseloom.store.lookup import Union
+
+_MOST_NAMED = 64
 
 Leaves = Sequence[tuple[int, Update]]
 """Updates by their place in the tree of sums: a slice's number, or that of the first slice of a whole subtree."""
@@ -47,7 +50,8 @@ class Meeting:
         """Give up on a step whose first worker has waited as long as it said that it would."""
         with self._lock:
             if time.monotonic() > self._deadline:
-                absent = ", ".join(str(each) for each in range(self._workers) if each not in self._arrived)
+                missing = (str(worker) for worker in range(self._workers) if worker not in self._arrived)
+                absent = ", ".join(islice(missing, _MOST_NAMED))
                 self._done.set_exception(ShardError(f"worker {absent} never came to this step. It was dropped."))
                 self._adjourn()
 

@@ -72,7 +72,7 @@ class Measured:
 
 
 class MetricsServer(socketserver.ThreadingTCPServer):
-    """Serves from the moment that it is made until `stop`. It asks for the shard's token, if there is one."""
+    """Serves from the moment that it is made until `stop`. It asks for the token in `access`, if there is one."""
 
     daemon_threads = allow_reuse_address = True
 

@@ -9,6 +9,7 @@ from sparseloom.errors import ShardError
 from sparseloom.remote.wire import Message
 
 _CLIENTS_REMEMBERED = 65536
+_LONGEST_CLIENT_ID = 64
 
 
 class Once:
@@ -20,6 +21,8 @@ class Once:
 
     def result(self, client: str, sequence: int) -> tuple[Future[Message], bool]:
         """Also returns whether the call is new, and so is still to be settled."""
+        if len(client) > _LONGEST_CLIENT_ID:
+            raise ValueError("the client's id is too long")
         with self._lock:
             last, result = self._last.get(client, (-1, Future()))
             if sequence < last:

@@ -8,7 +8,7 @@ import pyarrow as pa
 from pyarrow import flight
 
 from sparseloom.errors import ShardError, SparseloomError
-from sparseloom.remote import wire
+from sparseloom.remote import forks, wire
 from sparseloom.remote.access import ServerAccess, check_access, is_bearer
 from sparseloom.remote.address import Address
 from sparseloom.remote.wire import Message
@@ -20,6 +20,7 @@ class Server(flight.FlightServerBase):  # type: ignore[misc]
     def __init__(self, answer: Callable[[Message], Message], listen: Address, access: ServerAccess) -> None:
         self._answer = answer
         check_access(listen, access)
+        forks.register(self)
         try:
             super().__init__(
                 f"grpc+{'tls' if access.certificate else 'tcp'}://{listen}",
@@ -34,7 +35,7 @@ class Server(flight.FlightServerBase):  # type: ignore[misc]
 
     def do_exchange(self, context: Any, descriptor: Any, reader: Any, writer: Any) -> None:
         try:
-            reply = wire.encode(self._answer(wire.decode(reader.read_chunk().data)))
+            reply = wire.encode(self._answer(wire.decode_request(reader.read_chunk().data)))
         except (SparseloomError, MemoryError) as error:
             reply = wire.encode(wire.failure(error))
         except Exception as error:  # Whatever a caller sends, the shard goes on.

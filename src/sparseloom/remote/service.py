@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.errors import InputError
@@ -12,6 +13,7 @@ from sparseloom.remote.address import Address
 from sparseloom.remote.discovery import Role
 from sparseloom.remote.etcd import Etcd, Slot
 from sparseloom.remote.read_only import ReadOnlyShard
+from sparseloom.remote.roots import Roots
 from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
 from sparseloom.store.settings import whole
@@ -28,7 +30,9 @@ def serve(
     *,
     read_only: str | None = None,
     share: str | None = None,
+    roots: Sequence[str] = (),
     metrics: str | None = None,
+    metrics_token: str | None = None,
 ) -> None:
     """Returns when the job's workers have all left, if the environment names any, and otherwise only on a signal."""
     workers = None
@@ -42,6 +46,15 @@ def serve(
         raise InputError("--share goes with --read-only.")
     if etcd and read_only is not None:
         raise InputError("--read-only doesn't go with --etcd. Give --share, and list the shards in `serve --shards`.")
+    if roots and read_only is not None:
+        raise InputError("--root doesn't go with --read-only, which reads its own folder alone.")
+    if metrics_token and metrics is None:
+        raise InputError("--metrics-token-file goes with --metrics.")
+    if metrics and access.token and not metrics_token:
+        raise InputError(
+            "--metrics needs a token of its own, from --metrics-token-file, since the shard's would give Prometheus "
+            "every row. Make one with `openssl rand -hex 32`."
+        )
     if etcd and address.is_wildcard and not advertise:
         raise InputError(f"Clients can't find a shard at {address.host}. Give this machine's name with --advertise.")
     slot = Slot(Etcd(etcd), None if shards is None else whole("--shards", shards, 1, MOST_SHARDS)) if etcd else None
@@ -51,12 +64,17 @@ def serve(
     if scraped:
         from sparseloom.remote.metrics import Measured, MetricsServer
 
-    shard = Shard(workers) if read_only is None else ReadOnlyShard(Folder(read_only), _share(share or "0/1"))
+    shard: Shard | ReadOnlyShard
+    if read_only is None:
+        shard = Shard(workers, Roots(roots) if roots else Roots.working_folder())
+    else:
+        shard = ReadOnlyShard(Folder(read_only), _share(share or "0/1"))
     with ExitStack() as stack:
         answer = shard.answer
         if scraped:
             measured = Measured(shard)
-            answer, exposed = measured.answer, MetricsServer(measured.registry, scraped, access)
+            answer = measured.answer
+            exposed = MetricsServer(measured.registry, scraped, replace(access, token=metrics_token))
             stack.callback(exposed.stop)
         server = Server(answer, address, access)
         stack.callback(server.stop)

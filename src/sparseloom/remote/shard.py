@@ -21,6 +21,7 @@ from sparseloom.remote import requests, wire
 from sparseloom.remote.meeting import Leaves, Meeting
 from sparseloom.remote.once import Once, settle
 from sparseloom.remote.requests import Arrays, Header
+from sparseloom.remote.roots import Roots
 from sparseloom.remote.wire import SECONDS_A_POLL, Message, Stranger
 from sparseloom.store import saving, transfer
 from sparseloom.store.arena import Arena
@@ -44,11 +45,21 @@ class Shard:
     tell a busy shard from a dead one.
     """
 
-    READS = ("hello", "state", "pull", "size", "export")
+    READS = ("hello", "state", "pull", "size", "export", "check_folder")
     SLOW = ("join", "save", "read_checkpoint", "age", "evict", "digest", "census")
+    WITH_OLDER_ROWS = (
+        *("hello", "state", "join", "leave", "barrier"),
+        *("check_folder", "read_checkpoint", "finish_restore", "remember"),
+    )
+    """The calls that a replacement answers while its rows are older than the other shards': enough to restore."""
 
-    def __init__(self, workers: int | None = None) -> None:
-        """With a number of `workers`, `finished` is set when they have all left."""
+    def __init__(self, workers: int | None = None, roots: Roots | None = None) -> None:
+        """With a number of `workers`, `finished` is set when they have all left.
+
+        Checkpoints must be under the `roots`. Only a shard inside a rank of a job goes without: its clients are copies
+        of its own program, which alone have its token.
+        """
+        self._roots = roots
         self.instance = secrets.token_hex(16)
         self.finished = threading.Event()
         self._absent, self._workers = set[int](), workers
@@ -60,6 +71,9 @@ class Shard:
         self._first_values: dict[str, Floats] = {}
         self._staged: dict[str, tuple[Arena, Manifest]] = {}
         self._once, self._structure = Once(), threading.Lock()
+        self._version = object()  # Replaced at each change to the rows.
+        self._last_checkpoint: tuple[str, object] | None = None  # Its id, and the version that it holds.
+        self._older_rows_from: str | None = None  # A folder, while the rows from it are behind the other shards'.
 
     def answer(self, request: Message) -> Message:
         header = request.header
@@ -68,6 +82,12 @@ class Shard:
         method: Callable[[Header, Arrays], Any] = getattr(self, f"_on_{call}")
         if call not in ("hello", "join") and header["member"] != [self._cluster, *self._backend.share]:
             raise Stranger("it isn't the shard that was there before.")
+        if self._older_rows_from and call not in self.WITH_OLDER_ROWS and not header.get("accept_older_rows"):
+            raise ShardError(
+                f"it has taken the place of one that is gone, and has lost the updates since the last checkpoint in "
+                f"{self._older_rows_from}. Call store.restore with that folder to take all shards back alike. To go on "
+                "with rows of two ages, connect with accept_older_rows=True."
+            )
         if call in self.READS:
             reply: Message = method(header, iter(request.arrays))
             return reply
@@ -101,10 +121,15 @@ class Shard:
                 "step": backend.step,
                 "checkpoints": backend.history.seen,
                 "parent": backend.history.parent,
+                "all_saved": self._is_all_saved(),
                 "changes": [backend.changes.baseline, dict(backend.changes.ageing)],
                 "tables": {name: spec.to_plain() for name, spec in dict(backend.specs).items()},
             }
         )
+
+    def _is_all_saved(self) -> bool:
+        """Return whether the rows are still those of the checkpoint that a replacement would read."""
+        return not self._older_rows_from and self._last_checkpoint == (self._backend.history.parent, self._version)
 
     _on_state = _on_hello  # The same, but only a member answers it.
 
@@ -118,7 +143,10 @@ class Shard:
             if self._cluster is None:
                 backend = LocalBackend(checked_seed(header["seed"]), share)
                 if header["folder"] is not None:
-                    Folder(header["folder"]).read(header["parent"] or "latest", partial(_resume, backend, header))
+                    folder = self._roots.open_folder(header["folder"]) if self._roots else Folder(header["folder"])
+                    checkpoint = folder.read(header["parent"] or "latest", partial(_resume, backend, header))
+                    self._last_checkpoint = checkpoint, self._version
+                    self._older_rows_from = header["folder"] if header["older"] else None
                 self._addresses = list(header["addresses"])
                 self._backend, self._cluster = backend, str(cluster)
             elif [self._cluster, *self._backend.share] != header["member"]:
@@ -152,6 +180,7 @@ class Shard:
         return self._changed()
 
     def _changed(self) -> Message:
+        self._version = object()
         return Message({"bounded": self._backend.bounded()})
 
     def _on_pull(self, header: Header, arrays: Arrays) -> Message:
@@ -181,12 +210,13 @@ class Shard:
     def _on_age(self, header: Header, arrays: Arrays) -> Message:
         requests.check_distinct([header["tables"]])
         self._backend.age(header["tables"], _AGEING.validate_python(header["ageing"]))
-        return Message({})
+        return self._changed()
 
     def _on_evict(self, header: Header, arrays: Arrays) -> Message:
         rank, idle, both = header["cutoff"]
         cutoff = Cutoff(whole("rank", rank, 0, 2**128 - 1), whole("idle", idle, 0, IDLE), bool(both))
-        return Message({"counts": self._backend.evict(header["tables"], cutoff)})
+        counts = self._backend.evict(header["tables"], cutoff)
+        return Message({"counts": counts, **self._changed().header})
 
     def _on_census(self, header: Header, arrays: Arrays) -> Message:
         prefix, digits = whole("prefix", header["prefix"], 0, 2**128 - 1), whole("digits", header["digits"], 0, DIGITS)
@@ -208,16 +238,26 @@ class Shard:
         rows = wire.unpack_rows(arrays, spec)
         requests.check_owner(self._backend.share, rows.ids)
         self._backend.replace(header["table"], rows)
-        return Message({})
+        return self._changed()
 
     # Checkpoints
 
+    def _on_check_folder(self, header: Header, arrays: Arrays) -> Message:
+        if self._roots:
+            self._roots.check(locate(header["folder"]) / "checkpoints")
+        return Message({})
+
     def _on_save(self, header: Header, arrays: Arrays) -> Message:
-        folder = locate(header["folder"])
+        folder, version = locate(header["folder"]), self._version
+        if self._roots:
+            self._roots.check_tree(folder)
         if not is_draft(folder):
             raise InputError(f"A shard can't see the new checkpoint {folder}. All shards must share that folder.")
         with writing(f"a checkpoint to {folder}"):
-            return Message({"saved": SAVED.dump_python(self._backend.save(folder, header["base"]), mode="json")})
+            saved = self._backend.save(folder, header["base"])
+        self._last_checkpoint = folder.name, version
+        self._older_rows_from = None
+        return Message({"saved": SAVED.dump_python(saved, mode="json")})
 
     def _on_remember(self, header: Header, arrays: Arrays) -> Message:
         latest, parent = (None if header[key] is None else str(header[key]) for key in ("latest", "parent"))
@@ -227,6 +267,9 @@ class Shard:
     def _on_read_checkpoint(self, header: Header, arrays: Arrays) -> Message:
         self._staged.clear()
         folder = locate(header["folder"])
+        if self._roots:
+            self._roots.check_tree(folder)
+            self._roots.check_tree(folder.parent)  # An increment's bases lie beside it.
         manifest = Manifest.read(folder / "manifest.json")
         arena = transfer.read(manifest, folder, saving.specs_of(manifest, folder), self._backend.share)
         self._staged = {header["client"]: (arena, manifest)}
@@ -238,7 +281,10 @@ class Shard:
             if header["commit"]:
                 if staged is None:
                     raise ShardError("another client began to restore at the same time. Restore from one client only.")
-                self._backend.become(*staged)
+                arena, manifest = staged
+                self._backend.become(arena, manifest)
+                self._last_checkpoint = manifest.id, self._version
+                self._older_rows_from = None
                 self._first_values = {}
         return Message({})
 
@@ -248,8 +294,8 @@ def _arrive(meeting: Meeting, header: Header, leaves: Leaves) -> Future[Message]
     return meeting.arrive(whole("worker", header["worker"], 0, workers - 1), workers, leaves, float(header["patience"]))
 
 
-def _resume(backend: LocalBackend, header: Header, manifest: Manifest, path: Location) -> None:
-    """Fill a blank backend from a checkpoint, and add the tables that the cluster has made since."""
+def _resume(backend: LocalBackend, header: Header, manifest: Manifest, path: Location) -> str:
+    """Fill a blank backend from a checkpoint, add the tables that the cluster has made since, and return its id."""
     backend.become(transfer.read(manifest, path, saving.specs_of(manifest, path), backend.share), manifest)
     backend.remember(header["folder"], manifest.id, manifest.id)
     specs = requests.specs(header)
@@ -258,3 +304,4 @@ def _resume(backend: LocalBackend, header: Header, manifest: Manifest, path: Loc
         raise ShardError(f"its part of {describe(name)} is lost, as the last checkpoint is older. Restart all shards.")
     backend.create(later, {})
     backend.configure({name: spec for name, spec in specs.items() if spec != backend.specs[name]})
+    return manifest.id

@@ -23,6 +23,8 @@ from sparseloom.store.spec import TableSpec
 
 PROTOCOL = 1
 MOST_BYTES = 1 << 30
+MOST_HEADER_BYTES = 8 << 20
+"""The limit on a request's JSON, which as Python objects can take 30 times the room. A table's settings take 300."""
 SECONDS_A_POLL = 0.25
 """How long a call is held before it is answered "pending", and is then sent again."""
 
@@ -68,9 +70,29 @@ def encode(message: Message) -> pa.RecordBatch:
 
 
 def decode(batch: pa.RecordBatch) -> Message:
+    header, *arrays = _arrays_of(batch)
+    return _message(header, arrays)
+
+
+def decode_request(batch: pa.RecordBatch) -> Message:
+    header, *arrays = _arrays_of(batch)
+    if header.nbytes > MOST_HEADER_BYTES:
+        raise InputError(
+            f"A call's names and settings can take {MOST_HEADER_BYTES:,} bytes, and this one's take "
+            f"{header.nbytes:,}. Use fewer tables in one call."
+        )
+    return _message(header, arrays)
+
+
+def _arrays_of(batch: pa.RecordBatch) -> list[Array]:
     check_size(batch.get_total_buffer_size() - (1 << 20))  # Beside the arrays, there is a header.
+    if batch.num_rows != 1:  # Several rows could all be views of one array, which flattening would repeat.
+        raise ValueError("a message has one row")
     batch.validate(full=True)
-    header, *arrays = (column.flatten().to_numpy() for column in batch.columns)
+    return [column.flatten().to_numpy() for column in batch.columns]
+
+
+def _message(header: Array, arrays: Sequence[Array]) -> Message:
     content = json.loads(header.tobytes())
     if not isinstance(content, dict):
         raise TypeError("the header is not an object")

@@ -109,6 +109,9 @@ class Backend(Protocol):
     def replace(self, name: str, rows: Rows) -> None:
         """Make these a table's only rows."""
 
+    def check_folder(self, folder: Location) -> None:
+        """Refuse a folder of checkpoints that these rows may not be saved to."""
+
     def save(self, folder: Location, base: str | None) -> Saved:
         """Write the rows into a checkpoint's folder: all, or those changed since `base`, which is the baseline."""
 

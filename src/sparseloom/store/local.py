@@ -228,6 +228,9 @@ class LocalBackend:
             if WAITING + (owner := name.removeprefix(WAITING)) in self.specs:
                 self._arena.remove(WAITING + owner, self._arena.ids(owner))
 
+    def check_folder(self, folder: Location) -> None:
+        pass
+
     def save(self, folder: Location, base: str | None) -> Saved:
         with self._lock:
             if base not in (None, self.changes.baseline):

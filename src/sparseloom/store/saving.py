@@ -37,6 +37,7 @@ def save(
     day: str | None = None,
 ) -> Manifest:
     """Rows that are stale, because others have been saved to the folder since they were, are refused."""
+    backend.check_folder(folder.path)
     place = str(folder.path.resolve())
     with folder.locked(), folder.draft((history := backend.history).seen.get(place)) as draft:
         if run is None and _holds_a_run(folder):

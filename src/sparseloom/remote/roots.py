@@ -1,0 +1,72 @@
+"""The folders under which a shard may read and write checkpoints. Clients name the paths, so each one is checked."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self
+
+from sparseloom.checkpoint.files import Location, Uri, locate
+from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.remote_path import RemotePath
+from sparseloom.errors import InputError
+
+
+class Roots:
+    """Folders on a disk, S3 or HDFS. A path counts as the place that it leads to, after links and `..`."""
+
+    def __init__(self, folders: Iterable[Uri]) -> None:
+        self._folders = [_resolved(locate(folder)) for folder in folders]
+
+    @classmethod
+    def working_folder(cls) -> Self:
+        """Return the default roots. Services and containers start in `/`, which would confine nothing."""
+        here = Path.cwd()
+        return cls([] if here == here.parent else [here])
+
+    def check(self, path: Location) -> None:
+        """Refuse a path that leads outside every root."""
+        place = _resolved(path)
+        if any(_is_under(place, root) for root in self._folders):
+            return
+        roots = ", ".join(map(str, self._folders)) or "it has none"
+        raise InputError(
+            f"{path} leads outside the folders that a shard may read and write ({roots}). Choose a folder under one "
+            "of those, or start every shard with a --root that holds it."
+        )
+
+    def check_tree(self, path: Location) -> None:
+        """Refuse a folder that leads outside every root, or that holds a link which does."""
+        self.check(path)
+        if isinstance(path, RemotePath):
+            return
+        visited = set()
+        for parent, folders, files in os.walk(path, followlinks=True):
+            if (place := os.path.realpath(parent)) in visited:
+                folders.clear()
+                continue
+            visited.add(place)
+            for name in (*folders, *files):
+                if (entry := Path(parent, name)).is_symlink():
+                    self.check(entry)
+
+    def open_folder(self, uri: str) -> Folder:
+        """Return a folder of checkpoints, once its heads and its checkpoints are known to be under a root."""
+        self.check(locate(uri))
+        folder = Folder(uri)
+        self.check_tree(folder.path / "checkpoints")
+        if isinstance(folder.path, Path):
+            for head in folder.path.glob("head*.json"):
+                self.check(head)
+        return folder
+
+
+def _resolved(path: Location) -> Location:
+    return path if isinstance(path, RemotePath) else Path(os.path.realpath(path))
+
+
+def _is_under(path: Location, root: Location) -> bool:
+    if isinstance(path, RemotePath) and isinstance(root, RemotePath):
+        # The query can name another server, so it is a part of the place.
+        same_server = (path.scheme, path.host, path.query) == (root.scheme, root.host, root.query)
+        return same_server and (not root.key or f"{path.key}/".startswith(f"{root.key}/"))
+    return isinstance(path, Path) and isinstance(root, Path) and path.is_relative_to(root)
