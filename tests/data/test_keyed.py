@@ -77,12 +77,16 @@ def test_nested_json_is_the_same_as_structs_and_a_key_may_come_late(save):
     assert model.fingerprint == train(table, epochs=1).fingerprint
 
 
-def test_a_key_that_no_row_has_is_blank_with_a_warning_but_not_all_keys(save, caplog):
+def test_a_key_that_no_row_has_is_refused_unless_the_format_is_sparse(save, caplog):
     model = train({"label": [0, 1], "a": [1, 2], "b": [1, 2]}, epochs=1)
-    assert_same_bits(model.predict(save('{"A": 2}\n')), model.predict({"a": [2], "b": [None]}))
+    with pytest.raises(sl.InputError, match='no column "b", which the model was trained on'):
+        model.predict(save('{"A": 2}\n'))
+    late = save('{"A": 2}\n' * 20_000 + '{"b": null}\n')
+    assert_same_bits(model.predict(late)[:1], model.predict({"a": [2], "b": [None]}))
+
+    model = train(save("1 |a x |b y\n0 |a z |b y\n"), epochs=1)
+    assert len(model.predict(save("1 |a x\n"))) == 1
     assert 'has "b", which the model was trained on. That is read as blank' in caplog.text
-    with pytest.raises(sl.InputError, match='no column "a"'):
-        model.predict(save('{"c": 2}\n'))
 
 
 def test_libsvm_is_what_scikit_learn_reads(tmp_path):

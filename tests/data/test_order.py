@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import write_csv
+from support import train, write_csv
 
 from sparseloom.data.feed import OrderedFeed, StreamFeed
 from sparseloom.data.order import BLOCK_ROWS, Order, scattered
@@ -64,6 +64,13 @@ def test_held_out_rows_of_large_data_are_single_rows_from_all_over():
     _, per_block = np.unique(rows // BLOCK_ROWS, return_counts=True)
     assert len(per_block) <= 2048
     assert per_block.max() < BLOCK_ROWS / 10
+
+
+def test_an_unshuffled_run_holds_out_its_last_rows():
+    rows = {"label": [0, 1] * 50, "user": np.arange(100)}
+    model = train(rows, no_shuffle=True, holdout=0.2, epochs=1, model="lr")
+    trained = model.store["user"].pull(rows["user"], train=False).any(axis=1)
+    np.testing.assert_array_equal(trained, rows["user"] < 80)
 
 
 ROWS = 30_000

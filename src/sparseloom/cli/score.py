@@ -26,15 +26,18 @@ def predict(
     run: Run,
     data: Data,
     keep: Annotated[Text, ListOption("COLS", "Columns to copy through, such as a key.")] = None,
-    out: Annotated[str | None, typer.Option(metavar="FILE", help="Write a .parquet or CSV file instead.")] = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write a .csv, .tsv, .jsonl, .parquet or .arrow file.")
+    ] = None,
     model: OwnModel = None,
     threads: Threads = None,
     **reading: Any,
 ) -> None:
     """Print one prediction for each row, as CSV in the rows' order."""
     from sparseloom.api import load
-    from sparseloom.data.output import write_predictions
+    from sparseloom.data.output import PredictionWriter
     from sparseloom.data.reading import split_commas
 
+    writer = PredictionWriter(out, inputs=data)
     loaded, kept = load(run, model=model, threads=threads), split_commas(keep or "")
-    write_predictions(loaded._predictions(data, kept, reading), loaded.labels, kept, out, inputs=data)
+    writer.write(loaded._predictions(data, kept, reading), loaded.labels, kept)

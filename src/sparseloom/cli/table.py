@@ -18,8 +18,8 @@ Names = Annotated[Text, ListOption("NAMES", "Only these, joined by commas.")]
 def export(
     saved: Saved,
     table: Name,
-    out: Annotated[str, option("PATH", "A .parquet or .tsv file, or a new folder.")],
-    form: Annotated[Text, typer.Option("--format", metavar="F", help="parquet or tsv. Default: by --out.")] = None,
+    out: Annotated[str, option("PATH", "A .parquet, .arrow, .tsv, .csv or .jsonl file, or a new folder.")],
+    form: Annotated[Text, typer.Option("--format", metavar="F", help="Of a folder's files. Default: parquet.")] = None,
     files: Annotated[int, typer.Option(metavar="N", help="How many files to write into the folder.")] = 1,
     counts: Annotated[bool, typer.Option("--counts", help="Add the columns show, click and idle_days.")] = False,
 ) -> None:

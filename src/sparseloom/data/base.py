@@ -9,14 +9,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparseloom.data.spark_vectors import is_vector, to_weighted_ids
 from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Ints
 
 Role: TypeAlias = Literal["categorical", "numeric", "multi", "weighted", "sequence"]
 Format: TypeAlias = Literal["csv", "tsv", "parquet", "arrow", "jsonl", "libsvm", "libfm", "libffm", "vw", "tfrecord"]
+FileOrder: TypeAlias = Literal["natural", "alphabetical"]
+Int96Unit: TypeAlias = Literal["us", "ns"]
 
 CHUNK_ROWS = 1 << 15
-_CHUNK_BYTES = 16 << 20
+CHUNK_BYTES = 16 << 20
+SHORT_CELL_BYTES = 64
+"""A chunk's rows bound its short cells. What lists and long text take beyond this counts against `CHUNK_BYTES`."""
 
 LABEL_NAMES = ("label", "click", "clicked", "is_click", "clk", "target", "rating")
 UNNAMED = "unnamed column "
@@ -36,6 +41,10 @@ class Options(NamedTuple):
     skip_bad_rows: bool = False
     encoding: str | None = None
     """Of text files. By default each one's is told from its first bytes."""
+    file_order: FileOrder = "natural"
+    """Within a folder or a glob. In natural order, `part-2` comes before `part-10`."""
+    int96_unit: Int96Unit = "us"
+    """Of Spark's and Hive's timestamps in Parquet. Nanoseconds overflow before 1677 and after 2262."""
 
 
 class Piece(NamedTuple):
@@ -61,6 +70,8 @@ class Input(ABC):
     format: str
     keyed = False
     """Whether each record names its own columns, so that one which is absent is blank."""
+    sparse = False
+    """Whether the format has no way to write a blank, so that even a column which no record has is one."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -89,6 +100,13 @@ class Input(ABC):
         for name in names:
             self._spellings.setdefault(name.casefold(), []).append(name)
 
+    def _take_columns_from(self, schema: pa.Schema) -> None:
+        """Set `stored` from an Arrow schema. The fields of a Spark vector are there for whoever names them."""
+        self.stored = flat_names(schema)
+        check_names(self.name, self.stored)
+        for name in leaf_names(schema):
+            self._spellings.setdefault(name.casefold(), [name])
+
     @property
     def columns(self) -> list[str]:
         return [*self.stored, *(name for name in self.partitions if self._find(name) is None)]
@@ -112,7 +130,7 @@ class Input(ABC):
         """Read a keyed input through, since a column may first appear on its last line."""
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        """All rows in order, with these columns in this order."""
+        """All rows in order, with these columns in this order. One that the input lacks is blank."""
         return self._named(self._batches, columns)
 
     def pieces(self) -> list[Piece] | None:
@@ -125,13 +143,15 @@ class Input(ABC):
     ) -> Iterator[pa.RecordBatch]:
         found = {name: self._find(name) for name in columns}
         constants = {name: value for name in columns if not found[name] and (value := self._constant(name)) is not None}
-        own = {name: found[name] or name for name in columns if name not in constants}
+        own = {name: found[name] or name for name in columns if name not in constants and (found[name] or self.keyed)}
         wanted = list(dict.fromkeys(own.values())) or self.stored[:1]
         for batch in read(wanted):
-            if wanted == list(columns):
+            if wanted == list(columns) == list(own):
                 yield batch
                 continue
-            arrays = [batch[own[name]] if name in own else pa.repeat(constants[name], len(batch)) for name in columns]
+            arrays = [
+                batch[own[name]] if name in own else pa.repeat(constants.get(name), len(batch)) for name in columns
+            ]
             yield pa.record_batch(arrays, list(columns)) if columns else batch.select([])
 
     @abstractmethod
@@ -139,6 +159,10 @@ class Input(ABC):
 
     def _pieces(self) -> list[Piece] | None:
         return None
+
+    def long_cell_bytes(self, columns: Sequence[str]) -> list[int]:
+        """Estimate for each piece what these columns take beyond `SHORT_CELL_BYTES` a cell, if that is known."""
+        return []
 
     def locate(self, row: int) -> str:
         """Where a user would find the row with this number, counted from 0."""
@@ -161,7 +185,7 @@ def regroup(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
     rows = size = 0
     for chunk in chunks:
         if waiting and (
-            rows >= CHUNK_ROWS // 4 or size >= _CHUNK_BYTES or chunk.batch.schema != waiting[0].batch.schema
+            rows >= CHUNK_ROWS // 4 or size >= CHUNK_BYTES or chunk.batch.schema != waiting[0].batch.schema
         ):
             yield _join(waiting)
             waiting, rows, size = [], 0, 0
@@ -177,18 +201,63 @@ def _join(chunks: list[Chunk]) -> Chunk:
     return Chunk(pa.concat_batches([chunk.batch for chunk in chunks]), np.concatenate([chunk.rows for chunk in chunks]))
 
 
+def in_parts(chunks: Iterable[Chunk], most_rows: int) -> Iterator[Chunk]:
+    """Yield the same rows in chunks of at most this many."""
+    for batch, rows in chunks:
+        for start in range(0, len(rows), most_rows):
+            yield Chunk(batch.slice(start, most_rows), rows[start : start + most_rows])
+
+
+def split_long(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Yield a batch in parts whose lists and long text take at most about `CHUNK_BYTES`."""
+    short = SHORT_CELL_BYTES * len(batch)
+    fits = batch.nbytes <= CHUNK_BYTES or sum(max(each.nbytes - short, 0) for each in batch.columns) <= CHUNK_BYTES
+    if fits or len(batch) == 1:
+        yield batch
+        return
+    middle = len(batch) // 2
+    yield from split_long(batch[:middle])
+    yield from split_long(batch[middle:])
+
+
+def is_record(kind: pa.DataType) -> bool:
+    """Say whether this is a struct whose fields are columns of their own, such as `user.id`."""
+    return bool(pa.types.is_struct(kind)) and not is_vector(kind)
+
+
 def flat_names(fields: Iterable[pa.Field]) -> list[str]:
-    """A struct's fields are columns of their own, such as `user.id`."""
-    inner = [flat_names(each.flatten()) if pa.types.is_struct(each.type) else [each.name] for each in fields]
-    return [name for names in inner for name in names if not name.startswith("__index_level_")]  # From pandas.
+    """Return the names of the columns that these fields hold."""
+    return _names(fields, is_record)
+
+
+def leaf_names(fields: Iterable[pa.Field]) -> list[str]:
+    """Return the `flat_names`, but with each Spark vector's fields in its place."""
+    return _names(fields, pa.types.is_struct)
+
+
+def _names(fields: Iterable[pa.Field], has_columns: Callable[[pa.DataType], bool]) -> list[str]:
+    names = []
+    for field in fields:
+        if has_columns(field.type):
+            names += _names(field.flatten(), has_columns)
+        elif not field.name.startswith("__index_level_"):  # From pandas.
+            names.append(field.name)
+    return names
 
 
 def select(batch: pa.RecordBatch, columns: Sequence[str]) -> pa.RecordBatch:
-    """Some of the `flat_names`, in `plain` types."""
-    table = pa.table(batch)
-    while any(map(pa.types.is_struct, table.schema.types)):
-        table = table.flatten()
-    return plain(pa.record_batch([table[name].chunk(0) for name in columns], list(columns)))
+    """Return some of the `flat_names` or `leaf_names`, in `plain` types."""
+    arrays = dict(_with_fields(batch.schema, batch.columns))
+    chosen = [to_weighted_ids(arrays[name]) if is_vector(arrays[name].type) else arrays[name] for name in columns]
+    return plain(pa.record_batch(chosen, list(columns)))
+
+
+def _with_fields(fields: Iterable[pa.Field], arrays: Iterable[pa.Array]) -> Iterator[tuple[str, pa.Array]]:
+    for field, array in zip(fields, arrays, strict=True):
+        if not is_record(field.type):
+            yield field.name, array
+        if pa.types.is_struct(field.type):
+            yield from _with_fields(field.flatten(), array.flatten())
 
 
 def plain(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from sparseloom.data.base import CHUNK_ROWS
+from sparseloom.data.base import CHUNK_ROWS, in_parts
 from sparseloom.data.examples import Examples, join, rebatch
-from sparseloom.data.order import Order
+from sparseloom.data.order import BLOCK_ROWS, Order
 from sparseloom.data.schema import Schema
 from sparseloom.data.shelf import Shelf
 from sparseloom.data.source import Source
@@ -59,6 +59,8 @@ class OrderedFeed:
         slices = range(order.slices) if slices is None else slices
         self._own = range(order.batch_size)[slices.start * order.slice_size : slices.stop * order.slice_size]
         self._held: _Window | None = None
+        # A join can bring long lists that the readers never saw, but the window's size allows for them.
+        self._most_chunk_rows = max(order.window_rows // 8, BLOCK_ROWS) if schema.joins else order.window_rows
 
     def load(self, rows: Ints) -> Examples:
         """The rows with these numbers, which ascend."""
@@ -66,8 +68,8 @@ class OrderedFeed:
         return join([part for parts in threads.each(self._encode, shares) for part in parts])
 
     def _encode(self, rows: Ints) -> list[Examples]:
-        chunks = threads.while_wanted(self._shelf.take(rows, self._schema.columns))
-        return [self._schema.encode(chunk, self._locate) for chunk in chunks]
+        chunks = in_parts(self._shelf.take(rows, self._schema.columns), self._most_chunk_rows)
+        return [self._schema.encode(chunk, self._locate) for chunk in threads.while_wanted(chunks)]
 
     def at(self, step: int) -> Examples | None:
         """This feed's rows of a step's batch, counting steps from 0. None if a short batch has none for it."""

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from sparseloom.data.base import CHUNK_ROWS, Input, Piece, check_names, flat_names, select
+from sparseloom.data import spark_vectors
+from sparseloom.data.base import CHUNK_ROWS, Input, Piece, leaf_names, select, split_long
 from sparseloom.errors import InputError
 
 _REFUSALS = (pa.ArrowException, ValueError, TypeError, OverflowError)
@@ -35,13 +36,15 @@ class FrameInput(Input):
                 self._table = pa.table(data)
         except _REFUSALS as error:
             raise InputError(f"The table can't be read: {'; '.join(map(str, error.args))}") from None
-        self.stored, self.estimated_rows = flat_names(self._table.schema), self._table.num_rows
-        check_names("The table", self.stored)
+        self._take_columns_from(self._table.schema)
+        self.estimated_rows = self._table.num_rows
 
     def _convert(self, name: str, values: Any) -> Any:
         """Mixed numbers and text become text, which means the same. Other objects are an error only if used."""
+        if isinstance(values, pa.Array | pa.ChunkedArray):
+            return values
         try:
-            return values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
+            return spark_vectors.from_objects(values) if spark_vectors.are_objects(values) else pa.array(values)
         except _REFUSALS:
             try:
                 return pa.array([_as_text(value) for value in values])
@@ -62,13 +65,15 @@ class FrameInput(Input):
             raise InputError(
                 f"The table's column \"{name}\" can't be read: {self._unreadable[name]}. Name it in --ignore."
             )
-        return (select(batch, columns) for batch in table.to_batches() if batch.num_rows)
+        for batch in table.to_batches():
+            if batch.num_rows:
+                yield from split_long(select(batch, columns))
 
     def locate(self, row: int) -> str:
         return f"Row {row} of the table (counting from 0)"
 
     def digest(self) -> str:
-        columns = [name for name in self.stored if name not in self._unreadable]
+        columns = [name for name in leaf_names(self._table.schema) if name not in self._unreadable]
         digest = xxhash.xxh3_128(repr(columns).encode())
         for piece in self._pieces():
             # Joining and filtering leave only the values: not how they were chunked, or what lay under the nulls.

@@ -15,12 +15,26 @@ from sparseloom.kernels.jit import Ints
 from sparseloom.repro import seeds
 
 BLOCK_ROWS = 1024
+WINDOW_IDS = 1 << 24
+"""Encoded, they take 200 MB."""
 _MOST_BLOCKS_SAMPLED = 2048
 
 
 def window_rows(columns: int) -> int:
-    """About 16 million cells, which is 200 MB when encoded."""
-    return min(max((1 << 24) // columns, 1 << 16), 1 << 20)
+    """Return the rows in a window of data that has one id a cell."""
+    return min(max(WINDOW_IDS // columns, 1 << 16), 1 << 20)
+
+
+def narrowed(window: int, rows: int, columns: int, ids_per_row: float) -> int:
+    """Return the rows in a window once the ids in lists are counted.
+
+    Lists that at most double a window leave it alone. Otherwise it shrinks to about `WINDOW_IDS`: with 1,000 ids a row,
+    from a million rows to 16,777.
+    """
+    usual_ids = max(WINDOW_IDS, window * columns)
+    if min(window, rows) * ids_per_row <= 2 * usual_ids:
+        return window
+    return max(int(usual_ids / ids_per_row), 1)
 
 
 def scattered(rows: int, count: int, seed: int, purpose: str) -> Ints:
@@ -38,16 +52,19 @@ def scattered(rows: int, count: int, seed: int, purpose: str) -> Ints:
 class Order:
     rows: int
     held_out: int
-    """How many rows are kept for validation. They are single rows, as whole blocks of a sorted file would be whole
-    users."""
+    """How many rows are kept for validation."""
     batch_size: int
     slice_size: int
     window_rows: int
     shuffle: bool
     seed: int
+    holds_out_last: bool = False
+    """Otherwise single rows from all over are held out, as whole blocks of a sorted file would be whole users."""
 
     @cached_property
     def held_out_rows(self) -> Ints:
+        if self.holds_out_last:
+            return np.arange(self.rows - self.held_out, self.rows)
         return scattered(self.rows, self.held_out, self.seed, "held out")
 
     @property

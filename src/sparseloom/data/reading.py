@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from sparseloom.data.base import Format, Role
+from sparseloom.data.base import FileOrder, Format, Int96Unit, Role
 from sparseloom.data.numerals import Mark
 from sparseloom.data.schema import Task, Transform
 
@@ -62,7 +62,10 @@ class Reading(Settings):
     decimal: Mark | None = None
     separator: Separator | None = None
     join: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
-    """Each is FILE:KEY."""
+    """Each is FILE:KEY or FILE:KEY=COLUMN."""
+    allow_unmatched: bool = False
+    file_order: FileOrder | None = None
+    int96_unit: Int96Unit | None = None
 
     column_names: Names | None = None
     features: Names | None = None

@@ -1,6 +1,8 @@
 """A source's rows by number, in bounded memory."""
 
 import base64
+import math
+import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -10,15 +12,17 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom.checkpoint import files
-from sparseloom.data.base import Chunk, Piece, regroup
+from sparseloom.data.base import Chunk, Options, Piece, regroup
+from sparseloom.data.columnar import ParquetInput
 from sparseloom.data.formats import open_file
 from sparseloom.data.frame import FrameInput
-from sparseloom.data.order import BLOCK_ROWS
+from sparseloom.data.order import BLOCK_ROWS, WINDOW_IDS
 from sparseloom.data.source import Source
 from sparseloom.data.spool import Spool
 from sparseloom.kernels.jit import Ints
 
 MOST_REREADS = 4
+_MOST_HEAD_BYTES = 256 << 20
 
 
 class Shelf:
@@ -36,22 +40,27 @@ class Shelf:
     def of(cls, source: Source, columns: Sequence[str], spool: Spool, window_rows: int | None) -> Self:
         """All of a source, in place where that is cheap and otherwise through the spool.
 
-        A shuffle with windows of `window_rows` takes a few blocks from everywhere for each window. A Parquet row group
-        can only be decoded from its start, so large groups in data of many windows would be decoded again and again.
+        `window_rows` is None if the rows won't be shuffled.
         """
-        windows = -(-(source.estimated_rows or 0) // window_rows) if window_rows else 1
+        long_cell_bytes = [each.long_cell_bytes(columns) for each in source.inputs]
+        windows = 1
+        if window_rows:
+            windows_by_rows = math.ceil((source.estimated_rows or 0) / window_rows)
+            windows = max(windows_by_rows, _windows_for(sum(map(sum, long_cell_bytes))))
+
         pieces: list[Piece] = []
-        origins, rows, source.starts = [], 0, []
-        for each in source.inputs:
+        origins = []
+        rows = 0
+        source.starts = []
+        for each, sizes in zip(source.inputs, long_cell_bytes, strict=True):
             source.starts.append(rows)
             own = each.pieces()
             if isinstance(each, FrameInput):
                 in_place = not spool.shared
             else:
-                rereads = min(windows, max((piece.rows for piece in own or ()), default=0) // BLOCK_ROWS)
-                in_place = rereads <= MOST_REREADS
+                in_place = _rereads(own or (), max(windows, _windows_for(max(sizes, default=0)))) <= MOST_REREADS
             if own is not None and in_place:
-                origins.append({"path": str(files.locate(each.name).absolute())})
+                origins.append(each.origin() if isinstance(each, ParquetInput) else {})
             else:
                 origins.append(spool.add(each, columns))
                 own = spool.pieces(origins[-1])
@@ -71,19 +80,26 @@ class Shelf:
         *origins, last = recipe
         pieces: list[Piece] = []
         for each in origins:
-            pieces += open_file(files.locate(each["path"])).pieces() or () if "path" in each else spool.pieces(each)
+            pieces += _reopened(each) if "path" in each else spool.pieces(each)
         return cls(pieces, origins, np.cumsum(np.frombuffer(zlib.decompress(base64.b64decode(last["gaps"])), "<i8")))
 
     @classmethod
     def head(cls, source: Source, columns: Sequence[str], rows: int) -> Self:
-        """The first rows of a source that it doesn't skip, in memory."""
+        """The first rows of a source that it doesn't skip: in memory, and what doesn't fit in a temporary file."""
+        overflow = Spool(tempfile.gettempdir(), lambda rows: None)
         pieces, kept = [], []
+        size = 0
         for whole in source.unsifted(columns):
             sound = [chunk.rows for chunk in source.sift([whole])]
             kept += [numbers[:rows] for numbers in sound]
-            pieces.append(Piece(len(whole.rows), partial(_select, whole.batch)))
+            size += whole.batch.nbytes
+            if size <= _MOST_HEAD_BYTES:
+                pieces.append(Piece(len(whole.rows), partial(_select, whole.batch)))
+            else:
+                pieces.append(overflow.keep(whole.batch))
             if (rows := rows - sum(map(len, sound))) <= 0:
                 break
+        overflow.seal()
         return cls(pieces)._only(kept)
 
     def sifted(self, source: Source, columns: Sequence[str]) -> Self:
@@ -143,6 +159,24 @@ class Shelf:
             kept[skipped[slice(*np.searchsorted(skipped, [rows[0], rows[-1] + 1]))] - rows[0]] = False
             if kept.any():
                 yield Chunk(batch, rows) if kept.all() else Chunk(batch.filter(kept), rows[kept])
+
+
+def _windows_for(list_bytes: int) -> int:
+    return math.ceil(list_bytes / (8 * WINDOW_IDS))
+
+
+def _rereads(pieces: Sequence[Piece], windows: int) -> int:
+    """Return how often an epoch would decode the largest of a file's row groups.
+
+    Each window takes a few blocks from everywhere, and a row group can only be decoded from its start.
+    """
+    return min(windows, max((piece.rows for piece in pieces), default=0) // BLOCK_ROWS)
+
+
+def _reopened(origin: dict[str, Any]) -> list[Piece]:
+    opened = open_file(files.locate(origin["path"]), Options(int96_unit=origin["int96_unit"]))
+    opened.constants = origin["constants"]
+    return opened.pieces() or []
 
 
 def _select(batch: pa.RecordBatch, columns: Sequence[str]) -> list[pa.RecordBatch]:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from sparseloom import notices
-from sparseloom.checkpoint.files import Location
 from sparseloom.data import paths
 from sparseloom.data.base import Chunk, Input, Options, Skipped, regroup
 from sparseloom.data.faults import BadRows, Locate
@@ -17,17 +16,29 @@ from sparseloom.data.frame import FrameInput, is_frame
 from sparseloom.errors import InputError, choices
 
 
-def find_files(data: Any) -> list[Location]:
-    return [each.path for each in paths.find(data)]
+def _open_files(data: Any, options: Options) -> list[Input]:
+    inputs = []
+    for found in paths.find(data, options.file_order):
+        opened = open_file(found.path, options)
+        if found.delta is not None:
+            opened = found.delta.apply(opened)
+        opened.partitions = found.partitions
+        inputs.append(opened)
+    return inputs
+
+
+def _advice(lacking: Input, column: str) -> str:
+    if lacking.is_nameless:
+        return "It has no header: name its columns with --columns."
+    if lacking.keyed and not lacking.sparse:
+        return f"{choices(column, lacking.columns)} If it is blank in every row, give it a null or empty value in one."
+    return choices(column, lacking.columns)
 
 
 class Source:
     def __init__(self, data: Any, options: Options = Options()) -> None:  # noqa: B008
         """`data` is a frame, or paths of files, folders or globs."""
-        inputs: list[Input] = [FrameInput(data)] if is_frame(data) else []
-        for path, partitions in () if inputs else paths.find(data):
-            inputs.append(open_file(path, options))
-            inputs[-1].partitions = partitions
+        inputs: list[Input] = [FrameInput(data)] if is_frame(data) else _open_files(data, options)
         self.name = inputs[0].name + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
         self.inputs, self._opened, self._options = [each for each in inputs if each.stored], inputs, options
         self.starts = [0]
@@ -75,20 +86,20 @@ class Source:
         return any(each.has(column) for each in self.inputs)
 
     def require(self, columns: Sequence[str], why: str, *, blank_will_do: bool = False) -> None:
-        """Records that name their own columns may leave some out: in any file, or if `blank_will_do` in all."""
+        """Refuse data that lacks one of these columns.
+
+        Records that name their own columns may leave one out in any file, so long as some file has it. If
+        `blank_will_do`, a sparse format needs only one of the columns.
+        """
         for each in self.inputs:
             if not all(map(each.has, columns)):
                 each.discover()
         present = set(filter(self.has, columns))
         for each in self.inputs:
+            may_lack_any = each.sparse and blank_will_do and present
             for column in columns:
-                if not (each.has(column) or (each.keyed and (column in present or (blank_will_do and present)))):
-                    fix = (
-                        "It has no header: name its columns with --columns."
-                        if each.is_nameless
-                        else choices(column, each.columns)
-                    )
-                    raise InputError(f'{each.name} has no column "{column}", {why}. {fix}')
+                if not (each.has(column) or (each.keyed and (column in present or may_lack_any))):
+                    raise InputError(f'{each.name} has no column "{column}", {why}. {_advice(each, column)}')
         if absent := ", ".join(f'"{column}"' for column in columns if column not in present):
             self.warn(f"No row of {self.name} has {absent}, {why}. That is read as blank.")
 

@@ -17,6 +17,7 @@ _PLACE = re.compile(r"f([1-9]\d{0,3})(\+?)")
 
 
 class _SparseInput(KeyedInput):
+    sparse = True
     _pair: str
     _hint = ""
 

@@ -3,6 +3,7 @@
 import base64
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -34,6 +35,7 @@ class Spool:
         self._reader: Any = None
         self._rows = self._size = 0
         self._turn = threading.Lock()
+        weakref.finalize(self, self._reading.close)  # For one that lives as long as its pieces do.
 
     def _failures(self) -> Any:
         place = self._folder if self.shared or isinstance(self._folder, Path) else tempfile.gettempdir()
@@ -46,6 +48,11 @@ class Spool:
             places = [self._write(block) for block in self._blocks(batches)]
             runs.append({"schema": base64.b64encode(schema.serialize()).decode(), "places": places})
         return {"spool": self._name, "runs": runs}
+
+    def keep(self, batch: pa.RecordBatch) -> Piece:
+        """Copy one batch, and return the piece that reads it back."""
+        rows, start, size = self._write(batch)
+        return Piece(rows, partial(self._read, self._name, batch.schema, start, size))
 
     def _blocks(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         waiting = None

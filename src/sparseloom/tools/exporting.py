@@ -1,18 +1,16 @@
-"""One table to Parquet or TSV files."""
+"""One table to files of Parquet, Arrow or text."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from itertools import takewhile
-from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from sparseloom.checkpoint import files
-from sparseloom.checkpoint.files import Uri
+from sparseloom.checkpoint.files import Location, Uri
 from sparseloom.checkpoint.parts import Rows, wrap
+from sparseloom.data import writers
 from sparseloom.errors import InputError, choices, writing
 from sparseloom.kernels import bulk
 from sparseloom.kernels.rows import MINUTES_A_DAY
@@ -20,34 +18,51 @@ from sparseloom.store.arena import Arena
 from sparseloom.store.settings import whole
 from sparseloom.tools.ranges import Checkpoint, ranges_for
 
-FORMATS = ("parquet", "tsv")
+_PARQUET_OPTIONS = {"use_dictionary": False, "compression": "none", "write_page_checksum": True}
 
 
 def export(uri: Uri, table: str, out: Uri, form: str | None, count: int, counts: bool) -> int:
-    """To the file `out` if it ends in a format's name, else to `count` files in a new folder. Returns the rows."""
-    source, path = Checkpoint.open(uri), files.locate(out)
-    spec, suffix = source.require(table), path.suffix.lower().removeprefix(".")
-    form = form or (suffix if suffix in FORMATS else "parquet")
-    if form not in FORMATS:
-        raise InputError(f'There is no format "{form}". {choices(form, FORMATS)}')
-    if suffix in ("csv", "txt", "json", "npy", "gz", "zst", "pq"):
-        raise InputError(f"{path}: a table is written to a .parquet or .tsv file, or into a folder.")
-    single = whole("--files", count, 1, 65536) == 1 and suffix in FORMATS
-    if single and path.is_dir():
+    """Write to the file `out` if it ends in a format's name, else to `count` files in a new folder. Return the rows."""
+    path = files.locate(out)
+    named_form = _format_named_by(path)
+    form = _choose_format(path, named_form, form)
+    is_one_file = whole("--files", count, 1, 65536) == 1 and named_form is not None
+    if is_one_file and path.is_dir():
         raise InputError(f"{path} is a folder. Choose another --out.")
-    targets = [path] if single else [path / f"part-{number:05d}.{form}" for number in range(count)]
+    writers.require_outside_checkpoints(path)
+    targets = [path] if is_one_file else [path / f"part-{number:05d}.{form}" for number in range(count)]
+
+    source = Checkpoint.open(uri)
+    schema = _as_table(source.require(table).no_rows(), counts).schema
     source = source.only([table])
     total = source.manifest.tables[table].rows
     stream = (rows for arena in source.shares(ranges_for(source.size)) for rows in in_order(arena, table))
     lots = _dealt(stream, -(-total // count))
-    nothing = _as_table(spec.no_rows(), counts)
-    with writing(str(path)), nullcontext() if single else files.filling(path):
+    with writing(str(path)), nullcontext() if is_one_file else files.filling(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         for target in targets:
             parts = (_as_table(rows, counts) for rows in takewhile(len, lots))
             with files.replace(target) as file:
-                (_write_tsv if form == "tsv" else _write_parquet)(file, nothing.schema, parts)
+                writers.write(file, form, schema, parts, **_PARQUET_OPTIONS)
     return total
+
+
+def _format_named_by(path: Location) -> str | None:
+    """A folder that is already there may have any name."""
+    try:
+        return writers.format_named_by(path)
+    except InputError:
+        if path.is_dir():
+            return None
+        raise
+
+
+def _choose_format(path: Location, named: str | None, given: str | None) -> str:
+    if given is not None and given not in writers.FORMATS:
+        raise InputError(f'There is no format "{given}". {choices(given, writers.FORMATS)}')
+    if given and named and given != named:
+        raise InputError(f"{path} is named as {named}, but --format is {given}. Leave --format out, or rename --out.")
+    return given or named or "parquet"
 
 
 def _dealt(stream: Iterable[Rows], size: int) -> Iterator[Rows]:
@@ -76,21 +91,3 @@ def _as_table(rows: Rows, counts: bool) -> pa.Table:
     more = {"show": rows.shows, "click": rows.counts[:, 1], "idle_days": rows.idle / MINUTES_A_DAY} if counts else {}
     others = {name: wrap(np.ascontiguousarray(values)) for name, values in more.items()}
     return pa.table({"id": wrap(rows.ids), "embedding": embedding, **others})
-
-
-def _write_parquet(file: BinaryIO, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    with pq.ParquetWriter(file, schema, use_dictionary=False, compression="none", write_page_checksum=True) as writer:
-        for table in tables:
-            writer.write_table(table)
-
-
-def _write_tsv(file: BinaryIO, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    """Floats get the fewest digits that read back the same."""
-    file.write("\t".join(schema.names).encode() + b"\n")
-    for table in tables:
-        cells = [
-            pc.binary_join(column.cast(pa.list_(pa.string())), ",") if name == "embedding" else column.cast(pa.string())
-            for name, column in zip(schema.names, table.to_batches()[0].columns, strict=True)
-        ]
-        lines = pc.binary_join_element_wise(pc.binary_join_element_wise(*cells, "\t"), "", "\n")
-        file.write(pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_buffer())

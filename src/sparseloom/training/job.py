@@ -120,6 +120,8 @@ class Job(Reading):
     epochs: Count | None = None
     max_steps: Count | None = None
     holdout: Annotated[float, Field(ge=0, lt=1)] | None = None
+    holdout_rows: Literal["scattered", "last"] | None = None
+    window_rows: Count | None = None
     patience: Count | None = None
     batch_size: Annotated[int, Field(ge=1, le=1 << 24)] | None = None
     slice_size: Annotated[int, Field(ge=1, le=1 << 24)] = 512

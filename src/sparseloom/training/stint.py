@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Self
 
+from sparseloom.data.base import in_parts
 from sparseloom.data.examples import Examples
 from sparseloom.data.feed import Feed, OrderedFeed, StreamFeed, encode_all
-from sparseloom.data.order import Order, scattered, window_rows
+from sparseloom.data.order import BLOCK_ROWS, Order, narrowed, scattered, window_rows
 from sparseloom.data.schema import Schema
 from sparseloom.data.shelf import Shelf
 from sparseloom.data.source import Source
@@ -17,6 +18,8 @@ from sparseloom.training.intake import PROBE_ROWS, Surveyed
 from sparseloom.training.job import Job
 
 Rereadable = Callable[[], Iterable[Examples]]
+
+_ROWS_FOR_LIST_LENGTHS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -33,41 +36,69 @@ class Stint:
 
     @classmethod
     def of_run(cls, job: Job, schema: Schema, source: Source, found: Surveyed) -> Self:
+        """Return the rows of a run without --days, less any that are held out."""
         assert job.batch_size is not None
-        shelf, window, probe = (
-            found.shelf,
-            found.window_rows,
-            [schema.encode(each, source.locate) for each in found.probe],
-        )
+        shelf = found.shelf
+        probe = [schema.encode(each, source.locate) for each in found.probe]
         if shelf is None:
             return cls(StreamFeed(source, schema, job.batch_size), min(job.batch_size, found.surveyed_rows), probe)
+
         count = min(max(round(job.holdout * len(shelf)), 1), len(shelf) - 1) if job.holdout else 0
         if job.holdout and not count:
             raise InputError(f"{source.name} has too few rows to hold any out. Give --epochs instead.")
-        order = Order(len(shelf), count, job.batch_size, job.slice_size, window, not job.no_shuffle, job.seed)
-        feed, rows = OrderedFeed(source.locate, shelf, schema, order), order.held_out_rows
-        full_size = min(job.batch_size, (found.surveyed_rows if job.no_shuffle and not count else len(shelf)) - count)
-
-        def held_out() -> Iterator[Examples]:
-            return (feed.load(rows[at : at + window]) for at in range(0, count, window))
-
-        in_memory = cache(lambda: list(held_out()))
-        return cls(
-            feed, full_size, probe, shelf, order, None if not count else in_memory if count <= window else held_out
+        window = _window_rows(job, schema, source, shelf, found.window_rows)
+        order = Order(
+            rows=len(shelf),
+            held_out=count,
+            batch_size=job.batch_size,
+            slice_size=job.slice_size,
+            window_rows=window,
+            shuffle=not job.no_shuffle,
+            seed=job.seed,
+            # Rows that are kept in order are in order of time, and validation must not see the future.
+            holds_out_last=job.no_shuffle if job.holdout_rows is None else job.holdout_rows == "last",
         )
+        feed = OrderedFeed(source.locate, shelf, schema, order)
+        if not count:
+            rows = found.surveyed_rows if job.no_shuffle else len(shelf)
+            return cls(feed, min(job.batch_size, rows), probe, shelf, order)
+
+        def read_held_out() -> Iterator[Examples]:
+            return (feed.load(order.held_out_rows[at : at + window]) for at in range(0, count, window))
+
+        held_out: Rereadable = cache(lambda: list(read_held_out())) if count <= window else read_held_out
+        return cls(feed, min(job.batch_size, len(shelf) - count), probe, shelf, order, held_out)
 
     @classmethod
     def of_day(cls, job: Job, schema: Schema, source: Source, shelf: Shelf, day: str) -> Self:
-        """An example counts the same on a day that is shorter than a batch."""
+        """Return a day's rows. An example counts the same on a day that is shorter than a batch."""
         assert job.batch_size is not None
-        rows, seed = len(shelf), int(seeds.stream(job.seed, "day", day))
+        rows = len(shelf)
+        seed = int(seeds.stream(job.seed, "day", day))
         order = Order(
-            rows, 0, job.batch_size, job.slice_size, window_rows(len(schema.features)), not job.no_shuffle, seed
+            rows=rows,
+            held_out=0,
+            batch_size=job.batch_size,
+            slice_size=job.slice_size,
+            window_rows=_window_rows(job, schema, source, shelf, window_rows(len(schema.features))),
+            shuffle=not job.no_shuffle,
+            seed=seed,
         )
         feed = OrderedFeed(source.locate, shelf, schema, order)
-        return cls(
-            feed, job.batch_size, [feed.load(scattered(rows, min(rows, PROBE_ROWS), seed, "probe"))], shelf, order
-        )
+        probe = feed.load(scattered(rows, min(rows, PROBE_ROWS), seed, "probe"))
+        return cls(feed, job.batch_size, [probe], shelf, order)
+
+
+def _window_rows(job: Job, schema: Schema, source: Source, shelf: Shelf, usual: int) -> int:
+    """Return the rows in a window. Ids are counted as they are encoded, so the result is the same in any format."""
+    if job.window_rows is not None:
+        return job.window_rows
+    if all(feature.role in ("categorical", "numeric") for feature in schema.features):
+        return usual
+    sample = scattered(len(shelf), min(len(shelf), _ROWS_FOR_LIST_LENGTHS), job.seed, "list lengths")
+    chunks = in_parts(shelf.take(sample, schema.columns), BLOCK_ROWS)
+    ids = sum(len(schema.encode(chunk, source.locate).ids) for chunk in chunks)
+    return narrowed(usual, len(shelf), len(schema.features), ids / len(sample))
 
 
 def validation_on(source: Source, schema: Schema) -> Rereadable:

@@ -77,7 +77,7 @@ class Model:
         schema = schema.model_copy(update={"decimal": given.decimal or schema.decimal})
         targets, skips = schema.columns[len(schema.feature_columns) :], (given.on_bad_rows or on_bad_rows) == "skip"
         options = Options(given.format, given.column_names or self._job.column_names, targets, schema.columns, skips)
-        options = options._replace(encoding=given.encoding)
+        options = options._replace(encoding=given.encoding, int96_unit=self._job.int96_unit or "us")
         try:
             source = Source(data, options)
             return source, purpose(schema, source)

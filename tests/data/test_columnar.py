@@ -1,0 +1,122 @@
+"""What is particular to Parquet, Arrow and frames: Spark's types, and lists that take more memory than their rows."""
+
+from datetime import datetime
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+from support import assert_same_bits, train
+
+import sparseloom as sl
+from sparseloom.data import base, columnar, feed, order, shelf
+from sparseloom.data.cells import to_id
+from sparseloom.data.source import Source
+
+PAIRS = [[(0, 1.0), (3, 0.5)], [(1, 2.0), (2, -1.0)], [], [], [(2, 4.0)]]
+LABELS = [1, 0, 1, 0, 1]
+
+
+@pytest.fixture(scope="module")
+def vectors():
+    from pyspark.ml.linalg import Vectors
+
+    return [
+        Vectors.sparse(4, {0: 1.0, 3: 0.5}),
+        Vectors.dense(0, 2, -1, np.nan),
+        None,
+        Vectors.sparse(4, {}),
+        Vectors.sparse(4, {1: 0.0, 2: 4.0}),
+    ]
+
+
+def as_spark_stores(vectors):
+    from pyspark.ml.linalg import VectorUDT
+    from pyspark.sql.pandas.types import to_arrow_type
+
+    stored = [None if each is None else VectorUDT().serialize(each) for each in vectors]
+    return pa.table({"label": LABELS, "features": pa.array(stored, to_arrow_type(VectorUDT.sqlType()))})
+
+
+def test_spark_vectors_are_weighted_ids(vectors, tmp_path):
+    pairs = pa.array(PAIRS, pa.list_(pa.struct([("id", pa.int64()), ("weight", pa.float32())])))
+    expected = train({"label": LABELS, "features": pairs}, epochs=2)
+    pq.write_table(as_spark_stores(vectors), tmp_path / "rows.parquet")
+    objects = pd.DataFrame({"label": LABELS, "features": pd.Series(vectors, dtype=object)})
+    for data in (tmp_path / "rows.parquet", as_spark_stores(vectors), objects):
+        assert train(data, epochs=2).fingerprint == expected.fingerprint
+
+    (tmp_path / "rows.svm").write_text("1 0:1 3:0.5\n0 1:2 2:-1\n1\n0\n1 2:4\n")
+    assert_same_bits(expected.predict(tmp_path / "rows.parquet"), expected.predict(tmp_path / "rows.svm"))
+
+
+def test_the_fields_of_a_spark_vector_can_still_be_named(vectors, tmp_path):
+    pq.write_table(as_spark_stores(vectors), tmp_path / "rows.parquet")
+    source = Source(tmp_path / "rows.parquet")
+    assert source.columns == ["label", "features"]
+    assert next(source.chunks(["features.size"])).batch[0].to_pylist() == [4, None, None, 4, 4]
+
+
+def test_a_far_int96_date_is_the_id_of_its_text(tmp_path):
+    dates = [datetime(9999, 12, 31, 23, 59, 59), datetime(1, 1, 1), datetime(2026, 1, 1, 10, 0, 0, 250)]
+    pq.write_table(pa.table({"until": dates}), tmp_path / "rows.parquet", use_deprecated_int96_timestamps=True)
+    stored = next(Source(tmp_path / "rows.parquet").chunks(["until"])).batch[0]
+    text = pa.array(["9999-12-31 23:59:59", "0001-01-01 00:00:00", "2026-01-01 10:00:00.00025"])
+    assert_same_bits(to_id(stored).ids, to_id(text).ids)
+
+
+def lists(lengths, ids):
+    offsets = np.append(0, np.cumsum(lengths))
+    return pa.table({"label": np.arange(len(lengths)) % 2, "seen": pa.LargeListArray.from_arrays(offsets, ids)})
+
+
+@pytest.mark.parametrize(("short_rows", "limit"), [(0, "limit for a list is 1,000,000"), (50, "1,024 a byte")])
+def test_a_huge_list_in_a_tiny_file_is_refused_without_being_decoded(short_rows, limit, tmp_path, monkeypatch):
+    table = lists([1] * short_rows + [17_000_000], np.zeros(17_000_000 + short_rows, np.int8))
+    pq.write_table(table, tmp_path / "rows.parquet")
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", lambda *_, **__: pytest.fail("decoded"))
+    with pytest.raises(sl.InputError, match=f'row group 1: column "seen" .*{limit}'):
+        train(tmp_path / "rows.parquet")
+
+
+@pytest.fixture(scope="module")
+def long_lists():
+    return lists([100] * 3000, np.random.default_rng(0).integers(500, size=300_000))
+
+
+@pytest.mark.parametrize("write", [pq.write_table, pa.feather.write_feather, None])
+def test_chunks_of_long_lists_have_few_rows(write, long_lists, tmp_path, monkeypatch):
+    for module in (base, columnar):
+        monkeypatch.setattr(module, "CHUNK_BYTES", 100_000)
+    if write:
+        write(long_lists, tmp_path / "rows")
+    batches = list(Source(tmp_path / "rows" if write else long_lists).inputs[0].batches(["label", "seen"]))
+    assert max(batch.nbytes for batch in batches) < 120_000
+    assert pa.Table.from_batches(batches) == long_lists
+
+
+def test_a_window_counts_ids_and_the_model_is_the_same_in_any_format(long_lists, tmp_path, monkeypatch):
+    monkeypatch.setattr(order, "window_rows", lambda columns: 30_000)
+    monkeypatch.setattr(order, "WINDOW_IDS", 30_000)
+    loaded, load = [], feed.OrderedFeed.load
+    monkeypatch.setattr(feed.OrderedFeed, "load", lambda self, rows: loaded.append(len(rows)) or load(self, rows))
+    pq.write_table(long_lists, tmp_path / "rows.parquet")
+    options = {"epochs": 1, "batch_size": 100, "model": "lr"}
+    assert train(tmp_path / "rows.parquet", **options).fingerprint == train(long_lists, **options).fingerprint
+    assert max(loaded) == 300
+
+
+def test_short_lists_leave_the_window_as_it_is():
+    assert order.narrowed(order.window_rows(20), 10**9, 20, 30.5) == order.window_rows(20)
+    assert order.narrowed(order.window_rows(3), 500_000, 3, 52) == order.window_rows(3)
+    assert order.narrowed(order.window_rows(1000), 10**9, 1000, 1100) == order.window_rows(1000)
+    assert order.narrowed(order.window_rows(1), 120_000, 1, 1000) == 16_777
+
+
+def test_first_rows_that_do_not_fit_in_memory_are_read_back(long_lists, monkeypatch):
+    monkeypatch.setattr(base, "CHUNK_BYTES", 100_000)
+    monkeypatch.setattr(shelf, "_MOST_HEAD_BYTES", 500_000)
+    head = shelf.Shelf.head(Source(long_lists), ["label", "seen"], 2500)
+    assert pa.Table.from_batches(chunk.batch for chunk in head.scan(lambda: ["label", "seen"])) == long_lists[:2500]
