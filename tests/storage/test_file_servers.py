@@ -90,10 +90,25 @@ def test_a_live_writer_is_respected_and_a_stalled_one_is_fenced_off(place, monke
         stale = slow.head()
         slow._lock._stop.set()
         filled(store).save(place, keep=1)
-        slow._write_head(stale)  # As if it had stalled just after checking its lock.
+        slow._writer.write(stale)  # As if it had stalled just after checking its lock.
         with pytest.raises(sl.CheckpointError, match="has taken over"):
             slow._sweep()
     assert fingerprint_of(place) == store.fingerprint()
+
+
+def test_a_listing_that_fails_is_not_an_empty_folder(place, monkeypatch):
+    def drop_connection(*_):
+        raise ConnectionResetError("Connection reset by peer")
+
+    files.locate(place).mkdir()
+    if place.startswith("hdfs"):
+        monkeypatch.setattr("hdfs_native.Client.list_status", drop_connection)
+    else:
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(OSError, match=r"Connection reset|SIGNATURE"):
+        files.matches(files.locate(f"{place}/*"))
+    with pytest.raises(sl.StorageError, match=r"Connection reset.*server is back|Access is denied"):
+        Folder(place).head()
 
 
 def test_sigkill_while_saving(place):

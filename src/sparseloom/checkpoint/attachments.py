@@ -9,7 +9,7 @@ from typing import Any
 
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Location
-from sparseloom.checkpoint.manifest import Manifest, damaged, reading
+from sparseloom.checkpoint.manifest import Manifest, damaged, interpreting, read_whole
 
 _KEY = "attachment"
 
@@ -35,13 +35,13 @@ def read(manifest: Manifest, folder: Location) -> Manifest:
         if not _is_reference(value):
             return value
         path = _path(folder, value[_KEY])
-        with reading(path):
-            content = path.read_bytes()
+        content = read_whole(path, value[_KEY])
         if files.checksum(content) != value[_KEY]:
             raise damaged(path, "doesn't match its checksum")
         return content
 
-    return manifest.model_copy(update={"run": _replaced(manifest.run, attach)})
+    with interpreting(folder / "manifest.json"):
+        return manifest.model_copy(update={"run": _replaced(manifest.run, attach)})
 
 
 def _path(folder: Location, checksum: str) -> Location:

@@ -1,7 +1,6 @@
 """Reads, durable writes and checksums: all that is asked of a file system, local or remote."""
 
 import fnmatch
-import glob
 import os
 import re
 import shutil
@@ -18,6 +17,8 @@ from sparseloom.errors import InputError
 
 Location: TypeAlias = Path | RemotePath
 Uri: TypeAlias = str | os.PathLike[str] | RemotePath
+
+_WILDCARD = re.compile(r"[*?[]")
 
 
 def locate(uri: Uri) -> Location:
@@ -38,17 +39,28 @@ def local_path(uri: Uri) -> Path:
 
 
 def matches(pattern: Location) -> list[Location]:
-    """The paths that a glob matches, in order of name."""
-    if isinstance(pattern, Path):
-        return [Path(each) for each in sorted(glob.glob(str(pattern)))]  # noqa: PTH207
-    if not re.search(r"[*?[]", pattern.key):
-        return [pattern] if pattern.exists() else []
-    found = (child for folder in matches(pattern.parent) for child in children(folder))
-    return sorted((child for child in found if fnmatch.fnmatchcase(child.name, pattern.name)), key=str)
+    """Return the paths that a glob matches, in order of name. As in a shell, only a dot matches a leading dot.
+
+    A folder that can't be listed is an error, where `glob.glob` would take it for an empty one.
+    """
+    if not _WILDCARD.search(pattern.key if isinstance(pattern, RemotePath) else str(pattern)):
+        return [pattern] if _is_there(pattern) else []
+    folders = matches(pattern.parent)
+    if not _WILDCARD.search(pattern.name):
+        return [path for folder in folders if _is_there(path := folder / pattern.name)]
+    candidates = [path for folder in folders for path in children(folder)]
+    if not pattern.name.startswith("."):
+        candidates = [path for path in candidates if not path.name.startswith(".")]
+    return sorted((path for path in candidates if fnmatch.fnmatchcase(path.name, pattern.name)), key=str)
+
+
+def _is_there(path: Location) -> bool:
+    """A link to a file that has gone counts, so that reading it fails instead of leaving its rows out."""
+    return path.exists() or (isinstance(path, Path) and path.is_symlink())
 
 
 def children(path: Location) -> list[Location]:
-    """None, unless it is a folder."""
+    """Return what a folder holds, or nothing if there is no such folder. Any other failure is an error."""
     try:
         return list(path.iterdir())
     except (FileNotFoundError, NotADirectoryError):
@@ -56,12 +68,12 @@ def children(path: Location) -> list[Location]:
 
 
 def open_input(path: Location) -> pa.NativeFile:
-    """For reading, at any position."""
+    """Open a file for reading at any position."""
     return pa.OSFile(os.fsencode(path)) if isinstance(path, Path) else path.open_input()
 
 
 def remove_tree(path: Location) -> None:
-    """As far as it can be."""
+    """Remove as much of a folder as can be removed."""
     if isinstance(path, Path):
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -70,7 +82,7 @@ def remove_tree(path: Location) -> None:
 
 
 def require_empty(folder: Location) -> None:
-    """Or not there at all."""
+    """Refuse a path that is neither an empty folder nor absent."""
     if folder.is_file() or children(folder):
         raise InputError(f"{folder} is not an empty folder. Choose another --out.")
 
@@ -92,6 +104,13 @@ def filling(folder: Location) -> Iterator[None]:
 
 def checksum(data: Any) -> str:
     return xxhash.xxh3_128_hexdigest(data)
+
+
+def checksum_of_file(file: pa.NativeFile) -> str:
+    digest = xxhash.xxh3_128()
+    while block := file.read(1 << 20):
+        digest.update(block)
+    return digest.hexdigest()
 
 
 @contextmanager

@@ -6,13 +6,13 @@ import shlex
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from sparseloom.checkpoint import attachments, files
 from sparseloom.checkpoint.files import Location
-from sparseloom.checkpoint.head import NO_CHECKPOINTS, SELECTOR, Head, Kept
+from sparseloom.checkpoint.head import NO_CHECKPOINTS, SELECTOR, Head, Kept, number_of
+from sparseloom.checkpoint.head_files import HeadFile, HeadWriter, Listing, RemoteHeadWriter, in_use
 from sparseloom.checkpoint.lock import Lease, SystemLock
 from sparseloom.checkpoint.manifest import CHECKPOINT_ID, DAMAGED, Manifest, damaged, reading
 from sparseloom.errors import CheckpointError, writing
@@ -44,36 +44,36 @@ def is_draft(path: Location) -> bool:
 
 
 class Folder:
-    """A remote folder's lock can be taken from a writer that is only slow. So each writer there begins a term, with a
-    head file of its own, and readers go by the highest term: a late write by an earlier writer changes nothing."""
+    """The checkpoints in one place, local or remote. Any number may read it while one, who has locked it, writes."""
 
     def __init__(self, uri: files.Uri) -> None:
         """`uri` may be DIR@SELECTOR, which pins every read to that checkpoint."""
         self.path, self.pin = files.locate(uri), None
         if match := re.fullmatch(rf"(.+)@({SELECTOR})", self.path.name):
             with reading(self.path):
-                if not self.path.exists() and Folder(self.path.parent / match[1])._terms():
+                if not self.path.exists() and Listing.of(self.path.parent / match[1]).heads:
                     self.path, self.pin = self.path.parent / match[1], match[2]
         self.scratch = self.path.absolute() / ".scratch"
         """For the holder of the lock to use as it likes."""
         self._checkpoints = self.path / "checkpoints"
         self._lock: SystemLock | Lease | None = None
-        self._term = 0
+        self._writer: HeadWriter | None = None
 
     # Reading
 
     def head(self) -> Head:
         while True:
             with reading(self.path):
-                term = max(self._terms(), default=None)
+                current = self._listing().current
                 # The head is written before the first checkpoint is begun, so checkpoints without one are damage.
-                if term is None and not self._on_disk():
+                if current is None and not self._on_disk():
                     return NO_CHECKPOINTS
             try:
-                return Head.read(self._head_path(term or 0))
+                return Head.read(self.path / (current or HeadFile()).name)
             except CheckpointError:
-                if max(self._terms(), default=None) == term:
-                    raise
+                with reading(self.path):
+                    if self._listing().current == current:
+                        raise
 
     def read(self, which: str | int, reader: Callable[[Manifest, Location], Result]) -> Result:
         """Call `reader` with a checkpoint's manifest and folder; and again if a running job retires it meanwhile."""
@@ -122,23 +122,19 @@ class Folder:
             yield
         except CheckpointError as error:
             head, message = self.head(), str(error)
-            earlier = (
-                takewhile(name.__ne__, head.checkpoints) if DAMAGED in message and name in head.checkpoints else ()
-            )
-            for each in reversed(list(earlier)):
-                if each not in head.undone and not any(base in message for base in head.with_bases([each])):
+            if DAMAGED not in message or name not in head.checkpoints:
+                raise
+            for earlier in head.line(head.checkpoints[name].parent):
+                if not any(base in message for base in head.with_bases([earlier])):
                     raise CheckpointError(
-                        f"{message} The one before is {head.describe(each)}: to read it, give {self.naming(each)} as "
-                        f"the folder; to go on from it, run: sparseloom rollback {self.naming(each)}"
+                        f"{message} The one before is {head.describe(earlier)}: to read it, give "
+                        f"{self.naming(earlier)} as the folder; to go on from it, run: "
+                        f"sparseloom rollback {self.naming(earlier)}"
                     ) from None
             raise
 
-    def _head_path(self, term: int) -> Location:
-        return self.path / (f"head.{term}.json" if term else "head.json")
-
-    def _terms(self) -> list[int]:
-        found = (re.fullmatch(r"head(?:\.([1-9]\d*))?\.json", path.name) for path in files.children(self.path))
-        return [int(match[1] or 0) for match in found if match]
+    def _listing(self) -> Listing:
+        return self._writer.check() if self._writer else Listing.of(self.path)
 
     def _on_disk(self) -> list[Location]:
         return [path for path in files.children(self._checkpoints) if re.match(CHECKPOINT_ID, path.name)]
@@ -159,25 +155,25 @@ class Folder:
             self.path.mkdir(parents=True, exist_ok=True)
             path = self.path / ".lock"
             lock = SystemLock(path) if isinstance(path, Path) else Lease(path)
-            if not lock.acquire():
-                raise CheckpointError(f"{self.path} is in use by another run. Wait for it, or choose another folder.")
-        self._lock = lock
         try:
             with writing(f"to {self.path}"):
-                self._term = max(self._terms(), default=0)
-                if isinstance(lock, Lease):
-                    head, self._term = self.head(), self._term + 1
-                    self._write_head(head)
+                if not lock.acquire():
+                    raise in_use(self.path)
+                self._lock = lock
+                self._writer = HeadWriter(self.path) if isinstance(lock, SystemLock) else RemoteHeadWriter(self.path)
+                self._require_current(self._settled_head() if isinstance(lock, Lease) else self.head())
             yield
         finally:
-            self._lock = None
+            self._lock = self._writer = None
             lock.release()
 
     @contextmanager
     def draft(self, expected_latest: str | None = None) -> Iterator[Draft]:
         """Begin a checkpoint. A writer that last saw `expected_latest` here is refused if another has saved since."""
         with self.locked():
-            head = self.head()
+            with writing(f"to {self.path}"):
+                head = self._settled_head()
+                self._require_current(head, expected_latest)
             if head.latest and expected_latest not in (None, head.latest):
                 raise CheckpointError(
                     f"Another writer has saved checkpoint {head.latest} to {self.path} since this one saw "
@@ -187,8 +183,6 @@ class Folder:
             try:
                 with writing(f"a checkpoint to {self.path}"):
                     self._sweep()
-                    if head.latest is None:
-                        self._write_head(head)
                     (self._checkpoints / name).mkdir(parents=True)
                     yield Draft(name, self._checkpoints / name)
             finally:
@@ -216,29 +210,51 @@ class Folder:
         elif retention.best == "best":
             best = previous_best
         elif (best := head.find(retention.best)) is None:
-            raise damaged(self._head_path(self._term), f"has lost the checkpoint @{retention.best}")
+            raise damaged(self.path, f"has lost the checkpoint @{retention.best}")
         self.replace_head(head.retaining(best, retention.last, retention.others))
 
     def replace_head(self, head: Head) -> None:
-        self._check_lock()
-        self._write_head(head)
-        self._check_lock()
+        assert self._writer, "The folder must be locked."
+        with writing(f"to {self.path}"):
+            self._writer.check()
+            self._writer.write(head)
+            self._writer.check()
 
-    def _check_lock(self) -> None:
-        if self._lock is None or not self._lock.is_held() or max(self._terms(), default=0) != self._term:
-            raise CheckpointError(f"Another writer has taken over {self.path}, so this one has stopped.")
+    def _settled_head(self) -> Head:
+        """Return a head that no late write can replace, by writing it anew if need be.
 
-    def _write_head(self, head: Head) -> None:
-        with files.replace(self._head_path(self._term)) as file:
-            file.write(head.encode())
+        That is needed in a new folder or term, and after a write that failed, since it may yet land.
+        """
+        assert self._writer, "The folder must be locked."
+        settled = self._writer.is_settled()
+        head = self.head()
+        if not settled:
+            self.replace_head(head)
+        return head
+
+    def _require_current(self, head: Head, seen: str | None = None) -> None:
+        """Refuse a head that is older than the checkpoints beside it, as when it was put back from an earlier copy.
+
+        A writer that was killed leaves at most checkpoints with the head's next number, and the head's latest in place.
+        """
+        on_disk = {path.name: path for path in self._on_disk()}
+        newer = [name for name in on_disk if number_of(name) >= head.next_number and not is_draft(on_disk[name])]
+        if not newer:
+            return
+        newest = max(newer, key=number_of)
+        if number_of(newest) > head.next_number or seen in newer or head.latest not in (None, *on_disk):
+            raise CheckpointError(
+                f"The head of {self.path} is out of date: it leaves out checkpoint {newest}, which a save would "
+                f"delete. Restore the head that lists it, or to go on without it, move {', '.join(sorted(newer))} "
+                f"out of {self._checkpoints}."
+            )
 
     def _sweep(self) -> None:
         """Remove what the head doesn't name: retired checkpoints, and drafts that failed or were killed."""
-        kept = self.head().checkpoints
-        unwanted = [path for path in self._on_disk() if path.name not in kept]
-        self._check_lock()  # After the listing, so nothing in it can be a later writer's.
+        assert self._writer, "The folder must be locked."
+        head = self._settled_head()
+        self._require_current(head)
+        unwanted = [path for path in self._on_disk() if path.name not in head.checkpoints]
+        self._writer.remove_superseded()  # It checks the term after that listing, so nothing in it is a later writer's.
         for path in unwanted:
             files.remove_tree(path)
-        for term in self._terms():
-            if term < self._term:
-                self._head_path(term).unlink(missing_ok=True)

@@ -1,17 +1,21 @@
 """The document that lists a folder's checkpoints, and the rules for which are kept and how one is named."""
 
-from collections.abc import Collection, Iterable
-from functools import cached_property
+from collections.abc import Collection, Iterable, Iterator
 from typing import Self
 
 from pydantic import model_validator
 
 from sparseloom.checkpoint.manifest import CHECKPOINT_ID, FORMAT_VERSION, CheckpointId, Document, Entry
 
-SELECTOR = rf"latest|best|\d+|\d{{4}}-\d\d-\d\d(T\d\d)?|{CHECKPOINT_ID.strip('^$')}"
+SELECTOR = rf"latest|best|\d{{1,19}}|\d{{4}}-\d\d-\d\d(T\d\d)?|{CHECKPOINT_ID.strip('^$')}"
 """What may follow the @ in DIR@SELECTOR: one of the two pointers, a step, a finished day or hour, or an id."""
 
 _LAST_HOUR = "T23"
+
+
+def number_of(checkpoint_id: str) -> int:
+    """Return a checkpoint's place in the order in which its folder's were saved."""
+    return int(checkpoint_id.partition("-")[0])
 
 
 class Kept(Entry):
@@ -36,26 +40,26 @@ class Head(Document):
     def _points_at_kept_checkpoints(self) -> Self:
         if self.latest not in (self.checkpoints or [None]) or self.best not in (None, *self.checkpoints):
             raise ValueError("latest and best must be among the checkpoints")
-        for at, kept in enumerate(self.checkpoints.values()):
-            if not {kept.base, kept.parent} <= {None, *list(self.checkpoints)[:at]}:
+        earlier: set[str | None] = {None}
+        for name, kept in self.checkpoints.items():
+            if not {kept.base, kept.parent} <= earlier:
                 raise ValueError("a checkpoint must come after its base and its parent")
+            earlier.add(name)
         return self
 
     @property
     def next_number(self) -> int:
-        return max((int(name.split("-")[0]) for name in self.checkpoints), default=0) + 1
+        return max(map(number_of, self.checkpoints), default=0) + 1
 
-    def line(self, name: str | None) -> list[str]:
-        """A checkpoint and then its ancestors."""
-        names = []
+    def line(self, name: str | None) -> Iterator[str]:
+        """Yield a checkpoint and then its ancestors."""
         while name is not None:
-            names.append(name)
+            yield name
             name = self.checkpoints[name].parent
-        return names
 
-    @cached_property
+    @property
     def undone(self) -> set[str]:
-        """Those that a rollback has left aside."""
+        """The checkpoints that a rollback has left aside."""
         return self.checkpoints.keys() - self.line(self.latest)
 
     def find(self, selector: str | int) -> str | None:
@@ -66,7 +70,8 @@ class Head(Document):
         found = [
             name for name, kept in self.checkpoints.items() if name == selector or kept.day in days or kept.step == step
         ]
-        return max(reversed(found), key=lambda name: name not in self.undone, default=None)
+        undone = self.undone
+        return max(reversed(found), key=lambda name: name not in undone, default=None)
 
     def with_bases(self, names: Iterable[str | None]) -> set[str]:
         needed: set[str] = set()
@@ -88,10 +93,11 @@ class Head(Document):
         Where days are marked, only those count towards the last few; and where hours are, as many days' ends too.
         Undone ones stay while one before them does.
         """
-        names, live = list(self.checkpoints), self.line(self.latest)
+        live = list(self.line(self.latest))
         days = {name: day for name in live if (day := self.checkpoints[name].day)}
         recent = list(days or live)[:last] + [name for name in days if days[name].endswith(_LAST_HOUR)][:last]
-        undone = [name for name in names[min(map(names.index, recent)) :] if name in self.undone][-last:]
+        oldest = min(map(number_of, recent))
+        undone = sorted((name for name in self.undone if number_of(name) > oldest), key=number_of)[-last:]
         needed = self.with_bases([self.latest, best, *recent, *undone, *map(self.find, others)])
         kept = {
             name: each.model_copy(update={"parent": next(filter(needed.__contains__, self.line(each.parent)), None)})

@@ -33,21 +33,19 @@ class SystemLock:
             self._lock.acquire(blocking=False)
         return self._lock.is_locked
 
-    def is_held(self) -> bool:
-        return True
-
     def release(self) -> None:
         self._lock.release()
 
 
 class Lease:
     """A file that its holder keeps rewriting. One that stays the same for a while is taken over, so no clocks need
-    agree. A holder that was only slow finds that out from `is_held`."""
+    agree. A holder that was only slow is kept from doing harm by its term: see `head_files`."""
 
     def __init__(self, path: RemotePath) -> None:
         self._path, self._stop = path, threading.Event()
         self._own = {"token": secrets.token_hex(16), "host": socket.gethostname(), "process": os.getpid()}
         self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._taken = False
 
     def acquire(self) -> bool:
         first, deadline = self._read(), time.monotonic() + SECONDS_A_BEAT * _BEATS_MISSED
@@ -57,6 +55,7 @@ class Lease:
                 break
             if now != first:
                 return False
+        self._taken = True  # First, as a write that fails may yet land.
         self._write()
         self._heart.start()
         return True
@@ -66,7 +65,10 @@ class Lease:
 
     def release(self) -> None:
         self._stop.set()
-        self._heart.join(SECONDS_A_BEAT * _BEATS_MISSED)
+        if not self._taken:
+            return
+        if self._heart.is_alive():
+            self._heart.join(SECONDS_A_BEAT * _BEATS_MISSED)
         try:
             if self.is_held():
                 self._path.unlink()

@@ -5,15 +5,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from sparseloom.checkpoint.files import Location, checksum
+from sparseloom.checkpoint import files
+from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.migration import migrate
-from sparseloom.errors import CheckpointError, SparseloomError, StorageError
+from sparseloom.errors import CheckpointError, SparseloomError, storage_error
 
 DAMAGED = "The checkpoint is damaged"
 FORMAT_VERSION = 2
-CHECKPOINT_ID = r"^\d{6,}-[0-9a-f]{8}$"
+CHECKPOINT_ID = r"^[0-9]{6,18}-[0-9a-f]{8}$"
+
+_LARGE_FILE = 64 << 20
+"""Bytes. A larger file is read into memory only once it has passed its checksum."""
+_LARGEST_FILE = 4 << 30
+_MOST_VALUES = 5_000_000
+"""In one document. Parsed, each takes up to a hundred bytes."""
 
 CheckpointId = Annotated[str, Field(pattern=CHECKPOINT_ID)]
 
@@ -32,7 +39,42 @@ def reading(path: Location) -> Iterator[None]:
     except FileNotFoundError:
         raise damaged(path, "is missing") from None
     except OSError as error:
-        raise StorageError(f"Can't read {path}: {error.strerror or error}") from None
+        raise storage_error(f"read {path}", error) from None
+
+
+@contextmanager
+def interpreting(path: Location) -> Iterator[None]:
+    """Report it as damage if the block finds that a document's content has the wrong shape."""
+    try:
+        yield
+    except SparseloomError:
+        raise
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = ": ".join(filter(None, [".".join(map(str, first["loc"]))[:100], first["msg"]]))
+        raise damaged(path, f"doesn't hold what it should ({cause})") from None
+    except RecursionError:
+        raise damaged(path, "is nested too deeply") from None
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+        raise damaged(path, "doesn't hold what it should") from None
+
+
+def read_whole(path: Location, expected_checksum: str | None) -> bytes:
+    """Return a file's content, unless it is too large to be what it should. The caller verifies what it gets."""
+    with reading(path), files.open_input(path) as file:
+        size = file.size()
+        if size > (_LARGEST_FILE if expected_checksum else _LARGE_FILE):
+            raise damaged(path, f"is too large, with {size:,} bytes")
+        if size > _LARGE_FILE:
+            if files.checksum_of_file(file) != expected_checksum:
+                raise damaged(path, "doesn't match its checksum")
+            file.seek(0)
+        return bytes(file.read(size))
+
+
+def _has_too_many_values(document: bytes) -> bool:
+    """Each value in JSON follows a comma or a bracket, so they can be counted without parsing."""
+    return sum(map(document.count, b",[{")) > _MOST_VALUES
 
 
 class Entry(BaseModel):
@@ -40,33 +82,38 @@ class Entry(BaseModel):
 
 
 class Document(Entry):
-    format_version: int
+    format_version: int = Field(ge=1)
 
     def encode(self) -> bytes:
-        return json.dumps(self.model_dump(mode="json"), indent=1, allow_nan=False).encode() + b"\n"
+        data = json.dumps(self.model_dump(mode="json"), indent=1, allow_nan=False).encode() + b"\n"
+        if _has_too_many_values(data):  # It could never be read back.
+            raise CheckpointError(
+                f"A checkpoint's manifest holds up to {_MOST_VALUES:,} values, and this one needs more. Use fewer "
+                "tables, or go on in a new folder with --init-from, which leaves the run's history behind."
+            )
+        return data
 
     @classmethod
     def read(cls, path: Location, expected_checksum: str | None = None) -> Self:
-        with reading(path):
-            data = path.read_bytes()
-        try:
-            content = json.loads(data)
+        data = read_whole(path, expected_checksum)
+        if _has_too_many_values(data):
+            raise damaged(path, f"has more than {_MOST_VALUES:,} values")
+        with interpreting(path):
+            try:
+                content = json.loads(data)
+            except ValueError:
+                raise damaged(path, "can't be parsed" if data else "is empty") from None
             version = int(content["format_version"])
-        except (ValueError, KeyError, TypeError):
-            raise damaged(path, "can't be parsed") from None
-        if version > FORMAT_VERSION:
-            raise CheckpointError(
-                f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-                "Upgrade Sparseloom."
-            )
-        if expected_checksum not in (None, checksum(data)):
-            raise damaged(path, "doesn't match its checksum")
-        try:
+            if version > FORMAT_VERSION:
+                raise CheckpointError(
+                    f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+                    "Upgrade Sparseloom."
+                )
+            if expected_checksum not in (None, files.checksum(data)):
+                raise damaged(path, "doesn't match its checksum")
             if version < FORMAT_VERSION:
                 cls._migrate(content)
             return cls.model_validate(content)
-        except (ValueError, KeyError, TypeError):
-            raise damaged(path, "doesn't hold what it should") from None
 
     @staticmethod
     def _migrate(content: dict[str, Any]) -> None:
@@ -77,10 +124,16 @@ class PartEntry(Entry):
     """A file with the rows, of every table, whose ids hash into the `range`th of `ranges` equal ranges."""
 
     name: str = Field(pattern=r"^rows-[\w-]+\.arrow$")
-    range: int
-    ranges: int
-    size: int
+    range: int = Field(ge=0)
+    ranges: int = Field(le=2**32)
+    size: int = Field(ge=0)
     checksum: str
+
+    @model_validator(mode="after")
+    def _is_one_of_the_ranges(self) -> Self:
+        if self.range >= self.ranges:
+            raise ValueError("range must be below ranges")
+        return self
 
 
 class Ageing(NamedTuple):
@@ -114,7 +167,7 @@ class Manifest(Document):
     """The day or hour that it finishes."""
     created: str
     environment: dict[str, str]
-    step: int
+    step: int = Field(ge=0, lt=2**63)
     seed: int
     fingerprint: str
     tables: dict[str, TableEntry]

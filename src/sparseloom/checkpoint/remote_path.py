@@ -15,7 +15,7 @@ from typing import IO, Any, BinaryIO, NamedTuple, Self, cast
 from pyarrow import ArrowInvalid
 
 from sparseloom.checkpoint import servers
-from sparseloom.errors import InputError
+from sparseloom.errors import InputError, SparseloomError, error_number
 
 _BLOCK = 8 << 20
 
@@ -27,7 +27,7 @@ class Status(NamedTuple):
 
 @dataclass(frozen=True, order=True)
 class RemotePath:
-    """Any failure is an OSError."""
+    """Any failure is an OSError with an errno, and so a PermissionError where access is denied."""
 
     scheme: str
     host: str
@@ -77,13 +77,14 @@ class RemotePath:
         name = f"{self.host}/{self.key}".rstrip("/") if self.scheme == "s3" else f"/{self.key}"
         try:
             yield servers.file_system(self.scheme, self.host, self.query), name
-        except NotADirectoryError:
+        except (NotADirectoryError, SparseloomError):
             raise
         except FileNotFoundError:
             raise FileNotFoundError(errno.ENOENT, "No such file or folder", str(self)) from None
         except (OSError, ArrowInvalid, RuntimeError) as error:  # The last is how hdfs-native reports most failures.
             servers.forget()
-            raise OSError(" ".join(str(error).partition("\n\tat ")[0].split())) from None
+            cause = " ".join(str(error).partition("\n\tat ")[0].split())  # Without Java's stack.
+            raise OSError(error_number(error) or errno.EIO, cause, str(self)) from None
 
     def _info(self) -> Any:
         with self._system() as (system, name):

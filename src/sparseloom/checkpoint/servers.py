@@ -34,13 +34,17 @@ def _connect(scheme: str, host: str, query: str, settings: tuple[tuple[str, str]
             raise missing_extra("hdfs://", "hdfs") from None
 
         class Literal(HdfsFileSystem):  # type: ignore[misc]
-            """Its base cuts a path short at a # or a ?, and takes a server that is down for a file that is missing."""
+            """Its base cuts a path short at a # or a ?, and takes a failure for a missing file or an empty folder."""
 
             _strip_protocol = staticmethod(str)
 
             def info(self, path: str, **_: Any) -> dict[str, Any]:
                 status = super().info(path)
                 return {**status, "mtime": status["modification_time"] / 1000}  # Arrow's name for it.
+
+            def find(self, path: str, **_: Any) -> dict[str, Any]:
+                """List one folder, which is all that Arrow is asked for."""
+                return {status["name"]: status for status in self.ls(path)}
 
             def isfile(self, path: str) -> bool:
                 return bool(self.exists(path) and self.info(path)["type"] == "file")

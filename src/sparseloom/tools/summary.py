@@ -4,7 +4,7 @@ from typing import Any
 
 from sparseloom.checkpoint.files import Location, Uri
 from sparseloom.checkpoint.folder import Folder
-from sparseloom.checkpoint.manifest import Manifest, chain
+from sparseloom.checkpoint.manifest import Manifest, chain, interpreting
 from sparseloom.checkpoint.parts import check_size, read_verified
 from sparseloom.store.saving import specs_of
 from sparseloom.store.spec import DENSE, RESERVED, WAITING
@@ -22,8 +22,9 @@ def summarise(uri: Uri, verify: bool = False) -> dict[str, Any]:
     summary = folder.read("best" if folder.head().best else "latest", _summarise)
     head = folder.head()
     summary["published"] = summary["checkpoint"] == head.best
+    undone = head.undone
     summary["checkpoints"] = [
-        {"id": name, "step": kept.step, "day": kept.day, "base": kept.base, "undone": name in head.undone}
+        {"id": name, "step": kept.step, "day": kept.day, "base": kept.base, "undone": name in undone}
         | {pointer: name == getattr(head, pointer) for pointer in ("latest", "best")}
         for name, kept in head.checkpoints.items()
     ]
@@ -47,7 +48,9 @@ def _summarise(manifest: Manifest, path: Location) -> dict[str, Any]:
         for part in link.parts:
             (read_verified if size <= _VERIFIED_UP_TO else check_size)(folder, part)
     tables, dense = {}, {}
-    days = [{key: day[key] for key in day if key != "insight"} for day in (manifest.run or {}).get("days", ())]
+    with interpreting(path / "manifest.json"):
+        model = {"model": manifest.run["job"]["model"]} if manifest.run else {}
+        days = [{key: day[key] for key in day if key != "insight"} for day in (manifest.run or {}).get("days", ())]
     for name, spec in specs_of(manifest, path).items():
         table, optimizer = manifest.tables[name], manifest.tables[name].settings["optimizer"]
         if name.startswith(DENSE):
@@ -65,7 +68,7 @@ def _summarise(manifest: Manifest, path: Location) -> dict[str, Any]:
         **({"day": manifest.day} if manifest.day else {}),
         "fingerprint": manifest.fingerprint,
         "bytes": size,
-        **({"model": manifest.run["job"]["model"]} if manifest.run else {}),
+        **model,
         **({"days": days} if days else {}),
         "tables": tables,
         "dense": dense,

@@ -1,0 +1,121 @@
+"""Which file is a folder's head, and how its writer replaces it.
+
+On a disk the head is one file, replaced by a rename. A write to a file server may land long after its writer has given
+up, so there no head is ever written twice. A writer claims a term and numbers its heads within it, and readers go by
+the highest term and number. Whatever lands late is then a file that nobody reads:
+
+    .term.7.9c41d2e0    the claim to term 7
+    head.6.3.json       late, from the writer before
+    head.7.1.json       late, from this writer
+    head.7.2.json       the head
+"""
+
+import re
+import secrets
+from typing import NamedTuple
+
+from sparseloom.checkpoint import files
+from sparseloom.checkpoint.files import Location
+from sparseloom.checkpoint.head import Head
+from sparseloom.errors import CheckpointError
+
+_HEAD = re.compile(r"head(?:\.([1-9][0-9]*)(?:\.([1-9][0-9]*))?)?\.json")
+_CLAIM = re.compile(r"\.term\.([0-9]+)\.[0-9a-f]+")
+
+
+class HeadFile(NamedTuple):
+    term: int = 0
+    number: int = 0
+
+    @property
+    def name(self) -> str:
+        return ".".join(["head", *(str(part) for part in self if part), "json"])
+
+
+class Listing(NamedTuple):
+    """A folder's heads and claims at one moment."""
+
+    heads: list[HeadFile]
+    claims: dict[str, int]
+    """The term of each claim, by its file's name."""
+
+    @classmethod
+    def of(cls, folder: Location) -> "Listing":
+        listing = cls([], {})
+        for path in files.children(folder):
+            if head := _HEAD.fullmatch(path.name):
+                listing.heads.append(HeadFile(*map(int, head.groups("0"))))
+            elif claim := _CLAIM.fullmatch(path.name):
+                listing.claims[path.name] = int(claim[1])
+        return listing
+
+    @property
+    def current(self) -> HeadFile | None:
+        return max(self.heads, default=None)
+
+    @property
+    def last_term(self) -> int:
+        return max([0, *self.claims.values(), *(head.term for head in self.heads)])
+
+
+def in_use(folder: Location) -> CheckpointError:
+    return CheckpointError(f"{folder} is in use by another run. Wait for it, or choose another folder.")
+
+
+class HeadWriter:
+    """Replaces the head of a folder on a disk, for the holder of the folder's lock."""
+
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+        self._file = Listing.of(folder).current or HeadFile()
+
+    def write(self, head: Head) -> None:
+        with files.replace(self._folder / self._file.name) as file:
+            file.write(head.encode())
+
+    def is_settled(self) -> bool:
+        """Return whether the head is there, with no write by anyone still able to replace it."""
+        return self.check().current == self._file
+
+    def check(self) -> Listing:
+        """Return the folder's listing, unless another writer has taken over."""
+        return Listing.of(self._folder)
+
+    def remove_superseded(self) -> None:
+        """Delete the heads and claims before this writer's. Its own head must be settled."""
+        listing = self.check()
+        names = [head.name for head in listing.heads if head < self._file]
+        names += [name for name, term in listing.claims.items() if term < self._file.term]
+        for name in names:
+            (self._folder / name).unlink(missing_ok=True)
+
+
+class RemoteHeadWriter(HeadWriter):
+    """Claims a term. A lease can be taken from a holder that is only slow, so it is the term that keeps others out.
+
+    Each claimant writes its claim and then looks for others. So of two with one term, at least one sees the other and
+    gives up, and no server needs to have a conditional write.
+    """
+
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+        term = Listing.of(folder).last_term + 1
+        self._file = HeadFile(term, 0)
+        self._claim = f".term.{term}.{secrets.token_hex(8)}"
+        with files.create(folder / self._claim) as file:
+            file.write(b"\n")
+        listing = self.check()
+        if list(listing.claims.values()).count(term) > 1 or any(head.term == term for head in listing.heads):
+            raise in_use(folder)
+
+    def write(self, head: Head) -> None:
+        self._file = HeadFile(self._file.term, self._file.number + 1)  # First, as a write that fails may yet land.
+        super().write(head)
+
+    def check(self) -> Listing:
+        listing = Listing.of(self._folder)
+        if listing.last_term > self._file.term:
+            raise CheckpointError(f"Another writer has taken over {self._folder}, so this one has stopped.")
+        if self._claim not in listing.claims:
+            raise OSError("The folder's listing lacks a file that this run wrote")
+        return listing
