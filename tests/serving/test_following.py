@@ -193,6 +193,21 @@ def test_a_shard_that_is_down_gives_503_until_it_is_back(history, shards):
         assert history.checked(client) == history.ids[0]
 
 
+def test_health_fails_as_soon_as_a_shard_has_stopped(history, shards, monkeypatch):
+    monkeypatch.setattr("sparseloom.serving.follower.Follower.watch_shards", lambda self: None)
+    shard, running = ReadOnlyShard(Folder(history.path), Share()), threading.Event()
+    running.set()
+    address = shards.thread(lambda request: running.wait(60) and shard.answer(request))
+    with serving(history.path, shards=address, poll_secs=NEVER) as client:
+        assert client.get("/health").status_code == 200
+        with monkeypatch.context() as patch:
+            patch.setattr(snapshots, "CHECKUP_SECONDS", 0.1)
+            running.clear()
+            stopped = client.get("/health").status_code
+            running.set()
+        assert (stopped, client.get("/health").status_code) == (503, 200)
+
+
 def test_wrong_shards_are_refused(history, shards):
     token = "t" * 16
     _, addresses = read_only(shards, history.path, 2, ServerAccess(token))

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import signal
 import socket
 import ssl
@@ -18,7 +19,7 @@ from services import running
 from support import COMMAND, click_table, command, train
 
 import sparseloom as sl
-from sparseloom.remote.access import JobSecret
+from sparseloom.remote.access import JobSecret, ServerAccess
 from sparseloom.serving.bodies import Limits
 
 BIG = 2**53
@@ -197,6 +198,10 @@ def test_mistakes_in_starting(run, tmp_path, monkeypatch):
         return command("serve", folder, "--listen=127.0.0.1:0", *flags, code=2)
 
     assert "needs a token" in refusal(tmp_path / "none", "--listen=0.0.0.0:0")
+    (tmp_path / "token").write_text("t" * 16)
+    exposed = ["--listen=0.0.0.0:0", "--token-file", tmp_path / "token"]  # Without a model, it never listens.
+    assert re.search("in the clear.*--tls-cert.*--insecure", refusal(tmp_path / "none", *exposed))
+    assert "doesn't exist" in refusal(tmp_path / "none", *exposed, "--insecure")
     assert "doesn't exist" in refusal(tmp_path / "none")
     assert "Leave model= or --model out" in refusal(run, "--model=own_models:Regularised")
     assert "go with --shards" in refusal(run, "--shard-tls-name=shards")
@@ -208,6 +213,35 @@ def test_mistakes_in_starting(run, tmp_path, monkeypatch):
     monkeypatch.delattr("sparseloom.serving.server")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert "pip install 'sparseloom[serve]'" in refusal(run)
+
+
+def test_each_token_opens_its_own_routes(run):
+    tokens = {job: job.ljust(16, "-") for job in ("scoring", "embeddings", "metrics", "wrong")}
+    bodies = {"/v1/predict": {"instances": [ROW]}, "/v1/embeddings": {"table": "item", "ids": [1]}}
+
+    def statuses(client, job):
+        client.headers["Authorization"] = f"Bearer {tokens[job]}"
+        posted = [client.post(path, json=body).status_code for path, body in bodies.items()]
+        return [*posted, *(client.get(path).status_code for path in ("/v1/model", "/metrics", "/health"))]
+
+    access = ServerAccess(tokens["scoring"])
+    with serving(run, access=access, embeddings_token=tokens["embeddings"], metrics_token=tokens["metrics"]) as client:
+        assert statuses(client, "scoring") == [200, 403, 200, 200, 200]
+        assert statuses(client, "embeddings") == [403, 200, 403, 403, 200]
+        assert statuses(client, "metrics") == [403, 403, 403, 200, 200]
+        assert statuses(client, "wrong") == [401, 401, 401, 401, 200]
+    with serving(run, access=access) as client:
+        assert statuses(client, "scoring") == [200, 403, 200, 200, 200]
+        assert "--embeddings-token-file" in client.post("/v1/embeddings").json()["error"]
+
+
+def test_the_servers_token_is_not_passed_on_to_its_shards(run, shards, monkeypatch):
+    monkeypatch.setenv("SPARSELOOM_TOKEN", token := "t" * 16)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    monkeypatch.setattr("sparseloom.serving.server._log_to_stderr", lambda: None)
+    address = shards.thread(access=ServerAccess(token))
+    refusal = command("serve", run, "--listen=127.0.0.1:0", "--shards", address, code=2)
+    assert "refuses the token. Give its own with --shard-token-file" in refusal
 
 
 def test_the_command_with_a_token_and_tls(run, tmp_path):

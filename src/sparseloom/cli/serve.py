@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from sparseloom.cli.options import ListOption, OwnModel, Text, Threads, option, with_options
+from sparseloom.cli.options import Flag, ListOption, OwnModel, Text, Threads, option, switch, with_options
 from sparseloom.errors import InputError
 
 Followed = Annotated[str, typer.Argument(metavar="DIR", help="The run's folder. DIR@STEP, @DAY or @ID pins one model.")]
@@ -20,14 +20,19 @@ def serve(
     threads: Threads = None,
     poll_secs: Annotated[float, typer.Option(metavar="S", help="How often to look for a new best checkpoint.")] = 1.0,
     max_instances: Annotated[int, typer.Option(metavar="N", help="In one request.")] = 10_000,
+    max_ids: Annotated[int, typer.Option(metavar="N", help="In one request, over all its instances.")] = 2_000_000,
     max_body_bytes: Annotated[int, typer.Option(metavar="N", help="Of one request.")] = 16 << 20,
-    token_file: Annotated[Text, option("FILE", "The token that clients must give. Default: SPARSELOOM_TOKEN.")] = None,
+    token_file: Annotated[Text, option("FILE", "The token for scoring. Default: SPARSELOOM_TOKEN.")] = None,
+    embeddings_token_file: Annotated[Text, option("FILE", "The token for /v1/embeddings.")] = None,
+    metrics_token_file: Annotated[Text, option("FILE", "A token that opens /metrics alone.")] = None,
     tls_cert: Annotated[Text, option("FILE", "A PEM certificate, for HTTPS.")] = None,
     tls_key: Annotated[Text, option("FILE", "Its private key.")] = None,
+    insecure: Annotated[Flag, switch("--insecure", "No TLS off loopback: a proxy or the network protects it.")] = None,
     shards: Annotated[Text, ListOption("HOST:PORT,...", "Read rows from these `shard --read-only` processes.")] = None,
-    shard_token_file: Annotated[Text, option("FILE", "Their token. Default: the server's own.")] = None,
+    shard_token_file: Annotated[Text, option("FILE", "Their token.")] = None,
     shard_tls_ca: Annotated[Text, option("FILE", "Their certificate's issuer. Default: SPARSELOOM_TLS_CA.")] = None,
     shard_tls_name: Annotated[Text, option("NAME", "What their certificate is for, if not their addresses.")] = None,
+    shard_insecure: Annotated[Flag, switch("--shard-insecure", "Send their token without TLS.")] = None,
 ) -> None:
     """Answer HTTP requests with a run's best model, and take up each new one."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log would repeat our own errors.
@@ -39,21 +44,36 @@ def serve(
     from sparseloom.serving.bodies import Limits
     from sparseloom.store.settings import number, whole
 
-    if shards is None and (shard_token_file or shard_tls_ca or shard_tls_name):
-        raise InputError("--shard-token-file, --shard-tls-ca and --shard-tls-name go with --shards.")
-    token = access.token_in(token_file)
-    shard_token = access.token_in(shard_token_file) if shard_token_file else token
-    authority = access.find_authority(shard_tls_ca) if shards else None
+    if shards is None and (shard_token_file or shard_tls_ca or shard_tls_name or shard_insecure):
+        raise InputError("--shard-token-file, --shard-tls-ca, --shard-tls-name and --shard-insecure go with --shards.")
+    own_access = access.ServerAccess(
+        token=access.token_in(token_file),
+        certificate=access.read(tls_cert),
+        key=access.read(tls_key),
+        insecure=bool(insecure),
+    )
+    shard_access = access.ClientAccess(
+        token=access.token_only_in(shard_token_file),
+        authority=access.find_authority(shard_tls_ca) if shards else None,
+        name=shard_tls_name,
+        insecure=bool(shard_insecure),
+        options=access.OptionNames("--shard-token-file", "--shard-tls-ca", "--shard-tls-name", "--shard-insecure"),
+    )
+    limits = Limits(
+        # Beyond this size, a context's repeats could overflow Arrow's 32-bit offsets.
+        body_bytes=whole("--max-body-bytes", max_body_bytes, 1, 128 << 20),
+        instances=whole("--max-instances", max_instances, 1, 2**24),
+        ids=whole("--max-ids", max_ids, 1, 2**28),
+    )
     settings = server.Settings(
         listen=Address.parse(listen),
-        access=access.ServerAccess(token, access.read(tls_cert), access.read(tls_key)),
-        # Beyond this size, a context's repeats could overflow Arrow's 32-bit offsets.
-        limits=Limits(
-            whole("--max-body-bytes", max_body_bytes, 1, 128 << 20), whole("--max-instances", max_instances, 1, 2**24)
-        ),
+        access=own_access,
+        embeddings_token=access.token_only_in(embeddings_token_file),
+        metrics_token=access.token_only_in(metrics_token_file),
+        limits=limits,
         poll_secs=number("--poll-secs", poll_secs, least=0.01, below=1e9),
         threads=None if threads is None else whole("--threads", threads, 1, 2**31),
         shards=shards,
-        shard_access=access.ClientAccess(shard_token, authority, shard_tls_name),
+        shard_access=shard_access,
     )
     server.serve(run, None if model is None else catalog.find(model), settings, partial(print, flush=True))

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -23,6 +24,8 @@ from sparseloom.store.spec import TableSpec
 
 TIMEOUT = 5.0
 """Seconds of a shard's silence, after which a request fails."""
+CHECKUP_SECONDS = 2.0
+"""Seconds of a shard's silence, after which /health fails."""
 
 
 class ReadOnlyShards(Cluster):
@@ -58,6 +61,19 @@ class ReadOnlyShards(Cluster):
         if any(reply["fingerprint"] != manifest.fingerprint for reply in replies):
             raise InputError(f"A shard has other rows for checkpoint {manifest.id}. Give them all the same folder.")
         return replies
+
+    def can_answer(self, manifest: Manifest) -> bool:
+        """Ask each shard once, for no rows of the checkpoint, and return whether they all answered."""
+        header = {"call": "pull", "checkpoint": manifest.id, "tables": []}
+        calls = [
+            partial(link.call, Message({**header, "member": [self._id, number, len(self)]}), CHECKUP_SECONDS)
+            for number, link in enumerate(self._links)
+        ]
+        try:
+            self._at_once(calls)
+        except ShardError:
+            return False
+        return True
 
 
 class _Naming:

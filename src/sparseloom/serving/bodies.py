@@ -23,6 +23,8 @@ _REFUSALS = (pa.ArrowException, UnicodeError)
 class Limits(NamedTuple):
     body_bytes: int = 16 << 20
     instances: int = 10_000
+    ids: int = 2_000_000
+    """In all of a request's cells, with its context repeated for each instance. Memory grows with this number."""
 
 
 class BadRequest(InputError):
@@ -32,7 +34,12 @@ class BadRequest(InputError):
         self.field, self.status = field.encode(errors="replace").decode(), status
 
 
-def parse(body: bytes, fields: Sequence[str]) -> dict[str, Any]:
+def parse(body: bytes, fields: Sequence[str], limits: Limits) -> dict[str, Any]:
+    """Return the body's object, which may have these fields."""
+    # Each key and value becomes a Python object of up to 90 bytes, and no other thread runs meanwhile. One of these
+    # marks comes before each of them.
+    if len(body) > limits.ids and sum(map(body.count, b"[{,:")) > limits.ids:
+        raise BadRequest("body", f"has more keys and values than the limit of {limits.ids:,}. Split it", 413)
     try:
         content = _DECODER.decode(body.decode("utf-8-sig"))
     except ValueError as error:
@@ -60,7 +67,7 @@ class Instances:
     """A prediction request. An instance's own value comes before the context's, and one that neither has is blank."""
 
     def __init__(self, body: bytes, columns: frozenset[str], limits: Limits) -> None:
-        content = parse(body, ("instances", "context"))
+        content = parse(body, ("instances", "context"), limits)
         rows, context = listed(content, "instances", "objects", limits), content.get("context")
         if not set(map(type, rows)) <= {dict}:
             number = [type(row) is dict for row in rows].index(False)
@@ -68,6 +75,7 @@ class Instances:
         if not isinstance(context, dict | None):
             raise BadRequest("context", "must be an object of columns and their values")
         self._rows, self._context = rows, context or {}
+        self._most_ids, self._ids = limits.ids, 0
         self._named = set().union(*rows)
         self._strangers = self._named.union(self._context) - columns
         if self._strangers and (spellings := spellings_of(self._strangers, columns)):
@@ -86,6 +94,13 @@ class Instances:
                 near = f" Is it {near.removeprefix('Did you mean ')}" if near.startswith("Did") else ""
                 fault = f"is missing, and no other instance has it, nor the context.{near} For a blank, send null"
                 raise BadRequest(f"instances[0].{name}", fault)
+
+    def count_ids(self, count: int) -> None:
+        """Add to the request's ids, before they are made, and refuse it once they are too many."""
+        self._ids += count
+        if self._ids > self._most_ids:
+            fault = f"come to more than the limit of {self._most_ids:,} ids, with the context counted for each"
+            raise BadRequest("instances", f"{fault}. Send fewer in one request", 413)
 
     def field(self, name: str, row: int) -> str:
         return f"instances[{row}].{name}" if name in self._rows[row] else f"context.{name}"

@@ -7,6 +7,7 @@ import time
 import weakref
 from collections import Counter
 
+from sparseloom import notices
 from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.checkpoint.manifest import Manifest
@@ -85,9 +86,15 @@ class Follower:
         self._pause = min(2 * self._pause, _LONGEST_PAUSE) if checkpoint == self._failed and self._pause else 0.5
         self._failed, self._retry_at = checkpoint, time.monotonic() + max(self._pause, 2 * took)
         if cause != self.reload_error:
-            _log.warning("Warning: %s Still serving checkpoint %s.", cause, self.current.manifest.id)
+            notices.warn(f"{cause} Still serving checkpoint {self.current.manifest.id}.")
         self.reloads["failed"] += 1
         self.reload_error = cause
+
+    def shards_can_answer(self) -> bool:
+        """Return whether every shard answers for the checkpoint being served, now and not just at the last look."""
+        if self.shards is None:
+            return True
+        return self.shard_error is None and self.shards.can_answer(self.current.manifest)
 
     def watch_shards(self) -> None:
         if self.shards:
@@ -96,7 +103,7 @@ class Follower:
                 self.shard_error = None
             except Exception as error:
                 if _explained(error) != self.shard_error:
-                    _log.warning("Warning: %s", _explained(error))
+                    notices.warn(_explained(error))
                 self.shard_error = _explained(error)
 
 

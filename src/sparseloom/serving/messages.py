@@ -58,7 +58,14 @@ class Refusal(BaseModel):
 
 def posting(request: type[BaseModel], answer: type[BaseModel]) -> dict[str, Any]:
     """The settings of a route."""
-    reasons = {400: "Not JSON", 401: "No valid token", 413: "Past a limit", 422: "A bad field", 503: "A shard is down"}
+    reasons = {
+        400: "Not JSON",
+        401: "No valid token",
+        403: "Another job's token",
+        413: "Past a limit",
+        422: "A bad field",
+        503: "A shard is down, or the server is busy",
+    }
     body = {"required": True, "content": {"application/json": {"schema": request.model_json_schema()}}}
     return {
         "response_model": answer,

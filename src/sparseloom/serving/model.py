@@ -66,12 +66,14 @@ class Served:
         return self._predictor.outputs(examples).predictions
 
     def embeddings(self, body: bytes, limits: Limits) -> dict[str, Any]:
-        content = bodies.parse(body, ("table", "ids"))
+        content = bodies.parse(body, ("table", "ids"), limits)
         table = content.get("table")
         if not isinstance(table, str) or table not in self._store:
             known = choices(table[:60] if isinstance(table, str) else "", self._store)
             raise BadRequest("table", f"must name one of the model's tables. {known.removesuffix('.')}")
         texts = [bodies.as_text(id, f"ids[{n}]") for n, id in enumerate(bodies.listed(content, "ids", "ids", limits))]
+        if (size := len(texts) * self._store[table].dim) > limits.ids:
+            raise BadRequest("ids", f"have rows of {size:,} values, and the limit is {limits.ids:,}. Split them", 413)
         bags = ids_of(pa.array(texts, pa.string()), "ids")
         given = bags.lengths > 0
         rows, found = np.zeros((len(given), self._store[table].dim), np.float32), np.zeros(len(given), bool)

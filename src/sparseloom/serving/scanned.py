@@ -16,7 +16,6 @@ from sparseloom.serving.bodies import BadRequest, Instances, Limits, as_text, ch
 
 SMALLEST = 3000
 """Bytes. Below this, the full parser is quicker."""
-_MOST_CELLS = 1 << 26
 _LIST = re.compile(rb'"instances"[ \t\r\n]*:[ \t\r\n]*\[')
 _MARK = secrets.token_hex(16)
 """It takes the list's place while the rest is parsed, which shows that the list was the request's own."""
@@ -42,12 +41,12 @@ class Scanned(Instances):
     def __init__(self, body: bytes, reader: Reader, limits: Limits) -> None:
         numbers, match = reader.numbers, _LIST.search(body)
         self._data, self._numbers = np.frombuffer(body + PADDING, np.uint8), numbers
-        most = min(int(np.count_nonzero(self._data == ord("{"))), limits.instances, _MOST_CELLS // len(numbers))
+        most = min(int(np.count_nonzero(self._data == ord("{"))), limits.instances, limits.ids // len(numbers))
         starts, sizes = np.zeros((2, len(numbers), most), np.uint32)
         rows, end = scan(self._data, match.end(), reader.names, starts, sizes) if match else (0, 0)
         if not (match and rows and (body.isascii() or body.decode())):
             raise _Unusual
-        content = parse(body[: match.end() - 1] + f'"{_MARK}"'.encode() + body[end:], ("instances", "context"))
+        content = parse(body[: match.end() - 1] + f'"{_MARK}"'.encode() + body[end:], ("instances", "context"), limits)
         context = content.get("context", {})
         if content.get("instances") != _MARK or not isinstance(context, dict):
             raise _Unusual
@@ -55,6 +54,7 @@ class Scanned(Instances):
             raise _Unusual
         check_context(context, len(body), rows, limits)
         self._starts, self._sizes, self._context = starts[:, :rows], sizes[:, :rows], context
+        self._most_ids, self._ids = limits.ids, 0
         self._own = self._starts > 0
         self._named = set(compress(numbers, np.ravel(self._own.any(axis=1))))
         if not reader.columns <= self._named.union(context):

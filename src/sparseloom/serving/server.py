@@ -25,6 +25,8 @@ except ImportError:
     raise missing_extra("sparseloom serve", "serve") from None
 
 from sparseloom.serving.app import make_app
+from sparseloom.serving.connections import Connection
+from sparseloom.serving.tokens import Tokens
 
 _SECONDS_TO_FINISH = 30
 _SECONDS_IDLE = 75
@@ -35,6 +37,9 @@ _SECONDS_IDLE = 75
 class Settings:
     listen: Address
     access: ServerAccess = field(default_factory=ServerAccess)
+    """Its token is the one for scoring."""
+    embeddings_token: str | None = field(default=None, repr=False)
+    metrics_token: str | None = field(default=None, repr=False)
     limits: Limits = field(default_factory=Limits)
     poll_secs: float = 1.0
     threads: int | None = None
@@ -47,11 +52,7 @@ class Server(uvicorn.Server):
 
     def __init__(self, run: str, own: Builder | None, settings: Settings, announce: Callable[[str], None]) -> None:
         listen, self._settings, self._announce = settings.listen, settings, announce
-        if not (listen.is_loopback or settings.access.token):
-            raise InputError(
-                f"To listen on {listen}, the server needs a token, from --token-file or {TOKEN_VARIABLE}. Make one "
-                "with `openssl rand -hex 32`."
-            )
+        _check_access(listen, settings.access)
         tls = tls_context(settings.access)
         with ExitStack() as stack:
             self._socket = stack.enter_context(bind(listen))
@@ -61,7 +62,8 @@ class Server(uvicorn.Server):
             self.follower = Follower(Folder(run), own, shards)
             self._held = stack.pop_all()
         self.address = Address(listen.host, self._socket.getsockname()[1])
-        config = configured(make_app(self.follower, settings.limits, settings.access.token, settings.threads))
+        tokens = Tokens(settings.access.token, settings.embeddings_token, settings.metrics_token)
+        config = configured(make_app(self.follower, settings.limits, tokens, settings.threads))
         config.ssl = tls
         super().__init__(config)
 
@@ -79,6 +81,21 @@ class Server(uvicorn.Server):
             self.run([self._socket])
 
 
+def _check_access(listen: Address, access: ServerAccess) -> None:
+    if listen.is_loopback:
+        return
+    if not access.token:
+        raise InputError(
+            f"To listen on {listen}, the server needs a token, from --token-file or {TOKEN_VARIABLE}. Make one with "
+            "`openssl rand -hex 32`."
+        )
+    if not (access.certificate or access.insecure):
+        raise InputError(
+            f"On {listen}, tokens and requests would travel in the clear. Give --tls-cert and --tls-key. If a proxy "
+            "ends TLS or the network protects them, pass --insecure."
+        )
+
+
 def serve(run: str, own: Builder | None, settings: Settings, say: Callable[[str], None]) -> None:
     _log_to_stderr()
     gc.freeze()  # Else every full collection holds up requests while it walks through all that PyTorch has imported.
@@ -94,6 +111,7 @@ def _log_to_stderr() -> None:
 def configured(app: Callable[..., object]) -> uvicorn.Config:
     config = uvicorn.Config(
         app,
+        http=Connection,
         interface="asgi3",
         lifespan="off",
         ws="none",

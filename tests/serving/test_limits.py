@@ -1,0 +1,118 @@
+"""However large or slow its clients are, the server's memory is bounded and /health answers."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from served import predict, serving
+from services import wait_until
+from support import assert_same_bits, click_table, train
+
+import sparseloom as sl
+from sparseloom.serving import connections, lanes
+from sparseloom.serving.bodies import Limits
+
+ROW = {"item": "item-3", "tags": "a|b"}
+HEAD = b"POST /v1/predict HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    out = tmp_path_factory.mktemp("limits") / "run"
+    tags = np.random.default_rng(0).choice(["a|b", "b", "7|c"], 800)
+    table = click_table(800).select(["click", "item"]).append_column("tags", pa.array(tags))
+    train(table, multi="tags", epochs=1, out=out)
+    return out
+
+
+@pytest.fixture(scope="module")
+def client(run):
+    with serving(run) as started:
+        yield started
+
+
+@pytest.fixture
+def connect():
+    """Opens bare connections to a client's server, and sends each some bytes."""
+    with ExitStack() as stack:
+
+        def opened(client, sent):
+            address = (client.base_url.host, client.base_url.port)
+            connection = stack.enter_context(socket.create_connection(address, timeout=60))
+            connection.sendall(sent)
+            return connection
+
+        yield opened
+
+
+def is_dropped(connection):
+    with suppress(ConnectionResetError):
+        return connection.recv(1) == b""
+    return True
+
+
+def test_a_body_of_too_many_values_is_refused_before_it_is_parsed(client):
+    body = b'{"instances": [' + b"[]," * 5_000_000  # Parsing would find it cut off.
+    for path in ("/v1/predict", "/v1/embeddings"):
+        response = client.post(path, content=body)
+        assert (response.status_code, "limit of 2,000,000" in response.json()["error"]) == (413, True)
+
+
+def test_the_rows_in_an_answer_are_limited(run):
+    with serving(run, limits=Limits(ids=1600)) as client:
+        for count, status in ((100, 200), (101, 413)):
+            assert client.post("/v1/embeddings", json={"table": "item", "ids": [1] * count}).status_code == status
+
+
+def test_a_request_that_is_heavy_for_its_size_gives_predicts_bits(client, run):
+    instances = [{"item": f"item-{number}"} for number in range(40)]
+    tags = "|".join(["a", "b", "c"] * 1000)
+    expected = sl.load(run).predict(pa.Table.from_pylist([row | {"tags": tags} for row in instances]))
+    assert_same_bits(np.float32(predict(client, instances, context={"tags": tags})["predictions"]), expected)
+
+
+def test_more_large_bodies_than_there_is_room_for_are_answered_in_turn(run):
+    body = json.dumps({"instances": [ROW]}).encode().ljust(1 << 21)
+    with serving(run, limits=Limits(body_bytes=len(body))) as client, ThreadPoolExecutor(8) as pool:
+        statuses = pool.map(lambda _: client.post("/v1/predict", content=body).status_code, range(16))
+        assert set(statuses) == {200}
+
+
+def test_bodies_are_not_read_while_the_room_for_them_is_full(run, connect, monkeypatch):
+    monkeypatch.setattr(lanes, "QUEUE_SECONDS", 0.2)
+    size = 1 << 20
+    body = json.dumps({"instances": [ROW]}).encode().ljust(size)
+    with serving(run, limits=Limits(body_bytes=size)) as client:
+        stalled = [connect(client, HEAD % size + body[:-1]) for _ in range(2)]
+        wait_until(lambda: client.post("/v1/predict", content=body).status_code == 503)
+        assert len(predict(client, [ROW])["predictions"]) == 1
+        for connection in stalled:
+            connection.close()
+        wait_until(lambda: client.post("/v1/predict", content=body).status_code == 200)
+
+
+def test_stalled_connections_are_dropped_and_an_idle_one_is_kept(client, connect, monkeypatch):
+    body = json.dumps({"instances": [ROW]}).encode()
+    request = HEAD % len(body) + body
+    with monkeypatch.context() as patch:
+        patch.setattr(connections, "PATIENCE_SECONDS", 0.3)
+        patch.setattr(connections, "_CHECK_SECONDS", 0.1)
+        idle = connect(client, request)
+        stalled = [connect(client, request[:end]) for end in (0, 20, -1) for _ in range(20)]
+        assert all(map(is_dropped, stalled))
+    idle.sendall(request.replace(b"Host", b"Connection: close\r\nHost"))
+    with idle.makefile("rb") as answers:
+        assert answers.read().count(b"200 OK") == 2
+
+
+def test_a_new_connection_displaces_the_quietest(run, connect, monkeypatch):
+    monkeypatch.setattr(connections, "MOST_CONNECTIONS", 3)
+    monkeypatch.setattr(connections, "PATIENCE_SECONDS", 1000)
+    with serving(run) as client:
+        stalled = [connect(client, b"") for _ in range(10)]
+        assert client.get("/health").status_code == 200
+        assert all(map(is_dropped, stalled[:8]))
