@@ -49,9 +49,8 @@ def test_a_listing_that_fails_is_not_an_empty_one(tmp_path, monkeypatch):
 
     monkeypatch.setattr(files, "children", failing)
     for data in (tmp_path, tmp_path / "*"):
-        with pytest.raises(sl.InputError, match="Connection reset") as caught:
+        with pytest.raises(sl.StorageError, match="Connection reset"):
             paths.find(data)
-        assert not isinstance(caught.value, paths.NoFilesError)
     with pytest.raises(paths.NoFilesError):
         paths.find(tmp_path / "c*")
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from sparseloom.cli.options import ListOption, Text, option
+from sparseloom.cli.options import Flag, ListOption, Text, option, switch
 
 
 def file_options(
@@ -29,7 +29,11 @@ def column_options(
     task: Annotated[Text, option("TASK", "binary or regression. Default: by the label's values.")] = None,
     positive: Annotated[Text, option("VALUE", "Of a label's two words, the one that counts as 1.")] = None,
     join: Annotated[
-        list[str] | None, option("FILE:KEY", "Add this file's columns to the rows with the same key. May be repeated.")
+        list[str] | None,
+        option("FILE:KEY", "Add this file's columns to the rows with the same key. KEY=COLUMN if the names differ."),
+    ] = None,
+    allow_unmatched: Annotated[
+        Flag, switch("--allow-unmatched", "Go on though a --join matches no row, or keys differ in zeros or case.")
     ] = None,
     features: Annotated[Text, ListOption("COLS", "Learn from only these columns.")] = None,
     ignore: Annotated[Text, ListOption("COLS", "Leave these columns out.")] = None,

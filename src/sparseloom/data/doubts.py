@@ -22,12 +22,7 @@ _NEARLY_ALL = 0.8
 
 
 def doubts(schema: Schema, survey: Survey, undecided: Collection[str], seed: int) -> Iterator[str]:
-    keys = [join.key for join in schema.joins]
-    chunks = list(survey.sample([*(each.name for each in schema.features), *keys], _GLANCE_ROWS, seed, "glance"))
-    for join in schema.joins:
-        unmatched = sum(join.places(chunk.batch[join.key]).null_count for chunk in chunks)
-        if 2 * unmatched > sum(len(chunk.rows) for chunk in chunks):
-            yield f'Most rows have no match for "{join.key}" in its --join file, so the joined columns are blank there.'
+    chunks = list(survey.sample([each.name for each in schema.features], _GLANCE_ROWS, seed, "glance"))
     largest = max(chunks, key=lambda chunk: len(chunk.rows))
     for feature in schema.features:
         name, cells = feature.name, largest.batch[feature.name]

@@ -13,7 +13,7 @@ from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.remote_path import RemotePath
 from sparseloom.data.base import FileOrder
 from sparseloom.data.table_formats import DeltaFile, DeltaLog, TableFinder
-from sparseloom.errors import InputError, SparseloomError
+from sparseloom.errors import InputError, SparseloomError, storage_error
 
 _MARK_OF_A_RUN = re.compile(r"head(\.\d+)?\.json|settings\.toml")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -51,7 +51,7 @@ def find(data: Any, order: FileOrder = "natural") -> list[Found]:
         except SparseloomError:
             raise
         except OSError as error:
-            raise InputError(f"Can't read {error.filename or path}: {error.strerror or error}.") from None
+            raise storage_error(f"read {error.filename or path}", error) from error
     if not found:
         raise NoFilesError(
             f"{given[0]} lies in a Delta Lake table whose log lists no rows there. Name the table's folder, or to read "

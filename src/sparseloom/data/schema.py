@@ -12,7 +12,7 @@ from sparseloom.data.base import Chunk, Role
 from sparseloom.data.cells import SEPARATOR, Bags, to_bags, to_id, to_weighted
 from sparseloom.data.examples import GROUP, Examples, interleave
 from sparseloom.data.faults import Locate, reading, refuse
-from sparseloom.data.joins import Join, needed, widen
+from sparseloom.data.joins import Join, needed, still_to_make, widen, with_sent_columns
 from sparseloom.data.numerals import MISSING, Mark, numbers, to_words
 from sparseloom.data.source import Source
 from sparseloom.kernels import cells
@@ -123,13 +123,13 @@ class Schema(_Model):
 
     def for_prediction(self, source: Source) -> Self:
         """The schema by which a source's rows are read. Like the next two, it says which of them are bad."""
-        return self._reading(source, labels=(), weight=None, group=None)
+        return self._reading(source, joins=still_to_make(self.joins, source), labels=(), weight=None, group=None)
 
     def for_evaluation(self, source: Source) -> Self:
         """Examples are weighted and grouped if the data has those columns."""
         optional = {"weight": self.weight, "group": self.group}
         absent = [key for key, name in optional.items() if name and not source.has(*needed(self.joins, [name]))]
-        return self._reading(source, **dict.fromkeys(absent))
+        return self._reading(source, joins=still_to_make(self.joins, source), **dict.fromkeys(absent))
 
     def for_training(self, source: Source) -> Self:
         return self._reading(source)
@@ -137,8 +137,12 @@ class Schema(_Model):
     def _reading(self, source: Source, **changes: object) -> Self:
         schema = self.model_copy(update=changes)
         source.require(schema.feature_columns, "which the model was trained on", blank_will_do=True)
-        source.require(needed(self.joins, [label.name for label in schema.labels]), "which is the label")
-        source.require(needed(self.joins, filter(None, (schema.weight, schema.group))), "which training had")
+        source.require(needed(schema.joins, [label.name for label in schema.labels]), "which is the label")
+        source.require(needed(schema.joins, filter(None, (schema.weight, schema.group))), "which training had")
+        separators = {
+            each.name: each.separator for each in self.features if each.role not in ("categorical", "numeric")
+        }
+        schema = schema.model_copy(update={"joins": with_sent_columns(schema.joins, source, separators)})
         source.check = schema.encode
         return schema
 

@@ -12,11 +12,12 @@ from sparseloom.data.base import Chunk, Role
 from sparseloom.data.doubts import LateFractions, doubts
 from sparseloom.data.faults import reading
 from sparseloom.data.joins import SideFile, needed
+from sparseloom.data.matching import check_matches
 from sparseloom.data.schema import Label, Schema
 from sparseloom.data.shelf import Shelf
 from sparseloom.data.source import Source
 from sparseloom.data.spool import Spool
-from sparseloom.data.survey import Survey
+from sparseloom.data.survey import SAMPLE_ROWS, Survey
 from sparseloom.notices import printable
 from sparseloom.training.job import Job
 from sparseloom.training.progress import Progress
@@ -107,7 +108,14 @@ class Intake:
             seen = sound
         if not skips:
             self._check_sides(schema)
+        if not self._job.allow_unmatched:
+            self._check_matches(survey)
         return seen, survey, schema
+
+    def _check_matches(self, survey: Survey) -> None:
+        for source, join, everything in self._sides:
+            sample = survey.sample([join.key], SAMPLE_ROWS, self._job.seed)
+            check_matches(join, source.name, everything.batch[0], (chunk.batch[join.key] for chunk in sample))
 
     def _check_sides(self, schema: Schema) -> None:
         """A bad cell in a joined file is reported at its own line, even if no row needs it until prediction."""

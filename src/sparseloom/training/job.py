@@ -20,7 +20,7 @@ from sparseloom.store.share import MOST_SHARDS
 _LAYOUT = ("threads", "workers", "shards", "engine", "mode", "staleness", "max_restarts", "timeout")
 _CALENDAR = ("days", "skip_days", "skip_missing", "require_success")
 _SAVING = ("checkpoint_steps", "checkpoint_secs", "keep", "no_report", "tensorboard", "publish_anyway")
-FREE_ON_RESUME = ("epochs", "max_steps", "init_from", "on_bad_rows", *_SAVING, *_CALENDAR, *_LAYOUT)
+FREE_ON_RESUME = ("epochs", "max_steps", "init_from", "on_bad_rows", "allow_unmatched", *_SAVING, *_CALENDAR, *_LAYOUT)
 _DAILY = (*_CALENDAR, "decay", "average", "min_show", "max_idle_days", "evict_both")
 
 

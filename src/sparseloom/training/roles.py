@@ -7,7 +7,7 @@ from sparseloom.data import criteo
 from sparseloom.data.base import LABEL_NAMES, UNNAMED, Options, Role
 from sparseloom.data.cells import SEPARATOR
 from sparseloom.data.facts import Facts
-from sparseloom.data.joins import Join, SideFile
+from sparseloom.data.joins import Join, SideFile, parse_join
 from sparseloom.data.numerals import word
 from sparseloom.data.schema import Feature, Label, Schema, Transform
 from sparseloom.data.source import Source
@@ -23,7 +23,7 @@ def options_of(job: Job) -> Options:
     named = [*job.label, *job.labels, job.weight, job.group, *(job.features or ()), *job.ignore, *job.columns]
     named += job.column_names or ()
     named += [name for names in _flagged(job).values() for name in names]
-    named += [each.rpartition(":")[2].partition(",")[0] for each in job.join]
+    named += [parse_join(each).key for each in job.join]
     return Options(
         format=job.format,
         names=job.column_names,
