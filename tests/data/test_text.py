@@ -95,15 +95,6 @@ def test_layouts(text, expected, tmp_path):
     assert rows_of(tmp_path / "a")[1] == expected
 
 
-def test_windows_1252_may_first_show_late_and_draws_a_warning(tmp_path, caplog):
-    text = "label,user\n" + "0,plain\n1,other\n" * 20_000 + "1,Café\n"
-    for encoding in ("utf-8", "cp1252"):
-        (tmp_path / encoding).write_text(text, encoding)
-    clean, other = (train(tmp_path / name, epochs=1, batch_size=8192) for name in ("utf-8", "cp1252"))
-    assert clean.fingerprint == other.fingerprint
-    assert caplog.text.count("read as Windows-1252") == 1
-
-
 def test_a_row_of_bare_delimiters_gets_its_prediction(tmp_path):
     model = train({"label": [0, 1], "a": [1, 2], "b": [1, 2]}, epochs=1)
     (tmp_path / "a").write_text("a,b\n1,1\n,\n2,2\n")

@@ -93,7 +93,7 @@ def strays():
     """Whether the bounds checks are on: for a read past the text's end, and for a write past an output's."""
     unended, caught = Grid(np.frombuffer(b"1 2:3", np.uint8), sparse_text.FIXED_COLUMNS), 0
     for call in (
-        lambda: sparse_text.parse_pairs(unended.data, False, unended.out),
+        lambda: sparse_text.parse_pairs(unended.data, False, False, unended.out),
         lambda: mark(np.frombuffer(b",,,", np.uint8), ord(","), memory.empty(64, np.uint32)[:1]),
     ):
         try:

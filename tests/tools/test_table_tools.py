@@ -141,14 +141,14 @@ def test_a_map_copies_rows_with_their_state(store, tmp_path):
     ("text", "arguments", "message"),
     [
         ("1 1 2\n", "import v --table=t --into=in", 'dim 2, and table "t" has dim 3'),
-        ("1 1 2\n2 1\n", "import v --table=n", "v line 2 has 1 values, not 2"),
+        ("1 1 2\n2 1\n", "import v --table=n", "v line 2 has 2 cells, not 3"),
         (
             "".join(f"{n % 3000} 1\n" for n in range(3001)),
             "import v --table=n",
             "id 0 is given twice: at v line 1 and at v line 3001",
         ),
         ("id,a,b,c\n5,.1,,.3\n", "import v --table=n", "line 2 has a blank value"),
-        ("id,embedding,show\n5,.1,3\n", "import v --table=n", "other columns"),
+        ("word,embedding,show\n5,.1,3\n", "import v --table=n", "which columns are the id and the vector"),
         ("a 1\nnan 2\n", "import v --table=n", "line 2 has no id"),
         ("1 1 x\n", "import v --table=n", "line 1 has a value that isn't a number"),
         ("1 1 2\n\n2 nan 1\n", "import v --table=n", "line 3 has a value that isn't finite"),

@@ -8,10 +8,16 @@ from sparseloom.cli.options import Flag, ListOption, Text, option, switch
 def file_options(
     format: Annotated[
         Text,
-        option("NAME", "csv, tsv, parquet, arrow, jsonl, libsvm, libfm, libffm, vw or tfrecord. Default: by content."),
+        option(
+            "NAME",
+            "csv, tsv, parquet, arrow, jsonl, libsvm, libfm, xgboost, libffm, vw or tfrecord. Default: by content.",
+        ),
     ] = None,
     encoding: Annotated[
         Text, option("NAME", "Of text files, such as utf-8, cp1252 or gbk. Default: by content.")
+    ] = None,
+    escape: Annotated[
+        Text, option("WHAT", "What precedes a quote inside a quoted cell: quote or backslash. Default: by content.")
     ] = None,
     columns: Annotated[Text, ListOption("COLS", "The names of the columns, for a file without a header.")] = None,
     on_bad_rows: Annotated[Text, option("WHAT", "error, or skip, which counts and reports them.")] = None,

@@ -40,16 +40,17 @@ def import_(
     skip_bad_ids: Annotated[
         bool, typer.Option("--skip-bad-ids", help="Pass over blank ids, and repeats of an id.")
     ] = False,
+    encoding: Annotated[Text, option("NAME", "Of text files, such as utf-8 or gbk. Default: by content.")] = None,
 ) -> None:
     """Set rows from outside embeddings, or copy rows to new ids."""
     from sparseloom.tools import importing
 
     if vectors and id_map is None:
-        count, skipped, is_new = importing.import_vectors(vectors, ids, table, into, out, skip_bad_ids)
+        count, skipped, is_new = importing.import_vectors(vectors, ids, table, into, out, skip_bad_ids, encoding)
         passed = f" Passed over {skipped:,}." if skipped else ""
         print(f'Imported {count:,} rows into {"the new " * is_new}table "{table}" in {out}.{passed}')
     elif id_map is not None and into is not None and not vectors and ids is None:
-        copied, unknown = importing.copy_rows(id_map, table, into, out)
+        copied, unknown = importing.copy_rows(id_map, table, into, out, encoding)
         print(f"Copied {copied:,} rows into {out}. {unknown:,} old ids have no row.")
     else:
         raise InputError("Give either files of vectors, or --map with --into.")

@@ -14,9 +14,12 @@ from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Ints
 
 Role: TypeAlias = Literal["categorical", "numeric", "multi", "weighted", "sequence"]
-Format: TypeAlias = Literal["csv", "tsv", "parquet", "arrow", "jsonl", "libsvm", "libfm", "libffm", "vw", "tfrecord"]
 FileOrder: TypeAlias = Literal["natural", "alphabetical"]
 Int96Unit: TypeAlias = Literal["us", "ns"]
+Format: TypeAlias = Literal[
+    "csv", "tsv", "parquet", "arrow", "jsonl", "libsvm", "libfm", "xgboost", "libffm", "vw", "tfrecord"
+]
+Escape: TypeAlias = Literal["quote", "backslash"]
 
 CHUNK_ROWS = 1 << 15
 CHUNK_BYTES = 16 << 20
@@ -45,6 +48,12 @@ class Options(NamedTuple):
     """Within a folder or a glob. In natural order, `part-2` comes before `part-10`."""
     int96_unit: Int96Unit = "us"
     """Of Spark's and Hive's timestamps in Parquet. Nanoseconds overflow before 1677 and after 2262."""
+    legacy_encoding: str | None = None
+    """Of the text files that turn out not to be Unicode, if a model's training has settled that."""
+    escape: Escape | None = None
+    """What comes before a quote inside a quoted cell. By default it is told from each file."""
+    vectors: bool = False
+    """Whether each row is an id and a vector, and may have no header."""
 
 
 class Piece(NamedTuple):

@@ -2,19 +2,18 @@
 
 import numpy as np
 
-from sparseloom.data.keyed import Grid, KeyedInput
-from sparseloom.data.parsed import Block
+from sparseloom.data.keyed import Grid, KeyedTextInput
 from sparseloom.kernels import json_lines
 
 
-class JsonInput(KeyedInput):
+class JsonInput(KeyedTextInput):
     format = "JSON Lines"
 
-    def _parse(self, data: bytes, final: bool) -> Block[Grid]:
+    def _parse_lines(self, data: bytes) -> tuple[Grid, int]:
         text = np.frombuffer(bytearray(data), np.uint8)
         grid = Grid(text)
         lines = json_lines.parse(text, np.empty(json_lines.DEEPEST, np.int64), grid.out)
-        return Block(grid, grid.records, len(data), lines)
+        return grid, lines
 
     def _explain(self, found: Grid, fault: int, detail: int) -> str:
         reasons = {

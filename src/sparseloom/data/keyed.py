@@ -1,6 +1,7 @@
 """Formats whose records name their own columns: from a parser's entries to Arrow columns."""
 
 import re
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import pyarrow as pa
 
 from sparseloom.data.base import Options
 from sparseloom.data.content import HEAD, Content
-from sparseloom.data.parsed import ParsedInput, gather
+from sparseloom.data.parsed import UNDECODABLE_LINE, Block, ParsedInput, gather, undecodable_lines
 from sparseloom.errors import InputError
 from sparseloom.kernels import entries, memory
 from sparseloom.kernels.entries import FLOAT, INTEGER, LIST, MOST_COLUMNS, NOTHING, TEXT, Output
@@ -195,3 +196,27 @@ class KeyedInput(ParsedInput[Grid]):
         if fault == entries.TOO_MANY_VALUES:
             return f" has more than the limit of {entries.LONGEST_LIST:,} values. Shorten or remove it"
         return " has the same name twice. Fix or remove it"
+
+
+class KeyedTextInput(KeyedInput):
+    """A keyed format with a record on each line of text."""
+
+    @abstractmethod
+    def _parse_lines(self, data: bytes) -> tuple[Grid, int]:
+        """Return what the lines hold, and their number."""
+
+    def _parse(self, data: bytes, final: bool) -> Block[Grid]:
+        undecodable = undecodable_lines(data)
+        if not len(undecodable):
+            grid, count = self._parse_lines(data)
+            return Block(grid, grid.records, len(data), count)
+
+        lines = data.split(b"\n")
+        for number in undecodable.tolist():
+            lines[number] = b""
+        grid, count = self._parse_lines(b"\n".join(lines))
+        faults = np.zeros(len(undecodable), RECORD)
+        faults["line"] = undecodable
+        faults["fault"] = UNDECODABLE_LINE
+        records = np.insert(grid.records, np.searchsorted(grid.records["line"], undecodable), faults)
+        return Block(grid, records, len(data), count)

@@ -4,8 +4,9 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from sparseloom.data import criteo
@@ -13,10 +14,27 @@ from sparseloom.data.base import LABEL_NAMES, UNNAMED, Options, check_names
 from sparseloom.data.content import LONGEST_RECORD
 from sparseloom.errors import InputError
 
-DELIMITERS = {"\t": "tabs", ";": "semicolons", "::": "::", ",": "commas", "|": "|", "\x01": "Ctrl-A"}
+ALIGNED = "  "
+"""The delimiter of columns that are lined up: any number of spaces."""
+DELIMITERS = {
+    "\t": "tabs",
+    ";": "semicolons",
+    "::": "::",
+    ",": "commas",
+    "|": "|",
+    "\x01": "Ctrl-A",
+    ALIGNED: "spaces",
+    " ": "single spaces",
+}
 
 _SNIFFED_RECORDS = 64
 _MOST_COLUMNS = 100_000
+
+FRACTION = r"[-+]?\d*[.,]\d+(?:[eE][-+]?\d+)?|[-+]?\d+[eE]-\d+"
+ENDS_WITH_VALUE = rf"[\s,;|:\[](?:{FRACTION})$"
+"""Matches what a wrong delimiter takes for an id: the id and the first of its vector's values."""
+_ONE_VALUE = re.compile(r"[\[\]]|\[?\s*(?:[-+.,\deE]*\d[.,]?|-?nan|-?inf)\s*\]?|", re.IGNORECASE)
+_VALUES = re.compile(r"(?=.*\d)[-+.,;|\deE\s\[\]]+", re.DOTALL)
 
 
 class Layout(NamedTuple):
@@ -26,6 +44,8 @@ class Layout(NamedTuple):
     keeps_empty_rows: bool
     remark: str
     has_header: bool = False
+    multiline: bool = True
+    """Whether a quoted cell may go on over several lines."""
 
 
 class _Record(NamedTuple):
@@ -42,6 +62,10 @@ class _Record(NamedTuple):
     def has_numbers(self) -> bool:
         return any(map(_is_number, self.cells))
 
+    @property
+    def has_fractions(self) -> bool:
+        return any(re.search(r"\d\.\d", cell) or re.fullmatch(FRACTION, cell) for cell in self.cells)
+
     def count_of(self, names: set[str]) -> int:
         return len({cell.casefold() for cell in self.cells} & names)
 
@@ -56,21 +80,40 @@ class _Guess(NamedTuple):
     @property
     def width(self) -> int:
         """Of most rows."""
-        return _usual_width(self.records[self.names is None :] or self.records)
+        return _usual_width(self.rows or self.records)
+
+    @property
+    def rows(self) -> list[_Record]:
+        return self.records[self.names is None :]
+
+    @property
+    def is_table(self) -> bool:
+        """Whether the first line has several cells, and most lines have as many."""
+        width = len(self.records[0].cells)
+        return width > 1 and 2 * sum(len(record.cells) in (width, width + 1) for record in self.records) > len(
+            self.records
+        )
 
 
 def find_layout(name: str, head: str, options: Options) -> Layout:
+    """Return the layout of the file with this name, whose first whole lines are `head`."""
     known = {each.casefold() for each in (*options.known, *(options.names or ()), *LABEL_NAMES)}
-    tried = ["\t"] if options.format == "tsv" else [each for each in DELIMITERS if each in head or each == ","]
-    splits = {delimiter: records for delimiter in tried if (records := _split(name, head, delimiter))}
+    tried = ["\t"] if options.format == "tsv" else [each for each in DELIMITERS if each[0] in head or each == ","]
+    if "::" in tried and "::" not in head:
+        tried.remove("::")
+    splits = {delimiter: records for delimiter in tried if (records := _split(name, head, delimiter, options))}
     if not splits:
         return Layout(",", [], 0, False, "empty")
-    guesses = [_guess(delimiter, records, known, options) for delimiter, records in splits.items()]
-    guess = max(guesses, key=lambda each: _fit(each, known, options))
+    if options.vectors:
+        guesses = [_guess_vectors(delimiter, records, options) for delimiter, records in splits.items()]
+        guess = max(guesses, key=lambda each: _fit_vectors(each, options))
+    else:
+        guesses = [_guess(delimiter, records, known, options) for delimiter, records in splits.items()]
+        guess = _best(guesses, known, options)
     first, columns = guess.records[0], _columns(name, guess, options)
 
     # A row of bare delimiters is a spreadsheet's leftover where rows have labels. Elsewhere it wants its prediction.
-    rows, targets = guess.records[guess.names is None :], {each.casefold() for each in options.targets}
+    rows, targets = guess.rows, {each.casefold() for each in options.targets}
     labelled = any(
         cell and column.casefold() in targets for row in rows for column, cell in zip(columns, row.cells, strict=False)
     )
@@ -81,29 +124,62 @@ def find_layout(name: str, head: str, options: Options) -> Layout:
     else:
         before = titles[-1].next_line if titles else 0
         remark = "without a header" + (f", from line {first.first_line + 1}" if titles else "")
-    return Layout(guess.delimiter, columns, before, keeps_empty, remark, guess.names is None)
+    multiline = _is_multiline(guess.delimiter, options)
+    return Layout(guess.delimiter, columns, before, keeps_empty, remark, guess.names is None, multiline)
 
 
-def _split(name: str, head: str, delimiter: str) -> list[_Record]:
-    """The first records that aren't empty."""
+def _is_multiline(delimiter: str, options: Options) -> bool:
+    """Word vectors are written without quoting, and a lone quote is one of the words."""
+    return not (options.vectors and delimiter.isspace())
+
+
+def _split(name: str, head: str, delimiter: str, options: Options) -> list[_Record]:
+    """Return the first records that aren't empty."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
-    single = delimiter if len(delimiter) == 1 else "\x1f"
-    lines = io.StringIO(head.replace("\r", " ").replace(delimiter, single))
-    if lines.readline().count(single) >= _MOST_COLUMNS:
+    text = head.replace("\r", " ")
+    if delimiter == "::":
+        text = text.replace(delimiter, "\x1f")
+    single = "\x1f" if delimiter == "::" else delimiter[0]
+    if text.count(single, 0, text.find("\n")) >= _MOST_COLUMNS:
+        if single == " ":
+            return []
         raise InputError(f"{name} line 1 has more than the limit of {_MOST_COLUMNS:,} cells. Check its line ends.")
-    lines.seek(0)
-    reader, line = csv.reader(lines, delimiter=single, skipinitialspace=True), 0
-    records: list[_Record] = []
-    with suppress(csv.Error):
-        for cells in reader:
-            record, line = (
-                _Record(line, reader.line_num, [cell.strip() for cell in cells[:_MOST_COLUMNS]]),
-                reader.line_num,
-            )
-            records += [record] if record.filled else []
-            if len(records) == _SNIFFED_RECORDS:
-                break
-    return records
+
+    def records(escape: str | None) -> Iterator[_Record]:
+        lines = (line.strip(" \n") + "\n" if delimiter == ALIGNED else line for line in io.StringIO(text))
+        if not _is_multiline(delimiter, options):
+            lines = (line.replace('"', "'") if line.count('"') % 2 else line for line in lines)
+        reader = csv.reader(lines, delimiter=single, skipinitialspace=delimiter != " ", escapechar=escape)
+        first_line = 0
+        with suppress(csv.Error):
+            for cells in reader:
+                record = _Record(first_line, reader.line_num, [cell.strip() for cell in cells[:_MOST_COLUMNS]])
+                first_line = reader.line_num
+                if record.filled:
+                    yield record
+
+    escapes = [None, "\\"] if '\\"' in text and options.escape != "quote" else [None]
+    readings = [list(islice(records(escape), _SNIFFED_RECORDS)) for escape in escapes]
+    return max(readings, key=lambda found: max(Counter(len(record.cells) for record in found).values(), default=0))
+
+
+def _best(guesses: list[_Guess], known: set[str], options: Options) -> _Guess:
+    """Choose a delimiter. Cells of any file may hold spaces, so spaces count only where no other makes a table."""
+
+    def fit(guess: _Guess) -> tuple[int, ...]:
+        return _fit(guess, known, options)
+
+    best = max((each for each in guesses if each.delimiter[0] != " "), key=fit, default=guesses[0])
+    spaced = [each for each in guesses if each.delimiter[0] == " " and each.is_table]
+    named = fit(best)[0]
+    has_spare_delimiter = not best.records[0].cells[-1]
+    if not spaced or (best.is_table and (named or best.names is None or has_spare_delimiter)):
+        return best
+    # Single spaces, between which a cell may be blank, must make more rows alike than lined-up columns do.
+    by_spaces = max(spaced, key=lambda each: fit(each)[:3])
+    if any(cell.endswith(best.delimiter) for cell in by_spaces.records[0].cells):  # As in "1, 2, 3".
+        return best
+    return by_spaces if fit(by_spaces)[0] > named or not (named or best.is_table) else best
 
 
 def _usual_width(records: list[_Record]) -> int:
@@ -169,6 +245,56 @@ def _fit(guess: _Guess, known: set[str], options: Options) -> tuple[int, ...]:
     if width == 1:
         return named, False, guess.delimiter == ","
     return named, True, sum(len(record.cells) == width for record in guess.records), width
+
+
+def _guess_vectors(delimiter: str, records: list[_Record], options: Options) -> _Guess:
+    """Find where the rows of ids and vectors begin: below any title, word2vec's line of counts, and a header."""
+    width = _usual_width(records)
+    for number, record in enumerate(records):
+        first, *others = record.cells
+        below = records[number:]
+        is_full = len(record.cells) >= width - 1 and len(record.cells) > 1
+        if record.has_fractions:
+            break
+        if is_full and record.count_of(set(options.known)):
+            return _Guess(delimiter, None, below)
+        if is_full and _numbers_columns(record) and any(each.has_fractions for each in below):
+            return _Guess(delimiter, None, below)
+        if len(record.cells) == width > 1 and all(others[:-1]) and any(others):
+            if any(map(_VALUES.fullmatch, others)):
+                break
+            return _Guess(delimiter, None, below)
+        has_counts = first.isdecimal() and others == [str(width - 1)]
+        if _is_number(first) and not has_counts:
+            break
+    else:
+        below = records
+    return _Guess(delimiter, [""] * width, below)
+
+
+def _numbers_columns(record: _Record) -> bool:
+    """Tell whether a record is a header such as `word,0,1,2`."""
+    numerals = [cell for cell in record.cells if _is_number(cell)]
+    counted = [[str(first + offset) for offset in range(len(numerals))] for first in (0, 1)]
+    return len(numerals) > 1 and numerals in counted and not _is_number(record.cells[0])
+
+
+def _fit_vectors(guess: _Guess, options: Options) -> tuple[int, int, bool]:
+    """Score a delimiter by the names that it gives, and by the rows that it cuts into an id and numbers."""
+    width = guess.width
+
+    def is_vector(record: _Record) -> bool:
+        key, *values = record.cells
+        if (
+            not values
+            or len(record.cells) != width
+            or (guess.delimiter != "\t" and re.search(ENDS_WITH_VALUE, key[-64:]))
+        ):
+            return False
+        return bool(_VALUES.fullmatch(values[0])) if len(values) == 1 else all(map(_ONE_VALUE.fullmatch, values))
+
+    named = guess.records[0].count_of(set(options.known)) if guess.names is None else 0
+    return named, sum(map(is_vector, guess.rows)), guess.is_table
 
 
 def _offered(names: list[str], options: Options) -> list[list[str]]:

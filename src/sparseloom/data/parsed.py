@@ -9,13 +9,18 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from sparseloom.data import decoding
 from sparseloom.data.base import MAY_SKIP, Input, Options
 from sparseloom.data.content import LONGEST_RECORD, Content, LongLine
 from sparseloom.errors import InputError
 from sparseloom.kernels import cells
-from sparseloom.kernels.jit import Array, Indices
+from sparseloom.kernels.jit import Array, Indices, Ints
+from sparseloom.kernels.scanning import NEWLINE
 
 Found = TypeVar("Found")
+
+UNDECODABLE_LINE = 101
+"""A fault beside the kernels' own."""
 
 
 class Block(NamedTuple, Generic[Found]):
@@ -75,15 +80,14 @@ class ParsedInput(Input, Generic[Found]):
                     raise InputError(f"{first()} {MAY_SKIP}")
                 skipped += len(faults)
                 self.skipped.note(skipped, first)
-            if self._content.windows_1252 and not self.warnings:
-                self.warnings.append(
-                    f"{self.name} is not UTF-8, and is read as Windows-1252. If it is in another encoding, save it as "
-                    "UTF-8."
-                )
             yield block
 
     def _fault(self, first_line: int, block: Block[Found], line: int, fault: int, detail: int) -> str:
-        return f"{self._place(first_line + line)}{self._explain(block.found, fault, detail)}."
+        if fault == UNDECODABLE_LINE:
+            reason = decoding.undecodable(self._content.encoding)
+        else:
+            reason = self._explain(block.found, fault, detail)
+        return f"{self._place(first_line + line)}{reason}."
 
     def _place(self, line: int) -> str:
         return f"{self.name} {self._unit} {line}"
@@ -104,6 +108,15 @@ class ParsedInput(Input, Generic[Found]):
 
     def digest(self) -> str:
         return self._content.digest()
+
+
+def undecodable_lines(data: bytes) -> Ints:
+    """Return the numbers, from 0, of the lines with bytes that didn't fit the file's encoding."""
+    if decoding.UNDECODABLE not in data:
+        return np.empty(0, np.int64)
+    text = np.frombuffer(data, np.uint8)
+    starts = np.append(0, np.flatnonzero(text[:-1] == NEWLINE) + 1)
+    return np.flatnonzero(np.logical_or.reduceat(text == ord(decoding.UNDECODABLE), starts))
 
 
 def too_long(place: str) -> InputError:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from sparseloom.data.base import FileOrder, Format, Int96Unit, Role
+from sparseloom.data.base import Escape, FileOrder, Format, Int96Unit, Role
 from sparseloom.data.numerals import Mark
 from sparseloom.data.schema import Task, Transform
 
@@ -58,6 +58,9 @@ class Reading(Settings):
 
     format: Format | None = None
     encoding: Annotated[str, Field(min_length=1)] | None = None
+    legacy_encoding: Annotated[str, Field(min_length=1)] | None = None
+    """Of the text files that turn out not to be Unicode. By default it is told from each one."""
+    escape: Escape | None = None
     on_bad_rows: OnBadRows | None = None
     decimal: Mark | None = None
     separator: Separator | None = None

@@ -1,33 +1,43 @@
 """libsvm and libfm, libffm, and Vowpal Wabbit: lines of a label and weighted ids."""
 
 import re
+from abc import abstractmethod
 
 import numpy as np
 import pyarrow as pa
 
-from sparseloom.data.keyed import Grid, KeyedInput
-from sparseloom.data.parsed import Block
+from sparseloom import notices
+from sparseloom.data.base import Options
+from sparseloom.data.content import HEAD, Content
+from sparseloom.data.keyed import Grid, KeyedTextInput
+from sparseloom.errors import InputError
 from sparseloom.kernels import sparse_text
 from sparseloom.kernels.sparse_text import FIXED_COLUMNS
+
+NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
+SEPARATOR = f"[{sparse_text.SEPARATORS}]"
 
 _FEATURES = "features"
 _NOT_IDS = FIXED_COLUMNS[:-1]
 _MOST_PLACES = 64
 _PLACE = re.compile(r"f([1-9]\d{0,3})(\+?)")
+_LINE_START = re.compile(rf"^[ \t]*({NUMBER})(?::({NUMBER}))?(?:{SEPARATOR}+(qid|\d{{1,20}}):|[ \t]*$)", re.MULTILINE)
+_MOST_GRADES = 11
+"""How many different labels ratings or grades of relevance have."""
 
 
-class _SparseInput(KeyedInput):
+class _SparseInput(KeyedTextInput):
     sparse = True
     _pair: str
     _hint = ""
 
-    def _parse(self, data: bytes, final: bool) -> Block[Grid]:
+    def _parse_lines(self, data: bytes) -> tuple[Grid, int]:
         grid = Grid(np.frombuffer(data, np.uint8), FIXED_COLUMNS)
-        lines = self._run(grid)
-        return Block(grid, grid.records, len(data), lines)
+        return grid, self._run(grid)
 
+    @abstractmethod
     def _run(self, grid: Grid) -> int:
-        return sparse_text.parse_pairs(grid.data, isinstance(self, LibffmInput), grid.out)
+        """Fill the grid from its text, and return the number of lines."""
 
     def _id_columns(self, grid: Grid) -> list[str]:
         return [name for name in self._kinds if name not in _NOT_IDS]
@@ -37,6 +47,16 @@ class _SparseInput(KeyedInput):
         self.stored = [*(name for name in _NOT_IDS if name in self._kinds), *ids]
         self.roles = {name: "ignore" for name in self.stored if name in ("base", "tag", "qid")}
         self.roles.update(dict.fromkeys(ids, "weighted"))
+        if "weight" in self.stored:
+            self.roles["weight"] = "weight"
+
+    def _find(self, column: str) -> str | None:
+        """Every line has a weight, which is 1 unless it says otherwise."""
+        return column if column == "weight" else super()._find(column)
+
+    def _column(self, found: Grid, name: str) -> pa.Array:
+        column = super()._column(found, name)
+        return column.fill_null("1") if name == "weight" else column
 
     def _is_weighted(self, name: str) -> bool:
         return name not in _NOT_IDS
@@ -62,6 +82,13 @@ class LibsvmInput(_SparseInput):
     keyed = False  # Any file has every place, so the first decides.
     _pair = "index:value"
     _places: int | None = None
+
+    def __init__(self, content: Content, options: Options, head: str) -> None:
+        self._has_weights = options.format == "xgboost" or _starts_with_weights(content.name, head, options)
+        super().__init__(content, options)
+
+    def _run(self, grid: Grid) -> int:
+        return sparse_text.parse_pairs(grid.data, False, self._has_weights, grid.out)
 
     def _id_columns(self, grid: Grid) -> list[str]:
         if grid.rows:
@@ -93,6 +120,38 @@ class LibsvmInput(_SparseInput):
         return pa.LargeListArray.from_arrays(ends, pairs.values.take(taken))
 
 
+def _starts_with_weights(name: str, head: str, options: Options) -> bool:
+    """Tell whether lines start with XGBoost's `label:weight`, which looks like the first pair of an unlabelled line."""
+    starts = _LINE_START.findall(head[:HEAD])
+    pairs = [(label, float(weight), following) for label, weight, following in starts if weight]
+    if not pairs:
+        return False
+    labels = {label for label, _, _ in pairs}
+    if any(not label.isdecimal() or following == "qid" for label, _, following in pairs):
+        return True  # No line without a label starts so.
+
+    is_training = not options.targets
+    expected = is_training or "weight" in options.targets
+    varied = any(weight != 1 for _, weight, _ in pairs)
+    # Unlabelled lines whose indices ascend from 0 also start with 0 or 1, but the index 1 then follows 0 alone.
+    next_indices = {(label, following) for label, _, following in pairs}
+    are_indices = ("0", "1") in next_indices and not next_indices & {("0", "0"), ("1", "0"), ("1", "1")}
+    binary = labels == {"0", "1"} and not are_indices
+    also_bare = labels <= {label for label, weight, _ in starts if not weight}
+    if (binary and (varied or is_training)) or (also_bare and expected):
+        notices.note(f"The lines of {name} are taken to start with label:weight, as XGBoost has it.")
+        return True
+
+    may_be_labels = binary or (varied and is_training < len(labels) <= _MOST_GRADES)
+    if may_be_labels and expected and options.format is None:
+        label, weight, _ = pairs[0]
+        raise InputError(
+            f'The lines of {name} start with a pair, such as "{label}:{weight:g}". If that is a label and its weight, '
+            "pass --format xgboost. If the lines have no labels, pass --format libsvm."
+        )
+    return False
+
+
 class LibffmInput(_SparseInput):
     """Each field is a column: `field0`, `field1` and so on."""
 
@@ -100,7 +159,7 @@ class LibffmInput(_SparseInput):
     _pair = "field:index:value"
 
     def _run(self, grid: Grid) -> int:
-        lines = super()._run(grid)
+        lines = sparse_text.parse_pairs(grid.data, True, False, grid.out)
         grid.names = [f"field{name}" if name.isdecimal() else name for name in grid.names]
         return lines
 
@@ -117,16 +176,3 @@ class WabbitInput(_SparseInput):
 
     def _run(self, grid: Grid) -> int:
         return sparse_text.parse_wabbit(grid.data, grid.out)
-
-    def _arrange(self, grid: Grid) -> None:
-        super()._arrange(grid)
-        if "weight" in self.stored:
-            self.roles["weight"] = "weight"
-
-    def _find(self, column: str) -> str | None:
-        """Every line has a weight, which is 1 unless it says otherwise."""
-        return column if column == "weight" else super()._find(column)
-
-    def _column(self, found: Grid, name: str) -> pa.Array:
-        column = super()._column(found, name)
-        return column.fill_null("1") if name == "weight" else column

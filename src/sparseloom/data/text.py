@@ -1,16 +1,20 @@
 """Delimited text. Every cell is read as text, so no guess about a column's type can change an id."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparseloom.data import decoding
 from sparseloom.data.base import UNNAMED, Options
-from sparseloom.data.content import LONGEST_RECORD, Content
-from sparseloom.data.layout import DELIMITERS, find_layout
-from sparseloom.data.parsed import Block, ParsedInput
+from sparseloom.data.content import LONGEST_RECORD, Content, LongLine
+from sparseloom.data.layout import ALIGNED, DELIMITERS, find_layout
+from sparseloom.data.parsed import UNDECODABLE_LINE, Block, ParsedInput, undecodable_lines
+from sparseloom.errors import InputError
 from sparseloom.kernels import delimited, memory
 from sparseloom.kernels.jit import Array, Indices
 from sparseloom.kernels.scanning import QUOTE, RECORD
@@ -22,8 +26,11 @@ _HEADER_AGAIN = 100
 class _Cells(NamedTuple):
     text: Array
     starts: Indices  # [rows, columns]
-    sizes: Indices
+    sizes: Indices  # [rows, columns]
     quoted: Array  # [columns]
+    backslashes: bool
+    misquoted: int
+    """How many cells start with a quote but aren't quoted."""
 
 
 class TextInput(ParsedInput[_Cells]):
@@ -32,6 +39,8 @@ class TextInput(ParsedInput[_Cells]):
     def __init__(self, content: Content, options: Options, head: str) -> None:
         super().__init__(content, options)
         self._layout = layout = find_layout(self.name, head, options)
+        if any(decoding.is_undecodable(name) for name in layout.columns):
+            raise InputError(f"{self._place(layout.lines_before_rows)}{decoding.undecodable(content.encoding)}.")
         self.stored, self._first_line = layout.columns, layout.lines_before_rows + 1
         self._numbers = {name: number for number, name in enumerate(self.stored)}
         named = self._numbers.items() if layout.has_header else ()
@@ -48,20 +57,62 @@ class TextInput(ParsedInput[_Cells]):
             yield rows
 
     def _parse(self, data: bytes, final: bool) -> Block[_Cells]:
-        text, width, delimiter = np.frombuffer(data, np.uint8), len(self.stored), self._layout.delimiter
+        backslashes = b"\\" in data and b'"' in data and self._has_backslash_escapes
+        block = self._split(data, final, backslashes)
+        undecodable = undecodable_lines(data)
+        undecodable = undecodable[undecodable < block.lines]
+        if len(undecodable):
+            records = np.searchsorted(block.records["line"], undecodable, side="right") - 1
+            block = _with_fault(block, records, UNDECODABLE_LINE)
+        if len(again := self._headers_among(block.found)):
+            block = _with_fault(block, np.flatnonzero(block.records["fault"] == 0)[again], _HEADER_AGAIN)
+        return block
+
+    def _split(self, data: bytes, final: bool, backslashes: bool) -> Block[_Cells]:
+        text = np.frombuffer(data, np.uint8)
+        width = len(self.stored)
+        delimiter = self._layout.delimiter
+        dialect = delimited.Dialect(
+            delimiter=ord(delimiter[0]),
+            doubled=delimiter == "::",
+            aligned=delimiter == ALIGNED,
+            backslashes=backslashes,
+            multiline=self._layout.multiline,
+            keep_empty=self._layout.keeps_empty_rows,
+        )
         marks = memory.empty(len(text) + delimited.SPARE_MARKS, np.uint32)
-        marks = marks[: delimited.mark(text, ord(delimiter[0]), marks)]
+        marks = marks[: delimited.mark(text, dialect.delimiter, marks)]
+
         starts, sizes = (memory.empty((len(marks) // width + 1, width), np.uint32) for _ in range(2))
-        quoted, records = np.zeros(width, bool), memory.empty(len(marks), RECORD)
-        dialect = (ord(delimiter[0]), len(delimiter) == 2, self._layout.keeps_empty_rows, b" " in data or b"\r" in data)
+        quoted = np.zeros(width, bool)
+        records = memory.empty(len(marks), RECORD)
+        has_blanks = b" " in data or b"\r" in data
         settled = len(data) if final else len(data) - LONGEST_RECORD
-        found, used, lines = delimited.split(text, marks, *dialect, settled, starts, sizes, quoted, records)
-        rows = found - np.count_nonzero(records["fault"][:found])
-        cells, records = _Cells(text, starts[:rows], sizes[:rows], quoted), records[:found]
-        if len(again := self._headers_among(cells)):
-            records["fault"][np.flatnonzero(records["fault"] == 0)[again]] = _HEADER_AGAIN
-            cells = _Cells(text, np.delete(cells.starts, again, 0), np.delete(cells.sizes, again, 0), quoted)
-        return Block(cells, records, used, lines)
+        count, used, lines, misquoted = delimited.split(
+            text, marks, dialect, has_blanks, settled, starts, sizes, quoted, records
+        )
+        records = records[:count]
+        rows = count - np.count_nonzero(records["fault"])
+        return Block(_Cells(text, starts[:rows], sizes[:rows], quoted, backslashes, misquoted), records, used, lines)
+
+    @cached_property
+    def _has_backslash_escapes(self) -> bool:
+        """Whether quotes in cells are escaped as Spark does it. The first block that fits one way better decides.
+
+        That block may be anywhere, as few cells have a quote.
+        """
+        if self._options.escape is not None:
+            return self._options.escape == "backslash"
+
+        def misfits(data: bytes, backslashes: bool) -> int:
+            block = self._split(data, True, backslashes)
+            return block.found.misquoted + int(np.count_nonzero(block.records["fault"]))
+
+        with suppress(LongLine):  # The pass that meets it says where.
+            for data in self._data(self._block_size):
+                if b'\\"' in data and (gain := misfits(data, False) - misfits(data, True)):
+                    return gain > 0
+        return False
 
     def _headers_among(self, found: _Cells) -> Array:
         """Files joined by `cat` have several, and among ids without a label nothing else would give them away."""
@@ -79,13 +130,13 @@ class TextInput(ParsedInput[_Cells]):
         delimited.measure(found.sizes, totals)
         rows, ends = len(found.starts), np.append(0, np.cumsum(totals[wanted] + 8, dtype=np.int64))
         offsets, text = memory.empty((len(names), rows + 1), np.int32), memory.empty(int(ends[-1]), np.uint8)
-        delimited.gather(*found[:3], wanted, ends, offsets, text)
+        delimited.gather(found.text, found.starts, found.sizes, wanted, ends, offsets, text)
         arrays = []
         for number, bounds, first, last in zip(wanted, offsets, ends, ends[1:], strict=False):
             cells = pa.Array.from_buffers(pa.string(), rows, [None, *map(pa.py_buffer, (bounds, text[first:last]))])
             if found.quoted[number]:
                 in_quotes = found.text[found.starts[:, number].astype(np.int64) - 1] == QUOTE
-                cells = pc.if_else(in_quotes, pc.replace_substring(cells, '""', '"'), cells)
+                cells = pc.if_else(in_quotes, _unescaped(cells, found.backslashes), cells)
             arrays.append(cells)
         return arrays
 
@@ -102,3 +153,18 @@ class TextInput(ParsedInput[_Cells]):
         missing = f'ends before the column "{self.stored[detail]}"' if detail < len(self.stored) else ""
         where = missing or f'goes on after the column "{self.stored[-1]}"'
         return f" has {detail} cells, not {len(self.stored)}: it {where}. Fix or remove the row"
+
+
+def _with_fault(block: Block[_Cells], records: Array, fault: int) -> Block[_Cells]:
+    """Give the records with these numbers a fault, and take their cells out."""
+    were_rows = block.records["fault"] == 0
+    block.records["fault"][records] = fault
+    kept = block.records["fault"][were_rows] == 0
+    cells = block.found
+    return block._replace(found=cells._replace(starts=cells.starts[kept], sizes=cells.sizes[kept]))
+
+
+def _unescaped(cells: pa.Array, backslashes: bool) -> pa.Array:
+    if backslashes:
+        return pc.replace_substring_regex(cells, r'\\(["\\])|"(")', r"\1\2")
+    return pc.replace_substring(cells, '""', '"')

@@ -1,5 +1,7 @@
 """Where the cells of delimited text are. The text ends with a line end, and has no other kind of them."""
 
+from typing import NamedTuple
+
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from sparseloom.kernels.jit import Array, Indices, Ints, i64, inline, kernel, u64
@@ -7,9 +9,25 @@ from sparseloom.kernels.scanning import NEWLINE, QUOTE, SPACE, copy_cell, line_e
 from sparseloom.kernels.simd import matches
 
 WRONG_WIDTH, OPEN_QUOTE, STRAY_QUOTE = range(1, 4)
-_RETURN = ord("\r")
+_RETURN, _BACKSLASH = b"\r\\"
 SPARE_MARKS = 8
 _ROWS_AT_ONCE = 128
+
+
+class Dialect(NamedTuple):
+    """How cells are separated and quoted."""
+
+    delimiter: int
+    doubled: bool
+    """Whether the delimiter is its byte twice."""
+    aligned: bool
+    """Whether any number of spaces is one delimiter, and is none at either end of a line."""
+    backslashes: bool
+    """Whether a backslash in a quoted cell escapes a quote or another backslash."""
+    multiline: bool
+    """Whether a quoted cell may hold line ends. If not, a quote that its line doesn't close is text."""
+    keep_empty: bool
+    """Whether a row of blank cells counts."""
 
 
 @kernel
@@ -44,18 +62,39 @@ def _only_blanks(data: Array, start: int, stop: int) -> bool:
 
 
 @inline
-def _closing_quote(data: Array, marks: Indices, k: int) -> tuple[int, int]:
+def _is_escaped(data: Array, at: int) -> bool:
+    """Whether an odd number of backslashes comes before this byte of a quoted cell."""
+    first = at
+    while data[u64(first - 1)] == _BACKSLASH:  # The opening quote ends this.
+        first -= 1
+    return (at - first) % 2 == 1
+
+
+@inline
+def _closing_quote(data: Array, marks: Indices, k: int, dialect: Dialect) -> tuple[int, int]:
     """From the mark after an opening quote: the closing one's mark or else the number of marks, and the line ends."""
     breaks = 0
     while k < len(marks):
         at = i64(marks[u64(k)])
-        if data[u64(at)] == QUOTE:
+        if data[u64(at)] == QUOTE and not (dialect.backslashes and _is_escaped(data, at)):
             if data[u64(at + 1)] != QUOTE:
                 break
             k += 1
-        breaks += data[u64(at)] == NEWLINE
+        if data[u64(at)] == NEWLINE:
+            if not dialect.multiline:
+                return len(marks), 0
+            breaks += 1
         k += 1
     return k, breaks
+
+
+@inline
+def _past_spaces(data: Array, at: int, k: int) -> tuple[int, int]:
+    """Return the position and the mark after a run of spaces, where each space has a mark."""
+    while data[u64(at)] == SPACE:
+        at += 1
+        k += 1
+    return at, k
 
 
 @inline
@@ -75,27 +114,29 @@ def _are_rows(data: Array, start: int, stop: int, delimiter: int, per_row: int) 
 def split(
     data: Array,
     marks: Indices,
-    delimiter: int,
-    doubled: bool,
-    keep_empty: bool,
+    dialect: Dialect,
     has_blanks: bool,
     settle_before: int,
     starts: Indices,
     sizes: Indices,
     quoted: Array,
     records: Array,
-) -> tuple[int, int, int]:
-    """Fill in `starts[row, column]` and `sizes`, and note in `quoted[column]` whether any cell may hold "".
+) -> tuple[int, int, int, int]:
+    """Fill in `starts[row, column]` and `sizes`, and note in `quoted[column]` whether any cell may hold an escape.
 
-    A delimiter is one byte, or if `doubled` that byte twice. A record with an open quote is left for the next block,
-    unless it starts before `settle_before`. Returns the numbers of records, bytes and lines that were read.
+    A record with an open quote is left for the next block, unless it starts before `settle_before`. Returns the numbers
+    of records, bytes and lines that were read, and of cells that start with a quote but aren't quoted.
     """
     width = starts.shape[1]
-    at = k = line = found = row = 0
+    delimiter, doubled = dialect.delimiter, dialect.doubled
+    is_plain = not (doubled or dialect.aligned or has_blanks)
+    at = k = line = found = row = misquoted = 0
     while k < len(marks):
         begin, first_mark = at, k
+        if dialect.aligned:
+            at, k = _past_spaces(data, at, k)
         cells = filled = breaks = fault = 0
-        while not (doubled or has_blanks) and cells < width and data[u64(marks[u64(k)])] == delimiter:  # For speed.
+        while is_plain and cells < width and data[u64(marks[u64(k)])] == delimiter:  # For speed.
             stop = i64(marks[u64(k)])
             starts[u64(row), u64(cells)], sizes[u64(row), u64(cells)] = at, stop - at
             cells, filled, at, k = cells + 1, filled + stop - at, stop + 1, k + 1
@@ -104,20 +145,22 @@ def split(
             if data[u64(stop)] == QUOTE or doubled:
                 in_quotes = False
                 if data[u64(stop)] == QUOTE and _only_blanks(data, start, stop):
-                    closing, inside = _closing_quote(data, marks, k + 1)
-                    if closing == len(marks):
+                    closing, inside = _closing_quote(data, marks, k + 1, dialect)
+                    if closing < len(marks):
+                        last, after = i64(marks[u64(closing)]), i64(marks[u64(closing + 1)])
+                        in_quotes = _ends_cell(data, after, delimiter, doubled) and _only_blanks(data, last + 1, after)
+                        breaks += inside
+                        if in_quotes:
+                            if cells < width:
+                                quoted[u64(cells)] |= dialect.backslashes or closing > k + 1
+                            start, stop, k = stop + 1, last, closing + 1
+                        elif inside:
+                            fault = STRAY_QUOTE
+                            break
+                    elif dialect.multiline:
                         fault = OPEN_QUOTE
                         break
-                    last, after = i64(marks[u64(closing)]), i64(marks[u64(closing + 1)])
-                    in_quotes = _ends_cell(data, after, delimiter, doubled) and _only_blanks(data, last + 1, after)
-                    breaks += inside
-                    if in_quotes:
-                        if cells < width:
-                            quoted[u64(cells)] |= closing > k + 1
-                        start, stop, k = stop + 1, last, closing + 1
-                    elif inside:
-                        fault = STRAY_QUOTE
-                        break
+                    misquoted += not in_quotes
                 if not in_quotes:  # Its quotes are part of its text.
                     while not _ends_cell(data, i64(marks[u64(k)]), delimiter, doubled):
                         k += 1
@@ -129,13 +172,16 @@ def split(
             if cells < width:
                 starts[u64(row), u64(cells)], sizes[u64(row), u64(cells)] = start, stop - start
             cells, filled, at = cells + 1, filled + stop - start, i64(marks[u64(k)])
+            if dialect.aligned:
+                at, k = _past_spaces(data, at, k)
             if data[u64(at)] == NEWLINE:
                 at, k = at + 1, k + 1
                 break
-            at, k = at + 1 + doubled, k + 1 + doubled
+            if not dialect.aligned:
+                at, k = at + 1 + doubled, k + 1 + doubled
 
         if fault == OPEN_QUOTE and begin >= settle_before:
-            return found, begin, line
+            return found, begin, line, misquoted
         wide = not fault and breaks > 0 and width > 1 and breaks + width > 3
         if wide and _are_rows(data, begin, at, delimiter, (width - 1) * (1 + doubled)):
             fault = STRAY_QUOTE
@@ -146,11 +192,11 @@ def split(
                 k += 1
         elif cells != width:
             fault, detail = WRONG_WIDTH, cells
-        if filled or fault > WRONG_WIDTH or (keep_empty and not fault):
+        if filled or fault > WRONG_WIDTH or (dialect.keep_empty and not fault):
             report(records, found, line, fault, detail)
             found, row = found + 1, row + (not fault)
         line += 1 + breaks
-    return found, at, line
+    return found, at, line, misquoted
 
 
 @kernel

@@ -1,16 +1,47 @@
 """libsvm, libffm and Vowpal Wabbit lines. The text ends with a line end. A fault's detail is its word's position."""
 
+import numpy as np
+
 from sparseloom.kernels.entries import FIRST_FAULT, INTEGER, LIST, TEXT, Output, add, add_text, column_of, finish
 from sparseloom.kernels.jit import Array, inline, kernel, u64
-from sparseloom.kernels.scanning import COLON, COMMA, NEWLINE, decimal, digits, is_blank, line_end, past_blanks
+from sparseloom.kernels.scanning import (
+    COLON,
+    COMMA,
+    NEWLINE,
+    decimal,
+    digits,
+    is_blank,
+    line_end,
+    past_blanks,
+)
 
 FIXED_COLUMNS = ("label", "weight", "base", "tag", "qid", "features")
 _LABEL, _WEIGHT, _BASE, _TAG, _QID, _FEATURES = range(6)
 
 BAD_PAIR, BAD_VALUE, BAD_LABEL, NO_BAR = range(FIRST_FAULT, FIRST_FAULT + 4)
 
-_HASH, _BAR, _APOSTROPHE, _Q, _I, _D = b"#|'qid"
+_HASH, _BAR, _APOSTROPHE, _PLUS, _MINUS, _Q, _I, _D = b"#|'+-qid"
 _LARGEST = 1e19
+
+SEPARATORS = " \t\r,;|\x01\x02"
+"""What may come between the pairs of libsvm and libffm."""
+_IS_SEPARATOR = np.array([chr(byte) in SEPARATORS for byte in range(256)])
+_ENDS_PAIR = np.array([chr(byte) in SEPARATORS + "#\n" for byte in range(256)])
+_NOT_FINITE = tuple(u64(int.from_bytes(word)) for word in (b"nan", b"inf", b"infinity"))
+
+
+@inline
+def _pair_end(data: Array, at: int) -> int:
+    while not _ENDS_PAIR[data[u64(at)]]:
+        at += 1
+    return at
+
+
+@inline
+def _past_separators(data: Array, at: int) -> int:
+    while _IS_SEPARATOR[data[u64(at)]]:
+        at += 1
+    return at
 
 
 @inline
@@ -36,21 +67,26 @@ def _is_qid(data: Array, start: int, colon: int) -> bool:
 
 
 @inline
-def _pairs(data: Array, at: int, fields: bool, out: Output) -> tuple[int, int]:
+def _pairs(data: Array, at: int, fields: bool, weights: bool, out: Output) -> tuple[int, int]:
     """A line's fault and how far it was read."""
-    stop = _word_end(data, at, _HASH)
-    if _find(data, at, stop, COLON) == stop:  # Else there is no label.
-        if _find(data, at, stop, COMMA) < stop:
+    stop = _pair_end(data, at)
+    colon = _find(data, at, stop, COLON)
+    if weights or colon == stop:  # Else there is no label.
+        after = _past_separators(data, stop)
+        following = _pair_end(data, after)
+        if data[u64(stop)] == COMMA and following > after and _find(data, after, following, COLON) == following:
             return BAD_LABEL, at
-        add_text(out, _LABEL, at, stop)
-        at = past_blanks(data, stop)
+        add_text(out, _LABEL, at, colon)
+        if colon < stop:
+            add_text(out, _WEIGHT, colon + 1, stop)
+        at = after
     while data[u64(at)] != NEWLINE and data[u64(at)] != _HASH:
         column, first = _FEATURES, at
         colon, index = digits(data, first, len(data))
         if fields and colon > first and data[u64(colon)] == COLON:
             column, first = column_of(out, data, first, colon, -1)[0], colon + 1
             colon, index = digits(data, first, len(data))
-        stop = _word_end(data, colon, _HASH)
+        stop = _pair_end(data, colon)
         if colon > first and data[u64(colon)] == COLON:
             verdict, value = decimal(data, colon + 1, stop)
             if not verdict or abs(value) > _LARGEST:
@@ -60,21 +96,39 @@ def _pairs(data: Array, at: int, fields: bool, out: Output) -> tuple[int, int]:
             add_text(out, _QID, at + 4, stop)
         else:
             return BAD_PAIR, at
-        at = past_blanks(data, stop)
+        at = _past_separators(data, stop)
     return 0, at
 
 
 @kernel
-def parse_pairs(data: Array, fields: bool, out: Output) -> int:
-    """`label index:value ...`, or with `fields`, `label field:index:value ...`. Returns the number of lines."""
+def parse_pairs(data: Array, fields: bool, weights: bool, out: Output) -> int:
+    """Read lines of `label index:value ...`, and return their number.
+
+    With `fields`, each pair is `field:index:value`. With `weights`, the label may be `label:weight`.
+    """
     at = line = 0
     while at < len(data):
-        at = past_blanks(data, at)
+        at = _past_separators(data, at)
         if data[u64(at)] != NEWLINE and data[u64(at)] != _HASH:
-            fault, at = _pairs(data, at, fields, out)
+            fault, at = _pairs(data, at, fields, weights, out)
             finish(out, line, fault, at)
         at, line = line_end(data, at) + 1, line + 1
     return line
+
+
+@inline
+def _is_word(data: Array, start: int, stop: int) -> bool:
+    """Whether a value that isn't a number is meant as text: it isn't blank, NaN, infinite or a number such as 0,5."""
+    start += (data[u64(start)] == _MINUS) | (data[u64(start)] == _PLUS)
+    if start >= stop:
+        return False
+    comma = digits(data, start, stop)[0]
+    if start < comma < stop and data[u64(comma)] == COMMA and digits(data, comma + 1, stop)[0] == stop:
+        return False
+    lower_case = u64(0)
+    for at in range(start, stop):
+        lower_case = lower_case << u64(8) | u64(data[u64(at)] | 0x20)
+    return stop - start > 8 or lower_case not in _NOT_FINITE
 
 
 @inline
@@ -99,6 +153,7 @@ def _wabbit(data: Array, at: int, out: Output) -> tuple[int, int]:
         at, column = past_blanks(data, stop), column + 1
 
     scale = 1.0
+    nameless = 0  # As in Vowpal Wabbit, the features without a name are numbered within their namespace.
     while data[u64(at)] != NEWLINE:
         opens = data[u64(at)] == _BAR
         start = at + opens
@@ -106,12 +161,16 @@ def _wabbit(data: Array, at: int, out: Output) -> tuple[int, int]:
         colon, value = _find(data, start, stop, COLON), 1.0
         if colon < stop:
             verdict, value = decimal(data, colon + 1, stop)
-            if not verdict or abs(value * (1.0 if opens else scale)) > _LARGEST:
+            if not verdict and not opens and colon > start and _is_word(data, colon + 1, stop):
+                colon, value = stop, 1.0  # All of `city:Paris` is the id.
+            elif not verdict or abs(value * (1.0 if opens else scale)) > _LARGEST:
                 return BAD_VALUE, at
         if opens:
             column, scale = column_of(out, data, start, colon, -1)[0] if colon > start else _FEATURES, value
+            nameless = 0
         elif colon == start:
-            return BAD_PAIR, at
+            add(out, column, INTEGER | LIST, u64(nameless), 0, scale * value)
+            nameless += 1
         else:
             add(out, column, TEXT | LIST, u64(start), colon - start, scale * value)
         at = past_blanks(data, stop)

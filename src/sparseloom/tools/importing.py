@@ -33,7 +33,13 @@ class _Incoming(NamedTuple):
 
 
 def import_vectors(
-    paths: Sequence[str], ids: Uri | None, table: str, into: Uri | None, out: Uri, skip_bad_ids: bool
+    paths: Sequence[str],
+    ids: Uri | None,
+    table: str,
+    into: Uri | None,
+    out: Uri,
+    skip_bad_ids: bool,
+    encoding: str | None = None,
 ) -> tuple[int, int, bool]:
     """As `Table.assign` would, in a copy of the checkpoint `into` or in an empty store.
 
@@ -44,10 +50,13 @@ def import_vectors(
         raise InputError(f"--ids goes with one npy file, not {len(inputs)}.")
     check_table_name(table)
     known = spec = base.specs.get(table) if base else None
-    units, total, ids_path = {}, 0, None if ids is None else files.locate(ids)
+    ids_path = None if ids is None else files.locate(ids)
+    locators: dict[int, vectors.Locate] = {}
+    total = 0
     with closing(Spill()) as spill:
         for number, path in enumerate(inputs):
-            for bags, values, units[number], numbers in vectors.read_vectors(path, ids_path):
+            for bags, values, rows, locate in vectors.read_vectors(path, ids_path, encoding):
+                locators[number] = locate
                 spec = spec or TableSpec(values.shape[1], Adagrad(), Normal())
                 named, total = bags.lengths > 0, total + len(values)
                 if values.shape[1] != spec.dim:
@@ -55,23 +64,21 @@ def import_vectors(
                         f'{path} has vectors of dim {values.shape[1]}, and table "{table}" has dim {spec.dim}.'
                     )
                 if not (skip_bad_ids or named.all()):
-                    raise InputError(f"{path} {units[number]} {numbers[~named][0]} has no id. {_SKIP}")
-                spill.add(*spec.new_rows(bags.ids, values[named]).arrays, numbers[named] + (number << _PLACE_BITS))
+                    raise InputError(f"{locate(int(rows[~named][0]))} has no id. {_SKIP}")
+                spill.add(*spec.new_rows(bags.ids, values[named]).arrays, rows[named] + (number << _PLACE_BITS))
         if spec is None or not spill.count:
             raise InputError(f"There are no vectors in {', '.join(paths)}.")
 
         def repeated(key: int, *places: int) -> None:
-            first, again = (
-                f"{inputs[n]} {units[n]} {at}" for n, at in (divmod(each, 1 << _PLACE_BITS) for each in places)
-            )
             if not skip_bad_ids:
+                first, again = (locators[n](row) for n, row in (divmod(each, 1 << _PLACE_BITS) for each in places))
                 raise InputError(f"The id {key} is given twice: at {first} and at {again}. {_SKIP}")
 
         count = _write(base, {table: _Incoming(spec, spill)}, out, repeated, weights_only=True)
         return count, total - count, known is None
 
 
-def copy_rows(map_path: Uri, table: str, into: Uri, out: Uri) -> tuple[int, int]:
+def copy_rows(map_path: Uri, table: str, into: Uri, out: Uri, encoding: str | None = None) -> tuple[int, int]:
     """Each new id gets all of its old id's row. Returns how many did, and how many old ids have no row."""
     base = Checkpoint.open(into)
     base.require(table)
@@ -83,7 +90,7 @@ def copy_rows(map_path: Uri, table: str, into: Uri, out: Uri) -> tuple[int, int]
     with ExitStack() as stack:
         pairs = stack.enter_context(closing(Spill()))
         copies = {name: _Incoming(base.specs[name], stack.enter_context(closing(Spill()))) for name in names}
-        for lot in vectors.read_map(files.locate(map_path), table):
+        for lot in vectors.read_map(files.locate(map_path), table, encoding):
             pairs.add(*lot)
         if not pairs.count:
             raise InputError(f'{map_path} has no OLD:NEW lines for table "{table}".')

@@ -1,187 +1,264 @@
 """Embeddings and id maps from outside, some thousands at a time. Ids follow the rules for cells of data."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Callable, Iterator
 from itertools import count
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Location
-from sparseloom.data.base import is_list
+from sparseloom.data import decoding
+from sparseloom.data.base import MAY_SKIP, UNNAMED, Input, Options, is_list
 from sparseloom.data.cells import BadCell, Bags, to_id
 from sparseloom.data.content import Content, LongLine
+from sparseloom.data.formats import open_file
+from sparseloom.data.layout import ENDS_WITH_VALUE, FRACTION
+from sparseloom.data.parsed import too_long, undecodable_lines
 from sparseloom.errors import InputError, choices
 from sparseloom.kernels.jit import Array, Ids, Ints
+from sparseloom.notices import printable
 
 _BYTES_AT_ONCE = 8 << 20
+_NPY = b"\x93NUMPY"
+_ID, _EMBEDDING = "id", "embedding"
+_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf(inity)?)$"
+
+Locate: TypeAlias = Callable[[int], str]
+"""Names the file and the line of a row, given its number from 0. It may have to read the file again."""
 
 
 class Lot(NamedTuple):
+    """Consecutive rows of a file of vectors."""
+
     bags: Bags
     """One id for each vector, or none."""
-    vectors: Array
-    unit: str
-    numbers: Ints
-    """Of the lines or rows that they are on."""
+    vectors: Array  # [rows, dim]
+    rows: Ints
+    """Their numbers in the file, from 0."""
+    locate: Locate
 
 
-def read_vectors(path: Location, ids_path: Location | None) -> Iterator[Lot]:
-    """An npy file's ids are in `ids_path`, or else are its rows' numbers."""
-    with _opened(path) as file:
-        magic = file.read(6)
-        file.seek(0)
-        if magic == b"\x93NUMPY":
-            yield from _with_ids(path, _npy(path, file, 2), ids_path)
-        elif ids_path is not None:
-            raise InputError(f"--ids goes with an npy file, and {path} isn't one.")
-        else:
-            yield from _parquet(path, file) if magic.startswith(b"PAR1") else _text(path)
-
-
-def read_map(path: Location, table: str) -> Iterator[tuple[Ids, Ids, Ints]]:
-    """Old ids, new ones and line numbers, from lines of OLD:NEW, or TABLE,OLD:NEW for this table."""
-    with _opened(path):
-        for lines, numbers in _lines(path):
-            found = pc.extract_regex(lines, r"^(?:(?P<table>[^,:]*),)?\s*(?P<old>[^,:]*?)\s*:\s*(?P<new>[^,:]*)$")
-            _refuse(path, "line", numbers, np.asarray(found.is_null()), "isn't OLD:NEW")
-            ours = np.asarray(pc.is_in(found.field("table"), pa.array(["", table])))
-            old, new = (_ids(path, "line", numbers[ours], found.field(side).filter(ours)) for side in ("old", "new"))
-            yield old, new, numbers[ours]
-
-
-@contextmanager
-def _opened(path: Location) -> Iterator[pa.NativeFile]:
+def read_vectors(path: Location, ids_path: Location | None, encoding: str | None) -> Iterator[Lot]:
+    """Yield a file's ids and vectors. An npy file's ids are in `ids_path`, or else are its rows' numbers."""
+    content = Content(path)
+    if content.start().startswith(_NPY):
+        yield from _with_ids(path, _npy(content, axes=2), ids_path, encoding)
+        return
+    if ids_path is not None:
+        raise InputError(f"--ids goes with an npy file, and {path} isn't one.")
+    options = Options(known=(_ID, _EMBEDDING), encoding=encoding, vectors=True)
     try:
-        with files.open_input(path) as file:
-            yield file
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"Can't read {path}: {' '.join(str(error).split())}") from None
+        yield from _table(open_file(path, options, content.version))
+    except InputError as error:  # Without the advice that only training can follow.
+        raise InputError(str(error).removesuffix(MAY_SKIP).rstrip()) from None
+
+
+def read_map(path: Location, table: str, encoding: str | None) -> Iterator[tuple[Ids, Ids, Ints]]:
+    """Yield old ids, new ones and line numbers, from lines of OLD:NEW, or TABLE,OLD:NEW for this table."""
+    locate = _by_line(path)
+    for lines, rows in _lines(Content(path, Options(encoding=encoding))):
+        found = pc.extract_regex(lines, r"^(?:(?P<table>[^,:]*),)?\s*(?P<old>[^,:]*?)\s*:\s*(?P<new>[^,:]*)$")
+        _refuse(locate, rows, np.asarray(found.is_null()), "isn't OLD:NEW")
+        ours = np.asarray(pc.is_in(pc.utf8_trim_whitespace(found.field("table")), pa.array(["", table])))
+        old, new = (_ids(locate, rows[ours], found.field(side).filter(ours)) for side in ("old", "new"))
+        yield old, new, rows[ours] + 1
+
+
+def _table(source: Input) -> Iterator[Lot]:
+    """Read ids and vectors from any format that training reads."""
+    if not source.stored:
+        return
+    key, value_columns = _choose_columns(source)
+    dim = done = 0
+    for batch in source.batches([key, *value_columns]):
+        if not len(batch):
+            continue
+        ids, *values = batch.columns
+        rows = np.arange(done, done + len(batch))
+        if not done and key.casefold() != _ID:
+            _check_ids_are_not_values(source, ids)
+        done += len(batch)
+        bags = _bags(source.locate, rows, ids)
+        lists = _lists(source, rows, values)
+        dim = dim or len(lists[0].values or ())
+        yield Lot(bags, _matrix(source.locate, rows, lists, dim), rows, source.locate)
+
+
+def _choose_columns(source: Input) -> tuple[str, list[str]]:
+    """Return the column of the ids, and those of the vector: one with lists, or one for each value."""
+    if source.is_nameless:
+        key, *others = source.stored
+        if not others:
+            raise InputError(f"{source.locate(0)} has no values. Put a tab, a comma or a space after the id.")
+        return key, others
+
+    # pandas writes its index first, without a name. That holds the ids only if no other column can.
+    named = [name for name in source.stored if not name.startswith(UNNAMED)]
+    spelled = {name.casefold(): name for name in named}
+    values = [spelled[_EMBEDDING]] if _EMBEDDING in spelled else _numbered(named) or named[-1:]
+    others = [name for name in named if name not in values]
+    if _ID in spelled:
+        key = spelled[_ID]
+    elif others:
+        key = others[0]
+    elif source.stored[0] not in values:
+        key = source.stored[0]
+    else:
+        raise InputError(f'{source.name} has no column "{_ID}". {choices(_ID, named)}')
+
+    others = [name for name in others if name != key]
+    if _EMBEDDING in spelled:
+        is_clear = _ID in spelled or not others
+    elif _numbered(named):
+        is_clear = not others or (_ID in spelled and len(values) > 1)
+    else:  # Such as id,x,y,z.
+        values = [name for name in named if name != key]
+        is_clear = bool(values) and (_ID in spelled or len(values) == 1 or key == source.stored[0])
+    if not is_clear:
+        raise InputError(
+            f'{source.name} doesn\'t show which columns are the id and the vector. Call them "{_ID}" and '
+            f'"{_EMBEDDING}", or leave the others out. {choices("", named)}'
+        )
+    return key, values
+
+
+def _numbered(names: list[str]) -> list[str]:
+    """Return the most names that differ only in a final number, such as d0, d1 and d2."""
+    series: dict[str, list[str]] = {}
+    for name in names:
+        stem = name.rstrip("0123456789")
+        if stem != name:
+            series.setdefault(stem, []).append(name)
+    return max(series.values(), key=len, default=[])
+
+
+def _check_ids_are_not_values(source: Input, ids: pa.Array) -> None:
+    """Refuse a first column that is mostly fractions, or ends in them. A few are fine, as words include "1.5"."""
+    if is_list(ids.type):
+        return
+    text = ids.cast(pa.string())
+    suspect = np.asarray(pc.match_substring_regex(text, rf"^\[?(?:{FRACTION}),?$|{ENDS_WITH_VALUE}").fill_null(False))
+    if 2 * suspect.sum() > len(suspect):
+        row = int(suspect.argmax())
+        raise InputError(
+            f'{source.locate(row)} would have the id "{printable(text[row].as_py()[:40])}", which looks like part of '
+            f'its vector. Start each line with an id and a delimiter, or if that is the id, call its column "{_ID}".'
+        )
+
+
+def _lists(source: Input, rows: Ints, columns: list[pa.Array]) -> pa.Array:
+    """Return each row's values as a list, of numbers or of their text."""
+    if len(columns) == 1 and is_list(columns[0].type):
+        return columns[0]
+    if any(pa.types.is_nested(column.type) for column in columns):
+        raise InputError(f'{source.name} has lists among other columns. Call the vector\'s column "{_EMBEDDING}".')
+    cells = [pc.ascii_trim_whitespace(column.cast(pa.string()).fill_null("")) for column in columns]
+    if len(cells) == 1:
+        text = pc.ascii_trim(cells[0], "[]{}() \n")
+        gaps = pc.match_substring_regex(text, r"(^|[,;|])\s*[,;|]|[,;|]$")
+        _refuse(source.locate, rows, np.asarray(gaps), "has a blank value")
+        for separator in ",;|":
+            text = pc.replace_substring(text, separator, " ")
+    else:
+        blank = np.stack([np.asarray(pc.binary_length(column)) == 0 for column in cells], axis=1)
+        spare = blank[:, -1:].all()  # A delimiter at the end of every line.
+        _refuse(source.locate, rows, blank[:, : -1 if spare else None].any(axis=1), "has a blank value")
+        text = pc.binary_join_element_wise(*cells, " ")
+        text = pc.replace_substring(pc.replace_substring(text, ", ", " "), ",", ".")  # The others are decimal commas.
+        text = pc.ascii_trim(text, "[] ")
+    _refuse(source.locate, rows, np.asarray(pc.binary_length(text)) == 0, "has no values")
+    return pc.ascii_split_whitespace(text)
 
 
 def _rows_at_once(width: int) -> int:
     return max(_BYTES_AT_ONCE // (4 * width + 64), 1)
 
 
-def _refuse(path: Location, unit: str, numbers: Ints, wrong: Any, fault: str) -> None:
+def _by_line(path: Location) -> Locate:
+    return lambda row: f"{path} line {row + 1}"
+
+
+def _refuse(locate: Locate, rows: Ints, wrong: Array, fault: str) -> None:
     if wrong.any():
-        raise InputError(f"{path} {unit} {numbers[wrong.argmax()]} {fault}. Nothing was written.")
+        raise InputError(f"{locate(int(rows[wrong.argmax()]))} {fault}. Nothing was written.")
 
 
-def _ids(path: Location, unit: str, numbers: Ints, cells: pa.Array) -> Ids:
-    bags = _bags(path, unit, numbers, cells)
-    _refuse(path, unit, numbers, bags.lengths == 0, "has no id")
+def _ids(locate: Locate, rows: Ints, cells: pa.Array) -> Ids:
+    bags = _bags(locate, rows, cells)
+    _refuse(locate, rows, bags.lengths == 0, "has no id")
     return bags.ids
 
 
-def _bags(path: Location, unit: str, numbers: Ints, cells: pa.Array) -> Bags:
+def _bags(locate: Locate, rows: Ints, cells: pa.Array) -> Bags:
     try:
-        return to_id(cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells)
+        return to_id(cells)
     except BadCell as error:
         raise InputError(
-            f"{path} {unit} {numbers[error.position]} has an id that is {error.fault.split('.')[0]}."
+            f"{locate(int(rows[error.position]))} has an id that is {error.fault.split('.')[0]}."
         ) from None
 
 
-def _matrix(path: Location, unit: str, numbers: Ints, lists: pa.Array, dim: int) -> Array:
+def _matrix(locate: Locate, rows: Ints, lists: pa.Array, dim: int) -> Array:
     lengths = np.asarray(pc.list_value_length(lists).fill_null(0))
     wrong = (lengths != dim) | (lengths == 0)
-    _refuse(path, unit, numbers, wrong, f"has {lengths[wrong.argmax()]} values" + (f", not {dim}" if dim else ""))
+    _refuse(locate, rows, wrong, f"has {lengths[wrong.argmax()]} values" + (f", not {dim}" if dim else ""))
     values = lists.flatten()
     try:
         matrix = np.asarray(values.cast(pa.float32(), safe=False)).reshape(len(lists), dim)
     except pa.ArrowInvalid:
-        bad = ~np.asarray(pc.match_substring_regex(values, r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"))
-        _refuse(path, unit, numbers, bad.reshape(-1, dim).any(axis=1), "has a value that isn't a number")
+        bad = ~np.asarray(pc.match_substring_regex(values, _NUMBER).fill_null(False))
+        _refuse(locate, rows, bad.reshape(-1, dim).any(axis=1), "has a value that isn't a number")
         raise
-    _refuse(path, unit, numbers, ~np.isfinite(matrix).all(axis=1), "has a value that isn't finite")
+    except pa.ArrowNotImplementedError:
+        raise InputError(f"{locate(int(rows[0]))} has values of the type {values.type}, not numbers.") from None
+    _refuse(locate, rows, ~np.isfinite(matrix).all(axis=1), "has a value that isn't finite")
     return matrix
 
 
-def _parquet(path: Location, file: pa.NativeFile) -> Iterator[Lot]:
-    reader = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-    schema, done, dim = reader.schema_arrow, 0, 0
-    for name in {"id", "embedding"} - set(schema.names):
-        raise InputError(f'{path} has no column "{name}". {choices(name, schema.names)}')
-    if not is_list(schema.field("embedding").type):
-        raise InputError(f'In {path}, "embedding" must be lists of numbers, not {schema.field("embedding").type}.')
-    group = reader.metadata.row_group(0) if reader.num_row_groups else None
-    width = max(group.column(n).num_values for n in range(group.num_columns)) // max(group.num_rows, 1) if group else 1
-    for batch in reader.iter_batches(_rows_at_once(width), columns=["id", "embedding"], use_threads=False):
-        numbers, done = np.arange(done, done + len(batch)) + 1, done + len(batch)
-        dim = dim or len(batch["embedding"][0].as_py() or ())
-        bags = _bags(path, "row", numbers, batch["id"])
-        yield Lot(bags, _matrix(path, "row", numbers, batch["embedding"], dim), "row", numbers)
-
-
-def _lines(path: Location) -> Iterator[tuple[pa.Array, Ints]]:
-    """Those that aren't blank, trimmed, with their numbers."""
+def _lines(content: Content) -> Iterator[tuple[pa.Array, Ints]]:
+    """Yield the lines that aren't blank, trimmed, with their numbers from 0."""
+    content.note_encoding()
+    locate = _by_line(content.path)
     done = 0
     try:
-        for block in Content(path).lines(_BYTES_AT_ONCE):
+        for block in content.lines(_BYTES_AT_ONCE):
+            if len(undecodable := undecodable_lines(block)):
+                raise InputError(f"{locate(done + int(undecodable[0]))}{decoding.undecodable(content.encoding)}.")
             lines = pc.ascii_trim_whitespace(pc.split_pattern(pa.array([block[:-1]]).cast(pa.string()), "\n").flatten())
             if len(filled := np.flatnonzero(np.asarray(pc.binary_length(lines)))):
-                yield lines.take(filled), done + filled + 1
+                yield lines.take(filled), done + filled
             done += len(lines)
     except LongLine:
-        raise InputError(f"{path} has a line that is too long to be one row.") from None
+        raise too_long(locate(done)) from None
 
 
-def _text(path: Location) -> Iterator[Lot]:
-    """An id and then its values, parted by tabs, commas or spaces, with any brackets or quotes around the values."""
-    separator, dim, only_second = "", 0, False
-    for lines, numbers in _lines(path):
-        if not separator:
-            first, second = (lines[min(n, len(lines) - 1)].as_py() for n in (0, 1))
-            word2vec = re.fullmatch(r"\d+ (\d+)", first)
-            titles = re.split(r"\s*[\t,]\s*", first.replace('"', "").lower())
-            titled = len(titles) > 1 and titles[0] in ("id", "")
-            if titled or (word2vec and len(second.split()) == int(word2vec[1]) + 1 > 2):
-                lines, numbers = lines[1:], numbers[1:]
-                only_second = titled and "embedding" in titles and len(titles) > 2
-            if only_second and (titles[1] != "embedding" or "\t" not in first):
-                raise InputError(
-                    f"{path} has other columns than id and embedding. Save it as Parquet, or without them."
-                )
-            if not len(lines):
-                continue
-            first = lines[0].as_py()
-            separator = "\t" if "\t" in first else "," if re.match(r"[^\s,]+,\s*[\"\[\d.+-]", first) else " "
-        halves = pc.split_pattern(lines, separator, max_splits=2 if only_second else 1)
-        _refuse(path, "line", numbers, np.asarray(pc.list_value_length(halves)) < 2, "has no values")
-        values = pc.list_element(halves, 1)
-        gaps = np.asarray(pc.match_substring_regex(values, r"(^|[,\t]) *[,\t]|,$"))
-        _refuse(path, "line", numbers, gaps, "has a blank value")
-        for mark in ',[]"':
-            values = pc.replace_substring(values, mark, " ")
-        lists = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(values))
-        dim, ids = dim or len(lists[0]), pc.list_element(halves, 0)
-        if separator == ",":
-            ids = pc.ascii_trim(ids, '"')
-        yield Lot(_bags(path, "line", numbers, ids), _matrix(path, "line", numbers, lists, dim), "line", numbers)
+def _npy(content: Content, axes: int) -> Iterator[Array]:
+    with content.seekable() as file:
+        yield from content.unchanged(_npy_rows(content.name, file, axes))
 
 
-def _npy(path: Location, file: BinaryIO, axes: int) -> Iterator[Array]:
+def _npy_rows(name: str, file: BinaryIO, axes: int) -> Iterator[Array]:
     try:
         version = np.lib.format.read_magic(file)
         header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
         shape, by_column, kind = header(file)
     except ValueError as error:
-        raise InputError(f"{path} isn't a whole npy file ({error}).") from None
+        raise InputError(f"{name} isn't a whole npy file ({error}).") from None
     if len(shape) != axes or kind.kind not in ("iu" if axes == 1 else "fiu") or 0 in shape[1:]:
         wanted = "a flat array of integers" if axes == 1 else "a matrix of numbers, [ids, dim]"
-        raise InputError(f"{path} must hold {wanted}, not {kind} {list(shape)}.")
-    start, width = file.tell(), shape[1] if axes == 2 else 1
+        raise InputError(f"{name} must hold {wanted}, not {kind} {list(shape)}.")
+    start = file.tell()
+    width = shape[1] if axes == 2 else 1
+    if file.seek(0, os.SEEK_END) < start + shape[0] * width * kind.itemsize:
+        raise InputError(f"{name} is cut off. Fetch or write it again.")
 
     def values(at: int, size: int) -> Array:
         file.seek(start + at * kind.itemsize)
         if len(data := file.read(size * kind.itemsize)) < size * kind.itemsize:
-            raise InputError(f"{path} is cut off. Fetch or write it again.")
+            raise OSError("it ends early")
         return np.frombuffer(data, kind)
 
     for row in range(0, shape[0], _rows_at_once(width)):
@@ -192,28 +269,34 @@ def _npy(path: Location, file: BinaryIO, axes: int) -> Iterator[Array]:
             yield values(row * width, rows * width).reshape(rows, *shape[1:])
 
 
-def _with_ids(path: Location, vectors: Iterator[Array], ids_path: Location | None) -> Iterator[Lot]:
-    lots = _listed_ids(ids_path) if ids_path else (np.arange(n, n + 16384, dtype=np.uint64) for n in count(0, 16384))
-    ids, done = np.zeros(0, np.uint64), 0
+def _with_ids(
+    path: Location, vectors: Iterator[Array], ids_path: Location | None, encoding: str | None
+) -> Iterator[Lot]:
+    def locate(row: int) -> str:
+        return f"{path} row {row + 1}"
+
+    row_numbers = (np.arange(first, first + 16384, dtype=np.uint64) for first in count(0, 16384))
+    lots = _listed_ids(ids_path, encoding) if ids_path else row_numbers
+    ids = np.zeros(0, np.uint64)
+    done = 0
     for matrix in vectors:
         while len(ids) < len(matrix) and (more := next(lots, None)) is not None:
             ids = np.concatenate([ids, more])
         if len(ids) < len(matrix):
             raise InputError(f"{ids_path} has {done + len(ids):,} ids, and {path} has more rows.")
-        numbers = np.arange(done, done := done + len(matrix)) + 1
-        _refuse(path, "row", numbers, ~np.isfinite(matrix).all(axis=1), "has a value that isn't finite")
-        yield Lot(Bags(np.ones(len(matrix), np.uint32), ids[: len(matrix)]), matrix, "row", numbers)
+        rows = np.arange(done, done + len(matrix))
+        done += len(matrix)
+        _refuse(locate, rows, ~np.isfinite(matrix).all(axis=1), "has a value that isn't finite")
+        yield Lot(Bags(np.ones(len(matrix), np.uint32), ids[: len(matrix)]), matrix, rows, locate)
         ids = ids[len(matrix) :]
     if ids_path and (len(ids) or next(lots, None) is not None):
         raise InputError(f"{path} has {done:,} rows, and {ids_path} has more ids.")
 
 
-def _listed_ids(path: Location) -> Iterator[Ids]:
-    """From an npy file, or text with one a line."""
-    with _opened(path) as file:
-        magic = file.read(6)
-        file.seek(0)
-        if magic == b"\x93NUMPY":
-            yield from (each.astype(np.uint64) for each in _npy(path, file, 1))
-        else:
-            yield from (_ids(path, "line", numbers, lines) for lines, numbers in _lines(path))
+def _listed_ids(path: Location, encoding: str | None) -> Iterator[Ids]:
+    """Yield the ids of an npy file, or of text with one a line."""
+    content = Content(path, Options(encoding=encoding))
+    if content.start().startswith(_NPY):
+        yield from (each.astype(np.uint64) for each in _npy(content, axes=1))
+    else:
+        yield from (_ids(_by_line(path), rows, lines) for lines, rows in _lines(content))

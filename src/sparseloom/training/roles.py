@@ -30,6 +30,8 @@ def options_of(job: Job) -> Options:
         known=list(filter(None, named)),
         skip_bad_rows=job.on_bad_rows == "skip",
         encoding=job.encoding,
+        legacy_encoding=job.legacy_encoding,
+        escape=job.escape,
         file_order=job.file_order or "natural",
         int96_unit=job.int96_unit or "us",
     )

@@ -25,7 +25,7 @@ from sparseloom.training.predictor import Predictor
 from sparseloom.training.record import Record
 from sparseloom.training.unseen import UnseenColumns
 
-_READING = ("format", "encoding", "columns", "on_bad_rows", "decimal")
+_READING = ("format", "encoding", "escape", "columns", "on_bad_rows", "decimal")
 
 
 class Model:
@@ -77,7 +77,12 @@ class Model:
         schema = schema.model_copy(update={"decimal": given.decimal or schema.decimal})
         targets, skips = schema.columns[len(schema.feature_columns) :], (given.on_bad_rows or on_bad_rows) == "skip"
         options = Options(given.format, given.column_names or self._job.column_names, targets, schema.columns, skips)
-        options = options._replace(encoding=given.encoding, int96_unit=self._job.int96_unit or "us")
+        options = options._replace(
+            encoding=given.encoding,
+            legacy_encoding=self._job.encoding or self._job.legacy_encoding,
+            escape=given.escape or self._job.escape,
+            int96_unit=self._job.int96_unit or "us",
+        )
         try:
             source = Source(data, options)
             return source, purpose(schema, source)

@@ -1,0 +1,66 @@
+"""Bytes to UTF-8. chardet names a file's encoding, and Python's codec for it reads the whole file."""
+
+import codecs
+from collections.abc import Iterable, Iterator
+
+from sparseloom.errors import InputError
+
+UNDECODABLE = b"\xff"
+"""Stands for bytes that don't fit the encoding. UTF-8 never has this byte, so the row that holds it can be found."""
+
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+# Only one code page of single bytes is offered, since ids and names are too little text to tell two of them apart.
+_LEGACY = ("cp1252", "gb18030", "big5", "cp932", "cp949")
+
+_MARKING = "sparseloom.mark"
+_MARK = UNDECODABLE.decode(errors="surrogateescape")
+codecs.register_error(_MARKING, lambda error: (_MARK, error.end))  # type: ignore[attr-defined]
+
+
+def codec_name(encoding: str) -> str:
+    """Return Python's name for an encoding that a user has named."""
+    try:
+        "a".encode(encoding)
+    except (LookupError, ValueError):
+        raise InputError(f'--encoding is "{encoding}", which is unknown. Try utf-8, cp1252, gbk or cp932.') from None
+    return codecs.lookup(encoding).name
+
+
+def detect(head: bytes, legacy_encoding: str | None = None) -> str:
+    """Name the encoding of a file that starts with these bytes. If it isn't Unicode, `legacy_encoding` may say."""
+    import chardet  # It takes a while to load, and Parquet doesn't need it.
+
+    offered = _UNICODE if legacy_encoding else (*_UNICODE, *_LEGACY)
+    found = chardet.detect(head, include_encodings=offered, no_match_encoding=None, compat_names=False)
+    encoding = found["encoding"] or legacy_encoding or "utf-8"
+    if encoding.startswith("utf"):
+        return codec_name(encoding)
+    # chardet rules out UTF-8 for one damaged byte, which would change every other accent in the file.
+    text = head.decode(errors="replace")
+    damaged = text.count("\N{REPLACEMENT CHARACTER}")
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return "utf-8" if 2 * damaged <= beyond_ascii else codec_name(encoding)
+
+
+def to_utf8(blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+    """Decode blocks that may end within a character. Bytes that don't fit become `UNDECODABLE`."""
+    decoder = codecs.getincrementaldecoder(encoding)(_MARKING)
+    for block in blocks:
+        if encoding == "utf-8" and block.isascii() and not decoder.getstate()[0]:
+            yield block  # This spares most logs two copies.
+        else:
+            yield decoder.decode(block).encode(errors="surrogateescape")
+    yield decoder.decode(b"", final=True).encode(errors="surrogateescape")
+
+
+def is_undecodable(text: str) -> bool:
+    """Tell whether text that was decoded with `surrogateescape` holds `UNDECODABLE`."""
+    return _MARK in text
+
+
+def undecodable(encoding: str) -> str:
+    """Return what follows the place of a line with such bytes in a message."""
+    return (
+        f" has a byte that isn't {encoding.removesuffix('-sig')}. If the file is in another encoding, name it with "
+        "--encoding, as in --encoding cp1252. Otherwise fix the row"
+    )
