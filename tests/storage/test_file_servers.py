@@ -105,7 +105,7 @@ def test_a_listing_that_fails_is_not_an_empty_folder(place, monkeypatch):
         monkeypatch.setattr("hdfs_native.Client.list_status", drop_connection)
     else:
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-    with pytest.raises(OSError, match=r"Connection reset|SIGNATURE"):
+    with pytest.raises(OSError, match=r"Connection reset|ACCESS_DENIED"):
         files.matches(files.locate(f"{place}/*"))
     with pytest.raises(sl.StorageError, match=r"Connection reset.*server is back|Access is denied"):
         Folder(place).head()
