@@ -180,6 +180,17 @@ def test_a_request_whose_header_is_too_long_is_refused_before_it_is_parsed(shard
     assert link.call(Message({"call": "hello"}), 60).header["member"] is None
 
 
+def test_a_shard_answers_with_a_bounded_number_of_rows_and_the_client_asks_in_parts(recorded, monkeypatch):
+    table, link, requests = recorded
+    ids = np.arange(1000)
+    expected = table.pull(ids)
+    monkeypatch.setattr(wire, "MOST_PULLED_BYTES", 100)
+    with pytest.raises(sl.InputError, match="One answer can hold 100 bytes"):
+        link.call(requests["pull"], 60)
+    monkeypatch.setattr(wire, "MOST_PULLED_BYTES", 1000)
+    np.testing.assert_array_equal(table.pull(ids), expected)
+
+
 def test_an_oversized_call_is_refused_at_both_ends(shards, monkeypatch):
     table = sl.connect(address := shards.thread()).table("t", 64)
     ids = np.arange(20_000)

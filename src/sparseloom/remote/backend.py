@@ -1,5 +1,6 @@
 """The backend whose rows are on shards. A step is one pull and one push to each, however many tables there are."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -85,19 +86,32 @@ class ShardedBackend:
         return route
 
     def pull(self, requests: Sequence[Keys], train: bool) -> list[Floats]:
-        routes, header = list(map(self._route, requests)), {"tables": [keys.tables for keys in requests]}
+        routes = [self._route(keys) for keys in requests]
+        results = [keys.new_values() for keys in requests]
+        most_bytes = max(sum(4 * route.parts[n].size for route in routes) for n in self._shards)
+        rounds = math.ceil(most_bytes / wire.MOST_PULLED_BYTES)
+        if rounds <= 1:
+            self._pull_round(routes, 0, train, results)
+            return results
+
+        routes = [Route(keys, len(self._shards), rounds) for keys in requests]
+        self._cluster.as_one_change(lambda: [self._pull_round(routes, n, train, results) for n in range(rounds)])
+        return results
+
+    def _pull_round(self, routes: Sequence[Route], number: int, train: bool, results: Sequence[Floats]) -> None:
+        """Fill in the rows of each shard's part of one round."""
+        first = number * len(self._shards)
+        header = {"tables": [route.parts[0].tables for route in routes], "train": bool(train)}
         # A shard that owns none of the ids isn't asked, but one always is: it knows whether the tables exist.
-        asked = [n for n in self._shards if any(len(route.parts[n].ids) for route in routes)] or [0]
+        asked = [n for n in self._shards if any(len(route.parts[first + n].ids) for route in routes)] or [0]
         messages = {
-            n: Message({**header, "train": bool(train)}, [a for r in routes for a in wire.pack_keys(r.parts[n], False)])
+            n: Message(header, [array for route in routes for array in wire.pack_keys(route.parts[first + n], False)])
             for n in asked
         }
-        results = [keys.new_values() for keys in requests]
         for n, reply in zip(asked, self._cluster.call("pull", messages), strict=True):
             arrays = iter(reply.arrays)
             for route, values in zip(routes, results, strict=True):
-                route.put_back(n, wire.take(arrays, np.float32, route.parts[n].size), values)
-        return results
+                route.put_back(first + n, wire.take(arrays, np.float32, route.parts[first + n].size), values)
 
     def pool(self, lookup: Lookup, train: bool) -> Floats:
         return lookup.pool(self.pull([lookup.keys], train)[0])

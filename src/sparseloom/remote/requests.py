@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sparseloom.errors import ShardError
+from sparseloom.errors import InputError, ShardError
 from sparseloom.kernels.jit import Array
 from sparseloom.remote import wire
 from sparseloom.remote.wire import Message
@@ -27,8 +27,16 @@ def check_protocol(header: Header) -> None:
 def pull(backend: LocalBackend, header: Header, arrays: Arrays) -> Message:
     requests = list(keys(backend.share, header["tables"], arrays, counted=False))
     wire.check_size(4 * sum(each.size for each in requests))
+    if sum(map(_bytes_beyond_first_rows, requests)) > wire.MOST_PULLED_BYTES:
+        raise InputError(f"One answer can hold {wire.MOST_PULLED_BYTES:,} bytes of rows. Ask for fewer at a time.")
     rows = backend.pull(requests, header["train"])
     return Message({}, [each.without_leftovers(values) for each, values in zip(requests, rows, strict=True)])
+
+
+def _bytes_beyond_first_rows(request: Keys) -> int:
+    """A row can't be split, and one of a dense parameter may be large, so each table's first is always sent."""
+    further_rows = np.maximum(np.diff(request.bounds) - 1, 0)
+    return 4 * int(further_rows @ request.dims)
 
 
 def keys(share: Share, groups: Sequence[Sequence[str]], arrays: Arrays, counted: bool) -> Iterator[Keys]:

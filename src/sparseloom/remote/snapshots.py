@@ -1,7 +1,7 @@
 """A server's side of read-only shards: checkpoints whose rows are on them."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -15,7 +15,7 @@ from sparseloom.kernels.jit import Floats, Ids
 from sparseloom.remote import read_only
 from sparseloom.remote.access import ClientAccess
 from sparseloom.remote.backend import ShardedBackend
-from sparseloom.remote.cluster import Cluster, Hello
+from sparseloom.remote.cluster import Cluster, Hello, Result
 from sparseloom.remote.discovery import Listed
 from sparseloom.remote.link import Link
 from sparseloom.remote.wire import Message
@@ -84,6 +84,10 @@ class _Naming:
 
     def __len__(self) -> int:
         return len(self._shards)
+
+    def as_one_change(self, calls: Callable[[], Result]) -> Result:
+        """A checkpoint never changes, so nothing need wait."""
+        return calls()
 
     def call(self, call: str, requests: Mapping[int, Message]) -> list[Message]:
         named = {n: Message(request.header | self._name, request.arrays) for n, request in requests.items()}

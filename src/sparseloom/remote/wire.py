@@ -23,6 +23,8 @@ from sparseloom.store.spec import TableSpec
 
 PROTOCOL = 1
 MOST_BYTES = 1 << 30
+MOST_PULLED_BYTES = 64 << 20
+"""The limit on the rows in one answer, beyond the first of each table. A client asks for more in several rounds."""
 MOST_HEADER_BYTES = 8 << 20
 """The limit on a request's JSON, which as Python objects can take 30 times the room. A table's settings take 300."""
 SECONDS_A_POLL = 0.25
