@@ -11,7 +11,7 @@ import pytest
 from support import assert_same_bits, train
 
 import sparseloom as sl
-from sparseloom.data import base, columnar, feed, order, shelf
+from sparseloom.data import base, columnar, examples, feed, order, shelf
 from sparseloom.data.cells import to_id
 from sparseloom.data.source import Source
 
@@ -106,6 +106,16 @@ def test_a_window_counts_ids_and_the_model_is_the_same_in_any_format(long_lists,
     options = {"epochs": 1, "batch_size": 100, "model": "lr"}
     assert train(tmp_path / "rows.parquet", **options).fingerprint == train(long_lists, **options).fingerprint
     assert max(loaded) == 300
+
+
+def test_batches_to_score_count_ids_however_the_rows_arrive(long_lists, monkeypatch):
+    model = train(long_lists, max_steps=3, slice_size=64, model="lr")
+    expected = model.predict(long_lists)
+    monkeypatch.setattr(examples, "MOST_BATCH_IDS", 15_000)
+    assert_same_bits(model.predict(long_lists), expected)
+    [encoded] = feed.encode_all(Source(long_lists), model._schema)
+    for size in (7, 150, 3000):
+        assert [len(batch) for batch in examples.rebatch(encoded.split(size), 2048, 64)] == [192] * 15 + [120]
 
 
 def test_short_lists_leave_the_window_as_it_is():

@@ -1,5 +1,6 @@
 """Encoded rows: what a model is trained on."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -10,6 +11,7 @@ from sparseloom.errors import InputError
 from sparseloom.kernels import cells, memory
 from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints
 
+MOST_BATCH_IDS = 1 << 22
 GROUP = np.dtype([("id", np.uint64), ("given", bool)])
 """No id is free to stand for a blank."""
 
@@ -98,17 +100,30 @@ def join(parts: list[Examples]) -> Examples:
     return Examples(fields, ids, offsets, id_weights, labels, weights, groups)
 
 
-def rebatch(chunks: Iterable[Examples], size: int) -> Iterator[Examples]:
-    """The same rows in batches of exactly `size`, but for the last."""
+def rebatch(chunks: Iterable[Examples], size: int, slice_size: int | None = None) -> Iterator[Examples]:
+    """Yield the same rows in batches of exactly `size`, but for the last.
+
+    With a `slice_size`, a batch of long lists ends sooner: with the slice that takes it past `MOST_BATCH_IDS`.
+    """
     waiting: list[Examples] = []
-    rows = 0
+    rows = ids = 0
+    wanted = size
     for chunk in chunks:
         start = 0
         while start < len(chunk):
-            waiting.append(chunk.part(start, start + size - rows))
-            start, rows = start + len(waiting[-1]), rows + len(waiting[-1])
-            if rows == size:
+            part = chunk.part(start, start + wanted - rows)
+            if slice_size and ids <= MOST_BATCH_IDS < ids + len(part.ids):
+                ids_before_row = part.offsets[:: part.fields]
+                rows_to_pass = rows + int(np.searchsorted(ids_before_row, MOST_BATCH_IDS - ids, side="right"))
+                wanted = min(math.ceil(rows_to_pass / slice_size) * slice_size, size)
+                part = part.part(0, wanted - rows)
+            waiting.append(part)
+            start += len(part)
+            rows += len(part)
+            ids += len(part.ids)
+            if rows == wanted:
                 yield join(waiting)
-                rows = 0
+                rows = ids = 0
+                wanted = size
     if waiting:
         yield join(waiting)

@@ -102,7 +102,7 @@ class Predictor:
         return Examination(estimate, metrics.scores(), examiner.result(), total_magnitude / metrics.examples)
 
     def _batches(self, chunks: Iterable[Examples]) -> Iterator[Examples]:
-        return rebatch(chunks, _SLICES_PER_BATCH * self._job.slice_size)
+        return rebatch(chunks, _SLICES_PER_BATCH * self._job.slice_size, self._job.slice_size)
 
     def _look_up(self, examples: Examples) -> tuple[Floats, Slices]:
         """Return the rows of the examples' ids, and the examples in slices."""
