@@ -160,6 +160,8 @@ def test_a_map_copies_rows_with_their_state(store, tmp_path):
         ("", "import --map=v --table=t", "--map with --into"),
         ("", "export in --table=T", 'Did you mean "t"'),
         ("", "merge in in@4 --on-conflict=error", "has another value for id"),
+        ("", "merge in in@4", "Say which to keep with --on-conflict last, first or most-shown"),
+        ("", "evict in --min-show=1 --tables=", "--tables names no table"),
         ("", "merge in narrow", "dim 1, not 3"),
         ("", "merge in newer", "Upgrade Sparseloom"),
         ("", "reshard in --shards=0", "--shards must be"),
@@ -206,7 +208,7 @@ def test_a_model_takes_mapped_ids_and_merged_vectors(clicks, tmp_path):
     (tmp_path / "vectors").write_text("item-2 1 2")
     command("table", "import", "--map=map", "--table=item", "--into=run", "--out=mapped")
     command("table", "import", "vectors", "--table=item", "--out=vectors-only")
-    command("table", "merge", "mapped", "vectors-only", "--out=merged")
+    command("table", "merge", "mapped", "vectors-only", "--out=merged", "--on-conflict=last")
     merged, (old, new) = (
         sl.load("merged"),
         (clicks[:9].set_column(2, "item", [[name] * 9]) for name in ("item-1", "item-new")),

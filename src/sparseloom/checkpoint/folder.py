@@ -220,6 +220,18 @@ class Folder:
             self._writer.write(head)
             self._writer.check()
 
+    def remove_if_unused(self, keep_folder: bool) -> None:
+        """Take away what locking and a failed first save have left, and nothing that anyone else has put here."""
+        with suppress(OSError, CheckpointError):
+            if self.head().latest or self._on_disk():
+                return
+            listing = Listing.of(self.path)
+            for name in (*(head.name for head in listing.heads), *listing.claims, ".lock"):
+                (self.path / name).unlink(missing_ok=True)
+            for folder in [self._checkpoints] if keep_folder else [self._checkpoints, self.path]:
+                if not files.children(folder):
+                    files.remove_tree(folder)
+
     def _settled_head(self) -> Head:
         """Return a head that no late write can replace, by writing it anew if need be.
 

@@ -7,6 +7,7 @@ from typing import Any
 import typer
 
 from sparseloom.cli.options import AsJson, Saved
+from sparseloom.notices import printable
 
 
 def diff(first: Saved, second: Saved, as_json: AsJson = False) -> None:
@@ -20,6 +21,8 @@ def diff(first: Saved, second: Saved, as_json: AsJson = False) -> None:
     ]
     for kind, pairs in (("setting", found.settings), ("version", found.versions)):
         lines += [f"{kind} {name}: {_shown(a)} and {_shown(b)}" for name, (a, b) in pairs.items()]
+    if found.encoding:
+        lines.append(f"They read data differently, in their {', '.join(found.encoding)}.")
     if found.parted_at is not None:
         agreed = f"; they agree up to step {found.agreed_to:,}" if found.agreed_to else ""
         lines.append(f"The losses first differ at logged step {found.parted_at:,}{agreed}.")
@@ -35,7 +38,7 @@ def diff(first: Saved, second: Saved, as_json: AsJson = False) -> None:
         parts += [f"weights by up to {table.largest:.3g}"] * bool(table.largest)
         parts += [f"ids such as {', '.join(map(str, table.ids))}"] * bool(table.ids)
         lines.append(f"{describe(name)}: {'; '.join(parts)}")
-    print(json.dumps(asdict(found)) if as_json else "\n".join(lines))
+    print(json.dumps(asdict(found)) if as_json else "\n".join(map(printable, lines)))
     raise typer.Exit(0 if found.identical else 1)
 
 

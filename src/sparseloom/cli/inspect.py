@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from sparseloom.cli.options import AsJson, Saved
+from sparseloom.notices import printable
 
 
 def inspect(
@@ -15,7 +16,7 @@ def inspect(
     as_json: AsJson = False,
     verify: Annotated[bool, typer.Option("--verify", help="Check every file of every checkpoint.")] = False,
 ) -> None:
-    """Describe the best checkpoint of a run or a saved store, without loading it."""
+    """Describe the best checkpoint of a run or a saved store, or else its latest, without loading it."""
     from sparseloom.tools.summary import summarise
 
     summary = summarise(run, verify)
@@ -25,7 +26,7 @@ def inspect(
     tables, dense, checkpoints, days = (summary.pop(key, []) for key in ("tables", "dense", "checkpoints", "days"))
     summary["published"] = "yes" if summary["published"] else "no"
     for key, value in summary.items():
-        print(f"{key.replace('_', ' '):16}{value}")
+        print(printable(f"{key.replace('_', ' '):16}{value}"))
     _print_table(
         ["table", "rows", "dim", "bytes", "waiting", "shows: half", "90%", "all", "optimizer"],
         [
@@ -69,10 +70,14 @@ def _spread(table: dict[str, Any]) -> list[str]:
     return [next((bound for bound, rows in running if rows >= share * table["rows"]), "") for share in (0.5, 0.9, 1)]
 
 
+def _cell(value: Any) -> str:
+    return f"{value:,}" if isinstance(value, int) else printable(str(value))
+
+
 def _print_table(titles: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     """The first and last columns are text, and the rest are aligned as numbers."""
     if rows:
-        cells = [[f"{cell:,}" if isinstance(cell, int) else cell for cell in row] for row in (titles, *rows)]
+        cells = [list(map(_cell, row)) for row in (titles, *rows)]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         print()
         for first, *middle, last in cells:

@@ -4,13 +4,16 @@ from typing import Annotated
 
 import typer
 
+from sparseloom.notices import printable
+
 
 def rollback(
     checkpoint: Annotated[str, typer.Argument(metavar="DIR@WHEN", help="A folder, @, and a step, day or id.")],
 ) -> None:
-    """Make an earlier checkpoint the one that is resumed and scored. Nothing is deleted."""
+    """Make a checkpoint the one that is resumed, scored and served. Nothing is deleted."""
     from sparseloom.tools import rollback as tool
 
     manifest, undone = tool.rollback(checkpoint)
     day = f", the end of {manifest.day}" if manifest.day else ""
-    print(f"Went back to {manifest.id}: step {manifest.step:,}{day}. Undone: {', '.join(undone) or 'nothing'}.")
+    outcome = f"Went back to {manifest.id}: step {manifest.step:,}{day}. Undone: {', '.join(undone) or 'nothing'}."
+    print(printable(outcome))

@@ -63,15 +63,17 @@ def merge(
     out: Out,
     tables: Names = None,
     on_conflict: Annotated[
-        str, typer.Option(metavar="RULE", help="Whose row an id in several gets: last, first, most-shown or error.")
-    ] = "last",
+        str,
+        typer.Option(metavar="RULE", help="Which to keep of rows that differ: last, first, most-shown or error."),
+    ] = "error",
 ) -> None:
     """Join the tables and rows of several checkpoints."""
     from sparseloom.tools import rewrite
 
     manifest, conflicts = rewrite.merge(saved, _split(tables), on_conflict, out)
     kind = "model" if manifest.run else "store (not a model: that takes whole runs that read their columns alike)"
-    print(f'Wrote the merged {kind} to {out}. {conflicts:,} rows conflicted, and went by the rule "{on_conflict}".')
+    settled = f' {conflicts:,} rows conflicted, and went by the rule "{on_conflict}".' if conflicts else ""
+    print(f"Wrote the merged {kind} to {out}.{settled}")
 
 
 @app.command("reshard")
@@ -103,4 +105,7 @@ def evict(
 
 
 def _split(names: str | None) -> list[str]:
-    return [name.strip() for name in (names or "").split(",") if name.strip()]
+    tables = [name.strip() for name in (names or "").split(",") if name.strip()]
+    if names is not None and not tables:  # As from an unset variable, which mustn't come to mean every table.
+        raise InputError("--tables names no table. Leave it out to mean all of them.")
+    return tables

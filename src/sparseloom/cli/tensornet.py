@@ -1,12 +1,11 @@
 """`sparseloom tensornet`."""
 
-import sys
-from functools import partial
 from typing import Annotated
 
 import typer
 
 from sparseloom.cli.options import Real, Saved, Text, Whole, option
+from sparseloom.notices import printable
 
 app = typer.Typer(no_args_is_help=True, help="Import and export TensorNet's checkpoints.")
 
@@ -26,8 +25,7 @@ def import_(
     from sparseloom.tools.tensornet.importing import import_checkpoint
 
     kinds = {table: kind.lower() for table, _, kind in (each.rpartition("=") for each in optimizer or ())}
-    note = partial(print, file=sys.stderr)
-    tables = import_checkpoint(source, out, kinds, note, ranks=ranks, learning_rate=learning_rate).tables
+    tables = import_checkpoint(source, out, kinds, ranks=ranks, learning_rate=learning_rate).tables
     rows = [table.rows for name, table in tables.items() if not name.startswith(RESERVED)]
     print(f"Imported {sum(rows):,} rows in {len(rows):,} table(s) into {out}.")
 
@@ -43,4 +41,4 @@ def export(
     from sparseloom.tools.tensornet import exporting
 
     folder, rows = exporting.export(saved, out, ranks, dt)
-    print(f"Wrote {rows:,} rows for {ranks:,} rank(s) to {folder}.")
+    print(printable(f"Wrote {rows:,} rows for {ranks:,} rank(s) to {folder}."))

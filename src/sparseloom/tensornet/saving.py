@@ -94,7 +94,7 @@ def converted(folder: Location, contents: Contents) -> Iterator[Location]:
     try:
         saved = layout.tables(folder)
         kinds = {table.name: table.settings.kind for table in contents.tables if table.name in saved}
-        import_checkpoint(folder, scratch, kinds, note, seed=contents.home.store.seed, only=kinds)
+        import_checkpoint(folder, scratch, kinds, seed=contents.home.store.seed, only=kinds)
         yield scratch
     finally:
         files.remove_tree(scratch)

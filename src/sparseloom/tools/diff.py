@@ -32,6 +32,8 @@ class Difference:
     fingerprints: tuple[str, str]
     settings: dict[str, tuple[Any, Any]]
     versions: dict[str, tuple[Any, Any]]
+    encoding: list[str]
+    """The parts of two runs' rules for reading data that differ, such as "features" or "joins"."""
     tables: dict[str, TableDifference]
     parted_at: int | None
     """The first logged step whose losses differ."""
@@ -44,14 +46,24 @@ def diff(first: Uri, second: Uri) -> Difference:
     runs = [each.manifest.run or {} for each in pair]
     fingerprints = a.manifest.fingerprint, b.manifest.fingerprint
     same_rows = fingerprints[0] == fingerprints[1]
-    identical = same_rows and (not all(runs) or runs[0]["encoding"] == runs[1]["encoding"])
+    encodings = [run["encoding"] for run in runs] if all(runs) else [{}, {}]
+    encoding = [part for part, _ in _differences(*encodings)]
     settings = dict(_differences(_settings(a), _settings(b)))
     versions = dict(_differences(a.manifest.environment, b.manifest.environment))
     logs = [dict(run.get("position", {}).get("losses", ())) for run in runs]
     common = sorted(logs[0].keys() & logs[1].keys())
     parted = next((step for step in common if logs[0][step] != logs[1][step]), None)
     agreed = max((step for step in common if parted is None or step < parted), default=None)
-    return Difference(identical, fingerprints, settings, versions, {} if same_rows else _tables(a, b), parted, agreed)
+    return Difference(
+        identical=same_rows and not encoding,
+        fingerprints=fingerprints,
+        settings=settings,
+        versions=versions,
+        encoding=encoding,
+        tables={} if same_rows else _tables(a, b),
+        parted_at=parted,
+        agreed_to=agreed,
+    )
 
 
 def _settings(checkpoint: Checkpoint) -> dict[str, Any]:

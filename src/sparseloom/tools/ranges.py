@@ -1,14 +1,14 @@
 """Reading a checkpoint, and writing a new one, a hash range at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Location, Uri
 from sparseloom.checkpoint.folder import Folder, Retention
-from sparseloom.checkpoint.manifest import Manifest
+from sparseloom.checkpoint.manifest import Manifest, reading
 from sparseloom.errors import CheckpointError, InputError, choices
 from sparseloom.store import saving, transfer
 from sparseloom.store.arena import Arena
@@ -87,15 +87,15 @@ def write_new(
 ) -> Manifest:
     """Make a folder with one checkpoint, from the arenas of `count` ranges. If that fails, nothing is left of it."""
     folder = Folder(out)
-    undo = _undoing(folder.path)
-    try:
-        with folder.locked():
-            if folder.head().latest:
-                raise CheckpointError(f"{folder.path} already holds checkpoints. Give a new folder as --out.")
-            return write_first(folder, arenas, count, step, run, day)
-    except BaseException:
-        undo()
-        raise
+    with reading(folder.path):
+        existed = folder.path.exists()
+    with ExitStack() as after_unlocking, folder.locked():
+        if folder.head().latest:
+            raise CheckpointError(f"{folder.path} already holds checkpoints. Give a new folder as --out.")
+        after_unlocking.callback(folder.remove_if_unused, keep_folder=existed)
+        manifest = write_first(folder, arenas, count, step, run, day)
+        after_unlocking.pop_all()
+        return manifest
 
 
 def write_first(
@@ -110,20 +110,3 @@ def write_first(
         manifest = saving.manifest_of(draft, Saved.total(shares), specs, seed, run).model_copy(update={"day": day})
         folder.publish(draft, manifest, Retention())
     return manifest
-
-
-def _undoing(path: Location) -> Callable[[], None]:
-    """A function that takes away what has been added to a folder that had no checkpoints."""
-    existed, before = path.exists(), files.children(path)
-
-    def undo() -> None:
-        if Folder(path).head().latest is None and not path.is_file():
-            for each in set(files.children(path)) - set(before):
-                if each.is_file():
-                    each.unlink()
-                elif each.name == "checkpoints":
-                    files.remove_tree(each)
-            if not existed:
-                files.remove_tree(path)
-
-    return undo

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sparseloom import notices
 from sparseloom.checkpoint.files import Uri
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.checkpoint.parts import Rows
@@ -22,14 +23,14 @@ CONFLICT_RULES = ("last", "first", "most-shown", "error")
 
 
 def reshard(uri: Uri, shards: int, out: Uri) -> Manifest:
-    """A full checkpoint in which no file holds ids of two of the shards."""
+    """Write a full checkpoint in which no file holds ids of two of the shards."""
     source = Checkpoint.open(uri)
     count = whole("--shards", shards, 1, MOST_SHARDS) * ranges_for(source.size // shards)
     return write_new(out, source.shares(count), count, source.manifest.step, source.manifest.run, source.manifest.day)
 
 
 def evict(uri: Uri, tables: Sequence[str], cutoff: Cutoff, out: Uri) -> tuple[Manifest, int]:
-    """From the named tables, or else from all that aren't frozen. Also returns how many rows went."""
+    """Evict from the named tables, or else from all that aren't frozen. Also return how many rows went."""
     source = Checkpoint.open(uri)
     for name in tables:
         source.require(name)
@@ -43,17 +44,21 @@ def evict(uri: Uri, tables: Sequence[str], cutoff: Cutoff, out: Uri) -> tuple[Ma
             yield arena
 
     after = write_new(out, arenas(), count, before.step, before.run, before.day)
+    for name in chosen.tables:
+        if before.tables[name].rows and not after.tables[name].rows:
+            notices.warn(f"No row of {describe(name)} is left in {out}.")
     return after, sum(before.tables[name].rows - after.tables[name].rows for name in chosen.tables)
 
 
 def merge(uris: Sequence[Uri], tables: Sequence[str], rule: str, out: Uri) -> tuple[Manifest, int]:
-    """The named tables, or else everything. Also returns how many rows met a different one with their id."""
+    """Merge the named tables, or else everything. Also return how many rows met a different one with their id."""
     if rule not in CONFLICT_RULES:
         raise InputError(f'There is no rule "{rule}" for conflicts. {choices(rule, CONFLICT_RULES)}')
     sources = list(map(Checkpoint.open, uris))
     known = [name for source in sources for name in source.tables]
-    for name in set(tables) - set(known):
-        raise InputError(f'None of the checkpoints has a table "{name}". {choices(name, dict.fromkeys(known))}')
+    for name in tables:
+        if name not in known:
+            raise InputError(f'None of the checkpoints has a table "{name}". {choices(name, dict.fromkeys(known))}')
     sources = [source.only(source.with_twins(tables)) for source in sources] if tables else sources
     # A run's record only fits its own tables' settings and seed, so those lead.
     runs = [source for source in sources if source.manifest.run]
@@ -76,7 +81,7 @@ def merge(uris: Sequence[Uri], tables: Sequence[str], rule: str, out: Uri) -> tu
 
     step = max(source.manifest.step for source in sources)
     run = leader.manifest.run if not tables and _read_alike(runs) else None
-    manifest = write_new(out, arenas(), count, step, run)
+    manifest = write_new(out, arenas(), count, step, run, leader.manifest.day if run else None)
     return manifest, sum(number for name, number in conflicts.items() if not name.startswith(WAITING))
 
 
@@ -113,7 +118,10 @@ def _add(merged: Arena, name: str, rows: Rows, rule: str, source: Checkpoint) ->
     differ = new.differs(old)
     if rule == "error" and differ.any() and not name.startswith(WAITING):
         what = describe(name) if name.startswith(RESERVED) else f"id {new.ids[differ][0]} in {describe(name)}"
-        raise InputError(f"{source.folder.path} has another value for {what}. Choose a rule with --on-conflict.")
+        raise InputError(
+            f"{source.folder.path} has another value for {what} than a checkpoint before it, and merging would lose "
+            "one of the two. Say which to keep with --on-conflict last, first or most-shown."
+        )
     taken[clashes] = new.shows >= old.shows if rule == "most-shown" else rule != "first"
     merged.write(name, rows[taken])
     return int(differ.sum())

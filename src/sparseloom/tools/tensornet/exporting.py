@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
+from sparseloom import notices
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Location, Uri
 from sparseloom.checkpoint.parts import Rows
@@ -15,7 +16,7 @@ from sparseloom.kernels import rules
 from sparseloom.kernels.jit import Array
 from sparseloom.kernels.rows import MINUTES_A_DAY
 from sparseloom.store.settings import whole
-from sparseloom.store.spec import DENSE, TableSpec
+from sparseloom.store.spec import DENSE, TableSpec, describe
 from sparseloom.store.statistics import Statistics
 from sparseloom.store.store import Store
 from sparseloom.tools.exporting import in_order
@@ -49,7 +50,17 @@ def export(uri: Uri, out: Uri, ranks: int, day: str | None) -> tuple[Location, i
         except BaseException:
             files.remove_tree(folder if existed else root)
             raise
+    for name in targets:
+        _note_lost_state(name, source.specs[name])
     return folder, sum(source.manifest.tables[name].rows for name in targets)
+
+
+def _note_lost_state(name: str, spec: TableSpec) -> None:
+    if spec.rule.code not in (*_KINDS, rules.ROWWISE_ADAGRAD):
+        notices.note(
+            f"TensorNet lacks the optimizer of {describe(name)}, so it is written for TensorNet's AdaGrad, with its "
+            "weights exact and without its full optimizer state."
+        )
 
 
 def write_table(folder: Location, spec: TableSpec, chunks: Iterable[Rows], ranks: int) -> None:
@@ -103,6 +114,8 @@ def _write_dense(source: Checkpoint, folder: Location, ranks: int) -> None:
     statistics = {name: match for name in source.specs if (match := norms.NAME.fullmatch(name.removeprefix(DENSE)))}
     kinds = {rules.TENSORNET_DENSE_ADAM: "adam", rules.TENSORNET_DENSE_ADAGRAD: "adagrad"}
     trained = {name: spec for name, spec in source.specs.items() if spec.rule.code in kinds and not spec.frozen}
+    if not trained and (left_out := sum(name.startswith(DENSE) and name not in statistics for name in source.specs)):
+        notices.note(f"{left_out:,} dense parameter(s) are left out, as TensorNet's optimizers didn't train them.")
     if not (statistics or trained):
         return
     store = Store()

@@ -1,7 +1,7 @@
 """A TensorNet checkpoint into one of ours, a hash range at a time."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -29,7 +29,6 @@ def import_checkpoint(
     source: Uri,
     out: Uri,
     optimizers: Mapping[str, str],
-    note: Callable[[str], None],
     *,
     ranks: int | None = None,
     learning_rate: float | None = None,
@@ -44,7 +43,7 @@ def import_checkpoint(
     given = {} if learning_rate is None else {"learning_rate": number("--learning-rate", learning_rate)}
     tables = {name: SavedTable(path, optimizers.get(name) or optimizers.get("")) for name, path in paths.items()}
     specs = {name: table_spec(table.kind, given, table.dim) for name, table in tables.items()}
-    parameters, dense_ranks = variables.read(folder, note)
+    parameters, dense_ranks = variables.read(folder)
     if not layout.tables(folder) and not parameters:
         raise damaged(folder, "has no tables")
     hints = {dense_ranks, *(table.ranks for table in tables.values())} - {0}

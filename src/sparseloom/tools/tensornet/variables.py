@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, PositiveInt
 
+from sparseloom import notices
 from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.manifest import damaged, reading
 from sparseloom.kernels.jit import Array
@@ -33,7 +34,7 @@ class _Listing(BaseModel):
     others: dict[str, Any]
 
 
-def read(folder: Location, note: Callable[[str], None]) -> tuple[dict[str, Parameter], int]:
+def read(folder: Location) -> tuple[dict[str, Parameter], int]:
     """Also returns the number of ranks that saved the dense table, or 0 if there is none."""
     listed, others = _listing(folder / LISTING)
     values = _values(folder) or others
@@ -41,12 +42,14 @@ def read(folder: Location, note: Callable[[str], None]) -> tuple[dict[str, Param
     ranks = 0
     if (path := dense.latest(folder)) is not None:
         table, ranks = DenseTable.read(path)
+        if len(layout.numbered(path.parent)) > 1:
+            notices.note(f"Of the dense tables in {path.parent}, only the last is read, as it is the one that trained.")
         if listed and sum(map(math.prod, listed.values())) != len(table.values):
             raise damaged(folder / LISTING, "doesn't fit the dense table")
         shapes = listed or _match(values, table)
         if not shapes and len(table.values):
             shapes = {dense.UNNAMED: (len(table.values),)}
-            note(f"Nothing names the variables in {path}, so they are one parameter until a model loads them.")
+            notices.note(f"Nothing names the variables in {path}, so they are one parameter until a model loads them.")
         for name, (spec, rows) in table.split(shapes, optimizer_of(table.kind, {}, dense=True)).items():
             if name in values:  # The table's text has only six digits.
                 rows.weights[:] = values[name].reshape(rows.weights.shape)
