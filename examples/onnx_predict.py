@@ -7,11 +7,16 @@ The rows may be CSV or TSV with a header, JSON Lines or Parquet. This works for 
 model.json. It goes a row at a time to be easy to port, and trusts its input more than `sparseloom serve` does.
 """
 
+import ast
 import csv
 import json
 import math
 import re
 import sys
+import unicodedata
+import uuid
+from contextlib import suppress
+from datetime import datetime, time
 from decimal import Decimal
 from pathlib import Path
 
@@ -25,14 +30,33 @@ import xxhash
 def to_text(cell):
     if isinstance(cell, list):
         [cell] = cell or [None]
-    if isinstance(cell, float) and cell == cell:
+    if isinstance(cell, datetime | time):
+        cell = re.sub(r"(?:\.0+|(\.\d*[1-9])0+)(\D.*)?$", r"\1\2", pa.scalar(cell).cast(pa.string()).as_py())
+    elif isinstance(cell, float) and cell == cell:
         cell = pa.scalar(cell).cast(pa.string()).as_py()
-    return "" if cell is None else (cell.decode() if isinstance(cell, bytes) else str(cell)).strip(" \t\r")
+    elif isinstance(cell, bytes):
+        cell = cell.decode(errors="surrogateescape")
+    return "" if cell is None else str(cell).strip(" \t\r")
 
 
-def to_id(cell):
-    """None for a blank."""
-    text = to_text(cell)
+def to_word(cell):
+    """The cell as it is compared with the words for a missing value."""
+    return to_text(cell).encode(errors="surrogateescape").strip().lower().decode(errors="surrogateescape")
+
+
+def numbers_among(words):
+    return [word for word in words if re.fullmatch(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)", word)]
+
+
+def unquoted(literal):
+    for read in (json.loads, ast.literal_eval) if "\\" in literal else ():
+        with suppress(ValueError, SyntaxError):
+            return read(literal)
+    return literal[1:-1]
+
+
+def hashed(text):
+    """The id of text that has its one spelling, or None for a blank."""
     if text in ("", "nan", "NaN"):
         return None
     if (plain := re.fullmatch(r"(-?(0|[1-9][0-9]{0,19}))(\.0+|,00?)?", text)) and -(2**63) <= int(plain[1]) < 2**64:
@@ -43,7 +67,9 @@ def to_id(cell):
             raise ValueError(f"The id {text} has been rounded.")
         if value == int(value):
             return int(value) % 2**64
-    return xxhash.xxh64_intdigest((text.lower() if text in ("True", "TRUE", "False", "FALSE") else text).encode())
+    if text in ("True", "TRUE", "False", "FALSE"):
+        text = text.lower()
+    return xxhash.xxh64_intdigest(text.encode(errors="surrogateescape"))
 
 
 def named(row, names, prefix=""):
@@ -87,8 +113,9 @@ class Model:
     def __init__(self, folder):
         folder = Path(folder)
         self.about = about = json.loads((folder / "model.json").read_text())
-        if about["export_version"] != 1:
-            raise ValueError(f"This reads exports of version 1, not {about['export_version']}.")
+        if about["export_version"] != 2:
+            raise ValueError(f"This reads exports of version 2, not {about['export_version']}.")
+        self.patterns = {name: re.compile(each, re.ASCII | re.DOTALL) for name, each in about["patterns"].items()}
         self.names = {name.casefold(): name for name in about["needs"]}
         self.session = onnxruntime.InferenceSession(folder / about["graph"], providers=["CPUExecutionProvider"])
         self.tables = {name: Table(folder / each["file"], each["dim"]) for name, each in about["tables"].items()}
@@ -97,40 +124,90 @@ class Model:
             for join in about["joins"]
         ]
 
-    def number(self, cell):
-        """None if it is missing."""
-        text = to_text(cell).strip()
-        if text.lower() in self.about["missing"]:
+    def spelled(self, cell, rules):
+        text = to_text(cell)
+        if rules["normalize"]:
+            text = self.patterns["timestamp"].sub(r"\1 \2\3\4\5", text)
+            text = unicodedata.normalize("NFC", self.patterns["decimal_zero"].sub("0", text))
+        if rules["fold"]:
+            text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+            text = text.rstrip(" .,;:!?") or text
+        return text
+
+    def id(self, cell, rules):
+        """None for a blank."""
+        if isinstance(cell, uuid.UUID) and not rules["normalize"]:
+            cell = cell.bytes
+        if to_word(cell) in rules["missing_ids"]:
             return None
+        key = hashed(self.spelled(cell, rules))
+        dropped = [hashed(self.spelled(word, rules)) for word in (*numbers_among(rules["missing_ids"]), rules["pad"])]
+        return None if key in dropped else key
+
+    def items(self, cell, column):
+        if isinstance(cell, dict):
+            return list(cell.items())
+        if isinstance(cell, list):
+            return cell
+        text, brackets = to_text(cell).strip(), column["rules"]["brackets"]
+        if len(text) < 2 or text[0] + text[-1] != brackets:
+            return to_text(cell).split(column["separator"])
+        if self.patterns["numbers"].fullmatch(text[1:-1]):
+            return [item.removesuffix(".") for item in text[1:-1].replace(",", " ").split()]
+        return [
+            unquoted(literal) if literal else scalar or (None if bare.rstrip() in ("None", "null", "NULL") else bare)
+            for literal, scalar, bare in self.patterns["item"].findall(text[1:-1])
+        ]
+
+    def number(self, cell, rules):
+        """None if it is missing."""
+        text = to_word(cell)
+        if text in rules["missing_numbers"]:
+            return None
+        if unit := "|".join(map(re.escape, rules["units"])):
+            text = re.sub(rf"^([+-]?)(?:{unit})\s?|\s?(?:{unit})$", r"\1", text)
         unclear = re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text)
         if re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text) and not (unclear and self.about["decimal"] == ","):
             text = text.replace(",", "")
         elif "," in text:
             text = re.sub(r"[. '\xa0\u202f]", "", text).replace(",", ".")
-        return np.float32(float(text))
+        value = np.float32(float(text))
+        return None if value in np.float32(numbers_among(rules["missing_numbers"])) else value
+
+    def bucketed(self, cell, column, edges):
+        """A number's id and weight."""
+        if (value := self.number(cell, column["rules"])) is None:
+            return 0, 1
+        key = 1 + int(np.array(edges, np.float32).searchsorted(value))
+        return key, 1 if column["transform"] == "buckets" else transformed(value, column)
+
+    def vector(self, items, column):
+        size, bag = len(column["vector_edges"]), []
+        for position, edges in enumerate(column["vector_edges"]):
+            key, weight = self.bucketed(items[position] if len(items) == size else None, column, edges)
+            bag.append((1000 * position + key, weight / math.sqrt(size)))
+        return bag
 
     def bag(self, cell, column):
         """A cell's ids, each with its weight."""
+        rules = column["rules"]
         if column["role"] == "categorical":
-            return [] if (key := to_id(cell)) is None else [(key, 1)]
-        if column["role"] == "numeric":
-            if (value := self.number(cell)) is None:
-                return [(0, 1)]
-            key = 1 + int(np.array(column["edges"], np.float32).searchsorted(value))
-            return [(key, 1 if column["transform"] == "buckets" else transformed(value, column))]
-        if isinstance(cell, dict):
-            cell = list(cell.items())
-        items = cell if isinstance(cell, list) else to_text(cell).split(column["separator"])
+            return [] if (key := self.id(cell, rules)) is None else [(key, 1)]
+        if "edges" in column:
+            return [self.bucketed(cell, column, column["edges"])]
+        items = self.items(cell, column)
+        if "vector_edges" in column:
+            return self.vector(items, column)
         if column["role"] == "weighted":
-            pairs = [(to_id(key), self.number(weight)) for key, weight in map(to_pair, items)]
+            pairs = [(self.id(key, rules), self.number(weight, rules)) for key, weight in map(to_pair, items)]
             return [(key, transformed(1 if w is None else w, column)) for key, w in pairs if key is not None]
-        ids = [key for key in map(to_id, items) if key is not None][-(column["length"] or 0) :]
+        ids = [key for item in items if (key := self.id(item, rules)) is not None][-(column["length"] or 0) :]
         return [(key, 1 / len(ids)) for key in ids]
 
     def bags(self, row):
         row = named(row, self.names)
         for join, lines in self.joins:
-            row |= lines.get(to_id(row.get(join["key"]))) or dict.fromkeys(join["columns"])
+            row |= lines.get(self.id(row.get(join["key"]), join["rules"])) or dict.fromkeys(join["columns"])
         bags = {column["name"]: self.bag(row.get(column["name"]), column) for column in self.about["columns"]}
         for each in self.about["counts"]:
             table = self.tables[each["table"]]

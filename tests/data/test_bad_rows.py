@@ -69,7 +69,7 @@ def test_workers_skip_and_join_as_one_process_does(clicks, dirty, tmp_path):
     (tmp_path / "day=1").mkdir()
     (tmp_path / "day=1" / "a.csv").write_bytes(dirty.read_bytes())
     side = write_csv(pa.table({"site": range(-3, 3), "kind": list("aabbcc")}), tmp_path / "_sites.csv")
-    options = {"on_bad_rows": "skip", "join": f"{side}:site", "epochs": 1, **SLICED}
+    options = {"on_bad_rows": "skip", "join": f"{side}:site", "categorical": "day", "epochs": 1, **SLICED}
     alone = train(tmp_path, **options)
     assert {"day", "kind"} < set(alone.store)
     assert train(tmp_path, workers=2, **options).fingerprint == alone.fingerprint

@@ -14,10 +14,37 @@ def saved(path, text):
     return path
 
 
-@pytest.mark.parametrize(("table", "warns"), [("itme", True), ("items", True), ("item", False), ("seen", False)])
-def test_a_sequence_s_table_that_is_nearly_a_column_draws_a_warning(table, warns, tmp_path, capsys):
-    train(saved(tmp_path / "a", "label,item,hist\n" + ROWS), sequence=f"hist:{table}", quiet=False, **QUICK)
-    assert ("write hist:item." in capsys.readouterr().err) == warns
+@pytest.mark.parametrize("table", ["itme", "items", "it"])
+def test_a_sequence_s_table_that_is_nearly_a_column_is_refused(table, tmp_path):
+    path = saved(tmp_path / "a", "label,item,hist\n" + ROWS)
+    with pytest.raises(sl.InputError, match=r"write hist:item\."):
+        train(path, sequence=f"hist:{table}", **QUICK)
+    assert table in train(path, sequence="hist", columns={"hist": {"table": table}}, **QUICK).store
+
+
+def test_a_sequence_may_have_a_table_of_its_own(tmp_path, caplog):
+    assert "seen" in train(saved(tmp_path / "a", "label,item,hist\n" + ROWS), sequence="hist:seen", **QUICK).store
+    assert 'gives "hist" a new table' in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "warning"),
+    [
+        ([f"r{n}" for n in range(200)], {}, '"x" are nearly all distinct'),
+        ([None] * 200, {}, "blank in the 200 rows"),
+        ([*[1, 2] * 99, 1, 3.5], {}, "numeric for only 1 fraction(s), the first at Row 199"),
+        (["red", "red silk", "silk", "blue silk", "blue"] * 40, {}, "name it in --multi and pass --separator ' '"),
+        (["a^b", "c"] * 100, {"multi": "x", "separator": ";"}, "pass --separator"),
+        (["a:0.5|b:2", "c:1"] * 100, {"multi": "x"}, "name it in --weighted"),
+        ([f"{n % 50}.5" if n % 3 else f"V{n % 20}" for n in range(200)], {}, "some of its numbers are text"),
+        (["Paris", "paris", "Lyon", "Paris."] * 50, {}, '"Paris", "paris", "Paris.". To make them one, pass --fold x'),
+    ],
+)
+def test_what_only_the_user_can_judge_draws_a_warning_even_in_a_quiet_run(cells, options, warning, caplog):
+    train({"label": [0, 1] * 100, "x": cells, "y": [1, 2] * 100}, **QUICK, **options)
+    [message] = caplog.messages
+    assert message.startswith("Warning")
+    assert warning in message
 
 
 def test_a_sequence_shares_the_table_of_a_column_in_another_case(tmp_path):
@@ -29,15 +56,12 @@ def test_a_sequence_shares_the_table_of_a_column_in_another_case(tmp_path):
 
 
 @pytest.mark.parametrize("epochs", [1, 2], ids=["streamed", "in order"])
-def test_a_fraction_after_the_surveyed_rows_draws_a_warning(epochs, tmp_path, caplog, monkeypatch):
+def test_a_fraction_after_the_surveyed_rows_is_refused(epochs, tmp_path, monkeypatch):
     monkeypatch.setattr("sparseloom.training.intake.HEAD_ROWS", 20)
     path = saved(tmp_path / "a", "label,price,user\n" + "1,3,7\n0,4,8\n" * 20 + "1,2.5,9.0\n")
-    train(path, model="lr", no_shuffle=True, epochs=epochs)
-    [message] = caplog.messages
-    assert '"price" is read as ids' in message
-    assert f"{path} line 42" in message
-    train(path, model="lr", no_shuffle=True, epochs=epochs, categorical="price")
-    assert caplog.messages == [message]
+    with pytest.raises(sl.InputError, match=r'line 42: column "price" has a fraction.*--numeric or --categorical'):
+        train(path, model="lr", no_shuffle=True, epochs=epochs)
+    assert len(train(path, model="lr", no_shuffle=True, epochs=epochs, categorical="price").store["price"]) == 3
 
 
 def test_files_joined_by_cat(tmp_path):
@@ -61,7 +85,7 @@ def test_a_short_first_line_does_not_decide_the_delimiter(tmp_path):
 
 
 def test_a_file_that_reads_as_one_column_says_so(tmp_path):
-    path = saved(tmp_path / "a", "label item\n1 a\n0 b\n")
+    path = saved(tmp_path / "a", "label~item\n1~a\n0~b\n")
     with pytest.raises(sl.InputError, match=r"reads as one column.*--format"):
         train(path, **QUICK)
 

@@ -175,16 +175,16 @@ def test_options_name_columns_in_any_case_and_their_case_is_kept(clicks, referen
 
 
 def test_partition_folders_are_columns(clicks, tmp_path):
-    days = ["a/b", None, "7"]
-    for number, name in enumerate(["day=a%2Fb", "day=__HIVE_DEFAULT_PARTITION__", "day=7"]):
+    shops = ["a/b", None, "7"]
+    for number, name in enumerate(["shop=a%2Fb", "shop=__HIVE_DEFAULT_PARTITION__", "shop=7"]):
         (tmp_path / f"{number}" / name).mkdir(parents=True)
         (parquet if number else write_csv)(
             clicks[300 * number : 300 * (number + 1)], tmp_path / f"{number}" / name / "a"
         )
-    table = clicks[:900].append_column("day", pa.array([day for day in days for _ in range(300)]))
+    table = clicks[:900].append_column("shop", pa.array([shop for shop in shops for _ in range(300)]))
     model = train(tmp_path, epochs=1)
     assert model.fingerprint == train(table, epochs=1).fingerprint == train(tmp_path / "*/*/a", epochs=1).fingerprint
-    assert_same_bits(model.predict(tmp_path / "2" / "day=7" / "a"), model.predict(table[600:]))
+    assert_same_bits(model.predict(tmp_path / "2" / "shop=7" / "a"), model.predict(table[600:]))
 
 
 def test_a_column_of_objects_may_be_ignored(clicks, reference):
@@ -197,25 +197,6 @@ def test_unseen_ids_at_prediction_draw_a_warning(clicks, reference, caplog):
     assert not caplog.text
     reference.predict(clicks.set_column(2, "item", pa.array([f"ITEM-{n % 40}" for n in range(len(clicks))])))
     assert 'almost none of the ids in "item" of' in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("cells", "options", "warning"),
-    [
-        (range(200), {}, '"x" are nearly all distinct'),
-        ([None] * 200, {}, "blank in the 200 rows"),
-        (["a|b", "c"] * 100, {}, "looks like lists"),
-        (["a^b", "c"] * 100, {"multi": "x"}, "pass --separator"),
-        (["a:0.5|b:2", "c:1"] * 100, {"multi": "x"}, "name it in --weighted"),
-        ([[0.5, 0.25]] * 200, {}, "lists of fractions"),
-        (["1.5 kg", "2.25 kg"] * 100, {}, "Remove any units"),
-        (["1.5"] * 190 + ["#VALUE!"] * 10, {}, "the first at Row 190"),
-    ],
-)
-def test_columns_that_may_be_misunderstood_draw_a_warning(cells, options, warning, capsys):
-    train({"label": [0, 1] * 100, "x": cells, "y": [1, 2] * 100}, max_steps=1, quiet=False, **options)
-    [line] = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Warning")]
-    assert warning in line
 
 
 def test_roles_go_by_the_whole_column(tmp_path):
@@ -332,10 +313,9 @@ def test_a_run_may_lie_in_its_data_folder(clicks, tmp_path):
     assert [train(tmp_path, out=tmp_path / "run", epochs=1, max_steps=steps).step for steps in (1, 2)] == [1, 2]
 
 
-def test_a_doubtful_role_and_an_unused_option_draw_warnings(tmp_path, capsys):
+def test_an_unused_option_draws_a_warning(tmp_path, capsys):
     train({"label": [0, 1] * 100, "user": [*range(199), 3.5]}, epochs=1, hidden="8", quiet=False)
     printed = capsys.readouterr().err
-    assert '"user" is taken as numeric for only 1 fraction(s), the first at Row 199' in printed
     assert "--hidden is left unused" in printed
 
 

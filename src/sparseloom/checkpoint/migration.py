@@ -17,6 +17,15 @@ def migrate(manifest: Plain) -> None:
     _migrate_encoding(manifest["run"]["encoding"])
 
 
+_CELL_RULES = {
+    "missing_numbers": ["", "?", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"],
+    "normalize": False,
+    "brackets": "",
+}
+
+
 def _migrate_encoding(encoding: Plain) -> None:
+    for column in (*encoding["features"], *encoding["labels"], *encoding["joins"]):
+        column["rules"] = dict(_CELL_RULES)
     for join in encoding["joins"]:
         join["table"] = base64.b64decode(join["table"])

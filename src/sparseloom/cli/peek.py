@@ -24,4 +24,4 @@ def peek(
     header = ["column", "role", *(f"row {number}" for number in range(1, len(found.columns[0]) - 1))]
     widths = [max(map(len, cells)) for cells in zip(header, *found.columns, strict=True)]
     table = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in (header, *found.columns))
-    print(*(f"{title:8}{text}" for title, text in found.facts.items()), "", *table, *found.warnings, sep="\n")
+    print(*(f"{title:8}{text}" for title, text in found.facts.items()), "", *table, *found.notices, sep="\n")

@@ -45,11 +45,14 @@ def column_options(
     ignore: Annotated[Text, ListOption("COLS", "Leave these columns out.")] = None,
     categorical: Annotated[Text, ListOption("COLS", "Read as ids. Text and whole numbers are by default.")] = None,
     numeric: Annotated[Text, ListOption("COLS", "Read as quantities. Fractional numbers are by default.")] = None,
-    multi: Annotated[Text, ListOption("COLS", "Read as several ids joined by |. Lists are by default.")] = None,
+    multi: Annotated[Text, ListOption("COLS", "Read as several ids a cell. Lists are by default.")] = None,
     weighted: Annotated[Text, ListOption("COLS", "Read as several ids with weights: red:0.5|blue:2.")] = None,
-    separator: Annotated[Text, option("TEXT", "What joins the ids in a cell. Default: |.")] = None,
+    separator: Annotated[Text, option("TEXT", "What joins the ids in a cell. Default: by the cells.")] = None,
     sequence: Annotated[
         Text, ListOption("COL:TABLE", "Read as a history, oldest first, in another column's table.")
     ] = None,
+    missing: Annotated[Text, ListOption("WORDS", "Further words for a missing value, such as unknown,-999.")] = None,
+    pad: Annotated[Text, option("ID", "The id that lists are padded with, or none. Default: by the lists.")] = None,
+    fold: Annotated[Text, ListOption("COLS", "Read Paris, paris and Paris. as one id in these columns.")] = None,
 ) -> None:
     """See `with_options`."""

@@ -11,13 +11,19 @@ from sparseloom.cli.reading import file_options
 
 @with_options(file_options)
 def evaluate(
-    run: Run, data: Data, as_json: AsJson = False, model: OwnModel = None, threads: Threads = None, **reading: Any
+    run: Run,
+    data: Data,
+    ignore: Annotated[Text, ListOption("COLS", "Score without the model's weight or group column.")] = None,
+    as_json: AsJson = False,
+    model: OwnModel = None,
+    threads: Threads = None,
+    **reading: Any,
 ) -> None:
     """Score a run's best model on labelled data."""
     from sparseloom.api import load
     from sparseloom.training.metrics import format_scores
 
-    scores = load(run, model=model, threads=threads).evaluate(data, **reading)
+    scores = load(run, model=model, threads=threads).evaluate(data, ignore=ignore or (), **reading)
     print(json.dumps(scores) if as_json else format_scores(scores))
 
 

@@ -278,6 +278,8 @@ def plain(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def _decode(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    if array.type == kind:
+        return array
     if pa.types.is_dictionary(array.type):
         return _decode(array.dictionary, kind).take(array.indices)
     if pa.types.is_list_view(array.type) or pa.types.is_large_list_view(array.type):
@@ -289,7 +291,7 @@ def _decode(array: pa.Array, kind: pa.DataType) -> pa.Array:
 def _plain_type(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_dictionary(kind):
         return _plain_type(kind.value_type)
-    if isinstance(kind, pa.BaseExtensionType):
+    if isinstance(kind, pa.BaseExtensionType) and kind != pa.uuid():  # A UUID's id is that of its text.
         return _plain_type(kind.storage_type)
     if pa.types.is_string_view(kind):
         return pa.large_string()

@@ -1,135 +1,232 @@
-"""Warnings about columns that can be read, but perhaps not as their owner means them."""
+"""Columns that can be read, but perhaps not as their owner means them.
 
-from collections.abc import Collection, Iterable, Iterator
+What would give a wrong model is refused. What only the user can judge draws a warning.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from sparseloom import notices
+from sparseloom.data import list_guesses, numerals
 from sparseloom.data.base import Chunk, is_list
-from sparseloom.data.cells import items_of, to_id
+from sparseloom.data.cells import to_id
 from sparseloom.data.facts import Facts
-from sparseloom.data.faults import reading
-from sparseloom.data.numerals import as_text, buffers, is_text
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.faults import reading, without_bad_cells
+from sparseloom.data.numerals import buffers, is_text, to_numbers
+from sparseloom.data.sample import ColumnSample, commonest, count_distinct, quoted, share
+from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.data.source import Source
+from sparseloom.data.spellings import fold
 from sparseloom.data.survey import SAMPLE_ROWS, Survey
+from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Ids
 
-_GLANCE_ROWS = 1024
 _TOO_FEW = 100
 _NEARLY_ALL = 0.8
+_FEW_NUMBERS = 20
+_FEW_WORDS = 8
+_MOST_WORDS_COMPARED = 500
 
 
-def doubts(schema: Schema, survey: Survey, undecided: Collection[str], seed: int) -> Iterator[str]:
-    chunks = list(survey.sample([each.name for each in schema.features], _GLANCE_ROWS, seed, "glance"))
-    largest = max(chunks, key=lambda chunk: len(chunk.rows))
+def check_label(label: Label, facts: Facts, rows: str) -> None:
+    """Refuse a label that nothing can be learned from, or whose task is unclear. `rows` says which were counted."""
+    if label.positive is None:
+        values = {facts.lowest, facts.highest} if facts["number"] else set()
+        only = f"{facts.lowest:g}" if len(values) == 1 else None
+    else:
+        words = [word for word in facts.words if word == label.negative or word not in label.rules.missing_numbers]
+        words = [word for word in words if word]
+        only = f'"{words[0]}"' if len(words) == 1 else None
+    if only is not None:
+        raise InputError(
+            f'The label "{label.name}" has only one value, {only}, in {rows}, so there is nothing to tell apart. '
+            "Training needs negatives as well as positives: add the missing kind of rows, such as items that were "
+            f"shown and not chosen. To train on one value all the same, pass --task {label.task}."
+        )
+    if label.positive is None and label.task == "regression" and _is_binary_with_strays(facts):
+        raise InputError(
+            f'The label "{label.name}" is binary in most rows, but {facts.strays:,} of {facts["number"]:,} have other '
+            "numbers. If those are faults, fix them, or pass --task binary with --on-bad-rows skip. To predict the "
+            "number, pass --task regression."
+        )
+
+
+def _is_binary_with_strays(facts: Facts) -> bool:
+    """An amount that is mostly 0 is now and then 1 by chance, so ones must be common beside the strays."""
+    has_negatives = facts["zero"] or facts["minus one"]
+    return bool(has_negatives and 2 * facts.strays < facts["number"] and 10 * facts["one"] >= facts.strays)
+
+
+def check_features(
+    schema: Schema, survey: Survey, samples: Mapping[str, ColumnSample], guessed: Collection[str], seed: int
+) -> None:
+    """Refuse or warn of each feature that may be misread. `guessed` names those whose role came from the data."""
     for feature in schema.features:
-        name, cells = feature.name, largest.batch[feature.name]
+        sample = samples[feature.name]
         if feature.role in ("multi", "sequence"):
-            with reading("column", name, largest, survey.locate):
-                yield from _of_lists(feature, cells)
-        elif name in undecided and feature.role == "numeric":
-            facts = survey.facts[name]
-            if 0 < 100 * facts["fraction"] < facts["number"]:
-                yield (
-                    f'"{name}" is taken as numeric for only {facts["fraction"]:,} fraction(s), the first at '
-                    f"{survey.locate(facts.firsts['fraction'])}. Say which it is with --numeric or --categorical."
-                )
-        elif name in undecided and feature.role == "categorical":
-            facts = survey.facts[name]
-            if (
-                facts["fraction"] > facts["text"]
-                or _share(cells, r"^\s*([$€£] ?[\d,]+\.\d+|[\d.,]*\d[.,]\d+ ?\D{1,4})$") > 0.5
-            ):
-                yield (
-                    f'"{name}" is read as ids, since some or all of its numbers are text, the first at '
-                    f"{survey.locate(facts.firsts['text'])}. Remove any units and words, or name it in --categorical."
-                )
-            elif not (facts["number"] or facts["text"]):
-                yield (
-                    f'"{name}" is blank in the {survey.rows:,} rows that were looked at, and any later values are read '
-                    "as ids. Name it in --numeric, --categorical or --ignore."
-                )
-            elif _share(cells, r"[^|^][|^][^|^]") > 0.2:
-                yield f'"{name}" is one id a row, but looks like lists. Name it in --multi or --categorical.'
+            _check_lists(feature, sample, feature.name in guessed)
+        elif feature.name in guessed and feature.role == "numeric":
+            _check_numeric(feature, survey)
+        elif feature.name in guessed and feature.role == "categorical":
+            _check_categorical(feature, sample, survey)
+        if feature.role == "categorical" and sample.has_text:
+            _check_spellings(feature, sample.cells)
 
-    suspects = _nearly_all_distinct([each for each in schema.features if each.role == "categorical"], chunks, survey)
-    if suspects:  # The glance clears most columns, and a large sample judges the rest.
-        suspects = _nearly_all_distinct(
-            suspects, survey.sample([each.name for each in suspects], SAMPLE_ROWS, seed), survey
+    suspects = [
+        feature
+        for feature in schema.features
+        if feature.role == "categorical" and feature.name in guessed
+        if _are_nearly_all_distinct(len(samples[feature.name].cells), count_distinct(samples[feature.name].cells))
+    ]
+    if suspects:  # The small sample clears most columns, and a large one judges the rest.
+        chunks = survey.sample([feature.name for feature in suspects], SAMPLE_ROWS, seed)
+        suspects = _nearly_all_distinct(suspects, chunks, survey)
+    if suspects:
+        notices.warn(
+            f"The values of {quoted(feature.name for feature in suspects)} are nearly all distinct, so little can be "
+            "learned from them as ids. Name such a column in --ignore, in --numeric if it is a quantity, or in "
+            "--categorical if its ids will come again."
         )
-    if names := ", ".join(f'"{each.name}"' for each in suspects):
-        yield (
-            f"The values of {names} are nearly all distinct, as row numbers and times are, so little can be learned "
-            "from them as ids. Name such a column in --ignore, or in --numeric if it is a quantity."
+
+
+def _check_numeric(feature: Feature, survey: Survey) -> None:
+    facts = survey.facts.get(feature.name)
+    if facts and facts.read_as == "undecided" and 0 < 100 * facts["fraction"] < facts["number"]:
+        notices.warn(
+            f'"{feature.name}" is taken as numeric for only {facts["fraction"]:,} fraction(s), the first at '
+            f"{survey.locate(facts.firsts['fraction'])}. Say which it is with --numeric or --categorical."
         )
+
+
+def _check_categorical(feature: Feature, sample: ColumnSample, survey: Survey) -> None:
+    name, facts = feature.name, survey.facts[feature.name]
+    if not (facts["number"] or facts["text"]):
+        notices.warn(
+            f'"{name}" is blank in the {survey.rows:,} rows that were looked at, so nothing is learned from it yet.'
+        )
+    elif facts["fraction"] and facts["text"]:
+        _check_words_among_fractions(feature, sample.cells, survey.locate(facts.firsts["text"]))
+    elif facts["text"] and _may_be_lists_of_words(feature, sample):
+        notices.warn(
+            f'Each cell of "{name}" is read as one id, but its words may be lists. If they are, name it in --multi '
+            "and pass --separator ' '. If not, name it in --categorical."
+        )
+
+
+def _may_be_lists_of_words(feature: Feature, sample: ColumnSample) -> bool:
+    """Tags make many cells of few words. Names and titles have more words than there are cells."""
+    if not share(sample.cells, " ") or not list_guesses.looks_like_lists(sample, " ", feature.rules):
+        return False
+    words = sample.lists(" ", feature.rules).items
+    return count_distinct(words) <= count_distinct(sample.cells) or share(words, r"^\pL*\d") > _NEARLY_ALL
+
+
+def _check_words_among_fractions(feature: Feature, cells: pa.Array, where: str) -> None:
+    """Many different fractions are quantities, of which a model would learn nothing as ids."""
+    values, styles = to_numbers(cells, rules=feature.rules)
+    words = cells[:0] if styles is None else cells.filter(styles == numerals.TEXT)
+    fractions = values[np.abs(values - np.round(values)) > 0]
+    if len(np.unique(fractions)) <= _FEW_NUMBERS or share(words, r"^\d+\.\d+\.\d") > 0.5:
+        return
+    common = commonest(words, _FEW_WORDS + 1)
+    if len(common) <= _FEW_WORDS or len(words) < 0.1 * len(fractions):
+        such_as = f", such as {quoted(common[:3])}" if common else ""
+        raise InputError(
+            f'{where}: column "{feature.name}" has text among its numbers{such_as}. Name words that mean "no value" '
+            "in --missing. To have such rows reported or skipped, name the column in --numeric, or to read it as ids, "
+            "in --categorical."
+        )
+    if len(fractions) > len(words):
+        notices.warn(
+            f'"{feature.name}" is read as ids, since some of its numbers are text, the first at {where}. Say which it '
+            "is with --numeric or --categorical."
+        )
+
+
+def _check_lists(feature: Feature, sample: ColumnSample, is_guessed: bool) -> None:
+    name, lists = feature.name, sample.lists(feature.separator, feature.rules)
+    if share(lists.items, list_guesses.PAIR) > _NEARLY_ALL:
+        notices.warn(f'"{name}" looks like pairs of an id and a weight. If it is, name it in --weighted.')
+    elif not is_guessed and lists.lengths.max(initial=0) <= 1 and share(sample.cells, r"[,;^|] *\w|\w \w") > 0.2:
+        notices.warn(
+            f'No cell of "{name}" has a "{feature.separator}". If its ids are joined otherwise, pass --separator.'
+        )
+    _check_spellings(feature, lists.items)
+
+
+def _check_spellings(feature: Feature, cells: pa.Array) -> None:
+    """Name words that --fold would make one. They stay apart, as hashes and codes differ by case."""
+    if feature.rules.fold or not 1 < count_distinct(cells) <= _MOST_WORDS_COMPARED:
+        return
+    spellings = defaultdict(list)
+    for word in commonest(cells, _MOST_WORDS_COMPARED):
+        spellings[fold(word)].append(word)
+    # True and TRUE, for one, are a single id already.
+    groups = [words for words in spellings.values() if len(words) > 1 and _count_ids(words, feature) > 1]
+    if groups:
+        examples = "; ".join(quoted(words[:4]) for words in groups[:5])
+        notices.warn(
+            f'In "{feature.name}", {len(groups):,} word(s) are spelled in several ways, each of which is an id of its '
+            f"own: {examples}. To make them one, pass --fold {feature.name}."
+        )
+
+
+def _count_ids(words: list[str], feature: Feature) -> int:
+    return len(np.unique(without_bad_cells(partial(to_id, rules=feature.rules), pa.array(words)).ids))
+
+
+def _nearly_all_distinct(features: list[Feature], chunks: Iterable[Chunk], survey: Survey) -> list[Feature]:
+    parts: dict[str, list[Ids]] = {feature.name: [] for feature in features}
+    for chunk in chunks:
+        for feature in features:
+            with reading("column", feature.name, chunk, survey.locate) as array:
+                parts[feature.name].append(to_id(array, feature.rules).ids)
+    suspects = []
+    for feature in features:
+        ids = np.sort(np.concatenate(parts[feature.name]))
+        if _are_nearly_all_distinct(len(ids), int(np.count_nonzero(np.diff(ids)))):
+            suspects.append(feature)
+    return suspects
+
+
+def _are_nearly_all_distinct(cells: int, distinct: int) -> bool:
+    return cells >= _TOO_FEW and distinct >= _NEARLY_ALL * cells
 
 
 class LateFractions:
-    """Warns of fractions in columns that became ids because the surveyed rows held only whole numbers."""
+    """Refuses fractions in columns that became ids because the surveyed rows held no other numbers than whole ones."""
 
-    def __init__(self, source: Source, survey: Survey, undecided: Collection[str]) -> None:
+    def __init__(self, source: Source, survey: Survey, guessed: Collection[str]) -> None:
         self._source, self._rows = source, survey.rows
-        self.columns = [
-            name
+        self._rules = {
+            name: facts.rules
             for name, facts in survey.facts.items()
-            if name in undecided and source.has(name) and facts.role == "categorical"
-            if facts["number"] and not facts["fraction"] and 100 * facts["text"] <= facts["number"]
-        ]
-        """Those that have had none so far."""
+            if name in guessed and source.has(name) and facts.read_as == "undecided" and facts.role == "categorical"
+            if not facts["fraction"] and 100 * facts["text"] <= facts["number"]
+        }
+        self.columns = list(self._rules)
 
     def look(self, chunk: Chunk) -> None:
-        for name in self.columns:
+        for name, rules in self._rules.items():
             if name in chunk.batch.schema.names and _may_have_fractions(cells := chunk.batch[name]):
-                facts = Facts("numbers")
+                facts = Facts("numbers", rules=rules)
                 facts.add(cells, chunk.rows)
-                if facts["fraction"]:
-                    self.columns = [each for each in self.columns if each != name]
-                    self._source.warn(
-                        f'"{name}" is read as ids, since it is whole in the first {self._rows:,} rows, but it has a '
-                        f"fraction at {self._source.locate(facts.firsts['fraction'])}. Say which it is with --numeric "
+                if facts["fraction"] > facts["text"]:
+                    raise InputError(
+                        f'{self._source.locate(facts.firsts["fraction"])}: column "{name}" has a fraction, but it is '
+                        f"read as ids, since the first {self._rows:,} rows have none. Say which it is with --numeric "
                         "or --categorical."
                     )
 
 
 def _may_have_fractions(cells: pa.Array) -> bool:
-    """Much quicker than reading the numbers."""
+    """Rule out most columns much more quickly than reading their numbers would."""
     if not is_text(cells.type):
         return bool(pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type) or is_list(cells.type))
     content, bounds = buffers(cells)
     text = content[bounds[0] : bounds[-1]].tobytes()
     return any(mark in text for mark in (b".", b",", b"e", b"E"))
-
-
-def _nearly_all_distinct(features: list[Feature], chunks: Iterable[Chunk], survey: Survey) -> list[Feature]:
-    parts: list[list[Ids]] = [[] for _ in features]
-    for chunk in chunks:
-        for feature, own in zip(features, parts, strict=True):
-            with reading("column", feature.name, chunk, survey.locate) as array:
-                own.append(to_id(array).ids)
-    ids = (np.sort(np.concatenate(own)) for own in parts)
-    return [
-        feature
-        for feature, own in zip(features, ids, strict=True)
-        if len(own) >= _TOO_FEW and np.count_nonzero(np.diff(own)) >= _NEARLY_ALL * len(own)
-    ]
-
-
-def _of_lists(feature: Feature, cells: pa.Array) -> Iterator[str]:
-    name, (lengths, items) = feature.name, items_of(cells, feature.separator)
-    if pa.types.is_floating(items.type) and pc.any(pc.not_equal(items, pc.floor(items))).as_py():
-        yield f'"{name}" holds lists of fractions, which are read as ids. Give each a column, or name it in --ignore.'
-    elif _share(items, r"^[^:]+:-?\d+(\.\d+)?$") > _NEARLY_ALL:
-        yield f'"{name}" looks like pairs of an id and a weight. If it is, name it in --weighted.'
-    elif is_text(cells.type) and lengths.max() <= 1 and _share(cells, r"[,;^|] *\w|\d \d") > 0.2:
-        yield f'No cell of "{name}" has a "{feature.separator}". If its ids are joined otherwise, pass --separator.'
-
-
-def _share(cells: pa.Array, pattern: str) -> float:
-    """Of the cells with any text, those that match."""
-    if not is_text(cells.type):
-        return 0.0
-    text = as_text(cells)
-    filled = int(np.count_nonzero(pc.binary_length(text)))
-    return int(np.count_nonzero(pc.match_substring_regex(text, pattern))) / max(filled, 1)

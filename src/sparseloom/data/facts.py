@@ -1,5 +1,6 @@
 """What a column holds, counted chunk by chunk, and the role or task that follows from it."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 
 from sparseloom.data import numerals
 from sparseloom.data.base import Role, is_list
+from sparseloom.data.cell_rules import DEFAULT_RULES, CellRules
 from sparseloom.data.cells import SEPARATOR, to_id, to_weighted
 from sparseloom.data.faults import BadCell
 from sparseloom.data.numerals import LARGEST_NUMBER, as_text, to_numbers, to_words
@@ -32,11 +34,14 @@ class Facts:
 
     read_as: Literal["undecided", "numbers", "label", "words", "weighted"]
     separator: str = SEPARATOR
+    rules: CellRules = DEFAULT_RULES
     listed: Role | None = None
     """The role of an undecided column that turns out to hold lists."""
     counts: dict[str, int] = field(default_factory=dict)
     firsts: dict[str, int] = field(default_factory=dict)
     words: Counter[str] = field(default_factory=Counter)
+    lowest: float = math.inf
+    highest: float = -math.inf
 
     def __getitem__(self, kind: str) -> int:
         return self.counts.get(kind, 0)
@@ -54,7 +59,7 @@ class Facts:
             if self.read_as == "words":
                 self._add_words(array, rows)
             elif self.read_as == "weighted":
-                heavy = np.abs(to_weighted(array, self.separator, ",")[1]) > _LARGE_WEIGHT
+                heavy = np.abs(to_weighted(array, self.separator, ",", self.rules)[1]) > _LARGE_WEIGHT
                 self.counts["large weight"] = self["large weight"] + int(heavy.sum())
             else:
                 self._add_numbers(array, rows)
@@ -80,7 +85,9 @@ class Facts:
                 self._count({f"word {words[code]}": codes == code}, rows)
 
     def _add_numbers(self, array: pa.Array, rows: Ints) -> None:
-        values, styles = to_numbers(array, truths=self.read_as == "label")
+        values, styles = to_numbers(array, truths=self.read_as == "label", rules=self.rules)
+        self.lowest = float(np.fmin.reduce(values, initial=self.lowest))
+        self.highest = float(np.fmax.reduce(values, initial=self.highest))
         number, size = ~np.isnan(values), np.abs(values)
         kinds = {"missing": ~number, "number": number, "fraction": number & (values != np.floor(values))}
         kinds |= {"negative": values < 0, "huge": size > LARGEST_NUMBER}
@@ -89,7 +96,7 @@ class Facts:
             kinds["other"] = number & (size != 1) & (size != 0)
         elif self.read_as == "undecided" and (size >= 2**24).any():
             try:
-                to_id(array)
+                to_id(array, self.rules)
             except BadCell as error:
                 kinds["rounded"] = error.wrong
         if styles is not None:
@@ -105,14 +112,23 @@ class Facts:
         self._count(kinds, rows)
 
     @property
+    def varies(self) -> bool:
+        """Whether the column has shown what it holds, which blanks and a single number don't."""
+        return self.read_as == "weighted" or bool(self.listed or self["text"] or self.lowest < self.highest)
+
+    @property
     def role(self) -> Role:
         """A few words among fractions make a numeric column with bad cells, to be reported, not a categorical one."""
         fractional = self["fraction"] or (self["unclear"] and not self["grouped"])
         return self.listed or ("numeric" if fractional and 100 * self["text"] <= self["number"] else "categorical")
 
     @property
+    def strays(self) -> int:
+        """How many of a label's numbers a binary label couldn't have."""
+        return self["number"] - self["one"] - max(self["zero"], self["minus one"])
+
+    @property
     def task(self) -> Task:
         """Likewise, a few strays among zeros and ones are faults in a binary label."""
-        negatives = max(self["zero"], self["minus one"])
-        strays = self["number"] - self["one"] - negatives
-        return "binary" if not strays or (self["one"] and negatives and 20 * strays <= self["number"]) else "regression"
+        has_both = self["one"] and (self["zero"] or self["minus one"])
+        return "binary" if not self.strays or (has_both and 20 * self.strays <= self["number"]) else "regression"

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from sparseloom.checkpoint import files
 from sparseloom.data.base import Chunk, Options, is_list
+from sparseloom.data.cell_rules import DEFAULT_RULES, CellRules
 from sparseloom.data.cells import to_id
 from sparseloom.data.faults import Locate, reading, shown
 from sparseloom.data.overlay import overlay
@@ -41,6 +42,8 @@ class Join(BaseModel):
     columns: tuple[str, ...]
     table: bytes
     """An Arrow stream with one batch: the keys' ids in ascending order, and then the columns."""
+    rules: CellRules = DEFAULT_RULES
+    """How a key becomes an id, in the file and in the data."""
     sent: tuple[tuple[str, str | None], ...] = Field(default=(), exclude=True)
     """The columns that the data in hand may have itself, each with its separator if it holds lists."""
 
@@ -50,7 +53,7 @@ class Join(BaseModel):
 
     def places(self, keys: pa.Array) -> pa.Array:
         """Each key's row in the table, or null."""
-        bags, ids = to_id(keys), self._index.ids
+        bags, ids = to_id(keys, self.rules), self._index.ids
         nearest = np.minimum(np.searchsorted(ids, bags.ids), len(ids) - 1)
         places = np.full(len(keys), -1)
         places[bags.lengths > 0] = np.where(ids[nearest] == bags.ids, nearest, -1)
@@ -183,11 +186,11 @@ class SideFile:
             )
         raise InputError(f'{source.name} has no column "{flag.file_key}", which --join names. {advice}')
 
-    def read(self, columns: Sequence[str]) -> tuple[Join, Chunk]:
+    def read(self, columns: Sequence[str], rules: CellRules = DEFAULT_RULES) -> tuple[Join, Chunk]:
         """Return these of its columns as a schema keeps them, and all its rows, with the key first."""
         everything = self._read_all(columns)
         with reading("key", self._file_key, everything, self.source.locate) as keys:
-            bags = to_id(keys)
+            bags = to_id(keys, rules)
         if not len(bags.ids):
             raise InputError(f'The key "{self._file_key}" is blank in every row of {self.source.name}. Check --join.')
         ids, rows = self._one_row_a_key(everything.batch, bags.ids, np.flatnonzero(bags.lengths))
@@ -197,7 +200,8 @@ class SideFile:
         with pa.ipc.new_stream(stream, batch.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
             writer.write_batch(batch)
         del batch
-        return Join(key=self.key, columns=tuple(columns), table=stream.getvalue().to_pybytes()), everything
+        table = stream.getvalue().to_pybytes()
+        return Join(key=self.key, columns=tuple(columns), table=table, rules=rules), everything
 
     def _read_all(self, columns: Sequence[str]) -> Chunk:
         source = self.source

@@ -47,11 +47,11 @@ def check_matches(join: Join, file_name: str, file_keys: pa.Array, data_keys: It
         has_match = np.asarray(join.places(keys).is_valid())
         rows += len(keys)
         matched += int(has_match.sum())
-        parts.append(_comparable(keys.filter(~has_match & (to_id(keys).lengths > 0))))
+        parts.append(_comparable(keys.filter(~has_match & (to_id(keys, join.rules).lengths > 0))))
     unmatched = pa.concat_arrays(parts)
 
     if len(unmatched):
-        file_texts = pc.unique(_comparable(file_keys.filter(to_id(file_keys).lengths > 0)))
+        file_texts = pc.unique(_comparable(file_keys.filter(to_id(file_keys, join.rules).lengths > 0)))
         for slip in _SLIPS:
             _check_slip(slip, join.key, file_name, file_texts, unmatched, matched + len(unmatched))
     if not matched:

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sparseloom.data.base import is_list
+from sparseloom.data.cell_rules import DEFAULT_RULES, CellRules, numbers_among
 from sparseloom.data.faults import BadCell, refuse
 from sparseloom.kernels import cells
 from sparseloom.kernels.jit import Array, Floats
@@ -18,7 +19,6 @@ Mark: TypeAlias = Literal[".", ","]
 
 LARGEST_NUMBER = 1e19
 """Beyond this, a square overflows float32."""
-MISSING = ["", "?", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"]
 
 PLAIN, TEXT, GROUPED, DECIMAL_COMMA, UNCLEAR = range(5)
 _STYLES = {
@@ -28,6 +28,8 @@ _STYLES = {
 }
 _TRUTHS = {r"^(true|yes)\.?$": "1", r"^(false|no)\.?$": "0"}
 _NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)$"
+GAP = r"[ \x{a0}\x{202f}]?"
+"""What may stand between a number and its unit."""
 
 
 class Numbers(NamedTuple):
@@ -37,11 +39,19 @@ class Numbers(NamedTuple):
     """How each is written. None if all are PLAIN."""
 
 
-def numbers(array: pa.Array, if_text: str, *, truths: bool = False, mark: Mark | None = None) -> Floats:
-    """A column that must hold numbers, with NaN for the missing."""
-    values, styles = to_numbers(array, truths=truths)
+def numbers(
+    array: pa.Array,
+    if_text: str = "not a number. Fix the row",
+    *,
+    advice: str = "",
+    truths: bool = False,
+    mark: Mark | None = None,
+    rules: CellRules = DEFAULT_RULES,
+) -> Floats:
+    """Read a column that must hold numbers, with NaN for the missing. `if_text` and `advice` are a `BadCell`'s."""
+    values, styles = to_numbers(array, truths=truths, rules=rules)
     if styles is not None:
-        refuse(styles == TEXT, if_text)
+        refuse(styles == TEXT, if_text, advice)
         if (unclear := styles == UNCLEAR).any():
             mark = mark or implied_mark(bool((styles == DECIMAL_COMMA).any()), bool((styles == GROUPED).any()))
             if mark is None:
@@ -57,9 +67,17 @@ def implied_mark(decimal_commas: bool, grouping_commas: bool) -> Mark | None:
     return None if decimal_commas == grouping_commas else "," if decimal_commas else "."
 
 
-def to_numbers(array: pa.Array, *, truths: bool = False) -> Numbers:
-    """With `truths`, true and yes count as 1, and false and no as 0."""
-    array = _single(array)
+def to_numbers(array: pa.Array, *, truths: bool = False, rules: CellRules = DEFAULT_RULES) -> Numbers:
+    """Read the cells that are numbers. With `truths`, true and yes count as 1, and false and no as 0."""
+    values, styles = _read(_single(array), truths, rules)
+    if sentinels := numbers_among(rules.missing_numbers):
+        with np.errstate(over="ignore"):  # In float32, a stored value and its text compare equal.
+            missing = np.isin(values.astype(np.float32), np.array([*sentinels.values()], np.float32))
+        values = np.where(missing, np.nan, values)
+    return Numbers(values, styles)
+
+
+def _read(array: pa.Array, truths: bool, rules: CellRules) -> Numbers:
     kind = array.type
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or (truths and pa.types.is_boolean(kind)):
         return Numbers(np.asarray(array.cast(pa.float64(), safe=False)), None)
@@ -73,12 +91,18 @@ def to_numbers(array: pa.Array, *, truths: bool = False) -> Numbers:
         values[unread] = others.cast(pa.float64())
     except pa.ArrowInvalid:
         distinct = others.dictionary_encode()
-        values[unread], styles[unread] = (each[distinct.indices] for each in _parse(distinct.dictionary, truths))
+        distinct_values, distinct_styles = _parse(distinct.dictionary, truths, rules)
+        values[unread] = distinct_values[distinct.indices]
+        styles[unread] = distinct_styles[distinct.indices]
     return Numbers(values, styles)
 
 
-def _parse(array: pa.Array, truths: bool) -> tuple[Array, Array]:
-    words = pc.ascii_lower(pc.ascii_trim_whitespace(array.cast(pa.large_binary()).view(pa.large_string())))
+def _parse(array: pa.Array, truths: bool, rules: CellRules) -> tuple[Array, Array]:
+    words = lower_case(array)
+    missing = pc.is_in(words, pa.array(rules.missing_numbers, words.type))
+    if rules.units:
+        unit = "|".join(map(re.escape, rules.units))
+        words = pc.replace_substring_regex(words, rf"^([+-]?)(?:{unit}){GAP}|{GAP}(?:{unit})$", r"\1")
     for pattern, digit in _TRUTHS.items() if truths else ():
         words = pc.replace_substring_regex(words, pattern, digit)
     styles = np.zeros(len(words), np.uint8)
@@ -89,7 +113,7 @@ def _parse(array: pa.Array, truths: bool) -> tuple[Array, Array]:
         words = pc.if_else(styles >= DECIMAL_COMMA, pointed, words)
         words = pc.if_else(styles == GROUPED, pc.replace_substring(words, ",", ""), words)
     numeric = pc.match_substring_regex(words, _NUMBER)
-    styles[~np.asarray(pc.or_(numeric, pc.is_in(words, pa.array(MISSING, words.type))))] = TEXT
+    styles[~np.asarray(pc.or_(numeric, missing))] = TEXT
     return np.asarray(pc.ascii_ltrim(pc.if_else(numeric, words, None), "+").cast(pa.float64())), styles
 
 
@@ -98,7 +122,7 @@ def _single(array: pa.Array) -> pa.Array:
     if not is_list(array.type):
         return array
     lengths = np.asarray(pc.list_value_length(array).fill_null(0))
-    refuse(lengths > 1, "a list, where one value is needed. Fix the row, or name the column in --ignore")
+    refuse(lengths > 1, "a list, where one value is needed. Fix the row", "name the column in --ignore")
     return array.flatten().take(pa.array(np.cumsum(lengths) - 1, mask=lengths == 0))
 
 
@@ -115,6 +139,11 @@ def word(text: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text.strip().removesuffix(".").casefold())
 
 
+def lower_case(text: pa.Array) -> pa.Array:
+    """Return the cells in ASCII lower case and without spaces around them, as words are compared."""
+    return pc.ascii_lower(pc.ascii_trim_whitespace(text.cast(pa.large_binary()).view(pa.large_string())))
+
+
 def is_text(kind: pa.DataType) -> bool:
     return kind.id in _TEXT_TYPES
 
@@ -126,19 +155,28 @@ _LARGE_TYPES = {pa.large_string().id, pa.large_binary().id}
 def as_text(array: pa.Array) -> pa.Array:
     """Text without nulls."""
     if not is_text(kind := array.type):
+        if kind == pa.uuid():
+            return _uuids_as_text(array)
         try:
             array = array.cast(pa.string())
         except pa.ArrowException:
-            fix = (
-                "Name the column in --weighted if these are ids and weights, or else"
-                if pa.types.is_struct(kind)
-                else "Name the column"
-            )
-            fault = f"of the type {kind}, which can't be used so. {fix} in --ignore"
-            raise BadCell(np.ones(len(array), bool), fault, may_be_skipped=False) from None
+            advice = "name it in --ignore"
+            if pa.types.is_struct(kind):
+                advice = "name it in --weighted if these are ids and weights, or else in --ignore"
+            fault = f"of the type {kind}, which can't be used so. Store the column as numbers or text"
+            raise BadCell(np.ones(len(array), bool), fault, may_be_skipped=False, advice=advice) from None
         if pa.types.is_timestamp(kind) or pa.types.is_time(kind):  # The unit that it is stored in must not show.
             array = pc.replace_substring_regex(array, r"(?:\.0+|(\.\d*[1-9])0+)(\D.*)?$", r"\1\2")
     return array.fill_null("") if array.null_count else array
+
+
+def _uuids_as_text(array: pa.Array) -> pa.Array:
+    storage = array.storage
+    raw = (storage.buffers()[1] or b"")[16 * storage.offset : 16 * (storage.offset + len(storage))]
+    digits = np.frombuffer(bytes(raw).hex().encode(), np.uint8).reshape(-1, 32)
+    letters = np.insert(digits, [8, 12, 16, 20], ord("-"), axis=1)
+    text = pa.Array.from_buffers(pa.binary(36), len(array), [None, pa.py_buffer(letters.tobytes())])
+    return pc.if_else(array.is_valid(), text.cast(pa.large_binary()).view(pa.large_string()), "")
 
 
 def buffers(text: pa.Array) -> tuple[Array, Array]:

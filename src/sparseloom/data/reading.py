@@ -26,6 +26,9 @@ Separator = Annotated[str, Field(min_length=1)]
 Word = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda value: str(value) if isinstance(value, numbers.Number) else value)
 ]
+Words = Annotated[
+    tuple[Word, ...], BeforeValidator(lambda value: [value] if isinstance(value, float) else split_commas(value))
+]
 OnBadRows = Literal["error", "skip"]
 
 
@@ -40,6 +43,7 @@ class ColumnReading(Settings):
     length: Annotated[int, Field(ge=1, le=4096)] | None = None
     """How many of a sequence's newest ids are kept."""
     separator: Separator | None = None
+    pad: Word | None = None
 
 
 class LabelReading(Settings):
@@ -64,6 +68,11 @@ class Reading(Settings):
     on_bad_rows: OnBadRows | None = None
     decimal: Mark | None = None
     separator: Separator | None = None
+    missing: Words = ()
+    """Further words for a missing value."""
+    pad: Word | None = None
+    """The id that lists are padded with, or "none". By default each column's lists tell."""
+    fold: Names = ()
     join: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
     """Each is FILE:KEY or FILE:KEY=COLUMN."""
     allow_unmatched: bool = False

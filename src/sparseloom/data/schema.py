@@ -1,25 +1,32 @@
 """How a model reads columns. A schema is stored with its model, and training and prediction share this code."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Literal, Self, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
+from sparseloom import notices
 from sparseloom.data.base import Chunk, Role
-from sparseloom.data.cells import SEPARATOR, Bags, to_bags, to_id, to_weighted
+from sparseloom.data.cell_rules import DEFAULT_RULES, CellRules
+from sparseloom.data.cells import SEPARATOR, Bags, as_lists, items_of, to_bags, to_id, to_vectors, to_weighted
 from sparseloom.data.examples import GROUP, Examples, interleave
-from sparseloom.data.faults import Locate, reading, refuse
+from sparseloom.data.faults import BadRows, Locate, reading, refuse
 from sparseloom.data.joins import Join, needed, still_to_make, widen, with_sent_columns
-from sparseloom.data.numerals import MISSING, Mark, numbers, to_words
+from sparseloom.data.numerals import Mark, numbers, to_words
 from sparseloom.data.source import Source
+from sparseloom.errors import InputError
 from sparseloom.kernels import cells
+from sparseloom.kernels.buckets import bucketize_columns
 from sparseloom.kernels.jit import Array, Floats, Indices
 
 Transform: TypeAlias = Literal["buckets", "log", "none"]
 Task: TypeAlias = Literal["binary", "regression"]
+
+IDS_PER_POSITION = 1000
+"""In a vector, bucket b of position p is the id 1000 p + b."""
 
 
 class _Model(BaseModel):
@@ -27,39 +34,75 @@ class _Model(BaseModel):
 
 
 class Feature(_Model):
+    """The transform from one column to bags of ids."""
+
     name: str
     role: Role
     transform: Transform | None = None
     edges: tuple[float, ...] = ()
+    vector_edges: tuple[tuple[float, ...], ...] = ()
+    """If each cell of a numeric column is a list of numbers, the bucket edges of each position."""
     length: int | None = None
     separator: str = SEPARATOR
+    rules: CellRules = DEFAULT_RULES
+
+    @property
+    def is_list(self) -> bool:
+        """Whether a cell holds several values."""
+        return self.role in ("multi", "weighted", "sequence") or bool(self.vector_edges)
 
     @property
     def weighted(self) -> bool:
-        return self.role in ("multi", "weighted", "sequence") or self.transform in ("log", "none")
+        return self.is_list or self.transform in ("log", "none")
 
     @cached_property
     def _edges(self) -> Floats:
-        return np.array(self.edges, np.float32)
+        return np.array(self.edges or [edge for edges in self.vector_edges for edge in edges], np.float32)
+
+    def split(self, array: pa.Array) -> pa.Array:
+        """Return cells of text as the lists that they stand for."""
+        return as_lists(*items_of(array, self.separator, self.rules))
+
+    def numbers(self, array: pa.Array, mark: Mark | None) -> Floats:
+        """Return the values of a numeric column, with NaN for the missing: [rows], or for vectors [rows, size]."""
+        if self.vector_edges:
+            return to_vectors(array, len(self.vector_edges), self.separator, mark, self.rules)
+        unit = f' in "{self.rules.units[0]}"' if self.rules.units else ""
+        advice = "name the word in --missing, or the column in --categorical"
+        return numbers(array, f"not a number{unit}. Fix the row", advice=advice, mark=mark, rules=self.rules)
 
     def encode(self, array: pa.Array, mark: Mark | None = None) -> tuple[Bags, Floats | None]:
-        """The column's bags, with their ids' weights if it is `weighted`."""
+        """Return the column's bags, with their ids' weights if it is `weighted`."""
         if self.role == "categorical":
-            return to_id(array), None
+            return to_id(array, self.rules), None
         if self.role in ("multi", "sequence"):
-            bags = to_bags(array, self.separator)
+            bags = to_bags(array, self.separator, self.rules)
             bags = bags if self.length is None else bags.newest(self.length)
             return bags, np.repeat(1 / np.maximum(bags.lengths, 1).astype(np.float32), bags.lengths)
         if self.role == "weighted":
-            bags, weights = to_weighted(array, self.separator, mark)
+            bags, weights = to_weighted(array, self.separator, mark, self.rules)
             return bags, self._transformed(weights)
-        values = numbers(array, "not a number. Fix the row, or name the column in --categorical", mark=mark)
+        values = self.numbers(array, mark)
+        if self.vector_edges:
+            return self._encode_vectors(values)
         # A missing number is id 0, so that a model learns what missing means.
         bags = Bags(np.ones(len(values), np.uint32), np.empty(len(values), np.uint64))
         cells.bucketize(values, self._edges, bags.ids)
         if self.transform == "buckets":
             return bags, None
         return bags, np.nan_to_num(self._transformed(values), nan=1)
+
+    def _encode_vectors(self, vectors: Floats) -> tuple[Bags, Floats]:
+        """Encode each position as a numeric column is, and pool them so that the sum's spread is that of one."""
+        rows, size = vectors.shape
+        buckets = np.empty((size, rows), np.uint64)
+        bounds = np.cumsum([0, *map(len, self.vector_edges)])
+        bucketize_columns(vectors.T.flatten(), self._edges, bounds, buckets.reshape(-1))
+        ids = buckets.T + np.arange(size, dtype=np.uint64) * np.uint64(IDS_PER_POSITION)
+        weights = np.ones_like(vectors)
+        if self.transform != "buckets":
+            weights = np.nan_to_num(self._transformed(vectors), nan=1)
+        return Bags(np.full(rows, size, np.uint32), ids.flatten()), weights.flatten() / np.float32(np.sqrt(size))
 
     def _transformed(self, values: Floats) -> Floats:
         if self.transform == "log":
@@ -79,11 +122,12 @@ class Label(_Model):
     positive: str | None = None
     negative: str | None = None
     """A label's two words, as `numerals.word` gives them. Without a negative one, any other will do."""
+    rules: CellRules = DEFAULT_RULES
 
     def encode(self, array: pa.Array, may_be_blank: bool, mark: Mark | None = None) -> Floats:
         if self.positive is None:
-            fault = "not a number. Fix the row, name another --label, or if it has two words say which is --positive"
-            values = numbers(array, fault, truths=True, mark=mark)
+            advice = "name another --label, or if it has two words say which is --positive"
+            values = numbers(array, advice=advice, truths=True, mark=mark, rules=self.rules)
         else:
             words, codes = to_words(array)
             values = np.array([self._meaning(each) for each in words], np.float32)[codes]
@@ -93,13 +137,13 @@ class Label(_Model):
         if self.task == "regression":
             return values
         wrong = ~(np.isin(values, (-1, 0, 1)) | np.isnan(values))
-        refuse(wrong, "not 0 or 1. Fix the row, or pass --task regression to predict a number")
+        refuse(wrong, "not 0 or 1. Fix the row", "pass --task regression to predict a number")
         return np.maximum(values, 0)
 
     def _meaning(self, word: str) -> float:
         if word in (self.positive, self.negative):
             return word == self.positive
-        return np.nan if word in MISSING else 0 if self.negative is None else np.inf
+        return np.nan if word in self.rules.missing_numbers else 0 if self.negative is None else np.inf
 
 
 class Schema(_Model):
@@ -110,6 +154,8 @@ class Schema(_Model):
     group: str | None = None
     joins: tuple[Join, ...] = ()
     decimal: Mark | None = None
+    is_new: bool = Field(default=False, exclude=True)
+    """Whether the flags in hand made this schema, so that an error may advise other flags."""
 
     @property
     def columns(self) -> list[str]:
@@ -125,28 +171,63 @@ class Schema(_Model):
         """The schema by which a source's rows are read. Like the next two, it says which of them are bad."""
         return self._reading(source, joins=still_to_make(self.joins, source), labels=(), weight=None, group=None)
 
-    def for_evaluation(self, source: Source) -> Self:
-        """Examples are weighted and grouped if the data has those columns."""
+    def for_evaluation(self, source: Source, ignore: Collection[str] = ()) -> Self:
+        """Examples are weighted and grouped as in training, unless `ignore` names the weight or the group."""
         optional = {"weight": self.weight, "group": self.group}
-        absent = [key for key, name in optional.items() if name and not source.has(*needed(self.joins, [name]))]
-        return self._reading(source, joins=still_to_make(self.joins, source), **dict.fromkeys(absent))
+        if unknown := sorted(set(ignore) - set(optional.values())):
+            raise InputError(f'--ignore names "{unknown[0]}", which is neither the weight nor the group of this model.')
+        for purpose, name in self._absent_from(source).items():
+            if name not in ignore:
+                raise InputError(
+                    f'{source.name} has no column "{name}", which is the {purpose} that the model is scored with. '
+                    f"Add it, or to score without a {purpose}, pass --ignore {name}."
+                )
+        dropped = {purpose: None for purpose, name in optional.items() if name in ignore}
+        return self._reading(source, joins=still_to_make(self.joins, source), **dropped)
+
+    def for_validation(self, source: Source) -> Self:
+        """A new run's validation data needs the weight and the group. One that began without them goes on so."""
+        absent = self._absent_from(source)
+        for purpose, name in absent.items():
+            lack = f'{source.name} has no column "{name}", which --{purpose} names'
+            if self.is_new:
+                raise InputError(f"{lack}. Add it, as validation is scored with the same {purpose}s as training.")
+            notices.warn(f"{lack}, so validation is scored without a {purpose}.")
+        return self.for_evaluation(source, absent.values())
+
+    def _absent_from(self, source: Source) -> dict[str, str]:
+        """Return the columns of the "weight" and the "group", as far as the schema has them and the source doesn't."""
+        optional = {"weight": self.weight, "group": self.group}
+        joins = still_to_make(self.joins, source)
+        columns = {purpose: needed(joins, [name])[0] for purpose, name in optional.items() if name is not None}
+        if not all(map(source.has, columns.values())):
+            source.discover()
+        return {purpose: name for purpose, name in optional.items() if name and not source.has(columns[purpose])}
 
     def for_training(self, source: Source) -> Self:
         return self._reading(source)
 
     def _reading(self, source: Source, **changes: object) -> Self:
-        schema = self.model_copy(update=changes)
+        schema = self.model_copy(update={**changes, "is_new": False})
         source.require(schema.feature_columns, "which the model was trained on", blank_will_do=True)
         source.require(needed(schema.joins, [label.name for label in schema.labels]), "which is the label")
         source.require(needed(schema.joins, filter(None, (schema.weight, schema.group))), "which training had")
-        separators = {
-            each.name: each.separator for each in self.features if each.role not in ("categorical", "numeric")
-        }
+        separators = {feature.name: feature.separator for feature in self.features if feature.is_list}
         schema = schema.model_copy(update={"joins": with_sent_columns(schema.joins, source, separators)})
         source.check = schema.encode
         return schema
 
+    def rules_of(self, column: str) -> CellRules:
+        """Return the rules for a column's ids, which are the default ones unless it is a feature."""
+        return next((feature.rules for feature in self.features if feature.name == column), DEFAULT_RULES)
+
     def encode(self, chunk: Chunk, locate: Locate) -> Examples:
+        try:
+            return self._encode(chunk, locate)
+        except BadRows as error:
+            raise (error if self.is_new else error.without_advice()) from None
+
+    def _encode(self, chunk: Chunk, locate: Locate) -> Examples:
         chunk = widen(self.joins, chunk, locate)
         rows = len(chunk.rows)
         labels, weights = np.empty((rows, len(self.labels)), np.float32), np.ones(rows, np.float32)
@@ -158,12 +239,12 @@ class Schema(_Model):
         groups = None
         if self.group is not None:
             with reading("group", self.group, chunk, locate) as array:
-                bags, groups = to_id(array), np.zeros(rows, GROUP)
+                bags, groups = to_id(array, self.rules_of(self.group)), np.zeros(rows, GROUP)
                 groups["given"] = bags.lengths > 0
                 groups["id"][groups["given"]] = bags.ids
         if self.weight is not None:
             with reading("weight", self.weight, chunk, locate) as array:
-                weights = numbers(array, "not a number. Fix the row", mark=self.decimal)
+                weights = numbers(array, mark=self.decimal)
                 refuse(~(weights >= 0), "but a weight must be a number of at least 0. Fix the row")
         columns = []
         for feature in self.features:

@@ -2,38 +2,65 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from sparseloom.data import order
 from sparseloom.data.base import Chunk
 from sparseloom.data.facts import Facts
-from sparseloom.data.faults import Locate, reading
+from sparseloom.data.faults import BadRows, Locate, reading, without_bad_cells
 from sparseloom.data.joins import Join, needed, widen
-from sparseloom.data.numerals import MISSING, Mark, implied_mark, numbers
+from sparseloom.data.numerals import Mark, implied_mark, numbers
+from sparseloom.data.sample import ColumnSample
 from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.data.shelf import Shelf
 from sparseloom.errors import InputError, choices
 from sparseloom.kernels.jit import Array, Floats
 
 SAMPLE_ROWS = 1 << 17
+_GLANCE_ROWS = 4096
+_MOST_BUCKETS_A_VECTOR = 2048
+_FEWEST_BUCKETS = 8
 
 
 class Survey:
-    def __init__(self, shelf: Shelf, locate: Locate, joins: Sequence[Join], facts: Mapping[str, Facts]) -> None:
-        """Read the columns of `facts` through. One without a role yet is left once it is clearly text or lists."""
-        self.rows, self.locate, self.facts = len(shelf), locate, facts
+    def __init__(self, shelf: Shelf, locate: Locate, joins: Sequence[Join]) -> None:
+        self.rows, self.locate = len(shelf), locate
+        self.facts: Mapping[str, Facts] = {}
         self._shelf, self._joins = shelf, joins
+        self._bad_keys: list[int] = []
+
+    def glance(self, columns: Sequence[str], seed: int) -> dict[str, ColumnSample]:
+        """Return a small sample of each column."""
+        chunks = list(self.sample(columns, _GLANCE_ROWS, seed, "glance"))
+        return {name: ColumnSample.of(chunks, name) for name in columns}
+
+    def count(self, facts: Mapping[str, Facts]) -> None:
+        """Read the columns of `facts` through. One without a role yet is left once it is clearly text or lists."""
+        self.facts = facts
         wanted = list(facts)
-        for chunk in self._widened(shelf.scan(lambda: needed(joins, wanted))):
+        for chunk in self._widened(self._shelf.scan(lambda: needed(self._joins, wanted))):
             for name in tuple(wanted):
-                with reading("column", name, chunk, locate) as array:
+                with reading("column", name, chunk, self.locate) as array:
                     facts[name].add(array, chunk.rows)
                 if facts[name].is_settled(self.rows):
                     wanted.remove(name)
+            if not wanted:
+                break
 
     def _widened(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        return (widen(self._joins, chunk, self.locate) for chunk in chunks)
+        """Add the joined columns. A row with a bad key is passed over here, and reported or skipped later."""
+        for chunk in chunks:
+            while len(chunk.rows):
+                try:
+                    yield widen(self._joins, chunk, self.locate)
+                    break
+                except BadRows as error:
+                    if error.wrong is None or error.wrong.all():
+                        raise
+                    self._bad_keys.append(int(chunk.rows[error.wrong.argmax()]))
+                    chunk = Chunk(chunk.batch.filter(~error.wrong), chunk.rows[~error.wrong])
 
     def sample(self, columns: Sequence[str], count: int, seed: int, purpose: str = "sample") -> Iterator[Chunk]:
         """Rows from all over."""
@@ -42,20 +69,25 @@ class Survey:
 
     def complete(self, schema: Schema) -> Schema:
         """The schema with what it needs to tell a bad row: each label's other word, and the decimal mark."""
-        numeric = [each.name for each in schema.features if each.role == "numeric"]
-        counted = [
-            self.facts[name] for name in (*numeric, *(each.name for each in schema.labels), schema.weight) if name
-        ]
-        mark: Mark | None = schema.decimal
-        if mark is None and any(facts["unclear"] for facts in counted):
-            mark = implied_mark(*(any(facts[kind] for facts in counted) for kind in ("decimal comma", "grouped")))
+        targets = [label.name for label in schema.labels] + ([schema.weight] if schema.weight else [])
+        mark = self.decimal_mark(schema.features, schema.decimal, targets)
         labels = tuple(label if label.positive is None else self._with_negative(label) for label in schema.labels)
         return schema.model_copy(update={"labels": labels, "decimal": mark})
+
+    def decimal_mark(self, features: Sequence[Feature], given: Mark | None, targets: Sequence[str] = ()) -> Mark | None:
+        """Return the mark that the numeric columns and the targets imply, if any of their numbers needs one."""
+        numeric = [feature.name for feature in features if feature.role == "numeric" and not feature.vector_edges]
+        counted = [self.facts[name] for name in (*numeric, *targets)]
+        if given is not None or not any(facts["unclear"] for facts in counted):
+            return given
+        has_decimal_commas = any(facts["decimal comma"] for facts in counted)
+        return implied_mark(has_decimal_commas, any(facts["grouped"] for facts in counted))
 
     def _with_negative(self, label: Label) -> Label:
         assert label.positive is not None
         words = self.facts[label.name].words
-        others = sorted(words.keys() - {label.positive, ""}, key=lambda word: (word in MISSING, -words[word], word))
+        missing = label.rules.missing_numbers
+        others = sorted(words.keys() - {label.positive, ""}, key=lambda word: (word in missing, -words[word], word))
         if label.positive not in words and len(others) > 1:
             raise InputError(
                 f'--positive is "{label.positive}", which the label "{label.name}" never is. '
@@ -64,15 +96,14 @@ class Survey:
         return label.model_copy(update={"negative": others[0] if others else None})
 
     def fit(self, schema: Schema, seed: int) -> Schema:
-        """The schema with its bucket edges and scales, once its rules are known to hold for the rows."""
-        self.check(schema)
-        bucketed = [feature.name for feature in schema.features if feature.transform == "buckets"]
-        plain = bucketed + ([] if schema.weight is None else [schema.weight])
-        parts: dict[str, list[Floats]] = {name: [] for name in (*plain, *(label.name for label in schema.labels))}
-        for chunk in self.sample(list(parts), SAMPLE_ROWS, seed):
-            for name in plain:
-                with reading("column", name, chunk, self.locate) as array:
-                    parts[name].append(numbers(array, "not a number. Fix the row", mark=schema.decimal))
+        """The schema with its bucket edges and scales, once it has passed `check`."""
+        features = self.fit_features(schema.features, schema.decimal, seed)
+        targets = [label.name for label in schema.labels] + ([schema.weight] if schema.weight else [])
+        parts: dict[str, list[Floats]] = {name: [] for name in targets}
+        for chunk in self.sample(targets, SAMPLE_ROWS, seed):
+            if schema.weight:
+                with reading("weight", schema.weight, chunk, self.locate) as array:
+                    parts[schema.weight].append(numbers(array, mark=schema.decimal))
             for label in schema.labels:
                 with reading("label", label.name, chunk, self.locate) as array:
                     parts[label.name].append(label.encode(array, True, schema.decimal))
@@ -83,22 +114,38 @@ class Survey:
         weights = np.ones(len(sample[schema.labels[0].name])) if schema.weight is None else sample[schema.weight]
         if not weights.any():
             raise InputError(f'The weights in "{schema.weight}" are all 0, so there is nothing to train on.')
-        buckets = bucket_count(self.rows)
-        features = [
-            Feature(**{**each.model_dump(), "edges": edges(sample[each.name], buckets)})
-            if each.name in bucketed
-            else each
-            for each in schema.features
-        ]
         labels = [_scaled(label, sample[label.name], weights) for label in schema.labels]
         mean_weight = math.fsum(weights.tolist()) / len(weights)
-        return schema.model_copy(
-            update={"features": tuple(features), "labels": tuple(labels), "mean_weight": mean_weight}
-        )
+        return schema.model_copy(update={"features": features, "labels": tuple(labels), "mean_weight": mean_weight})
+
+    def fit_features(self, features: Sequence[Feature], mark: Mark | None, seed: int) -> tuple[Feature, ...]:
+        """Return the features with their bucket edges."""
+        bucketed = [feature for feature in features if feature.transform == "buckets"]
+        buckets = bucket_count(self.rows)
+        changes: dict[str, dict[str, object]] = {}
+        scalars = [feature for feature in bucketed if not feature.vector_edges]
+        for name, values in self._numbers(scalars, SAMPLE_ROWS, mark, seed).items():
+            changes[name] = {"edges": edges(values, buckets)}
+        # A vector may have hundreds of positions, so it gets a smaller sample, and fewer buckets for each.
+        vectors = [feature for feature in bucketed if feature.vector_edges]
+        for name, values in self._numbers(vectors, _GLANCE_ROWS, mark, seed).items():
+            count = min(buckets, max(_MOST_BUCKETS_A_VECTOR // values.shape[1], _FEWEST_BUCKETS))
+            changes[name] = {"vector_edges": tuple(edges(position, count) for position in values.T)}
+        return tuple(Feature(**{**dict(feature), **changes.get(feature.name, {})}) for feature in features)
+
+    def _numbers(self, features: Sequence[Feature], rows: int, mark: Mark | None, seed: int) -> dict[str, Floats]:
+        if not features:
+            return {}
+        parts: dict[str, list[Floats]] = {feature.name: [] for feature in features}
+        for chunk in self.sample(list(parts), rows, seed):
+            for feature in features:
+                with reading("column", feature.name, chunk, self.locate) as array:
+                    parts[feature.name].append(without_bad_cells(partial(feature.numbers, mark=mark), array))
+        return {name: np.concatenate(values) for name, values in parts.items()}
 
     def check(self, schema: Schema) -> None:
         """The first cell of each kind stands for the rest, so a bad one is reported now and not hours into training."""
-        suspects = sorted({row for facts in self.facts.values() for row in facts.firsts.values()})
+        suspects = sorted({row for facts in self.facts.values() for row in facts.firsts.values()}.union(self._bad_keys))
         for chunk in self._shelf.again(np.array(suspects, np.int64), schema.columns):
             schema.encode(chunk, self.locate)
         for label in schema.labels:
@@ -119,7 +166,7 @@ class Survey:
 
 
 def bucket_count(rows: int) -> int:
-    return min(max(round(rows ** (1 / 3)), 8), 256)
+    return min(max(round(rows ** (1 / 3)), _FEWEST_BUCKETS), 256)
 
 
 def edges(values: Floats, buckets: int) -> tuple[float, ...]:

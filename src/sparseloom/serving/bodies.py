@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from sparseloom.data.faults import BadCell
 from sparseloom.data.schema import Feature
 from sparseloom.errors import InputError, choices
 
@@ -157,7 +158,10 @@ def _items(value: Any, feature: Feature, field: str) -> list[str | None]:
     if not isinstance(value, list):
         if isinstance(value, dict):
             raise BadRequest(field, "is an object, where a list of ids is needed")
-        return list((as_text(value, field) or "").split(feature.separator))
+        try:
+            return list(feature.split(pa.array([as_text(value, field) or ""], _TEXT)).cast(_LISTS)[0].as_py())
+        except BadCell as error:
+            raise BadRequest(field, f"is text, {error.fault.partition('. ')[0]}") from None
     return [_pair(item, field) if feature.role == "weighted" else as_text(item, field) for item in value]
 
 

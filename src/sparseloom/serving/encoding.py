@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from sparseloom.data.cell_rules import CellRules
 from sparseloom.data.cells import Bags, to_id
 from sparseloom.data.examples import Examples, interleave
 from sparseloom.data.faults import BadCell, shown
 from sparseloom.data.joins import needed
-from sparseloom.data.numerals import numbers
 from sparseloom.data.schema import Schema
 from sparseloom.kernels import memory
 from sparseloom.kernels.buckets import bucketize_columns
@@ -42,8 +42,8 @@ class Encoder:
         self._weighted = any(feature.weighted for feature in schema.features)
         groups: dict[object, list[int]] = {}
         for field, feature in enumerate(schema.features):
-            alike = feature.name in self.columns and feature.role in ("categorical", "numeric")
-            groups.setdefault((feature.role, feature.transform) if alike else field, []).append(field)
+            alike = feature.name in self.columns and not feature.is_list
+            groups.setdefault((feature.role, feature.transform, feature.rules) if alike else field, []).append(field)
         self._groups = [_Group(schema, fields) for fields in groups.values()]
         self._places = np.argsort([field for fields in groups.values() for field in fields])
         """Each field's place in the groups' order."""
@@ -87,11 +87,11 @@ class Encoder:
         if first.name in joined:
             array = joined[first.name]
         else:
-            array = instances.cells(group.names) if first.role in ("categorical", "numeric") else instances.lists(first)
+            array = instances.lists(first) if first.is_list else instances.cells(group.names)
         try:
-            if first.role != "numeric":
+            if first.role != "numeric" or first.is_list:
                 return first.encode(array, mark)
-            values = numbers(array, "not a number", mark=mark)
+            values = first.numbers(array, mark)
         except BadCell as error:
             raise self._refusal(error, array, group.names, instances) from None
         bags = Bags(np.ones(len(values), np.uint32), np.empty(len(values), np.uint64))
@@ -103,8 +103,8 @@ class Encoder:
         return refusal(error, array, instances.field(needed(self._schema.joins, [names[column]])[0], row))
 
 
-def ids_of(array: pa.Array, field: str) -> Bags:
+def ids_of(array: pa.Array, field: str, rules: CellRules) -> Bags:
     try:
-        return to_id(array)
+        return to_id(array, rules)
     except BadCell as error:
         raise refusal(error, array, f"{field}[{error.position}]") from None

@@ -19,7 +19,6 @@ from sparseloom.data.base import Chunk
 from sparseloom.data.cells import to_bags, to_id, to_weighted
 from sparseloom.data.faults import reading
 from sparseloom.data.joins import Join
-from sparseloom.data.numerals import numbers
 from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError, choices, writing
 from sparseloom.kernels.jit import Array
@@ -133,18 +132,22 @@ def _joined(join: Join, schema: Schema) -> pa.Table:
         feature = features.get(name)
         with reading("column", name, chunk, lambda row: f'The file joined on "{join.key}"') as array:
             if feature is None or feature.role == "categorical":
-                bags = to_id(array)
+                bags = to_id(array, schema.rules_of(name))
                 columns[name] = wrap(bags.ids).take(pa.array(bags.lengths.cumsum() - 1, mask=bags.lengths == 0))
+            elif feature.vector_edges:
+                vectors = feature.numbers(array, schema.decimal)
+                values = pa.array(vectors.reshape(-1), from_pandas=True)
+                columns[name] = _lists(np.full(len(vectors), vectors.shape[1]), values)
             elif feature.role == "numeric":
                 is_key = any(name == each.key for each in schema.joins)
-                values = numbers(array, "not a number", mark=schema.decimal)
+                values = feature.numbers(array, schema.decimal)
                 columns[name] = array if is_key else pa.array(values, mask=np.isnan(values))
             elif feature.role == "weighted":
-                bags, weights = to_weighted(array, feature.separator, schema.decimal)
+                bags, weights = to_weighted(array, feature.separator, schema.decimal, feature.rules)
                 pairs = pa.StructArray.from_arrays([wrap(bags.ids), wrap(weights)], ["id", "weight"])
                 columns[name] = _lists(bags.lengths, pairs)
             else:
-                bags = to_bags(array, feature.separator)
+                bags = to_bags(array, feature.separator, feature.rules)
                 columns[name] = _lists(bags.lengths, wrap(bags.ids))
     return pa.table(columns)
 

@@ -17,6 +17,7 @@ from sparseloom.serving.bodies import BadRequest, Limits
 from sparseloom.serving.encoding import Encoder, ids_of
 from sparseloom.serving.scanned import SMALLEST, Reader
 from sparseloom.store.snapshot import Snapshot
+from sparseloom.store.spec import WIDE
 from sparseloom.store.store import Store
 from sparseloom.training.computation import Computation
 from sparseloom.training.predictor import Predictor
@@ -74,7 +75,9 @@ class Served:
         texts = [bodies.as_text(id, f"ids[{n}]") for n, id in enumerate(bodies.listed(content, "ids", "ids", limits))]
         if (size := len(texts) * self._store[table].dim) > limits.ids:
             raise BadRequest("ids", f"have rows of {size:,} values, and the limit is {limits.ids:,}. Split them", 413)
-        bags = ids_of(pa.array(texts, pa.string()), "ids")
+        columns = {column.table or name: name for name, column in self.record.job.columns.items()}
+        rules = self.record.encoding.rules_of(columns.get(table.removesuffix(WIDE), table))
+        bags = ids_of(pa.array(texts, pa.string()), "ids", rules)
         given = bags.lengths > 0
         rows, found = np.zeros((len(given), self._store[table].dim), np.float32), np.zeros(len(given), bool)
         rows[given], found[given] = self._store[table].pull(bags.ids, train=False), self.rows.has(table, bags.ids)

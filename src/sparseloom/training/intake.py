@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
+from sparseloom import notices
 from sparseloom.checkpoint.files import Location
 from sparseloom.data import order
 from sparseloom.data.base import Chunk, Role
-from sparseloom.data.doubts import LateFractions, doubts
+from sparseloom.data.doubts import LateFractions, check_features, check_label
 from sparseloom.data.faults import reading
 from sparseloom.data.joins import SideFile, needed
 from sparseloom.data.matching import check_matches
@@ -18,7 +19,9 @@ from sparseloom.data.shelf import Shelf
 from sparseloom.data.source import Source
 from sparseloom.data.spool import Spool
 from sparseloom.data.survey import SAMPLE_ROWS, Survey
+from sparseloom.errors import InputError
 from sparseloom.notices import printable
+from sparseloom.training.features import FeatureSurvey
 from sparseloom.training.job import Job
 from sparseloom.training.progress import Progress
 from sparseloom.training.roles import Roles, options_of
@@ -40,20 +43,38 @@ class Surveyed:
     probe: list[Chunk]
     """A few rows from all over."""
     notes: list[str]
-    """The roles and any warnings, to be shown before training."""
+    """The roles, to be shown before training."""
+    guessed: list[str]
+    """The features whose role came from the data."""
+    unsettled: list[str]
+    """The features that show nothing yet: they are blank, or one number throughout."""
+
+
+class Look(NamedTuple):
+    """What training and `peek` both make of some rows."""
+
+    seen: Shelf
+    """The rows, without any that are skipped."""
+    survey: Survey
+    schema: Schema
+    unsettled: list[str]
 
 
 class Intake:
     def __init__(self, job: Job, data: Any, valid: Any, *, glance: bool = False) -> None:
-        """Writes nothing, so a wrong name shows first. A `glance` needs no label, and reads no data to its end."""
-        self._job, options = job, options_of(job)
+        """Writes nothing, so a wrong name shows first. A `glance` needs no label, and reads only the first rows."""
+        self._job, self._glance, options = job, glance, options_of(job)
         self.source = Source(data, options)
-        if not glance:
+        if not glance or len(Shelf.head(self.source, [], HEAD_ROWS)) < HEAD_ROWS:
             self.source.discover()
         sides = [SideFile(each, options) for each in job.join]
         self.source.joined = [side.source for side in sides]
         self.roles = roles = Roles(job, self.source, sides, needs_label=not glance)
-        self._sides = [(side.source, *side.read(names)) for side in sides if (names := roles.brought_by(side))]
+        self._sides = [
+            (side.source, *side.read(names, roles.key_rules(side.key)))
+            for side in sides
+            if (names := roles.brought_by(side))
+        ]
         self._joins = [join for _, join, _ in self._sides]
         self._columns = needed(self._joins, roles.columns)
         self.valid = None if valid is None else Source(valid, options._replace(known=self._columns))
@@ -68,35 +89,47 @@ class Intake:
         window_rows = order.window_rows(len(roles.features))
         with closing(Spool(folder, progress.reading, shared=job.distributed)) as spool:
             shelf = None if streams else Shelf.of(source, self._columns, spool, None if job.no_shuffle else window_rows)
-            seen, survey, schema = self.look(None if job.no_shuffle else shelf)
+            seen, survey, schema, unsettled = self.look(None if job.no_shuffle else shelf)
             if shelf is not None and job.on_bad_rows == "skip":
                 shelf = shelf.sifted(source, self._columns) if job.no_shuffle else seen
-            schema, rows = survey.fit(schema, job.seed), len(seen)
+            rows = len(seen)
             probe = list(seen.take(order.scattered(rows, min(rows, PROBE_ROWS), job.seed, "probe"), schema.columns))
-            notes = [*self._describe(schema), *self.warnings(schema, survey)]
+            notes = self._describe(schema)
             if job.no_shuffle and (shelf is None or len(shelf) > rows):
                 self._watch_the_rest(LateFractions(source, survey, roles.undecided), shelf)
             del seen, survey
             if not streams:
                 source.report()
             try:
-                yield Surveyed(roles.settle(schema), schema, shelf, window_rows, rows, probe, notes)
+                yield Surveyed(
+                    job=roles.settle(schema),
+                    schema=schema,
+                    shelf=shelf,
+                    window_rows=window_rows,
+                    surveyed_rows=rows,
+                    probe=probe,
+                    notes=notes,
+                    guessed=roles.undecided,
+                    unsettled=unsettled,
+                )
             finally:
                 for each in filter(None, (source, self.valid)):
                     each.report()
 
-    def look(self, shelf: Shelf | None) -> tuple[Shelf, Survey, Schema]:
-        """Survey a shelf, or else the first rows. Returns them without any that are skipped, and a schema to fit.
+    def look(self, shelf: Shelf | None) -> Look:
+        """Survey a shelf, or else the first rows; refuse what would be misread, and say what was guessed.
 
         Which rows are bad depends on the roles, and the roles depend on the rows, so this goes on until they agree.
         """
-        source, skips = self.source, self._job.on_bad_rows == "skip"
+        job, source, roles = self._job, self.source, self.roles
+        skips = job.on_bad_rows == "skip"
         seen = Shelf.head(source, self._columns, HEAD_ROWS) if shelf is None else shelf
         for last_round in (False, False, True):
             if not len(seen):
                 raise source.empty()
-            survey = Survey(seen, source.locate, self._joins, self.roles.questions())
-            schema = survey.complete(self.roles.schema(survey.facts, self._joins))
+            survey = Survey(seen, source.locate, self._joins)
+            found = FeatureSurvey(job, roles.declared_forms(), survey, roles.target_questions())
+            schema = survey.complete(roles.schema(found.features, survey.facts, self._joins))
             source.check = schema.encode
             if not skips or last_round:
                 break
@@ -108,9 +141,32 @@ class Intake:
             seen = sound
         if not skips:
             self._check_sides(schema)
-        if not self._job.allow_unmatched:
+        if not job.allow_unmatched:
             self._check_matches(survey)
-        return seen, survey, schema
+        survey.check(schema)
+        self._check_labels(schema, survey, is_whole=shelf is not None or len(seen) < HEAD_ROWS)
+        unsettled = [name for name in roles.features if not found.varies(name)]
+        roles.check_use_of_flags(schema, unsettled)
+
+        roles.note_choices()
+        for form in found.forms:
+            for text in form.notes:
+                notices.note(text)
+        check_features(schema, survey, found.samples, roles.undecided, job.seed)
+        return Look(seen, survey, survey.fit(schema, job.seed) if schema.labels else schema, unsettled)
+
+    def _check_labels(self, schema: Schema, survey: Survey, is_whole: bool) -> None:
+        """A declared task says that the label is meant as it is."""
+        rows = f"{'all' if is_whole else 'the first'} {survey.rows:,} rows of {self.source.name}"
+        for label in schema.labels:
+            if self.roles.declared_task(label.name) is not None:
+                continue
+            try:
+                check_label(label, survey.facts[label.name], rows)
+            except InputError as error:
+                if is_whole or not self._glance or self._job.no_shuffle:
+                    raise
+                notices.warn(f"{error} Training goes by all the rows.")
 
     def _check_matches(self, survey: Survey) -> None:
         for source, join, everything in self._sides:
@@ -124,10 +180,6 @@ class Intake:
                 if feature.name in join.columns:
                     with reading("column", feature.name, everything, source.locate) as array:
                         feature.encode(array, schema.decimal)
-
-    def warnings(self, schema: Schema, survey: Survey) -> list[str]:
-        found = (*self.roles.doubts(), *doubts(schema, survey, self.roles.undecided, self._job.seed))
-        return [f"Warning: {each}" for each in found]
 
     def _watch_the_rest(self, late: LateFractions, shelf: Shelf | None) -> None:
         """Of an unshuffled run's rows: now if they are on a shelf, or else as they stream."""

@@ -46,5 +46,5 @@ def rejoined(schema: Schema, job: Job) -> Schema:
         names = {name.casefold() for name in old.columns}
         alike = [side for side in sides if side.key.casefold() == old.key.casefold()]
         side = max(alike, key=lambda each: len(names & {name.casefold() for name in each.columns}))
-        joins.append(side.read(old.columns)[0].model_copy(update={"key": old.key}))
+        joins.append(side.read(old.columns, old.rules)[0].model_copy(update={"key": old.key}))
     return Schema(**{**dict(schema), "joins": joins})

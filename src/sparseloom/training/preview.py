@@ -5,11 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from sparseloom.data.cells import items_of
-from sparseloom.data.faults import shown
+from sparseloom import notices
+from sparseloom.data.base import Chunk
+from sparseloom.data.cells import as_lists, items_of, to_bags, to_id
+from sparseloom.data.faults import reading, shown
 from sparseloom.data.joins import widen
 from sparseloom.data.numerals import numbers
-from sparseloom.data.schema import Schema
+from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.source import Source
+from sparseloom.errors import InputError
 from sparseloom.notices import printable
 from sparseloom.training.intake import HEAD_ROWS, Intake
 from sparseloom.training.job import Job
@@ -21,42 +25,78 @@ class Preview(NamedTuple):
     facts: dict[str, str]
     columns: list[list[str]]
     """Each one's name, its role, and its cells as they are understood."""
-    warnings: list[str]
+    notices: list[str]
 
 
 def preview(job: Job, data: Any, rows: int) -> Preview:
-    intake = Intake(job, data, None, glance=True)
-    source, (seen, survey, schema) = intake.source, intake.look(None)
-    survey.check(schema)
-    warnings = intake.warnings(schema, survey)
-    if not schema.labels:
-        warnings.insert(
+    with notices.collected(shown=False) as said:
+        intake = Intake(job, data, None, glance=True)
+        source, look = intake.source, intake.look(None)
+        chunk = _first_rows(source, look.schema, rows)
+        source.report()
+
+    if not look.schema.labels:
+        said.insert(
             0, "No label was found. Name it with --label, and a file's columns, if it has no header, with --columns."
         )
 
-    # A later file needn't have the columns that aren't used.
-    own = [name for name in source.columns if all(each.keyed or each.has(name) for each in source.inputs)]
-    chunk = widen(schema.joins, next(source.chunks(list(dict.fromkeys([*own, *schema.columns])))), source.locate)
-    source.report()
-    batch, columns = chunk.batch.slice(0, rows), []
+    columns = []
     for name in dict.fromkeys([*intake.roles.everything, *intake.roles.columns]):
-        role, cells = _understood(schema, name, batch[name] if name in batch.schema.names else pa.nulls(len(batch)))
+        role, cells = _role(look.schema, name), pa.nulls(len(chunk.rows))
+        if role == "ignored" and name in intake.roles.left_out:
+            role = f"ignored ({intake.roles.left_out[name]})"
+        if name in chunk.batch.schema.names:
+            with reading("column", name, chunk, source.locate) as array:
+                cells = _understood(look.schema, name, array)
         columns.append([printable(name), role, *(shown(cell, _CELL_WIDTH) for cell in cells)])
 
-    about = f"about {source.estimated_rows:,}" if source.estimated_rows else f"at least {len(seen):,}"
-    count = f"{len(seen):,}" if len(seen) < HEAD_ROWS else f"{about}; the roles go by the first {len(seen):,}"
-    return Preview({"data": printable(source.name), "format": intake.formats, "rows": count}, columns, warnings)
+    seen = len(look.seen)
+    about = f"about {source.estimated_rows:,}" if source.estimated_rows else f"at least {seen:,}"
+    count = f"{seen:,}" if seen < HEAD_ROWS else f"{about}; the roles go by the first {seen:,}"
+    return Preview({"data": printable(source.name), "format": intake.formats, "rows": count}, columns, said)
 
 
-def _understood(schema: Schema, name: str, cells: pa.Array) -> tuple[str, pa.Array]:
+def _first_rows(source: Source, schema: Schema, rows: int) -> Chunk:
+    """Return them with the unused columns too, if those can be read. Training never tries them."""
+    unused = [name for name in source.columns if all(each.keyed or each.has(name) for each in source.inputs)]
+    try:
+        chunk = next(source.chunks(list(dict.fromkeys([*unused, *schema.columns]))))
+    except InputError:
+        chunk = next(source.chunks(schema.columns))
+    chunk = Chunk(chunk.batch.slice(0, rows), chunk.rows[:rows])
+    schema.encode(chunk, source.locate)
+    return widen(schema.joins, chunk, source.locate)
+
+
+def _role(schema: Schema, name: str) -> str:
+    roles = dict.fromkeys((join.key for join in schema.joins), "key")
+    roles |= {column: role for role, column in (("group", schema.group), ("weight", schema.weight)) if column}
+    roles |= {feature.name: feature.role for feature in schema.features}
+    roles |= {label.name: f"label ({label.task})" for label in schema.labels}
+    return roles.get(name, "ignored")
+
+
+def _understood(schema: Schema, name: str, cells: pa.Array) -> pa.Array:
     for label in schema.labels:
         if label.name == name:
-            return f"label ({label.task})", pa.array(label.encode(cells, True, schema.decimal), from_pandas=True)
-    role = next((each.role for each in schema.features if each.name == name), None)
-    if role == "numeric" or name == schema.weight:
-        return role or "weight", pa.array(numbers(cells, "", mark=schema.decimal), from_pandas=True)
-    if role in ("multi", "weighted", "sequence"):
-        lengths, items = items_of(cells, next(each.separator for each in schema.features if each.name == name))
-        return role, pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths)), items)
-    keys = [join.key for join in schema.joins]
-    return role or ("group" if name == schema.group else "key" if name in keys else "ignored"), cells
+            return pa.array(label.encode(cells, True, schema.decimal), from_pandas=True)
+    for feature in schema.features:
+        if feature.name == name:
+            return _as_read(feature, cells, schema)
+    return pa.array(numbers(cells, mark=schema.decimal), from_pandas=True) if name == schema.weight else cells
+
+
+def _as_read(feature: Feature, cells: pa.Array, schema: Schema) -> pa.Array:
+    """Return a feature's cells as numbers or lists, and without what stands for no id."""
+    if feature.role == "numeric":
+        values = feature.numbers(cells, schema.decimal)
+        flat = pa.array(values.reshape(-1), from_pandas=True)
+        return as_lists(np.full(len(values), values.shape[1]), flat) if feature.vector_edges else flat
+    if feature.role == "weighted":
+        return feature.split(cells)
+    if feature.role == "categorical":
+        blank = to_id(cells, feature.rules).lengths == 0
+        return cells.take(pa.array(np.arange(len(cells)), mask=blank))
+    _, items = items_of(cells, feature.separator, feature.rules)
+    lengths = to_bags(cells, feature.separator, feature.rules).lengths
+    return as_lists(lengths, items.filter(to_id(items, feature.rules).lengths > 0))

@@ -102,7 +102,7 @@ def _window_rows(job: Job, schema: Schema, source: Source, shelf: Shelf, usual: 
 
 
 def validation_on(source: Source, schema: Schema) -> Rereadable:
-    schema = schema.for_evaluation(source)
+    schema = schema.for_validation(source)
     if not sum(map(len, encode_all(source, schema))):  # A bad row should show now, not at the first validation.
         raise source.empty()
     return lambda: encode_all(source, schema)

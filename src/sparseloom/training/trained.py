@@ -1,6 +1,7 @@
 """A trained model, loaded from its run's folder."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from sparseloom import notices
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.data.base import Chunk, Options
 from sparseloom.data.examples import Examples
+from sparseloom.data.reading import split_commas
 from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
@@ -59,9 +61,13 @@ class Model:
         predictions = np.concatenate(parts) if parts else np.zeros((0, len(self.labels)), np.float32)
         return predictions[:, 0] if len(self.labels) == 1 else predictions
 
-    def evaluate(self, data: Any, **reading: Any) -> Scores:
-        """`examples` with `auc` and `logloss`, or with `rmse`. AUC is None unless both classes occur."""
-        source, schema = self._open(data, reading, Schema.for_evaluation, self._job.on_bad_rows)
+    def evaluate(self, data: Any, *, ignore: str | Sequence[str] = (), **reading: Any) -> Scores:
+        """`examples` with `auc` and `logloss`, or with `rmse`. AUC is None unless both classes occur.
+
+        The data needs the model's weight and group columns, except for those that `ignore` names.
+        """
+        purpose = partial(Schema.for_evaluation, ignore=split_commas(ignore))
+        source, schema = self._open(data, reading, purpose, self._job.on_bad_rows)
         with thread_pool.limit(self._threads), models.in_use(self._job):
             metrics = self._predictor.evaluate(examples for _, examples in self._encoded(source, schema, ()))
         if not metrics.examples:
