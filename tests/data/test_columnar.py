@@ -1,5 +1,6 @@
-"""What is particular to Parquet, Arrow and frames: Spark's types, and lists that take more memory than their rows."""
+"""What is particular to Parquet, Arrow and frames: Spark's types, files that are replaced, and long lists."""
 
+import json
 from datetime import datetime
 
 import numpy as np
@@ -14,6 +15,8 @@ import sparseloom as sl
 from sparseloom.data import base, columnar, examples, feed, order, shelf
 from sparseloom.data.cells import to_id
 from sparseloom.data.source import Source
+from sparseloom.data.spool import Spool
+from sparseloom.training.learner import Learner
 
 PAIRS = [[(0, 1.0), (3, 0.5)], [(1, 2.0), (2, -1.0)], [], [], [(2, 4.0)]]
 LABELS = [1, 0, 1, 0, 1]
@@ -65,6 +68,50 @@ def test_a_far_int96_date_is_the_id_of_its_text(tmp_path):
     stored = next(Source(tmp_path / "rows.parquet").chunks(["until"])).batch[0]
     text = pa.array(["9999-12-31 23:59:59", "0001-01-01 00:00:00", "2026-01-01 10:00:00.00025"])
     assert_same_bits(to_id(stored).ids, to_id(text).ids)
+
+
+def replace(path, write, in_place=False):
+    """Put other rows of the same shape under a file's name."""
+    other = path if in_place else path.with_name("other")
+    write(pa.table({"label": [1, 0] * 50, "user": range(100, 200)}), other)
+    other.rename(path)
+
+
+ROWS = pa.table({"label": [0, 1] * 50, "user": range(100)})
+
+
+@pytest.mark.parametrize("write", [pq.write_table, pa.feather.write_feather])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_file_that_is_replaced_after_it_was_opened_is_an_error(write, in_place, tmp_path):
+    write(ROWS, tmp_path / "rows")
+    source = Source(tmp_path / "rows")
+    source.identity()
+    replace(tmp_path / "rows", write, in_place)
+    with pytest.raises(sl.InputError, match="rows was changed or replaced"):
+        next(source.chunks(["user"]))
+
+
+def test_validation_data_that_is_replaced_during_training_is_an_error(tmp_path, monkeypatch):
+    pq.write_table(ROWS, tmp_path / "valid")
+    create = Learner.__init__
+
+    def replacing(*arguments):
+        create(*arguments)
+        replace(tmp_path / "valid", pq.write_table)
+
+    monkeypatch.setattr(Learner, "__init__", replacing)
+    with pytest.raises(sl.InputError, match="valid was changed or replaced"):
+        train(ROWS, valid=tmp_path / "valid")
+
+
+def test_a_worker_gets_the_file_that_the_driver_opened(tmp_path):
+    pq.write_table(ROWS, tmp_path / "rows")
+    spool = Spool(tmp_path, print, shared=True)
+    recipe = json.loads(json.dumps(shelf.Shelf.of(Source(tmp_path / "rows"), ["user"], spool, None).recipe))
+    assert len(shelf.Shelf.reopen(recipe, spool)) == 100
+    replace(tmp_path / "rows", pq.write_table)
+    with pytest.raises(sl.InputError, match="rows was changed or replaced"):
+        shelf.Shelf.reopen(recipe, spool)
 
 
 def lists(lengths, ids):

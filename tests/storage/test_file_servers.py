@@ -6,6 +6,7 @@ import secrets
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from deltalake import write_deltalake
 from file_servers import S3, Hdfs
 from services import run_script
 from support import SLICED, assert_same_bits, command, train
@@ -56,6 +57,17 @@ def test_shards_save_increments_that_one_process_restores(place, shards):
     assert "verified files" in command("inspect", place, "--verify")
     with pytest.raises(sl.CheckpointError, match="doesn't exist"):
         fingerprint_of(f"{place}/nothing")
+
+
+def test_a_delta_table_is_read_by_its_log(place, clicks, tmp_path):
+    rows = clicks.drop_columns("user")
+    write_deltalake(tmp_path, rows[:100])
+    write_deltalake(tmp_path, rows[100:300], mode="overwrite")
+    for path in tmp_path.rglob("*.*"):
+        with files.replace(files.locate(f"{place}/table/{path.relative_to(tmp_path)}")) as file:
+            file.write(path.read_bytes())
+    expected = train(rows[100:300], epochs=1).fingerprint
+    assert train(place, epochs=1).fingerprint == train(f"{place}/table/*.parquet", epochs=1).fingerprint == expected
 
 
 def test_training_scoring_and_tools_take_uris_everywhere(place, clicks, clicks_csv):

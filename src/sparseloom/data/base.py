@@ -91,7 +91,6 @@ class Input(ABC):
         self.partitions: list[str] = []
         """The constants that count among `columns`. The others are there for whoever names them."""
         self.skipped = Skipped()
-        self.warnings: list[str] = []
 
         # What the format itself says of its columns.
         self.roles: dict[str, Role | Literal["weight", "ignore"]] = {}

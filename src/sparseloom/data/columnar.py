@@ -56,7 +56,12 @@ class ParquetInput(Input):
 
     def origin(self) -> dict[str, Any]:
         """Return what another process needs to read the same rows, as JSON."""
-        return {"path": str(self._content.path.absolute()), "constants": self.constants, "int96_unit": self._int96_unit}
+        return {
+            "path": str(self._content.path.absolute()),
+            "version": self._content.version,
+            "constants": self.constants,
+            "int96_unit": self._int96_unit,
+        }
 
     def _batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         return self._read(range(self._metadata.num_row_groups), columns)
@@ -79,7 +84,8 @@ class ParquetInput(Input):
             )
             for group in groups:
                 with _within_memory(self.name):
-                    for batch in file.iter_batches(self._batch_rows(group, owners), [group], owners, use_threads=False):
+                    batches = file.iter_batches(self._batch_rows(group, owners), [group], owners, use_threads=False)
+                    for batch in self._content.unchanged(batches):
                         yield from split_long(select(batch, columns))
 
     def _owners_of(self, columns: Sequence[str]) -> list[str]:
@@ -167,7 +173,7 @@ class ArrowInput(Input):
 
     def _batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         with self._open() as (_, batches), _within_memory(self.name):
-            for batch in batches:
+            for batch in self._content.unchanged(batches):
                 batch.validate(full=True)  # Arrow trusts a file's offsets, and so do the kernels.
                 for start in range(0, batch.num_rows, CHUNK_ROWS):
                     yield from split_long(select(batch.slice(start, CHUNK_ROWS), columns))

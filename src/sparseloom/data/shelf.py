@@ -24,13 +24,14 @@ from sparseloom.kernels.jit import Ints
 MOST_REREADS = 4
 _MOST_HEAD_BYTES = 256 << 20
 
+Origin = ParquetInput | dict[str, Any]
+"""Where an input's rows are: in its own file, or at these places in the spool."""
+
 
 class Shelf:
     """Rows that are skipped have no number, so the others are dealt out as they would be from a clean file."""
 
-    def __init__(
-        self, pieces: Sequence[Piece], origins: Sequence[dict[str, Any]] = (), gaps: Ints | None = None
-    ) -> None:
+    def __init__(self, pieces: Sequence[Piece], origins: Sequence[Origin] = (), gaps: Ints | None = None) -> None:
         """`gaps` has, for each row that is skipped, the number of rows before it that aren't."""
         self._pieces, self._origins = pieces, origins
         self._gaps = np.empty(0, np.int64) if gaps is None else gaps
@@ -49,7 +50,7 @@ class Shelf:
             windows = max(windows_by_rows, _windows_for(sum(map(sum, long_cell_bytes))))
 
         pieces: list[Piece] = []
-        origins = []
+        origins: list[Origin] = []
         rows = 0
         source.starts = []
         for each, sizes in zip(source.inputs, long_cell_bytes, strict=True):
@@ -60,10 +61,11 @@ class Shelf:
             else:
                 in_place = _rereads(own or (), max(windows, _windows_for(max(sizes, default=0)))) <= MOST_REREADS
             if own is not None and in_place:
-                origins.append(each.origin() if isinstance(each, ParquetInput) else {})
+                origins.append(each if isinstance(each, ParquetInput) else {})
             else:
-                origins.append(spool.add(each, columns))
-                own = spool.pieces(origins[-1])
+                copy = spool.add(each, columns)
+                origins.append(copy)
+                own = spool.pieces(copy)
             pieces += own
             rows += sum(piece.rows for piece in own)
         spool.seal()
@@ -73,7 +75,8 @@ class Shelf:
     def recipe(self) -> list[dict[str, Any]]:
         """With a shared spool, how another process can `reopen` this, as JSON."""
         steps = np.diff(self._gaps, prepend=0).astype("<i8")
-        return [*self._origins, {"gaps": base64.b64encode(zlib.compress(steps.tobytes())).decode()}]
+        origins = [each.origin() if isinstance(each, ParquetInput) else each for each in self._origins]
+        return [*origins, {"gaps": base64.b64encode(zlib.compress(steps.tobytes())).decode()}]
 
     @classmethod
     def reopen(cls, recipe: Sequence[dict[str, Any]], spool: Spool) -> Self:
@@ -174,7 +177,7 @@ def _rereads(pieces: Sequence[Piece], windows: int) -> int:
 
 
 def _reopened(origin: dict[str, Any]) -> list[Piece]:
-    opened = open_file(files.locate(origin["path"]), Options(int96_unit=origin["int96_unit"]))
+    opened = open_file(files.locate(origin["path"]), Options(int96_unit=origin["int96_unit"]), origin["version"])
     opened.constants = origin["constants"]
     return opened.pieces() or []
 

@@ -155,8 +155,7 @@ class Source:
 
     def report(self) -> None:
         """Log what reading has passed over or doubted since the last call. Even a quiet run says this much."""
-        encodings = [text for each in self.inputs for text in each.warnings][:3]
-        for text in filter(None, (*encodings, *self._warnings, self._skips())):
+        for text in filter(None, (*self._warnings, self._skips())):
             if text not in self._reported:
                 self._reported.add(text)
                 notices.warn(text)
