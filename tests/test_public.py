@@ -20,7 +20,7 @@ import sparseloom as sl
 from sparseloom.cli.main import app
 from sparseloom.models.catalog import BUILT_IN
 from sparseloom.serving.app import make_app
-from sparseloom.serving.bodies import Limits
+from sparseloom.serving.limits import Limits
 from sparseloom.tools.tensornet.optimizers import DEFAULTS
 from sparseloom.training.job import ColumnSettings, Job, LabelSettings
 

@@ -20,7 +20,7 @@ from support import COMMAND, click_table, command, train
 
 import sparseloom as sl
 from sparseloom.remote.access import JobSecret, ServerAccess
-from sparseloom.serving.bodies import Limits
+from sparseloom.serving.limits import Limits
 
 BIG = 2**53
 ROW = {"user.id": BIG + 1, "item": "item-3", "price": 2.5, "tags": ["a", "b"], "words": "x:2|y:0.5"}

@@ -14,7 +14,8 @@ from support import assert_same_bits, click_table, train
 
 import sparseloom as sl
 from sparseloom.serving import connections, lanes
-from sparseloom.serving.bodies import Limits
+from sparseloom.serving.limits import Limits
+from sparseloom.serving.scanned import SMALLEST
 
 ROW = {"item": "item-3", "tags": "a|b"}
 HEAD = b"POST /v1/predict HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n"
@@ -53,6 +54,33 @@ def is_dropped(connection):
     with suppress(ConnectionResetError):
         return connection.recv(1) == b""
     return True
+
+
+MANY = "|".join(["7"] * 6600)
+
+
+@pytest.mark.parametrize(
+    ("context", "instances"),
+    [
+        (MANY, [{}] * 10_000),
+        (MANY, [{}] * 9_999 + [{"tags": "a"}]),
+        (MANY, [{}] * 9_999 + [{"tags": ["a"]}]),
+        (f"[{' '.join(['7'] * 6600)}]", [{}] * 10_000),
+        ([7] * 300, [{}] * 10_000),
+        (None, [{"tags": MANY}] * 400),
+    ],
+    ids=["text", "scanned", "mixed", "printed", "list", "own"],
+)
+def test_ids_are_counted_with_the_context_repeated(client, context, instances):
+    response = client.post("/v1/predict", json={"context": {"item": 1, "tags": context}, "instances": instances})
+    assert (response.status_code, "limit of 2,000,000 ids" in response.json()["error"]) == (413, True)
+
+
+def test_blank_cells_count_as_ids(run):
+    with serving(run, limits=Limits(ids=100)) as client:
+        for count, status in ((50, 200), (51, 413)):
+            body = {"context": dict.fromkeys(ROW), "instances": [{}] * count}
+            assert client.post("/v1/predict", content=json.dumps(body).ljust(SMALLEST)).status_code == status
 
 
 def test_a_body_of_too_many_values_is_refused_before_it_is_parsed(client):

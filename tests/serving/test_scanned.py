@@ -6,8 +6,9 @@ from collections import Counter
 
 from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.serving import scanned
-from sparseloom.serving.bodies import BadRequest, Instances, Limits
+from sparseloom.serving.bodies import Instances
 from sparseloom.serving.encoding import Encoder
+from sparseloom.serving.limits import BadRequest, Limits
 
 FEATURES = [
     Feature(name="id", role="categorical"),

@@ -14,8 +14,8 @@ from support import SLICED, assert_same_bits, command, train
 import sparseloom as sl
 from sparseloom.checkpoint import files, lock, parts
 from sparseloom.checkpoint.folder import Folder
-from sparseloom.serving.bodies import Limits
 from sparseloom.serving.follower import Follower
+from sparseloom.serving.limits import Limits
 
 pytestmark = pytest.mark.xdist_group("file servers")
 

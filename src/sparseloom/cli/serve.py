@@ -41,7 +41,7 @@ def serve(
     from sparseloom.remote import access
     from sparseloom.remote.address import Address
     from sparseloom.serving import server
-    from sparseloom.serving.bodies import Limits
+    from sparseloom.serving.limits import Limits
     from sparseloom.store.settings import number, whole
 
     if shards is None and (shard_token_file or shard_tls_ca or shard_tls_name or shard_insecure):

@@ -15,9 +15,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sparseloom.errors import ShardError
 from sparseloom.kernels import threads as thread_pool
 from sparseloom.serving import messages
-from sparseloom.serving.bodies import BadRequest, Limits
 from sparseloom.serving.follower import Follower
 from sparseloom.serving.lanes import Lanes
+from sparseloom.serving.limits import BadRequest, Limits
 from sparseloom.serving.metrics import Metrics
 from sparseloom.serving.model import Served
 from sparseloom.serving.responses import Early, json_answer, refusal

@@ -2,37 +2,23 @@
 
 import json
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import repeat
-from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from sparseloom.data.faults import BadCell
 from sparseloom.data.schema import Feature
-from sparseloom.errors import InputError, choices
+from sparseloom.errors import choices
+from sparseloom.kernels.jit import Array
+from sparseloom.serving.limits import BadRequest, IdCount, Limits
+from sparseloom.serving.values import NOT_TEXT, TEXT, ListReader, as_text, choose
 
 CONTEXT_FACTOR = 8
 """A context, repeated for each instance, may come to this many times the limit on a body."""
 
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
-_TEXT, _LISTS = pa.string(), pa.list_(pa.string())
-_REFUSALS = (pa.ArrowException, UnicodeError)
-
-
-class Limits(NamedTuple):
-    body_bytes: int = 16 << 20
-    instances: int = 10_000
-    ids: int = 2_000_000
-    """In all of a request's cells, with its context repeated for each instance. Memory grows with this number."""
-
-
-class BadRequest(InputError):
-    def __init__(self, field: str, fault: str, status: int = 422) -> None:
-        sentence = f"{field} {fault}" + "." * (not fault.endswith((".", "?")))
-        super().__init__(sentence.encode(errors="replace").decode())
-        self.field, self.status = field.encode(errors="replace").decode(), status
 
 
 def parse(body: bytes, fields: Sequence[str], limits: Limits) -> dict[str, Any]:
@@ -76,7 +62,7 @@ class Instances:
         if not isinstance(context, dict | None):
             raise BadRequest("context", "must be an object of columns and their values")
         self._rows, self._context = rows, context or {}
-        self._most_ids, self._ids = limits.ids, 0
+        self.ids = IdCount(limits)
         self._named = set().union(*rows)
         self._strangers = self._named.union(self._context) - columns
         if self._strangers and (spellings := spellings_of(self._strangers, columns)):
@@ -87,21 +73,18 @@ class Instances:
     def __len__(self) -> int:
         return len(self._rows)
 
+    def has(self, name: str) -> bool:
+        """Return whether any instance or the context has this column, even as a blank."""
+        return name in self._named or name in self._context
+
     def require(self, columns: Sequence[str]) -> None:
         """A column that is nowhere in a request has more likely been forgotten or misspelt than found blank."""
         for name in columns:
-            if name not in self._named and name not in self._context:
+            if not self.has(name):
                 near = choices(name, sorted(self._strangers)[:100])
                 near = f" Is it {near.removeprefix('Did you mean ')}" if near.startswith("Did") else ""
                 fault = f"is missing, and no other instance has it, nor the context.{near} For a blank, send null"
                 raise BadRequest(f"instances[0].{name}", fault)
-
-    def count_ids(self, count: int) -> None:
-        """Add to the request's ids, before they are made, and refuse it once they are too many."""
-        self._ids += count
-        if self._ids > self._most_ids:
-            fault = f"come to more than the limit of {self._most_ids:,} ids, with the context counted for each"
-            raise BadRequest("instances", f"{fault}. Send fewer in one request", 413)
 
     def field(self, name: str, row: int) -> str:
         return f"instances[{row}].{name}" if name in self._rows[row] else f"context.{name}"
@@ -119,59 +102,34 @@ class Instances:
         values = self._values(names)
         try:
             # A null's text is empty, which means the same, and without the bitmap Arrow needn't fill it in.
-            return pa.Array.from_buffers(_TEXT, len(values), [None, *pa.array(values, _TEXT).buffers()[1:]])
-        except _REFUSALS:
+            return pa.Array.from_buffers(TEXT, len(values), [None, *pa.array(values, TEXT).buffers()[1:]])
+        except NOT_TEXT:
             fields = (self.field(name, row) for name in names for row in range(len(self)))
-            return pa.array(list(map(as_text, values, fields)), _TEXT)
+            return pa.array(list(map(as_text, values, fields)), TEXT)
 
     def lists(self, feature: Feature) -> pa.Array:
-        """A column with several ids a cell."""
+        """Return a column that has several values a cell, and count them."""
         name = feature.name
         if name not in self._named:
-            once = pa.array([_items(self._context.get(name), feature, f"context.{name}")], _LISTS)
-            return pa.repeat(once[0], len(self))
-        values = self._values([name])
-        kinds = set(map(type, values)) - {NoneType}
-        if kinds in ({str}, {list}):
-            try:
-                return pa.array(values, _TEXT if str in kinds else _LISTS)
-            except _REFUSALS:
-                pass
-        return pa.array([_items(value, feature, self.field(name, row)) for row, value in enumerate(values)], _LISTS)
+            return pa.repeat(self._list_in_context(feature, len(self))[0], len(self))
+        lists = self._own_lists(name, ListReader(feature, partial(self.field, name), self.ids.add))
+        if self._context.get(name) is None:
+            return lists
+        has_own = self._has_own(name)
+        if has_own.all():
+            return lists
+        return choose(has_own, lists, self._list_in_context(feature, int(np.count_nonzero(~has_own))))
 
+    def _list_in_context(self, feature: Feature, repeats: int) -> pa.Array:
+        """Return an array of the context's one cell, which is read once however many instances take it."""
+        reader = ListReader(feature, lambda _: f"context.{feature.name}", lambda count: self.ids.add(count * repeats))
+        return reader.of_values([self._context.get(feature.name)])
 
-def as_text(value: Any, field: str) -> str | None:
-    if isinstance(value, list) and len(value) <= 1 and not (value and isinstance(value[0], list)):
-        value = value[0] if value else None
-    if isinstance(value, bool):
-        return str(value).lower()
-    if not isinstance(value, str | None):
-        raise BadRequest(field, f"is {'a list' if isinstance(value, list) else 'an object'}, where one value is needed")
-    if value and not value.isascii() and value != value.encode(errors="replace").decode():
-        raise BadRequest(field, "has half of a surrogate pair, which is not Unicode")
-    return value
+    def _own_lists(self, name: str, reader: ListReader) -> pa.Array:
+        return reader.of_values([row.get(name) for row in self._rows])
 
-
-def _items(value: Any, feature: Feature, field: str) -> list[str | None]:
-    if isinstance(value, dict) and feature.role == "weighted":
-        value = list(map(list, value.items()))
-    if not isinstance(value, list):
-        if isinstance(value, dict):
-            raise BadRequest(field, "is an object, where a list of ids is needed")
-        try:
-            return list(feature.split(pa.array([as_text(value, field) or ""], _TEXT)).cast(_LISTS)[0].as_py())
-        except BadCell as error:
-            raise BadRequest(field, f"is text, {error.fault.partition('. ')[0]}") from None
-    return [_pair(item, field) if feature.role == "weighted" else as_text(item, field) for item in value]
-
-
-def _pair(item: Any, field: str) -> str | None:
-    if isinstance(item, dict) and item.keys() == {"id", "weight"}:
-        item = [item["id"], item["weight"]]
-    if not (isinstance(item, list) and len(item) == 2):
-        return as_text(item, field)
-    key, weight = (as_text(each, field) or "" for each in item)
-    return f"{key}:{weight.replace(':', ';')}"  # A colon in the weight would make part of it the id.
+    def _has_own(self, name: str) -> Array:
+        return np.array([name in row for row in self._rows])
 
 
 def spellings_of(strangers: set[str], columns: frozenset[str]) -> dict[str, str]:

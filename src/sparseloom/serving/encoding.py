@@ -8,17 +8,20 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparseloom.data.cell_rules import CellRules
 from sparseloom.data.cells import Bags, to_id
 from sparseloom.data.examples import Examples, interleave
-from sparseloom.data.faults import BadCell, shown
-from sparseloom.data.joins import needed
+from sparseloom.data.faults import BadCell
+from sparseloom.data.joins import Join, needed
+from sparseloom.data.overlay import overlay
 from sparseloom.data.schema import Schema
 from sparseloom.kernels import memory
 from sparseloom.kernels.buckets import bucketize_columns
 from sparseloom.kernels.jit import Array, Floats, Indices, Ints
-from sparseloom.serving.bodies import BadRequest, Instances
+from sparseloom.serving.bodies import Instances
+from sparseloom.serving.limits import BadRequest, bad_cell
 
 
 class _Group:
@@ -31,14 +34,13 @@ class _Group:
         self.bounds: Ints = np.cumsum([0, *(len(feature.edges) for feature in features)])
 
 
-def refusal(error: BadCell, array: pa.Array, field: str) -> BadRequest:
-    """Without the advice that follows the fault, which is about files and flags."""
-    return BadRequest(field, f'is "{shown(array[error.position])}", {error.fault.partition(". ")[0]}')
-
-
 class Encoder:
     def __init__(self, schema: Schema) -> None:
         self._schema, self.columns = schema, schema.feature_columns
+        used = {*(feature.name for feature in schema.features), *(join.key for join in schema.joins)}
+        self.optional_columns = [name for join in schema.joins for name in join.columns if name in used]
+        """Those that joined files bring. A value that a request sends for one is newer than the file's, and wins."""
+        self._list_features = {feature.name: feature for feature in schema.features if feature.is_list}
         self._weighted = any(feature.weighted for feature in schema.features)
         groups: dict[object, list[int]] = {}
         for field, feature in enumerate(schema.features):
@@ -49,9 +51,12 @@ class Encoder:
         """Each field's place in the groups' order."""
 
     def encode(self, instances: Instances) -> Examples:
-        joined = self._joined(instances)
+        instances.ids.add(len(instances) * len(self._places))
+        joins = [join for join in self._schema.joins if not self._is_replaced(join, instances)]
+        joined = self._joined(joins, instances)
         parts = [self._encode(group, instances, joined) for group in self._groups]
-        instances.require(self.columns)
+        is_plain = len(joins) == len(self._schema.joins)
+        instances.require(self.columns if is_plain else needed(joins, [each.name for each in self._schema.features]))
 
         rows, fields = len(instances), len(self._places)
         lengths = np.concatenate([bags.lengths for bags, _ in parts], dtype=np.uint32).reshape(fields, rows)
@@ -70,17 +75,40 @@ class Encoder:
         ids, offsets = by_row([bags.ids for bags, _ in parts])
         return Examples(fields, ids, offsets, weights, np.empty((rows, 0), np.float32), np.ones(rows, np.float32))
 
-    def _joined(self, instances: Instances) -> dict[str, pa.Array]:
-        found: dict[str, pa.Array] = {}
-        for join in self._schema.joins:
-            if join.key in found or join.key in self.columns:
-                keys = found[join.key] if join.key in found else instances.cells([join.key])
-                try:
-                    places = join.places(keys)
-                except BadCell as error:
-                    raise self._refusal(error, keys, [join.key], instances) from None
-                found |= {name: join._index.batch[name].take(places) for name in join.columns}
-        return found
+    def _is_replaced(self, join: Join, instances: Instances) -> bool:
+        """Return whether the request has all that a file would bring, and so can do without its key."""
+        if join.key not in self.columns or instances.has(join.key):
+            return False
+        return all(instances.has(name) for name in join.columns if name in self.optional_columns)
+
+    def _joined(self, joins: Sequence[Join], instances: Instances) -> dict[str, pa.Array]:
+        """Return the columns that files bring, with the request's own values where it has any."""
+        columns: dict[str, pa.Array] = {}
+        for join in joins:
+            names = [name for name in join.columns if name in self.optional_columns]
+            if not names or not (join.key in columns or join.key in self.columns or join.key in self.optional_columns):
+                continue
+            keys = columns[join.key] if join.key in columns else instances.cells([join.key])
+            try:
+                places = join.places(keys)
+            except BadCell as error:
+                raise self._refusal(error, keys, [join.key], instances) from None
+            for name in names:
+                columns[name] = self._joined_column(name, join._index.batch[name], places, instances)
+        return columns
+
+    def _joined_column(self, name: str, in_file: pa.Array, places: pa.Array, instances: Instances) -> pa.Array:
+        feature = self._list_features.get(name)
+        if feature is None:
+            cells = in_file.take(places)
+            return overlay(instances.cells([name]), cells, None) if instances.has(name) else cells
+
+        # One key can bring a long list to every instance, so the lists are counted before they are repeated.
+        distinct = places.dictionary_encode()
+        lists = feature.split(in_file.take(distinct.dictionary))
+        instances.ids.add(pc.sum(pc.list_value_length(lists).take(distinct.indices)).as_py() or 0)
+        cells = lists.take(distinct.indices)
+        return overlay(instances.lists(feature), cells, feature.separator) if instances.has(name) else cells
 
     def _encode(self, group: _Group, instances: Instances, joined: dict[str, pa.Array]) -> tuple[Bags, Floats | None]:
         first, mark = group.first, self._schema.decimal
@@ -88,6 +116,8 @@ class Encoder:
             array = joined[first.name]
         else:
             array = instances.lists(first) if first.is_list else instances.cells(group.names)
+        if first.vector_edges:  # A blank one has as many ids as any other.
+            instances.ids.add(max(len(array) * len(first.vector_edges) - len(array.values), 0))
         try:
             if first.role != "numeric" or first.is_list:
                 return first.encode(array, mark)
@@ -100,11 +130,12 @@ class Encoder:
 
     def _refusal(self, error: BadCell, array: pa.Array, names: list[str], instances: Instances) -> BadRequest:
         column, row = divmod(error.position, len(instances))
-        return refusal(error, array, instances.field(needed(self._schema.joins, [names[column]])[0], row))
+        name = names[column] if instances.has(names[column]) else needed(self._schema.joins, [names[column]])[0]
+        return bad_cell(error, array, instances.field(name, row))
 
 
 def ids_of(array: pa.Array, field: str, rules: CellRules) -> Bags:
     try:
         return to_id(array, rules)
     except BadCell as error:
-        raise refusal(error, array, f"{field}[{error.position}]") from None
+        raise bad_cell(error, array, f"{field}[{error.position}]") from None

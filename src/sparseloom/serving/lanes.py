@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sparseloom.serving.bodies import Limits
+from sparseloom.serving.limits import Limits
 from sparseloom.serving.responses import Awaited, Early, refusal
 
 Compute = Callable[[bytes, Limits], Response]

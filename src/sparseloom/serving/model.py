@@ -13,9 +13,10 @@ from sparseloom.errors import choices
 from sparseloom.kernels.jit import Floats
 from sparseloom.remote.snapshots import RemoteSnapshot
 from sparseloom.serving import bodies
-from sparseloom.serving.bodies import BadRequest, Limits
 from sparseloom.serving.encoding import Encoder, ids_of
+from sparseloom.serving.limits import BadRequest, Limits
 from sparseloom.serving.scanned import SMALLEST, Reader
+from sparseloom.serving.values import as_text
 from sparseloom.store.snapshot import Snapshot
 from sparseloom.store.spec import WIDE
 from sparseloom.store.store import Store
@@ -35,7 +36,7 @@ class Served:
         # A store and its tables refer to each other, which would keep the rows until the next full collection.
         weakref.finalize(self, self._store._tables.clear)
         self._encoder = Encoder(record.encoding)
-        self._reader = Reader(self._encoder.columns)
+        self._reader = Reader(self._encoder.columns, self._encoder.optional_columns)
         self._outputs = output_names(record)
         self._predictor = Predictor(record.job, record.encoding, model, self._store)
         self._predictor.load_weights()
@@ -46,7 +47,7 @@ class Served:
         blank = dict.fromkeys(self._encoder.columns)
         for count in (1, self.record.job.slice_size + 1):
             body = json.dumps({"context": blank, "instances": [{}] * count}).encode().ljust(SMALLEST * (count > 1))
-            self._score(self._encoder.encode(self._reader.read(body, Limits(instances=count))))
+            self._score(self._encoder.encode(self._reader.read(body, Limits(instances=count, ids=2**31))))
         for table in {spec.dim: name for name, spec in self.rows.specs.items() if name in self._store}.values():
             self.embeddings(json.dumps({"table": table, "ids": [0]}).encode(), Limits())
 
@@ -72,7 +73,7 @@ class Served:
         if not isinstance(table, str) or table not in self._store:
             known = choices(table[:60] if isinstance(table, str) else "", self._store)
             raise BadRequest("table", f"must name one of the model's tables. {known.removesuffix('.')}")
-        texts = [bodies.as_text(id, f"ids[{n}]") for n, id in enumerate(bodies.listed(content, "ids", "ids", limits))]
+        texts = [as_text(id, f"ids[{n}]") for n, id in enumerate(bodies.listed(content, "ids", "ids", limits))]
         if (size := len(texts) * self._store[table].dim) > limits.ids:
             raise BadRequest("ids", f"have rows of {size:,} values, and the limit is {limits.ids:,}. Split them", 413)
         columns = {column.table or name: name for name, column in self.record.job.columns.items()}

@@ -10,9 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom.data.parsed import gather
-from sparseloom.data.schema import Feature
 from sparseloom.kernels.instances import PADDING, Names, scan
-from sparseloom.serving.bodies import BadRequest, Instances, Limits, as_text, check_context, parse, spellings_of
+from sparseloom.kernels.jit import Array
+from sparseloom.serving.bodies import Instances, check_context, parse, spellings_of
+from sparseloom.serving.limits import BadRequest, IdCount, Limits
+from sparseloom.serving.values import ListReader, as_text
 
 SMALLEST = 3000
 """Bytes. Below this, the full parser is quicker."""
@@ -26,8 +28,11 @@ class _Unusual(Exception):
 
 
 class Reader:
-    def __init__(self, columns: Sequence[str]) -> None:
-        self.columns, self.names = frozenset(columns), Names.of(columns)
+    def __init__(self, required: Sequence[str], optional: Sequence[str] = ()) -> None:
+        columns = [*required, *optional]
+        self.required = frozenset(required)
+        self.columns = frozenset(columns)
+        self.names = Names.of(columns)
         self.numbers = {name: number for number, name in enumerate(columns)}
 
     def read(self, body: bytes, limits: Limits) -> Instances:
@@ -54,10 +59,10 @@ class Scanned(Instances):
             raise _Unusual
         check_context(context, len(body), rows, limits)
         self._starts, self._sizes, self._context = starts[:, :rows], sizes[:, :rows], context
-        self._most_ids, self._ids = limits.ids, 0
+        self.ids = IdCount(limits)
         self._own = self._starts > 0
         self._named = set(compress(numbers, np.ravel(self._own.any(axis=1))))
-        if not reader.columns <= self._named.union(context):
+        if not reader.required <= self._named.union(context):
             raise _Unusual
         self._fill()
 
@@ -90,5 +95,10 @@ class Scanned(Instances):
         numbers = [self._numbers[name] for name in names]
         return gather(self._data, self._starts[numbers].reshape(-1), self._sizes[numbers].reshape(-1), pa.string())
 
-    def lists(self, feature: Feature) -> pa.Array:
-        return self.cells([feature.name]) if feature.name in self._named else super().lists(feature)
+    def _own_lists(self, name: str, reader: ListReader) -> pa.Array:
+        number = self._numbers[name]
+        sizes = self._sizes[number] * self._own[number]
+        return reader.of_text(gather(self._data, np.ascontiguousarray(self._starts[number]), sizes, pa.string()))
+
+    def _has_own(self, name: str) -> Array:
+        return np.asarray(self._own[self._numbers[name]])

@@ -14,8 +14,8 @@ from sparseloom.models.catalog import Builder
 from sparseloom.remote.access import TOKEN_VARIABLE, ClientAccess, ServerAccess, tls_context
 from sparseloom.remote.address import Address
 from sparseloom.remote.snapshots import ReadOnlyShards
-from sparseloom.serving.bodies import Limits
 from sparseloom.serving.follower import Follower
+from sparseloom.serving.limits import Limits
 
 try:
     import fastapi  # noqa: F401
