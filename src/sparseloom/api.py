@@ -1,8 +1,8 @@
 """`train` and `load`."""
 
 import os
+import shutil
 import tempfile
-from contextlib import ExitStack
 from typing import Any
 
 from sparseloom import notices
@@ -33,15 +33,32 @@ def train(
 
     `data`, and the option `valid`, are paths or a pandas, Polars or Arrow table. The options are the command line's,
     such as `label="click"`, `model="fm"` or `batch_size=1024`, and they override those in the TOML file `config`.
-    Without `out`, nothing is kept on disk. Ctrl-C saves and then raises KeyboardInterrupt; SIGTERM, SystemExit.
+    On a resume, an option that is left out keeps its stored value, and `unset` names those to put back to the default.
+
+    Ctrl-C saves and then raises KeyboardInterrupt; SIGTERM, SystemExit. Without `out`, that is the only time when
+    anything stays on disk: in a temporary folder, which the exception names and which can be given as `out`.
     """
     settings = gather(config, {**options, "data": data, "out": out})
-    with ExitStack() as stack:
-        if "out" not in settings:
-            settings["out"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="sparseloom-"))
-            settings["no_report"] = True
-        record, own = _fit(settings, quiet)
-        return Model(Folder(settings["out"]), own, record.job.threads)
+    if "out" in settings:
+        return _train(settings, quiet)
+
+    temporary = tempfile.mkdtemp(prefix="sparseloom-")
+    is_kept = False
+    try:
+        return _train({**settings, "out": temporary, "no_report": True}, quiet)
+    except (KeyboardInterrupt, SystemExit) as interrupt:
+        is_kept = Folder(temporary).head().latest is not None
+        if not is_kept:
+            raise
+        message = f"The run so far is saved in {temporary}. To resume it, repeat the call with out={temporary!r}."
+        notices.note(message)
+        if isinstance(interrupt, KeyboardInterrupt):
+            raise KeyboardInterrupt(message) from None
+        interrupt.add_note(message)
+        raise
+    finally:
+        if not is_kept:
+            shutil.rmtree(temporary, ignore_errors=True)
 
 
 def load(path: str | os.PathLike[str], *, model: str | Builder | None = None, threads: int | None = None) -> Model:
@@ -53,20 +70,28 @@ def load(path: str | os.PathLike[str], *, model: str | Builder | None = None, th
     return Model(Folder(path), own, None if threads is None else whole("threads", threads, 1, 2**31))
 
 
+def _train(settings: dict[str, Any], quiet: bool) -> Model:
+    record, own = _fit(settings, quiet)
+    return Model(Folder(settings["out"]), own, record.job.threads)
+
+
 @notices.collected()
 def _fit(settings: dict[str, Any], quiet: bool) -> tuple[Record, Builder | None]:
+    """Train, and return the run's record and the user's own model, if any. The tables are freed before it returns."""
     options = dict(settings)
     data, valid, out = (options.pop(key, None) for key in ("data", "valid", "out"))
-    if data is None:
-        raise InputError("Give the data to train on.")
     if out is None:
         raise InputError("Give the folder to save the model in, with --out.")
-    model = options.get("model", Job().model)
-    job, own = Job.of(options | ({"model": catalog.name_of(model)} if "model" in options else {})), catalog.find(model)
+    model = options.get("model")
+    if model is not None:
+        options["model"] = catalog.name_of(model)
+    command = Job.of(options)
+    own = None if model is None else catalog.find(model)
+
     folder = Folder(out)
-    if job.distributed:
+    if command.distributed:
         from sparseloom.engines import driver
 
-        return driver.train(job, own, data, valid, folder, Progress(quiet)), own
-    with plan(job, own, data, valid, folder, Progress(quiet)) as planned:
-        return planned.train(Store(job.seed)), own
+        return driver.train(command, own, data, valid, folder, Progress(quiet)), own
+    with plan(command, own, data, valid, folder, Progress(quiet)) as planned:
+        return planned.train(Store(planned.start.job.seed)), own

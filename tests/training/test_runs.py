@@ -108,7 +108,7 @@ def test_a_finished_run_is_left_alone(clicks, tmp_path):
 
 def test_early_stopping_keeps_the_best_model_and_never_trains_on_held_out_rows(tmp_path):
     noise = click_table(4000).append_column("row", [np.arange(4000)])
-    model = train(noise, out=tmp_path, model="deepfm", patience=3)
+    model = train(noise, out=tmp_path, model="deepfm", patience=3, categorical="row")
     position = latest(tmp_path).run["position"]
     best = min(position["validations"], key=lambda each: each["loss"])
     assert position["stopped_early"]
@@ -141,7 +141,7 @@ def test_a_run_that_ends_between_validations_is_validated_at_its_end(clicks, tmp
         ({"ignore": "site"}, "--ignore.*site"),
         ({"numeric": "site"}, "site.*--numeric"),
         ({"task": "regression"}, "--task"),
-        ({"epochs": None}, "--epochs was 1 and is now unset"),
+        ({"epochs": None, "unset": "epochs"}, "always has its --epochs"),
         ({"valid": click_table(10)}, "--valid"),
         ({"data": click_table(6000, seed=1)}, "other training data"),
     ],
@@ -166,11 +166,11 @@ def test_input_is_known_by_its_content(clicks, tmp_path):
         train(moved, out=tmp_path / "run", epochs=1)
 
 
-def test_a_resume_under_other_versions_says_so(clicks, tmp_path, monkeypatch, capsys):
+def test_a_resume_under_other_versions_says_so(clicks, tmp_path, monkeypatch, caplog):
     train(clicks, out=tmp_path, max_steps=1)
     monkeypatch.setattr(np, "__version__", "9.9")
-    train(clicks, out=tmp_path, max_steps=2, quiet=False)
-    assert re.search(r"numpy \S+ is now 9\.9", capsys.readouterr().err)
+    train(clicks, out=tmp_path, max_steps=2)
+    assert re.search(r"numpy \S+ is now 9\.9", caplog.text)
 
 
 def test_runs_and_plain_stores_never_overwrite_each_other(clicks, tmp_path):

@@ -55,7 +55,7 @@ def test_each_table_and_the_dense_part_follow_their_own():
     assert -model.store.dense("bias").pull() == 0.5 * (0.5 + 1 + 1 + 1)
 
 
-def test_a_schedule_is_fixed_when_the_run_is_made(clicks, tmp_path):
+def test_a_schedule_with_a_floor_trains_on_at_that_rate(clicks, tmp_path):
     options = {"schedule": "cosine,final=0.1", "batch_size": 1000, "no_shuffle": True}
     train(clicks, **options, epochs=1, max_steps=2, out=tmp_path)
     longer = train(clicks, **options, epochs=2, out=tmp_path)

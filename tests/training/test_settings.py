@@ -12,7 +12,9 @@ from sparseloom.training.job import Job
 
 def test_a_setting_has_one_name_as_a_flag_a_keyword_and_a_key():
     flags = {each.name for each in typer.main.get_command(app).commands["train"].params}
-    assert flags ^ set(Job.model_fields) == {"data", "valid", "out", "config", "quiet", "column_names", "labels"}
+    stored_rules = {"legacy_encoding", "int96_unit", "holdout_rows", "window_rows", "file_order"}
+    assert flags - set(Job.model_fields) == {"data", "valid", "out", "config", "quiet"}
+    assert set(Job.model_fields) - flags == {"column_names", "labels", *stored_rules}
 
 
 def test_a_columns_settings_may_have_dashes_too():

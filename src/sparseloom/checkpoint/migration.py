@@ -15,6 +15,7 @@ def migrate(manifest: Plain) -> None:
     if manifest["run"] is None:
         return
     _migrate_encoding(manifest["run"]["encoding"])
+    _migrate_remembered_flags(manifest["run"])
 
 
 _CELL_RULES = {
@@ -29,3 +30,11 @@ def _migrate_encoding(encoding: Plain) -> None:
         column["rules"] = dict(_CELL_RULES)
     for join in encoding["joins"]:
         join["table"] = base64.b64decode(join["table"])
+
+
+def _migrate_remembered_flags(run: Plain) -> None:
+    """Format 1 had no --no-require-success, trained on days that a join missed, and kept no paths but files' names."""
+    run["job"]["require_success"] = run["job"].get("require_success") or None
+    run["job"]["allow_unmatched"] = bool(run["job"].get("days") and run["encoding"]["joins"])
+    names = [file["name"] for file in run["valid"]]
+    run["paths"] = {"valid": names} if names and names != ["the table"] else {}

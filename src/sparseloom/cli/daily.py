@@ -9,7 +9,16 @@ def daily_options(
     days: Annotated[Text, option("FIRST..LAST", "Train day by day, on paths that hold {day}, and {hour} too.")] = None,
     skip_days: Annotated[Text, ListOption("DAYS", "Pass over these days or ranges, joined by commas.")] = None,
     skip_missing: Annotated[Flag, switch("--skip-missing", "Pass over days that have no files.")] = None,
-    require_success: Annotated[Flag, switch("--require-success", "A day without _SUCCESS is missing.")] = None,
+    require_success: Annotated[
+        Flag,
+        switch(
+            "--require-success/--no-require-success",
+            "Whether a day waits for its _SUCCESS file. Default: if the day before had one.",
+        ),
+    ] = None,
+    ignore_changed_days: Annotated[
+        Flag, switch("--ignore-changed-days", "Go on although earlier days have files that weren't trained on.")
+    ] = None,
     decay: Annotated[Real, option("X", "What a day multiplies show and click counts by. Default: 0.98.")] = None,
     average: Annotated[Flag, switch("--average", "Keep those counts as moving averages of daily rates.")] = None,
     min_show: Annotated[Real, option("X", "After each day, evict rows with a lower show.")] = None,

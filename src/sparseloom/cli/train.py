@@ -19,6 +19,9 @@ def train(
     ] = None,
     out: Annotated[Text, option("DIR", "The run's folder. The same command with the same folder resumes.")] = None,
     config: Annotated[Text, option("FILE", "A TOML file with these options as keys. Flags override it.")] = None,
+    unset: Annotated[
+        Text, ListOption("NAMES", "Put these options back to their defaults. A resume keeps all that it leaves out.")
+    ] = None,
     valid: Annotated[list[str] | None, option("DATA", "Validation data, in place of a held-out share.")] = None,
     model: Annotated[
         Text,
@@ -98,7 +101,8 @@ def train(
     if not record.job.no_report:
         print(f"Its report is {locate(settings['out']) / 'report.html'}.")
     if position.chosen:
-        print(f"Best validation, at step {position.chosen.step:,}: {format_scores(position.chosen.scores)}")
+        title = "Validation" if record.job.days else "Best validation"
+        print(f"{title}, at step {position.chosen.step:,}: {format_scores(position.chosen.scores)}")
 
 
 def _check_valid_has_one_path(arguments: list[str], data: list[str]) -> None:

@@ -1,7 +1,7 @@
 """The choices that a job leaves open. They follow from the data and the model, never from the machine."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection
 from typing import Any
 
 from sparseloom.data.schema import Schema
@@ -10,7 +10,7 @@ from sparseloom.models.catalog import BUILT_IN, Tuning
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.training import negatives, schedules
 from sparseloom.training.intake import HEAD_ROWS
-from sparseloom.training.job import Job
+from sparseloom.training.job import Job, flag
 
 DECAY = 0.98
 
@@ -19,25 +19,15 @@ _MOST_HELD_OUT = 1 << 17
 _GPU_SLICE = _LARGEST_BATCH = 4096
 
 
-def resolve(
-    job: Job, schema: Schema, surveyed_rows: int, rows: int | None, has_valid: bool, previous: Job | None = None
-) -> Job:
-    """The job with every choice made, in a form that resolves to itself.
-
-    `rows` is None for a stream. `previous` is the job of the run that this one resumes.
-    """
+def resolve(job: Job, schema: Schema, surveyed_rows: int, rows: int | None, has_valid: bool) -> Job:
+    """Return a new run's job with every choice made, in a form that resolves to itself. `rows` is None for a stream."""
     labels = len(schema.labels)
     model = "mmoe" if labels > 1 and "model" not in job.model_fields_set else job.model
     built_in = BUILT_IN.get(model)
     if built_in and labels > 1 and not built_in.several_labels:
         raise InputError(f"{model} predicts one label, and --label names {labels}. Use --model mmoe.")
-    # Batches and slices grow so that about as many rows as ever are left in them.
-    thinning = min(1 << round(-math.log2(negatives.kept_share(job, schema))), 16)
-    # An unshuffled run has seen only its first rows. Should few follow, large batches harm a model with layers alone.
-    endless = job.no_shuffle and surveyed_rows >= HEAD_ROWS and built_in and not built_in.hidden
-    batch_size = job.batch_size or thinning * (
-        _LARGEST_BATCH if endless else batch_size_for(-(-surveyed_rows // thinning))
-    )
+    thinning = _thinning(job, schema)
+    batch_size = job.batch_size or _default_batch_size(job.model_copy(update={"model": model}), schema, surveyed_rows)
     slice_size = job.slice_size
     if "slice_size" not in job.model_fields_set:
         slice_size = thinning * (_GPU_SLICE if job.device == "cuda" else slice_size)
@@ -50,6 +40,10 @@ def resolve(
         if job.holdout is not None:
             raise InputError("With --holdout 0, nothing says when to stop. Give --epochs or --valid.")
         epochs = 10
+    patience = patience_for(surveyed_rows, job.no_shuffle)
+    if job.epochs and job.patience not in (None, patience):  # A run's own settings.toml has the default.
+        length = "--days trains on each day once" if job.days else "--epochs fixes how long the run is"
+        raise InputError(f"--patience is for stopping early, but {length}. Leave one of them out.")
 
     hidden = built_in.hidden if built_in else None
     fixed_dim = built_in.dim if built_in else None
@@ -88,26 +82,85 @@ def resolve(
         "slice_size": slice_size,
         "epochs": epochs,
         "holdout": holdout,
-        "patience": job.patience or patience_for(surveyed_rows, job.no_shuffle),
+        "patience": job.patience or patience,
     }
-    span = (
-        epochs * -(-(rows - round(holdout * rows)) // batch_size)
-        if epochs and rows
-        else None
-        if job.days
-        else job.max_steps
-    )
-    return schedules.settle(job.model_copy(update=folded_in | chosen), span, previous)
+    job = job.model_copy(update=folded_in | chosen)
+    return schedules.settle(job, span_of(job, rows), None)
 
 
-def unused(job: Job) -> Iterator[str]:
-    if built_in := BUILT_IN.get(job.model):
-        if built_in.dim and job.dim != built_in.dim and "dim" in job.model_fields_set:
-            yield f"Warning: {job.model} always has dim {built_in.dim}, so --dim is left unused."
-        if job.hidden is not None and built_in.hidden is None:
-            yield f"Warning: {job.model} has no layers, so --hidden is left unused."
-    if job.wide_optimizer is not None and not (built_in and built_in.wide):
-        yield f"Warning: {job.model} has no wide part, so --wide-optimizer is left unused."
+def span_of(job: Job, rows: int | None) -> int | None:
+    """Return the step at which a resolved job is known to end, if any."""
+    if job.days:
+        return None
+    if job.epochs and rows:
+        assert job.batch_size is not None
+        return job.epochs * math.ceil((rows - round((job.holdout or 0) * rows)) / job.batch_size)
+    return job.max_steps
+
+
+def resized(job: Job, schema: Schema, old_rows: int, rows: int, given: Collection[str]) -> Job:
+    """Return a resolved job with the defaults that follow from the data's size chosen again. What was given stays."""
+    assert job.batch_size is not None
+    built_in = BUILT_IN.get(job.model)
+    tuning = built_in.tuning if built_in else Tuning()
+    linear = job.dim == 1
+    batch_size = job.batch_size if "batch_size" in given else _default_batch_size(job, schema, rows)
+    examples = (min(job.batch_size, old_rows), min(batch_size, rows))
+
+    def rescaled(optimizer: dict[str, Any] | None, linear: bool, factor: float) -> dict[str, Any] | None:
+        if optimizer is None:
+            return None
+        old, new = (table_defaults(linear, len(schema.features), each, factor)[optimizer["name"]] for each in examples)
+        return optimizer | {key: new[key] for key in new if optimizer[key] == old[key]}
+
+    columns = {
+        name: column.model_copy(update={"optimizer": rescaled(column.optimizer, linear, tuning.lr_factor)})
+        for name, column in job.columns.items()
+    }
+    chosen = {
+        "batch_size": batch_size,
+        "l2": job.l2 if "l2" in given or linear else l2_for(schema, rows, tuning.l2_factor),
+        "optimizer": rescaled(job.optimizer, linear, tuning.lr_factor),
+        "wide_optimizer": rescaled(job.wide_optimizer, True, 1.0),
+        "columns": columns,
+    }
+    return job.model_copy(update=chosen)
+
+
+def refuse_unused(job: Job, command: Job) -> None:
+    """Refuse a flag of the command that the job's model has no use for."""
+    built_in = BUILT_IN.get(job.model)
+    reasons = {}
+    if built_in and built_in.dim:
+        if command.dim != built_in.dim and "dim" in command.model_fields_set:
+            reasons[flag("dim")] = f"always has dim {built_in.dim}"
+        for name, column in command.columns.items():
+            if column.dim not in (None, built_in.dim):
+                reasons[flag("columns", name, "dim")] = f"always has dim {built_in.dim}"
+        if command.init_std:
+            reasons[flag("init_std")] = "starts its rows at 0"
+    if command.hidden is not None and not (built_in and built_in.hidden):
+        reasons[flag("hidden")] = "has no layers" if built_in else "makes its own layers"
+    if command.wide_optimizer is not None and not (built_in and built_in.wide):
+        reasons[flag("wide_optimizer")] = "has no wide part"
+
+    if reasons:
+        option, reason = next(iter(reasons.items()))
+        raise InputError(f"{job.model} {reason}, so it can't use {option}. Leave that out, or choose another --model.")
+
+
+def _thinning(job: Job, schema: Schema) -> int:
+    """Return how many times batches and slices grow, so that --negative-rate leaves about the usual rows in them."""
+    return min(1 << round(-math.log2(negatives.kept_share(job, schema))), 16)
+
+
+def _default_batch_size(job: Job, schema: Schema, surveyed_rows: int) -> int:
+    built_in = BUILT_IN.get(job.model)
+    thinning = _thinning(job, schema)
+    # An unshuffled run has seen only its first rows. Should few follow, large batches harm a model with layers alone.
+    if job.no_shuffle and surveyed_rows >= HEAD_ROWS and built_in and not built_in.hidden:
+        return thinning * _LARGEST_BATCH
+    return thinning * batch_size_for(math.ceil(surveyed_rows / thinning))
 
 
 def batch_size_for(rows: int) -> int:

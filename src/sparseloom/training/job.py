@@ -19,9 +19,15 @@ from sparseloom.store.share import MOST_SHARDS
 
 _LAYOUT = ("threads", "workers", "shards", "engine", "mode", "staleness", "max_restarts", "timeout")
 _CALENDAR = ("days", "skip_days", "skip_missing", "require_success")
-_SAVING = ("checkpoint_steps", "checkpoint_secs", "keep", "no_report", "tensorboard", "publish_anyway")
-FREE_ON_RESUME = ("epochs", "max_steps", "init_from", "on_bad_rows", "allow_unmatched", *_SAVING, *_CALENDAR, *_LAYOUT)
-_DAILY = (*_CALENDAR, "decay", "average", "min_show", "max_idle_days", "evict_both")
+_SAVING = ("checkpoint_steps", "checkpoint_secs", "keep", "no_report", "tensorboard")
+_OVERRULING = ("unset", "publish_anyway", "ignore_changed_days")
+NOT_REMEMBERED = (*_LAYOUT, *_OVERRULING, "max_steps")
+"""These say where and how far one command runs. Any other setting that a resume leaves out keeps its stored value."""
+_INPUT = ("init_from", "on_bad_rows", "join", "allow_unmatched")
+FREE_ON_RESUME = (*NOT_REMEMBERED, *_SAVING, *_CALENDAR, *_INPUT, "epochs")
+"""These may change at any step of a run."""
+DAILY = (*_CALENDAR, "ignore_changed_days", "decay", "average", "min_show", "max_idle_days", "evict_both")
+_FALSE_IS_A_CHOICE = ("no_shuffle", "require_success")
 
 
 def _named(value: Any) -> Any:
@@ -29,9 +35,28 @@ def _named(value: Any) -> Any:
     if isinstance(value, Setting):
         return value._to_plain()
     if isinstance(value, str):
-        pairs = (part.rpartition("=") for part in split_commas(value))
-        value = {key.strip() or "name": _scalar(text.strip()) for key, _, text in pairs}
+        value = _parsed_settings(value)
     return _underscored(value)
+
+
+def _parsed_settings(text: str) -> dict[str, Any]:
+    """Read `adam,betas=0.8,0.99,eps=1e-6`. Numbers that follow a setting belong to it, with or without brackets."""
+    values: dict[str, list[Any]] = {}
+    key = "name"
+    for part in split_commas(text):
+        name, sign, written = part.rpartition("=")
+        value = _scalar(written.strip(" ()[]"))
+        if sign:
+            key = name.strip()
+            values[key] = [value]
+        elif isinstance(value, str):
+            key = "name"
+            values.setdefault(key, []).append(value)
+        else:
+            values.setdefault(key, []).append(value)
+    if len(values.get("name", ())) > 1:
+        raise ValueError("each setting after the name must be written as KEY=VALUE")
+    return {key: parts[0] if len(parts) == 1 else parts for key, parts in values.items()}
 
 
 def _underscored(value: Any) -> Any:
@@ -61,6 +86,12 @@ Dim = Annotated[int, Field(ge=1, le=4096)]
 Amount = Annotated[float, Field(ge=0, lt=1e30, allow_inf_nan=False)]
 Named = Annotated[dict[str, Any], BeforeValidator(_named)]
 """An optimizer or a schedule: its name and its own settings."""
+
+
+def _setting_names(value: Any) -> Any:
+    """From names as flags, keywords or keys have them."""
+    names = [str(name).lstrip("-").replace("-", "_") for name in split_commas(value)]
+    return ["column_names" if name == "columns" else name for name in names]
 
 
 Dtype = Literal["float32", "float16"]
@@ -110,7 +141,8 @@ class Job(Reading):
     days: Text | None = None
     skip_days: Annotated[tuple[Text, ...], BeforeValidator(split_commas)] = ()
     skip_missing: bool = False
-    require_success: bool = False
+    require_success: bool | None = None
+    ignore_changed_days: bool = False
     decay: Annotated[float, Field(ge=0, le=1)] | None = None
     average: bool = False
     min_show: Amount | None = None
@@ -134,6 +166,7 @@ class Job(Reading):
     no_report: bool = False
     tensorboard: Text | None = None
     publish_anyway: bool = False
+    unset: Annotated[tuple[str, ...], BeforeValidator(_setting_names)] = ()
 
     threads: Count | None = None
     workers: Annotated[int, Field(ge=1, le=4096)] | None = None
@@ -158,13 +191,26 @@ class Job(Reading):
     def distributed(self) -> bool:
         return bool(self.workers or self.shards) or self.engine != "local" or self.mode == "async"
 
+    def check_unset(self) -> None:
+        """Refuse an `--unset` that names no setting, or one that the same command gives."""
+        known = [*type(self).model_fields, "valid"]
+        for key in self.unset:
+            if key not in known:
+                name, names = key.replace("_", "-"), [each.replace("_", "-") for each in known]
+                raise InputError(f'--unset names "{name}", which is no setting. {choices(name, names)}')
+            if key in self.given():
+                raise InputError(f"{flag(key)} is both given and named in --unset. Leave one out.")
+
     def check(self) -> None:
         """Refuse what can't be trained, before any data is read."""
         if self.tensorboard is not None and find_spec("tensorboardX") is None:
             raise missing_extra("--tensorboard", "tensorboard")
+        if self.staleness is not None and self.mode != "async":
+            raise InputError("--staleness goes with --mode async.")
         if self.days is None:
-            for key in (key for key in _DAILY if key in self.plain()):
-                raise InputError(f"{flag(key)} goes with --days.")
+            misplaced = [key for key in DAILY if key in self.plain()]
+            if misplaced:
+                raise InputError(f"{flag(misplaced[0])} goes with --days.")
         elif self.epochs not in (None, 1) or self.holdout:
             raise InputError(
                 "With --days, each day is scored and then trained on once. Leave out --epochs and --holdout."
@@ -180,17 +226,22 @@ class Job(Reading):
         return {
             key: value
             for key, value in given.items()
-            if (value not in ([], {}) or key == "hidden") and (value is not False or key == "no_shuffle")
+            if (value not in ([], {}) or key == "hidden") and (value is not False or key in _FALSE_IS_A_CHOICE)
         }
 
     def to_toml(self, paths: Mapping[str, list[str]]) -> str:
-        return tomli_w.dumps({key.replace("_", "-"): value for key, value in {**paths, **self.plain()}.items()})
+        """Return a config that repeats the run. It overrules no check, as that is for each command to say."""
+        settings = {**paths, **self.plain()}
+        return tomli_w.dumps({key.replace("_", "-"): settings[key] for key in settings if key not in _OVERRULING})
 
 
 def gather(config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """The config file's options, overridden by those given that aren't None."""
     options = _canonical(_read(config)) if config is not None else {}
-    return options | _canonical({key: value for key, value in given.items() if value is not None})
+    flags = _canonical({key: value for key, value in given.items() if value is not None})
+    for key in Job.of({"unset": flags.get("unset", ())}).unset:
+        options.pop(key, None)
+    return options | flags
 
 
 def _canonical(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -237,4 +288,5 @@ def _explain(error: Any) -> str:
         owners: dict[str, type[BaseModel]] = {"columns": ColumnSettings, "labels": LabelSettings}
         known = [name.replace("_", "-") for name in owners.get(path[0], Job).model_fields]
         return f'There is no setting "{".".join(path)}". {choices(path[-1].replace("_", "-"), known)}'
-    return f"{flag(*path)} is {error['input']!r}, but {error['msg'].replace('Input', 'it', 1)}."
+    reason = error["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
+    return f"{flag(*path)} is {error['input']!r}, but {reason}."

@@ -1,17 +1,18 @@
 """A run that is ready to train, in this process or on any layout, and again after a failure."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 from sparseloom.checkpoint.folder import Folder
+from sparseloom.data.schema import Schema
 from sparseloom.models.catalog import Builder
 from sparseloom.store import saving
 from sparseloom.store.spec import TableSpec
 from sparseloom.store.store import Store
-from sparseloom.training import models
+from sparseloom.training import models, settling
 from sparseloom.training.learner import Learner
 from sparseloom.training.loop import Loop
 from sparseloom.training.predictor import Predictor
@@ -24,9 +25,19 @@ Stepper = Callable[[Stint, int, int], Steps]
 """Takes a stint's steps, from the store's step now, given the one that has the stint's first batch."""
 
 
-@dataclass(frozen=True)
+def untrained(record: Record, own: Builder | None) -> tuple[Store, str]:
+    """Return a store with the run's empty tables and first dense weights, and the digest of its model's constants."""
+    store = Store()
+    model = models.on_cpu(record.job, record.encoding, own)
+    model.check_trainable()
+    Learner(record.job, record.encoding, model, store)
+    return store, model.constants()
+
+
+@dataclass
 class Plan(ABC):
     start: Record
+    """The settings in force. How far the run has come is read from its latest checkpoint."""
     own: Builder | None
     specs: dict[str, TableSpec]
     """Of the tables and dense parameters that the job makes."""
@@ -36,30 +47,44 @@ class Plan(ABC):
 
     def train(self, store: Store, workers: Stepper | None = None) -> Record:
         """Train in an empty store from the latest checkpoint, if any."""
-        record, job, schema = self.start.model_copy(deep=True), self.start.job, self.start.encoding
-        if (head := self.folder.head()).latest:
+        record = self.start.model_copy(deep=True)
+        head = self.folder.head()
+        if head.latest:
             manifest = saving.restore(store._backend, self.folder, "latest")
-            record.continue_from(Record.of(manifest, self.folder.path), head)
-            saved = store._backend.specs
-            store._backend.configure({name: spec for name, spec in self.specs.items() if saved.get(name, spec) != spec})
+            saved = Record.of(manifest, self.folder.path)
+            record.continue_from(saved, head)
+            self._fit_tables(store, saved.encoding)
             if manifest.step:
                 self.progress.note(f"Resuming from step {manifest.step:,}.")
+        self._train(record, store, workers)
+        return record
+
+    @abstractmethod
+    def _train(self, record: Record, store: Store, workers: Stepper | None) -> None: ...
+
+    def _fit_tables(self, store: Store, trained_under: Schema) -> None:
+        """Bring the store's tables in line with the settings in force."""
+        backend = store._backend
+        saved = backend.specs
+        backend.configure({name: spec for name, spec in self.specs.items() if saved.get(name, spec) != spec})
+        settling.carry_rows(backend, self.start.job, trained_under, self.start.encoding)
+
+    @contextmanager
+    def _loop(self, record: Record, store: Store, workers: Stepper | None) -> Iterator[tuple[Loop, Stepper]]:
+        job, schema = record.job, record.encoding
         # Scoring is always on the CPU, so it has the same bits here, on a driver without a GPU, and in eval.
         model = models.on_cpu(job, schema, self.own)
         on_gpu = job.device == "cuda" and not workers
         trainer = Learner(job, schema, models.on_device(job, schema, self.own) if on_gpu else model, store)
         predictor = Predictor(job, schema, model, store)
         with closing(Loop(record, store, predictor, self.validation, self.folder, self.progress)) as loop:
-            self._train(loop, workers or partial(OwnSteps, trainer))
-        return record
-
-    @abstractmethod
-    def _train(self, loop: Loop, stepper: Stepper) -> None: ...
+            yield loop, workers or partial(OwnSteps, trainer)
 
 
-@dataclass(frozen=True)
+@dataclass
 class EpochPlan(Plan):
     stint: Stint
 
-    def _train(self, loop: Loop, stepper: Stepper) -> None:
-        loop.run_epochs(self.stint, stepper(self.stint, loop.step, 0))
+    def _train(self, record: Record, store: Store, workers: Stepper | None) -> None:
+        with self._loop(record, store, workers) as (loop, stepper):
+            loop.run_epochs(self.stint, stepper(self.stint, loop.step, 0))

@@ -1,6 +1,6 @@
 """What a run keeps in each checkpoint beside the store's rows, and whether a job may resume from it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
@@ -41,6 +41,10 @@ class Validation(BaseModel):
 class Day(BaseModel):
     day: str
     skipped: bool = False
+    missing: bool = False
+    """Whether it was skipped for want of files, and not by name."""
+    marked: list[int] = []
+    """The places, among the data's paths, of those that had `_SUCCESS`."""
     first_step: int
     last_step: int = 0
     rows: int = 0
@@ -86,6 +90,17 @@ class Position(BaseModel):
         return min(filter(None, (self.best, self.final)), key=lambda each: each.loss, default=None)
 
 
+class Guesses(BaseModel):
+    """What was chosen from the data so far, and a later day may show to be wrong."""
+
+    roles: list[str] = []
+    """The features whose role no flag has named."""
+    unsettled: list[str] = []
+    """The features that have been blank, or had one value, in every row."""
+    rows: int | None = None
+    """The rows that the default batch and the buckets were sized for."""
+
+
 class Record(BaseModel):
     job: Job
     encoding: Schema
@@ -95,7 +110,14 @@ class Record(BaseModel):
     """A digest of the module's buffers and frozen parameters, which its function makes and the store doesn't hold."""
     position: Position = Position()
     given: dict[str, Any] = {}
-    """The settings of a daily run's first command, before any was filled in."""
+    """The flags that the run's commands have given, each with its newest value."""
+    paths: dict[str, list[str]] = {}
+    """Of `data` and `valid`, as they were given. A table in memory has none."""
+    guesses: Guesses = Guesses()
+    known_columns: list[str] = []
+    """Every column that the data has had, whether or not the model reads it."""
+    stamps: dict[str, str] = {}
+    """By day, a digest of its files' names, sizes and times. While that holds, they needn't be read to be compared."""
     days: list[Day] = []
     today: Day | None = None
     """The day that has been begun and not finished."""
@@ -113,22 +135,39 @@ class Record(BaseModel):
 
     def continue_from(self, saved: Self, head: Head) -> None:
         self.position, self.days, self.today = saved.position, saved.days, saved.today
+        self.stamps = saved.stamps | self.stamps
+        self.known_columns = list(dict.fromkeys([*saved.known_columns, *self.known_columns]))
         best, digests = self.position.best, ([each["digest"] for each in record.valid] for record in (self, saved))
         # A tool's copy of a run has just one of its checkpoints, and a daily run's --valid may change.
         if best and (head.find(best.checkpoint) is None or next(digests) != next(digests)):
             self.position.best = None
 
-    def undoing(self, folder: Folder) -> str:
-        if not self.days:
-            return "To start afresh, choose another --out."
-        return f"To go back to its start, run: sparseloom rollback {folder.naming(self.days[-1].day)}"
+    def undoing(self, day: str, folder: Folder) -> str:
+        """Return a sentence that says how to go back to before a day, so that it can be trained on afresh."""
+        earlier = [each.day for each in self.days if each.day < day]
+        if not earlier:
+            return f"To train on {day} afresh, start a new run with another --out."
+        if folder.head().find(earlier[-1]) is None:
+            return f"The checkpoint before {day} is no longer kept, so to train on it afresh, choose another --out."
+        last = max(day, (self.today or self.days[-1]).day)
+        return (
+            f"To train on {day} afresh, run `sparseloom rollback {folder.naming(earlier[-1])}` and then this command "
+            f"with --days {day}..{last}."
+        )
 
-    def check_day_in_hand(self, job: Job, ahead: Sequence[tuple[object, bool]], folder: Folder) -> None:
-        """A day is finished as it was begun."""
-        if self.today is not None:
-            changes = self._changes(job) + ["it is now skipped"] * any(skipped for _, skipped in ahead)
-            if changes:
-                raise InputError(f"{self.today.day} is half done, and {'; '.join(changes[:6])}. {self.undoing(folder)}")
+    def check_day_in_hand(self, job: Job, now_skipped: bool, folder: Folder) -> None:
+        """Refuse to finish a day otherwise than it was begun."""
+        if self.today is None:
+            return
+        before, now = (
+            {key: value for key, value in each.plain().items() if key not in FREE_ON_RESUME} for each in (self.job, job)
+        )
+        changes = list(differences(before, now))
+        if now_skipped:
+            changes.append("it is now skipped")
+        if changes:
+            day = self.today.day
+            raise InputError(f"{day} is half done, and {'; '.join(changes[:6])}. {self.undoing(day, folder)}")
 
     def check_input(self, data: Identity, valid: Identity, folder: Location) -> None:
         for what, before, now in (("training data", self.data, data), ("validation data (--valid)", self.valid, valid)):
@@ -146,28 +185,17 @@ class Record(BaseModel):
         if constants != self.constants:
             raise InputError(f"The model's buffers or frozen parameters aren't those that {folder} was trained with.")
 
-    def check_settings(self, job: Job, folder: Location) -> None:
-        if changes := self._changes(job):
-            raise InputError(f"{folder} holds a run with other settings: {'; '.join(changes[:6])}. {_FIX}")
-
-    def _changes(self, job: Job) -> list[str]:
-        before, now = self.job.plain(), job.plain()
-        for key in FREE_ON_RESUME:
-            # Whether there is an --epochs at all decides how the run ends, so only its number may change.
-            if key != "epochs" or (key in before) == (key in now):
-                before.pop(key, None), now.pop(key, None)
-        return list(_differences(before, now, ()))
-
 
 _FIX = "To resume it, repeat its command. To start afresh, choose another --out."
 
 
-def _differences(before: Any, now: Any, path: tuple[str, ...]) -> Iterator[str]:
+def differences(before: Any, now: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
+    """Yield a phrase for each setting in which two plain jobs differ."""
     if isinstance(before, Mapping) and isinstance(now, Mapping):
         # A column or label that only one side has shows in the lists of features and labels.
         keys = [key for key in before if key in now] if path in (("columns",), ("labels",)) else {**before, **now}
         for key in keys:
-            yield from _differences(before.get(key), now.get(key), (*path, key))
+            yield from differences(before.get(key), now.get(key), (*path, key))
     elif before != now:
         if path == ("features",) and set(before) != set(now):
             yield f"{flag(*path)} differs in {', '.join(sorted(set(before) ^ set(now))[:8])}"
@@ -176,4 +204,7 @@ def _differences(before: Any, now: Any, path: tuple[str, ...]) -> Iterator[str]:
 
 
 def shown(value: Any) -> str:
-    return "unset" if value is None else ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    """Return a setting's value as it is written in a flag."""
+    if value is None or value == []:
+        return "unset"
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)

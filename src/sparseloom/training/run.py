@@ -1,172 +1,242 @@
 """Setting a run up, new or resumed: read the data, settle the settings, and make its plan."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.data.frame import FrameInput
-from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
-from sparseloom.errors import InputError, writing
+from sparseloom.errors import CheckpointError, InputError, writing
 from sparseloom.kernels import threads
 from sparseloom.models.catalog import Builder
-from sparseloom.repro import environment
 from sparseloom.store import saving
 from sparseloom.store.spec import TableSpec, describe
-from sparseloom.store.store import Store
-from sparseloom.training import defaults, lifecycle, models, revising, schedules, warm_start
-from sparseloom.training.calendar import Calendar, as_texts
+from sparseloom.training import defaults, lifecycle, models, past_days, rereading, schedules, settling
+from sparseloom.training.calendar import Calendar, PlannedDay
 from sparseloom.training.daily import DailyPlan
 from sparseloom.training.identity import identify
 from sparseloom.training.intake import Intake, Surveyed
 from sparseloom.training.job import Job
-from sparseloom.training.later_days import rejoined
-from sparseloom.training.learner import Learner
-from sparseloom.training.plan import EpochPlan, Plan
+from sparseloom.training.plan import EpochPlan, Plan, untrained
 from sparseloom.training.progress import Progress
-from sparseloom.training.record import Record
-from sparseloom.training.roles import options_of
+from sparseloom.training.record import Guesses, Record
+from sparseloom.training.request import Request, request_of
+from sparseloom.training.revising import named_roles
 from sparseloom.training.stint import Stint, validation_on
 
 
 @contextmanager
-def plan(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, progress: Progress) -> Iterator[Plan]:
-    """Holds the folder's lock, and any temporary copy of the data, until the block ends."""
-    if job.device == "cuda" and job.engine == "local":
-        from sparseloom.training.devices import require_gpu
+def plan(
+    command: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, progress: Progress
+) -> Iterator[Plan]:
+    """Yield the plan for a command's flags. The folder's lock, and any copy of the data, last until the block ends."""
+    with ExitStack() as stack:
+        # A new run takes the lock later, so that a mistake in its command leaves no folder behind.
+        if folder.head().latest is not None:
+            stack.enter_context(folder.locked())
+        stack.enter_context(closing(progress))
+        request = request_of(command, own, data, valid, folder)
+        job = request.job
+        if job.device == "cuda" and job.engine == "local":
+            from sparseloom.training.devices import require_gpu
 
-        require_gpu()
-    job.check()
-    if not job.days and any("{day}" in each or "{day:" in each for each in as_texts(data)):
-        raise InputError("The data's path holds {day}. Say which days to train on, with --days FIRST..LAST.")
-    opened = Calendar(job, data) if job.days else Intake(job, data, valid)
-    with folder.locked(), closing(progress), threads.limit(job.threads), models.in_use(job), ExitStack() as stack:
-        planner = _Planner(job, own, folder, progress)
-        yield planner.days(opened, valid) if isinstance(opened, Calendar) else planner.epochs(opened, stack)
+            require_gpu()
+        stack.enter_context(threads.limit(job.threads))
+        stack.enter_context(models.in_use(job))
+
+        planner = _Planner(request, own, folder, progress, stack)
+        if job.days:
+            yield planner.days()
+        elif request.previous:
+            yield planner.resumed_epochs(request.previous)
+        else:
+            yield planner.new_epochs()
 
 
 class _Planner:
-    def __init__(self, job: Job, own: Builder | None, folder: Folder, progress: Progress) -> None:
-        self._job, self._own, self._folder, self._progress = job, own, folder, progress
-        self._previous, self._warm, self._notes = None, None, list[str]()
-        if folder.head().latest is not None:
-            manifest = folder.manifest("latest")
-            self._previous = Record.of(manifest, folder.path)
-            if changes := environment.changes(manifest.environment):
-                progress.note(
-                    f"Since this run was saved, {', '.join(changes)}. Its bits may differ from an unbroken run's."
-                )
-            if (self._previous.job.days is None) != (job.days is None):
-                raise InputError(
-                    f"{folder.path} holds a run {'without' if job.days else 'with'} --days. To go on from its model, "
-                    "give it as --init-from, with a new --out."
-                )
-            if job.init_from not in (None, before := self._previous.job.init_from):
-                raise InputError(
-                    f"{folder.path} holds a run that began {f'from {before}' if before else 'afresh'}. To start from "
-                    f"{job.init_from}, choose another --out."
-                )
-            self._job = job.model_copy(update={"init_from": before}) if before else job
-        elif job.init_from is not None:
-            self._warm = warm_start.WarmStart(job.init_from)
+    def __init__(
+        self, request: Request, own: Builder | None, folder: Folder, progress: Progress, stack: ExitStack
+    ) -> None:
+        self._request = request
+        self._own = own
+        self._folder = folder
+        self._progress = progress
+        self._stack = stack
+        self._summary: list[str] = []
 
-    def epochs(self, intake: Intake, stack: ExitStack) -> Plan:
-        job, previous, source, valid = self._job, self._previous, intake.source, intake.valid
-        identities = identify(source, self._folder), identify(valid, self._folder)
-        if previous:
-            previous.check_input(*identities, self._folder.path)
-        streams = (
-            job.no_shuffle and job.epochs == 1 and not (job.holdout or job.distributed or schedules.need_span(job))
-        )
-        found = stack.enter_context(intake.survey(self._folder.path, self._progress, streams))
+    def new_epochs(self) -> Plan:
+        intake = self._open_new(self._request.data, self._request.valid)
+        source, valid = intake.source, intake.valid
+        identities = {"data": identify(source, self._folder), "valid": identify(valid, self._folder)}
+        streams = _streams(self._request.job)
+        found = self._stack.enter_context(intake.survey(self._folder.path, self._progress, streams))
+
         rows = None if found.shelf is None else len(found.shelf)
-        job, schema = self._settle(found, found.job, rows, valid is not None)
+        start = self._new_record(intake, found, found.job, rows).model_copy(update=identities)
+        if self._request.warm and found.shelf is not None:
+            inherited = [name for name in start.guesses.roles if name not in found.guessed]
+            settling.check_guesses(start, inherited, source, found.shelf)
+        return self._epoch_plan(start, source, valid, found)
+
+    def resumed_epochs(self, previous: Record) -> Plan:
+        request, job, schema = self._request, self._request.job, previous.encoding
+        source = rereading.open_data(job, schema, request.data)
+        source.joined = [side.source for side in rereading.joined_files(job)]
+        valid = None if request.valid is None else rereading.open_data(job, schema, request.valid)
+        identities = {"data": identify(source, self._folder), "valid": identify(valid, self._folder)}
+        previous.check_input(identities["data"], identities["valid"], self._folder.path)
+
+        reading = rereading.reread(job, schema, source, self._folder.path, self._progress, _streams(job))
+        found = self._stack.enter_context(reading)
+        if found.shelf is not None:
+            old_span = defaults.span_of(previous.job, len(found.shelf))
+            span = defaults.span_of(job, len(found.shelf))
+            job = schedules.stretched(job, old_span, span)
+            is_longer = old_span is not None and (span is None or span > old_span)
+            if is_longer and not previous.position.stopped_early:
+                schedules.check_not_spent(job, request.step)
+        return self._epoch_plan(self._resumed_record(previous, job).model_copy(update=identities), source, valid, found)
+
+    def days(self) -> Plan:
+        request, previous = self._request, self._request.previous
+        calendar = Calendar(request.job, request.data)
+        surveyed = None
         if previous:
-            previous.check_settings(job, self._folder.path)
-            schema = previous.encoding
+            days = calendar.ahead(previous.days, previous.today)
+            start = self._later_days(previous, calendar, days)
+        else:
+            days = calendar.ahead([], None)
+            first = next((day.period for day in days if not day.skipped), None)
+            if first is None:
+                raise InputError(
+                    f"Every day of {request.job.days} is missing or skipped, so there is nothing to train on."
+                )
+            start = self._first_day(first.fill(calendar.patterns))
+            surveyed = None if request.warm else first
+
+        job = start.job
+        joined = rereading.rejoined(start.encoding, job) if any(day.period != surveyed for day in days) else []
+        if joined and previous and previous.today is None:
+            start.encoding = start.encoding.model_copy(update={"joins": tuple(file.join for file in joined)})
+        schema = start.encoding
+        valid = None if request.valid is None else rereading.open_data(job, schema, request.valid)
+        validation = validation_on(valid, schema) if valid else None
+        start.valid = identify(valid, self._folder)
+        self._say("days", f"{days[0].period} to {days[-1].period}" if days else "none that is new")
+        self._say("eviction", _eviction(job))
+        upcoming = [day.period for day in days if not day.skipped]
+        repeats_labels = bool(request.warm and job.counts and request.warm.has_counted(start, calendar, upcoming))
+        specs = self._begin(start, {"data": request.paths["data"], "valid": self._files(valid)}, repeats_labels)
+        return DailyPlan(
+            start, self._own, specs, self._folder, self._progress, validation, calendar, days, valid, joined, surveyed
+        )
+
+    def _first_day(self, data: list[str]) -> Record:
+        job = self._request.job
+        intake = self._open_new(data, None)
+        with intake.survey(self._folder.path, self._progress, streams=job.no_shuffle) as found:
+            once = {"epochs": 1, "decay": defaults.DECAY if job.decay is None else job.decay}
+            return self._new_record(intake, found, found.job.model_copy(update=once), None)
+
+    def _later_days(self, previous: Record, calendar: Calendar, days: list[PlannedDay]) -> Record:
+        job = self._request.job
+        previous.check_day_in_hand(job, bool(days) and days[0].skipped, self._folder)
+        start = self._resumed_record(previous, job)
+        start.stamps = past_days.check(previous, job, calendar, self._folder, has_new_days=bool(days))
+        return start
+
+    def _open_new(self, data: Any, valid: Any) -> Intake:
+        """Open a new run's data, and only then make and lock its folder."""
+        job, warm = self._request.job, self._request.warm
+        intake = Intake(warm.with_columns(job, data) if warm else job, data, valid)
+        self._stack.enter_context(self._folder.locked())
+        if self._folder.head().latest is not None:
+            raise CheckpointError(f"Another run has just saved to {self._folder.path}. Choose another folder.")
+        return intake
+
+    def _new_record(self, intake: Intake, found: Surveyed, job: Job, rows: int | None) -> Record:
+        request, warm = self._request, self._request.warm
+        self._summary += found.notes
+        schema = found.schema
+        guesses = Guesses(roles=found.guessed, unsettled=found.unsettled, rows=found.surveyed_rows)
+        if warm:
+            schema = warm.adopt(schema, request.given)
+            guesses = warm.guesses_with(guesses, schema, named_roles(request.given))
+        job = defaults.resolve(job, schema, found.surveyed_rows, rows, has_valid=intake.valid is not None)
+        columns = [*intake.roles.everything, *(name for each in intake.source.inputs for name in each.columns)]
+        return Record(
+            job=job,
+            encoding=schema,
+            data=[],
+            valid=[],
+            given=request.given,
+            paths=request.paths,
+            guesses=guesses,
+            known_columns=list(dict.fromkeys(columns)),
+        )
+
+    def _resumed_record(self, previous: Record, job: Job) -> Record:
+        """Return the stored record with this command's settings. Its history is read again as training begins."""
+        return Record(
+            job=job,
+            encoding=previous.encoding,
+            data=[],
+            valid=[],
+            given=self._request.given,
+            paths=self._request.paths,
+            guesses=previous.guesses,
+            known_columns=previous.known_columns,
+        )
+
+    def _epoch_plan(self, start: Record, source: Source, valid: Source | None, found: Surveyed) -> Plan:
+        job, schema = start.job, start.encoding
         stint = Stint.of_run(job, schema, source, found)
         validation = validation_on(valid, schema) if valid else stint.held_out
         held_out = f", {100 * job.holdout:.2g}% held out" if job.holdout else ""
-        self._notes.append(f"{'rows':12}" + ("streamed" if rows is None else f"{rows:,}{held_out}"))
-        start = Record(job=job, encoding=schema, data=identities[0], valid=identities[1])
-        specs = self._begin(start, {"data": self._paths(source), "valid": self._paths(valid)})
+        self._say("rows", "streamed" if found.shelf is None else f"{len(found.shelf):,}{held_out}")
+        # Nothing can show that these rows, in whatever files or format, aren't among those that an old run counted.
+        specs = self._begin(start, {"data": self._files(source), "valid": self._files(valid)}, repeats_labels=True)
         return EpochPlan(start, self._own, specs, self._folder, self._progress, validation, stint)
 
-    def days(self, calendar: Calendar, valid_data: Any) -> Plan:
-        """Roles, buckets and defaults come from the run's first day, and hold from then on."""
-        job, previous, given = self._job, self._previous, self._job.given()
-        done = [(day.day, day.skipped) for day in (previous.days if previous else ())]
-        days = calendar.ahead(done, previous.today.day if previous and previous.today else None)
-        if late := calendar.late(day for day, skipped in done if skipped):
-            self._notes.append(f"Warning: {', '.join(late)} was skipped. To train on it, roll back to the day before.")
+    def _begin(self, start: Record, paths: dict[str, list[str]], repeats_labels: bool) -> dict[str, TableSpec]:
+        """Return the tables' settings. Whatever can't be made or resumed shows here, before anything is written."""
+        job, folder, previous, warm = start.job, self._folder, self._request.previous, self._request.warm
+        lifecycle.check(job, has_rows=bool(previous or warm))
+        fresh, start.constants = untrained(start, self._own)
+        specs = dict(fresh._backend.specs)
         if previous:
-            job, schema, given = revising.revise(previous, job, self._folder.path), previous.encoding, previous.given
-            previous.check_day_in_hand(job, days[:1], self._folder)
-            if self._job.join and previous.today is None:
-                schema = rejoined(schema, job)
-        else:
-            first = next((period for period, skipped in days if not skipped), None)
-            if first is None:
-                raise InputError(f"Every day of {job.days} is missing or skipped, so there is nothing to train on.")
-            intake = Intake(job, first.fill(calendar.patterns), None)
-            with intake.survey(self._folder.path, self._progress, streams=job.no_shuffle) as found:
-                once = {"epochs": 1, "decay": defaults.DECAY if job.decay is None else job.decay}
-                job, schema = self._settle(found, found.job.model_copy(update=once), None, has_valid=False)
-        valid = None if valid_data is None else Source(valid_data, options_of(job)._replace(known=schema.columns))
-        validation = validation_on(valid, schema) if valid else None
-        self._notes.append(f"{'days':12}" + (f"{days[0][0]} to {days[-1][0]}" if days else "none that is new"))
-        self._notes.append(f"{'eviction':12}{_eviction(job)}")
-        start = Record(job=job, encoding=schema, data=[], valid=identify(valid, self._folder), given=given)
-        specs = self._begin(start, {"data": list(map(_absolute, calendar.patterns)), "valid": self._paths(valid)})
-        return DailyPlan(start, self._own, specs, self._folder, self._progress, validation, calendar, days)
-
-    def _settle(self, found: Surveyed, job: Job, rows: int | None, has_valid: bool) -> tuple[Job, Schema]:
-        previous, warm = self._previous, self._warm
-        self._notes += [*found.notes, *defaults.unused(job)]
-        job = job.model_copy(update={"init_from": self._job.init_from})
-        if job.init_from is not None and (old := previous or (warm.record if warm else None)):
-            job = warm_start.inherit(job, old.job)
-        schema = warm.adopt(found.schema) if warm else found.schema
-        return defaults.resolve(
-            job, schema, found.surveyed_rows, rows, has_valid, previous.job if previous else None
-        ), schema
-
-    def _begin(self, start: Record, paths: dict[str, list[str]]) -> dict[str, TableSpec]:
-        """Whatever can't be made or resumed shows here, before anything is written or started."""
-        job, schema, folder, fresh = start.job, start.encoding, self._folder, Store()
-        lifecycle.check(job, has_rows=bool(self._previous or self._warm))
-        model = models.on_cpu(job, schema, self._own)
-        model.check_trainable()
-        Learner(job, schema, model, fresh)
-        start.constants, specs = model.constants(), dict(fresh._backend.specs)
-        if self._previous:
-            self._previous.check_constants(start.constants, folder.path)
+            previous.check_constants(start.constants, folder.path)
             for name, saved in folder.read("latest", saving.specs_of).items():
                 if not saved.same_rows(specs.get(name, saved)):
                     raise InputError(
                         f"In {folder.path}, {describe(name)} has {saved.differences(specs[name])}. Use --init-from."
                     )
-        self._notes.append(f"{'model':12}{job.model}, dim {job.dim}, batches of {job.batch_size}")
+
+        self._say("model", f"{job.model}, dim {job.dim}, batches of {job.batch_size}")
         if job.negative_rate:
-            self._notes.append(f"{'negatives':12}{100 * job.negative_rate:g}% kept; predictions stay calibrated")
-        if self._warm:
-            self._notes += self._warm.write(start, self._own, fresh, folder)
-        with writing(str(path := folder.path / "settings.toml")), files.replace(path) as file:
+            self._say("negatives", f"{100 * job.negative_rate:g}% kept; predictions stay calibrated")
+        if warm:
+            self._summary += warm.write(start, self._own, fresh, folder, repeats_labels)
+        path = folder.path / "settings.toml"
+        with writing(str(path)), files.replace(path) as file:
             file.write(job.to_toml({key: each for key, each in paths.items() if each}).encode(errors="replace"))
-        self._progress.note("\n".join(self._notes))
+        self._progress.note("\n".join(self._summary))
         return specs
 
-    def _paths(self, source: Source | None) -> list[str]:
-        inputs: Sequence[Any] = (
-            source.inputs if source and not source.name.startswith(str(self._folder.scratch)) else ()
-        )
-        return [_absolute(each.name) for each in inputs if not isinstance(each, FrameInput)]
+    def _say(self, title: str, text: str) -> None:
+        self._summary.append(f"{title:12}{text}")
+
+    def _files(self, source: Source | None) -> list[str]:
+        if source is None or source.name.startswith(str(self._folder.scratch)):
+            return []
+        return [str(files.locate(each.name).absolute()) for each in source.inputs if not isinstance(each, FrameInput)]
 
 
-def _absolute(path: str) -> str:
-    return str(files.locate(path).absolute())
+def _streams(job: Job) -> bool:
+    """Return whether the run can read its rows as it trains, with no need to count them or to come back to one."""
+    return job.no_shuffle and job.epochs == 1 and not (job.holdout or job.distributed or schedules.need_span(job))
 
 
 def _eviction(job: Job) -> str:

@@ -18,6 +18,7 @@ _DECAYS: dict[str, Callable[[float, float], float]] = {
     "cosine": lambda done, final: final + (1 - final) * (1 + math.cos(math.pi * done)) / 2,
     "exponential": lambda done, final: math.pow(final, done),
 }
+_USUAL_FINAL = {"linear": 0.0, "cosine": 0.0, "exponential": 0.01}
 _ENDLESS = ("constant", "inverse-sqrt")
 _KEYS = ("schedule", "dense_schedule")
 
@@ -36,14 +37,14 @@ class Schedule(NamedTuple):
         if name not in (*_DECAYS, *_ENDLESS):
             raise InputError(f'{where}: there is no schedule "{name}". {choices(name, [*_DECAYS, *_ENDLESS])}')
         known = cls._fields if name in _DECAYS else cls._fields[:2]
-        for key in plain.keys() - known:
-            raise InputError(f'{where}: {name} has no setting "{key}". {choices(key, known[1:])}')
+        if unknown := sorted(plain.keys() - known):
+            raise InputError(f'{where}: {name} has no setting "{unknown[0]}". {choices(unknown[0], known[1:])}')
         warmup = whole(f"{where}: warmup", plain.get("warmup", 1000 if name == "inverse-sqrt" else 0), 0, 2**53)
         if name in _ENDLESS:
             return cls(name, warmup)
         if (steps := plain.get("steps", span)) is None:
             raise InputError(f"{where}: {name} must know when to end. Give --epochs, or as in {name},steps=10000.")
-        final = number(f"{where}: final", plain.get("final", 0.01 if name == "exponential" else 0.0), below=1000)
+        final = number(f"{where}: final", plain.get("final", _USUAL_FINAL[name]), below=1000)
         return cls(name, warmup, whole(f"{where}: steps, counting the warmup,", steps, warmup + 1, 2**53), final)
 
     def factor(self, step: int) -> float:
@@ -79,11 +80,46 @@ def settle(job: Job, span: int | None, previous: Job | None) -> Job:
     for path, plain in _given(job).items():
         schedule = Schedule.of(plain, flag(*path), before.get(path, {}).get("steps", span))
         settled[path] = {key: value for key, value in schedule._asdict().items() if value is not None}
+    return _with_schedules(job, settled)
+
+
+def stretched(job: Job, old_span: int | None, span: int | None) -> Job:
+    """Return the job of a run that has been made longer.
+
+    A decay that was to die out with the run does so at its new end. One with a `final` of the user's own trains on at
+    that rate.
+    """
+    if old_span is None or span is None or span <= old_span:
+        return job
+    schedules = _given(job)
+    for path, plain in schedules.items():
+        if plain.get("steps") == old_span and plain["final"] == _USUAL_FINAL[plain["name"]]:
+            schedules[path] = {**plain, "steps": span}
+    return _with_schedules(job, schedules)
+
+
+def spent(job: Job, step: int) -> list[str]:
+    """Return the job's schedules, by key, that have fallen to 0 for good by this step."""
+    schedules = {key: getattr(job, key) or {} for key in _KEYS}
+    return [key for key, plain in schedules.items() if plain.get("final") == 0 and step >= plain["steps"]]
+
+
+def check_not_spent(job: Job, step: int) -> None:
+    """Refuse to take on further rows at a learning rate of 0."""
+    if keys := spent(job, step):
+        option, plain = flag(keys[0]), getattr(job, keys[0])
+        raise InputError(
+            f"{option} has been at 0 since step {plain['steps']:,}, so further steps would learn nothing. Give it a "
+            f"later end or a floor, as in {option} {plain['name']},final=0.1, or pass --unset {option[2:]}."
+        )
+
+
+def _with_schedules(job: Job, schedules: Mapping[tuple[str, ...], Plain]) -> Job:
     columns = {
-        name: column.model_copy(update={"schedule": settled.get(("columns", name, "schedule"))})
+        name: column.model_copy(update={"schedule": schedules.get(("columns", name, "schedule"))})
         for name, column in job.columns.items()
     }
-    return job.model_copy(update={"columns": columns, **{key: settled.get((key,)) for key in _KEYS}})
+    return job.model_copy(update={"columns": columns, **{key: schedules.get((key,)) for key in _KEYS}})
 
 
 def _given(job: Job) -> dict[tuple[str, ...], Plain]:
