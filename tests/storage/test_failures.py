@@ -81,6 +81,17 @@ def test_too_many_open_files_is_no_full_disk(saved, tmp_path):
     assert str(error.value).endswith("Too many open files. Raise the limit on open files (ulimit -n).")
 
 
+def test_two_writers_of_one_private_file_leave_one_whole_and_private(tmp_path):
+    path = tmp_path / "scores.csv"
+    path.touch(0o600)
+    with files.replace(path) as slow:
+        slow.write(b"slow")
+        with files.replace(path) as quick:
+            quick.write(b"quick, and longer")
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"slow", 0o600)
+    assert list(tmp_path.iterdir()) == [path]
+
+
 @pytest.mark.parametrize("pattern", ["*/*", "*/a.csv", "d?/[ab].*", "*/.*", "d1/a.csv", "none/*", "*/a.csv/*", "*"])
 def test_a_pattern_matches_what_a_glob_does(tmp_path, monkeypatch, pattern):
     monkeypatch.chdir(tmp_path)

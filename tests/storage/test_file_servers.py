@@ -1,7 +1,9 @@
 """Checkpoints, data and tools on real S3 and HDFS servers."""
 
 import json
+import multiprocessing
 import secrets
+import sys
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -121,6 +123,19 @@ def test_a_listing_that_fails_is_not_an_empty_folder(place, monkeypatch):
         files.matches(files.locate(f"{place}/*"))
     with pytest.raises(sl.StorageError, match=r"Connection reset.*server is back|Access is denied"):
         Folder(place).head()
+
+
+def test_a_forked_child_works_or_is_told_to_use_spawn(server):
+    def read_probe():
+        try:
+            assert (files.locate(server.root) / "probe").read_bytes().startswith(b"ready")
+        except sl.StorageError as error:
+            sys.exit(7 if "spawn" in str(error) else 1)
+
+    child = multiprocessing.get_context("fork").Process(target=read_probe, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == (7 if isinstance(server, Hdfs) else 0)
 
 
 def test_sigkill_while_saving(place):

@@ -3,6 +3,7 @@
 import fnmatch
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -128,14 +129,16 @@ def create(path: Location) -> Iterator[BinaryIO]:
 
 @contextmanager
 def replace(path: Location) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all."""
+    """Write a file that appears whole or not at all. Of several writers at once, the last to finish wins."""
     if isinstance(path, RemotePath):
         with path.replace() as stream:
             yield stream
         return
-    unfinished = path.with_name(f".{path.name}.part")
+    unfinished = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.part")
     try:
         with create(unfinished) as file:
+            with suppress(OSError):  # A private file stays private, where there is one and the disk has modes.
+                shutil.copymode(path, unfinished)
             yield file
         unfinished.replace(path)
     finally:

@@ -38,15 +38,19 @@ class Listing(NamedTuple):
     heads: list[HeadFile]
     claims: dict[str, int]
     """The term of each claim, by its file's name."""
+    unfinished: list[str]
+    """Heads whose writers were killed before they could rename them."""
 
     @classmethod
     def of(cls, folder: Location) -> "Listing":
-        listing = cls([], {})
+        listing = cls([], {}, [])
         for path in files.children(folder):
             if head := _HEAD.fullmatch(path.name):
                 listing.heads.append(HeadFile(*map(int, head.groups("0"))))
             elif claim := _CLAIM.fullmatch(path.name):
                 listing.claims[path.name] = int(claim[1])
+            elif path.name.startswith(".head.") and path.name.endswith(".part"):
+                listing.unfinished.append(path.name)
         return listing
 
     @property
@@ -86,7 +90,7 @@ class HeadWriter:
         listing = self.check()
         names = [head.name for head in listing.heads if head < self._file]
         names += [name for name, term in listing.claims.items() if term < self._file.term]
-        for name in names:
+        for name in names + listing.unfinished:
             (self._folder / name).unlink(missing_ok=True)
 
 

@@ -6,6 +6,7 @@ import re
 import secrets
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -154,6 +155,9 @@ class RemotePath:
         with tempfile.SpooledTemporaryFile(_BLOCK) as content:
             yield cast(BinaryIO, content)
             content.seek(0)
+            if threading.current_thread() is not threading.main_thread():
+                self._upload(content)
+                return
             # On a thread, where Ctrl-C can't come between two writes: closing the stream would publish the first.
             with ThreadPoolExecutor(1) as uploader:
                 uploader.submit(self._upload, content).result()

@@ -3,6 +3,7 @@
 import numbers
 import random
 import sys
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from sparseloom.repro import frameworks, seeds
 Reseed = TypeVar("Reseed", bound=Callable[[int], object])
 
 _TWISTER = slice(3, 3 + 624)  # In 64-bit words, where PyTorch's CPU generator keeps its Mersenne Twister's state.
+_registering = threading.Lock()  # Not a Seeder's own, so that one can be copied and sent to a worker.
 
 
 class Seeder:
@@ -38,13 +40,15 @@ class Seeder:
         """Have `reseed` call `fn` with a seed. If it refuses one that large, it is given the low 32 bits."""
         if not callable(fn):
             raise InputError(f"register takes a function of a seed, such as generator.manual_seed, not {fn!r}.")
-        self._registered = [*(pair for pair in self._registered if pair[0] != fn), (fn, bool(shared))]
+        with _registering:
+            self._registered = [*(pair for pair in self._registered if pair[0] != fn), (fn, bool(shared))]
         return fn
 
     def unregister(self, fn: Callable[[int], object]) -> None:
         if all(each != fn for each, _ in self._registered):
             raise InputError(f"{fn!r} isn't registered.")
-        self._registered = [pair for pair in self._registered if pair[0] != fn]
+        with _registering:
+            self._registered = [pair for pair in self._registered if pair[0] != fn]
 
     def reseed(self, task: str | int, epoch: int = 0, *, shared: bool = False) -> int:
         """Seed Python, NumPy, PyTorch, TensorFlow, Keras and what is registered, and return the seed.
