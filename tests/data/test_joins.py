@@ -165,6 +165,8 @@ def test_a_value_that_is_sent_for_a_joined_column_wins(clicks, joined, tmp_path)
     filled = {"tags": ["a0^b1", "a0^b4", "a2", "a2^b3"], "size": [10.0, 9.5, 0.25, 9.5]}
     expected = prejoined.predict(rows | filled)
     assert_same_bits(model.predict(rows | sent), expected)
+    as_text = {"tags": ["a0^b1", "", "a2", "[]"], "size": ["NULL", "9.5", "0.25", " "]}
+    assert_same_bits(model.predict(rows | as_text), expected)
     assert (model.predict(rows) != expected).tolist() == [True, True, True, False]
 
     records = [{name: cells[row] for name, cells in (rows | sent).items()} for row in range(4)]

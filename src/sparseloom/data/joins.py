@@ -1,7 +1,7 @@
 """Side tables, whose columns are added to each row by a key. They are kept in the schema."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from sparseloom.data.base import Chunk, Options, is_list
 from sparseloom.data.cell_rules import DEFAULT_RULES, CellRules
 from sparseloom.data.cells import to_id
 from sparseloom.data.faults import Locate, reading, shown
-from sparseloom.data.overlay import overlay
+from sparseloom.data.overlay import Overlay
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices, storage_error
 from sparseloom.kernels.jit import Array, Ids, Ints
@@ -44,8 +44,8 @@ class Join(BaseModel):
     """An Arrow stream with one batch: the keys' ids in ascending order, and then the columns."""
     rules: CellRules = DEFAULT_RULES
     """How a key becomes an id, in the file and in the data."""
-    sent: tuple[tuple[str, str | None], ...] = Field(default=(), exclude=True)
-    """The columns that the data in hand may have itself, each with its separator if it holds lists."""
+    sent: tuple[Overlay, ...] = Field(default=(), exclude=True)
+    """The columns that the data in hand may have itself."""
 
     @cached_property
     def _index(self) -> _Index:
@@ -69,17 +69,17 @@ class Join(BaseModel):
         with reading("key", self.key, chunk, locate) as keys:
             added = self.cells(keys)
         columns = dict(zip(chunk.batch.schema.names, chunk.batch.columns, strict=True))
-        for name, separator in self.sent:
-            if name in columns:
-                with reading("column", name, chunk, locate) as sent:
-                    added[name] = overlay(sent, added[name], separator)
+        for overlay in self.sent:
+            if overlay.name in columns:
+                with reading("column", overlay.name, chunk, locate) as sent:
+                    added[overlay.name] = overlay.apply(sent, added[overlay.name])
         return Chunk(pa.record_batch(columns | added), chunk.rows)
 
 
 def needed(joins: Sequence[Join], columns: Iterable[str]) -> list[str]:
     """Return the data's own columns from which these follow."""
     for join in reversed(joins):
-        sent = dict(join.sent)
+        sent = {overlay.name for overlay in join.sent}
         sources = {name: [join.key, name] if name in sent else [join.key] for name in join.columns}
         columns = [source for name in columns for source in sources.get(name, [name])]
     return list(dict.fromkeys(columns))
@@ -105,12 +105,12 @@ def still_to_make(joins: Sequence[Join], source: Source) -> tuple[Join, ...]:
     return tuple(remaining)
 
 
-def with_sent_columns(joins: Sequence[Join], source: Source, separators: Mapping[str, str]) -> tuple[Join, ...]:
-    """Return the joins, set to prefer the data's own values. `separators` has those of the columns that hold lists."""
+def with_sent_columns(joins: Sequence[Join], source: Source, overlay_of: Callable[[str], Overlay]) -> tuple[Join, ...]:
+    """Return the joins, set to prefer the data's own values."""
     may_have_any = any(each.keyed for each in source.inputs)  # Any record may bring a column.
     result = []
     for join in joins:
-        sent = tuple((name, separators.get(name)) for name in join.columns if may_have_any or source.has(name))
+        sent = tuple(overlay_of(name) for name in join.columns if may_have_any or source.has(name))
         join._index  # noqa: B018  Unpacked here, the copy shares it with the model and with later calls.
         result.append(join.model_copy(update={"sent": sent}))
     return tuple(result)

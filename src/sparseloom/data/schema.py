@@ -16,6 +16,7 @@ from sparseloom.data.examples import GROUP, Examples, interleave
 from sparseloom.data.faults import BadRows, Locate, reading, refuse
 from sparseloom.data.joins import Join, needed, still_to_make, widen, with_sent_columns
 from sparseloom.data.numerals import Mark, numbers, to_words
+from sparseloom.data.overlay import Overlay
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.kernels import cells
@@ -212,10 +213,17 @@ class Schema(_Model):
         source.require(schema.feature_columns, "which the model was trained on", blank_will_do=True)
         source.require(needed(schema.joins, [label.name for label in schema.labels]), "which is the label")
         source.require(needed(schema.joins, filter(None, (schema.weight, schema.group))), "which training had")
-        separators = {feature.name: feature.separator for feature in self.features if feature.is_list}
-        schema = schema.model_copy(update={"joins": with_sent_columns(schema.joins, source, separators)})
+        schema = schema.model_copy(update={"joins": with_sent_columns(schema.joins, source, self.overlay_of)})
         source.check = schema.encode
         return schema
+
+    def overlay_of(self, column: str) -> Overlay:
+        """Return how values that are sent for a joined column replace the stored ones."""
+        for feature in self.features:
+            if feature.name == column:
+                separator = feature.separator if feature.is_list else None
+                return Overlay(column, feature.rules, separator, is_numeric=feature.role == "numeric")
+        return Overlay(column)
 
     def rules_of(self, column: str) -> CellRules:
         """Return the rules for a column's ids, which are the default ones unless it is a feature."""

@@ -15,7 +15,6 @@ from sparseloom.data.cells import Bags, to_id
 from sparseloom.data.examples import Examples, interleave
 from sparseloom.data.faults import BadCell
 from sparseloom.data.joins import Join, needed
-from sparseloom.data.overlay import overlay
 from sparseloom.data.schema import Schema
 from sparseloom.kernels import memory
 from sparseloom.kernels.buckets import bucketize_columns
@@ -40,6 +39,7 @@ class Encoder:
         used = {*(feature.name for feature in schema.features), *(join.key for join in schema.joins)}
         self.optional_columns = [name for join in schema.joins for name in join.columns if name in used]
         """Those that joined files bring. A value that a request sends for one is newer than the file's, and wins."""
+        self._overlays = {name: schema.overlay_of(name) for join in schema.joins for name in join.columns}
         self._list_features = {feature.name: feature for feature in schema.features if feature.is_list}
         self._weighted = any(feature.weighted for feature in schema.features)
         groups: dict[object, list[int]] = {}
@@ -101,14 +101,14 @@ class Encoder:
         feature = self._list_features.get(name)
         if feature is None:
             cells = in_file.take(places)
-            return overlay(instances.cells([name]), cells, None) if instances.has(name) else cells
+            return self._overlays[name].apply(instances.cells([name]), cells) if instances.has(name) else cells
 
         # One key can bring a long list to every instance, so the lists are counted before they are repeated.
         distinct = places.dictionary_encode()
         lists = feature.split(in_file.take(distinct.dictionary))
         instances.ids.add(pc.sum(pc.list_value_length(lists).take(distinct.indices)).as_py() or 0)
         cells = lists.take(distinct.indices)
-        return overlay(instances.lists(feature), cells, feature.separator) if instances.has(name) else cells
+        return self._overlays[name].apply(instances.lists(feature), cells) if instances.has(name) else cells
 
     def _encode(self, group: _Group, instances: Instances, joined: dict[str, pa.Array]) -> tuple[Bags, Floats | None]:
         first, mark = group.first, self._schema.decimal
