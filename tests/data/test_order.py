@@ -1,12 +1,14 @@
 from contextlib import closing
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import train, write_csv
+from support import click_table, train, write_csv
 
+import sparseloom as sl
 from sparseloom.data.feed import OrderedFeed, StreamFeed
 from sparseloom.data.order import BLOCK_ROWS, Order, scattered
 from sparseloom.data.schema import Feature, Label, Schema
@@ -71,6 +73,19 @@ def test_an_unshuffled_run_holds_out_its_last_rows():
     model = train(rows, no_shuffle=True, holdout=0.2, epochs=1, model="lr")
     trained = model.store["user"].pull(rows["user"], train=False).any(axis=1)
     np.testing.assert_array_equal(trained, rows["user"] < 80)
+
+
+def test_a_run_of_format_1_keeps_the_order_and_the_split_that_it_began_with(tmp_path):
+    job = sl.load(Path(__file__).parents[1] / "formats" / "v1" / "run")._job
+    kept = {key: getattr(job, key) for key in ("file_order", "holdout_rows", "window_rows")}
+    assert kept == {"file_order": "alphabetical", "holdout_rows": "scattered", "window_rows": 1 << 20}
+
+    for number in (2, 10):
+        write_csv(click_table(200, seed=number), tmp_path / f"part-{number}.csv")
+    data, options = tmp_path / "part-*", {"no_shuffle": True, "holdout": 0.2, "epochs": 1, "model": "lr"}
+    train(data, out=tmp_path / "run", max_steps=3, **kept, **options)
+    resumed = train(data, out=tmp_path / "run", max_steps=1000, **options)
+    assert resumed.fingerprint == train(data, **kept, **options).fingerprint != train(data, **options).fingerprint
 
 
 ROWS = 30_000

@@ -16,6 +16,7 @@ def migrate(manifest: Plain) -> None:
         return
     _migrate_encoding(manifest["run"]["encoding"])
     _migrate_remembered_flags(manifest["run"])
+    _migrate_order_of_rows(manifest["run"])
 
 
 _CELL_RULES = {
@@ -33,8 +34,17 @@ def _migrate_encoding(encoding: Plain) -> None:
 
 
 def _migrate_remembered_flags(run: Plain) -> None:
-    """Format 1 had no --no-require-success, trained on days that a join missed, and kept no paths but files' names."""
+    """Format 1 had no --no-require-success, trained on rows that a join missed, and kept no paths but files' names."""
     run["job"]["require_success"] = run["job"].get("require_success") or None
-    run["job"]["allow_unmatched"] = bool(run["job"].get("days") and run["encoding"]["joins"])
+    run["job"]["allow_unmatched"] = bool(run["encoding"]["joins"])
     names = [file["name"] for file in run["valid"]]
     run["paths"] = {"valid": names} if names and names != ["the table"] else {}
+
+
+def _migrate_order_of_rows(run: Plain) -> None:
+    """Format 1 sorted names as text, always scattered its held-out rows, and sized a window by cells alone."""
+    cells_per_row = len(run["encoding"]["features"])
+    run["job"]["file_order"] = "alphabetical"
+    run["job"]["holdout_rows"] = "scattered"
+    run["job"]["window_rows"] = min(max((1 << 24) // cells_per_row, 1 << 16), 1 << 20)
+    run["job"]["int96_unit"] = "ns"
