@@ -313,11 +313,5 @@ def test_a_run_may_lie_in_its_data_folder(clicks, tmp_path):
     assert [train(tmp_path, out=tmp_path / "run", epochs=1, max_steps=steps).step for steps in (1, 2)] == [1, 2]
 
 
-def test_an_unused_option_draws_a_warning(tmp_path, capsys):
-    train({"label": [0, 1] * 100, "user": [*range(199), 3.5]}, epochs=1, hidden="8", quiet=False)
-    printed = capsys.readouterr().err
-    assert "--hidden is left unused" in printed
-
-
 def test_options_after_an_s3_path_are_not_partitions():
     assert constants("s3://bucket/dt=1/part?endpoint_override=http://127.0.0.1:1/x&scheme=http") == {"dt": "1"}

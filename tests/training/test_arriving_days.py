@@ -134,6 +134,17 @@ def test_a_missing_day_that_arrives_late_is_refused_with_the_way_to_replay():
     assert train(None, out="run", days=follow(refusal.value)).fingerprint == days(1, 3, "clean").fingerprint
 
 
+def test_asking_for_a_day_that_was_skipped_is_refused_with_the_way_to_replay():
+    for number in (1, 2, 3):
+        write(number)
+    skipping = days(1, 3, skip_days=day(2))
+    assert days(1, 3).fingerprint == skipping.fingerprint
+    with pytest.raises(sl.InputError, match=r"passed over.*--unset skip-days") as refusal:
+        days(2, 2)
+    replayed = train(None, out="run", days=follow(refusal.value), unset="skip-days")
+    assert replayed.fingerprint == days(1, 3, "clean").fingerprint
+
+
 def test_a_day_before_the_first_is_refused():
     write(1)
     write(2)

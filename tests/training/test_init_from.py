@@ -56,6 +56,13 @@ def test_flags_are_laid_over_the_old_job_and_the_summary_is_true(capsys):
     assert job("new")["max_rows"] is None
 
 
+def test_another_label_does_not_make_the_old_one_a_feature():
+    train("2026-01-01", out="old", epochs=1, group="user", **OLD)
+    data = rows_of(2).append_column("liked", rows_of(3)["bought"])
+    train(data, out="new", init_from="old", epochs=1, label="liked", categorical="user")
+    assert (job("new")["features"], job("new")["group"]) == (job("old")["features"], "user")
+
+
 def test_data_that_contradicts_an_old_guess_is_refused():
     train("2026-01-01", out="old", epochs=1, label="bought", ignore="leak,tags")
     data = rows_of(2).set_column(3, "site", rows_of(2)["price"])

@@ -34,8 +34,7 @@ def job_for(command: Job, unset: Collection[str], old: Record) -> Job:
     inherited |= _sizes(command, old.job)
     if inherited.get("model", command.model) == old.job.model:
         inherited |= _training(command, old)
-    kept = {key: value for key, value in inherited.items() if key not in unset}
-    return Job.of(kept | command.given())
+    return _under(command, unset, inherited)
 
 
 def flags_for(job: Job, old: Record | None) -> Plain:
@@ -43,45 +42,52 @@ def flags_for(job: Job, old: Record | None) -> Plain:
     if old is None:
         return {}
     given = job.given()
-    keys = (*_UNLESS_DEFAULTED, *_OF_THE_LOSS, *_RATE_OF, *filter(None, _RATE_OF.values()))
-    return {key: old.given[key] for key in keys if key in old.given and key in given}
+    told = {*old.given, *(key for key, rate in _RATE_OF.items() if rate in old.given)}
+    return {key: given[key] for key in (*_UNLESS_DEFAULTED, *_OF_THE_LOSS, *_RATE_OF) if key in told and key in given}
 
 
 def with_columns(job: Job, unset: Collection[str], old: Record, data: Any) -> Job:
     """Return the job with the old run's label, roles and choice of features, as far as the data has those columns."""
     present = _columns_of(job, old, data)
-    given = job.given()
-    named = {*named_roles(given), *job.label, *job.labels, *(job.features or ()), job.weight, job.group}
-    inherited: Plain = {}
+    job = _under(job, unset, _targets(job, old, present))
+    targets = {*job.label, *job.labels, job.weight}
 
-    if not (job.label or job.labels) and all(name in present for name in old.job.label):
-        inherited["label"] = old.job.label
-    targets = job.label or tuple(job.labels) or inherited.get("label", ())
-    labels = {name: old.job.labels[name].model_dump(exclude_none=True) for name in targets if name in old.job.labels}
-    if job.task is None and job.positive is None and targets == old.job.label:
-        inherited["labels"] = {name: label | given.get("labels", {}).get(name, {}) for name, label in labels.items()}
-    for key in ("weight", "group"):
-        name = getattr(old.job, key)
-        if name is not None and key not in given and name not in (*job.ignore, *named):
-            inherited[key] = name
-
-    used = {*old.job.columns, *old.job.label, old.job.weight}
-    if _keeps_choice_of_features(job, unset, old):
-        # A run from before `known_columns` was stored may have left out any column.
-        known = old.known_columns or present
-        left_out = [name for name in known if name in present and name not in used and name not in named]
-        inherited["ignore"] = list(dict.fromkeys([*job.ignore, *left_out]))
-
-    taken = {*job.ignore, *targets, job.weight}
-    features = [name for name in old.job.columns if name in present and name not in taken]
+    features = [name for name in old.job.columns if name in present and name not in (*job.ignore, *targets)]
     if job.features is not None:
         features = [name for name in features if name in job.features]
-    inherited["columns"] = given.get("columns", {}) | {name: _column(job, old, name) for name in features}
-    for key in _ABOUT_COLUMNS:
-        if key not in given:
-            inherited[key] = [name for name in getattr(old.job, key) if name in features]
+    inherited: Plain = {key: [name for name in getattr(old.job, key) if name in features] for key in _ABOUT_COLUMNS}
+    settings = _under(job, unset, inherited).given()
+    settings["columns"] = settings.get("columns", {}) | {name: _column(job, old, name) for name in features}
 
-    return Job.of(given | {key: value for key, value in inherited.items() if value and key not in unset})
+    if _keeps_choice_of_features(job, unset, old):
+        wanted = {*old.job.columns, *targets, *named_roles(settings)}
+        # A run from before `known_columns` was stored may have left out any column.
+        left_out = [name for name in old.known_columns or present if name in present and name not in wanted]
+        settings["ignore"] = list(dict.fromkeys([*job.ignore, *left_out]))
+    return Job.of(settings)
+
+
+def _under(job: Job, unset: Collection[str], inherited: Plain) -> Job:
+    """Return the job with the inherited settings that it neither gives nor unsets."""
+    return Job.of({key: value for key, value in inherited.items() if key not in unset} | job.given())
+
+
+def _targets(job: Job, old: Record, present: Collection[str]) -> Plain:
+    """Return the old run's labels, weight and group, unless the command has other uses for those columns."""
+    inherited: Plain = {"group": old.job.group}
+    if old.job.weight not in (*job.ignore, *job.label, *(job.features or ()), *named_roles(job.given())):
+        inherited["weight"] = old.job.weight
+
+    labels = job.label or tuple(job.labels) or old.job.label
+    if labels != old.job.label or not all(name in present for name in labels):
+        return inherited
+    inherited["label"] = labels
+    if job.task is None and job.positive is None:
+        inherited["labels"] = {name: label.model_dump(exclude_none=True) for name, label in old.job.labels.items()}
+        for label in inherited["labels"].values():
+            if label["task"] == "binary":  # The data shows this, and naming it would turn off the checks on the label.
+                del label["task"]
+    return inherited
 
 
 def _sizes(command: Job, old: Job) -> Plain:

@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 
-from sparseloom import notices
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.folder import Folder
@@ -41,8 +40,6 @@ def check(previous: Record, job: Job, calendar: Calendar, folder: Folder, has_ne
                 f"{day.day} has been trained on, so --skip-days can't skip it. {previous.undoing(day.day, folder)}"
             )
         if day.skipped and (calendar.is_skipped(period) or not day.missing):
-            if calendar.names(period) and not has_new_days:
-                notices.note(f"{day.day} was skipped, and stays so. {previous.undoing(day.day, folder)}")
             continue
         if not (calendar.names(period) or day.day in recent):
             continue
@@ -65,6 +62,17 @@ def check(previous: Record, job: Job, calendar: Calendar, folder: Folder, has_ne
                 "--ignore-changed-days."
             )
     return stamps
+
+
+def check_asks_for_more_than_skipped_days(previous: Record, calendar: Calendar, folder: Folder) -> None:
+    """Refuse a command that can only mean to make up for a day which an earlier --skip-days passed over."""
+    named = [day for day in previous.days if calendar.names(Period.parse(day.day))]
+    if named and all(day.skipped and not day.missing for day in named):
+        day = named[0].day
+        raise InputError(
+            f"{day} was passed over by --skip-days, and days go in order. {previous.undoing(day, folder)} Add --unset "
+            "skip-days to it."
+        )
 
 
 def _change(day: Day, now: Identity, asked_again: bool) -> str | None:

@@ -19,6 +19,8 @@ from sparseloom.training.warm_start import WarmStart
 
 @dataclass(frozen=True)
 class Request:
+    command: Job
+    """The flags that were given."""
     job: Job
     data: Any
     valid: Any
@@ -66,7 +68,7 @@ def request_of(command: Job, own: Builder | None, data: Any, valid: Any, folder:
     job.check()
     stored_paths = {"data": _absolute_paths(data, folder), "valid": _absolute_paths(valid, folder)}
     stored_paths = {key: each for key, each in stored_paths.items() if each}
-    return Request(job, data, valid, given, stored_paths, previous, step, warm)
+    return Request(command, job, data, valid, given, stored_paths, previous, step, warm)
 
 
 def _stored_run(folder: Folder) -> tuple[Record | None, int]:

@@ -143,6 +143,8 @@ class _Planner:
     def _later_days(self, previous: Record, calendar: Calendar, days: list[PlannedDay]) -> Record:
         job = self._request.job
         previous.check_day_in_hand(job, bool(days) and days[0].skipped, self._folder)
+        if not days and not self._request.command.skip_days:
+            past_days.check_asks_for_more_than_skipped_days(previous, calendar, self._folder)
         start = self._resumed_record(previous, job)
         start.stamps = past_days.check(previous, job, calendar, self._folder, has_new_days=bool(days))
         return start
