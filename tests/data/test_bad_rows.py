@@ -12,7 +12,7 @@ from support import SLICED, assert_same_bits, train, write_csv
 import sparseloom as sl
 from sparseloom.data.shelf import Shelf
 from sparseloom.data.spool import Spool
-from sparseloom.training.later_days import more_data
+from sparseloom.training import rereading
 from sparseloom.training.progress import Progress
 
 BAD = ["1,2", "maybe,1,a,2,1.5", "7,1,a,2,1.5", "1,1.23E+18,a,2,1.5", "1,1,a,2,cheap", '0,1,"a,2,1.5', ",1,a,0.5,1.5"]
@@ -82,18 +82,14 @@ def test_more_data_is_read_by_the_stored_schema(clicks, dirty, tmp_path):
         model._job.model_copy(update={"on_bad_rows": "skip", "workers": 1}),
         np.arange(6000),
     )
+    source = rereading.open_data(job, schema, dirty)
     with (
-        more_data(job, schema, dirty, tmp_path, Progress(True)) as (source, shelf),
+        rereading.shelved(job, schema, source, tmp_path, Progress(True)) as everything,
         closing(Spool(tmp_path, print, shared=True)) as spool,
     ):
+        shelf = rereading.sound_rows(job, schema, source, everything)
         for each in (shelf, Shelf.reopen(shelf.recipe, spool)):
             labels = [schema.encode(chunk, source.locate).labels for chunk in each.take(rows, schema.columns)]
             assert len(each) == len(rows)
             assert_same_bits(np.concatenate(labels)[:, 0], np.float32(clicks["click"]))
     assert not list(tmp_path.iterdir())
-    for data, message in (
-        (clicks.drop_columns("item"), 'no column "item"'),
-        (clicks.set_column(0, "click", [rows]), "Row 2 "),
-    ):
-        with pytest.raises(sl.InputError, match=message), more_data(model._job, schema, data, tmp_path, Progress(True)):
-            pass

@@ -233,6 +233,17 @@ def test_numbers_that_turn_to_text_are_refused_even_where_bad_rows_are_skipped()
     assert len(days(1, 2, categorical="price").store["price"]) == 4
 
 
+def test_a_later_day_with_a_bad_row_or_without_a_column_changes_nothing():
+    write(1)
+    write(2, click=pa.array(np.arange(200)))
+    with pytest.raises(sl.InputError, match='label "click" is "2"'):
+        days(1, 2, checkpoint_steps=1)
+    write_csv(click_table(200).drop_columns("item"), f"logs/{day(2)}/part-0")
+    with pytest.raises(sl.InputError, match='no column "item"'):
+        days(1, 2)
+    assert Folder("run").manifest("latest").day == day(1)
+
+
 def test_a_column_that_is_new_is_named(caplog):
     write(1)
     write(2, weather=pa.array(["sun", "rain"] * 100))
