@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Packages are compiled as they are first imported, which must then be kept: the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo test kernels lint wheel
+.PHONY: bench demo fuzz test kernels lint wheel
 
 demo: .venv/installed
 	$(BIN)/sparseloom demo --out runs/demo
@@ -16,6 +16,11 @@ test: kernels
 
 kernels: .venv/installed-dev
 	PYTHONPATH=tests $(BIN)/python tests/scripts/compile_kernels.py
+
+# The checks change the machine code, so it has a cache of its own. For more: make fuzz FUZZ='--seed 1 --cases 50000'
+fuzz: .venv/installed-dev
+	NUMBA_BOUNDSCHECK=1 NUMBA_OPT=0 NUMBA_CACHE_DIR=build/fuzz/kernels \
+		$(BIN)/python tests/scripts/fuzz_parsers.py build/fuzz $(FUZZ)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import zlib
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -167,3 +168,12 @@ def test_a_first_pair_that_may_be_a_rating_and_its_weight_must_be_named(save):
     assert rows_of(path, format="xgboost") == [["3", "0.5", pairs((10, 1))], ["5", "2", pairs((11, 1))]]
     assert rows_of(path, ["features"], format="libsvm")[0] == [pairs((3, 0.5), (10, 1))]
     assert rows_of(save("-1:2 qid:4 10:1\n"), ["label", "weight", "qid"]) == [["-1", "2", "4"]]
+
+
+def test_a_model_of_format_1_reads_text_as_it_was_trained_to(save, caplog):
+    model = sl.load(Path(__file__).parent.parent / "formats" / "v1" / "run")
+    path = save('user,item,site,price\n1,"北京 \\"上海\\", 广州市",2,3\n'.encode("gbk"))
+    with pytest.raises(sl.InputError, match=r"line 2 has 5 cells.*--escape backslash"):
+        model.predict(path)
+    assert len(model.predict(path, escape="backslash")) == 1
+    assert "is read as cp1252" in caplog.text

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from support import command
+from support import command, train
 
 import sparseloom as sl
 from sparseloom.data.cells import to_id
@@ -54,6 +54,7 @@ FORMS = {
     "a title": lines("\t", "\t", header="Item vectors, May\n\n"),
     "other names": lines(",", ",", header="item,x,y,z\n"),
     "numbered columns": frame(word=IDS).to_csv(index=False),
+    "in another order": frame(id=IDS)[[2, 0, "id", 1]].to_csv(index=False),
     "an index": frame(ID=IDS).to_csv(),
     "an index and another name": frame(item=IDS).to_csv(),
     "ids as the index": pd.DataFrame(VECTORS, IDS).to_csv(),
@@ -111,3 +112,17 @@ def test_a_byte_that_does_not_fit_names_the_encoding(run_import, tmp_path):
     assert "ids line 2 has a byte" in command(*arguments, "--encoding=utf-8", code=2)
     command(*arguments, "--encoding=cp1252")
     assert imported(tmp_path, IDS) == VECTORS.tolist()
+
+
+@pytest.mark.parametrize("first", ["item-1,0,1,2", "a,1,2,3", "a 0 1 2"])
+def test_a_first_vector_of_whole_numbers_is_no_header(first, run_import):
+    separator = first[-2]
+    assert "Imported 2 rows" in run_import(f"{first}\n{separator.join(['b', '0.5', '0', '0'])}\n")
+
+
+def test_ids_are_spelled_by_the_rules_of_the_model_that_gets_them(tmp_path):
+    train({"label": [0, 1], "city": ["Paris", "Oslo"]}, fold="city", dim=2, epochs=1, out=tmp_path / "run")
+    (tmp_path / "v").write_text("PARIS 0.5 1.5\n")
+    command("table", "import", tmp_path / "v", "--table=city", "--into", tmp_path / "run", "--out", tmp_path / "out")
+    table = sl.load(tmp_path / "out").store["city"]
+    assert (len(table), table.pull(to_id(pa.array(["paris"])).ids).tolist()) == (2, [[0.5, 1.5]])

@@ -17,6 +17,7 @@ def migrate(manifest: Plain) -> None:
     _migrate_encoding(manifest["run"]["encoding"])
     _migrate_remembered_flags(manifest["run"])
     _migrate_order_of_rows(manifest["run"])
+    _migrate_text_files(manifest["run"])
 
 
 _CELL_RULES = {
@@ -48,3 +49,9 @@ def _migrate_order_of_rows(run: Plain) -> None:
     run["job"]["holdout_rows"] = "scattered"
     run["job"]["window_rows"] = min(max((1 << 24) // cells_per_row, 1 << 16), 1 << 20)
     run["job"]["int96_unit"] = "ns"
+
+
+def _migrate_text_files(run: Plain) -> None:
+    """Format 1 took a backslash before a quote for text, and any file that wasn't Unicode for Windows-1252."""
+    run["job"]["escape"] = "quote"
+    run["job"]["legacy_encoding"] = "cp1252"

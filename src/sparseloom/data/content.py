@@ -4,7 +4,7 @@ import re
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TypedDict, TypeVar
@@ -12,11 +12,11 @@ from typing import TypedDict, TypeVar
 import pyarrow as pa
 import xxhash
 
-from sparseloom import notices
+from sparseloom import errors, notices
 from sparseloom.checkpoint import files
 from sparseloom.data import decoding
 from sparseloom.data.base import Options
-from sparseloom.errors import InputError, writing
+from sparseloom.errors import InputError, SparseloomError, StorageError, storage_error, writing
 
 LONGEST_RECORD = 16 << 20
 HEAD = 1 << 17
@@ -73,7 +73,7 @@ class Content:
                 self.size: int = file.size()
                 self.raw_start: bytes = file.read(_START)
         except OSError as error:
-            raise InputError(f"Can't read {path}: {error.strerror or error}.") from None
+            raise storage_error(f"read {path}", error) from None
         self._digest = version["digest"] if version else None
         if version:
             self.verify()
@@ -96,7 +96,7 @@ class Content:
         except FileNotFoundError:
             change = "moved or deleted"
         except OSError as error:
-            raise InputError(f"Can't read {self.name}: {error.strerror or error}.") from None
+            raise storage_error(f"read {self.name}", error) from None
         raise InputError(f"{self.name} was {change} while it was in use. Run this again once the file is complete.")
 
     def unchanged(self, items: Iterable[Item]) -> Iterator[Item]:
@@ -111,11 +111,15 @@ class Content:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Report Arrow's and the system's errors in the block as damage, unless the file has changed."""
+        """Report a decoder's errors in the block as damage, unless the file has changed or can't be reached."""
         try:
-            yield
+            with errors.reading(self.name):
+                yield
         except (pa.ArrowException, OSError, UnicodeError) as error:
-            self.verify()
+            with suppress(StorageError):  # The first failure says more.
+                self.verify()
+            if isinstance(error, SparseloomError):
+                raise
             cause = " ".join(str(error).split())
             raise InputError(f"{self.name} is cut off or damaged ({cause}). Fetch or write it again.") from None
         self.verify()

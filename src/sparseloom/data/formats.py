@@ -32,6 +32,7 @@ _OTHER_BINARY = {
     (b"Obj\x01", b"ORC\x00", b"ORC\n", b"ORC\x11", b"FEA1"): "Avro, ORC or Feather 1. Convert it to Parquet",
 }
 _OTHER_TEXT = {
+    ("```",): "wrapped in a Markdown code fence. Remove the lines of backticks",
     ("version https://git-lfs",): "a Git LFS pointer. Fetch the data with: git lfs pull",
     ("<!DOCTYPE html", "<!doctype html", "<html"): "a web page, as a failed download leaves. Fetch it again",
 }
@@ -112,7 +113,10 @@ def _head(content: Content, start: bytes) -> str:
     with suppress(LongLine):
         for block in content.lines(HEAD):
             head += block
-            if head.strip().count(b"\n") >= _SNIFFED_LINES or len(head) > LONGEST_RECORD:
+            lines = head.count(b"\n")
+            if lines > HEAD or len(head) > LONGEST_RECORD:
+                break
+            if lines >= _SNIFFED_LINES and head.strip().count(b"\n") >= _SNIFFED_LINES:
                 break
         start = head
     if 20 * len(_CONTROL.findall(start[:4096])) > len(start[:4096]):

@@ -1,7 +1,7 @@
 """Formats whose records name their own columns: from a parser's entries to Arrow columns."""
 
-import re
 from abc import abstractmethod
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -17,6 +17,8 @@ from sparseloom.kernels import entries, memory
 from sparseloom.kernels.entries import FLOAT, INTEGER, LIST, MOST_COLUMNS, NOTHING, TEXT, Output
 from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints
 from sparseloom.kernels.scanning import RECORD
+
+_LONGEST_NAME = 1000
 
 
 class _Values(NamedTuple):
@@ -58,7 +60,8 @@ class Grid:
         names = list(self._fixed)
         for _, start, size, parent, _ in self.out.names[len(names) : self.out.counts[entries.NAMES]].tolist():
             name = self.data[start : start + size].tobytes().decode(errors="backslashreplace")
-            names.append(f"{names[parent]}.{name}" if parent >= 0 else f"|{name}" if name in self._fixed else name)
+            name = f"{names[parent]}.{name}" if parent >= 0 else f"|{name}" if name in self._fixed else name
+            names.append(name[: _LONGEST_NAME + 1])  # Enough to refuse it by.
         return names
 
     @cached_property
@@ -166,13 +169,23 @@ class KeyedInput(ParsedInput[Grid]):
         self._most_keys = max(keys, self._most_keys)
         if grid.out.counts[entries.CROWDED] or len(self._kinds) > len(grid.out.names):
             raise self._crowded()
+        if max(map(len, kinds), default=0) > _LONGEST_NAME:
+            raise InputError(
+                f"{self.name} has a column whose name is longer than the limit of {_LONGEST_NAME:,} characters. "
+                "Keep ids in values, not names."
+            )
         self._arrange(grid)
         return grid.rows
 
     def _arrange(self, grid: Grid) -> None:
         """Settle `stored` and `roles` from the kinds of value so far. An object that is at times null is no column."""
-        parents = {name[: dot.start()] for name in self._kinds for dot in re.finditer(r"\.", name)}
-        self.stored = [name for name, kind in self._kinds.items() if kind >= TEXT or name not in parents]
+        ordered = sorted(self._kinds)
+
+        def is_parent(name: str) -> bool:
+            following = bisect_left(ordered, f"{name}.")
+            return following < len(ordered) and ordered[following].startswith(f"{name}.")
+
+        self.stored = [name for name, kind in self._kinds.items() if kind >= TEXT or not is_parent(name)]
         self.roles = {name: "multi" for name in self.stored if self._kinds[name] & LIST}
 
     def _columns(self, found: Grid, names: Sequence[str]) -> list[pa.Array]:

@@ -29,6 +29,8 @@ DELIMITERS = {
 
 _SNIFFED_RECORDS = 64
 _MOST_COLUMNS = 100_000
+_SURELY_COUNTING = 8
+"""No vector goes 1, 2, 3 for this long."""
 
 FRACTION = r"[-+]?\d*[.,]\d+(?:[eE][-+]?\d+)?|[-+]?\d+[eE]-\d+"
 ENDS_WITH_VALUE = rf"[\s,;|:\[](?:{FRACTION})$"
@@ -110,7 +112,10 @@ def find_layout(name: str, head: str, options: Options) -> Layout:
     else:
         guesses = [_guess(delimiter, records, known, options) for delimiter, records in splits.items()]
         guess = _best(guesses, known, options)
-    first, columns = guess.records[0], _columns(name, guess, options)
+    first = guess.records[0]
+    if len(first.cells) > _MOST_COLUMNS:
+        raise _too_wide(name, first.first_line + 1)
+    columns = _columns(name, guess, options)
 
     # A row of bare delimiters is a spreadsheet's leftover where rows have labels. Elsewhere it wants its prediction.
     rows, targets = guess.rows, {each.casefold() for each in options.targets}
@@ -124,12 +129,16 @@ def find_layout(name: str, head: str, options: Options) -> Layout:
     else:
         before = titles[-1].next_line if titles else 0
         remark = "without a header" + (f", from line {first.first_line + 1}" if titles else "")
-    multiline = _is_multiline(guess.delimiter, options)
+    multiline = guess.names is None or _is_multiline(guess.delimiter, options)
     return Layout(guess.delimiter, columns, before, keeps_empty, remark, guess.names is None, multiline)
 
 
+def _too_wide(name: str, line: int) -> InputError:
+    return InputError(f"{name} line {line} has more than the limit of {_MOST_COLUMNS:,} cells. Check its line ends.")
+
+
 def _is_multiline(delimiter: str, options: Options) -> bool:
-    """Word vectors are written without quoting, and a lone quote is one of the words."""
+    """Word vectors are written without a header or quoting, and a lone quote is one of the words."""
     return not (options.vectors and delimiter.isspace())
 
 
@@ -140,10 +149,8 @@ def _split(name: str, head: str, delimiter: str, options: Options) -> list[_Reco
     if delimiter == "::":
         text = text.replace(delimiter, "\x1f")
     single = "\x1f" if delimiter == "::" else delimiter[0]
-    if text.count(single, 0, text.find("\n")) >= _MOST_COLUMNS:
-        if single == " ":
-            return []
-        raise InputError(f"{name} line 1 has more than the limit of {_MOST_COLUMNS:,} cells. Check its line ends.")
+    if single != " " and text.count(single, 0, text.find("\n")) >= _MOST_COLUMNS:
+        raise _too_wide(name, line=1)
 
     def records(escape: str | None) -> Iterator[_Record]:
         lines = (line.strip(" \n") + "\n" if delimiter == ALIGNED else line for line in io.StringIO(text))
@@ -153,7 +160,7 @@ def _split(name: str, head: str, delimiter: str, options: Options) -> list[_Reco
         first_line = 0
         with suppress(csv.Error):
             for cells in reader:
-                record = _Record(first_line, reader.line_num, [cell.strip() for cell in cells[:_MOST_COLUMNS]])
+                record = _Record(first_line, reader.line_num, [cell.strip() for cell in cells[: _MOST_COLUMNS + 1]])
                 first_line = reader.line_num
                 if record.filled:
                     yield record
@@ -258,7 +265,8 @@ def _guess_vectors(delimiter: str, records: list[_Record], options: Options) -> 
             break
         if is_full and record.count_of(set(options.known)):
             return _Guess(delimiter, None, below)
-        if is_full and _numbers_columns(record) and any(each.has_fractions for each in below):
+        may_be_header = is_full and delimiter[0] != " " and any(each.has_fractions for each in below)
+        if may_be_header and _numbers_columns(record):
             return _Guess(delimiter, None, below)
         if len(record.cells) == width > 1 and all(others[:-1]) and any(others):
             if any(map(_VALUES.fullmatch, others)):
@@ -273,9 +281,10 @@ def _guess_vectors(delimiter: str, records: list[_Record], options: Options) -> 
 
 
 def _numbers_columns(record: _Record) -> bool:
-    """Tell whether a record is a header such as `word,0,1,2`."""
-    numerals = [cell for cell in record.cells if _is_number(cell)]
-    counted = [[str(first + offset) for offset in range(len(numerals))] for first in (0, 1)]
+    """Tell whether a record is a header such as `word,0,1,2`, and not a vector of whole numbers."""
+    numerals = [cell for cell in record.cells if re.search(r"\d", cell)]
+    firsts = (0, 1) if len(numerals) >= _SURELY_COUNTING else (0,)
+    counted = [[str(first + offset) for offset in range(len(numerals))] for first in firsts]
     return len(numerals) > 1 and numerals in counted and not _is_number(record.cells[0])
 
 

@@ -110,6 +110,11 @@ class ParsedInput(Input, Generic[Found]):
         return self._content.digest()
 
 
+def most_lines(data: bytes) -> int:
+    """Return a bound on a block's lines. Counting them pays only where a long record has swollen the block."""
+    return (data.count(b"\n") if len(data) > LONGEST_RECORD // 3 else len(data)) + 1
+
+
 def undecodable_lines(data: bytes) -> Ints:
     """Return the numbers, from 0, of the lines with bytes that didn't fit the file's encoding."""
     if decoding.UNDECODABLE not in data:

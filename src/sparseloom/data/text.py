@@ -13,7 +13,7 @@ from sparseloom.data import decoding
 from sparseloom.data.base import UNNAMED, Options
 from sparseloom.data.content import LONGEST_RECORD, Content, LongLine
 from sparseloom.data.layout import ALIGNED, DELIMITERS, find_layout
-from sparseloom.data.parsed import UNDECODABLE_LINE, Block, ParsedInput, undecodable_lines
+from sparseloom.data.parsed import UNDECODABLE_LINE, Block, ParsedInput, most_lines, undecodable_lines
 from sparseloom.errors import InputError
 from sparseloom.kernels import delimited, memory
 from sparseloom.kernels.jit import Array, Indices
@@ -83,9 +83,11 @@ class TextInput(ParsedInput[_Cells]):
         marks = memory.empty(len(text) + delimited.SPARE_MARKS, np.uint32)
         marks = marks[: delimited.mark(text, dialect.delimiter, marks)]
 
-        starts, sizes = (memory.empty((len(marks) // width + 1, width), np.uint32) for _ in range(2))
+        most_records = min(most_lines(data), len(marks))
+        most_rows = min(most_records, len(marks) // width)
+        starts, sizes = (memory.empty((most_rows + 1, width), np.uint32) for _ in range(2))
         quoted = np.zeros(width, bool)
-        records = memory.empty(len(marks), RECORD)
+        records = memory.empty(most_records, RECORD)
         has_blanks = b" " in data or b"\r" in data
         settled = len(data) if final else len(data) - LONGEST_RECORD
         count, used, lines, misquoted = delimited.split(
@@ -119,10 +121,10 @@ class TextInput(ParsedInput[_Cells]):
         rows = np.arange(len(found.starts) if len(self._header) > 1 else 0)
         for number, name in self._header.items():
             rows = rows[found.sizes[rows, number] == len(name)]
-            for place, byte in enumerate(name):
-                rows = rows[found.text[found.starts[rows, number] + place] == byte]
             if not len(rows):
                 break
+            cells = found.text[found.starts[rows, number, None] + np.arange(len(name))]
+            rows = rows[(cells == np.frombuffer(name, np.uint8)).all(axis=1)]
         return np.asarray(rows)
 
     def _columns(self, found: _Cells, names: Sequence[str]) -> list[pa.Array]:
@@ -152,7 +154,10 @@ class TextInput(ParsedInput[_Cells]):
             )
         missing = f'ends before the column "{self.stored[detail]}"' if detail < len(self.stored) else ""
         where = missing or f'goes on after the column "{self.stored[-1]}"'
-        return f" has {detail} cells, not {len(self.stored)}: it {where}. Fix or remove the row"
+        fix = "Fix or remove the row"
+        if not found.backslashes and self._options.escape and b'\\"' in found.text.tobytes():
+            fix += ', or if \\" stands for a quote, pass --escape backslash'
+        return f" has {detail} cells, not {len(self.stored)}: it {where}. {fix}"
 
 
 def _with_fault(block: Block[_Cells], records: Array, fault: int) -> Block[_Cells]:

@@ -9,7 +9,9 @@ import numpy as np
 
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Uri
+from sparseloom.checkpoint.manifest import interpreting
 from sparseloom.checkpoint.parts import Rows
+from sparseloom.data.cell_rules import DEFAULT_RULES, CellRules
 from sparseloom.data.paths import find
 from sparseloom.errors import InputError
 from sparseloom.kernels.index import ABSENT
@@ -17,7 +19,7 @@ from sparseloom.store.arena import Arena
 from sparseloom.store.initializers import Normal
 from sparseloom.store.optimizers import Adagrad
 from sparseloom.store.share import Share
-from sparseloom.store.spec import TableSpec, check_table_name
+from sparseloom.store.spec import WIDE, TableSpec, check_table_name
 from sparseloom.tools import vectors
 from sparseloom.tools.ranges import Checkpoint, ranges_for, write_new
 from sparseloom.tools.spill import FINEST, Spill
@@ -45,23 +47,24 @@ def import_vectors(
 
     Returns how many were set and passed over, and whether the table is new.
     """
-    base, inputs = None if into is None else Checkpoint.open(into), [each.path for each in find(paths)]
+    base, inputs = None if into is None else Checkpoint.open(into), find(paths)
     if ids is not None and len(inputs) > 1:
         raise InputError(f"--ids goes with one npy file, not {len(inputs)}.")
     check_table_name(table)
     known = spec = base.specs.get(table) if base else None
     ids_path = None if ids is None else files.locate(ids)
     locators: dict[int, vectors.Locate] = {}
+    reading = vectors.IdReading(encoding, _rules_of(base, table))
     total = 0
     with closing(Spill()) as spill:
-        for number, path in enumerate(inputs):
-            for bags, values, rows, locate in vectors.read_vectors(path, ids_path, encoding):
+        for number, file in enumerate(inputs):
+            for bags, values, rows, locate in vectors.read_vectors(file, ids_path, reading):
                 locators[number] = locate
                 spec = spec or TableSpec(values.shape[1], Adagrad(), Normal())
                 named, total = bags.lengths > 0, total + len(values)
                 if values.shape[1] != spec.dim:
                     raise InputError(
-                        f'{path} has vectors of dim {values.shape[1]}, and table "{table}" has dim {spec.dim}.'
+                        f'{file.path} has vectors of dim {values.shape[1]}, and table "{table}" has dim {spec.dim}.'
                     )
                 if not (skip_bad_ids or named.all()):
                     raise InputError(f"{locate(int(rows[~named][0]))} has no id. {_SKIP}")
@@ -90,7 +93,8 @@ def copy_rows(map_path: Uri, table: str, into: Uri, out: Uri, encoding: str | No
     with ExitStack() as stack:
         pairs = stack.enter_context(closing(Spill()))
         copies = {name: _Incoming(base.specs[name], stack.enter_context(closing(Spill()))) for name in names}
-        for lot in vectors.read_map(files.locate(map_path), table, encoding):
+        reading = vectors.IdReading(encoding, _rules_of(base, table))
+        for lot in vectors.read_map(files.locate(map_path), table, reading):
             pairs.add(*lot)
         if not pairs.count:
             raise InputError(f'{map_path} has no OLD:NEW lines for table "{table}".')
@@ -102,6 +106,19 @@ def copy_rows(map_path: Uri, table: str, into: Uri, out: Uri, encoding: str | No
                 copies[name].spill.add(new[present], *arena.read(name, found[present]).arrays[1:], lines[present])
         _write(base, copies, out, repeated, weights_only=False)
         return copies[table].spill.count, pairs.count - copies[table].spill.count
+
+
+def _rules_of(base: Checkpoint | None, table: str) -> CellRules:
+    """Return the rules by which a run's model reads this table's ids, so that it will find the imported rows."""
+    if base is None or base.manifest.run is None:
+        return DEFAULT_RULES
+    run = base.manifest.run
+    with interpreting(base.path):
+        for feature in run["encoding"]["features"]:
+            settings = run["job"]["columns"].get(feature["name"], {})
+            if (settings.get("table") or feature["name"]) == table.removesuffix(WIDE):
+                return CellRules.model_validate(feature["rules"])
+    return DEFAULT_RULES
 
 
 def _write(

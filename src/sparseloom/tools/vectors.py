@@ -9,17 +9,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparseloom import notices
 from sparseloom.checkpoint.files import Location
 from sparseloom.data import decoding
 from sparseloom.data.base import MAY_SKIP, UNNAMED, Input, Options, is_list
+from sparseloom.data.cell_rules import DEFAULT_RULES, CellRules
 from sparseloom.data.cells import BadCell, Bags, to_id
 from sparseloom.data.content import Content, LongLine
+from sparseloom.data.faults import shown
 from sparseloom.data.formats import open_file
 from sparseloom.data.layout import ENDS_WITH_VALUE, FRACTION
 from sparseloom.data.parsed import too_long, undecodable_lines
+from sparseloom.data.paths import Found
 from sparseloom.errors import InputError, choices
 from sparseloom.kernels.jit import Array, Ids, Ints
-from sparseloom.notices import printable
 
 _BYTES_AT_ONCE = 8 << 20
 _NPY = b"\x93NUMPY"
@@ -28,6 +31,13 @@ _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf(inity)?)$"
 
 Locate: TypeAlias = Callable[[int], str]
 """Names the file and the line of a row, given its number from 0. It may have to read the file again."""
+
+
+class IdReading(NamedTuple):
+    """How the text in a file becomes ids."""
+
+    encoding: str | None = None
+    rules: CellRules = DEFAULT_RULES
 
 
 class Lot(NamedTuple):
@@ -41,37 +51,42 @@ class Lot(NamedTuple):
     locate: Locate
 
 
-def read_vectors(path: Location, ids_path: Location | None, encoding: str | None) -> Iterator[Lot]:
+def read_vectors(file: Found, ids_path: Location | None, reading: IdReading) -> Iterator[Lot]:
     """Yield a file's ids and vectors. An npy file's ids are in `ids_path`, or else are its rows' numbers."""
+    path = file.path
     content = Content(path)
     if content.start().startswith(_NPY):
-        yield from _with_ids(path, _npy(content, axes=2), ids_path, encoding)
+        yield from _with_ids(path, _npy(content, axes=2), ids_path, reading)
         return
     if ids_path is not None:
         raise InputError(f"--ids goes with an npy file, and {path} isn't one.")
-    options = Options(known=(_ID, _EMBEDDING), encoding=encoding, vectors=True)
+    options = Options(known=(_ID, _EMBEDDING), encoding=reading.encoding, vectors=True)
     try:
-        yield from _table(open_file(path, options, content.version))
+        source = open_file(path, options, content.version)
+        yield from _table(source if file.delta is None else file.delta.apply(source), reading.rules)
     except InputError as error:  # Without the advice that only training can follow.
         raise InputError(str(error).removesuffix(MAY_SKIP).rstrip()) from None
 
 
-def read_map(path: Location, table: str, encoding: str | None) -> Iterator[tuple[Ids, Ids, Ints]]:
+def read_map(path: Location, table: str, reading: IdReading) -> Iterator[tuple[Ids, Ids, Ints]]:
     """Yield old ids, new ones and line numbers, from lines of OLD:NEW, or TABLE,OLD:NEW for this table."""
     locate = _by_line(path)
-    for lines, rows in _lines(Content(path, Options(encoding=encoding))):
+    for lines, rows in _lines(Content(path, Options(encoding=reading.encoding))):
         found = pc.extract_regex(lines, r"^(?:(?P<table>[^,:]*),)?\s*(?P<old>[^,:]*?)\s*:\s*(?P<new>[^,:]*)$")
         _refuse(locate, rows, np.asarray(found.is_null()), "isn't OLD:NEW")
         ours = np.asarray(pc.is_in(pc.utf8_trim_whitespace(found.field("table")), pa.array(["", table])))
-        old, new = (_ids(locate, rows[ours], found.field(side).filter(ours)) for side in ("old", "new"))
+        old, new = (_ids(locate, rows[ours], found.field(side).filter(ours), reading.rules) for side in ("old", "new"))
         yield old, new, rows[ours] + 1
 
 
-def _table(source: Input) -> Iterator[Lot]:
+def _table(source: Input, rules: CellRules) -> Iterator[Lot]:
     """Read ids and vectors from any format that training reads."""
     if not source.stored:
         return
     key, value_columns = _choose_columns(source)
+    if not source.is_nameless and (key.casefold(), value_columns[0].casefold()) != (_ID, _EMBEDDING):
+        vector = " to ".join(f'"{name}"' for name in dict.fromkeys([value_columns[0], value_columns[-1]]))
+        notices.note(f'By its header, {source.name} has the ids in the column "{key}" and the vectors in {vector}.')
     dim = done = 0
     for batch in source.batches([key, *value_columns]):
         if not len(batch):
@@ -81,7 +96,7 @@ def _table(source: Input) -> Iterator[Lot]:
         if not done and key.casefold() != _ID:
             _check_ids_are_not_values(source, ids)
         done += len(batch)
-        bags = _bags(source.locate, rows, ids)
+        bags = _bags(source.locate, rows, ids, rules)
         lists = _lists(source, rows, values)
         dim = dim or len(lists[0].values or ())
         yield Lot(bags, _matrix(source.locate, rows, lists, dim), rows, source.locate)
@@ -126,13 +141,14 @@ def _choose_columns(source: Input) -> tuple[str, list[str]]:
 
 
 def _numbered(names: list[str]) -> list[str]:
-    """Return the most names that differ only in a final number, such as d0, d1 and d2."""
+    """Return the most names that differ only in a final number, such as d0, d1 and d2, in that number's order."""
     series: dict[str, list[str]] = {}
     for name in names:
         stem = name.rstrip("0123456789")
         if stem != name:
             series.setdefault(stem, []).append(name)
-    return max(series.values(), key=len, default=[])
+    longest = max(series.values(), key=len, default=[])
+    return sorted(longest, key=lambda name: (len(name), name))
 
 
 def _check_ids_are_not_values(source: Input, ids: pa.Array) -> None:
@@ -144,7 +160,7 @@ def _check_ids_are_not_values(source: Input, ids: pa.Array) -> None:
     if 2 * suspect.sum() > len(suspect):
         row = int(suspect.argmax())
         raise InputError(
-            f'{source.locate(row)} would have the id "{printable(text[row].as_py()[:40])}", which looks like part of '
+            f'{source.locate(row)} would have the id "{shown(text[row])}", which looks like part of '
             f'its vector. Start each line with an id and a delimiter, or if that is the id, call its column "{_ID}".'
         )
 
@@ -169,6 +185,8 @@ def _lists(source: Input, rows: Ints, columns: list[pa.Array]) -> pa.Array:
         text = pc.binary_join_element_wise(*cells, " ")
         text = pc.replace_substring(pc.replace_substring(text, ", ", " "), ",", ".")  # The others are decimal commas.
         text = pc.ascii_trim(text, "[] ")
+        counts = np.asarray(pc.list_value_length(pc.ascii_split_whitespace(text)))
+        _refuse(source.locate, rows, counts > len(cells), "has a value that isn't a number")
     _refuse(source.locate, rows, np.asarray(pc.binary_length(text)) == 0, "has no values")
     return pc.ascii_split_whitespace(text)
 
@@ -186,15 +204,15 @@ def _refuse(locate: Locate, rows: Ints, wrong: Array, fault: str) -> None:
         raise InputError(f"{locate(int(rows[wrong.argmax()]))} {fault}. Nothing was written.")
 
 
-def _ids(locate: Locate, rows: Ints, cells: pa.Array) -> Ids:
-    bags = _bags(locate, rows, cells)
+def _ids(locate: Locate, rows: Ints, cells: pa.Array, rules: CellRules) -> Ids:
+    bags = _bags(locate, rows, cells, rules)
     _refuse(locate, rows, bags.lengths == 0, "has no id")
     return bags.ids
 
 
-def _bags(locate: Locate, rows: Ints, cells: pa.Array) -> Bags:
+def _bags(locate: Locate, rows: Ints, cells: pa.Array, rules: CellRules) -> Bags:
     try:
-        return to_id(cells)
+        return to_id(cells, rules)
     except BadCell as error:
         raise InputError(
             f"{locate(int(rows[error.position]))} has an id that is {error.fault.split('.')[0]}."
@@ -210,7 +228,8 @@ def _matrix(locate: Locate, rows: Ints, lists: pa.Array, dim: int) -> Array:
         matrix = np.asarray(values.cast(pa.float32(), safe=False)).reshape(len(lists), dim)
     except pa.ArrowInvalid:
         bad = ~np.asarray(pc.match_substring_regex(values, _NUMBER).fill_null(False))
-        _refuse(locate, rows, bad.reshape(-1, dim).any(axis=1), "has a value that isn't a number")
+        fault = f'has a value that isn\'t a number, "{shown(values[int(bad.argmax())])}"'
+        _refuse(locate, rows, bad.reshape(-1, dim).any(axis=1), fault)
         raise
     except pa.ArrowNotImplementedError:
         raise InputError(f"{locate(int(rows[0]))} has values of the type {values.type}, not numbers.") from None
@@ -269,14 +288,12 @@ def _npy_rows(name: str, file: BinaryIO, axes: int) -> Iterator[Array]:
             yield values(row * width, rows * width).reshape(rows, *shape[1:])
 
 
-def _with_ids(
-    path: Location, vectors: Iterator[Array], ids_path: Location | None, encoding: str | None
-) -> Iterator[Lot]:
+def _with_ids(path: Location, vectors: Iterator[Array], ids_path: Location | None, reading: IdReading) -> Iterator[Lot]:
     def locate(row: int) -> str:
         return f"{path} row {row + 1}"
 
     row_numbers = (np.arange(first, first + 16384, dtype=np.uint64) for first in count(0, 16384))
-    lots = _listed_ids(ids_path, encoding) if ids_path else row_numbers
+    lots = _listed_ids(ids_path, reading) if ids_path else row_numbers
     ids = np.zeros(0, np.uint64)
     done = 0
     for matrix in vectors:
@@ -293,10 +310,10 @@ def _with_ids(
         raise InputError(f"{path} has {done:,} rows, and {ids_path} has more ids.")
 
 
-def _listed_ids(path: Location, encoding: str | None) -> Iterator[Ids]:
+def _listed_ids(path: Location, reading: IdReading) -> Iterator[Ids]:
     """Yield the ids of an npy file, or of text with one a line."""
-    content = Content(path, Options(encoding=encoding))
+    content = Content(path, Options(encoding=reading.encoding))
     if content.start().startswith(_NPY):
         yield from (each.astype(np.uint64) for each in _npy(content, axes=1))
     else:
-        yield from (_ids(_by_line(path), rows, lines) for lines, rows in _lines(content))
+        yield from (_ids(_by_line(path), rows, lines, reading.rules) for lines, rows in _lines(content))
