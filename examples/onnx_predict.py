@@ -128,7 +128,10 @@ class Model:
         text = to_text(cell)
         if rules["normalize"]:
             text = self.patterns["timestamp"].sub(r"\1 \2\3\4\5", text)
-            text = unicodedata.normalize("NFC", self.patterns["decimal_zero"].sub("0", text))
+            text = self.patterns["decimal_zero"].sub("0", text)
+            text = unicodedata.normalize("NFC", re.sub("[\xa0\u202f]", " ", text)).strip(" ")
+        if rules["whole_numbers"] and self.patterns["thousands"].match(text):
+            text = re.sub(r"[^-0-9]", "", text)
         if rules["fold"]:
             text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
             text = text.rstrip(" .,;:!?") or text
@@ -166,11 +169,12 @@ class Model:
             return None
         if unit := "|".join(map(re.escape, rules["units"])):
             text = re.sub(rf"^([+-]?)(?:{unit})\s?|\s?(?:{unit})$", r"\1", text)
+        text = re.sub("[ ']", "", unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-"))
         unclear = re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text)
         if re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text) and not (unclear and self.about["decimal"] == ","):
             text = text.replace(",", "")
         elif "," in text:
-            text = re.sub(r"[. '\xa0\u202f]", "", text).replace(",", ".")
+            text = text.replace(".", "").replace(",", ".")
         value = np.float32(float(text))
         return None if value in np.float32(numbers_among(rules["missing_numbers"])) else value
 

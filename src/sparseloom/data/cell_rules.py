@@ -20,7 +20,9 @@ class CellRules(BaseModel):
     missing_numbers: tuple[str, ...] = MISSING
     """The words that are no number."""
     normalize: bool = True
-    """Whether an accent, a UUID, a timestamp or a decimal zero is one id however it was written or stored."""
+    """Whether an accent, a space, a UUID, a timestamp or a decimal zero is one id however it is written or stored."""
+    whole_numbers: bool = False
+    """Whether the ids are whole numbers, so that 1,013 is 1013. It goes with `normalize`."""
     fold: bool = False
     """Whether ids that differ only in case, width, spacing or final punctuation are one."""
     pad: str | None = None

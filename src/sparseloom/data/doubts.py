@@ -70,7 +70,7 @@ def check_features(
         if feature.role in ("multi", "sequence"):
             _check_lists(feature, sample, feature.name in guessed)
         elif feature.name in guessed and feature.role == "numeric":
-            _check_numeric(feature, survey)
+            _check_numeric(feature, sample, survey)
         elif feature.name in guessed and feature.role == "categorical":
             _check_categorical(feature, sample, survey)
         if feature.role == "categorical" and sample.has_text:
@@ -93,9 +93,18 @@ def check_features(
         )
 
 
-def _check_numeric(feature: Feature, survey: Survey) -> None:
+def _check_numeric(feature: Feature, sample: ColumnSample, survey: Survey) -> None:
     facts = survey.facts.get(feature.name)
-    if facts and facts.read_as == "undecided" and 0 < 100 * facts["fraction"] < facts["number"]:
+    if facts is None or facts.read_as != "undecided":
+        return
+    others_have_commas = any(other["decimal comma"] for other in survey.facts.values() if other.role(None) == "numeric")
+    if others_have_commas and sample.has_text and share(sample.cells, r"^-?([1-9]\d{0,2}\.\d{3}|\d{1,3})$") == 1:
+        raise InputError(
+            f'{survey.locate(facts.firsts["number"])}: the points in column "{feature.name}" may mark thousands, as '
+            "other columns have decimal commas. Save the numbers without thousands marks, or if these are fractions, "
+            "name the column in --numeric."
+        )
+    if 0 < 100 * facts["fraction"] < facts["number"]:
         notices.warn(
             f'"{feature.name}" is taken as numeric for only {facts["fraction"]:,} fraction(s), the first at '
             f"{survey.locate(facts.firsts['fraction'])}. Say which it is with --numeric or --categorical."
@@ -130,10 +139,11 @@ def _check_words_among_fractions(feature: Feature, cells: pa.Array, where: str) 
     values, styles = to_numbers(cells, rules=feature.rules)
     words = cells[:0] if styles is None else cells.filter(styles == numerals.TEXT)
     fractions = values[np.abs(values - np.round(values)) > 0]
-    if len(np.unique(fractions)) <= _FEW_NUMBERS or share(words, r"^\d+\.\d+\.\d") > 0.5:
+    if share(words, r"^\d+\.\d+\.\d") > 0.5:  # These are versions.
         return
     common = commonest(words, _FEW_WORDS + 1)
-    if len(common) <= _FEW_WORDS or len(words) < 0.1 * len(fractions):
+    are_quantities = len(np.unique(fractions)) > min(_FEW_NUMBERS, max(_NEARLY_ALL * len(fractions), _FEW_WORDS))
+    if are_quantities and (len(common) <= _FEW_WORDS or len(words) < 0.1 * len(fractions)):
         such_as = f", such as {quoted(common[:3])}" if common else ""
         raise InputError(
             f'{where}: column "{feature.name}" has text among its numbers{such_as}. Name words that mean "no value" '
@@ -205,8 +215,9 @@ class LateFractions:
         self._rules = {
             name: facts.rules
             for name, facts in survey.facts.items()
-            if name in guessed and source.has(name) and facts.read_as == "undecided" and facts.role == "categorical"
-            if not facts["fraction"] and 100 * facts["text"] <= facts["number"]
+            if name in guessed and source.has(name) and facts.read_as == "undecided"
+            if facts.role(survey.decimal_mark(None)) == "categorical" and not facts["fraction"]
+            if 100 * facts["text"] <= facts["number"]
         }
         self.columns = list(self._rules)
 

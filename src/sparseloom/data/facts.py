@@ -14,7 +14,7 @@ from sparseloom.data.base import Role, is_list
 from sparseloom.data.cell_rules import DEFAULT_RULES, CellRules
 from sparseloom.data.cells import SEPARATOR, to_id, to_weighted
 from sparseloom.data.faults import BadCell
-from sparseloom.data.numerals import LARGEST_NUMBER, as_text, to_numbers, to_words
+from sparseloom.data.numerals import LARGEST_NUMBER, Mark, as_text, to_numbers, to_words
 from sparseloom.data.schema import Task
 from sparseloom.kernels.jit import Array, Ints
 
@@ -116,10 +116,9 @@ class Facts:
         """Whether the column has shown what it holds, which blanks and a single number don't."""
         return self.read_as == "weighted" or bool(self.listed or self["text"] or self.lowest < self.highest)
 
-    @property
-    def role(self) -> Role:
+    def role(self, mark: Mark | None) -> Role:
         """A few words among fractions make a numeric column with bad cells, to be reported, not a categorical one."""
-        fractional = self["fraction"] or (self["unclear"] and not self["grouped"])
+        fractional = self["fraction"] or (self["unclear"] and not self["grouped"] and mark != ".")
         return self.listed or ("numeric" if fractional and 100 * self["text"] <= self["number"] else "categorical")
 
     @property

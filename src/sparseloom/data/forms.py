@@ -19,9 +19,9 @@ from sparseloom.data.spellings import is_among
 from sparseloom.errors import InputError
 
 _AMOUNT = r"[-+]?(?:\d[\d.,]*|\.\d+)"
-_CURRENCY = r"[a-z]{0,2}\p{Sc}"
+_CURRENCY = r"[a-z]{0,2}\p{Sc}|usd|eur|gbp|jpy|cny|rmb|inr|chf|cad|aud|brl|rub|krw"
 _UNIT = r"(?:[\pL%°]|\p{Sc})[\pL²³/.]{0,11}[23]?"
-_UNIT_BEFORE = rf"^[-+]?(?P<unit>{_CURRENCY}|[a-z]{{3}} ){GAP}{_AMOUNT}$"
+_UNIT_BEFORE = rf"^[-+]?(?P<unit>{_CURRENCY}){GAP}{_AMOUNT}$"
 _UNIT_AFTER = rf"^{_AMOUNT}{GAP}(?P<unit>{_UNIT})$"
 _FEW_VALUES = 12
 """So few values, such as the engines 1.6L and 2.0T, lose nothing as ids."""
@@ -154,7 +154,7 @@ def _with_null_words(form: Form, ids: pa.Array) -> Form:
         return form
     null_words = tuple(word for word in form.rules.missing_numbers if word)
     found = without_words(ids.filter(is_among(ids, null_words)), ("nan", *form.rules.missing_ids))
-    form = form.with_rules(missing_ids=null_words)
+    form = form.with_rules(missing_ids=null_words, whole_numbers=True)
     if len(found) and len(others) and not share(others, r"\."):
         return form.noting(f'Among the whole numbers of "{form.name}", {quoted(commonest(found, 3))} is read as blank.')
     return form
@@ -168,7 +168,7 @@ def _with_unit(form: Form, cells: pa.Array) -> Form:
     before, after = (pc.extract_regex(words, pattern).flatten()[0] for pattern in (_UNIT_BEFORE, _UNIT_AFTER))
     units = pc.coalesce(before, after)
     quantities = words.filter(units.is_valid())
-    units = pc.ascii_trim_whitespace(units.drop_null())
+    units = units.drop_null()
     plain_numbers = np.count_nonzero(~np.isnan(to_numbers(words).values))
     if len(quantities) + plain_numbers < 0.8 * len(words) or 100 * len(quantities) <= len(words):
         return form

@@ -13,6 +13,7 @@ from sparseloom.kernels.jit import Array
 
 _FEWEST_ROWS = 20
 _DATE = r"^((19|20)\d\d[-/.]?[01]\d[-/.]?[0-3]\d|\d\d?[-/.]\d\d?[-/.](19|20)\d\d)"
+_DATE_IN_WORDS = r"^(\d\d?[-. ]+\pL{3,9}|\pL{3,9}\.? \d\d?)[-., ]+(19|20)?\d\d$"
 _TIMESTAMP = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4})[T ]\d\d?:\d\d[-+:.,\d ]*[A-Z]{0,4}$"
 
 _DAY_NAMES = ("day", "date", "dt", "ds")
@@ -33,11 +34,11 @@ def what_it_holds(name: str, head: ColumnSample, is_partition: bool) -> str | No
     if is_partition and name in _PERIOD_NAMES:
         return "dates"
     cells = without_words(head.cells, MISSING)
-    if not share(cells[:16], r"^\d"):
+    if not share(cells[:16], r"\d"):
         return None
     if share(cells, _TIMESTAMP) > 0.9:
         return "timestamps"
-    if (is_partition or name in _DAY_NAMES) and share(cells, _DATE + "$") > 0.9:
+    if (is_partition or name in _DAY_NAMES) and share(cells, f"{_DATE}$|{_DATE_IN_WORDS}") > 0.9:
         return "dates"
     # Users who are numbered as they first appear come again on later days.
     if _ID_NAME.fullmatch(name) and not _INDEX_NAME.fullmatch(name):

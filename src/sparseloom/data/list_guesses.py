@@ -10,13 +10,16 @@ from sparseloom.data import numerals
 from sparseloom.data.cell_rules import CellRules
 from sparseloom.data.lists import NESTED, is_printed
 from sparseloom.data.sample import ColumnSample, Lists, commonest, count_distinct, matches, share
-from sparseloom.kernels.jit import Ints
+from sparseloom.kernels.jit import Array, Ints
 
 SEPARATORS = ("|", "\x02", "^", ";", ",", " ")
 """In the order in which they are tried. Hive joins an array's items with Ctrl-B."""
 PAIR = r"^[^:]+:-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
-WHOLE_NUMBER = r"^-?\d+(\.0+)?$"
+WHOLE_NUMBER = r"^-?(\d+(\.0+)?|[1-9]\d{0,2}([, '\x{a0}\x{202f}]\d{3})+)$"
 
+_NUMBER = r"^-?\d+(\.\d+)?([eE][-+]?\d+)?$"
+_LONGER_THAN_A_KEY = 6
+"""Fewer whole numbers in every cell may be a compound key or a telephone number."""
 _RARE_IN_PROSE = ("|", "\x02", "^")
 _USUAL_PADDING = r"(?i)^(0|-1|[<\[]?pad[>\]]?)$"
 
@@ -58,6 +61,10 @@ def looks_like_lists(sample: ColumnSample, separator: str, rules: CellRules) -> 
         return True
     if 20 * long_lists < np.count_nonzero(lists.lengths):
         return False
+    if share(lists.items, _NUMBER) > 0.99:
+        has_fractions = separator != " " and share(lists.items, r"\.") > 0.5
+        if has_fractions or lists.sizes[-1] >= _LONGER_THAN_A_KEY:
+            return True
     if separator in _RARE_IN_PROSE:
         return len(lists.sizes) > 1
     # Ids from a large catalogue seldom recur in a sample.
@@ -66,15 +73,16 @@ def looks_like_lists(sample: ColumnSample, separator: str, rules: CellRules) -> 
 
 def _are_numbers(cells: pa.Array, rules: CellRules) -> bool:
     styles = numerals.to_numbers(cells, rules=rules).styles
-    is_number = np.ones(len(cells), bool) if styles is None else styles != numerals.TEXT
-    return bool(np.mean(is_number | matches(cells, r"^-?\d{1,3}( \d{3})+(\.\d+)?$")) >= 0.9)
+    return styles is None or bool(np.mean(styles != numerals.TEXT) >= 0.9)
 
 
 def _share_in_any_place(lists: Lists) -> float:
     """Return the share of the items after a list's first that also begin some list. A country never does."""
     codes = _codes(lists)
     is_first = lists.positions == 0
-    return float(np.isin(codes[~is_first], codes[is_first]).mean())
+    later, first = codes[~is_first], codes[is_first]
+    # Padding may be most of the items, and rare items most of the distinct ones.
+    return float(max(np.isin(later, first).mean(), np.isin(np.unique(later), first).mean()))
 
 
 def _codes(lists: Lists) -> Ints:
@@ -100,7 +108,7 @@ def find_padding(lists: Lists) -> str | None:
     return None
 
 
-def _pads(lists: Lists, is_candidate: np.ndarray, at_end: bool) -> bool:
+def _pads(lists: Lists, is_candidate: Array, at_end: bool) -> bool:
     owners = lists.owners
     from_edge = lists.lengths[owners] - 1 - lists.positions if at_end else lists.positions
     runs = lists.lengths.copy()

@@ -22,7 +22,7 @@ NUMBERS = r"(?:[-+.eE\d\s,]|nan|inf)*"
 ITEM = r"""(?:np\.\w+\()?('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\)?|np\.\w+\(([^,()]*)\)|([^,\s][^,]*)"""
 """An item in quotes, a NumPy scalar such as np.int64(4), or bare text up to a comma."""
 NULLS = ("None", "null", "NULL")
-NESTED = r"""^\s*.\s*([\[{]|\((['"]|-?\d+,)|('[^']*'|"[^"]*"):)"""
+NESTED = r"""^\s*\S\s*([\[{]|\((['"]|-?\d+,)|('[^']*'|"[^"]*"):)"""
 _CUT_SHORT = r"""[\d.'",]\s+\.\.\.[\s,]+[-\d'"]"""
 _ITEM = re.compile(ITEM, re.DOTALL | re.ASCII)
 

@@ -1,6 +1,7 @@
 """An Arrow column as text, as numbers however they are written, or as a label's words."""
 
 import re
+import unicodedata
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -28,6 +29,9 @@ _STYLES = {
 }
 _TRUTHS = {r"^(true|yes)\.?$": "1", r"^(false|no)\.?$": "0"}
 _NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)$"
+_SPACED = r"^[+-]?[1-9]\d{0,2}([ '\x{a0}\x{202f}]\d{3})+(\.\d+)?$"
+_TYPESET = r"^[-+.,\d]*[\x{2212}\x{ff0b}-\x{ff19}][-+.,\d\x{ff0b}-\x{ff19}]*$"
+"""A number with full-width digits or a true minus sign."""
 GAP = r"[ \x{a0}\x{202f}]?"
 """What may stand between a number and its unit."""
 
@@ -103,6 +107,7 @@ def _parse(array: pa.Array, truths: bool, rules: CellRules) -> tuple[Array, Arra
     if rules.units:
         unit = "|".join(map(re.escape, rules.units))
         words = pc.replace_substring_regex(words, rf"^([+-]?)(?:{unit}){GAP}|{GAP}(?:{unit})$", r"\1")
+    words = without_thousands_marks(_in_ascii_digits(words), _SPACED)
     for pattern, digit in _TRUTHS.items() if truths else ():
         words = pc.replace_substring_regex(words, pattern, digit)
     styles = np.zeros(len(words), np.uint8)
@@ -115,6 +120,23 @@ def _parse(array: pa.Array, truths: bool, rules: CellRules) -> tuple[Array, Arra
     numeric = pc.match_substring_regex(words, _NUMBER)
     styles[~np.asarray(pc.or_(numeric, missing))] = TEXT
     return np.asarray(pc.ascii_ltrim(pc.if_else(numeric, words, None), "+").cast(pa.float64())), styles
+
+
+def _in_ascii_digits(words: pa.Array) -> pa.Array:
+    typeset = pc.match_substring_regex(words, _TYPESET)
+    if not typeset.true_count:
+        return words
+    normalized = (unicodedata.normalize("NFKC", word) for word in words.filter(typeset).to_pylist())
+    plain = pa.array([word.replace("\N{MINUS SIGN}", "-") for word in normalized], words.type)
+    return pc.replace_with_mask(words, typeset, plain)
+
+
+def without_thousands_marks(text: pa.Array, pattern: str) -> pa.Array:
+    """Return the text with nothing but sign, digits and point in the cells that match."""
+    grouped = pc.match_substring_regex(text, pattern)
+    if not grouped.true_count:
+        return text
+    return pc.replace_with_mask(text, grouped, pc.replace_substring_regex(text.filter(grouped), r"[^-+.\d]", ""))
 
 
 def _single(array: pa.Array) -> pa.Array:

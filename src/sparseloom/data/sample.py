@@ -1,6 +1,6 @@
 """A few thousand cells of one column, as text, so that a guess is the same whatever format they came in."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -18,7 +18,9 @@ from sparseloom.data.numerals import as_text, is_text
 from sparseloom.data.spellings import is_among
 from sparseloom.kernels.jit import Ints
 
+_MOST_BYTES = 2 << 20
 _MOST_ITEMS = 1 << 17
+_ROWS_AT_ONCE = 512
 
 
 class Lists(NamedTuple):
@@ -44,6 +46,8 @@ class Lists(NamedTuple):
 
 
 class ColumnSample:
+    """One column's cells in some rows. Of very long cells, only the first few megabytes are looked at."""
+
     def __init__(self, parts: Sequence[pa.Array]) -> None:
         self.parts = parts
         self.has_stored_lists = any(is_list(part.type) for part in parts)
@@ -61,13 +65,14 @@ class ColumnSample:
             with suppress(BadCell):  # A type without a text is reported where the column is first encoded.
                 texts += [] if is_list(part.type) else [_trimmed(part)]
         text = _concatenate(texts)
-        return text.filter(pc.not_equal(text, ""))
+        text = text.filter(pc.not_equal(text, ""))
+        return text[: np.searchsorted(np.cumsum(pc.binary_length(text)), _MOST_BYTES) + 1]
 
     def lists(self, separator: str, rules: CellRules) -> Lists:
         """Return the first cells as lists, up to a limit on their items."""
         lengths, items = [np.zeros(0, np.int64)], []
         room = _MOST_ITEMS
-        for part in self.parts:
+        for part in self._slices():
             if room <= 0:
                 break
             with suppress(BadCell):
@@ -79,6 +84,11 @@ class ColumnSample:
         lists = Lists(np.concatenate(lengths), _concatenate(items))
         filled = np.asarray(pc.not_equal(lists.items, ""))
         return Lists(np.bincount(lists.owners[filled], minlength=len(lists.lengths)), lists.items.filter(filled))
+
+    def _slices(self) -> Iterator[pa.Array]:
+        for part in self.parts:
+            for start in range(0, len(part), _ROWS_AT_ONCE):
+                yield part.slice(start, _ROWS_AT_ONCE)
 
 
 def matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sparseloom.data.cell_rules import CellRules
-from sparseloom.data.numerals import as_text, buffers, lower_case
+from sparseloom.data.numerals import as_text, buffers, lower_case, without_thousands_marks
 from sparseloom.kernels import spellings
 
 TIMESTAMP = (
@@ -20,6 +20,7 @@ TIMESTAMP = (
 """Its groups are the date, the time, a fraction without trailing zeros, and an offset other than UTC's."""
 DECIMAL_ZERO = r"^\s*0E-\d+\s*$"
 """Arrow, Python and Spark all write a zero with many decimal places so."""
+THOUSANDS = r"^\s*-?[1-9]\d{0,2}([, ']\d{3})+\s*$"
 
 
 def respelled(array: pa.Array, rules: CellRules) -> pa.Array:
@@ -28,7 +29,7 @@ def respelled(array: pa.Array, rules: CellRules) -> pa.Array:
         array = array.storage.cast(pa.large_binary())
     text = as_text(array)
     if rules.normalize:
-        text = _normalized(text)
+        text = _normalized(text, rules)
     return _map_distinct(fold, text) if rules.fold else text
 
 
@@ -38,7 +39,7 @@ def fold(word: str) -> str:
     return folded.rstrip(" .,;:!?") or folded
 
 
-def _normalized(text: pa.Array) -> pa.Array:
+def _normalized(text: pa.Array, rules: CellRules) -> pa.Array:
     content, bounds = buffers(text)
     content = content[bounds[0] : bounds[-1]]
     kinds = spellings.find_spellings(content)
@@ -46,10 +47,19 @@ def _normalized(text: pa.Array) -> pa.Array:
         text = pc.replace_substring_regex(text, TIMESTAMP, r"\1 \2\3\4\5")
     if kinds & spellings.NEGATIVE_EXPONENT:
         text = pc.replace_substring_regex(text, DECIMAL_ZERO, "0")
-    # Every part of a text in NFC is in NFC too, so one check clears the whole column.
-    if kinds & spellings.NOT_ASCII and not unicodedata.is_normalized("NFC", _decode(content.tobytes())):
-        text = _map_distinct(partial(unicodedata.normalize, "NFC"), text)
+    if kinds & spellings.NOT_ASCII:
+        # Every part of a text in NFC is in NFC too, so one check clears the whole column.
+        everything = _decode(content.tobytes())
+        if _normalize_unicode(everything) != everything:
+            text = _map_distinct(_normalize_unicode, text)
+    if rules.whole_numbers and kinds & (spellings.THOUSANDS_MARK | spellings.NOT_ASCII):
+        text = without_thousands_marks(text, THOUSANDS)
     return text
+
+
+def _normalize_unicode(text: str) -> str:
+    spaced = text.replace("\N{NO-BREAK SPACE}", " ").replace("\N{NARROW NO-BREAK SPACE}", " ")
+    return unicodedata.normalize("NFC", spaced)
 
 
 def _map_distinct(function: Callable[[str], str], text: pa.Array) -> pa.Array:

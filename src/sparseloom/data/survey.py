@@ -20,6 +20,7 @@ from sparseloom.kernels.jit import Array, Floats
 
 SAMPLE_ROWS = 1 << 17
 _GLANCE_ROWS = 4096
+_GLANCE_CELLS = 1 << 18
 _MOST_BUCKETS_A_VECTOR = 2048
 _FEWEST_BUCKETS = 8
 
@@ -32,8 +33,9 @@ class Survey:
         self._bad_keys: list[int] = []
 
     def glance(self, columns: Sequence[str], seed: int) -> dict[str, ColumnSample]:
-        """Return a small sample of each column."""
-        chunks = list(self.sample(columns, _GLANCE_ROWS, seed, "glance"))
+        """Return a small sample of each column, and a smaller one if there are hundreds."""
+        rows = min(max(_GLANCE_CELLS // max(len(columns), 1), _GLANCE_ROWS // 8), _GLANCE_ROWS)
+        chunks = list(self.sample(columns, rows, seed, "glance"))
         return {name: ColumnSample.of(chunks, name) for name in columns}
 
     def count(self, facts: Mapping[str, Facts]) -> None:
@@ -69,15 +71,14 @@ class Survey:
 
     def complete(self, schema: Schema) -> Schema:
         """The schema with what it needs to tell a bad row: each label's other word, and the decimal mark."""
-        targets = [label.name for label in schema.labels] + ([schema.weight] if schema.weight else [])
-        mark = self.decimal_mark(schema.features, schema.decimal, targets)
         labels = tuple(label if label.positive is None else self._with_negative(label) for label in schema.labels)
-        return schema.model_copy(update={"labels": labels, "decimal": mark})
+        return schema.model_copy(update={"labels": labels, "decimal": self.decimal_mark(schema.decimal)})
 
-    def decimal_mark(self, features: Sequence[Feature], given: Mark | None, targets: Sequence[str] = ()) -> Mark | None:
-        """Return the mark that the numeric columns and the targets imply, if any of their numbers needs one."""
-        numeric = [feature.name for feature in features if feature.role == "numeric" and not feature.vector_edges]
-        counted = [self.facts[name] for name in (*numeric, *targets)]
+    def decimal_mark(self, given: Mark | None) -> Mark | None:
+        """Return the mark that the columns of numbers imply, if any of their cells needs one."""
+        counted = [
+            facts for facts in self.facts.values() if facts.read_as != "undecided" or facts.role(None) == "numeric"
+        ]
         if given is not None or not any(facts["unclear"] for facts in counted):
             return given
         has_decimal_commas = any(facts["decimal comma"] for facts in counted)

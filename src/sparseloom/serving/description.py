@@ -21,18 +21,19 @@ RULES = {
     "cell in ASCII lower case, without the white space around it.",
     "spelling": "If `normalize`, a stored UUID is its text in lower case, with dashes, and otherwise its 16 bytes. "
     "Also if `normalize`, text that matches `patterns.timestamp` becomes its first group, a space and its other "
-    "groups, text that matches `patterns.decimal_zero` becomes 0, and all text is put in NFC. Then, if `fold`, it is "
-    "put in NFKC and case-folded, its white space becomes single spaces between words, and unless nothing would be "
-    "left, it loses any spaces and .,;:!? at its end.",
+    "groups, text that matches `patterns.decimal_zero` becomes 0, no-break spaces become spaces, and all text is put "
+    "in NFC. If `whole_numbers`, text that matches `patterns.thousands` then keeps only its sign and digits. Last, if "
+    "`fold`, text is put in NFKC and case-folded, its white space becomes single spaces between words, and unless "
+    "nothing would be left, it loses any spaces and .,;:!? at its end.",
     "id": "A cell that is one of `missing_ids` has no id. Otherwise, after `spelling`, and without the spaces, tabs "
     "and carriage returns around it, a cell that is null, empty, nan or NaN has none. "
     r"One that matches -?(0|[1-9][0-9]*)(\.0+|,00?)? and is from -2^63 to 2^64-1 is that integer, modulo 2^64. So is a "
     "whole number up to 2^53 written with one digit, a fraction or a plus, and an exponent, as 1e+10 or 1.5E7. True "
     "and TRUE are read as true, and likewise false. Any other cell's id is the XXH64, with seed 0, of its UTF-8. "
     "The id of `pad`, and of each number in `missing_ids`, is dropped.",
-    "number": "A float32, perhaps with one of `units` before or after it. It is missing if null, one of "
-    "`missing_numbers`, or equal to a number among those. Commas mark decimals or thousands, and `decimal` decides for "
-    "a number such as 1,234.",
+    "number": "A float32, perhaps with one of `units` before or after it, and perhaps in full-width digits. It is "
+    "missing if null, one of `missing_numbers`, or equal to a number among those. Spaces and apostrophes mark "
+    "thousands. Commas mark decimals or thousands, and `decimal` decides for a number such as 1,234.",
     "list": "A list, or text split at `separator`. But text between the two `brackets`, if there are any, is a "
     "printed list. If its inside matches `patterns.numbers`, that is split at commas and white space, and an item "
     "loses a point at its end. Otherwise each match of `patterns.item` is an item: a string literal of JSON or Python "
@@ -64,6 +65,7 @@ RULES = {
 _PATTERNS = {
     "timestamp": spellings.TIMESTAMP,
     "decimal_zero": spellings.DECIMAL_ZERO,
+    "thousands": spellings.THOUSANDS,
     "numbers": lists.NUMBERS,
     "item": lists.ITEM,
 }

@@ -8,6 +8,7 @@ from sparseloom.data.cell_rules import MISSING, CellRules
 from sparseloom.data.cells import SEPARATOR
 from sparseloom.data.facts import Facts
 from sparseloom.data.forms import Form, guess_form
+from sparseloom.data.numerals import Mark
 from sparseloom.data.schema import Feature, Schema, Transform
 from sparseloom.data.shelf import Shelf
 from sparseloom.data.source import Source
@@ -59,10 +60,10 @@ def question(form: Form) -> Facts | None:
     return None
 
 
-def feature_of(job: Job, form: Form, facts: Mapping[str, Facts]) -> Feature:
+def feature_of(job: Job, form: Form, facts: Mapping[str, Facts], mark: Mark | None) -> Feature:
     """Return a column's feature, which still lacks its bucket edges."""
     name, column = form.name, job.columns.get(form.name, ColumnSettings())
-    role = form.role or facts[name].role
+    role = form.role or facts[name].role(mark)
     transform: Transform | None = None
     if role == "numeric":
         transform = column.transform or "buckets"
@@ -75,7 +76,7 @@ def feature_of(job: Job, form: Form, facts: Mapping[str, Facts]) -> Feature:
     if role not in ("multi", "sequence"):
         rules = rules.model_copy(update={"pad": None})
     if role == "numeric":
-        rules = rules.model_copy(update={"missing_ids": ()})
+        rules = rules.model_copy(update={"missing_ids": (), "whole_numbers": False})
     is_list = role in ("multi", "weighted", "sequence") or form.vector_size
     return Feature(
         name=name,
@@ -98,7 +99,8 @@ class FeatureSurvey:
         self.forms = [guess_form(form, self.samples[form.name]) for form in declared]
         questions = {form.name: facts for form in self.forms if (facts := question(form)) is not None}
         survey.count({**questions, **targets})
-        self.features = tuple(feature_of(job, form, survey.facts) for form in self.forms)
+        self.mark = survey.decimal_mark(job.decimal)
+        self.features = tuple(feature_of(job, form, survey.facts, self.mark) for form in self.forms)
 
     def varies(self, name: str) -> bool:
         return name not in self._survey.facts or self._survey.facts[name].varies
@@ -116,7 +118,6 @@ def resurvey(job: Job, schema: Schema, source: Source, shelf: Shelf, names: Sequ
         assert role != "ignore"
         declared.append(declared_form(job, name, role, tables))
     survey = Survey(shelf, source.locate, schema.joins)
-    found = FeatureSurvey(job, declared, survey, {})
-    mark = survey.decimal_mark(found.features, schema.decimal)
-    fitted = survey.fit_features(found.features, mark, job.seed)
+    found = FeatureSurvey(job.model_copy(update={"decimal": schema.decimal}), declared, survey, {})
+    fitted = survey.fit_features(found.features, schema.decimal or found.mark, job.seed)
     return {feature.name: Finding(feature, found.varies(feature.name)) for feature in fitted}

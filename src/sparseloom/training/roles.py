@@ -139,7 +139,7 @@ class Roles:
         A joined file's times and numbers belong to its keys, and so do come again.
         """
         names = [name for name in self._unnamed() if name not in self._joined]
-        if not names or not self.labels:
+        if not names:
             return {}
         head = Shelf.head(self._source, names, _FIRST_ROWS)
         chunks = list(head.take(np.arange(len(head)), names))
