@@ -56,7 +56,7 @@ def is_dropped(connection):
     return True
 
 
-MANY = "|".join(["7"] * 6600)
+MANY = "|".join(["7"] * 3000)
 
 
 @pytest.mark.parametrize(
@@ -65,15 +65,21 @@ MANY = "|".join(["7"] * 6600)
         (MANY, [{}] * 10_000),
         (MANY, [{}] * 9_999 + [{"tags": "a"}]),
         (MANY, [{}] * 9_999 + [{"tags": ["a"]}]),
-        (f"[{' '.join(['7'] * 6600)}]", [{}] * 10_000),
+        (f"[{' '.join(['7'] * 3000)}]", [{}] * 10_000),
         ([7] * 300, [{}] * 10_000),
-        (None, [{"tags": MANY}] * 400),
+        (None, [{"tags": MANY}] * 700),
     ],
     ids=["text", "scanned", "mixed", "printed", "list", "own"],
 )
 def test_ids_are_counted_with_the_context_repeated(client, context, instances):
     response = client.post("/v1/predict", json={"context": {"item": 1, "tags": context}, "instances": instances})
     assert (response.status_code, "limit of 2,000,000 ids" in response.json()["error"]) == (413, True)
+
+
+def test_the_contexts_text_is_limited_with_its_repeats(client):
+    for column, value in (("tags", "|".join(["7"] * 6600)), ("item", "x" * 7000)):
+        response = client.post("/v1/predict", json={"context": ROW | {column: value}, "instances": [{}] * 10_000})
+        assert (response.status_code, "64,000,000 bytes" in response.json()["error"]) == (413, True)
 
 
 def test_blank_cells_count_as_ids(run):
@@ -97,8 +103,8 @@ def test_the_rows_in_an_answer_are_limited(run):
 
 
 def test_a_request_that_is_heavy_for_its_size_gives_predicts_bits(client, run):
-    instances = [{"item": f"item-{number}"} for number in range(40)]
-    tags = "|".join(["a", "b", "c"] * 1000)
+    instances = [{"item": f"item-{number}"} for number in range(1100)]
+    tags = "|".join(["a", "b", "c"] * 200)
     expected = sl.load(run).predict(pa.Table.from_pylist([row | {"tags": tags} for row in instances]))
     assert_same_bits(np.float32(predict(client, instances, context={"tags": tags})["predictions"]), expected)
 

@@ -17,6 +17,8 @@ from sparseloom.serving.values import NOT_TEXT, TEXT, ListReader, as_text, choos
 
 CONTEXT_FACTOR = 8
 """A context, repeated for each instance, may come to this many times the limit on a body."""
+CONTEXT_BYTES_PER_ID = 32
+"""And to this many bytes for each id that a request may have, since a long id takes the room of several."""
 
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 
@@ -157,7 +159,7 @@ def _respelt(row: dict[str, Any], spellings: dict[str, str], columns: frozenset[
 
 
 def check_context(context: dict[str, Any], body_bytes: int, instances: int, limits: Limits) -> None:
-    most = CONTEXT_FACTOR * limits.body_bytes
+    most = min(CONTEXT_FACTOR * limits.body_bytes, CONTEXT_BYTES_PER_ID * limits.ids)
     try:
         if body_bytes * instances > most and len(json.dumps(context)) * instances > most:
             raise BadRequest("context", f"comes to over {most:,} bytes for all instances, the limit. Send fewer", 413)

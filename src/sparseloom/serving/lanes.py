@@ -57,9 +57,10 @@ class Lanes:
         """Return the body, or else its refusal, before more than the limit is in memory."""
         limit = self._limits.body_bytes
         announced = int(request.headers.get("content-length", 0))
+        deadline = asyncio.get_running_loop().time() + QUEUE_SECONDS
         parts, size, more = [], 0, True
         while more and max(size, announced) <= limit:
-            if max(size, announced) > _SMALL_BYTES and not await self._room.wait(request, size):
+            if max(size, announced) > _SMALL_BYTES and not await self._room.wait(request, size, deadline):
                 return Early(_busy())
             message = await request.receive()
             if message["type"] == "http.disconnect":
@@ -103,11 +104,11 @@ class _Room:
         self._held: dict[int, int] = {}  # Bytes by request, the oldest first.
         self._freed = asyncio.Event()
 
-    async def wait(self, request: Request, held: int) -> bool:
+    async def wait(self, request: Request, held: int, deadline: float) -> bool:
         """Note the bytes that a request has so far, and return whether there came to be room for more in time."""
         self._held[id(request)] = held
         try:
-            async with asyncio.timeout(QUEUE_SECONDS):
+            async with asyncio.timeout_at(deadline):
                 while sum(self._held.values()) >= self._size and next(iter(self._held)) != id(request):
                     await self._freed.wait()
         except TimeoutError:
@@ -122,4 +123,5 @@ class _Room:
 
 def _busy() -> Response:
     fault = f"The server is busy with other large requests, and this one has waited {QUEUE_SECONDS:g} seconds."
-    return refusal(503, f"{fault} Send it again, or in smaller parts.", headers={"Retry-After": "1"})
+    headers = {"Retry-After": "1", "Connection": "close"}
+    return refusal(503, f"{fault} Send it again, or in smaller parts.", headers=headers)

@@ -24,6 +24,8 @@ from sparseloom.training.computation import Computation
 from sparseloom.training.predictor import Predictor
 from sparseloom.training.record import Record
 
+_IDS_AT_ONCE = 1 << 18
+
 
 def output_names(record: Record) -> list[str]:
     return prediction_names([label.name for label in record.encoding.labels])
@@ -65,7 +67,17 @@ class Served:
         return {"predictions": named, "checkpoint": self.manifest.id}
 
     def _score(self, examples: Examples) -> Floats:
-        return self._predictor.outputs(examples).predictions
+        """Return the predictions. Parts of whole slices give the same bits, and need only their own rows in memory."""
+        if len(examples.ids) <= _IDS_AT_ONCE:
+            return self._predictor.outputs(examples).predictions
+        size = self.record.job.slice_size
+        parts, start = [], 0
+        for stop in [*range(size, len(examples), size), len(examples)]:
+            ids = examples.offsets[stop * examples.fields] - examples.offsets[start * examples.fields]
+            if ids >= _IDS_AT_ONCE or stop == len(examples):
+                parts.append(self._predictor.outputs(examples.part(start, stop)).predictions)
+                start = stop
+        return np.concatenate(parts)
 
     def embeddings(self, body: bytes, limits: Limits) -> dict[str, Any]:
         content = bodies.parse(body, ("table", "ids"), limits)
