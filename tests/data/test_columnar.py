@@ -2,6 +2,7 @@
 
 import json
 from datetime import datetime
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from sparseloom.data import base, columnar, examples, feed, order, shelf
 from sparseloom.data.cells import to_id
 from sparseloom.data.source import Source
 from sparseloom.data.spool import Spool
+from sparseloom.training import predictor
 from sparseloom.training.learner import Learner
 
 PAIRS = [[(0, 1.0), (3, 0.5)], [(1, 2.0), (2, -1.0)], [], [], [(2, 4.0)]]
@@ -158,11 +160,12 @@ def test_a_window_counts_ids_and_the_model_is_the_same_in_any_format(long_lists,
 def test_batches_to_score_count_ids_however_the_rows_arrive(long_lists, monkeypatch):
     model = train(long_lists, max_steps=3, slice_size=64, model="lr")
     expected = model.predict(long_lists)
-    monkeypatch.setattr(examples, "MOST_BATCH_IDS", 15_000)
+    monkeypatch.setattr(predictor, "rebatch", partial(examples.rebatch, most_ids=15_000))
     assert_same_bits(model.predict(long_lists), expected)
     [encoded] = feed.encode_all(Source(long_lists), model._schema)
     for size in (7, 150, 3000):
-        assert [len(batch) for batch in examples.rebatch(encoded.split(size), 2048, 64)] == [192] * 15 + [120]
+        batches = examples.rebatch(encoded.split(size), 2048, 64, most_ids=15_000)
+        assert list(map(len, batches)) == [192] * 15 + [120]
 
 
 def test_short_lists_leave_the_window_as_it_is():

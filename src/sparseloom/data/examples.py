@@ -100,10 +100,12 @@ def join(parts: list[Examples]) -> Examples:
     return Examples(fields, ids, offsets, id_weights, labels, weights, groups)
 
 
-def rebatch(chunks: Iterable[Examples], size: int, slice_size: int | None = None) -> Iterator[Examples]:
+def rebatch(
+    chunks: Iterable[Examples], size: int, slice_size: int | None = None, most_ids: int = MOST_BATCH_IDS
+) -> Iterator[Examples]:
     """Yield the same rows in batches of exactly `size`, but for the last.
 
-    With a `slice_size`, a batch of long lists ends sooner: with the slice that takes it past `MOST_BATCH_IDS`.
+    With a `slice_size`, a batch of long lists ends sooner: with the slice that takes it past `most_ids`.
     """
     waiting: list[Examples] = []
     rows = ids = 0
@@ -112,9 +114,9 @@ def rebatch(chunks: Iterable[Examples], size: int, slice_size: int | None = None
         start = 0
         while start < len(chunk):
             part = chunk.part(start, start + wanted - rows)
-            if slice_size and ids <= MOST_BATCH_IDS < ids + len(part.ids):
+            if slice_size and ids <= most_ids < ids + len(part.ids):
                 ids_before_row = part.offsets[:: part.fields]
-                rows_to_pass = rows + int(np.searchsorted(ids_before_row, MOST_BATCH_IDS - ids, side="right"))
+                rows_to_pass = rows + int(np.searchsorted(ids_before_row, most_ids - ids, side="right"))
                 wanted = min(math.ceil(rows_to_pass / slice_size) * slice_size, size)
                 part = part.part(0, wanted - rows)
             waiting.append(part)
