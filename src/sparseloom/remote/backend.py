@@ -95,7 +95,12 @@ class ShardedBackend:
             return results
 
         routes = [Route(keys, len(self._shards), rounds) for keys in requests]
-        self._cluster.as_one_change(lambda: [self._pull_round(routes, n, train, results) for n in range(rounds)])
+
+        def pull_every_round() -> None:
+            for number in range(rounds):
+                self._pull_round(routes, number, train, results)
+
+        self._cluster.as_one_change(pull_every_round)
         return results
 
     def _pull_round(self, routes: Sequence[Route], number: int, train: bool, results: Sequence[Floats]) -> None:

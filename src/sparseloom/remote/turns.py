@@ -20,7 +20,8 @@ class _Errand:
     """
 
     def __init__(self, work: Callable[[], object]) -> None:
-        self.work = partial(contextvars.copy_context().run, work)
+        self.work = work
+        self.context = contextvars.copy_context()
         self.interrupted = False
         self.running = threading.Lock()
         self.outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
@@ -29,7 +30,7 @@ class _Errand:
         _errand_in_hand.errand = self
         with self.running:
             try:
-                self.outcome.put((None if self.interrupted else self.work(), None))
+                self.outcome.put((None if self.interrupted else self.context.run(self.work), None))
             except BaseException as error:
                 self.outcome.put((None, error))
         del _errand_in_hand.errand
