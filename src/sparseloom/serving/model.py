@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparseloom.data.examples import Examples
+from sparseloom.data.examples import Examples, rebatch
 from sparseloom.data.output import prediction_names
 from sparseloom.errors import choices
 from sparseloom.kernels.jit import Floats
@@ -70,14 +70,8 @@ class Served:
         """Return the predictions. Parts of whole slices give the same bits, and need only their own rows in memory."""
         if len(examples.ids) <= _IDS_AT_ONCE:
             return self._predictor.outputs(examples).predictions
-        size = self.record.job.slice_size
-        parts, start = [], 0
-        for stop in [*range(size, len(examples), size), len(examples)]:
-            ids = examples.offsets[stop * examples.fields] - examples.offsets[start * examples.fields]
-            if ids >= _IDS_AT_ONCE or stop == len(examples):
-                parts.append(self._predictor.outputs(examples.part(start, stop)).predictions)
-                start = stop
-        return np.concatenate(parts)
+        parts = rebatch([examples], len(examples), self.record.job.slice_size, most_ids=_IDS_AT_ONCE)
+        return np.concatenate([self._predictor.outputs(part).predictions for part in parts])
 
     def embeddings(self, body: bytes, limits: Limits) -> dict[str, Any]:
         content = bodies.parse(body, ("table", "ids"), limits)
