@@ -5,10 +5,12 @@ import os
 import re
 import shlex
 import shutil
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support import click_table, command, stored, train, write_csv
 
@@ -186,7 +188,8 @@ def test_a_column_that_shows_nothing_is_settled_when_it_does(nothing, caplog):
     assert stored(whole.store["price"]).keys() == stored(train("second.csv", epochs=1).store["price"]).keys()
 
     days(1, 1)
-    days(2, 2, max_steps=sl.load("run").step + 2)
+    days(2, 2, config="run/settings.toml", max_steps=sl.load("run").step + 2)
+    assert tomllib.loads(Path("run/settings.toml").read_text())["columns"]["price"]["role"] == "numeric"
     assert days(2, 3).fingerprint == whole.fingerprint
 
 
@@ -223,6 +226,16 @@ def test_a_day_that_contradicts_a_guess_is_refused_with_ways_on_that_work(way_on
     assert Folder("run").manifest("latest").day == day(1)
     assert most_rows / 2 < len(days(1, 2, **{way_on: "price"}).store["price"]) <= most_rows
     days(1, 3)
+
+
+def test_one_file_of_a_day_is_enough_to_contradict_a_guess():
+    whole = click_table(200).set_column(4, "price", pa.array(np.arange(200) % 7))
+    for number, parts in ((1, [whole]), (2, [whole, click_table(200, seed=2)])):
+        Path("logs", day(number)).mkdir(parents=True)
+        for place, table in enumerate(parts):
+            pq.write_table(table, f"logs/{day(number)}/part-{place}")
+    with pytest.raises(sl.InputError, match='"price" was taken for ids'):
+        days(1, 2)
 
 
 def test_numbers_that_turn_to_text_are_refused_even_where_bad_rows_are_skipped():

@@ -61,7 +61,7 @@ def test_unset_puts_a_flag_back_to_its_default():
     with pytest.raises(sl.InputError, match="--keep is both given and named in --unset"):
         train("train.csv", out="run", unset="keep", keep=3)
 
-    command("train", "--config=run/settings.toml", "--out=run", "--unset=keep", "--unset=max-steps")
+    command("train", "--config=run/settings.toml", "--out=run", "--unset=keep", "--unset=max-steps,features")
     assert len(Folder("run").head().checkpoints) == 2
     assert not settings().keys() & {"keep", "max-steps", "unset"}
 

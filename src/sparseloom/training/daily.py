@@ -14,7 +14,7 @@ from sparseloom.store.store import Store
 from sparseloom.training import lifecycle, past_days, rereading, schedules, settling
 from sparseloom.training.calendar import Calendar, Period, PlannedDay
 from sparseloom.training.loop import Loop, brief
-from sparseloom.training.plan import Plan, Stepper, untrained
+from sparseloom.training.plan import Plan, Stepper, untrained, write_settings
 from sparseloom.training.record import Day, Record
 from sparseloom.training.stint import Stint, validation_on
 
@@ -72,6 +72,7 @@ class DailyPlan(Plan):
             each.job, each.encoding, each.guesses = settled.job, settled.encoding, settled.guesses
         if has_changed:
             self._fit_tables(store, trained_under)
+            write_settings(record, record.paths, self.folder)
         return has_changed
 
     def _remake(self, settled: Record, day: str) -> None:

@@ -1,13 +1,15 @@
 """A run that is ready to train, in this process or on any layout, and again after a failure."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from sparseloom.checkpoint import files
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.data.schema import Schema
+from sparseloom.errors import writing
 from sparseloom.models.catalog import Builder
 from sparseloom.store import saving
 from sparseloom.store.spec import TableSpec
@@ -32,6 +34,18 @@ def untrained(record: Record, own: Builder | None) -> tuple[Store, str]:
     model.check_trainable()
     Learner(record.job, record.encoding, model, store)
     return store, model.constants()
+
+
+def write_settings(record: Record, paths: Mapping[str, list[str]], folder: Folder) -> None:
+    """Write the run's settings.toml. A role that a later day is yet to settle is left open there too."""
+    columns = dict(record.job.columns)
+    for name in record.guesses.unsettled:
+        if record.job.days and name in record.guesses.roles:
+            columns[name] = columns[name].model_copy(update={"role": None, "transform": None})
+    text = record.job.model_copy(update={"columns": columns}).to_toml(paths)
+    path = folder.path / "settings.toml"
+    with writing(str(path)), files.replace(path) as file:
+        file.write(text.encode(errors="replace"))
 
 
 @dataclass

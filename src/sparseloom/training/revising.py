@@ -31,6 +31,7 @@ _BETWEEN_DAYS = (
     *("l2", "batch_size", "slice_size", "no_shuffle", "negative_rate", "device"),
     *("admit_after", "max_rows", "frozen", "decay", "min_show", "max_idle_days", "evict_both"),
 )
+_FOUND_IN_DATA = ("features", "label", "labels")
 _CHOSEN_FROM_DATA = (*_OPTIMIZERS, *_RATE_OF, "l2", "batch_size", "slice_size", "decay", "epochs")
 
 
@@ -99,7 +100,8 @@ def _unset(
             raise InputError(f"A run that has begun always has its {flag(key)}. Give it a value in place of --unset.")
         if key in earlier and key not in changeable:
             refused.append(f"{flag(key)} was {shown(earlier[key])} and is now unset")
-        settings.pop(key, None)
+        elif key not in _FOUND_IN_DATA:
+            settings.pop(key, None)
     return refused
 
 

@@ -8,7 +8,7 @@ from sparseloom.checkpoint import files
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.data.frame import FrameInput
 from sparseloom.data.source import Source
-from sparseloom.errors import CheckpointError, InputError, writing
+from sparseloom.errors import CheckpointError, InputError
 from sparseloom.kernels import threads
 from sparseloom.models.catalog import Builder
 from sparseloom.store import saving
@@ -19,7 +19,7 @@ from sparseloom.training.daily import DailyPlan
 from sparseloom.training.identity import identify
 from sparseloom.training.intake import Intake, Surveyed
 from sparseloom.training.job import Job
-from sparseloom.training.plan import EpochPlan, Plan, untrained
+from sparseloom.training.plan import EpochPlan, Plan, untrained, write_settings
 from sparseloom.training.progress import Progress
 from sparseloom.training.record import Guesses, Record
 from sparseloom.training.request import Request, request_of
@@ -128,7 +128,7 @@ class _Planner:
         self._say("eviction", _eviction(job))
         upcoming = [day.period for day in days if not day.skipped]
         repeats_labels = bool(request.warm and job.counts and request.warm.has_counted(start, calendar, upcoming))
-        specs = self._begin(start, {"data": request.paths["data"], "valid": self._files(valid)}, repeats_labels)
+        specs = self._begin(start, request.paths, repeats_labels)
         return DailyPlan(
             start, self._own, specs, self._folder, self._progress, validation, calendar, days, valid, joined, surveyed
         )
@@ -221,9 +221,7 @@ class _Planner:
             self._say("negatives", f"{100 * job.negative_rate:g}% kept; predictions stay calibrated")
         if warm:
             self._summary += warm.write(start, self._own, fresh, folder, repeats_labels)
-        path = folder.path / "settings.toml"
-        with writing(str(path)), files.replace(path) as file:
-            file.write(job.to_toml({key: each for key, each in paths.items() if each}).encode(errors="replace"))
+        write_settings(start, {key: each for key, each in paths.items() if each}, folder)
         self._progress.note("\n".join(self._summary))
         return specs
 

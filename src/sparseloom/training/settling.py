@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from sparseloom import notices
 from sparseloom.data.cells import SEPARATOR
@@ -40,7 +41,11 @@ def settled(record: Record, source: Source, shelf: Shelf, day: str) -> Record:
     named = named_roles(record.given)
 
     _check_numbers(schema, [name for name in guesses.roles if name not in named], shelf, source, day)
-    findings = _findings(job, schema, source, shelf, _questions(record, named, has_grown))
+    questions = _questions(record, named, has_grown)
+    only_checked = [name for name, role in questions.items() if role is None and name not in guesses.unsettled]
+    for name in _typed_as_integers(only_checked, source, shelf):
+        del questions[name]
+    findings = _findings(job, schema, source, shelf, questions)
     features = []
     for feature in schema.features:
         finding = findings.get(feature.name)
@@ -103,6 +108,16 @@ def _questions(record: Record, named: Mapping[str, str], has_grown: bool) -> dic
         elif name in record.guesses.unsettled or (has_grown and feature.edges):
             questions[name] = feature.role
     return questions
+
+
+def _typed_as_integers(names: Sequence[str], source: Source, shelf: Shelf) -> list[str]:
+    """Return the columns that have an integer type in every file. Those hold ids, and needn't be read to tell."""
+    names = [name for name in names if all(not each.keyed and each.has(name) for each in source.inputs)]
+    if not names:
+        return []
+    first_rows = np.unique([start for start in source.starts if start < len(shelf)])
+    schemas = [chunk.batch.schema for chunk in shelf.take(first_rows, names)]
+    return [name for name in names if all(pa.types.is_integer(schema.field(name).type) for schema in schemas)]
 
 
 def _findings(
