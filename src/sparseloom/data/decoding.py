@@ -14,7 +14,7 @@ _LEGACY = ("cp1252", "gb18030", "big5", "cp932", "cp949")
 
 _MARKING = "sparseloom.mark"
 _MARK = UNDECODABLE.decode(errors="surrogateescape")
-codecs.register_error(_MARKING, lambda error: (_MARK, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARKING, lambda error: (_MARK, error.end))
 
 
 def codec_name(encoding: str) -> str:

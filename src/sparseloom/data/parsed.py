@@ -19,6 +19,8 @@ from sparseloom.kernels.scanning import NEWLINE
 
 Found = TypeVar("Found")
 
+_LARGE_RECORD = 2 << 20
+
 UNDECODABLE_LINE = 101
 """A fault beside the kernels' own."""
 
@@ -56,14 +58,20 @@ class ParsedInput(Input, Generic[Found]):
         return self._content.lines(size)
 
     def _blocks(self, size: int) -> Iterator[tuple[int, Block[Found]]]:
-        """Each with the number of its first line."""
-        line, rest = self._first_line, b""
+        """Yield each block with the number of its first line."""
+        line = self._first_line
+        rest = b""
         try:
             for more in chain(filter(None, self._data(size)), [b""]):
-                if data := rest + more:
+                data = rest + more
+                # A record that is already large, as after an open quote, is next tried at the limit of its length.
+                if more and len(rest) > _LARGE_RECORD and len(data) <= LONGEST_RECORD:
+                    rest = data
+                elif data:
                     block = self._parse(data, final=not more)
                     yield line, block
-                    line, rest = line + block.lines, data[block.used :]
+                    line += block.lines
+                    rest = data[block.used :]
         except LongLine:
             raise too_long(self._place(line + rest.count(b"\n"))) from None
 

@@ -199,7 +199,7 @@ def _by_line(path: Location) -> Locate:
     return lambda row: f"{path} line {row + 1}"
 
 
-def _refuse(locate: Locate, rows: Ints, wrong: Array, fault: str) -> None:
+def _refuse(locate: Locate, rows: Ints, wrong: Array | np.bool_, fault: str) -> None:
     if wrong.any():
         raise InputError(f"{locate(int(rows[wrong.argmax()]))} {fault}. Nothing was written.")
 
