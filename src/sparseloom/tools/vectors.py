@@ -172,23 +172,26 @@ def _lists(source: Input, rows: Ints, columns: list[pa.Array]) -> pa.Array:
     if any(pa.types.is_nested(column.type) for column in columns):
         raise InputError(f'{source.name} has lists among other columns. Call the vector\'s column "{_EMBEDDING}".')
     cells = [pc.ascii_trim_whitespace(column.cast(pa.string()).fill_null("")) for column in columns]
+    blank = np.stack([np.asarray(pc.binary_length(column)) == 0 for column in cells], axis=1)
+    _refuse(source.locate, rows, blank.all(axis=1), "has no values")
     if len(cells) == 1:
         text = pc.ascii_trim(cells[0], "[]{}() \n")
-        gaps = pc.match_substring_regex(text, r"(^|[,;|])\s*[,;|]|[,;|]$")
+        gaps = pc.match_substring_regex(text, r"(^|[,;|])\s*[,;|]|[,;|]$|^$")
         _refuse(source.locate, rows, np.asarray(gaps), "has a blank value")
         for separator in ",;|":
             text = pc.replace_substring(text, separator, " ")
-    else:
-        blank = np.stack([np.asarray(pc.binary_length(column)) == 0 for column in cells], axis=1)
-        spare = blank[:, -1:].all()  # A delimiter at the end of every line.
-        _refuse(source.locate, rows, blank[:, : -1 if spare else None].any(axis=1), "has a blank value")
-        text = pc.binary_join_element_wise(*cells, " ")
-        text = pc.replace_substring(pc.replace_substring(text, ", ", " "), ",", ".")  # The others are decimal commas.
-        text = pc.ascii_trim(text, "[] ")
-        counts = np.asarray(pc.list_value_length(pc.ascii_split_whitespace(text)))
-        _refuse(source.locate, rows, counts > len(cells), "has a value that isn't a number")
-    _refuse(source.locate, rows, np.asarray(pc.binary_length(text)) == 0, "has no values")
-    return pc.ascii_split_whitespace(text)
+        return pc.ascii_split_whitespace(text)
+
+    if blank[:, -1].all():  # Every line ends with a delimiter.
+        blank = blank[:, :-1]
+    _refuse(source.locate, rows, blank.any(axis=1), "has a blank value")
+    text = pc.binary_join_element_wise(*cells, " ")
+    text = pc.replace_substring(pc.replace_substring(text, ", ", " "), ",", ".")  # The others are decimal commas.
+    lists = pc.ascii_split_whitespace(pc.ascii_trim(text, "[] "))
+    _refuse(
+        source.locate, rows, np.asarray(pc.list_value_length(lists)) > len(cells), "has a value that isn't a number"
+    )
+    return lists
 
 
 def _rows_at_once(width: int) -> int:
