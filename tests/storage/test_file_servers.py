@@ -16,6 +16,7 @@ from support import SLICED, assert_same_bits, command, train
 import sparseloom as sl
 from sparseloom.checkpoint import files, lock, parts
 from sparseloom.checkpoint.folder import Folder
+from sparseloom.data.formats import open_file
 from sparseloom.serving.follower import Follower
 from sparseloom.serving.limits import Limits
 
@@ -156,3 +157,18 @@ def test_an_outage_during_a_save_leaves_the_last_checkpoint(server, place, monke
     assert fingerprint_of(place) == saved
     store.save(place, incremental=True)
     assert fingerprint_of(place) == store.fingerprint()
+
+
+def test_a_file_that_is_replaced_by_one_of_its_size_is_not_read(place):
+    path = files.locate(place) / "rows.csv"
+
+    def write(label):
+        with files.replace(path) as file:
+            file.write(b"label,a\n%d,x\n" % label)
+
+    write(0)
+    opened = open_file(path)
+    assert next(opened.batches(["label"])).to_pydict() == {"label": ["0"]}
+    write(1)
+    with pytest.raises(sl.InputError, match="changed or replaced"):
+        next(opened.batches(["label"]))
