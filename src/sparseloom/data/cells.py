@@ -13,7 +13,7 @@ from sparseloom.data.faults import BadCell as BadCell
 from sparseloom.data.faults import refuse
 from sparseloom.data.lists import split_text
 from sparseloom.data.numerals import Mark, as_text, buffers, is_text, numbers
-from sparseloom.data.spellings import is_among, respelled
+from sparseloom.data.spellings import has_only_digits, is_among, respelled
 from sparseloom.kernels import cells
 from sparseloom.kernels.entries import LONGEST_LIST
 from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints
@@ -115,6 +115,8 @@ def _ids(array: pa.Array, rules: CellRules) -> Bags:
         bags = _integer_ids(array)
     elif pa.types.is_floating(array.type):
         bags = _float_ids(array)
+    elif rules.whole_numbers and has_only_digits(array):
+        bags = _text_ids(as_text(array))
     else:
         bags = _text_ids(respelled(array, rules))
         if rules.missing_ids:

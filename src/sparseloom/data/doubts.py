@@ -20,7 +20,7 @@ from sparseloom.data.numerals import buffers, is_text, to_numbers
 from sparseloom.data.sample import ColumnSample, commonest, count_distinct, quoted, share
 from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.data.source import Source
-from sparseloom.data.spellings import fold
+from sparseloom.data.spellings import fold, has_only_digits
 from sparseloom.data.survey import SAMPLE_ROWS, Survey
 from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Ids
@@ -131,7 +131,7 @@ def _may_be_lists_of_words(feature: Feature, sample: ColumnSample) -> bool:
     if not share(sample.cells, " ") or not list_guesses.looks_like_lists(sample, " ", feature.rules):
         return False
     words = sample.lists(" ", feature.rules).items
-    return count_distinct(words) <= count_distinct(sample.cells) or share(words, r"^\pL*\d") > _NEARLY_ALL
+    return count_distinct(words) <= count_distinct(sample.cells) or share(words, r"^[A-Za-z]*\d") > _NEARLY_ALL
 
 
 def _check_words_among_fractions(feature: Feature, cells: pa.Array, where: str) -> None:
@@ -171,6 +171,8 @@ def _check_lists(feature: Feature, sample: ColumnSample, is_guessed: bool) -> No
 def _check_spellings(feature: Feature, cells: pa.Array) -> None:
     """Name words that --fold would make one. They stay apart, as hashes and codes differ by case."""
     if feature.rules.fold or not 1 < count_distinct(cells) <= _MOST_WORDS_COMPARED:
+        return
+    if has_only_digits(cells) or not share(cells, "[^-_a-z0-9]"):
         return
     spellings = defaultdict(list)
     for word in commonest(cells, _MOST_WORDS_COMPARED):

@@ -15,14 +15,17 @@ from sparseloom.data.cells import SEPARATOR
 from sparseloom.data.list_guesses import PAIR, SEPARATORS, WHOLE_NUMBER
 from sparseloom.data.numerals import GAP, lower_case, to_numbers
 from sparseloom.data.sample import ColumnSample, Lists, commonest, count_distinct, quoted, share, without_words
-from sparseloom.data.spellings import is_among
+from sparseloom.data.spellings import has_only_digits, is_among
 from sparseloom.errors import InputError
 
 _AMOUNT = r"[-+]?(?:\d[\d.,]*|\.\d+)"
 _CURRENCY = r"[a-z]{0,2}\p{Sc}|usd|eur|gbp|jpy|cny|rmb|inr|chf|cad|aud|brl|rub|krw"
-_UNIT = r"(?:[\pL%°]|\p{Sc})[\pL²³/.]{0,11}[23]?"
+_UNIT = r"(?:[a-z%$]|[^\x00-\x7f\x{a0}\x{202f}])(?:[a-z/.]|[^\x00-\x7f]){0,11}[23]?"
 _UNIT_BEFORE = rf"^[-+]?(?P<unit>{_CURRENCY}){GAP}{_AMOUNT}$"
 _UNIT_AFTER = rf"^{_AMOUNT}{GAP}(?P<unit>{_UNIT})$"
+_LIST_ROLES = ("multi", "weighted", "sequence")
+_FIRST_CELLS = 256
+_MAY_HAVE_UNIT = r"^[-+]?[\d.,]+[^\d.,]\D*[23]?$|^\D+[\d.,]+$"
 _FEW_VALUES = 12
 """So few values, such as the engines 1.6L and 2.0T, lose nothing as ids."""
 
@@ -51,8 +54,9 @@ class Form:
 def guess_form(declared: Form, sample: ColumnSample) -> Form:
     """Fill in what the settings leave open. Raises an InputError for a column that would be misread either way."""
     form = declared
-    if form.role != "categorical":
-        cells = without_words(sample.cells, form.rules.missing_numbers) if sample.has_text else sample.cells[:0]
+    may_be_text = sample.has_text and not has_only_digits(sample.cells)
+    if form.role != "categorical" and (may_be_text or sample.has_stored_lists or form.role in _LIST_ROLES):
+        cells = without_words(sample.cells, form.rules.missing_numbers) if may_be_text else sample.cells[:0]
         if listed := _as_lists(form, sample, cells):
             return _guess_items(listed, sample)
         if form.role in (None, "numeric"):
@@ -64,7 +68,7 @@ def _as_lists(form: Form, sample: ColumnSample, cells: pa.Array) -> Form | None:
     """Return the form with its brackets or separator, or None if the cells aren't lists."""
     if brackets := list_guesses.find_brackets(cells):
         return form.with_rules(brackets=brackets)
-    if form.role in ("multi", "weighted", "sequence"):
+    if form.role in _LIST_ROLES:
         return form if form.separator else replace(form, separator=_separator_of_lists(form, sample, cells))
     if sample.has_stored_lists:
         return form
@@ -149,22 +153,28 @@ def _as_numbers(form: Form, lists: Lists) -> Form | None:
 
 def _with_null_words(form: Form, ids: pa.Array) -> Form:
     """Among whole numbers NULL and NA are blanks. Among words they may be meant, as NA is for Namibia."""
-    others = without_words(ids, form.rules.missing_numbers)
+    null_words = tuple(word for word in form.rules.missing_numbers if word)
+    whole = form.with_rules(missing_ids=null_words, whole_numbers=True)
+    if has_only_digits(ids):
+        return whole
+    is_null = is_among(ids, null_words)
+    others = ids.filter(~is_null)
     if len(others) and share(others, WHOLE_NUMBER) < 0.99:
         return form
-    null_words = tuple(word for word in form.rules.missing_numbers if word)
-    found = without_words(ids.filter(is_among(ids, null_words)), ("nan", *form.rules.missing_ids))
-    form = form.with_rules(missing_ids=null_words, whole_numbers=True)
+    found = without_words(ids.filter(is_null), ("nan", *form.rules.missing_ids))
     if len(found) and len(others) and not share(others, r"\."):
-        return form.noting(f'Among the whole numbers of "{form.name}", {quoted(commonest(found, 3))} is read as blank.')
-    return form
+        words = quoted(commonest(found, 3))
+        return whole.noting(f'Among the whole numbers of "{form.name}", {words} is read as blank.')
+    return whole
 
 
 def _with_unit(form: Form, cells: pa.Array) -> Form:
     """Make the column numeric if its cells are quantities in one unit, and refuse it if they are in several."""
-    words = lower_case(cells)
-    if share(words[:64], f"{_UNIT_BEFORE}|{_UNIT_AFTER}".replace("?P<unit>", "")) == 0:
+    first = cells[:_FIRST_CELLS]
+    may_have_unit = share(first, _MAY_HAVE_UNIT)
+    if not may_have_unit or may_have_unit + share(first, f"^{_AMOUNT}$") < 0.5:
         return form
+    words = lower_case(cells)
     before, after = (pc.extract_regex(words, pattern).flatten()[0] for pattern in (_UNIT_BEFORE, _UNIT_AFTER))
     units = pc.coalesce(before, after)
     quantities = words.filter(units.is_valid())

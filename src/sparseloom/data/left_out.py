@@ -6,14 +6,14 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom.data.cell_rules import MISSING
-from sparseloom.data.list_guesses import WHOLE_NUMBER
 from sparseloom.data.numerals import to_numbers
 from sparseloom.data.sample import ColumnSample, count_distinct, share, without_words
 from sparseloom.kernels.jit import Array
 
 _FEWEST_ROWS = 20
+_FIRST_CELLS = 64
 _DATE = r"^((19|20)\d\d[-/.]?[01]\d[-/.]?[0-3]\d|\d\d?[-/.]\d\d?[-/.](19|20)\d\d)"
-_DATE_IN_WORDS = r"^(\d\d?[-. ]+\pL{3,9}|\pL{3,9}\.? \d\d?)[-., ]+(19|20)?\d\d$"
+_DATE_IN_WORDS = r"^(\d\d?[-. ]+[A-Za-z]{3,9}|[A-Za-z]{3,9}\.? \d\d?)[-., ]+(19|20)?\d\d$"
 _TIMESTAMP = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4})[T ]\d\d?:\d\d[-+:.,\d ]*[A-Z]{0,4}$"
 
 _DAY_NAMES = ("day", "date", "dt", "ds")
@@ -34,19 +34,20 @@ def what_it_holds(name: str, head: ColumnSample, is_partition: bool) -> str | No
     if is_partition and name in _PERIOD_NAMES:
         return "dates"
     cells = without_words(head.cells, MISSING)
-    if not share(cells[:16], r"\d"):
-        return None
-    if share(cells, _TIMESTAMP) > 0.9:
+    first = cells[:_FIRST_CELLS]
+    if share(first, _TIMESTAMP) > 0.9:
         return "timestamps"
-    if (is_partition or name in _DAY_NAMES) and share(cells, f"{_DATE}$|{_DATE_IN_WORDS}") > 0.9:
+    if (is_partition or name in _DAY_NAMES) and share(first, f"{_DATE}$|{_DATE_IN_WORDS}") > 0.9:
         return "dates"
     # Users who are numbered as they first appear come again on later days.
     if _ID_NAME.fullmatch(name) and not _INDEX_NAME.fullmatch(name):
         return None
+    if share(first, r"^-?\d[\d.,]*(e\+\d+)?$") < 0.9:
+        return None
     values = to_numbers(cells).values
     if _are_times(name, cells, values):
         return "timestamps"
-    if len(cells) >= _FEWEST_ROWS and share(cells, WHOLE_NUMBER) == 1 and _are_row_numbers(name, cells, values):
+    if len(cells) >= _FEWEST_ROWS and (values == np.floor(values)).all() and _are_row_numbers(name, cells, values):
         return "row numbers"
     return None
 

@@ -117,4 +117,5 @@ def _pads(lists: Lists, is_candidate: Array, at_end: bool) -> bool:
     long_runs = int(np.count_nonzero(runs > 1))
     if not long_runs or len(np.unique(runs[lists.lengths > 0])) < 2:
         return False
-    return not elsewhere or (10 * elsewhere <= runs.sum() and 20 * long_runs >= np.count_nonzero(lists.lengths))
+    is_common = 20 * long_runs >= np.count_nonzero(lists.lengths)
+    return bool(not elsewhere or (is_common and 10 * elsewhere <= runs.sum()))

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sparseloom.data.cell_rules import CellRules
-from sparseloom.data.numerals import as_text, buffers, lower_case, without_thousands_marks
+from sparseloom.data.numerals import as_text, buffers, is_text, lower_case, without_thousands_marks
 from sparseloom.kernels import spellings
 
 TIMESTAMP = (
@@ -71,6 +71,15 @@ def _map_distinct(function: Callable[[str], str], text: pa.Array) -> pa.Array:
 def _decode(cell: bytes) -> str:
     """Decode so that bytes which aren't UTF-8, as in a binary key, come back unchanged."""
     return cell.decode(errors="surrogateescape")
+
+
+def has_only_digits(array: pa.Array) -> bool:
+    """Return whether a column is text of nothing but digits, which has no word or other spelling to look for."""
+    if not is_text(array.type):
+        return False
+    content, bounds = buffers(array)
+    content = content[bounds[0] : bounds[-1]]
+    return bool(content.min(initial=ord("0")) >= ord("0") and content.max(initial=ord("9")) <= ord("9"))
 
 
 def is_among(text: pa.Array, words: tuple[str, ...]) -> NDArray[np.bool_]:
