@@ -105,3 +105,31 @@ def test_a_store_gives_its_statistics_by_name(tmp_path):
         store.statistics("norm").export(tmp_path)
     with pytest.raises(sl.InputError, match='Did you mean "norm"'):
         store.statistics("nrm")
+
+
+def test_a_save_has_every_batch_and_a_restore_forgets_later_ones(either_store, tmp_path):
+    store, data = sl.Store(), batches(6)
+    layer = sl.nn.GlobalNorm(2, sync_every=4, store=store, name="norm")
+    for batch in data[:3]:
+        layer(batch)
+    store.save(tmp_path)
+    expected = layer(data[3])
+    layer(data[4])
+    store.restore(tmp_path)
+    assert store.statistics("norm").examples.tolist() == [150, 150]
+    assert torch.equal(layer(data[3]), expected)
+
+
+@pytest.mark.parametrize("how", ["state_dict", "deepcopy"])
+def test_a_copy_made_between_syncs_goes_on_with_the_same_bits(place, how):
+    layer, data = sl.nn.GlobalNorm(2, sync_every=3, max_count=120, **place), batches(9)
+    for batch in data[:4]:
+        layer(batch)
+    if how == "deepcopy":
+        twin = copy.deepcopy(layer)
+    else:
+        twin = sl.nn.GlobalNorm(2, sync_every=3, max_count=120)
+        twin.load_state_dict(layer.state_dict())
+    for batch in data[4:]:
+        assert torch.equal(twin(batch), layer(batch))
+    np.testing.assert_array_equal(twin.statistics, layer.statistics)

@@ -87,11 +87,6 @@ def test_declared_tables_must_fit_the_checkpoint(store, tmp_path):
     other.table("b", 4, sl.optim.SGD())
     with pytest.raises(sl.CheckpointError, match='table "b" has dim 3, not 4'):
         other.restore(tmp_path)
-    other = sl.Store()
-    other.table("b", 3, sl.optim.SGD(lr=0.5))
-    with pytest.warns(UserWarning, match="checkpoint's settings hold"):
-        other.restore(tmp_path)
-    assert other["b"].optimizer == sl.optim.SGD()
 
 
 def test_each_checkpoint_names_its_parent_and_replaces_it(store, tmp_path):

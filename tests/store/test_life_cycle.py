@@ -16,6 +16,24 @@ pytestmark = pytest.mark.usefixtures("either_store")
 SGD, ZERO = sl.optim.SGD(lr=1), sl.init.Constant(0)
 
 
+def faded_show(row):
+    """Four steps of fading halve a show. Between two powers of two, the steps are equal."""
+    fraction, exponent = np.frexp(row["counts"][0])
+    halvings, quarters = divmod(row["fading"], 4)
+    fraction -= quarters / 8
+    return np.ldexp(fraction if fraction >= 0.5 else (fraction + 0.5) / 2, exponent - halvings)
+
+
+def cut_back(rows, most, first_show):
+    if len(rows) <= most:
+        return rows
+    kept = sorted(rows, key=lambda key: (faded_show(rows[key]), key))[-most:]
+    lowest = faded_show(rows[kept[0]]) / first_show
+    for key in kept:
+        rows[key]["fading"] += 4 if lowest >= 2 else 1 if lowest >= 1 else 0
+    return {key: rows[key] for key in kept}
+
+
 class Plain:
     """A table of dim 1 under SGD at 1."""
 
@@ -28,12 +46,13 @@ class Plain:
             own = ids == key
             fresh = {"weight": 0.0, "seen": 0, "counts": np.zeros(2), "past": np.zeros(2)}
             row = self.rows.get(key) or self.waiting.pop(key, fresh)
-            row.update(seen=row["seen"] + own.sum(), idle=0)
+            row.update(seen=row["seen"] + own.sum(), idle=0, fading=0)
             row["counts"] = row["counts"] + [own.sum(), clicks[own].sum()]
             row["weight"] -= gradients[own].sum() * (row["seen"] >= self.admit_after)
             (self.rows if row["seen"] >= self.admit_after else self.waiting)[key] = row
-        ranked = sorted(self.rows, key=lambda key: (self.rows[key]["counts"][0], key))
-        self.rows = {key: self.rows[key] for key in ranked[-(self.max_rows or len(ranked)) :]}
+        if self.max_rows:
+            self.rows = cut_back(self.rows, self.max_rows, self.admit_after)
+            self.waiting = cut_back(self.waiting, 4 * self.max_rows, 1)
 
     def age(self, days, decay):
         for row in [*self.rows.values(), *self.waiting.values()]:
@@ -56,7 +75,7 @@ class Plain:
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"admit_after": 3}, {"max_rows": 150}, {"admit_after": 2, "max_rows": 100, "average": True}],
+    [{}, {"admit_after": 3}, {"max_rows": 150}, {"admit_after": 2, "max_rows": 30, "average": True}],
     ids=str,
 )
 def test_any_history_gives_the_rows_of_a_plain_model_and_increments_restore_them(settings, tmp_path, monkeypatch):
@@ -136,6 +155,43 @@ def test_a_large_bounded_table_keeps_its_hottest_rows_and_makes_room():
     table.push(np.append(ids, ids[:1000]), np.ones((151_000, 1)))
     assert 90_000 < len(table) < 100_000
     assert set(stored(table)) == {*range(1000), *range(150_000 - len(table) + 1000, 150_000)}
+
+
+@pytest.mark.parametrize("admit_after", [1, 3])
+def test_new_ids_win_places_in_a_full_table_without_decay_and_rows_in_use_stay(admit_after):
+    table = sl.Store().table("t", 1, SGD, ZERO, max_rows=20, admit_after=admit_after)
+    old, new = np.arange(1000, 1020), np.arange(10)
+    table.push(old.repeat(50), np.ones((1000, 1)))
+    for _ in range(20):
+        table.push([*new, *old[:5]], np.ones((15, 1)))
+    assert len(table) == 20
+    assert table.counts(new).show.all()
+    assert table.counts(old[:5]).show.tolist() == [70] * 5
+    assert not table.counts(old).idle_days.any()
+
+
+def test_waiting_ids_are_bounded_and_one_that_recurs_is_still_admitted(tmp_path):
+    table = sl.Store().table("t", 1, max_rows=25, admit_after=4)
+    table.push(np.arange(1000, 1100).repeat(3), np.ones((300, 1)))
+    for step in range(12):
+        table.push([7, *range(2000 + 20 * step, 2020 + 20 * step)], np.ones((21, 1)))
+    table.store.save(tmp_path)
+    assert Folder(tmp_path).manifest("latest").tables["waiting:t"].rows == 100
+    assert list(stored(table)) == [7]
+
+
+def test_assigned_rows_are_not_the_first_to_be_evicted():
+    table = sl.Store().table("t", 1, SGD, ZERO, max_rows=20)
+    table.push(np.arange(100, 120).repeat(5), np.ones((100, 1)))
+    table.assign(np.arange(5), np.ones((5, 1)))
+    table.push(np.arange(200, 205), np.ones((5, 1)))
+    assert table.pull(np.arange(5), train=False).all()
+
+    unbounded = table.store.table("u", 1)
+    unbounded.assign([1], [[1]])
+    unbounded.push([2], [[1]])
+    unbounded.age(days=1, decay=0.5)
+    assert (unbounded.evict(min_show=0.5), unbounded.evict(min_show=0.6)) == (0, 2)
 
 
 def test_a_frozen_table_does_not_change(tmp_path):

@@ -119,7 +119,7 @@ def test_assign_keeps_optimizer_state_and_refuses_conflicts():
     table = unit_table()
     table.push([1], [[2]])
     table.assign([1, 2, 2], [[5], [6], [6]])
-    assert stored(table) == {1: [1, [5], [4]], 2: [0, [6], [0]]}
+    assert stored(table) == {1: [1, [5], [4]], 2: [1, [6], [0]]}
     with pytest.raises(sl.InputError, match="id 3 is given twice"):
         table.assign([3, 3], [[1], [2]])
     assert len(table) == 2

@@ -137,11 +137,12 @@ class PartEntry(Entry):
 
 
 class Ageing(NamedTuple):
-    """The arguments of `kernels.life.age`."""
+    """The arguments of `kernels.life.age`, or with `fading` that of `kernels.life.fade`."""
 
     minutes: Annotated[int, Field(ge=0, lt=2**31)]
     old: Annotated[float, Field(ge=0, le=1)]
     new: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    fading: Annotated[int, Field(ge=0, le=255)] = 0
 
 
 class TableEntry(Entry):

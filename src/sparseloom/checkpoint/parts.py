@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.manifest import PartEntry, damaged, reading
+from sparseloom.kernels.index import MINUTES
 from sparseloom.kernels.jit import Array, Floats, Ids, Indices
 
 _COLUMNS = {
@@ -36,7 +37,7 @@ class Rows:
 
     ids: Ids
     counts: NDArray[np.float64]  # [rows, 2]: show and click; in a table of averages, then both as last aged.
-    idle: Indices  # Minutes.
+    idle: Indices  # Minutes in the bits of MINUTES, and above them the row's fading.
     weights: Array  # [rows, dim], float32 or float16
     state: Floats  # [rows, floats of optimizer state]
 
@@ -47,6 +48,10 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def idle_minutes(self) -> Indices:
+        return self.idle & np.uint32(MINUTES)
 
     def __getitem__(self, which: Any) -> Self:
         return type(self)(*(array[which] for array in self.arrays))

@@ -61,7 +61,11 @@ TABLE = np.dtype(
 )
 CONSTANT, UNIFORM, NORMAL = range(3)
 ABSENT = -1
-CHANGED, IDLE = 1 << 31, (1 << 31) - 1  # One word holds whether a row has changed since a save, and its idle minutes.
+# A row's idle word has its idle minutes, then its fading (see `life`), and last whether it has changed since a save.
+FADING_SHIFT = 23
+MINUTES = (1 << FADING_SHIFT) - 1
+CHANGED = 1 << 31
+IDLE = CHANGED - 1  # The bits that are saved.
 AHEAD = 64  # Ids between asking for a cache line and using it.
 
 

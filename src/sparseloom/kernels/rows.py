@@ -122,7 +122,7 @@ def gather_counts(tables: Array, which: Ints, ids: Ids, bounds: Ints, starts: In
             counts[at] = counts[at + 1] = counts[at + 2] = 0
             if row != ABSENT:
                 counts[at], counts[at + 1] = show_of(table, row)[0], click_of(table, row)[0]
-                counts[at + 2] = (idle_of(table, row)[0] & index.IDLE) / MINUTES_A_DAY
+                counts[at + 2] = (idle_of(table, row)[0] & index.MINUTES) / MINUTES_A_DAY
 
 
 @inline
@@ -254,8 +254,10 @@ def update(
 
 
 @kernel
-def overwrite(tables: Array, which: Ints, found: Ints, bounds: Ints, starts: Ints, values: Floats) -> None:
-    """Set the rows' weights and end their idle time, leaving their optimizer state and counts."""
+def overwrite(
+    tables: Array, which: Ints, found: Ints, shows: Indices, bounds: Ints, starts: Ints, values: Floats
+) -> None:
+    """Set the rows' weights and end their idle time. A row that has no shows yet is given its id's `shows`."""
     for t in range(len(which)):
         table = tables[which[t]]
         for i in range(bounds[t], bounds[t + 1]):
@@ -265,4 +267,6 @@ def overwrite(tables: Array, which: Ints, found: Ints, bounds: Ints, starts: Int
                     halves_of(table, row)[k] = halves.nearest(values[at + k])
             else:
                 copy_row(weights_of(table, row), 0, values, at, table.dim)
+            if show_of(table, row)[0] == 0:
+                show_of(table, row)[0] = shows[i]
             idle_of(table, row)[0] = CHANGED

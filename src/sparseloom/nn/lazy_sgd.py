@@ -1,13 +1,23 @@
 """Gradient descent for ordinary weights whose gradients have only some rows."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import ParamsT
 
 from sparseloom.errors import InputError, NonFiniteError
+from sparseloom.store import guards
 from sparseloom.store.settings import number
+
+
+class _Write(NamedTuple):
+    """New values for some rows of a tensor, or with `...` for all."""
+
+    target: torch.Tensor
+    rows: Any
+    values: torch.Tensor
 
 
 class LazySGD(torch.optim.Optimizer):
@@ -43,23 +53,28 @@ class LazySGD(torch.optim.Optimizer):
         if not listed:
             raise InputError("LazySGD takes parameters, as from model.parameters(). For tables, use TableOptimizer.")
         super().__init__(listed, settings)
+        self._lock = guards.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_lock": self._lock}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """If a gradient isn't finite, raise and change nothing."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        with torch.no_grad():
-            updates = [
-                (group, weight, *_listed(weight.grad))
-                for group in self.param_groups
-                for weight in group["params"]
-                if weight.grad is not None
-            ]
-            for update in updates:
-                self._apply(*update)
+        with self._lock, torch.no_grad():
+            writes = []
+            for group in self.param_groups:
+                for weight in group["params"]:
+                    if weight.grad is not None:
+                        writes += self._plan(group, weight, *_listed(weight.grad))
+            guards.completion(partial(_write, writes))
         return loss
 
-    def _apply(self, group: dict[str, Any], weight: torch.Tensor, rows: torch.Tensor | None, g: torch.Tensor) -> None:
+    def _plan(
+        self, group: dict[str, Any], weight: torch.Tensor, rows: torch.Tensor | None, g: torch.Tensor
+    ) -> list[_Write]:
+        """Work out a weight's new values and momentum, without changing either."""
         g = g * group["rescale"]
         if group["clip"] is not None:
             g.clamp_(-group["clip"], group["clip"])
@@ -68,11 +83,17 @@ class LazySGD(torch.optim.Optimizer):
         chosen: Any = ... if rows is None else rows
         w = weight[chosen]
         u = g.add_(w, alpha=group["weight_decay"]).mul_(-group["lr"])
-        if group["momentum"]:
-            if "momentum" not in (state := self.state[weight]):
-                state["momentum"] = torch.zeros_like(weight)
-            state["momentum"][chosen] = u.add_(state["momentum"][chosen], alpha=group["momentum"])
-        weight[chosen] = u.add_(w)
+        if not group["momentum"]:
+            return [_Write(weight, chosen, u.add_(w))]
+        if "momentum" not in (state := self.state[weight]):
+            state["momentum"] = torch.zeros_like(weight)
+        u.add_(state["momentum"][chosen], alpha=group["momentum"])
+        return [_Write(state["momentum"], chosen, u), _Write(weight, chosen, u + w)]
+
+
+def _write(writes: list[_Write]) -> None:
+    for target, rows, values in writes:
+        target[rows] = values
 
 
 def _listed(gradient: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor]:

@@ -20,8 +20,9 @@ class GlobalNorm(torch.nn.Module):
     statistics. Beyond `max_count` examples, the older ones fade so that all together count as that many.
 
     Workers exchange what they have seen every `sync_every` batches: the ranks of a `torch.distributed` job in step, and
-    others through the `store`, which keeps the statistics under `name`. They are also in `state_dict()`. `sl.train`
-    needs neither setting, as there they travel with every step's gradients.
+    others through the `store`, which keeps the statistics under `name`. They are also in `state_dict()`, and
+    `store.save` has every batch that this layer has seen. `sl.train` needs neither setting, as there they travel with
+    every step's gradients.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class GlobalNorm(torch.nn.Module):
         return Summary(*self._tally.read())
 
     def sync(self) -> None:
-        """Exchange statistics now, as before a save. Under `torch.distributed`, every rank calls this."""
+        """Exchange statistics now. Under `torch.distributed`, every rank calls this."""
         self._tally.sync(_gatherer())
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -80,12 +81,12 @@ class GlobalNorm(torch.nn.Module):
         return Moments.checked(len(rows), *torch.stack([mean, (rows - mean).square_().mean(dim=0)]).numpy(force=True))
 
     def get_extra_state(self) -> torch.Tensor:
-        return torch.from_numpy(np.stack(self.statistics))
+        return torch.from_numpy(self._tally.state())
 
     def set_extra_state(self, state: torch.Tensor) -> None:
-        if state.shape != (3, self.num_features):
+        if state.shape not in ((3, self.num_features), (7, self.num_features)):
             raise InputError(f"GlobalNorm has {self.num_features} features, and the saved one had {state.shape[-1]}.")
-        self._tally.assign(Moments(*state.numpy(force=True).astype(np.float64)))
+        self._tally.load_state(state.numpy(force=True).astype(np.float64), in_step=_gatherer() is not None)
 
     def extra_repr(self) -> str:
         return f"{self.num_features}, eps={self.eps}, max_count={self.max_count}"

@@ -1,6 +1,6 @@
 """The optimizer that applies the layers' gradients to their tables."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -11,12 +11,14 @@ from sparseloom.errors import InputError
 from sparseloom.kernels import threads
 from sparseloom.kernels.jit import Floats
 from sparseloom.nn.layer import TableLayer
+from sparseloom.store import guards
 from sparseloom.store.keys import Update
 from sparseloom.store.lookup import merged
 from sparseloom.store.settings import number
 from sparseloom.store.store import Store
 
 _RATE, _MOST_CACHED = itemgetter("lr"), 1024
+_RatesByTables = dict[tuple[Store, tuple[str, ...]], Floats]
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -37,18 +39,27 @@ class TableOptimizer(torch.optim.Optimizer):
             raise InputError("The model has no sl.nn layer, so TableOptimizer has nothing to update.")
         tables = list(dict.fromkeys(table for layer in self._layers for table in layer._tables))
         self._group_of = {(table.store, table.name): group for group, table in enumerate(tables)}
-        self._given: list[float] = []
-        self._checked: dict[tuple[Store, tuple[str, ...]], Floats] = {}
+        self._checked_rates: tuple[list[float], _RatesByTables] = ([], {})
+        """The groups' learning rates at the last step, and arrays made from them. Threads replace the two as one."""
         super().__init__([{"params": [], "table": table.name, "lr": table.optimizer.lr} for table in tables], {})
+        self._claim_layers()
+
+    def _claim_layers(self) -> None:
+        for layer in self._layers:
+            layer._pending.has_optimizer = True
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"_layers": self._layers, "_group_of": self._group_of, "_given": [], "_checked": {}}
+        own = {"_layers": self._layers, "_group_of": self._group_of, "_checked_rates": ([], {})}
         return {**super().__getstate__(), **own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._claim_layers()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients that no step has used."""
         for layer in self._layers:
-            layer._pending.clear()
+            layer._pending.take()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the gradients. If one isn't finite, raise, drop them all and change no table."""
@@ -59,14 +70,13 @@ class TableOptimizer(torch.optim.Optimizer):
         # Every store takes a step, even an empty one: under torchrun, the other ranks are waiting for it.
         pending: dict[Store, list[Update]] = {layer._store: [] for layer in self._layers}
         for layer in self._layers:
-            pending[layer._store] += layer._pending
-        self.zero_grad()
+            pending[layer._store] += layer._pending.take()
         with threads.limit(torch.get_num_threads()):
             steps = {store: self._combine(store, updates) for store, updates in pending.items()}
-            if len(steps) > 1:  # Each store checks its own, but none may change if another's is bad.
-                for update in (update for updates in steps.values() for update in updates):
-                    update.check()
-            for store, updates in steps.items():
+            if len(steps) > 1:
+                _push_together(steps)
+            else:
+                [(store, updates)] = steps.items()
                 store._backend.push(updates)
         return loss
 
@@ -80,12 +90,23 @@ class TableOptimizer(torch.optim.Optimizer):
         return updates
 
     def _rates(self, store: Store, tables: tuple[str, ...]) -> Floats:
-        given = list(map(_RATE, self.param_groups))
-        if given != self._given or len(self._checked) > _MOST_CACHED:
+        present = list(map(_RATE, self.param_groups))
+        given, arrays = self._checked_rates
+        if present != given or len(arrays) > _MOST_CACHED:
             # As numbers, since a scheduler changes a tensor in place.
-            self._given, self._checked = list(map(float, given)), {}
-        if (rates := self._checked.get((store, tables))) is None:
-            own = {name: self._given[self._group_of[store, name]] for name in tables}
-            checked = [number(f'The learning rate of table "{name}"', rate) for name, rate in own.items()]
-            rates = self._checked[store, tables] = np.array(checked, np.float32)
+            given, arrays = self._checked_rates = list(map(float, present)), {}
+        if (rates := arrays.get((store, tables))) is None:
+            by_name = {name: given[self._group_of[store, name]] for name in tables}
+            checked = [number(f'The learning rate of table "{name}"', rate) for name, rate in by_name.items()]
+            rates = arrays[store, tables] = np.array(checked, np.float32)
         return rates
+
+
+@guards.uninterrupted
+def _push_together(steps: Mapping[Store, list[Update]]) -> None:
+    """Have all the stores take their step, or none. Each checks only its own gradients."""
+    for updates in steps.values():
+        for update in updates:
+            update.check()
+    for store, updates in steps.items():
+        store._backend.push(updates)

@@ -53,11 +53,6 @@ class SparseEmbedding(torch.nn.Module):
         elif device is not None or dtype is not None:
             raise InputError("A table has its own dtype, and its rows come back on the ids' device. Leave both out.")
 
-    def requires_grad_(self, requires_grad: bool = True) -> "SparseEmbedding":
-        if self.stored is not None:
-            self.stored.requires_grad_(requires_grad)
-        return super().requires_grad_(requires_grad)
-
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         ids = self._checked(ids)
         if self.stored is not None:

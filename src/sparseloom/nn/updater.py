@@ -1,10 +1,12 @@
 """A model's dense parameters in a store, shared by workers that each run a loop of their own."""
 
 import math
+import threading
 
 import torch
 
 from sparseloom.errors import InputError, NonFiniteError
+from sparseloom.store import guards
 from sparseloom.store.dense import DenseGroup, DenseParameter
 from sparseloom.store.keys import Update
 from sparseloom.store.optimizers import Optimizer
@@ -24,13 +26,19 @@ class RemoteUpdater:
     ) -> None:
         if not isinstance(model, torch.nn.Module) or not isinstance(store, Store):
             raise InputError("RemoteUpdater takes a torch.nn.Module and then a store.")
-        self._parameters = {prefix + name: each for name, each in model.named_parameters() if each.requires_grad}
+        self._parameters = {
+            prefix + name: parameter
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad and parameter.numel()  # One of no size stands for a table's rows.
+        }
         if not self._parameters:
             raise InputError("The model has no dense parameters to update.")
         self._store, self._optimizer = store, optimizer
         self._stored: dict[str, DenseParameter] = {}
         self._groups: dict[tuple[str, ...], DenseGroup] = {}
-        self._size: int | None = None
+        self._batch_sizes: dict[int, int] = {}
+        """By thread, the size of the batch that it has started."""
+        self.lock = guards.Lock()
         self._examples, self._cost = 0, 0.0
 
     def init(self) -> bool:
@@ -45,21 +53,24 @@ class RemoteUpdater:
         self._receive()
         return first
 
+    @guards.locked
     def start_pass(self) -> None:
         """Begin a pass over the data, from the store's present parameters."""
         self._receive()
         self._examples, self._cost = 0, 0.0
 
+    @guards.locked
     def start_batch(self, size: int) -> None:
         """Begin a batch of `size` examples, with no gradients."""
         self._group(tuple(self._parameters))
-        self._size = whole("The batch's size", size, 0, 2**63)
+        self._batch_sizes[threading.get_ident()] = whole("The batch's size", size, 0, 2**63)
         for parameter in self._parameters.values():
             parameter.grad = None
 
+    @guards.locked
     def finish_batch(self, cost: float | torch.Tensor) -> None:
         """Send the gradients and receive the parameters. `cost` is the batch's mean loss."""
-        size, self._size = self._size, None
+        size = self._batch_sizes.pop(threading.get_ident(), None)
         if size is None:
             raise InputError("Call start_batch before finish_batch.")
         updates = []
@@ -75,6 +86,7 @@ class RemoteUpdater:
         self._store._backend.push(updates)
         self._receive()
 
+    @guards.locked
     def finish_pass(self) -> float:
         """End the pass with the store's present parameters, and return this worker's mean cost an example."""
         self._receive()
@@ -89,6 +101,7 @@ class RemoteUpdater:
             self._groups[names] = DenseGroup([self._stored[name] for name in names])
         return self._groups[names]
 
+    @guards.locked
     def _receive(self) -> None:
         group = self._group(tuple(self._parameters))
         [values] = self._store._backend.pull([group.keys], True)

@@ -19,7 +19,7 @@ from sparseloom.remote.meeting import Leaves
 from sparseloom.remote.routing import Route
 from sparseloom.remote.shard import SAVED
 from sparseloom.remote.wire import Message
-from sparseloom.store import saving
+from sparseloom.store import guards, saving
 from sparseloom.store.backend import Digest, History, Saved
 from sparseloom.store.eviction import Cutoff, coldest
 from sparseloom.store.keys import Keys, Update
@@ -34,6 +34,7 @@ class ShardedBackend:
     def __init__(self, cluster: Cluster, worker: int | None) -> None:
         """`worker` is this process's number in a job whose shards wait for their workers to leave."""
         self._cluster, self._worker, self._shards = cluster, worker, range(len(cluster))
+        self.lock = guards.Lock()
 
     def _state(self) -> dict[str, Any]:
         return self._cluster.call("state", {0: Message({})})[0].header
@@ -64,6 +65,11 @@ class ShardedBackend:
         self._cluster.directory.remember(folder)
         self._cluster.everywhere("remember", folder=folder, latest=latest, parent=parent)
 
+    @guards.locked
+    def set_clock(self, seed: int, step: int) -> None:
+        self._cluster.everywhere("set_clock", seed=seed, step=step)
+
+    @guards.locked
     def create(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> list[str]:
         return self._cluster.as_one_change(partial(self._create, specs, values))
 
@@ -124,6 +130,7 @@ class ShardedBackend:
     def push(self, updates: Sequence[Update]) -> None:
         self._write_and_cut_back("push", self._push_messages(updates, {}))
 
+    @guards.locked
     def push_part(self, leaves: Leaves, worker: int, workers: int, patience: float) -> None:
         """One worker's part of a step, which may be empty. Returns when all have come and the sum is applied."""
         meeting = {"worker": worker, "workers": workers, "patience": patience}
@@ -158,9 +165,10 @@ class ShardedBackend:
     def assign(self, keys: Keys, values: Floats) -> None:
         keys.check_values(values, self.specs)
         route, header = self._route(keys), {"tables": [keys.tables]}
-        parts = [[*wire.pack_keys(route.parts[n], False), route.cut(n, values)] for n in self._shards]
+        parts = [[*wire.pack_keys(route.parts[n], True), route.cut(n, values)] for n in self._shards]
         self._write_and_cut_back("assign", [Message(header, arrays) for arrays in parts])
 
+    @guards.locked
     def _write_and_cut_back(self, call: str, messages: list[Message]) -> None:
         self._cluster.as_one_change(lambda: self._cut_back(self._write(call, messages)))
 
@@ -168,10 +176,15 @@ class ShardedBackend:
         wire.check_size(max(message.size for message in messages))
         return self._cluster.call(call, dict(enumerate(messages)))
 
+    @guards.locked
     def age(self, names: Sequence[str], ageing: Ageing) -> None:
         self._cluster.everywhere("age", tables=list(names), ageing=ageing)
 
+    @guards.locked
     def evict(self, names: Sequence[str], cutoff: Cutoff) -> list[int]:
+        return self._evict(names, cutoff)
+
+    def _evict(self, names: Sequence[str], cutoff: Cutoff) -> list[int]:
         replies = self._cluster.everywhere("evict", tables=list(names), cutoff=cutoff)
         return [sum(counts) for counts in zip(*(reply.header["counts"] for reply in replies), strict=True)]
 
@@ -181,7 +194,8 @@ class ShardedBackend:
             return [answer.arrays[0] for answer in answers]
 
         for name, (size, most) in _overfull(replies).items():
-            self.evict([name], coldest(size, most, partial(census, name)))
+            # The lock is held by the caller, which may be another thread than this.
+            self._evict([name], coldest(size, most, partial(census, name)))
 
     def size(self, name: str) -> int:
         return sum(int(reply.header["rows"]) for reply in self._cluster.everywhere("size", table=name))
@@ -196,6 +210,7 @@ class ShardedBackend:
         spec = self.specs[name]
         return Rows.joined(wire.unpack_rows(iter(each.arrays), spec) for each in replies)
 
+    @guards.locked
     def replace(self, name: str, rows: Rows) -> None:
         self.size(name)  # Raises if there is no such table.
         self.specs[name].check(name, rows)

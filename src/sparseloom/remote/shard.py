@@ -203,8 +203,12 @@ class Shard:
         return _arrive(self._barrier, header, [])
 
     def _on_assign(self, header: Header, arrays: Arrays) -> Message:
-        [keys] = requests.keys(self._backend.share, header["tables"], arrays, counted=False)
+        [keys] = requests.keys(self._backend.share, header["tables"], arrays, counted=True)
         self._backend.assign(keys, wire.take(arrays, np.float32, keys.size))
+        return self._changed()
+
+    def _on_set_clock(self, header: Header, arrays: Arrays) -> Message:
+        self._backend.set_clock(checked_seed(header["seed"]), whole("step", header["step"], 0, 2**63 - 1))
         return self._changed()
 
     def _on_age(self, header: Header, arrays: Arrays) -> Message:
@@ -213,8 +217,8 @@ class Shard:
         return self._changed()
 
     def _on_evict(self, header: Header, arrays: Arrays) -> Message:
-        rank, idle, both = header["cutoff"]
-        cutoff = Cutoff(whole("rank", rank, 0, 2**128 - 1), whole("idle", idle, 0, IDLE), bool(both))
+        rank, idle, both, faded = header["cutoff"]
+        cutoff = Cutoff(whole("rank", rank, 0, 2**128 - 1), whole("idle", idle, 0, IDLE), bool(both), bool(faded))
         counts = self._backend.evict(header["tables"], cutoff)
         return Message({"counts": counts, **self._changed().header})
 

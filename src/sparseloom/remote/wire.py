@@ -21,7 +21,7 @@ from sparseloom.kernels.jit import Array
 from sparseloom.store.keys import Keys
 from sparseloom.store.spec import TableSpec
 
-PROTOCOL = 1
+PROTOCOL = 2
 MOST_BYTES = 1 << 30
 MOST_PULLED_BYTES = 64 << 20
 """The limit on the rows in one answer, beyond the first of each table. A client asks for more in several rounds."""

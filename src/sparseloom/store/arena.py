@@ -12,8 +12,9 @@ from sparseloom.errors import InputError
 from sparseloom.kernels import bulk, index, life, memory, threads
 from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints
 from sparseloom.repro import seeds
+from sparseloom.store import guards
 from sparseloom.store.backend import Digest
-from sparseloom.store.eviction import Cutoff
+from sparseloom.store.eviction import WAITING_A_ROW, Cutoff
 from sparseloom.store.keys import Keys
 from sparseloom.store.spec import COUNTS, COUNTS_DIM, WAITING, TableSpec, describe
 
@@ -26,11 +27,12 @@ class Arena:
     def __init__(self, seed: int) -> None:
         self.seed = seed
         self.specs: dict[str, TableSpec] = {}
+        """Replaced and never changed, so that any thread may read it."""
         self.records: Array = np.zeros(0, index.TABLE)
         self.rates: Floats = np.zeros(0, np.float32)
         """Each table's own learning rate."""
         self.bounds: dict[str, int] = {}
-        """The `max_rows` of the tables that have one."""
+        """The most rows that each table with a `max_rows` may hold, and the most ids that may wait for it."""
         self.widest_half = 0
         """Floats of scratch that a thread needs to update any float16 row, with a cache line to spare."""
         self.era = object()
@@ -60,7 +62,7 @@ class Arena:
         record["dim"], record["weight_bytes"] = spec.dim, spec.dim * np.dtype(spec.dtype).itemsize
         record["state_at"], record["stride"] = spec.state_at, spec.stride
         record["half"], record["averaged"], record["waiting"] = spec.dtype == "float16", spec.average, index.ABSENT
-        record["stream"] = seeds.stream(self.seed, "table", name.casefold())  # As columns are matched in any case.
+        record["stream"] = self._stream(name)
         record["rule"], record["state_size"] = rule.code, rule.state_size
         self._rows[number], self._slots[number] = rows, [slots]
         self._room, self.records = np.append(self._room, 0), np.concatenate([self.records, record])
@@ -68,6 +70,15 @@ class Arena:
         self.configure(name, spec)
         for owner in {name, name.removeprefix(WAITING)} & self._numbers.keys():
             self.records["waiting"][self._numbers[owner]] = self._numbers.get(WAITING + owner, index.ABSENT)
+            self._set_bounds(owner)
+
+    def reseed(self, seed: int) -> None:
+        self.seed = seed
+        for name, number in self._numbers.items():
+            self.records["stream"][number] = self._stream(name)
+
+    def _stream(self, name: str) -> np.uint64:
+        return seeds.stream(self.seed, "table", name.casefold())  # As columns are matched in any case.
 
     def configure(self, name: str, spec: TableSpec) -> None:
         """The settings that don't change what a row holds."""
@@ -75,12 +86,22 @@ class Arena:
         record["init"], record["init_shift"], record["init_scale"] = spec.init._draw()
         record["settings"][: len(rule.settings)], record["state_start"] = rule.settings, rule.state_start
         record["admit_after"], record["frozen"] = spec.admit_after, spec.frozen
-        self.specs[name], self.rates[self.number(name)] = spec, spec.optimizer.lr
+        self.specs = {**self.specs, name: spec}
+        self.rates[self.number(name)] = spec.optimizer.lr
         if spec.dtype == "float16":
             self.widest_half = max(self.widest_half, spec.dim + rule.state_size + memory.FLOATS_A_LINE)
+        self._set_bounds(name)
+
+    def _set_bounds(self, name: str) -> None:
+        if name.startswith(WAITING):
+            return
+        spec = self.specs[name]
         self.bounds.pop(name, None)
+        self.bounds.pop(WAITING + name, None)
         if spec.max_rows and not spec.frozen:
             self.bounds[name] = spec.max_rows
+            if WAITING + name in self.specs:
+                self.bounds[WAITING + name] = WAITING_A_ROW * spec.max_rows
 
     def number(self, name: str) -> int:
         if name not in self._numbers:
@@ -108,18 +129,16 @@ class Arena:
         """Make room for `more[t]` new rows in table `which[t]`."""
         needed = self.records["count"][which] + more
         for t in np.flatnonzero(needed > self._room[which]):
-            self._grow(int(which[t]), int(needed[t]))
+            if needed[t] > _FULLEST * _MOST_SLOTS:
+                raise InputError(f"A table can hold {int(_FULLEST * _MOST_SLOTS):,} rows in one process.")
+            guards.completion(partial(self._grow, int(which[t]), int(needed[t])))
 
     def _grow(self, number: int, needed: int) -> None:
         record, rows = self.records[number], self._rows[number]
         stride, slots = int(record["stride"]), int(record["mask"]) + 1
-        if needed > _FULLEST * _MOST_SLOTS:
-            raise InputError(f"A table can hold {int(_FULLEST * _MOST_SLOTS):,} rows in one process.")
         if needed * stride > len(rows):
-            try:
-                rows.grow(max(needed * stride, len(rows) + min(len(rows), 1 << 30)))
-            finally:
-                record["rows"] = rows.address
+            rows.grow(max(needed * stride, len(rows) + min(len(rows), 1 << 30)))
+        record["rows"] = rows.address  # Also if an attempt that was interrupted has moved them.
         if needed > _FULLEST * slots:
             self._reindex(number, needed, partial(index.reindex, self.records, number))
         self._room[number] = min(len(rows) // stride, int(_FULLEST * (int(record["mask"]) + 1)))
@@ -136,18 +155,24 @@ class Arena:
         del self._slots[number][:-1]
 
     def age(self, name: str, ageing: Ageing) -> None:
-        life.age(self.records, self.number(name), int(ageing.minutes), float(ageing.old), float(ageing.new))
+        if ageing.fading:
+            life.fade(self.records, self.number(name), int(ageing.fading))
+        else:
+            life.age(self.records, self.number(name), int(ageing.minutes), float(ageing.old), float(ageing.new))
 
     def evict(self, name: str, cutoff: Cutoff) -> Ids:
         """Drop rows and give their memory back. Returns their ids."""
         number, size = self.number(name), self.size(name)
         show, key = _words(cutoff.rank)
-        test = (self.records, number, show, key, cutoff.idle, cutoff.both)
+        test = (self.records, number, show, key, cutoff.idle, cutoff.both, cutoff.faded)
+        fading = cutoff.fading(self.specs[name].admit_after)
         ids = np.empty(size, np.uint64)  # Only the pages that are written to cost anything.
         if count := life.list_cold(*test, ids):
             self.era = object()
-            self._reindex(number, size - count, partial(life.drop_cold, *test))
+            self._reindex(number, size - count, partial(life.drop_cold, *test, fading))
             self._rows[number].trim((size - count) * int(self.records["stride"][number]))
+        elif fading:  # The cold rows are all on other shards.
+            life.fade(self.records, number, fading)
         return ids[:count].copy()
 
     def remove(self, name: str, ids: Ids) -> None:

@@ -9,6 +9,7 @@ from sparseloom.checkpoint.manifest import Ageing, Manifest, PartEntry
 from sparseloom.checkpoint.parts import Rows
 from sparseloom.errors import CheckpointError
 from sparseloom.kernels.jit import Floats
+from sparseloom.store import guards
 from sparseloom.store.eviction import Cutoff
 from sparseloom.store.keys import Keys, Update
 from sparseloom.store.lookup import Lookup
@@ -61,6 +62,10 @@ class Backend(Protocol):
     """Holds rows. Each call covers any number of tables, and one that refuses its arguments has changed nothing."""
 
     @property
+    def lock(self) -> guards.Lock:
+        """While a thread holds this, no other thread changes anything through this backend."""
+
+    @property
     def seed(self) -> int: ...
 
     @property
@@ -74,6 +79,9 @@ class Backend(Protocol):
     def history(self) -> History: ...
 
     def remember(self, folder: str, latest: str | None, parent: str | None) -> None: ...
+
+    def set_clock(self, seed: int, step: int) -> None:
+        """Take the seed and the step of the store that the rows were copied from. Random draws follow from the two."""
 
     def create(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> list[str]:
         """Add the tables that don't exist yet, and return their names. The others must have these settings.
@@ -92,7 +100,8 @@ class Backend(Protocol):
     def push(self, updates: Sequence[Update]) -> None:
         """One step. No table may be in two of the updates. Tables that it takes beyond `max_rows` are cut back."""
 
-    def assign(self, keys: Keys, values: Floats) -> None: ...
+    def assign(self, keys: Keys, values: Floats) -> None:
+        """Set the rows' weights. Those that have no shows yet start with `keys.counts`."""
 
     def age(self, names: Sequence[str], ageing: Ageing) -> None: ...
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from sparseloom.checkpoint.manifest import Ageing
 from sparseloom.kernels.jit import Ids
+from sparseloom.kernels.life import MOST_FADING
 
 _MOST_AGEINGS = 1000
 
@@ -21,7 +22,7 @@ class Changes:
 
     @contextmanager
     def unsettled(self) -> Iterator[None]:
-        """Around a change to rows and its record here. If Ctrl-C parts the two, the baseline is given up."""
+        """Around a change to rows and its record here. If an error parts the two, the baseline is given up."""
         baseline, self.baseline = self.baseline, None
         yield
         self.baseline = baseline
@@ -29,6 +30,13 @@ class Changes:
     def add_removed(self, name: str, ids: Ids) -> None:
         self.removed[name].append(ids)
         self._removed_count += len(ids)
+
+    def add_fading(self, name: str, steps: int) -> None:
+        """Record that a table's rows have faded. A small full table does so at every step, so these are added up."""
+        ageings = self.ageing[name]
+        if ageings and ageings[-1].fading:
+            steps += ageings.pop().fading
+        ageings.append(Ageing(0, 1.0, 1.0, fading=min(steps, MOST_FADING)))
 
     def bound(self, rows: int) -> None:
         """Give up once an increment would no longer be small, so that a store that isn't saved doesn't grow."""

@@ -9,12 +9,15 @@ from sparseloom.checkpoint.manifest import Ageing
 from sparseloom.errors import InputError
 from sparseloom.kernels.index import IDLE
 from sparseloom.kernels.jit import Array
-from sparseloom.kernels.life import DIGIT_BITS, DIGITS
+from sparseloom.kernels.life import DIGIT_BITS, DIGITS, FADINGS_A_HALVING
 from sparseloom.kernels.rows import MINUTES_A_DAY
 from sparseloom.store.settings import number
 
 _LISTED_AT_ONCE = 1 << 16
 _KEPT_FULL = 4096
+
+WAITING_A_ROW = 4
+"""How many ids may wait for admission, for each row of `max_rows`."""
 
 
 def ageing(days: float, decay: float) -> Ageing:
@@ -30,6 +33,19 @@ class Cutoff(NamedTuple):
     rank: int = 0
     idle: int = IDLE
     both: bool = False
+    faded: bool = False
+    """Whether rows rank by their faded shows, as they do for `max_rows`."""
+
+    def fading(self, admit_after: int) -> int:
+        """Return how much the rows that stay must fade.
+
+        A new row has `admit_after` shows. If every row that stays ranks as high, new ids would be kept out for good.
+        So the rows fade until some of those that are out of use rank lower.
+        """
+        lowest_show = np.uint64(self.rank >> 64).view(np.float64)
+        if not self.faded or lowest_show < admit_after:
+            return 0
+        return 1 if lowest_show < 2 * admit_after else FADINGS_A_HALVING
 
     @classmethod
     def of(cls, min_show: float | None, max_idle_days: float | None, both: bool) -> Self:
@@ -60,4 +76,14 @@ def coldest(rows: int, max_rows: int, census: Census) -> Cutoff:
     if not len(ranks):  # Another client has just evicted them.
         return Cutoff()
     show, key = ranks[np.lexsort(ranks.T[::-1])[min(excess, len(ranks) - 1)]].tolist()
-    return Cutoff(show << 64 | key)
+    return Cutoff(show << 64 | key, faded=True)
+
+
+def imported_show(spread: Sequence[int]) -> int:
+    """Return the show that an imported row starts with: about the median of a table's, and at least 1.
+
+    `spread` counts the table's rows with a show below 1, 2, 4 and so on.
+    """
+    median_bin = int(np.searchsorted(np.cumsum(spread), sum(spread) / 2))
+    middle_of_bin = 3 * 2**median_bin // 4
+    return int(np.clip(middle_of_bin, 1, np.iinfo(np.uint32).max))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -124,15 +124,20 @@ class Update:
     """If any, there is one table, whose ids may share gradients: this says which vector of `values` is each one's."""
     ceiling: float = math.inf
     """No gradient is larger in size. Knowing a low one spares `check` a pass over them."""
+    # Not a cached_property, whose lock a forked child may find held for good in Python 3.11.
+    _gradients: Floats | None = field(default=None, init=False)
 
-    @cached_property
+    @property
     def gradients(self) -> Floats:
         """As the keys' flat array."""
         if not len(self.places):
             return self.values
-        gradients, vectors = self.keys.new_values(), self.values.reshape(-1, self.keys.dims[0])
-        vectors.take(self.places, axis=0, out=self.keys.rows(gradients, 0), mode="clip")  # Any other mode copies twice.
-        return gradients
+        if self._gradients is None:
+            gradients = self.keys.new_values()
+            vectors = self.values.reshape(-1, self.keys.dims[0])
+            vectors.take(self.places, axis=0, out=self.keys.rows(gradients, 0), mode="clip")  # Others copy twice.
+            self._gradients = gradients
+        return self._gradients
 
     def check(self) -> None:
         if not self.ceiling <= GRADIENT_LIMIT:

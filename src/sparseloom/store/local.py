@@ -1,6 +1,5 @@
 """The backend that holds its rows in this process."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from sparseloom.checkpoint.parts import Rows
 from sparseloom.errors import CheckpointError, InputError
 from sparseloom.kernels import direct, index, memory, rows, threads
 from sparseloom.kernels.jit import Array, Floats, Ints
-from sparseloom.store import transfer
+from sparseloom.store import guards, transfer
 from sparseloom.store.arena import Arena
 from sparseloom.store.backend import Digest, History, Saved
 from sparseloom.store.changes import Changes
@@ -35,8 +34,20 @@ class _Found(NamedTuple):
     """At most how many ids had no row, in equally many counts for each table."""
 
 
+class _Located(NamedTuple):
+    """Where a change to some keys goes."""
+
+    table_numbers: Ints
+    row_numbers: Ints
+    claim: guards.KernelCall | None
+    """It adds the rows that are missing, and fills in their numbers. There is room for them."""
+
+
 class LocalBackend:
-    """See `Backend`. Kernels run without the GIL, so a lock keeps users' threads out of each other's way."""
+    """See `Backend`. Kernels run without the GIL, so a lock keeps users' threads out of each other's way.
+
+    Ctrl-C leaves `push` and `assign` whole or absent. Callers make the other changes under `guards.uninterrupted`.
+    """
 
     def __init__(self, seed: int, share: Share | None = None) -> None:
         """With a `share`, it is one shard's: callers bring only its ids, and it restores only its rows."""
@@ -45,7 +56,7 @@ class LocalBackend:
         self._seen: dict[str, str] = {}
         self._parent: str | None = None
         self._arena = Arena(seed)
-        self._lock = threading.RLock()
+        self.lock = guards.Lock()
 
     @property
     def seed(self) -> int:
@@ -63,9 +74,14 @@ class LocalBackend:
         others = {key: each for key, each in self._seen.items() if key != folder}
         self._seen, self._parent = others if latest is None else {**others, folder: latest}, parent
 
+    def set_clock(self, seed: int, step: int) -> None:
+        with self.lock:
+            self._arena.reseed(seed)
+            self.step = step
+
     def create(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> list[str]:
         specs = with_waiting(specs)
-        with self._lock:
+        with self.lock:
             for name, spec in specs.items():
                 if self.specs.get(name, spec) != spec:
                     raise InputError(f"The {describe(name)} exists with {self.specs[name].differences(spec)}.")
@@ -80,7 +96,7 @@ class LocalBackend:
             return list(new)
 
     def configure(self, specs: Mapping[str, TableSpec]) -> None:
-        with self._lock:
+        with self.lock:
             for name, spec in specs.items():
                 self._arena.number(name)
                 if not spec.same_rows(self.specs[name]):
@@ -91,7 +107,7 @@ class LocalBackend:
             self._cut_back()
 
     def pull(self, requests: Sequence[Keys], train: bool) -> list[Floats]:
-        with self._lock:
+        with self.lock:
             return [self._gather(keys, bool(train)) for keys in requests]
 
     def _gather(self, keys: Keys, train: bool) -> Floats:
@@ -111,7 +127,7 @@ class LocalBackend:
         return values
 
     def pool(self, lookup: Lookup, train: bool) -> Floats:
-        with self._lock:
+        with self.lock:
             keys, arena = lookup.keys, self._arena
             if arena.widest_half or not lookup.layout.whole_lines:
                 return lookup.pool(self._gather(keys, bool(train)))
@@ -128,52 +144,90 @@ class LocalBackend:
     def push(self, updates: Sequence[Update]) -> None:
         for update in updates:
             update.check()
-        with self._lock:
-            claims = self._claim([update.keys for update in updates], force=False)
-            for update, (which, found) in zip(updates, claims, strict=True):
-                keys, arena = update.keys, self._arena
-                rates = arena.rates[which] if update.rates is None else update.rates
-                arguments = (which, found, keys.counts, keys.clicks, keys.bounds, keys.starts)
-                gradients = (rates, update.values, update.places)
-                seats, lanes = keys.threads, keys.lanes
-                scratch = np.empty((seats, arena.widest_half), np.float32)
-                shape = (len(which) * lanes, lanes, keys.width)
-                threads.split(rows.update, seats, *shape, arena.records, *arguments, *gradients, self.step, scratch)
-            self.step += 1
-            self._cut_back()
+        with self.lock:
+            calls = []
+            for update in updates:
+                located = self._locate(update.keys, force=False)
+                if located.claim:
+                    calls.append(located.claim)
+                calls.append(self._optimizer_step(update, located))
+            next_step = self.step + 1
+
+            def apply() -> None:
+                for call in calls:
+                    call.run()
+                self.step = next_step
+                self._cut_back()
+
+            guards.completion(apply)
+
+    def _optimizer_step(self, update: Update, located: _Located) -> guards.KernelCall:
+        """Prepare one optimizer step on each located row, which also adds to its show and click counts."""
+        keys, arena = update.keys, self._arena
+        rates = arena.rates[located.table_numbers] if update.rates is None else update.rates
+        num_threads, lanes = keys.threads, keys.lanes
+        return guards.KernelCall(
+            rows.update,
+            num_threads,
+            len(keys.tables) * lanes,
+            lanes,
+            keys.width,
+            arena.records,
+            located.table_numbers,
+            located.row_numbers,
+            keys.counts,
+            keys.clicks,
+            keys.bounds,
+            keys.starts,
+            rates,
+            update.values,
+            update.places,
+            self.step,  # Seeds float16's stochastic rounding.
+            np.empty((num_threads, arena.widest_half), np.float32),
+        )
 
     def assign(self, keys: Keys, values: Floats) -> None:
         keys.check_values(values, self.specs)
-        with self._lock:
-            [(which, found)] = self._claim([keys], force=True)
-            rows.overwrite(self._arena.records, which, found, keys.bounds, keys.starts, values)
-            self._cut_back()
+        with self.lock:
+            table_numbers, row_numbers, claim = self._locate(keys, force=True)
+            records = self._arena.records
+            written = False
 
-    def _claim(self, requests: Sequence[Keys], force: bool) -> list[tuple[Ints, Ints]]:
-        """Each request's table numbers and row numbers. No row is added until there is room for all of them."""
+            def apply() -> None:
+                nonlocal written
+                if claim:
+                    claim.run()
+                if not written:  # Once cutting back has begun, the row numbers no longer hold.
+                    rows.overwrite(records, table_numbers, row_numbers, keys.counts, keys.bounds, keys.starts, values)
+                    written = True
+                self._cut_back()
+
+            guards.completion(apply)
+
+    def _locate(self, keys: Keys, force: bool) -> _Located:
+        """Find what a pull has learnt of the keys' rows, and make room for the missing ones. No row changes yet."""
+        if keys.asks_for_counts:
+            raise InputError("Counts can only be read.")
         arena = self._arena
-        claims, unfinished = [], []
-        for keys in requests:
-            if keys.asks_for_counts:
-                raise InputError("Counts can only be read.")
-            which = arena.which(keys)
-            if not (isinstance(memo := keys.memo, _Found) and memo.era is arena.era):
-                memo = _Found(arena.era, np.full(len(keys.ids), index.ABSENT, np.int64), np.diff(keys.bounds))
-            if np.count_nonzero(memo.absent):
-                absent = memo.absent.reshape(len(which), -1).sum(axis=1)
-                arena.reserve(which, absent)
-                waiting = arena.records["waiting"][which]
-                if np.count_nonzero(admitting := waiting != index.ABSENT):
-                    arena.reserve(waiting[admitting], absent[admitting])
-                unfinished.append((which, keys, memo.rows))
-            claims.append((which, memo.rows))
-        for which, keys, found in unfinished:
-            asked = (keys.ids, keys.counts, keys.clicks, keys.bounds)
-            threads.split(rows.claim, keys.threads, len(which), arena.records, which, *asked, force, found)
-        return claims
+        which = arena.which(keys)
+        memo = keys.memo
+        if not (isinstance(memo, _Found) and memo.era is arena.era):
+            memo = _Found(arena.era, np.full(len(keys.ids), index.ABSENT, np.int64), np.diff(keys.bounds))
+        if not np.count_nonzero(memo.absent):
+            return _Located(which, memo.rows, None)
+
+        absent = memo.absent.reshape(len(which), -1).sum(axis=1)
+        arena.reserve(which, absent)
+        waiting = arena.records["waiting"][which]
+        admitting = waiting != index.ABSENT
+        if np.count_nonzero(admitting):
+            arena.reserve(waiting[admitting], absent[admitting])
+        asked = (keys.ids, keys.counts, keys.clicks, keys.bounds)
+        claim = guards.KernelCall(rows.claim, keys.threads, len(which), arena.records, which, *asked, force, memo.rows)
+        return _Located(which, memo.rows, claim)
 
     def age(self, names: Sequence[str], ageing: Ageing) -> None:
-        with self._lock:
+        with self.lock:
             for name in names:
                 self._arena.number(name)
             with self.changes.unsettled():
@@ -183,43 +237,47 @@ class LocalBackend:
             self.changes.bound(int(self._arena.records["count"].sum()))
 
     def evict(self, names: Sequence[str], cutoff: Cutoff) -> list[int]:
-        with self._lock:
+        with self.lock:
             before = [self._arena.size(name) for name in names]
             with self.changes.unsettled():
                 for name in names:
                     self.changes.add_removed(name, self._arena.evict(name, cutoff))
+                    if fading := cutoff.fading(self.specs[name].admit_after):
+                        self.changes.add_fading(name, fading)
             self.changes.bound(int(self._arena.records["count"].sum()))
             return [size - self._arena.size(name) for name, size in zip(names, before, strict=True)]
 
     def bounded(self) -> dict[str, tuple[int, int]]:
-        """The size and the `max_rows` of each table that has one."""
-        with self._lock:
+        """Return the size and the bound of each table that has one."""
+        with self.lock:
             return {name: (self._arena.size(name), most) for name, most in self._arena.bounds.items()}
 
     def census(self, name: str, prefix: int, digits: int, listing: bool) -> Array:
-        with self._lock:
+        with self.lock:
             return self._arena.census(name, prefix, digits, listing)
 
     def _cut_back(self) -> None:
         """One of several shards can't tell which rows are the whole table's coldest, so it leaves that to a client."""
-        for name, (size, most) in self.bounded().items() if self._arena.bounds and self.share.of == 1 else ():
+        if not self._arena.bounds or self.share.of > 1:
+            return
+        for name, (size, most) in self.bounded().items():
             if size > most:
                 self.evict([name], coldest(size, most, lambda *asked, name=name: [self.census(name, *asked)]))
 
     def size(self, name: str) -> int:
-        with self._lock:
+        with self.lock:
             return self._arena.size(name)
 
     def digest(self, name: str) -> Digest:
-        with self._lock:
+        with self.lock:
             return self._arena.digest(name)
 
     def export(self, name: str) -> Rows:
-        with self._lock:
+        with self.lock:
             return self._arena.read(name)
 
     def replace(self, name: str, rows: Rows) -> None:
-        with self._lock:
+        with self.lock:
             self._arena.number(name)
             fresh = Arena.of(self.seed, {name: self.specs[name]})
             fresh.write(name, rows)
@@ -232,7 +290,7 @@ class LocalBackend:
         pass
 
     def save(self, folder: Location, base: str | None) -> Saved:
-        with self._lock:
+        with self.lock:
             if base not in (None, self.changes.baseline):
                 raise CheckpointError("Another client has just saved or restored these rows. Save again.")
             changes, self.changes = self.changes, Changes()  # Writing clears the marks, whether or not it succeeds.
@@ -251,7 +309,7 @@ class LocalBackend:
         self.become(arena, manifest)
 
     def become(self, arena: Arena, manifest: Manifest) -> None:
-        with self._lock:
+        with self.lock:
             self._arena, self.step, self.changes = arena, manifest.step, Changes(manifest.id)
 
     def close(self) -> None:

@@ -2,19 +2,21 @@
 
 import hashlib
 import json
-import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
+from sparseloom import notices
 from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.folder import KEEP, Draft, Folder, Retention
 from sparseloom.checkpoint.manifest import FORMAT_VERSION, Base, Manifest, TableEntry, chain, damaged
 from sparseloom.checkpoint.parts import check_size
 from sparseloom.errors import CheckpointError, InputError
 from sparseloom.repro import environment
-from sparseloom.store.backend import Backend, Digest, Saved
+from sparseloom.store import guards
+from sparseloom.store.backend import Backend, Digest, History, Saved
 from sparseloom.store.spec import TableSpec, describe
 
 MOST_INCREMENTS = 15
@@ -25,6 +27,7 @@ def fingerprint(specs: Mapping[str, TableSpec], digests: Mapping[str, Digest]) -
     return hashlib.sha256(json.dumps(tables).encode()).hexdigest()[:32]
 
 
+@guards.uninterrupted
 def save(
     backend: Backend,
     folder: Folder,
@@ -35,27 +38,46 @@ def save(
     keep: int = KEEP,
     incremental: bool = False,
     day: str | None = None,
+    overwrite: bool = False,
 ) -> Manifest:
-    """Rows that are stale, because others have been saved to the folder since they were, are refused."""
+    """Write and publish a checkpoint. Without `overwrite`, it may only follow one that these rows know of."""
     backend.check_folder(folder.path)
     place = str(folder.path.resolve())
-    with folder.locked(), folder.draft((history := backend.history).seen.get(place)) as draft:
+    with backend.lock, folder.locked():
+        history = backend.history
+        latest = folder.head().latest
         if run is None and _holds_a_run(folder):
             raise CheckpointError(f"{folder.path} holds a training run, which this would replace. Save elsewhere.")
-        base = _base(folder, history.baseline) if incremental else None
-        saved = backend.save(draft.path, base.id if base else None)
-        lineage = {"parent": history.parent, "base": base, "day": day}
-        manifest = manifest_of(draft, saved, backend.specs, backend.seed, run).model_copy(update=lineage)
-        try:
-            folder.publish(draft, manifest, Retention(keep, best, others))
-        except BaseException:
-            backend.remember(place, None, history.parent)  # It may or may not have been published.
-            with suppress(OSError, CheckpointError):
-                latest = folder.head().latest
-                backend.remember(place, draft.id if latest == draft.id else history.seen.get(place), history.parent)
-            raise
-        backend.remember(place, draft.id, draft.id)
+        if not overwrite:
+            check_ownership(history, folder, latest)
+
+        with folder.draft(latest) as draft:
+            base = _base(folder, history.baseline) if incremental else None
+            saved = backend.save(draft.path, base.id if base else None)
+            lineage = {"parent": history.parent, "base": base, "day": day}
+            manifest = manifest_of(draft, saved, backend.specs, backend.seed, run).model_copy(update=lineage)
+            try:
+                folder.publish(draft, manifest, Retention(keep, best, others))
+            except BaseException:
+                backend.remember(place, draft.id, history.parent)  # It may have been published all the same.
+                with suppress(OSError, CheckpointError):
+                    if folder.head().latest != draft.id:
+                        backend.remember(place, history.seen.get(place), history.parent)
+                raise
+            backend.remember(place, draft.id, draft.id)
     return manifest
+
+
+def check_ownership(history: History, folder: Folder, latest: str | None) -> None:
+    """Refuse to save after a checkpoint that these rows know nothing of, as it and those before it would be deleted."""
+    seen = history.seen.get(str(folder.path.resolve()))
+    if latest in (None, seen, history.parent):
+        return
+    if seen is None:
+        cause = f"{folder.path} holds the checkpoints of another store, which saving here would delete."
+    else:
+        cause = f"Another writer has saved checkpoint {latest} to {folder.path} since this one saw {seen}."
+    raise CheckpointError(f"{cause} Restore from there first, save elsewhere, or pass overwrite=True to replace them.")
 
 
 def _holds_a_run(folder: Folder) -> bool:
@@ -106,24 +128,46 @@ def manifest_of(
     )
 
 
-def restore(backend: Backend, folder: Folder, which: str) -> Manifest:
+@guards.uninterrupted
+def restore(
+    backend: Backend, folder: Folder, which: str, declared: Mapping[str, Mapping[str, Any]] | None = None
+) -> Manifest:
+    """Become a checkpoint. `declared` has, by table, the settings that hold in place of those that were saved."""
+
     def load(manifest: Manifest, path: Location) -> Manifest:
-        specs = specs_of(manifest, path)
-        for name, declared in backend.specs.items():
-            if name in specs and specs[name] != declared:
-                message = f"In {path}, {describe(name)} has {specs[name].differences(declared)}."
-                if not specs[name].same_rows(declared):
-                    raise CheckpointError(f"{message} Declare it as it was saved, or restore into a new store.")
-                warnings.warn(f"{message} The checkpoint's settings hold.", stacklevel=5)
-        backend.restore(manifest, path, specs)
+        saved = specs_of(manifest, path)
+        revised = {}
+        for name, present in backend.specs.items():
+            if name not in saved:
+                continue
+            if not saved[name].same_rows(present):
+                raise CheckpointError(
+                    f"In {path}, {describe(name)} has {saved[name].differences(present)}. "
+                    "Declare it as it was saved, or restore into a new store."
+                )
+            spec = replace(saved[name], **(declared or {}).get(name, {}))
+            if spec != saved[name]:
+                revised[name] = spec
+        backend.restore(manifest, path, saved)
+        revise(backend, revised)
         return manifest
 
-    latest = folder.head().latest
-    manifest = folder.read(which, load)
-    backend.remember(
-        str(folder.path.resolve()), latest if folder.pin or which != "latest" else manifest.id, manifest.id
-    )
+    with backend.lock:
+        latest = folder.head().latest
+        manifest = folder.read(which, load)
+        seen = latest if folder.pin or which != "latest" else manifest.id
+        backend.remember(str(folder.path.resolve()), seen, manifest.id)
     return manifest
+
+
+def revise(backend: Backend, declared: Mapping[str, TableSpec]) -> None:
+    """Give restored tables the settings that they have been declared with, and say so."""
+    if not declared:
+        return
+    saved = backend.specs
+    backend.configure(declared)
+    for name, spec in declared.items():
+        notices.note(f"As declared, {describe(name)} has {spec.differences(saved[name])} as it was saved with.")
 
 
 def specs_of(manifest: Manifest, path: Location) -> dict[str, TableSpec]:

@@ -10,16 +10,17 @@ adds zeros, and the row's rule then merges the slots in order.
 
 import json
 import os
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias, cast
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sparseloom.checkpoint import files
-from sparseloom.errors import InputError, NonFiniteError, choices, writing
+from sparseloom.errors import InputError, NonFiniteError, SparseloomError, choices, writing
 from sparseloom.kernels.jit import Floats
 from sparseloom.kernels.rules import LIMB_BITS, LIMBS, MERGE
+from sparseloom.store import guards
 from sparseloom.store.dense import DenseGroup
 from sparseloom.store.keys import Update
 from sparseloom.store.optimizers import Merge, Optimizer
@@ -145,14 +146,30 @@ class Tally:
         self._sync_every, self._max_count, self._stored = sync_every, max_count, stored
         self._synced = stored.read() if stored else Moments.none(features)
         self._unsent, self._batches = Moments.none(features), 0
+        self._own_lock = guards.Lock()
+        self._register()
 
+    def _register(self) -> None:
+        """Have the store flush this tally before it saves, and reload it when it has restored."""
+        if self._stored:
+            with self.lock:
+                self._stored._store._tallies.add(self)
+
+    @property
+    def lock(self) -> guards.Lock:
+        """A store calls its tallies and they call it, so with two locks each could wait for the other."""
+        return self._stored._store._backend.lock if self._stored else self._own_lock
+
+    @guards.locked
     def observe(self, batch: Moments, gather: Callable[[Doubles], list[Doubles]] | None = None) -> Moments:
         """Count a batch, and return what to normalize it by."""
         self._unsent, self._batches = self._unsent.merged(batch), self._batches + 1
-        if self._batches >= self._sync_every:
+        # One rank saves the store, and it can't gather from the others then. So ranks keep a store up to date.
+        if self._batches >= self._sync_every or (gather and self._stored):
             self.sync(gather)
         return self._synced.merged(self._unsent, self._max_count)
 
+    @guards.locked
     def sync(self, gather: Callable[[Doubles], list[Doubles]] | None = None) -> None:
         if gather:
             views = gather(np.stack([*self._shared(), *self._unsent]))
@@ -161,18 +178,69 @@ class Tally:
                 unsent = unsent.merged(Moments(*view[3:]))
             self.assign(Moments(*views[0][:3]).merged(unsent, self._max_count))
         elif self._stored:
-            self._stored.add(self._unsent)
-            self._begin(self._stored.read())
+            self._send(self._stored)
         else:
             self._begin(self.read())
 
+    def _send(self, stored: Statistics) -> None:
+        unsent = self._unsent
+        self._begin(self._synced)  # First, or an interrupt just after the push would have the batches sent again.
+        try:
+            stored.add(unsent)
+        except SparseloomError:
+            self._unsent, self._batches = unsent, self._sync_every
+            raise
+        self._begin(stored.read())
+
+    @guards.locked
+    def flush(self) -> None:
+        """Send the store any batches that it hasn't had."""
+        if self._stored and self._batches:
+            self._send(self._stored)
+
+    @guards.locked
+    def reload(self, restored: Collection[str]) -> None:
+        """Forget what came before the store restored these tables."""
+        if self._stored and self._stored._keys.tables[0] in restored:
+            self._begin(self._stored.read())
+
+    @guards.locked
     def read(self) -> Moments:
         return self._shared().merged(self._unsent, self._max_count)
 
+    @guards.locked
     def assign(self, moments: Moments) -> None:
         if self._stored:
             self._stored.assign(moments)
         self._begin(moments)
+
+    @guards.locked
+    def state(self) -> Doubles:
+        """Return what `load_state` takes: the three moments, and between syncs those not yet sent and their batches."""
+        if not self._batches:
+            return np.stack(self.read())
+        return np.stack([*self._shared(), *self._unsent, np.full(len(self._unsent.mean), self._batches)])
+
+    @guards.locked
+    def load_state(self, state: Doubles, in_step: bool) -> None:
+        """Go on from a `state`. Workers that are `in_step` all load it, and must not each send its unsent batches."""
+        shared = Moments(*state[:3])
+        if len(state) == 3:
+            self.assign(shared)
+        elif in_step:
+            self.assign(shared.merged(Moments(*state[3:6]), self._max_count))
+        else:
+            self.assign(shared)
+            self._unsent, self._batches = Moments(*state[3:6]), int(state[6, 0])
+
+    @guards.locked
+    def __getstate__(self) -> dict[str, Any]:
+        self.flush()  # Copying the store does too, and the two copies must agree on what has been sent.
+        return dict(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _own_lock=guards.Lock())
+        self._register()
 
     def _shared(self) -> Moments:
         return self._stored.read() if self._stored else self._synced

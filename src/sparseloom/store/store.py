@@ -4,12 +4,14 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal, NoReturn, Self
+from weakref import WeakSet, WeakValueDictionary
 
 from numpy.typing import ArrayLike
 
 from sparseloom.checkpoint.folder import KEEP, Folder
 from sparseloom.errors import InputError, choices
-from sparseloom.store import saving
+from sparseloom.kernels.jit import Floats
+from sparseloom.store import guards, saving
 from sparseloom.store.arguments import as_array, as_floats
 from sparseloom.store.backend import Backend
 from sparseloom.store.dense import DenseParameter, as_rows
@@ -18,7 +20,7 @@ from sparseloom.store.local import LocalBackend
 from sparseloom.store.optimizers import Adagrad, Adam, Optimizer
 from sparseloom.store.settings import checked_seed, whole
 from sparseloom.store.spec import DENSE, RESERVED, TableSpec, check_table_name, checked_name, describe
-from sparseloom.store.statistics import Statistics, Summary
+from sparseloom.store.statistics import Statistics, Summary, Tally
 from sparseloom.store.table import Table
 
 
@@ -36,7 +38,13 @@ class Store:
 
     def __init__(self, seed: int = 0) -> None:
         self._backend: Backend = LocalBackend(checked_seed(seed))
-        self._tables: dict[tuple[str, int], Table] = {}
+        # Tables and tallies refer to their store. Strong references back would keep its rows after its last use.
+        self._tables = WeakValueDictionary[tuple[str, int], Table]()
+        self._tallies = WeakSet[Tally]()
+        self._declared: dict[str, dict[str, Any]] = {}
+        """By table, the settings that the program has given. They hold against a checkpoint's."""
+        self._restored: set[str] = set()
+        """The tables that came from a checkpoint, and have not been declared."""
 
     @classmethod
     def _over(cls, backend: Backend) -> Self:
@@ -65,14 +73,13 @@ class Store:
 
         By default it has `Adagrad()`, `Normal()` and float32 weights, and admits every id. With `admit_after`, an id
         has no row and reads as zeros until the push that brings its occurrences to that number. Beyond `max_rows`,
-        the rows with the lowest (show, id) are dropped. See `Table.frozen`, and `Table.age` for `average`.
+        the rows with the fewest recent shows are dropped. See `Table.frozen`, and `Table.age` for `average`.
         """
         check_table_name(name)
         given: dict[str, Any] = {"optimizer": optimizer, "init": init, "dtype": dtype, "admit_after": admit_after}
         given |= {"max_rows": max_rows, "frozen": frozen, "average": average}
-        default = self._backend.specs.get(name) or TableSpec(dim, Adagrad(), Normal())
-        spec = replace(default, dim=dim, **{key: value for key, value in given.items() if value is not None})
-        self._backend.create({name: spec}, {})
+        given = {key: value for key, value in given.items() if value is not None}
+        self._declare({name: {"dim": dim, **given}}, TableSpec(1, Adagrad(), Normal()), {})
         return self[name]
 
     def dense(self, name: str, value: ArrayLike | None = None, optimizer: Optimizer | None = None) -> DenseParameter:
@@ -86,7 +93,9 @@ class Store:
         self, values: Mapping[str, ArrayLike | None], optimizer: Optimizer | None
     ) -> tuple[list[DenseParameter], bool]:
         """The parameters, and whether this call made any. Of callers that race, one gives all the first values."""
-        known, specs, starts, parameters = self._backend.specs, {}, {}, []
+        known = self._backend.specs
+        given: dict[str, dict[str, Any]] = {}
+        starts, parameters = {}, []
         for name, value in values.items():
             key = DENSE + checked_name(name)
             existing = known.get(key)
@@ -97,10 +106,43 @@ class Store:
                 if 0 in shape:
                     raise InputError(f"The value of {describe(key)} is empty.")
                 starts[key] = as_floats(value, shape, f"The value of {describe(key)}").reshape(as_rows(shape))
-            default = existing.optimizer if existing else Adam()
-            specs[key] = TableSpec(as_rows(shape)[1], default if optimizer is None else optimizer, Constant(), shape)
+            given[key] = {"dim": as_rows(shape)[1], "shape": shape}
+            if optimizer is not None:
+                given[key]["optimizer"] = optimizer
             parameters.append(DenseParameter(self, name, shape))
-        return parameters, bool(self._backend.create(specs, starts))
+        made = self._declare(given, TableSpec(1, Adam(), Constant()), starts)
+        return parameters, bool(made)
+
+    @guards.uninterrupted
+    def _declare(
+        self, given: Mapping[str, dict[str, Any]], default: TableSpec, values: Mapping[str, Floats]
+    ) -> list[str]:
+        """Make the tables that don't exist with the given settings, and return their names.
+
+        One that has been restored takes the settings. Any other must have them already.
+        """
+        backend = self._backend
+        with backend.lock:
+            known = backend.specs
+            specs = {name: replace(known.get(name, default), **settings) for name, settings in given.items()}
+            revised = {
+                name: spec
+                for name, spec in specs.items()
+                if name in self._restored and spec != known.get(name, spec) and spec.same_rows(known[name])
+            }
+            others = {name: spec for name, spec in specs.items() if name not in revised}
+            made = backend.create(others, {name: values[name] for name in others if name in values})
+            saving.revise(backend, revised)
+            for name, settings in given.items():
+                self._declared[name] = self._declared.get(name, {}) | settings
+                self._restored.discard(name)
+            return made
+
+    @guards.uninterrupted
+    def _freeze(self, name: str, frozen: bool) -> None:
+        with self._backend.lock:
+            self._backend.configure({name: replace(self._spec(name), frozen=frozen)})
+            self._declared.setdefault(name, {})["frozen"] = frozen
 
     def statistics(self, name: str) -> Summary:
         """The `examples`, `mean` and `variance` that a `GlobalNorm` layer keeps here, as they are now."""
@@ -114,9 +156,7 @@ class Store:
         if name not in self:
             raise KeyError(f'The store has no table "{name}". {choices(str(name), self)}')
         dim = self._backend.specs[name].dim
-        if (name, dim) not in self._tables:
-            self._tables[name, dim] = Table(self, name, dim)
-        return self._tables[name, dim]
+        return self._tables.get((name, dim)) or self._tables.setdefault((name, dim), Table(self, name, dim))
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and name in self._backend.specs and not name.startswith(RESERVED)
@@ -125,26 +165,46 @@ class Store:
         """The tables' names."""
         return iter([name for name in self._backend.specs if not name.startswith(RESERVED)])
 
-    def save(self, uri: str | os.PathLike[str], *, incremental: bool = False, keep: int = KEEP) -> str:
+    @guards.uninterrupted
+    def save(
+        self, uri: str | os.PathLike[str], *, incremental: bool = False, keep: int = KEEP, overwrite: bool = False
+    ) -> str:
         """Write a new checkpoint in the folder `uri` and return its id. Once it is durable, all but the last `keep` go.
 
         An `incremental` one holds only what has changed since this store last saved or restored. It is a full one all
         the same if that wasn't in this folder, or if the increments have grown many or large.
-        """
-        return saving.save(self._backend, Folder(uri), keep=whole("keep", keep, 1, 2**31), incremental=incremental).id
 
+        A folder that another store has saved to, before this one or since, is refused unless `overwrite` is set.
+        """
+        keep = whole("keep", keep, 1, 2**31)
+        with self._backend.lock:
+            self._flush_tallies()
+            return saving.save(self._backend, Folder(uri), keep=keep, incremental=incremental, overwrite=overwrite).id
+
+    def _flush_tallies(self) -> None:
+        for tally in self._tallies:
+            tally.flush()
+
+    @guards.uninterrupted
     def restore(self, uri: str | os.PathLike[str]) -> None:
         """Become the latest checkpoint in `uri`: its tables, dense parameters and seed, and nothing else.
 
         For an earlier one, add @ and its step, day or id to the folder's name.
-        Tables and layers in hand go on working. If this raises, the store is as it was.
+        Tables and layers in hand go on working. Settings that the program declares, such as a learning rate, hold in
+        place of the checkpoint's. If this raises an error, the store is as it was.
         """
-        saving.restore(self._backend, Folder(uri), "latest")
+        with self._backend.lock:
+            manifest = saving.restore(self._backend, Folder(uri), "latest", self._declared)
+            self._declared = {name: settings for name, settings in self._declared.items() if name in manifest.tables}
+            self._restored = manifest.tables.keys() - self._declared.keys()
+            for tally in self._tallies:
+                tally.reload(manifest.tables)
 
     def fingerprint(self) -> str:
         """A digest of every row's id, weights, optimizer state and counts, whatever order they arrived in."""
-        specs = dict(self._backend.specs)
-        return saving.fingerprint(specs, {name: self._backend.digest(name) for name in specs})
+        with self._backend.lock:
+            specs = self._backend.specs
+            return saving.fingerprint(specs, {name: self._backend.digest(name) for name in specs})
 
     def close(self) -> None:
         """Let go of a connected store's shards, which keep their rows. Leaving a `with` block does the same."""
@@ -160,11 +220,20 @@ class Store:
         return f"Store(seed={self.seed}, tables={list(self)})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Store":
-        copy = Store(self.seed)
-        for name, spec in self._backend.specs.items():
-            rows = self._backend.export(name)
-            copy._backend.create({name: spec}, {name: rows.weights})
-            copy._backend.replace(name, rows)
+        source = self._backend
+        copy = Store()
+        with source.lock:
+            self._flush_tallies()
+            copy._backend.set_clock(source.seed, source.step)
+            for name, spec in source.specs.items():
+                rows = source.export(name)
+                copy._backend.create({name: spec}, {name: rows.weights})
+                copy._backend.replace(name, rows)
+            history = source.history
+            for folder, latest in history.seen.items():
+                copy._backend.remember(folder, latest, history.parent)
+            copy._declared = {name: dict(settings) for name, settings in self._declared.items()}
+            copy._restored = set(self._restored)
         return copy
 
     def __reduce__(self) -> NoReturn:

@@ -1,7 +1,6 @@
 """An embedding table, as users see it."""
 
 from copy import deepcopy
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -9,8 +8,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Floats
+from sparseloom.store import guards
 from sparseloom.store.arguments import as_clicks, as_floats, as_ids
-from sparseloom.store.eviction import Cutoff, ageing
+from sparseloom.store.eviction import Cutoff, ageing, imported_show
 from sparseloom.store.initializers import Initializer
 from sparseloom.store.lookup import Layout, Lookup
 from sparseloom.store.optimizers import Optimizer
@@ -51,7 +51,7 @@ class Table:
 
     @frozen.setter
     def frozen(self, frozen: bool) -> None:
-        self.store._backend.configure({self.name: replace(self.store._spec(self.name), frozen=frozen)})
+        self.store._freeze(self.name, frozen)
 
     def pull(self, ids: ArrayLike, *, train: bool = True) -> Floats:
         """The rows, as [*ids.shape, dim]. Reading never adds a row.
@@ -75,8 +75,13 @@ class Table:
             lookup.count_clicks(as_clicks(clicks, checked.shape))
         self.store._backend.push([lookup.update(gradients)])
 
+    @guards.uninterrupted
     def assign(self, ids: ArrayLike, rows: ArrayLike) -> None:
-        """Set rows, as for pretrained vectors. An existing row keeps its optimizer state and its counts."""
+        """Set rows, as for pretrained vectors. An existing row keeps its optimizer state and its counts.
+
+        A new row starts with one show, so that it is no sooner evicted than one that has just been trained. In a table
+        with `max_rows` it starts with about the median show, and finding that reads the whole table.
+        """
         checked = as_ids(ids)
         given = as_floats(rows, (*checked.shape, self.dim), f'Rows for table "{self.name}"').reshape(-1, self.dim)
         lookup = Lookup(self._layout, checked.reshape(-1))
@@ -87,7 +92,10 @@ class Table:
             conflicts = (distinct[positions].view(np.uint32) != given.view(np.uint32)).any(axis=1)
             for key in checked.reshape(-1)[conflicts][:1]:
                 raise InputError(f'The id {key} is given twice, with different rows, for table "{self.name}".')
-        self.store._backend.assign(lookup.keys, values)
+        backend = self.store._backend
+        spread = backend.digest(self.name).spread if self.store._spec(self.name).max_rows else []
+        lookup.keys.counts[:] = imported_show(spread)
+        backend.assign(lookup.keys, values)
 
     def counts(self, ids: ArrayLike) -> Counts:
         """The rows' `show`, `click` and `idle_days`, each float64 in the ids' shape. Zeros for an id without a row."""
@@ -97,6 +105,7 @@ class Table:
         counts = keys.rows(values, 0).view(np.float64)[lookup.numbers]
         return Counts(*(column.reshape(checked.shape) for column in counts.T))
 
+    @guards.uninterrupted
     def age(self, days: float = 1.0, decay: float = 1.0) -> None:
         """Let time pass, to the minute: idle days += days, and show and click are multiplied by f = decay ** days.
 
@@ -105,6 +114,7 @@ class Table:
         """
         self.store._backend.age(self._with_waiting(), ageing(days, decay))
 
+    @guards.uninterrupted
     def evict(self, min_show: float | None = None, max_idle_days: float | None = None, *, both: bool = False) -> int:
         """Drop the rows below `min_show` or beyond `max_idle_days`, or only those that are `both`. Returns how many.
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from sparseloom.data.paths import natural_order
 from sparseloom.errors import InputError
 from sparseloom.tensornet import balance, job
 
@@ -13,10 +14,16 @@ __all__ = ["BalanceDataset", "list_files"]
 
 
 def list_files(datapath: str | os.PathLike[str], days: Iterable[str], match_pattern: str) -> Any:
-    """A dataset of the files that match `datapath/day/match_pattern`, day after day and then by name."""
+    """A dataset of the files that match `datapath/day/match_pattern`, day after day and then by name.
+
+    Numbers in names sort as numbers, so part-2 comes before part-10.
+    """
     root = os.fspath(datapath).rstrip("/")
     patterns = [f"{root}/{day}/{match_pattern}" for day in ([days] if isinstance(days, str) else days)]
-    found = [sorted(tf.io.matching_files(pattern).numpy()) for pattern in patterns]
+    found = [
+        sorted(tf.io.matching_files(pattern).numpy(), key=lambda path: natural_order(os.fsdecode(path)))
+        for pattern in patterns
+    ]
     if not any(found):
         raise InputError(f"No files match {', '.join(patterns) or 'an empty list of days'}.")
     return tf.data.Dataset.from_tensor_slices([path for paths in found for path in paths])

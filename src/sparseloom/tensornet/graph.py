@@ -1,5 +1,7 @@
 """Calls from a TensorFlow graph to the store."""
 
+import copy
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar, cast
@@ -11,7 +13,8 @@ from sparseloom.errors import SparseloomError
 Tensor: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_raised: list[SparseloomError] = []
+_raised: deque[SparseloomError] = deque(maxlen=64)
+"""Copies of the latest errors of any graph, without the tracebacks that would keep their models alive."""
 
 
 def as_written(function: Function) -> Function:
@@ -26,7 +29,7 @@ def call(function: Callable[..., Sequence[Any]], inputs: Sequence[Tensor], types
         try:
             return function(*arrays)
         except SparseloomError as error:
-            _raised[:] = [error]
+            _raised.appendleft(copy.copy(error))
             raise
 
     return list(tf.nest.flatten(tf.numpy_function(recording, list(inputs), list(types))))
@@ -35,10 +38,10 @@ def call(function: Callable[..., Sequence[Any]], inputs: Sequence[Tensor], types
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """TensorFlow turns an error into one of its own, with the message below pages of traceback. This turns it back."""
-    _raised.clear()
     try:
         yield
-    except tf.errors.OpError:
-        if _raised:
-            raise _raised.pop() from None
+    except tf.errors.OpError as wrapped:
+        for error in _raised.copy():  # Other threads' errors are among them.
+            if str(error) in wrapped.message:
+                raise copy.copy(error) from None
         raise

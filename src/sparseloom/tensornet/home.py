@@ -12,6 +12,8 @@ from typing import TypeVar
 
 from sparseloom.checkpoint.parts import Rows
 from sparseloom.kernels.jit import Floats
+from sparseloom.store import guards
+from sparseloom.store.backend import Backend
 from sparseloom.store.keys import Update
 from sparseloom.store.spec import TableSpec
 from sparseloom.store.store import Store
@@ -21,6 +23,7 @@ Result = TypeVar("Result")
 
 _ages = count()
 _by_share: dict[str, "Home"] = {}
+_gathering = guards.Lock()
 
 
 class Member:
@@ -55,10 +58,15 @@ class Member:
 class Home:
     def __init__(self) -> None:
         self.members: list[Member] = []
+        self.roots: set[str] = set()
+        """The folders of days that the model has been loaded from or saved to."""
+        self.lock = guards.Lock()
+        """It guards the members' state. Never wait for a graph with it, as the graph's threads may need it."""
         self._store: Store | None = None
         self._pusher: ThreadPoolExecutor | None = None
         self._pushing: Future[None] | None = None
 
+    @guards.locked
     def open(self) -> Store:
         """Ranks find each other's stores by the order in which they open them."""
         if self._store is None:
@@ -80,13 +88,16 @@ class Home:
     @contextmanager
     def overlapping(self) -> Iterator[None]:
         """In the block, rows are updated while the next batch is fetched. Reading `store` waits for that."""
-        with ThreadPoolExecutor(1, "sparseloom-push") as self._pusher:
+        with ThreadPoolExecutor(1, "sparseloom-push") as pusher:
             try:
+                self._pusher = pusher
                 yield
             finally:
-                self._pusher = None
+                with self.lock:
+                    self._pusher = None
         self.open()
 
+    @guards.locked
     def step(self, rows: Sequence[Update], dense: Sequence[Update], receive: Callable[[], Result]) -> Result:
         """If any gradient isn't finite, nothing changes."""
         backend = self.store._backend
@@ -102,24 +113,34 @@ class Home:
 
     def declare(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> None:
         """Make these tables. Those that exist, as after loading, keep their rows and take these settings."""
-        backend = self.store._backend
-        known = backend.specs
-        if changed := {name: spec for name, spec in specs.items() if known.get(name, spec) != spec}:
-            backend.configure(changed)
-        if new := {name: spec for name, spec in specs.items() if name not in known}:
-            backend.create(new, {name: values[name] for name in new if name in values})
+        _declare(self.store._backend, specs, values)
 
     def put(self, name: str, spec: TableSpec, rows: Rows) -> None:
         self.declare({name: spec}, {name: rows.weights})
-        self.store._backend.replace(name, rows)
+        guards.uninterrupted(self.store._backend.replace)(name, rows)
 
     def copy(self, source: "Home", old: str, new: str) -> None:
         if source.is_open and source.store is not self.store and old in (backend := source.store._backend).specs:
             self.put(new, backend.specs[old], backend.export(old))
 
 
+@guards.uninterrupted
+def _declare(backend: Backend, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> None:
+    with backend.lock:
+        known = backend.specs
+        if changed := {name: spec for name, spec in specs.items() if known.get(name, spec) != spec}:
+            backend.configure(changed)
+        if new := {name: spec for name, spec in specs.items() if name not in known}:
+            backend.create(new, {name: values[name] for name in new if name in values})
+
+
 def gather(members: Iterable[Member]) -> Home:
     """Bring the members into one home, along with all that they already live with."""
+    with _gathering:
+        return _gather(members)
+
+
+def _gather(members: Iterable[Member]) -> Home:
     wanted = sorted(set(members), key=lambda member: member.order)
     homes = list(dict.fromkeys(member.home for member in wanted if member.home))
     new = [member for member in wanted if member.home is None]
@@ -131,8 +152,8 @@ def gather(members: Iterable[Member]) -> Home:
     for member in sorted([*moving, *new], key=lambda member: member.order):
         member.enter(home)
         member.forget()
-        member.home = home
         home.members.append(member)
+        member.home = home
         if member.share is not None:
             _by_share[member.share] = home
     return home

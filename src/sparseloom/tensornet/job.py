@@ -15,11 +15,14 @@ from sparseloom.remote.cluster import Cluster
 from sparseloom.remote.connection import close_at_exit, connect
 from sparseloom.remote.discovery import Role
 from sparseloom.remote.wire import Message
+from sparseloom.store import guards
 from sparseloom.store.store import Store
 from sparseloom.tensornet import mpi
 from sparseloom.tensornet.peers import Peers
 
 PATIENCE = 86400.0
+
+_starting = guards.Lock()
 
 
 class Job:
@@ -95,6 +98,12 @@ class Job:
         return Message({"failure": self._failure and wire.failure(self._failure).header})
 
 
-@cache
 def current() -> Job:
+    """Return this process's job, which the first thread to ask starts."""
+    with _starting:
+        return _job()
+
+
+@cache
+def _job() -> Job:
     return Job()

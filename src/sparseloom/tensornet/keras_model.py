@@ -210,7 +210,7 @@ class Model(keras.Model):  # type: ignore[misc]
     def save_weights(
         self,
         filepath: Uri,
-        overwrite: bool = True,
+        overwrite: bool | None = None,
         save_format: str | None = None,
         dt: str | None = "",
         root: bool = True,
@@ -219,6 +219,9 @@ class Model(keras.Model):  # type: ignore[misc]
         """Drop the rows that the optimizers' thresholds rule out, and save all else in `filepath/dt`, exactly.
 
         That is a Sparseloom checkpoint whatever the `mode`. `sparseloom tensornet export` gives TensorNet's layout.
+
+        A folder that holds another model's checkpoints is refused unless `overwrite` is True. If it is False, so is a
+        folder that holds any.
         """
         check_mode(mode)
         own = getattr(self, "optimizer", None)

@@ -13,6 +13,7 @@ from sparseloom.checkpoint.folder import Folder
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.errors import CheckpointError, choices
 from sparseloom.kernels import rules
+from sparseloom.store import guards
 from sparseloom.store.saving import specs_of
 from sparseloom.store.spec import DENSE, RESERVED, TableSpec
 from sparseloom.tensornet import job, saving
@@ -47,7 +48,7 @@ class Load:
                 self._sources(contents, specs)
             for name in (name for name, (spec, _) in kept.items() if not specs.get(name, spec).same_rows(spec)):
                 raise CheckpointError(f'In {self.folder}, "{name}" has other rows than in the rest of the model.')
-            backend.restore(manifest, path, specs)
+            guards.uninterrupted(backend.restore)(manifest, path, specs)
             return manifest.id
 
         with job.current().pause() as first:
@@ -59,6 +60,7 @@ class Load:
                         backend.remember(str(place.resolve()), restored, restored)
                 for name, (spec, rows) in kept.items():
                     contents.home.put(name, spec, rows)
+        contents.home.roots.add(str(self.folder.resolve().parent))
         for member in contents.home.members:
             member.forget()
 

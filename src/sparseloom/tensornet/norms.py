@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from sparseloom.kernels.jit import Array, Floats
+from sparseloom.store import guards
 from sparseloom.store.optimizers import Merge, Optimizer
 from sparseloom.store.spec import DENSE
 from sparseloom.store.statistics import Moments, Statistics
@@ -38,6 +39,11 @@ class Norm(Member):
     def width(self) -> int:
         return self.features * (1 + self.pctrdnn)
 
+    @property
+    def lock(self) -> guards.Lock:
+        return self.settled().lock
+
+    @guards.locked
     def opened(self) -> Statistics:
         if self._stored is None:
             home = self.settled()
@@ -48,6 +54,7 @@ class Norm(Member):
             self._synced, self._unsent, self._batches = self._stored.read(), Moments.none(self.width), 0
         return self._stored
 
+    @guards.locked
     def observe(self, count: Array, mean: Array, variance: Array) -> list[Floats]:
         """Count a batch. Returns the mean and variance to normalize it by, and then those for inference."""
         self.opened()
@@ -63,6 +70,7 @@ class Norm(Member):
         after = self._pair()
         return [*(before if self.pctrdnn else after), *after]
 
+    @guards.locked
     def sync(self) -> None:
         stored = self.opened()
         if self._batches:
@@ -71,10 +79,13 @@ class Norm(Member):
 
     def refresh(self) -> None:
         """Give the layer what all ranks have sent, for inference."""
-        self.sync()
-        if self._synced.examples.any():
-            for variable, value in zip(self.pair, self._pair(), strict=True):
-                variable.assign(value)
+        with self.lock:
+            self.sync()
+            if not self._synced.examples.any():
+                return
+            values = self._pair()
+        for variable, value in zip(self.pair, values, strict=True):
+            variable.assign(value)
 
     def _faded(self) -> Moments:
         """Past `max_count`, an example counts as 1 - momentum, and the total stays."""

@@ -1,6 +1,5 @@
 """`tn.optimizer`."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Self
@@ -9,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from sparseloom import notices
 from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Array
 from sparseloom.store.keys import Update
@@ -44,10 +44,7 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         super().__init__(learning_rate=given.learning_rate, name=name, **clipping)
         self.dense_table_handle = Trained(given)
         if given.kind == "adagrad" and given.mom_decay_rate == 1:
-            warnings.warn(
-                "With mom_decay_rate=1, AdaGrad never changes a dense weight, here as in TensorNet. Try 0.9.",
-                stacklevel=2,
-            )
+            notices.warn("With mom_decay_rate=1, AdaGrad never changes a dense weight, here as in TensorNet. Try 0.9.")
 
     @graph.as_written
     def apply(self, grads: Sequence[Tensor], trainable_variables: Sequence[Any] | None = None) -> None:
@@ -149,7 +146,12 @@ def step(
     home.gather([*own, *dense])
 
     def push(rate: Array, *arrays: Array) -> list[Array]:
-        place, by_name, rates = [*own, *dense][0].settled(), defaultdict[str, list[Update]](list), {}
+        place = [*own, *dense][0].settled()
+        with place.lock:
+            return push_to(place, rate, arrays)
+
+    def push_to(place: home.Home, rate: Array, arrays: Sequence[Array]) -> list[Array]:
+        by_name, rates = defaultdict[str, list[Update]](list), {}
         for n, table in enumerate(own):
             tickets, pooled, scheduled = arrays[3 * n : 3 * n + 3]
             by_name[table.name] += table.updates(tickets, pooled)

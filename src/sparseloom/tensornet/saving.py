@@ -1,11 +1,9 @@
 """A model to and from ROOT/DT, a folder of our checkpoints, with TensorNet's ROOT/_checkpoint naming the latest."""
 
 import secrets
-import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,16 +11,16 @@ import numpy as np
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Location, Uri
 from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.parts import Rows
 from sparseloom.errors import CheckpointError
-from sparseloom.store import saving
+from sparseloom.store import guards, saving
+from sparseloom.store.backend import Backend
 from sparseloom.store.spec import DENSE
 from sparseloom.tensornet import job
 from sparseloom.tensornet.contents import Contents
 from sparseloom.tensornet.weights import fitting
 from sparseloom.tools.tensornet import dense, layout
 from sparseloom.tools.tensornet.importing import import_checkpoint
-
-note = partial(print, file=sys.stderr)
 
 
 def is_ours(folder: Location) -> bool:
@@ -55,18 +53,36 @@ def read_last_train_dt(filepath: Uri) -> str | None:
     return Folder(root).manifest("latest").day if day is None and is_ours(root) else day
 
 
-def save(contents: Contents, iterations: Any, root: Location, day: str, overwrite: bool) -> None:
+def check_place(contents: Contents, root: Location, day: str, overwrite: bool | None) -> bool:
+    """Refuse a save that would delete checkpoints unasked. Returns whether it may replace another store's.
+
+    A model that came from this root may train one of its days again.
+    """
     folder = root / day if day else root
-    if not overwrite and holds_one(folder):
+    home = contents.home
+    if overwrite is None:
+        overwrite = bool(day) and str(root.resolve()) in home.roots
+        if not overwrite and is_ours(folder):
+            saving.check_ownership(home.store._backend.history, Folder(folder), Folder(folder).head().latest)
+    elif not overwrite and holds_one(folder):
         raise CheckpointError(f"{folder} holds a checkpoint, and overwrite is False.")
+    return overwrite
+
+
+def save(contents: Contents, iterations: Any, root: Location, day: str, overwrite: bool | None) -> None:
+    overwrite = check_place(contents, root, day, overwrite)
+    began_by_another = layout.last_day(root) is not None
     contents.settle()
     with job.current().pause() as first:
         if first:
-            _write(contents, int(iterations), folder, day)
-            layout.set_last_day(root, day)
+            rows = _prepare(contents, int(iterations))
+            _write(contents.home.store._backend, rows, root, day, overwrite)
+    if day and not began_by_another:
+        contents.home.roots.add(str(root.resolve()))
 
 
-def _write(contents: Contents, iterations: int, folder: Location, day: str) -> None:
+def _prepare(contents: Contents, iterations: int) -> dict[str, Rows]:
+    """Evict rows, and return the variables' values as those of dense parameters, which now exist."""
     backend = contents.home.store._backend
     for table in contents.tables:
         table.evict()
@@ -76,9 +92,16 @@ def _write(contents: Contents, iterations: int, folder: Location, day: str) -> N
         key = fitting(DENSE + name, (floats := dense.as_floats(value)).shape, known)
         specs[key], rows[key] = dense.parameter(key, floats)
     contents.home.declare(specs, {key: each.weights for key, each in rows.items()})
-    for key, each in rows.items():
-        backend.replace(key, each)
-    saving.save(backend, Folder(folder), day=day or None)
+    return rows
+
+
+@guards.uninterrupted
+def _write(backend: Backend, variables: Mapping[str, Rows], root: Location, day: str, overwrite: bool) -> None:
+    with backend.lock:
+        for name, rows in variables.items():
+            backend.replace(name, rows)
+        saving.save(backend, Folder(root / day if day else root), day=day or None, overwrite=overwrite)
+        layout.set_last_day(root, day)
 
 
 @contextmanager

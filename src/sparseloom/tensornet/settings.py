@@ -1,8 +1,8 @@
 """`tn.core`'s optimizers, which are only settings. A layer or `tn.optimizer.Optimizer` puts them to use."""
 
-import warnings
 from typing import Any, ClassVar
 
+from sparseloom import notices
 from sparseloom.errors import InputError, choices
 from sparseloom.store.eviction import Cutoff
 from sparseloom.store.optimizers import Optimizer
@@ -19,7 +19,7 @@ class Settings:
     def __init__(self, **given: Any) -> None:
         name, defaults = type(self).__name__, DEFAULTS[self.kind]
         for key in sorted(given.keys() - defaults.keys()):
-            warnings.warn(f'{name} ignores "{key}", as it does in TensorNet. {choices(key, defaults)}', stacklevel=2)
+            notices.warn(f'{name} ignores "{key}", as it does in TensorNet. {choices(key, defaults)}')
         self.schedule = given.pop("learning_rate") if callable(given.get("learning_rate")) else None
         self.values = {}
         for key, default in defaults.items():

@@ -9,6 +9,7 @@ from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Uri
 from sparseloom.checkpoint.parts import Rows
 from sparseloom.errors import CheckpointError, InputError, writing
+from sparseloom.store import guards
 from sparseloom.tensornet import home, job, weights
 from sparseloom.tensornet.norms import Norm
 from sparseloom.tensornet.settings import Settings
@@ -67,7 +68,7 @@ def load_sparse_table(table_handle: Table, filepath: Uri, mode: str = "txt") -> 
             backend = table_handle.settled().store._backend
             parts = importing.checked_rows(saved, None, (), proven=False)
             rows = Rows.joined([backend.specs[table_handle.name].no_rows(), *parts])
-            backend.replace(table_handle.name, importing.distinct(rows, folder))
+            guards.uninterrupted(backend.replace)(table_handle.name, importing.distinct(rows, folder))
 
 
 def save_dense_table(table_handle: Trained, filepath: Uri) -> None:

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Array, Floats
+from sparseloom.store import guards
 from sparseloom.store.eviction import ageing
 from sparseloom.store.keys import Update
 from sparseloom.store.lookup import Layout, Lookup
@@ -69,22 +70,22 @@ class Table(Member):
         self._layout = None
 
     def opened(self) -> Layout:
-        if self._layout is None:
+        if (layout := self._layout) is None:
             home = self.settled()
             home.declare({self.name: self.settings._for_rows(self.dim)}, {})
-            self._layout = Layout([(self.name, self.dim)])
-        return self._layout
+            layout = self._layout = Layout([(self.name, self.dim)])
+        return layout
 
     def decay(self, days: float) -> None:
         """Once, however many days have passed."""
         self.opened()
         once = ageing(days, 1.0)._replace(old=self.settings.show_decay_rate)
-        self.settled().store._backend.age([self.name], once)
+        guards.uninterrupted(self.settled().store._backend.age)([self.name], once)
 
     def evict(self) -> None:
         self.opened()
         if cutoff := self.settings._cutoff():
-            self.settled().store._backend.evict([self.name], cutoff)
+            guards.uninterrupted(self.settled().store._backend.evict)([self.name], cutoff)
 
     # A step
 

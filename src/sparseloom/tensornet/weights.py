@@ -29,7 +29,7 @@ class Weight(Member):
     def of(variable: Any) -> Any:
         """The variable's `Weight`, or for an embedding layer's anchor, its `Table`."""
         if not hasattr(variable, "_member"):
-            variable._member = Weight(variable)
+            vars(variable).setdefault("_member", Weight(variable))  # Of threads that race, one wins.
         return variable._member
 
     def forget(self) -> None:

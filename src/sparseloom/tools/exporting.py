@@ -88,6 +88,10 @@ def in_order(arena: Arena, name: str) -> Iterator[Rows]:
 def _as_table(rows: Rows, counts: bool) -> pa.Table:
     offsets = np.arange(len(rows) + 1, dtype=np.int32) * rows.weights.shape[1]
     embedding = pa.ListArray.from_arrays(wrap(offsets), wrap(rows.weights.astype(np.float32).reshape(-1)))
-    more = {"show": rows.shows, "click": rows.counts[:, 1], "idle_days": rows.idle / MINUTES_A_DAY} if counts else {}
+    more = (
+        {"show": rows.shows, "click": rows.counts[:, 1], "idle_days": rows.idle_minutes / MINUTES_A_DAY}
+        if counts
+        else {}
+    )
     others = {name: wrap(np.ascontiguousarray(values)) for name, values in more.items()}
     return pa.table({"id": wrap(rows.ids), "embedding": embedding, **others})

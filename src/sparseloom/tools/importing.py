@@ -16,6 +16,7 @@ from sparseloom.data.paths import find
 from sparseloom.errors import InputError
 from sparseloom.kernels.index import ABSENT
 from sparseloom.store.arena import Arena
+from sparseloom.store.eviction import imported_show
 from sparseloom.store.initializers import Normal
 from sparseloom.store.optimizers import Adagrad
 from sparseloom.store.share import Share
@@ -140,6 +141,8 @@ def _write(
                     repeated(rows.ids[again[0]], *places[again[0] : again[0] + 2].tolist())
                     rows = rows[np.delete(np.arange(len(rows)), again + 1)]
                 if weights_only:
+                    spread = base.manifest.tables[name].shows if base and spec.max_rows else []
+                    rows.counts[:, 0] = imported_show(spread)
                     present = (found := arena.find(name, rows.ids)) != ABSENT
                     existing = arena.read(name, found[present])
                     rows.state[present], rows.counts[present] = existing.state, existing.counts

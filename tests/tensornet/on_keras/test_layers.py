@@ -131,9 +131,9 @@ def test_mistakes(mistake, message):
         mistake()
 
 
-def test_unknown_settings_are_ignored_aloud():
-    with pytest.warns(UserWarning, match='Did you mean "beta1"'):
-        assert tn.core.Adam(beta_1=0.5).beta1 == 0.9
+def test_unknown_settings_are_ignored_aloud(caplog):
+    assert tn.core.Adam(beta_1=0.5).beta1 == 0.9
+    assert 'Did you mean "beta1"' in caplog.text
 
 
 def test_normalization_past_max_count_follows_the_data_at_the_rate_of_momentum():

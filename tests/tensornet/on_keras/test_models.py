@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -136,6 +137,33 @@ def linear(units=1, kind=tn.model.Model, optimizer=None, outputs=1):
 
 
 ONE = {"a": ragged([[1]])}
+
+
+def test_another_models_checkpoints_are_refused_before_training_and_a_model_may_repeat_its_own_day(tmp_path):
+    first, fresh = wide_deep(), wide_deep()
+    for day in ("1", "2"):
+        first.save_weights(tmp_path, dt=day)
+    before = restored(tmp_path / "2").fingerprint()
+    with pytest.raises(sl.CheckpointError, match=r"another store.*overwrite=True"):
+        fresh.save_weights(tmp_path, dt="2")
+    with pytest.raises(sl.CheckpointError, match="another store"):
+        fit(fresh, clicks(), callbacks=[Checkpoint(tmp_path, need_load_model=False, need_save_model=True, dt="2")])
+    assert (int(fresh.optimizer.iterations), restored(tmp_path / "2").fingerprint()) == (0, before)
+
+    fresh.save_weights(tmp_path, overwrite=True, dt="2")
+    assert restored(tmp_path / "2").fingerprint() != before
+    again = wide_deep()
+    again.load_weights(tmp_path / "1", include_dt=True)
+    again.save_weights(tmp_path, dt="2")
+    assert restored(tmp_path / "2").fingerprint() == before
+
+
+def test_threads_that_are_first_to_use_a_model_share_one_store_and_count_every_batch():
+    model, features = wide_deep(), BATCH[0]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: model(features, training=True), range(8)))
+    [norm] = (layer.bn_table_handle for layer in model.layers if hasattr(layer, "bn_table_handle"))
+    assert norm.opened().read().examples[0] == 8 * 32
 
 
 def test_a_changed_model_keeps_what_fits(tmp_path):
@@ -323,10 +351,10 @@ def criteo_days(real_data, tmp_path_factory):
 
 
 def test_list_files(tmp_path):
-    for name in ("b/tf-1", "b/tf-0", "a/tf-0", "a/other"):
+    for name in ("b/tf-10", "b/tf-2", "a/tf-0", "a/other"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     found = tn.data.list_files(tmp_path, days=["b", "none", "a"], match_pattern="tf-*").as_numpy_iterator()
-    assert [path.decode()[-6:] for path in found] == ["b/tf-0", "b/tf-1", "a/tf-0"]
+    assert [path.decode().removeprefix(f"{tmp_path}/") for path in found] == ["b/tf-2", "b/tf-10", "a/tf-0"]
     with pytest.raises(sl.InputError, match="No files match"):
         tn.data.list_files(tmp_path, ["none"], "tf-*")

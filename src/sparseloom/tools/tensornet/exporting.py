@@ -105,7 +105,7 @@ def _lines(rows: Rows, spec: TableSpec, kind: str, clicks: bool) -> bytes:
     squares = np.zeros(len(rows), np.float32)
     if spec.rule.code in (rules.ADAGRAD, rules.ROWWISE_ADAGRAD):
         squares[:] = rows.state.mean(axis=1, dtype=np.float64)
-    columns = [rows.ids, np.full(len(rows), dim), *weights.T, squares, rows.shows, rows.idle // MINUTES_A_DAY]
+    columns = [rows.ids, np.full(len(rows), dim), *weights.T, squares, rows.shows, rows.idle_minutes // MINUTES_A_DAY]
     return text.lines([*columns, rows.counts[:, 1]]) if clicks else text.lines(columns, "\t\n")
 
 

@@ -11,7 +11,7 @@ from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.manifest import damaged
 from sparseloom.checkpoint.parts import Rows
 from sparseloom.errors import CheckpointError
-from sparseloom.kernels.index import IDLE
+from sparseloom.kernels.index import MINUTES
 from sparseloom.kernels.jit import Array
 from sparseloom.kernels.rows import MINUTES_A_DAY
 from sparseloom.tools.tensornet import layout, text
@@ -213,5 +213,5 @@ def _sound(records: Array, kind: str) -> bool:
 def _rows(ids: Array, weights: Array, state: Array, show: Array, idle: Any = 0, click: Any = 0) -> Rows:
     counts, minutes = np.empty((len(ids), 2)), np.empty(len(ids), np.uint32)
     counts[:, 0], counts[:, 1] = show + 0.0, click + 0.0  # Adding takes the sign off a zero.
-    minutes[:] = np.clip(np.float64(MINUTES_A_DAY) * idle, 0, IDLE)
+    minutes[:] = np.clip(np.float64(MINUTES_A_DAY) * idle, 0, MINUTES)
     return Rows(np.ascontiguousarray(ids), counts, minutes, weights, state)
