@@ -78,7 +78,7 @@ def test_names_stay_text_and_nothing_is_fetched_or_run(clicks, tmp_path):
 
 
 def test_a_run_without_validation_says_what_it_was_scored_on(clicks, tmp_path):
-    assert "flatters the model" in reported(clicks[:1], tmp_path, epochs=1, task="binary")[2].text
+    assert "flatters the model" in reported(clicks[:2], tmp_path, epochs=1)[2].text
 
 
 def test_days_are_listed_and_drawn(tmp_path):

@@ -40,7 +40,7 @@ def of_checkpoint(record: Record, manifest: Manifest, own: Builder | None, folde
     saved = {name.removeprefix(DENSE): table for name, table in manifest.tables.items() if name.startswith(DENSE)}
     weights = model.weights()
     different = saved.keys() ^ {*weights, *model.statistics()} or {
-        name for name, value in weights.items() if saved[name].settings["shape"] != list(value.shape)
+        name for name, value in weights.items() if saved[name].settings.get("shape") != list(value.shape)
     }
     if different:
         raise InputError(f"The model and {folder} don't have the same parameters: {', '.join(sorted(different))}.")
