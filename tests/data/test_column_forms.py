@@ -134,6 +134,11 @@ def test_padded_lists_in_text_need_no_flag():
     assert_read_alike(joined([items + [0] * (30 - len(items)) for items in histories], ","), histories)
 
 
+def test_padding_of_one_length_is_dropped_too():
+    histories = rng.integers(1, 21, size=(ROWS, 5)).tolist()
+    assert_read_alike([items + [0] * 60 for items in histories], histories)
+
+
 def test_pad_names_the_id_or_none():
     padded = [items + [0] * (8 - len(items)) for items in HISTORIES]
     assert len(model_of(padded, pad="none").store["x"]) == 21
@@ -211,6 +216,13 @@ def test_list_flags_add_up_and_are_config_keys(tmp_path):
 @pytest.mark.parametrize("layout", ["{} kg", "{}KG", "${}", "{} €", "{}%", "USD {}"])
 def test_one_unit_is_dropped(layout):
     assert_read_alike([layout.format(mass) for mass in MASSES], MASSES)
+
+
+def test_whole_numbers_with_a_unit_are_quantities():
+    expected = model_of(USERS, numeric="x").fingerprint
+    assert {model_of([layout.format(user) for user in USERS]).fingerprint for layout in ("{}ms", "{} views")} == {
+        expected
+    }
 
 
 def test_several_units_are_refused():

@@ -138,7 +138,7 @@ def _check_words_among_fractions(feature: Feature, cells: pa.Array, where: str) 
     """Many different fractions are quantities, of which a model would learn nothing as ids."""
     values, styles = to_numbers(cells, rules=feature.rules)
     words = cells[:0] if styles is None else cells.filter(styles == numerals.TEXT)
-    fractions = values[np.abs(values - np.round(values)) > 0]
+    fractions = values[values > np.floor(values)]
     if share(words, r"^\d+\.\d+\.\d") > 0.5:  # These are versions.
         return
     common = commonest(words, _FEW_WORDS + 1)

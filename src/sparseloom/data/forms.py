@@ -23,6 +23,7 @@ _CURRENCY = r"[a-z]{0,2}\p{Sc}|usd|eur|gbp|jpy|cny|rmb|inr|chf|cad|aud|brl|rub|k
 _UNIT = r"(?:[a-z%$]|[^\x00-\x7f\x{a0}\x{202f}])(?:[a-z/.]|[^\x00-\x7f]){0,11}[23]?"
 _UNIT_BEFORE = rf"^[-+]?(?P<unit>{_CURRENCY}){GAP}{_AMOUNT}$"
 _UNIT_AFTER = rf"^{_AMOUNT}{GAP}(?P<unit>{_UNIT})$"
+_WELL_KNOWN_UNIT = rf"^({_CURRENCY}|[km]g|lbs?|oz|[kcm]m|ml|ms|secs?|mins?|[kmgt]b|px)$"
 _LIST_ROLES = ("multi", "weighted", "sequence")
 _FIRST_CELLS = 256
 _MAY_HAVE_UNIT = r"^[-+]?[\d.,]+[^\d.,]\D*[23]?$|^\D+[\d.,]+$"
@@ -186,7 +187,7 @@ def _with_unit(form: Form, cells: pa.Array) -> Form:
     # Whole numbers next to letters are usually names: seat 12A, 5th, 1080p, Apt 12.
     has_fractions = share(quantities, r"\d[.,]\d") > 0.1
     stands_apart = share(quantities, r"\p{Sc}|[%°]|\d[ \x{a0}\x{202f}]\D") > 0.9
-    if not (has_fractions or stands_apart or form.role == "numeric"):
+    if not (has_fractions or stands_apart or share(units, _WELL_KNOWN_UNIT) > 0.9 or form.role == "numeric"):
         return form
 
     spellings = commonest(units, 8)

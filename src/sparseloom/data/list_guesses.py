@@ -115,7 +115,7 @@ def _pads(lists: Lists, is_candidate: Array, at_end: bool) -> bool:
     np.minimum.at(runs, owners[~is_candidate], from_edge[~is_candidate])
     elsewhere = int(is_candidate.sum() - runs.sum())
     long_runs = int(np.count_nonzero(runs > 1))
-    if not long_runs or len(np.unique(runs[lists.lengths > 0])) < 2:
+    if not long_runs:
         return False
     is_common = 20 * long_runs >= np.count_nonzero(lists.lengths)
     return bool(not elsewhere or (is_common and 10 * elsewhere <= runs.sum()))

@@ -152,7 +152,9 @@ class Intake:
         for form in found.forms:
             for text in form.notes:
                 notices.note(text)
-        check_features(schema, survey, found.samples, roles.undecided, job.seed)
+        # A daily run settles a column on the day that it first varies.
+        guessed = [name for name in roles.undecided if not (job.days and name in unsettled)]
+        check_features(schema, survey, found.samples, guessed, job.seed)
         return Look(seen, survey, survey.fit(schema, job.seed) if schema.labels else schema, unsettled)
 
     def _check_labels(self, schema: Schema, survey: Survey, is_whole: bool) -> None:
