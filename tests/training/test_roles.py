@@ -54,6 +54,7 @@ def test_numbers_that_are_now_and_then_0_or_1_are_a_regression(labels):
         ("event_time", SECONDS + 0.5, "timestamps"),
         ("x", pa.array(SECONDS, pa.timestamp("s", "UTC")), "timestamps"),
         ("dt", ["2026-01-01", "2026-01-02"] * (ROWS // 2), "dates"),
+        ("date", [46023, 46024] * (ROWS // 2), "dates"),
     ],
 )
 def test_a_column_that_would_leak_or_never_recur_is_left_out_unless_named(name, cells, content, tmp_path, caplog):

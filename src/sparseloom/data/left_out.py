@@ -16,6 +16,8 @@ _DATE = r"^((19|20)\d\d[-/.]?[01]\d[-/.]?[0-3]\d|\d\d?[-/.]\d\d?[-/.](19|20)\d\d
 _DATE_IN_WORDS = r"^(\d\d?[-. ]+[A-Za-z]{3,9}|[A-Za-z]{3,9}\.? \d\d?)[-., ]+(19|20)?\d\d$"
 _TIMESTAMP = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4})[T ]\d\d?:\d\d[-+:.,\d ]*[A-Z]{0,4}$"
 
+_SERIAL_DATES = range(36_526, 55_000)
+"""The years 2000 to 2050, as a spreadsheet numbers their days."""
 _DAY_NAMES = ("day", "date", "dt", "ds")
 _PERIOD_NAMES = (*_DAY_NAMES, "week", "month", "year")
 _TIME_NAME = re.compile(r"time|stamp|epoch|date|created|(\b|_)(ts|t|dt|at|when)(\b|_)")
@@ -45,6 +47,8 @@ def what_it_holds(name: str, head: ColumnSample, is_partition: bool) -> str | No
     if share(first, r"^-?\d[\d.,]*(e\+\d+)?$") < 0.9:
         return None
     values = to_numbers(cells).values
+    if name in _DAY_NAMES and np.mean((values >= _SERIAL_DATES.start) & (values < _SERIAL_DATES.stop)) > 0.9:
+        return "dates"
     if _are_times(name, cells, values):
         return "timestamps"
     if len(cells) >= _FEWEST_ROWS and (values == np.floor(values)).all() and _are_row_numbers(name, cells, values):
