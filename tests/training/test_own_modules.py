@@ -148,3 +148,17 @@ def own_generator():
 def test_models_that_cannot_keep_the_promise_are_refused(model, message, clicks):
     with pytest.raises(sl.InputError, match=message):
         train(clicks, model=model)
+
+
+class Sized(torch.nn.Module):
+    def __init__(self, shapes, hidden):
+        super().__init__()
+        self.layer = torch.nn.Linear(shapes["user"][0], hidden[0])
+
+    def forward(self, features):
+        return self.layer(features["user"]).sum(dim=1)
+
+
+def test_a_function_gets_the_sizes_in_hidden(clicks):
+    model = train(clicks, model=Sized, hidden="5", max_steps=2)
+    assert model.store.dense("layer.weight").shape == (5, 16)

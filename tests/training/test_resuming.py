@@ -154,7 +154,7 @@ def test_the_trained_tables_are_freed_before_the_model_is_loaded(monkeypatch):
         ({"model": "lr", "columns": {"user": {"dim": 8}}}, r"can't use \[columns.user\] dim"),
         ({"model": "lr", "init_std": 0.1}, "can't use --init-std"),
         ({"model": "fm", "hidden": "8"}, "fm has no layers, so it can't use --hidden"),
-        ({"model": Linear, "dim": 1, "hidden": "8"}, "makes its own layers"),
+        ({"model": Linear, "dim": 1, "hidden": "8"}, "takes no second argument, so it can't use --hidden"),
         ({"model": "deepfm", "wide_optimizer": "ftrl"}, "no wide part"),
         ({"epochs": 5, "valid": "valid.csv", "patience": 2}, "--patience is for stopping early"),
         ({"staleness": 2}, "--staleness goes with --mode async"),

@@ -71,7 +71,7 @@ def resolve(job: Job, schema: Schema, surveyed_rows: int, rows: int | None, has_
         "model": model,
         "columns": columns,
         "dim": fixed_dim or job.dim,
-        "hidden": hidden if hidden is None or job.hidden is None else job.hidden,
+        "hidden": hidden if job.hidden is None else job.hidden,
         "l2": job.l2 if job.l2 is not None else 0.0 if linear else l2_for(schema, surveyed_rows, tuning.l2_factor),
         "optimizer": optimizer,
         "dense_optimizer": dense_optimizer,
@@ -139,8 +139,8 @@ def refuse_unused(job: Job, command: Job) -> None:
                 reasons[flag("columns", name, "dim")] = f"always has dim {built_in.dim}"
         if command.init_std:
             reasons[flag("init_std")] = "starts its rows at 0"
-    if command.hidden is not None and not (built_in and built_in.hidden):
-        reasons[flag("hidden")] = "has no layers" if built_in else "makes its own layers"
+    if command.hidden is not None and built_in and not built_in.hidden:
+        reasons[flag("hidden")] = "has no layers"
     if command.wide_optimizer is not None and not (built_in and built_in.wide):
         reasons[flag("wide_optimizer")] = "has no wide part"
 

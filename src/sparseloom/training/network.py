@@ -1,5 +1,6 @@
 """A PyTorch module as the step loop sees it: arrays in, arrays out, and safe to call from several threads."""
 
+import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -59,8 +60,16 @@ class Network:
 
     def _build(self, job: Job, schema: Schema, own: Builder | None) -> torch.nn.Module:
         shapes = dict(self._inputs.shapes)
+        if own and job.hidden is None:
+            return own(shapes)
         if own:
-            return own(shapes, *(() if job.hidden is None else (job.hidden,)))
+            try:
+                inspect.signature(own).bind(shapes, job.hidden)
+            except TypeError:
+                raise InputError(
+                    f"{job.model} takes no second argument, so it can't use --hidden. Leave that out."
+                ) from None
+            return own(shapes, job.hidden)
         numeric = [feature.name for feature in schema.features if feature.role == "numeric"]
         blueprint = Blueprint(shapes, job.hidden or (), self._labels, numeric, self._inputs.table_of)
         return BUILT_IN[job.model].build(blueprint)
