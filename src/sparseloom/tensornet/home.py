@@ -107,9 +107,10 @@ class Home:
         for update in rows:
             update.check()
         backend.push(dense)
-        received = receive()
-        self._pushing = self._pusher.submit(backend.push, rows)
-        return received
+        try:
+            return receive()
+        finally:  # Also on Ctrl-C, as the dense weights have taken their step.
+            self._pushing = self._pusher.submit(backend.push, rows)
 
     def declare(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> None:
         """Make these tables. Those that exist, as after loading, keep their rows and take these settings."""

@@ -27,6 +27,13 @@ def table_of(layer):
     return handle.home.store[handle.name]
 
 
+def set_rows(layer, ids, weights):
+    """Give the layer's table these rows and no counts, as TensorNet's new rows have."""
+    table = table_of(layer)
+    rows = table.store._spec(table.name).new_rows(np.array(ids).astype(np.uint64), np.array(weights))
+    table.store._backend.replace(table.name, rows)
+
+
 def step(optimizer, variables, loss):
     with tf.GradientTape() as tape:
         value = loss()

@@ -5,7 +5,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from building import columns, ragged, sparse, step, table_of
+from building import columns, ragged, set_rows, sparse, step, table_of
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sparseloom as sl
@@ -20,7 +20,7 @@ def optimizer():
 
 
 def filled(layer):
-    table_of(layer).assign(list(ROWS), list(ROWS.values()))
+    set_rows(layer, list(ROWS), list(ROWS.values()))
     return layer
 
 
@@ -183,7 +183,7 @@ def traces(real_data):
 def replay(trace):
     settings = getattr(tn.core, trace["optimizer"])(**trace["args"])
     layer, own = tn.layers.EmbeddingFeatures(columns("a", 4), settings, name="t", is_concat=True), optimizer()
-    table_of(layer).assign([3, 5], trace["w0"])
+    set_rows(layer, [3, 5], trace["w0"])
     for each in trace["steps"]:
         slopes = tf.constant(each["grad"])
         step(own, layer.trainable_variables, lambda it=slopes: tf.reduce_sum(layer({"a": [3, 5]}, training=True) * it))

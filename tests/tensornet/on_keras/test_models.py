@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from building import clicks, columns, fingerprint, fit, ragged, restored, sparse, table_of, wide_deep
+from building import clicks, columns, fingerprint, fit, ragged, restored, set_rows, sparse, table_of, wide_deep
 from manual import ROOT, Reader
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -132,7 +132,7 @@ def linear(units=1, kind=tn.model.Model, optimizer=None, outputs=1):
     values = keras.layers.Dense(units, name="top", kernel_initializer="ones")(rows(inputs))
     model = kind(inputs, values if outputs == 1 else [keras.layers.Identity()(values) for _ in range(outputs)])
     model.compile(optimizer or tn.optimizer.Optimizer(tn.core.Adam(learning_rate=0.1)), "mse", run_eagerly=True)
-    table_of(rows).assign([1], [[1, 2]])
+    set_rows(rows, [1], [[1, 2]])
     return model
 
 
