@@ -219,7 +219,10 @@ def altered(rng, document):
         return rng.choice(VALUES)
     result = document.copy()
     key = rng.choice(list(document) if isinstance(document, dict) else range(len(document)))
-    key = "run" if "run" in document and rng.random() < 0.5 else key  # It has most of the values.
+    for name in ("run", "tables", "job", "encoding", "features"):  # These hold most of the values.
+        if isinstance(document, dict) and name in document and rng.random() < 0.4:
+            key = name
+            break
     if rng.random() < 0.05:
         del result[key]
     elif isinstance(result, list) and rng.random() < 0.1:
@@ -231,7 +234,7 @@ def altered(rng, document):
 
 def manifest(rng, path):
     """Open a stored model whose manifest is wrong but has the right checksum, or whose head is wrong."""
-    stored = rng.choice(sorted((TESTS / "formats").iterdir()))
+    stored = rng.choice(sorted(rows.parent for rows in TESTS.glob("formats/*/rows.csv")))
     shutil.copytree(stored / "run", path)
     head = json.loads((path / "head.json").read_bytes())
     target = path / "checkpoints" / head["best"] / "manifest.json"
