@@ -10,6 +10,7 @@ import sparseloom as sl
 from sparseloom.checkpoint import servers
 from sparseloom.checkpoint.folder import Folder
 from sparseloom.checkpoint.remote_path import RemotePath
+from sparseloom.store import saving
 from sparseloom.tools.summary import summarise
 
 PLACE = "s3://bucket/run"
@@ -91,11 +92,13 @@ def test_a_write_that_lands_late_loses_nothing(bucket, monkeypatch, pattern, num
 
 
 def test_a_writers_own_repeated_request_cannot_undo_its_later_saves(bucket):
-    store, heads = new_store(), {}
-    for _ in range(3):
-        step_and_save(store, PLACE)
-        heads |= {path: path.read_bytes() for path in bucket.glob("run/head*")}
-    for path, content in heads.items():
+    store, folder, heads = new_store(), Folder(PLACE), []
+    with folder.locked():  # As a run holds it, for one term.
+        for _ in range(3):
+            store["t"].push([1], np.ones((1, 16)))
+            saving.save(store._backend, folder, keep=1)
+            heads.append({path: path.read_bytes() for path in bucket.glob("run/head*")})
+    for path, content in heads[0].items():
         path.write_bytes(content)
     assert restored(PLACE).fingerprint() == store.fingerprint()
 

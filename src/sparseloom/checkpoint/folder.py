@@ -161,24 +161,17 @@ class Folder:
                     raise in_use(self.path)
                 self._lock = lock
                 self._writer = HeadWriter(self.path) if isinstance(lock, SystemLock) else RemoteHeadWriter(self.path)
-                self._require_current(self._settled_head() if isinstance(lock, Lease) else self.head())
+                self.require_current(self._settled_head() if isinstance(lock, Lease) else self.head())
             yield
         finally:
             self._lock = self._writer = None
             lock.release()
 
     @contextmanager
-    def draft(self, expected_latest: str | None = None) -> Iterator[Draft]:
-        """Begin a checkpoint. A writer that last saw `expected_latest` here is refused if another has saved since."""
+    def draft(self) -> Iterator[Draft]:
+        """Begin a checkpoint. Unless the block publishes it, it is removed."""
         with self.locked():
-            with writing(f"to {self.path}"):
-                head = self._settled_head()
-                self._require_current(head, expected_latest)
-            if head.latest and expected_latest not in (None, head.latest):
-                raise CheckpointError(
-                    f"Another writer has saved checkpoint {head.latest} to {self.path} since this one saw "
-                    f"{expected_latest}. Restore it first, or save to another folder."
-                )
+            head = self.head()
             name = f"{head.next_number:06d}-{secrets.token_hex(4)}"
             try:
                 with writing(f"a checkpoint to {self.path}"):
@@ -244,17 +237,20 @@ class Folder:
             self.replace_head(head)
         return head
 
-    def _require_current(self, head: Head, seen: str | None = None) -> None:
+    def require_current(self, head: Head, seen: str | None = None) -> None:
         """Refuse a head that is older than the checkpoints beside it, as when it was put back from an earlier copy.
 
         A writer that was killed leaves at most checkpoints with the head's next number, and the head's latest in place.
+        `seen` is a checkpoint that the caller knows to have been the latest. The folder must be locked.
         """
-        on_disk = {path.name: path for path in self._on_disk()}
-        newer = [name for name in on_disk if number_of(name) >= head.next_number and not is_draft(on_disk[name])]
+        next_number = head.next_number
+        with reading(self.path):
+            on_disk = {path.name: path for path in self._on_disk()}
+            newer = [name for name in on_disk if number_of(name) >= next_number and not is_draft(on_disk[name])]
         if not newer:
             return
         newest = max(newer, key=number_of)
-        if number_of(newest) > head.next_number or seen in newer or head.latest not in (None, *on_disk):
+        if number_of(newest) > next_number or seen in newer or head.latest not in (None, *on_disk):
             raise CheckpointError(
                 f"The head of {self.path} is out of date: it leaves out checkpoint {newest}, which a save would "
                 f"delete. Restore the head that lists it, or to go on without it, move {', '.join(sorted(newer))} "
@@ -265,7 +261,7 @@ class Folder:
         """Remove what the head doesn't name: retired checkpoints, and drafts that failed or were killed."""
         assert self._writer, "The folder must be locked."
         head = self._settled_head()
-        self._require_current(head)
+        self.require_current(head)
         unwanted = [path for path in self._on_disk() if path.name not in head.checkpoints]
         self._writer.remove_superseded()  # It checks the term after that listing, so nothing in it is a later writer's.
         for path in unwanted:

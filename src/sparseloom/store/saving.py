@@ -45,13 +45,14 @@ def save(
     place = str(folder.path.resolve())
     with backend.lock, folder.locked():
         history = backend.history
-        latest = folder.head().latest
+        head = folder.head()
+        folder.require_current(head, history.seen.get(place))
         if run is None and _holds_a_run(folder):
             raise CheckpointError(f"{folder.path} holds a training run, which this would replace. Save elsewhere.")
         if not overwrite:
-            check_ownership(history, folder, latest)
+            check_ownership(history, folder, head.latest)
 
-        with folder.draft(latest) as draft:
+        with folder.draft() as draft:
             base = _base(folder, history.baseline) if incremental else None
             saved = backend.save(draft.path, base.id if base else None)
             lineage = {"parent": history.parent, "base": base, "day": day}
