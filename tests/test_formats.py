@@ -9,7 +9,9 @@ import pytest
 from support import assert_same_bits
 
 import sparseloom as sl
+from sparseloom.checkpoint.folder import Folder
 from sparseloom.checkpoint.manifest import FORMAT_VERSION
+from sparseloom.training.record import Record
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -26,8 +28,19 @@ def test_it_loads_and_predicts(saved):
     assert_same_bits(model.store["user"].pull([2**63 + 5])[0], np.float32(expected["new_row"]))
 
 
-def test_it_resumes(saved, tmp_path):
+def test_it_resumes(saved, tmp_path, monkeypatch):
     folder, expected = saved
+    monkeypatch.chdir(folder)
     run = shutil.copytree(folder / "run", tmp_path / "run")
-    model = sl.train(folder / "rows.csv", config=run / "settings.toml", out=run, epochs=3, quiet=True)
+    paths = expected.get("resume_with", {})
+    model = sl.train("rows.csv", config=run / "settings.toml", out=run, epochs=3, quiet=True, **paths)
     np.testing.assert_allclose(model.predict(folder / "rows.csv"), expected["predictions_after_3_epochs"], atol=1e-4)
+
+
+@pytest.mark.parametrize("section", ["columns", "labels"])
+def test_a_run_whose_parts_disagree_is_called_damaged(section):
+    folder = Folder(Path(__file__).parent / "formats" / "v2" / "run")
+    manifest = folder.manifest("best")
+    manifest.run["job"][section] = {}
+    with pytest.raises(sl.CheckpointError, match="other columns"):
+        Record.of(manifest, folder.path)

@@ -129,9 +129,14 @@ class Record(BaseModel):
                 f"{folder} holds tables alone, not a training run. To train from them, use --init-from."
             )
         try:
-            return cls.model_validate(manifest.run)
+            record = cls.model_validate(manifest.run)
         except ValidationError as error:
             raise damaged(folder, f"has a run that can't be read ({error.errors()[0]['msg']})") from None
+        features = [feature.name for feature in record.encoding.features]
+        labels = [label.name for label in record.encoding.labels]
+        if not (features and labels) or (features, labels) != (list(record.job.columns), list(record.job.labels)):
+            raise damaged(folder, "has a run whose settings name other columns than its model reads")
+        return record
 
     def continue_from(self, saved: Self, head: Head) -> None:
         self.position, self.days, self.today = saved.position, saved.days, saved.today
