@@ -158,6 +158,8 @@ def test_a_lost_head_never_lets_a_save_sweep_the_checkpoints_away(store, tmp_pat
     [
         (lambda manifest: manifest.update(format_version=99), "format version 99.*Upgrade"),
         (lambda manifest: manifest["tables"]["b"]["settings"].update(dim=64), "doesn't fit its manifest"),
+        (lambda manifest: manifest["tables"]["b"]["settings"].update(init=0.5), "bad settings"),
+        (lambda manifest: manifest["tables"]["dense:w"]["settings"].update(shape="23"), "bad settings"),
         (lambda manifest: manifest["tables"]["b"].update(rows=501), "500 of the 501 rows"),
         (lambda manifest: manifest["tables"].pop("b"), "doesn't fit its manifest"),
         (lambda manifest: manifest["parts"][0].update(name="../../head.json"), "doesn't hold what it should"),

@@ -13,9 +13,6 @@ import pytest
 import sparseloom as sl
 from sparseloom.store import transfer
 
-# An interrupt that comes in a weak reference's callback is reported and dropped.
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-
 OLD, NEW = np.arange(40), np.arange(20, 800)
 
 

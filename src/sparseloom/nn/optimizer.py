@@ -37,11 +37,12 @@ class TableOptimizer(torch.optim.Optimizer):
         self._layers = list(dict.fromkeys(found))
         if not self._layers:
             raise InputError("The model has no sl.nn layer, so TableOptimizer has nothing to update.")
-        tables = list(dict.fromkeys(table for layer in self._layers for table in layer._tables))
-        self._group_of = {(table.store, table.name): group for group, table in enumerate(tables)}
+        tables = {(table.store, table.name): table for layer in self._layers for table in layer._tables}
+        self._group_of = {key: group for group, key in enumerate(tables)}
         self._checked_rates: tuple[list[float], _RatesByTables] = ([], {})
         """The groups' learning rates at the last step, and arrays made from them. Threads replace the two as one."""
-        super().__init__([{"params": [], "table": table.name, "lr": table.optimizer.lr} for table in tables], {})
+        groups = [{"params": [], "table": table.name, "lr": table.optimizer.lr} for table in tables.values()]
+        super().__init__(groups, {})
         self._claim_layers()
 
     def _claim_layers(self) -> None:

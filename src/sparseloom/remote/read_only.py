@@ -111,4 +111,3 @@ def _warm_up(snapshot: Snapshot) -> None:
         store[name].pull([0], train=False)
         store[name].counts([0])
         snapshot.has(name, np.zeros(1, np.uint64))
-    store._tables.clear()  # They and the store refer to each other, which would keep the rows in memory.

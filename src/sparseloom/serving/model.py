@@ -1,7 +1,6 @@
 """One checkpoint's model, ready for any number of threads. It never changes, so an answer can't mix two."""
 
 import json
-import weakref
 from typing import Any
 
 import numpy as np
@@ -35,8 +34,6 @@ class Served:
     def __init__(self, record: Record, model: Computation, rows: Snapshot | RemoteSnapshot) -> None:
         self.record, self.rows, self.manifest = record, rows, rows.manifest
         self._store = Store._over(rows)
-        # A store and its tables refer to each other, which would keep the rows until the next full collection.
-        weakref.finalize(self, self._store._tables.clear)
         self._encoder = Encoder(record.encoding)
         self._reader = Reader(self._encoder.columns, self._encoder.optional_columns)
         self._outputs = output_names(record)

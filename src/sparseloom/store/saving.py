@@ -13,7 +13,7 @@ from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.folder import KEEP, Draft, Folder, Retention
 from sparseloom.checkpoint.manifest import FORMAT_VERSION, Base, Manifest, TableEntry, chain, damaged
 from sparseloom.checkpoint.parts import check_size
-from sparseloom.errors import CheckpointError, InputError
+from sparseloom.errors import CheckpointError
 from sparseloom.repro import environment
 from sparseloom.store import guards
 from sparseloom.store.backend import Backend, Digest, History, Saved
@@ -174,7 +174,7 @@ def revise(backend: Backend, declared: Mapping[str, TableSpec]) -> None:
 def specs_of(manifest: Manifest, path: Location) -> dict[str, TableSpec]:
     try:
         return {name: TableSpec.from_plain(table.settings) for name, table in manifest.tables.items()}
-    except (InputError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise damaged(path / "manifest.json", f"has a table with bad settings ({error})") from None
 
 

@@ -141,7 +141,7 @@ class TableSpec:
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> Self:
         optimizer, init = Optimizer._from_plain(plain["optimizer"]), Initializer._from_plain(plain["init"])
-        shape = tuple(plain["shape"]) if "shape" in plain else None
+        shape = tuple(whole("shape", size, 1, 2**32) for size in plain["shape"]) if "shape" in plain else None
         return cls(**{**plain, "optimizer": optimizer, "init": init, "shape": shape})
 
 

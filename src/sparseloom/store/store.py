@@ -1,10 +1,10 @@
 """The store: named tables and dense parameters, saved and restored as one."""
 
 import os
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal, NoReturn, Self
-from weakref import WeakSet, WeakValueDictionary
 
 from numpy.typing import ArrayLike
 
@@ -39,8 +39,8 @@ class Store:
     def __init__(self, seed: int = 0) -> None:
         self._backend: Backend = LocalBackend(checked_seed(seed))
         # Tables and tallies refer to their store. Strong references back would keep its rows after its last use.
-        self._tables = WeakValueDictionary[tuple[str, int], Table]()
-        self._tallies = WeakSet[Tally]()
+        self._tables: dict[tuple[str, int], weakref.ref[Table]] = {}
+        self._tallies = weakref.WeakSet[Tally]()
         self._declared: dict[str, dict[str, Any]] = {}
         """By table, the settings that the program has given. They hold against a checkpoint's."""
         self._restored: set[str] = set()
@@ -153,10 +153,15 @@ class Store:
         return self._backend.specs[name]
 
     def __getitem__(self, name: str) -> Table:
-        if name not in self:
+        spec = self._backend.specs.get(name) if isinstance(name, str) and not name.startswith(RESERVED) else None
+        if spec is None:
             raise KeyError(f'The store has no table "{name}". {choices(str(name), self)}')
-        dim = self._backend.specs[name].dim
-        return self._tables.get((name, dim)) or self._tables.setdefault((name, dim), Table(self, name, dim))
+        reference = self._tables.get((name, spec.dim))
+        table = reference() if reference else None
+        if table is None:
+            table = Table(self, name, spec.dim)
+            self._tables[name, spec.dim] = weakref.ref(table)
+        return table
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and name in self._backend.specs and not name.startswith(RESERVED)
