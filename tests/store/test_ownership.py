@@ -107,6 +107,7 @@ def without_the_collector():
 
 
 def test_rows_are_freed_with_the_last_reference_to_their_store(without_the_collector, tmp_path):
+    torch.optim.SGD([torch.zeros(1)]).step()  # A process's first optimizer leaves its callers' frames in a cycle.
     store = saved_store(tmp_path)
     model = torch.nn.Sequential(sl.nn.Embedding(store["t"]), sl.nn.GlobalNorm(1, store=store, name="norm"))
     model(torch.tensor([1, 2])).sum().backward()

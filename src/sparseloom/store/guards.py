@@ -90,6 +90,7 @@ def _run_on_helper(work: Callable[[], Result]) -> Result:
     running = threading.Lock()
     finished = threading.Lock()
     finished.acquire()
+    tasks = [work]  # The helper may outlive this call by a moment, and must not keep the arguments alive.
     results: list[Result] = []
     errors: list[BaseException] = []
     abandoned = False
@@ -100,7 +101,7 @@ def _run_on_helper(work: Callable[[], Result]) -> Result:
         with running, threads.limit(num_threads):
             try:
                 if not abandoned:
-                    results.append(work())
+                    results.append(tasks.pop()())
             except BaseException as error:
                 errors.append(error)
         finished.release()
