@@ -148,9 +148,11 @@ def test_a_huge_document_is_refused_without_being_loaded(saved, tmp_path, name, 
         ('"run": null', '"run": {"job": 1}', "doesn't hold what it should"),
         ('"format_version": 2', '"format_version": Infinity', "doesn't hold what it should"),
         ('"ranges": 1', '"ranges": 0', "parts.0: .*range must be below ranges"),
+        ('"rows": 0', f'"rows": {2**31}', "more rows than its files can hold"),
+        ('"rows": 0', f'"rows": {2**64}', "more rows than its files can hold"),
         ('"step": 0', '"step": -1', "step: "),
     ],
-    ids=["deep", "deep run", "many values", "run", "version", "ranges", "step"],
+    ids=["deep", "deep run", "many values", "run", "version", "ranges", "rows", "rows beyond int64", "step"],
 )
 def test_a_manifest_with_the_right_checksum_and_the_wrong_content(saved, tmp_path, old, new, cause):
     path, head = next(tmp_path.rglob("manifest.json")), json.loads((tmp_path / "head.json").read_text())
@@ -158,3 +160,6 @@ def test_a_manifest_with_the_right_checksum_and_the_wrong_content(saved, tmp_pat
     head["checkpoints"][head["latest"]]["checksum"] = xxhash.xxh3_128_hexdigest(path.read_bytes())
     (tmp_path / "head.json").write_text(json.dumps(head))
     assert re.search(f"damaged: .*manifest.json .*{cause}", command("inspect", tmp_path, code=2))
+    if "rows" in old:
+        with pytest.raises(sl.CheckpointError, match=cause):
+            sl.Store().restore(tmp_path)

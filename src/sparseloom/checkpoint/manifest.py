@@ -55,7 +55,7 @@ def interpreting(path: Location) -> Iterator[None]:
         raise damaged(path, f"doesn't hold what it should ({cause})") from None
     except RecursionError:
         raise damaged(path, "is nested too deeply") from None
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
         raise damaged(path, "doesn't hold what it should") from None
 
 
@@ -192,4 +192,7 @@ def chain(manifest: Manifest, folder: Location) -> list[tuple[Manifest, Location
         links.insert(
             0, (Manifest.read(folder.parent / base.id / "manifest.json", base.checksum), folder.parent / base.id)
         )
+    # Readers make room for the stated rows before they read any. Each takes at least the bytes of its id.
+    if 8 * sum(table.rows for table in manifest.tables.values()) > sum(link.size for link, _ in links):
+        raise damaged(folder / "manifest.json", "states more rows than its files can hold")
     return links

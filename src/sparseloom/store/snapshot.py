@@ -41,8 +41,8 @@ class Snapshot(LocalBackend):
         super().__init__(manifest.seed, share)
         self.manifest: Manifest = manifest
         specs = specs_of(manifest, path) if specs is None else specs
-        self.arena: Arena = transfer.room_for(manifest, specs, self.share)
         links = chain(manifest, path)
+        self.arena: Arena = transfer.room_for(manifest, specs, self.share)
         if earlier and earlier.manifest in (manifests := [link for link, _ in links]):
             links = links[manifests.index(earlier.manifest) + 1 :]
             for name in specs.keys() & earlier.specs:

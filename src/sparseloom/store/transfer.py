@@ -44,8 +44,9 @@ def write(arena: Arena, share: Share, folder: Location, changes: Changes | None)
 
 def read(manifest: Manifest, folder: Location, specs: Mapping[str, TableSpec], share: Share) -> Arena:
     """A share of the tables in `specs`, from the checkpoint's base on through its increments."""
+    links = chain(manifest, folder)
     arena = room_for(manifest, specs, share)
-    for link, path in chain(manifest, folder):
+    for link, path in links:
         apply(arena, link, path, share)
     return arena
 
