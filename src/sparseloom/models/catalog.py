@@ -11,7 +11,8 @@ from sparseloom.models.shapes import Shapes
 if TYPE_CHECKING:
     from torch.nn import Module
 
-Builder: TypeAlias = Callable[[Shapes], "Module"]
+Builder: TypeAlias = Callable[..., "Module"]
+"""A user's function of the columns' shapes, and of the sizes in --hidden if those are given."""
 
 
 class Blueprint(NamedTuple):
