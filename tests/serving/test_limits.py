@@ -1,16 +1,19 @@
 """However large or slow its clients are, the server's memory is bounded and /health answers."""
 
 import json
+import re
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from served import predict, serving
-from services import wait_until
-from support import assert_same_bits, click_table, train
+from served import client_of, predict, serving
+from services import running, wait_until
+from support import COMMAND, assert_same_bits, click_table, train
 
 import sparseloom as sl
 from sparseloom.serving import connections, lanes
@@ -80,6 +83,22 @@ def test_the_contexts_text_is_limited_with_its_repeats(client):
     for column, value in (("tags", "|".join(["7"] * 6600)), ("item", "x" * 7000)):
         response = client.post("/v1/predict", json={"context": ROW | {column: value}, "instances": [{}] * 10_000})
         assert (response.status_code, "64,000,000 bytes" in response.json()["error"]) == (413, True)
+
+
+def test_the_costliest_requests_keep_a_server_under_500_mb(run):
+    distinct = [{"tags": "|".join(map(str, range(start, start + 197)))} for start in range(0, 1_970_000, 197)]
+    requests = [
+        (413, {"tags": "|".join(["7"] * 6600)}, [{}] * 10_000),
+        (200, {"item": "é" + "x" * 6300}, [{}] * 10_000),
+        (200, {}, distinct),
+    ]
+    with running(*COMMAND, "serve", run, "--listen", "127.0.0.1:0", stdout=subprocess.PIPE) as process:
+        with client_of(process.stdout.readline().split()[-1]) as client:
+            for status, context, instances in requests:
+                body = {"context": dict.fromkeys(ROW) | context, "instances": instances}
+                assert client.post("/v1/predict", json=body).status_code == status
+        peak_kilobytes = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+    assert int(peak_kilobytes) * 1024 < 500e6
 
 
 def test_blank_cells_count_as_ids(run):
