@@ -22,9 +22,9 @@ from workloads import BATCH, DIM, FIELDS, STEPS
 
 import sparseloom as sl
 from sparseloom.kernels import threads
-from sparseloom.remote.link import Link
-from sparseloom.store.keys import Update
-from sparseloom.store.lookup import Layout, Lookup
+from sparseloom.remote.link import RpcClient
+from sparseloom.store.keys import SparseGradients
+from sparseloom.store.lookup import FieldLayout, Lookup
 
 LAYOUTS = {"one process, 2 threads": ["--threads", "2"], "2 workers, 2 shards": ["--workers", "2", "--shards", "2"]}
 
@@ -56,7 +56,7 @@ def compare_training(ids, runs):
 
 def step_costs(ids, count):
     """One client's pull and push of a batch's distinct ids, on the second pass."""
-    traffic, call = [], Link.call
+    traffic, call = [], RpcClient.call
 
     def counted(link, request, seconds):
         reply = call(link, request, seconds)
@@ -71,9 +71,11 @@ def step_costs(ids, count):
         for shard in shards:
             stack.callback(shard.terminate)
         store = sl.connect([shard.stdout.readline().split()[-1] for shard in shards], timeout=120)
-        layout = Layout([(store.table(f"f{f}", DIM, sl.optim.Adagrad(rowwise=True)).name, DIM) for f in range(FIELDS)])
-        Link.call = counted
-        stack.callback(setattr, Link, "call", call)
+        layout = FieldLayout(
+            [(store.table(f"f{f}", DIM, sl.optim.Adagrad(rowwise=True)).name, DIM) for f in range(FIELDS)]
+        )
+        RpcClient.call = counted
+        stack.callback(setattr, RpcClient, "call", call)
         processes = [psutil.Process(), *(psutil.Process(shard.pid) for shard in shards)]
         for _ in range(2):
             batches = [Lookup(layout, batch.view(np.uint64).reshape(-1)).keys for batch in ids]
@@ -81,7 +83,7 @@ def step_costs(ids, count):
             before, start = np.array([sum(each.cpu_times()[:2]) for each in processes]), time.perf_counter()
             for keys in batches:
                 [rows] = store._backend.pull([keys], True)
-                store._backend.push([Update(keys, rows)])
+                store._backend.push([SparseGradients(keys, rows)])
             wall = (time.perf_counter() - start) * 1000 / STEPS
             client, *cpu = (np.array([sum(each.cpu_times()[:2]) for each in processes]) - before) * 1000 / STEPS
     print(

@@ -22,9 +22,9 @@ CONSTANT_INPUT = "The same, with no gradient for its input"
 def sparseloom(folder):
     """From the request for the first batch to the end of the last step."""
     import sparseloom as sl
-    from sparseloom.training.steps import OwnSteps
+    from sparseloom.training.steps import LocalRunner
 
-    times, losses, take = [], [], OwnSteps.take
+    times, losses, take = [], [], LocalRunner.take
 
     def timed(*arguments):
         times.append(time.perf_counter())
@@ -33,7 +33,7 @@ def sparseloom(folder):
         return step
 
     options = {"dim": DIM, "hidden": [256, 128], "batch_size": BATCH, "epochs": 1, "threads": THREADS, "l2": 0.0}
-    with patch.object(OwnSteps, "take", timed):
+    with patch.object(LocalRunner, "take", timed):
         optimizer = {"name": "adagrad", "lr": LR, "rowwise": True, "initial_accumulator": 0.0}
         sl.train(folder / "rows.parquet", model="deepfm", optimizer=optimizer, quiet=True, **options)
     return STEPS * BATCH / (times[-1] - times[0]), statistics.mean(losses[-LAST_STEPS:])

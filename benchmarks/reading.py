@@ -24,7 +24,7 @@ import pyarrow.csv
 from sparseloom.data import criteo
 from sparseloom.data.feed import encode_all
 from sparseloom.data.source import Source
-from sparseloom.training.intake import Intake
+from sparseloom.training.intake import DataPreparer
 from sparseloom.training.job import Job
 
 sys.path.append(str(Path(__file__).parent.parent / "tests" / "data"))
@@ -96,7 +96,7 @@ def best(run, repeats=3):
 
 def ours(path, sample):
     """A function that reads a file to `Examples`: ids hashed, numbers bucketed, labels checked."""
-    _, survey, schema = Intake(Job(), sample, None).look(None)
+    _, survey, schema = DataPreparer(Job(), sample, None).look(None)
     schema = survey.fit(schema, 0)
     return lambda: sum(map(len, encode_all(Source(path), schema)))
 

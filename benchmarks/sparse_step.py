@@ -52,7 +52,7 @@ def sliced(batches, gradient):
 
     import sparseloom as sl
     from sparseloom.kernels import threads
-    from sparseloom.store.keys import Update
+    from sparseloom.store.keys import SparseGradients
     from sparseloom.store.lookup import Lookup
 
     layer = sl.nn.EmbeddingFields(tables())
@@ -62,8 +62,8 @@ def sliced(batches, gradient):
         with threads.limit(torch.get_num_threads()):
             lookup = Lookup(layer._layout, ids.numpy().view(np.uint64).reshape(-1))
             [values] = backend.pull([lookup.keys], True)
-            threads.each(lambda first: len(lookup.pool(values, (first, first + SLICE))), range(0, BATCH, SLICE))
-            backend.push([Update(lookup.keys, lookup.sum_slices(gradients))])
+            threads.parallel_map(lambda first: len(lookup.pool(values, (first, first + SLICE))), range(0, BATCH, SLICE))
+            backend.push([SparseGradients(lookup.keys, lookup.sum_slices(gradients))])
 
     return batches, step, layer
 
@@ -115,7 +115,7 @@ def by_kernel(one_pass):
     """Milliseconds a step in each kernel, and outside them."""
     from sparseloom.kernels import threads
 
-    spent, split = Counter(), threads.split
+    spent, split = Counter(), threads.parallel_for
 
     def timed(kernel, *arguments):
         spent[kernel.py_func.__qualname__.split("_", 1)[1].rpartition("_")[0]] += seconds(split, kernel, *arguments)

@@ -49,7 +49,7 @@ def sweep(piece, seat, values, write, results):
 
 
 def run(kernel, *arguments):
-    threads.split(kernel, torch.get_num_threads(), PIECES, *arguments, np.empty(PIECES))
+    threads.parallel_for(kernel, torch.get_num_threads(), PIECES, *arguments, np.empty(PIECES))
 
 
 def side(batches, gradient):

@@ -10,7 +10,7 @@ import pyarrow as pa
 from services import wait_until
 from support import click_table, write_csv
 
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.data.source import Source
 
 JOB = {"model": "deepfm", "batch_size": 2300, "epochs": 6}
@@ -40,7 +40,7 @@ def nodes(parent=None):
 def after_a_checkpoint(out, action):
     """Do something to a job, once, as soon as it has saved."""
     thread = threading.Thread(
-        target=lambda: (wait_until(lambda: Folder(out).head().latest, 600), action()), daemon=True
+        target=lambda: (wait_until(lambda: CheckpointDirectory(out).head().latest, 600), action()), daemon=True
     )
     thread.start()
     yield

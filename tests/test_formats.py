@@ -9,9 +9,9 @@ import pytest
 from support import assert_same_bits
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.checkpoint.manifest import FORMAT_VERSION
-from sparseloom.training.record import Record
+from sparseloom.training.record import RunState
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -39,8 +39,8 @@ def test_it_resumes(saved, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("section", ["columns", "labels"])
 def test_a_run_whose_parts_disagree_is_called_damaged(section):
-    folder = Folder(Path(__file__).parent / "formats" / "v2" / "run")
+    folder = CheckpointDirectory(Path(__file__).parent / "formats" / "v2" / "run")
     manifest = folder.manifest("best")
     manifest.run["job"][section] = {}
     with pytest.raises(sl.CheckpointError, match="other columns"):
-        Record.of(manifest, folder.path)
+        RunState.of(manifest, folder.path)

@@ -6,15 +6,15 @@ import tempfile
 from typing import Any
 
 from sparseloom import notices
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.errors import InputError
 from sparseloom.models import catalog
-from sparseloom.models.catalog import Builder
-from sparseloom.store.settings import whole
+from sparseloom.models.catalog import ModelFn
+from sparseloom.store.settings import check_int
 from sparseloom.store.store import Store
-from sparseloom.training.job import Job, gather
+from sparseloom.training.job import Job, merge_options
 from sparseloom.training.progress import Progress
-from sparseloom.training.record import Record
+from sparseloom.training.record import RunState
 from sparseloom.training.run import plan
 from sparseloom.training.trained import Model
 
@@ -38,7 +38,7 @@ def train(
     Ctrl-C saves and then raises KeyboardInterrupt; SIGTERM, SystemExit. Without `out`, that is the only time when
     anything stays on disk: in a temporary folder, which the exception names and which can be given as `out`.
     """
-    settings = gather(config, {**options, "data": data, "out": out})
+    settings = merge_options(config, {**options, "data": data, "out": out})
     if "out" in settings:
         return _train(settings, quiet)
 
@@ -47,7 +47,7 @@ def train(
     try:
         return _train({**settings, "out": temporary, "no_report": True}, quiet)
     except (KeyboardInterrupt, SystemExit) as interrupt:
-        is_kept = Folder(temporary).head().latest is not None
+        is_kept = CheckpointDirectory(temporary).head().latest is not None
         if not is_kept:
             raise
         message = f"The run so far is saved in {temporary}. To resume it, repeat the call with out={temporary!r}."
@@ -61,22 +61,22 @@ def train(
             shutil.rmtree(temporary, ignore_errors=True)
 
 
-def load(path: str | os.PathLike[str], *, model: str | Builder | None = None, threads: int | None = None) -> Model:
+def load(path: str | os.PathLike[str], *, model: str | ModelFn | None = None, threads: int | None = None) -> Model:
     """The best model of the run in `path`.
 
     Loading never imports what a checkpoint names, so a model of your own is given again as `model`.
     """
     own = None if model is None else catalog.find(model)
-    return Model(Folder(path), own, None if threads is None else whole("threads", threads, 1, 2**31))
+    return Model(CheckpointDirectory(path), own, None if threads is None else check_int("threads", threads, 1, 2**31))
 
 
 def _train(settings: dict[str, Any], quiet: bool) -> Model:
     record, own = _fit(settings, quiet)
-    return Model(Folder(settings["out"]), own, record.job.threads)
+    return Model(CheckpointDirectory(settings["out"]), own, record.job.threads)
 
 
 @notices.collected()
-def _fit(settings: dict[str, Any], quiet: bool) -> tuple[Record, Builder | None]:
+def _fit(settings: dict[str, Any], quiet: bool) -> tuple[RunState, ModelFn | None]:
     """Train, and return the run's record and the user's own model, if any. The tables are freed before it returns."""
     options = dict(settings)
     data, valid, out = (options.pop(key, None) for key in ("data", "valid", "out"))
@@ -88,7 +88,7 @@ def _fit(settings: dict[str, Any], quiet: bool) -> tuple[Record, Builder | None]
     command = Job.of(options)
     own = None if model is None else catalog.find(model)
 
-    folder = Folder(out)
+    folder = CheckpointDirectory(out)
     if command.distributed:
         from sparseloom.engines import driver
 

@@ -10,7 +10,7 @@ import pytest
 from support import COMMAND, SLICED, assert_same_bits, cli, flags, summary, train
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 
 OPTIONS = {"model": "fm", "dim": 32, **SLICED}
 
@@ -31,21 +31,23 @@ def test_a_run_killed_again_and_again_ends_with_the_same_bits(options, clicks_cs
     expected = train(clicks_csv, out=tmp_path / "whole", **OPTIONS | options)
     rng, steps = np.random.default_rng(0), set()
     for threads in (1, 2, 3, 2):
-        before = Folder(tmp_path / "run").head().latest
+        before = CheckpointDirectory(tmp_path / "run").head().latest
         with start(clicks_csv, tmp_path / "run", checkpoint_steps=1, threads=threads, **options) as process:
             read_until(process, "batches of")
-            while threads > 1 and Folder(tmp_path / "run").head().latest == before and process.poll() is None:
+            while (
+                threads > 1 and CheckpointDirectory(tmp_path / "run").head().latest == before and process.poll() is None
+            ):
                 time.sleep(0.005)
             time.sleep(rng.uniform(0, 0.08))
             process.kill()
-        if Folder(tmp_path / "run").head().latest:
+        if CheckpointDirectory(tmp_path / "run").head().latest:
             sl.load(tmp_path / "run")
-            steps.add(Folder(tmp_path / "run").manifest("latest").step)
+            steps.add(CheckpointDirectory(tmp_path / "run").manifest("latest").step)
     assert len(steps) > 1
     train(clicks_csv, out=tmp_path / "run", **OPTIONS | options)
     assert summary(tmp_path / "run")["fingerprint"] == expected.fingerprint
     assert_same_bits(sl.load(tmp_path / "run").predict(clicks_csv), expected.predict(clicks_csv))
-    ends = [Folder(tmp_path / name).manifest("latest") for name in ("run", "whole")]
+    ends = [CheckpointDirectory(tmp_path / name).manifest("latest") for name in ("run", "whole")]
     assert (ends[0].step, ends[0].fingerprint) == (ends[1].step, ends[1].fingerprint)
     assert len(list((tmp_path / "run" / "checkpoints").iterdir())) <= 3
 

@@ -10,8 +10,8 @@ import writers
 from support import SLICED, assert_same_bits, train, write_csv
 
 import sparseloom as sl
-from sparseloom.data.shelf import Shelf
-from sparseloom.data.spool import Spool
+from sparseloom.data.shelf import IndexedDataset
+from sparseloom.data.spool import SpillFile
 from sparseloom.training import rereading
 from sparseloom.training.progress import Progress
 
@@ -85,10 +85,10 @@ def test_more_data_is_read_by_the_stored_schema(clicks, dirty, tmp_path):
     source = rereading.open_data(job, schema, dirty)
     with (
         rereading.shelved(job, schema, source, tmp_path, Progress(True)) as everything,
-        closing(Spool(tmp_path, print, shared=True)) as spool,
+        closing(SpillFile(tmp_path, print, shared=True)) as spool,
     ):
         shelf = rereading.sound_rows(job, schema, source, everything)
-        for each in (shelf, Shelf.reopen(shelf.recipe, spool)):
+        for each in (shelf, IndexedDataset.reopen(shelf.recipe, spool)):
             labels = [schema.encode(chunk, source.locate).labels for chunk in each.take(rows, schema.columns)]
             assert len(each) == len(rows)
             assert_same_bits(np.concatenate(labels)[:, 0], np.float32(clicks["click"]))

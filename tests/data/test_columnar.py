@@ -16,9 +16,9 @@ import sparseloom as sl
 from sparseloom.data import base, columnar, examples, feed, order, shelf
 from sparseloom.data.cells import to_id
 from sparseloom.data.source import Source
-from sparseloom.data.spool import Spool
+from sparseloom.data.spool import SpillFile
 from sparseloom.training import predictor
-from sparseloom.training.learner import Learner
+from sparseloom.training.learner import TrainStep
 
 PAIRS = [[(0, 1.0), (3, 0.5)], [(1, 2.0), (2, -1.0)], [], [], [(2, 4.0)]]
 LABELS = [1, 0, 1, 0, 1]
@@ -95,25 +95,25 @@ def test_a_file_that_is_replaced_after_it_was_opened_is_an_error(write, in_place
 
 def test_validation_data_that_is_replaced_during_training_is_an_error(tmp_path, monkeypatch):
     pq.write_table(ROWS, tmp_path / "valid")
-    create = Learner.__init__
+    create = TrainStep.__init__
 
     def replacing(*arguments):
         create(*arguments)
         replace(tmp_path / "valid", pq.write_table)
 
-    monkeypatch.setattr(Learner, "__init__", replacing)
+    monkeypatch.setattr(TrainStep, "__init__", replacing)
     with pytest.raises(sl.InputError, match="valid was changed or replaced"):
         train(ROWS, valid=tmp_path / "valid")
 
 
 def test_a_worker_gets_the_file_that_the_driver_opened(tmp_path):
     pq.write_table(ROWS, tmp_path / "rows")
-    spool = Spool(tmp_path, print, shared=True)
-    recipe = json.loads(json.dumps(shelf.Shelf.of(Source(tmp_path / "rows"), ["user"], spool, None).recipe))
-    assert len(shelf.Shelf.reopen(recipe, spool)) == 100
+    spool = SpillFile(tmp_path, print, shared=True)
+    recipe = json.loads(json.dumps(shelf.IndexedDataset.of(Source(tmp_path / "rows"), ["user"], spool, None).recipe))
+    assert len(shelf.IndexedDataset.reopen(recipe, spool)) == 100
     replace(tmp_path / "rows", pq.write_table)
     with pytest.raises(sl.InputError, match="rows was changed or replaced"):
-        shelf.Shelf.reopen(recipe, spool)
+        shelf.IndexedDataset.reopen(recipe, spool)
 
 
 def lists(lengths, ids):
@@ -149,8 +149,8 @@ def test_chunks_of_long_lists_have_few_rows(write, long_lists, tmp_path, monkeyp
 def test_a_window_counts_ids_and_the_model_is_the_same_in_any_format(long_lists, tmp_path, monkeypatch):
     monkeypatch.setattr(order, "window_rows", lambda columns: 30_000)
     monkeypatch.setattr(order, "WINDOW_IDS", 30_000)
-    loaded, load = [], feed.OrderedFeed.load
-    monkeypatch.setattr(feed.OrderedFeed, "load", lambda self, rows: loaded.append(len(rows)) or load(self, rows))
+    loaded, load = [], feed.SampledLoader.load
+    monkeypatch.setattr(feed.SampledLoader, "load", lambda self, rows: loaded.append(len(rows)) or load(self, rows))
     pq.write_table(long_lists, tmp_path / "rows.parquet")
     options = {"epochs": 1, "batch_size": 100, "model": "lr"}
     assert train(tmp_path / "rows.parquet", **options).fingerprint == train(long_lists, **options).fingerprint
@@ -178,5 +178,5 @@ def test_short_lists_leave_the_window_as_it_is():
 def test_first_rows_that_do_not_fit_in_memory_are_read_back(long_lists, monkeypatch):
     monkeypatch.setattr(base, "CHUNK_BYTES", 100_000)
     monkeypatch.setattr(shelf, "_MOST_HEAD_BYTES", 500_000)
-    head = shelf.Shelf.head(Source(long_lists), ["label", "seen"], 2500)
+    head = shelf.IndexedDataset.head(Source(long_lists), ["label", "seen"], 2500)
     assert pa.Table.from_batches(chunk.batch for chunk in head.scan(lambda: ["label", "seen"])) == long_lists[:2500]

@@ -9,12 +9,12 @@ import pytest
 from support import click_table, train, write_csv
 
 import sparseloom as sl
-from sparseloom.data.feed import OrderedFeed, StreamFeed
-from sparseloom.data.order import BLOCK_ROWS, Order, scattered
+from sparseloom.data.feed import SampledLoader, StreamLoader
+from sparseloom.data.order import BLOCK_ROWS, Sampler, stratified_sample
 from sparseloom.data.schema import Feature, Label, Schema
-from sparseloom.data.shelf import Shelf
+from sparseloom.data.shelf import IndexedDataset
 from sparseloom.data.source import Source
-from sparseloom.data.spool import Spool
+from sparseloom.data.spool import SpillFile
 from sparseloom.kernels import threads
 
 
@@ -29,7 +29,7 @@ def test_an_epoch_is_every_row_that_is_not_held_out_once(seed):
     held_out, batch, part, window = (
         int(rng.integers(*bounds)) for bounds in [(0, rows), (1, 3000), (1, 600), (900, 20_000)]
     )
-    order = Order(rows, held_out, batch, part, window, shuffle=seed % 4 > 0, seed=seed)
+    order = Sampler(rows, held_out, batch, part, window, shuffle=seed % 4 > 0, seed=seed)
     parts = windows(order, epoch=seed % 3)
     assert all(len(each) == order.steps_per_window * batch < window + batch for each in parts[:-1])
     trained = np.concatenate(parts)
@@ -39,7 +39,7 @@ def test_an_epoch_is_every_row_that_is_not_held_out_once(seed):
 
 def test_the_order_changes_with_the_seed_and_the_epoch():
     def first(seed, epoch):
-        return tuple(Order(5000, 0, 100, 20, 10**6, True, seed).window(epoch, 0)[:20])
+        return tuple(Sampler(5000, 0, 100, 20, 10**6, True, seed).window(epoch, 0)[:20])
 
     assert first(0, 0) == first(0, 0)
     assert len({first(0, 0), first(0, 1), first(1, 0)}) == 3
@@ -47,20 +47,20 @@ def test_the_order_changes_with_the_seed_and_the_epoch():
 
 def test_every_batch_of_a_file_sorted_by_label_is_a_fair_sample():
     rows, rate = 5_000_000, 0.03
-    order = Order(rows, 0, 4096, 512, 1 << 19, True, seed=0)
+    order = Sampler(rows, 0, 4096, 512, 1 << 19, True, seed=0)
     positive = np.concatenate(windows(order)) >= rows * (1 - rate)
     shares = positive[: rows // 4096 * 4096].reshape(-1, 4096).mean(axis=1)
     assert np.abs(shares - rate).max() < 0.015
 
 
 def test_a_slice_needs_only_its_own_blocks():
-    order = Order(3_000_000, 0, 4096, 512, 1 << 19, True, seed=0)
+    order = Sampler(3_000_000, 0, 4096, 512, 1 << 19, True, seed=0)
     blocks = order.window(0, 1).reshape(-1, 8, 512) // BLOCK_ROWS
     assert max(len(np.unique(blocks[:, lane])) for lane in range(8)) <= len(np.unique(blocks)) / 8 + 2
 
 
 def test_held_out_rows_of_large_data_are_single_rows_from_all_over():
-    rows = scattered(200_000_000, 130_000, 0, "held out")
+    rows = stratified_sample(200_000_000, 130_000, 0, "held out")
     assert (np.diff(rows) > 0).all()
     assert np.histogram(rows, 20, (0, 200_000_000))[0].min() > 6000
     _, per_block = np.unique(rows // BLOCK_ROWS, return_counts=True)
@@ -116,17 +116,19 @@ def numbers_in(batches):
 @pytest.mark.parametrize(("make", "spooled"), FORMS.values(), ids=FORMS)
 def test_feeds_give_the_planned_rows_from_any_step_in_any_form(make, spooled, tmp_path, monkeypatch):
     monkeypatch.setattr("sparseloom.data.feed.CHUNK_ROWS", 1000)  # So that several threads share a window.
-    source, order, copied = Source(make(tmp_path)), Order(ROWS, 500, 256, 50, 4096, True, seed=1), []
+    source, order, copied = Source(make(tmp_path)), Sampler(ROWS, 500, 256, 50, 4096, True, seed=1), []
     planned = np.concatenate(windows(order, 0) + windows(order, 1))
-    with closing(Spool(tmp_path, copied.append)) as spool:
-        feed = OrderedFeed(source.locate, Shelf.of(source, SCHEMA.columns, spool, order.window_rows), SCHEMA, order)
+    with closing(SpillFile(tmp_path, copied.append)) as spool:
+        feed = SampledLoader(
+            source.locate, IndexedDataset.of(source, SCHEMA.columns, spool, order.window_rows), SCHEMA, order
+        )
         for first, count in ((0, 1), (0, 3), (37, 3)):
             with threads.limit(count):
                 batches = list(islice(feed.batches(first), 2 * order.steps_per_epoch - first))
             np.testing.assert_array_equal(numbers_in(batches), planned[first * 256 :])
             assert [len(batch.examples) for batch in batches if batch.ends_epoch] == [(ROWS - 500) % 256] * 2
     assert bool(copied) == spooled
-    streamed = list(StreamFeed(source, SCHEMA, 256).batches(3))
+    streamed = list(StreamLoader(source, SCHEMA, 256).batches(3))
     np.testing.assert_array_equal(numbers_in(streamed), np.arange(3 * 256, ROWS))
     assert [batch.ends_epoch for batch in streamed] == [False] * (len(streamed) - 1) + [True]
 
@@ -135,6 +137,11 @@ def test_parquet_is_read_in_place_when_it_fits_a_few_windows_or_is_not_shuffled(
     for window_rows in (ROWS // 4, None):
         copied = []
         assert (
-            len(Shelf.of(Source(parquet(tmp_path, ROWS)), ["id"], Spool(tmp_path, copied.append), window_rows)) == ROWS
+            len(
+                IndexedDataset.of(
+                    Source(parquet(tmp_path, ROWS)), ["id"], SpillFile(tmp_path, copied.append), window_rows
+                )
+            )
+            == ROWS
         )
         assert not copied

@@ -8,7 +8,7 @@ import pytest
 import writers
 
 import sparseloom as sl
-from sparseloom.data.content import Content
+from sparseloom.data.content import FileReader
 from sparseloom.data.formats import open_file
 from sparseloom.data.parsed import ParsedInput
 
@@ -63,12 +63,12 @@ def test_a_change_in_the_middle_of_a_pass_is_noticed(content, tmp_path, monkeypa
 def test_another_process_opens_the_same_version_or_none(tmp_path):
     path = tmp_path / "a"
     path.write_bytes(b"old")
-    version = json.loads(json.dumps(Content(path).version))
-    content = Content(path, version=version)
+    version = json.loads(json.dumps(FileReader(path).version))
+    content = FileReader(path, version=version)
     assert list(content.blocks(9)) == [b"old"]
     rename_over(path, b"new")
     with pytest.raises(sl.InputError, match="changed or replaced"):
-        Content(path, version=version)
+        FileReader(path, version=version)
     path.unlink()
     with pytest.raises(sl.InputError, match="moved or deleted"):
         list(content.blocks(9))

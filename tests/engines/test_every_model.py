@@ -15,7 +15,7 @@ from sparseloom.engines.local import Local
 from sparseloom.engines.worker import work
 from sparseloom.kernels import threads
 from sparseloom.models.catalog import BUILT_IN
-from sparseloom.training.learner import Learner
+from sparseloom.training.learner import TrainStep
 
 LAYOUT = {"workers": 2, "shards": 3, "timeout": 600}
 OPTIONS = {"sequence": "seen:item", "columns": {"seen": {"length": 4}}, "label": "click", "epochs": 2, **SLICED}
@@ -31,14 +31,14 @@ def data():
 @pytest.fixture
 def computed(shards, monkeypatch):
     """Runs the real workers and shards on threads, which spares loading PyTorch. Has the slices that each computed."""
-    counts, compute = {}, Learner.compute
+    counts, compute = {}, TrainStep.compute
 
     def counted(self, fetched, *arguments, **options):
         counts.setdefault(threading.current_thread().name, sum(len(each.offered) for each in fetched.subtrees))
         return compute(self, fetched, *arguments, **options)
 
     def run(ticket):
-        line = node.Line(ticket)
+        line = node.CoordinatorClient(ticket)
         with suppress(sl.ShardError), threads.limit(1):
             if ticket.role == "shard":
                 return line.call("enter", address=shards.thread(access=ticket.secret.server))
@@ -56,7 +56,7 @@ def computed(shards, monkeypatch):
         ended = stop = lambda self: None
 
     monkeypatch.setattr(driver, "Local", Threads)
-    monkeypatch.setattr(Learner, "compute", counted)
+    monkeypatch.setattr(TrainStep, "compute", counted)
     return counts
 
 

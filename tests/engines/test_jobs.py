@@ -12,7 +12,7 @@ from services import can_isolate, need, ray_environment, run_script, running, sp
 from support import COMMAND, click_table, flags, stored, succeed, train, write_csv
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.data import order
 from sparseloom.models.lr import Linear
 
@@ -28,11 +28,11 @@ def expected(data):
 
 
 def fingerprint(out):
-    return Folder(out).manifest("best").fingerprint
+    return CheckpointDirectory(out).manifest("best").fingerprint
 
 
 def is_saving(out):
-    return len(list(out.glob("checkpoints/*"))) > len(Folder(out).head().checkpoints)
+    return len(list(out.glob("checkpoints/*"))) > len(CheckpointDirectory(out).head().checkpoints)
 
 
 def start(data, out, **options):
@@ -75,8 +75,8 @@ def test_a_job_survives_the_loss_of_each_kind_of_process(data, expected, tmp_pat
     with start(data, tmp_path, workers=2, shards=2, checkpoint_steps=3, timeout=10, max_restarts=9) as job:
         everyone = []
         for name, number, moment in blows:
-            before = Folder(tmp_path).head().latest
-            wait_until(lambda before=before: Folder(tmp_path).head().latest != before)
+            before = CheckpointDirectory(tmp_path).head().latest
+            wait_until(lambda before=before: CheckpointDirectory(tmp_path).head().latest != before)
             everyone += (processes := nodes(job.pid)).values()
             wait_until(moment or (lambda: True))
             processes[name].send_signal(number)
@@ -97,7 +97,7 @@ def test_a_stopped_job_resumes_on_other_layouts(data, expected, tmp_path):
         assert "Stopped and saved" in job.stderr.read()
         assert job.wait() == 143
     assert all_gone(processes)
-    step = Folder(tmp_path).manifest("latest").step
+    step = CheckpointDirectory(tmp_path).manifest("latest").step
     succeed("train", data, "--out", tmp_path, *flags(JOB), "--workers", 1, "--shards", 2, "--max-steps", step + 5)
     assert train(data, out=tmp_path, **JOB).fingerprint == expected
 
@@ -133,7 +133,7 @@ def test_early_stopping_over_many_windows_of_a_frame_and_parquet(tmp_path, monke
     train(frame, out=tmp_path / "alone", **options)
     train(frame, out=tmp_path / "frame", workers=3, checkpoint_secs=0.2, **options)
     train(tmp_path / "a.parquet", out=tmp_path / "parquet", workers=2, shards=2, **options)
-    alone, *others = (Folder(tmp_path / name).manifest("latest") for name in ("alone", "frame", "parquet"))
+    alone, *others = (CheckpointDirectory(tmp_path / name).manifest("latest") for name in ("alone", "frame", "parquet"))
     assert alone.run["position"]["stopped_early"]
     assert [(each.fingerprint, each.run["position"]) for each in others] == [
         (alone.fingerprint, alone.run["position"])
@@ -165,8 +165,8 @@ def test_async_loses_no_row_and_learns_as_well(data):
 def test_a_frozen_async_worker_holds_up_nobody(data, tmp_path):
     with start(data, tmp_path, model="fm", mode="async", workers=2, checkpoint_steps=4, timeout=600) as job:
         for _ in range(2):  # Frozen between being let through and pushing, it does hold things up. That is an instant.
-            before = Folder(tmp_path).head().latest
-            wait_until(lambda before=before: Folder(tmp_path).head().latest != before)
+            before = CheckpointDirectory(tmp_path).head().latest
+            wait_until(lambda before=before: CheckpointDirectory(tmp_path).head().latest != before)
         wait_until(lambda: is_saving(tmp_path))  # During a save, nobody has been.
         nodes(job.pid)["worker 1"].suspend()
         assert job.wait(300) == 0

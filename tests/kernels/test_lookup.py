@@ -7,7 +7,7 @@ from support import assert_same_bits
 
 import sparseloom as sl
 from sparseloom.kernels import threads
-from sparseloom.store.lookup import Layout, Lookup, Union
+from sparseloom.store.lookup import FieldLayout, GradientMerger, Lookup
 from sparseloom.training.tree import TreeSum, sum_of_rows
 
 LAYOUTS = {
@@ -55,7 +55,7 @@ def test_pooling_and_its_gradient(fields, kind, rows):
     rng = np.random.default_rng(rows)
     ids, offsets, weights = random_grid(rng, fields, rows, ragged="one" not in kind)
     weights = weights if "weighted" in kind else None
-    layout = Layout(fields)
+    layout = FieldLayout(fields)
     lookup = Lookup(layout, ids, None if "one" in kind else offsets, weights)
     values = rng.normal(size=lookup.keys.size).astype(np.float32)
     upstream = rng.normal(size=lookup.shape).astype(np.float32)
@@ -84,7 +84,7 @@ def test_pooling_and_its_gradient(fields, kind, rows):
 def test_slices_are_added_in_their_tree_with_a_penalty_for_each_occurrence(fields, sizes):
     rng = np.random.default_rng(len(sizes))
     ids, offsets, weights = random_grid(rng, fields, sum(sizes), ragged=True)
-    lookup = Lookup(layout := Layout(fields), ids, offsets, weights)
+    lookup = Lookup(layout := FieldLayout(fields), ids, offsets, weights)
     values, factors = rng.normal(size=lookup.keys.size).astype(np.float32), rng.random(len(layout.tables), np.float32)
     upstream = (rng.normal(size=lookup.shape) * 10.0 ** rng.integers(-3, 4, lookup.shape)).astype(np.float32)
 
@@ -106,7 +106,7 @@ def test_slices_are_added_in_their_tree_with_a_penalty_for_each_occurrence(field
 def test_ids_that_occur_once_share_their_bags_gradient(fields):
     rng = np.random.default_rng(0)
     offsets = np.append(0, rng.integers(16, size=400 * len(fields)).cumsum()).astype(np.uint32)
-    lookup = Lookup(Layout(fields), rng.zipf(1.1, offsets[-1]).astype(np.uint64), offsets)
+    lookup = Lookup(FieldLayout(fields), rng.zipf(1.1, offsets[-1]).astype(np.uint64), offsets)
     upstream = (rng.normal(size=lookup.shape) * rng.integers(3, size=lookup.shape)).astype(np.float32)  # Some are -0.
     update = lookup.update(upstream)
     assert len(update.values) < lookup.keys.size
@@ -120,7 +120,7 @@ def test_a_ceiling_lets_no_bad_sum_pass(fields, size, bad):
     ids = np.arange(300 * len(fields) * size, dtype=np.uint64).reshape(300, -1)
     ids[-3:, -1] = 2**60
     offsets = None if size == 1 else np.arange(0, ids.size + 1, size, dtype=np.uint32)
-    lookup = Lookup(Layout(fields), ids.reshape(-1), offsets)
+    lookup = Lookup(FieldLayout(fields), ids.reshape(-1), offsets)
     upstream = np.ones(lookup.shape, np.float32)
     lookup.update(upstream).check()
     upstream[-3:, -1] = bad
@@ -137,7 +137,7 @@ def test_pooling_straight_from_the_tables_reads_and_trains_as_a_pull_does(fields
     ids, offsets, weights = random_grid(rng, fields, rows, ragged="one" not in kind)
     colliding = np.array([oracles.unmix(n << 32 | 5) for n in range(1500)], np.uint64)  # The index mistakes them all.
     ids = np.where(rng.random(len(ids)) < 0.7, rng.choice(colliding, len(ids)), ids)
-    grid = (Layout(fields), ids, None if "one" in kind else offsets, weights if kind == "weighted" else None)
+    grid = (FieldLayout(fields), ids, None if "one" in kind else offsets, weights if kind == "weighted" else None)
     stores = [sl.Store(), sl.Store()]
     for store in stores:
         for (name, dim), admit_after in zip(dict(fields).items(), (1, 2), strict=True):
@@ -155,7 +155,7 @@ def test_pooling_straight_from_the_tables_reads_and_trains_as_a_pull_does(fields
 @pytest.mark.usefixtures("_threads")
 def test_a_matrix_that_is_written_past_the_cache_is_whole():
     ids = np.random.default_rng(0).integers(500, size=(2100, 32), dtype=np.uint64)
-    lookup = Lookup(Layout([(f"f{f}", 16) for f in range(32)]), ids.reshape(-1))
+    lookup = Lookup(FieldLayout([(f"f{f}", 16) for f in range(32)]), ids.reshape(-1))
     values = (lookup.keys.ids[:, None] + np.arange(16) / 16).astype(np.float32).reshape(-1)
     store = sl.Store()
     for name in lookup.keys.tables:
@@ -169,7 +169,7 @@ def test_a_matrix_that_is_written_past_the_cache_is_whole():
 def test_dedupe_on_both_sides_of_its_switch_to_wider_slots(size):
     ids = np.arange(size, dtype=np.uint64) << np.uint64(20)
     ids[-1] = ids[size // 2]
-    lookup = Lookup(Layout([("t", 1)]), ids)
+    lookup = Lookup(FieldLayout([("t", 1)]), ids)
     assert sorted(lookup.keys.ids.tolist()) == np.unique(ids).tolist()
     np.testing.assert_array_equal(lookup.keys.ids[lookup.numbers], ids)
 
@@ -179,13 +179,13 @@ def random_parts(rng, fields, count):
     parts = []
     for _ in range(count):
         own = fields[rng.integers(2) :]
-        keys = Lookup(Layout(own), *random_grid(rng, own, rng.integers(12), ragged=True)[:2]).keys
+        keys = Lookup(FieldLayout(own), *random_grid(rng, own, rng.integers(12), ragged=True)[:2]).keys
         parts.append((keys, (rng.normal(size=keys.size) * 10.0 ** rng.integers(-3, 4, keys.size)).astype(np.float32)))
     return parts
 
 
 def total_of(parts, leaves=None):
-    union = Union([keys for keys, _ in parts], leaves)
+    union = GradientMerger([keys for keys, _ in parts], leaves)
     return union.keys, union.sum([gradients for _, gradients in parts])
 
 
@@ -223,8 +223,8 @@ def test_dense_sums_use_the_same_tree(count):
 def test_gradients_of_the_wrong_size_never_reach_a_kernel():
     parts = random_parts(np.random.default_rng(0), LAYOUTS["one dim"], 2)
     with pytest.raises(sl.InputError, match="one gradient for each"):
-        Union([keys for keys, _ in parts]).sum([parts[0][1], np.zeros(1, np.float32)])
-    lookup = Lookup(Layout([("t", 2)]), np.arange(4, dtype=np.uint64))
+        GradientMerger([keys for keys, _ in parts]).sum([parts[0][1], np.zeros(1, np.float32)])
+    lookup = Lookup(FieldLayout([("t", 2)]), np.arange(4, dtype=np.uint64))
     for shape in ((3, 2), (4, 1)):
         with pytest.raises(sl.InputError, match="Expected gradients"):
             lookup.sum_slices([np.zeros(shape, np.float32)])

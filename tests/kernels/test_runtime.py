@@ -36,7 +36,7 @@ def test_each_uses_every_thread_and_keeps_the_order():
         return item, threads.count()
 
     with threads.limit(3):
-        assert threads.each(work, range(6)) == [(item, 1) for item in range(6)]
+        assert threads.parallel_map(work, range(6)) == [(item, 1) for item in range(6)]
 
 
 def test_each_raises_the_first_items_error():
@@ -45,7 +45,7 @@ def test_each_raises_the_first_items_error():
             raise ValueError(f"item {item}")
 
     with threads.limit(3), pytest.raises(ValueError, match="item 2"):
-        threads.each(work, range(9))
+        threads.parallel_map(work, range(9))
 
 
 @crew.parallel
@@ -63,7 +63,7 @@ def test_a_kernels_pieces_are_each_run_once_whoever_else_is_leading():
                 return
             pieces, most, spins = int(rng.integers(40)), int(rng.integers(1, 6)), int(rng.choice([1, 5000]))
             visits, seats = np.zeros((2, pieces), np.int64)
-            threads.split(meet, most, pieces, visits, seats, spins)
+            threads.parallel_for(meet, most, pieces, visits, seats, spins)
             assert (visits == spins).all()
             assert (seats < most).all()
             assert turn < 100_000, "No helper ever came."
@@ -86,13 +86,13 @@ def test_reading_ahead_keeps_the_order_the_error_and_its_distance():
         raise ValueError("the end")
 
     with threads.limit(2):
-        reader = threads.ahead(items(), 1)
+        reader = threads.prefetch(items(), 1)
         assert next(reader) == 0
         assert second.wait(60)
         reader.close()
         assert made == [0, 1]
         assert threading.get_ident() not in readers
-        reader = threads.ahead(items(), 3)
+        reader = threads.prefetch(items(), 3)
         assert [next(reader) for _ in range(5)] == list(range(5))
         with pytest.raises(ValueError, match="the end"):
             next(reader)
@@ -100,7 +100,7 @@ def test_reading_ahead_keeps_the_order_the_error_and_its_distance():
 
 def test_a_reader_has_all_threads_for_the_first_item_alone():
     with threads.limit(3):
-        assert list(threads.ahead((threads.count() for _ in range(3)), 1)) == [3, 1, 1]
+        assert list(threads.prefetch((threads.count() for _ in range(3)), 1)) == [3, 1, 1]
 
 
 def test_closing_a_reader_does_not_wait_for_the_rest_of_an_item():
@@ -115,7 +115,7 @@ def test_closing_a_reader_does_not_wait_for_the_rest_of_an_item():
             ended.set()
 
     with threads.limit(2):
-        reader = threads.ahead(items(), 1)
+        reader = threads.prefetch(items(), 1)
         assert next(reader) == 6
         assert begun.wait(60)
         reader.close()

@@ -51,15 +51,15 @@ def visit(piece, seat, visits):
 
 def use_the_pool():
     visits = np.zeros(50, np.int64)
-    threads.split(visit, 3, len(visits), visits)
+    threads.parallel_for(visit, 3, len(visits), visits)
     assert (visits == 1).all()
-    assert threads.each(abs, range(-5, 0)) == [5, 4, 3, 2, 1]
-    assert list(threads.ahead(range(3), 1)) == [0, 1, 2]
+    assert threads.parallel_map(abs, range(-5, 0)) == [5, 4, 3, 2, 1]
+    assert list(threads.prefetch(range(3), 1)) == [0, 1, 2]
 
 
 def assert_helpers_come():
     together = threading.Barrier(3, timeout=60)
-    assert sorted(threads.each(lambda _: together.wait(), range(3))) == [0, 1, 2]
+    assert sorted(threads.parallel_map(lambda _: together.wait(), range(3))) == [0, 1, 2]
 
 
 def interrupt_at_call(number):
@@ -86,7 +86,7 @@ def test_an_interrupt_at_any_call_leaves_no_work_running_and_the_pool_whole():
         for number in count():
             sys.settrace(interrupt_at_call(number))
             try:
-                threads.each(work, range(6))
+                threads.parallel_map(work, range(6))
                 use_the_pool()
                 break
             except KeyboardInterrupt:
@@ -107,7 +107,7 @@ def test_an_exit_on_a_helper_is_raised_and_not_taken_for_a_result():
             raise SystemExit(3)
 
     with threads.limit(2), pytest.raises(SystemExit):
-        threads.each(work, range(2))
+        threads.parallel_map(work, range(2))
 
 
 def test_many_threads_can_use_the_pool_at_once():
@@ -154,7 +154,7 @@ def test_a_child_that_is_forked_while_other_threads_work_has_a_pool_of_its_own()
 
     with threads.limit(3), ThreadPoolExecutor(1) as background:
         use_the_pool()
-        reader = threads.ahead(range(10), 1)
+        reader = threads.prefetch(range(10), 1)
         next(reader)
         busy = background.submit(keep_busy)
         try:

@@ -7,7 +7,7 @@ import torch
 from services import run_script
 
 import sparseloom as sl
-from sparseloom.remote.link import Link
+from sparseloom.remote.link import RpcClient
 
 
 def network(seed):
@@ -58,7 +58,7 @@ def test_exactly_one_worker_initialises_and_a_late_one_resets_nothing(shards):
 
 
 def test_a_worker_that_dies_half_way_through_init_still_gives_all_the_values(shards, monkeypatch):
-    addresses, first, second, call = shards.threads(3), network(0), network(1), Link.call
+    addresses, first, second, call = shards.threads(3), network(0), network(1), RpcClient.call
 
     def dying(link, request, seconds):
         if request.header["call"] == "create" and request.header["member"][1] > 0:
@@ -66,7 +66,7 @@ def test_a_worker_that_dies_half_way_through_init_still_gives_all_the_values(sha
         return call(link, request, seconds)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Link, "call", dying)
+        patch.setattr(RpcClient, "call", dying)
         with pytest.raises(SystemExit):
             sl.nn.RemoteUpdater(first, sl.connect(addresses)).init()
     assert not sl.nn.RemoteUpdater(second, sl.connect(addresses)).init()

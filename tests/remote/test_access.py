@@ -14,7 +14,7 @@ import sparseloom as sl
 from sparseloom.remote import wire
 from sparseloom.remote.access import ClientAccess, JobSecret, ServerAccess
 from sparseloom.remote.address import Address
-from sparseloom.remote.link import Link
+from sparseloom.remote.link import RpcClient
 from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
 from sparseloom.remote.wire import Message
@@ -110,7 +110,7 @@ def recorded(shards):
     table.frozen = False
     table.store.table("few", 1, max_rows=5).push(np.arange(50), np.ones((50, 1)))
     table.store._backend.replace("t", table.store._backend.export("t"))
-    return table, Link(Address.parse(address), ClientAccess()), dict(requests)
+    return table, RpcClient(Address.parse(address), ClientAccess()), dict(requests)
 
 
 def test_requests_that_would_misdirect_a_kernel_are_refused(recorded):
@@ -174,7 +174,7 @@ def test_what_is_not_a_message_at_all(batch, shards):
 
 
 def test_a_request_whose_header_is_too_long_is_refused_before_it_is_parsed(shards):
-    link = Link(Address.parse(shards.thread()), ClientAccess())
+    link = RpcClient(Address.parse(shards.thread()), ClientAccess())
     with pytest.raises(sl.InputError, match="names and settings can take 8,388,608 bytes"):
         link.call(Message({"call": "hello", "tables": "t" * (8 << 20)}), 60)
     assert link.call(Message({"call": "hello"}), 60).header["member"] is None

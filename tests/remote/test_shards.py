@@ -14,7 +14,7 @@ from services import free_port, running
 from support import assert_same_bits, cli, stored, unit_table
 
 import sparseloom as sl
-from sparseloom.remote.link import Link, NoAnswer
+from sparseloom.remote.link import RetryableError, RpcClient
 from sparseloom.remote.shard import Shard
 from sparseloom.remote.wire import SECONDS_A_POLL
 from sparseloom.store import transfer
@@ -95,17 +95,17 @@ def test_a_step_is_one_pull_and_one_push_of_distinct_ids_to_all_shards_at_once(s
 
 
 def test_a_push_whose_answer_is_lost_is_sent_again_and_applied_once(shards, monkeypatch):
-    table, call, pushes = unit_table(sl.optim.SGD(lr=1), store=sl.connect(shards.threads(2))), Link.call, []
+    table, call, pushes = unit_table(sl.optim.SGD(lr=1), store=sl.connect(shards.threads(2))), RpcClient.call, []
 
     def lossy(link, request, seconds):
         reply = call(link, request, seconds)
         if request.header["call"] == "push":
             pushes.append(link.address)
             if pushes.count(link.address) < 3:
-                raise NoAnswer("lost")
+                raise RetryableError("lost")
         return reply
 
-    monkeypatch.setattr(Link, "call", lossy)
+    monkeypatch.setattr(RpcClient, "call", lossy)
     table.push(IDS, np.ones((300, 1)))
     assert len(pushes) >= 6
     assert stored(table) == {key: [1, [0], []] for key in IDS}

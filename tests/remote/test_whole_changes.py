@@ -14,7 +14,7 @@ import pytest
 from support import unit_table
 
 import sparseloom as sl
-from sparseloom.remote.link import Link, NoAnswer
+from sparseloom.remote.link import RetryableError, RpcClient
 from sparseloom.remote.shard import Shard
 
 IDS = np.arange(60)
@@ -76,17 +76,17 @@ def test_a_thread_never_reads_half_of_anothers_push(shards):
 
 
 def test_a_push_that_a_silent_shard_missed_is_finished_when_it_is_back(shards, monkeypatch):
-    addresses, call = shards.threads(2), Link.call
+    addresses, call = shards.threads(2), RpcClient.call
     table = counting_table(sl.connect(addresses))
     table.push(IDS, ONES)
 
     def cut_off(link, request, seconds):
         if str(link.address) == addresses[1]:
-            raise NoAnswer("It doesn't answer.")
+            raise RetryableError("It doesn't answer.")
         return call(link, request, 60)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Link, "call", cut_off)
+        patch.setattr(RpcClient, "call", cut_off)
         patch.setattr(table.store._backend._cluster, "_timeout", 0.1)
         with pytest.raises(sl.ShardError, match="will first finish this change"):
             table.push(IDS, ONES)

@@ -28,7 +28,7 @@ from sparseloom.checkpoint import files
 from sparseloom.data import cells, numerals, paths
 from sparseloom.data.base import Options
 from sparseloom.data.faults import BadCell
-from sparseloom.data.keyed import Grid
+from sparseloom.data.keyed import ParsedRecords
 from sparseloom.data.parsed import ParsedInput
 from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.data.source import Source
@@ -260,7 +260,7 @@ TARGETS = {
 
 def has_bounds_checks():
     """Tell whether the checks are on, both for a read past the text's end and for a write past an output's."""
-    unended = Grid(np.frombuffer(b"1 2:3", np.uint8), sparse_text.FIXED_COLUMNS)
+    unended = ParsedRecords(np.frombuffer(b"1 2:3", np.uint8), sparse_text.FIXED_COLUMNS)
     caught = 0
     for call in (
         lambda: sparse_text.parse_pairs(unended.data, False, False, unended.out),

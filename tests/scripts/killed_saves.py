@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.store import transfer
 
 place, kills = sys.argv[1], int(sys.argv[2])
@@ -55,7 +55,7 @@ for number in range(kills):
     ready, tell = os.pipe()
     if not (child := os.fork()):
         store = restored() if number else fresh()
-        left = len(Folder(place)._on_disk()) > len(Folder(place).head().checkpoints)
+        left = len(CheckpointDirectory(place)._on_disk()) > len(CheckpointDirectory(place).head().checkpoints)
         while True:
             advance(store)
             started = time.monotonic()
@@ -69,5 +69,5 @@ for number in range(kills):
     os.close(ready)
     drafts += int(left)
 restored().save(place, keep=1)
-assert len(Folder(place)._on_disk()) == 1
+assert len(CheckpointDirectory(place)._on_disk()) == 1
 print(drafts)

@@ -13,7 +13,7 @@ from jobs import JOB, after_a_checkpoint
 from services import wait_until
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.engines import local
 
 data, out = map(Path, sys.argv[1:])
@@ -48,8 +48,8 @@ subprocess.Popen, local.Local.host, local.Local.tls = OnItsHost, "10.77.0.1", Tr
 
 def cut():
     for seconds in (1, 13):
-        before = Folder(out).head().latest
-        wait_until(lambda before=before: Folder(out).head().latest != before)
+        before = CheckpointDirectory(out).head().latest
+        wait_until(lambda before=before: CheckpointDirectory(out).head().latest != before)
         ip("link set shard1 nomaster")
         time.sleep(seconds)
         ip("link set shard1 master hub")

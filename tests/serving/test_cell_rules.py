@@ -9,9 +9,9 @@ import pytest
 from support import assert_same_bits, train, write_csv
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.serving.bodies import Instances
-from sparseloom.serving.follower import Follower
+from sparseloom.serving.follower import ModelReloader
 from sparseloom.serving.limits import BadRequest, Limits
 from sparseloom.serving.scanned import SMALLEST, Scanned
 
@@ -50,7 +50,7 @@ def run(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(run):
-    return Follower(Folder(run)).current
+    return ModelReloader(CheckpointDirectory(run)).current
 
 
 @pytest.fixture(params=[Instances, Scanned])

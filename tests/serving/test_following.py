@@ -16,7 +16,7 @@ from services import running, wait_until
 from support import assert_same_bits, click_table, command, train, unit_table
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.remote import snapshots
 from sparseloom.remote.access import ClientAccess, ServerAccess
 from sparseloom.remote.read_only import ReadOnlyShard
@@ -46,9 +46,9 @@ class History:
         self.publish(0)
 
     def publish(self, number):
-        folder = Folder(self.path)
+        folder = CheckpointDirectory(self.path)
         with folder.locked():
-            folder.replace_head(Folder(self.source).head().back_to(self.ids[number]))
+            folder.replace_head(CheckpointDirectory(self.source).head().back_to(self.ids[number]))
         return self.ids[number]
 
     def rows_file(self, number):
@@ -68,7 +68,7 @@ def trained(tmp_path_factory):
         pq.write_table(rows_of(number, 300), folder / f"2026-01-{number:02d}.parquet")
     job = {"days": f"2026-01-01..2026-01-{DAYS}", "model": "deepfm", "hidden": 4, "dim": 4, "slice_size": 20}
     train(str(folder / "{day}.parquet"), out=folder / "run", keep=DAYS, **job, **LIFE)
-    kept = Folder(folder / "run").head().checkpoints
+    kept = CheckpointDirectory(folder / "run").head().checkpoints
     assert len(kept) == DAYS
     assert {each.base is None for each in list(kept.values())[1:]} == {True, False}
     expected = {name: sl.load(f"{folder / 'run'}@{name}").predict(PROBE) for name in kept}
@@ -82,7 +82,7 @@ def history(trained, tmp_path):
 
 
 def read_only(shards, run, count, access=None):
-    held = [ReadOnlyShard(Folder(run), Share(number, count)) for number in range(count)]
+    held = [ReadOnlyShard(CheckpointDirectory(run), Share(number, count)) for number in range(count)]
     return held, ",".join(shards.thread(each.answer, access) for each in reversed(held))
 
 
@@ -148,7 +148,7 @@ def test_it_follows_jumps_and_rollbacks_and_frees_the_old_rows(history):
 
 
 def test_an_increment_is_taken_up_without_reading_its_base_again(history):
-    assert Folder(history.path).manifest(history.ids[1]).base.id == history.ids[0]
+    assert CheckpointDirectory(history.path).manifest(history.ids[1]).base.id == history.ids[0]
     with serving(history.path, poll_secs=NEVER) as client:
         history.rows_file(0).unlink()
         history.publish(1)
@@ -175,7 +175,7 @@ def test_shards_hold_a_checkpoint_while_any_server_needs_it(history, shards):
 
 
 def test_a_shard_that_is_down_gives_503_until_it_is_back(history, shards):
-    place = [ReadOnlyShard(Folder(history.path), Share())]
+    place = [ReadOnlyShard(CheckpointDirectory(history.path), Share())]
 
     def answer(request):
         if not place:
@@ -188,14 +188,14 @@ def test_a_shard_that_is_down_gives_503_until_it_is_back(history, shards):
         assert (response.status_code, "Shard 127.0.0.1" in response.json()["error"]) == (503, True)
         wait_until(lambda: client.get("/health").status_code == 503)
         history.publish(3)
-        place.append(ReadOnlyShard(Folder(history.path), Share()))  # It starts with another checkpoint.
+        place.append(ReadOnlyShard(CheckpointDirectory(history.path), Share()))  # It starts with another checkpoint.
         wait_until(lambda: client.get("/health").status_code == 200)
         assert history.checked(client) == history.ids[0]
 
 
 def test_health_fails_as_soon_as_a_shard_has_stopped(history, shards, monkeypatch):
-    monkeypatch.setattr("sparseloom.serving.follower.Follower.watch_shards", lambda self: None)
-    shard, running = ReadOnlyShard(Folder(history.path), Share()), threading.Event()
+    monkeypatch.setattr("sparseloom.serving.follower.ModelReloader.watch_shards", lambda self: None)
+    shard, running = ReadOnlyShard(CheckpointDirectory(history.path), Share()), threading.Event()
     running.set()
     address = shards.thread(lambda request: running.wait(60) and shard.answer(request))
     with serving(history.path, shards=address, poll_secs=NEVER) as client:

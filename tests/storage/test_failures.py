@@ -18,7 +18,7 @@ from support import command
 import sparseloom as sl
 from sparseloom import errors
 from sparseloom.checkpoint import files
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 
 
 @pytest.fixture
@@ -133,7 +133,7 @@ def test_a_huge_document_is_refused_without_being_loaded(saved, tmp_path, name, 
     tracemalloc.start()
     try:
         with pytest.raises(sl.CheckpointError, match=f"{name} .*{cause}"):
-            Folder(tmp_path).manifest("latest")
+            CheckpointDirectory(tmp_path).manifest("latest")
         assert tracemalloc.get_traced_memory()[1] < 10 << 20
     finally:
         tracemalloc.stop()

@@ -15,9 +15,9 @@ from support import SLICED, assert_same_bits, command, train
 
 import sparseloom as sl
 from sparseloom.checkpoint import files, lock, parts
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.data.formats import open_file
-from sparseloom.serving.follower import Follower
+from sparseloom.serving.follower import ModelReloader
 from sparseloom.serving.limits import Limits
 
 pytestmark = pytest.mark.xdist_group("file servers")
@@ -56,7 +56,7 @@ def test_shards_save_increments_that_one_process_restores(place, shards):
             filled(store).save(place, incremental=True, keep=1)
         store.restore(place)
         assert fingerprint_of(place) == store.fingerprint()
-    assert len(Folder(place)._on_disk()) == len(Folder(place).head().checkpoints) < 4
+    assert len(CheckpointDirectory(place)._on_disk()) == len(CheckpointDirectory(place).head().checkpoints) < 4
     assert "verified files" in command("inspect", place, "--verify")
     with pytest.raises(sl.CheckpointError, match="doesn't exist"):
         fingerprint_of(f"{place}/nothing")
@@ -90,14 +90,14 @@ def test_training_scoring_and_tools_take_uris_everywhere(place, clicks, clicks_c
     command("table", "export", f"{place}/run", "--table=user", "--files=2", "--out", f"{place}/users")
     assert "60 rows" in command("table", "import", f"{place}/users", "--table=user", "--out", f"{place}/imported")
     body = json.dumps({"instances": clicks[:9].to_pylist()}).encode()
-    served = Follower(Folder(f"{place}/run")).current.predict(body, Limits())
+    served = ModelReloader(CheckpointDirectory(f"{place}/run")).current.predict(body, Limits())
     assert served["predictions"] == local.predict(clicks[:9]).tolist()
     assert "no such file" in command("eval", f"{place}/run", f"{place}/absent/*", code=2)
 
 
 def test_a_live_writer_is_respected_and_a_stalled_one_is_fenced_off(place, monkeypatch):
     monkeypatch.setattr(lock, "SECONDS_A_BEAT", 0.3)
-    store, slow = filled(sl.Store()), Folder(place)
+    store, slow = filled(sl.Store()), CheckpointDirectory(place)
     store.save(place)
     with slow.locked():
         with pytest.raises(sl.CheckpointError, match="in use by another run"):
@@ -123,7 +123,7 @@ def test_a_listing_that_fails_is_not_an_empty_folder(place, monkeypatch):
     with pytest.raises(OSError, match=r"Connection reset|ACCESS_DENIED"):
         files.matches(files.locate(f"{place}/*"))
     with pytest.raises(sl.StorageError, match=r"Connection reset.*server is back|Access is denied"):
-        Folder(place).head()
+        CheckpointDirectory(place).head()
 
 
 def test_a_forked_child_works_or_is_told_to_use_spawn(server):

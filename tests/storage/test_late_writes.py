@@ -8,7 +8,7 @@ import pytest
 
 import sparseloom as sl
 from sparseloom.checkpoint import servers
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.checkpoint.remote_path import RemotePath
 from sparseloom.store import saving
 from sparseloom.tools.summary import summarise
@@ -92,7 +92,7 @@ def test_a_write_that_lands_late_loses_nothing(bucket, monkeypatch, pattern, num
 
 
 def test_a_writers_own_repeated_request_cannot_undo_its_later_saves(bucket):
-    store, folder, heads = new_store(), Folder(PLACE), []
+    store, folder, heads = new_store(), CheckpointDirectory(PLACE), []
     with folder.locked():  # As a run holds it, for one term.
         for _ in range(3):
             store["t"].push([1], np.ones((1, 16)))
@@ -112,7 +112,7 @@ def test_of_two_claims_to_one_term_the_second_is_refused(bucket, monkeypatch):
         return create(path)
 
     monkeypatch.setattr(RemotePath, "create", after_a_rival)
-    with pytest.raises(sl.CheckpointError, match="in use by another run"), Folder(PLACE).locked():
+    with pytest.raises(sl.CheckpointError, match="in use by another run"), CheckpointDirectory(PLACE).locked():
         pass
 
 
@@ -130,7 +130,7 @@ def test_listings_that_wrongly_come_back_empty_never_cost_a_checkpoint(bucket, m
                 step_and_save(store, PLACE, keep=2)
             except sl.SparseloomError:
                 store = None
-        assert saved in Folder(PLACE).head().checkpoints
+        assert saved in CheckpointDirectory(PLACE).head().checkpoints
         summarise(PLACE, verify=True)
         if next(listings) <= first:
             break

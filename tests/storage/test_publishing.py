@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.errors import CheckpointError
 from sparseloom.store import saving
 from sparseloom.tools.rollback import rollback
@@ -24,7 +24,7 @@ def store():
 
 
 def test_the_previous_best_outlasts_unpublished_checkpoints(store, tmp_path):
-    folder = Folder(tmp_path)
+    folder = CheckpointDirectory(tmp_path)
     published = step_and_save(store, folder, None)
     for _ in range(3):
         latest = step_and_save(store, folder, "best")
@@ -33,12 +33,12 @@ def test_the_previous_best_outlasts_unpublished_checkpoints(store, tmp_path):
 
 
 def test_a_folder_without_a_published_checkpoint_says_how_to_use_its_latest(store, tmp_path):
-    folder = Folder(tmp_path)
+    folder = CheckpointDirectory(tmp_path)
     for _ in range(2):
         latest = step_and_save(store, folder, "best")
     with pytest.raises(CheckpointError, match=f"no published model.*give {tmp_path}@latest"):
         folder.manifest("best")
-    assert Folder(f"{tmp_path}@latest").manifest("best").id == latest
+    assert CheckpointDirectory(f"{tmp_path}@latest").manifest("best").id == latest
     summary = summarise(tmp_path, verify=True)
     assert (summary["checkpoint"], summary["published"]) == (latest, False)
 

@@ -10,7 +10,7 @@ import xxhash
 from support import stored, unit_table
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.store import transfer
 
 pytestmark = pytest.mark.usefixtures("either_store")
@@ -92,7 +92,7 @@ def test_declared_tables_must_fit_the_checkpoint(store, tmp_path):
 def test_each_checkpoint_names_its_parent_and_replaces_it(store, tmp_path):
     first, second = store.save(tmp_path), store.save(tmp_path, keep=1)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == [second]
-    assert Folder(tmp_path).manifest("latest").parent == first
+    assert CheckpointDirectory(tmp_path).manifest("latest").parent == first
 
 
 def test_a_stale_writer_cannot_publish(store, tmp_path):
@@ -114,7 +114,7 @@ def test_a_reader_follows_a_writer_that_retires_its_checkpoint(store, tmp_path):
             newer.append(store.save(tmp_path, keep=1))
         return type(manifest).read(path / "manifest.json").id
 
-    assert Folder(tmp_path).read("latest", reader) == newer[0]
+    assert CheckpointDirectory(tmp_path).read("latest", reader) == newer[0]
 
 
 def flip(path):

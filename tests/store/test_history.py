@@ -6,7 +6,7 @@ from services import run_script
 from support import command
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.store import saving
 from sparseloom.tools.summary import summarise
 
@@ -42,7 +42,7 @@ def test_an_increment_of_one_row_in_a_hundred_after_ageing_is_under_three_percen
     increment = table.store.save(tmp_path / "a", incremental=True)
     assert size(tmp_path / "a/checkpoints" / increment) < 0.03 * size(tmp_path / "a/checkpoints" / full)
     table.store.save(tmp_path / "b", incremental=True)
-    assert Folder(tmp_path / "b").manifest("latest").base is None
+    assert CheckpointDirectory(tmp_path / "b").manifest("latest").base is None
     assert fingerprint_of(tmp_path / "a") == fingerprint_of(tmp_path / "b") == table.store.fingerprint()
 
 
@@ -59,7 +59,7 @@ def test_increments_follow_new_tables_dense_parameters_restores_and_replaced_row
     for change, is_increment in zip(changes, [True, True, True, False, False], strict=True):
         change()
         store.save(tmp_path, incremental=True)
-        assert (Folder(tmp_path).manifest("latest").base is not None) == is_increment
+        assert (CheckpointDirectory(tmp_path).manifest("latest").base is not None) == is_increment
         assert fingerprint_of(tmp_path) == store.fingerprint()
 
 
@@ -75,7 +75,7 @@ def test_increments_are_compacted(table, tmp_path, monkeypatch):
 
 def test_the_last_few_are_kept_and_one_can_be_chosen(table, tmp_path):
     saved = [(touch(table), table.store.save(tmp_path / "run", keep=3)) for _ in range(5)]
-    assert list(Folder(tmp_path / "run").head().checkpoints) == [name for _, name in saved[2:]]
+    assert list(CheckpointDirectory(tmp_path / "run").head().checkpoints) == [name for _, name in saved[2:]]
     assert fingerprint_of(f"{tmp_path}/run@4") == fingerprint_of(f"{tmp_path}/run@{saved[2][1]}") == saved[2][0]
     with pytest.raises(sl.CheckpointError, match=r"no checkpoint for @3. It keeps .*step 4"):
         fingerprint_of(f"{tmp_path}/run@3")
@@ -85,7 +85,7 @@ def test_the_last_few_are_kept_and_one_can_be_chosen(table, tmp_path):
     table.store.restore(f"{tmp_path}/run@4")
     branched = touch(table, 7)
     table.store.save(tmp_path / "run", incremental=True, keep=3)
-    assert Folder(tmp_path / "run").manifest("latest").parent == saved[2][1]
+    assert CheckpointDirectory(tmp_path / "run").manifest("latest").parent == saved[2][1]
     assert fingerprint_of(f"{tmp_path}/run@5") == branched
     assert fingerprint_of(f"{tmp_path}/run@{saved[3][1]}") == saved[3][0]
 
@@ -118,7 +118,7 @@ def test_changes_outlive_a_save_that_fails(table, tmp_path, monkeypatch):
     table.store.save(tmp_path)
     touch(table)
     with monkeypatch.context() as patch:
-        patch.setattr(Folder, "publish", lambda *_: 1 / 0)
+        patch.setattr(CheckpointDirectory, "publish", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             table.store.save(tmp_path, incremental=True)
     table.store.save(tmp_path, incremental=True)

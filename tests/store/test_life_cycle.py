@@ -8,7 +8,7 @@ import torch
 from support import assert_same_bits, stored, unit_table
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.store import eviction
 
 pytestmark = pytest.mark.usefixtures("either_store")
@@ -98,7 +98,7 @@ def test_any_history_gives_the_rows_of_a_plain_model_and_increments_restore_them
             assert table.evict(least, most, both=both) == plain.evict(least, most, both)
         else:
             store.save(tmp_path, incremental=True)
-            kinds.add(Folder(tmp_path).manifest("latest").base is None)
+            kinds.add(CheckpointDirectory(tmp_path).manifest("latest").base is None)
             again = type(store)()
             again.restore(tmp_path)
             assert again.fingerprint() == store.fingerprint()
@@ -176,7 +176,7 @@ def test_waiting_ids_are_bounded_and_one_that_recurs_is_still_admitted(tmp_path)
     for step in range(12):
         table.push([7, *range(2000 + 20 * step, 2020 + 20 * step)], np.ones((21, 1)))
     table.store.save(tmp_path)
-    assert Folder(tmp_path).manifest("latest").tables["waiting:t"].rows == 100
+    assert CheckpointDirectory(tmp_path).manifest("latest").tables["waiting:t"].rows == 100
     assert list(stored(table)) == [7]
 
 

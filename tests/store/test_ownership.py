@@ -11,9 +11,9 @@ import torch
 from support import click_table, train
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.store import transfer
-from sparseloom.store.arena import Arena
+from sparseloom.store.arena import TableMemory
 
 ZERO = sl.init.Constant(0)
 
@@ -29,13 +29,13 @@ def saved_store(folder):
 def test_another_stores_folder_is_refused_unless_overwritten(either_store, tmp_path):
     first, fresh = saved_store(tmp_path), sl.Store()
     fresh.table("other", 1).push([1], [[1]])
-    before = Folder(tmp_path).head()
+    before = CheckpointDirectory(tmp_path).head()
     with pytest.raises(sl.CheckpointError, match=r"another store.*overwrite=True"):
         fresh.save(tmp_path, keep=1)
-    assert Folder(tmp_path).head() == before
+    assert CheckpointDirectory(tmp_path).head() == before
 
     fresh.save(tmp_path, overwrite=True)
-    assert fresh.save(tmp_path) == Folder(tmp_path).head().latest
+    assert fresh.save(tmp_path) == CheckpointDirectory(tmp_path).head().latest
     with pytest.raises(sl.CheckpointError, match=r"Another writer.*overwrite=True"):
         first.save(tmp_path)
 
@@ -120,7 +120,7 @@ def test_rows_are_freed_with_the_last_reference_to_their_store(without_the_colle
 
 def test_training_lets_go_of_its_rows_before_it_loads_the_model(without_the_collector, monkeypatch):
     arenas, rows_held = weakref.WeakSet(), []
-    add, read = Arena.add, transfer.read
+    add, read = TableMemory.add, transfer.read
 
     def watched_add(arena, *arguments):
         arenas.add(arena)
@@ -130,7 +130,7 @@ def test_training_lets_go_of_its_rows_before_it_loads_the_model(without_the_coll
         rows_held.append(sum(arena.size("user") for arena in arenas if "user" in arena.specs))
         return read(*arguments)
 
-    monkeypatch.setattr(Arena, "add", watched_add)
+    monkeypatch.setattr(TableMemory, "add", watched_add)
     monkeypatch.setattr(transfer, "read", watched_read)
     model = train(click_table(600), epochs=1)
     assert len(model.store["user"]) == 60

@@ -5,7 +5,7 @@ import pytest
 from support import command
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.store import saving
 from sparseloom.tools import ranges
 
@@ -27,16 +27,16 @@ def test_rows_that_agree_merge_without_a_rule():
     store_with([1, 2]).save("a")
     store_with([2, 3]).save("b")
     command("table", "merge", "a", "b", "--out=merged")
-    assert Folder("merged").manifest("best").fingerprint == store_with([1, 2, 3]).fingerprint()
+    assert CheckpointDirectory("merged").manifest("best").fingerprint == store_with([1, 2, 3]).fingerprint()
 
 
 def test_no_command_passes_a_names_escape_codes_to_the_terminal():
     for folder, ids in {"a": [1], "b": [2]}.items():
         store = store_with(ids, f"t{ESCAPE}")
         store.dense(f"w{ESCAPE}", np.ones(2))
-        saving.save(store._backend, Folder(folder), day=f"d{ESCAPE}")
+        saving.save(store._backend, CheckpointDirectory(folder), day=f"d{ESCAPE}")
     store = store_with([1])
-    saving.save(store._backend, Folder("c"), day=f"d{ESCAPE}")
+    saving.save(store._backend, CheckpointDirectory("c"), day=f"d{ESCAPE}")
     outputs = [
         command("inspect", "a"),
         command("diff", "a", "b", code=1),

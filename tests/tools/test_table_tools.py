@@ -11,7 +11,7 @@ import xxhash
 from support import assert_same_bits, command, stored, train
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.tools import ranges, vectors
 
 IDS = np.array([0, 1, 2**63, 2**64 - 1, *range(10, 2000)], np.uint64)
@@ -74,7 +74,7 @@ def test_export_is_exact_and_imports_again(store, tmp_path, out, count):
 
 def test_reshard_keeps_every_bit_and_gives_each_shard_its_own_files(store, shards):
     command("table", "reshard", "in", "--shards=3", "--out=out")
-    manifest = Folder("out").manifest("latest")
+    manifest = CheckpointDirectory("out").manifest("latest")
     assert all(part.ranges % 3 == 0 for part in manifest.parts)
     with sl.connect(shards.threads(3)) as sharded:
         sharded.restore("out")

@@ -15,7 +15,7 @@ import pytest
 from support import click_table, command, stored, train, write_csv
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +42,7 @@ def days(first, last, out="run", **options):
 
 
 def record(out="run"):
-    return Folder(out).manifest("latest").run
+    return CheckpointDirectory(out).manifest("latest").run
 
 
 def follow(advice):
@@ -58,7 +58,7 @@ def test_a_daily_command_keeps_the_flags_that_it_leaves_out():
     days(1, 10, keep=20, require_success=True, valid=f"logs/{day(1)}", max_idle_days=5, model="lr")
     write(12, 60)
     command("train", "--out=run", "--days", day(11))
-    assert len(Folder("run").head().checkpoints) == 11
+    assert len(CheckpointDirectory("run").head().checkpoints) == 11
     assert record()["position"]["validations"][-1]["day"] == day(11)
     assert "--require-success asks for" in command("train", "--out=run", "--days", day(12), code=2)
 
@@ -223,7 +223,7 @@ def test_a_day_that_contradicts_a_guess_is_refused_with_ways_on_that_work(way_on
     write(3)
     with pytest.raises(sl.InputError, match=f'"price" was taken for ids.*{day(2)}.*--{way_on} price'):
         days(1, 2)
-    assert Folder("run").manifest("latest").day == day(1)
+    assert CheckpointDirectory("run").manifest("latest").day == day(1)
     assert most_rows / 2 < len(days(1, 2, **{way_on: "price"}).store["price"]) <= most_rows
     days(1, 3)
 
@@ -254,7 +254,7 @@ def test_a_later_day_with_a_bad_row_or_without_a_column_changes_nothing():
     write_csv(click_table(200).drop_columns("item"), f"logs/{day(2)}/part-0")
     with pytest.raises(sl.InputError, match='no column "item"'):
         days(1, 2)
-    assert Folder("run").manifest("latest").day == day(1)
+    assert CheckpointDirectory("run").manifest("latest").day == day(1)
 
 
 def test_a_column_that_is_new_is_named(caplog):

@@ -11,7 +11,7 @@ import pytest
 from support import assert_same_bits, click_table, command, stored, train, write_csv
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 
 LOGS = "logs/{day}/part-*"
 JOB = {"batch_size": 110, "slice_size": 20, "dim": 4}
@@ -43,7 +43,7 @@ def days(first, last, out="run", **options):
 
 
 def record(out="run"):
-    return Folder(out).manifest("latest").run
+    return CheckpointDirectory(out).manifest("latest").run
 
 
 def test_seven_days_in_one_run_equal_seven_runs_on_any_layouts():
@@ -55,7 +55,7 @@ def test_seven_days_in_one_run_equal_seven_runs_on_any_layouts():
     assert record()["days"] == record("whole")["days"] == record("many")["days"]
     assert 100 < len(whole.store["visitor"]) <= 150
     assert min(stored(whole.store["visitor"])) >= 400
-    assert any(kept.base for kept in Folder("run").head().checkpoints.values())
+    assert any(kept.base for kept in CheckpointDirectory("run").head().checkpoints.values())
 
 
 def test_each_day_is_scored_then_trained_on_once_then_aged():
@@ -96,7 +96,7 @@ def test_old_days_are_not_needed_and_later_ones_may_have_other_rates_and_batches
 
 def test_a_half_done_day_resumes_while_the_last_whole_one_is_served():
     first, half = days(1, 1), days(1, 3, max_steps=7)
-    assert (half.fingerprint, Folder("run").manifest("latest").step) == (first.fingerprint, 7)
+    assert (half.fingerprint, CheckpointDirectory("run").manifest("latest").step) == (first.fingerprint, 7)
     with pytest.raises(sl.InputError, match=f"{day(2)} is half done, and --batch-size was 110.*rollback run@{day(1)}"):
         days(1, 3, batch_size=50)
     shutil.move(f"logs/{day(2)}/part-0", "aside")
@@ -177,7 +177,7 @@ def test_counts_tell_of_ids_whose_rows_do_not(tmp_path):
 def test_mistakes_are_named(data, options, message):
     with pytest.raises(sl.InputError, match=message):
         train(data, out="run", **options)
-    assert Folder("run").head().latest is None
+    assert CheckpointDirectory("run").head().latest is None
 
 
 def test_init_from_keeps_tables_by_name_and_moves_each_columns_weights(capsys):
@@ -204,7 +204,7 @@ def test_init_from_takes_imported_vectors_and_refuses_another_dim(tmp_path):
     assert sorted(row[1] for row in stored(model.store["item"]).values()) == [[0.5, 0, 0, 0], [1, 2, 3, 4]]
     with pytest.raises(sl.InputError, match='table "item" has dim 4, not 8'):
         days(1, 2, "other", init_from="imported", dim=8)
-    assert Folder("other").head().latest is None
+    assert CheckpointDirectory("other").head().latest is None
 
 
 def test_diff_says_whether_and_where_runs_part(clicks):
@@ -233,7 +233,7 @@ def test_later_days_see_new_rows_of_a_joined_file(tmp_path):
 
 
 def test_taking_back_a_rollback_takes_back_its_history():
-    second, third = days(1, 2).fingerprint, (days(1, 3), Folder("run").head().latest)[1]
+    second, third = days(1, 2).fingerprint, (days(1, 3), CheckpointDirectory("run").head().latest)[1]
     command("rollback", f"run@{day(1)}")
     days(1, 3, skip_days=day(2))
     command("rollback", f"run@{third}")
@@ -244,4 +244,4 @@ def test_an_hourly_run_keeps_the_ends_of_days(tmp_path):
     for name in ("2026-01-01-23", "2026-01-02-00", "2026-01-02-01", "2026-01-02-02"):
         write_csv(rows_of(1, 50), tmp_path / name)
     train("{day}-{hour}", days=f"{day(1)}T23..{day(2)}T02", out="run", keep=1)
-    assert Folder(f"run@{day(1)}").manifest("best").day == f"{day(1)}T23"
+    assert CheckpointDirectory(f"run@{day(1)}").manifest("best").day == f"{day(1)}T23"

@@ -19,7 +19,7 @@ def stand_in(monkeypatch):
     """Has the number of copies to the device and from it."""
     crossings = {"send": 0, "receive": 0}
 
-    class Counting(devices.Staged):
+    class Counting(devices.CudaDevice):
         def send(self, arrays):
             crossings["send"] += 1
             return super().send(arrays)

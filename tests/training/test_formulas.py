@@ -5,7 +5,7 @@ from itertools import combinations
 import pytest
 import torch
 
-from sparseloom.models.catalog import BUILT_IN, Blueprint
+from sparseloom.models.catalog import BUILT_IN, ModelContext
 from sparseloom.models.features import Columns
 from sparseloom.models.shapes import width
 
@@ -15,7 +15,7 @@ ROWS, PLAIN = 5, dict.fromkeys("abcd", (3,))
 def build(name, shapes, labels=1, numeric=(), tables=None, lengths=None):
     """The model's outputs for random weights and rows, each example's columns, and the model."""
     torch.manual_seed(0)
-    model = BUILT_IN[name].build(Blueprint(shapes, (6, 4), labels, numeric, tables or {})).double()
+    model = BUILT_IN[name].build(ModelContext(shapes, (6, 4), labels, numeric, tables or {})).double()
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.7)
     features = Columns(torch.randn(ROWS, width(shapes)).double(), shapes, lengths)

@@ -12,7 +12,7 @@ from support import assert_same_bits, train
 import sparseloom as sl
 from sparseloom.data.feed import encode_all
 from sparseloom.data.source import Source
-from sparseloom.training.fused import Fused
+from sparseloom.training.fused import FusedRuntime
 from sparseloom.training.inputs import Inputs
 
 ROWS, SIZES = 700, [300, 0, 299, 101]
@@ -52,7 +52,7 @@ def test_the_loss_its_gradients_and_the_predictions(model, dim, hidden, task, ra
     trained = train(data, model=model, dim=dim, hidden=hidden, max_steps=1, epochs=1, labels={"label": {"weight": 1.5}})
     job, schema = trained._job, trained._schema
     [examples], [label], shares = encode_all(Source(data), schema), schema.labels, rng.random(ROWS, np.float32)
-    slices, fused = Inputs(job).slices(examples, SIZES, shares, int), Fused(job, schema)
+    slices, fused = Inputs(job).slices(examples, SIZES, shares, int), FusedRuntime(job, schema)
     rows = rng.normal(0, 0.2, slices.lookup.keys.size).astype(np.float32)
     weights = [np.float32([0.3]), *list(fused.weights().values())[1:]]
     stacked = np.full((len(SIZES), sum(each.size for each in weights)), np.nan, np.float32)

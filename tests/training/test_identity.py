@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.data.source import Source
 from sparseloom.training.identity import identify
 
@@ -12,7 +12,7 @@ def test_a_frames_copy_goes_by_its_rows_however_they_were_cut(tmp_path):
     table = pa.table({"a": np.arange(rows), "b": [[str(n)] * (n % 3) if n % 7 else None for n in range(rows)]})
 
     def identity(name, table, cuts):
-        folder = Folder(tmp_path / name)
+        folder = CheckpointDirectory(tmp_path / name)
         folder.scratch.mkdir(parents=True)
         for n, (start, stop) in enumerate(zip([0, *cuts], [*cuts, rows], strict=True)):
             pq.write_table(table[start:stop], folder.scratch / f"{n}.parquet", row_group_size=4096)
@@ -23,7 +23,7 @@ def test_a_frames_copy_goes_by_its_rows_however_they_were_cut(tmp_path):
 
 
 def test_a_frames_identity_covers_its_joined_files(tmp_path):
-    folder = Folder(tmp_path / "run")
+    folder = CheckpointDirectory(tmp_path / "run")
     folder.scratch.mkdir(parents=True)
     pq.write_table(pa.table({"item": [1, 2]}), folder.scratch / "0.parquet")
 

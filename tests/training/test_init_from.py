@@ -10,7 +10,7 @@ import pytest
 from support import click_table, train, write_csv
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 
 STILL = {"lr": 0, "dense_lr": 0, "l2": 0, "init_std": 0}
 
@@ -29,7 +29,7 @@ def files(tmp_path, monkeypatch):
 
 
 def job(out):
-    return Folder(out).manifest("latest").run["job"]
+    return CheckpointDirectory(out).manifest("latest").run["job"]
 
 
 OLD = {"label": "bought", "ignore": "leak", "numeric": "site", "multi": "tags", "separator": ";"}

@@ -9,8 +9,8 @@ from sklearn import metrics
 from support import click_table, train, write_csv
 from tensorboardX.proto.event_pb2 import Event
 
-from sparseloom.checkpoint.folder import Folder
-from sparseloom.training.record import Record
+from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.training.record import RunState
 
 NASTY = "</svg></script><img src=x onerror=alert(1)>&{{7*7}}"
 
@@ -31,7 +31,7 @@ class Page(HTMLParser):
 
 def reported(data, out, **options):
     model = train(data, out=out, no_report=False, **options)
-    return model, Record.of(Folder(out).manifest("latest"), out), Page(out)
+    return model, RunState.of(CheckpointDirectory(out).manifest("latest"), out), Page(out)
 
 
 def test_the_curves_and_shares_are_those_of_the_validation_rows(clicks, tmp_path):

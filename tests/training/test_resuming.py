@@ -14,7 +14,7 @@ import pytest
 from support import click_table, command, train, write_csv
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.models.lr import Linear
 from sparseloom.training.progress import Progress
 from sparseloom.training.trained import Model
@@ -41,8 +41,11 @@ def test_a_flag_that_is_left_out_keeps_its_stored_value(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "whole")
     command("train", "--out", tmp_path / "run")
     monkeypatch.chdir(tmp_path)
-    assert Folder("run").manifest("latest").fingerprint == Folder("whole").manifest("latest").fingerprint
-    assert len(Folder("run").head().checkpoints) >= 9
+    assert (
+        CheckpointDirectory("run").manifest("latest").fingerprint
+        == CheckpointDirectory("whole").manifest("latest").fingerprint
+    )
+    assert len(CheckpointDirectory("run").head().checkpoints) >= 9
     assert settings() == settings("whole")
 
 
@@ -62,7 +65,7 @@ def test_unset_puts_a_flag_back_to_its_default():
         train("train.csv", out="run", unset="keep", keep=3)
 
     command("train", "--config=run/settings.toml", "--out=run", "--unset=keep", "--unset=max-steps,features")
-    assert len(Folder("run").head().checkpoints) == 2
+    assert len(CheckpointDirectory("run").head().checkpoints) == 2
     assert not settings().keys() & {"keep", "max-steps", "unset"}
 
 
@@ -79,7 +82,7 @@ def test_overruling_the_gate_is_for_one_command():
     train("train.csv", out="run", epochs=1, max_steps=1, publish_anyway=True)
     assert "publish-anyway" not in settings()
     train("train.csv", out="run")
-    assert Folder("run").manifest("latest").run["job"]["publish_anyway"] is False
+    assert CheckpointDirectory("run").manifest("latest").run["job"]["publish_anyway"] is False
 
 
 class Slope(Linear):
@@ -121,7 +124,7 @@ def test_an_interrupted_call_without_a_folder_says_where_to_resume(tmp_path, mon
     with pytest.raises(KeyboardInterrupt) as raised:
         train("train.csv", epochs=2)
     out = re.search("out='(.*)'", str(raised.value))[1]
-    assert 3 <= Folder(out).manifest("latest").step < whole.step
+    assert 3 <= CheckpointDirectory(out).manifest("latest").step < whole.step
     assert train("train.csv", epochs=2, out=out).fingerprint == whole.fingerprint
 
 
@@ -163,7 +166,7 @@ def test_the_trained_tables_are_freed_before_the_model_is_loaded(monkeypatch):
 def test_a_flag_that_would_have_no_effect_is_refused(options, message):
     with pytest.raises(sl.InputError, match=message):
         train("train.csv", out="run", **options)
-    assert Folder("run").head().latest is None
+    assert CheckpointDirectory("run").head().latest is None
 
 
 @pytest.mark.parametrize("text", ["adam,betas=0.8,0.99,lr=0.01", "adam, lr=0.01, betas=(0.8, 0.99)"])

@@ -11,19 +11,19 @@ import torch
 from support import SLICED, assert_same_bits, click_table, stored, train, write_csv
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.data import order
 from sparseloom.kernels import factorization
-from sparseloom.training.network import Network
+from sparseloom.training.network import TorchRuntime
 
 
 def latest(folder):
-    return Folder(folder).manifest("latest")
+    return CheckpointDirectory(folder).manifest("latest")
 
 
 @pytest.mark.parametrize("model", ["lr", "fm", "deepfm", "dcnv2"])
 def test_any_number_of_threads_gives_the_same_bits(model, clicks, monkeypatch):
-    workers, gradients, compute = set(), Network._gradients, factorization.compute
+    workers, gradients, compute = set(), TorchRuntime._gradients, factorization.compute
 
     def recorded(*arguments):
         workers.add(threading.get_ident())
@@ -33,7 +33,7 @@ def test_any_number_of_threads_gives_the_same_bits(model, clicks, monkeypatch):
         workers.update(range(seats))
         compute(board, seats, *arguments)
 
-    monkeypatch.setattr(Network, "_gradients", recorded)
+    monkeypatch.setattr(TorchRuntime, "_gradients", recorded)
     monkeypatch.setattr(factorization, "compute", offered)
     monkeypatch.setattr("sparseloom.kernels.threads._GRAIN", 4)
     models = []
@@ -187,7 +187,7 @@ def test_runs_and_plain_stores_never_overwrite_each_other(clicks, tmp_path):
 def test_divergence_is_an_error_and_nothing_diverged_is_saved(model, options, clicks, tmp_path):
     with pytest.raises(sl.NonFiniteError, match=r"diverged after step \d.*--lr"):
         train(clicks, out=tmp_path, model=model, epochs=1, checkpoint_steps=1, **options)
-    if Folder(tmp_path).head().latest:
+    if CheckpointDirectory(tmp_path).head().latest:
         assert np.isfinite(sl.load(f"{tmp_path}@latest").predict(clicks)).all()
 
 

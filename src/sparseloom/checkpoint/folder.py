@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from sparseloom.checkpoint import attachments, files
 from sparseloom.checkpoint.files import Location
-from sparseloom.checkpoint.head import NO_CHECKPOINTS, SELECTOR, Head, Kept, number_of
+from sparseloom.checkpoint.head import NO_CHECKPOINTS, SELECTOR, Head, HeadEntry, number_of
 from sparseloom.checkpoint.head_files import HeadFile, HeadWriter, Listing, RemoteHeadWriter, in_use
 from sparseloom.checkpoint.lock import Lease, SystemLock
 from sparseloom.checkpoint.manifest import CHECKPOINT_ID, DAMAGED, Manifest, damaged, reading
@@ -23,7 +23,7 @@ KEEP = 2
 
 
 @dataclass(frozen=True)
-class Draft:
+class PendingCheckpoint:
     """A checkpoint being written. No reader sees it until it is published."""
 
     id: str
@@ -43,7 +43,7 @@ def is_draft(path: Location) -> bool:
     return bool(re.match(CHECKPOINT_ID, path.name)) and path.is_dir() and not (path / "manifest.json").exists()
 
 
-class Folder:
+class CheckpointDirectory:
     """The checkpoints in one place, local or remote. Any number may read it while one, who has locked it, writes."""
 
     def __init__(self, uri: files.Uri) -> None:
@@ -168,7 +168,7 @@ class Folder:
             lock.release()
 
     @contextmanager
-    def draft(self) -> Iterator[Draft]:
+    def draft(self) -> Iterator[PendingCheckpoint]:
         """Begin a checkpoint. Unless the block publishes it, it is removed."""
         with self.locked():
             head = self.head()
@@ -177,12 +177,12 @@ class Folder:
                 with writing(f"a checkpoint to {self.path}"):
                     self._sweep()
                     (self._checkpoints / name).mkdir(parents=True)
-                    yield Draft(name, self._checkpoints / name)
+                    yield PendingCheckpoint(name, self._checkpoints / name)
             finally:
                 with suppress(OSError, CheckpointError):  # The next save clears up.
                     self._sweep()
 
-    def publish(self, draft: Draft, manifest: Manifest, retention: Retention) -> None:
+    def publish(self, draft: PendingCheckpoint, manifest: Manifest, retention: Retention) -> None:
         """Make the draft `latest`. If its parent is an older checkpoint, those in between count as undone."""
         data = attachments.write(manifest, draft.path).encode()
         with files.create(draft.path / "manifest.json") as file:
@@ -196,7 +196,9 @@ class Folder:
         base = manifest.base.id if manifest.base else None
         head = head.adding(
             draft.id,
-            Kept(parent=head.latest, step=manifest.step, day=manifest.day, base=base, checksum=files.checksum(data)),
+            HeadEntry(
+                parent=head.latest, step=manifest.step, day=manifest.day, base=base, checksum=files.checksum(data)
+            ),
         )
         if retention.best is None:
             best: str | None = draft.id

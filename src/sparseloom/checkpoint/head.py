@@ -18,7 +18,7 @@ def number_of(checkpoint_id: str) -> int:
     return int(checkpoint_id.partition("-")[0])
 
 
-class Kept(Entry):
+class HeadEntry(Entry):
     parent: CheckpointId | None
     """The nearest of its ancestors that is kept."""
     step: int
@@ -33,7 +33,7 @@ class Head(Document):
     latest: CheckpointId | None
     best: CheckpointId | None
     """The published checkpoint, which is scored and served. There is none while every one has been rejected."""
-    checkpoints: dict[CheckpointId, Kept]
+    checkpoints: dict[CheckpointId, HeadEntry]
     """Oldest first."""
 
     @model_validator(mode="after")
@@ -84,7 +84,7 @@ class Head(Document):
     def back_to(self, name: str) -> "Head":
         return Head(format_version=FORMAT_VERSION, latest=name, best=name, checkpoints=self.checkpoints)
 
-    def adding(self, name: str, kept: Kept) -> "Head":
+    def adding(self, name: str, kept: HeadEntry) -> "Head":
         return Head(format_version=FORMAT_VERSION, latest=name, best=name, checkpoints={**self.checkpoints, name: kept})
 
     def retaining(self, best: str | None, last: int, others: Collection[str | int]) -> "Head":

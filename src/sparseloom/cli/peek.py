@@ -16,10 +16,10 @@ def peek(
     **shared: Any,
 ) -> None:
     """Show the format, the columns, their roles and the first rows, as train would read them."""
-    from sparseloom.training.job import Job, gather
+    from sparseloom.training.job import Job, merge_options
     from sparseloom.training.preview import preview
 
-    settings = gather(config, {key: value for key, value in shared.items() if value != []})
+    settings = merge_options(config, {key: value for key, value in shared.items() if value != []})
     found = preview(Job.of({k: v for k, v in settings.items() if k not in ("data", "valid", "out")}), data, rows)
     header = ["column", "role", *(f"row {number}" for number in range(1, len(found.columns[0]) - 1))]
     widths = [max(map(len, cells)) for cells in zip(header, *found.columns, strict=True)]

@@ -15,7 +15,7 @@ def take_over() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     atexit.register(gc.freeze)  # Or Python spends a fifth of a second collecting what the imports made.
-    startup.hasten()
+    startup.speed_up_imports()
 
 
 def _stop(number: int, frame: FrameType | None) -> None:

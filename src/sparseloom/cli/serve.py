@@ -42,7 +42,7 @@ def serve(
     from sparseloom.remote.address import Address
     from sparseloom.serving import server
     from sparseloom.serving.limits import Limits
-    from sparseloom.store.settings import number, whole
+    from sparseloom.store.settings import check_float, check_int
 
     if shards is None and (shard_token_file or shard_tls_ca or shard_tls_name or shard_insecure):
         raise InputError("--shard-token-file, --shard-tls-ca, --shard-tls-name and --shard-insecure go with --shards.")
@@ -61,9 +61,9 @@ def serve(
     )
     limits = Limits(
         # Beyond this size, a context's repeats could overflow Arrow's 32-bit offsets.
-        body_bytes=whole("--max-body-bytes", max_body_bytes, 1, 128 << 20),
-        instances=whole("--max-instances", max_instances, 1, 2**24),
-        ids=whole("--max-ids", max_ids, 1, 2**28),
+        body_bytes=check_int("--max-body-bytes", max_body_bytes, 1, 128 << 20),
+        instances=check_int("--max-instances", max_instances, 1, 2**24),
+        ids=check_int("--max-ids", max_ids, 1, 2**28),
     )
     settings = server.Settings(
         listen=Address.parse(listen),
@@ -71,8 +71,8 @@ def serve(
         embeddings_token=access.token_only_in(embeddings_token_file),
         metrics_token=access.token_only_in(metrics_token_file),
         limits=limits,
-        poll_secs=number("--poll-secs", poll_secs, least=0.01, below=1e9),
-        threads=None if threads is None else whole("--threads", threads, 1, 2**31),
+        poll_secs=check_float("--poll-secs", poll_secs, least=0.01, below=1e9),
+        threads=None if threads is None else check_int("--threads", threads, 1, 2**31),
         shards=shards,
         shard_access=shard_access,
     )

@@ -95,12 +95,12 @@ def evict(
     tables: Names = None,
 ) -> None:
     """Drop rare or idle rows."""
-    from sparseloom.store.eviction import Cutoff
+    from sparseloom.store.eviction import EvictionThreshold
     from sparseloom.tools import rewrite
 
     if min_show is None and max_idle_days is None:
         raise InputError("Give --min-show, --max-idle-days or both.")
-    dropped = rewrite.evict(saved, _split(tables), Cutoff.of(min_show, max_idle_days, both), out)[1]
+    dropped = rewrite.evict(saved, _split(tables), EvictionThreshold.of(min_show, max_idle_days, both), out)[1]
     print(f"Dropped {dropped:,} rows. The rest are in {out}.")
 
 

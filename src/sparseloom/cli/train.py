@@ -91,10 +91,10 @@ def train(
 
     from sparseloom.api import _fit
     from sparseloom.checkpoint.files import locate
-    from sparseloom.training.job import gather
+    from sparseloom.training.job import merge_options
     from sparseloom.training.metrics import format_scores
 
-    settings = gather(config, flags)
+    settings = merge_options(config, flags)
     record = _fit(settings, quiet)[0]
     position = record.position
     print(f"Trained on {position.examples:,} examples. The model is in {settings['out']}.")

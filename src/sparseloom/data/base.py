@@ -56,7 +56,7 @@ class Options(NamedTuple):
     """Whether each row is an id and a vector, and may have no header."""
 
 
-class Piece(NamedTuple):
+class RowGroup(NamedTuple):
     """Consecutive rows that can be read without reading those before them."""
 
     rows: int
@@ -73,7 +73,7 @@ class Skipped:
         self.count, self.first = max(self.count, so_far), self.first or first()
 
 
-class Input(ABC):
+class Reader(ABC):
     """One file or frame. A format sets `stored` and gives those columns' batches."""
 
     format: str
@@ -141,10 +141,10 @@ class Input(ABC):
         """All rows in order, with these columns in this order. One that the input lacks is blank."""
         return self._named(self._batches, columns)
 
-    def pieces(self) -> list[Piece] | None:
+    def pieces(self) -> list[RowGroup] | None:
         """None if the rows can only be read from the start."""
         pieces = self._pieces()
-        return None if pieces is None else [Piece(rows, partial(self._named, read)) for rows, read in pieces]
+        return None if pieces is None else [RowGroup(rows, partial(self._named, read)) for rows, read in pieces]
 
     def _named(
         self, read: Callable[[Sequence[str]], Iterable[pa.RecordBatch]], columns: Sequence[str]
@@ -165,7 +165,7 @@ class Input(ABC):
     @abstractmethod
     def _batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]: ...
 
-    def _pieces(self) -> list[Piece] | None:
+    def _pieces(self) -> list[RowGroup] | None:
         return None
 
     def long_cell_bytes(self, columns: Sequence[str]) -> list[int]:

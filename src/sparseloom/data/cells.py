@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from sparseloom.data.base import is_list
 from sparseloom.data.cell_rules import DEFAULT_RULES, CellRules, numbers_among
 from sparseloom.data.faults import BadCell as BadCell
-from sparseloom.data.faults import refuse
+from sparseloom.data.faults import raise_if_any
 from sparseloom.data.lists import split_text
 from sparseloom.data.numerals import Mark, as_text, buffers, is_text, numbers
 from sparseloom.data.spellings import has_only_digits, is_among, respelled
@@ -37,7 +37,9 @@ def to_id(array: pa.Array, rules: CellRules = DEFAULT_RULES) -> Bags:
     if not is_list(array.type):
         return _ids(array, rules)
     bags = to_bags(array, rules=rules)
-    refuse(bags.lengths > 1, "a list, where one id is needed. Fix the row", "name the column in --multi or --ignore")
+    raise_if_any(
+        bags.lengths > 1, "a list, where one id is needed. Fix the row", "name the column in --multi or --ignore"
+    )
     return bags
 
 
@@ -81,7 +83,7 @@ def to_vectors(array: pa.Array, size: int, separator: str, mark: Mark | None, ru
         raise error.of_lists(lengths) from None
     whole = lengths == size
     has_numbers = np.bincount(np.repeat(np.arange(len(lengths)), lengths), ~np.isnan(values), len(lengths)) > 0
-    refuse(has_numbers & ~whole, f"not a list of {size} numbers as the others are. Fix the row")
+    raise_if_any(has_numbers & ~whole, f"not a list of {size} numbers as the others are. Fix the row")
     vectors = np.full((len(lengths), size), np.nan, np.float32)
     vectors[whole] = values[np.repeat(whole, lengths)].reshape(-1, size)
     return vectors
@@ -94,7 +96,7 @@ def items_of(array: pa.Array, separator: str, rules: CellRules = DEFAULT_RULES) 
     if not is_list(array.type):
         return np.ones(len(array), np.int64), array
     lengths = _filled(pc.list_value_length(array)).astype(np.int64)
-    refuse(lengths > LONGEST_LIST, f"which has more than the limit of {LONGEST_LIST:,} ids. Shorten the list")
+    raise_if_any(lengths > LONGEST_LIST, f"which has more than the limit of {LONGEST_LIST:,} ids. Shorten the list")
     return lengths, array.flatten()
 
 
@@ -163,7 +165,7 @@ def _float_ids(array: pa.Array) -> Bags:
     values = np.asarray(array)
     present, whole = ~np.isnan(values), values == np.floor(values)
     fault = "too large for a float to hold as an id. Store the column as integers or text"
-    refuse(np.abs(values) > 2.0 ** (np.finfo(values.dtype).nmant + 1), fault, "name it in --numeric")
+    raise_if_any(np.abs(values) > 2.0 ** (np.finfo(values.dtype).nmant + 1), fault, "name it in --numeric")
     ids = np.where(whole, values, 0).astype(np.int64).view(np.uint64)
     if len(fractional := np.flatnonzero(present & ~whole)):
         ids[fractional] = _text_ids(as_text(array.take(fractional))).ids

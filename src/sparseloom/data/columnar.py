@@ -12,15 +12,15 @@ from sparseloom.data.base import (
     CHUNK_BYTES,
     CHUNK_ROWS,
     SHORT_CELL_BYTES,
-    Input,
     Options,
-    Piece,
+    Reader,
+    RowGroup,
     flat_names,
     leaf_names,
     select,
     split_long,
 )
-from sparseloom.data.content import LONGEST_RECORD, Content
+from sparseloom.data.content import LONGEST_RECORD, FileReader
 from sparseloom.errors import InputError
 from sparseloom.kernels.entries import LONGEST_LIST
 
@@ -33,10 +33,10 @@ _MOST_IDS_PER_BYTE = 1024
 """Before compression. Only runs of thousands of one id are stored so tightly."""
 
 
-class ParquetInput(Input):
+class ParquetInput(Reader):
     format = "Parquet"
 
-    def __init__(self, content: Content, options: Options) -> None:
+    def __init__(self, content: FileReader, options: Options) -> None:
         super().__init__(content.name)
         self._content = content
         self._int96_unit = options.int96_unit
@@ -66,9 +66,9 @@ class ParquetInput(Input):
     def _batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         return self._read(range(self._metadata.num_row_groups), columns)
 
-    def _pieces(self) -> list[Piece] | None:
+    def _pieces(self) -> list[RowGroup] | None:
         groups = range(self._metadata.num_row_groups)
-        pieces = [Piece(self._metadata.row_group(group).num_rows, partial(self._read, [group])) for group in groups]
+        pieces = [RowGroup(self._metadata.row_group(group).num_rows, partial(self._read, [group])) for group in groups]
         return None if self._content.compression else pieces
 
     def _read(self, groups: Sequence[int], columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
@@ -152,10 +152,10 @@ def _within_memory(name: str) -> Iterator[None]:
         ) from None
 
 
-class ArrowInput(Input):
+class ArrowInput(Reader):
     format = "Arrow"
 
-    def __init__(self, content: Content, options: Options) -> None:
+    def __init__(self, content: FileReader, options: Options) -> None:
         super().__init__(content.name)
         self._content, self._is_file = content, content.start().startswith(ARROW_FILE)
         with self._open() as (schema, _):

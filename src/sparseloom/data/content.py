@@ -47,7 +47,7 @@ class LongLine(Exception):
     """A line is longer than `LONGEST_RECORD`. The caller reports it, as only the caller counts lines."""
 
 
-class Content:
+class FileReader:
     """A file that is read several times, and gives the same bytes each time or an error.
 
     Data may be more files than a process can hold open, so each reading opens the file again. What it has read is

@@ -14,14 +14,14 @@ from sparseloom import notices
 from sparseloom.data import list_guesses, numerals
 from sparseloom.data.base import Chunk, is_list
 from sparseloom.data.cells import to_id
-from sparseloom.data.facts import Facts
-from sparseloom.data.faults import reading, without_bad_cells
+from sparseloom.data.facts import ColumnStats
+from sparseloom.data.faults import column_errors, without_bad_cells
 from sparseloom.data.numerals import buffers, is_text, to_numbers
 from sparseloom.data.sample import ColumnSample, commonest, count_distinct, quoted, share
 from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.data.source import Source
 from sparseloom.data.spellings import fold, has_only_digits
-from sparseloom.data.survey import SAMPLE_ROWS, Survey
+from sparseloom.data.survey import SAMPLE_ROWS, Profiler
 from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Ids
 
@@ -32,7 +32,7 @@ _FEW_WORDS = 8
 _MOST_WORDS_COMPARED = 500
 
 
-def check_label(label: Label, facts: Facts, rows: str) -> None:
+def check_label(label: Label, facts: ColumnStats, rows: str) -> None:
     """Refuse a label that nothing can be learned from, or whose task is unclear. `rows` says which were counted."""
     if label.positive is None:
         values = {facts.lowest, facts.highest} if facts["number"] else set()
@@ -55,14 +55,14 @@ def check_label(label: Label, facts: Facts, rows: str) -> None:
         )
 
 
-def _is_binary_with_strays(facts: Facts) -> bool:
+def _is_binary_with_strays(facts: ColumnStats) -> bool:
     """An amount that is mostly 0 is now and then 1 by chance, so ones must be common beside the strays."""
     has_negatives = facts["zero"] or facts["minus one"]
     return bool(has_negatives and 2 * facts.strays < facts["number"] and 10 * facts["one"] >= facts.strays)
 
 
 def check_features(
-    schema: Schema, survey: Survey, samples: Mapping[str, ColumnSample], guessed: Collection[str], seed: int
+    schema: Schema, survey: Profiler, samples: Mapping[str, ColumnSample], guessed: Collection[str], seed: int
 ) -> None:
     """Refuse or warn of each feature that may be misread. `guessed` names those whose role came from the data."""
     for feature in schema.features:
@@ -93,7 +93,7 @@ def check_features(
         )
 
 
-def _check_numeric(feature: Feature, sample: ColumnSample, survey: Survey) -> None:
+def _check_numeric(feature: Feature, sample: ColumnSample, survey: Profiler) -> None:
     facts = survey.facts.get(feature.name)
     if facts is None or facts.read_as != "undecided":
         return
@@ -111,7 +111,7 @@ def _check_numeric(feature: Feature, sample: ColumnSample, survey: Survey) -> No
         )
 
 
-def _check_categorical(feature: Feature, sample: ColumnSample, survey: Survey) -> None:
+def _check_categorical(feature: Feature, sample: ColumnSample, survey: Profiler) -> None:
     name, facts = feature.name, survey.facts[feature.name]
     if not (facts["number"] or facts["text"]):
         notices.warn(
@@ -191,11 +191,11 @@ def _count_ids(words: list[str], feature: Feature) -> int:
     return len(np.unique(without_bad_cells(partial(to_id, rules=feature.rules), pa.array(words)).ids))
 
 
-def _nearly_all_distinct(features: list[Feature], chunks: Iterable[Chunk], survey: Survey) -> list[Feature]:
+def _nearly_all_distinct(features: list[Feature], chunks: Iterable[Chunk], survey: Profiler) -> list[Feature]:
     parts: dict[str, list[Ids]] = {feature.name: [] for feature in features}
     for chunk in chunks:
         for feature in features:
-            with reading("column", feature.name, chunk, survey.locate) as array:
+            with column_errors("column", feature.name, chunk, survey.locate) as array:
                 parts[feature.name].append(to_id(array, feature.rules).ids)
     suspects = []
     for feature in features:
@@ -212,7 +212,7 @@ def _are_nearly_all_distinct(cells: int, distinct: int) -> bool:
 class LateFractions:
     """Refuses fractions in columns that became ids because the surveyed rows held no other numbers than whole ones."""
 
-    def __init__(self, source: Source, survey: Survey, guessed: Collection[str]) -> None:
+    def __init__(self, source: Source, survey: Profiler, guessed: Collection[str]) -> None:
         self._source, self._rows = source, survey.rows
         self._rules = {
             name: facts.rules
@@ -226,7 +226,7 @@ class LateFractions:
     def look(self, chunk: Chunk) -> None:
         for name, rules in self._rules.items():
             if name in chunk.batch.schema.names and _may_have_fractions(cells := chunk.batch[name]):
-                facts = Facts("numbers", rules=rules)
+                facts = ColumnStats("numbers", rules=rules)
                 facts.add(cells, chunk.rows)
                 if facts["fraction"] > facts["text"]:
                     raise InputError(

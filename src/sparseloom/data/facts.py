@@ -29,7 +29,7 @@ def _is_id_and_weight(kind: pa.DataType) -> bool:
 
 
 @dataclass
-class Facts:
+class ColumnStats:
     """Counts of a column's cells by kind, and the first row of each kind."""
 
     read_as: Literal["undecided", "numbers", "label", "words", "weighted"]

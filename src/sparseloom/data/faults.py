@@ -53,7 +53,7 @@ class BadRows(InputError):
         return BadRows(self._fault, self.wrong)
 
 
-def refuse(wrong: Array, fault: str, advice: str = "") -> None:
+def raise_if_any(wrong: Array, fault: str, advice: str = "") -> None:
     if wrong.any():
         raise BadCell(wrong, fault, advice=advice)
 
@@ -70,7 +70,7 @@ def without_bad_cells(read: Callable[[pa.Array], Result], array: pa.Array) -> Re
 
 
 @contextmanager
-def reading(kind: str, name: str, chunk: Chunk, locate: Locate) -> Iterator[pa.Array]:
+def column_errors(kind: str, name: str, chunk: Chunk, locate: Locate) -> Iterator[pa.Array]:
     """One column of a chunk. A bad cell met in the block is reported with its file, line and value."""
     array = chunk.batch.column(name)
     try:

@@ -10,9 +10,9 @@ import numpy as np
 
 from sparseloom.data.base import CHUNK_ROWS, in_parts
 from sparseloom.data.examples import Examples, join, rebatch
-from sparseloom.data.order import BLOCK_ROWS, Order
+from sparseloom.data.order import BLOCK_ROWS, Sampler
 from sparseloom.data.schema import Schema
-from sparseloom.data.shelf import Shelf
+from sparseloom.data.shelf import IndexedDataset
 from sparseloom.data.source import Source
 from sparseloom.kernels import threads
 from sparseloom.kernels.jit import Ints
@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     ends_epoch: bool
 
 
-class Feed(Protocol):
+class DataLoader(Protocol):
     @property
     def steps_per_epoch(self) -> int | None:
         """A stream can only estimate this."""
@@ -48,11 +48,16 @@ class _Window(NamedTuple):
     examples: Examples | None
 
 
-class OrderedFeed:
-    """Epoch after epoch in an `Order`, a window at a time; or of that, only what some slices need."""
+class SampledLoader:
+    """Epoch after epoch in an `Sampler`, a window at a time; or of that, only what some slices need."""
 
     def __init__(
-        self, locate: Callable[[int], str], shelf: Shelf, schema: Schema, order: Order, slices: range | None = None
+        self,
+        locate: Callable[[int], str],
+        shelf: IndexedDataset,
+        schema: Schema,
+        order: Sampler,
+        slices: range | None = None,
     ) -> None:
         self._locate, self._shelf, self._schema, self._order = locate, shelf, schema, order
         self.steps_per_epoch = order.steps_per_epoch
@@ -65,7 +70,7 @@ class OrderedFeed:
     def load(self, rows: Ints) -> Examples:
         """The rows with these numbers, which ascend."""
         shares = np.array_split(rows, min(threads.count(), len(rows) // CHUNK_ROWS + 1, _MOST_READERS))
-        return join([part for parts in threads.each(self._encode, shares) for part in parts])
+        return join([part for parts in threads.parallel_map(self._encode, shares) for part in parts])
 
     def _encode(self, rows: Ints) -> list[Examples]:
         chunks = in_parts(self._shelf.take(rows, self._schema.columns), self._most_chunk_rows)
@@ -102,7 +107,7 @@ class OrderedFeed:
         first_epoch, start = divmod(first_step, length)
         for epoch in count(first_epoch):
             numbers = range(start // size, -(-length // size))
-            with closing(threads.ahead(map(partial(self._read, epoch), numbers), 1)) as windows:
+            with closing(threads.prefetch(map(partial(self._read, epoch), numbers), 1)) as windows:
                 for number in numbers:
                     self._make_room()
                     self._held = next(windows)
@@ -117,7 +122,7 @@ class OrderedFeed:
                 yield Batch(examples, (step + 1) % self.steps_per_epoch == 0)
 
 
-class StreamFeed:
+class StreamLoader:
     """One pass in the data's own order, straight from the files."""
 
     def __init__(self, source: Source, schema: Schema, batch_size: int) -> None:
@@ -125,7 +130,7 @@ class StreamFeed:
         self.steps_per_epoch = source.estimated_rows and -(-source.estimated_rows // batch_size)
 
     def batches(self, first_step: int) -> Generator[Batch, None, None]:
-        with closing(threads.ahead(encode_all(self._source, self._schema), _CHUNKS_AHEAD)) as chunks:
+        with closing(threads.prefetch(encode_all(self._source, self._schema), _CHUNKS_AHEAD)) as chunks:
             rest = islice(rebatch(chunks, self._batch_size), first_step, None)
             current = next(rest, None)
             while current is not None:

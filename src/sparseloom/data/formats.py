@@ -1,4 +1,4 @@
-"""Which format a file has, told by its content. A new format is one `Input` and its lines here."""
+"""Which format a file has, told by its content. A new format is one `Reader` and its lines here."""
 
 import re
 from collections.abc import Callable
@@ -6,21 +6,21 @@ from contextlib import suppress
 
 from sparseloom.checkpoint.files import Location
 from sparseloom.data import paths, tfrecord
-from sparseloom.data.base import Format, Input, Options
+from sparseloom.data.base import Format, Options, Reader
 from sparseloom.data.columnar import ARROW_FILE, ARROW_STREAM, PARQUET, ArrowInput, ParquetInput
-from sparseloom.data.content import HEAD, LONGEST_RECORD, Content, LongLine, Version
+from sparseloom.data.content import HEAD, LONGEST_RECORD, FileReader, LongLine, Version
 from sparseloom.data.json_lines import JsonInput
 from sparseloom.data.parsed import too_long
 from sparseloom.data.sparse_text import NUMBER, SEPARATOR, LibffmInput, LibsvmInput, WabbitInput
 from sparseloom.data.text import TextInput
 from sparseloom.errors import InputError
 
-_BINARY: dict[Format, Callable[[Content, Options], Input]] = {
+_BINARY: dict[Format, Callable[[FileReader, Options], Reader]] = {
     "parquet": ParquetInput,
     "arrow": ArrowInput,
     "tfrecord": tfrecord.TfRecordInput,
 }
-_KEYED_TEXT: dict[Format, Callable[[Content, Options], Input]] = {
+_KEYED_TEXT: dict[Format, Callable[[FileReader, Options], Reader]] = {
     "jsonl": JsonInput,
     "libffm": LibffmInput,
     "vw": WabbitInput,
@@ -53,9 +53,9 @@ _PYTHON_DICT = re.compile(r"""\s*\{\s*u?'[^'\n]*'\s*:""")
 _SNIFFED_LINES, _SNIFFED_WIDTH = 32, 400
 
 
-def open_file(path: Location, options: Options = Options(), version: Version | None = None) -> Input:  # noqa: B008
+def open_file(path: Location, options: Options = Options(), version: Version | None = None) -> Reader:  # noqa: B008
     """Open a file in whatever format it has. With the `version` that another process has opened, no other will do."""
-    content = Content(path, options, version)
+    content = FileReader(path, options, version)
     if content.compression and tfrecord.starts(content.raw_start):  # Its first length may look like anything.
         content.compression = None
     opened = _open(content, options)
@@ -64,7 +64,7 @@ def open_file(path: Location, options: Options = Options(), version: Version | N
     return opened
 
 
-def _open(content: Content, options: Options) -> Input:
+def _open(content: FileReader, options: Options) -> Reader:
     """A binary format's own mark outranks --format, so that text may be validated on Parquet."""
     start = content.start()
     if kind := _binary_format(content.name, start, options):
@@ -107,7 +107,7 @@ def _binary_format(name: str, start: bytes, options: Options) -> Format | None:
     return None
 
 
-def _head(content: Content, start: bytes) -> str:
+def _head(content: FileReader, start: bytes) -> str:
     """The first whole lines."""
     head = b""
     with suppress(LongLine):

@@ -11,7 +11,7 @@ import pyarrow as pa
 import xxhash
 
 from sparseloom.data import spark_vectors
-from sparseloom.data.base import CHUNK_ROWS, Input, Piece, leaf_names, select, split_long
+from sparseloom.data.base import CHUNK_ROWS, Reader, RowGroup, leaf_names, select, split_long
 from sparseloom.errors import InputError
 
 _REFUSALS = (pa.ArrowException, ValueError, TypeError, OverflowError)
@@ -21,7 +21,7 @@ def is_frame(data: Any) -> bool:
     return isinstance(data, dict) or hasattr(data, "__arrow_c_stream__")
 
 
-class FrameInput(Input):
+class FrameInput(Reader):
     format = "table in memory"
 
     def __init__(self, data: Any) -> None:
@@ -56,9 +56,9 @@ class FrameInput(Input):
         for piece in self._pieces():
             yield from piece.read(columns)
 
-    def _pieces(self) -> list[Piece]:
+    def _pieces(self) -> list[RowGroup]:
         parts = (self._table.slice(start, CHUNK_ROWS) for start in range(0, self._table.num_rows, CHUNK_ROWS))
-        return [Piece(part.num_rows, partial(self._read, part)) for part in parts]
+        return [RowGroup(part.num_rows, partial(self._read, part)) for part in parts]
 
     def _read(self, table: pa.Table, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         for name in self._unreadable.keys() & columns:

@@ -14,7 +14,7 @@ from sparseloom.checkpoint import files
 from sparseloom.data.base import Chunk, Options, is_list
 from sparseloom.data.cell_rules import DEFAULT_RULES, CellRules
 from sparseloom.data.cells import to_id
-from sparseloom.data.faults import Locate, reading, shown
+from sparseloom.data.faults import Locate, column_errors, shown
 from sparseloom.data.overlay import Overlay
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices, storage_error
@@ -66,12 +66,12 @@ class Join(BaseModel):
 
     def widen(self, chunk: Chunk, locate: Locate) -> Chunk:
         """Return the chunk with this file's columns. Where it has a value of its own for one, that value stays."""
-        with reading("key", self.key, chunk, locate) as keys:
+        with column_errors("key", self.key, chunk, locate) as keys:
             added = self.cells(keys)
         columns = dict(zip(chunk.batch.schema.names, chunk.batch.columns, strict=True))
         for overlay in self.sent:
             if overlay.name in columns:
-                with reading("column", overlay.name, chunk, locate) as sent:
+                with column_errors("column", overlay.name, chunk, locate) as sent:
                     added[overlay.name] = overlay.apply(sent, added[overlay.name])
         return Chunk(pa.record_batch(columns | added), chunk.rows)
 
@@ -189,7 +189,7 @@ class SideFile:
     def read(self, columns: Sequence[str], rules: CellRules = DEFAULT_RULES) -> tuple[Join, Chunk]:
         """Return these of its columns as a schema keeps them, and all its rows, with the key first."""
         everything = self._read_all(columns)
-        with reading("key", self._file_key, everything, self.source.locate) as keys:
+        with column_errors("key", self._file_key, everything, self.source.locate) as keys:
             bags = to_id(keys, rules)
         if not len(bags.ids):
             raise InputError(f'The key "{self._file_key}" is blank in every row of {self.source.name}. Check --join.')

@@ -2,20 +2,20 @@
 
 import numpy as np
 
-from sparseloom.data.keyed import Grid, KeyedTextInput
+from sparseloom.data.keyed import KeyedTextInput, ParsedRecords
 from sparseloom.kernels import json_lines
 
 
 class JsonInput(KeyedTextInput):
     format = "JSON Lines"
 
-    def _parse_lines(self, data: bytes) -> tuple[Grid, int]:
+    def _parse_lines(self, data: bytes) -> tuple[ParsedRecords, int]:
         text = np.frombuffer(bytearray(data), np.uint8)
-        grid = Grid(text)
+        grid = ParsedRecords(text)
         lines = json_lines.parse(text, np.empty(json_lines.DEEPEST, np.int64), grid.out)
         return grid, lines
 
-    def _explain(self, found: Grid, fault: int, detail: int) -> str:
+    def _explain(self, found: ParsedRecords, fault: int, detail: int) -> str:
         reasons = {
             json_lines.NOT_JSON: f" is not valid JSON at byte {detail + 1}. Write each object whole on its own line",
             json_lines.NOT_AN_OBJECT: " is not a JSON object. Write one object a line, with no array around them",

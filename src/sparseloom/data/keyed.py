@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom.data.base import Options
-from sparseloom.data.content import HEAD, Content
+from sparseloom.data.content import HEAD, FileReader
 from sparseloom.data.parsed import UNDECODABLE_LINE, Block, ParsedInput, gather, undecodable_lines
 from sparseloom.errors import InputError
 from sparseloom.kernels import entries, memory
@@ -29,7 +29,7 @@ class _Values(NamedTuple):
     kinds: Array
 
 
-class Grid:
+class ParsedRecords:
     """What a parser found in one block."""
 
     def __init__(self, data: Array, fixed: tuple[str, ...] = ()) -> None:
@@ -138,11 +138,11 @@ class Grid:
         return pa.concat_arrays(texts).take(np.argsort(np.concatenate(list(places.values()))))
 
 
-class KeyedInput(ParsedInput[Grid]):
+class KeyedInput(ParsedInput[ParsedRecords]):
     keyed = True
     _text = pa.string()
 
-    def __init__(self, content: Content, options: Options) -> None:
+    def __init__(self, content: FileReader, options: Options) -> None:
         super().__init__(content, options)
         self._kinds: dict[str, int] = {}
         self._most_keys, self._discovered = -1, False
@@ -161,7 +161,7 @@ class KeyedInput(ParsedInput[Grid]):
             self.estimated_rows = sum(self._learn(block.found) for block in self._checked())
             self._discovered = True
 
-    def _learn(self, grid: Grid) -> int:
+    def _learn(self, grid: ParsedRecords) -> int:
         """Take note of a block's columns, and return its number of rows."""
         kinds, keys = grid.kinds(), int(grid.out.counts[entries.MOST_KEYS])
         order = kinds | self._kinds if keys > self._most_keys else self._kinds | kinds
@@ -177,7 +177,7 @@ class KeyedInput(ParsedInput[Grid]):
         self._arrange(grid)
         return grid.rows
 
-    def _arrange(self, grid: Grid) -> None:
+    def _arrange(self, grid: ParsedRecords) -> None:
         """Settle `stored` and `roles` from the kinds of value so far. An object that is at times null is no column."""
         ordered = sorted(self._kinds)
 
@@ -188,10 +188,10 @@ class KeyedInput(ParsedInput[Grid]):
         self.stored = [name for name, kind in self._kinds.items() if kind >= TEXT or not is_parent(name)]
         self.roles = {name: "multi" for name in self.stored if self._kinds[name] & LIST}
 
-    def _columns(self, found: Grid, names: Sequence[str]) -> list[pa.Array]:
+    def _columns(self, found: ParsedRecords, names: Sequence[str]) -> list[pa.Array]:
         return [self._column(found, name) for name in names]
 
-    def _column(self, found: Grid, name: str) -> pa.Array:
+    def _column(self, found: ParsedRecords, name: str) -> pa.Array:
         if found.out.counts[entries.CROWDED]:
             raise self._crowded()
         try:
@@ -205,7 +205,7 @@ class KeyedInput(ParsedInput[Grid]):
     def _crowded(self) -> InputError:
         return InputError(f"{self.name} has over {MOST_COLUMNS:,} columns, the limit. Keep ids in values, not names.")
 
-    def _explain(self, found: Grid, fault: int, detail: int) -> str:
+    def _explain(self, found: ParsedRecords, fault: int, detail: int) -> str:
         if fault == entries.TOO_MANY_VALUES:
             return f" has more than the limit of {entries.LONGEST_LIST:,} values. Shorten or remove it"
         return " has the same name twice. Fix or remove it"
@@ -215,10 +215,10 @@ class KeyedTextInput(KeyedInput):
     """A keyed format with a record on each line of text."""
 
     @abstractmethod
-    def _parse_lines(self, data: bytes) -> tuple[Grid, int]:
+    def _parse_lines(self, data: bytes) -> tuple[ParsedRecords, int]:
         """Return what the lines hold, and their number."""
 
-    def _parse(self, data: bytes, final: bool) -> Block[Grid]:
+    def _parse(self, data: bytes, final: bool) -> Block[ParsedRecords]:
         undecodable = undecodable_lines(data)
         if not len(undecodable):
             grid, count = self._parse_lines(data)

@@ -39,7 +39,7 @@ _ONE_VALUE = re.compile(r"[\[\]]|\[?\s*(?:[-+.,\deE]*\d[.,]?|-?nan|-?inf)\s*\]?|
 _VALUES = re.compile(r"(?=.*\d)[-+.,;|\deE\s\[\]]+", re.DOTALL)
 
 
-class Layout(NamedTuple):
+class CsvDialect(NamedTuple):
     delimiter: str
     columns: list[str]
     lines_before_rows: int
@@ -97,7 +97,7 @@ class _Guess(NamedTuple):
         )
 
 
-def find_layout(name: str, head: str, options: Options) -> Layout:
+def find_layout(name: str, head: str, options: Options) -> CsvDialect:
     """Return the layout of the file with this name, whose first whole lines are `head`."""
     known = {each.casefold() for each in (*options.known, *(options.names or ()), *LABEL_NAMES)}
     tried = ["\t"] if options.format == "tsv" else [each for each in DELIMITERS if each[0] in head or each == ","]
@@ -105,7 +105,7 @@ def find_layout(name: str, head: str, options: Options) -> Layout:
         tried.remove("::")
     splits = {delimiter: records for delimiter in tried if (records := _split(name, head, delimiter, options))}
     if not splits:
-        return Layout(",", [], 0, False, "empty")
+        return CsvDialect(",", [], 0, False, "empty")
     if options.vectors:
         guesses = [_guess_vectors(delimiter, records, options) for delimiter, records in splits.items()]
         guess = max(guesses, key=lambda each: _fit_vectors(each, options))
@@ -130,7 +130,7 @@ def find_layout(name: str, head: str, options: Options) -> Layout:
         before = titles[-1].next_line if titles else 0
         remark = "without a header" + (f", from line {first.first_line + 1}" if titles else "")
     multiline = guess.names is None or _is_multiline(guess.delimiter, options)
-    return Layout(guess.delimiter, columns, before, keeps_empty, remark, guess.names is None, multiline)
+    return CsvDialect(guess.delimiter, columns, before, keeps_empty, remark, guess.names is None, multiline)
 
 
 def _too_wide(name: str, line: int) -> InputError:

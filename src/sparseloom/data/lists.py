@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparseloom.data.faults import refuse
+from sparseloom.data.faults import raise_if_any
 from sparseloom.data.numerals import as_text
 from sparseloom.data.spellings import may_start_with
 from sparseloom.kernels.jit import Array
@@ -34,8 +34,10 @@ def split_text(text: pa.Array, separator: str, brackets: str, most_items: int) -
         return pc.split_pattern(text, separator, max_splits=most_items)
 
     text = as_text(text).cast(pa.large_binary()).view(pa.large_string())
-    refuse(printed & _matches(text, NESTED), "a list of lists or pairs. Write each item as an id, or as id:weight")
-    refuse(printed & _matches(text, _CUT_SHORT), "a list that was cut short when it was printed. Save it in full")
+    raise_if_any(
+        printed & _matches(text, NESTED), "a list of lists or pairs. Write each item as an id, or as id:weight"
+    )
+    raise_if_any(printed & _matches(text, _CUT_SHORT), "a list that was cut short when it was printed. Save it in full")
     numeric = printed & _matches(text, rf"^\s*.{NUMBERS}.\s*$")
     groups = [np.flatnonzero(marks) for marks in (~printed, numeric, printed & ~numeric)]
     lists = [

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from sparseloom.data.base import is_list
 from sparseloom.data.cell_rules import DEFAULT_RULES, CellRules, numbers_among
-from sparseloom.data.faults import BadCell, refuse
+from sparseloom.data.faults import BadCell, raise_if_any
 from sparseloom.kernels import cells
 from sparseloom.kernels.jit import Array, Floats
 
@@ -55,7 +55,7 @@ def numbers(
     """Read a column that must hold numbers, with NaN for the missing. `if_text` and `advice` are a `BadCell`'s."""
     values, styles = to_numbers(array, truths=truths, rules=rules)
     if styles is not None:
-        refuse(styles == TEXT, if_text, advice)
+        raise_if_any(styles == TEXT, if_text, advice)
         if (unclear := styles == UNCLEAR).any():
             mark = mark or implied_mark(bool((styles == DECIMAL_COMMA).any()), bool((styles == GROUPED).any()))
             if mark is None:
@@ -63,7 +63,9 @@ def numbers(
                 raise BadCell(unclear, fault + "'.'", may_be_skipped=False)
             if mark == ".":
                 values[unclear] = np.round(1000 * values[unclear])
-    refuse(np.abs(values) > LARGEST_NUMBER, f"but numbers must be finite and at most {LARGEST_NUMBER:g}. Fix the row")
+    raise_if_any(
+        np.abs(values) > LARGEST_NUMBER, f"but numbers must be finite and at most {LARGEST_NUMBER:g}. Fix the row"
+    )
     return values.astype(np.float32)
 
 
@@ -144,7 +146,7 @@ def _single(array: pa.Array) -> pa.Array:
     if not is_list(array.type):
         return array
     lengths = np.asarray(pc.list_value_length(array).fill_null(0))
-    refuse(lengths > 1, "a list, where one value is needed. Fix the row", "name the column in --ignore")
+    raise_if_any(lengths > 1, "a list, where one value is needed. Fix the row", "name the column in --ignore")
     return array.flatten().take(pa.array(np.cumsum(lengths) - 1, mask=lengths == 0))
 
 

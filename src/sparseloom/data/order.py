@@ -37,7 +37,7 @@ def narrowed(window: int, rows: int, columns: int, ids_per_row: float) -> int:
     return max(int(usual_ids / ids_per_row), 1)
 
 
-def scattered(rows: int, count: int, seed: int, purpose: str) -> Ints:
+def stratified_sample(rows: int, count: int, seed: int, purpose: str) -> Ints:
     """`count` row numbers, ascending, spread over the whole data but from few enough blocks to be quick to read."""
     blocks = max(_MOST_BLOCKS_SAMPLED, 2 * count // BLOCK_ROWS)
     key = seeds.stream(seed, purpose, "rows")
@@ -49,7 +49,7 @@ def scattered(rows: int, count: int, seed: int, purpose: str) -> Ints:
 
 
 @dataclass(frozen=True)
-class Order:
+class Sampler:
     rows: int
     held_out: int
     """How many rows are kept for validation."""
@@ -65,7 +65,7 @@ class Order:
     def held_out_rows(self) -> Ints:
         if self.holds_out_last:
             return np.arange(self.rows - self.held_out, self.rows)
-        return scattered(self.rows, self.held_out, self.seed, "held out")
+        return stratified_sample(self.rows, self.held_out, self.seed, "held out")
 
     @property
     def steps_per_epoch(self) -> int:

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom.data import decoding
-from sparseloom.data.base import MAY_SKIP, Input, Options
-from sparseloom.data.content import LONGEST_RECORD, Content, LongLine
+from sparseloom.data.base import MAY_SKIP, Options, Reader
+from sparseloom.data.content import LONGEST_RECORD, FileReader, LongLine
 from sparseloom.errors import InputError
 from sparseloom.kernels import cells
 from sparseloom.kernels.jit import Array, Indices, Ints
@@ -35,12 +35,12 @@ class Block(NamedTuple, Generic[Found]):
     """For what can't be passed over: its line in the block, and what follows its place in a message."""
 
 
-class ParsedInput(Input, Generic[Found]):
+class ParsedInput(Reader, Generic[Found]):
     _unit = "line"
     _block_size = 2 << 20
     _first_line = 1
 
-    def __init__(self, content: Content, options: Options) -> None:
+    def __init__(self, content: FileReader, options: Options) -> None:
         super().__init__(content.name)
         self._content, self._options = content, options
 

@@ -13,7 +13,7 @@ from sparseloom.data.base import Chunk, Role
 from sparseloom.data.cell_rules import DEFAULT_RULES, CellRules
 from sparseloom.data.cells import SEPARATOR, Bags, as_lists, items_of, to_bags, to_id, to_vectors, to_weighted
 from sparseloom.data.examples import GROUP, Examples, interleave
-from sparseloom.data.faults import BadRows, Locate, reading, refuse
+from sparseloom.data.faults import BadRows, Locate, column_errors, raise_if_any
 from sparseloom.data.joins import Join, needed, still_to_make, widen, with_sent_columns
 from sparseloom.data.numerals import Mark, numbers, to_words
 from sparseloom.data.overlay import Overlay
@@ -132,13 +132,13 @@ class Label(_Model):
         else:
             words, codes = to_words(array)
             values = np.array([self._meaning(each) for each in words], np.float32)[codes]
-            refuse(np.isinf(values), f'neither "{self.positive}" nor "{self.negative}". Fix the row')
+            raise_if_any(np.isinf(values), f'neither "{self.positive}" nor "{self.negative}". Fix the row')
         if not may_be_blank:
-            refuse(np.isnan(values), "but every row needs a label. Fix or remove the row")
+            raise_if_any(np.isnan(values), "but every row needs a label. Fix or remove the row")
         if self.task == "regression":
             return values
         wrong = ~(np.isin(values, (-1, 0, 1)) | np.isnan(values))
-        refuse(wrong, "not 0 or 1. Fix the row", "pass --task regression to predict a number")
+        raise_if_any(wrong, "not 0 or 1. Fix the row", "pass --task regression to predict a number")
         return np.maximum(values, 0)
 
     def _meaning(self, word: str) -> float:
@@ -240,23 +240,23 @@ class Schema(_Model):
         rows = len(chunk.rows)
         labels, weights = np.empty((rows, len(self.labels)), np.float32), np.ones(rows, np.float32)
         for number, label in enumerate(self.labels):
-            with reading("label", label.name, chunk, locate) as array:
+            with column_errors("label", label.name, chunk, locate) as array:
                 labels[:, number] = label.encode(array, len(self.labels) > 1, self.decimal)
             if label.only_if is not None:
                 labels[labels[:, [each.name for each in self.labels].index(label.only_if)] != 1, number] = np.nan
         groups = None
         if self.group is not None:
-            with reading("group", self.group, chunk, locate) as array:
+            with column_errors("group", self.group, chunk, locate) as array:
                 bags, groups = to_id(array, self.rules_of(self.group)), np.zeros(rows, GROUP)
                 groups["given"] = bags.lengths > 0
                 groups["id"][groups["given"]] = bags.ids
         if self.weight is not None:
-            with reading("weight", self.weight, chunk, locate) as array:
+            with column_errors("weight", self.weight, chunk, locate) as array:
                 weights = numbers(array, mark=self.decimal)
-                refuse(~(weights >= 0), "but a weight must be a number of at least 0. Fix the row")
+                raise_if_any(~(weights >= 0), "but a weight must be a number of at least 0. Fix the row")
         columns = []
         for feature in self.features:
-            with reading("column", feature.name, chunk, locate) as array:
+            with column_errors("column", feature.name, chunk, locate) as array:
                 columns.append(feature.encode(array, self.decimal))
 
         count = sum(len(bags.ids) for bags, _ in columns)

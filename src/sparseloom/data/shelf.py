@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom.checkpoint import files
-from sparseloom.data.base import Chunk, Options, Piece, regroup
+from sparseloom.data.base import Chunk, Options, RowGroup, regroup
 from sparseloom.data.columnar import ParquetInput
 from sparseloom.data.formats import open_file
 from sparseloom.data.frame import FrameInput
 from sparseloom.data.order import BLOCK_ROWS, WINDOW_IDS
 from sparseloom.data.source import Source
-from sparseloom.data.spool import Spool
+from sparseloom.data.spool import SpillFile
 from sparseloom.kernels.jit import Ints
 
 MOST_REREADS = 4
@@ -28,17 +28,17 @@ Origin = ParquetInput | dict[str, Any]
 """Where an input's rows are: in its own file, or at these places in the spool."""
 
 
-class Shelf:
+class IndexedDataset:
     """Rows that are skipped have no number, so the others are dealt out as they would be from a clean file."""
 
-    def __init__(self, pieces: Sequence[Piece], origins: Sequence[Origin] = (), gaps: Ints | None = None) -> None:
+    def __init__(self, pieces: Sequence[RowGroup], origins: Sequence[Origin] = (), gaps: Ints | None = None) -> None:
         """`gaps` has, for each row that is skipped, the number of rows before it that aren't."""
         self._pieces, self._origins = pieces, origins
         self._gaps = np.empty(0, np.int64) if gaps is None else gaps
         self._starts = np.cumsum([0, *(piece.rows for piece in pieces)])
 
     @classmethod
-    def of(cls, source: Source, columns: Sequence[str], spool: Spool, window_rows: int | None) -> Self:
+    def of(cls, source: Source, columns: Sequence[str], spool: SpillFile, window_rows: int | None) -> Self:
         """All of a source, in place where that is cheap and otherwise through the spool.
 
         `window_rows` is None if the rows won't be shuffled.
@@ -49,7 +49,7 @@ class Shelf:
             windows_by_rows = math.ceil((source.estimated_rows or 0) / window_rows)
             windows = max(windows_by_rows, _windows_for(sum(map(sum, long_cell_bytes))))
 
-        pieces: list[Piece] = []
+        pieces: list[RowGroup] = []
         origins: list[Origin] = []
         rows = 0
         source.starts = []
@@ -79,9 +79,9 @@ class Shelf:
         return [*origins, {"gaps": base64.b64encode(zlib.compress(steps.tobytes())).decode()}]
 
     @classmethod
-    def reopen(cls, recipe: Sequence[dict[str, Any]], spool: Spool) -> Self:
+    def reopen(cls, recipe: Sequence[dict[str, Any]], spool: SpillFile) -> Self:
         *origins, last = recipe
-        pieces: list[Piece] = []
+        pieces: list[RowGroup] = []
         for each in origins:
             pieces += _reopened(each) if "path" in each else spool.pieces(each)
         return cls(pieces, origins, np.cumsum(np.frombuffer(zlib.decompress(base64.b64decode(last["gaps"])), "<i8")))
@@ -89,7 +89,7 @@ class Shelf:
     @classmethod
     def head(cls, source: Source, columns: Sequence[str], rows: int) -> Self:
         """The first rows of a source that it doesn't skip: in memory, and what doesn't fit in a temporary file."""
-        overflow = Spool(tempfile.gettempdir(), lambda rows: None)
+        overflow = SpillFile(tempfile.gettempdir(), lambda rows: None)
         pieces, kept = [], []
         size = 0
         for whole in source.unsifted(columns):
@@ -97,7 +97,7 @@ class Shelf:
             kept += [numbers[:rows] for numbers in sound]
             size += whole.batch.nbytes
             if size <= _MOST_HEAD_BYTES:
-                pieces.append(Piece(len(whole.rows), partial(_select, whole.batch)))
+                pieces.append(RowGroup(len(whole.rows), partial(_select, whole.batch)))
             else:
                 pieces.append(overflow.keep(whole.batch))
             if (rows := rows - sum(map(len, sound))) <= 0:
@@ -168,7 +168,7 @@ def _windows_for(list_bytes: int) -> int:
     return math.ceil(list_bytes / (8 * WINDOW_IDS))
 
 
-def _rereads(pieces: Sequence[Piece], windows: int) -> int:
+def _rereads(pieces: Sequence[RowGroup], windows: int) -> int:
     """Return how often an epoch would decode the largest of a file's row groups.
 
     Each window takes a few blocks from everywhere, and a row group can only be decoded from its start.
@@ -176,7 +176,7 @@ def _rereads(pieces: Sequence[Piece], windows: int) -> int:
     return min(windows, max((piece.rows for piece in pieces), default=0) // BLOCK_ROWS)
 
 
-def _reopened(origin: dict[str, Any]) -> list[Piece]:
+def _reopened(origin: dict[str, Any]) -> list[RowGroup]:
     opened = open_file(files.locate(origin["path"]), Options(int96_unit=origin["int96_unit"]), origin["version"])
     opened.constants = origin["constants"]
     return opened.pieces() or []

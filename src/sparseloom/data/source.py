@@ -9,14 +9,14 @@ import numpy as np
 
 from sparseloom import notices
 from sparseloom.data import paths
-from sparseloom.data.base import Chunk, Input, Options, Skipped, regroup
+from sparseloom.data.base import Chunk, Options, Reader, Skipped, regroup
 from sparseloom.data.faults import BadRows, Locate
 from sparseloom.data.formats import open_file
 from sparseloom.data.frame import FrameInput, is_frame
 from sparseloom.errors import InputError, choices
 
 
-def _open_files(data: Any, options: Options) -> list[Input]:
+def _open_files(data: Any, options: Options) -> list[Reader]:
     inputs = []
     for found in paths.find(data, options.file_order):
         opened = open_file(found.path, options)
@@ -27,7 +27,7 @@ def _open_files(data: Any, options: Options) -> list[Input]:
     return inputs
 
 
-def _advice(lacking: Input, column: str) -> str:
+def _advice(lacking: Reader, column: str) -> str:
     if lacking.is_nameless:
         return "It has no header: name its columns with --columns."
     if lacking.keyed and not lacking.sparse:
@@ -38,7 +38,7 @@ def _advice(lacking: Input, column: str) -> str:
 class Source:
     def __init__(self, data: Any, options: Options = Options()) -> None:  # noqa: B008
         """`data` is a frame, or paths of files, folders or globs."""
-        inputs: list[Input] = [FrameInput(data)] if is_frame(data) else _open_files(data, options)
+        inputs: list[Reader] = [FrameInput(data)] if is_frame(data) else _open_files(data, options)
         self.name = inputs[0].name + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
         self.inputs, self._opened, self._options = [each for each in inputs if each.stored], inputs, options
         self.starts = [0]

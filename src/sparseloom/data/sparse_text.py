@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from sparseloom import notices
 from sparseloom.data.base import Options
-from sparseloom.data.content import HEAD, Content
-from sparseloom.data.keyed import Grid, KeyedTextInput
+from sparseloom.data.content import HEAD, FileReader
+from sparseloom.data.keyed import KeyedTextInput, ParsedRecords
 from sparseloom.errors import InputError
 from sparseloom.kernels import sparse_text
 from sparseloom.kernels.sparse_text import FIXED_COLUMNS
@@ -31,18 +31,18 @@ class _SparseInput(KeyedTextInput):
     _pair: str
     _hint = ""
 
-    def _parse_lines(self, data: bytes) -> tuple[Grid, int]:
-        grid = Grid(np.frombuffer(data, np.uint8), FIXED_COLUMNS)
+    def _parse_lines(self, data: bytes) -> tuple[ParsedRecords, int]:
+        grid = ParsedRecords(np.frombuffer(data, np.uint8), FIXED_COLUMNS)
         return grid, self._run(grid)
 
     @abstractmethod
-    def _run(self, grid: Grid) -> int:
+    def _run(self, grid: ParsedRecords) -> int:
         """Fill the grid from its text, and return the number of lines."""
 
-    def _id_columns(self, grid: Grid) -> list[str]:
+    def _id_columns(self, grid: ParsedRecords) -> list[str]:
         return [name for name in self._kinds if name not in _NOT_IDS]
 
-    def _arrange(self, grid: Grid) -> None:
+    def _arrange(self, grid: ParsedRecords) -> None:
         ids = self._id_columns(grid)
         self.stored = [*(name for name in _NOT_IDS if name in self._kinds), *ids]
         self.roles = {name: "ignore" for name in self.stored if name in ("base", "tag", "qid")}
@@ -54,14 +54,14 @@ class _SparseInput(KeyedTextInput):
         """Every line has a weight, which is 1 unless it says otherwise."""
         return column if column == "weight" else super()._find(column)
 
-    def _column(self, found: Grid, name: str) -> pa.Array:
+    def _column(self, found: ParsedRecords, name: str) -> pa.Array:
         column = super()._column(found, name)
         return column.fill_null("1") if name == "weight" else column
 
     def _is_weighted(self, name: str) -> bool:
         return name not in _NOT_IDS
 
-    def _explain(self, found: Grid, fault: int, detail: int) -> str:
+    def _explain(self, found: ParsedRecords, fault: int, detail: int) -> str:
         words = found.data[detail : detail + 60].tobytes().decode(errors="ignore").split()
         word = repr(words[0])[1:-1] if words else ""
         reasons = {
@@ -83,14 +83,14 @@ class LibsvmInput(_SparseInput):
     _pair = "index:value"
     _places: int | None = None
 
-    def __init__(self, content: Content, options: Options, head: str) -> None:
+    def __init__(self, content: FileReader, options: Options, head: str) -> None:
         self._has_weights = options.format == "xgboost" or _starts_with_weights(content.name, head, options)
         super().__init__(content, options)
 
-    def _run(self, grid: Grid) -> int:
+    def _run(self, grid: ParsedRecords) -> int:
         return sparse_text.parse_pairs(grid.data, False, self._has_weights, grid.out)
 
-    def _id_columns(self, grid: Grid) -> list[str]:
+    def _id_columns(self, grid: ParsedRecords) -> list[str]:
         if grid.rows:
             lengths = np.diff(self._column(grid, _FEATURES).offsets)
             alike = (lengths == (self._places or lengths[0])).all() and 1 < lengths[0] <= _MOST_PLACES
@@ -102,14 +102,14 @@ class LibsvmInput(_SparseInput):
         self.tables = dict.fromkeys(names, _FEATURES)
         return names
 
-    def _arrange(self, grid: Grid) -> None:
+    def _arrange(self, grid: ParsedRecords) -> None:
         super()._arrange(grid)
         self.roles[_FEATURES] = "weighted"
 
     def _find(self, column: str) -> str | None:
         return column if column == _FEATURES or _PLACE.fullmatch(column) else super()._find(column)
 
-    def _column(self, found: Grid, name: str) -> pa.Array:
+    def _column(self, found: ParsedRecords, name: str) -> pa.Array:
         if not (place := _PLACE.fullmatch(name)):
             return super()._column(found, name)
         pairs, before = super()._column(found, _FEATURES), int(place[1]) - 1
@@ -158,12 +158,12 @@ class LibffmInput(_SparseInput):
     format = "libffm"
     _pair = "field:index:value"
 
-    def _run(self, grid: Grid) -> int:
+    def _run(self, grid: ParsedRecords) -> int:
         lines = sparse_text.parse_pairs(grid.data, True, False, grid.out)
         grid.names = [f"field{name}" if name.isdecimal() else name for name in grid.names]
         return lines
 
-    def _id_columns(self, grid: Grid) -> list[str]:
+    def _id_columns(self, grid: ParsedRecords) -> list[str]:
         return sorted(super()._id_columns(grid), key=lambda name: (len(name), name))
 
 
@@ -174,5 +174,5 @@ class WabbitInput(_SparseInput):
     _pair = "name or name:value"
     _hint = ", and ids come after a |"
 
-    def _run(self, grid: Grid) -> int:
+    def _run(self, grid: ParsedRecords) -> int:
         return sparse_text.parse_wabbit(grid.data, grid.out)

@@ -14,12 +14,12 @@ from typing import IO, Any
 import pyarrow as pa
 
 from sparseloom.checkpoint import files
-from sparseloom.data.base import Input, Piece
+from sparseloom.data.base import Reader, RowGroup
 from sparseloom.data.order import BLOCK_ROWS
 from sparseloom.errors import writing
 
 
-class Spool:
+class SpillFile:
     """Serialised batches, one after another in one file, which is all written and sealed before any is read.
 
     Unless other processes must read it, the file has no name, so the system reclaims it however the process ends.
@@ -41,7 +41,7 @@ class Spool:
         place = self._folder if self.shared or isinstance(self._folder, Path) else tempfile.gettempdir()
         return writing(f"a temporary copy of the data to {place}")
 
-    def add(self, source: Input, columns: Sequence[str]) -> dict[str, Any]:
+    def add(self, source: Reader, columns: Sequence[str]) -> dict[str, Any]:
         """Copy an input. Returns where it is, as JSON for `pieces`. Its types may change from one run to the next."""
         runs = []
         for schema, batches in groupby(source.batches(columns), lambda batch: batch.schema):
@@ -49,10 +49,10 @@ class Spool:
             runs.append({"schema": base64.b64encode(schema.serialize()).decode(), "places": places})
         return {"spool": self._name, "runs": runs}
 
-    def keep(self, batch: pa.RecordBatch) -> Piece:
+    def keep(self, batch: pa.RecordBatch) -> RowGroup:
         """Copy one batch, and return the piece that reads it back."""
         rows, start, size = self._write(batch)
-        return Piece(rows, partial(self._read, self._name, batch.schema, start, size))
+        return RowGroup(rows, partial(self._read, self._name, batch.schema, start, size))
 
     def _blocks(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         waiting = None
@@ -88,11 +88,11 @@ class Spool:
             if self._writer:
                 self._writer.flush()
 
-    def pieces(self, copy: dict[str, Any]) -> list[Piece]:
+    def pieces(self, copy: dict[str, Any]) -> list[RowGroup]:
         pieces = []
         for run in copy["runs"]:
             read = partial(self._read, copy["spool"], pa.ipc.read_schema(pa.py_buffer(base64.b64decode(run["schema"]))))
-            pieces += [Piece(rows, partial(read, start, size)) for rows, start, size in run["places"]]
+            pieces += [RowGroup(rows, partial(read, start, size)) for rows, start, size in run["places"]]
         return pieces
 
     def _read(

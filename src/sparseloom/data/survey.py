@@ -8,13 +8,13 @@ import numpy as np
 
 from sparseloom.data import order
 from sparseloom.data.base import Chunk
-from sparseloom.data.facts import Facts
-from sparseloom.data.faults import BadRows, Locate, reading, without_bad_cells
+from sparseloom.data.facts import ColumnStats
+from sparseloom.data.faults import BadRows, Locate, column_errors, without_bad_cells
 from sparseloom.data.joins import Join, needed, widen
 from sparseloom.data.numerals import Mark, implied_mark, numbers
 from sparseloom.data.sample import ColumnSample
 from sparseloom.data.schema import Feature, Label, Schema
-from sparseloom.data.shelf import Shelf
+from sparseloom.data.shelf import IndexedDataset
 from sparseloom.errors import InputError, choices
 from sparseloom.kernels.jit import Array, Floats
 
@@ -25,10 +25,10 @@ _MOST_BUCKETS_A_VECTOR = 2048
 _FEWEST_BUCKETS = 8
 
 
-class Survey:
-    def __init__(self, shelf: Shelf, locate: Locate, joins: Sequence[Join]) -> None:
+class Profiler:
+    def __init__(self, shelf: IndexedDataset, locate: Locate, joins: Sequence[Join]) -> None:
         self.rows, self.locate = len(shelf), locate
-        self.facts: Mapping[str, Facts] = {}
+        self.facts: Mapping[str, ColumnStats] = {}
         self._shelf, self._joins = shelf, joins
         self._bad_keys: list[int] = []
 
@@ -38,13 +38,13 @@ class Survey:
         chunks = list(self.sample(columns, rows, seed, "glance"))
         return {name: ColumnSample.of(chunks, name) for name in columns}
 
-    def count(self, facts: Mapping[str, Facts]) -> None:
+    def count(self, facts: Mapping[str, ColumnStats]) -> None:
         """Read the columns of `facts` through. One without a role yet is left once it is clearly text or lists."""
         self.facts = facts
         wanted = list(facts)
         for chunk in self._widened(self._shelf.scan(lambda: needed(self._joins, wanted))):
             for name in tuple(wanted):
-                with reading("column", name, chunk, self.locate) as array:
+                with column_errors("column", name, chunk, self.locate) as array:
                     facts[name].add(array, chunk.rows)
                 if facts[name].is_settled(self.rows):
                     wanted.remove(name)
@@ -66,7 +66,7 @@ class Survey:
 
     def sample(self, columns: Sequence[str], count: int, seed: int, purpose: str = "sample") -> Iterator[Chunk]:
         """Rows from all over."""
-        rows = order.scattered(self.rows, min(self.rows, count), seed, purpose)
+        rows = order.stratified_sample(self.rows, min(self.rows, count), seed, purpose)
         return self._widened(self._shelf.take(rows, needed(self._joins, columns)))
 
     def complete(self, schema: Schema) -> Schema:
@@ -103,10 +103,10 @@ class Survey:
         parts: dict[str, list[Floats]] = {name: [] for name in targets}
         for chunk in self.sample(targets, SAMPLE_ROWS, seed):
             if schema.weight:
-                with reading("weight", schema.weight, chunk, self.locate) as array:
+                with column_errors("weight", schema.weight, chunk, self.locate) as array:
                     parts[schema.weight].append(numbers(array, mark=schema.decimal))
             for label in schema.labels:
-                with reading("label", label.name, chunk, self.locate) as array:
+                with column_errors("label", label.name, chunk, self.locate) as array:
                     parts[label.name].append(label.encode(array, True, schema.decimal))
         sample = {name: np.concatenate(values) for name, values in parts.items()}
         for label in schema.labels:
@@ -140,7 +140,7 @@ class Survey:
         parts: dict[str, list[Floats]] = {feature.name: [] for feature in features}
         for chunk in self.sample(list(parts), rows, seed):
             for feature in features:
-                with reading("column", feature.name, chunk, self.locate) as array:
+                with column_errors("column", feature.name, chunk, self.locate) as array:
                     parts[feature.name].append(without_bad_cells(partial(feature.numbers, mark=mark), array))
         return {name: np.concatenate(values) for name, values in parts.items()}
 

@@ -18,7 +18,7 @@ from sparseloom import notices
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.remote_path import RemotePath
-from sparseloom.data.base import Input, is_record
+from sparseloom.data.base import Reader, is_record
 from sparseloom.errors import InputError, missing_extra
 from sparseloom.kernels.jit import Ints
 
@@ -38,7 +38,7 @@ class DeltaFile(NamedTuple):
     deleted_rows: Ints
     """The ascending numbers of the rows that a deletion vector takes out."""
 
-    def apply(self, parquet: Input) -> Input:
+    def apply(self, parquet: Reader) -> Reader:
         """Return the opened file as the table has it."""
         parquet.constants |= self.partition_values
         has_the_tables_columns = parquet.stored == list(self.physical_names) == list(self.physical_names.values())
@@ -206,10 +206,10 @@ def _partition_values(actions: pa.Table, columns: Sequence[str]) -> list[dict[st
     return list(pa.table(texts).to_pylist())
 
 
-class _AmendedInput(Input):
+class _AmendedInput(Reader):
     """A Parquet file with the columns that its table has now, and without the rows that were deleted since."""
 
-    def __init__(self, parquet: Input, file: DeltaFile) -> None:
+    def __init__(self, parquet: Reader, file: DeltaFile) -> None:
         super().__init__(parquet.name)
         self._parquet = parquet
         self._file = file

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from sparseloom.data import decoding
 from sparseloom.data.base import UNNAMED, Options
-from sparseloom.data.content import LONGEST_RECORD, Content, LongLine
+from sparseloom.data.content import LONGEST_RECORD, FileReader, LongLine
 from sparseloom.data.layout import ALIGNED, DELIMITERS, find_layout
 from sparseloom.data.parsed import UNDECODABLE_LINE, Block, ParsedInput, most_lines, undecodable_lines
 from sparseloom.errors import InputError
@@ -36,7 +36,7 @@ class _Cells(NamedTuple):
 class TextInput(ParsedInput[_Cells]):
     _block_size = 4 << 20
 
-    def __init__(self, content: Content, options: Options, head: str) -> None:
+    def __init__(self, content: FileReader, options: Options, head: str) -> None:
         super().__init__(content, options)
         self._layout = layout = find_layout(self.name, head, options)
         if any(decoding.is_undecodable(name) for name in layout.columns):

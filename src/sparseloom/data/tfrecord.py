@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom.data.content import LONGEST_RECORD
-from sparseloom.data.keyed import Grid, KeyedInput
+from sparseloom.data.keyed import KeyedInput, ParsedRecords
 from sparseloom.data.parsed import Block
 from sparseloom.kernels import tfrecord
 
@@ -32,8 +32,8 @@ class TfRecordInput(KeyedInput):
     def _data(self, size: int) -> Iterator[bytes]:
         return self._content.blocks(size)
 
-    def _parse(self, data: bytes, final: bool) -> Block[Grid]:
-        grid = Grid(np.frombuffer(data, np.uint8))
+    def _parse(self, data: bytes, final: bool) -> Block[ParsedRecords]:
+        grid = ParsedRecords(np.frombuffer(data, np.uint8))
         used = tfrecord.parse(grid.data, LONGEST_RECORD, grid.out)
         count, fatal = len(grid.records), None
         if count and (reason := _FATAL.get(int(grid.records[-1]["fault"]))):
@@ -42,7 +42,7 @@ class TfRecordInput(KeyedInput):
             fatal = (count, f" is cut off. {_AGAIN}")
         return Block(grid, grid.records, used, count, fatal)
 
-    def _explain(self, found: Grid, fault: int, detail: int) -> str:
+    def _explain(self, found: ParsedRecords, fault: int, detail: int) -> str:
         reasons = {
             tfrecord.BAD_CHECKSUM: f" is damaged: its checksum is wrong. {_AGAIN}",
             tfrecord.NOT_AN_EXAMPLE: " is not a tf.train.Example. Write it as one",

@@ -10,7 +10,7 @@ from sparseloom.remote.access import JobSecret
 
 
 @dataclass(frozen=True)
-class Ticket:
+class LaunchSpec:
     """All that a process needs to join a job. It holds the job's secret, so it never goes on a command line."""
 
     role: Literal["shard", "worker"]
@@ -50,7 +50,7 @@ class Engine(Protocol):
     """Where the processes can reach this one."""
     tls: bool
 
-    def start(self, tickets: Sequence[Ticket]) -> Processes:
+    def start(self, tickets: Sequence[LaunchSpec]) -> Processes:
         """Run `node.run(ticket)` for each, in a process of its own."""
 
     def write_frame(self, data: Any, folder: Location) -> bool:

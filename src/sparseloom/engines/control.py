@@ -18,11 +18,11 @@ SECONDS_TO_START = 300.0
 _TIMEOUTS_A_STEP = 20
 
 
-class Lost(ShardError):
+class ProcessLostError(ShardError):
     """A process has died or gone silent. Starting them all again may mend it."""
 
 
-class Control:
+class Coordinator:
     """Each call is a method `_on_CALL`, run under the lock. One that returns None is asked again when things change."""
 
     def __init__(self, names: Sequence[str], timeout: float) -> None:
@@ -55,7 +55,7 @@ class Control:
 
     def _on_enter(self, header: Header) -> Header:
         if header["name"] in self._entered:
-            self.fail(Lost(f"{header['name']} was started again by its engine"))
+            self.fail(ProcessLostError(f"{header['name']} was started again by its engine"))
         self._entered[header["name"]] = header["address"]
         return self._on_beat(header)
 
@@ -67,13 +67,13 @@ class Control:
         return {"stop": self.failure is not None}
 
     def _on_lost(self, header: Header) -> Header:
-        self.fail(Lost(header["how"]))
+        self.fail(ProcessLostError(header["how"]))
         return {}
 
     def _on_failed(self, header: Header) -> Header:
         error = wire.error_of(header)
         if isinstance(error, ShardError):
-            error = Lost(f"{header['name']} failed: {str(error).rstrip('.')}")
+            error = ProcessLostError(f"{header['name']} failed: {str(error).rstrip('.')}")
         self.fail(JobError(f"{header['name']} failed:\n{error}") if isinstance(error, JobError) else error)
         return {}
 
@@ -113,7 +113,9 @@ class Control:
     def check_pulses(self) -> None:
         for name, deadline in list(self._deadlines.items()):
             if time.monotonic() > deadline:
-                self.fail(Lost(f"{name} " + ("stopped answering" if name in self._entered else "never started")))
+                self.fail(
+                    ProcessLostError(f"{name} " + ("stopped answering" if name in self._entered else "never started"))
+                )
 
     def _wait(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -144,6 +146,6 @@ class Control:
             deadline = time.monotonic() + seconds
             self._wait(lambda: schedule.is_done(step) or time.monotonic() > deadline)
             if not schedule.is_done(step):  # A process that is stuck in a model or a read still beats.
-                raise Lost(f"step {step + 1:,} hasn't ended in {seconds:g} seconds")
+                raise ProcessLostError(f"step {step + 1:,} hasn't ended in {seconds:g} seconds")
             schedule.has_begun = True
             return schedule.collect(step), step + 1 == schedule.limit

@@ -9,34 +9,36 @@ from typing import Any
 
 from sparseloom import notices
 from sparseloom.checkpoint import files
-from sparseloom.checkpoint.folder import Folder
-from sparseloom.engines.base import Engine, Ticket
-from sparseloom.engines.control import Control, Lost
+from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.engines.base import Engine, LaunchSpec
+from sparseloom.engines.control import Coordinator, ProcessLostError
 from sparseloom.engines.local import Local
 from sparseloom.engines.schedule import AsyncSchedule, Schedule
 from sparseloom.engines.worker import Task, slices_of
 from sparseloom.errors import InputError, JobError, ShardError, missing_extra, writing
 from sparseloom.models import catalog
-from sparseloom.models.catalog import Builder
+from sparseloom.models.catalog import ModelFn
 from sparseloom.remote.access import JobSecret
 from sparseloom.remote.address import Address
 from sparseloom.remote.backend import ShardedBackend
 from sparseloom.remote.cluster import Cluster
-from sparseloom.remote.discovery import Listed
+from sparseloom.remote.discovery import StaticDiscovery
 from sparseloom.remote.server import Server
 from sparseloom.repro import environment
 from sparseloom.store.store import Store
 from sparseloom.training.job import Job
-from sparseloom.training.learner import Report, totals
+from sparseloom.training.learner import SliceStats, totals
 from sparseloom.training.plan import Plan
 from sparseloom.training.progress import Progress
-from sparseloom.training.record import Record
+from sparseloom.training.record import RunState
 from sparseloom.training.run import plan
 from sparseloom.training.steps import Step
-from sparseloom.training.stint import Stint
+from sparseloom.training.stint import TrainingSegment
 
 
-def train(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, progress: Progress) -> Record:
+def train(
+    job: Job, own: ModelFn | None, data: Any, valid: Any, folder: CheckpointDirectory, progress: Progress
+) -> RunState:
     if own is not None:
         _check_importable(job.model, own)
     engine = _open_engine(job.engine)
@@ -54,7 +56,7 @@ def train(job: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, 
         while True:
             try:
                 return _attempt(planned, engine)
-            except Lost as loss:
+            except ProcessLostError as loss:
                 if restarts == job.max_restarts:
                     raise JobError(
                         f"Gave up after {restarts} restart(s): {loss}. The last checkpoint is whole, and the same "
@@ -78,7 +80,7 @@ def _open_engine(name: str) -> Engine:
     return Local()
 
 
-def _check_importable(name: str, own: Builder) -> None:
+def _check_importable(name: str, own: ModelFn) -> None:
     """Code is never sent to a worker, only its name."""
     try:
         found = not name.startswith("__main__:") and catalog.find(name) is own
@@ -96,29 +98,29 @@ def _layout(job: Job, slices: int) -> str:
     return text
 
 
-def _attempt(planned: Plan, engine: Engine) -> Record:
+def _attempt(planned: Plan, engine: Engine) -> RunState:
     job = planned.start.job
     with _supervised(job, engine, planned.folder) as (control, secret):
         try:
             cluster = Cluster(_Shards(control), secret.client, job.seed, job.timeout)
             with closing(Store._over(ShardedBackend(cluster, None))) as store:
-                return planned.train(store, partial(_WorkersSteps, planned, control))
+                return planned.train(store, partial(DistributedRunner, planned, control))
         except ShardError as error:
-            control.fail(Lost(str(error).rstrip(".")))
+            control.fail(ProcessLostError(str(error).rstrip(".")))
             raise control.failure or error from None
 
 
 @contextmanager
-def _supervised(job: Job, engine: Engine, folder: Folder) -> Iterator[tuple[Control, JobSecret]]:
+def _supervised(job: Job, engine: Engine, folder: CheckpointDirectory) -> Iterator[tuple[Coordinator, JobSecret]]:
     """The job's processes. They are all stopped at the first failure, which also ends any call that waits on one."""
     counts = {"shard": job.shards or 1, "worker": job.workers or 1}
     places: list[Any] = [(role, n) for role, count in counts.items() for n in range(count)]
-    secret, control = JobSecret.make(engine.tls), Control([f"{role} {n}" for role, n in places], job.timeout)
+    secret, control = JobSecret.make(engine.tls), Coordinator([f"{role} {n}" for role, n in places], job.timeout)
     with ExitStack() as stack:
         server = Server(control.answer, Address(engine.host, 0), secret.server)
         stack.callback(server.stop)
         ticket = partial(
-            Ticket,
+            LaunchSpec,
             control=str(server.address),
             secret=secret,
             timeout=job.timeout,
@@ -134,9 +136,9 @@ def _supervised(job: Job, engine: Engine, folder: Folder) -> Iterator[tuple[Cont
                 while control.failure is None and not over.wait(0.1):
                     control.check_pulses()
                     if how := processes.ended():
-                        control.fail(Lost(how))
+                        control.fail(ProcessLostError(how))
             finally:
-                control.fail(Lost("the job is over"))
+                control.fail(ProcessLostError("the job is over"))
                 processes.stop()
 
         watchdog = threading.Thread(target=watch, daemon=True)
@@ -146,10 +148,10 @@ def _supervised(job: Job, engine: Engine, folder: Folder) -> Iterator[tuple[Cont
         yield control, secret
 
 
-class _Shards(Listed):
+class _Shards(StaticDiscovery):
     """Those of one attempt. Once it has failed, a call to them is not tried again."""
 
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: Coordinator) -> None:
         super().__init__([str(address) for address in control.shards()])
         self._control = control
 
@@ -157,10 +159,10 @@ class _Shards(Listed):
         return self._control.shards()
 
 
-class _WorkersSteps:
+class DistributedRunner:
     """See `Steps`."""
 
-    def __init__(self, planned: Plan, control: Control, stint: Stint, first: int, origin: int) -> None:
+    def __init__(self, planned: Plan, control: Coordinator, stint: TrainingSegment, first: int, origin: int) -> None:
         assert stint.order is not None
         assert stint.shelf is not None
         job, workers = planned.start.job, planned.start.job.workers or 1
@@ -197,7 +199,7 @@ class _WorkersSteps:
             if changes := environment.changes(self._control.environments.pop(name)):
                 notices.warn(f"From {name} to here, {', '.join(changes)}. The bits may depend on the layout.")
         labels = len(self._plan.start.encoding.labels)
-        rows, loss = totals([Report(*each) for each in reports], self._full_size, labels)
+        rows, loss = totals([SliceStats(*each) for each in reports], self._full_size, labels)
         return Step(rows, loss, (self._step - self._origin) % self._order.steps_per_epoch == 0, settled)
 
     def seconds(self) -> Mapping[str, float]:

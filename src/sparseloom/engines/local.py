@@ -10,12 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 from sparseloom.checkpoint.files import Location
-from sparseloom.engines.base import Ticket
+from sparseloom.engines.base import LaunchSpec
 from sparseloom.kernels import threads
 
 
 class Subprocesses:
-    def __init__(self, tickets: Sequence[Ticket]) -> None:
+    def __init__(self, tickets: Sequence[LaunchSpec]) -> None:
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         try:
             for ticket in tickets:
@@ -48,7 +48,7 @@ class Subprocesses:
 class Local:
     host, tls = "127.0.0.1", False
 
-    def start(self, tickets: Sequence[Ticket]) -> Subprocesses:
+    def start(self, tickets: Sequence[LaunchSpec]) -> Subprocesses:
         each = max(1, threads.count() // sum(ticket.role == "worker" for ticket in tickets))
         return Subprocesses([replace(ticket, threads=ticket.threads or each) for ticket in tickets])
 

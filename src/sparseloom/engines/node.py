@@ -12,12 +12,12 @@ from contextlib import suppress
 from typing import Any
 
 from sparseloom.engines import startup
-from sparseloom.engines.base import Ticket
+from sparseloom.engines.base import LaunchSpec
 from sparseloom.errors import JobError, ShardError, SparseloomError
 from sparseloom.kernels import threads
 from sparseloom.remote import wire
 from sparseloom.remote.address import Address
-from sparseloom.remote.link import Link
+from sparseloom.remote.link import RpcClient
 from sparseloom.remote.roots import Roots
 from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
@@ -26,11 +26,11 @@ from sparseloom.remote.wire import Message
 _SECONDS_A_BEAT = 0.25
 
 
-class Line:
+class CoordinatorClient:
     """To the driver's `Control`. A call isn't tried again: if one fails, the job recovers as from a lost process."""
 
-    def __init__(self, ticket: Ticket) -> None:
-        self._ticket, self._link = ticket, Link(Address.parse(ticket.control), ticket.secret.client)
+    def __init__(self, ticket: LaunchSpec) -> None:
+        self._ticket, self._link = ticket, RpcClient(Address.parse(ticket.control), ticket.secret.client)
 
     def call(self, call: str, **header: Any) -> dict[str, Any]:
         request = Message({"call": call, "name": self._ticket.name, **header})
@@ -39,8 +39,8 @@ class Line:
         return reply
 
 
-def run(ticket: Ticket) -> None:
-    line = Line(ticket)
+def run(ticket: LaunchSpec) -> None:
+    line = CoordinatorClient(ticket)
     try:
         address = None
         if ticket.role == "shard":
@@ -63,7 +63,7 @@ def run(ticket: Ticket) -> None:
             line.call("failed", **wire.failure(known).header)
 
 
-def _beat(line: Line) -> None:
+def _beat(line: CoordinatorClient) -> None:
     with suppress(ShardError):
         while not line.call("beat")["stop"]:
             time.sleep(_SECONDS_A_BEAT)
@@ -77,7 +77,7 @@ def _main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # The driver gets these too, and needs its processes to save.
         signal.signal(number, signal.SIG_IGN)
     os.dup2(2, 1)  # Standard output is for results.
-    startup.hasten()
+    startup.speed_up_imports()
     first = sys.stdin.buffer.readline()
     if not first:
         return
@@ -88,7 +88,7 @@ def _main() -> None:
         os._exit(0)
 
     threading.Thread(target=follow_parent, daemon=True).start()
-    run(Ticket.decode(ticket))
+    run(LaunchSpec.decode(ticket))
     os._exit(1)
 
 

@@ -12,18 +12,18 @@ import ray
 
 from sparseloom.checkpoint.files import Location, create
 from sparseloom.data.order import BLOCK_ROWS
-from sparseloom.engines.base import Ticket
+from sparseloom.engines.base import LaunchSpec
 from sparseloom.engines.node import run
 from sparseloom.errors import InputError
 
 
 class Node:
     def run(self, ticket: str) -> None:
-        run(Ticket.decode(ticket))
+        run(LaunchSpec.decode(ticket))
 
 
 class Actors:
-    def __init__(self, tickets: Sequence[Ticket]) -> None:
+    def __init__(self, tickets: Sequence[LaunchSpec]) -> None:
         workers = sum(ticket.role == "worker" for ticket in tickets)
         # With more workers than CPUs they share. One that waited for a CPU would hold up all the others for good.
         cpus = ray.cluster_resources().get("CPU", 1) / workers
@@ -68,7 +68,7 @@ class Ray:
             ray.init(include_dashboard=False, logging_level="error")
         self.host: str = ray.util.get_node_ip_address()
 
-    def start(self, tickets: Sequence[Ticket]) -> Actors:
+    def start(self, tickets: Sequence[LaunchSpec]) -> Actors:
         return Actors(tickets)
 
     def write_frame(self, data: Any, folder: Location) -> bool:

@@ -13,14 +13,14 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.remote_path import RemotePath
-from sparseloom.engines.base import Ticket
+from sparseloom.engines.base import LaunchSpec
 from sparseloom.engines.local import Subprocesses
-from sparseloom.engines.node import Line
+from sparseloom.engines.node import CoordinatorClient
 from sparseloom.errors import ShardError
 
 
 class Stage:
-    def __init__(self, session: Any, tickets: Sequence[Ticket]) -> None:
+    def __init__(self, session: Any, tickets: Sequence[LaunchSpec]) -> None:
         self._context, self._tag = session.sparkContext, f"sparseloom-{secrets.token_hex(8)}"
         self._outcome: str | None = None
         cpus = int(self._context.getConf().get("spark.task.cpus", "1"))
@@ -53,8 +53,8 @@ class Stage:
 
 def _task(groups: Iterable[list[str]]) -> list[None]:
     """Spark reuses its Python processes, so ours are their children, which can be killed and keep nothing."""
-    tickets = [Ticket.decode(each) for group in groups for each in group]
-    children, line = Subprocesses(tickets), Line(tickets[0])
+    tickets = [LaunchSpec.decode(each) for group in groups for each in group]
+    children, line = Subprocesses(tickets), CoordinatorClient(tickets[0])
     try:
         with suppress(ShardError):
             while not (how := children.ended()):
@@ -74,7 +74,7 @@ class Spark:
         self._session = SparkSession.builder.getOrCreate()
         self.host: str = self._session.sparkContext.getConf().get("spark.driver.host")
 
-    def start(self, tickets: Sequence[Ticket]) -> Stage:
+    def start(self, tickets: Sequence[LaunchSpec]) -> Stage:
         return Stage(self._session, tickets)
 
     def write_frame(self, data: Any, folder: Location) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from sparseloom.repro.frameworks import when_loaded
 
 
-def hasten() -> None:
+def speed_up_imports() -> None:
     when_loaded("pyarrow", "no pandas", _without_pandas)
     for package in ("numba", "torch"):  # What they make stays for good, so the collector needn't ever walk it.
         when_loaded(package, "freeze", lambda _: gc.freeze())

@@ -12,25 +12,25 @@ from pydantic import BaseModel
 
 from sparseloom.checkpoint.files import locate
 from sparseloom.data.examples import Examples
-from sparseloom.data.feed import OrderedFeed
-from sparseloom.data.order import Order
+from sparseloom.data.feed import SampledLoader
+from sparseloom.data.order import Sampler
 from sparseloom.data.schema import Schema
-from sparseloom.data.shelf import Shelf
-from sparseloom.data.spool import Spool
-from sparseloom.engines.base import Ticket
-from sparseloom.engines.node import Line
+from sparseloom.data.shelf import IndexedDataset
+from sparseloom.data.spool import SpillFile
+from sparseloom.engines.base import LaunchSpec
+from sparseloom.engines.node import CoordinatorClient
 from sparseloom.errors import InputError
 from sparseloom.kernels import threads
 from sparseloom.models import catalog
 from sparseloom.remote.backend import ShardedBackend
 from sparseloom.remote.cluster import Cluster
-from sparseloom.remote.discovery import Listed
+from sparseloom.remote.discovery import StaticDiscovery
 from sparseloom.repro import environment
-from sparseloom.store.keys import Update
+from sparseloom.store.keys import SparseGradients
 from sparseloom.store.store import Store
 from sparseloom.training import models
 from sparseloom.training.job import Job
-from sparseloom.training.learner import Fetched, Learner, Report
+from sparseloom.training.learner import PulledBatch, SliceStats, TrainStep
 
 Ask = Callable[..., dict[str, Any]]
 
@@ -40,7 +40,7 @@ _FOR_EVER = 1e9  # It is the driver that notices a lost worker.
 class Task(BaseModel):
     job: Job
     encoding: Schema
-    order: Order
+    order: Sampler
     recipe: list[dict[str, Any]]
     folder: str
     shards: list[str]
@@ -56,17 +56,17 @@ def slices_of(worker: int, workers: int, slices: int) -> range:
     return range(slices * worker // workers, slices * (worker + 1) // workers)
 
 
-def work(ticket: Ticket, line: Line) -> None:
+def work(ticket: LaunchSpec, line: CoordinatorClient) -> None:
     versions = {"torch": metadata.version("torch"), **environment.describe()}  # The task says whether to load it.
     given = line.call("task", done=0, environment=versions)
     task = Task.model_validate(given["task"])
     if not locate(task.folder).is_dir():
         raise InputError(f"{ticket.name} can't see {task.folder}. All machines must share --out and the data.")
-    backend = ShardedBackend(Cluster(Listed(task.shards), ticket.secret.client, None, ticket.timeout), None)
+    backend = ShardedBackend(Cluster(StaticDiscovery(task.shards), ticket.secret.client, None, ticket.timeout), None)
 
-    def new_learner(task: Task) -> Learner:
+    def new_learner(task: Task) -> TrainStep:
         model = models.on_device(task.job, task.encoding, catalog.find(task.job.model), ticket.number)
-        return Learner(task.job, task.encoding, model, Store._over(backend))
+        return TrainStep(task.job, task.encoding, model, Store._over(backend))
 
     learner = new_learner(task)
     while True:
@@ -83,35 +83,35 @@ def work(ticket: Ticket, line: Line) -> None:
             learner = new_learner(task)
 
 
-def _work_on(task: Task, ask: Ask, learner: Learner, backend: ShardedBackend, number: int) -> None:
-    shelf = Shelf.reopen(task.recipe, Spool(locate(task.folder), print, shared=True))
+def _work_on(task: Task, ask: Ask, learner: TrainStep, backend: ShardedBackend, number: int) -> None:
+    shelf = IndexedDataset.reopen(task.recipe, SpillFile(locate(task.folder), print, shared=True))
     own = slices_of(number, task.workers, task.order.slices) if task.job.mode == "sync" else None
-    feed = OrderedFeed(lambda row: f"Row {row + 1:,} of the data", shelf, task.encoding, task.order, own)
+    feed = SampledLoader(lambda row: f"Row {row + 1:,} of the data", shelf, task.encoding, task.order, own)
     if own is None:
-        _work_alone(task, ask, feed, learner, backend)
+        _run_async(task, ask, feed, learner, backend)
     else:
         with closing(feed.each(task.first_step - task.origin)) as batches:
-            _work_in_step(task, ask, batches, learner, backend, number, own)
+            _run_sync(task, ask, batches, learner, backend, number, own)
 
 
-def _work_in_step(
+def _run_sync(
     task: Task,
     ask: Ask,
     batches: Iterator[Examples | None],
-    learner: Learner,
+    learner: TrainStep,
     backend: ShardedBackend,
     number: int,
     own: range,
 ) -> None:
     """Sync mode: this worker's slices of every batch."""
-    reports: list[Report] | None = None
+    reports: list[SliceStats] | None = None
     for step in count(task.first_step):
         if ask("turn", step=step, reports=reports, first=own.start, seconds=learner.clock.seconds).get("over"):
             return
         with learner.clock("read"):
             examples = next(batches)
         slices = -(-task.order.rows_in(step - task.origin) // task.order.slice_size)
-        leaves: list[tuple[int, Update]] = []
+        leaves: list[tuple[int, SparseGradients]] = []
         reports = []
         if examples is not None:
             fetched = learner.fetch(examples, task.full_size, step, own.start, to_the_end=own.stop >= slices)
@@ -120,10 +120,10 @@ def _work_in_step(
             backend.push_part(leaves, number, task.workers, _FOR_EVER)
 
 
-def _work_alone(task: Task, ask: Ask, feed: OrderedFeed, learner: Learner, backend: ShardedBackend) -> None:
+def _run_async(task: Task, ask: Ask, feed: SampledLoader, learner: TrainStep, backend: ShardedBackend) -> None:
     """Async mode: whole batches as the driver hands them out, the next being pulled while this one is computed."""
 
-    def fetch() -> tuple[dict[str, Any], Fetched] | None:
+    def fetch() -> tuple[dict[str, Any], PulledBatch] | None:
         if (claim := ask("claim")).get("over"):
             return None
         with learner.clock("read"):

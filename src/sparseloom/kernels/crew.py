@@ -130,7 +130,7 @@ def _launch(board: Ints, threads: int, pieces: int, *arguments: Any) -> None:
 
 
 def parallel(body: Callable[..., None]) -> Callable[..., None]:
-    """Compile `body(piece, seat, *arguments)` as a kernel for `threads.split`. A seat is a thread's number."""
+    """Compile `body(piece, seat, *arguments)` as a kernel for `threads.parallel_for`. A seat is a thread's number."""
     # A copy of `_launch` with its own globals, since Numba can't cache a closure over a compiled function.
     launch = FunctionType(_launch.__code__, {**globals(), "_body": inline(body)})
     launch.__qualname__ = f"{body.__module__.rpartition('.')[2]}_{body.__name__}"

@@ -9,7 +9,7 @@ from sparseloom.kernels.flat import piece_of
 from sparseloom.kernels.index import ABSENT, burst, bursts, id_of, prefetch_row, weights_of
 from sparseloom.kernels.jit import Array, Floats, Ids, Ints, i64, u64
 from sparseloom.kernels.memory import BEYOND_THE_CACHE
-from sparseloom.kernels.pool import Grid, add_entry, cell_of, clear_bags, first_entry
+from sparseloom.kernels.pool import BagIndex, add_entry, cell_of, clear_bags, first_entry
 from sparseloom.kernels.rows import guess_rows, read_absent
 from sparseloom.kernels.simd import copy_row, floats_at, stream_row
 from sparseloom.kernels.widths import Width
@@ -35,7 +35,7 @@ def pool(
     found: Ints,
     absent: Ints,
     width: Width,
-    grid: Grid,
+    grid: BagIndex,
     weights: Floats | None,
     single: bool,
     train: bool,

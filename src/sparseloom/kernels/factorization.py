@@ -14,7 +14,7 @@ from sparseloom.kernels import perceptron
 from sparseloom.kernels.calls import call
 from sparseloom.kernels.crew import parallel
 from sparseloom.kernels.jit import Array, Floats, Ints, Native, f32, i64, inline
-from sparseloom.kernels.pool import Grid, pool_table
+from sparseloom.kernels.pool import BagIndex, pool_table
 from sparseloom.kernels.products import Matrix
 from sparseloom.kernels.simd import LANES, clear_row, floats_at, load, save, spread, total
 from sparseloom.kernels.widths import Width, known_dim
@@ -97,7 +97,7 @@ def compute(
     s: int,
     seat: int,
     width: Width,
-    grid: Grid,
+    grid: BagIndex,
     weights: Floats | None,
     single: bool,
     values: Floats,

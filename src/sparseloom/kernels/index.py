@@ -69,7 +69,7 @@ IDLE = CHANGED - 1  # The bits that are saved.
 AHEAD = 64  # Ids between asking for a cache line and using it.
 
 
-class Snapshot(NamedTuple):
+class TableView(NamedTuple):
     """What a hot loop needs of a record. Held in registers, where the record would be read again after each store."""
 
     rows: int
@@ -82,10 +82,10 @@ class Snapshot(NamedTuple):
 
 
 @inline
-def snapshot(record: Native, width: Width) -> Snapshot:
+def snapshot(record: Native, width: Width) -> TableView:
     each = record.settings
     settings = (each[0], each[1], each[2], each[3], each[4])
-    return Snapshot(
+    return TableView(
         record.rows, record.slots, record.mask, record.stride, known_dim(width, record.dim), record.rule, settings
     )
 

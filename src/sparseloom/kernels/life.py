@@ -126,7 +126,7 @@ def remove(tables: Array, number: int, ids: Ids) -> None:
 
 
 @kernel
-def census(tables: Array, number: int, prefix: Ids, mask: Ids, digit: int, bins: Ints, ranks: Ids) -> int:
+def rank_histogram(tables: Array, number: int, prefix: Ids, mask: Ids, digit: int, bins: Ints, ranks: Ids) -> int:
     """Count the rows whose rank has a prefix, in `bins` by a digit. `ranks` gets what fits of theirs, in pairs."""
     table, count = tables[number], 0
     shift = u64(64 - DIGIT_BITS * (digit % 4 + 1))

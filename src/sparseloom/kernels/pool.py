@@ -15,7 +15,7 @@ from sparseloom.kernels.widths import Width, known_dim
 _AHEAD = 24  # Entries. No processor's own prefetcher follows a column of a matrix.
 
 
-class Grid(NamedTuple):
+class BagIndex(NamedTuple):
     numbers: Indices
     spots: Indices
     regions: Ints
@@ -28,7 +28,7 @@ class Grid(NamedTuple):
 
 
 @inline
-def first_entry(grid: Grid, t: int, row: int) -> int:
+def first_entry(grid: BagIndex, t: int, row: int) -> int:
     """Of a table, in this row or a later one."""
     low, high = grid.regions[t], grid.regions[t + 1]
     while low < high:
@@ -38,7 +38,7 @@ def first_entry(grid: Grid, t: int, row: int) -> int:
 
 
 @inline
-def cell_of(grid: Grid, pitch: int, e: int) -> int:
+def cell_of(grid: BagIndex, pitch: int, e: int) -> int:
     """Where an entry's bag starts in the pooled matrix."""
     spot = i64(grid.spots[u64(e)])
     return int((spot >> grid.shift) * pitch + grid.columns[u64(spot & ((1 << grid.shift) - 1))])
@@ -59,7 +59,7 @@ def _scaled(vector: Native, weights: Floats | None, e: int) -> Native:
 
 
 @inline
-def clear_bags(grid: Grid, t: int, dim: int, rows: int, pooled: Native) -> None:
+def clear_bags(grid: BagIndex, t: int, dim: int, rows: int, pooled: Native) -> None:
     pitch = grid.columns[len(grid.columns) - 1]
     for field in grid.by_table[grid.table_bounds[t] : grid.table_bounds[t + 1]]:
         for to in range(grid.columns[field], rows * pitch, pitch):
@@ -75,7 +75,14 @@ def add_entry(pooled: Native, to: int, source: Native, at: int, dim: int, weight
 
 @inline
 def pool_table(
-    width: Width, grid: Grid, weights: Floats | None, single: bool, values: Floats, t: int, rows: Native, pooled: Native
+    width: Width,
+    grid: BagIndex,
+    weights: Floats | None,
+    single: bool,
+    values: Floats,
+    t: int,
+    rows: Native,
+    pooled: Native,
 ) -> None:
     """Each of a table's bags in the rows from `rows[0]` to `rows[1]`: the weighted sum of its rows, in input order.
 
@@ -101,7 +108,7 @@ def pool(
     piece: int,
     seat: int,
     width: Width,
-    grid: Grid,
+    grid: BagIndex,
     weights: Floats | None,
     single: bool,
     values: Floats,
@@ -148,7 +155,7 @@ def sum_gradients(
     piece: int,
     seat: int,
     width: Width,
-    grid: Grid,
+    grid: BagIndex,
     weights: Floats | None,
     penalty: Native,
     sources: Ints,

@@ -7,7 +7,7 @@ then one for each id that repeats, and `places` says which of them is each id's.
 from sparseloom.kernels.crew import parallel
 from sparseloom.kernels.jit import Floats, Indices, i64, kernel, u32, u64
 from sparseloom.kernels.memory import FLOATS_A_LINE
-from sparseloom.kernels.pool import Grid, prefetch_values
+from sparseloom.kernels.pool import BagIndex, prefetch_values
 from sparseloom.kernels.simd import LANES, add_row, clear_row, load, magnitude, save, spread, stack_words, total
 from sparseloom.kernels.widths import Width, known_dim
 
@@ -30,7 +30,7 @@ def sum_gradients(
     seat: int,
     lanes: int,
     width: Width,
-    grid: Grid,
+    grid: BagIndex,
     counts: Indices,
     pooled: Floats,
     places: Indices,

@@ -101,7 +101,7 @@ class limit:
         _local.limit = self._before
 
 
-def each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """Return `[function(item) for item in items]`, each call on one thread.
 
     The error raised is that of the first item to fail. After an error or an interrupt no further call begins, and
@@ -155,12 +155,12 @@ def each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Resu
     return results
 
 
-def worth(work: int) -> int:
+def threads_for(work: int) -> int:
     """Return how many threads to put on this many ids."""
     return 1 if work < 2 * _GRAIN else max(1, min(count() - len(_pool.reading), work // _GRAIN))
 
 
-def split(kernel: Callable[..., None], threads: int, pieces: int, *arguments: Any) -> None:
+def parallel_for(kernel: Callable[..., None], threads: int, pieces: int, *arguments: Any) -> None:
     """Run every piece of a `crew.parallel` kernel, on at most this many threads."""
     pool = _pool
     threads = min(threads, pieces, MOST)
@@ -176,7 +176,7 @@ def split(kernel: Callable[..., None], threads: int, pieces: int, *arguments: An
         kernel(pool.board, threads, pieces, *arguments)
 
 
-def ahead(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
+def prefetch(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
     """Yield the same items and errors, of which another thread keeps up to `depth` ready, if the caller may use two.
 
     The first item is made with all the caller's threads, since the caller can only wait for it.

@@ -11,11 +11,11 @@ from sparseloom.models.shapes import Shapes
 if TYPE_CHECKING:
     from torch.nn import Module
 
-Builder: TypeAlias = Callable[..., "Module"]
+ModelFn: TypeAlias = Callable[..., "Module"]
 """A user's function of the columns' shapes, and of the sizes in --hidden if those are given."""
 
 
-class Blueprint(NamedTuple):
+class ModelContext(NamedTuple):
     """What a built-in model may know of a job."""
 
     shapes: Shapes
@@ -39,7 +39,7 @@ class BuiltIn(NamedTuple):
     module: str
     """Its file and its class, which is imported only when it is built."""
     takes: tuple[str, ...] = ()
-    """What the class is given of a `Blueprint`, after the shapes."""
+    """What the class is given of a `ModelContext`, after the shapes."""
     hidden: tuple[int, ...] | None = None
     """The default layer sizes, if it has layers."""
     dim: int | None = None
@@ -53,7 +53,7 @@ class BuiltIn(NamedTuple):
     """Whether `training.fused` computes it on a CPU."""
     tuning: Tuning = Tuning()
 
-    def build(self, blueprint: Blueprint) -> "Module":
+    def build(self, blueprint: ModelContext) -> "Module":
         file, name = self.module.split(".")
         kind: Callable[..., Module] = getattr(importlib.import_module(f"{__package__}.{file}"), name)
         return kind(blueprint.shapes, *(getattr(blueprint, each) for each in self.takes))
@@ -77,7 +77,7 @@ BUILT_IN = {
 }
 
 
-def name_of(model: str | Builder) -> str:
+def name_of(model: str | ModelFn) -> str:
     if isinstance(model, str):
         return model
     from torch.nn import Module
@@ -88,7 +88,7 @@ def name_of(model: str | Builder) -> str:
     return f"{named.__module__}:{getattr(named, '__qualname__', type(named).__qualname__)}"
 
 
-def find(model: str | Builder) -> Builder | None:
+def find(model: str | ModelFn) -> ModelFn | None:
     """The user's own function, given as itself or as `pkg.module:function`. None for a built-in model."""
     if not isinstance(model, str):
         return model
@@ -101,7 +101,7 @@ def find(model: str | Builder) -> Builder | None:
         )
     sys.path.append("")  # A console script doesn't look in the current folder, as `python -m` does.
     try:
-        builder: Builder = getattr(importlib.import_module(module), function)
+        builder: ModelFn = getattr(importlib.import_module(module), function)
     except (ImportError, AttributeError) as error:
         raise InputError(f'Can\'t import the model "{model}": {error}.') from None
     finally:

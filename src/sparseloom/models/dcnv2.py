@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from sparseloom.models.features import Features, joined
+from sparseloom.models.features import Features, concat_features
 from sparseloom.models.layers import perceptron
 from sparseloom.models.shapes import Shapes, width
 
@@ -29,7 +29,7 @@ class DeepAndCross(torch.nn.Module):
         self.top = torch.nn.Linear(size + [size, *hidden][-1], 1)
 
     def forward(self, features: Features) -> torch.Tensor:
-        crossed = rows = joined(features)
+        crossed = rows = concat_features(features)
         for cross in self.crosses:
             crossed = rows * cross(crossed) + crossed
         output: torch.Tensor = self.top(torch.cat([crossed, self.deep(rows)], dim=1))[:, 0]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from sparseloom.models.features import Features, joined
+from sparseloom.models.features import Features, concat_features
 from sparseloom.models.fm import FactorizationMachine
 from sparseloom.models.layers import perceptron
 from sparseloom.models.shapes import Shapes
@@ -19,5 +19,5 @@ class DeepFM(torch.nn.Module):
         self.deep = perceptron(len(shapes) * self.fm.dim, hidden, 1, bias=False)
 
     def forward(self, features: Features) -> torch.Tensor:
-        output: torch.Tensor = self.fm(features) + self.deep(joined(features))[:, 0]
+        output: torch.Tensor = self.fm(features) + self.deep(concat_features(features))[:, 0]
         return output

@@ -34,6 +34,6 @@ class Matrix(Columns):
         return columns[name]
 
 
-def joined(features: Features) -> torch.Tensor:
+def concat_features(features: Features) -> torch.Tensor:
     """All the columns side by side, as [rows, their dims added up]."""
     return features.matrix if isinstance(features, Columns) else torch.cat(list(features.values()), dim=1)

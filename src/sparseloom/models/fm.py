@@ -2,7 +2,7 @@
 
 import torch
 
-from sparseloom.models.features import Features, joined
+from sparseloom.models.features import Features, concat_features
 from sparseloom.models.shapes import Shapes, common_dim
 
 
@@ -18,6 +18,6 @@ class FactorizationMachine(torch.nn.Module):
         self.bias = torch.nn.Parameter(torch.zeros(1))
 
     def forward(self, features: Features) -> torch.Tensor:
-        rows = torch.unflatten(joined(features), 1, (-1, self.dim))  # [examples, columns, dim]
+        rows = torch.unflatten(concat_features(features), 1, (-1, self.dim))  # [examples, columns, dim]
         sums, squares = rows.sum(dim=1), (rows * rows).sum(dim=1)
         return self.bias + sums[:, 0] + 0.5 * (sums * sums - squares)[:, 1:].sum(dim=1)

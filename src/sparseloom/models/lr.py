@@ -2,7 +2,7 @@
 
 import torch
 
-from sparseloom.models.features import Features, joined
+from sparseloom.models.features import Features, concat_features
 from sparseloom.models.shapes import Shapes
 
 
@@ -14,4 +14,4 @@ class Linear(torch.nn.Module):
         self.bias = torch.nn.Parameter(torch.zeros(1))
 
     def forward(self, features: Features) -> torch.Tensor:
-        return self.bias + joined(features).sum(dim=1)
+        return self.bias + concat_features(features).sum(dim=1)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from sparseloom.models.features import Features, joined
+from sparseloom.models.features import Features, concat_features
 from sparseloom.models.layers import perceptron
 from sparseloom.models.shapes import Shapes, width
 
@@ -22,7 +22,7 @@ class MixtureOfExperts(torch.nn.Module):
         self.towers = torch.nn.ModuleList(perceptron([size, *hidden][-1], [_TOWER], 1) for _ in range(labels))
 
     def forward(self, features: Features) -> torch.Tensor:
-        rows = joined(features)
+        rows = concat_features(features)
         experts = torch.stack([expert(rows) for expert in self.experts], dim=1)  # [rows, experts, size]
         mixed = torch.unflatten(self.gates(rows), 1, (-1, _EXPERTS)).softmax(dim=2) @ experts  # [rows, labels, size]
         return torch.cat([tower(each) for tower, each in zip(self.towers, mixed.unbind(1), strict=True)], dim=1)

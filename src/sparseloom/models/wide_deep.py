@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from sparseloom.models.features import Features, joined
+from sparseloom.models.features import Features, concat_features
 from sparseloom.models.layers import perceptron
 from sparseloom.models.shapes import Shapes, width
 
@@ -21,6 +21,6 @@ class WideAndDeep(torch.nn.Module):
         self.deep = perceptron(self.sizes[0], hidden, 1)
 
     def forward(self, features: Features) -> torch.Tensor:
-        rows, weights = joined(features).split_with_sizes(self.sizes, 1)
+        rows, weights = concat_features(features).split_with_sizes(self.sizes, 1)
         output: torch.Tensor = weights.sum(dim=1) + self.deep(rows)[:, 0]
         return output

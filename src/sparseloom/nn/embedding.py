@@ -11,7 +11,7 @@ from sparseloom.kernels.jit import Ids, Indices
 from sparseloom.nn.layer import TableLayer
 from sparseloom.store.arguments import as_ids
 from sparseloom.store.keys import GRADIENT_LIMIT
-from sparseloom.store.settings import whole
+from sparseloom.store.settings import check_int
 from sparseloom.store.table import Table
 
 
@@ -94,7 +94,7 @@ class SequenceEmbedding(TableLayer):
 
     def __init__(self, table: Table, max_length: int | None = None, *, include_last_offset: bool = False) -> None:
         super().__init__([table])
-        self.max_length = None if max_length is None else whole("max_length", max_length, 1, 1 << 24)
+        self.max_length = None if max_length is None else check_int("max_length", max_length, 1, 1 << 24)
         self.table, self.include_last_offset = table, include_last_offset
 
     def forward(

@@ -14,9 +14,9 @@ from sparseloom.kernels import memory, threads
 from sparseloom.kernels.jit import Floats, Ids, Indices
 from sparseloom.store import guards
 from sparseloom.store.arguments import as_clicks
-from sparseloom.store.keys import Update
-from sparseloom.store.lookup import Layout, Lookup, merged
-from sparseloom.store.settings import checked_seed, whole
+from sparseloom.store.keys import SparseGradients
+from sparseloom.store.lookup import FieldLayout, Lookup, merged
+from sparseloom.store.settings import check_int, checked_seed
 from sparseloom.store.table import Table
 
 _MOST_PENDING = 64
@@ -44,10 +44,10 @@ class PendingGradients:
         self.passes = 0
         """Until there is an optimizer, the number of backward passes. One may bring several updates."""
         self.forward_since_backward = True
-        self._updates: list[Update] = []
+        self._updates: list[SparseGradients] = []
 
     @guards.locked
-    def add(self, update: Update) -> None:
+    def add(self, update: SparseGradients) -> None:
         self.passes += self.forward_since_backward
         self.forward_since_backward = False
         self._updates.append(update)
@@ -55,7 +55,7 @@ class PendingGradients:
             self._updates = [merged(self._updates)]
 
     @guards.locked
-    def take(self) -> list[Update]:
+    def take(self) -> list[SparseGradients]:
         updates = self._updates
         self._updates, self.passes = [], 0
         return updates
@@ -76,7 +76,7 @@ class TableLayer(torch.nn.Module):
             raise InputError(f"The tables of one {type(self).__name__} must be in one store.")
         self._store = fields[0].store
         self._tables = list(dict.fromkeys(fields))
-        self._layout = Layout([(table.name, table.dim) for table in fields])
+        self._layout = FieldLayout([(table.name, table.dim) for table in fields])
         self._pending = PendingGradients()
         self._last = _LastPass()
         # This parameter of no size stands for the rows. Autograd calls backward only where an input needs a gradient,
@@ -188,7 +188,7 @@ def _saved_clock(seed: torch.Tensor | None, step: torch.Tensor | None) -> tuple[
     if seed.shape != (2,) or step.shape != ():
         raise InputError(f"The seed and the step must be [2] and [], not {list(seed.shape)} and {list(step.shape)}.")
     high, low = seed.tolist()
-    return checked_seed(high * 2**32 + low), whole("step", step.item(), 0, 2**63 - 1)
+    return checked_seed(high * 2**32 + low), check_int("step", step.item(), 0, 2**63 - 1)
 
 
 class _Pool(torch.autograd.Function):

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from sparseloom.errors import InputError, NonFiniteError
 from sparseloom.store import guards
-from sparseloom.store.settings import number
+from sparseloom.store.settings import check_float
 
 
 class _Write(NamedTuple):
@@ -42,12 +42,12 @@ class LazySGD(torch.optim.Optimizer):
         clip: float | None = None,
     ) -> None:
         settings = {
-            "lr": number("lr", lr),
-            "momentum": number("momentum", momentum, below=1),
-            "weight_decay": number("weight_decay", weight_decay),
+            "lr": check_float("lr", lr),
+            "momentum": check_float("momentum", momentum, below=1),
+            "weight_decay": check_float("weight_decay", weight_decay),
             "lazy": bool(lazy),
-            "rescale": number("rescale", rescale),
-            "clip": None if clip is None else number("clip", clip),
+            "rescale": check_float("rescale", rescale),
+            "clip": None if clip is None else check_float("clip", clip),
         }
         listed: list[Any] = [] if isinstance(params, torch.nn.Module | torch.Tensor) else list(params)
         if not listed:

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from sparseloom.errors import InputError
-from sparseloom.store.settings import number, whole
-from sparseloom.store.statistics import Doubles, Moments, Statistics, Summary, Tally
+from sparseloom.store.settings import check_float, check_int
+from sparseloom.store.statistics import Doubles, Moments, RunningStats, Statistics, Summary
 from sparseloom.store.store import Store
 
 
@@ -37,12 +37,15 @@ class GlobalNorm(torch.nn.Module):
         name: str | None = None,
     ) -> None:
         super().__init__()
-        self.num_features, self.eps = whole("num_features", num_features, 1, 1 << 24), number("eps", eps, least=1e-30)
-        self.max_count = None if max_count is None else whole("max_count", max_count, 1, 2**53)
+        self.num_features, self.eps = (
+            check_int("num_features", num_features, 1, 1 << 24),
+            check_float("eps", eps, least=1e-30),
+        )
+        self.max_count = None if max_count is None else check_int("max_count", max_count, 1, 2**53)
         if (store is None) != (name is None) or not isinstance(store, Store | None):
             raise InputError("To keep GlobalNorm's statistics in a store, give both the store and a name for them.")
         stored = None if store is None or name is None else Statistics(store, name, num_features, self.max_count)
-        self._tally = Tally(num_features, whole("sync_every", sync_every, 1, 2**53), self.max_count, stored)
+        self._tally = RunningStats(num_features, check_int("sync_every", sync_every, 1, 2**53), self.max_count, stored)
         self.weight = torch.nn.Parameter(torch.ones(num_features)) if affine else None
         self.bias = torch.nn.Parameter(torch.zeros(num_features)) if affine else None
 

@@ -12,9 +12,9 @@ from sparseloom.kernels import threads
 from sparseloom.kernels.jit import Floats
 from sparseloom.nn.layer import TableLayer
 from sparseloom.store import guards
-from sparseloom.store.keys import Update
+from sparseloom.store.keys import SparseGradients
 from sparseloom.store.lookup import merged
-from sparseloom.store.settings import number
+from sparseloom.store.settings import check_float
 from sparseloom.store.store import Store
 
 _RATE, _MOST_CACHED = itemgetter("lr"), 1024
@@ -69,7 +69,7 @@ class TableOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         # Every store takes a step, even an empty one: under torchrun, the other ranks are waiting for it.
-        pending: dict[Store, list[Update]] = {layer._store: [] for layer in self._layers}
+        pending: dict[Store, list[SparseGradients]] = {layer._store: [] for layer in self._layers}
         for layer in self._layers:
             pending[layer._store] += layer._pending.take()
         with threads.limit(torch.get_num_threads()):
@@ -81,7 +81,7 @@ class TableOptimizer(torch.optim.Optimizer):
                 store._backend.push(updates)
         return loss
 
-    def _combine(self, store: Store, updates: list[Update]) -> list[Update]:
+    def _combine(self, store: Store, updates: list[SparseGradients]) -> list[SparseGradients]:
         """The updates with their learning rates, merged if any table is in two."""
         if len(updates) > 1:
             names = [name for update in updates for name in update.keys.tables]
@@ -98,13 +98,13 @@ class TableOptimizer(torch.optim.Optimizer):
             given, arrays = self._checked_rates = list(map(float, present)), {}
         if (rates := arrays.get((store, tables))) is None:
             by_name = {name: given[self._group_of[store, name]] for name in tables}
-            checked = [number(f'The learning rate of table "{name}"', rate) for name, rate in by_name.items()]
+            checked = [check_float(f'The learning rate of table "{name}"', rate) for name, rate in by_name.items()]
             rates = arrays[store, tables] = np.array(checked, np.float32)
         return rates
 
 
 @guards.uninterrupted
-def _push_together(steps: Mapping[Store, list[Update]]) -> None:
+def _push_together(steps: Mapping[Store, list[SparseGradients]]) -> None:
     """Have all the stores take their step, or none. Each checks only its own gradients."""
     for updates in steps.values():
         for update in updates:

@@ -16,11 +16,11 @@ from sparseloom.remote.address import Address
 from sparseloom.remote.backend import ShardedBackend
 from sparseloom.remote.cluster import Cluster
 from sparseloom.remote.connection import close_at_exit
-from sparseloom.remote.discovery import Listed
+from sparseloom.remote.discovery import StaticDiscovery
 from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
-from sparseloom.store.keys import Update
-from sparseloom.store.settings import checked_seed, number
+from sparseloom.store.keys import SparseGradients
+from sparseloom.store.settings import check_float, checked_seed
 from sparseloom.store.store import Store
 
 
@@ -32,7 +32,7 @@ def connect_ranks(seed: int = 0, *, timeout: float = 600.0) -> Store:
     """
     if not dist.is_initialized():
         raise InputError("Call torch.distributed.init_process_group() first, in a script started by torchrun.")
-    rank, ranks, timeout = dist.get_rank(), dist.get_world_size(), number("timeout", timeout, least=0.1, below=1e6)
+    rank, ranks, timeout = dist.get_rank(), dist.get_world_size(), check_float("timeout", timeout, least=0.1, below=1e6)
     one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(ranks)
     master = Address(os.environ.get("MASTER_ADDR", "127.0.0.1"), 1)
     host = "127.0.0.1" if one_machine else master.own_host()
@@ -40,7 +40,7 @@ def connect_ranks(seed: int = 0, *, timeout: float = 600.0) -> Store:
     secret = JobSecret(**_gather(asdict(JobSecret.make(tls=not one_machine)) if rank == 0 else None)[0])
     shard = Shard(ranks)
     server = Server(shard.answer, Address(host, 0), secret.server)
-    addresses = Listed(_gather(str(server.address)))
+    addresses = StaticDiscovery(_gather(str(server.address)))
     cluster = Cluster(addresses, secret.client, checked_seed(seed), min(timeout, 60))
     store = Store._over(_Ranks(cluster, rank, ranks, timeout, shard, server))
     if store.seed != seed:
@@ -54,9 +54,12 @@ class _Ranks(ShardedBackend):
         super().__init__(cluster, rank)
         self._rank, self._ranks, self._patience, self._shard, self._server = rank, ranks, patience, shard, server
 
-    def push(self, updates: Sequence[Update]) -> None:
+    def push(self, updates: Sequence[SparseGradients]) -> None:
         ranks = np.float32(self._ranks)
-        means = [Update(each.keys, each.keys.without_leftovers(each.gradients) / ranks, each.rates) for each in updates]
+        means = [
+            SparseGradients(each.keys, each.keys.without_leftovers(each.gradients) / ranks, each.rates)
+            for each in updates
+        ]
         leaves = [(self._rank, mean) for mean in means]
         self.push_part(leaves, self._rank, self._ranks, self._patience)
 

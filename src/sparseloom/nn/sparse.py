@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from sparseloom.errors import InputError
 from sparseloom.nn.embedding import Embedding
 from sparseloom.store.arguments import as_ids
-from sparseloom.store.settings import whole
+from sparseloom.store.settings import check_int
 from sparseloom.store.table import Table
 
 _HOOKED = WeakIdKeyDictionary()
@@ -41,8 +41,8 @@ class SparseEmbedding(torch.nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.num_embeddings = whole("num_embeddings", num_embeddings, 1, 2**63 - 1)
-        self.dim = whole("dim", dim, 1, 1 << 24)
+        self.num_embeddings = check_int("num_embeddings", num_embeddings, 1, 2**63 - 1)
+        self.dim = check_int("dim", dim, 1, 1 << 24)
         if not isinstance(deterministic, bool):
             raise InputError(f"deterministic must be True or False, not {deterministic!r}. A table is given as table=.")
         self.deterministic, self.stored = deterministic, None if table is None else Embedding(table)

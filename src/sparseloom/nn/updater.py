@@ -8,9 +8,9 @@ import torch
 from sparseloom.errors import InputError, NonFiniteError
 from sparseloom.store import guards
 from sparseloom.store.dense import DenseGroup, DenseParameter
-from sparseloom.store.keys import Update
+from sparseloom.store.keys import SparseGradients
 from sparseloom.store.optimizers import Optimizer
-from sparseloom.store.settings import whole
+from sparseloom.store.settings import check_int
 from sparseloom.store.store import Store
 
 
@@ -63,7 +63,7 @@ class RemoteUpdater:
     def start_batch(self, size: int) -> None:
         """Begin a batch of `size` examples, with no gradients."""
         self._group(tuple(self._parameters))
-        self._batch_sizes[threading.get_ident()] = whole("The batch's size", size, 0, 2**63)
+        self._batch_sizes[threading.get_ident()] = check_int("The batch's size", size, 0, 2**63)
         for parameter in self._parameters.values():
             parameter.grad = None
 
@@ -81,7 +81,7 @@ class RemoteUpdater:
             if gradients := {name: each.grad for name, each in self._parameters.items() if each.grad is not None}:
                 group = self._group(tuple(gradients))
                 flat = group.join([each.to_dense().float().numpy(force=True) for each in gradients.values()])
-                updates.append(Update(group.keys, flat))
+                updates.append(SparseGradients(group.keys, flat))
             self._examples, self._cost = self._examples + size, self._cost + size * value
         self._store._backend.push(updates)
         self._receive()

@@ -20,9 +20,9 @@ from sparseloom.remote.routing import Route
 from sparseloom.remote.shard import SAVED
 from sparseloom.remote.wire import Message
 from sparseloom.store import guards, saving
-from sparseloom.store.backend import Digest, History, Saved
-from sparseloom.store.eviction import Cutoff, coldest
-from sparseloom.store.keys import Keys, Update
+from sparseloom.store.backend import Digest, Lineage, Saved
+from sparseloom.store.eviction import EvictionThreshold, coldest
+from sparseloom.store.keys import SparseGradients, UniqueIds
 from sparseloom.store.lookup import Lookup
 from sparseloom.store.share import Share
 from sparseloom.store.spec import TableSpec
@@ -48,10 +48,10 @@ class ShardedBackend:
         return int(self._state()["step"])
 
     @property
-    def history(self) -> History:
+    def history(self) -> Lineage:
         first, *others = (reply.header for reply in self._cluster.everywhere("state"))
         agreed = all(each["changes"] == first["changes"] for each in others)
-        return History(first["checkpoints"], first["parent"], first["changes"][0] if agreed else None)
+        return Lineage(first["checkpoints"], first["parent"], first["changes"][0] if agreed else None)
 
     @property
     def specs(self) -> Mapping[str, TableSpec]:
@@ -85,13 +85,13 @@ class ShardedBackend:
         tables = {name: spec.to_plain() for name, spec in specs.items()}
         self._write_and_cut_back("configure", [Message({"tables": tables})] * len(self._shards))
 
-    def _route(self, keys: Keys) -> Route:
+    def _route(self, keys: UniqueIds) -> Route:
         if not (isinstance(keys.memo, Route) and len(keys.memo.parts) == len(self._shards)):
             keys.memo = Route(keys, len(self._shards))
         route: Route = keys.memo
         return route
 
-    def pull(self, requests: Sequence[Keys], train: bool) -> list[Floats]:
+    def pull(self, requests: Sequence[UniqueIds], train: bool) -> list[Floats]:
         routes = [self._route(keys) for keys in requests]
         results = [keys.new_values() for keys in requests]
         most_bytes = max(sum(4 * route.parts[n].size for route in routes) for n in self._shards)
@@ -127,7 +127,7 @@ class ShardedBackend:
     def pool(self, lookup: Lookup, train: bool) -> Floats:
         return lookup.pool(self.pull([lookup.keys], train)[0])
 
-    def push(self, updates: Sequence[Update]) -> None:
+    def push(self, updates: Sequence[SparseGradients]) -> None:
         self._write_and_cut_back("push", self._push_messages(updates, {}))
 
     @guards.locked
@@ -146,12 +146,12 @@ class ShardedBackend:
 
         self._cluster.as_one_change(take_part)
 
-    def _push_messages(self, updates: Sequence[Update], extra: Mapping[str, Any]) -> list[Message]:
+    def _push_messages(self, updates: Sequence[SparseGradients], extra: Mapping[str, Any]) -> list[Message]:
         """Return each shard's part of the updates."""
         for update in updates:
             update.check()
 
-        def arrays(n: int, update: Update) -> list[Array]:
+        def arrays(n: int, update: SparseGradients) -> list[Array]:
             route = self._route(update.keys)
             rates = [] if update.rates is None else [update.rates]
             return [*wire.pack_keys(route.parts[n], True), route.cut(n, update.gradients), *rates]
@@ -162,7 +162,7 @@ class ShardedBackend:
         }
         return [Message({**header, **extra}, [a for each in updates for a in arrays(n, each)]) for n in self._shards]
 
-    def assign(self, keys: Keys, values: Floats) -> None:
+    def assign(self, keys: UniqueIds, values: Floats) -> None:
         keys.check_values(values, self.specs)
         route, header = self._route(keys), {"tables": [keys.tables]}
         parts = [[*wire.pack_keys(route.parts[n], True), route.cut(n, values)] for n in self._shards]
@@ -181,10 +181,10 @@ class ShardedBackend:
         self._cluster.everywhere("age", tables=list(names), ageing=ageing)
 
     @guards.locked
-    def evict(self, names: Sequence[str], cutoff: Cutoff) -> list[int]:
+    def evict(self, names: Sequence[str], cutoff: EvictionThreshold) -> list[int]:
         return self._evict(names, cutoff)
 
-    def _evict(self, names: Sequence[str], cutoff: Cutoff) -> list[int]:
+    def _evict(self, names: Sequence[str], cutoff: EvictionThreshold) -> list[int]:
         replies = self._cluster.everywhere("evict", tables=list(names), cutoff=cutoff)
         return [sum(counts) for counts in zip(*(reply.header["counts"] for reply in replies), strict=True)]
 

@@ -14,11 +14,11 @@ from sparseloom import notices
 from sparseloom.errors import InputError, ShardError, SparseloomError
 from sparseloom.remote import forks
 from sparseloom.remote.access import ClientAccess
-from sparseloom.remote.discovery import Directory
-from sparseloom.remote.link import Link, NoAnswer
+from sparseloom.remote.discovery import Discovery
+from sparseloom.remote.link import RetryableError, RpcClient
 from sparseloom.remote.shard import Shard
 from sparseloom.remote.turns import Turns, interruption
-from sparseloom.remote.wire import Message, Stranger
+from sparseloom.remote.wire import Message, WrongShardError
 from sparseloom.store.share import MOST_SHARDS
 
 Result = TypeVar("Result")
@@ -39,7 +39,7 @@ class Cluster:
 
     def __init__(
         self,
-        directory: Directory,
+        directory: Discovery,
         access: ClientAccess,
         seed: int | None,
         timeout: float,
@@ -59,7 +59,7 @@ class Cluster:
         self._sequence = count()
         self._unfinished: Callable[[], object] | None = None
         self._id: str | None = None
-        self._links: list[Link] = []
+        self._links: list[RpcClient] = []
         self._closed = False
         self._patiently(lambda: None)
 
@@ -128,7 +128,7 @@ class Cluster:
         self._patiently(lambda: self._at_once([partial(ask, n) for n in requests if n not in replies]), may_replace)
         return [replies[number] for number in requests]
 
-    def _ask(self, link: Link, request: Message, interrupted: Callable[[], bool] | None = None) -> Message:
+    def _ask(self, link: RpcClient, request: Message, interrupted: Callable[[], bool] | None = None) -> Message:
         while (reply := link.call(request, self._timeout / 2)).header.get("pending"):
             if interrupted and interrupted():
                 raise ShardError("The call was interrupted.")
@@ -143,7 +143,7 @@ class Cluster:
         wait(futures)
         errors = [error for future in futures if (error := future.exception())]
         if errors:
-            raise min(errors, key=lambda error: isinstance(error, NoAnswer | Stranger))
+            raise min(errors, key=lambda error: isinstance(error, RetryableError | WrongShardError))
         return [future.result() for future in futures]
 
     def _patiently(self, attempt: Callable[[], object], may_replace: bool = True) -> None:
@@ -160,7 +160,7 @@ class Cluster:
                 links = self._links
                 attempt()
                 return
-            except (NoAnswer, Stranger) as error:
+            except (RetryableError, WrongShardError) as error:
                 # Time spent hearing "pending" isn't silence, so the clock starts with the attempt that failed.
                 deadline = deadline or max(started, time.monotonic() - self._timeout / 2) + self._timeout
                 pause = min(2 * pause + 0.02, 0.5)
@@ -169,7 +169,7 @@ class Cluster:
                 time.sleep(pause)
 
     def _assemble(self, may_replace: bool) -> None:
-        links = [Link(address, self._access) for address in self.directory.addresses()]
+        links = [RpcClient(address, self._access) for address in self.directory.addresses()]
         greeting = Message({"call": "hello"})
         hellos = [reply.header for reply in self._at_once([partial(self._ask, link, greeting) for link in links])]
         instances = sorted(hello["instance"] for hello in hellos)
@@ -190,7 +190,7 @@ class Cluster:
             raise ShardError(f"There are now {len(links)} shards, not {len(self._links)}. Connect again.")
         self._id, self._links = cluster, [links[numbers.index(number)] for number in range(len(links))]
 
-    def _numbers(self, links: list[Link], hellos: list[Hello], cluster: str) -> list[int]:
+    def _numbers(self, links: list[RpcClient], hellos: list[Hello], cluster: str) -> list[int]:
         """Each listed shard's number: the one that it has, or a free one."""
         taken: dict[int, int] = {}
         for n, (link, hello) in enumerate(zip(links, hellos, strict=True)):
@@ -209,7 +209,9 @@ class Cluster:
         taken |= dict(zip(blank, sorted(set(range(len(links))) - set(taken.values())), strict=True))
         return [taken[n] for n in range(len(links))]
 
-    def _join(self, links: list[Link], hellos: list[Hello], places: list[Any], fresh: str, may_replace: bool) -> None:
+    def _join(
+        self, links: list[RpcClient], hellos: list[Hello], places: list[Any], fresh: str, may_replace: bool
+    ) -> None:
         """Make the blank shards members, with the rows that were last saved from their places if there are any."""
         members = [each for each in hellos if each["member"]]
         blank = [n for n, each in enumerate(hellos) if not each["member"]]

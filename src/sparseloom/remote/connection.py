@@ -9,8 +9,8 @@ from sparseloom.errors import InputError
 from sparseloom.remote import access, etcd
 from sparseloom.remote.backend import ShardedBackend
 from sparseloom.remote.cluster import Cluster
-from sparseloom.remote.discovery import Directory, Listed, Role
-from sparseloom.store.settings import checked_seed, number
+from sparseloom.remote.discovery import Discovery, Role, StaticDiscovery
+from sparseloom.store.settings import check_float, checked_seed
 from sparseloom.store.store import Store
 
 
@@ -41,8 +41,8 @@ def connect(
     worker = None
     if shards is None:
         shards, _, worker = Role.from_environment("worker", "Give the shards' addresses")
-    directory: Directory = (
-        etcd.Etcd(shards) if isinstance(shards, str) and shards.startswith(etcd.SCHEME) else Listed(shards)
+    directory: Discovery = (
+        etcd.Etcd(shards) if isinstance(shards, str) and shards.startswith(etcd.SCHEME) else StaticDiscovery(shards)
     )
     credentials = access.ClientAccess(
         token=access.find_token(token),
@@ -51,7 +51,7 @@ def connect(
         insecure=insecure or os.environ.get(access.INSECURE_VARIABLE) == "1",
     )
     seed = None if seed is None else checked_seed(seed)
-    timeout = number("timeout", timeout, least=0.1, below=1e6)
+    timeout = check_float("timeout", timeout, least=0.1, below=1e6)
     cluster = Cluster(directory, credentials, seed, timeout, accept_older_rows=accept_older_rows)
     store = Store._over(ShardedBackend(cluster, worker))
     if seed is not None and store.seed != seed:

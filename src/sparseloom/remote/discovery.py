@@ -8,7 +8,7 @@ from sparseloom.errors import InputError
 from sparseloom.remote.address import Address
 
 
-class Directory(Protocol):
+class Discovery(Protocol):
     @property
     def numbered(self) -> bool:
         """Whether the order of the addresses is the shards' own, and not just one client's."""
@@ -22,7 +22,7 @@ class Directory(Protocol):
     def remember(self, folder: str) -> None: ...
 
 
-class Listed:
+class StaticDiscovery:
     numbered = False
 
     def __init__(self, addresses: str | Sequence[str]) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 from sparseloom import notices
 from sparseloom.errors import InputError, ShardError, SparseloomError, missing_extra
 from sparseloom.remote.address import Address
-from sparseloom.remote.link import NoAnswer
+from sparseloom.remote.link import RetryableError
 
 SCHEME = "etcd://"
 LEASE_SECONDS = 5
@@ -48,7 +48,7 @@ class Etcd:
         try:
             yield
         except (KeyError, ValueError):
-            raise NoAnswer(f"The server at {self.uri} doesn't answer as etcd does.") from None
+            raise RetryableError(f"The server at {self.uri} doesn't answer as etcd does.") from None
         except (Etcd3Exception, OSError) as error:
             cause = _cause_of(error)
             if _ACCESS_DENIED.search(cause) and not isinstance(error, ConnectionFailedError | ConnectionTimeoutError):
@@ -56,7 +56,7 @@ class Etcd:
                     f'etcd at {self.uri} requires authentication: it says "{cause}". Sparseloom can\'t log in to etcd, '
                     "so use one that is open to this job's machines, or list the shards' addresses."
                 ) from None
-            raise NoAnswer(f"etcd can't be used at {self.uri}: {cause}.") from None
+            raise RetryableError(f"etcd can't be used at {self.uri}: {cause}.") from None
 
     def key(self, name: str) -> str:
         return self._prefix + name
@@ -69,10 +69,10 @@ class Etcd:
     def addresses(self) -> list[Address]:
         values = self.read()
         if "shards" not in values:
-            raise NoAnswer(f"No shard has registered at {self.uri}.")
+            raise RetryableError(f"No shard has registered at {self.uri}.")
         slots = range(int(values["shards"]))
         if empty := [str(slot) for slot in slots if f"slots/{slot}" not in values]:
-            raise NoAnswer(f"No shard holds slot {', '.join(empty)} of {len(slots)} at {self.uri}.")
+            raise RetryableError(f"No shard holds slot {', '.join(empty)} of {len(slots)} at {self.uri}.")
         return [Address.parse(values[f"slots/{slot}"]) for slot in slots]
 
     def last_folder(self) -> str | None:

@@ -16,11 +16,11 @@ _DESCRIPTOR = flight.FlightDescriptor.for_command(b"sparseloom")
 _CHANNEL = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
 
 
-class NoAnswer(ShardError):
+class RetryableError(ShardError):
     """Trying again may help. The call may or may not have been applied."""
 
 
-class Link:
+class RpcClient:
     def __init__(self, address: Address, access: ClientAccess) -> None:
         access.check(address)
         forks.register(self)
@@ -54,7 +54,7 @@ class Link:
                 f"Shard {self.address} refuses the token. Give its own with {self._options.token}."
             ) from None
         except (pa.ArrowException, OSError, ValueError) as error:
-            raise NoAnswer(f"Shard {self.address} {self._explain(error)}.") from None
+            raise RetryableError(f"Shard {self.address} {self._explain(error)}.") from None
         if "error" in reply.header:
             raise wire.error_of(reply.header, f"Shard {self.address}: ")
         return reply

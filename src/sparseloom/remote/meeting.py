@@ -11,17 +11,17 @@ import numpy as np
 
 from sparseloom.errors import ShardError
 from sparseloom.remote.wire import Message
-from sparseloom.store.keys import Update
-from sparseloom.store.lookup import Union
+from sparseloom.store.keys import SparseGradients
+from sparseloom.store.lookup import GradientMerger
 
 _MOST_NAMED = 64
 
-Leaves = Sequence[tuple[int, Update]]
+Leaves = Sequence[tuple[int, SparseGradients]]
 """Updates by their place in the tree of sums: a slice's number, or that of the first slice of a whole subtree."""
 
 
-class Meeting:
-    def __init__(self, apply: Callable[[Sequence[Update]], Message]) -> None:
+class GradientAggregator:
+    def __init__(self, apply: Callable[[Sequence[SparseGradients]], Message]) -> None:
         self._apply, self._lock = apply, threading.Lock()
         self._adjourn()
 
@@ -56,22 +56,22 @@ class Meeting:
                 self._adjourn()
 
 
-def _add_up(leaves: Leaves) -> list[Update]:
+def _add_up(leaves: Leaves) -> list[SparseGradients]:
     """One update for each table. Updates of the same tables are added together, which keeps to the fastest kernels."""
     ordered = sorted(leaves, key=lambda leaf: leaf[0])
-    groups: defaultdict[tuple[str, ...], list[tuple[int, Update]]] = defaultdict(list)
+    groups: defaultdict[tuple[str, ...], list[tuple[int, SparseGradients]]] = defaultdict(list)
     for leaf, update in ordered:
         groups[update.keys.tables].append((leaf, update))
     names = [name for tables in groups for name in tables]
     return [_sum(group) for group in (groups.values() if len(set(names)) == len(names) else [ordered])]
 
 
-def _sum(group: Leaves) -> Update:
-    union = Union([update.keys for _, update in group], [leaf for leaf, _ in group])
+def _sum(group: Leaves) -> SparseGradients:
+    union = GradientMerger([update.keys for _, update in group], [leaf for leaf, _ in group])
     rates = None
     if given := [(each.keys.tables, each.rates) for _, each in reversed(group) if each.rates is not None]:
         by_table = {name: rate for tables, own in given for name, rate in zip(tables, own, strict=True)}
         rates = np.array([by_table.get(name, np.nan) for name in union.keys.tables], np.float32)
         if np.isnan(rates).any():
             raise ShardError("the workers' updates for one step must all come from a TableOptimizer, or none.")
-    return Update(union.keys, union.sum([update.gradients for _, update in group]), rates)
+    return SparseGradients(union.keys, union.sum([update.gradients for _, update in group]), rates)

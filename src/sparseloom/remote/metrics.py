@@ -31,7 +31,7 @@ def new_registry() -> prometheus.CollectorRegistry:
     return registry
 
 
-class Measured:
+class InstrumentedShard:
     """Stands between a shard and its server."""
 
     def __init__(self, shard: Shard | ReadOnlyShard) -> None:

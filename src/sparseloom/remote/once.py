@@ -12,7 +12,7 @@ _CLIENTS_REMEMBERED = 65536
 _LONGEST_CLIENT_ID = 64
 
 
-class Once:
+class IdempotencyCache:
     """Each client numbers its calls and makes one at a time, so only its last is kept."""
 
     def __init__(self) -> None:

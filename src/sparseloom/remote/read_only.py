@@ -8,15 +8,15 @@ from contextlib import suppress
 import numpy as np
 
 from sparseloom.checkpoint.files import Location
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.errors import CheckpointError, ShardError, SparseloomError
 from sparseloom.remote import wire
 from sparseloom.remote.requests import Arrays, Header, check_protocol, pull
-from sparseloom.remote.wire import SECONDS_A_POLL, Message, Stranger
-from sparseloom.store.arena import Arena
+from sparseloom.remote.wire import SECONDS_A_POLL, Message, WrongShardError
+from sparseloom.store.arena import TableMemory
 from sparseloom.store.share import Share
-from sparseloom.store.snapshot import Snapshot
+from sparseloom.store.snapshot import ReadOnlyBackend
 from sparseloom.store.store import Store
 
 CLUSTER = "read-only"
@@ -29,14 +29,14 @@ class ReadOnlyShard:
 
     CALLS = ("hello", "hold", "pull", "has")
 
-    def __init__(self, folder: Folder, share: Share) -> None:
+    def __init__(self, folder: CheckpointDirectory, share: Share) -> None:
         self.finished = threading.Event()
         self._folder, self._share, self._lock = folder, share, threading.Lock()
         self._leases: dict[str, tuple[float, list[str]]] = {}
-        first = folder.read("best", lambda manifest, path: Snapshot(manifest, path, share))
+        first = folder.read("best", lambda manifest, path: ReadOnlyBackend(manifest, path, share))
         _warm_up(first)
         self._pinned = first.manifest.id if folder.pin else None
-        self._held: dict[str, Future[Snapshot]] = {first.manifest.id: Future()}
+        self._held: dict[str, Future[ReadOnlyBackend]] = {first.manifest.id: Future()}
         self._held[first.manifest.id].set_result(first)
 
     def answer(self, request: Message) -> Message:
@@ -45,14 +45,14 @@ class ReadOnlyShard:
         if header["call"] not in self.CALLS:
             raise ShardError("it is read-only, and answers only `sparseloom serve`.")
         if header["call"] != "hello" and header["member"] != [CLUSTER, *self._share]:
-            raise Stranger("it isn't the shard that was there before.")
+            raise WrongShardError("it isn't the shard that was there before.")
         reply: Message = getattr(self, f"_on_{header['call']}")(header, iter(request.arrays))
         return reply
 
-    def _ready(self) -> list[Snapshot]:
+    def _ready(self) -> list[ReadOnlyBackend]:
         return [each.result() for each in list(self._held.values()) if each.done() and not each.exception()]
 
-    def contents(self) -> tuple[int, list[Arena]]:
+    def contents(self) -> tuple[int, list[TableMemory]]:
         """The step of the checkpoint that it loaded last, and the rows of each that it holds."""
         ready = self._ready()
         return ready[-1].step if ready else 0, [each.arena for each in ready]
@@ -82,9 +82,9 @@ class ReadOnlyShard:
         snapshot = loading.result()
         return Message({"fingerprint": snapshot.manifest.fingerprint, "sizes": snapshot.sizes})
 
-    def _load(self, name: str, result: Future[Snapshot]) -> None:
-        def read(manifest: Manifest, path: Location) -> Snapshot:
-            return Snapshot(manifest, path, self._share, next(reversed(self._ready()), None))
+    def _load(self, name: str, result: Future[ReadOnlyBackend]) -> None:
+        def read(manifest: Manifest, path: Location) -> ReadOnlyBackend:
+            return ReadOnlyBackend(manifest, path, self._share, next(reversed(self._ready()), None))
 
         try:
             result.set_result(self._folder.read(name, read))
@@ -92,7 +92,7 @@ class ReadOnlyShard:
             cause = str(error) if isinstance(error, SparseloomError) else f"it can't read {name}: {error!r}."
             result.set_exception(CheckpointError(cause))
 
-    def _snapshot(self, header: Header) -> Snapshot:
+    def _snapshot(self, header: Header) -> ReadOnlyBackend:
         with suppress(KeyError, TimeoutError):
             return self._held[header["checkpoint"]].result(0)
         raise ShardError(f"it doesn't hold checkpoint {header['checkpoint']} yet.")
@@ -104,7 +104,7 @@ class ReadOnlyShard:
         return Message({}, [self._snapshot(header).has(header["table"], wire.take(arrays, np.uint64)).view(np.uint8)])
 
 
-def _warm_up(snapshot: Snapshot) -> None:
+def _warm_up(snapshot: ReadOnlyBackend) -> None:
     """A kernel's first call may compile it, which takes longer than a server waits for an answer."""
     store = Store._over(snapshot)
     for name in store:

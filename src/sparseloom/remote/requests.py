@@ -9,7 +9,7 @@ from sparseloom.errors import InputError, ShardError
 from sparseloom.kernels.jit import Array
 from sparseloom.remote import wire
 from sparseloom.remote.wire import Message
-from sparseloom.store.keys import Keys, Update
+from sparseloom.store.keys import SparseGradients, UniqueIds
 from sparseloom.store.local import LocalBackend
 from sparseloom.store.settings import LARGEST
 from sparseloom.store.share import Share, owners
@@ -33,13 +33,13 @@ def pull(backend: LocalBackend, header: Header, arrays: Arrays) -> Message:
     return Message({}, [each.without_leftovers(values) for each, values in zip(requests, rows, strict=True)])
 
 
-def _bytes_beyond_first_rows(request: Keys) -> int:
+def _bytes_beyond_first_rows(request: UniqueIds) -> int:
     """A row can't be split, and one of a dense parameter may be large, so each table's first is always sent."""
     further_rows = np.maximum(np.diff(request.bounds) - 1, 0)
     return 4 * int(further_rows @ request.dims)
 
 
-def keys(share: Share, groups: Sequence[Sequence[str]], arrays: Arrays, counted: bool) -> Iterator[Keys]:
+def keys(share: Share, groups: Sequence[Sequence[str]], arrays: Arrays, counted: bool) -> Iterator[UniqueIds]:
     for tables in groups:
         check_distinct([tables])
         found = wire.unpack_keys(tables, arrays, counted)
@@ -58,13 +58,13 @@ def check_distinct(groups: Sequence[Sequence[str]]) -> None:
         raise ValueError("a table is named twice")
 
 
-def updates(share: Share, header: Header, arrays: Arrays) -> Iterator[Update]:
+def updates(share: Share, header: Header, arrays: Arrays) -> Iterator[SparseGradients]:
     for own, rated in zip(keys(share, header["tables"], arrays, counted=True), header["rated"], strict=True):
         gradients = wire.take(arrays, np.float32, own.size)
         rates = wire.take(arrays, np.float32, len(own.tables)) if rated else None
         if rates is not None and not ((rates >= 0) & (rates <= LARGEST)).all():
             raise ValueError("a learning rate is out of range")
-        yield Update(own, gradients, rates)
+        yield SparseGradients(own, gradients, rates)
 
 
 def specs(header: Header) -> dict[str, TableSpec]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from sparseloom.checkpoint.files import Location, Uri, locate
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.checkpoint.remote_path import RemotePath
 from sparseloom.errors import InputError
 
@@ -49,10 +49,10 @@ class Roots:
                 if (entry := Path(parent, name)).is_symlink():
                     self.check(entry)
 
-    def open_folder(self, uri: str) -> Folder:
+    def open_folder(self, uri: str) -> CheckpointDirectory:
         """Return a folder of checkpoints, once its heads and its checkpoints are known to be under a root."""
         self.check(locate(uri))
-        folder = Folder(uri)
+        folder = CheckpointDirectory(uri)
         self.check_tree(folder.path / "checkpoints")
         if isinstance(folder.path, Path):
             for head in folder.path.glob("head*.json"):

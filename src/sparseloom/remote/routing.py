@@ -4,21 +4,21 @@ import numpy as np
 
 from sparseloom.kernels import flat
 from sparseloom.kernels.jit import Floats
-from sparseloom.store.keys import Keys
+from sparseloom.store.keys import UniqueIds
 from sparseloom.store.share import owners
 
 
 class Route:
     """Each shard's part of some keys. In several `rounds`, shard n's part of round r is number `r * shards + n`."""
 
-    def __init__(self, keys: Keys, shards: int, rounds: int = 1) -> None:
+    def __init__(self, keys: UniqueIds, shards: int, rounds: int = 1) -> None:
         owner = owners(keys.ids, shards)
         by_owner = np.argsort(owner, kind="stable").astype(np.uint32)  # Stable, so each part is still table by table.
         by_shard = np.split(by_owner, np.cumsum(np.bincount(owner, minlength=shards))[:-1])
         self._positions = [np.ascontiguousarray(own[first::rounds]) for first in range(rounds) for own in by_shard]
         self._origins = keys.starts[:-1] - keys.bounds[:-1] * keys.dims
         self.parts = [
-            Keys(
+            UniqueIds(
                 keys.tables,
                 keys.dims,
                 np.searchsorted(own, keys.bounds),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.errors import InputError
 from sparseloom.remote.access import ServerAccess, check_access
 from sparseloom.remote.address import Address
@@ -16,7 +16,7 @@ from sparseloom.remote.read_only import ReadOnlyShard
 from sparseloom.remote.roots import Roots
 from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
-from sparseloom.store.settings import whole
+from sparseloom.store.settings import check_int
 from sparseloom.store.share import MOST_SHARDS, Share
 
 
@@ -57,22 +57,22 @@ def serve(
         )
     if etcd and address.is_wildcard and not advertise:
         raise InputError(f"Clients can't find a shard at {address.host}. Give this machine's name with --advertise.")
-    slot = Slot(Etcd(etcd), None if shards is None else whole("--shards", shards, 1, MOST_SHARDS)) if etcd else None
+    slot = Slot(Etcd(etcd), None if shards is None else check_int("--shards", shards, 1, MOST_SHARDS)) if etcd else None
 
     check_access(address, access)
     scraped = None if metrics is None else Address.parse(metrics)
     if scraped:
-        from sparseloom.remote.metrics import Measured, MetricsServer
+        from sparseloom.remote.metrics import InstrumentedShard, MetricsServer
 
     shard: Shard | ReadOnlyShard
     if read_only is None:
         shard = Shard(workers, Roots(roots) if roots else Roots.working_folder())
     else:
-        shard = ReadOnlyShard(Folder(read_only), _share(share or "0/1"))
+        shard = ReadOnlyShard(CheckpointDirectory(read_only), _share(share or "0/1"))
     with ExitStack() as stack:
         answer = shard.answer
         if scraped:
-            measured = Measured(shard)
+            measured = InstrumentedShard(shard)
             answer = measured.answer
             exposed = MetricsServer(measured.registry, scraped, replace(access, token=metrics_token))
             stack.callback(exposed.stop)

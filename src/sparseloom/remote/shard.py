@@ -11,26 +11,26 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from sparseloom.checkpoint.files import Location, locate
-from sparseloom.checkpoint.folder import Folder, is_draft
+from sparseloom.checkpoint.folder import CheckpointDirectory, is_draft
 from sparseloom.checkpoint.manifest import Ageing, Manifest
 from sparseloom.errors import InputError, ShardError, writing
 from sparseloom.kernels.index import IDLE
 from sparseloom.kernels.jit import Floats
 from sparseloom.kernels.life import DIGITS
 from sparseloom.remote import requests, wire
-from sparseloom.remote.meeting import Leaves, Meeting
-from sparseloom.remote.once import Once, settle
+from sparseloom.remote.meeting import GradientAggregator, Leaves
+from sparseloom.remote.once import IdempotencyCache, settle
 from sparseloom.remote.requests import Arrays, Header
 from sparseloom.remote.roots import Roots
-from sparseloom.remote.wire import SECONDS_A_POLL, Message, Stranger
+from sparseloom.remote.wire import SECONDS_A_POLL, Message, WrongShardError
 from sparseloom.store import saving, transfer
-from sparseloom.store.arena import Arena
+from sparseloom.store.arena import TableMemory
 from sparseloom.store.backend import Saved
 from sparseloom.store.dense import as_rows
-from sparseloom.store.eviction import Cutoff
-from sparseloom.store.keys import Update
+from sparseloom.store.eviction import EvictionThreshold
+from sparseloom.store.keys import SparseGradients
 from sparseloom.store.local import LocalBackend
-from sparseloom.store.settings import checked_seed, whole
+from sparseloom.store.settings import check_int, checked_seed
 from sparseloom.store.share import MOST_SHARDS, Share
 from sparseloom.store.spec import describe
 
@@ -66,11 +66,11 @@ class Shard:
         self._cluster: str | None = None
         self._addresses: list[str] = []
         self._backend = LocalBackend(0)
-        self._meeting = Meeting(self._apply)
-        self._barrier = Meeting(lambda _: Message({}))
+        self._meeting = GradientAggregator(self._apply)
+        self._barrier = GradientAggregator(lambda _: Message({}))
         self._first_values: dict[str, Floats] = {}
-        self._staged: dict[str, tuple[Arena, Manifest]] = {}
-        self._once, self._structure = Once(), threading.Lock()
+        self._staged: dict[str, tuple[TableMemory, Manifest]] = {}
+        self._once, self._structure = IdempotencyCache(), threading.Lock()
         self._version = object()  # Replaced at each change to the rows.
         self._last_checkpoint: tuple[str, object] | None = None  # Its id, and the version that it holds.
         self._older_rows_from: str | None = None  # A folder, while the rows from it are behind the other shards'.
@@ -81,7 +81,7 @@ class Shard:
         call = header["call"]
         method: Callable[[Header, Arrays], Any] = getattr(self, f"_on_{call}")
         if call not in ("hello", "join") and header["member"] != [self._cluster, *self._backend.share]:
-            raise Stranger("it isn't the shard that was there before.")
+            raise WrongShardError("it isn't the shard that was there before.")
         if self._older_rows_from and call not in self.WITH_OLDER_ROWS and not header.get("accept_older_rows"):
             raise ShardError(
                 f"it has taken the place of one that is gone, and has lost the updates since the last checkpoint in "
@@ -91,7 +91,7 @@ class Shard:
         if call in self.READS:
             reply: Message = method(header, iter(request.arrays))
             return reply
-        client, sequence = str(header["client"]), whole("sequence", header["sequence"], 0, 2**63)
+        client, sequence = str(header["client"]), check_int("sequence", header["sequence"], 0, 2**63)
         result, is_new = self._once.result(client, sequence)
         if is_new:
             work = partial(settle, result, partial(method, header, iter(request.arrays)))
@@ -104,7 +104,7 @@ class Shard:
             self._barrier.expire()
         return result.result() if wait([result], SECONDS_A_POLL).done else Message({"pending": True})
 
-    def contents(self) -> tuple[int, list[Arena]]:
+    def contents(self) -> tuple[int, list[TableMemory]]:
         """Its step and its rows, for metrics. No lock is taken, so a save doesn't hold up a scrape."""
         return self._backend.step, [self._backend._arena]
 
@@ -136,14 +136,18 @@ class Shard:
     def _on_join(self, header: Header, arrays: Arrays) -> Message:
         """Take a place in a cluster: empty, or with that place's rows from the checkpoint that the others last had."""
         cluster, number, of = header["member"]
-        share = Share(whole("number", number, 0, whole("shards", of, 1, MOST_SHARDS) - 1), of)
+        share = Share(check_int("number", number, 0, check_int("shards", of, 1, MOST_SHARDS) - 1), of)
         with self._structure:
             if header["instance"] != self.instance:
-                raise Stranger("it isn't the shard that was there before.")
+                raise WrongShardError("it isn't the shard that was there before.")
             if self._cluster is None:
                 backend = LocalBackend(checked_seed(header["seed"]), share)
                 if header["folder"] is not None:
-                    folder = self._roots.open_folder(header["folder"]) if self._roots else Folder(header["folder"])
+                    folder = (
+                        self._roots.open_folder(header["folder"])
+                        if self._roots
+                        else CheckpointDirectory(header["folder"])
+                    )
                     checkpoint = folder.read(header["parent"] or "latest", partial(_resume, backend, header))
                     self._last_checkpoint = checkpoint, self._version
                     self._older_rows_from = header["folder"] if header["older"] else None
@@ -155,7 +159,7 @@ class Shard:
 
     def _on_leave(self, header: Header, arrays: Arrays) -> Message:
         if self._workers:
-            self._absent.add(whole("worker", header["worker"], 0, self._workers - 1))
+            self._absent.add(check_int("worker", header["worker"], 0, self._workers - 1))
             if len(self._absent) == self._workers:
                 self.finished.set()
         return Message({})
@@ -190,12 +194,12 @@ class Shard:
         requests.check_distinct(header["tables"])
         return self._apply(list(requests.updates(self._backend.share, header, arrays)))
 
-    def _apply(self, updates: Sequence[Update]) -> Message:
+    def _apply(self, updates: Sequence[SparseGradients]) -> Message:
         self._backend.push(updates)
         return self._changed()
 
     def _on_push_part(self, header: Header, arrays: Arrays) -> Future[Message]:
-        leaves = [whole("leaf", leaf, 0, 2**32) for leaf in header["leaves"]]
+        leaves = [check_int("leaf", leaf, 0, 2**32) for leaf in header["leaves"]]
         updates = requests.updates(self._backend.share, header, arrays)
         return _arrive(self._meeting, header, list(zip(leaves, updates, strict=True)))
 
@@ -208,7 +212,7 @@ class Shard:
         return self._changed()
 
     def _on_set_clock(self, header: Header, arrays: Arrays) -> Message:
-        self._backend.set_clock(checked_seed(header["seed"]), whole("step", header["step"], 0, 2**63 - 1))
+        self._backend.set_clock(checked_seed(header["seed"]), check_int("step", header["step"], 0, 2**63 - 1))
         return self._changed()
 
     def _on_age(self, header: Header, arrays: Arrays) -> Message:
@@ -218,12 +222,17 @@ class Shard:
 
     def _on_evict(self, header: Header, arrays: Arrays) -> Message:
         rank, idle, both, faded = header["cutoff"]
-        cutoff = Cutoff(whole("rank", rank, 0, 2**128 - 1), whole("idle", idle, 0, IDLE), bool(both), bool(faded))
+        cutoff = EvictionThreshold(
+            check_int("rank", rank, 0, 2**128 - 1), check_int("idle", idle, 0, IDLE), bool(both), bool(faded)
+        )
         counts = self._backend.evict(header["tables"], cutoff)
         return Message({"counts": counts, **self._changed().header})
 
     def _on_census(self, header: Header, arrays: Arrays) -> Message:
-        prefix, digits = whole("prefix", header["prefix"], 0, 2**128 - 1), whole("digits", header["digits"], 0, DIGITS)
+        prefix, digits = (
+            check_int("prefix", header["prefix"], 0, 2**128 - 1),
+            check_int("digits", header["digits"], 0, DIGITS),
+        )
         return Message({}, [self._backend.census(header["table"], prefix, digits, bool(header["listing"]))])
 
     def _on_size(self, header: Header, arrays: Arrays) -> Message:
@@ -293,9 +302,11 @@ class Shard:
         return Message({})
 
 
-def _arrive(meeting: Meeting, header: Header, leaves: Leaves) -> Future[Message]:
-    workers = whole("workers", header["workers"], 1, 2**20)
-    return meeting.arrive(whole("worker", header["worker"], 0, workers - 1), workers, leaves, float(header["patience"]))
+def _arrive(meeting: GradientAggregator, header: Header, leaves: Leaves) -> Future[Message]:
+    workers = check_int("workers", header["workers"], 1, 2**20)
+    return meeting.arrive(
+        check_int("worker", header["worker"], 0, workers - 1), workers, leaves, float(header["patience"])
+    )
 
 
 def _resume(backend: LocalBackend, header: Header, manifest: Manifest, path: Location) -> str:

@@ -16,8 +16,8 @@ from sparseloom.remote import read_only
 from sparseloom.remote.access import ClientAccess
 from sparseloom.remote.backend import ShardedBackend
 from sparseloom.remote.cluster import Cluster, Hello, Result
-from sparseloom.remote.discovery import Listed
-from sparseloom.remote.link import Link
+from sparseloom.remote.discovery import StaticDiscovery
+from sparseloom.remote.link import RpcClient
 from sparseloom.remote.wire import Message
 from sparseloom.store import saving, snapshot
 from sparseloom.store.spec import TableSpec
@@ -33,9 +33,9 @@ class ReadOnlyShards(Cluster):
 
     def __init__(self, addresses: str | Sequence[str], access: ClientAccess) -> None:
         self._alive: list[tuple[str, weakref.ref[RemoteSnapshot]]] = []
-        super().__init__(Listed(addresses), access, None, TIMEOUT)
+        super().__init__(StaticDiscovery(addresses), access, None, TIMEOUT)
 
-    def _numbers(self, links: list[Link], hellos: list[Hello], cluster: str) -> list[int]:
+    def _numbers(self, links: list[RpcClient], hellos: list[Hello], cluster: str) -> list[int]:
         for link, hello in zip(links, hellos, strict=True):
             if not hello["member"] or hello["member"][0] != read_only.CLUSTER:
                 raise ShardError(f"Shard {link.address} isn't read-only. Start it with --read-only DIR --share N/OF.")

@@ -18,7 +18,7 @@ from sparseloom.checkpoint.parts import Rows, as_list
 from sparseloom.errors import InputError, ShardError
 from sparseloom.kernels import memory
 from sparseloom.kernels.jit import Array
-from sparseloom.store.keys import Keys
+from sparseloom.store.keys import UniqueIds
 from sparseloom.store.spec import TableSpec
 
 PROTOCOL = 2
@@ -31,12 +31,12 @@ SECONDS_A_POLL = 0.25
 """How long a call is held before it is answered "pending", and is then sent again."""
 
 
-class Stranger(ShardError):
+class WrongShardError(ShardError):
     """The shard at an address isn't the one that the caller took it for."""
 
 
 _ERRORS = [
-    Stranger,
+    WrongShardError,
     errors.NonFiniteError,
     errors.CheckpointError,
     errors.StorageError,
@@ -122,11 +122,11 @@ def take(arrays: Iterator[Array], dtype: DTypeLike, size: int | None = None) -> 
     return copy
 
 
-def pack_keys(keys: Keys, counted: bool) -> list[Array]:
+def pack_keys(keys: UniqueIds, counted: bool) -> list[Array]:
     return [keys.dims, keys.bounds, keys.ids, *[keys.counts, keys.clicks] * counted]
 
 
-def unpack_keys(tables: Sequence[str], arrays: Iterator[Array], counted: bool) -> Keys:
+def unpack_keys(tables: Sequence[str], arrays: Iterator[Array], counted: bool) -> UniqueIds:
     dims, bounds = take(arrays, np.int64, len(tables)), take(arrays, np.int64, len(tables) + 1)
     ids = take(arrays, np.uint64)
     counts = take(arrays, np.uint32, len(ids)) if counted else np.zeros(0, np.uint32)
@@ -137,7 +137,7 @@ def unpack_keys(tables: Sequence[str], arrays: Iterator[Array], counted: bool) -
         raise ValueError("the bounds don't ascend from 0 to the number of ids")
     if ((dims < 1) | (dims > 1 << 28)).any():
         raise ValueError("a dim is out of range")
-    keys = Keys(tuple(tables), dims, bounds, ids, counts, clicks)
+    keys = UniqueIds(tuple(tables), dims, bounds, ids, counts, clicks)
     check_size(4 * keys.size)
     return keys
 

@@ -15,11 +15,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sparseloom.errors import ShardError
 from sparseloom.kernels import threads as thread_pool
 from sparseloom.serving import messages
-from sparseloom.serving.follower import Follower
+from sparseloom.serving.follower import ModelReloader
 from sparseloom.serving.lanes import Lanes
 from sparseloom.serving.limits import BadRequest, Limits
 from sparseloom.serving.metrics import Metrics
-from sparseloom.serving.model import Served
+from sparseloom.serving.model import LoadedModel
 from sparseloom.serving.responses import Early, json_answer, refusal
 from sparseloom.serving.tokens import Tokens
 from sparseloom.version import __version__
@@ -28,10 +28,12 @@ _log = logging.getLogger("sparseloom")
 
 _THREADS_WAITING_FOR_SHARDS = 32
 
-Method = Callable[[Served, bytes, Limits], dict[str, Any]]
+Method = Callable[[LoadedModel, bytes, Limits], dict[str, Any]]
 
 
-def make_app(follower: Follower, limits: Limits, tokens: Tokens | None = None, threads: int | None = None) -> ASGIApp:
+def make_app(
+    follower: ModelReloader, limits: Limits, tokens: Tokens | None = None, threads: int | None = None
+) -> ASGIApp:
     # FastAPI's own pages of docs would load their scripts from another site, and its redirects know of no proxy.
     app = FastAPI(title="Sparseloom", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
     tokens = tokens or Tokens()
@@ -60,12 +62,12 @@ def make_app(follower: Follower, limits: Limits, tokens: Tokens | None = None, t
     @app.post("/v1/predict", **messages.posting(messages.PredictRequest, messages.Predictions))
     async def predict(request: Request) -> Response:
         """A probability or a value for each instance, all from one checkpoint."""
-        return await lanes.answer(request, partial(compute, Served.predict))
+        return await lanes.answer(request, partial(compute, LoadedModel.predict))
 
     @app.post("/v1/embeddings", **messages.posting(messages.EmbeddingsRequest, messages.Embeddings))
     async def embeddings(request: Request) -> Response:
         """Some rows of a table."""
-        return await lanes.answer(request, partial(compute, Served.embeddings))
+        return await lanes.answer(request, partial(compute, LoadedModel.embeddings))
 
     @app.get("/v1/model", response_model=messages.About)
     async def model() -> Response:
@@ -92,10 +94,10 @@ def make_app(follower: Follower, limits: Limits, tokens: Tokens | None = None, t
     if tokens.scoring:
         described["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         described["security"], described["paths"]["/health"]["get"]["security"] = [{"token": []}], []
-    return _Gate(app, tokens, metrics, {*described["paths"], "/openapi.json"}, predict)
+    return AuthMiddleware(app, tokens, metrics, {*described["paths"], "/openapi.json"}, predict)
 
 
-class _Gate:
+class AuthMiddleware:
     """Checks the token before any of a body is read, and measures every request.
 
     It calls `predict` itself, since FastAPI's routing takes about as long as a small model's forward pass.
@@ -134,7 +136,7 @@ class _Gate:
 class _Checkup:
     """Asks the shards whenever /health is asked. That route needs no token, so its callers share the call in hand."""
 
-    def __init__(self, follower: Follower) -> None:
+    def __init__(self, follower: ModelReloader) -> None:
         self._follower = follower
         self._in_hand: asyncio.Future[bool] | None = None
 

@@ -11,7 +11,7 @@ from sparseloom.serving.model import output_names
 from sparseloom.store.spec import WIDE
 from sparseloom.training.inputs import Inputs
 from sparseloom.training.lifecycle import with_count_columns
-from sparseloom.training.record import Record
+from sparseloom.training.record import RunState
 
 EXPORT_VERSION = 2
 
@@ -71,7 +71,7 @@ _PATTERNS = {
 }
 
 
-def describe(record: Record, manifest: Manifest, dtype: str) -> dict[str, Any]:
+def describe(record: RunState, manifest: Manifest, dtype: str) -> dict[str, Any]:
     schema, job, inputs = record.encoding, record.job, Inputs(record.job)
     columns = with_count_columns(job).columns
     placed, start = [], 0

@@ -12,49 +12,49 @@ import pyarrow.parquet as pq
 
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Location, Uri
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.checkpoint.parts import Rows, wrap
 from sparseloom.data.base import Chunk
 from sparseloom.data.cells import to_bags, to_id, to_weighted
-from sparseloom.data.faults import reading
+from sparseloom.data.faults import column_errors
 from sparseloom.data.joins import Join
 from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError, choices, writing
 from sparseloom.kernels.jit import Array
-from sparseloom.models.catalog import Builder
+from sparseloom.models.catalog import ModelFn
 from sparseloom.serving.description import describe
 from sparseloom.serving.graph import to_onnx
 from sparseloom.store import saving, snapshot
 from sparseloom.store.share import Share
-from sparseloom.store.snapshot import Snapshot
+from sparseloom.store.snapshot import ReadOnlyBackend
 from sparseloom.store.spec import DENSE, TableSpec
 from sparseloom.store.store import Store
 from sparseloom.tools.exporting import in_order
 from sparseloom.tools.ranges import ranges_for
 from sparseloom.training import models
 from sparseloom.training.inputs import Inputs
-from sparseloom.training.network import Network, one_torch_thread
+from sparseloom.training.network import TorchRuntime, one_torch_thread
 from sparseloom.training.predictor import Predictor
-from sparseloom.training.record import Record
+from sparseloom.training.record import RunState
 
 DTYPES = ("float32", "float16", "int8")
 _FILES_AT_ONCE = 128
 
 
-def export(run: Uri, out: Uri, dtype: str = "float32", own: Builder | None = None) -> dict[str, Any]:
+def export(run: Uri, out: Uri, dtype: str = "float32", own: ModelFn | None = None) -> dict[str, Any]:
     """Returns the description, which is written last. If it fails, nothing is left."""
     if dtype not in DTYPES:
         raise InputError(f'There is no --dtype "{dtype}". {choices(dtype, DTYPES)}')
-    folder, target = Folder(run), files.locate(out)
+    folder, target = CheckpointDirectory(run), files.locate(out)
     files.require_empty(target)
 
     def write(manifest: Manifest, path: Location) -> dict[str, Any]:
-        record, specs = Record.of(manifest, folder.path), snapshot.specs_of(manifest, path)
+        record, specs = RunState.of(manifest, folder.path), snapshot.specs_of(manifest, path)
         model = models.of_checkpoint(record, manifest, own, folder.path)
-        network = model if isinstance(model, Network) else Network(record.job, record.encoding, own)
+        network = model if isinstance(model, TorchRuntime) else TorchRuntime(record.job, record.encoding, own)
         dense = {name: spec for name, spec in specs.items() if name.startswith(DENSE)}
-        store = Store._over(Snapshot(manifest, path, specs=dense))
+        store = Store._over(ReadOnlyBackend(manifest, path, specs=dense))
         Predictor(record.job, record.encoding, network, store).load_weights()
         graph, about = to_onnx(network, Inputs(record.job), record.job.model), describe(record, manifest, dtype)
         with writing(str(target)), files.filling(target):
@@ -105,7 +105,7 @@ def _write_tables(
             schema = as_table(name, spec.no_rows()).schema
             writers[name] = stack.enter_context(_parquet(target / about["tables"][name]["file"], schema))
         for number in range(ranges):
-            arena = Snapshot(manifest, path, Share(number, ranges), specs=specs).arena
+            arena = ReadOnlyBackend(manifest, path, Share(number, ranges), specs=specs).arena
             for name, writer in writers.items():
                 sizes[name] += arena.size(name)
                 for rows in in_order(arena, name):
@@ -130,7 +130,7 @@ def _joined(join: Join, schema: Schema) -> pa.Table:
     chunk, columns = Chunk(batch, np.arange(len(batch))), {join.key: batch.column(0)}
     for name in join.columns:
         feature = features.get(name)
-        with reading("column", name, chunk, lambda row: f'The file joined on "{join.key}"') as array:
+        with column_errors("column", name, chunk, lambda row: f'The file joined on "{join.key}"') as array:
             if feature is None or feature.role == "categorical":
                 bags = to_id(array, schema.rules_of(name))
                 columns[name] = wrap(bags.ids).take(pa.array(bags.lengths.cumsum() - 1, mask=bags.lengths == 0))

@@ -9,15 +9,15 @@ from collections import Counter
 
 from sparseloom import notices
 from sparseloom.checkpoint.files import Location
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.errors import SparseloomError
-from sparseloom.models.catalog import Builder
+from sparseloom.models.catalog import ModelFn
 from sparseloom.remote.snapshots import ReadOnlyShards
-from sparseloom.serving.model import Served
-from sparseloom.store.snapshot import Snapshot
+from sparseloom.serving.model import LoadedModel
+from sparseloom.store.snapshot import ReadOnlyBackend
 from sparseloom.training import models
-from sparseloom.training.record import Record
+from sparseloom.training.record import RunState
 
 _log = logging.getLogger("sparseloom")
 
@@ -26,10 +26,12 @@ _LONGEST_TICK = 5.0
 _LONGEST_PAUSE = 60.0
 
 
-class Follower:
+class ModelReloader:
     """A request takes `current` once and keeps it. A new model is loaded and tried beside it, and then put in place."""
 
-    def __init__(self, folder: Folder, own: Builder | None = None, shards: ReadOnlyShards | None = None) -> None:
+    def __init__(
+        self, folder: CheckpointDirectory, own: ModelFn | None = None, shards: ReadOnlyShards | None = None
+    ) -> None:
         self.folder, self.shards, self._own = folder, shards, own
         self.reloads = Counter({"ok": 0, "failed": 0})
         self.reload_error: str | None = None
@@ -37,14 +39,14 @@ class Follower:
         self.shard_error: str | None = None
         self._failed: str | None = None
         self._pause = self._retry_at = 0.0
-        self._retired = weakref.WeakSet[Served]()
+        self._retired = weakref.WeakSet[LoadedModel]()
         self.current = folder.read("best", self._load)
 
-    def _load(self, manifest: Manifest, path: Location, earlier: Snapshot | None = None) -> Served:
-        record = Record.of(manifest, self.folder.path)
+    def _load(self, manifest: Manifest, path: Location, earlier: ReadOnlyBackend | None = None) -> LoadedModel:
+        record = RunState.of(manifest, self.folder.path)
         model = models.of_checkpoint(record, manifest, self._own, self.folder.path)
-        rows = self.shards.open(manifest, path) if self.shards else Snapshot(manifest, path, earlier=earlier)
-        return Served(record, model, rows)
+        rows = self.shards.open(manifest, path) if self.shards else ReadOnlyBackend(manifest, path, earlier=earlier)
+        return LoadedModel(record, model, rows)
 
     def follow(self, seconds: float, stop: threading.Event) -> None:
         due = time.monotonic() + seconds
@@ -68,7 +70,7 @@ class Follower:
                 return
             if best and best == self._failed and started < self._retry_at:
                 return
-            earlier = self.current.rows if isinstance(self.current.rows, Snapshot) else None
+            earlier = self.current.rows if isinstance(self.current.rows, ReadOnlyBackend) else None
             new = self.folder.read("best", lambda manifest, path: self._load(manifest, path, earlier))
         except Exception as error:
             self._fail(_explained(error), best, time.monotonic() - started)

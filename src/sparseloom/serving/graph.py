@@ -13,7 +13,7 @@ from sparseloom.errors import InputError, missing_extra
 from sparseloom.models.features import Columns
 from sparseloom.models.shapes import width
 from sparseloom.training.inputs import Inputs
-from sparseloom.training.network import Network
+from sparseloom.training.network import TorchRuntime
 
 try:
     import onnxruntime
@@ -28,7 +28,7 @@ _TRACED_ROWS, _CHECKED_ROWS = 5, (1, 2, 131)
 class _Whole(torch.nn.Module):
     """From the embedded columns, side by side, to predictions."""
 
-    def __init__(self, network: Network, inputs: Inputs) -> None:
+    def __init__(self, network: TorchRuntime, inputs: Inputs) -> None:
         super().__init__()
         self.model, self._head, self._labels, self._inputs = network.module, network._head, network._labels, inputs
 
@@ -38,7 +38,7 @@ class _Whole(torch.nn.Module):
         return self._head.predict(outputs.reshape(-1, self._labels).float())[1]
 
 
-def to_onnx(network: Network, inputs: Inputs, name: str) -> bytes:
+def to_onnx(network: TorchRuntime, inputs: Inputs, name: str) -> bytes:
     """It has been run, and gives what PyTorch does for several numbers of rows."""
     whole, example = _Whole(network, inputs).eval(), _made_up(inputs, _TRACED_ROWS)
     advice = "See the manual's page on serving for what can be exported. `sparseloom serve` takes any model."

@@ -8,11 +8,11 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
 from sparseloom.remote.metrics import SECONDS, new_registry
-from sparseloom.serving.follower import Follower
+from sparseloom.serving.follower import ModelReloader
 
 
 class Metrics:
-    def __init__(self, follower: Follower) -> None:
+    def __init__(self, follower: ModelReloader) -> None:
         self._follower, self.registry = follower, new_registry()
         own: dict[str, Any] = {"namespace": "sparseloom", "registry": self.registry}
         self.instances = prometheus.Counter("instances", "Instances scored.", **own)

@@ -16,22 +16,22 @@ from sparseloom.serving.encoding import Encoder, ids_of
 from sparseloom.serving.limits import BadRequest, Limits
 from sparseloom.serving.scanned import SMALLEST, Reader
 from sparseloom.serving.values import as_text
-from sparseloom.store.snapshot import Snapshot
+from sparseloom.store.snapshot import ReadOnlyBackend
 from sparseloom.store.spec import WIDE
 from sparseloom.store.store import Store
-from sparseloom.training.computation import Computation
+from sparseloom.training.computation import ModelRuntime
 from sparseloom.training.predictor import Predictor
-from sparseloom.training.record import Record
+from sparseloom.training.record import RunState
 
 _IDS_AT_ONCE = 1 << 18
 
 
-def output_names(record: Record) -> list[str]:
+def output_names(record: RunState) -> list[str]:
     return prediction_names([label.name for label in record.encoding.labels])
 
 
-class Served:
-    def __init__(self, record: Record, model: Computation, rows: Snapshot | RemoteSnapshot) -> None:
+class LoadedModel:
+    def __init__(self, record: RunState, model: ModelRuntime, rows: ReadOnlyBackend | RemoteSnapshot) -> None:
         self.record, self.rows, self.manifest = record, rows, rows.manifest
         self._store = Store._over(rows)
         self._encoder = Encoder(record.encoding)

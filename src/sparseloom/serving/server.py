@@ -8,13 +8,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.errors import InputError, missing_extra
-from sparseloom.models.catalog import Builder
+from sparseloom.models.catalog import ModelFn
 from sparseloom.remote.access import TOKEN_VARIABLE, ClientAccess, ServerAccess, tls_context
 from sparseloom.remote.address import Address
 from sparseloom.remote.snapshots import ReadOnlyShards
-from sparseloom.serving.follower import Follower
+from sparseloom.serving.follower import ModelReloader
 from sparseloom.serving.limits import Limits
 
 try:
@@ -50,7 +50,7 @@ class Settings:
 class Server(uvicorn.Server):
     """It has its model and its port once it is made, and takes connections once `announce` is called."""
 
-    def __init__(self, run: str, own: Builder | None, settings: Settings, announce: Callable[[str], None]) -> None:
+    def __init__(self, run: str, own: ModelFn | None, settings: Settings, announce: Callable[[str], None]) -> None:
         listen, self._settings, self._announce = settings.listen, settings, announce
         _check_access(listen, settings.access)
         tls = tls_context(settings.access)
@@ -59,7 +59,7 @@ class Server(uvicorn.Server):
             shards = None if settings.shards is None else ReadOnlyShards(settings.shards, settings.shard_access)
             if shards:
                 stack.callback(shards.close)
-            self.follower = Follower(Folder(run), own, shards)
+            self.follower = ModelReloader(CheckpointDirectory(run), own, shards)
             self._held = stack.pop_all()
         self.address = Address(listen.host, self._socket.getsockname()[1])
         tokens = Tokens(settings.access.token, settings.embeddings_token, settings.metrics_token)
@@ -96,7 +96,7 @@ def _check_access(listen: Address, access: ServerAccess) -> None:
         )
 
 
-def serve(run: str, own: Builder | None, settings: Settings, say: Callable[[str], None]) -> None:
+def serve(run: str, own: ModelFn | None, settings: Settings, say: Callable[[str], None]) -> None:
     _log_to_stderr()
     gc.freeze()  # Else every full collection holds up requests while it walks through all that PyTorch has imported.
     Server(run, own, settings, say).answer()

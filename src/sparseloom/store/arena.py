@@ -14,8 +14,8 @@ from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints
 from sparseloom.repro import seeds
 from sparseloom.store import guards
 from sparseloom.store.backend import Digest
-from sparseloom.store.eviction import WAITING_A_ROW, Cutoff
-from sparseloom.store.keys import Keys
+from sparseloom.store.eviction import WAITING_A_ROW, EvictionThreshold
+from sparseloom.store.keys import UniqueIds
 from sparseloom.store.spec import COUNTS, COUNTS_DIM, WAITING, TableSpec, describe
 
 _FULLEST = 0.7  # The share of an index's slots in use, beyond which it doubles.
@@ -23,7 +23,7 @@ _MOST_SLOTS = 2**32
 _CHUNK_BYTES = 4 << 20
 
 
-class Arena:
+class TableMemory:
     def __init__(self, seed: int) -> None:
         self.seed = seed
         self.specs: dict[str, TableSpec] = {}
@@ -52,7 +52,7 @@ class Arena:
 
     def clear(self) -> None:
         """Drop every table, and its memory."""
-        vars(self).update(vars(Arena(self.seed)))
+        vars(self).update(vars(TableMemory(self.seed)))
 
     def add(self, name: str, spec: TableSpec) -> None:
         number, rule = len(self.records), spec.rule
@@ -108,7 +108,7 @@ class Arena:
             raise InputError(f"The store has no {describe(name)}: the checkpoint that it restored doesn't have one.")
         return self._numbers[name]
 
-    def which(self, keys: Keys) -> Ints:
+    def which(self, keys: UniqueIds) -> Ints:
         """The numbers of the keys' tables."""
         asked = (keys.tables, keys.dims.tobytes())
         if asked not in self._which:
@@ -160,7 +160,7 @@ class Arena:
         else:
             life.age(self.records, self.number(name), int(ageing.minutes), float(ageing.old), float(ageing.new))
 
-    def evict(self, name: str, cutoff: Cutoff) -> Ids:
+    def evict(self, name: str, cutoff: EvictionThreshold) -> Ids:
         """Drop rows and give their memory back. Returns their ids."""
         number, size = self.number(name), self.size(name)
         show, key = _words(cutoff.rank)
@@ -187,10 +187,10 @@ class Arena:
         mask = (1 << 128) - (1 << (life.DIGITS - digits) * life.DIGIT_BITS)
         bins = np.zeros(0 if listing else 1 << life.DIGIT_BITS, np.int64)
         ranks = np.empty(2 * self.size(name) if listing else 0, np.uint64)
-        count = life.census(self.records, self.number(name), _words(prefix), _words(mask), digits, bins, ranks)
+        count = life.rank_histogram(self.records, self.number(name), _words(prefix), _words(mask), digits, bins, ranks)
         return ranks[: 2 * count] if listing else bins
 
-    def adopt(self, name: str, other: "Arena") -> None:
+    def adopt(self, name: str, other: "TableMemory") -> None:
         """Take over the rows that another arena holds under the same name and settings."""
         mine, theirs = self.number(name), other.number(name)
         self.era = object()
@@ -204,7 +204,7 @@ class Arena:
 
     def digest(self, name: str) -> Digest:
         size, sums = self.size(name), np.zeros((threads.count(), 2 + bulk.SHOW_BINS), np.uint64)
-        threads.split(bulk.digest, threads.worth(size), len(sums), self.records, self.number(name), sums)
+        threads.parallel_for(bulk.digest, threads.threads_for(size), len(sums), self.records, self.number(name), sums)
         first, second, *spread = sums.sum(axis=0).tolist()
         return Digest(size, first, second, np.trim_zeros(spread, "b"))
 

@@ -10,8 +10,8 @@ from sparseloom.checkpoint.parts import Rows
 from sparseloom.errors import CheckpointError
 from sparseloom.kernels.jit import Floats
 from sparseloom.store import guards
-from sparseloom.store.eviction import Cutoff
-from sparseloom.store.keys import Keys, Update
+from sparseloom.store.eviction import EvictionThreshold
+from sparseloom.store.keys import SparseGradients, UniqueIds
 from sparseloom.store.lookup import Lookup
 from sparseloom.store.spec import TableSpec
 
@@ -49,7 +49,7 @@ class Saved(NamedTuple):
         return cls(parts, digests, first.ageing, max(each.step for each in shares))
 
 
-class History(NamedTuple):
+class Lineage(NamedTuple):
     seen: Mapping[str, str]
     """By folder, the most recent last: its latest checkpoint when these rows were last saved or restored there."""
     parent: str | None
@@ -76,7 +76,7 @@ class Backend(Protocol):
     def specs(self) -> Mapping[str, TableSpec]: ...
 
     @property
-    def history(self) -> History: ...
+    def history(self) -> Lineage: ...
 
     def remember(self, folder: str, latest: str | None, parent: str | None) -> None: ...
 
@@ -92,20 +92,20 @@ class Backend(Protocol):
     def configure(self, specs: Mapping[str, TableSpec]) -> None:
         """Give tables other settings that suit the same rows."""
 
-    def pull(self, requests: Sequence[Keys], train: bool) -> list[Floats]: ...
+    def pull(self, requests: Sequence[UniqueIds], train: bool) -> list[Floats]: ...
 
     def pool(self, lookup: Lookup, train: bool) -> Floats:
         """`lookup.pool` of a pull of its keys."""
 
-    def push(self, updates: Sequence[Update]) -> None:
+    def push(self, updates: Sequence[SparseGradients]) -> None:
         """One step. No table may be in two of the updates. Tables that it takes beyond `max_rows` are cut back."""
 
-    def assign(self, keys: Keys, values: Floats) -> None:
+    def assign(self, keys: UniqueIds, values: Floats) -> None:
         """Set the rows' weights. Those that have no shows yet start with `keys.counts`."""
 
     def age(self, names: Sequence[str], ageing: Ageing) -> None: ...
 
-    def evict(self, names: Sequence[str], cutoff: Cutoff) -> list[int]:
+    def evict(self, names: Sequence[str], cutoff: EvictionThreshold) -> list[int]:
         """Returns how many rows each table lost."""
 
     def size(self, name: str) -> int: ...

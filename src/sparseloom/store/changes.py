@@ -11,7 +11,7 @@ from sparseloom.kernels.life import MOST_FADING
 _MOST_AGEINGS = 1000
 
 
-class Changes:
+class ChangeLog:
     """Since the checkpoint `baseline`. Without one, nothing is kept and the next save must be a full one."""
 
     def __init__(self, baseline: str | None = None) -> None:

@@ -11,7 +11,7 @@ from sparseloom.checkpoint.parts import Rows
 from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Floats
 from sparseloom.store.arguments import as_floats
-from sparseloom.store.keys import Keys, Update
+from sparseloom.store.keys import SparseGradients, UniqueIds
 from sparseloom.store.spec import DENSE, TableSpec, describe
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class DenseParameter:
 
     def push(self, grad: ArrayLike) -> None:
         """One optimizer step."""
-        self.store._backend.push([Update(self._group.keys, self._flat(grad, "The gradient"))])
+        self.store._backend.push([SparseGradients(self._group.keys, self._flat(grad, "The gradient"))])
 
     def assign(self, value: ArrayLike) -> None:
         """Set its value, keeping its optimizer state."""
@@ -69,7 +69,7 @@ class DenseGroup:
         bounds = np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
         ids = (np.arange(bounds[-1]) - np.repeat(bounds[:-1], counts)).astype(np.uint64)
         names = tuple(DENSE + parameter.name for parameter in parameters)
-        self.keys = Keys(names, dims, bounds, ids, np.zeros(len(ids), np.uint32))  # Nothing counts their shows.
+        self.keys = UniqueIds(names, dims, bounds, ids, np.zeros(len(ids), np.uint32))  # Nothing counts their shows.
         starts = zip(self.keys.starts.tolist(), self._shapes, strict=False)
         self._places = [(slice(start, start + math.prod(shape)), shape) for start, shape in starts]
 

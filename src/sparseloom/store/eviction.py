@@ -11,7 +11,7 @@ from sparseloom.kernels.index import IDLE
 from sparseloom.kernels.jit import Array
 from sparseloom.kernels.life import DIGIT_BITS, DIGITS, FADINGS_A_HALVING
 from sparseloom.kernels.rows import MINUTES_A_DAY
-from sparseloom.store.settings import number
+from sparseloom.store.settings import check_float
 
 _LISTED_AT_ONCE = 1 << 16
 _KEPT_FULL = 4096
@@ -21,13 +21,13 @@ WAITING_A_ROW = 4
 
 
 def ageing(days: float, decay: float) -> Ageing:
-    days, decay = number("days", days, below=1e6), number("decay", decay)
+    days, decay = check_float("days", days, below=1e6), check_float("decay", decay)
     if decay > 1:
         raise InputError(f"decay must be from 0 to 1, not {decay:g}.")
     return Ageing(round(days * MINUTES_A_DAY), decay**days, (1 - decay**days) / days if days else 1.0)
 
 
-class Cutoff(NamedTuple):
+class EvictionThreshold(NamedTuple):
     """Rows go that rank below `rank`, the 128 bits of (show, id), or have been idle for more minutes than `idle`."""
 
     rank: int = 0
@@ -53,8 +53,10 @@ class Cutoff(NamedTuple):
             raise InputError("Give min_show, max_idle_days or both.")
         if both and None in (min_show, max_idle_days):
             raise InputError("To evict only rows that fail both tests, give both min_show and max_idle_days.")
-        show = np.float64(0 if min_show is None else number("min_show", min_show) + 0.0)
-        idle = IDLE if max_idle_days is None else int(number("max_idle_days", max_idle_days) * MINUTES_A_DAY + 1e-6)
+        show = np.float64(0 if min_show is None else check_float("min_show", min_show) + 0.0)
+        idle = (
+            IDLE if max_idle_days is None else int(check_float("max_idle_days", max_idle_days) * MINUTES_A_DAY + 1e-6)
+        )
         return cls(int(show.view(np.uint64)) << 64, min(idle, IDLE), bool(both))
 
 
@@ -62,7 +64,7 @@ Census = Callable[[int, int, bool], Sequence[Array]]
 """Of the rows whose ranks have a prefix of some digits, a shard's ranks if asked, else counts by the next digit."""
 
 
-def coldest(rows: int, max_rows: int, census: Census) -> Cutoff:
+def coldest(rows: int, max_rows: int, census: Census) -> EvictionThreshold:
     """For a table of more than `max_rows`. Finding them reads every row, so a large table also makes room for more."""
     excess = rows - max_rows + max(max_rows - _KEPT_FULL, 0) // 16
     prefix = digits = 0
@@ -74,9 +76,9 @@ def coldest(rows: int, max_rows: int, census: Census) -> Cutoff:
         rows, excess = int(bins[digit]), excess - int(bins[:digit].sum())
     ranks = np.concatenate(census(prefix, digits, True)).reshape(-1, 2)
     if not len(ranks):  # Another client has just evicted them.
-        return Cutoff()
+        return EvictionThreshold()
     show, key = ranks[np.lexsort(ranks.T[::-1])[min(excess, len(ranks) - 1)]].tolist()
-    return Cutoff(show << 64 | key, faded=True)
+    return EvictionThreshold(show << 64 | key, faded=True)
 
 
 def imported_show(spread: Sequence[int]) -> int:

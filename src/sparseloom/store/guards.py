@@ -136,7 +136,7 @@ def completion(change: Callable[[], None]) -> None:
 
 
 class KernelCall:
-    """A call of `threads.split` that takes effect once, however often it is run."""
+    """A call of `threads.parallel_for` that takes effect once, however often it is run."""
 
     def __init__(self, kernel: Callable[..., None], num_threads: int, pieces: int, *arguments: Any) -> None:
         self._kernel = kernel
@@ -145,7 +145,7 @@ class KernelCall:
 
     def run(self) -> None:
         if not self._returned:
-            threads.split(self._launch, *self._arguments)
+            threads.parallel_for(self._launch, *self._arguments)
 
     def _launch(self, *arguments: Any) -> None:
         # `extend` calls the kernel and records its return with no Python code between, where an interrupt could come.

@@ -22,7 +22,7 @@ _PIECES = 64
 
 
 @dataclass(eq=False)
-class Keys:
+class UniqueIds:
     """Table t has the ids `ids[bounds[t] : bounds[t + 1]]`, each once, and `counts` says how often each occurred.
 
     Their rows or gradients travel as one flat float32 array, in which table t's begin at `starts[t]`, on a 64-byte
@@ -52,7 +52,7 @@ class Keys:
     @property
     def threads(self) -> int:
         """How many a pass over their rows is worth."""
-        return threads.worth(max(len(self.ids), self.size // memory.FLOATS_A_LINE))
+        return threads.threads_for(max(len(self.ids), self.size // memory.FLOATS_A_LINE))
 
     @property
     def lanes(self) -> int:
@@ -63,10 +63,10 @@ class Keys:
     def asks_for_counts(self) -> bool:
         return bool(self.tables) and self.tables[0].startswith(COUNTS)
 
-    def for_counts(self) -> "Keys":
+    def for_counts(self) -> "UniqueIds":
         """The same ids, to pull their rows' counts with. Those are `rows(values, t).view(np.float64)`."""
         dims = np.full(len(self.tables), COUNTS_DIM, np.int64)
-        return Keys(tuple(COUNTS + name for name in self.tables), dims, self.bounds, self.ids, self.counts)
+        return UniqueIds(tuple(COUNTS + name for name in self.tables), dims, self.bounds, self.ids, self.counts)
 
     def new_values(self) -> Floats:
         return memory.empty(self.size, np.float32)
@@ -94,7 +94,7 @@ class Keys:
         lanes, bits = self.lanes, _bits_of(limit)
         beyond = np.empty(len(self.tables) * lanes, np.bool_)
         arguments = (lanes, values.view(np.uint32), bits, self.bounds, self.dims, self.starts, beyond)
-        threads.split(flat.find_beyond, self.threads, len(beyond), *arguments)
+        threads.parallel_for(flat.find_beyond, self.threads, len(beyond), *arguments)
         if not np.count_nonzero(beyond):
             return
         t = int(beyond.argmax()) // lanes
@@ -113,10 +113,10 @@ def _bits_of(limit: float) -> int:
 
 
 @dataclass(eq=False)
-class Update:
+class SparseGradients:
     """One summed gradient for each of the keys."""
 
-    keys: Keys
+    keys: UniqueIds
     values: Floats
     rates: Floats | None = None
     """Each table's learning rate for this step, in place of its optimizer's."""

@@ -13,12 +13,12 @@ from sparseloom.errors import CheckpointError, InputError
 from sparseloom.kernels import direct, index, memory, rows, threads
 from sparseloom.kernels.jit import Array, Floats, Ints
 from sparseloom.store import guards, transfer
-from sparseloom.store.arena import Arena
-from sparseloom.store.backend import Digest, History, Saved
-from sparseloom.store.changes import Changes
+from sparseloom.store.arena import TableMemory
+from sparseloom.store.backend import Digest, Lineage, Saved
+from sparseloom.store.changes import ChangeLog
 from sparseloom.store.dense import first_rows
-from sparseloom.store.eviction import Cutoff, coldest
-from sparseloom.store.keys import Keys, Update
+from sparseloom.store.eviction import EvictionThreshold, coldest
+from sparseloom.store.keys import SparseGradients, UniqueIds
 from sparseloom.store.lookup import Lookup
 from sparseloom.store.saving import check_sizes
 from sparseloom.store.share import Share
@@ -52,10 +52,10 @@ class LocalBackend:
     def __init__(self, seed: int, share: Share | None = None) -> None:
         """With a `share`, it is one shard's: callers bring only its ids, and it restores only its rows."""
         self.step, self.share = 0, share or Share()
-        self.changes = Changes()
+        self.changes = ChangeLog()
         self._seen: dict[str, str] = {}
         self._parent: str | None = None
-        self._arena = Arena(seed)
+        self._arena = TableMemory(seed)
         self.lock = guards.Lock()
 
     @property
@@ -67,8 +67,8 @@ class LocalBackend:
         return self._arena.specs
 
     @property
-    def history(self) -> History:
-        return History(self._seen, self._parent, self.changes.baseline)
+    def history(self) -> Lineage:
+        return Lineage(self._seen, self._parent, self.changes.baseline)
 
     def remember(self, folder: str, latest: str | None, parent: str | None) -> None:
         others = {key: each for key, each in self._seen.items() if key != folder}
@@ -106,11 +106,11 @@ class LocalBackend:
                 self._arena.configure(name, spec)
             self._cut_back()
 
-    def pull(self, requests: Sequence[Keys], train: bool) -> list[Floats]:
+    def pull(self, requests: Sequence[UniqueIds], train: bool) -> list[Floats]:
         with self.lock:
             return [self._gather(keys, bool(train)) for keys in requests]
 
-    def _gather(self, keys: Keys, train: bool) -> Floats:
+    def _gather(self, keys: UniqueIds, train: bool) -> Floats:
         arena, count = self._arena, len(keys.ids)
         found, values = memory.empty(count, np.int64), keys.new_values()
         request = (arena.which(keys), keys.ids, keys.bounds, keys.starts)
@@ -120,7 +120,7 @@ class LocalBackend:
         lanes = keys.lanes
         absent = np.empty(len(keys.tables) * lanes, np.int64)
         outputs = (found, absent, values)
-        threads.split(
+        threads.parallel_for(
             rows.gather, keys.threads, len(absent), lanes, keys.width, arena.records, *request, train, *outputs
         )
         keys.memo = _Found(arena.era, found, absent)
@@ -134,14 +134,14 @@ class LocalBackend:
             seats, lanes, pooled = lookup.threads, keys.lanes, memory.empty(lookup.shape, np.float32)
             found, absent = memory.empty(len(keys.ids), np.int64), np.empty(len(keys.tables) * lanes, np.int64)
             request = (len(absent), lanes, arena.records, arena.which(keys), keys.ids, keys.bounds, found, absent)
-            threads.split(direct.guess, seats, *request)
+            threads.parallel_for(direct.guess, seats, *request)
             bags = (keys.width, lookup.grid, lookup.weights, lookup.single)
             scratch = np.empty((seats, lookup.layout.pitch), np.float32)
-            threads.split(direct.pool, seats, *request, *bags, bool(train), scratch, pooled)
+            threads.parallel_for(direct.pool, seats, *request, *bags, bool(train), scratch, pooled)
             keys.memo = _Found(arena.era, found, absent)
             return pooled
 
-    def push(self, updates: Sequence[Update]) -> None:
+    def push(self, updates: Sequence[SparseGradients]) -> None:
         for update in updates:
             update.check()
         with self.lock:
@@ -161,7 +161,7 @@ class LocalBackend:
 
             guards.completion(apply)
 
-    def _optimizer_step(self, update: Update, located: _Located) -> guards.KernelCall:
+    def _optimizer_step(self, update: SparseGradients, located: _Located) -> guards.KernelCall:
         """Prepare one optimizer step on each located row, which also adds to its show and click counts."""
         keys, arena = update.keys, self._arena
         rates = arena.rates[located.table_numbers] if update.rates is None else update.rates
@@ -186,7 +186,7 @@ class LocalBackend:
             np.empty((num_threads, arena.widest_half), np.float32),
         )
 
-    def assign(self, keys: Keys, values: Floats) -> None:
+    def assign(self, keys: UniqueIds, values: Floats) -> None:
         keys.check_values(values, self.specs)
         with self.lock:
             table_numbers, row_numbers, claim = self._locate(keys, force=True)
@@ -204,7 +204,7 @@ class LocalBackend:
 
             guards.completion(apply)
 
-    def _locate(self, keys: Keys, force: bool) -> _Located:
+    def _locate(self, keys: UniqueIds, force: bool) -> _Located:
         """Find what a pull has learnt of the keys' rows, and make room for the missing ones. No row changes yet."""
         if keys.asks_for_counts:
             raise InputError("Counts can only be read.")
@@ -231,12 +231,12 @@ class LocalBackend:
             for name in names:
                 self._arena.number(name)
             with self.changes.unsettled():
-                threads.each(lambda name: self._arena.age(name, ageing), names)
+                threads.parallel_map(lambda name: self._arena.age(name, ageing), names)
                 for name in names:
                     self.changes.ageing[name].append(ageing)
             self.changes.bound(int(self._arena.records["count"].sum()))
 
-    def evict(self, names: Sequence[str], cutoff: Cutoff) -> list[int]:
+    def evict(self, names: Sequence[str], cutoff: EvictionThreshold) -> list[int]:
         with self.lock:
             before = [self._arena.size(name) for name in names]
             with self.changes.unsettled():
@@ -279,9 +279,9 @@ class LocalBackend:
     def replace(self, name: str, rows: Rows) -> None:
         with self.lock:
             self._arena.number(name)
-            fresh = Arena.of(self.seed, {name: self.specs[name]})
+            fresh = TableMemory.of(self.seed, {name: self.specs[name]})
             fresh.write(name, rows)
-            self.changes = Changes()
+            self.changes = ChangeLog()
             self._arena.adopt(name, fresh)
             if WAITING + (owner := name.removeprefix(WAITING)) in self.specs:
                 self._arena.remove(WAITING + owner, self._arena.ids(owner))
@@ -293,14 +293,14 @@ class LocalBackend:
         with self.lock:
             if base not in (None, self.changes.baseline):
                 raise CheckpointError("Another client has just saved or restored these rows. Save again.")
-            changes, self.changes = self.changes, Changes()  # Writing clears the marks, whether or not it succeeds.
+            changes, self.changes = self.changes, ChangeLog()  # Writing clears the marks, whether or not it succeeds.
             with ThreadPoolExecutor(1) as helper:  # The digests are worked out while the files wait for the disk.
                 summing = helper.submit(lambda: {name: self._arena.digest(name) for name in self.specs})
                 parts, digests = (
                     transfer.write(self._arena, self.share, folder, changes if base else None),
                     summing.result(),
                 )
-            self.changes = Changes(folder.name)
+            self.changes = ChangeLog(folder.name)
             return Saved(parts, digests, dict(changes.ageing) if base else {}, self.step)
 
     def restore(self, manifest: Manifest, folder: Location, specs: Mapping[str, TableSpec]) -> None:
@@ -308,9 +308,9 @@ class LocalBackend:
         check_sizes(manifest, folder, {name: arena.size(name) for name in specs})
         self.become(arena, manifest)
 
-    def become(self, arena: Arena, manifest: Manifest) -> None:
+    def become(self, arena: TableMemory, manifest: Manifest) -> None:
         with self.lock:
-            self._arena, self.step, self.changes = arena, manifest.step, Changes(manifest.id)
+            self._arena, self.step, self.changes = arena, manifest.step, ChangeLog(manifest.id)
 
     def close(self) -> None:
         pass

@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from sparseloom.errors import InputError
 from sparseloom.kernels import dedupe, memory, plain, pool, repeats, threads, union
 from sparseloom.kernels.jit import Floats, Ids, Indices, Ints
-from sparseloom.store.keys import Keys, Update
+from sparseloom.store.keys import SparseGradients, UniqueIds
 
 _ROWS_A_BLOCK = 256
 _GAP = 16  # Words between two threads' scratch.
 _SHORT, _LONG = np.zeros(0, np.uint16), np.zeros(0, np.uint32)
 
 
-class Layout:
+class FieldLayout:
     """Which table each field of a batch reads, and where its values go in the pooled matrix."""
 
     def __init__(self, fields: Sequence[tuple[str, int]]) -> None:
@@ -45,7 +45,9 @@ class Lookup:
     numbers: Indices
     """Each id's place among its table's keys, table by table in input order."""
 
-    def __init__(self, layout: Layout, ids: Ids, offsets: Indices | None = None, weights: Floats | None = None) -> None:
+    def __init__(
+        self, layout: FieldLayout, ids: Ids, offsets: Indices | None = None, weights: Floats | None = None
+    ) -> None:
         count, tables, fields = len(ids), len(layout.tables), len(layout.table_of)
         rows = (count if offsets is None else len(offsets) - 1) // fields
         if max(count, rows << layout.shift >> 1) >= 2**31:
@@ -55,7 +57,7 @@ class Lookup:
         else:
             regions = np.zeros(tables + 1, np.int64)
             most = dedupe.measure(offsets, layout.table_of, np.zeros(fields, np.uint32), regions)
-        self.layout, self.shape, self.threads = layout, (rows, layout.pitch), threads.worth(count)
+        self.layout, self.shape, self.threads = layout, (rows, layout.pitch), threads.threads_for(count)
         self.single = offsets is None and weights is None
         self.weights = None if weights is None else memory.empty(count, np.float32)
 
@@ -73,14 +75,14 @@ class Lookup:
             regions,
         )
         scratch = (most, _SHORT if most < 2**16 else _LONG, np.empty((seats, tables + _GAP), np.int64), work)
-        threads.split(dedupe.dedupe, seats, seats, seats, *grid, *scratch, self.weights, sizes)
-        threads.split(dedupe.close_gaps, seats, tables, regions, sizes, work, bounds)
+        threads.parallel_for(dedupe.dedupe, seats, seats, seats, *grid, *scratch, self.weights, sizes)
+        threads.parallel_for(dedupe.close_gaps, seats, tables, regions, sizes, work, bounds)
         self.numbers, spots, own_ids, counts = dedupe.results(work, count, int(bounds[-1]))
-        self.keys = Keys(layout.tables, layout.dims, bounds, own_ids, counts)
+        self.keys = UniqueIds(layout.tables, layout.dims, bounds, own_ids, counts)
         if self.single and tables == fields:
             spots = _spots_of_columns(rows, fields, layout.shift)
         fixed = (layout.shift, layout.columns, layout.by_table, layout.table_bounds, layout.dims)
-        self.grid = pool.Grid(self.numbers, spots, regions, *fixed, self.keys.starts)
+        self.grid = pool.BagIndex(self.numbers, spots, regions, *fixed, self.keys.starts)
 
     def count_clicks(self, clicked: NDArray[np.bool_]) -> None:
         """Have a push of these keys add to the click counts of the ids in some rows of the grid."""
@@ -88,7 +90,7 @@ class Lookup:
             raise InputError(f"Expected a click or none for each of {self.shape[0]} rows, not {list(clicked.shape)}.")
         keys, clicks = self.keys, memory.empty(len(self.keys.ids), np.uint32)
         arguments = (*self.grid[:4], clicked.astype(np.uint8), keys.bounds, clicks)
-        threads.split(dedupe.tally_clicks, self.threads, len(keys.tables), *arguments)
+        threads.parallel_for(dedupe.tally_clicks, self.threads, len(keys.tables), *arguments)
         keys.clicks, keys.memo = clicks, None
 
     def pool(self, values: Floats, rows: tuple[int, int] | None = None) -> Floats:
@@ -99,30 +101,30 @@ class Lookup:
         if self.single and layout.plain:
             source = (self.keys.width, self.numbers, self.keys.starts, values, own[0])
             pieces = len(pooled) // _ROWS_A_BLOCK or 1
-            threads.split(plain.pool, seats, pieces, pieces, *source, pooled)
+            threads.parallel_for(plain.pool, seats, pieces, pieces, *source, pooled)
             return pooled
         together, blocks = 1 if layout.whole_lines else tables, len(pooled) // _ROWS_A_BLOCK + 1
         arguments = (self.keys.width, self.grid, self.weights, self.single, values, own, blocks, together, pooled)
-        threads.split(pool.pool, seats, tables // together * blocks, *arguments)
+        threads.parallel_for(pool.pool, seats, tables // together * blocks, *arguments)
         return pooled
 
-    def update(self, pooled: Floats) -> Update:
+    def update(self, pooled: Floats) -> SparseGradients:
         """With the keys' gradients, from that of the pooled matrix."""
         keys, bags = self.keys, self.shape[0] * len(self.layout.table_of)
         matrix = _ready(pooled.reshape(self.shape))
         if self.single and self.layout.plain:
             sums, sizes = keys.new_values(), np.empty(min(self.threads, len(keys.tables)), np.float32)
             arguments = (keys.width, self.numbers, keys.starts, matrix, sums, sizes)
-            threads.split(plain.sum_gradients, self.threads, len(sizes), *arguments)
-            return Update(keys, sums, ceiling=self._ceiling(sizes))
+            threads.parallel_for(plain.sum_gradients, self.threads, len(sizes), *arguments)
+            return SparseGradients(keys, sums, ceiling=self._ceiling(sizes))
         if len(keys.tables) > 1 or self.weights is not None or len(keys.ids) <= 2 * bags:
-            return Update(keys, self.sum_slices([matrix]))
+            return SparseGradients(keys, self.sum_slices([matrix]))
         lanes = 1 << self.threads.bit_length() - 1
         places, sizes = memory.empty(len(keys.ids) + lanes * memory.FLOATS_A_LINE, np.uint32), np.empty(lanes, "f4")
         values = memory.empty(repeats.place(keys.counts, bags, places) * int(keys.dims[0]), np.float32)
         given = (keys.width, self.grid, keys.counts, matrix)
-        threads.split(repeats.sum_gradients, lanes, lanes, lanes, *given, places, values, sizes)
-        return Update(keys, values, None, places[: len(keys.ids)], self._ceiling(sizes))
+        threads.parallel_for(repeats.sum_gradients, lanes, lanes, lanes, *given, places, values, sizes)
+        return SparseGradients(keys, values, None, places[: len(keys.ids)], self._ceiling(sizes))
 
     def _ceiling(self, sizes: Floats) -> float:
         """Of a sum of terms, none larger than all these. Rounding can at most double what a term adds."""
@@ -146,19 +148,19 @@ class Lookup:
         scratch, sums = memory.empty((self.threads, levels * largest), np.float32), keys.new_values()
         sources = np.array(list(map(memory.address, slices))), np.array(cuts)
         arguments = (keys.width, self.grid, self.weights, penalty, *sources, lanes, keys.bounds, scratch, sums)
-        threads.split(pool.sum_gradients, self.threads, tables * lanes, *arguments)
+        threads.parallel_for(pool.sum_gradients, self.threads, tables * lanes, *arguments)
         return sums
 
 
-class Union:
-    """The ids of several `Keys` together, such as those of several workers.
+class GradientMerger:
+    """The ids of several `UniqueIds` together, such as those of several workers.
 
     The parts are the leaves of a fixed binary tree, numbered from 0 unless `leaves` gives ascending numbers. Gradients
     are added in that tree, so the sum of a whole subtree, under the number of its first leaf, can stand in for its
     leaves without changing a bit.
     """
 
-    def __init__(self, parts: Sequence[Keys], leaves: Sequence[int] | None = None) -> None:
+    def __init__(self, parts: Sequence[UniqueIds], leaves: Sequence[int] | None = None) -> None:
         self._parts = parts
         self._leaves = np.arange(len(parts)) if leaves is None else np.array(leaves, np.int64)
         if len(parts) == 1:
@@ -195,14 +197,14 @@ class Union:
         runs = (self._offsets, run_starts, run_leaves, self._runs.by_table, self._runs.table_bounds)
         scratch = (memory.empty(len(keys.ids), np.int64), memory.empty(3 * len(numbers), np.int64))
         arguments = (keys.width, *entries, *runs, keys.bounds, keys.dims, keys.starts, *scratch, sums)
-        threads.split(union.tree_sum, threads.worth(len(numbers)), len(keys.tables), *arguments)
+        threads.parallel_for(union.tree_sum, threads.threads_for(len(numbers)), len(keys.tables), *arguments)
         return sums
 
 
-def merged(updates: Sequence[Update], rates: Floats | None = None) -> Update:
+def merged(updates: Sequence[SparseGradients], rates: Floats | None = None) -> SparseGradients:
     """As one, so that an id gets one step however many of them it is in."""
-    joint = Union([update.keys for update in updates])
-    return Update(joint.keys, joint.sum([update.gradients for update in updates]), rates)
+    joint = GradientMerger([update.keys for update in updates])
+    return SparseGradients(joint.keys, joint.sum([update.gradients for update in updates]), rates)
 
 
 def _ready(array: Floats) -> Floats:
@@ -215,11 +217,11 @@ def _spots_of_columns(rows: int, fields: int, shift: int) -> Indices:
 
 
 @lru_cache(maxsize=64)
-def _layout_of(parts: tuple[tuple[tuple[str, ...], bytes], ...]) -> Layout:
+def _layout_of(parts: tuple[tuple[tuple[str, ...], bytes], ...]) -> FieldLayout:
     fields = [pair for tables, dims in parts for pair in zip(tables, np.frombuffer(dims, np.int64), strict=True)]
     if len(set(fields)) != len(dict(fields)):
         raise InputError("Gradients of two different dims were given for one table.")
-    return Layout(fields)
+    return FieldLayout(fields)
 
 
 def _running_total(sizes: Sequence[int] | Ints) -> Ints:

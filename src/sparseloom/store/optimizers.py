@@ -9,10 +9,10 @@ import numpy as np
 
 from sparseloom.errors import InputError
 from sparseloom.kernels import rules
-from sparseloom.store.settings import Setting, number
+from sparseloom.store.settings import Setting, check_float
 
 
-class Rule(NamedTuple):
+class OptimizerKernelSpec(NamedTuple):
     """An optimizer as the kernels see it."""
 
     code: int
@@ -26,7 +26,7 @@ class Optimizer(Setting, ABC):
     lr: float
 
     @abstractmethod
-    def _rule(self, dim: int) -> Rule: ...
+    def _rule(self, dim: int) -> OptimizerKernelSpec: ...
 
     @classmethod
     def _from_plain(cls, plain: Mapping[str, Any]) -> Self:
@@ -62,9 +62,13 @@ class SGD(Optimizer):
         self._check("momentum", below=1)
         self._check("weight_decay")
 
-    def _rule(self, dim: int) -> Rule:
+    def _rule(self, dim: int) -> OptimizerKernelSpec:
         settings = (self.momentum, self.weight_decay)
-        return Rule(rules.MOMENTUM, dim, settings) if self.momentum else Rule(rules.SGD, 0, settings)
+        return (
+            OptimizerKernelSpec(rules.MOMENTUM, dim, settings)
+            if self.momentum
+            else OptimizerKernelSpec(rules.SGD, 0, settings)
+        )
 
 
 @dataclass(frozen=True)
@@ -92,9 +96,9 @@ class Adagrad(Optimizer):
         if not isinstance(self.rowwise, bool):
             raise InputError(f"Adagrad's rowwise must be True or False, not {self.rowwise!r}.")
 
-    def _rule(self, dim: int) -> Rule:
+    def _rule(self, dim: int) -> OptimizerKernelSpec:
         code, state_size = (rules.ROWWISE_ADAGRAD, 1) if self.rowwise else (rules.ADAGRAD, dim)
-        return Rule(code, state_size, (self.eps,), self.initial_accumulator)
+        return OptimizerKernelSpec(code, state_size, (self.eps,), self.initial_accumulator)
 
 
 @dataclass(frozen=True)
@@ -121,11 +125,13 @@ class Adam(Optimizer):
         self._check("eps")
         if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
             raise InputError(f"Adam's betas must be two numbers, not {self.betas!r}.")
-        object.__setattr__(self, "betas", tuple(number("Each of Adam's betas", beta, below=1) for beta in self.betas))
+        object.__setattr__(
+            self, "betas", tuple(check_float("Each of Adam's betas", beta, below=1) for beta in self.betas)
+        )
 
-    def _rule(self, dim: int) -> Rule:
+    def _rule(self, dim: int) -> OptimizerKernelSpec:
         beta1, beta2 = self.betas
-        return Rule(rules.ADAM, 2 * dim + 2, (beta1, 1 - beta1, beta2, 1 - beta2, self.eps))
+        return OptimizerKernelSpec(rules.ADAM, 2 * dim + 2, (beta1, 1 - beta1, beta2, 1 - beta2, self.eps))
 
 
 @dataclass(frozen=True)
@@ -154,8 +160,8 @@ class Ftrl(Optimizer):
         for field in ("lr", "beta", "l1", "l2"):
             self._check(field)
 
-    def _rule(self, dim: int) -> Rule:
-        return Rule(rules.FTRL, 2 * dim, (self.beta, self.l1, self.l2))
+    def _rule(self, dim: int) -> OptimizerKernelSpec:
+        return OptimizerKernelSpec(rules.FTRL, 2 * dim, (self.beta, self.l1, self.l2))
 
 
 @Optimizer.register
@@ -170,24 +176,24 @@ class Merge(Setting):
     def __post_init__(self) -> None:
         self._check("max_count")
 
-    def _rule(self, dim: int) -> Rule:
-        return Rule(rules.MERGE, 0, (self.max_count,))
+    def _rule(self, dim: int) -> OptimizerKernelSpec:
+        return OptimizerKernelSpec(rules.MERGE, 0, (self.max_count,))
 
 
 @dataclass(frozen=True)
 class TensorNetAdam(Adam):
     """TensorNet's Adam for rows, which has no bias correction: w -= lr * m / (sqrt(v) + eps)."""
 
-    def _rule(self, dim: int) -> Rule:
-        return Rule(rules.TENSORNET_ADAM, 2 * dim, _rounded_first(self))
+    def _rule(self, dim: int) -> OptimizerKernelSpec:
+        return OptimizerKernelSpec(rules.TENSORNET_ADAM, 2 * dim, _rounded_first(self))
 
 
 @dataclass(frozen=True)
 class TensorNetDenseAdam(Adam):
     """w -= lr * sqrt(1 - beta2 ** t) / (1 - beta1 ** t) * m / (sqrt(v) + eps)"""
 
-    def _rule(self, dim: int) -> Rule:
-        return Rule(rules.TENSORNET_DENSE_ADAM, 2 * dim + 2, _rounded_first(self))
+    def _rule(self, dim: int) -> OptimizerKernelSpec:
+        return OptimizerKernelSpec(rules.TENSORNET_DENSE_ADAM, 2 * dim + 2, _rounded_first(self))
 
 
 def _rounded_first(adam: Adam) -> tuple[float, ...]:
@@ -217,9 +223,9 @@ class TensorNetDenseAdagrad(Setting):
         for field in fields(self):
             self._check(field.name)
 
-    def _rule(self, dim: int) -> Rule:
+    def _rule(self, dim: int) -> OptimizerKernelSpec:
         settings = (self.grad_decay, 1 - self.momentum, self.eps, self.initial_accumulator)
-        return Rule(rules.TENSORNET_DENSE_ADAGRAD, 2 * dim + 1, settings)
+        return OptimizerKernelSpec(rules.TENSORNET_DENSE_ADAGRAD, 2 * dim + 1, settings)
 
 
 _UNLISTED: tuple[Any, ...] = (Merge, TensorNetAdam, TensorNetDenseAdam, TensorNetDenseAdagrad)

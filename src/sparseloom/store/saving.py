@@ -10,13 +10,13 @@ from typing import Any
 
 from sparseloom import notices
 from sparseloom.checkpoint.files import Location
-from sparseloom.checkpoint.folder import KEEP, Draft, Folder, Retention
+from sparseloom.checkpoint.folder import KEEP, CheckpointDirectory, PendingCheckpoint, Retention
 from sparseloom.checkpoint.manifest import FORMAT_VERSION, Base, Manifest, TableEntry, chain, damaged
 from sparseloom.checkpoint.parts import check_size
 from sparseloom.errors import CheckpointError
 from sparseloom.repro import environment
 from sparseloom.store import guards
-from sparseloom.store.backend import Backend, Digest, History, Saved
+from sparseloom.store.backend import Backend, Digest, Lineage, Saved
 from sparseloom.store.spec import TableSpec, describe
 
 MOST_INCREMENTS = 15
@@ -30,7 +30,7 @@ def fingerprint(specs: Mapping[str, TableSpec], digests: Mapping[str, Digest]) -
 @guards.uninterrupted
 def save(
     backend: Backend,
-    folder: Folder,
+    folder: CheckpointDirectory,
     run: dict[str, Any] | None = None,
     best: str | int | None = None,
     others: Collection[str | int] = (),
@@ -69,7 +69,7 @@ def save(
     return manifest
 
 
-def check_ownership(history: History, folder: Folder, latest: str | None) -> None:
+def check_ownership(history: Lineage, folder: CheckpointDirectory, latest: str | None) -> None:
     """Refuse to save after a checkpoint that these rows know nothing of, as it and those before it would be deleted."""
     seen = history.seen.get(str(folder.path.resolve()))
     if latest in (None, seen, history.parent):
@@ -81,14 +81,14 @@ def check_ownership(history: History, folder: Folder, latest: str | None) -> Non
     raise CheckpointError(f"{cause} Restore from there first, save elsewhere, or pass overwrite=True to replace them.")
 
 
-def _holds_a_run(folder: Folder) -> bool:
+def _holds_a_run(folder: CheckpointDirectory) -> bool:
     try:
         return folder.manifest("latest").run is not None
     except CheckpointError:
         return False
 
 
-def _base(folder: Folder, baseline: str | None) -> Base | None:
+def _base(folder: CheckpointDirectory, baseline: str | None) -> Base | None:
     """What an increment can rest on. None when it is time to compact: the increments are many or large."""
     head = folder.head()
     if baseline is None or baseline not in head.checkpoints:
@@ -107,7 +107,7 @@ def _base(folder: Folder, baseline: str | None) -> Base | None:
 
 
 def manifest_of(
-    draft: Draft, saved: Saved, specs: Mapping[str, TableSpec], seed: int, run: dict[str, Any] | None
+    draft: PendingCheckpoint, saved: Saved, specs: Mapping[str, TableSpec], seed: int, run: dict[str, Any] | None
 ) -> Manifest:
     tables = {
         name: TableEntry(
@@ -131,7 +131,7 @@ def manifest_of(
 
 @guards.uninterrupted
 def restore(
-    backend: Backend, folder: Folder, which: str, declared: Mapping[str, Mapping[str, Any]] | None = None
+    backend: Backend, folder: CheckpointDirectory, which: str, declared: Mapping[str, Mapping[str, Any]] | None = None
 ) -> Manifest:
     """Become a checkpoint. `declared` has, by table, the settings that hold in place of those that were saved."""
 

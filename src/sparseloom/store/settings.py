@@ -10,21 +10,21 @@ from sparseloom.errors import InputError, choices
 LARGEST = 1e30
 
 
-def number(what: str, value: Any, least: float = 0.0, below: float = LARGEST) -> float:
+def check_float(what: str, value: Any, least: float = 0.0, below: float = LARGEST) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= float(value) < below:
         bounds = [f"at least {least:g}"] * (least > -LARGEST) + [f"below {below:g}"] * (below < LARGEST)
         raise InputError(f"{what} must be a finite number{', ' * bool(bounds)}{' and '.join(bounds)}, not {value!r}.")
     return float(value)
 
 
-def whole(what: str, value: Any, least: int, most: int) -> int:
+def check_int(what: str, value: Any, least: int, most: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         raise InputError(f"{what} must be a whole number from {least:,} to {most:,}, not {value!r}.")
     return int(value)
 
 
 def checked_seed(seed: Any) -> int:
-    return whole("seed", seed, -(2**63), 2**64 - 1)
+    return check_int("seed", seed, -(2**63), 2**64 - 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,9 @@ class Setting:
     """One of a family of frozen dataclasses, known in files by its class's name in lower case."""
 
     def _check(self, field: str, least: float = 0.0, below: float = LARGEST) -> None:
-        object.__setattr__(self, field, number(f"{type(self).__name__}'s {field}", getattr(self, field), least, below))
+        object.__setattr__(
+            self, field, check_float(f"{type(self).__name__}'s {field}", getattr(self, field), least, below)
+        )
 
     def _to_plain(self) -> dict[str, Any]:
         return {"name": type(self).__name__.lower(), **dataclasses.asdict(self)}

@@ -11,7 +11,7 @@ from sparseloom.checkpoint.manifest import Manifest, chain
 from sparseloom.kernels.index import ABSENT
 from sparseloom.kernels.jit import Ids
 from sparseloom.store import saving, transfer
-from sparseloom.store.arena import Arena
+from sparseloom.store.arena import TableMemory
 from sparseloom.store.local import LocalBackend
 from sparseloom.store.optimizers import SGD
 from sparseloom.store.share import Share
@@ -27,13 +27,13 @@ def specs_of(manifest: Manifest, path: Location) -> dict[str, TableSpec]:
     }
 
 
-class Snapshot(LocalBackend):
+class ReadOnlyBackend(LocalBackend):
     def __init__(
         self,
         manifest: Manifest,
         path: Location,
         share: Share | None = None,
-        earlier: "Snapshot | None" = None,
+        earlier: "ReadOnlyBackend | None" = None,
         specs: Mapping[str, TableSpec] | None = None,
     ) -> None:
         """Of all tables, or those in `specs`. If the checkpoint rests on an `earlier` snapshot of the same share, its
@@ -42,7 +42,7 @@ class Snapshot(LocalBackend):
         self.manifest: Manifest = manifest
         specs = specs_of(manifest, path) if specs is None else specs
         links = chain(manifest, path)
-        self.arena: Arena = transfer.room_for(manifest, specs, self.share)
+        self.arena: TableMemory = transfer.room_for(manifest, specs, self.share)
         if earlier and earlier.manifest in (manifests := [link for link, _ in links]):
             links = links[manifests.index(earlier.manifest) + 1 :]
             for name in specs.keys() & earlier.specs:

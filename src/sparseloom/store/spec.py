@@ -11,8 +11,8 @@ from sparseloom.errors import InputError, NonFiniteError
 from sparseloom.kernels.index import IDLE, stride_for
 from sparseloom.kernels.jit import Array, Ids
 from sparseloom.store.initializers import Constant, Initializer
-from sparseloom.store.optimizers import SGD, Optimizer, Rule
-from sparseloom.store.settings import whole
+from sparseloom.store.optimizers import SGD, Optimizer, OptimizerKernelSpec
+from sparseloom.store.settings import check_int
 
 DENSE = "dense:"
 """A dense parameter is a table under this prefix, with its rows' numbers for ids. So it needs no code of its own to be
@@ -55,7 +55,7 @@ class TableSpec:
     average: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dim", whole("dim", self.dim, 1, 1 << (16 if self.shape is None else 28)))
+        object.__setattr__(self, "dim", check_int("dim", self.dim, 1, 1 << (16 if self.shape is None else 28)))
         if not isinstance(self.optimizer, Optimizer):
             raise InputError(f"optimizer must be from sl.optim, such as sl.optim.Adagrad(), not {self.optimizer!r}.")
         if not isinstance(self.init, Initializer):
@@ -64,15 +64,15 @@ class TableSpec:
         if dtype not in ("float32", "float16"):
             raise InputError(f'dtype must be "float32" or "float16", not {self.dtype!r}.')
         object.__setattr__(self, "dtype", dtype)
-        object.__setattr__(self, "admit_after", whole("admit_after", self.admit_after, 1, 2**24))
+        object.__setattr__(self, "admit_after", check_int("admit_after", self.admit_after, 1, 2**24))
         if self.max_rows is not None:
-            object.__setattr__(self, "max_rows", whole("max_rows", self.max_rows, 1, 2**63 - 1))
+            object.__setattr__(self, "max_rows", check_int("max_rows", self.max_rows, 1, 2**63 - 1))
         for flag in ("frozen", "average"):
             if not isinstance(getattr(self, flag), bool):
                 raise InputError(f"{flag} must be True or False, not {getattr(self, flag)!r}.")
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> OptimizerKernelSpec:
         return self.optimizer._rule(self.dim)
 
     @property
@@ -141,7 +141,7 @@ class TableSpec:
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> Self:
         optimizer, init = Optimizer._from_plain(plain["optimizer"]), Initializer._from_plain(plain["init"])
-        shape = tuple(whole("shape", size, 1, 2**32) for size in plain["shape"]) if "shape" in plain else None
+        shape = tuple(check_int("shape", size, 1, 2**32) for size in plain["shape"]) if "shape" in plain else None
         return cls(**{**plain, "optimizer": optimizer, "init": init, "shape": shape})
 
 

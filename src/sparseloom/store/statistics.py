@@ -22,9 +22,9 @@ from sparseloom.kernels.jit import Floats
 from sparseloom.kernels.rules import LIMB_BITS, LIMBS, MERGE
 from sparseloom.store import guards
 from sparseloom.store.dense import DenseGroup
-from sparseloom.store.keys import Update
+from sparseloom.store.keys import SparseGradients
 from sparseloom.store.optimizers import Merge, Optimizer
-from sparseloom.store.settings import whole
+from sparseloom.store.settings import check_int
 from sparseloom.store.spec import DENSE
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ class Statistics:
                 raise InputError(f'The store has no statistics "{name}". {choices(str(name), known)}')
             parameter = store.dense(name)
         else:
-            zeros = np.zeros((whole("features", features, 1, 1 << 24), slots * _SLOT))
+            zeros = np.zeros((check_int("features", features, 1, 1 << 24), slots * _SLOT))
             parameter = store.dense(name, zeros, cast(Optimizer, Merge(max_count or 0)))
         self._store, self._shape = store, parameter.shape
         self._keys = DenseGroup([parameter]).keys
@@ -121,7 +121,7 @@ class Statistics:
         limbs = self._keys.rows(values, 0)[:, :_SLOT].reshape(-1, 3, LIMBS).astype(np.uint64)
         return Moments(*(limbs << _SHIFTS).sum(axis=2).view(np.float64).T.copy())
 
-    def _update(self, slices: Sequence[Moments | None], first: int = 0) -> Update:
+    def _update(self, slices: Sequence[Moments | None], first: int = 0) -> SparseGradients:
         """The part of a step that brings the moments of some slices, from number `first` on."""
         values = self._keys.new_values()
         values[:] = 0
@@ -132,10 +132,10 @@ class Statistics:
                     raise InputError(f"The statistics have {self._shape[0]} feature(s), not {len(moments.mean)}.")
                 bits = np.stack(moments, axis=1, dtype=np.float64).view(np.uint64)
                 slots[:, number] = (bits[..., None] >> _SHIFTS) & np.uint64((1 << LIMB_BITS) - 1)
-        return Update(self._keys, values)
+        return SparseGradients(self._keys, values)
 
 
-class Tally:
+class RunningStats:
     """One worker's view of the statistics in a loop of its own: what all had seen at its last sync, and its own since.
 
     Workers share them through `stored`, each at its own pace; or in step through `gather`, which returns every

@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn, Self
 
 from numpy.typing import ArrayLike
 
-from sparseloom.checkpoint.folder import KEEP, Folder
+from sparseloom.checkpoint.folder import KEEP, CheckpointDirectory
 from sparseloom.errors import InputError, choices
 from sparseloom.kernels.jit import Floats
 from sparseloom.store import guards, saving
@@ -18,9 +18,9 @@ from sparseloom.store.dense import DenseParameter, as_rows
 from sparseloom.store.initializers import Constant, Initializer, Normal
 from sparseloom.store.local import LocalBackend
 from sparseloom.store.optimizers import Adagrad, Adam, Optimizer
-from sparseloom.store.settings import checked_seed, whole
+from sparseloom.store.settings import check_int, checked_seed
 from sparseloom.store.spec import DENSE, RESERVED, TableSpec, check_table_name, checked_name, describe
-from sparseloom.store.statistics import Statistics, Summary, Tally
+from sparseloom.store.statistics import RunningStats, Statistics, Summary
 from sparseloom.store.table import Table
 
 
@@ -40,7 +40,7 @@ class Store:
         self._backend: Backend = LocalBackend(checked_seed(seed))
         # Tables and tallies refer to their store. Strong references back would keep its rows after its last use.
         self._tables: dict[tuple[str, int], weakref.ref[Table]] = {}
-        self._tallies = weakref.WeakSet[Tally]()
+        self._tallies = weakref.WeakSet[RunningStats]()
         self._declared: dict[str, dict[str, Any]] = {}
         """By table, the settings that the program has given. They hold against a checkpoint's."""
         self._restored: set[str] = set()
@@ -181,10 +181,12 @@ class Store:
 
         A folder that another store has saved to, before this one or since, is refused unless `overwrite` is set.
         """
-        keep = whole("keep", keep, 1, 2**31)
+        keep = check_int("keep", keep, 1, 2**31)
         with self._backend.lock:
             self._flush_tallies()
-            return saving.save(self._backend, Folder(uri), keep=keep, incremental=incremental, overwrite=overwrite).id
+            return saving.save(
+                self._backend, CheckpointDirectory(uri), keep=keep, incremental=incremental, overwrite=overwrite
+            ).id
 
     def _flush_tallies(self) -> None:
         for tally in self._tallies:
@@ -199,7 +201,7 @@ class Store:
         place of the checkpoint's. If this raises an error, the store is as it was.
         """
         with self._backend.lock:
-            manifest = saving.restore(self._backend, Folder(uri), "latest", self._declared)
+            manifest = saving.restore(self._backend, CheckpointDirectory(uri), "latest", self._declared)
             self._declared = {name: settings for name, settings in self._declared.items() if name in manifest.tables}
             self._restored = manifest.tables.keys() - self._declared.keys()
             for tally in self._tallies:

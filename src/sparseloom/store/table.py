@@ -10,9 +10,9 @@ from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Floats
 from sparseloom.store import guards
 from sparseloom.store.arguments import as_clicks, as_floats, as_ids
-from sparseloom.store.eviction import Cutoff, ageing, imported_show
+from sparseloom.store.eviction import EvictionThreshold, ageing, imported_show
 from sparseloom.store.initializers import Initializer
-from sparseloom.store.lookup import Layout, Lookup
+from sparseloom.store.lookup import FieldLayout, Lookup
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.store.spec import WAITING
 
@@ -34,7 +34,7 @@ class Table:
 
     def __init__(self, store: "Store", name: str, dim: int) -> None:
         self.store, self.name, self.dim = store, name, dim
-        self._layout = Layout([(name, dim)])
+        self._layout = FieldLayout([(name, dim)])
 
     @property
     def optimizer(self) -> Optimizer:
@@ -120,7 +120,7 @@ class Table:
 
         Ids that wait for admission expire by the same test. An id that comes back starts afresh.
         """
-        return self.store._backend.evict(self._with_waiting(), Cutoff.of(min_show, max_idle_days, both))[0]
+        return self.store._backend.evict(self._with_waiting(), EvictionThreshold.of(min_show, max_idle_days, both))[0]
 
     def _with_waiting(self) -> list[str]:
         return [self.name, *{WAITING + self.name} & self.store._backend.specs.keys()]

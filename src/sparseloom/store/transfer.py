@@ -11,8 +11,8 @@ from sparseloom.checkpoint.manifest import Manifest, PartEntry, chain, damaged
 from sparseloom.checkpoint.parts import Chunk, Rows, read_part, write_part
 from sparseloom.errors import InputError
 from sparseloom.kernels import threads
-from sparseloom.store.arena import Arena
-from sparseloom.store.changes import Changes
+from sparseloom.store.arena import TableMemory
+from sparseloom.store.changes import ChangeLog
 from sparseloom.store.share import Share, owners
 from sparseloom.store.spec import TableSpec
 
@@ -22,12 +22,12 @@ PART_BYTES = 128 << 20
 _REMOVED_AT_ONCE = 1 << 20
 
 
-def write(arena: Arena, share: Share, folder: Location, changes: Changes | None) -> list[PartEntry]:
+def write(arena: TableMemory, share: Share, folder: Location, changes: ChangeLog | None) -> list[PartEntry]:
     """All the rows, or with `changes` an increment."""
     names, size = list(arena.specs), int((arena.records["count"] * arena.records["stride"]).sum())
     files = 1 << (size // PART_BYTES).bit_length()
     ranges, own = files * share.of, range(files * share.number, files * (share.number + 1))
-    members = threads.each(lambda name: arena.by_range(name, ranges, changes is not None), names)
+    members = threads.parallel_map(lambda name: arena.by_range(name, ranges, changes is not None), names)
     removed = {name: np.concatenate(ids) for name, ids in (changes.removed if changes else {}).items()}
     homes = {name: owners(ids, ranges) for name, ids in removed.items()}
 
@@ -39,10 +39,10 @@ def write(arena: Arena, share: Share, folder: Location, changes: Changes | None)
             yield from (Chunk(name, rows) for rows in arena.chunks(name, by_range[number]))
 
     with threads.limit(2 * threads.count()):  # While some wait for the disk, others fill files.
-        return threads.each(lambda number: write_part(folder, number, ranges, chunks(number)), own)
+        return threads.parallel_map(lambda number: write_part(folder, number, ranges, chunks(number)), own)
 
 
-def read(manifest: Manifest, folder: Location, specs: Mapping[str, TableSpec], share: Share) -> Arena:
+def read(manifest: Manifest, folder: Location, specs: Mapping[str, TableSpec], share: Share) -> TableMemory:
     """A share of the tables in `specs`, from the checkpoint's base on through its increments."""
     links = chain(manifest, folder)
     arena = room_for(manifest, specs, share)
@@ -51,13 +51,13 @@ def read(manifest: Manifest, folder: Location, specs: Mapping[str, TableSpec], s
     return arena
 
 
-def room_for(manifest: Manifest, specs: Mapping[str, TableSpec], share: Share) -> Arena:
-    arena = Arena.of(manifest.seed, specs)
+def room_for(manifest: Manifest, specs: Mapping[str, TableSpec], share: Share) -> TableMemory:
+    arena = TableMemory.of(manifest.seed, specs)
     arena.reserve(np.arange(len(specs)), np.array([manifest.tables[name].rows for name in specs], np.int64) // share.of)
     return arena
 
 
-def apply(arena: Arena, link: Manifest, folder: Location, share: Share, *, with_state: bool = True) -> None:
+def apply(arena: TableMemory, link: Manifest, folder: Location, share: Share, *, with_state: bool = True) -> None:
     """One checkpoint of a chain, to those of its tables that the arena has."""
     for name in link.tables.keys() & arena.specs:
         for ageing in link.tables[name].ageing:

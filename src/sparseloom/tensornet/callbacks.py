@@ -8,9 +8,9 @@ from sparseloom import notices
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Uri
 from sparseloom.errors import InputError
-from sparseloom.store.settings import number
+from sparseloom.store.settings import check_float
 from sparseloom.tensornet import job, saving
-from sparseloom.tensornet.contents import Contents
+from sparseloom.tensornet.contents import ModelState
 from sparseloom.tensornet.model import Model
 from sparseloom.tensornet.single import check_mode
 from sparseloom.tools.tensornet.layout import checked_day
@@ -48,7 +48,7 @@ class PsWeightCheckpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._fitting = False
         # Now, rather than when a day's training is over.
         checked_day(dt)
-        number("delta_days", delta_days, below=1e6)
+        check_float("delta_days", delta_days, below=1e6)
         check_mode(self.save_mode)
         check_mode(self.load_mode)
 
@@ -68,7 +68,7 @@ class PsWeightCheckpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self.load_model()
         if self.need_save_model:
             root = files.locate(self.checkpoint_save)
-            saving.check_place(Contents.of(self.model), root, checked_day(self.dt), self.overwrite)
+            saving.check_place(ModelState.of(self.model), root, checked_day(self.dt), self.overwrite)
 
     def on_train_end(self, logs: Any = None) -> None:
         self._fitting = False

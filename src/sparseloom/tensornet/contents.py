@@ -5,15 +5,15 @@ from typing import Any, NamedTuple, Self
 from keras.src.utils.naming import to_snake_case
 
 from sparseloom.tensornet import home, job, tables, weights
-from sparseloom.tensornet.home import Home
+from sparseloom.tensornet.home import ModelStore
 from sparseloom.tensornet.norms import Norm
 from sparseloom.tensornet.tables import Table
 from sparseloom.tensornet.weights import Weight, steady_names
 from sparseloom.tools.tensornet.dense import unused
 
 
-class Contents(NamedTuple):
-    home: Home
+class ModelState(NamedTuple):
+    home: ModelStore
     tables: list[Table]
     norms: list[Norm]
     weights: dict[str, Weight]

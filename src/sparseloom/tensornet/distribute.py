@@ -6,7 +6,7 @@ from typing import Self
 
 import tensorflow as tf
 
-from sparseloom.store.settings import checked_seed, number
+from sparseloom.store.settings import check_float, checked_seed
 from sparseloom.tensornet import home, job
 
 __all__ = ["PsStrategy"]
@@ -24,7 +24,7 @@ class PsStrategy:
     ) -> None:
         own = job.current()
         own.seed = None if seed is None else checked_seed(seed)
-        own.patience = number("timeout", timeout, least=0.1)
+        own.patience = check_float("timeout", timeout, least=0.1)
         own.join(shards)
         home.forget_shares()
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from sparseloom.errors import InputError, choices
 from sparseloom.kernels.jit import Array, Floats, Ints
-from sparseloom.store.settings import whole
+from sparseloom.store.settings import check_int
 from sparseloom.tensornet import core, settings
 from sparseloom.tensornet.bags import POWERS, Bags, Entries, check_ids, feature
 from sparseloom.tensornet.feature_column import CategoryColumn
@@ -203,5 +203,5 @@ def _column(given: Any) -> Column:
         )
     if (combiner := given.combiner or "mean") not in POWERS:
         raise InputError(f'There is no combiner "{combiner}". {choices(combiner, POWERS)}')
-    dim = whole("dimension", given.dimension, 1, 1 << 16)
+    dim = check_int("dimension", given.dimension, 1, 1 << 16)
     return Column(given.categorical_column.key, dim, combiner, given.max_norm, given.trainable)

@@ -14,7 +14,7 @@ from sparseloom.checkpoint.parts import Rows
 from sparseloom.kernels.jit import Floats
 from sparseloom.store import guards
 from sparseloom.store.backend import Backend
-from sparseloom.store.keys import Update
+from sparseloom.store.keys import SparseGradients
 from sparseloom.store.spec import TableSpec
 from sparseloom.store.store import Store
 from sparseloom.tensornet import job
@@ -22,18 +22,18 @@ from sparseloom.tensornet import job
 Result = TypeVar("Result")
 
 _ages = count()
-_by_share: dict[str, "Home"] = {}
+_by_share: dict[str, "ModelStore"] = {}
 _gathering = guards.Lock()
 
 
-class Member:
+class StoredState:
     """Something of a model's that a store holds."""
 
     share: str | None = None
     """Members with the same one want the same home."""
 
     def __init__(self) -> None:
-        self.home: Home | None = None
+        self.home: ModelStore | None = None
         self.name = ""
         self.order: tuple[int, int] = (0, next(_ages))
 
@@ -42,22 +42,22 @@ class Member:
         """Equal for a member and its twin in a model that has been built again."""
         return self
 
-    def fits(self, home: "Home") -> bool:
+    def fits(self, home: "ModelStore") -> bool:
         return all(self.signature != other.signature for other in home.members)
 
-    def enter(self, home: "Home") -> None:
+    def enter(self, home: "ModelStore") -> None:
         """Take a name there. `self.home` is still the old one."""
 
     def forget(self) -> None:
         """The store has become a checkpoint, or is another."""
 
-    def settled(self) -> "Home":
+    def settled(self) -> "ModelStore":
         return self.home or gather([self])
 
 
-class Home:
+class ModelStore:
     def __init__(self) -> None:
-        self.members: list[Member] = []
+        self.members: list[StoredState] = []
         self.roots: set[str] = set()
         """The folders of days that the model has been loaded from or saved to."""
         self.lock = guards.Lock()
@@ -98,7 +98,9 @@ class Home:
         self.open()
 
     @guards.locked
-    def step(self, rows: Sequence[Update], dense: Sequence[Update], receive: Callable[[], Result]) -> Result:
+    def step(
+        self, rows: Sequence[SparseGradients], dense: Sequence[SparseGradients], receive: Callable[[], Result]
+    ) -> Result:
         """If any gradient isn't finite, nothing changes."""
         backend = self.store._backend
         if self._pusher is None or not rows:
@@ -120,7 +122,7 @@ class Home:
         self.declare({name: spec}, {name: rows.weights})
         guards.uninterrupted(self.store._backend.replace)(name, rows)
 
-    def copy(self, source: "Home", old: str, new: str) -> None:
+    def copy(self, source: "ModelStore", old: str, new: str) -> None:
         if source.is_open and source.store is not self.store and old in (backend := source.store._backend).specs:
             self.put(new, backend.specs[old], backend.export(old))
 
@@ -135,20 +137,20 @@ def _declare(backend: Backend, specs: Mapping[str, TableSpec], values: Mapping[s
             backend.create(new, {name: values[name] for name in new if name in values})
 
 
-def gather(members: Iterable[Member]) -> Home:
+def gather(members: Iterable[StoredState]) -> ModelStore:
     """Bring the members into one home, along with all that they already live with."""
     with _gathering:
         return _gather(members)
 
 
-def _gather(members: Iterable[Member]) -> Home:
+def _gather(members: Iterable[StoredState]) -> ModelStore:
     wanted = sorted(set(members), key=lambda member: member.order)
     homes = list(dict.fromkeys(member.home for member in wanted if member.home))
     new = [member for member in wanted if member.home is None]
     for shared in [_by_share[member.share] for member in new if member.share in _by_share]:
         if shared not in homes and all(member.fits(shared) for member in new):
             homes.append(shared)
-    home = next((each for each in homes if each.is_open), homes[0] if homes else Home())
+    home = next((each for each in homes if each.is_open), homes[0] if homes else ModelStore())
     moving = [member for other in homes if other is not home for member in other.members]
     for member in sorted([*moving, *new], key=lambda member: member.order):
         member.enter(home)

@@ -15,7 +15,7 @@ from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Uri
 from sparseloom.errors import CheckpointError, InputError
 from sparseloom.tensornet import graph, job, loading, optimizer, saving
-from sparseloom.tensornet.contents import Contents
+from sparseloom.tensornet.contents import ModelState
 from sparseloom.tensornet.graph import Tensor
 from sparseloom.tensornet.settings import Settings
 from sparseloom.tensornet.single import check_mode
@@ -47,12 +47,12 @@ class Model(keras.Model):  # type: ignore[misc]
             args = (self._conformed(args[0]), *args[1:])
         if in_stateless_scope() or any(isinstance(it, keras.KerasTensor) for it in keras.tree.flatten((args, kwargs))):
             return super().__call__(*args, **kwargs)
-        Contents.of(self)
+        ModelState.of(self)
         if self._unfinished_load and tf.executing_eagerly():
             super().__call__(*args, **{**kwargs, "training": False})
             self._finish_load()
         outputs = super().__call__(*args, **kwargs)
-        Contents.of(self)  # The call may have made variables.
+        ModelState.of(self)  # The call may have made variables.
         self._finish_load()
         return outputs
 
@@ -71,14 +71,14 @@ class Model(keras.Model):  # type: ignore[misc]
         if isinstance(optimizer, Settings):
             raise InputError(f"Give compile tn.optimizer.Optimizer(tn.core.{type(optimizer).__name__}(...)).")
         super().compile(optimizer, *args, **kwargs)
-        Contents.of(self)
+        ModelState.of(self)
         self._resume_optimizer()
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
-        own, contents = getattr(self, "optimizer", None), Contents.of(self)
+        own, contents = getattr(self, "optimizer", None), ModelState.of(self)
         if job.current().ranks > 1 and not isinstance(own, optimizer.Optimizer):
             raise InputError("Ranks share dense weights through tn.optimizer.Optimizer. Compile the model with that.")
         contents.home.open()
@@ -88,7 +88,7 @@ class Model(keras.Model):  # type: ignore[misc]
         with graph.plain_errors(), contents.home.overlapping():
             history = super().fit(*args, **kwargs)
         self._has_trained = True
-        Contents.of(self).settle()
+        ModelState.of(self).settle()
         return history
 
     def _give_weights(self) -> Any:
@@ -174,14 +174,14 @@ class Model(keras.Model):  # type: ignore[misc]
         return dict(super().get_metrics_result()) if getattr(self._compile_metrics, "built", True) else {}
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        Contents.of(self).home.open()
+        ModelState.of(self).home.open()
         with graph.plain_errors():
             return super().evaluate(*args, **kwargs)
 
     def predict(
         self, x: Any, batch_size: int | None = None, verbose: Any = "auto", steps: Any = None, callbacks: Any = None
     ) -> Any:
-        Contents.of(self).home.open()
+        ModelState.of(self).home.open()
         try:
             with graph.plain_errors():
                 return super().predict(x, batch_size, verbose, steps, callbacks)
@@ -201,7 +201,7 @@ class Model(keras.Model):  # type: ignore[misc]
 
     def show_decay(self, delta_days: float = 0) -> None:
         """Multiply shows and clicks by `show_decay_rate`, once, and add `delta_days` to each row's idle days."""
-        contents = Contents.of(self)
+        contents = ModelState.of(self)
         contents.home.open()
         with job.current().pause() as first:
             for table in contents.tables if first else ():
@@ -226,7 +226,7 @@ class Model(keras.Model):  # type: ignore[misc]
         check_mode(mode)
         own = getattr(self, "optimizer", None)
         iterations = self._loaded_iterations if own is None else int(own.iterations.numpy())
-        saving.save(Contents.of(self), iterations, files.locate(filepath), layout.checked_day(dt), overwrite)
+        saving.save(ModelState.of(self), iterations, files.locate(filepath), layout.checked_day(dt), overwrite)
         self.is_loaded_from_checkpoint = True
 
     def load_weights(
@@ -246,7 +246,7 @@ class Model(keras.Model):  # type: ignore[misc]
         check_mode(mode)
         load = loading.Load(_found(filepath, include_dt), by_name or skip_mismatch, skip_mismatch)
         ready = all(layer.built for layer in self._flatten_layers()) or (self.built and self._called)
-        load.restore(Contents.of(self), with_variables=ready)
+        load.restore(ModelState.of(self), with_variables=ready)
         self._unfinished_load, self.is_loaded_from_checkpoint = load, True
         with job.current().pause():
             if ready:
@@ -256,7 +256,7 @@ class Model(keras.Model):  # type: ignore[misc]
         self, filepath: Uri, by_name: bool = False, skip_mismatch: bool = False, include_dt: bool = False
     ) -> None:
         """As `load_weights`, but the variables stay as they are."""
-        contents = Contents.of(self)
+        contents = ModelState.of(self)
         loading.Load(_found(filepath, include_dt), by_name or skip_mismatch, skip_mismatch).restore(contents, False)
         with job.current().pause() as first:
             if first:
@@ -266,7 +266,7 @@ class Model(keras.Model):  # type: ignore[misc]
     def _finish_load(self) -> None:
         if (load := self._unfinished_load) is not None:
             with tf.init_scope():
-                self._loaded_iterations, self._unfinished_load = load.assign(Contents.of(self)), None
+                self._loaded_iterations, self._unfinished_load = load.assign(ModelState.of(self)), None
                 self._resume_optimizer()
 
     def _resume_optimizer(self) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sparseloom.checkpoint.files import Location
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.errors import CheckpointError, choices
 from sparseloom.kernels import rules
@@ -17,8 +17,8 @@ from sparseloom.store import guards
 from sparseloom.store.saving import specs_of
 from sparseloom.store.spec import DENSE, RESERVED, TableSpec
 from sparseloom.tensornet import job, saving
-from sparseloom.tensornet.contents import Contents
-from sparseloom.tensornet.home import Member
+from sparseloom.tensornet.contents import ModelState
+from sparseloom.tensornet.home import StoredState
 from sparseloom.tensornet.norms import Norm
 from sparseloom.tensornet.tables import Table
 from sparseloom.tensornet.weights import Weight, fitting
@@ -38,7 +38,7 @@ class Load:
     skip_missing: bool
     skip_mismatch: bool
 
-    def restore(self, contents: Contents, with_variables: bool) -> None:
+    def restore(self, contents: ModelState, with_variables: bool) -> None:
         """The store. Every rank calls this."""
         backend = contents.home.open()._backend
 
@@ -55,7 +55,7 @@ class Load:
             if first:
                 kept = {name: (backend.specs[name], backend.export(name)) for name in _of_other_parts(contents)}
                 with saving.converted(self.folder, contents) as place:
-                    restored = Folder(place).read("latest", become)
+                    restored = CheckpointDirectory(place).read("latest", become)
                     if place is self.folder:
                         backend.remember(str(place.resolve()), restored, restored)
                 for name, (spec, rows) in kept.items():
@@ -64,7 +64,7 @@ class Load:
         for member in contents.home.members:
             member.forget()
 
-    def assign(self, contents: Contents) -> int:
+    def assign(self, contents: ModelState) -> int:
         """The variables, from the restored store. Returns the number of steps that the optimizer had taken."""
         store = contents.home.store
         specs, first = dict(store._backend.specs), job.current().rank == 0
@@ -102,7 +102,7 @@ class Load:
             return 0
         return int(dense.from_floats(store.dense(dense.ITERATIONS).pull(), np.zeros((), np.int64)))
 
-    def _check_tables(self, contents: Contents, specs: Specs) -> None:
+    def _check_tables(self, contents: ModelState, specs: Specs) -> None:
         for table in contents.tables:
             own = table.settings._for_rows(table.dim)
             if (saved := specs.get(table.name)) is None and not self.skip_missing:
@@ -116,7 +116,7 @@ class Load:
                     f"rows, and its layer has dim {own.dim} and {type(table.settings).__name__}. Make them agree."
                 )
 
-    def _sources(self, contents: Contents, specs: Specs) -> dict[str, str]:
+    def _sources(self, contents: ModelState, specs: Specs) -> dict[str, str]:
         """For each of the model's variables that the checkpoint has by name, its name there."""
         for norm in (norm for norm in contents.norms if norm.features):
             if (saved := specs.get(DENSE + norm.name)) is None and not self.skip_missing:
@@ -143,7 +143,7 @@ class Load:
         return sources
 
 
-def retire(contents: Contents) -> None:
+def retire(contents: ModelState) -> None:
     """Freeze the trained parameters that no variable has claimed: they are behind, or of another model."""
     backend = contents.home.store._backend
     claimed = {member.parameter for member in contents.home.members if isinstance(member, Weight)}
@@ -151,10 +151,10 @@ def retire(contents: Contents) -> None:
     backend.configure({name: replace(spec, frozen=True) for name, spec in others.items()})
 
 
-def _of_other_parts(contents: Contents) -> list[str]:
+def _of_other_parts(contents: ModelState) -> list[str]:
     """The parts of a model have one store, and loading one part must leave the others' rows and statistics."""
 
-    def names(members: Iterable[Member]) -> set[str]:
+    def names(members: Iterable[StoredState]) -> set[str]:
         return {DENSE * isinstance(it, Norm) + it.name for it in members if isinstance(it, Table | Norm)}
 
     others = names(contents.home.members) - names([*contents.tables, *contents.norms])
@@ -165,7 +165,7 @@ def _stored_shape(weight: Weight) -> Shape:
     return dense.as_floats(np.asarray(weight.variable.numpy())).shape
 
 
-def _unnamed_shapes(contents: Contents, specs: Specs) -> dict[str, Shape]:
+def _unnamed_shapes(contents: ModelState, specs: Specs) -> dict[str, Shape]:
     """If the checkpoint's only dense table doesn't name its variables, the model's that it must stand for."""
     trained = [name for name in specs if name.startswith(TRAINED)]
     if len(trained) != 1 or trained[0].split("/", 2)[2] != UNNAMED or specs[trained[0]].frozen:

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from sparseloom.errors import InputError
-from sparseloom.store.settings import number, whole
+from sparseloom.store.settings import check_float, check_int
 from sparseloom.tensornet import core, graph
 from sparseloom.tensornet.graph import Tensor
 from sparseloom.tensornet.norms import Norm
@@ -29,11 +29,11 @@ class TNBatchNormalizationBase(keras.layers.Layer):  # type: ignore[misc]
     ) -> None:
         super().__init__(name=name, **kwargs)
         self.supports_jit, self.supports_masking = False, True
-        self.center, self.scale, self.epsilon = center, scale, number("epsilon", epsilon)
-        self.momentum, self.max_count = number("momentum", momentum), int(number("max_count", max_count))
+        self.center, self.scale, self.epsilon = center, scale, check_float("epsilon", epsilon)
+        self.momentum, self.max_count = check_float("momentum", momentum), int(check_float("max_count", max_count))
         if self.momentum > 1:
             raise InputError(f"momentum must be from 0 to 1, not {momentum!r}.")
-        self.synchronized, self.sync_freq = synchronized, whole("sync_freq", sync_freq, 1, 2**53)
+        self.synchronized, self.sync_freq = synchronized, check_int("sync_freq", sync_freq, 1, 2**53)
         self.bn_table_handle = Norm(self._PCTRDNN, self.momentum, self.max_count, sync_freq if synchronized else None)
 
     def build(self, input_shape: Any) -> None:

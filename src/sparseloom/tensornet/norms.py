@@ -11,11 +11,11 @@ from sparseloom.store.optimizers import Merge, Optimizer
 from sparseloom.store.spec import DENSE
 from sparseloom.store.statistics import Moments, Statistics
 from sparseloom.tensornet import job
-from sparseloom.tensornet.home import Home, Member
+from sparseloom.tensornet.home import ModelStore, StoredState
 from sparseloom.tools.tensornet import norms
 
 
-class Norm(Member):
+class Norm(StoredState):
     """A rank normalizes by what all had seen at its last sync, and what it has seen since."""
 
     def __init__(self, pctrdnn: bool, momentum: float, max_count: int, sync_every: int | None) -> None:
@@ -26,7 +26,7 @@ class Norm(Member):
         """The layer's mean and variance for inference, once it is built."""
         self.forget()
 
-    def enter(self, home: Home) -> None:
+    def enter(self, home: ModelStore) -> None:
         self.number, old = sum(isinstance(other, Norm) for other in home.members), self.name
         self.name = norms.name_of(self.number, self.pctrdnn)
         if self.home:

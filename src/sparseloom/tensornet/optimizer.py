@@ -11,7 +11,7 @@ import tensorflow as tf
 from sparseloom import notices
 from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Array
-from sparseloom.store.keys import Update
+from sparseloom.store.keys import SparseGradients
 from sparseloom.store.lookup import merged
 from sparseloom.tensornet import core, graph, home, settings, weights
 from sparseloom.tensornet.graph import Tensor
@@ -150,8 +150,8 @@ def step(
         with place.lock:
             return push_to(place, rate, arrays)
 
-    def push_to(place: home.Home, rate: Array, arrays: Sequence[Array]) -> list[Array]:
-        by_name, rates = defaultdict[str, list[Update]](list), {}
+    def push_to(place: home.ModelStore, rate: Array, arrays: Sequence[Array]) -> list[Array]:
+        by_name, rates = defaultdict[str, list[SparseGradients]](list), {}
         for n, table in enumerate(own):
             tickets, pooled, scheduled = arrays[3 * n : 3 * n + 3]
             by_name[table.name] += table.updates(tickets, pooled)

@@ -12,8 +12,8 @@ from sparseloom.errors import JobError, ShardError
 from sparseloom.remote.access import JobSecret
 from sparseloom.remote.address import Address
 from sparseloom.remote.cluster import Cluster
-from sparseloom.remote.discovery import Listed
-from sparseloom.remote.link import Link
+from sparseloom.remote.discovery import StaticDiscovery
+from sparseloom.remote.link import RpcClient
 from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
 from sparseloom.remote.wire import Message
@@ -33,13 +33,13 @@ class Peers:
         secret = JobSecret(**gather(asdict(JobSecret.make(tls=bool(others))) if rank == 0 else None)[0])
         self._serve = partial(Server, listen=Address(_own_host(others), 0), access=secret.server)
         self._server, self._access = self._serve(self._answer), secret.client
-        self._links = [Link(Address.parse(address), self._access) for address in gather(str(self._server.address))]
+        self._links = [RpcClient(Address.parse(address), self._access) for address in gather(str(self._server.address))]
 
     def new_cluster(self, seed: int) -> Cluster:
         """Ranks run one program, so each one's nth cluster is the same."""
         self._clusters += 1
         replies = [self.ask(rank, "shard", number=self._clusters) for rank in range(self._ranks)]
-        return Cluster(Listed([reply.header["address"] for reply in replies]), self._access, seed, _SILENCE)
+        return Cluster(StaticDiscovery([reply.header["address"] for reply in replies]), self._access, seed, _SILENCE)
 
     def ask(self, rank: int, service: str, **header: Any) -> Message:
         return self._links[rank].call(Message({"service": service, **header}), _SILENCE)

@@ -10,21 +10,21 @@ import numpy as np
 
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Location, Uri
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.checkpoint.parts import Rows
 from sparseloom.errors import CheckpointError
 from sparseloom.store import guards, saving
 from sparseloom.store.backend import Backend
 from sparseloom.store.spec import DENSE
 from sparseloom.tensornet import job
-from sparseloom.tensornet.contents import Contents
+from sparseloom.tensornet.contents import ModelState
 from sparseloom.tensornet.weights import fitting
 from sparseloom.tools.tensornet import dense, layout
 from sparseloom.tools.tensornet.importing import import_checkpoint
 
 
 def is_ours(folder: Location) -> bool:
-    return folder.is_dir() and Folder(folder).head().latest is not None
+    return folder.is_dir() and CheckpointDirectory(folder).head().latest is not None
 
 
 def holds_one(folder: Location) -> bool:
@@ -50,10 +50,10 @@ def read_last_train_dt(filepath: Uri) -> str | None:
     """The `dt` of the last save to this folder, or None if there has been none."""
     root = files.locate(filepath)
     day = layout.last_day(root)
-    return Folder(root).manifest("latest").day if day is None and is_ours(root) else day
+    return CheckpointDirectory(root).manifest("latest").day if day is None and is_ours(root) else day
 
 
-def check_place(contents: Contents, root: Location, day: str, overwrite: bool | None) -> bool:
+def check_place(contents: ModelState, root: Location, day: str, overwrite: bool | None) -> bool:
     """Refuse a save that would delete checkpoints unasked. Returns whether it may replace another store's.
 
     A model that came from this root may train one of its days again.
@@ -63,13 +63,15 @@ def check_place(contents: Contents, root: Location, day: str, overwrite: bool | 
     if overwrite is None:
         overwrite = bool(day) and str(root.resolve()) in home.roots
         if not overwrite and is_ours(folder):
-            saving.check_ownership(home.store._backend.history, Folder(folder), Folder(folder).head().latest)
+            saving.check_ownership(
+                home.store._backend.history, CheckpointDirectory(folder), CheckpointDirectory(folder).head().latest
+            )
     elif not overwrite and holds_one(folder):
         raise CheckpointError(f"{folder} holds a checkpoint, and overwrite is False.")
     return overwrite
 
 
-def save(contents: Contents, iterations: Any, root: Location, day: str, overwrite: bool | None) -> None:
+def save(contents: ModelState, iterations: Any, root: Location, day: str, overwrite: bool | None) -> None:
     overwrite = check_place(contents, root, day, overwrite)
     began_by_another = layout.last_day(root) is not None
     contents.settle()
@@ -81,7 +83,7 @@ def save(contents: Contents, iterations: Any, root: Location, day: str, overwrit
         contents.home.roots.add(str(root.resolve()))
 
 
-def _prepare(contents: Contents, iterations: int) -> dict[str, Rows]:
+def _prepare(contents: ModelState, iterations: int) -> dict[str, Rows]:
     """Evict rows, and return the variables' values as those of dense parameters, which now exist."""
     backend = contents.home.store._backend
     for table in contents.tables:
@@ -100,12 +102,12 @@ def _write(backend: Backend, variables: Mapping[str, Rows], root: Location, day:
     with backend.lock:
         for name, rows in variables.items():
             backend.replace(name, rows)
-        saving.save(backend, Folder(root / day if day else root), day=day or None, overwrite=overwrite)
+        saving.save(backend, CheckpointDirectory(root / day if day else root), day=day or None, overwrite=overwrite)
         layout.set_last_day(root, day)
 
 
 @contextmanager
-def converted(folder: Location, contents: Contents) -> Iterator[Location]:
+def converted(folder: Location, contents: ModelState) -> Iterator[Location]:
     """One of our folders as it is, and one of TensorNet's imported for a while, to where every shard can read it."""
     if is_ours(folder):
         yield folder

@@ -4,9 +4,9 @@ from typing import Any, ClassVar
 
 from sparseloom import notices
 from sparseloom.errors import InputError, choices
-from sparseloom.store.eviction import Cutoff
+from sparseloom.store.eviction import EvictionThreshold
 from sparseloom.store.optimizers import Optimizer
-from sparseloom.store.settings import number
+from sparseloom.store.settings import check_float
 from sparseloom.store.spec import TableSpec
 from sparseloom.tools.tensornet.optimizers import DEFAULTS, ftrl_rate, optimizer_of, table_spec
 
@@ -25,7 +25,7 @@ class Settings:
         for key, default in defaults.items():
             value = given.get(key, default)
             # Thresholds below 0 are a way to keep every row.
-            self.values[key] = number(f"{name}'s {key}", value, least=-1e30 if key == "show_threshold" else 0)
+            self.values[key] = check_float(f"{name}'s {key}", value, least=-1e30 if key == "show_threshold" else 0)
             if value > _MOST.get(key, value) or (key == "elimination_logic" and value % 1):
                 raise InputError(f"{name}'s {key} must be {'0 or' if default == 0 else 'at most'} 1, not {value!r}.")
         self._for_dense()  # Refuses what the store would.
@@ -46,14 +46,14 @@ class Settings:
 
     def _rate(self, learning_rate: float) -> float:
         """As the store's rule takes it."""
-        checked = number("The learning rate", float(learning_rate))
+        checked = check_float("The learning rate", float(learning_rate))
         return ftrl_rate(checked) if self.kind == "ftrl" else checked
 
-    def _cutoff(self) -> Cutoff | None:
+    def _cutoff(self) -> EvictionThreshold | None:
         if "show_threshold" not in self.values:
             return None
         both = bool(self.values.get("elimination_logic"))
-        return Cutoff.of(max(self.values["show_threshold"], 0), self.values.get("no_show_days"), both)
+        return EvictionThreshold.of(max(self.values["show_threshold"], 0), self.values.get("no_show_days"), both)
 
 
 class AdaGrad(Settings):

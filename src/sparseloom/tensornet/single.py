@@ -28,7 +28,7 @@ class Trained:
     def add(self, more: Iterable[Weight]) -> None:
         self._weights |= dict.fromkeys(more)
 
-    def attached(self) -> tuple[home.Home, list[Weight]]:
+    def attached(self) -> tuple[home.ModelStore, list[Weight]]:
         """In the order of TensorNet's table."""
         own = sorted(self._weights, key=lambda weight: weight.name + ":0")
         place = home.gather(own)
@@ -93,7 +93,7 @@ def load_dense_table(table_handle: Trained, filepath: Uri) -> None:
     weights.refresh(place, own)
 
 
-def _attached(trained: Trained) -> tuple[home.Home, list[Weight]]:
+def _attached(trained: Trained) -> tuple[home.ModelStore, list[Weight]]:
     place, own = trained.attached()
     if not own or trained.settings.kind == "ftrl":
         raise InputError(

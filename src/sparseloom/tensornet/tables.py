@@ -16,13 +16,13 @@ from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Array, Floats
 from sparseloom.store import guards
 from sparseloom.store.eviction import ageing
-from sparseloom.store.keys import Update
-from sparseloom.store.lookup import Layout, Lookup
+from sparseloom.store.keys import SparseGradients
+from sparseloom.store.lookup import FieldLayout, Lookup
 from sparseloom.store.spec import check_table_name
 from sparseloom.tensornet import graph
 from sparseloom.tensornet.bags import Bags
 from sparseloom.tensornet.graph import Tensor
-from sparseloom.tensornet.home import Home, Member
+from sparseloom.tensornet.home import ModelStore, StoredState
 from sparseloom.tensornet.settings import Settings
 from sparseloom.tools.tensornet.dense import unused
 
@@ -32,30 +32,30 @@ Prepare = Callable[..., tuple[Bags, Floats | None, Array | None]]
 """From a layer's arrays to its bags, their ids' weights, and which bags are clicks."""
 
 
-class Table(Member):
+class Table(StoredState):
     def __init__(self, settings: Settings, dim: int, name: str | None, share: str | None, keys: Hashable) -> None:
         super().__init__()
         if name is not None:
             check_table_name(name)
         self.settings, self.dim, self.share, self._given, self._keys = settings, dim, share, name, keys
-        self._layout: Layout | None = None
+        self._layout: FieldLayout | None = None
         self._lookups, self._tickets = dict[int, Lookup](), count()
 
     @property
     def signature(self) -> Hashable:
         return self._given, self._keys
 
-    def _owner_in(self, home: Home) -> "Table | None":
+    def _owner_in(self, home: ModelStore) -> "Table | None":
         tables = (other for other in home.members if isinstance(other, Table))
         return next((other for other in tables if self.share is not None and other.share == self.share), None)
 
     def _is_like(self, other: "Table") -> bool:
         return (self.dim, self.settings.kind) == (other.dim, other.settings.kind)
 
-    def fits(self, home: Home) -> bool:
+    def fits(self, home: ModelStore) -> bool:
         return super().fits(home) and self._is_like(self._owner_in(home) or self)
 
-    def enter(self, home: Home) -> None:
+    def enter(self, home: ModelStore) -> None:
         if owner := self._owner_in(home):
             if not self._is_like(owner):
                 raise InputError(f'The layers with embedding_share="{self.share}" must have one dim and optimizer.')
@@ -69,11 +69,11 @@ class Table(Member):
     def forget(self) -> None:
         self._layout = None
 
-    def opened(self) -> Layout:
+    def opened(self) -> FieldLayout:
         if (layout := self._layout) is None:
             home = self.settled()
             home.declare({self.name: self.settings._for_rows(self.dim)}, {})
-            layout = self._layout = Layout([(self.name, self.dim)])
+            layout = self._layout = FieldLayout([(self.name, self.dim)])
         return layout
 
     def decay(self, days: float) -> None:
@@ -123,7 +123,7 @@ class Table(Member):
         attached = pooled if anchor is None else tf.custom_gradient(attach)(tf.convert_to_tensor(anchor))
         return [attached, *(tf.ensure_shape(each, [None, 2]) for each in counts)]
 
-    def updates(self, tickets: Array, gradients: Floats) -> Iterator[Update]:
+    def updates(self, tickets: Array, gradients: Floats) -> Iterator[SparseGradients]:
         """From the anchor's gradient, in which those of all the layer's calls follow each other."""
         starts = [0, *(np.flatnonzero(tickets[1:] != tickets[:-1]) + 1)] if len(tickets) else []
         sums: dict[int, Floats] = {}
@@ -138,7 +138,7 @@ class Table(Member):
             yield lookup.update(pooled)
 
 
-def distinct(members: Sequence[Member]) -> list[Table]:
+def distinct(members: Sequence[StoredState]) -> list[Table]:
     """One for each table in the store."""
     ordered = sorted(members, key=lambda member: member.order)
     return list({member.name: member for member in ordered if isinstance(member, Table)}.values())

@@ -11,14 +11,14 @@ import numpy as np
 from sparseloom.kernels.jit import Array, Floats
 from sparseloom.store.dense import DenseGroup, DenseParameter, as_rows
 from sparseloom.store.initializers import Constant
-from sparseloom.store.keys import Update
+from sparseloom.store.keys import SparseGradients
 from sparseloom.store.spec import DENSE, TableSpec
-from sparseloom.tensornet.home import Home, Member
+from sparseloom.tensornet.home import ModelStore, StoredState
 from sparseloom.tensornet.settings import Settings
 from sparseloom.tools.tensornet.dense import Shape, trained_name, unused
 
 
-class Weight(Member):
+class Weight(StoredState):
     def __init__(self, variable: Any) -> None:
         super().__init__()
         self.variable, self.shape = variable, tuple(variable.shape)
@@ -45,7 +45,7 @@ def fitting(name: str, shape: Shape, specs: Mapping[str, TableSpec]) -> str:
     return other if other in specs or (name in specs and specs[name].shape != shape) else name
 
 
-def attach(home: Home, weights: Sequence[Weight], values: Sequence[Floats], settings: Settings) -> None:
+def attach(home: ModelStore, weights: Sequence[Weight], values: Sequence[Floats], settings: Settings) -> None:
     """Have these settings train the weights. Of ranks that race, the first gives the values that all start from."""
     if all(weight.settings is settings for weight in weights):
         return
@@ -68,7 +68,7 @@ def attach(home: Home, weights: Sequence[Weight], values: Sequence[Floats], sett
 class Exchange:
     """Some attached weights as one request."""
 
-    def __init__(self, home: Home, weights: Sequence[Weight]) -> None:
+    def __init__(self, home: ModelStore, weights: Sequence[Weight]) -> None:
         self._home, self._weights = home, weights
         names = [str(weight.parameter).removeprefix(DENSE) for weight in weights]
         self._parameters = [DenseParameter(home.store, name, it.shape) for name, it in zip(names, weights, strict=True)]
@@ -80,8 +80,8 @@ class Exchange:
                 parameter.assign(value)
                 weight.seen = value.copy()
 
-    def update(self, gradients: Sequence[Floats], rate: float) -> Update:
-        return Update(self._group.keys, self._group.join(gradients), np.full(len(gradients), rate, np.float32))
+    def update(self, gradients: Sequence[Floats], rate: float) -> SparseGradients:
+        return SparseGradients(self._group.keys, self._group.join(gradients), np.full(len(gradients), rate, np.float32))
 
     def receive(self) -> list[Floats]:
         [flat] = self._home.store._backend.pull([self._group.keys], True)
@@ -90,7 +90,7 @@ class Exchange:
         return self._group.split(flat)
 
 
-def refresh(home: Home, members: Iterable[Member]) -> None:
+def refresh(home: ModelStore, members: Iterable[StoredState]) -> None:
     """Bring the variables up to the steps that all ranks have taken."""
     if weights := [member for member in members if isinstance(member, Weight) and member.parameter]:
         exchange = Exchange(home, weights)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sparseloom.checkpoint.files import Uri
-from sparseloom.store.arena import Arena
+from sparseloom.store.arena import TableMemory
 from sparseloom.tools.ranges import Checkpoint, ranges_for
 
 _EXAMPLES = 3
@@ -92,7 +92,7 @@ def _tables(a: Checkpoint, b: Checkpoint) -> dict[str, TableDifference]:
     return {name: each for name, each in found.items() if each.ids or (name in a.specs) != (name in b.specs)}
 
 
-def _compare(name: str, first: Arena, second: Arena, found: TableDifference) -> None:
+def _compare(name: str, first: TableMemory, second: TableMemory, found: TableDifference) -> None:
     mine, theirs = (each.ids(name) if name in each.specs else np.zeros(0, np.uint64) for each in (first, second))
     shared, here, there = np.intersect1d(mine, theirs, assume_unique=True, return_indices=True)
     found.only_first += len(mine) - len(shared)

@@ -14,8 +14,8 @@ from sparseloom.data import writers
 from sparseloom.errors import InputError, choices, writing
 from sparseloom.kernels import bulk
 from sparseloom.kernels.rows import MINUTES_A_DAY
-from sparseloom.store.arena import Arena
-from sparseloom.store.settings import whole
+from sparseloom.store.arena import TableMemory
+from sparseloom.store.settings import check_int
 from sparseloom.tools.ranges import Checkpoint, ranges_for
 
 _PARQUET_OPTIONS = {"use_dictionary": False, "compression": "none", "write_page_checksum": True}
@@ -26,7 +26,7 @@ def export(uri: Uri, table: str, out: Uri, form: str | None, count: int, counts:
     path = files.locate(out)
     named_form = _format_named_by(path)
     form = _choose_format(path, named_form, form)
-    is_one_file = whole("--files", count, 1, 65536) == 1 and named_form is not None
+    is_one_file = check_int("--files", count, 1, 65536) == 1 and named_form is not None
     if is_one_file and path.is_dir():
         raise InputError(f"{path} is a folder. Choose another --out.")
     writers.require_outside_checkpoints(path)
@@ -78,7 +78,7 @@ def _dealt(stream: Iterable[Rows], size: int) -> Iterator[Rows]:
             yield lot
 
 
-def in_order(arena: Arena, name: str) -> Iterator[Rows]:
+def in_order(arena: TableMemory, name: str) -> Iterator[Rows]:
     """By the ids' hashes, so that the order of arrival, the layout and the number of ranges don't show."""
     ids = arena.ids(name)
     bulk.mix_ids(ids, ids)

@@ -15,7 +15,7 @@ from sparseloom.data.cell_rules import DEFAULT_RULES, CellRules
 from sparseloom.data.paths import find
 from sparseloom.errors import InputError
 from sparseloom.kernels.index import ABSENT
-from sparseloom.store.arena import Arena
+from sparseloom.store.arena import TableMemory
 from sparseloom.store.eviction import imported_show
 from sparseloom.store.initializers import Normal
 from sparseloom.store.optimizers import Adagrad
@@ -129,8 +129,8 @@ def _write(
     count = min(ranges_for(2 * sum(each.spill.size for each in tables.values()) + (base.size if base else 0)), FINEST)
     sizes, written = Counter[str](), []
 
-    def arenas() -> Iterator[Arena]:
-        for number, arena in enumerate(base.shares(count) if base else (Arena(0) for _ in range(count))):
+    def arenas() -> Iterator[TableMemory]:
+        for number, arena in enumerate(base.shares(count) if base else (TableMemory(0) for _ in range(count))):
             for name, (spec, spill) in tables.items():
                 if name not in arena.specs:
                     arena.add(name, spec)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from sparseloom.checkpoint.files import Location, Uri
-from sparseloom.checkpoint.folder import Folder, Retention
+from sparseloom.checkpoint.folder import CheckpointDirectory, Retention
 from sparseloom.checkpoint.manifest import Manifest, reading
 from sparseloom.errors import CheckpointError, InputError, choices
 from sparseloom.store import saving, transfer
-from sparseloom.store.arena import Arena
+from sparseloom.store.arena import TableMemory
 from sparseloom.store.backend import Saved
 from sparseloom.store.share import Share
 from sparseloom.store.spec import RESERVED, WAITING, WIDE, TableSpec
@@ -26,7 +26,7 @@ def ranges_for(size: int) -> int:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Folder
+    folder: CheckpointDirectory
     manifest: Manifest
     path: Location
     specs: Mapping[str, TableSpec]
@@ -34,7 +34,7 @@ class Checkpoint:
     @classmethod
     def open(cls, uri: Uri) -> Self:
         """The best one in a folder, or the one that DIR@SELECTOR names."""
-        folder = Folder(uri)
+        folder = CheckpointDirectory(uri)
         return folder.read("best", lambda manifest, path: cls(folder, manifest, path, saving.specs_of(manifest, path)))
 
     @property
@@ -59,7 +59,7 @@ class Checkpoint:
         """Bytes in memory."""
         return sum(self.manifest.tables[name].rows * spec.stride for name, spec in self.specs.items())
 
-    def shares(self, count: int) -> Iterator[Arena]:
+    def shares(self, count: int) -> Iterator[TableMemory]:
         """Each of `count` ranges in turn. An arena is emptied when the next is asked for."""
         sizes: Counter[str] = Counter()
         for number in range(count):
@@ -70,7 +70,7 @@ class Checkpoint:
             yield arena
             arena.clear()
 
-    def _read(self, share: Share) -> Arena:
+    def _read(self, share: Share) -> TableMemory:
         try:
             with self.folder.advising(self.manifest.id):
                 return transfer.read(self.manifest, self.path, self.specs, share)
@@ -83,10 +83,10 @@ class Checkpoint:
 
 
 def write_new(
-    out: Uri, arenas: Iterator[Arena], count: int, step: int, run: dict[str, Any] | None, day: str | None = None
+    out: Uri, arenas: Iterator[TableMemory], count: int, step: int, run: dict[str, Any] | None, day: str | None = None
 ) -> Manifest:
     """Make a folder with one checkpoint, from the arenas of `count` ranges. If that fails, nothing is left of it."""
-    folder = Folder(out)
+    folder = CheckpointDirectory(out)
     with reading(folder.path):
         existed = folder.path.exists()
     with ExitStack() as after_unlocking, folder.locked():
@@ -99,7 +99,12 @@ def write_new(
 
 
 def write_first(
-    folder: Folder, arenas: Iterator[Arena], count: int, step: int, run: dict[str, Any] | None, day: str | None = None
+    folder: CheckpointDirectory,
+    arenas: Iterator[TableMemory],
+    count: int,
+    step: int,
+    run: dict[str, Any] | None,
+    day: str | None = None,
 ) -> Manifest:
     with folder.draft() as draft:
         shares = []

@@ -12,9 +12,9 @@ from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.checkpoint.parts import Rows
 from sparseloom.errors import InputError, choices
 from sparseloom.kernels.index import ABSENT
-from sparseloom.store.arena import Arena
-from sparseloom.store.eviction import Cutoff
-from sparseloom.store.settings import whole
+from sparseloom.store.arena import TableMemory
+from sparseloom.store.eviction import EvictionThreshold
+from sparseloom.store.settings import check_int
 from sparseloom.store.share import MOST_SHARDS
 from sparseloom.store.spec import RESERVED, WAITING, TableSpec, describe
 from sparseloom.tools.ranges import Checkpoint, ranges_for, write_new
@@ -25,11 +25,11 @@ CONFLICT_RULES = ("last", "first", "most-shown", "error")
 def reshard(uri: Uri, shards: int, out: Uri) -> Manifest:
     """Write a full checkpoint in which no file holds ids of two of the shards."""
     source = Checkpoint.open(uri)
-    count = whole("--shards", shards, 1, MOST_SHARDS) * ranges_for(source.size // shards)
+    count = check_int("--shards", shards, 1, MOST_SHARDS) * ranges_for(source.size // shards)
     return write_new(out, source.shares(count), count, source.manifest.step, source.manifest.run, source.manifest.day)
 
 
-def evict(uri: Uri, tables: Sequence[str], cutoff: Cutoff, out: Uri) -> tuple[Manifest, int]:
+def evict(uri: Uri, tables: Sequence[str], cutoff: EvictionThreshold, out: Uri) -> tuple[Manifest, int]:
     """Evict from the named tables, or else from all that aren't frozen. Also return how many rows went."""
     source = Checkpoint.open(uri)
     for name in tables:
@@ -37,7 +37,7 @@ def evict(uri: Uri, tables: Sequence[str], cutoff: Cutoff, out: Uri) -> tuple[Ma
     chosen = source.only(source.with_twins(tables) or [name for name in source.tables if not source.specs[name].frozen])
     count, before = ranges_for(source.size), source.manifest
 
-    def arenas() -> Iterator[Arena]:
+    def arenas() -> Iterator[TableMemory]:
         for arena in source.shares(count):
             for name in chosen.specs:
                 arena.evict(name, cutoff)
@@ -66,10 +66,10 @@ def merge(uris: Sequence[Uri], tables: Sequence[str], rule: str, out: Uri) -> tu
     specs, conflicts = _common_specs(sources, leader), Counter[str]()
     count = ranges_for(sum(source.size for source in sources))
 
-    def arenas() -> Iterator[Arena]:
+    def arenas() -> Iterator[TableMemory]:
         streams = [source.shares(count) for source in sources]
         for _ in range(count):
-            merged = Arena.of(leader.manifest.seed, specs)
+            merged = TableMemory.of(leader.manifest.seed, specs)
             for source, stream in zip(sources, streams, strict=True):
                 arena = next(stream)
                 for name in source.specs:
@@ -108,7 +108,7 @@ def _read_alike(runs: Sequence[Checkpoint]) -> bool:
     return all(kind(each) == kind(runs[0]) for each in runs)
 
 
-def _add(merged: Arena, name: str, rows: Rows, rule: str, source: Checkpoint) -> int:
+def _add(merged: TableMemory, name: str, rows: Rows, rule: str, source: Checkpoint) -> int:
     """A row is taken whole, with its optimizer state and counts. An id that has a row anywhere no longer waits."""
     if name.startswith(WAITING):
         rows = rows[merged.find(name.removeprefix(WAITING), rows.ids) == ABSENT]

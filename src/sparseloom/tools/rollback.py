@@ -1,7 +1,7 @@
 """Going back to an earlier checkpoint."""
 
 from sparseloom.checkpoint.files import Location, Uri
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest, chain
 from sparseloom.checkpoint.parts import read_verified
 from sparseloom.errors import InputError
@@ -12,12 +12,12 @@ def rollback(uri: Uri) -> tuple[Manifest, list[str]]:
 
     Returns it and those that it undoes. Nothing is deleted, so a rollback to one of those takes it back.
     """
-    pinned = Folder(uri)
+    pinned = CheckpointDirectory(uri)
     if pinned.pin is None:
         head = pinned.head()
         kept = ", ".join(map(head.describe, head.checkpoints)) or "none"
         raise InputError(f"Say where to go back to, as {pinned.path}@STEP, @DAY or @ID. Its checkpoints: {kept}.")
-    folder = Folder(pinned.path)
+    folder = CheckpointDirectory(pinned.path)
     with folder.locked():
         manifest, before = pinned.read(pinned.pin, _verified), folder.head()
         folder.replace_head(after := before.back_to(manifest.id))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sparseloom.checkpoint.files import Location, Uri
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest, chain, interpreting
 from sparseloom.checkpoint.parts import check_size, read_verified
 from sparseloom.store.saving import specs_of
@@ -18,7 +18,7 @@ def summarise(uri: Uri, verify: bool = False) -> dict[str, Any]:
     Its files' checksums are verified if that is quick, and else their sizes. With `verify`, every file of every
     checkpoint in the folder is read.
     """
-    folder = Folder(uri)
+    folder = CheckpointDirectory(uri)
     summary = folder.read("best" if folder.head().best else "latest", _summarise)
     head = folder.head()
     summary["published"] = summary["checkpoint"] == head.best

@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 from sparseloom import notices
 from sparseloom.checkpoint.files import Location
 from sparseloom.data import decoding
-from sparseloom.data.base import MAY_SKIP, UNNAMED, Input, Options, is_list
+from sparseloom.data.base import MAY_SKIP, UNNAMED, Options, Reader, is_list
 from sparseloom.data.cell_rules import DEFAULT_RULES, CellRules
 from sparseloom.data.cells import BadCell, Bags, to_id
-from sparseloom.data.content import Content, LongLine
+from sparseloom.data.content import FileReader, LongLine
 from sparseloom.data.faults import shown
 from sparseloom.data.formats import open_file
 from sparseloom.data.layout import ENDS_WITH_VALUE, FRACTION
@@ -54,7 +54,7 @@ class Lot(NamedTuple):
 def read_vectors(file: Found, ids_path: Location | None, reading: IdReading) -> Iterator[Lot]:
     """Yield a file's ids and vectors. An npy file's ids are in `ids_path`, or else are its rows' numbers."""
     path = file.path
-    content = Content(path)
+    content = FileReader(path)
     if content.start().startswith(_NPY):
         yield from _with_ids(path, _npy(content, axes=2), ids_path, reading)
         return
@@ -71,7 +71,7 @@ def read_vectors(file: Found, ids_path: Location | None, reading: IdReading) -> 
 def read_map(path: Location, table: str, reading: IdReading) -> Iterator[tuple[Ids, Ids, Ints]]:
     """Yield old ids, new ones and line numbers, from lines of OLD:NEW, or TABLE,OLD:NEW for this table."""
     locate = _by_line(path)
-    for lines, rows in _lines(Content(path, Options(encoding=reading.encoding))):
+    for lines, rows in _lines(FileReader(path, Options(encoding=reading.encoding))):
         found = pc.extract_regex(lines, r"^(?:(?P<table>[^,:]*),)?\s*(?P<old>[^,:]*?)\s*:\s*(?P<new>[^,:]*)$")
         _refuse(locate, rows, np.asarray(found.is_null()), "isn't OLD:NEW")
         ours = np.asarray(pc.is_in(pc.utf8_trim_whitespace(found.field("table")), pa.array(["", table])))
@@ -79,7 +79,7 @@ def read_map(path: Location, table: str, reading: IdReading) -> Iterator[tuple[I
         yield old, new, rows[ours] + 1
 
 
-def _table(source: Input, rules: CellRules) -> Iterator[Lot]:
+def _table(source: Reader, rules: CellRules) -> Iterator[Lot]:
     """Read ids and vectors from any format that training reads."""
     if not source.stored:
         return
@@ -102,7 +102,7 @@ def _table(source: Input, rules: CellRules) -> Iterator[Lot]:
         yield Lot(bags, _matrix(source.locate, rows, lists, dim), rows, source.locate)
 
 
-def _choose_columns(source: Input) -> tuple[str, list[str]]:
+def _choose_columns(source: Reader) -> tuple[str, list[str]]:
     """Return the column of the ids, and those of the vector: one with lists, or one for each value."""
     if source.is_nameless:
         key, *others = source.stored
@@ -151,7 +151,7 @@ def _numbered(names: list[str]) -> list[str]:
     return sorted(longest, key=lambda name: (len(name), name))
 
 
-def _check_ids_are_not_values(source: Input, ids: pa.Array) -> None:
+def _check_ids_are_not_values(source: Reader, ids: pa.Array) -> None:
     """Refuse a first column that is mostly fractions, or ends in them. A few are fine, as words include "1.5"."""
     if is_list(ids.type):
         return
@@ -165,7 +165,7 @@ def _check_ids_are_not_values(source: Input, ids: pa.Array) -> None:
         )
 
 
-def _lists(source: Input, rows: Ints, columns: list[pa.Array]) -> pa.Array:
+def _lists(source: Reader, rows: Ints, columns: list[pa.Array]) -> pa.Array:
     """Return each row's values as a list, of numbers or of their text."""
     if len(columns) == 1 and is_list(columns[0].type):
         return columns[0]
@@ -240,7 +240,7 @@ def _matrix(locate: Locate, rows: Ints, lists: pa.Array, dim: int) -> Array:
     return matrix
 
 
-def _lines(content: Content) -> Iterator[tuple[pa.Array, Ints]]:
+def _lines(content: FileReader) -> Iterator[tuple[pa.Array, Ints]]:
     """Yield the lines that aren't blank, trimmed, with their numbers from 0."""
     content.note_encoding()
     locate = _by_line(content.path)
@@ -257,7 +257,7 @@ def _lines(content: Content) -> Iterator[tuple[pa.Array, Ints]]:
         raise too_long(locate(done)) from None
 
 
-def _npy(content: Content, axes: int) -> Iterator[Array]:
+def _npy(content: FileReader, axes: int) -> Iterator[Array]:
     with content.seekable() as file:
         yield from content.unchanged(_npy_rows(content.name, file, axes))
 
@@ -315,7 +315,7 @@ def _with_ids(path: Location, vectors: Iterator[Array], ids_path: Location | Non
 
 def _listed_ids(path: Location, reading: IdReading) -> Iterator[Ids]:
     """Yield the ids of an npy file, or of text with one a line."""
-    content = Content(path, Options(encoding=reading.encoding))
+    content = FileReader(path, Options(encoding=reading.encoding))
     if content.start().startswith(_NPY):
         yield from (each.astype(np.uint64) for each in _npy(content, axes=1))
     else:

@@ -36,7 +36,7 @@ class Gradients(NamedTuple):
     """For each of the running statistics, what the slices add to it."""
 
 
-class Watched(NamedTuple):
+class StatisticsSpec(NamedTuple):
     """The settings of some running statistics."""
 
     features: int
@@ -52,11 +52,11 @@ class Outputs(NamedTuple):
     """[examples, labels, 2]: a module's own loss, of its outputs and of a constant's, if it has one and was asked."""
 
 
-class Computation(Protocol):
+class ModelRuntime(Protocol):
     def weights(self) -> Mapping[str, Floats]:
         """The dense parameters' first values, by name."""
 
-    def statistics(self) -> Mapping[str, Watched]: ...
+    def statistics(self) -> Mapping[str, StatisticsSpec]: ...
 
     def constants(self) -> str:
         """A digest of the tensors that aren't trained. Empty if there are none."""

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from functools import partial
 
 from sparseloom import notices
-from sparseloom.data.shelf import Shelf
+from sparseloom.data.shelf import IndexedDataset
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
-from sparseloom.store.eviction import Cutoff, ageing
+from sparseloom.store.eviction import EvictionThreshold, ageing
 from sparseloom.store.spec import DENSE, WAITING
 from sparseloom.store.store import Store
 from sparseloom.training import lifecycle, past_days, rereading, schedules, settling
 from sparseloom.training.calendar import Calendar, Period, PlannedDay
-from sparseloom.training.loop import Loop, brief
+from sparseloom.training.loop import Trainer, brief
 from sparseloom.training.plan import Plan, Stepper, untrained, write_settings
-from sparseloom.training.record import Day, Record
-from sparseloom.training.stint import Stint, validation_on
+from sparseloom.training.record import Day, RunState
+from sparseloom.training.stint import TrainingSegment, validation_on
 
 _FILES_LISTED = 10_000
 
@@ -31,7 +31,7 @@ class DailyPlan(Plan):
     surveyed: Period | None
     """The day from which this command has just chosen the roles and the defaults."""
 
-    def _train(self, record: Record, store: Store, workers: Stepper | None) -> None:
+    def _train(self, record: RunState, store: Store, workers: Stepper | None) -> None:
         with ExitStack() as current:
             loop, stepper = current.enter_context(self._loop(record, store, workers))
             for planned in self.days:
@@ -57,7 +57,7 @@ class DailyPlan(Plan):
                     sound = rereading.sound_rows(record.job, record.encoding, source, shelf)
                     self._train_on(planned, source, sound, loop, stepper)
 
-    def _settle(self, record: Record, store: Store, source: Source, shelf: Shelf, day: str) -> bool:
+    def _settle(self, record: RunState, store: Store, source: Source, shelf: IndexedDataset, day: str) -> bool:
         """Take what a new day shows of the columns into the record. Return whether the model is now made otherwise."""
         _note_new_columns(record, source, day)
         if not record.job.allow_unmatched:
@@ -75,7 +75,7 @@ class DailyPlan(Plan):
             write_settings(record, record.paths, self.folder)
         return has_changed
 
-    def _remake(self, settled: Record, day: str) -> None:
+    def _remake(self, settled: RunState, day: str) -> None:
         """Make the tables' settings and the validation rows anew, unless the model's parameters would be others."""
         lifecycle.check(settled.job, has_rows=True)
         fresh, constants = untrained(settled, self.own)
@@ -91,7 +91,9 @@ class DailyPlan(Plan):
         self.specs = specs
         self.validation = validation_on(self.valid, settled.encoding) if self.valid else None
 
-    def _train_on(self, planned: PlannedDay, source: Source, shelf: Shelf, loop: Loop, stepper: Stepper) -> None:
+    def _train_on(
+        self, planned: PlannedDay, source: Source, shelf: IndexedDataset, loop: Trainer, stepper: Stepper
+    ) -> None:
         record, name = loop.record, str(planned.period)
         files = source.identity()
         if record.today is None:
@@ -108,12 +110,12 @@ class DailyPlan(Plan):
         today = record.today
         finish = partial(self._finish, planned.period, today, loop)
         if len(shelf):
-            stint = Stint.of_day(record.job, record.encoding, source, shelf, name)
+            stint = TrainingSegment.of_day(record.job, record.encoding, source, shelf, name)
             loop.run_day(stint, stepper(stint, loop.step, today.first_step), today, finish)
         else:
             finish()
 
-    def _begin(self, planned: PlannedDay, source: Source, shelf: Shelf, loop: Loop) -> Day:
+    def _begin(self, planned: PlannedDay, source: Source, shelf: IndexedDataset, loop: Trainer) -> Day:
         """Score a day before it is trained on. That reads every row, so a bad one shows before the model changes."""
         schema = loop.record.encoding.for_training(source)
         day = Day(day=str(planned.period), marked=list(planned.marked), first_step=loop.step, rows=len(shelf))
@@ -124,7 +126,7 @@ class DailyPlan(Plan):
         self.progress.note(f"{day.day}  before training: {brief(day.scores) or 'no rows'}")
         return day
 
-    def _finish(self, period: Period, day: Day, loop: Loop) -> None:
+    def _finish(self, period: Period, day: Day, loop: Trainer) -> None:
         """End a day. One without data says nothing of which ids are still in use, so no row ages by it."""
         record = loop.record
         if day.rows:
@@ -142,7 +144,7 @@ class DailyPlan(Plan):
         self.progress.note(f"{period}  {trained}; the tables hold {day.table_rows:,} rows, {day.evicted:,} evicted")
 
 
-def _age_and_evict(store: Store, record: Record, period: Period) -> int:
+def _age_and_evict(store: Store, record: RunState, period: Period) -> int:
     """Let a day pass in all tables that aren't frozen, and return how many rows that evicts."""
     job, backend = record.job, store._backend
     specs = backend.specs
@@ -150,11 +152,11 @@ def _age_and_evict(store: Store, record: Record, period: Period) -> int:
     backend.age(names, ageing(period.days, job.decay or 0.0))
     if job.min_show is None and job.max_idle_days is None:
         return 0
-    counts = backend.evict(names, Cutoff.of(job.min_show, job.max_idle_days, job.evict_both))
+    counts = backend.evict(names, EvictionThreshold.of(job.min_show, job.max_idle_days, job.evict_both))
     return sum(count for name, count in zip(names, counts, strict=True) if not name.startswith(WAITING))
 
 
-def _note_new_columns(record: Record, source: Source, day: str) -> None:
+def _note_new_columns(record: RunState, source: Source, day: str) -> None:
     source.discover()
     known = {name.casefold() for name in (*record.known_columns, *record.encoding.columns)}
     known |= {name.casefold() for name in record.given.get("ignore", ())}
@@ -169,7 +171,7 @@ def _note_new_columns(record: Record, source: Source, day: str) -> None:
         record.known_columns += new.values()
 
 
-def _forget_old_files(record: Record) -> None:
+def _forget_old_files(record: RunState) -> None:
     """Every manifest has the whole record, which must stay small for years. The days' digests and counts stay."""
     listed = 0
     for day in reversed(record.days):

@@ -85,7 +85,7 @@ def resolve(job: Job, schema: Schema, surveyed_rows: int, rows: int | None, has_
         "patience": job.patience or patience,
     }
     job = job.model_copy(update=folded_in | chosen)
-    return schedules.settle(job, span_of(job, rows), None)
+    return schedules.resolve(job, span_of(job, rows), None)
 
 
 def span_of(job: Job, rows: int | None) -> int | None:

@@ -32,7 +32,7 @@ class Cpu:
         yield
 
 
-class Staged(Cpu):
+class CudaDevice(Cpu):
     """A device with memory of its own. A call's arrays cross in one copy, through pinned memory."""
 
     one_at_a_time = True
@@ -81,9 +81,9 @@ def require_gpu() -> None:
         raise InputError(f"--device cuda needs a GPU, and {why}. Use --device cpu.")
 
 
-def gpu(worker: int = 0) -> Staged:
+def gpu(worker: int = 0) -> CudaDevice:
     """Workers take the visible GPUs in turn."""
     require_gpu()
     if os.environ.get(switches.CUBLAS) not in switches.CUBLAS_CHOICES:
         os.environ[switches.CUBLAS] = switches.CUBLAS_CHOICES[0]
-    return Staged(torch.device("cuda", worker % torch.cuda.device_count()))
+    return CudaDevice(torch.device("cuda", worker % torch.cuda.device_count()))

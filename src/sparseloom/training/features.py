@@ -6,13 +6,13 @@ from typing import NamedTuple
 from sparseloom.data.base import Role
 from sparseloom.data.cell_rules import MISSING, CellRules
 from sparseloom.data.cells import SEPARATOR
-from sparseloom.data.facts import Facts
+from sparseloom.data.facts import ColumnStats
 from sparseloom.data.forms import Form, guess_form
 from sparseloom.data.numerals import Mark
 from sparseloom.data.schema import Feature, Schema, Transform
-from sparseloom.data.shelf import Shelf
+from sparseloom.data.shelf import IndexedDataset
 from sparseloom.data.source import Source
-from sparseloom.data.survey import Survey
+from sparseloom.data.survey import Profiler
 from sparseloom.errors import InputError
 from sparseloom.training.job import ColumnSettings, Job
 
@@ -49,18 +49,18 @@ def declared_form(job: Job, name: str, role: Role | None, tables: Mapping[str, s
     return Form(name, role, column.separator or job.separator, rules, guesses_padding=pad is None)
 
 
-def question(form: Form) -> Facts | None:
+def question(form: Form) -> ColumnStats | None:
     """Return what is to be counted over all of a column's rows, if anything is."""
     if form.role is None:
-        return Facts("undecided", rules=form.rules)
+        return ColumnStats("undecided", rules=form.rules)
     if form.role == "weighted":
-        return Facts("weighted", form.separator or SEPARATOR, form.rules)
+        return ColumnStats("weighted", form.separator or SEPARATOR, form.rules)
     if form.role == "numeric" and not form.vector_size:
-        return Facts("numbers", rules=form.rules)
+        return ColumnStats("numbers", rules=form.rules)
     return None
 
 
-def feature_of(job: Job, form: Form, facts: Mapping[str, Facts], mark: Mark | None) -> Feature:
+def feature_of(job: Job, form: Form, facts: Mapping[str, ColumnStats], mark: Mark | None) -> Feature:
     """Return a column's feature, which still lacks its bucket edges."""
     name, column = form.name, job.columns.get(form.name, ColumnSettings())
     role = form.role or facts[name].role(mark)
@@ -92,7 +92,9 @@ def feature_of(job: Job, form: Form, facts: Mapping[str, Facts], mark: Mark | No
 class FeatureSurvey:
     """The features that a survey's rows give: first their forms, from a sample, and then their roles, from counts."""
 
-    def __init__(self, job: Job, declared: Sequence[Form], survey: Survey, targets: Mapping[str, Facts]) -> None:
+    def __init__(
+        self, job: Job, declared: Sequence[Form], survey: Profiler, targets: Mapping[str, ColumnStats]
+    ) -> None:
         """`targets` has what else is to be counted in the same pass."""
         self._survey = survey
         self.samples = survey.glance([form.name for form in declared], job.seed)
@@ -106,7 +108,9 @@ class FeatureSurvey:
         return name not in self._survey.facts or self._survey.facts[name].varies
 
 
-def resurvey(job: Job, schema: Schema, source: Source, shelf: Shelf, names: Sequence[str]) -> dict[str, Finding]:
+def resurvey(
+    job: Job, schema: Schema, source: Source, shelf: IndexedDataset, names: Sequence[str]
+) -> dict[str, Finding]:
     """Return what a first survey of these rows would make of some of a stored schema's features.
 
     A column whose role in `job.columns` is None has it guessed, and any other is only fitted. Nothing is said.
@@ -117,7 +121,7 @@ def resurvey(job: Job, schema: Schema, source: Source, shelf: Shelf, names: Sequ
         role = job.columns[name].role
         assert role != "ignore"
         declared.append(declared_form(job, name, role, tables))
-    survey = Survey(shelf, source.locate, schema.joins)
+    survey = Profiler(shelf, source.locate, schema.joins)
     found = FeatureSurvey(job.model_copy(update={"decimal": schema.decimal}), declared, survey, {})
     fitted = survey.fit_features(found.features, schema.decimal or found.mark, job.seed)
     return {feature.name: Finding(feature, found.varies(feature.name)) for feature in fitted}

@@ -11,14 +11,14 @@ from sparseloom.kernels.jit import Array, Floats
 from sparseloom.models.shapes import common_dim, width
 from sparseloom.repro import seeds
 from sparseloom.store.statistics import Moments
-from sparseloom.training.computation import Gradients, Outputs, Slices, Watched
+from sparseloom.training.computation import Gradients, Outputs, Slices, StatisticsSpec
 from sparseloom.training.inputs import Inputs
 from sparseloom.training.job import Job
 
 _NONE: Floats = np.zeros(0, np.float32)
 
 
-class Fused:
+class FusedRuntime:
     """See `Computation`. It has the parameters of the PyTorch modules in `models`, which a GPU and export use."""
 
     def __init__(self, job: Job, schema: Schema) -> None:
@@ -44,7 +44,7 @@ class Fused:
                 found[f"deep.{2 * n}.{kind}"] = ((2 * draws - 1) / math.sqrt(inputs)).astype(np.float32)
         return found
 
-    def statistics(self) -> Mapping[str, Watched]:
+    def statistics(self) -> Mapping[str, StatisticsSpec]:
         return {}
 
     def constants(self) -> str:
@@ -78,12 +78,14 @@ class Fused:
         self, rows: Floats, slices: Slices, labels: Floats, shares: Floats, apart: int
     ) -> tuple[Floats, Floats, Array]:
         lookup, count = slices.lookup, len(slices.ranges)
-        seats = min(threads.count() if len(self._layers) else threads.worth(len(lookup.numbers)), count)
+        seats = min(threads.count() if len(self._layers) else threads.threads_for(len(lookup.numbers)), count)
         cuts = np.array([0, *(last for _, last in slices.ranges)])
         scratch = memory.empty((seats, self._scratch), np.float32), self._workspace
         results = memory.empty(lookup.shape, np.float32), np.empty((2, cuts[-1]), np.float32), np.empty((count, 3))
         pooling = (lookup.keys.width, lookup.grid, lookup.weights, lookup.single, rows)
         network = perceptron.entry(self._layers) if len(self._layers) else 0
         model = (self._loaded[0], self._factors, network, self._layers, apart, self._target)
-        threads.split(factorization.compute, seats, count, *pooling, *model, cuts, labels, shares, *scratch, *results)
+        threads.parallel_for(
+            factorization.compute, seats, count, *pooling, *model, cuts, labels, shares, *scratch, *results
+        )
         return results

@@ -3,14 +3,14 @@
 import pyarrow as pa
 import xxhash
 
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.data.base import CHUNK_ROWS
 from sparseloom.data.frame import FrameInput
 from sparseloom.data.source import Source
 from sparseloom.training.record import Identity
 
 
-def identify(source: Source | None, folder: Folder) -> Identity:
+def identify(source: Source | None, folder: CheckpointDirectory) -> Identity:
     """Files by their bytes, but an engine's copy of a frame by its rows: Spark never writes the same bytes twice."""
     if source is None:
         return []

@@ -9,7 +9,7 @@ from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.models.catalog import BUILT_IN
 from sparseloom.training.job import ColumnSettings, Job
-from sparseloom.training.record import Record
+from sparseloom.training.record import RunState
 from sparseloom.training.revising import named_roles
 from sparseloom.training.roles import options_of
 
@@ -24,7 +24,7 @@ _UNLESS_DEFAULTED = ("legacy_encoding", "escape", "allow_unmatched")
 _ABOUT_COLUMNS = ("counts", "fold")
 
 
-def job_for(command: Job, unset: Collection[str], old: Record) -> Job:
+def job_for(command: Job, unset: Collection[str], old: RunState) -> Job:
     """Return the command's job, with the old run's value for each setting that is about no column in particular."""
     stored = old.job.plain()
     inherited = {key: stored[key] for key in (*_READING, *_LIFE_OF_ROWS) if key in stored}
@@ -37,7 +37,7 @@ def job_for(command: Job, unset: Collection[str], old: Record) -> Job:
     return _under(command, unset, inherited)
 
 
-def flags_for(job: Job, old: Record | None) -> Plain:
+def flags_for(job: Job, old: RunState | None) -> Plain:
     """Return the old run's flags that hold in this job, so that they aren't taken for defaults and chosen anew."""
     if old is None:
         return {}
@@ -46,7 +46,7 @@ def flags_for(job: Job, old: Record | None) -> Plain:
     return {key: given[key] for key in (*_UNLESS_DEFAULTED, *_OF_THE_LOSS, *_RATE_OF) if key in told and key in given}
 
 
-def with_columns(job: Job, unset: Collection[str], old: Record, data: Any) -> Job:
+def with_columns(job: Job, unset: Collection[str], old: RunState, data: Any) -> Job:
     """Return the job with the old run's label, roles and choice of features, as far as the data has those columns."""
     present = _columns_of(job, old, data)
     job = _under(job, unset, _targets(job, old, present))
@@ -72,7 +72,7 @@ def _under(job: Job, unset: Collection[str], inherited: Plain) -> Job:
     return Job.of({key: value for key, value in inherited.items() if key not in unset} | job.given())
 
 
-def _targets(job: Job, old: Record, present: Collection[str]) -> Plain:
+def _targets(job: Job, old: RunState, present: Collection[str]) -> Plain:
     """Return the old run's labels, weight and group, unless the command has other uses for those columns."""
     inherited: Plain = {"group": old.job.group}
     if old.job.weight not in (*job.ignore, *job.label, *(job.features or ()), *named_roles(job.given())):
@@ -100,7 +100,7 @@ def _sizes(command: Job, old: Job) -> Plain:
     return {key: value for key, value in sizes.items() if value is not None}
 
 
-def _training(command: Job, old: Record) -> Plain:
+def _training(command: Job, old: RunState) -> Plain:
     """Return the optimizers and what the old run was told of its loss. Defaults are chosen anew, for the new data."""
     inherited = {key: old.given[key] for key in _OF_THE_LOSS if key in old.given}
     for key, rate in _RATE_OF.items():
@@ -114,7 +114,7 @@ def _training(command: Job, old: Record) -> Plain:
     return inherited
 
 
-def _columns_of(job: Job, old: Record, data: Any) -> Sequence[str]:
+def _columns_of(job: Job, old: RunState, data: Any) -> Sequence[str]:
     """Return the columns of the data and its joined files, spelled as the old run spells them."""
     options = options_of(job)
     options = options._replace(known=[*options.known, *old.known_columns, *old.job.columns, *old.job.label])
@@ -129,14 +129,14 @@ def _columns_of(job: Job, old: Record, data: Any) -> Sequence[str]:
     return [*source.columns, *(name for side in sides for name in side.columns)]
 
 
-def _keeps_choice_of_features(job: Job, unset: Collection[str], old: Record) -> bool:
+def _keeps_choice_of_features(job: Job, unset: Collection[str], old: RunState) -> bool:
     """Return whether the columns that the old run left out stay out. A new `--ignore` replaces the old one."""
     if job.features is not None or "features" in unset or "ignore" in unset:
         return False
     return "ignore" not in job.model_fields_set or "features" in old.given
 
 
-def _column(job: Job, old: Record, name: str) -> Plain:
+def _column(job: Job, old: RunState, name: str) -> Plain:
     """Return a column's old settings under its new ones. With another role, it is read afresh."""
     stored = old.job.columns[name]
     kept = {"dim", *_LIFE_OF_ROWS}

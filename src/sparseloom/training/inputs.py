@@ -11,7 +11,7 @@ from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Floats, Ints
 from sparseloom.models.catalog import BUILT_IN
 from sparseloom.store.initializers import Constant, Initializer, Normal
-from sparseloom.store.lookup import Layout, Lookup
+from sparseloom.store.lookup import FieldLayout, Lookup
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.store.spec import WIDE
 from sparseloom.training.computation import Slices
@@ -54,7 +54,7 @@ class Inputs:
         self._column, self._place = np.array(bags, np.uint32).T
         self._is_padded = np.array([name in self.sequences for name in self.shapes])
         tables = list(self.table_of.values())
-        self._layout = Layout([(tables[n], self.tables[tables[n]].dim) for n, _ in bags])
+        self._layout = FieldLayout([(tables[n], self.tables[tables[n]].dim) for n, _ in bags])
 
     def slices(self, examples: Examples, sizes: Sequence[int], shares: Floats, seed: Callable[[int], int]) -> Slices:
         """The examples, in slices of these sizes."""

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from sparseloom.data.examples import Examples
 from sparseloom.data.schema import Label
 from sparseloom.kernels.jit import Array, Floats
-from sparseloom.store.keys import Keys
+from sparseloom.store.keys import UniqueIds
 from sparseloom.training.computation import Outputs
 
 Points = list[tuple[float, float]]
@@ -29,13 +29,13 @@ class Curves(BaseModel):
     """Label less prediction, and the share of examples near that."""
 
 
-class Insight(BaseModel):
+class Diagnostics(BaseModel):
     labels: dict[str, Curves]
     unseen: dict[str, float]
     """By table, the share of the ids' occurrences that had no row."""
 
 
-class Examiner:
+class DiagnosticsCollector:
     def __init__(self, labels: Sequence[Label]) -> None:
         self._labels = labels
         self._sums = np.zeros((len(labels), 4, _BINS))  # Weighted: of ones, labels, predictions and squared labels.
@@ -55,7 +55,7 @@ class Examiner:
                     _bins((truth - predicted) / label.scale, 4, _RESIDUAL_BINS), weights, _RESIDUAL_BINS
                 )
 
-    def add_rows(self, keys: Keys, rows: Floats, counts: Floats) -> None:
+    def add_rows(self, keys: UniqueIds, rows: Floats, counts: Floats) -> None:
         """An imported row has no shows and FTRL leaves rows at zero, so only both together mean that there is none."""
         counted = keys.for_counts()
         for t, name in enumerate(keys.tables):
@@ -64,9 +64,9 @@ class Examiner:
             self._unseen[name] += int(occurrences[absent].sum())
             self._asked[name] += int(occurrences.sum())
 
-    def result(self) -> Insight:
+    def result(self) -> Diagnostics:
         curves = {label.name: self._curves(n, label) for n, label in enumerate(self._labels) if self._sums[n, 0].any()}
-        return Insight(labels=curves, unseen={name: self._unseen[name] / n for name, n in self._asked.items() if n})
+        return Diagnostics(labels=curves, unseen={name: self._unseen[name] / n for name, n in self._asked.items() if n})
 
     def _curves(self, n: int, label: Label) -> Curves:
         weights, truths, predictions, squares = self._sums[n]

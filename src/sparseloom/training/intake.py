@@ -11,14 +11,14 @@ from sparseloom.checkpoint.files import Location
 from sparseloom.data import order
 from sparseloom.data.base import Chunk, Role
 from sparseloom.data.doubts import LateFractions, check_features, check_label
-from sparseloom.data.faults import reading
+from sparseloom.data.faults import column_errors
 from sparseloom.data.joins import SideFile, needed
 from sparseloom.data.matching import check_matches
 from sparseloom.data.schema import Label, Schema
-from sparseloom.data.shelf import Shelf
+from sparseloom.data.shelf import IndexedDataset
 from sparseloom.data.source import Source
-from sparseloom.data.spool import Spool
-from sparseloom.data.survey import SAMPLE_ROWS, Survey
+from sparseloom.data.spool import SpillFile
+from sparseloom.data.survey import SAMPLE_ROWS, Profiler
 from sparseloom.errors import InputError
 from sparseloom.notices import printable
 from sparseloom.training.features import FeatureSurvey
@@ -32,11 +32,11 @@ HEAD_ROWS = 1 << 18
 
 
 @dataclass(frozen=True)
-class Surveyed:
+class PreparedData:
     job: Job
     """With every column's role and every label's task settled."""
     schema: Schema
-    shelf: Shelf | None
+    shelf: IndexedDataset | None
     """None for a stream."""
     window_rows: int
     surveyed_rows: int
@@ -53,19 +53,19 @@ class Surveyed:
 class Look(NamedTuple):
     """What training and `peek` both make of some rows."""
 
-    seen: Shelf
+    seen: IndexedDataset
     """The rows, without any that are skipped."""
-    survey: Survey
+    survey: Profiler
     schema: Schema
     unsettled: list[str]
 
 
-class Intake:
+class DataPreparer:
     def __init__(self, job: Job, data: Any, valid: Any, *, glance: bool = False) -> None:
         """Writes nothing, so a wrong name shows first. A `glance` needs no label, and reads only the first rows."""
         self._job, self._glance, options = job, glance, options_of(job)
         self.source = Source(data, options)
-        if not glance or len(Shelf.head(self.source, [], HEAD_ROWS)) < HEAD_ROWS:
+        if not glance or len(IndexedDataset.head(self.source, [], HEAD_ROWS)) < HEAD_ROWS:
             self.source.discover()
         sides = [SideFile(each, options) for each in job.join]
         self.source.joined = [side.source for side in sides]
@@ -83,17 +83,23 @@ class Intake:
             self.valid.require(needed(self._joins, roles.features), "which the training data has", blank_will_do=True)
 
     @contextmanager
-    def survey(self, folder: Location, progress: Progress, streams: bool) -> Iterator[Surveyed]:
+    def survey(self, folder: Location, progress: Progress, streams: bool) -> Iterator[PreparedData]:
         """Any temporary copy of the data is in `folder` until the block ends."""
         job, source, roles = self._job, self.source, self.roles
         window_rows = order.window_rows(len(roles.features))
-        with closing(Spool(folder, progress.reading, shared=job.distributed)) as spool:
-            shelf = None if streams else Shelf.of(source, self._columns, spool, None if job.no_shuffle else window_rows)
+        with closing(SpillFile(folder, progress.reading, shared=job.distributed)) as spool:
+            shelf = (
+                None
+                if streams
+                else IndexedDataset.of(source, self._columns, spool, None if job.no_shuffle else window_rows)
+            )
             seen, survey, schema, unsettled = self.look(None if job.no_shuffle else shelf)
             if shelf is not None and job.on_bad_rows == "skip":
                 shelf = shelf.sifted(source, self._columns) if job.no_shuffle else seen
             rows = len(seen)
-            probe = list(seen.take(order.scattered(rows, min(rows, PROBE_ROWS), job.seed, "probe"), schema.columns))
+            probe = list(
+                seen.take(order.stratified_sample(rows, min(rows, PROBE_ROWS), job.seed, "probe"), schema.columns)
+            )
             notes = self._describe(schema)
             if job.no_shuffle and (shelf is None or len(shelf) > rows):
                 self._watch_the_rest(LateFractions(source, survey, roles.undecided), shelf)
@@ -101,7 +107,7 @@ class Intake:
             if not streams:
                 source.report()
             try:
-                yield Surveyed(
+                yield PreparedData(
                     job=roles.settle(schema),
                     schema=schema,
                     shelf=shelf,
@@ -116,25 +122,27 @@ class Intake:
                 for each in filter(None, (source, self.valid)):
                     each.report()
 
-    def look(self, shelf: Shelf | None) -> Look:
+    def look(self, shelf: IndexedDataset | None) -> Look:
         """Survey a shelf, or else the first rows; refuse what would be misread, and say what was guessed.
 
         Which rows are bad depends on the roles, and the roles depend on the rows, so this goes on until they agree.
         """
         job, source, roles = self._job, self.source, self.roles
         skips = job.on_bad_rows == "skip"
-        seen = Shelf.head(source, self._columns, HEAD_ROWS) if shelf is None else shelf
+        seen = IndexedDataset.head(source, self._columns, HEAD_ROWS) if shelf is None else shelf
         for last_round in (False, False, True):
             if not len(seen):
                 raise source.empty()
-            survey = Survey(seen, source.locate, self._joins)
+            survey = Profiler(seen, source.locate, self._joins)
             found = FeatureSurvey(job, roles.declared_forms(), survey, roles.target_questions())
             schema = survey.complete(roles.schema(found.features, survey.facts, self._joins))
             source.check = schema.encode
             if not skips or last_round:
                 break
             sound = (
-                Shelf.head(source, self._columns, HEAD_ROWS) if shelf is None else shelf.sifted(source, self._columns)
+                IndexedDataset.head(source, self._columns, HEAD_ROWS)
+                if shelf is None
+                else shelf.sifted(source, self._columns)
             )
             if sound.has_the_rows_of(seen):
                 break
@@ -157,7 +165,7 @@ class Intake:
         check_features(schema, survey, found.samples, guessed, job.seed)
         return Look(seen, survey, survey.fit(schema, job.seed) if schema.labels else schema, unsettled)
 
-    def _check_labels(self, schema: Schema, survey: Survey, is_whole: bool) -> None:
+    def _check_labels(self, schema: Schema, survey: Profiler, is_whole: bool) -> None:
         """A declared task says that the label is meant as it is."""
         rows = f"{'all' if is_whole else 'the first'} {survey.rows:,} rows of {self.source.name}"
         for label in schema.labels:
@@ -170,7 +178,7 @@ class Intake:
                     raise
                 notices.warn(f"{error} Training goes by all the rows.")
 
-    def _check_matches(self, survey: Survey) -> None:
+    def _check_matches(self, survey: Profiler) -> None:
         for source, join, everything in self._sides:
             sample = survey.sample([join.key], SAMPLE_ROWS, self._job.seed)
             check_matches(join, source.name, everything.batch[0], (chunk.batch[join.key] for chunk in sample))
@@ -180,10 +188,10 @@ class Intake:
         for source, join, everything in self._sides:
             for feature in schema.features:
                 if feature.name in join.columns:
-                    with reading("column", feature.name, everything, source.locate) as array:
+                    with column_errors("column", feature.name, everything, source.locate) as array:
                         feature.encode(array, schema.decimal)
 
-    def _watch_the_rest(self, late: LateFractions, shelf: Shelf | None) -> None:
+    def _watch_the_rest(self, late: LateFractions, shelf: IndexedDataset | None) -> None:
         """Of an unshuffled run's rows: now if they are on a shelf, or else as they stream."""
         if shelf is None:
             self.source.watch = late.look

@@ -235,7 +235,7 @@ class Job(Reading):
         return tomli_w.dumps({key.replace("_", "-"): settings[key] for key in settings if key not in _OVERRULING})
 
 
-def gather(config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
+def merge_options(config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """The config file's options, overridden by those given that aren't None."""
     options = _canonical(_read(config)) if config is not None else {}
     flags = _canonical({key: value for key, value in given.items() if value is not None})

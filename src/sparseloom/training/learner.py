@@ -13,14 +13,14 @@ from sparseloom.kernels import memory
 from sparseloom.kernels.jit import Floats
 from sparseloom.repro import seeds
 from sparseloom.store.dense import DenseGroup
-from sparseloom.store.keys import Update
+from sparseloom.store.keys import SparseGradients
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.store.spec import WIDE
 from sparseloom.store.statistics import Moments, Statistics
 from sparseloom.store.store import Store
 from sparseloom.training import lifecycle, negatives
 from sparseloom.training.clock import Clock
-from sparseloom.training.computation import Computation, Slices
+from sparseloom.training.computation import ModelRuntime, Slices
 from sparseloom.training.inputs import Inputs, slice_sizes
 from sparseloom.training.job import Job
 from sparseloom.training.schedules import Rates
@@ -42,7 +42,7 @@ class Subtree(NamedTuple):
     """Each one's rows before any negatives were dropped."""
 
 
-class Fetched(NamedTuple):
+class PulledBatch(NamedTuple):
     """Some consecutive slices of a batch, with all that they need from the store."""
 
     subtrees: list[Subtree]
@@ -52,7 +52,7 @@ class Fetched(NamedTuple):
     step: int
 
 
-class Report(NamedTuple):
+class SliceStats(NamedTuple):
     """Of one slice."""
 
     loss: float
@@ -62,7 +62,7 @@ class Report(NamedTuple):
     offered: int
 
 
-def totals(reports: Sequence[Report], full_size: int, labels: int) -> tuple[int, float]:
+def totals(reports: Sequence[SliceStats], full_size: int, labels: int) -> tuple[int, float]:
     """The rows that a step trained on and their mean loss, from all its slices. Raises if training has diverged."""
     rows = sum(report.rows for report in reports)
     loss = TreeSum(report.loss for report in reports).total() * full_size / sum(each.offered for each in reports)
@@ -76,8 +76,8 @@ def diverged(loss: float, magnitude: float) -> NonFiniteError:
     return NonFiniteError(f"The loss is {loss:g}, and the model's outputs average {magnitude:g} in size.")
 
 
-class Learner:
-    def __init__(self, job: Job, schema: Schema, model: Computation, store: Store) -> None:
+class TrainStep:
+    def __init__(self, job: Job, schema: Schema, model: ModelRuntime, store: Store) -> None:
         """Makes the job's tables and dense parameters in the store, unless it has them."""
         self._job, self._schema, self._model, self._backend = job, schema, model, store._backend
         self._store, self._inputs, self.clock = store, Inputs(job), Clock()
@@ -105,7 +105,9 @@ class Learner:
             self._backend.push([update for _, update in leaves])
         return result
 
-    def fetch(self, examples: Examples, full_size: int, step: int, first: int = 0, to_the_end: bool = True) -> Fetched:
+    def fetch(
+        self, examples: Examples, full_size: int, step: int, first: int = 0, to_the_end: bool = True
+    ) -> PulledBatch:
         """Look up what a step's slices need, from number `first` on. They may go `to_the_end` of the batch."""
         job, clock = self._job, self.clock
         with clock("dedupe"):
@@ -118,7 +120,7 @@ class Learner:
         with clock("look up"):
             dense, *pulled = self._backend.pull(requests + [each.slices.lookup.keys for each in own], True)
         moments = [each._unpack(values) for each, values in zip(self._statistics, pulled, strict=False)]
-        return Fetched(own, pulled[len(moments) :], dense, moments, step)
+        return PulledBatch(own, pulled[len(moments) :], dense, moments, step)
 
     def _subtree(self, examples: Examples, first: int, full_size: int, step: int) -> Subtree:
         job = self._job
@@ -129,7 +131,7 @@ class Learner:
         sizes = offered = slice_sizes(len(examples), job.slice_size)
         if job.negative_rate:
             parts = enumerate(examples.split(job.slice_size))
-            kept = [negatives.thin(part, job.negative_rate, stream("negatives", n)) for n, part in parts]
+            kept = [negatives.downsample(part, job.negative_rate, stream("negatives", n)) for n, part in parts]
             sizes, examples = list(map(len, kept)), join(kept)
         shares = (examples.weights.astype(np.float64) / (self._schema.mean_weight * full_size)).astype(np.float32)
         slices = self._inputs.slices(examples, sizes, shares, lambda number: int(stream("slice", number)))
@@ -137,9 +139,11 @@ class Learner:
             slices.lookup.count_clicks(examples.labels[:, 0] == 1)
         return Subtree(first, slices, offered)
 
-    def compute(self, fetched: Fetched, full_size: int) -> tuple[list[tuple[int, Update]], list[Report]]:
+    def compute(
+        self, fetched: PulledBatch, full_size: int
+    ) -> tuple[list[tuple[int, SparseGradients]], list[SliceStats]]:
         """Each subtree's gradients and statistics, under its first slice's number; and each slice's report."""
-        leaves, reports, step = list[tuple[int, Update]](), list[Report](), fetched.step
+        leaves, reports, step = list[tuple[int, SparseGradients]](), list[SliceStats](), fetched.step
         self._model.load(self._dense.split(fetched.dense), fetched.moments, True)
         for (first, slices, offered), rows in zip(fetched.subtrees, fetched.rows, strict=True):
             with self.clock("model"):
@@ -149,10 +153,12 @@ class Learner:
                 penalty = None if self._l2 is None else ((2 * self._l2 / full_size).astype(np.float32), rows)
                 of_rows = slices.lookup.sum_slices(found.pooled, penalty)
                 updates = [
-                    Update(slices.lookup.keys, of_rows, self._table_rates.at(step)),
-                    Update(self._dense.keys, sum_of_rows(dense), self._dense_rates.at(step)),
+                    SparseGradients(slices.lookup.keys, of_rows, self._table_rates.at(step)),
+                    SparseGradients(self._dense.keys, sum_of_rows(dense), self._dense_rates.at(step)),
                     *(each._update(seen, first) for each, seen in zip(self._statistics, found.moments, strict=True)),
                 ]
             leaves += [(first, update) for update in updates]
-            reports += map(Report, found.losses, found.magnitudes, [last - top for top, last in slices.ranges], offered)
+            reports += map(
+                SliceStats, found.losses, found.magnitudes, [last - top for top, last in slices.ranges], offered
+            )
         return leaves, reports

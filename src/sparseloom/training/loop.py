@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 
 from sparseloom import notices
-from sparseloom.checkpoint.folder import KEEP, Folder
+from sparseloom.checkpoint.folder import KEEP, CheckpointDirectory
 from sparseloom.checkpoint.manifest import Ageing
 from sparseloom.data.examples import Examples
 from sparseloom.errors import NonFiniteError, RejectedModelError
@@ -18,12 +18,12 @@ from sparseloom.training.metrics import Scores, format_scores
 from sparseloom.training.objectives import LossEstimate
 from sparseloom.training.predictor import Examination, Predictor
 from sparseloom.training.progress import Progress
-from sparseloom.training.record import Day, Record, Validation
+from sparseloom.training.record import Day, RunState, Validation
 from sparseloom.training.report import reporter
-from sparseloom.training.report.events import Board
-from sparseloom.training.report.page import Judged, Timing
-from sparseloom.training.steps import Step, Steps
-from sparseloom.training.stint import Rereadable, Stint
+from sparseloom.training.report.events import TensorBoardWriter
+from sparseloom.training.report.page import HeadlineScores, Timing
+from sparseloom.training.steps import Step, StepRunner
+from sparseloom.training.stint import BatchFactory, TrainingSegment
 
 _VALIDATIONS_AN_EPOCH = 4
 _LEAST_GAIN = 1e-4  # Of the best loss.
@@ -37,14 +37,14 @@ def brief(scores: Scores) -> str:
     return format_scores({key: value for key, value in scores.items() if not key.startswith("mean_")})
 
 
-class Loop:
+class Trainer:
     def __init__(
         self,
-        record: Record,
+        record: RunState,
         store: Store,
         predictor: Predictor,
-        validation: Rereadable | None,
-        folder: Folder,
+        validation: BatchFactory | None,
+        folder: CheckpointDirectory,
         progress: Progress,
     ) -> None:
         self.record, self.store, self.predictor, self.validation = record, store, predictor, validation
@@ -55,20 +55,22 @@ class Loop:
         self._length: int | None = None
         self._probe: Sequence[Examples] = ()
         self._first_step, self._clock = self.step, Clock()
-        self._steps: Steps | None = None
-        self._board = None if record.job.tensorboard is None else Board(record.job.tensorboard, record, self.step)
+        self._steps: StepRunner | None = None
+        self._board = (
+            None if record.job.tensorboard is None else TensorBoardWriter(record.job.tensorboard, record, self.step)
+        )
 
     def close(self) -> None:
         if self._board:
             self._board.close()
 
-    def run_epochs(self, stint: Stint, steps: Steps) -> None:
+    def run_epochs(self, stint: TrainingSegment, steps: StepRunner) -> None:
         position = self.record.position
         if not (self._over() and position.ended):
             position.ended, position.final = False, None
             self._run(stint, steps, self._end)
 
-    def run_day(self, stint: Stint, steps: Steps, day: Day, finish: Callable[[], None]) -> None:
+    def run_day(self, stint: TrainingSegment, steps: StepRunner, day: Day, finish: Callable[[], None]) -> None:
         """`finish` is called if the day's last step is taken, before any signal has its way."""
         position, self._origin = self.record.position, day.first_step
         self._run(stint, steps, lambda: finish() if position.epochs else self._save())
@@ -83,7 +85,7 @@ class Loop:
             self.record.position.best = self._validate(day.day)
         self._save(finished=True, day=day.day)
 
-    def _run(self, stint: Stint, steps: Steps, end: Callable[[], None]) -> None:
+    def _run(self, stint: TrainingSegment, steps: StepRunner, end: Callable[[], None]) -> None:
         self._length, self._probe, self._steps = stint.feed.steps_per_epoch, stint.probe, steps
         try:
             with signals.deferred() as stop, closing(steps):
@@ -256,17 +258,17 @@ class Loop:
             reporter.publish(self.folder, saved, record, self._judged(sample), timing)
         self._saved_at = time.monotonic()
 
-    def _judged(self, sample: Examination | None) -> Judged | None:
+    def _judged(self, sample: Examination | None) -> HeadlineScores | None:
         chosen = self.record.position.chosen
         if chosen and chosen.insight:
-            return Judged(f"validation rows, at step {chosen.step:,}", chosen.scores, chosen.insight)
+            return HeadlineScores(f"validation rows, at step {chosen.step:,}", chosen.scores, chosen.insight)
         for day in filter(None, (self.record.today, *reversed(self.record.days))):
             if day.insight:
-                return Judged(f"rows of {day.day}, before training on them", day.scores, day.insight)
+                return HeadlineScores(f"rows of {day.day}, before training on them", day.scores, day.insight)
         if sample is None:
             return None
         on = "of the training rows, which flatters the model. For a fair figure, give --valid or --holdout"
-        return Judged(on, sample.scores, sample.insight)
+        return HeadlineScores(on, sample.scores, sample.insight)
 
     def _end(self) -> None:
         position = self.record.position

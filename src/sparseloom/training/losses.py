@@ -11,7 +11,7 @@ from sparseloom.training.job import Job
 OwnLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-class Head:
+class TorchObjective:
     """Outputs and labels are [rows, labels], with NaN for a blank label."""
 
     def __init__(self, job: Job, schema: Schema, own_loss: OwnLoss | None, place: torch.device) -> None:

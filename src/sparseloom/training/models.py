@@ -1,4 +1,4 @@
-"""Which `Computation` a job gets. PyTorch takes seconds to load, so only those that need it import it."""
+"""Which `ModelRuntime` a job gets. PyTorch takes seconds to load, so only those that need it import it."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -6,32 +6,32 @@ from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
-from sparseloom.models.catalog import BUILT_IN, Builder
+from sparseloom.models.catalog import BUILT_IN, ModelFn
 from sparseloom.store.spec import DENSE
-from sparseloom.training.computation import Computation
-from sparseloom.training.fused import Fused
+from sparseloom.training.computation import ModelRuntime
+from sparseloom.training.fused import FusedRuntime
 from sparseloom.training.job import Job
-from sparseloom.training.record import Record
+from sparseloom.training.record import RunState
 
 
-def on_cpu(job: Job, schema: Schema, own: Builder | None) -> Computation:
+def on_cpu(job: Job, schema: Schema, own: ModelFn | None) -> ModelRuntime:
     if _is_fused(job):
-        return Fused(job, schema)
-    from sparseloom.training.network import Network
+        return FusedRuntime(job, schema)
+    from sparseloom.training.network import TorchRuntime
 
-    return Network(job, schema, own)
+    return TorchRuntime(job, schema, own)
 
 
-def on_device(job: Job, schema: Schema, own: Builder | None, worker: int = 0) -> Computation:
+def on_device(job: Job, schema: Schema, own: ModelFn | None, worker: int = 0) -> ModelRuntime:
     if job.device == "cpu":
         return on_cpu(job, schema, own)
     from sparseloom.training import devices
-    from sparseloom.training.network import Network
+    from sparseloom.training.network import TorchRuntime
 
-    return Network(job, schema, own, devices.gpu(worker))
+    return TorchRuntime(job, schema, own, devices.gpu(worker))
 
 
-def of_checkpoint(record: Record, manifest: Manifest, own: Builder | None, folder: Location) -> Computation:
+def of_checkpoint(record: RunState, manifest: Manifest, own: ModelFn | None, folder: Location) -> ModelRuntime:
     """Still without its weights. This needs no rows, so a wrong model is refused before any are read."""
     if (own is None) != (record.job.model in BUILT_IN):
         fix = "Leave model= or --model out" if own else "Give that function again, as model= or --model"

@@ -17,7 +17,7 @@ from sparseloom.repro import seeds
 from sparseloom.training.job import Job
 
 
-def thin(examples: Examples, rate: float, key: np.uint64) -> Examples:
+def downsample(examples: Examples, rate: float, key: np.uint64) -> Examples:
     kept = examples.take(np.flatnonzero((examples.labels[:, 0] != 0) | (seeds.uniform(len(examples), key) < rate)))
     return replace(kept, weights=np.where(kept.labels[:, 0] == 0, kept.weights / np.float32(rate), kept.weights))
 

@@ -16,49 +16,49 @@ from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
 from sparseloom.kernels import threads
 from sparseloom.kernels.jit import Array, Floats
-from sparseloom.models.catalog import BUILT_IN, Blueprint, Builder
+from sparseloom.models.catalog import BUILT_IN, ModelContext, ModelFn
 from sparseloom.models.features import Columns, Matrix
 from sparseloom.models.shapes import width
 from sparseloom.nn.norm import GlobalNorm
 from sparseloom.repro import seeds
-from sparseloom.store.statistics import Moments, Tally
+from sparseloom.store.statistics import Moments, RunningStats
 from sparseloom.training import turns, vetting
-from sparseloom.training.computation import Gradients, Outputs, Slices, Watched
+from sparseloom.training.computation import Gradients, Outputs, Slices, StatisticsSpec
 from sparseloom.training.devices import Cpu
 from sparseloom.training.inputs import Inputs
 from sparseloom.training.job import Job
-from sparseloom.training.losses import Head
-from sparseloom.training.vetting import Needs
+from sparseloom.training.losses import TorchObjective
+from sparseloom.training.vetting import RngIsolation
 
 Result = TypeVar("Result")
 
 _TRIAL_ROWS = 8
 
 
-class Network:
+class TorchRuntime:
     """See `Computation`. The module is made on the CPU, so that it starts the same on any device."""
 
-    def __init__(self, job: Job, schema: Schema, own: Builder | None, device: Cpu | None = None) -> None:
+    def __init__(self, job: Job, schema: Schema, own: ModelFn | None, device: Cpu | None = None) -> None:
         self._inputs, self._labels, self._own = Inputs(job), len(schema.labels), own is not None
-        self._device, self._needs = device or Cpu(), Needs.NOTHING
+        self._device, self._needs = device or Cpu(), RngIsolation.NOTHING
         self._whole = not (own or self._inputs.sequences)
-        with turns.alone(int(seeds.stream(job.seed, "dense"))), _plain_torch(), _float32_by_default():
+        with turns.exclusive_rng(int(seeds.stream(job.seed, "dense"))), _plain_torch(), _float32_by_default():
             self.module = self._build(job, schema, own)
             vetting.check_parts(self.module)
             norms = {name: part for name, part in self.module.named_modules() if isinstance(part, GlobalNorm)}
             self._tallies = {name: _SliceTally(norm) for name, norm in norms.items()}
-            head = partial(Head, job, schema, getattr(self.module, "loss", None))
+            head = partial(TorchObjective, job, schema, getattr(self.module, "loss", None))
             if own:
                 trial = partial(self._trial, head(Cpu.place))
                 trial()  # Lazy modules make their parameters now.
-                self._needs = vetting.try_out(self.module, trial)
+                self._needs = vetting.dry_run(self.module, trial)
             self.module.to(self._device.place)
             self._head = head(self._device.place)
         if self._device.one_at_a_time:
-            self._needs = Needs.EVERYTHING
+            self._needs = RngIsolation.EVERYTHING
         self._parameters = {name: each for name, each in self.module.named_parameters() if each.requires_grad}
 
-    def _build(self, job: Job, schema: Schema, own: Builder | None) -> torch.nn.Module:
+    def _build(self, job: Job, schema: Schema, own: ModelFn | None) -> torch.nn.Module:
         shapes = dict(self._inputs.shapes)
         if own and job.hidden is None:
             return own(shapes)
@@ -71,10 +71,10 @@ class Network:
                 ) from None
             return own(shapes, job.hidden)
         numeric = [feature.name for feature in schema.features if feature.role == "numeric"]
-        blueprint = Blueprint(shapes, job.hidden or (), self._labels, numeric, self._inputs.table_of)
+        blueprint = ModelContext(shapes, job.hidden or (), self._labels, numeric, self._inputs.table_of)
         return BUILT_IN[job.model].build(blueprint)
 
-    def _trial(self, head: Head, seed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    def _trial(self, head: TorchObjective, seed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
         shape, lengths = (_TRIAL_ROWS, width(self._inputs.shapes)), list(self._inputs.sequences.values())
         inputs = torch.rand(shape, generator=torch.Generator().manual_seed(seed), requires_grad=True)
         outputs = self._forward(inputs, torch.tensor([lengths] * _TRIAL_ROWS))
@@ -83,13 +83,13 @@ class Network:
 
     def check_trainable(self) -> None:
         if self._head.has_own_loss:
-            with turns.alone(0), _plain_torch(), _float32_by_default():
+            with turns.exclusive_rng(0), _plain_torch(), _float32_by_default():
                 vetting.check_loss_in_validation(self.module, lambda seed: self._trial(self._head, seed)[0])
 
     def weights(self) -> Mapping[str, Floats]:
         return {name: parameter.numpy(force=True) for name, parameter in self._parameters.items()}
 
-    def statistics(self) -> Mapping[str, Watched]:
+    def statistics(self) -> Mapping[str, StatisticsSpec]:
         return {name: tally.watched for name, tally in self._tallies.items()}
 
     def constants(self) -> str:
@@ -107,7 +107,7 @@ class Network:
             self.module.train(training)
 
     def gradients(self, rows: Floats, slices: Slices, dense: Sequence[Floats]) -> Gradients:
-        results = threads.each(partial(self._gradients, rows, slices, dense), range(len(slices.ranges)))
+        results = threads.parallel_map(partial(self._gradients, rows, slices, dense), range(len(slices.ranges)))
         pooled, losses, magnitudes, moments = zip(*results, strict=True)
         return Gradients(pooled, losses, magnitudes, list(zip(*moments, strict=True)))
 
@@ -143,14 +143,16 @@ class Network:
         of_slice = partial(self._outputs, rows, slices, with_losses and self._head.has_own_loss)
         if len(slices.ranges) == 1:
             return Outputs(*of_slice(0))
-        results = threads.each(of_slice, range(len(slices.ranges)))
+        results = threads.parallel_map(of_slice, range(len(slices.ranges)))
         return Outputs(*map(np.concatenate, zip(*results, strict=True)))
 
     def _outputs(self, rows: Floats, slices: Slices, with_losses: bool, number: int) -> list[Floats]:
         """Return the fields of one slice's `Outputs`."""
         examples = slice(*slices.ranges[number])
         pooled = slices.lookup.pool(rows, slices.ranges[number])
-        if self._whole and self._needs == Needs.NOTHING and _is_plain():  # For one row, the guards outlast the model.
+        if (
+            self._whole and self._needs == RngIsolation.NOTHING and _is_plain()
+        ):  # For one row, the guards outlast the model.
             with torch.inference_mode():
                 outputs = self.module(Matrix(torch.from_numpy(pooled), self._inputs.shapes)).reshape(-1, self._labels)
                 return [each.numpy() for each in self._head.predict(outputs)]
@@ -170,17 +172,17 @@ class Network:
     def _run(self, compute: Callable[[AbstractContextManager[None]], Result], seed: Callable[[], int]) -> Result:
         """A slice, beside others as far as the module allows. `compute` is given what guards its forward pass."""
         with _plain_torch():
-            if self._needs == Needs.FORWARD:
-                return compute(turns.alone(seed()))
-            if self._needs == Needs.NOTHING:
+            if self._needs == RngIsolation.FORWARD:
+                return compute(turns.exclusive_rng(seed()))
+            if self._needs == RngIsolation.NOTHING:
                 if not self._own:
                     return compute(nullcontext())
-                with turns.together():
+                with turns.shared_rng():
                     before, result = turns.state(), compute(nullcontext())
                     if turns.state() == before:
                         return result
-                self._needs = Needs.EVERYTHING  # It draws after all, which it didn't in its trial.
-            with turns.alone(seed()), self._device.computing(seed()):
+                self._needs = RngIsolation.EVERYTHING  # It draws after all, which it didn't in its trial.
+            with turns.exclusive_rng(seed()), self._device.computing(seed()):
                 return compute(nullcontext())
 
     def _forward(self, inputs: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
@@ -195,12 +197,12 @@ class Network:
         return outputs.reshape(shape).float()
 
 
-class _SliceTally(Tally):
+class _SliceTally(RunningStats):
     """Takes the place of a GlobalNorm's own. A slice sees the store's statistics and itself, never another slice."""
 
     def __init__(self, norm: GlobalNorm) -> None:
         super().__init__(norm.num_features, 1, norm.max_count, None)
-        self.watched, self._local = Watched(norm.num_features, norm.max_count), threading.local()
+        self.watched, self._local = StatisticsSpec(norm.num_features, norm.max_count), threading.local()
         norm._tally = self
 
     @property

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Location
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.errors import InputError
 from sparseloom.training.calendar import Calendar, Period
 from sparseloom.training.job import Job
-from sparseloom.training.record import Day, Identity, Record
+from sparseloom.training.record import Day, Identity, RunState
 from sparseloom.training.rereading import open_data
 
 _RECENT = 31
@@ -29,7 +29,9 @@ def digest_of(identity: Identity) -> str:
     return files.checksum(json.dumps([file["digest"] for file in identity]).encode())
 
 
-def check(previous: Record, job: Job, calendar: Calendar, folder: Folder, has_new_days: bool) -> dict[str, str]:
+def check(
+    previous: RunState, job: Job, calendar: Calendar, folder: CheckpointDirectory, has_new_days: bool
+) -> dict[str, str]:
     """Refuse to go on past a day with files that were never trained on. Return the stamps of those that pass."""
     stamps = {}
     recent = {day.day for day in previous.days[-_RECENT:]}
@@ -64,7 +66,7 @@ def check(previous: Record, job: Job, calendar: Calendar, folder: Folder, has_ne
     return stamps
 
 
-def check_asks_for_more_than_skipped_days(previous: Record, calendar: Calendar, folder: Folder) -> None:
+def check_asks_for_more_than_skipped_days(previous: RunState, calendar: Calendar, folder: CheckpointDirectory) -> None:
     """Refuse a command that can only mean to make up for a day which an earlier --skip-days passed over."""
     named = [day for day in previous.days if calendar.names(Period.parse(day.day))]
     if named and all(day.skipped and not day.missing for day in named):

@@ -7,36 +7,36 @@ from dataclasses import dataclass
 from functools import partial
 
 from sparseloom.checkpoint import files
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.data.schema import Schema
 from sparseloom.errors import writing
-from sparseloom.models.catalog import Builder
+from sparseloom.models.catalog import ModelFn
 from sparseloom.store import saving
 from sparseloom.store.spec import TableSpec
 from sparseloom.store.store import Store
 from sparseloom.training import models, settling
-from sparseloom.training.learner import Learner
-from sparseloom.training.loop import Loop
+from sparseloom.training.learner import TrainStep
+from sparseloom.training.loop import Trainer
 from sparseloom.training.predictor import Predictor
 from sparseloom.training.progress import Progress
-from sparseloom.training.record import Record
-from sparseloom.training.steps import OwnSteps, Steps
-from sparseloom.training.stint import Rereadable, Stint
+from sparseloom.training.record import RunState
+from sparseloom.training.steps import LocalRunner, StepRunner
+from sparseloom.training.stint import BatchFactory, TrainingSegment
 
-Stepper = Callable[[Stint, int, int], Steps]
+Stepper = Callable[[TrainingSegment, int, int], StepRunner]
 """Takes a stint's steps, from the store's step now, given the one that has the stint's first batch."""
 
 
-def untrained(record: Record, own: Builder | None) -> tuple[Store, str]:
+def untrained(record: RunState, own: ModelFn | None) -> tuple[Store, str]:
     """Return a store with the run's empty tables and first dense weights, and the digest of its model's constants."""
     store = Store()
     model = models.on_cpu(record.job, record.encoding, own)
     model.check_trainable()
-    Learner(record.job, record.encoding, model, store)
+    TrainStep(record.job, record.encoding, model, store)
     return store, model.constants()
 
 
-def write_settings(record: Record, paths: Mapping[str, list[str]], folder: Folder) -> None:
+def write_settings(record: RunState, paths: Mapping[str, list[str]], folder: CheckpointDirectory) -> None:
     """Write the run's settings.toml. A role that a later day is yet to settle is left open there too."""
     columns = dict(record.job.columns)
     for name in record.guesses.unsettled:
@@ -50,22 +50,22 @@ def write_settings(record: Record, paths: Mapping[str, list[str]], folder: Folde
 
 @dataclass
 class Plan(ABC):
-    start: Record
+    start: RunState
     """The settings in force. How far the run has come is read from its latest checkpoint."""
-    own: Builder | None
+    own: ModelFn | None
     specs: dict[str, TableSpec]
     """Of the tables and dense parameters that the job makes."""
-    folder: Folder
+    folder: CheckpointDirectory
     progress: Progress
-    validation: Rereadable | None
+    validation: BatchFactory | None
 
-    def train(self, store: Store, workers: Stepper | None = None) -> Record:
+    def train(self, store: Store, workers: Stepper | None = None) -> RunState:
         """Train in an empty store from the latest checkpoint, if any."""
         record = self.start.model_copy(deep=True)
         head = self.folder.head()
         if head.latest:
             manifest = saving.restore(store._backend, self.folder, "latest")
-            saved = Record.of(manifest, self.folder.path)
+            saved = RunState.of(manifest, self.folder.path)
             record.continue_from(saved, head)
             self._fit_tables(store, saved.encoding)
             if manifest.step:
@@ -74,7 +74,7 @@ class Plan(ABC):
         return record
 
     @abstractmethod
-    def _train(self, record: Record, store: Store, workers: Stepper | None) -> None: ...
+    def _train(self, record: RunState, store: Store, workers: Stepper | None) -> None: ...
 
     def _fit_tables(self, store: Store, trained_under: Schema) -> None:
         """Bring the store's tables in line with the settings in force."""
@@ -84,21 +84,21 @@ class Plan(ABC):
         settling.carry_rows(backend, self.start.job, trained_under, self.start.encoding)
 
     @contextmanager
-    def _loop(self, record: Record, store: Store, workers: Stepper | None) -> Iterator[tuple[Loop, Stepper]]:
+    def _loop(self, record: RunState, store: Store, workers: Stepper | None) -> Iterator[tuple[Trainer, Stepper]]:
         job, schema = record.job, record.encoding
         # Scoring is always on the CPU, so it has the same bits here, on a driver without a GPU, and in eval.
         model = models.on_cpu(job, schema, self.own)
         on_gpu = job.device == "cuda" and not workers
-        trainer = Learner(job, schema, models.on_device(job, schema, self.own) if on_gpu else model, store)
+        trainer = TrainStep(job, schema, models.on_device(job, schema, self.own) if on_gpu else model, store)
         predictor = Predictor(job, schema, model, store)
-        with closing(Loop(record, store, predictor, self.validation, self.folder, self.progress)) as loop:
-            yield loop, workers or partial(OwnSteps, trainer)
+        with closing(Trainer(record, store, predictor, self.validation, self.folder, self.progress)) as loop:
+            yield loop, workers or partial(LocalRunner, trainer)
 
 
 @dataclass
 class EpochPlan(Plan):
-    stint: Stint
+    stint: TrainingSegment
 
-    def _train(self, record: Record, store: Store, workers: Stepper | None) -> None:
+    def _train(self, record: RunState, store: Store, workers: Stepper | None) -> None:
         with self._loop(record, store, workers) as (loop, stepper):
             loop.run_epochs(self.stint, stepper(self.stint, loop.step, 0))

@@ -17,9 +17,9 @@ from sparseloom.store.dense import DenseGroup
 from sparseloom.store.statistics import Statistics
 from sparseloom.store.store import Store
 from sparseloom.training import lifecycle
-from sparseloom.training.computation import Computation, Outputs, Slices
+from sparseloom.training.computation import ModelRuntime, Outputs, Slices
 from sparseloom.training.inputs import Inputs, slice_sizes
-from sparseloom.training.insight import Examiner, Insight
+from sparseloom.training.insight import Diagnostics, DiagnosticsCollector
 from sparseloom.training.job import Job
 from sparseloom.training.metrics import Metrics, Scores
 from sparseloom.training.objectives import LossEstimate, LossMeter
@@ -34,7 +34,7 @@ class Examination(NamedTuple):
 
     estimate: LossEstimate
     scores: Scores
-    insight: Insight
+    insight: Diagnostics
     magnitude: float
     """The outputs' mean size, in logits or standard deviations from the constant's."""
 
@@ -45,7 +45,7 @@ class Predictor:
     Examples are cut into slices by their number, however they arrive, so their outputs always have the same bits.
     """
 
-    def __init__(self, job: Job, schema: Schema, model: Computation, store: Store) -> None:
+    def __init__(self, job: Job, schema: Schema, model: ModelRuntime, store: Store) -> None:
         self._job = job
         self._labels = schema.labels
         self._model = model
@@ -80,7 +80,7 @@ class Predictor:
     def examine(self, chunks: Iterable[Examples]) -> Examination:
         metrics = Metrics(self._labels)
         losses = LossMeter(self._labels, [label.weight for label in self._job.labels.values()])
-        examiner = Examiner(self._labels)
+        examiner = DiagnosticsCollector(self._labels)
         offsets, scales = np.array([(label.offset, label.scale) for label in self._labels]).T
         total_magnitude = 0.0
 

@@ -8,14 +8,14 @@ import pyarrow as pa
 from sparseloom import notices
 from sparseloom.data.base import Chunk
 from sparseloom.data.cells import as_lists, items_of, to_bags, to_id
-from sparseloom.data.faults import reading, shown
+from sparseloom.data.faults import column_errors, shown
 from sparseloom.data.joins import widen
 from sparseloom.data.numerals import numbers
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.notices import printable
-from sparseloom.training.intake import HEAD_ROWS, Intake
+from sparseloom.training.intake import HEAD_ROWS, DataPreparer
 from sparseloom.training.job import Job
 
 _CELL_WIDTH = 24
@@ -30,7 +30,7 @@ class Preview(NamedTuple):
 
 def preview(job: Job, data: Any, rows: int) -> Preview:
     with notices.collected(shown=False) as said:
-        intake = Intake(job, data, None, glance=True)
+        intake = DataPreparer(job, data, None, glance=True)
         source, look = intake.source, intake.look(None)
         chunk = _first_rows(source, look.schema, rows)
         source.report()
@@ -46,7 +46,7 @@ def preview(job: Job, data: Any, rows: int) -> Preview:
         if role == "ignored" and name in intake.roles.left_out:
             role = f"ignored ({intake.roles.left_out[name]})"
         if name in chunk.batch.schema.names:
-            with reading("column", name, chunk, source.locate) as array:
+            with column_errors("column", name, chunk, source.locate) as array:
                 cells = _understood(look.schema, name, array)
         columns.append([printable(name), role, *(shown(cell, _CELL_WIDTH) for cell in cells)])
 

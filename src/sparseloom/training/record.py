@@ -6,12 +6,12 @@ from typing import Any, Self
 from pydantic import BaseModel, ValidationError
 
 from sparseloom.checkpoint.files import Location
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.checkpoint.head import Head
 from sparseloom.checkpoint.manifest import Manifest, damaged
 from sparseloom.data.schema import Schema
 from sparseloom.errors import CheckpointError, InputError
-from sparseloom.training.insight import Insight
+from sparseloom.training.insight import Diagnostics
 from sparseloom.training.job import FREE_ON_RESUME, Job, flag
 from sparseloom.training.metrics import Scores
 
@@ -29,7 +29,7 @@ class Validation(BaseModel):
     own_loss: bool = False
     """Whether `loss` is the one that the user's module defines."""
     scores: Scores
-    insight: Insight | None = None
+    insight: Diagnostics | None = None
     """Kept for the best and the final one only."""
 
     @property
@@ -54,14 +54,14 @@ class Day(BaseModel):
     """Of the files' digests."""
     scores: Scores = {}
     """On this day's rows, before they were trained on."""
-    insight: Insight | None = None
+    insight: Diagnostics | None = None
     """Kept for the last day only."""
     evicted: int = 0
     table_rows: int = 0
     """In all tables, at the day's end."""
 
 
-class Position(BaseModel):
+class TrainerState(BaseModel):
     """How far the run has come. The step itself is the store's, and it fixes the place in the data."""
 
     epochs: int = 0
@@ -101,14 +101,14 @@ class Guesses(BaseModel):
     """The rows that the default batch and the buckets were sized for."""
 
 
-class Record(BaseModel):
+class RunState(BaseModel):
     job: Job
     encoding: Schema
     data: Identity
     valid: Identity
     constants: str = ""
     """A digest of the module's buffers and frozen parameters, which its function makes and the store doesn't hold."""
-    position: Position = Position()
+    position: TrainerState = TrainerState()
     given: dict[str, Any] = {}
     """The flags that the run's commands have given, each with its newest value."""
     paths: dict[str, list[str]] = {}
@@ -147,7 +147,7 @@ class Record(BaseModel):
         if best and (head.find(best.checkpoint) is None or next(digests) != next(digests)):
             self.position.best = None
 
-    def undoing(self, day: str, folder: Folder) -> str:
+    def undoing(self, day: str, folder: CheckpointDirectory) -> str:
         """Return a sentence that says how to go back to before a day, so that it can be trained on afresh."""
         earlier = [each.day for each in self.days if each.day < day]
         if not earlier:
@@ -160,7 +160,7 @@ class Record(BaseModel):
             f"with --days {day}..{last}."
         )
 
-    def check_day_in_hand(self, job: Job, now_skipped: bool, folder: Folder) -> None:
+    def check_day_in_hand(self, job: Job, now_skipped: bool, folder: CheckpointDirectory) -> None:
         """Refuse to finish a day otherwise than it was begun."""
         if self.today is None:
             return

@@ -5,15 +5,15 @@ from typing import Any
 
 from sparseloom import notices
 from sparseloom.checkpoint import files
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.data import paths
 from sparseloom.errors import InputError
-from sparseloom.models.catalog import BUILT_IN, Builder
+from sparseloom.models.catalog import BUILT_IN, ModelFn
 from sparseloom.repro import environment
 from sparseloom.training import defaults, inheriting, revising
 from sparseloom.training.calendar import as_texts, names_days
 from sparseloom.training.job import Job
-from sparseloom.training.record import Record
+from sparseloom.training.record import RunState
 from sparseloom.training.warm_start import WarmStart
 
 
@@ -25,10 +25,10 @@ class Request:
     data: Any
     valid: Any
     given: dict[str, Any]
-    """As `Record.given`."""
+    """As `RunState.given`."""
     paths: dict[str, list[str]]
-    """As `Record.paths`."""
-    previous: Record | None
+    """As `RunState.paths`."""
+    previous: RunState | None
     """The run that is resumed."""
     step: int
     """The step that it has come to."""
@@ -36,7 +36,7 @@ class Request:
     """The model that a new run starts from."""
 
 
-def request_of(command: Job, own: Builder | None, data: Any, valid: Any, folder: Folder) -> Request:
+def request_of(command: Job, own: ModelFn | None, data: Any, valid: Any, folder: CheckpointDirectory) -> Request:
     """Return what to train. `command` has the flags that were given, and `data` and `valid` are None if left out."""
     command.check_unset()
     if valid is not None and "valid" in command.unset:
@@ -71,18 +71,20 @@ def request_of(command: Job, own: Builder | None, data: Any, valid: Any, folder:
     return Request(command, job, data, valid, given, stored_paths, previous, step, warm)
 
 
-def _stored_run(folder: Folder) -> tuple[Record | None, int]:
+def _stored_run(folder: CheckpointDirectory) -> tuple[RunState | None, int]:
     """Return the folder's run, if any, and the step that it has come to."""
     if folder.head().latest is None:
         return None, 0
     manifest = folder.manifest("latest")
-    record = Record.of(manifest, folder.path)
+    record = RunState.of(manifest, folder.path)
     if changes := environment.changes(manifest.environment):
         notices.note(f"Since this run was saved, {', '.join(changes)}. Its bits may differ from an unbroken run's.")
     return record, manifest.step
 
 
-def _check_is_same_run(previous: Record, command: Job, own: Builder | None, data: Any, folder: Folder) -> None:
+def _check_is_same_run(
+    previous: RunState, command: Job, own: ModelFn | None, data: Any, folder: CheckpointDirectory
+) -> None:
     stored = previous.job
     was_daily = stored.days is not None
     is_daily = command.days is not None or (was_daily and (data is None or names_days(data)))
@@ -103,7 +105,7 @@ def _check_is_same_run(previous: Record, command: Job, own: Builder | None, data
         )
 
 
-def _stored_valid(previous: Record, folder: Folder) -> list[str]:
+def _stored_valid(previous: RunState, folder: CheckpointDirectory) -> list[str]:
     stored = previous.paths.get("valid")
     ways_on = "Give --valid again" + (", or go on without it by --unset valid." if previous.job.days else ".")
     if not stored:
@@ -115,7 +117,7 @@ def _stored_valid(previous: Record, folder: Folder) -> list[str]:
     return stored
 
 
-def _absolute_paths(data: Any, folder: Folder) -> list[str]:
+def _absolute_paths(data: Any, folder: CheckpointDirectory) -> list[str]:
     """Return the data's paths, or nothing for a table in memory or an engine's temporary copy of one."""
     texts = as_texts(data)
     if not all(texts) or any(text.startswith(str(folder.scratch)) for text in texts):

@@ -11,12 +11,12 @@ from sparseloom.data import order
 from sparseloom.data.joins import Join, SideFile, needed, widen
 from sparseloom.data.matching import check_matches
 from sparseloom.data.schema import Schema
-from sparseloom.data.shelf import Shelf
+from sparseloom.data.shelf import IndexedDataset
 from sparseloom.data.source import Source
-from sparseloom.data.spool import Spool
+from sparseloom.data.spool import SpillFile
 from sparseloom.errors import InputError
 from sparseloom.training import intake
-from sparseloom.training.intake import Surveyed
+from sparseloom.training.intake import PreparedData
 from sparseloom.training.job import Job
 from sparseloom.training.progress import Progress
 from sparseloom.training.roles import options_of
@@ -30,15 +30,15 @@ def open_data(job: Job, schema: Schema, data: Any) -> Source:
 
 
 @contextmanager
-def shelved(job: Job, schema: Schema, source: Source, folder: Location, progress: Progress) -> Iterator[Shelf]:
+def shelved(job: Job, schema: Schema, source: Source, folder: Location, progress: Progress) -> Iterator[IndexedDataset]:
     """Yield all of a source's rows, bad ones included. Any temporary copy is in `folder` until the block ends."""
     schema.for_training(source)
     window_rows = None if job.no_shuffle else order.window_rows(len(schema.features))
-    with closing(Spool(folder, progress.reading, shared=job.distributed)) as spool:
-        yield Shelf.of(source, schema.columns, spool, window_rows)
+    with closing(SpillFile(folder, progress.reading, shared=job.distributed)) as spool:
+        yield IndexedDataset.of(source, schema.columns, spool, window_rows)
 
 
-def sound_rows(job: Job, schema: Schema, source: Source, shelf: Shelf) -> Shelf:
+def sound_rows(job: Job, schema: Schema, source: Source, shelf: IndexedDataset) -> IndexedDataset:
     """Return the shelf without the bad rows that the job skips. If none is left, the fault is not in a few rows."""
     schema.for_training(source)
     sound = shelf.sifted(source, schema.columns) if job.on_bad_rows == "skip" else shelf
@@ -51,18 +51,20 @@ def sound_rows(job: Job, schema: Schema, source: Source, shelf: Shelf) -> Shelf:
 @contextmanager
 def reread(
     job: Job, schema: Schema, source: Source, folder: Location, progress: Progress, streams: bool
-) -> Iterator[Surveyed]:
+) -> Iterator[PreparedData]:
     """Yield the rows of a run that is resumed. There is no survey, so nothing is guessed again."""
 
-    def surveyed(shelf: Shelf | None, seen: Shelf) -> Surveyed:
+    def surveyed(shelf: IndexedDataset | None, seen: IndexedDataset) -> PreparedData:
         rows = min(len(seen), intake.HEAD_ROWS) if job.no_shuffle else len(seen)
-        probe = seen.take(order.scattered(rows, min(rows, intake.PROBE_ROWS), job.seed, "probe"), schema.columns)
+        probe = seen.take(
+            order.stratified_sample(rows, min(rows, intake.PROBE_ROWS), job.seed, "probe"), schema.columns
+        )
         window_rows = order.window_rows(len(schema.features))
-        return Surveyed(job, schema, shelf, window_rows, rows, list(probe), notes=[], guessed=[], unsettled=[])
+        return PreparedData(job, schema, shelf, window_rows, rows, list(probe), notes=[], guessed=[], unsettled=[])
 
     if streams:
         schema.for_training(source)
-        yield surveyed(None, Shelf.head(source, schema.columns, intake.HEAD_ROWS))
+        yield surveyed(None, IndexedDataset.head(source, schema.columns, intake.HEAD_ROWS))
         source.report()
         return
     with shelved(job, schema, source, folder, progress) as everything:
@@ -98,10 +100,10 @@ def rejoined(schema: Schema, job: Job) -> list[Rejoined]:
     return result
 
 
-def check_joins(files: Sequence[Rejoined], source: Source, shelf: Shelf) -> None:
+def check_joins(files: Sequence[Rejoined], source: Source, shelf: IndexedDataset) -> None:
     """Refuse a day whose rows match none of a joined file's, or miss them by a slip of spelling."""
     joins = [file.join for file in files]
-    sample = order.scattered(len(shelf), min(len(shelf), _ROWS_MATCHED), 0, "sample")
+    sample = order.stratified_sample(len(shelf), min(len(shelf), _ROWS_MATCHED), 0, "sample")
     for join, file_name, file_keys in files:
         chunks = (widen(joins, chunk, source.locate) for chunk in shelf.take(sample, needed(joins, [join.key])))
         check_matches(join, file_name, file_keys, (chunk.batch[join.key] for chunk in chunks))

@@ -10,7 +10,7 @@ from sparseloom.errors import InputError
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.training import schedules
 from sparseloom.training.job import FREE_ON_RESUME, NOT_REMEMBERED, Job, flag
-from sparseloom.training.record import Record, differences, shown
+from sparseloom.training.record import RunState, differences, shown
 
 Plain = dict[str, Any]
 
@@ -35,7 +35,7 @@ _FOUND_IN_DATA = ("features", "label", "labels")
 _CHOSEN_FROM_DATA = (*_OPTIMIZERS, *_RATE_OF, "l2", "batch_size", "slice_size", "decay", "epochs")
 
 
-def resumed_job(previous: Record, step: int, command: Job, folder: Location) -> Job:
+def resumed_job(previous: RunState, step: int, command: Job, folder: Location) -> Job:
     """Return the stored job with the command's flags laid over it, or refuse a change that the run can't take."""
     stored = previous.job
     changeable = {*FREE_ON_RESUME, *_changeable(previous, step, command)}
@@ -44,7 +44,7 @@ def resumed_job(previous: Record, step: int, command: Job, folder: Location) -> 
 
     changes = _unset(settings, command.unset, previous.given, changeable)
     changes += _lay_over(settings, given, previous)
-    job = schedules.settle(Job.of(settings), None, stored)
+    job = schedules.resolve(Job.of(settings), None, stored)
 
     if (job.epochs is None) != (stored.epochs is None):  # That decides how the run ends, so only the number is free.
         changes.append(f"--epochs was {shown(stored.epochs)} and is now {shown(job.epochs)}")
@@ -74,7 +74,7 @@ def named_roles(flags: Mapping[str, Any]) -> dict[str, str]:
     return roles
 
 
-def _changeable(previous: Record, step: int, command: Job) -> Collection[str]:
+def _changeable(previous: RunState, step: int, command: Job) -> Collection[str]:
     """Return the settings that shape the model and may still change, as nothing is half done with them."""
     if previous.job.days:
         return _BETWEEN_DAYS
@@ -105,7 +105,7 @@ def _unset(
     return refused
 
 
-def _lay_over(settings: Plain, given: Plain, previous: Record) -> list[str]:
+def _lay_over(settings: Plain, given: Plain, previous: RunState) -> list[str]:
     """Put the given flags into the settings, in the stored form. Return a line for each that has no place there."""
     given = dict(given)
     refused = _lay_over_features(settings, given, previous)
@@ -128,7 +128,7 @@ def _lay_over(settings: Plain, given: Plain, previous: Record) -> list[str]:
     return refused
 
 
-def _lay_over_features(settings: Plain, given: Plain, previous: Record) -> list[str]:
+def _lay_over_features(settings: Plain, given: Plain, previous: RunState) -> list[str]:
     ignored = set(given.get("ignore", ()))
     ignored |= {name for name, role in named_roles(given).items() if role == "ignore"}
     features = given.pop("features", settings["features"])
@@ -151,7 +151,7 @@ def _lay_over_labels(settings: Plain, given: Plain) -> None:
         label["positive"] = label["positive"] and word(label["positive"])
 
 
-def _lay_over_columns(settings: Plain, given: Plain, previous: Record) -> list[str]:
+def _lay_over_columns(settings: Plain, given: Plain, previous: RunState) -> list[str]:
     columns = settings["columns"]
     flagged = {key: given.pop(key) for key in (*ROLES, "columns") if key in given}
 

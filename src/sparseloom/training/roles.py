@@ -10,14 +10,14 @@ from sparseloom.data import criteo
 from sparseloom.data.base import LABEL_NAMES, UNNAMED, Options, Role
 from sparseloom.data.cell_rules import MISSING, CellRules, numbers_among
 from sparseloom.data.cells import SEPARATOR
-from sparseloom.data.facts import Facts
+from sparseloom.data.facts import ColumnStats
 from sparseloom.data.forms import Form
 from sparseloom.data.joins import Join, SideFile, parse_join
 from sparseloom.data.left_out import plain_name, what_it_holds
 from sparseloom.data.numerals import word
 from sparseloom.data.sample import ColumnSample
 from sparseloom.data.schema import Feature, Label, Schema, Task
-from sparseloom.data.shelf import Shelf
+from sparseloom.data.shelf import IndexedDataset
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
 from sparseloom.training.features import NO_PADDING, declared_form, missing_words
@@ -141,7 +141,7 @@ class Roles:
         names = [name for name in self._unnamed() if name not in self._joined]
         if not names:
             return {}
-        head = Shelf.head(self._source, names, _FIRST_ROWS)
+        head = IndexedDataset.head(self._source, names, _FIRST_ROWS)
         chunks = list(head.take(np.arange(len(head)), names))
         partitions = {name.casefold() for each in self._source.inputs for name in each.partitions}
         contents = {
@@ -297,15 +297,15 @@ class Roles:
         words = missing_words(self._job)
         return CellRules(missing_numbers=(*MISSING, *(each for each in words if each not in numbers_among(words))))
 
-    def target_questions(self) -> dict[str, Facts]:
+    def target_questions(self) -> dict[str, ColumnStats]:
         """Return what a survey is to find out about the labels and the weight."""
         facts = {
-            name: Facts("label" if self._positive(name) is None else "words", rules=self._label_rules())
+            name: ColumnStats("label" if self._positive(name) is None else "words", rules=self._label_rules())
             for name in self.labels
         }
-        return facts | ({self.weight: Facts("numbers")} if self.weight else {})
+        return facts | ({self.weight: ColumnStats("numbers")} if self.weight else {})
 
-    def schema(self, features: Sequence[Feature], facts: Mapping[str, Facts], joins: Sequence[Join]) -> Schema:
+    def schema(self, features: Sequence[Feature], facts: Mapping[str, ColumnStats], joins: Sequence[Join]) -> Schema:
         labels = [
             Label(
                 name=name,

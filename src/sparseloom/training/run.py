@@ -5,31 +5,31 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from sparseloom.checkpoint import files
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.data.frame import FrameInput
 from sparseloom.data.source import Source
 from sparseloom.errors import CheckpointError, InputError
 from sparseloom.kernels import threads
-from sparseloom.models.catalog import Builder
+from sparseloom.models.catalog import ModelFn
 from sparseloom.store import saving
 from sparseloom.store.spec import TableSpec, describe
 from sparseloom.training import defaults, lifecycle, models, past_days, rereading, schedules, settling
 from sparseloom.training.calendar import Calendar, PlannedDay
 from sparseloom.training.daily import DailyPlan
 from sparseloom.training.identity import identify
-from sparseloom.training.intake import Intake, Surveyed
+from sparseloom.training.intake import DataPreparer, PreparedData
 from sparseloom.training.job import Job
 from sparseloom.training.plan import EpochPlan, Plan, untrained, write_settings
 from sparseloom.training.progress import Progress
-from sparseloom.training.record import Guesses, Record
+from sparseloom.training.record import Guesses, RunState
 from sparseloom.training.request import Request, request_of
 from sparseloom.training.revising import named_roles
-from sparseloom.training.stint import Stint, validation_on
+from sparseloom.training.stint import TrainingSegment, validation_on
 
 
 @contextmanager
 def plan(
-    command: Job, own: Builder | None, data: Any, valid: Any, folder: Folder, progress: Progress
+    command: Job, own: ModelFn | None, data: Any, valid: Any, folder: CheckpointDirectory, progress: Progress
 ) -> Iterator[Plan]:
     """Yield the plan for a command's flags. The folder's lock, and any copy of the data, last until the block ends."""
     with ExitStack() as stack:
@@ -57,7 +57,7 @@ def plan(
 
 class _Planner:
     def __init__(
-        self, request: Request, own: Builder | None, folder: Folder, progress: Progress, stack: ExitStack
+        self, request: Request, own: ModelFn | None, folder: CheckpointDirectory, progress: Progress, stack: ExitStack
     ) -> None:
         self._request = request
         self._own = own
@@ -80,7 +80,7 @@ class _Planner:
             settling.check_guesses(start, inherited, source, found.shelf)
         return self._epoch_plan(start, source, valid, found)
 
-    def resumed_epochs(self, previous: Record) -> Plan:
+    def resumed_epochs(self, previous: RunState) -> Plan:
         request, job, schema = self._request, self._request.job, previous.encoding
         source = rereading.open_data(job, schema, request.data)
         source.joined = [side.source for side in rereading.joined_files(job)]
@@ -133,14 +133,14 @@ class _Planner:
             start, self._own, specs, self._folder, self._progress, validation, calendar, days, valid, joined, surveyed
         )
 
-    def _first_day(self, data: list[str]) -> Record:
+    def _first_day(self, data: list[str]) -> RunState:
         job = self._request.job
         intake = self._open_new(data, None)
         with intake.survey(self._folder.path, self._progress, streams=job.no_shuffle) as found:
             once = {"epochs": 1, "decay": defaults.DECAY if job.decay is None else job.decay}
             return self._new_record(intake, found, found.job.model_copy(update=once), None)
 
-    def _later_days(self, previous: Record, calendar: Calendar, days: list[PlannedDay]) -> Record:
+    def _later_days(self, previous: RunState, calendar: Calendar, days: list[PlannedDay]) -> RunState:
         job = self._request.job
         previous.check_day_in_hand(job, bool(days) and days[0].skipped, self._folder)
         if not days and not self._request.command.skip_days:
@@ -149,16 +149,16 @@ class _Planner:
         start.stamps = past_days.check(previous, job, calendar, self._folder, has_new_days=bool(days))
         return start
 
-    def _open_new(self, data: Any, valid: Any) -> Intake:
+    def _open_new(self, data: Any, valid: Any) -> DataPreparer:
         """Open a new run's data, and only then make and lock its folder."""
         job, warm = self._request.job, self._request.warm
-        intake = Intake(warm.with_columns(job, data) if warm else job, data, valid)
+        intake = DataPreparer(warm.with_columns(job, data) if warm else job, data, valid)
         self._stack.enter_context(self._folder.locked())
         if self._folder.head().latest is not None:
             raise CheckpointError(f"Another run has just saved to {self._folder.path}. Choose another folder.")
         return intake
 
-    def _new_record(self, intake: Intake, found: Surveyed, job: Job, rows: int | None) -> Record:
+    def _new_record(self, intake: DataPreparer, found: PreparedData, job: Job, rows: int | None) -> RunState:
         request, warm = self._request, self._request.warm
         self._summary += found.notes
         schema = found.schema
@@ -168,7 +168,7 @@ class _Planner:
             guesses = warm.guesses_with(guesses, schema, named_roles(request.given))
         job = defaults.resolve(job, schema, found.surveyed_rows, rows, has_valid=intake.valid is not None)
         columns = [*intake.roles.everything, *(name for each in intake.source.inputs for name in each.columns)]
-        return Record(
+        return RunState(
             job=job,
             encoding=schema,
             data=[],
@@ -179,9 +179,9 @@ class _Planner:
             known_columns=list(dict.fromkeys(columns)),
         )
 
-    def _resumed_record(self, previous: Record, job: Job) -> Record:
+    def _resumed_record(self, previous: RunState, job: Job) -> RunState:
         """Return the stored record with this command's settings. Its history is read again as training begins."""
-        return Record(
+        return RunState(
             job=job,
             encoding=previous.encoding,
             data=[],
@@ -192,9 +192,9 @@ class _Planner:
             known_columns=previous.known_columns,
         )
 
-    def _epoch_plan(self, start: Record, source: Source, valid: Source | None, found: Surveyed) -> Plan:
+    def _epoch_plan(self, start: RunState, source: Source, valid: Source | None, found: PreparedData) -> Plan:
         job, schema = start.job, start.encoding
-        stint = Stint.of_run(job, schema, source, found)
+        stint = TrainingSegment.of_run(job, schema, source, found)
         validation = validation_on(valid, schema) if valid else stint.held_out
         held_out = f", {100 * job.holdout:.2g}% held out" if job.holdout else ""
         self._say("rows", "streamed" if found.shelf is None else f"{len(found.shelf):,}{held_out}")
@@ -202,7 +202,7 @@ class _Planner:
         specs = self._begin(start, {"data": self._files(source), "valid": self._files(valid)}, repeats_labels=True)
         return EpochPlan(start, self._own, specs, self._folder, self._progress, validation, stint)
 
-    def _begin(self, start: Record, paths: dict[str, list[str]], repeats_labels: bool) -> dict[str, TableSpec]:
+    def _begin(self, start: RunState, paths: dict[str, list[str]], repeats_labels: bool) -> dict[str, TableSpec]:
         """Return the tables' settings. Whatever can't be made or resumed shows here, before anything is written."""
         job, folder, previous, warm = start.job, self._folder, self._request.previous, self._request.warm
         lifecycle.check(job, has_rows=bool(previous or warm))

@@ -8,7 +8,7 @@ import numpy as np
 
 from sparseloom.errors import InputError, choices
 from sparseloom.kernels.jit import Floats
-from sparseloom.store.settings import number, whole
+from sparseloom.store.settings import check_float, check_int
 from sparseloom.training.job import Job, flag
 
 Plain = Mapping[str, Any]
@@ -39,13 +39,13 @@ class Schedule(NamedTuple):
         known = cls._fields if name in _DECAYS else cls._fields[:2]
         if unknown := sorted(plain.keys() - known):
             raise InputError(f'{where}: {name} has no setting "{unknown[0]}". {choices(unknown[0], known[1:])}')
-        warmup = whole(f"{where}: warmup", plain.get("warmup", 1000 if name == "inverse-sqrt" else 0), 0, 2**53)
+        warmup = check_int(f"{where}: warmup", plain.get("warmup", 1000 if name == "inverse-sqrt" else 0), 0, 2**53)
         if name in _ENDLESS:
             return cls(name, warmup)
         if (steps := plain.get("steps", span)) is None:
             raise InputError(f"{where}: {name} must know when to end. Give --epochs, or as in {name},steps=10000.")
-        final = number(f"{where}: final", plain.get("final", _USUAL_FINAL[name]), below=1000)
-        return cls(name, warmup, whole(f"{where}: steps, counting the warmup,", steps, warmup + 1, 2**53), final)
+        final = check_float(f"{where}: final", plain.get("final", _USUAL_FINAL[name]), below=1000)
+        return cls(name, warmup, check_int(f"{where}: steps, counting the warmup,", steps, warmup + 1, 2**53), final)
 
     def factor(self, step: int) -> float:
         """Steps count from 0."""
@@ -74,7 +74,7 @@ def need_span(job: Job) -> bool:
     return any(_name(plain) in _DECAYS and "steps" not in plain for plain in _given(job).values())
 
 
-def settle(job: Job, span: int | None, previous: Job | None) -> Job:
+def resolve(job: Job, span: int | None, previous: Job | None) -> Job:
     """The job with its schedules checked and filled in. A decay ends where it did before, or else at step `span`."""
     before, settled = _given(previous) if previous else {}, {}
     for path, plain in _given(job).items():

@@ -15,7 +15,7 @@ from sparseloom.data.cells import SEPARATOR
 from sparseloom.data.faults import BadCell, shown
 from sparseloom.data.joins import needed, widen
 from sparseloom.data.schema import Feature, Schema
-from sparseloom.data.shelf import Shelf
+from sparseloom.data.shelf import IndexedDataset
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Ids
@@ -24,7 +24,7 @@ from sparseloom.store.spec import WAITING, WIDE
 from sparseloom.training import defaults, intake
 from sparseloom.training.features import Finding, resurvey
 from sparseloom.training.job import Job
-from sparseloom.training.record import Guesses, Record
+from sparseloom.training.record import Guesses, RunState
 from sparseloom.training.revising import named_roles
 
 _GROWTH = 4
@@ -33,7 +33,7 @@ _GROWTH = 4
 _READ_AS = {"categorical": "ids", "numeric": "numbers", "multi": "lists of ids", "weighted": "weighted ids"}
 
 
-def settled(record: Record, source: Source, shelf: Shelf, day: str) -> Record:
+def settled(record: RunState, source: Source, shelf: IndexedDataset, day: str) -> RunState:
     """Return the record with the job, schema and guesses under which this day is to be trained on."""
     job, schema, guesses = record.job, record.encoding, record.guesses
     rows = min(len(shelf), intake.HEAD_ROWS) if job.no_shuffle else len(shelf)
@@ -71,7 +71,7 @@ def settled(record: Record, source: Source, shelf: Shelf, day: str) -> Record:
     return record.model_copy(update={"job": job, "encoding": schema, "guesses": still_open})
 
 
-def check_guesses(record: Record, inherited: Sequence[str], source: Source, shelf: Shelf) -> None:
+def check_guesses(record: RunState, inherited: Sequence[str], source: Source, shelf: IndexedDataset) -> None:
     """Refuse data that contradicts a role which an old run guessed, and this one has taken over."""
     guessed_ids = [name for name in inherited if record.job.columns[name].role == "categorical"]
     findings = _findings(record.job, record.encoding, source, shelf, dict.fromkeys(guessed_ids))
@@ -95,7 +95,7 @@ def carry_rows(backend: Backend, job: Job, before: Schema, after: Schema) -> Non
                 _move_rows(backend, name, sources)
 
 
-def _questions(record: Record, named: Mapping[str, str], has_grown: bool) -> dict[str, str | None]:
+def _questions(record: RunState, named: Mapping[str, str], has_grown: bool) -> dict[str, str | None]:
     """Return the features to look at again, each with the role to fit it to, or None to guess that afresh."""
     questions: dict[str, str | None] = {}
     for feature in record.encoding.features:
@@ -110,7 +110,7 @@ def _questions(record: Record, named: Mapping[str, str], has_grown: bool) -> dic
     return questions
 
 
-def _typed_as_integers(names: Sequence[str], source: Source, shelf: Shelf) -> list[str]:
+def _typed_as_integers(names: Sequence[str], source: Source, shelf: IndexedDataset) -> list[str]:
     """Return the columns that have an integer type in every file. Those hold ids, and needn't be read to tell."""
     names = [name for name in names if all(not each.keyed and each.has(name) for each in source.inputs)]
     if not names:
@@ -121,7 +121,7 @@ def _typed_as_integers(names: Sequence[str], source: Source, shelf: Shelf) -> li
 
 
 def _findings(
-    job: Job, schema: Schema, source: Source, shelf: Shelf, questions: Mapping[str, str | None]
+    job: Job, schema: Schema, source: Source, shelf: IndexedDataset, questions: Mapping[str, str | None]
 ) -> dict[str, Finding]:
     if not questions:
         return {}
@@ -132,7 +132,7 @@ def _findings(
     return resurvey(job.model_copy(update={"columns": columns}), schema, source, shelf, list(questions))
 
 
-def _check_numbers(schema: Schema, guessed: Sequence[str], shelf: Shelf, source: Source, day: str) -> None:
+def _check_numbers(schema: Schema, guessed: Sequence[str], shelf: IndexedDataset, source: Source, day: str) -> None:
     """Refuse a day on which a column that was taken for numbers is mostly text. A few such cells are just bad rows."""
     features = [each for each in schema.features if each.name in guessed and _is_numeric(each)]
     if not features:
@@ -153,7 +153,7 @@ def _check_numbers(schema: Schema, guessed: Sequence[str], shelf: Shelf, source:
                 ) from None
 
 
-def _feature_after(finding: Finding, feature: Feature, record: Record, is_named: bool, day: str) -> Feature:
+def _feature_after(finding: Finding, feature: Feature, record: RunState, is_named: bool, day: str) -> Feature:
     """Return the feature as it is to be read from this day on, and say if that changes. Refuse a contradiction."""
     name, found = feature.name, finding.feature
     is_unsettled = name in record.guesses.unsettled

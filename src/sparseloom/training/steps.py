@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from itertools import count
 from typing import NamedTuple, Protocol
 
-from sparseloom.training.learner import Learner
-from sparseloom.training.stint import Stint
+from sparseloom.training.learner import TrainStep
+from sparseloom.training.stint import TrainingSegment
 
 
 class Step(NamedTuple):
@@ -16,7 +16,7 @@ class Step(NamedTuple):
     """Whether the store holds this step's state and will until the next is asked for. Workers run ahead."""
 
 
-class Steps(Protocol):
+class StepRunner(Protocol):
     def take(self, horizon: int) -> Step:
         """The next step. No step beyond `horizon` may be begun, so that one is settled if none has been."""
 
@@ -26,8 +26,8 @@ class Steps(Protocol):
     def close(self) -> None: ...
 
 
-class OwnSteps:
-    def __init__(self, learner: Learner, stint: Stint, first: int, origin: int) -> None:
+class LocalRunner:
+    def __init__(self, learner: TrainStep, stint: TrainingSegment, first: int, origin: int) -> None:
         self._learner, self._full_size = learner, stint.full_size
         self._numbers, self._batches = count(first), stint.feed.batches(first - origin)
 

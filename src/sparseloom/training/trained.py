@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom import notices
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.data.base import Chunk, Options
 from sparseloom.data.examples import Examples
 from sparseloom.data.reading import split_commas
@@ -17,14 +17,14 @@ from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
 from sparseloom.kernels import threads as thread_pool
 from sparseloom.kernels.jit import Floats
-from sparseloom.models.catalog import Builder
+from sparseloom.models.catalog import ModelFn
 from sparseloom.store import saving
 from sparseloom.store.store import Store
 from sparseloom.training import models
-from sparseloom.training.job import Job, gather
+from sparseloom.training.job import Job, merge_options
 from sparseloom.training.metrics import Scores
 from sparseloom.training.predictor import Predictor
-from sparseloom.training.record import Record
+from sparseloom.training.record import RunState
 from sparseloom.training.unseen import UnseenColumns
 
 _READING = ("format", "encoding", "escape", "columns", "on_bad_rows", "decimal")
@@ -44,10 +44,10 @@ class Model:
     fingerprint: str
     labels: tuple[str, ...]
 
-    def __init__(self, folder: Folder, own: Builder | None, threads: int | None) -> None:
+    def __init__(self, folder: CheckpointDirectory, own: ModelFn | None, threads: int | None) -> None:
         self.store = Store()
         manifest = saving.restore(self.store._backend, folder, "best")
-        record = Record.of(manifest, folder.path)
+        record = RunState.of(manifest, folder.path)
         self._job, self._schema, self._threads = record.job, record.encoding, threads
         self.step, self.fingerprint, self.labels = manifest.step, manifest.fingerprint, record.job.label
         with models.in_use(record.job):
@@ -79,7 +79,7 @@ class Model:
     ) -> tuple[Source, Schema]:
         for key in reading.keys() - _READING:
             raise InputError(f'There is no option "{key}" for reading data. {choices(key, _READING)}')
-        given, schema = Job.of(gather(None, reading)), self._schema
+        given, schema = Job.of(merge_options(None, reading)), self._schema
         schema = schema.model_copy(update={"decimal": given.decimal or schema.decimal})
         targets, skips = schema.columns[len(schema.feature_columns) :], (given.on_bad_rows or on_bad_rows) == "skip"
         options = Options(given.format, given.column_names or self._job.column_names, targets, schema.columns, skips)

@@ -37,7 +37,7 @@ class TreeSum(Generic[Value]):
 def sum_of_rows(matrix: Floats) -> Floats:
     """The same tree over a contiguous matrix, which is overwritten."""
     pieces = -(-matrix.shape[1] // _FLOATS_A_PIECE)
-    threads.split(flat.fold, threads.worth(matrix.size // 16), pieces, _FLOATS_A_PIECE, matrix)
+    threads.parallel_for(flat.fold, threads.threads_for(matrix.size // 16), pieces, _FLOATS_A_PIECE, matrix)
     return matrix[0]  # type: ignore[no-any-return]
 
 

@@ -39,7 +39,7 @@ def reseed(seed: int) -> None:
 
 
 @contextmanager
-def alone(seed: int) -> Iterator[None]:
+def exclusive_rng(seed: int) -> Iterator[None]:
     """Afterwards, the generators are as the caller had them."""
     with _turn:
         _turn.wait_for(lambda: not _sharing)
@@ -54,7 +54,7 @@ def alone(seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def together() -> Iterator[None]:
+def shared_rng() -> Iterator[None]:
     """Never while another thread is `alone`."""
     global _sharing
     with _turn:

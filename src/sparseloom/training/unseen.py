@@ -8,7 +8,7 @@ from sparseloom.data.examples import Examples
 from sparseloom.kernels.jit import Ids, Ints
 from sparseloom.store.store import Store
 from sparseloom.store.table import Table
-from sparseloom.training.record import Record
+from sparseloom.training.record import RunState
 
 _EXAMPLES_SAMPLED = 1024
 """Of each chunk."""
@@ -26,7 +26,7 @@ class _Suspect:
 class UnseenColumns:
     """Watches the chunks of one file. A column is cleared by the first chunk that gives no cause for doubt."""
 
-    def __init__(self, record: Record, store: Store) -> None:
+    def __init__(self, record: RunState, store: Store) -> None:
         examples_per_epoch = record.position.examples / max(record.position.epochs, 1)
         self._suspects: dict[str, _Suspect] = {}
         for field, feature in enumerate(record.encoding.features):

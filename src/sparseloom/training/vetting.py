@@ -16,7 +16,7 @@ _INSTEAD = "Use sl.nn.GlobalNorm for running statistics, or torch.nn.LayerNorm."
 _IN_BOTH = "Validation goes by that loss too, so make it work in both modes, or test self.training in it."
 
 
-class Needs(IntEnum):
+class RngIsolation(IntEnum):
     """How much of a slice must run while no other does."""
 
     NOTHING = 0
@@ -40,7 +40,7 @@ def check_parts(module: Any) -> None:
             raise InputError(f"The model's {kind} keeps statistics that would depend on the layout. {_INSTEAD}")
 
 
-def try_out(module: torch.nn.Module, forward: Callable[[], tuple[torch.Tensor, torch.Tensor]]) -> Needs:
+def dry_run(module: torch.nn.Module, forward: Callable[[], tuple[torch.Tensor, torch.Tensor]]) -> RngIsolation:
     """`forward` gives the loss of one fixed slice, and its inputs. The caller has the generators to itself."""
     for name, parameter in module.named_parameters():
         if parameter.dtype != torch.float32 or not parameter.is_cpu:
@@ -69,12 +69,12 @@ def try_out(module: torch.nn.Module, forward: Callable[[], tuple[torch.Tensor, t
             "generators in it, and draw with torch.rand, torch.nn.Dropout and the like, which are seeded for it."
         )
     if not (draws or keeps_notes):
-        return Needs.NOTHING
+        return RngIsolation.NOTHING
     with _Watch() as watch:
         if loss.requires_grad:
             trained = [each for each in module.parameters() if each.requires_grad]
             torch.autograd.grad(loss, [inputs, *trained], allow_unused=True)
-    return Needs.EVERYTHING if watch.disturbed or turns.state() != watch.state else Needs.FORWARD
+    return RngIsolation.EVERYTHING if watch.disturbed or turns.state() != watch.state else RngIsolation.FORWARD
 
 
 def check_loss_in_validation(module: torch.nn.Module, loss_of: Callable[[int], torch.Tensor]) -> None:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparseloom import notices
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.checkpoint.parts import Rows
 from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
 from sparseloom.kernels.jit import Array
-from sparseloom.models.catalog import Builder
-from sparseloom.store.arena import Arena
+from sparseloom.models.catalog import ModelFn
+from sparseloom.store.arena import TableMemory
 from sparseloom.store.share import Share
 from sparseloom.store.spec import DENSE, RESERVED, WAITING, WIDE, TableSpec
 from sparseloom.store.store import Store
@@ -23,7 +23,7 @@ from sparseloom.training.calendar import Calendar, Period
 from sparseloom.training.inputs import Inputs
 from sparseloom.training.job import ColumnSettings, Job, flag
 from sparseloom.training.models import on_cpu
-from sparseloom.training.record import Guesses, Record
+from sparseloom.training.record import Guesses, RunState
 from sparseloom.training.rereading import open_data
 
 _RULES_FOR_CELLS = ("missing", "pad", "fold", "decimal")
@@ -36,7 +36,7 @@ class WarmStart:
         """`unset` names the settings that the new run is not to take over."""
         self._old = Checkpoint.open(uri)
         self._unset = unset
-        self.record = None if self._old.manifest.run is None else Record.of(self._old.manifest, self._old.folder.path)
+        self.record = None if self._old.manifest.run is None else RunState.of(self._old.manifest, self._old.folder.path)
 
     def job_for(self, command: Job) -> Job:
         return inheriting.job_for(command, self._unset, self.record) if self.record else command
@@ -80,7 +80,7 @@ class WarmStart:
             rows=guesses.rows,
         )
 
-    def has_counted(self, start: Record, calendar: Calendar, days: Sequence[Period]) -> bool:
+    def has_counted(self, start: RunState, calendar: Calendar, days: Sequence[Period]) -> bool:
         """Return whether the old rows' counts may hold the labels of any of these days."""
         old = self.record
         if old is None:
@@ -93,7 +93,7 @@ class WarmStart:
         return any(file["digest"] in counted for source in sources for file in source.identity())
 
     def write(
-        self, start: Record, own: Builder | None, fresh: Store, folder: Folder, repeats_labels: bool
+        self, start: RunState, own: ModelFn | None, fresh: Store, folder: CheckpointDirectory, repeats_labels: bool
     ) -> list[str]:
         """Write the new run's first checkpoint, and return the lines that say what it has of the old model.
 
@@ -111,9 +111,9 @@ class WarmStart:
         source = old.only(kept)
         count = ranges_for(source.size)
 
-        def arenas() -> Iterator[Arena]:
+        def arenas() -> Iterator[TableMemory]:
             for number, before in enumerate(source.shares(count)):
-                after = Arena.of(job.seed, specs)
+                after = TableMemory.of(job.seed, specs)
                 for name in (name for name in specs if name in before.specs):
                     for rows in before.chunks(name, np.arange(before.size(name))):
                         converted = _converted(rows, old.specs[name], specs[name])
@@ -133,7 +133,7 @@ class WarmStart:
             )
         return self._summary(job, specs, outcomes)
 
-    def _dense_rows(self, start: Record, own: Builder | None, fresh: Store) -> tuple[dict[str, Rows], dict[str, str]]:
+    def _dense_rows(self, start: RunState, own: ModelFn | None, fresh: Store) -> tuple[dict[str, Rows], dict[str, str]]:
         """Return the first rows of each dense parameter, and whether those from the old model are kept or refitted."""
         specs, old = fresh._backend.specs, self._old
         dense = {name: fresh._backend.export(name) for name in specs if name.startswith(DENSE)}
@@ -166,7 +166,7 @@ class WarmStart:
         ]
         return [f"{'init from':12}{old.folder.path}, step {old.manifest.step:,}", *lines]
 
-    def _carries_over(self, name: str, spec: TableSpec, start: Record) -> bool:
+    def _carries_over(self, name: str, spec: TableSpec, start: RunState) -> bool:
         if name.startswith(RESERVED) or name not in self._old.specs:
             return False
         if self.record and _meanings(self.record, name) != _meanings(start, name):
@@ -204,7 +204,7 @@ def _dense(
     return new.new_rows(fresh.ids, after.reshape(fresh.weights.shape)), "refitted"
 
 
-def _shapes_with_another_column(start: Record, own: Builder | None) -> dict[str, tuple[int, ...]]:
+def _shapes_with_another_column(start: RunState, own: ModelFn | None) -> dict[str, tuple[int, ...]]:
     """The axes that grow are those over the columns. Sizes alone can't tell: a layer may be as wide as its input."""
     job = start.job.model_copy(update={"columns": {**start.job.columns, "\0": ColumnSettings(role="categorical")}})
     try:
@@ -213,7 +213,7 @@ def _shapes_with_another_column(start: Record, own: Builder | None) -> dict[str,
         return {}
 
 
-def _meanings(record: Record, table: str) -> set[tuple[str | None, tuple[float, ...]] | None]:
+def _meanings(record: RunState, table: str) -> set[tuple[str | None, tuple[float, ...]] | None]:
     """Return what the table's ids stand for: buckets of numbers, or None for the cells themselves."""
     tables = {name: column.table or name for name, column in record.job.columns.items()}
     features = [each for each in record.encoding.features if tables[each.name] == table.removesuffix(WIDE)]

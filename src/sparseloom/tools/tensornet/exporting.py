@@ -15,7 +15,7 @@ from sparseloom.errors import InputError, writing
 from sparseloom.kernels import rules
 from sparseloom.kernels.jit import Array
 from sparseloom.kernels.rows import MINUTES_A_DAY
-from sparseloom.store.settings import whole
+from sparseloom.store.settings import check_int
 from sparseloom.store.spec import DENSE, TableSpec, describe
 from sparseloom.store.statistics import Statistics
 from sparseloom.store.store import Store
@@ -31,7 +31,7 @@ _LOT_BYTES = 32 << 20
 
 def export(uri: Uri, out: Uri, ranks: int, day: str | None) -> tuple[Location, int]:
     """Returns the day's folder and its number of rows. `_checkpoint` comes last, and a failure leaves nothing."""
-    place, root, ranks = files.locate(uri), files.locate(out), whole("--ranks", ranks, 1, 65536)
+    place, root, ranks = files.locate(uri), files.locate(out), check_int("--ranks", ranks, 1, 65536)
     source = Checkpoint.open(layout.day_folder(place))
     day = layout.checked_day(day or source.manifest.day or datetime.now(UTC).date().isoformat())
     folder, existed = root / day, root.exists()

@@ -8,12 +8,12 @@ import numpy as np
 
 from sparseloom.checkpoint import files
 from sparseloom.checkpoint.files import Location, Uri
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest, damaged
 from sparseloom.checkpoint.parts import Rows
 from sparseloom.errors import CheckpointError, InputError, choices
-from sparseloom.store.arena import Arena
-from sparseloom.store.settings import number
+from sparseloom.store.arena import TableMemory
+from sparseloom.store.settings import check_float
 from sparseloom.store.share import Share
 from sparseloom.store.spec import check_table_name
 from sparseloom.tools.ranges import ranges_for, write_new
@@ -40,7 +40,7 @@ def import_checkpoint(
     folder = _find(root)
     paths = {name: path for name, path in layout.tables(folder).items() if only is None or name in only}
     _check_options(optimizers, paths, out)
-    given = {} if learning_rate is None else {"learning_rate": number("--learning-rate", learning_rate)}
+    given = {} if learning_rate is None else {"learning_rate": check_float("--learning-rate", learning_rate)}
     tables = {name: SavedTable(path, optimizers.get(name) or optimizers.get("")) for name, path in paths.items()}
     specs = {name: table_spec(table.kind, given, table.dim) for name, table in tables.items()}
     parameters, dense_ranks = variables.read(folder)
@@ -56,9 +56,9 @@ def import_checkpoint(
                 spills[name].add(*rows.arrays)
         count = min(ranges_for(2 * sum(spill.size for spill in spills.values())), FINEST)
 
-        def arenas() -> Iterator[Arena]:
+        def arenas() -> Iterator[TableMemory]:
             for share in (Share(n, count) for n in range(count)):
-                arena = Arena.of(seed, specs | {name: spec for name, (spec, _) in parameters.items()})
+                arena = TableMemory.of(seed, specs | {name: spec for name, (spec, _) in parameters.items()})
                 for name, spill in spills.items():
                     arena.write(name, distinct(spill.rows(share), paths[name]))
                 for name, (_, rows) in parameters.items():
@@ -74,7 +74,7 @@ def _find(root: Location) -> Location:
         return folder
     if not folder.exists():
         raise CheckpointError(f"{folder} doesn't exist. Give the folder that TensorNet saved to.")
-    if folder.is_dir() and Folder(folder).head().latest:
+    if folder.is_dir() and CheckpointDirectory(folder).head().latest:
         raise CheckpointError(f"{folder} is already in Sparseloom's format. Use it as it is.")
     days = sorted(each.name for each in files.children(folder) if layout.is_checkpoint(each))
     advice = (
@@ -91,7 +91,7 @@ def _check_options(optimizers: Mapping[str, str], tables: Collection[str], out: 
             raise InputError(f'TensorNet has no optimizer "{kind}". {choices(kind, NAMES)}')
         if name and name not in tables:
             raise InputError(f'The checkpoint has no table "{name}". {choices(name, tables)}')
-    if (folder := Folder(out)).head().latest:  # Before the hours that reading may take.
+    if (folder := CheckpointDirectory(out)).head().latest:  # Before the hours that reading may take.
         raise CheckpointError(f"{folder.path} already holds checkpoints. Give a new folder as --out.")
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from sparseloom.checkpoint.files import local_path
 from sparseloom.errors import writing
-from sparseloom.training.record import Record
+from sparseloom.training.record import RunState
 
 Event = dict[str, Any]
 
 
-def events(record: Record) -> list[Event]:
+def events(record: RunState) -> list[Event]:
     position = record.position
     validations = [*position.validations, *filter(None, [position.final])]
     found: list[Event] = [{"kind": "train", "step": step, "loss": loss} for step, loss in position.losses]
@@ -23,8 +23,8 @@ def events(record: Record) -> list[Event]:
     return sorted(found, key=lambda each: each["step"])
 
 
-class Board:
-    def __init__(self, folder: str, record: Record, step: int) -> None:
+class TensorBoardWriter:
+    def __init__(self, folder: str, record: RunState, step: int) -> None:
         """TensorBoard is told to forget what an earlier process wrote beyond `step`."""
         from tensorboardX import SummaryWriter
 
@@ -32,7 +32,7 @@ class Board:
             self._writer = SummaryWriter(str(local_path(folder).absolute()), purge_step=step + 1, flush_secs=10)
         self._written = Counter(each["kind"] for each in events(record))
 
-    def update(self, record: Record) -> None:
+    def update(self, record: RunState) -> None:
         counts = Counter[str]()
         for event in events(record):
             counts[event["kind"]] += 1

@@ -10,9 +10,9 @@ from markupsafe import Markup
 from sparseloom import notices
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.store.spec import DENSE, RESERVED, WAITING, TableSpec
-from sparseloom.training.insight import Curves, Insight
+from sparseloom.training.insight import Curves, Diagnostics
 from sparseloom.training.metrics import Scores
-from sparseloom.training.record import Record
+from sparseloom.training.record import RunState
 from sparseloom.training.report.charts import Series, bars, lines
 
 if TYPE_CHECKING:
@@ -21,12 +21,12 @@ if TYPE_CHECKING:
 _MOST_DAYS_LISTED = 60
 
 
-class Judged(NamedTuple):
+class HeadlineScores(NamedTuple):
     """The scores that a report leads with."""
 
     on: str
     scores: Scores
-    insight: Insight
+    insight: Diagnostics
 
 
 class Timing(NamedTuple):
@@ -37,7 +37,12 @@ class Timing(NamedTuple):
 
 
 def render(
-    name: str, manifest: Manifest, published: Manifest | None, record: Record, judged: Judged | None, timing: Timing
+    name: str,
+    manifest: Manifest,
+    published: Manifest | None,
+    record: RunState,
+    judged: HeadlineScores | None,
+    timing: Timing,
 ) -> str:
     specs = {table: TableSpec.from_plain(entry.settings) for table, entry in manifest.tables.items()}
     sizes = {table: manifest.tables[table].rows * spec.stride for table, spec in specs.items()}
@@ -74,18 +79,18 @@ def render(
     )
 
 
-def _key(record: Record, metric: str, label: str) -> str:
+def _key(record: RunState, metric: str, label: str) -> str:
     return metric if len(record.encoding.labels) == 1 else f"{metric}_{label}"
 
 
-def _beside_baseline(record: Record, judged: Judged) -> Iterator[tuple[str, str, Any, float | None]]:
+def _beside_baseline(record: RunState, judged: HeadlineScores) -> Iterator[tuple[str, str, Any, float | None]]:
     for label, curves in judged.insight.labels.items():
         for metric in (*curves.baseline, "gauc", "calibration"):
             if (key := _key(record, metric, label)) in judged.scores:
                 yield label, metric, judged.scores[key], curves.baseline.get(metric)
 
 
-def _learning(record: Record) -> Iterator[tuple[str, Markup]]:
+def _learning(record: RunState) -> Iterator[tuple[str, Markup]]:
     position = record.position
     validations = [*position.validations, *filter(None, [position.final])]
     validation = [(each.step, each.loss) for each in validations]
@@ -125,7 +130,7 @@ def _of_label(label: str, curves: Curves) -> Iterator[tuple[str, Markup]]:
     yield f"Calibration of {label}", lines({"model": curves.calibration}, "mean prediction", "mean label", ideal)
 
 
-def _by_day(record: Record) -> Iterator[tuple[str, Markup]]:
+def _by_day(record: RunState) -> Iterator[tuple[str, Markup]]:
     names = [day.day for day in record.days]
     for metric in ("auc", "logloss", "rmse"):
         series = {

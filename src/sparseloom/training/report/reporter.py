@@ -5,15 +5,17 @@ from contextlib import suppress
 
 from sparseloom import notices
 from sparseloom.checkpoint import files
-from sparseloom.checkpoint.folder import Folder
+from sparseloom.checkpoint.folder import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.errors import CheckpointError, StorageError, writing
-from sparseloom.training.record import Record
+from sparseloom.training.record import RunState
 from sparseloom.training.report.events import events
-from sparseloom.training.report.page import Judged, Timing, render
+from sparseloom.training.report.page import HeadlineScores, Timing, render
 
 
-def publish(folder: Folder, latest: Manifest, record: Record, judged: Judged | None, timing: Timing) -> None:
+def publish(
+    folder: CheckpointDirectory, latest: Manifest, record: RunState, judged: HeadlineScores | None, timing: Timing
+) -> None:
     """The checkpoint is safe by now, so a report that can't be written is no reason to stop."""
     published = None
     with suppress(OSError, CheckpointError):
