@@ -21,10 +21,10 @@ from harness import COMMAND
 from workloads import BATCH, DIM, FIELDS, STEPS
 
 import sparseloom as sl
-from sparseloom.kernels import threads
-from sparseloom.remote.link import RpcClient
-from sparseloom.store.keys import SparseGradients
+from sparseloom.kernels import parallel
+from sparseloom.remote.rpc_client import RpcClient
 from sparseloom.store.lookup import FieldLayout, Lookup
+from sparseloom.store.unique_ids import SparseGradients
 
 LAYOUTS = {"one process, 2 threads": ["--threads", "2"], "2 workers, 2 shards": ["--workers", "2", "--shards", "2"]}
 
@@ -102,6 +102,6 @@ if __name__ == "__main__":
         f"\nA step's pull and push; times in ms\n{'shards':>6}{'MB':>10}{'client CPU':>12}"
         f"{'all shards':>12}{'one shard':>12}{'elapsed':>10}"
     )
-    with threads.limit(1):
+    with parallel.limit(1):
         for shard_count in range(1, 9):
             step_costs(skewed, shard_count)

@@ -22,7 +22,7 @@ CONSTANT_INPUT = "The same, with no gradient for its input"
 def sparseloom(folder):
     """From the request for the first batch to the end of the last step."""
     import sparseloom as sl
-    from sparseloom.training.steps import LocalRunner
+    from sparseloom.training.runner import LocalRunner
 
     times, losses, take = [], [], LocalRunner.take
 

@@ -21,11 +21,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from sparseloom.data import criteo
-from sparseloom.data.feed import encode_all
+from sparseloom.config.job import Job
+from sparseloom.data.formats import criteo
+from sparseloom.data.loader import encode_all
 from sparseloom.data.source import Source
-from sparseloom.training.intake import DataPreparer
-from sparseloom.training.job import Job
+from sparseloom.training.prepare import DataPreparer
 
 sys.path.append(str(Path(__file__).parent.parent / "tests" / "data"))
 import writers

@@ -84,7 +84,7 @@ def throughput(port, path, bodies, seconds):
 
 def forward_times(model, path, candidates, seconds):
     """From rows that have been looked up to predictions."""
-    from sparseloom.data.feed import encode_all
+    from sparseloom.data.loader import encode_all
     from sparseloom.data.source import Source
 
     examples = next(encode_all(Source(path), model._schema)).part(0, candidates)

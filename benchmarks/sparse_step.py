@@ -51,18 +51,20 @@ def sliced(batches, gradient):
     import torch
 
     import sparseloom as sl
-    from sparseloom.kernels import threads
-    from sparseloom.store.keys import SparseGradients
+    from sparseloom.kernels import parallel
     from sparseloom.store.lookup import Lookup
+    from sparseloom.store.unique_ids import SparseGradients
 
     layer = sl.nn.EmbeddingFields(tables())
     backend, gradients = layer._store._backend, gradient.numpy().reshape(BATCH // SLICE, SLICE, -1)
 
     def step(ids):
-        with threads.limit(torch.get_num_threads()):
+        with parallel.limit(torch.get_num_threads()):
             lookup = Lookup(layer._layout, ids.numpy().view(np.uint64).reshape(-1))
             [values] = backend.pull([lookup.keys], True)
-            threads.parallel_map(lambda first: len(lookup.pool(values, (first, first + SLICE))), range(0, BATCH, SLICE))
+            parallel.parallel_map(
+                lambda first: len(lookup.pool(values, (first, first + SLICE))), range(0, BATCH, SLICE)
+            )
             backend.push([SparseGradients(lookup.keys, lookup.sum_slices(gradients))])
 
     return batches, step, layer
@@ -113,14 +115,14 @@ SIDES = {
 
 def by_kernel(one_pass):
     """Milliseconds a step in each kernel, and outside them."""
-    from sparseloom.kernels import threads
+    from sparseloom.kernels import parallel
 
-    spent, split = Counter(), threads.parallel_for
+    spent, split = Counter(), parallel.parallel_for
 
     def timed(kernel, *arguments):
         spent[kernel.py_func.__qualname__.split("_", 1)[1].rpartition("_")[0]] += seconds(split, kernel, *arguments)
 
-    with patch.object(threads, "split", timed):
+    with patch.object(parallel, "split", timed):
         whole = seconds(one_pass)
     spent["Python and PyTorch"] = whole - spent.total()
     return {name: 1000 * each / STEPS for name, each in spent.items()}

@@ -8,11 +8,13 @@ hashed, pooled, summed or checked. Its rate is what faster arithmetic and leaner
 import numpy as np
 import torch
 
-from sparseloom.kernels import index, memory, threads
-from sparseloom.kernels.crew import parallel
+from sparseloom.kernels import memory
+from sparseloom.kernels import parallel as threads
 from sparseloom.kernels.jit import u64
 from sparseloom.kernels.memory import BEYOND_THE_CACHE, FLOATS_A_LINE, FLOATS_AHEAD
 from sparseloom.kernels.simd import LANES, load, prefetch, prefetch_far, save, spread, stream, total
+from sparseloom.kernels.table import hash_index
+from sparseloom.kernels.work_queue import parallel
 
 PIECES = 16
 
@@ -21,8 +23,8 @@ PIECES = 16
 def touch(piece, seat, values, starts, size, write, results):
     """A word in each cache line of the `size` words from each start."""
     first, last, seen = len(starts) * piece // PIECES, len(starts) * (piece + 1) // PIECES, np.uint32(0)
-    for top in index.bursts(first, last):
-        coming, due = index.burst(top, first, last)
+    for top in hash_index.bursts(first, last):
+        coming, due = hash_index.burst(top, first, last)
         for i in coming:
             for k in range(0, size, FLOATS_A_LINE):
                 prefetch_far(values, starts[u64(i)] + k)
@@ -58,7 +60,7 @@ def side(batches, gradient):
     _, arrivals, numbers = np.unique(ids, return_index=True, return_inverse=True)
     numbers, stride = (
         arrivals.argsort().argsort()[numbers].reshape(ids.shape),
-        index.stride_for(4 * dim + 4, False) // 4,
+        hash_index.stride_for(4 * dim + 4, False) // 4,
     )
     rows, slots = (memory.empty(len(arrivals) * words, np.uint32) for words in (stride, 2))
     rows[:] = slots[:] = 1

@@ -10,7 +10,7 @@ import pyarrow.fs
 import pytest
 from services import QUICK_JAVA, free_port, need, wait_until
 
-from sparseloom.checkpoint import files
+from sparseloom.fs import files
 
 
 class FileServer:

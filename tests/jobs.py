@@ -10,7 +10,7 @@ import pyarrow as pa
 from services import wait_until
 from support import click_table, write_csv
 
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.data.source import Source
 
 JOB = {"model": "deepfm", "batch_size": 2300, "epochs": 6}
@@ -29,7 +29,7 @@ def nodes(parent=None):
     found = {}
     for child in psutil.Process(parent).children(recursive=True):
         try:
-            if "sparseloom.engines.node" in (command := child.cmdline()):
+            if "sparseloom.engines.process" in (command := child.cmdline()):
                 found[" ".join(command[-2:])] = child
         except psutil.NoSuchProcess:
             pass

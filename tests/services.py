@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 from support import COMMAND
 
-from sparseloom.remote.access import ServerAccess
 from sparseloom.remote.address import Address
+from sparseloom.remote.auth import ServerAccess
 from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
 

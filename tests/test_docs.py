@@ -11,7 +11,7 @@ from manual import FOR_MAINTAINERS, PAGES, ROOT, Reader, blocks
 import sparseloom as sl
 from sparseloom.cli import demo
 from sparseloom.cli.main import app
-from sparseloom.data.generated import write_click_log
+from sparseloom.data.synthetic import write_click_log
 
 FOR_USERS = [page for page in PAGES if page.stem not in FOR_MAINTAINERS]
 ROWS = 4000

@@ -9,9 +9,9 @@ import pytest
 from support import assert_same_bits
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import FORMAT_VERSION
-from sparseloom.training.record import RunState
+from sparseloom.training.state import RunState
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))

@@ -8,7 +8,7 @@ import torch
 from support import SLICED, assert_same_bits, flags, stored, succeed, summary, train, unit_table, write_csv
 
 import sparseloom as sl
-from sparseloom.training.metrics import Auc
+from sparseloom.runtime.metrics import Auc
 
 
 def test_no_id_is_reserved(tmp_path):

@@ -18,11 +18,11 @@ from support import click_table, command, train
 
 import sparseloom as sl
 from sparseloom.cli.main import app
+from sparseloom.config.job import ColumnSettings, Job, LabelSettings
 from sparseloom.models.catalog import BUILT_IN
 from sparseloom.serving.app import make_app
 from sparseloom.serving.limits import Limits
 from sparseloom.tools.tensornet.optimizers import DEFAULTS
-from sparseloom.training.job import ColumnSettings, Job, LabelSettings
 
 LISTING, SOURCE = Path(__file__).with_name("public.txt"), Path(sl.__file__).parent
 MADE_FOR_YOU = (sl.DenseParameter, sl.Model, sl.Table)
@@ -78,7 +78,7 @@ def python(model):
 
 def tensornet():
     """From the source, as TensorFlow can't share a process with PyTorch."""
-    trees = {path.stem: ast.parse(path.read_text()) for path in (SOURCE / "tensornet").glob("*.py")}
+    trees = {path.stem: ast.parse(path.read_text()) for path in (SOURCE / "tensornet").rglob("*.py")}
 
     def exported(module):
         [names] = (node.value for node in trees[module].body if ast.unparse(node).startswith("__all__"))

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from support import assert_same_bits, command, train
 
-from sparseloom.data import criteo
+from sparseloom.data.formats import criteo
 
 
 @pytest.mark.parametrize("model", ["lr", "fm", "wide-deep", "deepfm", "dcnv2", "dlrm"])

@@ -18,7 +18,7 @@ from sparseloom.version import __version__
 if TYPE_CHECKING:
     from sparseloom import init, nn, optim
     from sparseloom.api import Model, load, train
-    from sparseloom.remote.connection import connect
+    from sparseloom.remote.connect import connect
     from sparseloom.repro.determinism import DeterminismError, enable_determinism
     from sparseloom.repro.seeder import Seeder
     from sparseloom.store.dense import DenseParameter
@@ -53,7 +53,7 @@ __all__ = [
 # Imported on first use, so that `import sparseloom` is instant and only those who need PyTorch load it.
 _MODULES = ("init", "nn", "optim")
 _HOMES = {
-    "connect": "remote.connection",
+    "connect": "remote.connect",
     "DeterminismError": "repro.determinism",
     "enable_determinism": "repro.determinism",
     "Seeder": "repro.seeder",

@@ -6,17 +6,17 @@ import tempfile
 from typing import Any
 
 from sparseloom import notices
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.config.job import Job, merge_options
 from sparseloom.errors import InputError
 from sparseloom.models import catalog
 from sparseloom.models.catalog import ModelFn
+from sparseloom.report.progress import Progress
 from sparseloom.store.settings import check_int
 from sparseloom.store.store import Store
-from sparseloom.training.job import Job, merge_options
-from sparseloom.training.progress import Progress
-from sparseloom.training.record import RunState
-from sparseloom.training.run import plan
-from sparseloom.training.trained import Model
+from sparseloom.training.model import Model
+from sparseloom.training.setup import plan
+from sparseloom.training.state import RunState
 
 __all__ = ["Model", "load", "train"]
 

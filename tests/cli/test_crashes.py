@@ -10,7 +10,7 @@ import pytest
 from support import COMMAND, SLICED, assert_same_bits, cli, flags, summary, train
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 
 OPTIONS = {"model": "fm", "dim": 32, **SLICED}
 

@@ -10,10 +10,10 @@ import writers
 from support import SLICED, assert_same_bits, train, write_csv
 
 import sparseloom as sl
-from sparseloom.data.shelf import IndexedDataset
-from sparseloom.data.spool import SpillFile
+from sparseloom.data.dataset import IndexedDataset
+from sparseloom.data.spill import SpillFile
+from sparseloom.report.progress import Progress
 from sparseloom.training import rereading
-from sparseloom.training.progress import Progress
 
 BAD = ["1,2", "maybe,1,a,2,1.5", "7,1,a,2,1.5", "1,1.23E+18,a,2,1.5", "1,1,a,2,cheap", '0,1,"a,2,1.5', ",1,a,0.5,1.5"]
 
@@ -33,7 +33,7 @@ def dirty(clicks_csv, tmp_path_factory):
     ids=["shuffled", "streamed", "in order"],
 )
 def test_skipping_gives_the_clean_file_s_model_and_says_so(options, clicks, dirty, caplog, monkeypatch):
-    monkeypatch.setattr("sparseloom.training.intake.HEAD_ROWS", 2000)
+    monkeypatch.setattr("sparseloom.training.prepare.HEAD_ROWS", 2000)
     model, clean = (train(data, on_bad_rows="skip", max_steps=30, **SLICED, **options) for data in (dirty, clicks))
     assert model.fingerprint == clean.fingerprint
     [message] = caplog.messages

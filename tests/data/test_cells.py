@@ -7,10 +7,11 @@ import pyarrow as pa
 import pytest
 import xxhash
 
-from sparseloom.data import cells, numerals, survey
-from sparseloom.data.base import Chunk, plain
+from sparseloom.data.bad_rows import BadCell
+from sparseloom.data.cells import ids, numbers
 from sparseloom.data.examples import join, rebatch
-from sparseloom.data.faults import BadCell
+from sparseloom.data.formats.base import Chunk, plain
+from sparseloom.data.profiling import profiler
 from sparseloom.data.schema import Feature, Label, Schema
 
 
@@ -52,7 +53,7 @@ def test_text_is_its_integer_or_its_xxh64(kind):
     texts += ["".join(rng.choices("0123456789-.", k=rng.randint(1, 22))) for _ in range(3000)]
     texts += ["".join(rng.choices("abcé€\0", k=length)) for length in range(200)]
     array = pa.array(["skipped", *texts, None]).cast(kind).slice(1)
-    assert as_lists(cells.to_id(array)) == [[id_of(text)] if text else [] for text in [*texts, ""]]
+    assert as_lists(ids.to_id(array)) == [[id_of(text)] if text else [] for text in [*texts, ""]]
 
 
 @pytest.mark.parametrize(
@@ -69,15 +70,15 @@ def test_text_is_its_integer_or_its_xxh64(kind):
     ids=lambda array: str(array.type),
 )
 def test_a_value_is_the_same_id_in_every_type(array):
-    assert as_lists(cells.to_id(plain(pa.record_batch([array], ["x"]))["x"])) == [[260], [], [2**64 - 4]]
+    assert as_lists(ids.to_id(plain(pa.record_batch([array], ["x"]))["x"])) == [[260], [], [2**64 - 4]]
 
 
 def test_a_float_is_the_same_id_however_it_is_printed():
     values = [1e10, 1.5e7, -1234e9, 2.0**53, 0.0, 5.0, float("nan")]
-    expected = as_lists(cells.to_id(pa.array(values)))
+    expected = as_lists(ids.to_id(pa.array(values)))
     for printed in (pa.array(values).cast(pa.string()), [f"{v:.18e}" for v in values], [f" {v} " for v in values]):
-        assert as_lists(cells.to_id(pa.array(printed))) == expected
-    assert as_lists(cells.to_id(pa.array(["1.0E10", "1.5E7", "260,0"]))) == [[10**10], [15 * 10**6], [260]]
+        assert as_lists(ids.to_id(pa.array(printed))) == expected
+    assert as_lists(ids.to_id(pa.array(["1.0E10", "1.5E7", "260,0"]))) == [[10**10], [15 * 10**6], [260]]
 
 
 @pytest.mark.parametrize(
@@ -93,14 +94,14 @@ def test_a_float_is_the_same_id_however_it_is_printed():
 )
 def test_floats_that_may_have_lost_digits_are_not_ids(array):
     with pytest.raises(BadCell) as error:
-        cells.to_id(array)
+        ids.to_id(array)
     assert error.value.position == 1
 
 
 def test_lists_and_joined_text_are_the_same_bags():
     expected = [[id_of("a"), 7], [], [], [id_of("b")]]
-    assert as_lists(cells.to_bags(pa.array(["a|7", "", None, "|b|"]))) == expected
-    assert as_lists(cells.to_bags(pa.array([["x"], ["a", "7"], [], None, [None, "b"]]).slice(1))) == expected
+    assert as_lists(ids.to_bags(pa.array(["a|7", "", None, "|b|"]))) == expected
+    assert as_lists(ids.to_bags(pa.array([["x"], ["a", "7"], [], None, [None, "b"]]).slice(1))) == expected
 
 
 def test_weighted_ids_are_the_same_as_text_pairs_or_a_map():
@@ -112,11 +113,11 @@ def test_weighted_ids_are_the_same_as_text_pairs_or_a_map():
         pa.array(pairs, pa.list_(kind)),
         pa.array(pairs, pa.map_(pa.string(), pa.float32())),
     ):
-        bags, weights = cells.to_weighted(plain(pa.record_batch([array], ["x"]))["x"], ";")
+        bags, weights = ids.to_weighted(plain(pa.record_batch([array], ["x"]))["x"], ";")
         assert (as_lists(bags), weights.tolist()) == ([[id_of("a"), 7], [], [id_of("x:y")]], [0.5, -2, 1])
-    assert cells.to_weighted(pa.array(["a|b:3"]))[1].tolist() == [1, 3]
+    assert ids.to_weighted(pa.array(["a|b:3"]))[1].tolist() == [1, 3]
     with pytest.raises(BadCell) as error:
-        cells.to_weighted(pa.array(["a:1|b:2", "", "a:1|b:x"]))
+        ids.to_weighted(pa.array(["a:1|b:2", "", "a:1|b:x"]))
     assert error.value.wrong.tolist() == [False, False, True]
 
 
@@ -126,7 +127,7 @@ def test_decimals_have_the_bits_that_python_gives_them():
         f"{rng.uniform(-1, 1) * 10 ** rng.randint(-30, 30):.{rng.randint(0, 22)}{rng.choice('efg')}}"
         for _ in range(5000)
     ]
-    assert numerals.to_numbers(pa.array(texts)).values.tolist() == list(map(float, texts))
+    assert numbers.to_numbers(pa.array(texts)).values.tolist() == list(map(float, texts))
 
 
 @pytest.mark.parametrize(
@@ -143,15 +144,15 @@ def test_decimals_have_the_bits_that_python_gives_them():
     ],
 )
 def test_commas_in_numbers(texts, mark, expected):
-    assert numerals.numbers(pa.array(texts), "", mark=mark).tolist() == np.float32(expected).tolist()
+    assert numbers.numbers(pa.array(texts), "", mark=mark).tolist() == np.float32(expected).tolist()
 
 
 @pytest.mark.parametrize("extra", [[], ["four"]], ids=["all numbers", "with text"])
 def test_numbers_read_as_python_reads_them(extra):
     texts = ["1", "-7", "0.1", ".5", "5.", "1e-3", "+2.5E4", "007", "1" * 25, "inf", "18446744073709551615"]
     missing = ["", None, "nan"] + (["NA", "?", "null", " n/a "] if extra else [])
-    values, styles = numerals.to_numbers(pa.array([*texts, *missing, *extra]))
-    text = styles == numerals.TEXT
+    values, styles = numbers.to_numbers(pa.array([*texts, *missing, *extra]))
+    text = styles == numbers.TEXT
     np.testing.assert_array_equal(values, [*map(float, texts), *[np.nan] * (len(missing) + len(extra))])
     assert text.sum() == len(extra) == text[-1]
 
@@ -168,7 +169,7 @@ def test_buckets_agree_with_searchsorted(count):
 
 @pytest.mark.parametrize("values", [[0] * 999 + [5], [0] + [5] * 999], ids=["rare top", "rare bottom"])
 def test_a_common_value_gets_a_bucket_to_itself(values):
-    assert survey.edges(np.array(values, np.float32), 10) == (0,)
+    assert profiler.edges(np.array(values, np.float32), 10) == (0,)
 
 
 def test_encoded_rows_keep_their_bags_through_taking_cutting_and_joining():

@@ -14,9 +14,9 @@ import pytest
 from support import assert_same_bits, command, train, write_csv
 
 import sparseloom as sl
-from sparseloom.data import cells
-from sparseloom.data.base import plain
-from sparseloom.data.faults import BadCell
+from sparseloom.data.bad_rows import BadCell
+from sparseloom.data.cells import ids
+from sparseloom.data.formats.base import plain
 
 ROWS = 120
 rng = np.random.default_rng(0)
@@ -68,14 +68,14 @@ def test_printed_lists_are_lists(lists, printer):
 def test_lists_as_spark_and_numpy_s_floats_print_them():
     printed = pa.array(["[New York, red, null]", " [4. 8.]", "a|b", "[]", None])
     stored = pa.array([["New York", "red"], ["4", "8"], ["a", "b"], [], []])
-    for found, expected in zip(cells.to_bags(printed), cells.to_bags(stored), strict=True):
+    for found, expected in zip(ids.to_bags(printed), ids.to_bags(stored), strict=True):
         np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize("cell", [str(np.arange(5000)), "[[1, 2], [3]]", "[('a', 0.5)]"])
 def test_a_printed_list_that_can_not_be_read_is_a_bad_cell(cell):
     with pytest.raises(BadCell) as error:
-        cells.to_bags(pa.array(["[1]", cell]))
+        ids.to_bags(pa.array(["[1]", cell]))
     assert error.value.position == 1
 
 
@@ -277,6 +277,6 @@ def test_a_value_in_parquet_has_the_id_of_its_text(stored, texts, tmp_path):
     in_lists = pa.ListArray.from_arrays([0, 2, 2], stored)
     pq.write_table(pa.table({"x": stored, "lists": in_lists}), tmp_path / "a.parquet")
     [batch] = map(plain, pq.read_table(tmp_path / "a.parquet").to_batches())
-    for bags in (cells.to_id(batch["x"]), cells.to_bags(batch["lists"])):
+    for bags in (ids.to_id(batch["x"]), ids.to_bags(batch["lists"])):
         assert bags.lengths.tolist() == [1, 0]
-        assert set(cells.to_id(pa.array(texts)).ids) == set(bags.ids)
+        assert set(ids.to_id(pa.array(texts)).ids) == set(bags.ids)

@@ -13,12 +13,13 @@ import pytest
 from support import assert_same_bits, train
 
 import sparseloom as sl
-from sparseloom.data import base, columnar, examples, feed, order, shelf
-from sparseloom.data.cells import to_id
+from sparseloom.data import dataset, examples, loader, sampler
+from sparseloom.data.cells.ids import to_id
+from sparseloom.data.formats import arrow, base
 from sparseloom.data.source import Source
-from sparseloom.data.spool import SpillFile
-from sparseloom.training import predictor
-from sparseloom.training.learner import TrainStep
+from sparseloom.data.spill import SpillFile
+from sparseloom.runtime import predictor
+from sparseloom.training.step import TrainStep
 
 PAIRS = [[(0, 1.0), (3, 0.5)], [(1, 2.0), (2, -1.0)], [], [], [(2, 4.0)]]
 LABELS = [1, 0, 1, 0, 1]
@@ -109,11 +110,11 @@ def test_validation_data_that_is_replaced_during_training_is_an_error(tmp_path, 
 def test_a_worker_gets_the_file_that_the_driver_opened(tmp_path):
     pq.write_table(ROWS, tmp_path / "rows")
     spool = SpillFile(tmp_path, print, shared=True)
-    recipe = json.loads(json.dumps(shelf.IndexedDataset.of(Source(tmp_path / "rows"), ["user"], spool, None).recipe))
-    assert len(shelf.IndexedDataset.reopen(recipe, spool)) == 100
+    recipe = json.loads(json.dumps(dataset.IndexedDataset.of(Source(tmp_path / "rows"), ["user"], spool, None).recipe))
+    assert len(dataset.IndexedDataset.reopen(recipe, spool)) == 100
     replace(tmp_path / "rows", pq.write_table)
     with pytest.raises(sl.InputError, match="rows was changed or replaced"):
-        shelf.IndexedDataset.reopen(recipe, spool)
+        dataset.IndexedDataset.reopen(recipe, spool)
 
 
 def lists(lengths, ids):
@@ -137,7 +138,7 @@ def long_lists():
 
 @pytest.mark.parametrize("write", [pq.write_table, pa.feather.write_feather, None])
 def test_chunks_of_long_lists_have_few_rows(write, long_lists, tmp_path, monkeypatch):
-    for module in (base, columnar):
+    for module in (base, arrow):
         monkeypatch.setattr(module, "CHUNK_BYTES", 100_000)
     if write:
         write(long_lists, tmp_path / "rows")
@@ -147,10 +148,10 @@ def test_chunks_of_long_lists_have_few_rows(write, long_lists, tmp_path, monkeyp
 
 
 def test_a_window_counts_ids_and_the_model_is_the_same_in_any_format(long_lists, tmp_path, monkeypatch):
-    monkeypatch.setattr(order, "window_rows", lambda columns: 30_000)
-    monkeypatch.setattr(order, "WINDOW_IDS", 30_000)
-    loaded, load = [], feed.SampledLoader.load
-    monkeypatch.setattr(feed.SampledLoader, "load", lambda self, rows: loaded.append(len(rows)) or load(self, rows))
+    monkeypatch.setattr(sampler, "window_rows", lambda columns: 30_000)
+    monkeypatch.setattr(sampler, "WINDOW_IDS", 30_000)
+    loaded, load = [], loader.SampledLoader.load
+    monkeypatch.setattr(loader.SampledLoader, "load", lambda self, rows: loaded.append(len(rows)) or load(self, rows))
     pq.write_table(long_lists, tmp_path / "rows.parquet")
     options = {"epochs": 1, "batch_size": 100, "model": "lr"}
     assert train(tmp_path / "rows.parquet", **options).fingerprint == train(long_lists, **options).fingerprint
@@ -162,21 +163,21 @@ def test_batches_to_score_count_ids_however_the_rows_arrive(long_lists, monkeypa
     expected = model.predict(long_lists)
     monkeypatch.setattr(predictor, "rebatch", partial(examples.rebatch, most_ids=15_000))
     assert_same_bits(model.predict(long_lists), expected)
-    [encoded] = feed.encode_all(Source(long_lists), model._schema)
+    [encoded] = loader.encode_all(Source(long_lists), model._schema)
     for size in (7, 150, 3000):
         batches = examples.rebatch(encoded.split(size), 2048, 64, most_ids=15_000)
         assert list(map(len, batches)) == [192] * 15 + [120]
 
 
 def test_short_lists_leave_the_window_as_it_is():
-    assert order.narrowed(order.window_rows(20), 10**9, 20, 30.5) == order.window_rows(20)
-    assert order.narrowed(order.window_rows(3), 500_000, 3, 52) == order.window_rows(3)
-    assert order.narrowed(order.window_rows(1000), 10**9, 1000, 1100) == order.window_rows(1000)
-    assert order.narrowed(order.window_rows(1), 120_000, 1, 1000) == 16_777
+    assert sampler.narrowed(sampler.window_rows(20), 10**9, 20, 30.5) == sampler.window_rows(20)
+    assert sampler.narrowed(sampler.window_rows(3), 500_000, 3, 52) == sampler.window_rows(3)
+    assert sampler.narrowed(sampler.window_rows(1000), 10**9, 1000, 1100) == sampler.window_rows(1000)
+    assert sampler.narrowed(sampler.window_rows(1), 120_000, 1, 1000) == 16_777
 
 
 def test_first_rows_that_do_not_fit_in_memory_are_read_back(long_lists, monkeypatch):
     monkeypatch.setattr(base, "CHUNK_BYTES", 100_000)
-    monkeypatch.setattr(shelf, "_MOST_HEAD_BYTES", 500_000)
-    head = shelf.IndexedDataset.head(Source(long_lists), ["label", "seen"], 2500)
+    monkeypatch.setattr(dataset, "_MOST_HEAD_BYTES", 500_000)
+    head = dataset.IndexedDataset.head(Source(long_lists), ["label", "seen"], 2500)
     assert pa.Table.from_batches(chunk.batch for chunk in head.scan(lambda: ["label", "seen"])) == long_lists[:2500]

@@ -7,9 +7,9 @@ import pytest
 from support import assert_same_bits, command, train
 
 import sparseloom as sl
-from sparseloom.data.base import Options
+from sparseloom.data.formats.base import Options
+from sparseloom.data.formats.csv import TextInput
 from sparseloom.data.source import Source
-from sparseloom.data.text import TextInput
 
 WESTERN = ["Café", "Zürich", "São Paulo", "5 €"]
 CHINESE = ["北京", "上海", "广州市", "深圳"]

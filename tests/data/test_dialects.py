@@ -16,9 +16,9 @@ import writers
 from support import assert_same_bits, train
 
 import sparseloom as sl
-from sparseloom.data.base import Options
+from sparseloom.data.formats.base import Options
+from sparseloom.data.formats.csv import TextInput
 from sparseloom.data.source import Source
-from sparseloom.data.text import TextInput
 
 
 @pytest.fixture

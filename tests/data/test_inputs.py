@@ -12,7 +12,7 @@ import writers
 from support import SLICED, assert_same_bits, train, write_csv
 
 import sparseloom as sl
-from sparseloom.data.paths import constants
+from sparseloom.data.discovery import constants
 
 
 def save(path, content):

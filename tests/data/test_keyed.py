@@ -14,8 +14,8 @@ from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 from support import assert_same_bits, train
 
 import sparseloom as sl
-from sparseloom.data.base import Options
-from sparseloom.data.parsed import ParsedInput
+from sparseloom.data.formats.base import Options
+from sparseloom.data.formats.blocks import ParsedInput
 from sparseloom.data.source import Source
 
 

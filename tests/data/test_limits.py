@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import sparseloom as sl
-from sparseloom.data import content
+from sparseloom.data.formats import file_reader
 from sparseloom.data.source import Source
 
 
@@ -18,14 +18,14 @@ def read(path):
 
 @pytest.mark.parametrize("start", [b"label,a\n1,2\n", b"PAR1\x15\x00"], ids=["csv", "parquet"])
 def test_a_decompression_bomb(start, tmp_path, monkeypatch):
-    monkeypatch.setattr(content, "_ALWAYS_EXPANDED", 1 << 20)
+    monkeypatch.setattr(file_reader, "_ALWAYS_EXPANDED", 1 << 20)
     (tmp_path / "a").write_bytes(pa.compress(start + b"\n" * (8 << 20), "zstd", asbytes=True))
     with pytest.raises(sl.InputError, match="expands to more than the limit of 800 times"):
         read(tmp_path / "a")
 
 
 def test_a_log_that_compresses_well_is_no_bomb(tmp_path, monkeypatch):
-    monkeypatch.setattr(content, "_ALWAYS_EXPANDED", 1000)
+    monkeypatch.setattr(file_reader, "_ALWAYS_EXPANDED", 1000)
     text = "label,a\n" + "".join(f"{n % 2},{'x' * 200}{n}\n" for n in range(5000))
     (tmp_path / "a").write_bytes(pa.compress(text.encode(), "zstd", asbytes=True))
     assert read(tmp_path / "a") == 5000

@@ -12,10 +12,10 @@ from deltalake import DeltaTable, write_deltalake
 from support import train
 
 import sparseloom as sl
-from sparseloom.checkpoint import files
-from sparseloom.data import paths
-from sparseloom.data.base import Options
+from sparseloom.data import discovery
+from sparseloom.data.formats.base import Options
 from sparseloom.data.source import Source
+from sparseloom.fs import files
 
 
 def rows_of(data, **options):
@@ -50,9 +50,9 @@ def test_a_listing_that_fails_is_not_an_empty_one(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "children", failing)
     for data in (tmp_path, tmp_path / "*"):
         with pytest.raises(sl.StorageError, match="Connection reset"):
-            paths.find(data)
-    with pytest.raises(paths.NoFilesError):
-        paths.find(tmp_path / "c*")
+            discovery.find(data)
+    with pytest.raises(discovery.NoFilesError):
+        discovery.find(tmp_path / "c*")
 
 
 def clicks(users, site):
@@ -88,7 +88,7 @@ def test_a_delta_table_is_followed_however_it_is_reached(lake, tmp_path):
     assert users_of(lake / "site=a%20b%25") == users_of(tmp_path) == LIVE[:5]
     assert Source(lake / "site=c").columns == ["label", "user"]
     for removed in (lake / "site=gone", next(lake.glob("site=gone/*"))):
-        with pytest.raises(paths.NoFilesError, match="Delta Lake table whose log lists no rows there"):
+        with pytest.raises(discovery.NoFilesError, match="Delta Lake table whose log lists no rows there"):
             Source(removed)
 
 

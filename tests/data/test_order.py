@@ -9,13 +9,13 @@ import pytest
 from support import click_table, train, write_csv
 
 import sparseloom as sl
-from sparseloom.data.feed import SampledLoader, StreamLoader
-from sparseloom.data.order import BLOCK_ROWS, Sampler, stratified_sample
+from sparseloom.data.dataset import IndexedDataset
+from sparseloom.data.loader import SampledLoader, StreamLoader
+from sparseloom.data.sampler import BLOCK_ROWS, Sampler, stratified_sample
 from sparseloom.data.schema import Feature, Label, Schema
-from sparseloom.data.shelf import IndexedDataset
 from sparseloom.data.source import Source
-from sparseloom.data.spool import SpillFile
-from sparseloom.kernels import threads
+from sparseloom.data.spill import SpillFile
+from sparseloom.kernels import parallel
 
 
 def windows(order, epoch=0):
@@ -115,7 +115,7 @@ def numbers_in(batches):
 
 @pytest.mark.parametrize(("make", "spooled"), FORMS.values(), ids=FORMS)
 def test_feeds_give_the_planned_rows_from_any_step_in_any_form(make, spooled, tmp_path, monkeypatch):
-    monkeypatch.setattr("sparseloom.data.feed.CHUNK_ROWS", 1000)  # So that several threads share a window.
+    monkeypatch.setattr("sparseloom.data.loader.CHUNK_ROWS", 1000)  # So that several threads share a window.
     source, order, copied = Source(make(tmp_path)), Sampler(ROWS, 500, 256, 50, 4096, True, seed=1), []
     planned = np.concatenate(windows(order, 0) + windows(order, 1))
     with closing(SpillFile(tmp_path, copied.append)) as spool:
@@ -123,7 +123,7 @@ def test_feeds_give_the_planned_rows_from_any_step_in_any_form(make, spooled, tm
             source.locate, IndexedDataset.of(source, SCHEMA.columns, spool, order.window_rows), SCHEMA, order
         )
         for first, count in ((0, 1), (0, 3), (37, 3)):
-            with threads.limit(count):
+            with parallel.limit(count):
                 batches = list(islice(feed.batches(first), 2 * order.steps_per_epoch - first))
             np.testing.assert_array_equal(numbers_in(batches), planned[first * 256 :])
             assert [len(batch.examples) for batch in batches if batch.ends_epoch] == [(ROWS - 500) % 256] * 2

@@ -8,9 +8,9 @@ import pytest
 import writers
 
 import sparseloom as sl
-from sparseloom.data.content import FileReader
-from sparseloom.data.formats import open_file
-from sparseloom.data.parsed import ParsedInput
+from sparseloom.data.formats.blocks import ParsedInput
+from sparseloom.data.formats.detect import open_file
+from sparseloom.data.formats.file_reader import FileReader
 
 FORMATS = {
     "csv": lambda label: b"label,a\n" + b"%d,x\n" % label * 50,

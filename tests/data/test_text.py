@@ -10,9 +10,9 @@ import pytest
 from support import assert_same_bits, train
 
 import sparseloom as sl
-from sparseloom.data.base import Options
+from sparseloom.data.formats.base import Options
+from sparseloom.data.formats.csv import TextInput
 from sparseloom.data.source import Source
-from sparseloom.data.text import TextInput
 
 NAMES = ["label", "user", "price", "note"]
 NOTES = ["", "plain", "Café €5", 'say "hi"', "a,b", "a;b", "a|b", "a\tb", "two\nlines", "Wars: IV", "a::b", '"', "#1"]

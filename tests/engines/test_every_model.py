@@ -10,12 +10,12 @@ import pytest
 from support import SLICED, click_table, train
 
 import sparseloom as sl
-from sparseloom.engines import driver, node
+from sparseloom.engines import driver, process
 from sparseloom.engines.local import Local
 from sparseloom.engines.worker import work
-from sparseloom.kernels import threads
+from sparseloom.kernels import parallel
 from sparseloom.models.catalog import BUILT_IN
-from sparseloom.training.learner import TrainStep
+from sparseloom.training.step import TrainStep
 
 LAYOUT = {"workers": 2, "shards": 3, "timeout": 600}
 OPTIONS = {"sequence": "seen:item", "columns": {"seen": {"length": 4}}, "label": "click", "epochs": 2, **SLICED}
@@ -38,8 +38,8 @@ def computed(shards, monkeypatch):
         return compute(self, fetched, *arguments, **options)
 
     def run(ticket):
-        line = node.CoordinatorClient(ticket)
-        with suppress(sl.ShardError), threads.limit(1):
+        line = process.CoordinatorClient(ticket)
+        with suppress(sl.ShardError), parallel.limit(1):
             if ticket.role == "shard":
                 return line.call("enter", address=shards.thread(access=ticket.secret.server))
             try:

@@ -12,8 +12,8 @@ from services import can_isolate, need, ray_environment, run_script, running, sp
 from support import COMMAND, click_table, flags, stored, succeed, train, write_csv
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
-from sparseloom.data import order
+from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.data import sampler
 from sparseloom.models.lr import Linear
 
 
@@ -127,7 +127,7 @@ def test_no_process_outlives_a_killed_driver_and_no_secret_is_on_show(data, tmp_
 
 
 def test_early_stopping_over_many_windows_of_a_frame_and_parquet(tmp_path, monkeypatch):
-    monkeypatch.setattr(order, "window_rows", lambda columns: 2500)
+    monkeypatch.setattr(sampler, "window_rows", lambda columns: 2500)
     frame, options = click_table(6000), {"batch_size": 550, "slice_size": 50, "patience": 3, "lr": 0.3}
     frame.to_pandas().to_parquet(tmp_path / "a.parquet")
     train(frame, out=tmp_path / "alone", **options)

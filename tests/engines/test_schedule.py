@@ -4,10 +4,10 @@ import numpy as np
 import oracles
 import pytest
 
-from sparseloom.engines.control import Coordinator, ProcessLostError
-from sparseloom.engines.schedule import AsyncSchedule, Schedule
+from sparseloom.engines.coordinator import Coordinator, ProcessLostError
+from sparseloom.engines.scheduler import AsyncSchedule, Schedule
 from sparseloom.engines.worker import slices_of
-from sparseloom.training.tree import TreeSum, subtrees
+from sparseloom.runtime.tree_sum import TreeSum, subtrees
 
 
 @pytest.mark.parametrize("slices", range(1, 20))

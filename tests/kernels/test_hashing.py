@@ -6,7 +6,7 @@ import oracles
 import pytest
 
 import sparseloom as sl
-from sparseloom.kernels import hashing
+from sparseloom.kernels.table import hashing
 from sparseloom.repro import seeds
 
 

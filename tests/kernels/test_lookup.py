@@ -6,9 +6,9 @@ import pytest
 from support import assert_same_bits
 
 import sparseloom as sl
-from sparseloom.kernels import threads
+from sparseloom.kernels import parallel
+from sparseloom.runtime.tree_sum import TreeSum, sum_of_rows
 from sparseloom.store.lookup import FieldLayout, GradientMerger, Lookup
-from sparseloom.training.tree import TreeSum, sum_of_rows
 
 LAYOUTS = {
     "one dim": [("a", 16), ("b", 16), ("a", 16)],
@@ -21,8 +21,8 @@ LAYOUTS = {
 
 @pytest.fixture(params=[1, 3], ids=["1 thread", "3 threads"])
 def _threads(request, monkeypatch):
-    monkeypatch.setattr(threads, "_GRAIN", 4)
-    with threads.limit(request.param):
+    monkeypatch.setattr(parallel, "_GRAIN", 4)
+    with parallel.limit(request.param):
         yield
 
 

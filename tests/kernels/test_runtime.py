@@ -10,7 +10,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from sparseloom.kernels import crew, memory, threads
+from sparseloom.kernels import memory, parallel, work_queue
 
 
 @pytest.mark.parametrize("size", [1, 227, 40_000, 5_000_000, 20_000_000])
@@ -33,10 +33,10 @@ def test_each_uses_every_thread_and_keeps_the_order():
 
     def work(item):
         together.wait()
-        return item, threads.count()
+        return item, parallel.count()
 
-    with threads.limit(3):
-        assert threads.parallel_map(work, range(6)) == [(item, 1) for item in range(6)]
+    with parallel.limit(3):
+        assert parallel.parallel_map(work, range(6)) == [(item, 1) for item in range(6)]
 
 
 def test_each_raises_the_first_items_error():
@@ -44,14 +44,14 @@ def test_each_raises_the_first_items_error():
         if item >= 2:
             raise ValueError(f"item {item}")
 
-    with threads.limit(3), pytest.raises(ValueError, match="item 2"):
-        threads.parallel_map(work, range(9))
+    with parallel.limit(3), pytest.raises(ValueError, match="item 2"):
+        parallel.parallel_map(work, range(9))
 
 
-@crew.parallel
+@work_queue.parallel
 def meet(piece, seat, visits, seats, spins):
     for _ in range(spins):
-        crew._add(visits, piece, 1)
+        work_queue._add(visits, piece, 1)
     seats[piece] = seat
 
 
@@ -63,7 +63,7 @@ def test_a_kernels_pieces_are_each_run_once_whoever_else_is_leading():
                 return
             pieces, most, spins = int(rng.integers(40)), int(rng.integers(1, 6)), int(rng.choice([1, 5000]))
             visits, seats = np.zeros((2, pieces), np.int64)
-            threads.parallel_for(meet, most, pieces, visits, seats, spins)
+            parallel.parallel_for(meet, most, pieces, visits, seats, spins)
             assert (visits == spins).all()
             assert (seats < most).all()
             assert turn < 100_000, "No helper ever came."
@@ -85,37 +85,37 @@ def test_reading_ahead_keeps_the_order_the_error_and_its_distance():
             yield item
         raise ValueError("the end")
 
-    with threads.limit(2):
-        reader = threads.prefetch(items(), 1)
+    with parallel.limit(2):
+        reader = parallel.prefetch(items(), 1)
         assert next(reader) == 0
         assert second.wait(60)
         reader.close()
         assert made == [0, 1]
         assert threading.get_ident() not in readers
-        reader = threads.prefetch(items(), 3)
+        reader = parallel.prefetch(items(), 3)
         assert [next(reader) for _ in range(5)] == list(range(5))
         with pytest.raises(ValueError, match="the end"):
             next(reader)
 
 
 def test_a_reader_has_all_threads_for_the_first_item_alone():
-    with threads.limit(3):
-        assert list(threads.prefetch((threads.count() for _ in range(3)), 1)) == [3, 1, 1]
+    with parallel.limit(3):
+        assert list(parallel.prefetch((parallel.count() for _ in range(3)), 1)) == [3, 1, 1]
 
 
 def test_closing_a_reader_does_not_wait_for_the_rest_of_an_item():
     begun, ended = threading.Event(), threading.Event()
 
     def items():
-        yield sum(threads.while_wanted(range(4)))
+        yield sum(parallel.while_wanted(range(4)))
         begun.set()
         try:
-            yield sum(threads.while_wanted(count()))
+            yield sum(parallel.while_wanted(count()))
         finally:
             ended.set()
 
-    with threads.limit(2):
-        reader = threads.prefetch(items(), 1)
+    with parallel.limit(2):
+        reader = parallel.prefetch(items(), 1)
         assert next(reader) == 6
         assert begun.wait(60)
         reader.close()
@@ -124,7 +124,7 @@ def test_closing_a_reader_does_not_wait_for_the_rest_of_an_item():
 
 def test_the_default_number_of_threads_follows_openmp(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "7")
-    assert threads.count() == 7
+    assert parallel.count() == 7
 
 
 def test_a_second_process_compiles_nothing_and_the_store_needs_no_framework(tmp_path):

@@ -14,7 +14,7 @@ import pytest
 from numba.core.compiler_lock import global_compiler_lock
 
 from sparseloom.errors import SparseloomError
-from sparseloom.kernels import cores, crew, threads
+from sparseloom.kernels import cores, parallel, work_queue
 
 V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
 
@@ -41,25 +41,25 @@ def test_the_number_of_threads_follows_the_quota(monkeypatch, quota, expected):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
     monkeypatch.setattr(cores, "cpu_quota", lambda: quota)
-    assert threads.count() == expected
+    assert parallel.count() == expected
 
 
-@crew.parallel
+@work_queue.parallel
 def visit(piece, seat, visits):
     visits[piece] += 1
 
 
 def use_the_pool():
     visits = np.zeros(50, np.int64)
-    threads.parallel_for(visit, 3, len(visits), visits)
+    parallel.parallel_for(visit, 3, len(visits), visits)
     assert (visits == 1).all()
-    assert threads.parallel_map(abs, range(-5, 0)) == [5, 4, 3, 2, 1]
-    assert list(threads.prefetch(range(3), 1)) == [0, 1, 2]
+    assert parallel.parallel_map(abs, range(-5, 0)) == [5, 4, 3, 2, 1]
+    assert list(parallel.prefetch(range(3), 1)) == [0, 1, 2]
 
 
 def assert_helpers_come():
     together = threading.Barrier(3, timeout=60)
-    assert sorted(threads.parallel_map(lambda _: together.wait(), range(3))) == [0, 1, 2]
+    assert sorted(parallel.parallel_map(lambda _: together.wait(), range(3))) == [0, 1, 2]
 
 
 def interrupt_at_call(number):
@@ -81,19 +81,19 @@ def test_an_interrupt_at_any_call_leaves_no_work_running_and_the_pool_whole():
         time.sleep(0.001)
         running.remove(item)
 
-    with threads.limit(3):
+    with parallel.limit(3):
         use_the_pool()
         for number in count():
             sys.settrace(interrupt_at_call(number))
             try:
-                threads.parallel_map(work, range(6))
+                parallel.parallel_map(work, range(6))
                 use_the_pool()
                 break
             except KeyboardInterrupt:
                 assert not running
             finally:
                 sys.settrace(None)
-            assert threads.count() == 3
+            assert parallel.count() == 3
             assert_helpers_come()
     assert number > 20
 
@@ -106,13 +106,13 @@ def test_an_exit_on_a_helper_is_raised_and_not_taken_for_a_result():
         if threading.current_thread() is not threading.main_thread():
             raise SystemExit(3)
 
-    with threads.limit(2), pytest.raises(SystemExit):
-        threads.parallel_map(work, range(2))
+    with parallel.limit(2), pytest.raises(SystemExit):
+        parallel.parallel_map(work, range(2))
 
 
 def test_many_threads_can_use_the_pool_at_once():
     def use(_):
-        with threads.limit(4):
+        with parallel.limit(4):
             use_the_pool()
 
     with ThreadPoolExecutor(32) as callers:
@@ -139,22 +139,22 @@ def test_a_child_that_is_forked_while_other_threads_work_has_a_pool_of_its_own()
     stop = threading.Event()
 
     def keep_busy():
-        with threads.limit(3):
+        with parallel.limit(3):
             while not stop.is_set():
                 use_the_pool()
                 with global_compiler_lock:  # As while a kernel is compiled or loaded.
                     time.sleep(0.005)
 
     def in_child():
-        with threads.limit(3), global_compiler_lock:
+        with parallel.limit(3), global_compiler_lock:
             use_the_pool()
             assert_helpers_come()
         with pytest.raises(SparseloomError, match="forked"):
             list(reader)
 
-    with threads.limit(3), ThreadPoolExecutor(1) as background:
+    with parallel.limit(3), ThreadPoolExecutor(1) as background:
         use_the_pool()
-        reader = threads.prefetch(range(10), 1)
+        reader = parallel.prefetch(range(10), 1)
         next(reader)
         busy = background.submit(keep_busy)
         try:

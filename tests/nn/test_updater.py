@@ -7,7 +7,7 @@ import torch
 from services import run_script
 
 import sparseloom as sl
-from sparseloom.remote.link import RpcClient
+from sparseloom.remote.rpc_client import RpcClient
 
 
 def network(seed):

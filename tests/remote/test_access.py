@@ -12,9 +12,9 @@ from support import cli, stored, unit_table
 
 import sparseloom as sl
 from sparseloom.remote import wire
-from sparseloom.remote.access import ClientAccess, JobSecret, ServerAccess
 from sparseloom.remote.address import Address
-from sparseloom.remote.link import RpcClient
+from sparseloom.remote.auth import ClientAccess, JobSecret, ServerAccess
+from sparseloom.remote.rpc_client import RpcClient
 from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
 from sparseloom.remote.wire import Message

@@ -4,7 +4,7 @@ import pytest
 from support import unit_table
 
 import sparseloom as sl
-from sparseloom.checkpoint.files import locate
+from sparseloom.fs.files import locate
 from sparseloom.remote.roots import Roots
 from sparseloom.remote.shard import Shard
 

@@ -14,10 +14,10 @@ from services import free_port, running
 from support import assert_same_bits, cli, stored, unit_table
 
 import sparseloom as sl
-from sparseloom.remote.link import RetryableError, RpcClient
+from sparseloom.remote.rpc_client import RetryableError, RpcClient
 from sparseloom.remote.shard import Shard
 from sparseloom.remote.wire import SECONDS_A_POLL
-from sparseloom.store import transfer
+from sparseloom.store import row_io
 from sparseloom.store.local import LocalBackend
 from sparseloom.store.share import owners
 
@@ -47,7 +47,7 @@ def test_patterned_ids_spread_evenly(step):
 
 
 def test_a_checkpoint_passes_through_any_layouts(shards, tmp_path, monkeypatch):
-    monkeypatch.setattr(transfer, "PART_BYTES", 20_000)
+    monkeypatch.setattr(row_io, "PART_BYTES", 20_000)
     edges = [0, 1, 2**63 - 1, 2**63, 2**64 - 3, 2**64 - 2, 2**64 - 1]
     store = sl.connect(shards.threads(2), seed=9)
     train_a_little(store)
@@ -66,10 +66,8 @@ def test_a_shard_reads_only_its_own_files(shards, tmp_path, monkeypatch):
     first = sl.connect(shards.threads(4))
     train_a_little(first)
     first.save(tmp_path)
-    read, read_part = [], transfer.read_part
-    monkeypatch.setattr(
-        transfer, "read_part", lambda folder, entry: read.append(entry.range) or read_part(folder, entry)
-    )
+    read, read_part = [], row_io.read_part
+    monkeypatch.setattr(row_io, "read_part", lambda folder, entry: read.append(entry.range) or read_part(folder, entry))
     sl.connect(shards.threads(2)).restore(tmp_path)
     assert sorted(read) == [0, 1, 2, 3]
 

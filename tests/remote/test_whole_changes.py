@@ -14,7 +14,7 @@ import pytest
 from support import unit_table
 
 import sparseloom as sl
-from sparseloom.remote.link import RetryableError, RpcClient
+from sparseloom.remote.rpc_client import RetryableError, RpcClient
 from sparseloom.remote.shard import Shard
 
 IDS = np.arange(60)

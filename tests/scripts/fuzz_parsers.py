@@ -24,21 +24,24 @@ import numpy as np
 import pyarrow as pa
 
 import sparseloom as sl
-from sparseloom.checkpoint import files
-from sparseloom.data import cells, numerals, paths
-from sparseloom.data.base import Options
-from sparseloom.data.faults import BadCell
-from sparseloom.data.keyed import ParsedRecords
-from sparseloom.data.parsed import ParsedInput
+from sparseloom.data import discovery
+from sparseloom.data.bad_rows import BadCell
+from sparseloom.data.cells import ids
+from sparseloom.data.cells import numbers as numerals
+from sparseloom.data.formats.base import Options
+from sparseloom.data.formats.blocks import ParsedInput
+from sparseloom.data.formats.csv import TextInput
+from sparseloom.data.formats.records import ParsedRecords
 from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.data.source import Source
-from sparseloom.data.text import TextInput
 from sparseloom.errors import InputError, SparseloomError
-from sparseloom.kernels import memory, sparse_text
-from sparseloom.kernels.delimited import mark
-from sparseloom.serving import scanned
-from sparseloom.serving.bodies import BadRequest, Instances, Limits
+from sparseloom.fs import files
+from sparseloom.kernels import memory
+from sparseloom.kernels.parse import libsvm
+from sparseloom.kernels.parse.csv import mark
+from sparseloom.serving import request_scanner
 from sparseloom.serving.encoding import Encoder
+from sparseloom.serving.requests import BadRequest, Instances, Limits
 from sparseloom.tools import vectors
 
 TESTS = Path(__file__).parent.parent
@@ -145,7 +148,7 @@ def data_file(kind, rng, path):
         source.locate(int(numbers[-1]))
         rows += len(numbers)
         for column in batch.columns:
-            for convert in (cells.to_bags, cells.to_weighted, numerals.to_numbers):
+            for convert in (ids.to_bags, ids.to_weighted, numerals.to_numbers):
                 with suppress(BadCell):
                     convert(column)
     return rows
@@ -170,7 +173,7 @@ def json_as_python_reads_it(rng, path):
 def vector_file(rng, path):
     header, line = rng.choice(VECTORS)
     saved(rng, path, damaged(rng, header + line * rng.choice([1, 3])))
-    return sum(len(lot.vectors) for lot in vectors.read_vectors(paths.find(path)[0], None, vectors.IdReading()))
+    return sum(len(lot.vectors) for lot in vectors.read_vectors(discovery.find(path)[0], None, vectors.IdReading()))
 
 
 @cache
@@ -183,8 +186,8 @@ def request_readers():
         Feature(name="bag", role="weighted"),
     ]
     encoder = Encoder(Schema(features=features, labels=[Label(name="y", task="binary")]))
-    scanned.SMALLEST = 0
-    return encoder, scanned.Reader(encoder.columns)
+    request_scanner.SMALLEST = 0
+    return encoder, request_scanner.Reader(encoder.columns)
 
 
 def request(rng, path):
@@ -260,10 +263,10 @@ TARGETS = {
 
 def has_bounds_checks():
     """Tell whether the checks are on, both for a read past the text's end and for a write past an output's."""
-    unended = ParsedRecords(np.frombuffer(b"1 2:3", np.uint8), sparse_text.FIXED_COLUMNS)
+    unended = ParsedRecords(np.frombuffer(b"1 2:3", np.uint8), libsvm.FIXED_COLUMNS)
     caught = 0
     for call in (
-        lambda: sparse_text.parse_pairs(unended.data, False, False, unended.out),
+        lambda: libsvm.parse_pairs(unended.data, False, False, unended.out),
         lambda: mark(np.frombuffer(b",,,", np.uint8), ord(","), memory.empty(64, np.uint32)[:1]),
     ):
         try:

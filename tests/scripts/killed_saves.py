@@ -9,11 +9,11 @@ import time
 import numpy as np
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
-from sparseloom.store import transfer
+from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.store import row_io
 
 place, kills = sys.argv[1], int(sys.argv[2])
-transfer.PART_BYTES = 100_000
+row_io.PART_BYTES = 100_000
 
 
 def advance(store):

@@ -13,7 +13,7 @@ from jobs import JOB, after_a_checkpoint
 from services import wait_until
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.engines import local
 
 data, out = map(Path, sys.argv[1:])
@@ -39,7 +39,7 @@ for number, host in enumerate(["shard0", "shard1", "worker0", "worker1"], 2):
 
 class OnItsHost(subprocess.Popen):
     def __init__(self, command, *arguments, **options):
-        prefix = ["ip", "netns", "exec", "".join(command[-2:])] if "sparseloom.engines.node" in command else []
+        prefix = ["ip", "netns", "exec", "".join(command[-2:])] if "sparseloom.engines.process" in command else []
         super().__init__([*prefix, *command], *arguments, **options)
 
 

@@ -7,8 +7,8 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from sparseloom.remote.address import Address
+from sparseloom.runtime.torch_model import one_torch_thread
 from sparseloom.serving.server import Server, Settings
-from sparseloom.training.network import one_torch_thread
 
 NEVER = 1e6
 """Seconds between polls, for a test that calls `refresh` itself."""

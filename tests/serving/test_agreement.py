@@ -16,8 +16,8 @@ from served import predict, serving
 from support import assert_same_bits, click_table, command, train, write_csv
 
 import sparseloom as sl
+from sparseloom.export.exporter import export
 from sparseloom.models.catalog import BUILT_IN
-from sparseloom.serving.exporting import export
 from sparseloom.tools import ranges
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "onnx_predict.py"

@@ -9,11 +9,11 @@ import pytest
 from support import assert_same_bits, train, write_csv
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
-from sparseloom.serving.bodies import Instances
-from sparseloom.serving.follower import ModelReloader
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.serving.limits import BadRequest, Limits
-from sparseloom.serving.scanned import SMALLEST, Scanned
+from sparseloom.serving.reloader import ModelReloader
+from sparseloom.serving.request_scanner import SMALLEST, Scanned
+from sparseloom.serving.requests import Instances
 
 CLEAN = {"user": 3, "city": "paris", "shop": "Café", "mass": "2.5 kg", "history": "4|8", "movie": 1}
 MOVIES = pa.table(

@@ -16,9 +16,9 @@ from services import running, wait_until
 from support import assert_same_bits, click_table, command, train, unit_table
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.remote import snapshots
-from sparseloom.remote.access import ClientAccess, ServerAccess
+from sparseloom.remote.auth import ClientAccess, ServerAccess
 from sparseloom.remote.read_only import ReadOnlyShard
 from sparseloom.remote.shard import Shard
 from sparseloom.store.share import Share
@@ -194,7 +194,7 @@ def test_a_shard_that_is_down_gives_503_until_it_is_back(history, shards):
 
 
 def test_health_fails_as_soon_as_a_shard_has_stopped(history, shards, monkeypatch):
-    monkeypatch.setattr("sparseloom.serving.follower.ModelReloader.watch_shards", lambda self: None)
+    monkeypatch.setattr("sparseloom.serving.reloader.ModelReloader.watch_shards", lambda self: None)
     shard, running = ReadOnlyShard(CheckpointDirectory(history.path), Share()), threading.Event()
     running.set()
     address = shards.thread(lambda request: running.wait(60) and shard.answer(request))

@@ -19,7 +19,7 @@ from services import running
 from support import COMMAND, click_table, command, train
 
 import sparseloom as sl
-from sparseloom.remote.access import JobSecret, ServerAccess
+from sparseloom.remote.auth import JobSecret, ServerAccess
 from sparseloom.serving.limits import Limits
 
 BIG = 2**53

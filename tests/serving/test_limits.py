@@ -18,7 +18,7 @@ from support import COMMAND, assert_same_bits, click_table, train
 import sparseloom as sl
 from sparseloom.serving import connections, lanes
 from sparseloom.serving.limits import Limits
-from sparseloom.serving.scanned import SMALLEST
+from sparseloom.serving.request_scanner import SMALLEST
 
 ROW = {"item": "item-3", "tags": "a|b"}
 HEAD = b"POST /v1/predict HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n"

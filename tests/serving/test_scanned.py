@@ -5,10 +5,10 @@ import random
 from collections import Counter
 
 from sparseloom.data.schema import Feature, Label, Schema
-from sparseloom.serving import scanned
-from sparseloom.serving.bodies import Instances
+from sparseloom.serving import request_scanner
 from sparseloom.serving.encoding import Encoder
 from sparseloom.serving.limits import BadRequest, Limits
+from sparseloom.serving.requests import Instances
 
 FEATURES = [
     Feature(name="id", role="categorical"),
@@ -34,10 +34,10 @@ def outcome(encoder, read):
 
 
 def test_on_generated_requests_whole_and_damaged(monkeypatch):
-    monkeypatch.setattr(scanned, "SMALLEST", 0)
+    monkeypatch.setattr(request_scanner, "SMALLEST", 0)
     rng, limits, tally = random.Random(0), Limits(instances=4), Counter()
     encoder = Encoder(Schema(features=FEATURES, labels=[Label(name="y", task="binary")]))
-    reader = scanned.Reader(encoder.columns)
+    reader = request_scanner.Reader(encoder.columns)
 
     def row(share):
         names = [name for name in encoder.columns if rng.random() < share]
@@ -58,4 +58,4 @@ def test_on_generated_requests_whole_and_damaged(monkeypatch):
         assert outcome(encoder, lambda body=body: reader.read(body, limits)) == expected, body
         if not isinstance(expected, str):
             tally[type(reader.read(body, limits))] += 1
-    assert min(tally[scanned.Scanned], tally[Instances]) > 200
+    assert min(tally[request_scanner.Scanned], tally[Instances]) > 200

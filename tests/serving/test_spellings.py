@@ -14,9 +14,9 @@ from served import predict, serving
 from support import assert_same_bits, train, write_csv
 
 from sparseloom.checkpoint.migration import migrate
-from sparseloom.data import cells
+from sparseloom.data.cells import ids
 from sparseloom.data.schema import Feature
-from sparseloom.serving.exporting import export
+from sparseloom.export.exporter import export
 
 Exported = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "onnx_predict.py"))["Model"]
 
@@ -103,8 +103,8 @@ def test_a_model_of_format_1_keeps_its_rules():
 
     texts = ["NULL", "Cafe\N{COMBINING ACUTE ACCENT}", "0E-10", "2026-01-01T10:00:00Z", "1,013", "[4", "8]"]
     hashes = [xxhash.xxh64_intdigest(text.encode()) for text in texts]
-    assert cells.to_bags(pa.array([*texts[:-2], "[4|8]"]), "|", rules).ids.tolist() == hashes
+    assert ids.to_bags(pa.array([*texts[:-2], "[4|8]"]), "|", rules).ids.tolist() == hashes
     key = uuid.UUID(int=7).bytes
-    assert cells.to_id(pa.array([key], pa.binary(16)).cast(pa.uuid()), rules).ids == [xxhash.xxh64_intdigest(key)]
-    with pytest.raises(cells.BadCell):
+    assert ids.to_id(pa.array([key], pa.binary(16)).cast(pa.uuid()), rules).ids == [xxhash.xxh64_intdigest(key)]
+    with pytest.raises(ids.BadCell):
         Feature(name="x", role="numeric", transform="log", rules=rules).encode(pa.array(["\N{EM DASH}"]))

@@ -17,8 +17,8 @@ from support import command
 
 import sparseloom as sl
 from sparseloom import errors
-from sparseloom.checkpoint import files
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.fs import files
 
 
 @pytest.fixture

@@ -14,11 +14,12 @@ from services import run_script
 from support import SLICED, assert_same_bits, command, train
 
 import sparseloom as sl
-from sparseloom.checkpoint import files, lock, parts
-from sparseloom.checkpoint.folder import CheckpointDirectory
-from sparseloom.data.formats import open_file
-from sparseloom.serving.follower import ModelReloader
+from sparseloom.checkpoint import lock, row_files
+from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.data.formats.detect import open_file
+from sparseloom.fs import files
 from sparseloom.serving.limits import Limits
+from sparseloom.serving.reloader import ModelReloader
 
 pytestmark = pytest.mark.xdist_group("file servers")
 
@@ -146,9 +147,9 @@ def test_sigkill_while_saving(place):
 def test_an_outage_during_a_save_leaves_the_last_checkpoint(server, place, monkeypatch):
     store = filled(sl.Store())
     store.save(place)
-    saved, encode = store.fingerprint(), parts._encode
+    saved, encode = store.fingerprint(), row_files._encode
     with monkeypatch.context() as patch:
-        patch.setattr(parts, "_encode", lambda rows: server.kill() or encode(rows))
+        patch.setattr(row_files, "_encode", lambda rows: server.kill() or encode(rows))
         with pytest.raises(sl.StorageError, match="Can't write"):
             filled(store).save(place, incremental=True)
     with pytest.raises(sl.StorageError, match="Can't read"):

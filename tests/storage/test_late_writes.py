@@ -7,10 +7,10 @@ import pyarrow.fs
 import pytest
 
 import sparseloom as sl
-from sparseloom.checkpoint import servers
-from sparseloom.checkpoint.folder import CheckpointDirectory
-from sparseloom.checkpoint.remote_path import RemotePath
-from sparseloom.store import saving
+from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.fs import clients
+from sparseloom.fs.remote import RemotePath
+from sparseloom.store import checkpointing
 from sparseloom.tools.summary import summarise
 
 PLACE = "s3://bucket/run"
@@ -19,7 +19,7 @@ PLACE = "s3://bucket/run"
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
     system = pyarrow.fs.SubTreeFileSystem(str(tmp_path), pyarrow.fs.LocalFileSystem())
-    monkeypatch.setattr(servers, "file_system", lambda *_: system)
+    monkeypatch.setattr(clients, "file_system", lambda *_: system)
     return tmp_path / "bucket"
 
 
@@ -96,7 +96,7 @@ def test_a_writers_own_repeated_request_cannot_undo_its_later_saves(bucket):
     with folder.locked():  # As a run holds it, for one term.
         for _ in range(3):
             store["t"].push([1], np.ones((1, 16)))
-            saving.save(store._backend, folder, keep=1)
+            checkpointing.save(store._backend, folder, keep=1)
             heads.append({path: path.read_bytes() for path in bucket.glob("run/head*")})
     for path, content in heads[0].items():
         path.write_bytes(content)

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.errors import CheckpointError
-from sparseloom.store import saving
+from sparseloom.store import checkpointing
 from sparseloom.tools.rollback import rollback
 from sparseloom.tools.summary import summarise
 
 
 def step_and_save(store, folder, best):
     store["t"].push([1], np.ones((1, 16)))
-    return saving.save(store._backend, folder, best=best, keep=1).id
+    return checkpointing.save(store._backend, folder, best=best, keep=1).id
 
 
 @pytest.fixture

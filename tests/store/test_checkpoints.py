@@ -10,8 +10,8 @@ import xxhash
 from support import stored, unit_table
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
-from sparseloom.store import transfer
+from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.store import row_io
 
 pytestmark = pytest.mark.usefixtures("either_store")
 
@@ -36,9 +36,9 @@ def last(folder, pattern):
     return max(folder.rglob(pattern))
 
 
-@pytest.mark.parametrize("part_bytes", [transfer.PART_BYTES, 5000], ids=["one file", "many files"])
+@pytest.mark.parametrize("part_bytes", [row_io.PART_BYTES, 5000], ids=["one file", "many files"])
 def test_a_store_comes_back_whole(store, tmp_path, monkeypatch, part_bytes):
-    monkeypatch.setattr(transfer, "PART_BYTES", part_bytes)
+    monkeypatch.setattr(row_io, "PART_BYTES", part_bytes)
     store.save(tmp_path)
     again = restored(tmp_path)
     assert (again.seed, list(again), again.fingerprint()) == (5, list(store), store.fingerprint())
@@ -48,7 +48,7 @@ def test_a_store_comes_back_whole(store, tmp_path, monkeypatch, part_bytes):
 
 
 def test_the_files_are_plain_arrow_cut_by_hash_range(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(transfer, "PART_BYTES", 5000)
+    monkeypatch.setattr(row_io, "PART_BYTES", 5000)
     folder = tmp_path / "checkpoints" / store.save(tmp_path)
     parts, found = json.loads((folder / "manifest.json").read_text())["parts"], {}
     assert len(parts) > 4

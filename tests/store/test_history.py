@@ -6,8 +6,8 @@ from services import run_script
 from support import command
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
-from sparseloom.store import saving
+from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.store import checkpointing
 from sparseloom.tools.summary import summarise
 
 pytestmark = pytest.mark.usefixtures("either_store")
@@ -64,7 +64,7 @@ def test_increments_follow_new_tables_dense_parameters_restores_and_replaced_row
 
 
 def test_increments_are_compacted(table, tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "MOST_INCREMENTS", 3)
+    monkeypatch.setattr(checkpointing, "MOST_INCREMENTS", 3)
     counts = []
     for rows in [1] * 6 + [12_000] * 4:
         touch(table, rows)

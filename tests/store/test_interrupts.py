@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import sparseloom as sl
-from sparseloom.store import transfer
+from sparseloom.store import row_io
 
 OLD, NEW = np.arange(40), np.arange(20, 800)
 
@@ -99,13 +99,13 @@ def test_an_interrupted_change_is_whole_or_absent(name, tmp_path, monkeypatch):
 
 
 def test_ctrl_c_in_a_save_waits_for_it(tmp_path, monkeypatch):
-    store, write = trained(), transfer.write
+    store, write = trained(), row_io.write
 
     def write_after_ctrl_c(*arguments):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         return write(*arguments)
 
-    monkeypatch.setattr(transfer, "write", write_after_ctrl_c)
+    monkeypatch.setattr(row_io, "write", write_after_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         store.save(tmp_path)
     again = sl.Store()

@@ -8,7 +8,7 @@ import torch
 from support import assert_same_bits, stored, unit_table
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.store import eviction
 
 pytestmark = pytest.mark.usefixtures("either_store")

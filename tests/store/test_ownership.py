@@ -11,9 +11,9 @@ import torch
 from support import click_table, train
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
-from sparseloom.store import transfer
-from sparseloom.store.arena import TableMemory
+from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.store import row_io
+from sparseloom.store.table_memory import TableMemory
 
 ZERO = sl.init.Constant(0)
 
@@ -120,7 +120,7 @@ def test_rows_are_freed_with_the_last_reference_to_their_store(without_the_colle
 
 def test_training_lets_go_of_its_rows_before_it_loads_the_model(without_the_collector, monkeypatch):
     arenas, rows_held = weakref.WeakSet(), []
-    add, read = TableMemory.add, transfer.read
+    add, read = TableMemory.add, row_io.read
 
     def watched_add(arena, *arguments):
         arenas.add(arena)
@@ -131,7 +131,7 @@ def test_training_lets_go_of_its_rows_before_it_loads_the_model(without_the_coll
         return read(*arguments)
 
     monkeypatch.setattr(TableMemory, "add", watched_add)
-    monkeypatch.setattr(transfer, "read", watched_read)
+    monkeypatch.setattr(row_io, "read", watched_read)
     model = train(click_table(600), epochs=1)
     assert len(model.store["user"]) == 60
     assert not any(rows_held)

@@ -8,7 +8,7 @@ import pytest
 from support import assert_same_bits, stored, unit_table
 
 import sparseloom as sl
-from sparseloom.kernels import threads
+from sparseloom.kernels import parallel
 
 pytestmark = pytest.mark.usefixtures("either_store")
 
@@ -25,7 +25,7 @@ def test_a_growing_table_agrees_with_numpy(thread_count):
         [rng.integers(2**64, size=150_000, dtype=np.uint64), np.arange(50_000, dtype=np.uint64) << 40]
     )
     table, totals, shows = counter(dim=2), np.zeros((len(universe), 2), np.float32), np.zeros(len(universe))
-    with threads.limit(thread_count):
+    with parallel.limit(thread_count):
         for size in [1, 700, 30, 100_000, 5000, 200_000]:
             picks, grads = rng.integers(len(universe), size=size), rng.integers(-9, 9, (size, 2))
             table.push(universe[picks], grads)

@@ -5,8 +5,8 @@ import pytest
 from support import command
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
-from sparseloom.store import saving
+from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.store import checkpointing
 from sparseloom.tools import ranges
 
 ESCAPE = "\x1b]0;owned\x07\x9b2J\n"
@@ -34,9 +34,9 @@ def test_no_command_passes_a_names_escape_codes_to_the_terminal():
     for folder, ids in {"a": [1], "b": [2]}.items():
         store = store_with(ids, f"t{ESCAPE}")
         store.dense(f"w{ESCAPE}", np.ones(2))
-        saving.save(store._backend, CheckpointDirectory(folder), day=f"d{ESCAPE}")
+        checkpointing.save(store._backend, CheckpointDirectory(folder), day=f"d{ESCAPE}")
     store = store_with([1])
-    saving.save(store._backend, CheckpointDirectory("c"), day=f"d{ESCAPE}")
+    checkpointing.save(store._backend, CheckpointDirectory("c"), day=f"d{ESCAPE}")
     outputs = [
         command("inspect", "a"),
         command("diff", "a", "b", code=1),

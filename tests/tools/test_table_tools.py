@@ -11,7 +11,7 @@ import xxhash
 from support import assert_same_bits, command, stored, train
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.tools import ranges, vectors
 
 IDS = np.array([0, 1, 2**63, 2**64 - 1, *range(10, 2000)], np.uint64)

@@ -7,7 +7,7 @@ import pytest
 from support import command, train
 
 import sparseloom as sl
-from sparseloom.data.cells import to_id
+from sparseloom.data.cells.ids import to_id
 
 IDS = ["7", "Café", "b"]
 VECTORS = np.float32([[0.5, -1.25, 1e-8], [3.5, 4, 5.75], [6.5, 7.125, 8.25]])

@@ -15,7 +15,7 @@ import pytest
 from support import click_table, command, stored, train, write_csv
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 
 
 @pytest.fixture(autouse=True)

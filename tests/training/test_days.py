@@ -11,7 +11,7 @@ import pytest
 from support import assert_same_bits, click_table, command, stored, train, write_csv
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 
 LOGS = "logs/{day}/part-*"
 JOB = {"batch_size": 110, "slice_size": 20, "dim": 4}

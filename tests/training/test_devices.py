@@ -9,7 +9,7 @@ from support import SLICED, assert_same_bits, train
 import sparseloom as sl
 from sparseloom.models.catalog import BUILT_IN
 from sparseloom.models.lr import Linear
-from sparseloom.training import devices
+from sparseloom.runtime import devices
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no GPU")
 

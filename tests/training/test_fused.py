@@ -10,10 +10,10 @@ import torch
 from support import assert_same_bits, train
 
 import sparseloom as sl
-from sparseloom.data.feed import encode_all
+from sparseloom.data.loader import encode_all
 from sparseloom.data.source import Source
-from sparseloom.training.fused import FusedRuntime
-from sparseloom.training.inputs import Inputs
+from sparseloom.runtime.fused import FusedRuntime
+from sparseloom.runtime.inputs import Inputs
 
 ROWS, SIZES = 700, [300, 0, 299, 101]
 
@@ -107,7 +107,7 @@ print("torch" in sys.modules)
 
 def test_reading_ahead_changes_no_bit(clicks_csv, monkeypatch):
     """Windows are read from the spool by one thread while another validates from it."""
-    monkeypatch.setattr("sparseloom.data.order.window_rows", lambda columns: 1024)
+    monkeypatch.setattr("sparseloom.data.sampler.window_rows", lambda columns: 1024)
     options = {"epochs": 3, "holdout": 0.3, "batch_size": 128, "slice_size": 25}
     assert len({train(clicks_csv, threads=threads, **options).fingerprint for threads in (1, 2, 4)}) == 1
 

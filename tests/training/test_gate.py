@@ -8,8 +8,8 @@ from support import cli, click_table, command, summary, train, write_csv
 
 import sparseloom as sl
 from sparseloom.data.schema import Label
-from sparseloom.training.computation import Outputs
-from sparseloom.training.objectives import LossMeter
+from sparseloom.runtime.base import Outputs
+from sparseloom.runtime.objectives import LossMeter
 
 TOO_FAST = {"lr": 1, "batch_size": 2000, "epochs": 1}
 

@@ -10,7 +10,7 @@ import pytest
 from support import click_table, train, write_csv
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 
 STILL = {"lr": 0, "dense_lr": 0, "l2": 0, "init_std": 0}
 

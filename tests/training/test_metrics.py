@@ -3,7 +3,7 @@ import pytest
 from sklearn import metrics as sk
 from support import click_table, train
 
-from sparseloom.training.metrics import Auc, GroupAuc
+from sparseloom.runtime.metrics import Auc, GroupAuc
 
 
 def scored(rows, decimals):

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 from support import SLICED, assert_same_bits, click_table, train
 
 import sparseloom as sl
-from sparseloom.data import order
+from sparseloom.data import sampler
 from sparseloom.models.deepfm import DeepFM
 from sparseloom.models.fm import FactorizationMachine
 from sparseloom.models.lr import Linear
@@ -104,7 +104,7 @@ def test_regression_needs_no_scaling_of_labels_or_numbers(model):
 
 
 def test_data_of_many_windows_sorted_by_label_trains_as_well_as_shuffled(monkeypatch):
-    monkeypatch.setattr(order, "window_rows", lambda columns: 1 << 15)
+    monkeypatch.setattr(sampler, "window_rows", lambda columns: 1 << 15)
     data, test = click_table(200_000), click_table(20_000, seed=1)
     shuffled, ordered = (train(each, model="lr", epochs=1).evaluate(test) for each in (data, data.sort_by("click")))
     assert ordered["logloss"] < shuffled["logloss"] + 0.003

@@ -10,7 +10,7 @@ import torch
 from support import assert_same_bits, click_table, train
 
 import sparseloom as sl
-from sparseloom.training import lifecycle
+from sparseloom.runtime import lifecycle
 
 
 @pytest.mark.parametrize("model", ["deepfm", "dcnv2", own_models.Regularised])

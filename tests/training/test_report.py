@@ -9,8 +9,8 @@ from sklearn import metrics
 from support import click_table, train, write_csv
 from tensorboardX.proto.event_pb2 import Event
 
-from sparseloom.checkpoint.folder import CheckpointDirectory
-from sparseloom.training.record import RunState
+from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.training.state import RunState
 
 NASTY = "</svg></script><img src=x onerror=alert(1)>&{{7*7}}"
 

@@ -14,10 +14,10 @@ import pytest
 from support import click_table, command, train, write_csv
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.models.lr import Linear
-from sparseloom.training.progress import Progress
-from sparseloom.training.trained import Model
+from sparseloom.report.progress import Progress
+from sparseloom.training.model import Model
 
 
 @pytest.fixture(autouse=True)

@@ -11,10 +11,10 @@ import torch
 from support import SLICED, assert_same_bits, click_table, stored, train, write_csv
 
 import sparseloom as sl
-from sparseloom.checkpoint.folder import CheckpointDirectory
-from sparseloom.data import order
-from sparseloom.kernels import factorization
-from sparseloom.training.network import TorchRuntime
+from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.data import sampler
+from sparseloom.kernels.dense import fm
+from sparseloom.runtime.torch_model import TorchRuntime
 
 
 def latest(folder):
@@ -23,7 +23,7 @@ def latest(folder):
 
 @pytest.mark.parametrize("model", ["lr", "fm", "deepfm", "dcnv2"])
 def test_any_number_of_threads_gives_the_same_bits(model, clicks, monkeypatch):
-    workers, gradients, compute = set(), TorchRuntime._gradients, factorization.compute
+    workers, gradients, compute = set(), TorchRuntime._gradients, fm.compute
 
     def recorded(*arguments):
         workers.add(threading.get_ident())
@@ -34,8 +34,8 @@ def test_any_number_of_threads_gives_the_same_bits(model, clicks, monkeypatch):
         compute(board, seats, *arguments)
 
     monkeypatch.setattr(TorchRuntime, "_gradients", recorded)
-    monkeypatch.setattr(factorization, "compute", offered)
-    monkeypatch.setattr("sparseloom.kernels.threads._GRAIN", 4)
+    monkeypatch.setattr(fm, "compute", offered)
+    monkeypatch.setattr("sparseloom.kernels.parallel._GRAIN", 4)
     models = []
     for threads in (1, 2, 3):
         workers.clear()
@@ -78,7 +78,7 @@ def test_the_callers_pytorch_state_neither_matters_nor_changes(clicks):
     ids=["early stopping", "epochs", "streamed", "unshuffled", "valid"],
 )
 def test_a_run_in_instalments_equals_one_in_a_piece(options, clicks_csv, tmp_path, monkeypatch):
-    monkeypatch.setattr(order, "window_rows", lambda columns: 2000)
+    monkeypatch.setattr(sampler, "window_rows", lambda columns: 2000)
     options = {"model": "deepfm", "hidden": "8", "lr": 0.5, "publish_anyway": True, **SLICED, **options}
     whole = train(clicks_csv, out=tmp_path / "whole", **options)
     for steps in (1, 4, 10, 11, 17):
@@ -90,7 +90,7 @@ def test_a_run_in_instalments_equals_one_in_a_piece(options, clicks_csv, tmp_pat
 
 
 def test_a_streamed_pass_goes_on_as_a_second_epoch_would(clicks_csv, tmp_path, monkeypatch):
-    monkeypatch.setattr("sparseloom.training.intake.HEAD_ROWS", 1000)
+    monkeypatch.setattr("sparseloom.training.prepare.HEAD_ROWS", 1000)
     options = {"no_shuffle": True, "valid": click_table(500, 1)}
     train(clicks_csv, out=tmp_path / "parts", epochs=1, **options)
     for name in ("parts", "whole"):

@@ -6,8 +6,8 @@ import torch
 from support import train
 
 import sparseloom as sl
+from sparseloom.config.schedules import Schedule
 from sparseloom.models.lr import Linear
-from sparseloom.training.schedules import Schedule
 
 LR = torch.optim.lr_scheduler
 

@@ -7,7 +7,7 @@ import typer.main
 from support import click_table, train
 
 from sparseloom.cli.main import app
-from sparseloom.training.job import Job
+from sparseloom.config.job import Job
 
 
 def test_a_setting_has_one_name_as_a_flag_a_keyword_and_a_key():

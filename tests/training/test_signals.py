@@ -5,7 +5,7 @@ import signal
 import pytest
 from support import click_table, summary, train, write_csv
 
-from sparseloom.training.progress import Progress
+from sparseloom.report.progress import Progress
 
 STEPS_A_DAY = 3
 

@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from sparseloom.checkpoint import files
-from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.manifest import Manifest, damaged, interpreting, read_whole
+from sparseloom.fs import files
+from sparseloom.fs.files import Location
 
 _KEY = "attachment"
 

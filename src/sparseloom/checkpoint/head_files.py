@@ -14,10 +14,10 @@ import re
 import secrets
 from typing import NamedTuple
 
-from sparseloom.checkpoint import files
-from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.head import Head
 from sparseloom.errors import CheckpointError
+from sparseloom.fs import files
+from sparseloom.fs.files import Location
 
 _HEAD = re.compile(r"head(?:\.([1-9][0-9]*)(?:\.([1-9][0-9]*))?)?\.json")
 _CLAIM = re.compile(r"\.term\.([0-9]+)\.[0-9a-f]+")

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sparseloom.checkpoint import files
-from sparseloom.checkpoint.remote_path import RemotePath
+from sparseloom.fs import files
+from sparseloom.fs.remote import RemotePath
 
 SECONDS_A_BEAT = 2.0
 _BEATS_MISSED = 5

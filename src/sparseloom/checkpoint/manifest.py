@@ -7,10 +7,10 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from sparseloom.checkpoint import files
-from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.migration import migrate
 from sparseloom.errors import CheckpointError, SparseloomError, storage_error
+from sparseloom.fs import files
+from sparseloom.fs.files import Location
 
 DAMAGED = "The checkpoint is damaged"
 FORMAT_VERSION = 2
@@ -137,7 +137,7 @@ class PartEntry(Entry):
 
 
 class Ageing(NamedTuple):
-    """The arguments of `kernels.life.age`, or with `fading` that of `kernels.life.fade`."""
+    """The arguments of `kernels.table.eviction.age`, or with `fading` that of `kernels.table.eviction.fade`."""
 
     minutes: Annotated[int, Field(ge=0, lt=2**31)]
     old: Annotated[float, Field(ge=0, le=1)]

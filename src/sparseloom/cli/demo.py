@@ -14,9 +14,9 @@ def demo(
 ) -> None:
     """Train and score a model on a generated click log."""
     from sparseloom.api import train
-    from sparseloom.checkpoint.files import local_path
-    from sparseloom.data.generated import write_click_log
-    from sparseloom.training.metrics import auc_of
+    from sparseloom.data.synthetic import write_click_log
+    from sparseloom.fs.files import local_path
+    from sparseloom.runtime.metrics import auc_of
 
     with ExitStack() as stack:
         folder = local_path(out or stack.enter_context(tempfile.TemporaryDirectory(prefix="sparseloom-demo-")))

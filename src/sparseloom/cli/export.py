@@ -14,9 +14,9 @@ def export(
     model: OwnModel = None,
 ) -> None:
     """Write a run's best model as ONNX, Parquet and JSON, for serving without Sparseloom."""
+    from sparseloom.export import exporter
     from sparseloom.models import catalog
-    from sparseloom.serving import exporting
 
-    about = exporting.export(run, out, dtype, None if model is None else catalog.find(model))
+    about = exporter.export(run, out, dtype, None if model is None else catalog.find(model))
     rows = sum(table["rows"] for table in about["tables"].values())
     print(f"Wrote checkpoint {about['checkpoint']} to {out}: {rows:,} rows in {len(about['tables'])} table(s).")

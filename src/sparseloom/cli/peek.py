@@ -16,7 +16,7 @@ def peek(
     **shared: Any,
 ) -> None:
     """Show the format, the columns, their roles and the first rows, as train would read them."""
-    from sparseloom.training.job import Job, merge_options
+    from sparseloom.config.job import Job, merge_options
     from sparseloom.training.preview import preview
 
     settings = merge_options(config, {key: value for key, value in shared.items() if value != []})

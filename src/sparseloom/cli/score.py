@@ -21,7 +21,7 @@ def evaluate(
 ) -> None:
     """Score a run's best model on labelled data."""
     from sparseloom.api import load
-    from sparseloom.training.metrics import format_scores
+    from sparseloom.runtime.metrics import format_scores
 
     scores = load(run, model=model, threads=threads).evaluate(data, ignore=ignore or (), **reading)
     print(json.dumps(scores) if as_json else format_scores(scores))
@@ -41,8 +41,8 @@ def predict(
 ) -> None:
     """Print one prediction for each row, as CSV in the rows' order."""
     from sparseloom.api import load
-    from sparseloom.data.output import PredictionWriter
-    from sparseloom.data.reading import split_commas
+    from sparseloom.data.options import split_commas
+    from sparseloom.data.predictions import PredictionWriter
 
     writer = PredictionWriter(out, inputs=data)
     loaded, kept = load(run, model=model, threads=threads), split_commas(keep or "")

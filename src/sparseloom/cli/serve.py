@@ -38,7 +38,7 @@ def serve(
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log would repeat our own errors.
 
     from sparseloom.models import catalog
-    from sparseloom.remote import access
+    from sparseloom.remote import auth
     from sparseloom.remote.address import Address
     from sparseloom.serving import server
     from sparseloom.serving.limits import Limits
@@ -46,18 +46,18 @@ def serve(
 
     if shards is None and (shard_token_file or shard_tls_ca or shard_tls_name or shard_insecure):
         raise InputError("--shard-token-file, --shard-tls-ca, --shard-tls-name and --shard-insecure go with --shards.")
-    own_access = access.ServerAccess(
-        token=access.token_in(token_file),
-        certificate=access.read(tls_cert),
-        key=access.read(tls_key),
+    own_access = auth.ServerAccess(
+        token=auth.token_in(token_file),
+        certificate=auth.read(tls_cert),
+        key=auth.read(tls_key),
         insecure=bool(insecure),
     )
-    shard_access = access.ClientAccess(
-        token=access.token_only_in(shard_token_file),
-        authority=access.find_authority(shard_tls_ca) if shards else None,
+    shard_access = auth.ClientAccess(
+        token=auth.token_only_in(shard_token_file),
+        authority=auth.find_authority(shard_tls_ca) if shards else None,
         name=shard_tls_name,
         insecure=bool(shard_insecure),
-        options=access.OptionNames("--shard-token-file", "--shard-tls-ca", "--shard-tls-name", "--shard-insecure"),
+        options=auth.OptionNames("--shard-token-file", "--shard-tls-ca", "--shard-tls-name", "--shard-insecure"),
     )
     limits = Limits(
         # Beyond this size, a context's repeats could overflow Arrow's 32-bit offsets.
@@ -68,8 +68,8 @@ def serve(
     settings = server.Settings(
         listen=Address.parse(listen),
         access=own_access,
-        embeddings_token=access.token_only_in(embeddings_token_file),
-        metrics_token=access.token_only_in(metrics_token_file),
+        embeddings_token=auth.token_only_in(embeddings_token_file),
+        metrics_token=auth.token_only_in(metrics_token_file),
         limits=limits,
         poll_secs=check_float("--poll-secs", poll_secs, least=0.01, below=1e9),
         threads=None if threads is None else check_int("--threads", threads, 1, 2**31),

@@ -31,11 +31,11 @@ def shard(
     """Hold a share of every table, for clients of sl.connect() or for serve."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log would repeat our own errors.
 
-    from sparseloom.remote import access
+    from sparseloom.remote import auth
     from sparseloom.remote.service import serve
 
-    token = access.token_in(token_file)
-    credentials = access.ServerAccess(token, access.read(tls_cert), access.read(tls_key), insecure)
+    token = auth.token_in(token_file)
+    credentials = auth.ServerAccess(token, auth.read(tls_cert), auth.read(tls_key), insecure)
     say = partial(print, flush=True)
     serve(
         listen,
@@ -48,5 +48,5 @@ def shard(
         share=share,
         roots=root or (),
         metrics=metrics,
-        metrics_token=access.token_only_in(metrics_token_file),
+        metrics_token=auth.token_only_in(metrics_token_file),
     )

@@ -90,9 +90,9 @@ def train(
     _check_valid_has_one_path(sys.argv, data or [])
 
     from sparseloom.api import _fit
-    from sparseloom.checkpoint.files import locate
-    from sparseloom.training.job import merge_options
-    from sparseloom.training.metrics import format_scores
+    from sparseloom.config.job import merge_options
+    from sparseloom.fs.files import locate
+    from sparseloom.runtime.metrics import format_scores
 
     settings = merge_options(config, flags)
     record = _fit(settings, quiet)[0]

@@ -7,9 +7,10 @@ from typing import Self
 
 import numpy as np
 
+from sparseloom.arrays import Array, Floats, Ids, Indices, Ints
 from sparseloom.errors import InputError
-from sparseloom.kernels import cells, memory
-from sparseloom.kernels.jit import Array, Floats, Ids, Indices, Ints
+from sparseloom.kernels import memory
+from sparseloom.kernels.parse import encode
 
 MOST_BATCH_IDS = 1 << 22
 GROUP = np.dtype([("id", np.uint64), ("given", bool)])
@@ -50,11 +51,11 @@ class Examples:
     def take(self, rows: Ints) -> Self:
         labels, weights = self.labels[rows], self.weights[rows]  # First, as these check the numbers.
         offsets = memory.empty(len(rows) * self.fields + 1, np.uint32)
-        count = cells.take_offsets(self.offsets, self.fields, rows, offsets)
+        count = encode.take_offsets(self.offsets, self.fields, rows, offsets)
 
         def values(of: Array) -> Array:
             taken = memory.empty(count, of.dtype)
-            cells.take_values(of, self.offsets, self.fields, rows, taken)
+            encode.take_values(of, self.offsets, self.fields, rows, taken)
             return taken
 
         id_weights = None if self.id_weights is None else values(self.id_weights)
@@ -71,7 +72,7 @@ def interleave(lengths: Ints, values: Ints, rows: int, count: int, kind: type[np
     """A grid's `count` values and its offsets, from the addresses of each field's uint32 lengths and of its values."""
     check_size(count)
     dealt, offsets = memory.empty(count + 1, kind), memory.empty(rows * len(lengths) + 1, np.uint32)
-    cells.interleave(lengths, values, offsets, dealt)
+    encode.interleave(lengths, values, offsets, dealt)
     return dealt[:count], offsets
 
 

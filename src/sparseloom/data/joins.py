@@ -10,15 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel, ConfigDict, Field
 
-from sparseloom.checkpoint import files
-from sparseloom.data.base import Chunk, Options, is_list
-from sparseloom.data.cell_rules import DEFAULT_RULES, CellRules
-from sparseloom.data.cells import to_id
-from sparseloom.data.faults import Locate, column_errors, shown
-from sparseloom.data.overlay import Overlay
+from sparseloom.arrays import Array, Ids, Ints
+from sparseloom.data.bad_rows import Locate, column_errors, shown
+from sparseloom.data.cells.ids import to_id
+from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
+from sparseloom.data.formats.base import Chunk, Options, is_list
+from sparseloom.data.join_overrides import Overlay
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices, storage_error
-from sparseloom.kernels.jit import Array, Ids, Ints
+from sparseloom.fs import files
 
 MOST_BYTES = 512 << 20
 """Of the columns that are used, in memory. Every checkpoint has a compressed copy, and every worker a whole one."""

@@ -9,19 +9,19 @@ import pyarrow as pa
 from pydantic import BaseModel, ConfigDict, Field
 
 from sparseloom import notices
-from sparseloom.data.base import Chunk, Role
-from sparseloom.data.cell_rules import DEFAULT_RULES, CellRules
-from sparseloom.data.cells import SEPARATOR, Bags, as_lists, items_of, to_bags, to_id, to_vectors, to_weighted
+from sparseloom.arrays import Array, Floats, Indices
+from sparseloom.data.bad_rows import BadRows, Locate, column_errors, raise_if_any
+from sparseloom.data.cells.ids import SEPARATOR, Bags, as_lists, items_of, to_bags, to_id, to_vectors, to_weighted
+from sparseloom.data.cells.numbers import Mark, numbers, to_words
+from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
 from sparseloom.data.examples import GROUP, Examples, interleave
-from sparseloom.data.faults import BadRows, Locate, column_errors, raise_if_any
+from sparseloom.data.formats.base import Chunk, Role
+from sparseloom.data.join_overrides import Overlay
 from sparseloom.data.joins import Join, needed, still_to_make, widen, with_sent_columns
-from sparseloom.data.numerals import Mark, numbers, to_words
-from sparseloom.data.overlay import Overlay
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
-from sparseloom.kernels import cells
-from sparseloom.kernels.buckets import bucketize_columns
-from sparseloom.kernels.jit import Array, Floats, Indices
+from sparseloom.kernels.parse import encode
+from sparseloom.kernels.parse.buckets import bucketize_columns
 
 Transform: TypeAlias = Literal["buckets", "log", "none"]
 Task: TypeAlias = Literal["binary", "regression"]
@@ -88,7 +88,7 @@ class Feature(_Model):
             return self._encode_vectors(values)
         # A missing number is id 0, so that a model learns what missing means.
         bags = Bags(np.ones(len(values), np.uint32), np.empty(len(values), np.uint64))
-        cells.bucketize(values, self._edges, bags.ids)
+        encode.bucketize(values, self._edges, bags.ids)
         if self.transform == "buckets":
             return bags, None
         return bags, np.nan_to_num(self._transformed(values), nan=1)

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from sparseloom import notices
-from sparseloom.data import paths
-from sparseloom.data.base import Chunk, Options, Reader, Skipped, regroup
-from sparseloom.data.faults import BadRows, Locate
-from sparseloom.data.formats import open_file
-from sparseloom.data.frame import FrameInput, is_frame
+from sparseloom.data import discovery
+from sparseloom.data.bad_rows import BadRows, Locate
+from sparseloom.data.formats.base import Chunk, Options, Reader, Skipped, regroup
+from sparseloom.data.formats.dataframe import FrameInput, is_frame
+from sparseloom.data.formats.detect import open_file
 from sparseloom.errors import InputError, choices
 
 
 def _open_files(data: Any, options: Options) -> list[Reader]:
     inputs = []
-    for found in paths.find(data, options.file_order):
+    for found in discovery.find(data, options.file_order):
         opened = open_file(found.path, options)
         if found.delta is not None:
             opened = found.delta.apply(opened)

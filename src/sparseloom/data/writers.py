@@ -10,13 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from sparseloom.checkpoint import files
-from sparseloom.checkpoint.files import Location
-from sparseloom.data import paths
-from sparseloom.data.base import is_list
-from sparseloom.data.faults import BadCell
-from sparseloom.data.numerals import as_text
+from sparseloom.data import discovery
+from sparseloom.data.bad_rows import BadCell
+from sparseloom.data.cells.numbers import as_text
+from sparseloom.data.formats.base import is_list
 from sparseloom.errors import InputError
+from sparseloom.fs import files
+from sparseloom.fs.files import Location
 
 FORMATS = ("csv", "tsv", "jsonl", "parquet", "arrow")
 _OTHER_SUFFIXES = {"ndjson": "jsonl", "pq": "parquet", "feather": "arrow"}
@@ -45,7 +45,7 @@ def require_outside_checkpoints(path: Location) -> None:
     """Refuse a place among a run's checkpoints, where a write would damage the model that is being read."""
     folder = path.resolve()
     while folder.parent != folder:
-        if folder.name == "checkpoints" and paths.is_run(files.children(folder.parent)):
+        if folder.name == "checkpoints" and discovery.is_run(files.children(folder.parent)):
             raise InputError(f"{path} is among the checkpoints of {folder.parent}. Choose another --out.")
         folder = folder.parent
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, Protocol, Self
 
-from sparseloom.checkpoint.files import Location
-from sparseloom.remote.access import JobSecret
+from sparseloom.fs.files import Location
+from sparseloom.remote.auth import JobSecret
 
 
 @dataclass(frozen=True)

@@ -8,32 +8,32 @@ from functools import partial
 from typing import Any
 
 from sparseloom import notices
-from sparseloom.checkpoint import files
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.config.job import Job
 from sparseloom.engines.base import Engine, LaunchSpec
-from sparseloom.engines.control import Coordinator, ProcessLostError
+from sparseloom.engines.coordinator import Coordinator, ProcessLostError
 from sparseloom.engines.local import Local
-from sparseloom.engines.schedule import AsyncSchedule, Schedule
+from sparseloom.engines.scheduler import AsyncSchedule, Schedule
 from sparseloom.engines.worker import Task, slices_of
 from sparseloom.errors import InputError, JobError, ShardError, missing_extra, writing
+from sparseloom.fs import files
 from sparseloom.models import catalog
 from sparseloom.models.catalog import ModelFn
-from sparseloom.remote.access import JobSecret
 from sparseloom.remote.address import Address
+from sparseloom.remote.auth import JobSecret
 from sparseloom.remote.backend import ShardedBackend
 from sparseloom.remote.cluster import Cluster
 from sparseloom.remote.discovery import StaticDiscovery
 from sparseloom.remote.server import Server
+from sparseloom.report.progress import Progress
 from sparseloom.repro import environment
 from sparseloom.store.store import Store
-from sparseloom.training.job import Job
-from sparseloom.training.learner import SliceStats, totals
 from sparseloom.training.plan import Plan
-from sparseloom.training.progress import Progress
-from sparseloom.training.record import RunState
-from sparseloom.training.run import plan
-from sparseloom.training.steps import Step
-from sparseloom.training.stint import TrainingSegment
+from sparseloom.training.runner import Step
+from sparseloom.training.segment import TrainingSegment
+from sparseloom.training.setup import plan
+from sparseloom.training.state import RunState
+from sparseloom.training.step import SliceStats, totals
 
 
 def train(

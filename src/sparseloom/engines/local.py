@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sparseloom.checkpoint.files import Location
 from sparseloom.engines.base import LaunchSpec
-from sparseloom.kernels import threads
+from sparseloom.fs.files import Location
+from sparseloom.kernels import parallel
 
 
 class Subprocesses:
@@ -20,7 +20,7 @@ class Subprocesses:
         try:
             for ticket in tickets:
                 # The name is only for whoever reads `ps`. In its own session, a child is spared the terminal's Ctrl-C.
-                command = [sys.executable, "-P", "-m", "sparseloom.engines.node", *ticket.name.split()]
+                command = [sys.executable, "-P", "-m", "sparseloom.engines.process", *ticket.name.split()]
                 child = subprocess.Popen(command, 0, stdin=subprocess.PIPE, start_new_session=True)
                 self._children[ticket.name] = child
                 assert child.stdin is not None
@@ -49,7 +49,7 @@ class Local:
     host, tls = "127.0.0.1", False
 
     def start(self, tickets: Sequence[LaunchSpec]) -> Subprocesses:
-        each = max(1, threads.count() // sum(ticket.role == "worker" for ticket in tickets))
+        each = max(1, parallel.count() // sum(ticket.role == "worker" for ticket in tickets))
         return Subprocesses([replace(ticket, threads=ticket.threads or each) for ticket in tickets])
 
     def write_frame(self, data: Any, folder: Location) -> bool:

@@ -10,11 +10,11 @@ from typing import Any
 import pyarrow.parquet as pq
 import ray
 
-from sparseloom.checkpoint.files import Location, create
-from sparseloom.data.order import BLOCK_ROWS
+from sparseloom.data.sampler import BLOCK_ROWS
 from sparseloom.engines.base import LaunchSpec
-from sparseloom.engines.node import run
+from sparseloom.engines.process import run
 from sparseloom.errors import InputError
+from sparseloom.fs.files import Location, create
 
 
 class Node:

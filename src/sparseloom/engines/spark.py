@@ -11,12 +11,12 @@ from typing import Any
 from pyspark import inheritable_thread_target
 from pyspark.sql import DataFrame, SparkSession
 
-from sparseloom.checkpoint.files import Location
-from sparseloom.checkpoint.remote_path import RemotePath
 from sparseloom.engines.base import LaunchSpec
 from sparseloom.engines.local import Subprocesses
-from sparseloom.engines.node import CoordinatorClient
+from sparseloom.engines.process import CoordinatorClient
 from sparseloom.errors import ShardError
+from sparseloom.fs.files import Location
+from sparseloom.fs.remote import RemotePath
 
 
 class Stage:

@@ -10,27 +10,27 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from sparseloom.checkpoint.files import locate
+from sparseloom.config.job import Job
+from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.examples import Examples
-from sparseloom.data.feed import SampledLoader
-from sparseloom.data.order import Sampler
+from sparseloom.data.loader import SampledLoader
+from sparseloom.data.sampler import Sampler
 from sparseloom.data.schema import Schema
-from sparseloom.data.shelf import IndexedDataset
-from sparseloom.data.spool import SpillFile
+from sparseloom.data.spill import SpillFile
 from sparseloom.engines.base import LaunchSpec
-from sparseloom.engines.node import CoordinatorClient
+from sparseloom.engines.process import CoordinatorClient
 from sparseloom.errors import InputError
-from sparseloom.kernels import threads
+from sparseloom.fs.files import locate
+from sparseloom.kernels import parallel
 from sparseloom.models import catalog
 from sparseloom.remote.backend import ShardedBackend
 from sparseloom.remote.cluster import Cluster
 from sparseloom.remote.discovery import StaticDiscovery
 from sparseloom.repro import environment
-from sparseloom.store.keys import SparseGradients
+from sparseloom.runtime import factory
 from sparseloom.store.store import Store
-from sparseloom.training import models
-from sparseloom.training.job import Job
-from sparseloom.training.learner import PulledBatch, SliceStats, TrainStep
+from sparseloom.store.unique_ids import SparseGradients
+from sparseloom.training.step import PulledBatch, SliceStats, TrainStep
 
 Ask = Callable[..., dict[str, Any]]
 
@@ -65,7 +65,7 @@ def work(ticket: LaunchSpec, line: CoordinatorClient) -> None:
     backend = ShardedBackend(Cluster(StaticDiscovery(task.shards), ticket.secret.client, None, ticket.timeout), None)
 
     def new_learner(task: Task) -> TrainStep:
-        model = models.on_device(task.job, task.encoding, catalog.find(task.job.model), ticket.number)
+        model = factory.on_device(task.job, task.encoding, catalog.find(task.job.model), ticket.number)
         return TrainStep(task.job, task.encoding, model, Store._over(backend))
 
     learner = new_learner(task)
@@ -129,7 +129,7 @@ def _run_async(task: Task, ask: Ask, feed: SampledLoader, learner: TrainStep, ba
         with learner.clock("read"):
             examples = feed.at(claim["step"] - task.origin)
         assert examples is not None
-        with threads.limit(1):
+        with parallel.limit(1):
             return claim, learner.fetch(examples, task.full_size, claim["step"])
 
     helper = ThreadPoolExecutor(1)

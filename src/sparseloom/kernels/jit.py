@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
@@ -14,15 +13,9 @@ import numba
 import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
-from numpy.typing import NDArray
 
 from sparseloom.kernels.cache import KernelCache
 
-Array: TypeAlias = NDArray[Any]
-Ids: TypeAlias = NDArray[np.uint64]
-Floats: TypeAlias = NDArray[np.float32]
-Ints: TypeAlias = NDArray[np.int64]
-Indices: TypeAlias = NDArray[np.uint32]
 Native: TypeAlias = Any
 """A value that exists only in compiled code: a machine word, a pointer, a record or a vector."""
 
@@ -37,7 +30,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # No fastmath: every float operation is the IEEE one that is written. Kernels never allocate, so they go without
 # Numba's runtime, which would count references to arrays inside the loops.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
-_KERNEL_IMPORT = re.compile(r"^from sparseloom\.kernels(?:\.(\w+) import| import (\([^)]*\)|.*))", re.MULTILINE)
+_KERNEL_IMPORT = re.compile(r"^from sparseloom\.kernels([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 if hasattr(os, "register_at_fork"):
     # A child that was forked while another thread compiled or loaded a kernel would wait for that thread for ever.
@@ -68,12 +61,22 @@ def target() -> Target:
     return Target(name, features)
 
 
+def _imported_kernel_files(source: str) -> list[Path]:
+    files = []
+    for module, names in _KERNEL_IMPORT.findall(source):
+        path = Path(__file__).parent.joinpath(*module.split("."))
+        if path.with_suffix(".py").is_file():
+            files.append(path.with_suffix(".py"))
+        else:  # A package, whose modules are the names.
+            files += [path / f"{name}.py" for name in re.findall(r"(\w+)(?: as \w+)?", names)]
+    return files
+
+
 @cache
 def _source_digest(path: Path) -> str:
     """Return a digest of a source file and of the modules of this package that it imports, however indirectly."""
     source = path.read_text(encoding="utf-8")
-    imported = re.findall(r"\w+", " ".join(chain.from_iterable(_KERNEL_IMPORT.findall(source))))
-    digests = "".join(_source_digest(Path(__file__).with_name(f"{module}.py")) for module in imported)
+    digests = "".join(map(_source_digest, _imported_kernel_files(source)))
     return hashlib.sha256((source + digests).encode()).hexdigest()[:8]
 
 

@@ -11,7 +11,7 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import DTypeLike
 
-from sparseloom.kernels.jit import Array
+from sparseloom.arrays import Array
 
 ALIGNMENT = 64
 FLOATS_A_LINE = ALIGNMENT // 4

@@ -50,7 +50,7 @@ class BuiltIn(NamedTuple):
     """Whether it takes a sequence's rows one by one, and not their mean."""
     several_labels: bool = False
     fused: bool = False
-    """Whether `training.fused` computes it on a CPU."""
+    """Whether `runtime.fused` computes it on a CPU."""
     tuning: Tuning = Tuning()
 
     def build(self, blueprint: ModelContext) -> "Module":

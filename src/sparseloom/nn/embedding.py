@@ -6,13 +6,13 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from sparseloom.arrays import Ids, Indices
 from sparseloom.errors import InputError, NonFiniteError
-from sparseloom.kernels.jit import Ids, Indices
 from sparseloom.nn.layer import TableLayer
 from sparseloom.store.arguments import as_ids
-from sparseloom.store.keys import GRADIENT_LIMIT
 from sparseloom.store.settings import check_int
 from sparseloom.store.table import Table
+from sparseloom.store.unique_ids import GRADIENT_LIMIT
 
 
 class Embedding(TableLayer):

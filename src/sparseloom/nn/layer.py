@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch.autograd.function import once_differentiable
 
-from sparseloom.checkpoint.parts import Rows
+from sparseloom.arrays import Floats, Ids, Indices
+from sparseloom.checkpoint.row_files import Rows
 from sparseloom.errors import InputError
-from sparseloom.kernels import memory, threads
-from sparseloom.kernels.jit import Floats, Ids, Indices
+from sparseloom.kernels import memory, parallel
 from sparseloom.store import guards
 from sparseloom.store.arguments import as_clicks
-from sparseloom.store.keys import SparseGradients
 from sparseloom.store.lookup import FieldLayout, Lookup, merged
 from sparseloom.store.settings import check_int, checked_seed
 from sparseloom.store.table import Table
+from sparseloom.store.unique_ids import SparseGradients
 
 _MOST_PENDING = 64
 _ENTRIES = ("ids", "counts", "idle", "weights", "state", "optimizer")
@@ -202,7 +202,7 @@ class _Pool(torch.autograd.Function):
         offsets: Indices | None,
         shape: tuple[int, ...],
     ) -> torch.Tensor:
-        with threads.limit(torch.get_num_threads()):
+        with parallel.limit(torch.get_num_threads()):
             lookup = Lookup(layer._layout, ids, offsets, None if weights is None else weights.numpy(force=True).copy())
             layer._last.lookup = lookup if layer.training else None
             layer._last.examples = shape[0] if len(shape) > 1 else 1
@@ -219,7 +219,7 @@ class _Pool(torch.autograd.Function):
         pooled = _contiguous(gradient)
         of_rows = None
         if ctx.needs_input_grad[0]:
-            with threads.limit(torch.get_num_threads()):
+            with parallel.limit(torch.get_num_threads()):
                 ctx.pending.add(lookup.update(pooled))
             of_rows = torch.empty_like(ctx.rows)  # Of no size, for code that expects a gradient for every parameter.
         of_weights = None

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from sparseloom.arrays import Floats
 from sparseloom.errors import InputError
-from sparseloom.kernels import threads
-from sparseloom.kernels.jit import Floats
+from sparseloom.kernels import parallel
 from sparseloom.nn.layer import TableLayer
 from sparseloom.store import guards
-from sparseloom.store.keys import SparseGradients
 from sparseloom.store.lookup import merged
 from sparseloom.store.settings import check_float
 from sparseloom.store.store import Store
+from sparseloom.store.unique_ids import SparseGradients
 
 _RATE, _MOST_CACHED = itemgetter("lr"), 1024
 _RatesByTables = dict[tuple[Store, tuple[str, ...]], Floats]
@@ -72,7 +72,7 @@ class TableOptimizer(torch.optim.Optimizer):
         pending: dict[Store, list[SparseGradients]] = {layer._store: [] for layer in self._layers}
         for layer in self._layers:
             pending[layer._store] += layer._pending.take()
-        with threads.limit(torch.get_num_threads()):
+        with parallel.limit(torch.get_num_threads()):
             steps = {store: self._combine(store, updates) for store, updates in pending.items()}
             if len(steps) > 1:
                 _push_together(steps)

@@ -11,17 +11,17 @@ import torch
 import torch.distributed as dist
 
 from sparseloom.errors import InputError
-from sparseloom.remote.access import JobSecret
 from sparseloom.remote.address import Address
+from sparseloom.remote.auth import JobSecret
 from sparseloom.remote.backend import ShardedBackend
 from sparseloom.remote.cluster import Cluster
-from sparseloom.remote.connection import close_at_exit
+from sparseloom.remote.connect import close_at_exit
 from sparseloom.remote.discovery import StaticDiscovery
 from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
-from sparseloom.store.keys import SparseGradients
 from sparseloom.store.settings import check_float, checked_seed
 from sparseloom.store.store import Store
+from sparseloom.store.unique_ids import SparseGradients
 
 
 def connect_ranks(seed: int = 0, *, timeout: float = 600.0) -> Store:

@@ -8,10 +8,10 @@ import torch
 from sparseloom.errors import InputError, NonFiniteError
 from sparseloom.store import guards
 from sparseloom.store.dense import DenseGroup, DenseParameter
-from sparseloom.store.keys import SparseGradients
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.store.settings import check_int
 from sparseloom.store.store import Store
+from sparseloom.store.unique_ids import SparseGradients
 
 
 class RemoteUpdater:

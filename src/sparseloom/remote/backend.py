@@ -8,24 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from sparseloom.checkpoint.files import Location
+from sparseloom.arrays import Array, Floats
 from sparseloom.checkpoint.manifest import Ageing, Manifest
-from sparseloom.checkpoint.parts import Rows
+from sparseloom.checkpoint.row_files import Rows
 from sparseloom.errors import ShardError, SparseloomError
-from sparseloom.kernels.jit import Array, Floats
+from sparseloom.fs.files import Location
 from sparseloom.remote import wire
+from sparseloom.remote.aggregator import Leaves
 from sparseloom.remote.cluster import Cluster
-from sparseloom.remote.meeting import Leaves
 from sparseloom.remote.routing import Route
 from sparseloom.remote.shard import SAVED
 from sparseloom.remote.wire import Message
-from sparseloom.store import guards, saving
+from sparseloom.store import checkpointing, guards
 from sparseloom.store.backend import Digest, Lineage, Saved
 from sparseloom.store.eviction import EvictionThreshold, coldest
-from sparseloom.store.keys import SparseGradients, UniqueIds
 from sparseloom.store.lookup import Lookup
 from sparseloom.store.share import Share
 from sparseloom.store.spec import TableSpec
+from sparseloom.store.unique_ids import SparseGradients, UniqueIds
 
 
 class ShardedBackend:
@@ -236,7 +236,9 @@ class ShardedBackend:
         """Every shard reads its rows before any lets go of those that it has."""
         try:
             replies = self._exactly("read_checkpoint", folder=str(folder.resolve()))
-            saving.check_sizes(manifest, folder, {name: sum(each["sizes"][name] for each in replies) for name in specs})
+            checkpointing.check_sizes(
+                manifest, folder, {name: sum(each["sizes"][name] for each in replies) for name in specs}
+            )
         except (SparseloomError, MemoryError) as error:
             if not isinstance(error, ShardError):
                 self._exactly("finish_restore", commit=False)

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 from sparseloom import notices
 from sparseloom.errors import InputError, ShardError, SparseloomError
 from sparseloom.remote import forks
-from sparseloom.remote.access import ClientAccess
+from sparseloom.remote.auth import ClientAccess
 from sparseloom.remote.discovery import Discovery
-from sparseloom.remote.link import RetryableError, RpcClient
+from sparseloom.remote.rpc_client import RetryableError, RpcClient
 from sparseloom.remote.shard import Shard
 from sparseloom.remote.turns import Turns, interruption
 from sparseloom.remote.wire import Message, WrongShardError

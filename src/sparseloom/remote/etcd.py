@@ -17,7 +17,7 @@ from typing import Any
 from sparseloom import notices
 from sparseloom.errors import InputError, ShardError, SparseloomError, missing_extra
 from sparseloom.remote.address import Address
-from sparseloom.remote.link import RetryableError
+from sparseloom.remote.rpc_client import RetryableError
 
 SCHEME = "etcd://"
 LEASE_SECONDS = 5

@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from sparseloom.errors import ShardError, missing_extra
-from sparseloom.remote.access import ServerAccess, check_access, is_bearer, tls_context
 from sparseloom.remote.address import Address
+from sparseloom.remote.auth import ServerAccess, check_access, is_bearer, tls_context
 from sparseloom.remote.read_only import ReadOnlyShard
 from sparseloom.remote.shard import Shard
 from sparseloom.remote.wire import Message

@@ -7,17 +7,17 @@ from contextlib import suppress
 
 import numpy as np
 
-from sparseloom.checkpoint.files import Location
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.errors import CheckpointError, ShardError, SparseloomError
+from sparseloom.fs.files import Location
 from sparseloom.remote import wire
-from sparseloom.remote.requests import Arrays, Header, check_protocol, pull
+from sparseloom.remote.validation import Arrays, Header, check_protocol, pull
 from sparseloom.remote.wire import SECONDS_A_POLL, Message, WrongShardError
-from sparseloom.store.arena import TableMemory
+from sparseloom.store.read_only import ReadOnlyBackend
 from sparseloom.store.share import Share
-from sparseloom.store.snapshot import ReadOnlyBackend
 from sparseloom.store.store import Store
+from sparseloom.store.table_memory import TableMemory
 
 CLUSTER = "read-only"
 LEASE_SECONDS = 60.0

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
-from sparseloom.checkpoint.files import Location, Uri, locate
-from sparseloom.checkpoint.folder import CheckpointDirectory
-from sparseloom.checkpoint.remote_path import RemotePath
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.errors import InputError
+from sparseloom.fs.files import Location, Uri, locate
+from sparseloom.fs.remote import RemotePath
 
 
 class Roots:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from sparseloom.kernels import flat
-from sparseloom.kernels.jit import Floats
-from sparseloom.store.keys import UniqueIds
+from sparseloom.arrays import Floats
+from sparseloom.kernels.embedding import packed_rows
 from sparseloom.store.share import owners
+from sparseloom.store.unique_ids import UniqueIds
 
 
 class Route:
@@ -39,4 +39,6 @@ class Route:
 
     def _move(self, shard: int, whole: Floats, part: Floats, back: bool) -> None:
         keys, positions = self.parts[shard], self._positions[shard]
-        flat.move_rows(keys.width, whole, positions, keys.bounds, keys.dims, self._origins, keys.starts, part, back)
+        packed_rows.move_rows(
+            keys.width, whole, positions, keys.bounds, keys.dims, self._origins, keys.starts, part, back
+        )

@@ -9,8 +9,8 @@ from pyarrow import flight
 
 from sparseloom.errors import ShardError, SparseloomError
 from sparseloom.remote import forks, wire
-from sparseloom.remote.access import ServerAccess, check_access, is_bearer
 from sparseloom.remote.address import Address
+from sparseloom.remote.auth import ServerAccess, check_access, is_bearer
 from sparseloom.remote.wire import Message
 
 

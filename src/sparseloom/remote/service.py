@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.errors import InputError
-from sparseloom.remote.access import ServerAccess, check_access
 from sparseloom.remote.address import Address
+from sparseloom.remote.auth import ServerAccess, check_access
 from sparseloom.remote.discovery import Role
 from sparseloom.remote.etcd import Etcd, Slot
 from sparseloom.remote.read_only import ReadOnlyShard

@@ -10,29 +10,29 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from sparseloom.checkpoint.files import Location, locate
-from sparseloom.checkpoint.folder import CheckpointDirectory, is_draft
+from sparseloom.arrays import Floats
+from sparseloom.checkpoint.directory import CheckpointDirectory, is_draft
 from sparseloom.checkpoint.manifest import Ageing, Manifest
 from sparseloom.errors import InputError, ShardError, writing
-from sparseloom.kernels.index import IDLE
-from sparseloom.kernels.jit import Floats
-from sparseloom.kernels.life import DIGITS
-from sparseloom.remote import requests, wire
-from sparseloom.remote.meeting import GradientAggregator, Leaves
-from sparseloom.remote.once import IdempotencyCache, settle
-from sparseloom.remote.requests import Arrays, Header
+from sparseloom.fs.files import Location, locate
+from sparseloom.kernels.table.eviction import DIGITS
+from sparseloom.kernels.table.hash_index import IDLE
+from sparseloom.remote import validation, wire
+from sparseloom.remote.aggregator import GradientAggregator, Leaves
+from sparseloom.remote.idempotency import IdempotencyCache, settle
 from sparseloom.remote.roots import Roots
+from sparseloom.remote.validation import Arrays, Header
 from sparseloom.remote.wire import SECONDS_A_POLL, Message, WrongShardError
-from sparseloom.store import saving, transfer
-from sparseloom.store.arena import TableMemory
+from sparseloom.store import checkpointing, row_io
 from sparseloom.store.backend import Saved
 from sparseloom.store.dense import as_rows
 from sparseloom.store.eviction import EvictionThreshold
-from sparseloom.store.keys import SparseGradients
 from sparseloom.store.local import LocalBackend
 from sparseloom.store.settings import check_int, checked_seed
 from sparseloom.store.share import MOST_SHARDS, Share
 from sparseloom.store.spec import describe
+from sparseloom.store.table_memory import TableMemory
+from sparseloom.store.unique_ids import SparseGradients
 
 SAVED, _AGEING = TypeAdapter(Saved), TypeAdapter(Ageing)
 
@@ -77,7 +77,7 @@ class Shard:
 
     def answer(self, request: Message) -> Message:
         header = request.header
-        requests.check_protocol(header)
+        validation.check_protocol(header)
         call = header["call"]
         method: Callable[[Header, Arrays], Any] = getattr(self, f"_on_{call}")
         if call not in ("hello", "join") and header["member"] != [self._cluster, *self._backend.share]:
@@ -169,7 +169,7 @@ class Shard:
     def _on_create(self, header: Header, arrays: Arrays) -> Message:
         """Shard 0 is asked first. It keeps the first values that it was given, and tells later callers what they were,
         so a parameter starts as one caller's on every shard even if that caller dies half-way."""
-        specs = requests.specs(header)
+        specs = validation.specs(header)
         shapes = {name: as_rows(specs[name].shape or ()) for name in header["valued"]}
         values = {name: wire.take(arrays, np.float32).reshape(shape) for name, shape in shapes.items()}
         with self._structure:
@@ -180,7 +180,7 @@ class Shard:
         return Message({"made": made, "valued": list(first)}, list(first.values()))
 
     def _on_configure(self, header: Header, arrays: Arrays) -> Message:
-        self._backend.configure(requests.specs(header))
+        self._backend.configure(validation.specs(header))
         return self._changed()
 
     def _changed(self) -> Message:
@@ -188,11 +188,11 @@ class Shard:
         return Message({"bounded": self._backend.bounded()})
 
     def _on_pull(self, header: Header, arrays: Arrays) -> Message:
-        return requests.pull(self._backend, header, arrays)
+        return validation.pull(self._backend, header, arrays)
 
     def _on_push(self, header: Header, arrays: Arrays) -> Message:
-        requests.check_distinct(header["tables"])
-        return self._apply(list(requests.updates(self._backend.share, header, arrays)))
+        validation.check_distinct(header["tables"])
+        return self._apply(list(validation.updates(self._backend.share, header, arrays)))
 
     def _apply(self, updates: Sequence[SparseGradients]) -> Message:
         self._backend.push(updates)
@@ -200,14 +200,14 @@ class Shard:
 
     def _on_push_part(self, header: Header, arrays: Arrays) -> Future[Message]:
         leaves = [check_int("leaf", leaf, 0, 2**32) for leaf in header["leaves"]]
-        updates = requests.updates(self._backend.share, header, arrays)
+        updates = validation.updates(self._backend.share, header, arrays)
         return _arrive(self._meeting, header, list(zip(leaves, updates, strict=True)))
 
     def _on_barrier(self, header: Header, arrays: Arrays) -> Future[Message]:
         return _arrive(self._barrier, header, [])
 
     def _on_assign(self, header: Header, arrays: Arrays) -> Message:
-        [keys] = requests.keys(self._backend.share, header["tables"], arrays, counted=True)
+        [keys] = validation.keys(self._backend.share, header["tables"], arrays, counted=True)
         self._backend.assign(keys, wire.take(arrays, np.float32, keys.size))
         return self._changed()
 
@@ -216,7 +216,7 @@ class Shard:
         return self._changed()
 
     def _on_age(self, header: Header, arrays: Arrays) -> Message:
-        requests.check_distinct([header["tables"]])
+        validation.check_distinct([header["tables"]])
         self._backend.age(header["tables"], _AGEING.validate_python(header["ageing"]))
         return self._changed()
 
@@ -249,7 +249,7 @@ class Shard:
     def _on_replace(self, header: Header, arrays: Arrays) -> Message:
         spec = self._backend.specs[header["table"]]
         rows = wire.unpack_rows(arrays, spec)
-        requests.check_owner(self._backend.share, rows.ids)
+        validation.check_owner(self._backend.share, rows.ids)
         self._backend.replace(header["table"], rows)
         return self._changed()
 
@@ -284,7 +284,7 @@ class Shard:
             self._roots.check_tree(folder)
             self._roots.check_tree(folder.parent)  # An increment's bases lie beside it.
         manifest = Manifest.read(folder / "manifest.json")
-        arena = transfer.read(manifest, folder, saving.specs_of(manifest, folder), self._backend.share)
+        arena = row_io.read(manifest, folder, checkpointing.specs_of(manifest, folder), self._backend.share)
         self._staged = {header["client"]: (arena, manifest)}
         return Message({"sizes": {name: arena.size(name) for name in manifest.tables}})
 
@@ -311,9 +311,9 @@ def _arrive(meeting: GradientAggregator, header: Header, leaves: Leaves) -> Futu
 
 def _resume(backend: LocalBackend, header: Header, manifest: Manifest, path: Location) -> str:
     """Fill a blank backend from a checkpoint, add the tables that the cluster has made since, and return its id."""
-    backend.become(transfer.read(manifest, path, saving.specs_of(manifest, path), backend.share), manifest)
+    backend.become(row_io.read(manifest, path, checkpointing.specs_of(manifest, path), backend.share), manifest)
     backend.remember(header["folder"], manifest.id, manifest.id)
-    specs = requests.specs(header)
+    specs = validation.specs(header)
     later = {name: spec for name, spec in specs.items() if name not in backend.specs}
     for name in (name for name, spec in later.items() if spec.shape is not None):
         raise ShardError(f"its part of {describe(name)} is lost, as the last checkpoint is older. Restart all shards.")

@@ -8,18 +8,19 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from sparseloom.checkpoint.files import Location
+from sparseloom.arrays import Floats, Ids
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.errors import InputError, ShardError
-from sparseloom.kernels.jit import Floats, Ids
+from sparseloom.fs.files import Location
 from sparseloom.remote import read_only
-from sparseloom.remote.access import ClientAccess
+from sparseloom.remote.auth import ClientAccess
 from sparseloom.remote.backend import ShardedBackend
 from sparseloom.remote.cluster import Cluster, Hello, Result
 from sparseloom.remote.discovery import StaticDiscovery
-from sparseloom.remote.link import RpcClient
+from sparseloom.remote.rpc_client import RpcClient
 from sparseloom.remote.wire import Message
-from sparseloom.store import saving, snapshot
+from sparseloom.store import checkpointing
+from sparseloom.store import read_only as snapshot
 from sparseloom.store.spec import TableSpec
 
 TIMEOUT = 5.0
@@ -49,7 +50,7 @@ class ReadOnlyShards(Cluster):
         """Returns when every shard has read its share."""
         replies, opened = self.hold(manifest), RemoteSnapshot(self, manifest, path)
         sizes = {name: sum(reply["sizes"].get(name, 0) for reply in replies) for name in opened.specs}
-        saving.check_sizes(manifest, path, sizes)
+        checkpointing.check_sizes(manifest, path, sizes)
         self._alive.append((manifest.id, weakref.ref(opened)))
         return opened
 

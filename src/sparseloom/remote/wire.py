@@ -14,12 +14,12 @@ import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from sparseloom import errors
-from sparseloom.checkpoint.parts import Rows, as_list
+from sparseloom.arrays import Array
+from sparseloom.checkpoint.row_files import Rows, as_list
 from sparseloom.errors import InputError, ShardError
 from sparseloom.kernels import memory
-from sparseloom.kernels.jit import Array
-from sparseloom.store.keys import UniqueIds
 from sparseloom.store.spec import TableSpec
+from sparseloom.store.unique_ids import UniqueIds
 
 PROTOCOL = 2
 MOST_BYTES = 1 << 30

@@ -5,8 +5,8 @@ import json
 
 import numpy as np
 
-from sparseloom.kernels import hashing
-from sparseloom.kernels.jit import Array, Ints
+from sparseloom.arrays import Array, Ints
+from sparseloom.kernels.table import hashing
 
 
 def stream(seed: int, *purpose: str | int) -> np.uint64:

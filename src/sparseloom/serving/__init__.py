@@ -1,1 +1,1 @@
-"""Answering requests with a trained model, and exporting one for serving without Sparseloom."""
+"""Answering requests with a trained model, over HTTP."""

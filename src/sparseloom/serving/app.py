@@ -13,13 +13,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sparseloom.errors import ShardError
-from sparseloom.kernels import threads as thread_pool
-from sparseloom.serving import messages
-from sparseloom.serving.follower import ModelReloader
+from sparseloom.kernels import parallel as thread_pool
+from sparseloom.serving import schemas
 from sparseloom.serving.lanes import Lanes
 from sparseloom.serving.limits import BadRequest, Limits
 from sparseloom.serving.metrics import Metrics
 from sparseloom.serving.model import LoadedModel
+from sparseloom.serving.reloader import ModelReloader
 from sparseloom.serving.responses import Early, json_answer, refusal
 from sparseloom.serving.tokens import Tokens
 from sparseloom.version import __version__
@@ -59,24 +59,24 @@ def make_app(
         metrics.instances.inc(len(content.get("predictions", ())))
         return json_answer(content)
 
-    @app.post("/v1/predict", **messages.posting(messages.PredictRequest, messages.Predictions))
+    @app.post("/v1/predict", **schemas.posting(schemas.PredictRequest, schemas.Predictions))
     async def predict(request: Request) -> Response:
         """A probability or a value for each instance, all from one checkpoint."""
         return await lanes.answer(request, partial(compute, LoadedModel.predict))
 
-    @app.post("/v1/embeddings", **messages.posting(messages.EmbeddingsRequest, messages.Embeddings))
+    @app.post("/v1/embeddings", **schemas.posting(schemas.EmbeddingsRequest, schemas.Embeddings))
     async def embeddings(request: Request) -> Response:
         """Some rows of a table."""
         return await lanes.answer(request, partial(compute, LoadedModel.embeddings))
 
-    @app.get("/v1/model", response_model=messages.About)
+    @app.get("/v1/model", response_model=schemas.About)
     async def model() -> Response:
         """The model being served, and what a request needs."""
         own = {"limits": limits._asdict(), "pinned": bool(follower.folder.pin), "reload_error": follower.reload_error}
         return json_answer(follower.current.describe() | own)
 
     @app.head("/health", include_in_schema=False)
-    @app.get("/health", response_model=messages.Health, responses={503: {"model": messages.Health}})
+    @app.get("/health", response_model=schemas.Health, responses={503: {"model": schemas.Health}})
     async def health() -> Response:
         """Whether requests can be answered. It needs no token."""
         return json_answer({"status": "ok"}) if await checkup.passes() else json_answer({"status": "unavailable"}, 503)

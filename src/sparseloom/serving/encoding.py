@@ -10,17 +10,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparseloom.data.cell_rules import CellRules
-from sparseloom.data.cells import Bags, to_id
+from sparseloom.arrays import Array, Floats, Indices, Ints
+from sparseloom.data.bad_rows import BadCell
+from sparseloom.data.cells.ids import Bags, to_id
+from sparseloom.data.cells.rules import CellRules
 from sparseloom.data.examples import Examples, interleave
-from sparseloom.data.faults import BadCell
 from sparseloom.data.joins import Join, needed
 from sparseloom.data.schema import Schema
 from sparseloom.kernels import memory
-from sparseloom.kernels.buckets import bucketize_columns
-from sparseloom.kernels.jit import Array, Floats, Indices, Ints
-from sparseloom.serving.bodies import Instances
+from sparseloom.kernels.parse.buckets import bucketize_columns
 from sparseloom.serving.limits import BadRequest, bad_cell
+from sparseloom.serving.requests import Instances
 
 
 class _Group:

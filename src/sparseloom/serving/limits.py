@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from sparseloom.data.faults import BadCell, shown
+from sparseloom.data.bad_rows import BadCell, shown
 from sparseloom.errors import InputError
 
 

@@ -8,7 +8,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
 from sparseloom.remote.metrics import SECONDS, new_registry
-from sparseloom.serving.follower import ModelReloader
+from sparseloom.serving.reloader import ModelReloader
 
 
 class Metrics:

@@ -6,22 +6,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from sparseloom.arrays import Floats
 from sparseloom.data.examples import Examples, rebatch
-from sparseloom.data.output import prediction_names
+from sparseloom.data.predictions import prediction_names
 from sparseloom.errors import choices
-from sparseloom.kernels.jit import Floats
 from sparseloom.remote.snapshots import RemoteSnapshot
-from sparseloom.serving import bodies
+from sparseloom.runtime.base import ModelRuntime
+from sparseloom.runtime.predictor import Predictor
+from sparseloom.serving import requests
 from sparseloom.serving.encoding import Encoder, ids_of
 from sparseloom.serving.limits import BadRequest, Limits
-from sparseloom.serving.scanned import SMALLEST, Reader
+from sparseloom.serving.request_scanner import SMALLEST, Reader
 from sparseloom.serving.values import as_text
-from sparseloom.store.snapshot import ReadOnlyBackend
+from sparseloom.store.read_only import ReadOnlyBackend
 from sparseloom.store.spec import WIDE
 from sparseloom.store.store import Store
-from sparseloom.training.computation import ModelRuntime
-from sparseloom.training.predictor import Predictor
-from sparseloom.training.record import RunState
+from sparseloom.training.state import RunState
 
 _IDS_AT_ONCE = 1 << 18
 
@@ -71,12 +71,12 @@ class LoadedModel:
         return np.concatenate([self._predictor.outputs(part).predictions for part in parts])
 
     def embeddings(self, body: bytes, limits: Limits) -> dict[str, Any]:
-        content = bodies.parse(body, ("table", "ids"), limits)
+        content = requests.parse(body, ("table", "ids"), limits)
         table = content.get("table")
         if not isinstance(table, str) or table not in self._store:
             known = choices(table[:60] if isinstance(table, str) else "", self._store)
             raise BadRequest("table", f"must name one of the model's tables. {known.removesuffix('.')}")
-        texts = [as_text(id, f"ids[{n}]") for n, id in enumerate(bodies.listed(content, "ids", "ids", limits))]
+        texts = [as_text(id, f"ids[{n}]") for n, id in enumerate(requests.listed(content, "ids", "ids", limits))]
         if (size := len(texts) * self._store[table].dim) > limits.ids:
             raise BadRequest("ids", f"have rows of {size:,} values, and the limit is {limits.ids:,}. Split them", 413)
         columns = {column.table or name: name for name, column in self.record.job.columns.items()}

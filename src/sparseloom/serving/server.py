@@ -8,14 +8,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.errors import InputError, missing_extra
 from sparseloom.models.catalog import ModelFn
-from sparseloom.remote.access import TOKEN_VARIABLE, ClientAccess, ServerAccess, tls_context
 from sparseloom.remote.address import Address
+from sparseloom.remote.auth import TOKEN_VARIABLE, ClientAccess, ServerAccess, tls_context
 from sparseloom.remote.snapshots import ReadOnlyShards
-from sparseloom.serving.follower import ModelReloader
 from sparseloom.serving.limits import Limits
+from sparseloom.serving.reloader import ModelReloader
 
 try:
     import fastapi  # noqa: F401

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from starlette.responses import Response
 
-from sparseloom.remote.access import is_bearer
+from sparseloom.remote.auth import is_bearer
 from sparseloom.serving.responses import refusal
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparseloom.data.faults import BadCell
+from sparseloom.arrays import Array
+from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.schema import Feature
-from sparseloom.kernels.jit import Array
 from sparseloom.serving.limits import BadRequest, bad_cell
 
 TEXT = pa.string()

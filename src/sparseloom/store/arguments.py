@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sparseloom.arrays import Array, Floats, Ids
 from sparseloom.errors import InputError
-from sparseloom.kernels.jit import Array, Floats, Ids
 
 
 def as_ids(ids: Any) -> Ids:

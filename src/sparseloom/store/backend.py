@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import NamedTuple, Protocol, Self
 
-from sparseloom.checkpoint.files import Location
+from sparseloom.arrays import Floats
 from sparseloom.checkpoint.manifest import Ageing, Manifest, PartEntry
-from sparseloom.checkpoint.parts import Rows
+from sparseloom.checkpoint.row_files import Rows
 from sparseloom.errors import CheckpointError
-from sparseloom.kernels.jit import Floats
+from sparseloom.fs.files import Location
 from sparseloom.store import guards
 from sparseloom.store.eviction import EvictionThreshold
-from sparseloom.store.keys import SparseGradients, UniqueIds
 from sparseloom.store.lookup import Lookup
 from sparseloom.store.spec import TableSpec
+from sparseloom.store.unique_ids import SparseGradients, UniqueIds
 
 
 class Digest(NamedTuple):

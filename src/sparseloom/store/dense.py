@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sparseloom.checkpoint.parts import Rows
+from sparseloom.arrays import Floats
+from sparseloom.checkpoint.row_files import Rows
 from sparseloom.errors import InputError
-from sparseloom.kernels.jit import Floats
 from sparseloom.store.arguments import as_floats
-from sparseloom.store.keys import SparseGradients, UniqueIds
 from sparseloom.store.spec import DENSE, TableSpec, describe
+from sparseloom.store.unique_ids import SparseGradients, UniqueIds
 
 if TYPE_CHECKING:
     from sparseloom.store.store import Store

@@ -5,12 +5,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from sparseloom.arrays import Array
 from sparseloom.checkpoint.manifest import Ageing
 from sparseloom.errors import InputError
-from sparseloom.kernels.index import IDLE
-from sparseloom.kernels.jit import Array
-from sparseloom.kernels.life import DIGIT_BITS, DIGITS, FADINGS_A_HALVING
-from sparseloom.kernels.rows import MINUTES_A_DAY
+from sparseloom.kernels.table.eviction import DIGIT_BITS, DIGITS, FADINGS_A_HALVING
+from sparseloom.kernels.table.gather_update import MINUTES_A_DAY
+from sparseloom.kernels.table.hash_index import IDLE
 from sparseloom.store.settings import check_float
 
 _LISTED_AT_ONCE = 1 << 16

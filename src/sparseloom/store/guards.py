@@ -16,7 +16,7 @@ from itertools import starmap
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 from sparseloom import notices
-from sparseloom.kernels import threads
+from sparseloom.kernels import parallel
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -94,11 +94,11 @@ def _run_on_helper(work: Callable[[], Result]) -> Result:
     results: list[Result] = []
     errors: list[BaseException] = []
     abandoned = False
-    num_threads = threads.count()
+    num_threads = parallel.count()
 
     def run() -> None:
         _local.is_helper = True
-        with running, threads.limit(num_threads):
+        with running, parallel.limit(num_threads):
             try:
                 if not abandoned:
                     results.append(tasks.pop()())
@@ -145,7 +145,7 @@ class KernelCall:
 
     def run(self) -> None:
         if not self._returned:
-            threads.parallel_for(self._launch, *self._arguments)
+            parallel.parallel_for(self._launch, *self._arguments)
 
     def _launch(self, *arguments: Any) -> None:
         # `extend` calls the kernel and records its return with no Python code between, where an interrupt could come.

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from sparseloom.kernels import index
+from sparseloom.kernels.table import hash_index
 from sparseloom.store.settings import LARGEST, Setting
 
 
@@ -24,7 +24,7 @@ class Normal(Initializer):
         self._check("std")
 
     def _draw(self) -> tuple[int, float, float]:
-        return index.NORMAL, 0.0, self.std
+        return hash_index.NORMAL, 0.0, self.std
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Uniform(Initializer):
         self._check("high", least=self.low)
 
     def _draw(self) -> tuple[int, float, float]:
-        return index.UNIFORM, self.low, self.high - self.low
+        return hash_index.UNIFORM, self.low, self.high - self.low
 
 
 @dataclass(frozen=True)
@@ -52,4 +52,4 @@ class Constant(Initializer):
         self._check("value", least=-LARGEST)
 
     def _draw(self) -> tuple[int, float, float]:
-        return index.CONSTANT, self.value, 0.0
+        return hash_index.CONSTANT, self.value, 0.0

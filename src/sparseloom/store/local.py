@@ -6,23 +6,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparseloom.checkpoint.files import Location
+from sparseloom.arrays import Array, Floats, Ints
 from sparseloom.checkpoint.manifest import Ageing, Manifest
-from sparseloom.checkpoint.parts import Rows
+from sparseloom.checkpoint.row_files import Rows
 from sparseloom.errors import CheckpointError, InputError
-from sparseloom.kernels import direct, index, memory, rows, threads
-from sparseloom.kernels.jit import Array, Floats, Ints
-from sparseloom.store import guards, transfer
-from sparseloom.store.arena import TableMemory
+from sparseloom.fs.files import Location
+from sparseloom.kernels import memory, parallel
+from sparseloom.kernels.embedding import pool_from_table
+from sparseloom.kernels.table import gather_update, hash_index
+from sparseloom.store import guards, row_io
 from sparseloom.store.backend import Digest, Lineage, Saved
-from sparseloom.store.changes import ChangeLog
+from sparseloom.store.change_log import ChangeLog
+from sparseloom.store.checkpointing import check_sizes
 from sparseloom.store.dense import first_rows
 from sparseloom.store.eviction import EvictionThreshold, coldest
-from sparseloom.store.keys import SparseGradients, UniqueIds
 from sparseloom.store.lookup import Lookup
-from sparseloom.store.saving import check_sizes
 from sparseloom.store.share import Share
 from sparseloom.store.spec import WAITING, TableSpec, describe, with_waiting
+from sparseloom.store.table_memory import TableMemory
+from sparseloom.store.unique_ids import SparseGradients, UniqueIds
 
 
 class _Found(NamedTuple):
@@ -115,13 +117,13 @@ class LocalBackend:
         found, values = memory.empty(count, np.int64), keys.new_values()
         request = (arena.which(keys), keys.ids, keys.bounds, keys.starts)
         if keys.asks_for_counts:
-            rows.gather_counts(arena.records, *request, values.view(np.float64))
+            gather_update.gather_counts(arena.records, *request, values.view(np.float64))
             return values
         lanes = keys.lanes
         absent = np.empty(len(keys.tables) * lanes, np.int64)
         outputs = (found, absent, values)
-        threads.parallel_for(
-            rows.gather, keys.threads, len(absent), lanes, keys.width, arena.records, *request, train, *outputs
+        parallel.parallel_for(
+            gather_update.gather, keys.threads, len(absent), lanes, keys.width, arena.records, *request, train, *outputs
         )
         keys.memo = _Found(arena.era, found, absent)
         return values
@@ -134,10 +136,10 @@ class LocalBackend:
             seats, lanes, pooled = lookup.threads, keys.lanes, memory.empty(lookup.shape, np.float32)
             found, absent = memory.empty(len(keys.ids), np.int64), np.empty(len(keys.tables) * lanes, np.int64)
             request = (len(absent), lanes, arena.records, arena.which(keys), keys.ids, keys.bounds, found, absent)
-            threads.parallel_for(direct.guess, seats, *request)
+            parallel.parallel_for(pool_from_table.guess, seats, *request)
             bags = (keys.width, lookup.grid, lookup.weights, lookup.single)
             scratch = np.empty((seats, lookup.layout.pitch), np.float32)
-            threads.parallel_for(direct.pool, seats, *request, *bags, bool(train), scratch, pooled)
+            parallel.parallel_for(pool_from_table.pool, seats, *request, *bags, bool(train), scratch, pooled)
             keys.memo = _Found(arena.era, found, absent)
             return pooled
 
@@ -167,7 +169,7 @@ class LocalBackend:
         rates = arena.rates[located.table_numbers] if update.rates is None else update.rates
         num_threads, lanes = keys.threads, keys.lanes
         return guards.KernelCall(
-            rows.update,
+            gather_update.update,
             num_threads,
             len(keys.tables) * lanes,
             lanes,
@@ -198,7 +200,9 @@ class LocalBackend:
                 if claim:
                     claim.run()
                 if not written:  # Once cutting back has begun, the row numbers no longer hold.
-                    rows.overwrite(records, table_numbers, row_numbers, keys.counts, keys.bounds, keys.starts, values)
+                    gather_update.overwrite(
+                        records, table_numbers, row_numbers, keys.counts, keys.bounds, keys.starts, values
+                    )
                     written = True
                 self._cut_back()
 
@@ -212,18 +216,20 @@ class LocalBackend:
         which = arena.which(keys)
         memo = keys.memo
         if not (isinstance(memo, _Found) and memo.era is arena.era):
-            memo = _Found(arena.era, np.full(len(keys.ids), index.ABSENT, np.int64), np.diff(keys.bounds))
+            memo = _Found(arena.era, np.full(len(keys.ids), hash_index.ABSENT, np.int64), np.diff(keys.bounds))
         if not np.count_nonzero(memo.absent):
             return _Located(which, memo.rows, None)
 
         absent = memo.absent.reshape(len(which), -1).sum(axis=1)
         arena.reserve(which, absent)
         waiting = arena.records["waiting"][which]
-        admitting = waiting != index.ABSENT
+        admitting = waiting != hash_index.ABSENT
         if np.count_nonzero(admitting):
             arena.reserve(waiting[admitting], absent[admitting])
         asked = (keys.ids, keys.counts, keys.clicks, keys.bounds)
-        claim = guards.KernelCall(rows.claim, keys.threads, len(which), arena.records, which, *asked, force, memo.rows)
+        claim = guards.KernelCall(
+            gather_update.claim, keys.threads, len(which), arena.records, which, *asked, force, memo.rows
+        )
         return _Located(which, memo.rows, claim)
 
     def age(self, names: Sequence[str], ageing: Ageing) -> None:
@@ -231,7 +237,7 @@ class LocalBackend:
             for name in names:
                 self._arena.number(name)
             with self.changes.unsettled():
-                threads.parallel_map(lambda name: self._arena.age(name, ageing), names)
+                parallel.parallel_map(lambda name: self._arena.age(name, ageing), names)
                 for name in names:
                     self.changes.ageing[name].append(ageing)
             self.changes.bound(int(self._arena.records["count"].sum()))
@@ -297,14 +303,14 @@ class LocalBackend:
             with ThreadPoolExecutor(1) as helper:  # The digests are worked out while the files wait for the disk.
                 summing = helper.submit(lambda: {name: self._arena.digest(name) for name in self.specs})
                 parts, digests = (
-                    transfer.write(self._arena, self.share, folder, changes if base else None),
+                    row_io.write(self._arena, self.share, folder, changes if base else None),
                     summing.result(),
                 )
             self.changes = ChangeLog(folder.name)
             return Saved(parts, digests, dict(changes.ageing) if base else {}, self.step)
 
     def restore(self, manifest: Manifest, folder: Location, specs: Mapping[str, TableSpec]) -> None:
-        arena = transfer.read(manifest, folder, specs, self.share)
+        arena = row_io.read(manifest, folder, specs, self.share)
         check_sizes(manifest, folder, {name: arena.size(name) for name in specs})
         self.become(arena, manifest)
 

@@ -6,10 +6,11 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from sparseloom.arrays import Floats, Ids, Indices, Ints
 from sparseloom.errors import InputError
-from sparseloom.kernels import dedupe, memory, plain, pool, repeats, threads, union
-from sparseloom.kernels.jit import Floats, Ids, Indices, Ints
-from sparseloom.store.keys import SparseGradients, UniqueIds
+from sparseloom.kernels import memory, parallel
+from sparseloom.kernels.embedding import merge_gradients, pool, pool_one_hot, shared_gradients, unique
+from sparseloom.store.unique_ids import SparseGradients, UniqueIds
 
 _ROWS_A_BLOCK = 256
 _GAP = 16  # Words between two threads' scratch.
@@ -31,7 +32,7 @@ class FieldLayout:
         self.columns: Ints = _running_total(self.dims[self.table_of])
         self.pitch, self.shift = int(self.columns[-1]), (len(fields) - 1).bit_length()
         self.most_fields = int(np.diff(self.table_bounds).max(initial=0))
-        self.plain = 1 < len(dims) == len(fields) <= plain.MOST_FIELDS and len(set(dims.values())) == 1
+        self.plain = 1 < len(dims) == len(fields) <= pool_one_hot.MOST_FIELDS and len(set(dims.values())) == 1
         self.whole_lines = not (4 * self.dims % memory.ALIGNMENT).any()
         """Whether threads can write different tables' columns without sharing a cache line."""
 
@@ -56,13 +57,13 @@ class Lookup:
             regions, most = layout.table_bounds * rows, layout.most_fields * rows
         else:
             regions = np.zeros(tables + 1, np.int64)
-            most = dedupe.measure(offsets, layout.table_of, np.zeros(fields, np.uint32), regions)
-        self.layout, self.shape, self.threads = layout, (rows, layout.pitch), threads.threads_for(count)
+            most = unique.measure(offsets, layout.table_of, np.zeros(fields, np.uint32), regions)
+        self.layout, self.shape, self.threads = layout, (rows, layout.pitch), parallel.threads_for(count)
         self.single = offsets is None and weights is None
         self.weights = None if weights is None else memory.empty(count, np.float32)
 
         seats, sizes, bounds = min(self.threads, tables), np.empty(tables, np.int64), np.empty(tables + 1, np.int64)
-        work = memory.empty(dedupe.workspace(count, seats, most), np.uint64)
+        work = memory.empty(unique.workspace(count, seats, most), np.uint64)
         grid = (
             ids,
             offsets,
@@ -75,9 +76,9 @@ class Lookup:
             regions,
         )
         scratch = (most, _SHORT if most < 2**16 else _LONG, np.empty((seats, tables + _GAP), np.int64), work)
-        threads.parallel_for(dedupe.dedupe, seats, seats, seats, *grid, *scratch, self.weights, sizes)
-        threads.parallel_for(dedupe.close_gaps, seats, tables, regions, sizes, work, bounds)
-        self.numbers, spots, own_ids, counts = dedupe.results(work, count, int(bounds[-1]))
+        parallel.parallel_for(unique.dedupe, seats, seats, seats, *grid, *scratch, self.weights, sizes)
+        parallel.parallel_for(unique.close_gaps, seats, tables, regions, sizes, work, bounds)
+        self.numbers, spots, own_ids, counts = unique.results(work, count, int(bounds[-1]))
         self.keys = UniqueIds(layout.tables, layout.dims, bounds, own_ids, counts)
         if self.single and tables == fields:
             spots = _spots_of_columns(rows, fields, layout.shift)
@@ -90,7 +91,7 @@ class Lookup:
             raise InputError(f"Expected a click or none for each of {self.shape[0]} rows, not {list(clicked.shape)}.")
         keys, clicks = self.keys, memory.empty(len(self.keys.ids), np.uint32)
         arguments = (*self.grid[:4], clicked.astype(np.uint8), keys.bounds, clicks)
-        threads.parallel_for(dedupe.tally_clicks, self.threads, len(keys.tables), *arguments)
+        parallel.parallel_for(unique.tally_clicks, self.threads, len(keys.tables), *arguments)
         keys.clicks, keys.memo = clicks, None
 
     def pool(self, values: Floats, rows: tuple[int, int] | None = None) -> Floats:
@@ -101,11 +102,11 @@ class Lookup:
         if self.single and layout.plain:
             source = (self.keys.width, self.numbers, self.keys.starts, values, own[0])
             pieces = len(pooled) // _ROWS_A_BLOCK or 1
-            threads.parallel_for(plain.pool, seats, pieces, pieces, *source, pooled)
+            parallel.parallel_for(pool_one_hot.pool, seats, pieces, pieces, *source, pooled)
             return pooled
         together, blocks = 1 if layout.whole_lines else tables, len(pooled) // _ROWS_A_BLOCK + 1
         arguments = (self.keys.width, self.grid, self.weights, self.single, values, own, blocks, together, pooled)
-        threads.parallel_for(pool.pool, seats, tables // together * blocks, *arguments)
+        parallel.parallel_for(pool.pool, seats, tables // together * blocks, *arguments)
         return pooled
 
     def update(self, pooled: Floats) -> SparseGradients:
@@ -115,15 +116,15 @@ class Lookup:
         if self.single and self.layout.plain:
             sums, sizes = keys.new_values(), np.empty(min(self.threads, len(keys.tables)), np.float32)
             arguments = (keys.width, self.numbers, keys.starts, matrix, sums, sizes)
-            threads.parallel_for(plain.sum_gradients, self.threads, len(sizes), *arguments)
+            parallel.parallel_for(pool_one_hot.sum_gradients, self.threads, len(sizes), *arguments)
             return SparseGradients(keys, sums, ceiling=self._ceiling(sizes))
         if len(keys.tables) > 1 or self.weights is not None or len(keys.ids) <= 2 * bags:
             return SparseGradients(keys, self.sum_slices([matrix]))
         lanes = 1 << self.threads.bit_length() - 1
         places, sizes = memory.empty(len(keys.ids) + lanes * memory.FLOATS_A_LINE, np.uint32), np.empty(lanes, "f4")
-        values = memory.empty(repeats.place(keys.counts, bags, places) * int(keys.dims[0]), np.float32)
+        values = memory.empty(shared_gradients.place(keys.counts, bags, places) * int(keys.dims[0]), np.float32)
         given = (keys.width, self.grid, keys.counts, matrix)
-        threads.parallel_for(repeats.sum_gradients, lanes, lanes, lanes, *given, places, values, sizes)
+        parallel.parallel_for(shared_gradients.sum_gradients, lanes, lanes, lanes, *given, places, values, sizes)
         return SparseGradients(keys, values, None, places[: len(keys.ids)], self._ceiling(sizes))
 
     def _ceiling(self, sizes: Floats) -> float:
@@ -148,7 +149,7 @@ class Lookup:
         scratch, sums = memory.empty((self.threads, levels * largest), np.float32), keys.new_values()
         sources = np.array(list(map(memory.address, slices))), np.array(cuts)
         arguments = (keys.width, self.grid, self.weights, penalty, *sources, lanes, keys.bounds, scratch, sums)
-        threads.parallel_for(pool.sum_gradients, self.threads, tables * lanes, *arguments)
+        parallel.parallel_for(pool.sum_gradients, self.threads, tables * lanes, *arguments)
         return sums
 
 
@@ -177,7 +178,9 @@ class GradientMerger:
 
     def _total(self, counts: list[Indices]) -> Indices:
         totals, runs = np.zeros(len(self.keys.ids), np.uint32), (self._runs.by_table, self._runs.table_bounds)
-        union.add_counts(np.concatenate(counts), self._lookup.numbers, self._offsets, *runs, self.keys.bounds, totals)
+        merge_gradients.add_counts(
+            np.concatenate(counts), self._lookup.numbers, self._offsets, *runs, self.keys.bounds, totals
+        )
         return totals
 
     def sum(self, gradients: Sequence[Floats]) -> Floats:
@@ -197,7 +200,9 @@ class GradientMerger:
         runs = (self._offsets, run_starts, run_leaves, self._runs.by_table, self._runs.table_bounds)
         scratch = (memory.empty(len(keys.ids), np.int64), memory.empty(3 * len(numbers), np.int64))
         arguments = (keys.width, *entries, *runs, keys.bounds, keys.dims, keys.starts, *scratch, sums)
-        threads.parallel_for(union.tree_sum, threads.threads_for(len(numbers)), len(keys.tables), *arguments)
+        parallel.parallel_for(
+            merge_gradients.tree_sum, parallel.threads_for(len(numbers)), len(keys.tables), *arguments
+        )
         return sums
 
 

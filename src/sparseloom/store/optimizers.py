@@ -1,4 +1,4 @@
-"""The optimizers' settings. Their arithmetic is in `kernels.rules`."""
+"""The optimizers' settings. Their arithmetic is in `kernels.table.optimizers`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self, cast
 import numpy as np
 
 from sparseloom.errors import InputError
-from sparseloom.kernels import rules
+from sparseloom.kernels.table import optimizers
 from sparseloom.store.settings import Setting, check_float
 
 
@@ -65,9 +65,9 @@ class SGD(Optimizer):
     def _rule(self, dim: int) -> OptimizerKernelSpec:
         settings = (self.momentum, self.weight_decay)
         return (
-            OptimizerKernelSpec(rules.MOMENTUM, dim, settings)
+            OptimizerKernelSpec(optimizers.MOMENTUM, dim, settings)
             if self.momentum
-            else OptimizerKernelSpec(rules.SGD, 0, settings)
+            else OptimizerKernelSpec(optimizers.SGD, 0, settings)
         )
 
 
@@ -97,7 +97,7 @@ class Adagrad(Optimizer):
             raise InputError(f"Adagrad's rowwise must be True or False, not {self.rowwise!r}.")
 
     def _rule(self, dim: int) -> OptimizerKernelSpec:
-        code, state_size = (rules.ROWWISE_ADAGRAD, 1) if self.rowwise else (rules.ADAGRAD, dim)
+        code, state_size = (optimizers.ROWWISE_ADAGRAD, 1) if self.rowwise else (optimizers.ADAGRAD, dim)
         return OptimizerKernelSpec(code, state_size, (self.eps,), self.initial_accumulator)
 
 
@@ -131,7 +131,7 @@ class Adam(Optimizer):
 
     def _rule(self, dim: int) -> OptimizerKernelSpec:
         beta1, beta2 = self.betas
-        return OptimizerKernelSpec(rules.ADAM, 2 * dim + 2, (beta1, 1 - beta1, beta2, 1 - beta2, self.eps))
+        return OptimizerKernelSpec(optimizers.ADAM, 2 * dim + 2, (beta1, 1 - beta1, beta2, 1 - beta2, self.eps))
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ class Ftrl(Optimizer):
             self._check(field)
 
     def _rule(self, dim: int) -> OptimizerKernelSpec:
-        return OptimizerKernelSpec(rules.FTRL, 2 * dim, (self.beta, self.l1, self.l2))
+        return OptimizerKernelSpec(optimizers.FTRL, 2 * dim, (self.beta, self.l1, self.l2))
 
 
 @Optimizer.register
@@ -177,7 +177,7 @@ class Merge(Setting):
         self._check("max_count")
 
     def _rule(self, dim: int) -> OptimizerKernelSpec:
-        return OptimizerKernelSpec(rules.MERGE, 0, (self.max_count,))
+        return OptimizerKernelSpec(optimizers.MERGE, 0, (self.max_count,))
 
 
 @dataclass(frozen=True)
@@ -185,7 +185,7 @@ class TensorNetAdam(Adam):
     """TensorNet's Adam for rows, which has no bias correction: w -= lr * m / (sqrt(v) + eps)."""
 
     def _rule(self, dim: int) -> OptimizerKernelSpec:
-        return OptimizerKernelSpec(rules.TENSORNET_ADAM, 2 * dim, _rounded_first(self))
+        return OptimizerKernelSpec(optimizers.TENSORNET_ADAM, 2 * dim, _rounded_first(self))
 
 
 @dataclass(frozen=True)
@@ -193,7 +193,7 @@ class TensorNetDenseAdam(Adam):
     """w -= lr * sqrt(1 - beta2 ** t) / (1 - beta1 ** t) * m / (sqrt(v) + eps)"""
 
     def _rule(self, dim: int) -> OptimizerKernelSpec:
-        return OptimizerKernelSpec(rules.TENSORNET_DENSE_ADAM, 2 * dim + 2, _rounded_first(self))
+        return OptimizerKernelSpec(optimizers.TENSORNET_DENSE_ADAM, 2 * dim + 2, _rounded_first(self))
 
 
 def _rounded_first(adam: Adam) -> tuple[float, ...]:
@@ -225,7 +225,7 @@ class TensorNetDenseAdagrad(Setting):
 
     def _rule(self, dim: int) -> OptimizerKernelSpec:
         settings = (self.grad_decay, 1 - self.momentum, self.eps, self.initial_accumulator)
-        return OptimizerKernelSpec(rules.TENSORNET_DENSE_ADAGRAD, 2 * dim + 1, settings)
+        return OptimizerKernelSpec(optimizers.TENSORNET_DENSE_ADAGRAD, 2 * dim + 1, settings)
 
 
 _UNLISTED: tuple[Any, ...] = (Merge, TensorNetAdam, TensorNetDenseAdam, TensorNetDenseAdagrad)

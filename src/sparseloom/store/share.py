@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparseloom.arrays import Array, Ids
 from sparseloom.checkpoint.manifest import PartEntry
-from sparseloom.checkpoint.parts import Rows
-from sparseloom.kernels import bulk
-from sparseloom.kernels.jit import Array, Ids
+from sparseloom.checkpoint.row_files import Rows
+from sparseloom.kernels.table import bulk_io
 
 MOST_SHARDS = 4096
 
@@ -15,7 +15,7 @@ MOST_SHARDS = 4096
 def owners(ids: Ids, shards: int) -> Array:
     """Each shard owns an equal range of a mixed hash of the id, so patterned ids spread evenly."""
     numbers = np.empty(len(ids), np.uint16 if shards <= 2**16 else np.uint32)
-    bulk.find_ranges(np.require(ids, np.uint64, ("C", "A", "W")), shards, numbers)
+    bulk_io.find_ranges(np.require(ids, np.uint64, ("C", "A", "W")), shards, numbers)
     return numbers
 
 

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from sparseloom.checkpoint.parts import Rows
+from sparseloom.arrays import Array, Ids
+from sparseloom.checkpoint.row_files import Rows
 from sparseloom.errors import InputError, NonFiniteError
-from sparseloom.kernels.index import IDLE, stride_for
-from sparseloom.kernels.jit import Array, Ids
+from sparseloom.kernels.table.hash_index import IDLE, stride_for
 from sparseloom.store.initializers import Constant, Initializer
 from sparseloom.store.optimizers import SGD, Optimizer, OptimizerKernelSpec
 from sparseloom.store.settings import check_int

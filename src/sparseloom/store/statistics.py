@@ -16,16 +16,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from sparseloom.checkpoint import files
+from sparseloom.arrays import Floats
 from sparseloom.errors import InputError, NonFiniteError, SparseloomError, choices, writing
-from sparseloom.kernels.jit import Floats
-from sparseloom.kernels.rules import LIMB_BITS, LIMBS, MERGE
+from sparseloom.fs import files
+from sparseloom.kernels.table.optimizers import LIMB_BITS, LIMBS, MERGE
 from sparseloom.store import guards
 from sparseloom.store.dense import DenseGroup
-from sparseloom.store.keys import SparseGradients
 from sparseloom.store.optimizers import Merge, Optimizer
 from sparseloom.store.settings import check_int
 from sparseloom.store.spec import DENSE
+from sparseloom.store.unique_ids import SparseGradients
 
 if TYPE_CHECKING:
     from sparseloom.store.store import Store

@@ -8,10 +8,10 @@ from typing import Any, Literal, NoReturn, Self
 
 from numpy.typing import ArrayLike
 
-from sparseloom.checkpoint.folder import KEEP, CheckpointDirectory
+from sparseloom.arrays import Floats
+from sparseloom.checkpoint.directory import KEEP, CheckpointDirectory
 from sparseloom.errors import InputError, choices
-from sparseloom.kernels.jit import Floats
-from sparseloom.store import guards, saving
+from sparseloom.store import checkpointing, guards
 from sparseloom.store.arguments import as_array, as_floats
 from sparseloom.store.backend import Backend
 from sparseloom.store.dense import DenseParameter, as_rows
@@ -132,7 +132,7 @@ class Store:
             }
             others = {name: spec for name, spec in specs.items() if name not in revised}
             made = backend.create(others, {name: values[name] for name in others if name in values})
-            saving.revise(backend, revised)
+            checkpointing.revise(backend, revised)
             for name, settings in given.items():
                 self._declared[name] = self._declared.get(name, {}) | settings
                 self._restored.discard(name)
@@ -184,7 +184,7 @@ class Store:
         keep = check_int("keep", keep, 1, 2**31)
         with self._backend.lock:
             self._flush_tallies()
-            return saving.save(
+            return checkpointing.save(
                 self._backend, CheckpointDirectory(uri), keep=keep, incremental=incremental, overwrite=overwrite
             ).id
 
@@ -201,7 +201,7 @@ class Store:
         place of the checkpoint's. If this raises an error, the store is as it was.
         """
         with self._backend.lock:
-            manifest = saving.restore(self._backend, CheckpointDirectory(uri), "latest", self._declared)
+            manifest = checkpointing.restore(self._backend, CheckpointDirectory(uri), "latest", self._declared)
             self._declared = {name: settings for name, settings in self._declared.items() if name in manifest.tables}
             self._restored = manifest.tables.keys() - self._declared.keys()
             for tally in self._tallies:
@@ -211,7 +211,7 @@ class Store:
         """A digest of every row's id, weights, optimizer state and counts, whatever order they arrived in."""
         with self._backend.lock:
             specs = self._backend.specs
-            return saving.fingerprint(specs, {name: self._backend.digest(name) for name in specs})
+            return checkpointing.fingerprint(specs, {name: self._backend.digest(name) for name in specs})
 
     def close(self) -> None:
         """Let go of a connected store's shards, which keep their rows. Leaving a `with` block does the same."""

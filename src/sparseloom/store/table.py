@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from sparseloom.arrays import Floats
 from sparseloom.errors import InputError
-from sparseloom.kernels.jit import Floats
 from sparseloom.store import guards
 from sparseloom.store.arguments import as_clicks, as_floats, as_ids
 from sparseloom.store.eviction import EvictionThreshold, ageing, imported_show

@@ -5,14 +5,14 @@ from typing import Any
 import keras
 
 from sparseloom import notices
-from sparseloom.checkpoint import files
-from sparseloom.checkpoint.files import Uri
 from sparseloom.errors import InputError
+from sparseloom.fs import files
+from sparseloom.fs.files import Uri
 from sparseloom.store.settings import check_float
-from sparseloom.tensornet import job, saving
-from sparseloom.tensornet.contents import ModelState
+from sparseloom.tensornet._impl import ranks, saving
+from sparseloom.tensornet._impl.model_state import ModelState
+from sparseloom.tensornet._impl.table_files import check_mode
 from sparseloom.tensornet.model import Model
-from sparseloom.tensornet.single import check_mode
 from sparseloom.tools.tensornet.layout import checked_day
 
 __all__ = ["PsWeightCheckpoint"]
@@ -60,7 +60,7 @@ class PsWeightCheckpoint(keras.callbacks.Callback):  # type: ignore[misc]
         root, trained = files.locate(self.checkpoint_dir), self.model._has_trained
         if self.model_path_incl_dt or not (self._fitting or trained) or saving.find(root, include_dt=False):
             self.model.load_weights(root, include_dt=self.model_path_incl_dt, mode=self.load_mode)
-        elif not trained and job.current().rank == 0:
+        elif not trained and ranks.current().rank == 0:
             notices.note(f"{root} holds no checkpoint, so training starts from new weights.")
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -82,6 +82,6 @@ class PsWeightCheckpoint(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_test_end(self, logs: Any = None) -> None:
         if not self._fitting:
-            job.current().barrier()
+            ranks.current().barrier()
 
     on_predict_begin, on_predict_end = on_test_begin, on_test_end

@@ -1,8 +1,8 @@
 """`tn.core`: optimizers' settings, the ranks, and one table at a time in TensorNet's own files."""
 
-from sparseloom.tensornet import job
-from sparseloom.tensornet.settings import AdaGrad, Adam, Ftrl
-from sparseloom.tensornet.single import (
+from sparseloom.tensornet._impl import ranks
+from sparseloom.tensornet._impl.optimizer_settings import AdaGrad, Adam, Ftrl
+from sparseloom.tensornet._impl.table_files import (
     load_bn_table,
     load_dense_table,
     load_sparse_table,
@@ -10,7 +10,7 @@ from sparseloom.tensornet.single import (
     save_dense_table,
     save_sparse_table,
 )
-from sparseloom.tensornet.tables import Table
+from sparseloom.tensornet._impl.tables import Table
 
 __all__ = [
     "AdaGrad",
@@ -32,22 +32,22 @@ __all__ = [
 
 def shard_num() -> int:
     """How many ranks there are."""
-    return job.current().ranks
+    return ranks.current().ranks
 
 
 def self_shard_id() -> int:
     """This rank's number, from 0."""
-    return job.current().rank
+    return ranks.current().rank
 
 
 def barrier() -> None:
     """Wait until every rank has called this."""
-    job.current().barrier()
+    ranks.current().barrier()
 
 
 def show_decay(table_handle: Table, delta_days: float = 0) -> None:
     """As `Model.show_decay`, for a layer's `sparse_table_handle`."""
-    with job.current().pause() as first:
+    with ranks.current().pause() as first:
         if first:
             table_handle.decay(delta_days)
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from sparseloom.data.paths import natural_order
+from sparseloom.data.discovery import natural_order
 from sparseloom.errors import InputError
-from sparseloom.tensornet import balance, job
+from sparseloom.tensornet._impl import balance, ranks
 
 __all__ = ["BalanceDataset", "list_files"]
 
@@ -36,5 +36,5 @@ def BalanceDataset(input_dataset: Any) -> Any:
     """
     if not isinstance(input_dataset, tf.data.Dataset):
         raise InputError(f"BalanceDataset takes a tf.data.Dataset, not {type(input_dataset).__name__}.")
-    peers = job.current().peers
-    return input_dataset if peers is None else balance.balanced(input_dataset, peers, job.current().ranks)
+    peers = ranks.current().peers
+    return input_dataset if peers is None else balance.balanced(input_dataset, peers, ranks.current().ranks)

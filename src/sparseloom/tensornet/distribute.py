@@ -7,7 +7,7 @@ from typing import Self
 import tensorflow as tf
 
 from sparseloom.store.settings import check_float, checked_seed
-from sparseloom.tensornet import home, job
+from sparseloom.tensornet._impl import model_store, ranks
 
 __all__ = ["PsStrategy"]
 
@@ -20,13 +20,13 @@ class PsStrategy:
     """
 
     def __init__(
-        self, *, shards: str | Sequence[str] | None = None, seed: int | None = None, timeout: float = job.PATIENCE
+        self, *, shards: str | Sequence[str] | None = None, seed: int | None = None, timeout: float = ranks.PATIENCE
     ) -> None:
-        own = job.current()
+        own = ranks.current()
         own.seed = None if seed is None else checked_seed(seed)
         own.patience = check_float("timeout", timeout, least=0.1)
         own.join(shards)
-        home.forget_shares()
+        model_store.forget_shares()
 
     @contextmanager
     def scope(self) -> Iterator[Self]:

@@ -1,8 +1,12 @@
 """`tn.layers`."""
 
-from sparseloom.tensornet.embedding import EmbeddingFeatures, SequenceEmbeddingFeatures
-from sparseloom.tensornet.normalization import PCTRDNNBatchNormalization, TNBatchNormalization, TNBatchNormalizationBase
-from sparseloom.tensornet.position import PositionMappingLayer
+from sparseloom.tensornet._impl.embedding import EmbeddingFeatures, SequenceEmbeddingFeatures
+from sparseloom.tensornet._impl.normalization import (
+    PCTRDNNBatchNormalization,
+    TNBatchNormalization,
+    TNBatchNormalizationBase,
+)
+from sparseloom.tensornet._impl.position import PositionMappingLayer
 
 __all__ = [
     "EmbeddingFeatures",

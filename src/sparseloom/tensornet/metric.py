@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from sparseloom.tensornet.graph import Tensor
+from sparseloom.tensornet._impl.graph import Tensor
 
 __all__ = ["COPC", "CTR", "PCTR"]
 

@@ -9,16 +9,17 @@ import numpy as np
 import tensorflow as tf
 
 from sparseloom import notices
+from sparseloom.arrays import Array
 from sparseloom.errors import InputError
-from sparseloom.kernels.jit import Array
-from sparseloom.store.keys import SparseGradients
 from sparseloom.store.lookup import merged
-from sparseloom.tensornet import core, graph, home, settings, weights
-from sparseloom.tensornet.graph import Tensor
-from sparseloom.tensornet.settings import Settings
-from sparseloom.tensornet.single import Trained
-from sparseloom.tensornet.tables import Table
-from sparseloom.tensornet.weights import Exchange, Weight
+from sparseloom.store.unique_ids import SparseGradients
+from sparseloom.tensornet import core
+from sparseloom.tensornet._impl import dense_weights, graph, model_store, optimizer_settings
+from sparseloom.tensornet._impl.dense_weights import Exchange, Weight
+from sparseloom.tensornet._impl.graph import Tensor
+from sparseloom.tensornet._impl.optimizer_settings import Settings
+from sparseloom.tensornet._impl.table_files import Trained
+from sparseloom.tensornet._impl.tables import Table
 
 __all__ = ["Optimizer", "PCGrad"]
 
@@ -39,7 +40,7 @@ class Optimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         clipvalue: float | None = None,
         global_clipnorm: float | None = None,
     ) -> None:
-        given = settings.checked("dense_opt", dense_opt)
+        given = optimizer_settings.checked("dense_opt", dense_opt)
         clipping = {"clipnorm": clipnorm, "clipvalue": clipvalue, "global_clipnorm": global_clipnorm}
         super().__init__(learning_rate=given.learning_rate, name=name, **clipping)
         self.dense_table_handle = Trained(given)
@@ -143,14 +144,14 @@ def step(
 ) -> Tensor:
     """Update tables and weights in the store, and take the weights' new values. Returns a tensor that follows that."""
     own, exchanges = [table for _, table in rows], dict[Any, Exchange]()
-    home.gather([*own, *dense])
+    model_store.gather([*own, *dense])
 
     def push(rate: Array, *arrays: Array) -> list[Array]:
         place = [*own, *dense][0].settled()
         with place.lock:
             return push_to(place, rate, arrays)
 
-    def push_to(place: home.ModelStore, rate: Array, arrays: Sequence[Array]) -> list[Array]:
+    def push_to(place: model_store.ModelStore, rate: Array, arrays: Sequence[Array]) -> list[Array]:
         by_name, rates = defaultdict[str, list[SparseGradients]](list), {}
         for n, table in enumerate(own):
             tickets, pooled, scheduled = arrays[3 * n : 3 * n + 3]
@@ -161,7 +162,7 @@ def step(
         if not dense or given is None:
             return place.step(updates, [], lambda: [rate])
         values = arrays[-len(dense) :]
-        weights.attach(place, dense, values, given)
+        dense_weights.attach(place, dense, values, given)
         if (key := (place, *(weight.parameter for weight in dense))) not in exchanges:
             exchanges[key] = Exchange(place, dense)
         exchanges[key].send_assigned(values)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from sparseloom.checkpoint.files import Uri
-from sparseloom.store.arena import TableMemory
+from sparseloom.fs.files import Uri
+from sparseloom.store.table_memory import TableMemory
 from sparseloom.tools.ranges import Checkpoint, ranges_for
 
 _EXAMPLES = 3

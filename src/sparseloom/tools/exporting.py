@@ -7,15 +7,15 @@ from itertools import takewhile
 import numpy as np
 import pyarrow as pa
 
-from sparseloom.checkpoint import files
-from sparseloom.checkpoint.files import Location, Uri
-from sparseloom.checkpoint.parts import Rows, wrap
+from sparseloom.checkpoint.row_files import Rows, wrap
 from sparseloom.data import writers
 from sparseloom.errors import InputError, choices, writing
-from sparseloom.kernels import bulk
-from sparseloom.kernels.rows import MINUTES_A_DAY
-from sparseloom.store.arena import TableMemory
+from sparseloom.fs import files
+from sparseloom.fs.files import Location, Uri
+from sparseloom.kernels.table import bulk_io
+from sparseloom.kernels.table.gather_update import MINUTES_A_DAY
 from sparseloom.store.settings import check_int
+from sparseloom.store.table_memory import TableMemory
 from sparseloom.tools.ranges import Checkpoint, ranges_for
 
 _PARQUET_OPTIONS = {"use_dictionary": False, "compression": "none", "write_page_checksum": True}
@@ -81,7 +81,7 @@ def _dealt(stream: Iterable[Rows], size: int) -> Iterator[Rows]:
 def in_order(arena: TableMemory, name: str) -> Iterator[Rows]:
     """By the ids' hashes, so that the order of arrival, the layout and the number of ranges don't show."""
     ids = arena.ids(name)
-    bulk.mix_ids(ids, ids)
+    bulk_io.mix_ids(ids, ids)
     return arena.chunks(name, np.argsort(ids))
 
 

@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparseloom.checkpoint import files
-from sparseloom.checkpoint.files import Uri
 from sparseloom.checkpoint.manifest import interpreting
-from sparseloom.checkpoint.parts import Rows
-from sparseloom.data.cell_rules import DEFAULT_RULES, CellRules
-from sparseloom.data.paths import find
+from sparseloom.checkpoint.row_files import Rows
+from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
+from sparseloom.data.discovery import find
 from sparseloom.errors import InputError
-from sparseloom.kernels.index import ABSENT
-from sparseloom.store.arena import TableMemory
+from sparseloom.fs import files
+from sparseloom.fs.files import Uri
+from sparseloom.kernels.table.hash_index import ABSENT
 from sparseloom.store.eviction import imported_show
 from sparseloom.store.initializers import Normal
 from sparseloom.store.optimizers import Adagrad
 from sparseloom.store.share import Share
 from sparseloom.store.spec import WIDE, TableSpec, check_table_name
+from sparseloom.store.table_memory import TableMemory
 from sparseloom.tools import vectors
 from sparseloom.tools.ranges import Checkpoint, ranges_for, write_new
 from sparseloom.tools.spill import FINEST, Spill

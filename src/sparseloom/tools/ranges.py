@@ -6,15 +6,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from sparseloom.checkpoint.files import Location, Uri
-from sparseloom.checkpoint.folder import CheckpointDirectory, Retention
+from sparseloom.checkpoint.directory import CheckpointDirectory, Retention
 from sparseloom.checkpoint.manifest import Manifest, reading
 from sparseloom.errors import CheckpointError, InputError, choices
-from sparseloom.store import saving, transfer
-from sparseloom.store.arena import TableMemory
+from sparseloom.fs.files import Location, Uri
+from sparseloom.store import checkpointing, row_io
 from sparseloom.store.backend import Saved
 from sparseloom.store.share import Share
 from sparseloom.store.spec import RESERVED, WAITING, WIDE, TableSpec
+from sparseloom.store.table_memory import TableMemory
 
 RANGE_BYTES = 128 << 20
 
@@ -35,7 +35,9 @@ class Checkpoint:
     def open(cls, uri: Uri) -> Self:
         """The best one in a folder, or the one that DIR@SELECTOR names."""
         folder = CheckpointDirectory(uri)
-        return folder.read("best", lambda manifest, path: cls(folder, manifest, path, saving.specs_of(manifest, path)))
+        return folder.read(
+            "best", lambda manifest, path: cls(folder, manifest, path, checkpointing.specs_of(manifest, path))
+        )
 
     @property
     def tables(self) -> list[str]:
@@ -66,14 +68,14 @@ class Checkpoint:
             arena = self._read(Share(number, count))
             sizes.update({name: arena.size(name) for name in self.specs})
             if number == count - 1:
-                saving.check_sizes(self.manifest, self.path, sizes)
+                checkpointing.check_sizes(self.manifest, self.path, sizes)
             yield arena
             arena.clear()
 
     def _read(self, share: Share) -> TableMemory:
         try:
             with self.folder.advising(self.manifest.id):
-                return transfer.read(self.manifest, self.path, self.specs, share)
+                return row_io.read(self.manifest, self.path, self.specs, share)
         except CheckpointError:
             if self.manifest.id in self.folder.head().checkpoints:
                 raise
@@ -109,9 +111,11 @@ def write_first(
     with folder.draft() as draft:
         shares = []
         for number, arena in enumerate(arenas):
-            parts = transfer.write(arena, Share(number, count), draft.path, None)
+            parts = row_io.write(arena, Share(number, count), draft.path, None)
             shares.append(Saved(parts, {name: arena.digest(name) for name in arena.specs}, {}, step))
             specs, seed = dict(arena.specs), arena.seed
-        manifest = saving.manifest_of(draft, Saved.total(shares), specs, seed, run).model_copy(update={"day": day})
+        manifest = checkpointing.manifest_of(draft, Saved.total(shares), specs, seed, run).model_copy(
+            update={"day": day}
+        )
         folder.publish(draft, manifest, Retention())
     return manifest

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from sparseloom import notices
-from sparseloom.checkpoint.files import Uri
 from sparseloom.checkpoint.manifest import Manifest
-from sparseloom.checkpoint.parts import Rows
+from sparseloom.checkpoint.row_files import Rows
 from sparseloom.errors import InputError, choices
-from sparseloom.kernels.index import ABSENT
-from sparseloom.store.arena import TableMemory
+from sparseloom.fs.files import Uri
+from sparseloom.kernels.table.hash_index import ABSENT
 from sparseloom.store.eviction import EvictionThreshold
 from sparseloom.store.settings import check_int
 from sparseloom.store.share import MOST_SHARDS
 from sparseloom.store.spec import RESERVED, WAITING, TableSpec, describe
+from sparseloom.store.table_memory import TableMemory
 from sparseloom.tools.ranges import Checkpoint, ranges_for, write_new
 
 CONFLICT_RULES = ("last", "first", "most-shown", "error")

@@ -1,10 +1,10 @@
 """Going back to an earlier checkpoint."""
 
-from sparseloom.checkpoint.files import Location, Uri
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest, chain
-from sparseloom.checkpoint.parts import read_verified
+from sparseloom.checkpoint.row_files import read_verified
 from sparseloom.errors import InputError
+from sparseloom.fs.files import Location, Uri
 
 
 def rollback(uri: Uri) -> tuple[Manifest, list[str]]:

@@ -4,9 +4,9 @@ import tempfile
 
 import numpy as np
 
-from sparseloom.checkpoint.parts import Rows
+from sparseloom.arrays import Array, Ints
+from sparseloom.checkpoint.row_files import Rows
 from sparseloom.errors import writing
-from sparseloom.kernels.jit import Array, Ints
 from sparseloom.store.share import Share, owners
 
 FINEST = 4096

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from sparseloom.checkpoint.files import Location, Uri
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest, chain, interpreting
-from sparseloom.checkpoint.parts import check_size, read_verified
-from sparseloom.store.saving import specs_of
+from sparseloom.checkpoint.row_files import check_size, read_verified
+from sparseloom.fs.files import Location, Uri
+from sparseloom.store.checkpointing import specs_of
 from sparseloom.store.spec import DENSE, RESERVED, WAITING
 
 _VERIFIED_UP_TO = 1 << 30

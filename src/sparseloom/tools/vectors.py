@@ -10,19 +10,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparseloom import notices
-from sparseloom.checkpoint.files import Location
-from sparseloom.data import decoding
-from sparseloom.data.base import MAY_SKIP, UNNAMED, Options, Reader, is_list
-from sparseloom.data.cell_rules import DEFAULT_RULES, CellRules
-from sparseloom.data.cells import BadCell, Bags, to_id
-from sparseloom.data.content import FileReader, LongLine
-from sparseloom.data.faults import shown
-from sparseloom.data.formats import open_file
-from sparseloom.data.layout import ENDS_WITH_VALUE, FRACTION
-from sparseloom.data.parsed import too_long, undecodable_lines
-from sparseloom.data.paths import Found
+from sparseloom.arrays import Array, Ids, Ints
+from sparseloom.data.bad_rows import shown
+from sparseloom.data.cells.ids import BadCell, Bags, to_id
+from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
+from sparseloom.data.discovery import Found
+from sparseloom.data.formats import decoding
+from sparseloom.data.formats.base import MAY_SKIP, UNNAMED, Options, Reader, is_list
+from sparseloom.data.formats.blocks import too_long, undecodable_lines
+from sparseloom.data.formats.csv_dialect import ENDS_WITH_VALUE, FRACTION
+from sparseloom.data.formats.detect import open_file
+from sparseloom.data.formats.file_reader import FileReader, LongLine
 from sparseloom.errors import InputError, choices
-from sparseloom.kernels.jit import Array, Ids, Ints
+from sparseloom.fs.files import Location
 
 _BYTES_AT_ONCE = 8 << 20
 _NPY = b"\x93NUMPY"

@@ -1,1 +1,1 @@
-"""From settings and data to a saved model: `run` plans a job, and `loop` takes its steps."""
+"""From settings and data to a saved model: `setup` plans a run, and `trainer` takes its steps."""

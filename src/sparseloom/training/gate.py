@@ -1,7 +1,7 @@
 """Whether a model is fit to publish, that is, to become the checkpoint that `predict`, `serve` and `export` read."""
 
+from sparseloom.runtime.objectives import LossEstimate
 from sparseloom.store.store import Store
-from sparseloom.training.objectives import LossEstimate
 
 _CLEARLY_WORSE = 0.05
 """The share by which a loss must exceed the constant's."""

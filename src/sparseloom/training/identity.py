@@ -3,11 +3,11 @@
 import pyarrow as pa
 import xxhash
 
-from sparseloom.checkpoint.folder import CheckpointDirectory
-from sparseloom.data.base import CHUNK_ROWS
-from sparseloom.data.frame import FrameInput
+from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.data.formats.base import CHUNK_ROWS
+from sparseloom.data.formats.dataframe import FrameInput
 from sparseloom.data.source import Source
-from sparseloom.training.record import Identity
+from sparseloom.training.state import Identity
 
 
 def identify(source: Source | None, folder: CheckpointDirectory) -> Identity:

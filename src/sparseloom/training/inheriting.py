@@ -3,15 +3,15 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from sparseloom.config.job import ColumnSettings, Job
+from sparseloom.config.roles import options_of
 from sparseloom.data.joins import SideFile
-from sparseloom.data.reading import ColumnReading
+from sparseloom.data.options import ColumnReading
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.models.catalog import BUILT_IN
-from sparseloom.training.job import ColumnSettings, Job
-from sparseloom.training.record import RunState
-from sparseloom.training.revising import named_roles
-from sparseloom.training.roles import options_of
+from sparseloom.training.resume import named_roles
+from sparseloom.training.state import RunState
 
 Plain = dict[str, Any]
 

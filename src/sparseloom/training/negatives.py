@@ -10,11 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from sparseloom.config.job import Job
 from sparseloom.data.examples import Examples
 from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
 from sparseloom.repro import seeds
-from sparseloom.training.job import Job
 
 
 def downsample(examples: Examples, rate: float, key: np.uint64) -> Examples:

@@ -6,22 +6,23 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from sparseloom.checkpoint import files
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.data.schema import Schema
 from sparseloom.errors import writing
+from sparseloom.fs import files
 from sparseloom.models.catalog import ModelFn
-from sparseloom.store import saving
+from sparseloom.report.progress import Progress
+from sparseloom.runtime import factory
+from sparseloom.runtime.predictor import Predictor
+from sparseloom.store import checkpointing
 from sparseloom.store.spec import TableSpec
 from sparseloom.store.store import Store
-from sparseloom.training import models, settling
-from sparseloom.training.learner import TrainStep
-from sparseloom.training.loop import Trainer
-from sparseloom.training.predictor import Predictor
-from sparseloom.training.progress import Progress
-from sparseloom.training.record import RunState
-from sparseloom.training.steps import LocalRunner, StepRunner
-from sparseloom.training.stint import BatchFactory, TrainingSegment
+from sparseloom.training.daily import settling
+from sparseloom.training.runner import LocalRunner, StepRunner
+from sparseloom.training.segment import BatchFactory, TrainingSegment
+from sparseloom.training.state import RunState
+from sparseloom.training.step import TrainStep
+from sparseloom.training.trainer import Trainer
 
 Stepper = Callable[[TrainingSegment, int, int], StepRunner]
 """Takes a stint's steps, from the store's step now, given the one that has the stint's first batch."""
@@ -30,7 +31,7 @@ Stepper = Callable[[TrainingSegment, int, int], StepRunner]
 def untrained(record: RunState, own: ModelFn | None) -> tuple[Store, str]:
     """Return a store with the run's empty tables and first dense weights, and the digest of its model's constants."""
     store = Store()
-    model = models.on_cpu(record.job, record.encoding, own)
+    model = factory.on_cpu(record.job, record.encoding, own)
     model.check_trainable()
     TrainStep(record.job, record.encoding, model, store)
     return store, model.constants()
@@ -64,7 +65,7 @@ class Plan(ABC):
         record = self.start.model_copy(deep=True)
         head = self.folder.head()
         if head.latest:
-            manifest = saving.restore(store._backend, self.folder, "latest")
+            manifest = checkpointing.restore(store._backend, self.folder, "latest")
             saved = RunState.of(manifest, self.folder.path)
             record.continue_from(saved, head)
             self._fit_tables(store, saved.encoding)
@@ -87,9 +88,9 @@ class Plan(ABC):
     def _loop(self, record: RunState, store: Store, workers: Stepper | None) -> Iterator[tuple[Trainer, Stepper]]:
         job, schema = record.job, record.encoding
         # Scoring is always on the CPU, so it has the same bits here, on a driver without a GPU, and in eval.
-        model = models.on_cpu(job, schema, self.own)
+        model = factory.on_cpu(job, schema, self.own)
         on_gpu = job.device == "cuda" and not workers
-        trainer = TrainStep(job, schema, models.on_device(job, schema, self.own) if on_gpu else model, store)
+        trainer = TrainStep(job, schema, factory.on_device(job, schema, self.own) if on_gpu else model, store)
         predictor = Predictor(job, schema, model, store)
         with closing(Trainer(record, store, predictor, self.validation, self.folder, self.progress)) as loop:
             yield loop, workers or partial(LocalRunner, trainer)

@@ -6,17 +6,17 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom import notices
-from sparseloom.data.base import Chunk
-from sparseloom.data.cells import as_lists, items_of, to_bags, to_id
-from sparseloom.data.faults import column_errors, shown
+from sparseloom.config.job import Job
+from sparseloom.data.bad_rows import column_errors, shown
+from sparseloom.data.cells.ids import as_lists, items_of, to_bags, to_id
+from sparseloom.data.cells.numbers import numbers
+from sparseloom.data.formats.base import Chunk
 from sparseloom.data.joins import widen
-from sparseloom.data.numerals import numbers
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.notices import printable
-from sparseloom.training.intake import HEAD_ROWS, DataPreparer
-from sparseloom.training.job import Job
+from sparseloom.training.prepare import HEAD_ROWS, DataPreparer
 
 _CELL_WIDTH = 24
 

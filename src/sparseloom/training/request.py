@@ -4,16 +4,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparseloom import notices
-from sparseloom.checkpoint import files
-from sparseloom.checkpoint.folder import CheckpointDirectory
-from sparseloom.data import paths
+from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.config import defaults
+from sparseloom.config.job import Job
+from sparseloom.data import discovery
 from sparseloom.errors import InputError
+from sparseloom.fs import files
 from sparseloom.models.catalog import BUILT_IN, ModelFn
 from sparseloom.repro import environment
-from sparseloom.training import defaults, inheriting, revising
-from sparseloom.training.calendar import as_texts, names_days
-from sparseloom.training.job import Job
-from sparseloom.training.record import RunState
+from sparseloom.training import inheriting, resume
+from sparseloom.training.daily.calendar import as_texts, names_days
+from sparseloom.training.state import RunState
 from sparseloom.training.warm_start import WarmStart
 
 
@@ -46,14 +47,14 @@ def request_of(command: Job, own: ModelFn | None, data: Any, valid: Any, folder:
     warm = None
     if previous is not None:
         _check_is_same_run(previous, command, own, data, folder)
-        job = revising.resumed_job(previous, step, command, folder.path)
-        given = revising.flags_so_far(previous.given, command)
+        job = resume.resumed_job(previous, step, command, folder.path)
+        given = resume.flags_so_far(previous.given, command)
         if data is None:
             data = previous.paths.get("data")
         if valid is None and previous.valid and "valid" not in command.unset:
             valid = _stored_valid(previous, folder)
     else:
-        given = revising.flags_so_far({}, command)
+        given = resume.flags_so_far({}, command)
         job = Job.of({key: value for key, value in command.given().items() if key != "unset"})
         if command.init_from is not None:
             warm = WarmStart(command.init_from, command.unset)
@@ -111,8 +112,8 @@ def _stored_valid(previous: RunState, folder: CheckpointDirectory) -> list[str]:
     if not stored:
         raise InputError(f"The run in {folder.path} was validated on a table in memory. {ways_on}")
     try:
-        paths.find(stored)
-    except paths.NoFilesError:
+        discovery.find(stored)
+    except discovery.NoFilesError:
         raise InputError(f"The run in {folder.path} was validated on {stored[0]}, which is gone. {ways_on}") from None
     return stored
 

@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from sparseloom.checkpoint.files import Location
-from sparseloom.data import order
+from sparseloom.config.job import Job
+from sparseloom.config.roles import options_of
+from sparseloom.data import sampler
+from sparseloom.data.dataset import IndexedDataset
+from sparseloom.data.join_checks import check_matches
 from sparseloom.data.joins import Join, SideFile, needed, widen
-from sparseloom.data.matching import check_matches
 from sparseloom.data.schema import Schema
-from sparseloom.data.shelf import IndexedDataset
 from sparseloom.data.source import Source
-from sparseloom.data.spool import SpillFile
+from sparseloom.data.spill import SpillFile
 from sparseloom.errors import InputError
-from sparseloom.training import intake
-from sparseloom.training.intake import PreparedData
-from sparseloom.training.job import Job
-from sparseloom.training.progress import Progress
-from sparseloom.training.roles import options_of
+from sparseloom.fs.files import Location
+from sparseloom.report.progress import Progress
+from sparseloom.training import prepare
+from sparseloom.training.prepare import PreparedData
 
 _ROWS_MATCHED = 1 << 14
 
@@ -33,7 +33,7 @@ def open_data(job: Job, schema: Schema, data: Any) -> Source:
 def shelved(job: Job, schema: Schema, source: Source, folder: Location, progress: Progress) -> Iterator[IndexedDataset]:
     """Yield all of a source's rows, bad ones included. Any temporary copy is in `folder` until the block ends."""
     schema.for_training(source)
-    window_rows = None if job.no_shuffle else order.window_rows(len(schema.features))
+    window_rows = None if job.no_shuffle else sampler.window_rows(len(schema.features))
     with closing(SpillFile(folder, progress.reading, shared=job.distributed)) as spool:
         yield IndexedDataset.of(source, schema.columns, spool, window_rows)
 
@@ -55,16 +55,16 @@ def reread(
     """Yield the rows of a run that is resumed. There is no survey, so nothing is guessed again."""
 
     def surveyed(shelf: IndexedDataset | None, seen: IndexedDataset) -> PreparedData:
-        rows = min(len(seen), intake.HEAD_ROWS) if job.no_shuffle else len(seen)
+        rows = min(len(seen), prepare.HEAD_ROWS) if job.no_shuffle else len(seen)
         probe = seen.take(
-            order.stratified_sample(rows, min(rows, intake.PROBE_ROWS), job.seed, "probe"), schema.columns
+            sampler.stratified_sample(rows, min(rows, prepare.PROBE_ROWS), job.seed, "probe"), schema.columns
         )
-        window_rows = order.window_rows(len(schema.features))
+        window_rows = sampler.window_rows(len(schema.features))
         return PreparedData(job, schema, shelf, window_rows, rows, list(probe), notes=[], guessed=[], unsettled=[])
 
     if streams:
         schema.for_training(source)
-        yield surveyed(None, IndexedDataset.head(source, schema.columns, intake.HEAD_ROWS))
+        yield surveyed(None, IndexedDataset.head(source, schema.columns, prepare.HEAD_ROWS))
         source.report()
         return
     with shelved(job, schema, source, folder, progress) as everything:
@@ -103,7 +103,7 @@ def rejoined(schema: Schema, job: Job) -> list[Rejoined]:
 def check_joins(files: Sequence[Rejoined], source: Source, shelf: IndexedDataset) -> None:
     """Refuse a day whose rows match none of a joined file's, or miss them by a slip of spelling."""
     joins = [file.join for file in files]
-    sample = order.stratified_sample(len(shelf), min(len(shelf), _ROWS_MATCHED), 0, "sample")
+    sample = sampler.stratified_sample(len(shelf), min(len(shelf), _ROWS_MATCHED), 0, "sample")
     for join, file_name, file_keys in files:
         chunks = (widen(joins, chunk, source.locate) for chunk in shelf.take(sample, needed(joins, [join.key])))
         check_matches(join, file_name, file_keys, (chunk.batch[join.key] for chunk in chunks))

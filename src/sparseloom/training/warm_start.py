@@ -7,24 +7,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparseloom import notices
-from sparseloom.checkpoint.folder import CheckpointDirectory
-from sparseloom.checkpoint.parts import Rows
+from sparseloom.arrays import Array
+from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.checkpoint.row_files import Rows
+from sparseloom.config.job import ColumnSettings, Job, flag
 from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
-from sparseloom.kernels.jit import Array
 from sparseloom.models.catalog import ModelFn
-from sparseloom.store.arena import TableMemory
+from sparseloom.runtime.factory import on_cpu
+from sparseloom.runtime.inputs import Inputs
 from sparseloom.store.share import Share
 from sparseloom.store.spec import DENSE, RESERVED, WAITING, WIDE, TableSpec
 from sparseloom.store.store import Store
+from sparseloom.store.table_memory import TableMemory
 from sparseloom.tools.ranges import Checkpoint, ranges_for, write_first
 from sparseloom.training import inheriting
-from sparseloom.training.calendar import Calendar, Period
-from sparseloom.training.inputs import Inputs
-from sparseloom.training.job import ColumnSettings, Job, flag
-from sparseloom.training.models import on_cpu
-from sparseloom.training.record import Guesses, RunState
+from sparseloom.training.daily.calendar import Calendar, Period
 from sparseloom.training.rereading import open_data
+from sparseloom.training.state import Guesses, RunState
 
 _RULES_FOR_CELLS = ("missing", "pad", "fold", "decimal")
 

@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import sparseloom as sl
 import sparseloom.tensornet as tn
-from sparseloom.remote.access import ServerAccess
 from sparseloom.remote.address import Address
+from sparseloom.remote.auth import ServerAccess
 from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
 from sparseloom.tools.tensornet import exporting

@@ -12,14 +12,14 @@ from building import clicks, fit, restored, table_of, wide_deep
 
 import sparseloom as sl
 import sparseloom.tensornet as tn
-from sparseloom.tensornet import job, mpi
+from sparseloom.tensornet._impl import mpi, ranks
 
 folder, (rank, _) = Path(sys.argv[1]), mpi.place()
 socket.gethostname = lambda: f"127.0.0.{rank + 1}"  # As two machines, whose route to each other is loopback.
 tn.distribute.PsStrategy(seed=0)
 assert (tn.core.shard_num(), tn.core.self_shard_id()) == (2, rank)
-assert job.current().peers._access.authority
-assert job.current().peers._access.token
+assert ranks.current().peers._access.authority
+assert ranks.current().peers._access.token
 
 
 def everyones(value):

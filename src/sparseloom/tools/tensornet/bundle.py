@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparseloom.checkpoint import files
-from sparseloom.checkpoint.files import Location
+from sparseloom.arrays import Array
 from sparseloom.checkpoint.manifest import damaged, reading
-from sparseloom.kernels.jit import Array
-from sparseloom.kernels.tfrecord import is_sound
+from sparseloom.fs import files
+from sparseloom.fs.files import Location
+from sparseloom.kernels.parse.tfrecord import is_sound
 
 PREFIX = "tf_checkpoint"
 

@@ -12,11 +12,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from sparseloom.checkpoint import files
-from sparseloom.checkpoint.files import Location
+from sparseloom.arrays import Array, Floats
 from sparseloom.checkpoint.manifest import damaged, reading
-from sparseloom.checkpoint.parts import Rows
-from sparseloom.kernels.jit import Array, Floats
+from sparseloom.checkpoint.row_files import Rows
+from sparseloom.fs import files
+from sparseloom.fs.files import Location
 from sparseloom.store.dense import as_rows, first_rows
 from sparseloom.store.initializers import Constant
 from sparseloom.store.optimizers import SGD, Optimizer

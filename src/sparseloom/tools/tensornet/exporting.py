@@ -8,13 +8,13 @@ from datetime import UTC, datetime
 import numpy as np
 
 from sparseloom import notices
-from sparseloom.checkpoint import files
-from sparseloom.checkpoint.files import Location, Uri
-from sparseloom.checkpoint.parts import Rows
+from sparseloom.arrays import Array
+from sparseloom.checkpoint.row_files import Rows
 from sparseloom.errors import InputError, writing
-from sparseloom.kernels import rules
-from sparseloom.kernels.jit import Array
-from sparseloom.kernels.rows import MINUTES_A_DAY
+from sparseloom.fs import files
+from sparseloom.fs.files import Location, Uri
+from sparseloom.kernels.table import optimizers
+from sparseloom.kernels.table.gather_update import MINUTES_A_DAY
 from sparseloom.store.settings import check_int
 from sparseloom.store.spec import DENSE, TableSpec, describe
 from sparseloom.store.statistics import Statistics
@@ -25,7 +25,7 @@ from sparseloom.tools.tensornet import dense, layout, norms, text, variables
 from sparseloom.tools.tensornet.layout import BLOCKS
 from sparseloom.tools.tensornet.sparse import NAMES
 
-_KINDS = {rules.ADAM: "adam", rules.TENSORNET_ADAM: "adam", rules.FTRL: "ftrl"}
+_KINDS = {optimizers.ADAM: "adam", optimizers.TENSORNET_ADAM: "adam", optimizers.FTRL: "ftrl"}
 _LOT_BYTES = 32 << 20
 
 
@@ -56,7 +56,7 @@ def export(uri: Uri, out: Uri, ranks: int, day: str | None) -> tuple[Location, i
 
 
 def _note_lost_state(name: str, spec: TableSpec) -> None:
-    if spec.rule.code not in (*_KINDS, rules.ROWWISE_ADAGRAD):
+    if spec.rule.code not in (*_KINDS, optimizers.ROWWISE_ADAGRAD):
         notices.note(
             f"TensorNet lacks the optimizer of {describe(name)}, so it is written for TensorNet's AdaGrad, with its "
             "weights exact and without its full optimizer state."
@@ -103,7 +103,7 @@ def _lines(rows: Rows, spec: TableSpec, kind: str, clicks: bool) -> bytes:
         triples = (array[:, k] for k in range(dim) for array in (weights, rows.state, rows.state[:, dim:]))
         return text.lines([rows.ids, *triples, rows.shows])
     squares = np.zeros(len(rows), np.float32)
-    if spec.rule.code in (rules.ADAGRAD, rules.ROWWISE_ADAGRAD):
+    if spec.rule.code in (optimizers.ADAGRAD, optimizers.ROWWISE_ADAGRAD):
         squares[:] = rows.state.mean(axis=1, dtype=np.float64)
     columns = [rows.ids, np.full(len(rows), dim), *weights.T, squares, rows.shows, rows.idle_minutes // MINUTES_A_DAY]
     return text.lines([*columns, rows.counts[:, 1]]) if clicks else text.lines(columns, "\t\n")
@@ -112,7 +112,7 @@ def _lines(rows: Rows, spec: TableSpec, kind: str, clicks: bool) -> bytes:
 def _write_dense(source: Checkpoint, folder: Location, ranks: int) -> None:
     """Only what came from TensorNet or its API: it has no use for another model's parameters."""
     statistics = {name: match for name in source.specs if (match := norms.NAME.fullmatch(name.removeprefix(DENSE)))}
-    kinds = {rules.TENSORNET_DENSE_ADAM: "adam", rules.TENSORNET_DENSE_ADAGRAD: "adagrad"}
+    kinds = {optimizers.TENSORNET_DENSE_ADAM: "adam", optimizers.TENSORNET_DENSE_ADAGRAD: "adagrad"}
     trained = {name: spec for name, spec in source.specs.items() if spec.rule.code in kinds and not spec.frozen}
     if not trained and (left_out := sum(name.startswith(DENSE) and name not in statistics for name in source.specs)):
         notices.note(f"{left_out:,} dense parameter(s) are left out, as TensorNet's optimizers didn't train them.")
@@ -135,7 +135,7 @@ def _write_dense(source: Checkpoint, folder: Location, ranks: int) -> None:
         others = {
             name.removeprefix(DENSE): rows.weights[np.argsort(rows.ids)].reshape(source.specs[name].shape).tolist()
             for name, rows in stored.items()
-            if source.specs[name].rule.code == rules.SGD and name.removeprefix(DENSE) not in shapes
+            if source.specs[name].rule.code == optimizers.SGD and name.removeprefix(DENSE) not in shapes
         }
         with files.create(folder / variables.LISTING) as file:
             file.write(json.dumps({"shapes": shapes, "others": others}).encode())

@@ -6,16 +6,16 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 
-from sparseloom.checkpoint import files
-from sparseloom.checkpoint.files import Location, Uri
-from sparseloom.checkpoint.folder import CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest, damaged
-from sparseloom.checkpoint.parts import Rows
+from sparseloom.checkpoint.row_files import Rows
 from sparseloom.errors import CheckpointError, InputError, choices
-from sparseloom.store.arena import TableMemory
+from sparseloom.fs import files
+from sparseloom.fs.files import Location, Uri
 from sparseloom.store.settings import check_float
 from sparseloom.store.share import Share
 from sparseloom.store.spec import check_table_name
+from sparseloom.store.table_memory import TableMemory
 from sparseloom.tools.ranges import ranges_for, write_new
 from sparseloom.tools.spill import FINEST, Spill
 from sparseloom.tools.tensornet import layout, variables

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from sparseloom.checkpoint import files
-from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.manifest import damaged, reading
 from sparseloom.errors import CheckpointError, InputError, writing
+from sparseloom.fs import files
+from sparseloom.fs.files import Location
 
 BLOCKS = 8
 POINTER = "_checkpoint"

@@ -9,8 +9,8 @@ import struct
 
 import numpy as np
 
-from sparseloom.checkpoint.files import Location
 from sparseloom.checkpoint.manifest import damaged
+from sparseloom.fs.files import Location
 from sparseloom.store.statistics import Moments
 from sparseloom.tools.tensornet import layout
 from sparseloom.tools.tensornet.layout import NORMS

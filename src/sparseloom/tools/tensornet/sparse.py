@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparseloom.checkpoint.files import Location
+from sparseloom.arrays import Array
 from sparseloom.checkpoint.manifest import damaged
-from sparseloom.checkpoint.parts import Rows
+from sparseloom.checkpoint.row_files import Rows
 from sparseloom.errors import CheckpointError
-from sparseloom.kernels.index import MINUTES
-from sparseloom.kernels.jit import Array
-from sparseloom.kernels.rows import MINUTES_A_DAY
+from sparseloom.fs.files import Location
+from sparseloom.kernels.table.gather_update import MINUTES_A_DAY
+from sparseloom.kernels.table.hash_index import MINUTES
 from sparseloom.tools.tensornet import layout, text
 from sparseloom.tools.tensornet.layout import BLOCKS, Block
 

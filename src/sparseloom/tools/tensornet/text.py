@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from sparseloom.checkpoint.files import Location
+from sparseloom.arrays import Array
 from sparseloom.checkpoint.manifest import damaged
-from sparseloom.checkpoint.parts import wrap
-from sparseloom.kernels.jit import Array
+from sparseloom.checkpoint.row_files import wrap
+from sparseloom.fs.files import Location
 
 
 def parse(data: bytes, kinds: Sequence[type], path: Location, first_line: int) -> list[Array]:

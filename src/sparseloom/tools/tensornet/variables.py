@@ -9,9 +9,9 @@ import numpy as np
 from pydantic import BaseModel, PositiveInt
 
 from sparseloom import notices
-from sparseloom.checkpoint.files import Location
+from sparseloom.arrays import Array
 from sparseloom.checkpoint.manifest import damaged, reading
-from sparseloom.kernels.jit import Array
+from sparseloom.fs.files import Location
 from sparseloom.store.spec import DENSE
 from sparseloom.store.statistics import Statistics
 from sparseloom.store.store import Store

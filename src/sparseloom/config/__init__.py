@@ -1,0 +1,1 @@
+"""A job's settings, and the defaults that follow from its data."""

@@ -1,0 +1,174 @@
+"""From the paths that a user gives to the files that they mean."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from sparseloom.data.formats.base import FileOrder
+from sparseloom.data.formats.table_logs import DeltaFile, DeltaLog, TableFinder
+from sparseloom.errors import InputError, SparseloomError, storage_error
+from sparseloom.fs import files
+from sparseloom.fs.files import Location
+from sparseloom.fs.remote import RemotePath
+
+_MARK_OF_A_RUN = re.compile(r"head(\.\d+)?\.json|settings\.toml")
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_TABLE_FILE_SUFFIXES = (".parquet", ".orc", ".avro", ".bin")
+_MOST_DIGITS = 40
+
+
+class NoFilesError(InputError):
+    """A path was listed, and holds no data. A listing that fails raises another error."""
+
+
+class Found(NamedTuple):
+    """A file of data."""
+
+    path: Location
+    partitions: list[str]
+    """The partition columns that lie below the folder, or within the glob, that was given."""
+    delta: DeltaFile | None = None
+    """What its Delta Lake table's log says of it."""
+
+
+def find(data: Any, order: FileOrder = "natural") -> list[Found]:
+    """Return the files of one path or several: in the order given, and by name within each."""
+    given = list(data) if isinstance(data, list | tuple) else [data]
+    if not all(isinstance(each, str | os.PathLike | RemotePath) for each in given):
+        raise InputError(f"Data must be paths, or a pandas, Polars or Arrow table, not {type(data).__name__}.")
+    if not given:
+        raise InputError("No data was given.")
+
+    lister = _Lister(order)
+    found = []
+    for path in map(files.locate, given):
+        try:
+            found += lister.expand(path)
+        except SparseloomError:
+            raise
+        except OSError as error:
+            raise storage_error(f"read {error.filename or path}", error) from error
+    if not found:
+        raise NoFilesError(
+            f"{given[0]} lies in a Delta Lake table whose log lists no rows there. Name the table's folder, or to read "
+            "files that it has removed, copy them elsewhere."
+        )
+    return found
+
+
+def natural_order(name: str) -> tuple[str, str]:
+    """Return a sort key by which numbers in names compare as numbers, so that `part-2` comes before `part-10`."""
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(_MOST_DIGITS), name), name
+
+
+class _Lister:
+    """Lists the paths of one command. It reads each table's log once, so that all see one version."""
+
+    def __init__(self, order: FileOrder) -> None:
+        self._order = order
+        self._tables = TableFinder()
+
+    def expand(self, path: Location) -> list[Found]:
+        """Return the files of a file, a folder or a glob. Only part of a Delta Lake table may have none."""
+        root = _without_options(str(path))
+        if path.exists():
+            matches = [path]
+            if path.is_dir() and is_run(files.children(path)):
+                raise InputError(f"{path} is a run's folder, not data. Name the files to read.")
+        else:
+            root = re.split(r"[^/]*[*?[]", root)[0]
+            matches = self._sorted(files.matches(path))
+            if not matches:
+                raise NoFilesError(f"{path}: no such file or folder.")
+            matches = list(filter(is_visible, matches))
+
+        found = [each for match in matches for each in self._files_of(match, root)]
+        # The shell turns a pattern into paths, and some of those may be files that a table has removed.
+        if not found and not (matches == [path] and self._log_above(path)):
+            raise NoFilesError(f"There are no data files in {path}.")
+        return found
+
+    def _files_of(self, path: Location, root: str) -> Iterator[Found]:
+        log = self._log_above(path)
+        return self._walk(path, root) if log is None else self._live_files(log, path, root)
+
+    def _log_above(self, path: Location) -> DeltaLog | None:
+        """Return the log of the table that the path is, or is a part of."""
+        if path.suffix.lower() in _TABLE_FILE_SUFFIXES or path.is_dir():
+            return self._tables.above(_real(path))
+        return None
+
+    def _walk(self, path: Location, root: str) -> Iterator[Found]:
+        if not path.is_dir():
+            yield Found(path, _partitions_below(root, path))
+            return
+        children = files.children(path)
+        if is_run(children):
+            return
+        if log := self._tables.at(path, children):
+            yield from self._live_files(log, path, root)
+            return
+        for child in self._sorted(list(filter(is_visible, children))):
+            is_link = isinstance(child, Path) and child.is_symlink()
+            yield from self._files_of(child, root) if is_link else self._walk(child, root)
+
+    def _live_files(self, log: DeltaLog, path: Location, root: str) -> Iterator[Found]:
+        outer_partitions = _partitions_below(root, path / "_" if path.is_dir() else path)
+        fixed = constants(f"{files.locate(root or '.').absolute()}/")
+        for file in self._in_order_of_writing(log.files_under(_real(path))):
+            own_partitions = [name for name in file.partition_values if name not in fixed]
+            yield Found(file.path, list(dict.fromkeys([*outer_partitions, *own_partitions])), file)
+
+    def _in_order_of_writing(self, live: list[DeltaFile]) -> Iterator[DeltaFile]:
+        """Yield a table's files by folder. One write numbers its files, but several can only be told apart by time."""
+        folders: dict[Location, list[DeltaFile]] = {}
+        for file in live:
+            folders.setdefault(file.path.parent, []).append(file)
+        for folder in self._sorted(list(folders)):
+            siblings = sorted(folders[folder], key=lambda file: self._key(file.path))
+            part_numbers = {tuple(file.path.name.split("-")[:2]) for file in siblings}
+            if self._order == "natural" and len(part_numbers) < len(siblings):
+                siblings.sort(key=lambda file: file.written_at)
+            yield from siblings
+
+    def _sorted(self, paths: list[Location]) -> list[Location]:
+        return sorted(paths, key=self._key)
+
+    def _key(self, path: Location) -> tuple[str, ...]:
+        text = _without_options(str(path))
+        return natural_order(text) if self._order == "natural" else (text,)
+
+
+def _real(path: Location) -> Location:
+    """Return the path without links among its folders. A table's file may itself be a link, as in a download cache."""
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+
+
+def _partitions_below(root: str, file: Location) -> list[str]:
+    return list(constants(_without_options(str(file)).removeprefix(root)))
+
+
+def _without_options(path: str) -> str:
+    location = files.locate(path) if "://" in path else None
+    return str(replace(location, query="")) if isinstance(location, RemotePath) else path
+
+
+def constants(path: str) -> dict[str, str]:
+    """Return the columns in a path's folders, as Hive and Spark write them: `day=2026-01-01/`."""
+    pairs = (folder.partition("=") for folder in re.split(r"[/\\]", _without_options(path))[:-1])
+    return {unquote(key): "" if value == _HIVE_NULL else unquote(value) for key, sign, value in pairs if key and sign}
+
+
+def is_visible(path: Location) -> bool:
+    """Apply Hadoop's rule, which passes over _SUCCESS and .crc files, and the marks that its S3 tools leave."""
+    hidden = path.name.startswith(".") or (path.name.startswith("_") and "=" not in path.name)
+    return not hidden and not path.name.endswith(("_$folder$", "._COPYING_"))
+
+
+def is_run(children: list[Location]) -> bool:
+    """Say whether a folder with these children is a run's, which may lie among its data."""
+    return any(_MARK_OF_A_RUN.fullmatch(each.name) for each in children)

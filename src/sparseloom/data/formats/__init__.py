@@ -1,0 +1,1 @@
+"""One `Reader` for each file format. `detect` chooses it by a file's content."""

@@ -1,0 +1,235 @@
+"""One file as it was when it was opened: its bytes without their compression, and its text as UTF-8 lines."""
+
+import re
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TypedDict, TypeVar
+
+import pyarrow as pa
+import xxhash
+
+from sparseloom import errors, notices
+from sparseloom.data.formats import decoding
+from sparseloom.data.formats.base import Options
+from sparseloom.errors import InputError, SparseloomError, StorageError, storage_error, writing
+from sparseloom.fs import files
+
+LONGEST_RECORD = 16 << 20
+HEAD = 1 << 17
+_START = 4096
+
+# Logs shrink by a factor of 3 to 30. One byte over and over shrinks by 1,000 in gzip, and by more in the others.
+_MOST_EXPANSION = 800
+_ALWAYS_EXPANDED = 256 << 20
+
+_COMPRESSIONS = {
+    "gzip": (b"\x1f\x8b\x08",),
+    "zstd": (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"),
+    "bz2": tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)),
+}
+_ZERO_WIDTH = "\N{ZERO WIDTH NO-BREAK SPACE}".encode()
+
+Item = TypeVar("Item")
+
+
+class Version(TypedDict):
+    """What tells a file from another under the same name. It can travel as JSON."""
+
+    stamp: list[str]
+    digest: str | None
+
+
+class LongLine(Exception):
+    """A line is longer than `LONGEST_RECORD`. The caller reports it, as only the caller counts lines."""
+
+
+class FileReader:
+    """A file that is read several times, and gives the same bytes each time or an error.
+
+    Data may be more files than a process can hold open, so each reading opens the file again. What it has read is
+    handed on only after the file's stamp, such as its size and times, has been found unchanged. A file with a new stamp
+    still passes if its digest has been taken and its bytes are the same.
+    """
+
+    def __init__(
+        self,
+        path: files.Location,
+        options: Options = Options(),  # noqa: B008
+        version: Version | None = None,
+    ) -> None:
+        """With the `version` that another process has opened, any other is refused."""
+        self.path = path
+        self.name = str(path)
+        self._options = options
+        try:
+            if not path.is_file():
+                raise InputError(f"{path} is not a regular file. Save a pipe's content to a file first.")
+            self._stamp = version["stamp"] if version else _stamp(path)
+            with files.open_input(path) as file:
+                self.size: int = file.size()
+                self.raw_start: bytes = file.read(_START)
+        except OSError as error:
+            raise storage_error(f"read {path}", error) from None
+        self._digest = version["digest"] if version else None
+        if version:
+            self.verify()
+        self.compression = _compression(self.raw_start)
+
+    @property
+    def version(self) -> Version:
+        return Version(stamp=self._stamp, digest=self._digest)
+
+    def verify(self) -> None:
+        """Raise an error unless the file is still the one that was opened."""
+        try:
+            stamp = _stamp(self.path)
+            if stamp == self._stamp:
+                return
+            if self._digest is not None and self._hash() == self._digest and _stamp(self.path) == stamp:
+                self._stamp = stamp
+                return
+            change = "changed or replaced"
+        except FileNotFoundError:
+            change = "moved or deleted"
+        except OSError as error:
+            raise storage_error(f"read {self.name}", error) from None
+        raise InputError(f"{self.name} was {change} while it was in use. Run this again once the file is complete.")
+
+    def unchanged(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Hand on each thing that is read from the file, once it is known to be from the one that was opened."""
+        for item in items:
+            self.verify()
+            yield item
+
+    def start(self) -> bytes:
+        """Return enough bytes to tell the format by."""
+        return next(self.blocks(_START), b"") if self.compression else self.raw_start
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Report a decoder's errors in the block as damage, unless the file has changed or can't be reached."""
+        try:
+            with errors.reading(self.name):
+                yield
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            with suppress(StorageError):  # The first failure says more.
+                self.verify()
+            if isinstance(error, SparseloomError):
+                raise
+            cause = " ".join(str(error).split())
+            raise InputError(f"{self.name} is cut off or damaged ({cause}). Fetch or write it again.") from None
+        self.verify()
+
+    def blocks(self, size: int) -> Iterator[bytes]:
+        """Yield the bytes without their compression."""
+        with self.reading(), files.open_input(self.path) as file:
+            stream = pa.CompressedInputStream(file, self.compression) if self.compression else file
+            total = 0
+            for block in self.unchanged(iter(lambda: stream.read(size), b"")):
+                total += len(block)
+                if total > _ALWAYS_EXPANDED and total > _MOST_EXPANSION * file.tell():
+                    raise InputError(
+                        f"{self.name} expands to more than the limit of {_MOST_EXPANSION} times its size. If that is "
+                        "meant, unpack it first."
+                    )
+                yield block
+
+    @contextmanager
+    def seekable(self) -> Iterator[pa.NativeFile]:
+        """Open the file for a format that is read from its end. Pass what is read through `unchanged`."""
+        if not self.compression:
+            with self.reading(), files.open_input(self.path) as file:
+                self.verify()
+                yield file
+            return
+        with tempfile.TemporaryFile() as copy:
+            with writing(f"a temporary copy of {self.name}"):
+                copy.writelines(self.blocks(1 << 20))
+                copy.seek(0)
+            with self.reading():
+                yield pa.PythonFile(copy, "r")
+
+    def digest(self) -> str:
+        """Return a digest of the file's bytes as they are stored."""
+        with self.reading():
+            digest = self._digest or self._hash()
+        self._digest = digest
+        return digest
+
+    def _hash(self) -> str:
+        digest = xxhash.xxh3_128()
+        with files.open_input(self.path) as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+        return digest.hexdigest()
+
+    @cached_property
+    def encoding(self) -> str:
+        """The encoding that the user has named, or else the one that the file's head shows."""
+        if self._options.encoding:
+            return decoding.codec_name(self._options.encoding)
+        return decoding.detect(next(self.blocks(HEAD), b""), self._options.legacy_encoding)
+
+    def note_encoding(self) -> None:
+        """Tell the user if the encoding is a guess, as any but Unicode's is."""
+        if not self._options.encoding and not self.encoding.startswith("utf"):
+            notices.note(f"{self.name} is read as {self.encoding}. If it is in another encoding, pass --encoding.")
+
+    def lines(self, size: int) -> Iterator[bytes]:
+        """Yield blocks of whole lines, of about this size, in UTF-8 and with every line ending in a line feed.
+
+        A line with bytes that don't fit the encoding has `decoding.UNDECODABLE` in their place.
+        """
+        rest = end = b""
+        for block in filter(None, self._decoded(size)):
+            end = end or (b"\r" if block.count(b"\r", 0, HEAD) > 2 * block.count(b"\n", 0, HEAD) else b"\n")
+            cut = block.rfind(end) + 1
+            if len(rest) + (block.find(end) if cut else len(block)) > LONGEST_RECORD:
+                raise LongLine
+            if cut:
+                yield _tidy(b"".join((rest, memoryview(block)[:cut])), end)
+            rest = block[cut:] if cut else rest + block
+        if rest := rest.removesuffix(b"\x1a"):  # Which `copy a+b` leaves on Windows.
+            yield _tidy(rest + end, end)
+
+    def _decoded(self, size: int) -> Iterator[bytes]:
+        try:
+            yield from decoding.to_utf8(self.blocks(size), self.encoding)
+        except UnicodeError as error:  # A codec's complaint about the whole file, such as UTF-16 without its mark.
+            raise InputError(f"{self.name} isn't {self.encoding} ({error}). Check --encoding.") from None
+
+
+def _stamp(path: files.Location) -> list[str]:
+    if not isinstance(path, Path):
+        return path.stamp()
+    status = path.stat()
+    # A program can set the time of modification back, but not the time of change.
+    return [str(number) for number in (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)]
+
+
+def _compression(start: bytes) -> str | None:
+    """Return the name of Arrow's codec for a file with these first bytes."""
+    for name, magics in _COMPRESSIONS.items():
+        if start.startswith(magics):
+            return name
+    # The header of zlib, which TensorFlow and Hadoop write, is two bytes that text may also start with. Some text
+    # even goes on as a stream might, but it never ends as one or has these control characters.
+    trial = zlib.decompressobj()
+    try:
+        trial.decompress(start)
+    except zlib.error:
+        return None
+    return "gzip" if trial.eof or re.search(rb"[\x00\x03-\x08]", start) else None
+
+
+def _tidy(text: bytes, end: bytes) -> bytes:
+    """Return whole lines with line feeds, and without the mark that each of several files joined by `cat` may have."""
+    if b"\r" in text:
+        text = text.replace(b"\r\n", b"\n").replace(end, b"\n")
+    if _ZERO_WIDTH[:1] in text:
+        text = text.removeprefix(_ZERO_WIDTH).replace(b"\n" + _ZERO_WIDTH, b"\n")
+    return text

@@ -1,0 +1,61 @@
+"""A joined column, where the data to be scored has values of its own. Those are the newer ones, and they win."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparseloom.arrays import Array
+from sparseloom.data.cells.ids import SEPARATOR, as_lists, items_of
+from sparseloom.data.cells.numbers import as_text, is_text
+from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
+from sparseloom.data.cells.spellings import is_among
+from sparseloom.data.formats.base import is_list
+
+
+class Overlay(NamedTuple):
+    """Lays the values that were sent for one joined column over the stored ones."""
+
+    name: str
+    rules: CellRules = DEFAULT_RULES
+    separator: str | None = None
+    """None unless the column holds lists."""
+    is_numeric: bool = False
+
+    def apply(self, sent: pa.Array, stored: pa.Array) -> pa.Array:
+        """Return the cells that were sent, and the stored ones where those are blank."""
+        is_given = self._is_given(sent)
+        if is_given.all():
+            return sent
+        if not is_given.any():
+            return stored
+        if sent.type != stored.type:  # They meet as text, which means the same.
+            convert = self._as_lists_of_text if is_list(sent.type) or is_list(stored.type) else _as_large_text
+            sent, stored = convert(sent), convert(stored)
+        rows = np.arange(len(sent))
+        return pa.concat_arrays([sent, stored]).take(np.where(is_given, rows, len(sent) + rows))
+
+    def _is_given(self, cells: pa.Array) -> Array:
+        if is_list(cells.type):
+            return np.asarray(pc.list_value_length(cells).fill_null(0)) > 0
+        if not is_text(cells.type):
+            return ~np.asarray(cells.is_null(nan_is_null=True))
+        missing = self.rules.missing_numbers if self.is_numeric else self.rules.missing_ids
+        empty_list = self.rules.brackets if self.separator else ""
+        text = as_text(cells)
+        return (np.asarray(pc.binary_length(text)) > 0) & ~is_among(text, ("", "nan", empty_list, *missing))
+
+    def _as_lists_of_text(self, cells: pa.Array) -> pa.Array:
+        if self.separator is None and not is_list(cells.type):
+            lengths, items = np.ones(len(cells), np.int64), cells
+        else:
+            lengths, items = items_of(cells, self.separator or SEPARATOR, self.rules)
+        if pa.types.is_struct(items.type) and items.type.num_fields == 2:
+            colon = pa.scalar(":", pa.large_string())
+            items = pc.binary_join_element_wise(*map(_as_large_text, items.flatten()), colon)
+        return as_lists(lengths, _as_large_text(items))
+
+
+def _as_large_text(cells: pa.Array) -> pa.Array:
+    return as_text(cells).cast(pa.large_binary()).view(pa.large_string())

@@ -1,0 +1,77 @@
+"""Predictions to standard output or to a file."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from sparseloom.arrays import Floats
+from sparseloom.data import discovery, writers
+from sparseloom.errors import InputError, writing
+from sparseloom.fs import files
+from sparseloom.fs.files import Location
+
+
+def prediction_names(labels: Sequence[str]) -> list[str]:
+    """Return the names of the columns that hold a model's predictions."""
+    return ["prediction"] if len(labels) == 1 else [f"prediction_{label}" for label in labels]
+
+
+class PredictionWriter:
+    """Writes to standard output, or to a file that appears only when it is whole."""
+
+    def __init__(self, out: str | None, inputs: Sequence[str]) -> None:
+        """Refuse an `out` that can't be written, or that is one of the `inputs`, before any work is done."""
+        self._path = None if out is None else files.locate(out)
+        self._format = "csv"
+        if self._path is not None:
+            self._format = writers.format_named_by(self._path) or "csv"
+            with writing(str(self._path)):
+                _check_place(self._path, inputs)
+
+    def write(
+        self, parts: Iterable[tuple[Floats, pa.Table | None]], labels: Sequence[str], keep: Sequence[str]
+    ) -> None:
+        """Write each part's predictions, after the `keep` columns that it brings."""
+        names = [*keep, *prediction_names(labels)]
+        if len(set(names)) < len(names):
+            raise InputError(f"The output would have a column twice: {', '.join(names)}. Change --keep.")
+        tables = (
+            pa.table([*(kept.columns if kept else ()), *np.ascontiguousarray(values.T)], names)
+            for values, kept in parts
+        )
+        # The first rows are scored before anything is written, so that most errors leave no output.
+        empty = pa.table([pa.array([], pa.string() if name in keep else pa.float32()) for name in names], names)
+        first = next(tables, empty)
+        with writing(str(self._path or "the predictions")), self._open() as file:
+            writers.write(file, self._format, first.schema, chain([first], tables))
+            file.flush()
+
+    def _open(self) -> AbstractContextManager[BinaryIO]:
+        path = self._path
+        if path is None:
+            return nullcontext(sys.stdout.buffer)
+        if isinstance(path, Path) and path.exists() and not path.is_file():  # A pipe or device isn't replaced.
+            return path.open("wb")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return files.replace(path.resolve())
+
+
+def _check_place(path: Location, inputs: Sequence[str]) -> None:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file in --out.")
+    if path.exists() and any(_is_same_file(path, each.path) for each in discovery.find(inputs)):
+        raise InputError(f"{path} is the input. Choose another --out.")
+    writers.require_outside_checkpoints(path)
+
+
+def _is_same_file(one: Location, other: Location) -> bool:
+    if isinstance(one, Path) or isinstance(other, Path):
+        return isinstance(one, Path) and isinstance(other, Path) and one.samefile(other)
+    return replace(one, query="") == replace(other, query="")

@@ -1,0 +1,1 @@
+"""What the columns hold, from which their roles and rules are guessed."""

@@ -1,0 +1,140 @@
+"""An export's model.json: how columns become ids, and ids the graph's inputs."""
+
+import math
+import re
+from typing import Any
+
+from sparseloom.checkpoint.manifest import Manifest
+from sparseloom.data.cells import lists, spellings
+from sparseloom.data.schema import IDS_PER_POSITION, Feature
+from sparseloom.runtime.inputs import Inputs
+from sparseloom.runtime.lifecycle import with_count_columns
+from sparseloom.serving.model import output_names
+from sparseloom.store.spec import WIDE
+from sparseloom.training.state import RunState
+
+EXPORT_VERSION = 2
+
+RULES = {
+    "names": "A column's name matches in any letter case, and the field b of an object or struct a is the column a.b.",
+    "rules": "Each column and each join has its own `rules`, which the entries below go by. Words are compared with a "
+    "cell in ASCII lower case, without the white space around it.",
+    "spelling": "If `normalize`, a stored UUID is its text in lower case, with dashes, and otherwise its 16 bytes. "
+    "Also if `normalize`, text that matches `patterns.timestamp` becomes its first group, a space and its other "
+    "groups, text that matches `patterns.decimal_zero` becomes 0, no-break spaces become spaces, and all text is put "
+    "in NFC. If `whole_numbers`, text that matches `patterns.thousands` then keeps only its sign and digits. Last, if "
+    "`fold`, text is put in NFKC and case-folded, its white space becomes single spaces between words, and unless "
+    "nothing would be left, it loses any spaces and .,;:!? at its end.",
+    "id": "A cell that is one of `missing_ids` has no id. Otherwise, after `spelling`, and without the spaces, tabs "
+    "and carriage returns around it, a cell that is null, empty, nan or NaN has none. "
+    r"One that matches -?(0|[1-9][0-9]*)(\.0+|,00?)? and is from -2^63 to 2^64-1 is that integer, modulo 2^64. So is a "
+    "whole number up to 2^53 written with one digit, a fraction or a plus, and an exponent, as 1e+10 or 1.5E7. True "
+    "and TRUE are read as true, and likewise false. Any other cell's id is the XXH64, with seed 0, of its UTF-8. "
+    "The id of `pad`, and of each number in `missing_ids`, is dropped.",
+    "number": "A float32, perhaps with one of `units` before or after it, and perhaps in full-width digits. It is "
+    "missing if null, one of `missing_numbers`, or equal to a number among those. Spaces and apostrophes mark "
+    "thousands. Commas mark decimals or thousands, and `decimal` decides for a number such as 1,234.",
+    "list": "A list, or text split at `separator`. But text between the two `brackets`, if there are any, is a "
+    "printed list. If its inside matches `patterns.numbers`, that is split at commas and white space, and an item "
+    "loses a point at its end. Otherwise each match of `patterns.item` is an item: a string literal of JSON or Python "
+    "in the first group, or text in another. None, null and NULL in the third are blank.",
+    "categorical": "The cell's id, with the weight 1.",
+    "numeric": "One id: 0 if the number is missing, else 1 + how many of `edges`, as float32, are below it. Its weight "
+    "is 1 if the number is missing or `transform` is buckets, else the transformed number.",
+    "vector": "A numeric column with `vector_edges` holds a `list` of that many numbers, or else all are missing. The "
+    f"one at position p, from 0, is read as numeric with `vector_edges[p]`. Its id is raised by {IDS_PER_POSITION} * "
+    "p, and its weight is divided by the square root of their number.",
+    "multi": "A `list`. Of the items' ids, the last `length` are kept, or all if that is null. Each has the weight "
+    "1 / how many are kept.",
+    "sequence": "As multi.",
+    "weighted": "A `list`. An item is an id and a number, as a pair or parted by its last colon. "
+    "The id's weight is the transformed number, which is 1 if it is missing.",
+    "transform": "log is sign(x) * ln(1 + |x|). Any other leaves x as it is.",
+    "joins": "In order, each gives a row its `columns` from the line of `file` whose first column is the id of the "
+    "row's `key`. Without such a line they are null.",
+    "counts": "Each adds two columns of one id, from the show and click that `table` has for the id of `column`, or 0 "
+    "without one. `show` is bucket(show + 1, 2), and `rate` is bucket((show + 2) / (click + 1), 4). With "
+    "max(x, 1) = m * 2^e and 1 <= m < 2, bucket(x, parts) = floor(parts * e + parts * (m - 1)), in float64.",
+    "tables": "An id's row is its `embedding`, times its `scale` in int8. An id that isn't there has a row of zeros.",
+    "inputs": "Each fills the graph's float32 input `embedded`, [rows, width], from `start` on. If its `length` is "
+    "null, with the weighted sum of its column's rows from `table`. Otherwise with `length` rows: its ids' rows in "
+    "order, unweighted, and then zeros. The numbers of ids in those inputs make the int64 input `lengths`, "
+    "[rows, such inputs], which the graph has only if there are any.",
+    "outputs": "The graph's `predictions` is [rows, outputs]: probabilities for binary labels, and else values.",
+}
+_PATTERNS = {
+    "timestamp": spellings.TIMESTAMP,
+    "decimal_zero": spellings.DECIMAL_ZERO,
+    "thousands": spellings.THOUSANDS,
+    "numbers": lists.NUMBERS,
+    "item": lists.ITEM,
+}
+
+
+def describe(record: RunState, manifest: Manifest, dtype: str) -> dict[str, Any]:
+    schema, job, inputs = record.encoding, record.job, Inputs(record.job)
+    columns = with_count_columns(job).columns
+    placed, start = [], 0
+    for name, shape in inputs.shapes.items():
+        column = name if name in columns else name.removesuffix(WIDE)
+        length = inputs.sequences.get(name)
+        placed.append({"column": column, "table": inputs.table_of[name], "start": start, "length": length})
+        start += math.prod(shape)
+    return {
+        "export_version": EXPORT_VERSION,
+        "checkpoint": manifest.id,
+        "step": manifest.step,
+        "day": manifest.day,
+        "fingerprint": manifest.fingerprint,
+        "model": job.model,
+        "graph": "model.onnx",
+        "needs": schema.feature_columns,
+        "decimal": schema.decimal,
+        "joins": [
+            {
+                **join.model_dump(mode="json", include={"key", "columns", "rules"}),
+                "file": _file("joins", number, join.key),
+            }
+            for number, join in enumerate(schema.joins)
+        ],
+        "columns": list(map(_column, schema.features)),
+        "counts": [
+            {"column": name, "table": inputs.table_of[name], "show": f"{name}:show", "rate": f"{name}:rate"}
+            for name in job.counts
+        ],
+        "tables": {
+            name: {
+                "file": _file("tables", number, name),
+                "rows": manifest.tables[name].rows,
+                "dim": table.dim,
+                "dtype": dtype,
+            }
+            for number, (name, table) in enumerate(inputs.tables.items())
+        },
+        "width": start,
+        "inputs": placed,
+        "outputs": [
+            {"name": name, "label": label.name, "task": label.task}
+            for name, label in zip(output_names(record), schema.labels, strict=True)
+        ],
+        "patterns": _PATTERNS,
+        "rules": RULES,
+    }
+
+
+def _column(feature: Feature) -> dict[str, Any]:
+    keys = {"name", "role", "rules"}
+    if feature.is_list:
+        keys.add("separator")
+    if feature.role == "numeric":
+        keys |= {"transform", "vector_edges" if feature.vector_edges else "edges"}
+    elif feature.role == "weighted":
+        keys.add("transform")
+    elif feature.is_list:
+        keys.add("length")
+    return feature.model_dump(mode="json", include=keys)
+
+
+def _file(folder: str, number: int, name: str) -> str:
+    """A column's name may be anything, so the number keeps files apart."""
+    return f"{folder}/{number:03d}-{re.sub(r'[^A-Za-z0-9_]+', '-', name)[:40]}.parquet"

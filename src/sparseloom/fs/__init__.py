@@ -1,0 +1,1 @@
+"""Files on a disk, S3 or HDFS, behind one kind of path."""

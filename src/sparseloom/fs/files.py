@@ -1,0 +1,156 @@
+"""Reads, durable writes and checksums: all that is asked of a file system, local or remote."""
+
+import fnmatch
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias
+
+import pyarrow as pa
+import xxhash
+
+from sparseloom.errors import InputError
+from sparseloom.fs.remote import RemotePath
+
+Location: TypeAlias = Path | RemotePath
+Uri: TypeAlias = str | os.PathLike[str] | RemotePath
+
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def locate(uri: Uri) -> Location:
+    if isinstance(uri, RemotePath):
+        return uri
+    if not isinstance(uri, str | os.PathLike):
+        raise InputError(f"Expected a path, not {type(uri).__name__}.")
+    text = os.fspath(uri).removeprefix("file://")
+    if not text:
+        raise InputError("The path is empty.")
+    return RemotePath.parse(text) if re.match(r"[a-z][a-z0-9+]+://", text) else Path(text).expanduser()
+
+
+def local_path(uri: Uri) -> Path:
+    if isinstance(path := locate(uri), RemotePath):
+        raise InputError(f"{path} must be a local path.")
+    return path
+
+
+def matches(pattern: Location) -> list[Location]:
+    """Return the paths that a glob matches, in order of name. As in a shell, only a dot matches a leading dot.
+
+    A folder that can't be listed is an error, where `glob.glob` would take it for an empty one.
+    """
+    if not _WILDCARD.search(pattern.key if isinstance(pattern, RemotePath) else str(pattern)):
+        return [pattern] if _is_there(pattern) else []
+    folders = matches(pattern.parent)
+    if not _WILDCARD.search(pattern.name):
+        return [path for folder in folders if _is_there(path := folder / pattern.name)]
+    candidates = [path for folder in folders for path in children(folder)]
+    if not pattern.name.startswith("."):
+        candidates = [path for path in candidates if not path.name.startswith(".")]
+    return sorted((path for path in candidates if fnmatch.fnmatchcase(path.name, pattern.name)), key=str)
+
+
+def _is_there(path: Location) -> bool:
+    """A link to a file that has gone counts, so that reading it fails instead of leaving its rows out."""
+    return path.exists() or (isinstance(path, Path) and path.is_symlink())
+
+
+def children(path: Location) -> list[Location]:
+    """Return what a folder holds, or nothing if there is no such folder. Any other failure is an error."""
+    try:
+        return list(path.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def open_input(path: Location) -> pa.NativeFile:
+    """Open a file for reading at any position."""
+    return pa.OSFile(os.fsencode(path)) if isinstance(path, Path) else path.open_input()
+
+
+def remove_tree(path: Location) -> None:
+    """Remove as much of a folder as can be removed."""
+    if isinstance(path, Path):
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            path.remove_tree()
+
+
+def require_empty(folder: Location) -> None:
+    """Refuse a path that is neither an empty folder nor absent."""
+    if folder.is_file() or children(folder):
+        raise InputError(f"{folder} is not an empty folder. Choose another --out.")
+
+
+@contextmanager
+def filling(folder: Location) -> Iterator[None]:
+    """Make a folder, unless it is there and empty. If the block fails, nothing is left of what it wrote."""
+    require_empty(folder)
+    existed = folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        with suppress(OSError):
+            for path in children(folder) if existed else [folder]:
+                path.unlink() if path.is_file() else remove_tree(path)
+        raise
+
+
+def checksum(data: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def checksum_of_file(file: pa.NativeFile) -> str:
+    digest = xxhash.xxh3_128()
+    while block := file.read(1 << 20):
+        digest.update(block)
+    return digest.hexdigest()
+
+
+@contextmanager
+def create(path: Location) -> Iterator[BinaryIO]:
+    """Write a file that is on the disk when the block ends."""
+    if isinstance(path, RemotePath):
+        with path.create() as stream:
+            yield stream
+        return
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def replace(path: Location) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all. Of several writers at once, the last to finish wins."""
+    if isinstance(path, RemotePath):
+        with path.replace() as stream:
+            yield stream
+        return
+    unfinished = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.part")
+    try:
+        with create(unfinished) as file:
+            with suppress(OSError):  # A private file stays private, where there is one and the disk has modes.
+                shutil.copymode(path, unfinished)
+            yield file
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Location) -> None:
+    """Make the names in a folder durable."""
+    if os.name == "posix" and isinstance(path, Path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,1 @@
+"""The dense parts of `lr`, `fm` and `deepfm`, forwards and backwards."""

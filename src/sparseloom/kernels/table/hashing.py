@@ -1,0 +1,115 @@
+"""Hashes and counter-based random numbers. All of them are part of the stored format."""
+
+from statistics import NormalDist
+
+import numpy as np
+
+from sparseloom.arrays import Array, Floats, Ids, Ints
+from sparseloom.kernels.jit import Native, f32, i64, inline, kernel, u64
+from sparseloom.kernels.simd import look_up, stack_words
+
+GOLDEN = u64(0x9E3779B97F4A7C15)
+AT_ONCE = 64
+
+_P1, _P2, _P3 = u64(0x9E3779B185EBCA87), u64(0xC2B2AE3D27D4EB4F), u64(0x165667B19E3779F9)
+_P4, _P5 = u64(0x85EBCA77C2B2AE63), u64(0x27D4EB2F165667C5)
+
+# The normal distribution's quantiles, rounded so that no maths library's last bit shows. Ending at 4 gives the
+# outermost pieces the mean of the tails that they stand for.
+_KNOTS: Floats = np.array(
+    [-4.0, *(round(NormalDist().inv_cdf(k / 4096) * 65536) / 65536 for k in range(1, 4096)), 4.0], np.float32
+)
+
+
+@inline
+def mix(word: Native) -> Native:
+    """SplitMix64's finaliser: a bijection in which every bit of the input reaches every bit of the output."""
+    word = (word ^ (word >> u64(30))) * u64(0xBF58476D1CE4E5B9)
+    word = (word ^ (word >> u64(27))) * u64(0x94D049BB133111EB)
+    return word ^ (word >> u64(31))
+
+
+@inline
+def draw(stream: Native, counter: int) -> Native:
+    """The `counter`th 64 random bits of a stream."""
+    return mix(stream + u64(counter + 1) * GOLDEN)
+
+
+@inline
+def uniform(bits: Native) -> Native:
+    """A float32 in [0, 1) from 64 random bits."""
+    return f32(np.int32(bits >> u64(40))) * f32(2.0**-24)
+
+
+@inline
+def normals(stream: Native, first: int, count: int, out: Native) -> None:
+    """Standard normal float32s from up to `AT_ONCE` draws of a stream, with no call to a maths library."""
+    pieces = stack_words(AT_ONCE)
+    for k in range(count):  # Apart from the look-ups, this is vectorised.
+        bits = draw(stream, first + k)
+        pieces[k], out[k] = bits >> u64(52), uniform(bits << u64(12))
+    for k in range(count):
+        low, high = look_up(_KNOTS, pieces[k]), look_up(_KNOTS, pieces[k] + 1)
+        out[k] = low + (high - low) * out[k]
+
+
+@kernel
+def draws(stream: Native, out: Ids) -> None:
+    for i in range(len(out)):
+        out[i] = draw(stream, i)
+
+
+@kernel
+def shuffle(stream: Native, values: Ints) -> None:
+    """Fisher and Yates's shuffle, in place."""
+    for i in range(1, len(values)):
+        j = i64(draw(stream, i) % u64(i + 1))
+        values[i], values[j] = values[j], values[i]
+
+
+@inline
+def _rotate(word: Native, bits: int) -> Native:
+    return (word << u64(bits)) | (word >> u64(64 - bits))
+
+
+@inline
+def _little_endian(data: Array, at: int, size: int) -> Native:
+    word = u64(0)
+    for k in range(size):
+        word |= u64(data[u64(at + k)]) << u64(8 * k)
+    return word
+
+
+@inline
+def _absorb(state: Native, word: Native) -> Native:
+    return _rotate(state + word * _P2, 31) * _P1
+
+
+@inline
+def xxh64(data: Array, start: int, stop: int) -> Native:
+    """XXH64 of `data[start:stop]` with seed 0."""
+    at, state = start, _P5
+    if stop - start >= 32:
+        a, b, c, d = _P1 + _P2, _P2, u64(0), u64(0) - _P1
+        while at + 32 <= stop:
+            a = _absorb(a, _little_endian(data, at, 8))
+            b = _absorb(b, _little_endian(data, at + 8, 8))
+            c = _absorb(c, _little_endian(data, at + 16, 8))
+            d = _absorb(d, _little_endian(data, at + 24, 8))
+            at += 32
+        state = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
+        for lane in (a, b, c, d):
+            state = (state ^ _absorb(u64(0), lane)) * _P1 + _P4
+    state += u64(stop - start)
+    while at + 8 <= stop:
+        state = _rotate(state ^ _absorb(u64(0), _little_endian(data, at, 8)), 27) * _P1 + _P4
+        at += 8
+    if at + 4 <= stop:
+        state = _rotate(state ^ (_little_endian(data, at, 4) * _P1), 23) * _P2 + _P3
+        at += 4
+    while at < stop:
+        state = _rotate(state ^ (_little_endian(data, at, 1) * _P5), 11) * _P1
+        at += 1
+    state = (state ^ (state >> u64(33))) * _P2
+    state = (state ^ (state >> u64(29))) * _P3
+    return state ^ (state >> u64(32))

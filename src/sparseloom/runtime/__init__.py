@@ -1,0 +1,1 @@
+"""A model as functions of arrays: its outputs, gradients, losses and metrics."""

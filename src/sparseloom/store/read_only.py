@@ -1,0 +1,63 @@
+"""One checkpoint's rows for reading only: weights and counts, with no optimizer state and no waiting ids."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparseloom.arrays import Ids
+from sparseloom.checkpoint.manifest import Manifest, chain
+from sparseloom.fs.files import Location
+from sparseloom.kernels.table.hash_index import ABSENT
+from sparseloom.store import checkpointing, row_io
+from sparseloom.store.local import LocalBackend
+from sparseloom.store.optimizers import SGD
+from sparseloom.store.share import Share
+from sparseloom.store.spec import WAITING, TableSpec
+from sparseloom.store.table_memory import TableMemory
+
+
+def specs_of(manifest: Manifest, path: Location) -> dict[str, TableSpec]:
+    """As if they had been trained by plain SGD, which keeps nothing beside a row's weights."""
+    return {
+        name: replace(spec, optimizer=SGD() if spec.rule.state_size else spec.optimizer, admit_after=1, max_rows=None)
+        for name, spec in checkpointing.specs_of(manifest, path).items()
+        if not name.startswith(WAITING)
+    }
+
+
+class ReadOnlyBackend(LocalBackend):
+    def __init__(
+        self,
+        manifest: Manifest,
+        path: Location,
+        share: Share | None = None,
+        earlier: "ReadOnlyBackend | None" = None,
+        specs: Mapping[str, TableSpec] | None = None,
+    ) -> None:
+        """Of all tables, or those in `specs`. If the checkpoint rests on an `earlier` snapshot of the same share, its
+        rows are copied, and only the increments since then are read."""
+        super().__init__(manifest.seed, share)
+        self.manifest: Manifest = manifest
+        specs = specs_of(manifest, path) if specs is None else specs
+        links = chain(manifest, path)
+        self.arena: TableMemory = row_io.room_for(manifest, specs, self.share)
+        if earlier and earlier.manifest in (manifests := [link for link, _ in links]):
+            links = links[manifests.index(earlier.manifest) + 1 :]
+            for name in specs.keys() & earlier.specs:
+                for rows in earlier.arena.chunks(name, np.arange(earlier.size(name), dtype=np.uint32)):
+                    self.arena.write(name, rows)
+        for link, folder in links:
+            row_io.apply(self.arena, link, folder, self.share, with_state=False)
+        if self.share.of == 1:
+            checkpointing.check_sizes(manifest, path, self.sizes)
+        self.become(self.arena, manifest)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: self.arena.size(name) for name in self.arena.specs}
+
+    def has(self, name: str, ids: Ids) -> NDArray[np.bool_]:
+        """Which of the ids have rows."""
+        return np.asarray(self.arena.find(name, ids) != ABSENT)

@@ -1,0 +1,1 @@
+"""How TensorNet's API is built on a store. The modules one level up have TensorNet's own names."""

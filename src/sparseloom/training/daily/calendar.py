@@ -1,0 +1,255 @@
+"""The days or hours of a run, and where each one's files are."""
+
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from datetime import datetime, timedelta
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from sparseloom import notices
+from sparseloom.config.job import Job
+from sparseloom.data import discovery
+from sparseloom.errors import InputError
+from sparseloom.fs.files import Location
+from sparseloom.training.state import Day
+
+_PLACEHOLDER = re.compile(r"\{(day|hour)(?::([^{}]*))?\}")
+_MOST = 100_000
+
+
+class Period(NamedTuple):
+    start: datetime
+    hourly: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "Period":
+        try:
+            if not re.fullmatch(r"\d{4}-\d\d-\d\d(T\d\d)?", text):
+                raise ValueError("write a day as 2026-01-31, or an hour as 2026-01-31T23")
+            return cls(datetime.fromisoformat(text), "T" in text)
+        except ValueError as error:
+            raise InputError(f'"{text}" is not a day: {error}.') from None
+
+    def __str__(self) -> str:
+        return self.start.isoformat()[: 13 if self.hourly else 10]
+
+    @property
+    def days(self) -> float:
+        return 1 / 24 if self.hourly else 1.0
+
+    def following(self) -> "Period":
+        return self._replace(start=self.start + (timedelta(hours=1) if self.hourly else timedelta(days=1)))
+
+    def preceding(self) -> "Period":
+        return self._replace(start=self.start - timedelta(days=self.days))
+
+    def up_to(self, last: "Period") -> Iterator["Period"]:
+        period = self
+        while period <= last:
+            yield period
+            period = period.following()
+
+    def fill(self, patterns: Sequence[str]) -> list[str]:
+        def value(match: re.Match[str]) -> str:
+            return self.start.strftime(match[2] or ("%Y-%m-%d" if match[1] == "day" else "%H"))
+
+        return [_PLACEHOLDER.sub(value, pattern) for pattern in patterns]
+
+
+def span(text: str, hourly: bool) -> tuple[Period, Period]:
+    """Of FIRST..LAST or a single one. Where the files are by the hour, a day stands for all its hours."""
+    first, last = (Period.parse(each.strip()) for each in (text.partition("..")[0], text.rpartition("..")[2]))
+    if not hourly and (first.hourly or last.hourly):
+        raise InputError(f'"{text}" names hours, so the data\'s path needs {{hour}} as well as {{day}}.')
+    if hourly:
+        first, last = first._replace(hourly=True), Period(last.start + timedelta(hours=23 * (not last.hourly)), True)
+    if not 0 <= (last.start - first.start).total_seconds() / 86400 / first.days < _MOST:
+        raise InputError(f'"{text}" must go forwards, over at most {_MOST:,} days or hours.')
+    return first, last
+
+
+def as_texts(data: Any) -> list[str]:
+    """The paths, with nothing for whatever isn't one."""
+    given = data if isinstance(data, list | tuple) else [data]
+    return [os.fspath(each) if isinstance(each, str | os.PathLike) else "" for each in given]
+
+
+def names_days(data: Any) -> bool:
+    """Return whether any of the data's paths holds `{day}`."""
+    return any("{day}" in path or "{day:" in path for path in as_texts(data))
+
+
+class PlannedDay(NamedTuple):
+    """A day that lies ahead of a run. The fields are those of `Day`."""
+
+    period: Period
+    skipped: bool = False
+    missing: bool = False
+    marked: tuple[int, ...] = ()
+
+
+class _Listing(NamedTuple):
+    """What one of the data's paths holds for a day."""
+
+    path: str
+    files: list[Location]
+    unmarked: Location | None
+    """A folder of those files that has no `_SUCCESS`."""
+    has_own_folder: bool
+    """Whether the day has a folder to itself. In one that days share, `_SUCCESS` says nothing of any one."""
+
+
+class Calendar:
+    """The days that a command names, and which of them are ready to be trained on."""
+
+    def __init__(self, job: Job, data: Any) -> None:
+        self.patterns = as_texts(data)
+        found = [_PLACEHOLDER.findall(pattern) for pattern in self.patterns]
+        if not all(any(kind == "day" for kind, _ in each) for each in found):
+            raise InputError("With --days, each path of the data must hold {day}, as in 'logs/{day}/part-*'.")
+        hourly, *others = {any(kind == "hour" or "%H" in form for kind, form in each) for each in found}
+        if others:
+            raise InputError("Either every path of the data holds {hour}, or none does.")
+        self._job, (self._first, self._last) = job, span(job.days or "", hourly)
+        if job.max_idle_days is not None and job.max_idle_days < self._first.days and not job.evict_both:
+            raise InputError(
+                f"Rows are aged before they are evicted, so --max-idle-days {job.max_idle_days:g} would leave none."
+            )
+        self._skipped = [span(each, hourly) for each in job.skip_days]
+
+    def ahead(self, done: Sequence[Day], begun: Day | None) -> list[PlannedDay]:
+        """Return the days after those that are done, up to the last that the command names.
+
+        Days that are missing at the end aren't skipped but left, as they may yet arrive.
+        """
+        history = [*done, *filter(None, [begun])]
+        first = self._first
+        if history:
+            self._check_against(history)
+            first = Period.parse(begun.day) if begun else Period.parse(done[-1].day).following()
+
+        expected = self._markers_before(first, done)
+        days: list[PlannedDay] = []
+        left = 0
+        waiting = None
+        for period in first.up_to(self._last):
+            if self.is_skipped(period):
+                days.append(PlannedDay(period, skipped=True))
+                left = left + 1 if left else 0
+                continue
+
+            listings = self._listings(period)
+            has_files = all(listing.files for listing in listings)
+            if has_files and period < self._first:
+                raise InputError(
+                    f"{period} hasn't been trained on to its end. Start --days there, or name it in --skip-days."
+                )
+            if fault := self._fault(period, listings, expected):
+                if not self._job.skip_missing:
+                    raise InputError(fault)
+                if has_files and self._job.require_success is None:
+                    waiting = waiting or fault
+                days.append(PlannedDay(period, skipped=True, missing=True))
+                left += 1
+                continue
+
+            if waiting:  # Days go in order, so this one can't pass a day that is still being written.
+                raise InputError(waiting)
+            expected = _marked(listings)
+            days.append(PlannedDay(period, marked=expected))
+            left = 0
+
+        if left:
+            notices.note(f"{days[-left].period} is missing or unfinished, so it is left for a later command.")
+        return days[: len(days) - left]
+
+    def names(self, period: Period) -> bool:
+        """Return whether the command's `--days` takes in this one."""
+        return self._first <= period <= self._last
+
+    def is_skipped(self, period: Period) -> bool:
+        return any(first <= period <= last for first, last in self._skipped)
+
+    def files(self, period: Period) -> list[list[Location]]:
+        """Return the day's files, for each of the data's paths."""
+        return [_files_at(path) for path in period.fill(self.patterns)]
+
+    def _check_against(self, history: Sequence[Day]) -> None:
+        """Refuse a command that asks for what the run's past days rule out."""
+        start = Period.parse(history[0].day)
+        if start.hourly != self._first.hourly:
+            raise InputError(f"This run goes by the {'hour' if start.hourly else 'day'}, as {start} did.")
+        for period in self._first.up_to(min(start.preceding(), self._last)):
+            if not self.is_skipped(period) and (not self._job.skip_missing or all(self.files(period))):
+                last = max(self._last, Period.parse(history[-1].day))
+                raise InputError(
+                    f"This run began with {start}, and days go in order, so it can't train on {period}. To replay from "
+                    f"there, give --days {period}..{last} and another --out. To go on without it, start --days at "
+                    f"{start} or later."
+                )
+
+    def _markers_before(self, first: Period, done: Sequence[Day]) -> Collection[int]:
+        """Return the places of the paths that have, or had, `_SUCCESS` on the last day with data before `first`."""
+        trained = next((day for day in reversed(done) if not day.skipped), None)
+        if trained is None:
+            return _marked(self._listings(first.preceding()))
+        return {*trained.marked, *_marked(self._listings(Period.parse(trained.day)))}
+
+    def _fault(self, period: Period, listings: Sequence[_Listing], expected: Collection[int]) -> str | None:
+        """Return why the day can't be trained on yet, and the ways on."""
+        for listing in listings:
+            if not listing.files:
+                ways_on = f"Pass --skip-days {period}, or --skip-missing."
+                return f"{period} is missing: nothing matches {listing.path}. {ways_on}"
+
+        required = self._job.require_success
+        for place, listing in enumerate(listings):
+            if listing.unmarked is not None and (place in expected if required is None else required):
+                why = "--require-success asks for" if required else "the day before had"
+                return (
+                    f"{period} is unfinished: {listing.unmarked} has no _SUCCESS, which {why}. Run this again once it "
+                    f"is written, or pass --skip-days {period} or --no-require-success."
+                )
+        return None
+
+    def _listings(self, period: Period) -> list[_Listing]:
+        return [_listing(pattern, period) for pattern in self.patterns]
+
+
+def _files_at(path: str) -> list[Location]:
+    try:
+        return [found.path for found in discovery.find(path)]
+    except discovery.NoFilesError:
+        return []
+
+
+def _marked(listings: Sequence[_Listing]) -> tuple[int, ...]:
+    return tuple(place for place, listing in enumerate(listings) if listing.has_own_folder and listing.unmarked is None)
+
+
+def _listing(pattern: str, period: Period) -> _Listing:
+    """List a day's files. A `_SUCCESS` covers its folder and those below, as far up as the day's own folder."""
+    dated_end = [*_PLACEHOLDER.finditer(pattern)][-1].end()
+    dated_prefix = pattern[:dated_end] + re.split(r"[/?]", pattern[dated_end:])[0]
+    path, own_path = period.fill([pattern, dated_prefix])
+    own_name = own_path.rpartition("/")[2]
+
+    files = _files_at(path)
+    has_own_folder = False
+    for folder in dict.fromkeys(file.parent for file in files):
+        covering = _folders_up_to(folder, own_name)
+        has_own_folder = bool(covering)
+        if not any((each / "_SUCCESS").exists() for each in covering or [folder]):
+            return _Listing(path, files, folder, has_own_folder)
+    return _Listing(path, files, None, has_own_folder)
+
+
+def _folders_up_to(folder: Location, name: str) -> list[Location]:
+    """Return a folder and its parents up to the one with this name, or nothing if none has it."""
+    folders = [folder]
+    while not fnmatchcase(folders[-1].name, name):
+        if folders[-1].parent == folders[-1]:
+            return []
+        folders.append(folders[-1].parent)
+    return folders

@@ -1,0 +1,224 @@
+"""What a daily run's first day left open, settled by the days that follow.
+
+A column that was blank or had one value gets its role and buckets when it varies. The default batch and the buckets are
+sized again by a day with several times the rows. A day that contradicts a guessed role is refused.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparseloom import notices
+from sparseloom.arrays import Ids
+from sparseloom.config import defaults
+from sparseloom.config.features import Finding, resurvey
+from sparseloom.config.job import Job
+from sparseloom.data.bad_rows import BadCell, shown
+from sparseloom.data.cells.ids import SEPARATOR
+from sparseloom.data.dataset import IndexedDataset
+from sparseloom.data.joins import needed, widen
+from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.source import Source
+from sparseloom.errors import InputError
+from sparseloom.store.backend import Backend
+from sparseloom.store.spec import WAITING, WIDE
+from sparseloom.training import prepare
+from sparseloom.training.resume import named_roles
+from sparseloom.training.state import Guesses, RunState
+
+_GROWTH = 4
+"""A day with this many times the rows doubles the default batch."""
+
+_READ_AS = {"categorical": "ids", "numeric": "numbers", "multi": "lists of ids", "weighted": "weighted ids"}
+
+
+def settled(record: RunState, source: Source, shelf: IndexedDataset, day: str) -> RunState:
+    """Return the record with the job, schema and guesses under which this day is to be trained on."""
+    job, schema, guesses = record.job, record.encoding, record.guesses
+    rows = min(len(shelf), prepare.HEAD_ROWS) if job.no_shuffle else len(shelf)
+    has_grown = guesses.rows is not None and rows >= _GROWTH * guesses.rows
+    named = named_roles(record.given)
+
+    _check_numbers(schema, [name for name in guesses.roles if name not in named], shelf, source, day)
+    questions = _questions(record, named, has_grown)
+    only_checked = [name for name, role in questions.items() if role is None and name not in guesses.unsettled]
+    for name in _typed_as_integers(only_checked, source, shelf):
+        del questions[name]
+    findings = _findings(job, schema, source, shelf, questions)
+    features = []
+    for feature in schema.features:
+        finding = findings.get(feature.name)
+        now = feature if finding is None else _feature_after(finding, feature, record, feature.name in named, day)
+        if now is not feature:
+            job = _with_feature(job, now)
+        features.append(now)
+
+    if has_grown:
+        assert guesses.rows is not None
+        job = defaults.resized(job, schema, guesses.rows, rows, record.given)
+        if job.batch_size != record.job.batch_size:
+            notices.note(
+                f"{day} is much larger than the days before, so from now on a batch is {job.batch_size:,} rows."
+            )
+
+    still_open = Guesses(
+        roles=[name for name in guesses.roles if name not in named],
+        unsettled=[name for name in guesses.unsettled if not (name in findings and findings[name].varies)],
+        rows=rows if has_grown else guesses.rows,
+    )
+    schema = schema.model_copy(update={"features": tuple(features)})
+    return record.model_copy(update={"job": job, "encoding": schema, "guesses": still_open})
+
+
+def check_guesses(record: RunState, inherited: Sequence[str], source: Source, shelf: IndexedDataset) -> None:
+    """Refuse data that contradicts a role which an old run guessed, and this one has taken over."""
+    guessed_ids = [name for name in inherited if record.job.columns[name].role == "categorical"]
+    findings = _findings(record.job, record.encoding, source, shelf, dict.fromkeys(guessed_ids))
+    for finding in findings.values():
+        if finding.feature.role != "categorical":
+            raise _contradiction(finding.feature, source.name)
+
+
+def carry_rows(backend: Backend, job: Job, before: Schema, after: Schema) -> None:
+    """Fit the tables to features whose ids have changed their meaning.
+
+    A new bucket starts with the weights of the old one that held its numbers. Between ids and numbers nothing carries.
+    """
+    for old, new in zip(before.features, after.features, strict=True):
+        if (_is_numeric(old), old.edges) == (_is_numeric(new), new.edges):
+            continue
+        table = job.columns[new.name].table or new.name
+        sources = _old_buckets(old, new) if _is_numeric(old) and _is_numeric(new) else np.zeros(0, np.uint64)
+        for name in (table, table + WIDE):
+            if name in backend.specs:
+                _move_rows(backend, name, sources)
+
+
+def _questions(record: RunState, named: Mapping[str, str], has_grown: bool) -> dict[str, str | None]:
+    """Return the features to look at again, each with the role to fit it to, or None to guess that afresh."""
+    questions: dict[str, str | None] = {}
+    for feature in record.encoding.features:
+        name = feature.name
+        is_guess = name in record.guesses.roles
+        if is_guess and named.get(name, feature.role) != feature.role:
+            questions[name] = named[name]
+        elif is_guess and name not in named and feature.role == "categorical":
+            questions[name] = None
+        elif name in record.guesses.unsettled or (has_grown and feature.edges):
+            questions[name] = feature.role
+    return questions
+
+
+def _typed_as_integers(names: Sequence[str], source: Source, shelf: IndexedDataset) -> list[str]:
+    """Return the columns that have an integer type in every file. Those hold ids, and needn't be read to tell."""
+    names = [name for name in names if all(not each.keyed and each.has(name) for each in source.inputs)]
+    if not names:
+        return []
+    first_rows = np.unique([start for start in source.starts if start < len(shelf)])
+    schemas = [chunk.batch.schema for chunk in shelf.take(first_rows, names)]
+    return [name for name in names if all(pa.types.is_integer(schema.field(name).type) for schema in schemas)]
+
+
+def _findings(
+    job: Job, schema: Schema, source: Source, shelf: IndexedDataset, questions: Mapping[str, str | None]
+) -> dict[str, Finding]:
+    if not questions:
+        return {}
+    columns = dict(job.columns)
+    for name, role in questions.items():
+        if role != columns[name].role:
+            columns[name] = columns[name].model_copy(update={"role": role, "transform": None})
+    return resurvey(job.model_copy(update={"columns": columns}), schema, source, shelf, list(questions))
+
+
+def _check_numbers(schema: Schema, guessed: Sequence[str], shelf: IndexedDataset, source: Source, day: str) -> None:
+    """Refuse a day on which a column that was taken for numbers is mostly text. A few such cells are just bad rows."""
+    features = [each for each in schema.features if each.name in guessed and _is_numeric(each)]
+    if not features:
+        return
+    first_rows = np.arange(min(len(shelf), prepare.PROBE_ROWS))
+    chunk = next(shelf.take(first_rows, needed(schema.joins, [each.name for each in features])))
+    batch = widen(schema.joins, chunk, source.locate).batch
+    for feature in features:
+        name = feature.name
+        try:
+            feature.numbers(batch[name], schema.decimal)
+        except BadCell as error:
+            if error.wrong.mean() > 0.5:
+                raise InputError(
+                    f'"{name}" was taken for numbers, but most of it in {day} can\'t be read as before, such as '
+                    f'"{shown(batch[name][error.position])}". Mend the data, or to read it as ids from there on, pass '
+                    f"--categorical {name}."
+                ) from None
+
+
+def _feature_after(finding: Finding, feature: Feature, record: RunState, is_named: bool, day: str) -> Feature:
+    """Return the feature as it is to be read from this day on, and say if that changes. Refuse a contradiction."""
+    name, found = feature.name, finding.feature
+    is_unsettled = name in record.guesses.unsettled
+    has_own_rows = _has_own_rows(record.job, name)
+
+    if found.role == feature.role:
+        if not (has_own_rows and finding.varies and _is_numeric(feature)):
+            return feature
+        if is_unsettled:
+            return found
+        if len(found.edges) > len(feature.edges):
+            return Feature(**{**dict(feature), "edges": found.edges})
+        return feature
+
+    if not (is_named or is_unsettled):
+        raise _contradiction(found, day)
+    if not has_own_rows:
+        raise InputError(
+            f'"{name}" can\'t become {found.role} on {day}, as its table is shared or frozen. Name it in '
+            f"--{feature.role}, or start a new run with --init-from and --{found.role}."
+        )
+    why = f"as --{found.role} says" if is_named else "as it showed nothing before"
+    notices.note(f'From {day} on, "{name}" is read as {_READ_AS.get(found.role, found.role)}, {why}.')
+    return found
+
+
+def _contradiction(found: Feature, where: str) -> InputError:
+    name, read_as = found.name, _READ_AS.get(found.role, found.role)
+    held = "fractions" if found.role == "numeric" else read_as
+    return InputError(
+        f'"{name}" was taken for ids, but in {where} it holds {held}. To read it as {read_as} from there on, pass '
+        f"--{found.role} {name}. To go on reading ids, pass --categorical {name}."
+    )
+
+
+def _has_own_rows(job: Job, name: str) -> bool:
+    """Return whether the column's table may be changed for its sake."""
+    column = job.columns[name]
+    readers = [other for other, each in job.columns.items() if (each.table or other) == (column.table or name)]
+    return readers == [name] and not column.frozen and name not in job.frozen
+
+
+def _with_feature(job: Job, feature: Feature) -> Job:
+    reading: dict[str, Any] = feature.model_dump(include={"role", "transform", "length"})
+    reading["separator"] = None if feature.separator == SEPARATOR else feature.separator
+    column = job.columns[feature.name].model_copy(update=reading)
+    return job.model_copy(update={"columns": {**job.columns, feature.name: column}})
+
+
+def _is_numeric(feature: Feature) -> bool:
+    return feature.role == "numeric"
+
+
+def _old_buckets(old: Feature, new: Feature) -> Ids:
+    """Return, for each new bucket's id, that of an old bucket with some of its numbers. Id 0 is a missing number."""
+    edges = np.array(new.edges or [0], np.float32)
+    members = np.append(edges, np.nextafter(edges[-1], np.float32(np.inf)))[: len(new.edges) + 1]
+    return np.append(0, 1 + np.searchsorted(np.array(old.edges, np.float32), members)).astype(np.uint64)
+
+
+def _move_rows(backend: Backend, table: str, sources: Ids) -> None:
+    """Make the table's only rows those with ids from 0 up, each with the weights of its id in `sources`."""
+    old = backend.export(table)
+    ids, places = np.nonzero(sources[:, None] == old.ids)
+    backend.replace(table, backend.specs[table].new_rows(ids.astype(np.uint64), old.weights[places]))
+    if WAITING + table in backend.specs:
+        backend.replace(WAITING + table, backend.specs[WAITING + table].no_rows())
