@@ -19,7 +19,7 @@ kernels: .venv/installed-dev
 
 # The checks change the machine code, so it has a cache of its own. For more: make fuzz FUZZ='--seed 1 --cases 50000'
 fuzz: .venv/installed-dev
-	NUMBA_BOUNDSCHECK=1 NUMBA_OPT=0 NUMBA_CACHE_DIR=build/fuzz/kernels \
+	PYTHONPATH=tests NUMBA_BOUNDSCHECK=1 NUMBA_OPT=0 NUMBA_CACHE_DIR=build/fuzz/kernels \
 		$(BIN)/python tests/scripts/fuzz_parsers.py build/fuzz $(FUZZ)
 
 lint: .venv/installed-dev

@@ -27,8 +27,8 @@ from sparseloom.data.loader import encode_all
 from sparseloom.data.source import Source
 from sparseloom.training.prepare import DataPreparer
 
-sys.path.append(str(Path(__file__).parent.parent / "tests" / "data"))
-import writers
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from support import writers
 
 DISTINCT_ROWS = 10_000
 NAMES = ["label", *criteo.COUNTS, *criteo.TOKENS]

@@ -2,8 +2,8 @@ import os
 from pathlib import Path
 
 import pytest
-from services import Shards
 from support import click_table, write_csv
+from support.services import Shards
 
 import sparseloom as sl
 

@@ -6,7 +6,7 @@ from functools import reduce
 
 import pytest
 import typer
-from manual import FOR_MAINTAINERS, PAGES, ROOT, Reader, blocks
+from support.manual import FOR_MAINTAINERS, PAGES, ROOT, Reader, blocks
 
 import sparseloom as sl
 from sparseloom.cli import demo

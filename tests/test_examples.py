@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from file_servers import Hdfs
-from services import free_port, ray_environment, run_script, spark_environment
 from support import train
+from support.file_servers import Hdfs
+from support.services import free_port, ray_environment, run_script, spark_environment
 
 import sparseloom as sl
 

@@ -9,9 +9,7 @@ import pytest
 from support import assert_same_bits
 
 import sparseloom as sl
-from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import FORMAT_VERSION
-from sparseloom.training.state import RunState
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -35,12 +33,3 @@ def test_it_resumes(saved, tmp_path, monkeypatch):
     paths = expected.get("resume_with", {})
     model = sl.train("rows.csv", config=run / "settings.toml", out=run, epochs=3, quiet=True, **paths)
     np.testing.assert_allclose(model.predict(folder / "rows.csv"), expected["predictions_after_3_epochs"], atol=1e-4)
-
-
-@pytest.mark.parametrize("section", ["columns", "labels"])
-def test_a_run_whose_parts_disagree_is_called_damaged(section):
-    folder = CheckpointDirectory(Path(__file__).parent / "formats" / "v2" / "run")
-    manifest = folder.manifest("best")
-    manifest.run["job"][section] = {}
-    with pytest.raises(sl.CheckpointError, match="other columns"):
-        RunState.of(manifest, folder.path)

@@ -1,4 +1,4 @@
-"""The types of the NumPy arrays that the packages pass to each other."""
+"""The types of the NumPy arrays that the packages pass to each other, and arithmetic on their sizes."""
 
 from typing import Any, TypeAlias
 
@@ -10,3 +10,8 @@ Ids: TypeAlias = NDArray[np.uint64]
 Floats: TypeAlias = NDArray[np.float32]
 Ints: TypeAlias = NDArray[np.int64]
 Indices: TypeAlias = NDArray[np.uint32]
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    """Return the quotient, rounded up."""
+    return -(-dividend // divisor)

@@ -6,8 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import writers
-from support import SLICED, assert_same_bits, train, write_csv
+from support import SLICED, assert_same_bits, train, write_csv, writers
 
 import sparseloom as sl
 from sparseloom.data.dataset import IndexedDataset

@@ -4,10 +4,9 @@ import threading
 from contextlib import suppress
 
 import numpy as np
-import own_models
 import pyarrow as pa
 import pytest
-from support import SLICED, click_table, train
+from support import SLICED, click_table, own_models, train
 
 import sparseloom as sl
 from sparseloom.engines import driver, process

@@ -7,9 +7,9 @@ import subprocess
 
 import psutil
 import pytest
-from jobs import JOB, job_data, nodes
-from services import can_isolate, need, ray_environment, run_script, running, spark_environment, wait_until
 from support import COMMAND, click_table, flags, stored, succeed, train, write_csv
+from support.jobs import JOB, job_data, nodes
+from support.services import can_isolate, need, ray_environment, run_script, running, spark_environment, wait_until
 
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory

@@ -77,7 +77,7 @@ def test_sizes_and_the_recorded_environment_follow_numbas_target_and_not_the_mac
     script = """
 import importlib, json
 from llvmlite import binding
-from sparseloom.kernels import products
+from sparseloom.kernels.dense import gemm
 from sparseloom.repro import environment
 sizes = []
 for wide in (True, False):

@@ -2,8 +2,8 @@ import hashlib
 from statistics import NormalDist
 
 import numpy as np
-import oracles
 import pytest
+from support import oracles
 
 import sparseloom as sl
 from sparseloom.kernels.table import hashing

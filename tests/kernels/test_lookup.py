@@ -1,9 +1,8 @@
 """Dedupe, pooling and gradient sums, bit for bit against loops in Python."""
 
 import numpy as np
-import oracles
 import pytest
-from support import assert_same_bits
+from support import assert_same_bits, oracles
 
 import sparseloom as sl
 from sparseloom.kernels import parallel

@@ -131,11 +131,11 @@ def test_a_second_process_compiles_nothing_and_the_store_needs_no_framework(tmp_
     script = """
 import sys
 import sparseloom as sl
-from sparseloom.kernels import dedupe, direct
+from sparseloom.kernels.embedding import pool_from_table, unique
 store = sl.Store()
 store.table("t", 16).pull([1])
 assert not {"torch", "tensorflow"} & set(sys.modules)
-print(sum(len(kernel.stats.cache_misses) for kernel in (dedupe.dedupe, direct.pool)))
+print(sum(len(kernel.stats.cache_misses) for kernel in (unique.dedupe, pool_from_table.pool)))
 """
     environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
     misses = [subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) for _ in range(2)]

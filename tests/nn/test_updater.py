@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from services import run_script
+from support.services import run_script
 
 import sparseloom as sl
 from sparseloom.remote.rpc_client import RpcClient

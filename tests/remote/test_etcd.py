@@ -5,8 +5,8 @@ import subprocess
 
 import numpy as np
 import pytest
-from services import free_port, need, running, wait_until
 from support import assert_same_bits, cli, command
+from support.services import free_port, need, running, wait_until
 
 import sparseloom as sl
 from sparseloom import notices

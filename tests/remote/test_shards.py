@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from services import free_port, running
 from support import assert_same_bits, cli, stored, unit_table
+from support.services import free_port, running
 
 import sparseloom as sl
 from sparseloom.remote.rpc_client import RetryableError, RpcClient

@@ -22,6 +22,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from support import writers
 
 import sparseloom as sl
 from sparseloom.data import discovery
@@ -45,8 +46,6 @@ from sparseloom.serving.requests import BadRequest, Instances, Limits
 from sparseloom.tools import vectors
 
 TESTS = Path(__file__).parent.parent
-sys.path.append(str(TESTS / "data"))
-import writers  # noqa: E402
 
 SLOW_SECONDS = 5
 

@@ -9,8 +9,8 @@ import sys
 import time
 from pathlib import Path
 
-from jobs import JOB, after_a_checkpoint
-from services import wait_until
+from support.jobs import JOB, after_a_checkpoint
+from support.services import wait_until
 
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory

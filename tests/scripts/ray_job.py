@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 import ray
-from jobs import JOB, after_a_checkpoint, as_table
 from ray.cluster_utils import Cluster
+from support.jobs import JOB, after_a_checkpoint, as_table
 
 import sparseloom as sl
 

@@ -4,8 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-from jobs import JOB, after_a_checkpoint, as_table, nodes
 from pyspark.sql import DataFrame, SparkSession
+from support.jobs import JOB, after_a_checkpoint, as_table, nodes
 
 import sparseloom as sl
 

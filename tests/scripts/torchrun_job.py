@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 if "RANK" not in os.environ:
-    from services import free_port
+    from support.services import free_port
 
     place = ["--nnodes=1", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command = [sys.executable, "-m", "torch.distributed.run", *place, *sys.argv]

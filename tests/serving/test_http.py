@@ -14,9 +14,9 @@ from http.client import HTTPConnection
 import numpy as np
 import pyarrow as pa
 import pytest
-from served import client_of, predict, scrape, serving
-from services import running
 from support import COMMAND, click_table, command, train
+from support.served import client_of, predict, scrape, serving
+from support.services import running
 
 import sparseloom as sl
 from sparseloom.remote.auth import JobSecret, ServerAccess
@@ -203,7 +203,7 @@ def test_mistakes_in_starting(run, tmp_path, monkeypatch):
     assert re.search("in the clear.*--tls-cert.*--insecure", refusal(tmp_path / "none", *exposed))
     assert "doesn't exist" in refusal(tmp_path / "none", *exposed, "--insecure")
     assert "doesn't exist" in refusal(tmp_path / "none")
-    assert "Leave model= or --model out" in refusal(run, "--model=own_models:Regularised")
+    assert "Leave model= or --model out" in refusal(run, "--model=support.own_models:Regularised")
     assert "go with --shards" in refusal(run, "--shard-tls-name=shards")
     assert "--max-instances" in refusal(run, "--max-instances=0")
     assert "PEM" in refusal(run, "--tls-cert", run / "head.json", "--tls-key", run / "head.json")

@@ -3,11 +3,10 @@ import json
 import os
 
 import numpy as np
-import oracles
 import pyarrow as pa
 import pytest
 import xxhash
-from support import stored, unit_table
+from support import oracles, stored, unit_table
 
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from services import run_script
 from support import command
+from support.services import run_script
 
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory

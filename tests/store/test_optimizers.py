@@ -1,10 +1,9 @@
 """One suite for every optimizer."""
 
 import numpy as np
-import oracles
 import pytest
 import torch
-from support import stored
+from support import oracles, stored
 
 import sparseloom as sl
 

@@ -3,9 +3,8 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import oracles
 import pytest
-from support import assert_same_bits, stored, unit_table
+from support import assert_same_bits, oracles, stored, unit_table
 
 import sparseloom as sl
 from sparseloom.kernels import parallel

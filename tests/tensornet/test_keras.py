@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from services import need
+from support.services import need
 
 HERE = Path(__file__).parent / "on_keras"
 

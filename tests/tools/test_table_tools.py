@@ -2,13 +2,12 @@ import gzip
 import json
 
 import numpy as np
-import oracles
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import xxhash
-from support import assert_same_bits, command, stored, train
+from support import assert_same_bits, command, oracles, stored, train
 
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from building import clicks, columns, fingerprint, fit, ragged, restored, set_rows, sparse, table_of, wide_deep
-from manual import ROOT, Reader
 from numpy.testing import assert_allclose, assert_array_equal
+from support.manual import ROOT, Reader
 
 import sparseloom as sl
 import sparseloom.tensornet as tn

@@ -9,10 +9,10 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-from services import free_port, need, running
 from support import COMMAND, command
+from support.services import free_port, need, running
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FOR_MAINTAINERS = ("development", "performance")
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import psutil
 import pyarrow as pa
-from services import wait_until
-from support import click_table, write_csv
 
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.data.source import Source
+from support import click_table, write_csv
+from support.services import wait_until
 
 JOB = {"model": "deepfm", "batch_size": 2300, "epochs": 6}
 """Five slices a batch, the last one short; and each epoch ends in a short batch."""

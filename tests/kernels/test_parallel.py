@@ -122,14 +122,14 @@ def test_many_threads_can_use_the_pool_at_once():
 def test_the_pool_works_after_the_main_thread_has_ended_and_lets_python_exit():
     script = """
 import threading
-from sparseloom.kernels import threads
-with threads.limit(2):
-    unfinished = threads.ahead(range(9), 1)
+from sparseloom.kernels import parallel
+with parallel.limit(2):
+    unfinished = parallel.prefetch(range(9), 1)
     next(unfinished)
 def late():
     threading.main_thread().join()
-    with threads.limit(2):
-        print(threads.each(abs, [-1, -2]))
+    with parallel.limit(2):
+        print(parallel.parallel_map(abs, [-1, -2]))
 threading.Thread(target=late).start()
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120) == "[1, 2]\n"

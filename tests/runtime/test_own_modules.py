@@ -5,10 +5,9 @@ import random
 import sys
 
 import numpy as np
-import own_models
 import pytest
 import torch
-from support import SLICED, assert_same_bits, train
+from support import SLICED, assert_same_bits, own_models, train
 
 import sparseloom as sl
 from sparseloom.models.lr import Linear

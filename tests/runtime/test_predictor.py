@@ -3,11 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import own_models
 import pyarrow as pa
 import pytest
 import torch
-from support import assert_same_bits, click_table, train
+from support import assert_same_bits, click_table, own_models, train
 
 import sparseloom as sl
 from sparseloom.runtime import lifecycle

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-from served import client_of, predict, serving
-from services import running, wait_until
 from support import COMMAND, assert_same_bits, click_table, train
+from support.served import client_of, predict, serving
+from support.services import running, wait_until
 
 import sparseloom as sl
 from sparseloom.serving import connections, lanes

@@ -1,12 +1,11 @@
 from contextlib import closing
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import click_table, train, write_csv
+from support import STORED_RUNS, click_table, train, write_csv
 
 import sparseloom as sl
 from sparseloom.data.dataset import IndexedDataset
@@ -76,7 +75,7 @@ def test_an_unshuffled_run_holds_out_its_last_rows():
 
 
 def test_a_run_of_format_1_keeps_the_order_and_the_split_that_it_began_with(tmp_path):
-    job = sl.load(Path(__file__).parents[1] / "formats" / "v1" / "run")._job
+    job = sl.load(STORED_RUNS / "v1" / "run")._job
     kept = {key: getattr(job, key) for key in ("file_order", "holdout_rows", "window_rows")}
     assert kept == {"file_order": "alphabetical", "holdout_rows": "scattered", "window_rows": 1 << 20}
 

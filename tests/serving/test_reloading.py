@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from served import NEVER, client_of, predict, scrape, serving
-from services import running, wait_until
 from support import assert_same_bits, click_table, command, train, unit_table
+from support.served import NEVER, client_of, predict, scrape, serving
+from support.services import running, wait_until
 
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory

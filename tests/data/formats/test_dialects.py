@@ -8,12 +8,10 @@ import re
 import subprocess
 import sys
 import zlib
-from pathlib import Path
 
 import pyarrow as pa
 import pytest
-import writers
-from support import assert_same_bits, train
+from support import STORED_RUNS, assert_same_bits, train, writers
 
 import sparseloom as sl
 from sparseloom.data.formats.base import Options
@@ -171,7 +169,7 @@ def test_a_first_pair_that_may_be_a_rating_and_its_weight_must_be_named(save):
 
 
 def test_a_model_of_format_1_reads_text_as_it_was_trained_to(save, caplog):
-    model = sl.load(Path(__file__).parent.parent / "formats" / "v1" / "run")
+    model = sl.load(STORED_RUNS / "v1" / "run")
     path = save('user,item,site,price\n1,"北京 \\"上海\\", 广州市",2,3\n'.encode("gbk"))
     with pytest.raises(sl.InputError, match=r"line 2 has 5 cells.*--escape backslash"):
         model.predict(path)

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from deltalake import write_deltalake
-from file_servers import S3, Hdfs
-from services import run_script
 from support import SLICED, assert_same_bits, command, train
+from support.file_servers import S3, Hdfs
+from support.services import run_script
 
 import sparseloom as sl
 from sparseloom.checkpoint import lock, row_files

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import xxhash
-from served import predict, serving
-from support import assert_same_bits, train, write_csv
+from support import STORED_RUNS, assert_same_bits, train, write_csv
+from support.served import predict, serving
 
 from sparseloom.checkpoint.migration import migrate
 from sparseloom.data.cells import ids
@@ -97,7 +97,7 @@ def test_every_spelling_gives_the_clean_row_s_prediction_everywhere(tmp_path):
 
 
 def test_a_model_of_format_1_keeps_its_rules():
-    manifest = json.loads(next((Path(__file__).parents[1] / "formats" / "v1").rglob("manifest.json")).read_text())
+    manifest = json.loads(next((STORED_RUNS / "v1").rglob("manifest.json")).read_text())
     migrate(manifest)
     rules = Feature(**manifest["run"]["encoding"]["features"][0]).rules
 

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from served import predict, serving
 from support import assert_same_bits, click_table, command, train, write_csv
+from support.served import predict, serving
 
 import sparseloom as sl
 from sparseloom.export.exporter import export

@@ -1,10 +1,9 @@
 """--device cuda. All but the last two tests run its code with the CPU standing in for the GPU."""
 
 import numpy as np
-import own_models
 import pytest
 import torch
-from support import SLICED, assert_same_bits, train
+from support import SLICED, assert_same_bits, own_models, train
 
 import sparseloom as sl
 from sparseloom.models.catalog import BUILT_IN

@@ -1,8 +1,8 @@
 import random
 
 import numpy as np
-import oracles
 import pytest
+from support import oracles
 
 from sparseloom.engines.coordinator import Coordinator, ProcessLostError
 from sparseloom.engines.scheduler import AsyncSchedule, Schedule

@@ -11,12 +11,12 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from support import COMMAND
 
 from sparseloom.remote.address import Address
 from sparseloom.remote.auth import ServerAccess
 from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
+from support import COMMAND
 
 QUICK_JAVA = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 
@@ -110,7 +110,7 @@ def spark_environment():
 
 def run_script(name, *arguments, isolated=True, **environment):
     """Run a script from tests/scripts, in a network namespace that holds only loopback where one can be made."""
-    tests = Path(__file__).parent
+    tests = Path(__file__).parents[1]
     command = [*(ISOLATED if isolated and can_isolate() else ()), sys.executable, tests / "scripts" / name, *arguments]
     environment = {**os.environ, "PYTHONPATH": str(tests), **{key: str(value) for key, value in environment.items()}}
     result = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=900)

@@ -5,7 +5,7 @@ import json
 import os
 
 import pytest
-import writers
+from support import writers
 
 import sparseloom as sl
 from sparseloom.data.formats.blocks import ParsedInput

@@ -9,9 +9,8 @@ import zlib
 import numpy as np
 import pyarrow as pa
 import pytest
-import writers
 from sklearn.datasets import dump_svmlight_file, load_svmlight_file
-from support import assert_same_bits, train
+from support import assert_same_bits, train, writers
 
 import sparseloom as sl
 from sparseloom.data.formats.base import Options

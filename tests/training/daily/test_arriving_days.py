@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import click_table, command, stored, train, write_csv
+from support import STORED_RUNS, click_table, command, stored, train, write_csv
 
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory
@@ -275,7 +275,7 @@ def test_a_day_is_not_trained_at_a_rate_of_zero():
 
 def test_a_daily_run_of_format_1_resumes_from_the_middle_of_a_day(tmp_path):
     """The expected predictions are those of that release, trained to the fourth day without a break."""
-    shutil.copytree(Path(__file__).parents[1] / "formats" / "v1_daily", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(STORED_RUNS / "v1_daily", tmp_path, dirs_exist_ok=True)
     model = days(1, 4)
     np.testing.assert_allclose(model.predict("valid.csv"), json.loads(Path("expected.json").read_text()), atol=1e-6)
     assert record()["position"]["validations"][-1]["day"] == day(4)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pyarrow.fs
 import pytest
-from services import QUICK_JAVA, free_port, need, wait_until
 
 from sparseloom.fs import files
+from support.services import QUICK_JAVA, free_port, need, wait_until
 
 
 class FileServer:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,8 @@ from typer.testing import CliRunner
 import sparseloom as sl
 from sparseloom.cli.main import app
 
+TESTS = Path(__file__).parents[1]
+STORED_RUNS = TESTS / "formats"
 COMMAND = [sys.executable, "-m", "sparseloom"]
 
 SLICED = {"batch_size": 550, "slice_size": 100}
