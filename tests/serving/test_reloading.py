@@ -48,7 +48,7 @@ class History:
     def publish(self, number):
         folder = CheckpointDirectory(self.path)
         with folder.locked():
-            folder.replace_head(CheckpointDirectory(self.source).head().back_to(self.ids[number]))
+            folder.replace_head(CheckpointDirectory(self.source).head().rolled_back_to(self.ids[number]))
         return self.ids[number]
 
     def rows_file(self, number):

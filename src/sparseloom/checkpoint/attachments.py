@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from sparseloom.checkpoint.manifest import Manifest, damaged, interpreting, read_whole
+from sparseloom.checkpoint.damage import damaged, interpreting
+from sparseloom.checkpoint.manifest import Manifest, read_whole
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from sparseloom.checkpoint import attachments
+from sparseloom.checkpoint.damage import DAMAGED, damaged, reading
 from sparseloom.checkpoint.head import NO_CHECKPOINTS, SELECTOR, Head, HeadEntry, number_of
 from sparseloom.checkpoint.head_files import HeadFile, HeadWriter, Listing, RemoteHeadWriter, in_use
 from sparseloom.checkpoint.lock import Lease, SystemLock
-from sparseloom.checkpoint.manifest import CHECKPOINT_ID, DAMAGED, Manifest, damaged, reading
+from sparseloom.checkpoint.manifest import CHECKPOINT_ID, Manifest
 from sparseloom.errors import CheckpointError, writing
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
@@ -39,7 +40,7 @@ class Retention(NamedTuple):
     others: Collection[str | int] = ()
 
 
-def is_draft(path: Location) -> bool:
+def is_pending(path: Location) -> bool:
     """Whether this is the folder of a checkpoint that has been begun and not finished."""
     return bool(re.match(CHECKPOINT_ID, path.name)) and path.is_dir() and not (path / "manifest.json").exists()
 
@@ -93,7 +94,7 @@ class CheckpointDirectory:
     def manifest(self, which: str | int) -> Manifest:
         return self.read(which, lambda manifest, _: manifest)
 
-    def naming(self, selector: str) -> str:
+    def pinned_uri(self, selector: str) -> str:
         """DIR@SELECTOR, for a command line."""
         folder = self.path if self.path.name not in ("", "..") else self.path.resolve()
         return shlex.quote(str(folder.parent / f"{folder.name}@{selector}"))
@@ -105,7 +106,7 @@ class CheckpointDirectory:
             cause = "holds no checkpoint" if self.path.exists() else "doesn't exist"
             raise CheckpointError(f"{self.path} {cause}. Give the folder that was trained or saved to.")
         if selector == "best" and head.best is None:
-            latest = self.naming("latest")
+            latest = self.pinned_uri("latest")
             raise CheckpointError(
                 f"{self.path} has no published model, as none of its checkpoints has passed the run's checks. "
                 f"To use the latest anyway, give {latest} as the folder; to publish it, run: "
@@ -129,8 +130,8 @@ class CheckpointDirectory:
                 if not any(base in message for base in head.with_bases([earlier])):
                     raise CheckpointError(
                         f"{message} The one before is {head.describe(earlier)}: to read it, give "
-                        f"{self.naming(earlier)} as the folder; to go on from it, run: "
-                        f"sparseloom rollback {self.naming(earlier)}"
+                        f"{self.pinned_uri(earlier)} as the folder; to go on from it, run: "
+                        f"sparseloom rollback {self.pinned_uri(earlier)}"
                     ) from None
             raise
 
@@ -169,7 +170,7 @@ class CheckpointDirectory:
             lock.release()
 
     @contextmanager
-    def draft(self) -> Iterator[PendingCheckpoint]:
+    def begin_checkpoint(self) -> Iterator[PendingCheckpoint]:
         """Begin a checkpoint. Unless the block publishes it, it is removed."""
         with self.locked():
             head = self.head()
@@ -193,7 +194,7 @@ class CheckpointDirectory:
         head = self.head()
         previous_best = head.best
         if manifest.parent in head.checkpoints:
-            head = head.back_to(manifest.parent)
+            head = head.rolled_back_to(manifest.parent)
         base = manifest.base.id if manifest.base else None
         head = head.adding(
             draft.id,
@@ -249,7 +250,7 @@ class CheckpointDirectory:
         next_number = head.next_number
         with reading(self.path):
             on_disk = {path.name: path for path in self._on_disk()}
-            newer = [name for name in on_disk if number_of(name) >= next_number and not is_draft(on_disk[name])]
+            newer = [name for name in on_disk if number_of(name) >= next_number and not is_pending(on_disk[name])]
         if not newer:
             return
         newest = max(newer, key=number_of)

@@ -81,7 +81,7 @@ class Head(Document):
                 name = self.checkpoints[name].base
         return needed
 
-    def back_to(self, name: str) -> "Head":
+    def rolled_back_to(self, name: str) -> "Head":
         return Head(format_version=FORMAT_VERSION, latest=name, best=name, checkpoints=self.checkpoints)
 
     def adding(self, name: str, kept: HeadEntry) -> "Head":

@@ -1,18 +1,16 @@
 """A checkpoint's manifest."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from sparseloom.checkpoint.damage import damaged, interpreting, reading
 from sparseloom.checkpoint.migration import migrate
-from sparseloom.errors import CheckpointError, SparseloomError, storage_error
+from sparseloom.errors import CheckpointError
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
 
-DAMAGED = "The checkpoint is damaged"
 FORMAT_VERSION = 2
 CHECKPOINT_ID = r"^[0-9]{6,18}-[0-9a-f]{8}$"
 
@@ -23,40 +21,6 @@ _MOST_VALUES = 5_000_000
 """In one document. Parsed, each takes up to a hundred bytes."""
 
 CheckpointId = Annotated[str, Field(pattern=CHECKPOINT_ID)]
-
-
-def damaged(path: Location, cause: str) -> CheckpointError:
-    return CheckpointError(f"{DAMAGED}: {path} {cause}. Restore it from a copy if there is one.")
-
-
-@contextmanager
-def reading(path: Location) -> Iterator[None]:
-    """A file that is missing is damage. One that can't be reached may be whole."""
-    try:
-        yield
-    except SparseloomError:
-        raise
-    except FileNotFoundError:
-        raise damaged(path, "is missing") from None
-    except OSError as error:
-        raise storage_error(f"read {path}", error) from None
-
-
-@contextmanager
-def interpreting(path: Location) -> Iterator[None]:
-    """Report it as damage if the block finds that a document's content has the wrong shape."""
-    try:
-        yield
-    except SparseloomError:
-        raise
-    except ValidationError as error:
-        first = error.errors()[0]
-        cause = ": ".join(filter(None, [".".join(map(str, first["loc"]))[:100], first["msg"]]))
-        raise damaged(path, f"doesn't hold what it should ({cause})") from None
-    except RecursionError:
-        raise damaged(path, "is nested too deeply") from None
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
-        raise damaged(path, "doesn't hold what it should") from None
 
 
 def read_whole(path: Location, expected_checksum: str | None) -> bytes:
@@ -185,7 +149,7 @@ class Manifest(Document):
         return sum(part.size for part in self.parts)
 
 
-def chain(manifest: Manifest, folder: Location) -> list[tuple[Manifest, Location]]:
+def read_chain(manifest: Manifest, folder: Location) -> list[tuple[Manifest, Location]]:
     """The full checkpoint that this one rests on, then each increment up to it, with their folders."""
     links = [(manifest, folder)]
     while base := links[0][0].base:

@@ -14,7 +14,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from sparseloom.arrays import Array, Floats, Ids, Indices
-from sparseloom.checkpoint.manifest import PartEntry, damaged, reading
+from sparseloom.checkpoint.damage import damaged, reading
+from sparseloom.checkpoint.manifest import PartEntry
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
 from sparseloom.kernels.table.hash_index import MINUTES
@@ -42,7 +43,7 @@ class Rows:
     state: Floats  # [rows, floats of optimizer state]
 
     @classmethod
-    def joined(cls, parts: Iterable[Self]) -> Self:
+    def concatenate(cls, parts: Iterable[Self]) -> Self:
         """Of at least one."""
         return cls(*map(np.concatenate, zip(*(part.arrays for part in parts), strict=True)))
 
@@ -95,7 +96,9 @@ def _encode(content: Rows | Ids) -> pa.RecordBatch:
     if isinstance(content, Rows):
         names = ("ids", "counts", "idle", "halves" if content.weights.dtype == np.float16 else "weights", "state")
         given = dict(zip(names, content.arrays, strict=True))
-    return pa.record_batch([as_list(given.get(name, np.zeros(0, kind))) for name, kind in _COLUMNS.items()], SCHEMA)
+    return pa.record_batch(
+        [as_list_cell(given.get(name, np.zeros(0, kind))) for name, kind in _COLUMNS.items()], SCHEMA
+    )
 
 
 def _decode(batch: pa.RecordBatch) -> Rows | Ids:
@@ -145,15 +148,15 @@ def _chunks(reader: Any) -> Iterator[Chunk]:
         yield Chunk(metadata[b"table"].decode(), _decode(batch))
 
 
-def wrap(values: Array) -> pa.Array:
+def as_arrow(values: Array) -> pa.Array:
     # pa.array would do, but it imports pandas wherever that is installed.
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
 
 
-def as_list(values: Array) -> pa.Array:
+def as_list_cell(values: Array) -> pa.Array:
     """A column of one cell, which holds all the values."""
     flat = np.ascontiguousarray(values).reshape(-1)
-    return pa.ListArray.from_arrays(wrap(np.array([0, len(flat)], np.int32)), wrap(flat))
+    return pa.ListArray.from_arrays(as_arrow(np.array([0, len(flat)], np.int32)), as_arrow(flat))
 
 
 class _Hashing:

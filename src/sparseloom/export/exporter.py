@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from sparseloom.arrays import Array
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest
-from sparseloom.checkpoint.row_files import Rows, wrap
+from sparseloom.checkpoint.row_files import Rows, as_arrow
 from sparseloom.data.bad_rows import column_errors
 from sparseloom.data.cells.ids import to_bags, to_id, to_weighted
 from sparseloom.data.formats.base import Chunk
@@ -34,7 +34,7 @@ from sparseloom.store.read_only import ReadOnlyBackend
 from sparseloom.store.share import Share
 from sparseloom.store.spec import DENSE, TableSpec
 from sparseloom.store.store import Store
-from sparseloom.tools.exporting import in_order
+from sparseloom.tools.exporting import rows_in_hash_order
 from sparseloom.tools.ranges import ranges_for
 from sparseloom.training.state import RunState
 
@@ -95,9 +95,9 @@ def _write_tables(
     def as_table(name: str, rows: Rows) -> pa.Table:
         counts = {"show": rows.counts[:, 0], "click": rows.counts[:, 1]} if name in counted else {}
         weights, more = _narrowed(name, rows.weights, about["tables"][name]["dtype"])
-        others = {key: wrap(np.ascontiguousarray(values)) for key, values in (more | counts).items()}
-        embedding = _lists(np.full(len(rows), weights.shape[1]), wrap(weights.reshape(-1)))
-        return pa.table({"id": wrap(rows.ids), "embedding": embedding, **others})
+        others = {key: as_arrow(np.ascontiguousarray(values)) for key, values in (more | counts).items()}
+        embedding = _lists(np.full(len(rows), weights.shape[1]), as_arrow(weights.reshape(-1)))
+        return pa.table({"id": as_arrow(rows.ids), "embedding": embedding, **others})
 
     with ExitStack() as stack:
         writers = {}
@@ -108,7 +108,7 @@ def _write_tables(
             arena = ReadOnlyBackend(manifest, path, Share(number, ranges), specs=specs).arena
             for name, writer in writers.items():
                 sizes[name] += arena.size(name)
-                for rows in in_order(arena, name):
+                for rows in rows_in_hash_order(arena, name):
                     writer.write_table(as_table(name, rows))
             arena.clear()
     checkpointing.check_sizes(manifest, path, sizes)
@@ -133,7 +133,7 @@ def _joined(join: Join, schema: Schema) -> pa.Table:
         with column_errors("column", name, chunk, lambda row: f'The file joined on "{join.key}"') as array:
             if feature is None or feature.role == "categorical":
                 bags = to_id(array, schema.rules_of(name))
-                columns[name] = wrap(bags.ids).take(pa.array(bags.lengths.cumsum() - 1, mask=bags.lengths == 0))
+                columns[name] = as_arrow(bags.ids).take(pa.array(bags.lengths.cumsum() - 1, mask=bags.lengths == 0))
             elif feature.vector_edges:
                 vectors = feature.numbers(array, schema.decimal)
                 values = pa.array(vectors.reshape(-1), from_pandas=True)
@@ -144,13 +144,13 @@ def _joined(join: Join, schema: Schema) -> pa.Table:
                 columns[name] = array if is_key else pa.array(values, mask=np.isnan(values))
             elif feature.role == "weighted":
                 bags, weights = to_weighted(array, feature.separator, schema.decimal, feature.rules)
-                pairs = pa.StructArray.from_arrays([wrap(bags.ids), wrap(weights)], ["id", "weight"])
+                pairs = pa.StructArray.from_arrays([as_arrow(bags.ids), as_arrow(weights)], ["id", "weight"])
                 columns[name] = _lists(bags.lengths, pairs)
             else:
                 bags = to_bags(array, feature.separator, feature.rules)
-                columns[name] = _lists(bags.lengths, wrap(bags.ids))
+                columns[name] = _lists(bags.lengths, as_arrow(bags.ids))
     return pa.table(columns)
 
 
 def _lists(lengths: Array, values: pa.Array) -> pa.Array:
-    return pa.ListArray.from_arrays(wrap(np.append(0, lengths.cumsum()).astype(np.int32)), values)
+    return pa.ListArray.from_arrays(as_arrow(np.append(0, lengths.cumsum()).astype(np.int32)), values)

@@ -208,7 +208,7 @@ class ShardedBackend:
     def export(self, name: str) -> Rows:
         replies = self._cluster.everywhere("export", table=name)
         spec = self.specs[name]
-        return Rows.joined(wire.unpack_rows(iter(each.arrays), spec) for each in replies)
+        return Rows.concatenate(wire.unpack_rows(iter(each.arrays), spec) for each in replies)
 
     @guards.locked
     def replace(self, name: str, rows: Rows) -> None:

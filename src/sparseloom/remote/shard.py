@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from sparseloom.arrays import Floats
-from sparseloom.checkpoint.directory import CheckpointDirectory, is_draft
+from sparseloom.checkpoint.directory import CheckpointDirectory, is_pending
 from sparseloom.checkpoint.manifest import Ageing, Manifest
 from sparseloom.errors import InputError, ShardError, writing
 from sparseloom.fs.files import Location, locate
@@ -264,7 +264,7 @@ class Shard:
         folder, version = locate(header["folder"]), self._version
         if self._roots:
             self._roots.check_tree(folder)
-        if not is_draft(folder):
+        if not is_pending(folder):
             raise InputError(f"A shard can't see the new checkpoint {folder}. All shards must share that folder.")
         with writing(f"a checkpoint to {folder}"):
             saved = self._backend.save(folder, header["base"])

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from sparseloom import errors
 from sparseloom.arrays import Array
-from sparseloom.checkpoint.row_files import Rows, as_list
+from sparseloom.checkpoint.row_files import Rows, as_list_cell
 from sparseloom.errors import InputError, ShardError
 from sparseloom.kernels import memory
 from sparseloom.store.spec import TableSpec
@@ -67,7 +67,7 @@ def check_size(size: int) -> None:
 def encode(message: Message) -> pa.RecordBatch:
     check_size(message.size)
     header = np.frombuffer(json.dumps(message.header).encode(), np.uint8)
-    columns = [as_list(array) for array in (header, *message.arrays)]
+    columns = [as_list_cell(array) for array in (header, *message.arrays)]
     return pa.record_batch(columns, [str(number) for number in range(len(columns))])
 
 

@@ -9,8 +9,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from sparseloom import notices
+from sparseloom.checkpoint.damage import damaged
 from sparseloom.checkpoint.directory import KEEP, CheckpointDirectory, PendingCheckpoint, Retention
-from sparseloom.checkpoint.manifest import FORMAT_VERSION, Base, Manifest, TableEntry, chain, damaged
+from sparseloom.checkpoint.manifest import FORMAT_VERSION, Base, Manifest, TableEntry, read_chain
 from sparseloom.checkpoint.row_files import check_size
 from sparseloom.errors import CheckpointError
 from sparseloom.fs.files import Location
@@ -52,7 +53,7 @@ def save(
         if not overwrite:
             check_ownership(history, folder, head.latest)
 
-        with folder.draft() as draft:
+        with folder.begin_checkpoint() as draft:
             base = _base(folder, history.baseline) if incremental else None
             saved = backend.save(draft.path, base.id if base else None)
             lineage = {"parent": history.parent, "base": base, "day": day}
@@ -94,7 +95,7 @@ def _base(folder: CheckpointDirectory, baseline: str | None) -> Base | None:
     if baseline is None or baseline not in head.checkpoints:
         return None
     try:
-        links = folder.read(baseline, chain)
+        links = folder.read(baseline, read_chain)
         for link, path in links:
             for part in link.parts:
                 check_size(path, part)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparseloom.arrays import Ids
-from sparseloom.checkpoint.manifest import Manifest, chain
+from sparseloom.checkpoint.manifest import Manifest, read_chain
 from sparseloom.fs.files import Location
 from sparseloom.kernels.table.hash_index import ABSENT
 from sparseloom.store import checkpointing, row_io
@@ -41,7 +41,7 @@ class ReadOnlyBackend(LocalBackend):
         super().__init__(manifest.seed, share)
         self.manifest: Manifest = manifest
         specs = specs_of(manifest, path) if specs is None else specs
-        links = chain(manifest, path)
+        links = read_chain(manifest, path)
         self.arena: TableMemory = row_io.room_for(manifest, specs, self.share)
         if earlier and earlier.manifest in (manifests := [link for link, _ in links]):
             links = links[manifests.index(earlier.manifest) + 1 :]

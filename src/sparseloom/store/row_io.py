@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from sparseloom.checkpoint.manifest import Manifest, PartEntry, chain, damaged
+from sparseloom.checkpoint.damage import damaged
+from sparseloom.checkpoint.manifest import Manifest, PartEntry, read_chain
 from sparseloom.checkpoint.row_files import Chunk, Rows, read_part, write_part
 from sparseloom.errors import InputError
 from sparseloom.fs.files import Location
@@ -44,7 +45,7 @@ def write(arena: TableMemory, share: Share, folder: Location, changes: ChangeLog
 
 def read(manifest: Manifest, folder: Location, specs: Mapping[str, TableSpec], share: Share) -> TableMemory:
     """A share of the tables in `specs`, from the checkpoint's base on through its increments."""
-    links = chain(manifest, folder)
+    links = read_chain(manifest, folder)
     arena = room_for(manifest, specs, share)
     for link, path in links:
         apply(arena, link, path, share)

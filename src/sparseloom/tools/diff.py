@@ -86,7 +86,7 @@ def _differences(a: Any, b: Any, path: str = "") -> Iterator[tuple[str, tuple[An
 def _tables(a: Checkpoint, b: Checkpoint) -> dict[str, TableDifference]:
     found = {name: TableDifference() for name in {**a.specs, **b.specs}}
     count = ranges_for(a.size + b.size)
-    for first, second in zip(a.shares(count), b.shares(count), strict=True):
+    for first, second in zip(a.read_ranges(count), b.read_ranges(count), strict=True):
         for name, difference in found.items():
             _compare(name, first, second, difference)
     return {name: each for name, each in found.items() if each.ids or (name in a.specs) != (name in b.specs)}

@@ -7,7 +7,7 @@ from itertools import takewhile
 import numpy as np
 import pyarrow as pa
 
-from sparseloom.checkpoint.row_files import Rows, wrap
+from sparseloom.checkpoint.row_files import Rows, as_arrow
 from sparseloom.data import writers
 from sparseloom.errors import InputError, choices, writing
 from sparseloom.fs import files
@@ -36,7 +36,9 @@ def export(uri: Uri, table: str, out: Uri, form: str | None, count: int, counts:
     schema = _as_table(source.require(table).no_rows(), counts).schema
     source = source.only([table])
     total = source.manifest.tables[table].rows
-    stream = (rows for arena in source.shares(ranges_for(source.size)) for rows in in_order(arena, table))
+    stream = (
+        rows for arena in source.read_ranges(ranges_for(source.size)) for rows in rows_in_hash_order(arena, table)
+    )
     lots = _dealt(stream, -(-total // count))
     with writing(str(path)), nullcontext() if is_one_file else files.filling(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -78,7 +80,7 @@ def _dealt(stream: Iterable[Rows], size: int) -> Iterator[Rows]:
             yield lot
 
 
-def in_order(arena: TableMemory, name: str) -> Iterator[Rows]:
+def rows_in_hash_order(arena: TableMemory, name: str) -> Iterator[Rows]:
     """By the ids' hashes, so that the order of arrival, the layout and the number of ranges don't show."""
     ids = arena.ids(name)
     bulk_io.mix_ids(ids, ids)
@@ -87,11 +89,11 @@ def in_order(arena: TableMemory, name: str) -> Iterator[Rows]:
 
 def _as_table(rows: Rows, counts: bool) -> pa.Table:
     offsets = np.arange(len(rows) + 1, dtype=np.int32) * rows.weights.shape[1]
-    embedding = pa.ListArray.from_arrays(wrap(offsets), wrap(rows.weights.astype(np.float32).reshape(-1)))
+    embedding = pa.ListArray.from_arrays(as_arrow(offsets), as_arrow(rows.weights.astype(np.float32).reshape(-1)))
     more = (
         {"show": rows.shows, "click": rows.counts[:, 1], "idle_days": rows.idle_minutes / MINUTES_A_DAY}
         if counts
         else {}
     )
-    others = {name: wrap(np.ascontiguousarray(values)) for name, values in more.items()}
-    return pa.table({"id": wrap(rows.ids), "embedding": embedding, **others})
+    others = {name: as_arrow(np.ascontiguousarray(values)) for name, values in more.items()}
+    return pa.table({"id": as_arrow(rows.ids), "embedding": embedding, **others})

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparseloom.checkpoint.manifest import interpreting
+from sparseloom.checkpoint.damage import interpreting
 from sparseloom.checkpoint.row_files import Rows
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
 from sparseloom.data.discovery import find
@@ -100,7 +100,7 @@ def copy_rows(map_path: Uri, table: str, into: Uri, out: Uri, encoding: str | No
         if not pairs.count:
             raise InputError(f'{map_path} has no OLD:NEW lines for table "{table}".')
         count = min(ranges_for(own.size + pairs.count * base.specs[table].stride), FINEST)
-        for number, arena in enumerate(own.shares(count)):
+        for number, arena in enumerate(own.read_ranges(count)):
             old, new, lines = pairs.read(Share(number, count))
             for name in names:
                 present = (found := arena.find(name, old)) != ABSENT
@@ -130,7 +130,7 @@ def _write(
     sizes, written = Counter[str](), []
 
     def arenas() -> Iterator[TableMemory]:
-        for number, arena in enumerate(base.shares(count) if base else (TableMemory(0) for _ in range(count))):
+        for number, arena in enumerate(base.read_ranges(count) if base else (TableMemory(0) for _ in range(count))):
             for name, (spec, spill) in tables.items():
                 if name not in arena.specs:
                     arena.add(name, spec)

@@ -6,8 +6,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from sparseloom.checkpoint.damage import reading
 from sparseloom.checkpoint.directory import CheckpointDirectory, Retention
-from sparseloom.checkpoint.manifest import Manifest, reading
+from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.errors import CheckpointError, InputError, choices
 from sparseloom.fs.files import Location, Uri
 from sparseloom.store import checkpointing, row_io
@@ -61,7 +62,7 @@ class Checkpoint:
         """Bytes in memory."""
         return sum(self.manifest.tables[name].rows * spec.stride for name, spec in self.specs.items())
 
-    def shares(self, count: int) -> Iterator[TableMemory]:
+    def read_ranges(self, count: int) -> Iterator[TableMemory]:
         """Each of `count` ranges in turn. An arena is emptied when the next is asked for."""
         sizes: Counter[str] = Counter()
         for number in range(count):
@@ -108,7 +109,7 @@ def write_first(
     run: dict[str, Any] | None,
     day: str | None = None,
 ) -> Manifest:
-    with folder.draft() as draft:
+    with folder.begin_checkpoint() as draft:
         shares = []
         for number, arena in enumerate(arenas):
             parts = row_io.write(arena, Share(number, count), draft.path, None)

@@ -26,7 +26,9 @@ def reshard(uri: Uri, shards: int, out: Uri) -> Manifest:
     """Write a full checkpoint in which no file holds ids of two of the shards."""
     source = Checkpoint.open(uri)
     count = check_int("--shards", shards, 1, MOST_SHARDS) * ranges_for(source.size // shards)
-    return write_new(out, source.shares(count), count, source.manifest.step, source.manifest.run, source.manifest.day)
+    return write_new(
+        out, source.read_ranges(count), count, source.manifest.step, source.manifest.run, source.manifest.day
+    )
 
 
 def evict(uri: Uri, tables: Sequence[str], cutoff: EvictionThreshold, out: Uri) -> tuple[Manifest, int]:
@@ -38,7 +40,7 @@ def evict(uri: Uri, tables: Sequence[str], cutoff: EvictionThreshold, out: Uri) 
     count, before = ranges_for(source.size), source.manifest
 
     def arenas() -> Iterator[TableMemory]:
-        for arena in source.shares(count):
+        for arena in source.read_ranges(count):
             for name in chosen.specs:
                 arena.evict(name, cutoff)
             yield arena
@@ -67,7 +69,7 @@ def merge(uris: Sequence[Uri], tables: Sequence[str], rule: str, out: Uri) -> tu
     count = ranges_for(sum(source.size for source in sources))
 
     def arenas() -> Iterator[TableMemory]:
-        streams = [source.shares(count) for source in sources]
+        streams = [source.read_ranges(count) for source in sources]
         for _ in range(count):
             merged = TableMemory.of(leader.manifest.seed, specs)
             for source, stream in zip(sources, streams, strict=True):

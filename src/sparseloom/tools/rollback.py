@@ -1,7 +1,7 @@
 """Going back to an earlier checkpoint."""
 
 from sparseloom.checkpoint.directory import CheckpointDirectory
-from sparseloom.checkpoint.manifest import Manifest, chain
+from sparseloom.checkpoint.manifest import Manifest, read_chain
 from sparseloom.checkpoint.row_files import read_verified
 from sparseloom.errors import InputError
 from sparseloom.fs.files import Location, Uri
@@ -20,13 +20,13 @@ def rollback(uri: Uri) -> tuple[Manifest, list[str]]:
     folder = CheckpointDirectory(pinned.path)
     with folder.locked():
         manifest, before = pinned.read(pinned.pin, _verified), folder.head()
-        folder.replace_head(after := before.back_to(manifest.id))
+        folder.replace_head(after := before.rolled_back_to(manifest.id))
     undone = sorted(after.undone - before.undone)
     return manifest, list(map(after.describe, undone))
 
 
 def _verified(manifest: Manifest, path: Location) -> Manifest:
-    for link, folder in chain(manifest, path):
+    for link, folder in read_chain(manifest, path):
         for part in link.parts:
             read_verified(folder, part)
     return manifest

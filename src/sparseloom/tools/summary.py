@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from sparseloom.checkpoint.damage import interpreting
 from sparseloom.checkpoint.directory import CheckpointDirectory
-from sparseloom.checkpoint.manifest import Manifest, chain, interpreting
+from sparseloom.checkpoint.manifest import Manifest, read_chain
 from sparseloom.checkpoint.row_files import check_size, read_verified
 from sparseloom.fs.files import Location, Uri
 from sparseloom.store.checkpointing import specs_of
@@ -42,7 +43,7 @@ def _verify(manifest: Manifest, path: Location) -> int:
 
 
 def _summarise(manifest: Manifest, path: Location) -> dict[str, Any]:
-    links = chain(manifest, path)
+    links = read_chain(manifest, path)
     size = sum(link.size for link, _ in links)
     for link, folder in links:
         for part in link.parts:

@@ -5,9 +5,10 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
+from sparseloom.checkpoint.damage import damaged
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.head import Head
-from sparseloom.checkpoint.manifest import Manifest, damaged
+from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.config.job import FREE_ON_RESUME, Job, flag
 from sparseloom.data.schema import Schema
 from sparseloom.errors import CheckpointError, InputError
@@ -156,8 +157,8 @@ class RunState(BaseModel):
             return f"The checkpoint before {day} is no longer kept, so to train on it afresh, choose another --out."
         last = max(day, (self.today or self.days[-1]).day)
         return (
-            f"To train on {day} afresh, run `sparseloom rollback {folder.naming(earlier[-1])}` and then this command "
-            f"with --days {day}..{last}."
+            f"To train on {day} afresh, run `sparseloom rollback {folder.pinned_uri(earlier[-1])}` and then this "
+            f"command with --days {day}..{last}."
         )
 
     def check_day_in_hand(self, job: Job, now_skipped: bool, folder: CheckpointDirectory) -> None:

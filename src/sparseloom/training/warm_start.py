@@ -112,7 +112,7 @@ class WarmStart:
         count = ranges_for(source.size)
 
         def arenas() -> Iterator[TableMemory]:
-            for number, before in enumerate(source.shares(count)):
+            for number, before in enumerate(source.read_ranges(count)):
                 after = TableMemory.of(job.seed, specs)
                 for name in (name for name in specs if name in before.specs):
                     for rows in before.chunks(name, np.arange(before.size(name))):
@@ -140,7 +140,7 @@ class WarmStart:
         moves = _moves(Inputs(self.record.job).shapes, Inputs(start.job).shapes) if self.record else None
         grown = _shapes_with_another_column(start, own) if moves else {}
         outcomes = {}
-        for arena in old.only(dense).shares(1):
+        for arena in old.only(dense).read_ranges(1):
             for name in dense.keys() & arena.specs.keys():
                 saved = arena.read(name, np.argsort(arena.ids(name)))
                 if found := _dense(saved, old.specs[name], dense[name], specs[name], moves, grown.get(name)):

@@ -15,7 +15,7 @@ from sparseloom.store.spec import DENSE, TableSpec
 from sparseloom.store.unique_ids import SparseGradients
 from sparseloom.tensornet._impl.model_store import ModelStore, StoredState
 from sparseloom.tensornet._impl.optimizer_settings import Settings
-from sparseloom.tools.tensornet.dense import Shape, trained_name, unused
+from sparseloom.tools.tensornet.dense import Shape, trained_name, unique_name
 
 
 class Weight(StoredState):
@@ -54,7 +54,7 @@ def attach(home: ModelStore, weights: Sequence[Weight], values: Sequence[Floats]
     specs, starts = {}, {}
     for weight, value in zip(weights, values, strict=True):
         if not (old := weight.parameter) or not old.startswith(prefix):
-            weight.parameter = name = unused(fitting(prefix + weight.name, weight.shape, known), taken)
+            weight.parameter = name = unique_name(fitting(prefix + weight.name, weight.shape, known), taken)
             taken.add(name)
             weight.seen = None if name in known and (old or known[name].frozen) else value.copy()
             if old:

@@ -9,7 +9,7 @@ from sparseloom.tensornet._impl.dense_weights import Weight, steady_names
 from sparseloom.tensornet._impl.model_store import ModelStore
 from sparseloom.tensornet._impl.running_stats import Norm
 from sparseloom.tensornet._impl.tables import Table
-from sparseloom.tools.tensornet.dense import unused
+from sparseloom.tools.tensornet.dense import unique_name
 
 
 class ModelState(NamedTuple):
@@ -35,7 +35,7 @@ class ModelState(NamedTuple):
                 variables, steady_names([(it.name, "variable") for it in variables]), strict=True
             ):
                 if (member := Weight.of(variable)) not in members and isinstance(member, Weight) and all(member.shape):
-                    member.name = unused(f"{prefix}/{name}", named)
+                    member.name = unique_name(f"{prefix}/{name}", named)
                     named[member.name] = member
                 members[member] = None
         return cls(model_store.gather(members), tables.distinct(list(members)), norms, named)

@@ -92,7 +92,7 @@ def _prepare(contents: ModelState, iterations: int) -> dict[str, Rows]:
     known, specs, rows = backend.specs, {}, {}
     for name, value in {**values, dense.ITERATIONS: np.array(iterations, np.int64)}.items():
         key = fitting(DENSE + name, (floats := dense.as_floats(value)).shape, known)
-        specs[key], rows[key] = dense.parameter(key, floats)
+        specs[key], rows[key] = dense.make_parameter(key, floats)
     contents.home.declare(specs, {key: each.weights for key, each in rows.items()})
     return rows
 

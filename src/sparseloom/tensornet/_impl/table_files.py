@@ -67,8 +67,8 @@ def load_sparse_table(table_handle: Table, filepath: Uri, mode: str = "txt") -> 
         if first:
             backend = table_handle.settled().store._backend
             parts = importing.checked_rows(saved, None, (), proven=False)
-            rows = Rows.joined([backend.specs[table_handle.name].no_rows(), *parts])
-            guards.uninterrupted(backend.replace)(table_handle.name, importing.distinct(rows, folder))
+            rows = Rows.concatenate([backend.specs[table_handle.name].no_rows(), *parts])
+            guards.uninterrupted(backend.replace)(table_handle.name, importing.require_distinct(rows, folder))
 
 
 def save_dense_table(table_handle: Trained, filepath: Uri) -> None:
@@ -82,7 +82,7 @@ def save_dense_table(table_handle: Trained, filepath: Uri) -> None:
 
 def load_dense_table(table_handle: Trained, filepath: Uri) -> None:
     root, settings = files.locate(filepath), table_handle.settings
-    table, _ = dense.DenseTable.read(folder := dense.latest(root) or root / layout.DENSE_TABLE / "0")
+    table, _ = dense.DenseTable.read(folder := dense.latest_table_folder(root) or root / layout.DENSE_TABLE / "0")
     place, own = _attached(table_handle)
     shapes = {str(weight.parameter): weight.shape for weight in own}
     if (table.kind, len(table.values)) != (settings.kind, size := sum(map(math.prod, shapes.values()))):

@@ -24,7 +24,7 @@ from sparseloom.tensornet._impl.bags import Bags
 from sparseloom.tensornet._impl.graph import Tensor
 from sparseloom.tensornet._impl.model_store import ModelStore, StoredState
 from sparseloom.tensornet._impl.optimizer_settings import Settings
-from sparseloom.tools.tensornet.dense import unused
+from sparseloom.tools.tensornet.dense import unique_name
 
 _OPEN_TICKETS = 64
 
@@ -62,7 +62,7 @@ class Table(StoredState):
             self.name, self.settings = owner.name, owner.settings
             return
         taken = {other.name for other in home.members if isinstance(other, Table)}
-        old, self.name = self.name, unused(self._given or str(len(taken)), taken)
+        old, self.name = self.name, unique_name(self._given or str(len(taken)), taken)
         if self.home:
             home.copy(self.home, old, self.name)
 

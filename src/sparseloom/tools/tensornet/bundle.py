@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom.arrays import Array
-from sparseloom.checkpoint.manifest import damaged, reading
+from sparseloom.checkpoint.damage import damaged, reading
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
 from sparseloom.kernels.parse.tfrecord import is_sound

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from sparseloom.arrays import Array, Floats
-from sparseloom.checkpoint.manifest import damaged, reading
+from sparseloom.checkpoint.damage import damaged, reading
 from sparseloom.checkpoint.row_files import Rows
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
@@ -45,7 +45,7 @@ def in_table_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: name + ":0")
 
 
-def unused(name: str, taken: Container[str]) -> str:
+def unique_name(name: str, taken: Container[str]) -> str:
     """TensorFlow lets variables share a name."""
     return next(each for n in count(1) if (each := name if n == 1 else f"{name}#{n}") not in taken)
 
@@ -63,7 +63,7 @@ def from_floats(stored: Floats, like: Array) -> Array:
     return np.frombuffer(stored.astype(np.uint16).tobytes(), like.dtype, like.size).reshape(like.shape)
 
 
-def parameter(name: str, value: Floats, optimizer: Optimizer | None = None) -> Parameter:
+def make_parameter(name: str, value: Floats, optimizer: Optimizer | None = None) -> Parameter:
     spec = TableSpec(as_rows(value.shape)[1], optimizer or SGD(), Constant(), value.shape)
     return spec, first_rows(name, spec, value.reshape(as_rows(value.shape)))
 
@@ -121,7 +121,7 @@ class DenseTable(NamedTuple):
         found, at = {}, 0
         for name, shape in shapes.items():
             own = self.values[at : (at := at + math.prod(shape))].reshape(*as_rows(shape), -1)
-            _, rows = found[name] = parameter(name, own[..., 0].reshape(shape), optimizer)
+            _, rows = found[name] = make_parameter(name, own[..., 0].reshape(shape), optimizer)
             rows.state[:] = np.hstack([own[..., 1], own[..., 2], own[:, 0, 3:]])
         return found
 
@@ -151,6 +151,6 @@ def _cut(values: Floats, parts: int) -> list[Floats]:
     return [values[n * size : (n + 1) * size] for n in range(parts)]
 
 
-def latest(folder: Location) -> Location | None:
+def latest_table_folder(folder: Location) -> Location | None:
     """A process numbers its optimizers, and it is the last that trained."""
     return next(reversed(layout.numbered(folder / DENSE_TABLE).values()), None)

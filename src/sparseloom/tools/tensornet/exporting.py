@@ -19,7 +19,7 @@ from sparseloom.store.settings import check_int
 from sparseloom.store.spec import DENSE, TableSpec, describe
 from sparseloom.store.statistics import Statistics
 from sparseloom.store.store import Store
-from sparseloom.tools.exporting import in_order
+from sparseloom.tools.exporting import rows_in_hash_order
 from sparseloom.tools.ranges import Checkpoint, ranges_for
 from sparseloom.tools.tensornet import dense, layout, norms, text, variables
 from sparseloom.tools.tensornet.layout import BLOCKS
@@ -43,7 +43,9 @@ def export(uri: Uri, out: Uri, ranks: int, day: str | None) -> tuple[Location, i
             folder.mkdir(parents=True)
             for name, target in targets.items():
                 own = source.only([name])
-                chunks = (rows for arena in own.shares(ranges_for(own.size)) for rows in in_order(arena, name))
+                chunks = (
+                    rows for arena in own.read_ranges(ranges_for(own.size)) for rows in rows_in_hash_order(arena, name)
+                )
                 write_table(target, source.specs[name], chunks, ranks)
             _write_dense(source, folder, ranks)
             layout.set_last_day(root, day)
@@ -119,7 +121,7 @@ def _write_dense(source: Checkpoint, folder: Location, ranks: int) -> None:
     if not (statistics or trained):
         return
     store = Store()
-    for arena in source.only([name for name in source.specs if name.startswith(DENSE)]).shares(1):
+    for arena in source.only([name for name in source.specs if name.startswith(DENSE)]).read_ranges(1):
         stored = {name: arena.read(name) for name in arena.specs}
     for name, match in statistics.items():
         store._backend.create({name: source.specs[name]}, {name: stored[name].weights})

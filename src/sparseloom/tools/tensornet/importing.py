@@ -6,8 +6,9 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 
+from sparseloom.checkpoint.damage import damaged
 from sparseloom.checkpoint.directory import CheckpointDirectory
-from sparseloom.checkpoint.manifest import Manifest, damaged
+from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.checkpoint.row_files import Rows
 from sparseloom.errors import CheckpointError, InputError, choices
 from sparseloom.fs import files
@@ -60,7 +61,7 @@ def import_checkpoint(
             for share in (Share(n, count) for n in range(count)):
                 arena = TableMemory.of(seed, specs | {name: spec for name, (spec, _) in parameters.items()})
                 for name, spill in spills.items():
-                    arena.write(name, distinct(spill.rows(share), paths[name]))
+                    arena.write(name, require_distinct(spill.rows(share), paths[name]))
                 for name, (_, rows) in parameters.items():
                     arena.write(name, share.filter(rows))
                 yield arena
@@ -119,7 +120,7 @@ def checked_rows(table: SavedTable, ranks: int | None, hints: Collection[int], p
         )
 
 
-def distinct(rows: Rows, table: Location) -> Rows:
+def require_distinct(rows: Rows, table: Location) -> Rows:
     ordered = np.sort(rows.ids)
     for key in ordered[1:][ordered[1:] == ordered[:-1]][:1]:
         raise damaged(table, f"has the id {key} twice")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from sparseloom.checkpoint.manifest import damaged, reading
+from sparseloom.checkpoint.damage import damaged, reading
 from sparseloom.errors import CheckpointError, InputError, writing
 from sparseloom.fs import files
 from sparseloom.fs.files import Location

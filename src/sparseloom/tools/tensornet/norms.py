@@ -9,7 +9,7 @@ import struct
 
 import numpy as np
 
-from sparseloom.checkpoint.manifest import damaged
+from sparseloom.checkpoint.damage import damaged
 from sparseloom.fs.files import Location
 from sparseloom.store.statistics import Moments
 from sparseloom.tools.tensornet import layout

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparseloom.arrays import Array
-from sparseloom.checkpoint.manifest import damaged
+from sparseloom.checkpoint.damage import damaged
 from sparseloom.checkpoint.row_files import Rows
 from sparseloom.errors import CheckpointError
 from sparseloom.fs.files import Location

@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from sparseloom.arrays import Array
-from sparseloom.checkpoint.manifest import damaged
-from sparseloom.checkpoint.row_files import wrap
+from sparseloom.checkpoint.damage import damaged
+from sparseloom.checkpoint.row_files import as_arrow
 from sparseloom.fs.files import Location
 
 
@@ -54,7 +54,7 @@ def lines(columns: Sequence[Array], end: str = "\n") -> bytes:
     """Floats get the fewest digits that read back the same."""
     if not len(columns[0]):
         return b""
-    cells = [wrap(np.ascontiguousarray(column)).cast(pa.string()) for column in columns]
+    cells = [as_arrow(np.ascontiguousarray(column)).cast(pa.string()) for column in columns]
     rows = pc.binary_join_element_wise(*cells, "\t")
-    joined = pc.binary_join(pa.ListArray.from_arrays(wrap(np.array([0, len(rows)], np.int32)), rows), end)
+    joined = pc.binary_join(pa.ListArray.from_arrays(as_arrow(np.array([0, len(rows)], np.int32)), rows), end)
     return bytes(joined[0].as_buffer()) + end.encode()

@@ -10,7 +10,7 @@ from pydantic import BaseModel, PositiveInt
 
 from sparseloom import notices
 from sparseloom.arrays import Array
-from sparseloom.checkpoint.manifest import damaged, reading
+from sparseloom.checkpoint.damage import damaged, reading
 from sparseloom.fs.files import Location
 from sparseloom.store.spec import DENSE
 from sparseloom.store.statistics import Statistics
@@ -38,9 +38,9 @@ def read(folder: Location) -> tuple[dict[str, Parameter], int]:
     """Also returns the number of ranks that saved the dense table, or 0 if there is none."""
     listed, others = _listing(folder / LISTING)
     values = _values(folder) or others
-    found = {DENSE + name: dense.parameter(name, dense.as_floats(value)) for name, value in values.items()}
+    found = {DENSE + name: dense.make_parameter(name, dense.as_floats(value)) for name, value in values.items()}
     ranks = 0
-    if (path := dense.latest(folder)) is not None:
+    if (path := dense.latest_table_folder(folder)) is not None:
         table, ranks = DenseTable.read(path)
         if len(layout.numbered(path.parent)) > 1:
             notices.note(f"Of the dense tables in {path.parent}, only the last is read, as it is the one that trained.")
@@ -54,7 +54,7 @@ def read(folder: Location) -> tuple[dict[str, Parameter], int]:
             if name in values:  # The table's text has only six digits.
                 rows.weights[:] = values[name].reshape(rows.weights.shape)
             elif name != dense.UNNAMED:
-                found[DENSE + name] = dense.parameter(name, rows.weights.reshape(shapes[name]))
+                found[DENSE + name] = dense.make_parameter(name, rows.weights.reshape(shapes[name]))
             found[dense.trained_name(table.kind, name)] = spec, rows
 
     store = Store()
@@ -74,7 +74,7 @@ def _values(folder: Location) -> dict[str, Array]:
             raise damaged(folder / bundle.PREFIX, f'has a value of "{name}" that isn\'t finite')
         if value.size:
             name = dense.ITERATIONS if name.endswith("/iter") and value.dtype == np.int64 else name
-            values[dense.unused(name, values)] = value
+            values[dense.unique_name(name, values)] = value
     return values
 
 
