@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from sparseloom.checkpoint import attachments
 from sparseloom.checkpoint.damage import DAMAGED, damaged, reading
-from sparseloom.checkpoint.head import NO_CHECKPOINTS, SELECTOR, Head, HeadEntry, number_of
+from sparseloom.checkpoint.head import NO_CHECKPOINTS, SELECTOR, Head, HeadEntry, Keep, number_of
 from sparseloom.checkpoint.head_files import HeadFile, HeadWriter, Listing, RemoteHeadWriter, in_use
 from sparseloom.checkpoint.lock import Lease, SystemLock
 from sparseloom.checkpoint.manifest import CHECKPOINT_ID, Manifest
@@ -33,7 +33,8 @@ class PendingCheckpoint:
 
 
 class Retention(NamedTuple):
-    last: int = KEEP
+    last: int | None = None
+    """How many to keep. None is as many as were last asked for in this folder, or else `KEEP`."""
     best: str | int | None = None
     """The day or step of the checkpoint to publish. None publishes the new one, and "best" publishes nothing: the
     previous best stays, or the folder goes on without one."""
@@ -126,7 +127,7 @@ class CheckpointDirectory:
             head, message = self.head(), str(error)
             if DAMAGED not in message or name not in head.checkpoints:
                 raise
-            for earlier in head.line(head.checkpoints[name].parent):
+            for earlier in head.lineage(head.checkpoints[name].parent):
                 if not any(base in message for base in head.with_bases([earlier])):
                     raise CheckpointError(
                         f"{message} The one before is {head.describe(earlier)}: to read it, give "
@@ -196,7 +197,7 @@ class CheckpointDirectory:
         if manifest.parent in head.checkpoints:
             head = head.rolled_back_to(manifest.parent)
         base = manifest.base.id if manifest.base else None
-        head = head.adding(
+        head = head.with_checkpoint(
             draft.id,
             HeadEntry(
                 parent=head.latest, step=manifest.step, day=manifest.day, base=base, checksum=files.checksum(data)
@@ -208,7 +209,16 @@ class CheckpointDirectory:
             best = previous_best
         elif (best := head.find(retention.best)) is None:
             raise damaged(self.path, f"has lost the checkpoint @{retention.best}")
-        self.replace_head(head.retaining(best, retention.last, retention.others))
+        if retention.last is not None and manifest.run is None:  # A run says what was given by `remember_keep`.
+            head = head.with_keep(retention.last)
+        remembered = head.keep if isinstance(head.keep, int) else KEEP
+        self.replace_head(head.pruned(best, retention.last or remembered, retention.others))
+
+    def remember_keep(self, keep: Keep) -> None:
+        """Store how many checkpoints the user has asked for, and delete none. The folder must be locked."""
+        head = self.head()
+        if head.keep != keep:
+            self.replace_head(head.with_keep(keep))
 
     def replace_head(self, head: Head) -> None:
         assert self._writer, "The folder must be locked."

@@ -1,14 +1,17 @@
 """The document that lists a folder's checkpoints, and the rules for which are kept and how one is named."""
 
 from collections.abc import Collection, Iterable, Iterator
-from typing import Self
+from typing import Any, Literal, Self, TypeAlias
 
-from pydantic import model_validator
+from pydantic import PositiveInt, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from sparseloom.checkpoint.manifest import CHECKPOINT_ID, FORMAT_VERSION, CheckpointId, Document, Entry
 
 SELECTOR = rf"latest|best|\d{{1,19}}|\d{{4}}-\d\d-\d\d(T\d\d)?|{CHECKPOINT_ID.strip('^$')}"
 """What may follow the @ in DIR@SELECTOR: one of the two pointers, a step, a finished day or hour, or an id."""
+
+Keep: TypeAlias = PositiveInt | Literal["default"]
+"""How many checkpoints a user has asked a folder to keep. "default" is what `--unset keep` asks for."""
 
 _LAST_HOUR = "T23"
 
@@ -19,61 +22,98 @@ def number_of(checkpoint_id: str) -> int:
 
 
 class HeadEntry(Entry):
+    """What the head says of one checkpoint, so that it can be chosen without opening its manifest."""
+
     parent: CheckpointId | None
     """The nearest of its ancestors that is kept."""
     step: int
     day: str | None
     base: CheckpointId | None
+    """The checkpoint that it is an increment on, if it is one."""
     checksum: str
+    """Of its manifest."""
 
 
 class Head(Document):
-    """Replacing this file is what publishes a checkpoint."""
+    """The list of a folder's checkpoints. Replacing this file is what publishes a checkpoint.
+
+    After three saves, a rollback to the first and one more save (ids are shortened to their numbers):
+
+        checkpoints    1 <- 2 <- 3     each points at its parent
+                       1 <- 4
+        latest, best   4
+        lineage(4)     4, 1
+        undone         {2, 3}
+    """
 
     latest: CheckpointId | None
     best: CheckpointId | None
     """The published checkpoint, which is scored and served. There is none while every one has been rejected."""
     checkpoints: dict[CheckpointId, HeadEntry]
     """Oldest first."""
+    keep: Keep | None = None
+    """The last that was given. It is here and not in a checkpoint, where a rollback would take it back."""
 
     @model_validator(mode="after")
     def _points_at_kept_checkpoints(self) -> Self:
-        if self.latest not in (self.checkpoints or [None]) or self.best not in (None, *self.checkpoints):
+        has_latest = self.latest in self.checkpoints if self.checkpoints else self.latest is None
+        has_best = self.best is None or self.best in self.checkpoints
+        if not (has_latest and has_best):
             raise ValueError("latest and best must be among the checkpoints")
+
         earlier: set[str | None] = {None}
-        for name, kept in self.checkpoints.items():
-            if not {kept.base, kept.parent} <= earlier:
+        for name, entry in self.checkpoints.items():
+            if entry.base not in earlier or entry.parent not in earlier:
                 raise ValueError("a checkpoint must come after its base and its parent")
             earlier.add(name)
         return self
 
+    @model_serializer(mode="wrap")
+    def _without_absent_keep(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        content = serialize(self)
+        if self.keep is None:
+            del content["keep"]
+        return content
+
     @property
     def next_number(self) -> int:
+        """The number that the next checkpoint's id starts with."""
         return max(map(number_of, self.checkpoints), default=0) + 1
-
-    def line(self, name: str | None) -> Iterator[str]:
-        """Yield a checkpoint and then its ancestors."""
-        while name is not None:
-            yield name
-            name = self.checkpoints[name].parent
 
     @property
     def undone(self) -> set[str]:
         """The checkpoints that a rollback has left aside."""
-        return self.checkpoints.keys() - self.line(self.latest)
+        return self.checkpoints.keys() - self.lineage(self.latest)
+
+    def lineage(self, name: str | None) -> Iterator[str]:
+        """Yield a checkpoint and then its ancestors, nearest first."""
+        while name is not None:
+            yield name
+            name = self.checkpoints[name].parent
 
     def find(self, selector: str | int) -> str | None:
-        """Of several with one step or day, the newest that hasn't been undone, or else the newest."""
-        if selector in ("latest", "best"):
-            return self.latest if selector == "latest" else self.best
-        step, days = int(selector) if str(selector).isdecimal() else None, (selector, f"{selector}{_LAST_HOUR}")
-        found = [
-            name for name, kept in self.checkpoints.items() if name == selector or kept.day in days or kept.step == step
+        """Return the checkpoint that a selector names, if it is kept.
+
+        Of several with one step or day, that is the newest that hasn't been undone, or else the newest.
+        """
+        if selector == "latest":
+            return self.latest
+        if selector == "best":
+            return self.best
+
+        step = int(selector) if str(selector).isdecimal() else None
+        days = (selector, f"{selector}{_LAST_HOUR}")
+        matches = [
+            name
+            for name, entry in self.checkpoints.items()
+            if name == selector or entry.day in days or entry.step == step
         ]
         undone = self.undone
-        return max(reversed(found), key=lambda name: name not in undone, default=None)
+        candidates = [name for name in matches if name not in undone] or matches
+        return candidates[-1] if candidates else None
 
     def with_bases(self, names: Iterable[str | None]) -> set[str]:
+        """Return these checkpoints and all whose files are needed to read them."""
         needed: set[str] = set()
         for name in names:
             while name is not None and name not in needed:
@@ -81,34 +121,56 @@ class Head(Document):
                 name = self.checkpoints[name].base
         return needed
 
-    def rolled_back_to(self, name: str) -> "Head":
-        return Head(format_version=FORMAT_VERSION, latest=name, best=name, checkpoints=self.checkpoints)
-
-    def adding(self, name: str, kept: HeadEntry) -> "Head":
-        return Head(format_version=FORMAT_VERSION, latest=name, best=name, checkpoints={**self.checkpoints, name: kept})
-
-    def retaining(self, best: str | None, last: int, others: Collection[str | int]) -> "Head":
-        """The latest, the best, some others, the last few, and all their bases.
-
-        Where days are marked, only those count towards the last few; and where hours are, as many days' ends too.
-        Undone ones stay while one before them does.
-        """
-        live = list(self.line(self.latest))
-        days = {name: day for name in live if (day := self.checkpoints[name].day)}
-        recent = list(days or live)[:last] + [name for name in days if days[name].endswith(_LAST_HOUR)][:last]
-        oldest = min(map(number_of, recent))
-        undone = sorted((name for name in self.undone if number_of(name) > oldest), key=number_of)[-last:]
-        needed = self.with_bases([self.latest, best, *recent, *undone, *map(self.find, others)])
-        kept = {
-            name: each.model_copy(update={"parent": next(filter(needed.__contains__, self.line(each.parent)), None)})
-            for name, each in self.checkpoints.items()
-            if name in needed
-        }
-        return Head(format_version=FORMAT_VERSION, latest=self.latest, best=best, checkpoints=kept)
-
     def describe(self, name: str) -> str:
-        kept = self.checkpoints[name]
-        return f"{name} (step {kept.step:,}" + (f", day {kept.day}" if kept.day else "") + ")"
+        """Return a checkpoint's id, step and day, for a message."""
+        entry = self.checkpoints[name]
+        day = f", day {entry.day}" if entry.day else ""
+        return f"{name} (step {entry.step:,}{day})"
+
+    def rolled_back_to(self, name: str) -> Self:
+        """Return the head in which a kept checkpoint is the latest and the best."""
+        return self._changed(latest=name, best=name)
+
+    def with_checkpoint(self, name: str, entry: HeadEntry) -> Self:
+        """Return the head in which a new checkpoint is the latest and the best."""
+        return self._changed(latest=name, best=name, checkpoints={**self.checkpoints, name: entry})
+
+    def with_keep(self, keep: Keep) -> Self:
+        """Return the head that remembers this `keep`. It drops no checkpoint."""
+        return self._changed(keep=keep)
+
+    def pruned(self, best: str | None, last: int, others: Collection[str | int]) -> Self:
+        """Return the head with only the latest checkpoint, `best`, the `last` few, the `others`, and all their bases.
+
+        Undone checkpoints stay while one before them does, up to `last` of them.
+        """
+        recent = self._recent(last)
+        oldest = min(map(number_of, recent))
+        undone = sorted((name for name in self.undone if number_of(name) > oldest), key=number_of)
+        needed = self.with_bases([self.latest, best, *recent, *undone[-last:], *map(self.find, others)])
+
+        checkpoints = {}
+        for name, entry in self.checkpoints.items():
+            if name in needed:
+                kept_ancestors = (ancestor for ancestor in self.lineage(entry.parent) if ancestor in needed)
+                checkpoints[name] = entry.model_copy(update={"parent": next(kept_ancestors, None)})
+        return self._changed(best=best, checkpoints=checkpoints)
+
+    def _recent(self, count: int) -> list[str]:
+        """Return the last few checkpoints that haven't been undone.
+
+        Where days are marked, only those count. Where hours are, as many ends of days are added.
+        """
+        lineage = list(self.lineage(self.latest))
+        days = {name: day for name in lineage if (day := self.checkpoints[name].day)}
+        if not days:
+            return lineage[:count]
+        last_hours = [name for name, day in days.items() if day.endswith(_LAST_HOUR)]
+        return list(days)[:count] + last_hours[:count]
+
+    def _changed(self, **changes: Any) -> Self:
+        """Return a copy in the current format. Unlike pydantic's `model_copy`, this validates it."""
+        return type(self)(**{**dict(self), "format_version": FORMAT_VERSION, **changes})
 
 
 NO_CHECKPOINTS = Head(format_version=FORMAT_VERSION, latest=None, best=None, checkpoints={})

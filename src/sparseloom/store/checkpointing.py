@@ -10,7 +10,7 @@ from typing import Any
 
 from sparseloom import notices
 from sparseloom.checkpoint.damage import damaged
-from sparseloom.checkpoint.directory import KEEP, CheckpointDirectory, PendingCheckpoint, Retention
+from sparseloom.checkpoint.directory import CheckpointDirectory, PendingCheckpoint, Retention
 from sparseloom.checkpoint.manifest import FORMAT_VERSION, Base, Manifest, TableEntry, read_chain
 from sparseloom.checkpoint.row_files import check_size
 from sparseloom.errors import CheckpointError
@@ -36,7 +36,7 @@ def save(
     best: str | int | None = None,
     others: Collection[str | int] = (),
     *,
-    keep: int = KEEP,
+    keep: int | None = None,
     incremental: bool = False,
     day: str | None = None,
     overwrite: bool = False,

@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn, Self
 from numpy.typing import ArrayLike
 
 from sparseloom.arrays import Floats
-from sparseloom.checkpoint.directory import KEEP, CheckpointDirectory
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.errors import InputError, choices
 from sparseloom.store import checkpointing, guards
 from sparseloom.store.arguments import as_array, as_floats
@@ -172,16 +172,24 @@ class Store:
 
     @guards.uninterrupted
     def save(
-        self, uri: str | os.PathLike[str], *, incremental: bool = False, keep: int = KEEP, overwrite: bool = False
+        self,
+        uri: str | os.PathLike[str],
+        *,
+        incremental: bool = False,
+        keep: int | None = None,
+        overwrite: bool = False,
     ) -> str:
         """Write a new checkpoint in the folder `uri` and return its id. Once it is durable, all but the last `keep` go.
+
+        The folder remembers `keep`: left out, it is the last that was given there, or else 2.
 
         An `incremental` one holds only what has changed since this store last saved or restored. It is a full one all
         the same if that wasn't in this folder, or if the increments have grown many or large.
 
         A folder that another store has saved to, before this one or since, is refused unless `overwrite` is set.
         """
-        keep = check_int("keep", keep, 1, 2**31)
+        if keep is not None:
+            keep = check_int("keep", keep, 1, 2**31)
         with self._backend.lock:
             self._flush_tallies()
             return checkpointing.save(

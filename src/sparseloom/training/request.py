@@ -48,6 +48,7 @@ def request_of(command: Job, own: ModelFn | None, data: Any, valid: Any, folder:
     if previous is not None:
         _check_is_same_run(previous, command, own, data, folder)
         job = resume.resumed_job(previous, step, command, folder.path)
+        job = _with_remembered_keep(job, command, folder)
         given = resume.flags_so_far(previous.given, command)
         if data is None:
             data = previous.paths.get("data")
@@ -81,6 +82,14 @@ def _stored_run(folder: CheckpointDirectory) -> tuple[RunState | None, int]:
     if changes := environment.changes(manifest.environment):
         notices.note(f"Since this run was saved, {', '.join(changes)}. Its bits may differ from an unbroken run's.")
     return record, manifest.step
+
+
+def _with_remembered_keep(job: Job, command: Job, folder: CheckpointDirectory) -> Job:
+    """Return the job with the folder's last --keep, which may be newer than its latest checkpoint's."""
+    remembered = folder.head().keep
+    if remembered is None or command.keep is not None or "keep" in command.unset:
+        return job
+    return job.model_copy(update={"keep": None if remembered == "default" else remembered})
 
 
 def _check_is_same_run(

@@ -224,6 +224,9 @@ class _Planner:
             self._say("negatives", f"{100 * job.negative_rate:g}% kept; predictions stay calibrated")
         if warm:
             self._summary += warm.write(start, self._own, fresh, folder, repeats_labels)
+        command = self._request.command
+        if previous and (command.keep is not None or "keep" in command.unset):
+            folder.remember_keep(command.keep or "default")
         write_settings(start, {key: each for key, each in paths.items() if each}, folder)
         self._progress.note("\n".join(self._summary))
         return specs
