@@ -105,7 +105,10 @@ class FeatureSurvey:
         self.features = tuple(feature_of(job, form, survey.facts, self.mark) for form in self.forms)
 
     def varies(self, name: str) -> bool:
-        return name not in self._survey.facts or self._survey.facts[name].varies
+        if name in self._survey.facts:
+            return self._survey.facts[name].varies
+        sample = self.samples[name]
+        return bool(len(sample.cells)) or sample.has_stored_lists
 
 
 def resurvey(

@@ -28,7 +28,7 @@ _BETWEEN_DAYS = (
     *_RATE_OF,
     *_SCHEDULES,
     *_OF_FILES,
-    *("l2", "batch_size", "slice_size", "no_shuffle", "negative_rate", "device"),
+    *("l2", "batch_size", "slice_size", "no_shuffle", "negative_rate", "device", "pad"),
     *("admit_after", "max_rows", "frozen", "decay", "min_show", "max_idle_days", "evict_both"),
 )
 _FOUND_IN_DATA = ("features", "label", "labels")

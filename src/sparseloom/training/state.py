@@ -53,6 +53,10 @@ class Day(BaseModel):
     files: Identity = []
     digest: str = ""
     """Of the files' digests."""
+    examples_digest: str = ""
+    """Of its examples, which stays the same when the files are compressed or compacted."""
+    blank_columns: list[str] = []
+    """The features that were blank in every example."""
     scores: Scores = {}
     """On this day's rows, before they were trained on."""
     insight: Diagnostics | None = None

@@ -282,3 +282,73 @@ def test_a_daily_run_of_format_1_resumes_from_the_middle_of_a_day(tmp_path):
     write(5)
     with pytest.raises(sl.InputError, match="has no _SUCCESS"):
         days(5, 5)
+
+
+@pytest.mark.parametrize(("label", "missing"), [(1, "negatives"), (0, "positives")])
+def test_a_later_day_with_one_class_is_refused_unless_chance_explains_it(label, missing):
+    write(1, 600)
+    write(2, 5, click=[label] * 5)
+    write(3, 600, click=[label] * 600)
+    with pytest.raises(sl.InputError, match=f"no {missing} in the 600 rows of {day(3)}.*--skip-days"):
+        days(1, 3)
+    assert record()["days"][-1]["day"] == day(2)
+    days(1, 3, publish_anyway=True)
+    assert record()["days"][-1]["day"] == day(3)
+
+
+def test_days_on_which_a_column_is_blank_evict_nothing_of_it(caplog):
+    write(1, 600)
+    before = days(1, 1, max_idle_days=1).store
+    for number in (2, 3):
+        write(number, item=pa.nulls(200, pa.string()), price=pa.nulls(200, pa.float64()), site=[1] * 200)
+    after = days(1, 3).store
+    assert len(after["item"]) == len(before["item"]) > 30
+    assert len(after["price"]) == len(before["price"]) > 5
+    assert len(after["site"]) == 1
+    assert f'"item", "price" is blank in every row of {day(2)}' in caplog.text
+
+
+def test_a_trained_day_may_be_compacted_but_not_changed():
+    write(1, part="part-0", seed=10)
+    write(1, part="part-1", seed=11)
+    days(1, 1)
+    shutil.rmtree(Path("logs", day(1)))
+    Path("logs", day(1)).mkdir()
+    compacted = pa.concat_tables([click_table(200, 11), click_table(200, 10)])
+    pq.write_table(compacted, Path("logs", day(1), "all"))
+    write(2)
+    days(1, 2)
+    assert record()["days"][-1]["day"] == day(2)
+
+    users = compacted["user"].to_pylist()
+    pq.write_table(compacted.set_column(1, "user", pa.array(users[::-1], pa.uint64())), Path("logs", day(1), "all"))
+    with pytest.raises(sl.InputError, match=f"{day(1)} has been trained on"):
+        days(1, 2)
+
+
+def histories(padded):
+    rng = np.random.default_rng(0)
+    lists = [rng.integers(1, 99, rng.integers(2, 6)).tolist() for _ in range(200)]
+    return ["|".join(map(str, ids + [0] * (60 - len(ids)) * padded)) for ids in lists]
+
+
+@pytest.mark.parametrize("first", [pa.nulls(200, pa.string()), histories(padded=False)], ids=["blank", "unpadded"])
+def test_padding_that_begins_on_a_later_day_is_dropped(first):
+    write(1, seen=first)
+    fingerprints = []
+    for padded in (False, True):
+        write(2, seen=histories(padded))
+        fingerprints.append(days(1, 2, out=f"run-{padded}", sequence="seen:user").fingerprint)
+    assert fingerprints[0] == fingerprints[1]
+
+    write(3, seen=histories(padded=True))
+    days(1, 3, out="run-True", pad="none")
+    assert record("run-True")["encoding"]["features"][-1]["rules"]["pad"] is None
+
+
+def test_a_column_that_turns_out_to_hold_timestamps_is_refused():
+    write(1, ts=pa.nulls(200, pa.int64()))
+    write(2, ts=1_700_000_000 + 7 * np.arange(200))
+    with pytest.raises(sl.InputError, match=r'"ts" holds timestamps.*--ignore ts.*--categorical ts'):
+        days(1, 2)
+    assert len(days(1, 2, categorical="ts").store["ts"]) >= 200

@@ -6,22 +6,30 @@ from functools import partial
 
 from sparseloom import notices
 from sparseloom.config import schedules
+from sparseloom.config.job import Job
 from sparseloom.data.dataset import IndexedDataset
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.runtime import lifecycle
 from sparseloom.store.eviction import EvictionThreshold, ageing
-from sparseloom.store.spec import DENSE, WAITING
+from sparseloom.store.spec import DENSE, WAITING, WIDE
 from sparseloom.store.store import Store
 from sparseloom.training import rereading
 from sparseloom.training.daily import past_days, settling
 from sparseloom.training.daily.calendar import Calendar, Period, PlannedDay
+from sparseloom.training.daily.contents import DayContents
 from sparseloom.training.plan import Plan, Stepper, untrained, write_settings
 from sparseloom.training.segment import TrainingSegment, validation_on
 from sparseloom.training.state import Day, RunState
 from sparseloom.training.trainer import Trainer, brief
 
 _FILES_LISTED = 10_000
+_COLUMNS_NAMED = 20
+_TOO_MANY_TO_MISS = 20
+"""By chance, none of this many expected examples would come on one day in 500 million."""
+_ENOUGH_TO_DOUBT = 100
+"""Rows. In fewer, a sparse column may well be blank."""
 
 
 @dataclass
@@ -123,9 +131,16 @@ class DailyPlan(Plan):
         schema = loop.record.encoding.for_training(source)
         day = Day(day=str(planned.period), marked=list(planned.marked), first_step=loop.step, rows=len(shelf))
         if len(shelf):
+            contents = DayContents(schema)
             examples = (schema.encode(chunk, source.locate) for chunk in shelf.scan(lambda: schema.columns))
-            examination = loop.examine(examples)
-            day.scores, day.insight = examination.scores, examination.insight
+            examination = loop.examine(contents.watch(examples))
+            day.scores = examination.scores
+            day.insight = examination.insight
+            day.examples_digest = contents.digest
+            day.blank_columns = contents.blank_columns
+            if not loop.record.job.publish_anyway:
+                _check_both_classes(schema, day, contents)
+            _warn_of_blank_columns(loop.record, day)
         self.progress.note(f"{day.day}  before training: {brief(day.scores) or 'no rows'}")
         return day
 
@@ -133,7 +148,7 @@ class DailyPlan(Plan):
         """End a day. One without data says nothing of which ids are still in use, so no row ages by it."""
         record = loop.record
         if day.rows:
-            day.evicted = _age_and_evict(loop.store, record, period)
+            day.evicted = _age_and_evict(loop.store, record.job, day, period)
         day.table_rows = sum(len(loop.store[name]) for name in loop.store)
         day.last_step = loop.step
         if day.insight:
@@ -147,11 +162,48 @@ class DailyPlan(Plan):
         self.progress.note(f"{period}  {trained}; the tables hold {day.table_rows:,} rows, {day.evicted:,} evicted")
 
 
-def _age_and_evict(store: Store, record: RunState, period: Period) -> int:
-    """Let a day pass in all tables that aren't frozen, and return how many rows that evicts."""
-    job, backend = record.job, store._backend
+def _check_both_classes(schema: Schema, day: Day, contents: DayContents) -> None:
+    """Refuse a day without positives, or without negatives, where the model expects many. A log has failed."""
+    for label, labelled in zip(schema.labels, contents.labelled, strict=True):
+        suffix = f"_{label.name}" if len(schema.labels) > 1 else ""
+        mean_label = day.scores.get(f"mean_label{suffix}")
+        mean_prediction = day.scores.get(f"mean_prediction{suffix}")
+        if mean_label not in (0, 1) or mean_prediction is None:
+            continue
+        expected = labelled * abs(mean_prediction - mean_label)
+        if expected >= _TOO_MANY_TO_MISS:
+            missing = "negatives" if mean_label else "positives"
+            raise InputError(
+                f'"{label.name}" has no {missing} in the {labelled:,} rows of {day.day}, where about {expected:,.0f} '
+                f"would be usual. Mend the day's log, pass --skip-days {day.day}, or if it is right, --publish-anyway."
+            )
+
+
+def _warn_of_blank_columns(state: RunState, day: Day) -> None:
+    gone_blank = [name for name in day.blank_columns if name not in state.guesses.unsettled]
+    if gone_blank and state.days and day.rows >= _ENOUGH_TO_DOUBT:
+        names = ", ".join(f'"{name}"' for name in gone_blank[:_COLUMNS_NAMED])
+        notices.warn(f"{names} is blank in every row of {day.day}. Check the log. Its ids don't age by this day.")
+
+
+def _idle_tables(job: Job, day: Day) -> set[str]:
+    """Return the tables all of whose columns were blank. Such a day says nothing of which ids are still in use."""
+    table_of = {name: column.table or name for name, column in job.columns.items()}
+    used = {table for name, table in table_of.items() if name not in day.blank_columns}
+    idle = set(table_of.values()) - used
+    return idle | {table + WIDE for table in idle}
+
+
+def _age_and_evict(store: Store, job: Job, day: Day, period: Period) -> int:
+    """Let a day pass in the tables that it has used and that aren't frozen. Return how many rows that evicts."""
+    backend = store._backend
     specs = backend.specs
-    names = [name for name in specs if not (name.startswith(DENSE) or specs[name.removeprefix(WAITING)].frozen)]
+    idle = _idle_tables(job, day)
+    names = []
+    for name in specs:
+        table = name.removeprefix(WAITING)
+        if not (name.startswith(DENSE) or specs[table].frozen or table in idle):
+            names.append(name)
     backend.age(names, ageing(period.days, job.decay or 0.0))
     if job.min_show is None and job.max_idle_days is None:
         return 0

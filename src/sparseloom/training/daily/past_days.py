@@ -6,10 +6,14 @@ from collections.abc import Sequence
 
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.config.job import Job
+from sparseloom.data.loader import encode_all
+from sparseloom.data.schema import Schema
+from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
 from sparseloom.training.daily.calendar import Calendar, Period
+from sparseloom.training.daily.contents import DayContents
 from sparseloom.training.rereading import open_data
 from sparseloom.training.state import Day, Identity, RunState
 
@@ -58,6 +62,8 @@ def check(
         else:
             source = open_data(job, previous.encoding, period.fill(calendar.patterns))
             change = _change(day, source.identity(), asked_again=calendar.names(period) and not has_new_days)
+            if change and _has_the_same_examples(day, source, previous.encoding):
+                change = None
         if change:
             raise InputError(
                 f"{day.day} {change}. {previous.undoing(day.day, folder)} To go on with the model as it is, pass "
@@ -92,6 +98,19 @@ def _change(day: Day, now: Identity, asked_again: bool) -> str | None:
     if len(now) < day.file_count:
         return f"was trained on with {day.file_count:,} files, and now has {len(now):,}" if asked_again else None
     return None if day.files else "has been trained on, and its files have changed since"
+
+
+def _has_the_same_examples(day: Day, source: Source, schema: Schema) -> bool:
+    """Return whether the day's files have only been compressed, compacted or converted."""
+    if not day.examples_digest:
+        return False
+    contents = DayContents(schema)
+    try:
+        for examples in encode_all(source, schema.for_training(source)):
+            contents.add(examples)
+    except InputError:  # What was trained on could be read.
+        return False
+    return contents.digest == day.examples_digest
 
 
 def _base_name(file: dict[str, str]) -> str:

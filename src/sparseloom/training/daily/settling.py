@@ -13,12 +13,14 @@ import pyarrow as pa
 from sparseloom import notices
 from sparseloom.arrays import Ids
 from sparseloom.config import defaults
-from sparseloom.config.features import Finding, resurvey
+from sparseloom.config.features import NO_PADDING, Finding, resurvey
 from sparseloom.config.job import Job
 from sparseloom.data.bad_rows import BadCell, shown
 from sparseloom.data.cells.ids import SEPARATOR
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.joins import needed, widen
+from sparseloom.data.profiling.left_out import what_it_holds
+from sparseloom.data.profiling.sample import ColumnSample
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
@@ -31,6 +33,7 @@ from sparseloom.training.state import Guesses, RunState
 _GROWTH = 4
 """A day with this many times the rows doubles the default batch."""
 
+_FIRST_ROWS = 2048
 _READ_AS = {"categorical": "ids", "numeric": "numbers", "multi": "lists of ids", "weighted": "weighted ids"}
 
 
@@ -41,7 +44,9 @@ def settled(record: RunState, source: Source, shelf: IndexedDataset, day: str) -
     has_grown = guesses.rows is not None and rows >= _GROWTH * guesses.rows
     named = named_roles(record.given)
 
-    _check_numbers(schema, [name for name in guesses.roles if name not in named], shelf, source, day)
+    still_guessed = [name for name in guesses.roles if name not in named]
+    _check_numbers(schema, still_guessed, shelf, source, day)
+    _check_times(record, [name for name in still_guessed if has_grown or name in guesses.unsettled], source, shelf, day)
     questions = _questions(record, named, has_grown)
     only_checked = [name for name, role in questions.items() if role is None and name not in guesses.unsettled]
     for name in _typed_as_integers(only_checked, source, shelf):
@@ -64,7 +69,7 @@ def settled(record: RunState, source: Source, shelf: IndexedDataset, day: str) -
             )
 
     still_open = Guesses(
-        roles=[name for name in guesses.roles if name not in named],
+        roles=still_guessed,
         unsettled=[name for name in guesses.unsettled if not (name in findings and findings[name].varies)],
         rows=rows if has_grown else guesses.rows,
     )
@@ -106,9 +111,46 @@ def _questions(record: RunState, named: Mapping[str, str], has_grown: bool) -> d
             questions[name] = named[name]
         elif is_guess and name not in named and feature.role == "categorical":
             questions[name] = None
-        elif name in record.guesses.unsettled or (has_grown and feature.edges):
+        elif name in record.guesses.unsettled or (has_grown and feature.edges) or _padding_may_change(record, feature):
             questions[name] = feature.role
     return questions
+
+
+def _declared_padding(job: Job, name: str) -> str | None:
+    return job.columns[name].pad or job.pad
+
+
+def _padding_may_change(record: RunState, feature: Feature) -> bool:
+    """Return whether a list column follows a flag, or has shown no padding yet in a run that goes on guessing."""
+    if feature.role not in ("multi", "sequence"):
+        return False
+    declared = _declared_padding(record.job, feature.name)
+    if declared is not None:
+        return feature.rules.pad != (None if declared.lower() == NO_PADDING else declared)
+    return feature.rules.pad is None and record.guesses.rows is not None
+
+
+def _note_padding(before: Feature, after: Feature, day: str) -> None:
+    if after.rules.pad not in (None, before.rules.pad):
+        notices.note(
+            f'From {day} on, the padding "{after.rules.pad}" in "{after.name}" is dropped. To keep it, pass --pad none.'
+        )
+
+
+def _check_times(record: RunState, names: Sequence[str], source: Source, shelf: IndexedDataset, day: str) -> None:
+    """Refuse a day that shows a feature to hold what a first day would have left out, such as timestamps."""
+    names = [name for name in names if all(each.has(name) for each in source.inputs)]
+    if not names or "features" in record.given:
+        return
+    chunks = list(shelf.take(np.arange(min(len(shelf), _FIRST_ROWS)), names))
+    contents = {name: what_it_holds(name, ColumnSample.of(chunks, name), is_partition=False) for name in names}
+    useless = [name for name in names if contents[name]]
+    if useless and len(useless) < len(record.encoding.features):
+        name = useless[0]
+        raise InputError(
+            f'{day} shows that "{name}" holds {contents[name]}, which later rows won\'t have. To leave it out, start a '
+            f"new run with --init-from and --ignore {name}. To go on with it, pass --categorical {name}."
+        )
 
 
 def _typed_as_integers(names: Sequence[str], source: Source, shelf: IndexedDataset) -> list[str]:
@@ -161,6 +203,12 @@ def _feature_after(finding: Finding, feature: Feature, record: RunState, is_name
     has_own_rows = _has_own_rows(record.job, name)
 
     if found.role == feature.role:
+        if is_unsettled and finding.varies and not _is_numeric(feature):
+            _note_padding(feature, found, day)
+            return found
+        if _padding_may_change(record, feature) and found.rules.pad != feature.rules.pad:
+            _note_padding(feature, found, day)
+            return Feature(**{**dict(feature), "rules": feature.rules.model_copy(update={"pad": found.rules.pad})})
         if not (has_own_rows and finding.varies and _is_numeric(feature)):
             return feature
         if is_unsettled:
