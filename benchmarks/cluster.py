@@ -24,6 +24,7 @@ import sparseloom as sl
 from sparseloom.kernels import parallel
 from sparseloom.remote.rpc_client import RpcClient
 from sparseloom.store.lookup import FieldLayout, Lookup
+from sparseloom.store.store import backend_of
 from sparseloom.store.unique_ids import SparseGradients
 
 LAYOUTS = {"one process, 2 threads": ["--threads", "2"], "2 workers, 2 shards": ["--workers", "2", "--shards", "2"]}
@@ -78,12 +79,12 @@ def step_costs(ids, count):
         stack.callback(setattr, RpcClient, "call", call)
         processes = [psutil.Process(), *(psutil.Process(shard.pid) for shard in shards)]
         for _ in range(2):
-            batches = [Lookup(layout, batch.view(np.uint64).reshape(-1)).keys for batch in ids]
+            batches = [Lookup(layout, batch.view(np.uint64).reshape(-1)).unique_ids for batch in ids]
             traffic.clear()
             before, start = np.array([sum(each.cpu_times()[:2]) for each in processes]), time.perf_counter()
             for keys in batches:
-                [rows] = store._backend.pull([keys], True)
-                store._backend.push([SparseGradients(keys, rows)])
+                [rows] = backend_of(store).pull([keys], True)
+                backend_of(store).push([SparseGradients(keys, rows)])
             wall = (time.perf_counter() - start) * 1000 / STEPS
             client, *cpu = (np.array([sum(each.cpu_times()[:2]) for each in processes]) - before) * 1000 / STEPS
     print(

@@ -12,6 +12,8 @@ import workloads
 from harness import KEEP_PAGES, Figure, Side, alternate, answer, seconds, show
 from workloads import BAG_DIM, BATCH, DIM, FIELDS, LR, STEPS
 
+from sparseloom.store.store import backend_of
+
 SLICE = 512
 TARGETS = {"skewed": (3, 4.5), "uniform": (2, 3), "bags": (1.5, 1.5)}
 OURS, SLICED, TRAFFIC = "Sparseloom", "Sparseloom, slices of 512", "Its memory traffic alone"
@@ -56,16 +58,16 @@ def sliced(batches, gradient):
     from sparseloom.store.unique_ids import SparseGradients
 
     layer = sl.nn.EmbeddingFields(tables())
-    backend, gradients = layer._store._backend, gradient.numpy().reshape(BATCH // SLICE, SLICE, -1)
+    backend, gradients = backend_of(layer._store), gradient.numpy().reshape(BATCH // SLICE, SLICE, -1)
 
     def step(ids):
         with parallel.limit(torch.get_num_threads()):
             lookup = Lookup(layer._layout, ids.numpy().view(np.uint64).reshape(-1))
-            [values] = backend.pull([lookup.keys], True)
+            [values] = backend.pull([lookup.unique_ids], True)
             parallel.parallel_map(
                 lambda first: len(lookup.pool(values, (first, first + SLICE))), range(0, BATCH, SLICE)
             )
-            backend.push([SparseGradients(lookup.keys, lookup.sum_slices(gradients))])
+            backend.push([SparseGradients(lookup.unique_ids, lookup.sum_slices(gradients))])
 
     return batches, step, layer
 

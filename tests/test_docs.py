@@ -12,6 +12,7 @@ import sparseloom as sl
 from sparseloom.cli import demo
 from sparseloom.cli.main import app
 from sparseloom.data.synthetic import write_click_log
+from sparseloom.store.store import backend_of
 
 FOR_USERS = [page for page in PAGES if page.stem not in FOR_MAINTAINERS]
 ROWS = 4000
@@ -27,7 +28,7 @@ def assert_trained(store):
     assert list(store)
     for name in store:
         table = store[name]
-        fresh, rows = sl.Store(store.seed).table(name, table.dim, init=table.init), store._backend.export(name)
+        fresh, rows = sl.Store(store.seed).table(name, table.dim, init=table.init), backend_of(store).export(name)
         assert (rows.weights != fresh.pull(rows.ids)).any(axis=1).mean() > 0.9
         assert not table.pull([123456789], train=False).any()
 

@@ -21,9 +21,7 @@ if TYPE_CHECKING:
     from sparseloom.remote.connect import connect
     from sparseloom.repro.determinism import DeterminismError, enable_determinism
     from sparseloom.repro.seeder import Seeder
-    from sparseloom.store.dense import DenseParameter
-    from sparseloom.store.store import Store
-    from sparseloom.store.table import Table
+    from sparseloom.store.store import DenseParameter, Store, Table
 
 __all__ = [
     "CheckpointError",
@@ -57,9 +55,9 @@ _HOMES = {
     "DeterminismError": "repro.determinism",
     "enable_determinism": "repro.determinism",
     "Seeder": "repro.seeder",
-    "DenseParameter": "store.dense",
+    "DenseParameter": "store.store",
     "Store": "store.store",
-    "Table": "store.table",
+    "Table": "store.store",
     "Model": "api",
     "load": "api",
     "train": "api",

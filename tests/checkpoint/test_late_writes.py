@@ -11,6 +11,7 @@ from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.fs import clients
 from sparseloom.fs.remote import RemotePath
 from sparseloom.store import checkpointing
+from sparseloom.store.store import backend_of
 from sparseloom.tools.summary import summarise
 
 PLACE = "s3://bucket/run"
@@ -96,7 +97,7 @@ def test_a_writers_own_repeated_request_cannot_undo_its_later_saves(bucket):
     with folder.locked():  # As a run holds it, for one term.
         for _ in range(3):
             store["t"].push([1], np.ones((1, 16)))
-            checkpointing.save(store._backend, folder, keep=1)
+            checkpointing.save(backend_of(store), folder, keep=1)
             heads.append({path: path.read_bytes() for path in bucket.glob("run/head*")})
     for path, content in heads[0].items():
         path.write_bytes(content)

@@ -7,13 +7,14 @@ import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.errors import CheckpointError
 from sparseloom.store import checkpointing
+from sparseloom.store.store import backend_of
 from sparseloom.tools.rollback import rollback
 from sparseloom.tools.summary import summarise
 
 
 def step_and_save(store, folder, best):
     store["t"].push([1], np.ones((1, 16)))
-    return checkpointing.save(store._backend, folder, best=best, keep=1).id
+    return checkpointing.save(backend_of(store), folder, best=best, keep=1).id
 
 
 @pytest.fixture

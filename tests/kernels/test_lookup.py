@@ -8,6 +8,7 @@ import sparseloom as sl
 from sparseloom.kernels import parallel
 from sparseloom.runtime.tree_sum import TreeSum, sum_of_rows
 from sparseloom.store.lookup import FieldLayout, GradientMerger, Lookup
+from sparseloom.store.store import backend_of
 
 LAYOUTS = {
     "one dim": [("a", 16), ("b", 16), ("a", 16)],
@@ -37,12 +38,14 @@ def by_key(keys, values):
     return {
         (name, key): row
         for t, name in enumerate(keys.tables)
-        for key, row in zip(keys.ids[keys.bounds[t] : keys.bounds[t + 1]].tolist(), keys.rows(values, t), strict=True)
+        for key, row in zip(
+            keys.ids[keys.id_offsets[t] : keys.id_offsets[t + 1]].tolist(), keys.rows(values, t), strict=True
+        )
     }
 
 
 def counts_by_key(keys):
-    names = np.repeat(keys.tables, np.diff(keys.bounds)).tolist()
+    names = np.repeat(keys.tables, np.diff(keys.id_offsets)).tolist()
     return dict(zip(zip(names, keys.ids.tolist(), strict=True), keys.counts.tolist(), strict=True))
 
 
@@ -56,10 +59,10 @@ def test_pooling_and_its_gradient(fields, kind, rows):
     weights = weights if "weighted" in kind else None
     layout = FieldLayout(fields)
     lookup = Lookup(layout, ids, None if "one" in kind else offsets, weights)
-    values = rng.normal(size=lookup.keys.size).astype(np.float32)
+    values = rng.normal(size=lookup.unique_ids.size).astype(np.float32)
     upstream = rng.normal(size=lookup.shape).astype(np.float32)
 
-    table, pooled, sums, counts = by_key(lookup.keys, values), np.zeros_like(upstream), {}, {}
+    table, pooled, sums, counts = by_key(lookup.unique_ids, values), np.zeros_like(upstream), {}, {}
     for bag in range(rows * len(fields)):
         row, field = divmod(bag, len(fields))
         columns = slice(*layout.columns[field : field + 2])
@@ -69,11 +72,11 @@ def test_pooling_and_its_gradient(fields, kind, rows):
             sums[key] = sums.get(key, np.float32(0)) + upstream[row, columns] * weight
             counts[key] = counts.get(key, 0) + 1
 
-    assert len(lookup.keys.ids) == len(counts)
-    assert counts_by_key(lookup.keys) == counts
+    assert len(lookup.unique_ids.ids) == len(counts)
+    assert counts_by_key(lookup.unique_ids) == counts
     assert_same_bits(lookup.pool(values), pooled)
     assert_same_bits(lookup.pool(values, (rows // 3, rows // 2)), pooled[rows // 3 : rows // 2])
-    for key, total in by_key(lookup.keys, lookup.update(upstream).gradients).items():
+    for key, total in by_key(lookup.unique_ids, lookup.backward(upstream).gradients).items():
         assert_same_bits(total, sums[key])
 
 
@@ -84,10 +87,13 @@ def test_slices_are_added_in_their_tree_with_a_penalty_for_each_occurrence(field
     rng = np.random.default_rng(len(sizes))
     ids, offsets, weights = random_grid(rng, fields, sum(sizes), ragged=True)
     lookup = Lookup(layout := FieldLayout(fields), ids, offsets, weights)
-    values, factors = rng.normal(size=lookup.keys.size).astype(np.float32), rng.random(len(layout.tables), np.float32)
+    values, factors = (
+        rng.normal(size=lookup.unique_ids.size).astype(np.float32),
+        rng.random(len(layout.tables), np.float32),
+    )
     upstream = (rng.normal(size=lookup.shape) * 10.0 ** rng.integers(-3, 4, lookup.shape)).astype(np.float32)
 
-    table, terms, leaves = by_key(lookup.keys, values), {}, np.repeat(np.arange(len(sizes)), sizes).tolist()
+    table, terms, leaves = by_key(lookup.unique_ids, values), {}, np.repeat(np.arange(len(sizes)), sizes).tolist()
     for bag in range(len(offsets) - 1):
         (row, field), own = divmod(bag, len(fields)), range(offsets[bag], offsets[bag + 1])
         for key, weight in (((fields[field][0], int(ids[i])), weights[i]) for i in own):
@@ -96,7 +102,7 @@ def test_slices_are_added_in_their_tree_with_a_penalty_for_each_occurrence(field
             by_leaf[leaves[row]] = by_leaf.get(leaves[row], 0) + (term + table[key] * factors[layout.table_of[field]])
 
     slices = [each.copy() for each in np.split(upstream, np.cumsum(sizes)[:-1])]
-    for key, total in by_key(lookup.keys, lookup.sum_slices(slices, (factors, values))).items():
+    for key, total in by_key(lookup.unique_ids, lookup.sum_slices(slices, (factors, values))).items():
         assert_same_bits(total, oracles.tree_sum(terms[key]))
 
 
@@ -107,9 +113,11 @@ def test_ids_that_occur_once_share_their_bags_gradient(fields):
     offsets = np.append(0, rng.integers(16, size=400 * len(fields)).cumsum()).astype(np.uint32)
     lookup = Lookup(FieldLayout(fields), rng.zipf(1.1, offsets[-1]).astype(np.uint64), offsets)
     upstream = (rng.normal(size=lookup.shape) * rng.integers(3, size=lookup.shape)).astype(np.float32)  # Some are -0.
-    update = lookup.update(upstream)
-    assert len(update.values) < lookup.keys.size
-    assert_same_bits(lookup.keys.rows(update.gradients, 0), lookup.keys.rows(lookup.sum_slices([upstream]), 0))
+    update = lookup.backward(upstream)
+    assert len(update.values) < lookup.unique_ids.size
+    assert_same_bits(
+        lookup.unique_ids.rows(update.gradients, 0), lookup.unique_ids.rows(lookup.sum_slices([upstream]), 0)
+    )
 
 
 @pytest.mark.usefixtures("_threads")
@@ -121,10 +129,10 @@ def test_a_ceiling_lets_no_bad_sum_pass(fields, size, bad):
     offsets = None if size == 1 else np.arange(0, ids.size + 1, size, dtype=np.uint32)
     lookup = Lookup(FieldLayout(fields), ids.reshape(-1), offsets)
     upstream = np.ones(lookup.shape, np.float32)
-    lookup.update(upstream).check()
+    lookup.backward(upstream).check()
     upstream[-3:, -1] = bad
     with pytest.raises(sl.NonFiniteError, match="Nothing was changed"):
-        lookup.update(upstream).check()
+        lookup.backward(upstream).check()
 
 
 @pytest.mark.usefixtures("_threads")
@@ -144,10 +152,10 @@ def test_pooling_straight_from_the_tables_reads_and_trains_as_a_pull_does(fields
             table.assign(colliding[:20], np.arange(20 * dim).reshape(20, dim))
     for train in (False, True, True):
         ours, theirs = Lookup(*grid), Lookup(*grid)
-        pooled = stores[0]._backend.pool(ours, train)
-        assert_same_bits(pooled, theirs.pool(*stores[1]._backend.pull([theirs.keys], train)))
+        pooled = backend_of(stores[0]).pool(ours, train)
+        assert_same_bits(pooled, theirs.pool(*backend_of(stores[1]).pull([theirs.unique_ids], train)))
         for store, lookup in zip(stores, (ours, theirs), strict=True):
-            store._backend.push([lookup.update(pooled + 1)])
+            backend_of(store).push([lookup.backward(pooled + 1)])
         assert stores[0].fingerprint() == stores[1].fingerprint()
 
 
@@ -155,12 +163,12 @@ def test_pooling_straight_from_the_tables_reads_and_trains_as_a_pull_does(fields
 def test_a_matrix_that_is_written_past_the_cache_is_whole():
     ids = np.random.default_rng(0).integers(500, size=(2100, 32), dtype=np.uint64)
     lookup = Lookup(FieldLayout([(f"f{f}", 16) for f in range(32)]), ids.reshape(-1))
-    values = (lookup.keys.ids[:, None] + np.arange(16) / 16).astype(np.float32).reshape(-1)
+    values = (lookup.unique_ids.ids[:, None] + np.arange(16) / 16).astype(np.float32).reshape(-1)
     store = sl.Store()
-    for name in lookup.keys.tables:
+    for name in lookup.unique_ids.tables:
         store.table(name, 16)
-    store._backend.assign(lookup.keys, values)
-    for pooled in (lookup.pool(values), store._backend.pool(lookup, False)):
+    backend_of(store).assign(lookup.unique_ids, values)
+    for pooled in (lookup.pool(values), backend_of(store).pool(lookup, False)):
         np.testing.assert_array_equal(pooled.reshape(-1, 32, 16), ids[..., None] + np.arange(16) / 16)
 
 
@@ -169,8 +177,8 @@ def test_dedupe_on_both_sides_of_its_switch_to_wider_slots(size):
     ids = np.arange(size, dtype=np.uint64) << np.uint64(20)
     ids[-1] = ids[size // 2]
     lookup = Lookup(FieldLayout([("t", 1)]), ids)
-    assert sorted(lookup.keys.ids.tolist()) == np.unique(ids).tolist()
-    np.testing.assert_array_equal(lookup.keys.ids[lookup.numbers], ids)
+    assert sorted(lookup.unique_ids.ids.tolist()) == np.unique(ids).tolist()
+    np.testing.assert_array_equal(lookup.unique_ids.ids[lookup.inverse_indices], ids)
 
 
 def random_parts(rng, fields, count):
@@ -178,14 +186,14 @@ def random_parts(rng, fields, count):
     parts = []
     for _ in range(count):
         own = fields[rng.integers(2) :]
-        keys = Lookup(FieldLayout(own), *random_grid(rng, own, rng.integers(12), ragged=True)[:2]).keys
+        keys = Lookup(FieldLayout(own), *random_grid(rng, own, rng.integers(12), ragged=True)[:2]).unique_ids
         parts.append((keys, (rng.normal(size=keys.size) * 10.0 ** rng.integers(-3, 4, keys.size)).astype(np.float32)))
     return parts
 
 
 def total_of(parts, leaves=None):
     union = GradientMerger([keys for keys, _ in parts], leaves)
-    return union.keys, union.sum([gradients for _, gradients in parts])
+    return union.unique_ids, union.sum([gradients for _, gradients in parts])
 
 
 @pytest.mark.usefixtures("_threads")

@@ -18,6 +18,7 @@ from sparseloom.remote.rpc_client import RpcClient
 from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
 from sparseloom.remote.wire import Message
+from sparseloom.store.store import backend_of
 
 
 @pytest.mark.parametrize("given", [{}, {"token": "t" * 16}, {"certificate": b"c", "key": b"k"}])
@@ -109,7 +110,7 @@ def recorded(shards):
     table.evict(min_show=0.5)
     table.frozen = False
     table.store.table("few", 1, max_rows=5).push(np.arange(50), np.ones((50, 1)))
-    table.store._backend.replace("t", table.store._backend.export("t"))
+    backend_of(table.store).replace("t", backend_of(table.store).export("t"))
     return table, RpcClient(Address.parse(address), ClientAccess()), dict(requests)
 
 

@@ -7,6 +7,7 @@ import sparseloom as sl
 from sparseloom.fs.files import locate
 from sparseloom.remote.roots import Roots
 from sparseloom.remote.shard import Shard
+from sparseloom.store.store import backend_of
 
 OUTSIDE = r"leads outside the folders that a shard may read and write.*--root"
 
@@ -67,7 +68,7 @@ def test_a_link_does_not_lead_out(store, root, outside, linked):
 def test_the_shard_checks_paths_that_a_client_has_not_tidied(store, root, outside):
     checkpoint = next(outside.glob("checkpoints/*")).relative_to(root.parent)
     (draft := outside / "checkpoints" / "000002-00000000").mkdir()
-    cluster = store._backend._cluster
+    cluster = backend_of(store)._cluster
     with pytest.raises(sl.InputError, match=OUTSIDE):
         cluster.everywhere("read_checkpoint", folder=f"{root}/../{checkpoint}")
     with pytest.raises(sl.InputError, match=OUTSIDE):

@@ -53,7 +53,7 @@ def test_the_loss_its_gradients_and_the_predictions(model, dim, hidden, task, ra
     job, schema = trained._job, trained._schema
     [examples], [label], shares = encode_all(Source(data), schema), schema.labels, rng.random(ROWS, np.float32)
     slices, fused = Inputs(job).slices(examples, SIZES, shares, int), FusedRuntime(job, schema)
-    rows = rng.normal(0, 0.2, slices.lookup.keys.size).astype(np.float32)
+    rows = rng.normal(0, 0.2, slices.lookup.unique_ids.size).astype(np.float32)
     weights = [np.float32([0.3]), *list(fused.weights().values())[1:]]
     stacked = np.full((len(SIZES), sum(each.size for each in weights)), np.nan, np.float32)
     parts = np.split(stacked, np.cumsum([each.size for each in weights])[:-1], axis=1)

@@ -21,6 +21,7 @@ from support.services import running
 import sparseloom as sl
 from sparseloom.remote.auth import JobSecret, ServerAccess
 from sparseloom.serving.limits import Limits
+from sparseloom.store.store import backend_of
 
 BIG = 2**53
 ROW = {"user.id": BIG + 1, "item": "item-3", "price": 2.5, "tags": ["a", "b"], "words": "x:2|y:0.5"}
@@ -167,7 +168,7 @@ def test_the_model_is_described_and_has_no_optimizer_state(client, run):
     assert (about["step"], about["fingerprint"]) == (model.step, model.fingerprint)
     assert about["checkpoint"] == json.loads((run / "head.json").read_text())["best"]
     assert (set(about["columns"]), about["tables"]["user.id"]) == (set(ROW), {"rows": 3, "dim": 16})
-    assert model.store._backend.export("item").state.size
+    assert backend_of(model.store).export("item").state.size
     held = client.follower.current.rows
     assert not any(held.export(name).state.size for name in held.specs)
 

@@ -8,6 +8,7 @@ from support.services import run_script
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.store import checkpointing
+from sparseloom.store.store import backend_of
 from sparseloom.tools.summary import summarise
 
 pytestmark = pytest.mark.usefixtures("either_store")
@@ -54,7 +55,7 @@ def test_increments_follow_new_tables_dense_parameters_restores_and_replaced_row
         lambda: store.dense("w", np.ones((9, 2))).push(np.ones((9, 2))),
         lambda: (touch(table), store.restore(tmp_path), store["new"].assign([5], [[1, 2]])),
         lambda: (store.save(tmp_path / "elsewhere"), touch(table)),
-        lambda: store._backend.replace("t", store._backend.export("t")[:10]),
+        lambda: backend_of(store).replace("t", backend_of(store).export("t")[:10]),
     ]
     for change, is_increment in zip(changes, [True, True, True, False, False], strict=True):
         change()

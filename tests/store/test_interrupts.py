@@ -12,6 +12,7 @@ import pytest
 
 import sparseloom as sl
 from sparseloom.store import row_io
+from sparseloom.store.store import backend_of
 
 OLD, NEW = np.arange(40), np.arange(20, 800)
 
@@ -115,7 +116,7 @@ def test_ctrl_c_in_a_save_waits_for_it(tmp_path, monkeypatch):
 
 def test_a_signal_handler_may_save_while_its_thread_is_in_the_store(tmp_path):
     store = trained()
-    with store._backend.lock:
+    with backend_of(store).lock:
         store.save(tmp_path)
     again = sl.Store()
     again.restore(tmp_path)

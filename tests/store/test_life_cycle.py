@@ -10,6 +10,7 @@ from support import assert_same_bits, stored, unit_table
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.store import eviction
+from sparseloom.store.store import backend_of
 
 pytestmark = pytest.mark.usefixtures("either_store")
 
@@ -143,9 +144,9 @@ def test_twenty_four_hours_are_a_day():
 def test_counts_go_past_float32():
     table = unit_table()
     table.push([7], [[0]], clicks=[1])
-    rows = table.store._backend.export("t")
+    rows = backend_of(table.store).export("t")
     rows.counts[:] = 2**24
-    table.store._backend.replace("t", rows)
+    backend_of(table.store).replace("t", rows)
     table.push([7], [[0]], clicks=[1])
     assert table.counts(7)[:2] == (2**24 + 1, 2**24 + 1)
 

@@ -13,6 +13,7 @@ from support import click_table, train
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.store import row_io
+from sparseloom.store.store import backend_of
 from sparseloom.store.table_memory import TableMemory
 
 ZERO = sl.init.Constant(0)
@@ -113,7 +114,7 @@ def test_rows_are_freed_with_the_last_reference_to_their_store(without_the_colle
     model(torch.tensor([1, 2])).sum().backward()
     sl.nn.TableOptimizer(model).step()
     assert store["t"] is model[0].table
-    rows = weakref.ref(store._backend._arena)
+    rows = weakref.ref(backend_of(store).memory)
     del store, model
     assert rows() is None
 

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 import sparseloom as sl
 from sparseloom.cli.main import app
+from sparseloom.store.store import backend_of
 
 TESTS = Path(__file__).parents[1]
 STORED_RUNS = TESTS / "formats"
@@ -85,7 +86,7 @@ def unit_table(optimizer=None, name="t", store=None):
 
 def stored(table):
     """Everything that a table holds, by id: its show count, weights and optimizer state."""
-    rows = table.store._backend.export(table.name)
+    rows = backend_of(table.store).export(table.name)
     columns = (rows.ids.tolist(), rows.shows.tolist(), rows.weights.tolist(), rows.state.tolist())
     return {key: rest for key, *rest in zip(*columns, strict=True)}
 

@@ -7,6 +7,7 @@ from support import command
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.store import checkpointing
+from sparseloom.store.store import backend_of
 from sparseloom.tools import ranges
 
 ESCAPE = "\x1b]0;owned\x07\x9b2J\n"
@@ -34,9 +35,9 @@ def test_no_command_passes_a_names_escape_codes_to_the_terminal():
     for folder, ids in {"a": [1], "b": [2]}.items():
         store = store_with(ids, f"t{ESCAPE}")
         store.dense(f"w{ESCAPE}", np.ones(2))
-        checkpointing.save(store._backend, CheckpointDirectory(folder), day=f"d{ESCAPE}")
+        checkpointing.save(backend_of(store), CheckpointDirectory(folder), day=f"d{ESCAPE}")
     store = store_with([1])
-    checkpointing.save(store._backend, CheckpointDirectory("c"), day=f"d{ESCAPE}")
+    checkpointing.save(backend_of(store), CheckpointDirectory("c"), day=f"d{ESCAPE}")
     outputs = [
         command("inspect", "a"),
         command("diff", "a", "b", code=1),

@@ -11,6 +11,7 @@ from support import assert_same_bits, command, oracles, stored, train
 
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.store.store import backend_of
 from sparseloom.tools import ranges, vectors
 
 IDS = np.array([0, 1, 2**63, 2**64 - 1, *range(10, 2000)], np.uint64)
@@ -97,7 +98,7 @@ def test_merge_takes_whole_rows_by_its_rule(store, rule, winners):
     assert "2 rows conflicted" in command("table", "merge", "in", "b", "--out=out", f"--on-conflict={rule}")
     merged, rows = restored("out"), {"a": stored(store["t"]), "b": stored(other["t"])}
     assert stored(merged["t"]) == rows["a"] | rows["b"] | {0: rows[winners[0]][0], 500: rows[winners[1]][500]}
-    assert (list(merged), len(merged["half"]), merged._backend.size("waiting:half")) == (["t", "half", "more"], 2, 0)
+    assert (list(merged), len(merged["half"]), backend_of(merged).size("waiting:half")) == (["t", "half", "more"], 2, 0)
     assert_same_bits(merged.dense("w").pull(), store.dense("w").pull())
 
 

@@ -11,6 +11,7 @@ from support import click_table, train, write_csv
 
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.store.store import backend_of
 
 STILL = {"lr": 0, "dense_lr": 0, "l2": 0, "init_std": 0}
 
@@ -73,7 +74,7 @@ def test_data_that_contradicts_an_old_guess_is_refused():
 
 def test_no_example_is_shown_counts_that_hold_its_own_label():
     def shows(model):
-        return model.store["item"].counts(model.store._backend.export("item").ids).show.sum()
+        return model.store["item"].counts(backend_of(model.store).export("item").ids).show.sum()
 
     first, second = (400 - rows_of(number)["item"].null_count for number in (1, 2))
     train("{day}", days="2026-01-01", out="old", counts="item", decay=1, **OLD)

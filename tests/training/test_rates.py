@@ -5,6 +5,7 @@ import pytest
 from support import train
 
 import sparseloom as sl
+from sparseloom.store.store import backend_of
 
 CLICK, CONVERSION = np.array([0.02, 0.05, 0.1, 0.3]), np.array([0.1, 0.6, 0.3])
 GRID = {"ad": np.arange(12) % 4, "shop": np.arange(12) // 4}
@@ -46,7 +47,7 @@ def test_a_tenth_of_the_negatives_gives_the_true_rates(name, log):
 
 def test_all_positives_and_a_seeded_share_of_negatives_are_trained_on():
     data = {"label": np.arange(10_000) % 10 == 0, "row": np.arange(10_000)}
-    kept = [train(data, negative_rate=0.1, epochs=1, seed=seed).store._backend.export("row").ids for seed in (0, 1)]
+    kept = [backend_of(train(data, negative_rate=0.1, epochs=1, seed=seed).store).export("row").ids for seed in (0, 1)]
     assert set(kept[0]) != set(kept[1])
     for rows in kept:
         assert (rows % 10 == 0).sum() == 1000

@@ -10,6 +10,7 @@ from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
 from sparseloom.models.catalog import BUILT_IN, Tuning
 from sparseloom.store.optimizers import Optimizer
+from sparseloom.store.settings import from_dict, to_dict
 from sparseloom.training import negatives
 from sparseloom.training.prepare import HEAD_ROWS
 
@@ -207,4 +208,4 @@ def _optimizer(
 ) -> dict[str, Any]:
     settings = {**(given or {}), **({} if lr is None else {"lr": lr})}
     name = str(settings.get("name", default)).lower()
-    return Optimizer._from_plain({**by_name.get(name, {}), **settings, "name": name})._to_plain()
+    return to_dict(from_dict(Optimizer, {**by_name.get(name, {}), **settings, "name": name}))

@@ -14,7 +14,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from sparseloom.data.options import ColumnReading, LabelReading, Names, Reading, split_commas
 from sparseloom.errors import InputError, choices, missing_extra
 from sparseloom.fs.files import locate
-from sparseloom.store.settings import Setting
+from sparseloom.store.settings import Setting, to_dict
 from sparseloom.store.share import MOST_SHARDS
 
 _LAYOUT = ("threads", "workers", "shards", "engine", "mode", "staleness", "max_restarts", "timeout")
@@ -33,7 +33,7 @@ _FALSE_IS_A_CHOICE = ("no_shuffle", "require_success")
 def _named(value: Any) -> Any:
     """From an object, a mapping, or text such as `cosine,warmup=100`."""
     if isinstance(value, Setting):
-        return value._to_plain()
+        return to_dict(value)
     if isinstance(value, str):
         value = _parsed_settings(value)
     return _underscored(value)

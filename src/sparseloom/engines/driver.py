@@ -27,7 +27,7 @@ from sparseloom.remote.discovery import StaticDiscovery
 from sparseloom.remote.server import Server
 from sparseloom.report.progress import Progress
 from sparseloom.repro import environment
-from sparseloom.store.store import Store
+from sparseloom.store.store import store_over
 from sparseloom.training.plan import Plan
 from sparseloom.training.runner import Step
 from sparseloom.training.segment import TrainingSegment
@@ -103,7 +103,7 @@ def _attempt(planned: Plan, engine: Engine) -> RunState:
     with _supervised(job, engine, planned.folder) as (control, secret):
         try:
             cluster = Cluster(_Shards(control), secret.client, job.seed, job.timeout)
-            with closing(Store._over(ShardedBackend(cluster, None))) as store:
+            with closing(store_over(ShardedBackend(cluster, None))) as store:
                 return planned.train(store, partial(DistributedRunner, planned, control))
         except ShardError as error:
             control.fail(ProcessLostError(str(error).rstrip(".")))

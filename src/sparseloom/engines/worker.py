@@ -28,7 +28,7 @@ from sparseloom.remote.cluster import Cluster
 from sparseloom.remote.discovery import StaticDiscovery
 from sparseloom.repro import environment
 from sparseloom.runtime import factory
-from sparseloom.store.store import Store
+from sparseloom.store.store import store_over
 from sparseloom.store.unique_ids import SparseGradients
 from sparseloom.training.step import PulledBatch, SliceStats, TrainStep
 
@@ -66,7 +66,7 @@ def work(ticket: LaunchSpec, line: CoordinatorClient) -> None:
 
     def new_learner(task: Task) -> TrainStep:
         model = factory.on_device(task.job, task.encoding, catalog.find(task.job.model), ticket.number)
-        return TrainStep(task.job, task.encoding, model, Store._over(backend))
+        return TrainStep(task.job, task.encoding, model, store_over(backend))
 
     learner = new_learner(task)
     while True:

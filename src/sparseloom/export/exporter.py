@@ -33,7 +33,6 @@ from sparseloom.store import checkpointing, read_only
 from sparseloom.store.read_only import ReadOnlyBackend
 from sparseloom.store.share import Share
 from sparseloom.store.spec import DENSE, TableSpec
-from sparseloom.store.store import Store
 from sparseloom.tools.exporting import rows_in_hash_order
 from sparseloom.tools.ranges import ranges_for
 from sparseloom.training.state import RunState
@@ -54,8 +53,8 @@ def export(run: Uri, out: Uri, dtype: str = "float32", own: ModelFn | None = Non
         model = factory.of_checkpoint(record, manifest, own, folder.path)
         network = model if isinstance(model, TorchRuntime) else TorchRuntime(record.job, record.encoding, own)
         dense = {name: spec for name, spec in specs.items() if name.startswith(DENSE)}
-        store = Store._over(ReadOnlyBackend(manifest, path, specs=dense))
-        Predictor(record.job, record.encoding, network, store).load_weights()
+        rows = ReadOnlyBackend(manifest, path, specs=dense)
+        Predictor(record.job, record.encoding, network, rows).load_weights()
         graph, about = to_onnx(network, Inputs(record.job), record.job.model), describe(record, manifest, dtype)
         with writing(str(target)), files.filling(target):
             for join, entry in zip(record.encoding.joins, about["joins"], strict=True):
@@ -105,7 +104,7 @@ def _write_tables(
             schema = as_table(name, spec.no_rows()).schema
             writers[name] = stack.enter_context(_parquet(target / about["tables"][name]["file"], schema))
         for number in range(ranges):
-            arena = ReadOnlyBackend(manifest, path, Share(number, ranges), specs=specs).arena
+            arena = ReadOnlyBackend(manifest, path, Share(number, ranges), specs=specs).memory
             for name, writer in writers.items():
                 sizes[name] += arena.size(name)
                 for rows in rows_in_hash_order(arena, name):

@@ -11,7 +11,7 @@ from sparseloom.errors import InputError, NonFiniteError
 from sparseloom.nn.layer import TableLayer
 from sparseloom.store.arguments import as_ids
 from sparseloom.store.settings import check_int
-from sparseloom.store.table import Table
+from sparseloom.store.store import Table
 from sparseloom.store.unique_ids import GRADIENT_LIMIT
 
 

@@ -15,8 +15,9 @@ from sparseloom.kernels import memory, parallel
 from sparseloom.store import guards
 from sparseloom.store.arguments import as_clicks
 from sparseloom.store.lookup import FieldLayout, Lookup, merged
+from sparseloom.store.reading import with_waiting_table
 from sparseloom.store.settings import check_int, checked_seed
-from sparseloom.store.table import Table
+from sparseloom.store.store import Table, backend_of, table_spec
 from sparseloom.store.unique_ids import SparseGradients
 
 _MOST_PENDING = 64
@@ -114,20 +115,20 @@ class TableLayer(torch.nn.Module):
         pending.take()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        backend = self._store._backend
+        backend = backend_of(self._store)
         with backend.lock:
             # In two halves, as neither int64 nor uint64 holds every seed.
             destination[f"{prefix}seed"] = torch.tensor(divmod(backend.seed, 2**32))
             destination[f"{prefix}step"] = torch.tensor(backend.step)
             for name in self._stored():
                 ids, counts, idle, *values = backend.export(name).arrays
-                rule = np.array(self._store._spec(name).rule.code)
+                rule = np.array(table_spec(self._store, name).rule.code)
                 arrays = (ids.view(np.int64), counts, idle.view(np.int32), *values, rule)
                 for entry, array in zip(_ENTRIES, arrays, strict=True):
                     destination[f"{prefix}{name}.{entry}"] = torch.from_numpy(array)
 
     def _stored(self) -> list[str]:
-        return [name for table in self._tables for name in table._with_waiting()]
+        return [name for table in self._tables for name in with_waiting_table(backend_of(table.store), table.name)]
 
     def _load_from_state_dict(
         self,
@@ -157,7 +158,7 @@ class TableLayer(torch.nn.Module):
 
     @guards.uninterrupted
     def _replace(self, tables: Mapping[str, Rows], clock: tuple[int, int] | None) -> None:
-        backend = self._store._backend
+        backend = backend_of(self._store)
         with backend.lock:
             for name, rows in tables.items():
                 backend.replace(name, rows)
@@ -166,7 +167,7 @@ class TableLayer(torch.nn.Module):
 
     def _saved_rows(self, name: str, tensors: Sequence[torch.Tensor]) -> Rows:
         ids, counts, idle, weights, state, rule = (tensor.numpy(force=True) for tensor in tensors)
-        ids, spec = ids.view(np.uint64) if ids.dtype == np.int64 else ids, self._store._spec(name)
+        ids, spec = ids.view(np.uint64) if ids.dtype == np.int64 else ids, table_spec(self._store, name)
         rows = Rows(ids, counts, idle.astype(np.uint32), weights, state)
         if rule.tolist() != spec.rule.code:
             raise InputError(
@@ -208,9 +209,9 @@ class _Pool(torch.autograd.Function):
             layer._last.examples = shape[0] if len(shape) > 1 else 1
             ctx.pending, ctx.lookup, ctx.offsets, ctx.rows = layer._pending, lookup, offsets, rows
             if ctx.needs_input_grad[1]:
-                [ctx.values] = layer._store._backend.pull([lookup.keys], layer.training)
+                [ctx.values] = backend_of(layer._store).pull([lookup.unique_ids], layer.training)
                 return torch.from_numpy(lookup.pool(ctx.values).reshape(shape))
-            return torch.from_numpy(layer._store._backend.pool(lookup, layer.training).reshape(shape))
+            return torch.from_numpy(backend_of(layer._store).pool(lookup, layer.training).reshape(shape))
 
     @staticmethod
     @once_differentiable
@@ -220,11 +221,11 @@ class _Pool(torch.autograd.Function):
         of_rows = None
         if ctx.needs_input_grad[0]:
             with parallel.limit(torch.get_num_threads()):
-                ctx.pending.add(lookup.update(pooled))
+                ctx.pending.add(lookup.backward(pooled))
             of_rows = torch.empty_like(ctx.rows)  # Of no size, for code that expects a gradient for every parameter.
         of_weights = None
         if ctx.needs_input_grad[1]:
-            rows = lookup.keys.rows(ctx.values, 0)[lookup.numbers]
+            rows = lookup.unique_ids.rows(ctx.values, 0)[lookup.inverse_indices]
             of_weights = torch.from_numpy((rows * np.repeat(pooled, np.diff(ctx.offsets), axis=0)).sum(axis=1))
         return of_rows, of_weights, None, None, None, None
 

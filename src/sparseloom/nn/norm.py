@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 
 from sparseloom.errors import InputError
+from sparseloom.store.running_stats import RunningStats, Statistics
 from sparseloom.store.settings import check_float, check_int
-from sparseloom.store.statistics import Doubles, Moments, RunningStats, Statistics, Summary
+from sparseloom.store.statistics import Doubles, Moments, Summary
 from sparseloom.store.store import Store
 
 

@@ -14,7 +14,7 @@ from sparseloom.nn.layer import TableLayer
 from sparseloom.store import guards
 from sparseloom.store.lookup import merged
 from sparseloom.store.settings import check_float
-from sparseloom.store.store import Store
+from sparseloom.store.store import Store, backend_of
 from sparseloom.store.unique_ids import SparseGradients
 
 _RATE, _MOST_CACHED = itemgetter("lr"), 1024
@@ -78,16 +78,16 @@ class TableOptimizer(torch.optim.Optimizer):
                 _push_together(steps)
             else:
                 [(store, updates)] = steps.items()
-                store._backend.push(updates)
+                backend_of(store).push(updates)
         return loss
 
     def _combine(self, store: Store, updates: list[SparseGradients]) -> list[SparseGradients]:
         """The updates with their learning rates, merged if any table is in two."""
         if len(updates) > 1:
-            names = [name for update in updates for name in update.keys.tables]
+            names = [name for update in updates for name in update.unique_ids.tables]
             updates = [merged(updates)] if len(set(names)) < len(names) else updates
         for update in updates:
-            update.rates = self._rates(store, update.keys.tables)
+            update.learning_rates = self._rates(store, update.unique_ids.tables)
         return updates
 
     def _rates(self, store: Store, tables: tuple[str, ...]) -> Floats:
@@ -110,4 +110,4 @@ def _push_together(steps: Mapping[Store, list[SparseGradients]]) -> None:
         for update in updates:
             update.check()
     for store, updates in steps.items():
-        store._backend.push(updates)
+        backend_of(store).push(updates)

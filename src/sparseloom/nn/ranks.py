@@ -20,7 +20,7 @@ from sparseloom.remote.discovery import StaticDiscovery
 from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
 from sparseloom.store.settings import check_float, checked_seed
-from sparseloom.store.store import Store
+from sparseloom.store.store import Store, store_over
 from sparseloom.store.unique_ids import SparseGradients
 
 
@@ -42,7 +42,7 @@ def connect_ranks(seed: int = 0, *, timeout: float = 600.0) -> Store:
     server = Server(shard.answer, Address(host, 0), secret.server)
     addresses = StaticDiscovery(_gather(str(server.address)))
     cluster = Cluster(addresses, secret.client, checked_seed(seed), min(timeout, 60))
-    store = Store._over(_Ranks(cluster, rank, ranks, timeout, shard, server))
+    store = store_over(_Ranks(cluster, rank, ranks, timeout, shard, server))
     if store.seed != seed:
         raise InputError("Every rank must give connect_ranks the same seed.")
     close_at_exit(store.close)
@@ -57,7 +57,7 @@ class _Ranks(ShardedBackend):
     def push(self, updates: Sequence[SparseGradients]) -> None:
         ranks = np.float32(self._ranks)
         means = [
-            SparseGradients(each.keys, each.keys.without_leftovers(each.gradients) / ranks, each.rates)
+            SparseGradients(each.unique_ids, each.unique_ids.zero_padding(each.gradients) / ranks, each.learning_rates)
             for each in updates
         ]
         leaves = [(self._rank, mean) for mean in means]

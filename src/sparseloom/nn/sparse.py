@@ -10,7 +10,7 @@ from sparseloom.errors import InputError
 from sparseloom.nn.embedding import Embedding
 from sparseloom.store.arguments import as_ids
 from sparseloom.store.settings import check_int
-from sparseloom.store.table import Table
+from sparseloom.store.store import Table
 
 _HOOKED = WeakIdKeyDictionary()
 

@@ -7,10 +7,10 @@ import torch
 
 from sparseloom.errors import InputError, NonFiniteError
 from sparseloom.store import guards
-from sparseloom.store.dense import DenseGroup, DenseParameter
+from sparseloom.store.dense import DenseGroup
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.store.settings import check_int
-from sparseloom.store.store import Store
+from sparseloom.store.store import DenseParameter, Store, backend_of, declare_dense
 from sparseloom.store.unique_ids import SparseGradients
 
 
@@ -48,7 +48,7 @@ class RemoteUpdater:
         joins at the present state and never resets it.
         """
         values = {name: each.detach().float().cpu().numpy() for name, each in self._parameters.items()}
-        stored, first = self._store._make_dense(values, self._optimizer)
+        stored, first = declare_dense(self._store, values, self._optimizer)
         self._stored = dict(zip(values, stored, strict=True))
         self._receive()
         return first
@@ -81,9 +81,9 @@ class RemoteUpdater:
             if gradients := {name: each.grad for name, each in self._parameters.items() if each.grad is not None}:
                 group = self._group(tuple(gradients))
                 flat = group.join([each.to_dense().float().numpy(force=True) for each in gradients.values()])
-                updates.append(SparseGradients(group.keys, flat))
+                updates.append(SparseGradients(group.unique_ids, flat))
             self._examples, self._cost = self._examples + size, self._cost + size * value
-        self._store._backend.push(updates)
+        backend_of(self._store).push(updates)
         self._receive()
 
     @guards.locked
@@ -104,7 +104,7 @@ class RemoteUpdater:
     @guards.locked
     def _receive(self) -> None:
         group = self._group(tuple(self._parameters))
-        [values] = self._store._backend.pull([group.keys], True)
+        [values] = backend_of(self._store).pull([group.unique_ids], True)
         with torch.no_grad():
             for parameter, value in zip(self._parameters.values(), group.split(values), strict=True):
                 parameter.copy_(torch.from_numpy(value))

@@ -61,17 +61,19 @@ def _add_up(leaves: Leaves) -> list[SparseGradients]:
     ordered = sorted(leaves, key=lambda leaf: leaf[0])
     groups: defaultdict[tuple[str, ...], list[tuple[int, SparseGradients]]] = defaultdict(list)
     for leaf, update in ordered:
-        groups[update.keys.tables].append((leaf, update))
+        groups[update.unique_ids.tables].append((leaf, update))
     names = [name for tables in groups for name in tables]
     return [_sum(group) for group in (groups.values() if len(set(names)) == len(names) else [ordered])]
 
 
 def _sum(group: Leaves) -> SparseGradients:
-    union = GradientMerger([update.keys for _, update in group], [leaf for leaf, _ in group])
+    union = GradientMerger([update.unique_ids for _, update in group], [leaf for leaf, _ in group])
     rates = None
-    if given := [(each.keys.tables, each.rates) for _, each in reversed(group) if each.rates is not None]:
+    if given := [
+        (each.unique_ids.tables, each.learning_rates) for _, each in reversed(group) if each.learning_rates is not None
+    ]:
         by_table = {name: rate for tables, own in given for name, rate in zip(tables, own, strict=True)}
-        rates = np.array([by_table.get(name, np.nan) for name in union.keys.tables], np.float32)
+        rates = np.array([by_table.get(name, np.nan) for name in union.unique_ids.tables], np.float32)
         if np.isnan(rates).any():
             raise ShardError("the workers' updates for one step must all come from a TableOptimizer, or none.")
-    return SparseGradients(union.keys, union.sum([update.gradients for _, update in group]), rates)
+    return SparseGradients(union.unique_ids, union.sum([update.gradients for _, update in group]), rates)

@@ -48,7 +48,7 @@ class ShardedBackend:
         return int(self._state()["step"])
 
     @property
-    def history(self) -> Lineage:
+    def lineage(self) -> Lineage:
         first, *others = (reply.header for reply in self._cluster.everywhere("state"))
         agreed = all(each["changes"] == first["changes"] for each in others)
         return Lineage(first["checkpoints"], first["parent"], first["changes"][0] if agreed else None)
@@ -58,7 +58,7 @@ class ShardedBackend:
         """Another client may be making a table just now. It counts once every shard has it."""
         first, *others = (reply.header["tables"] for reply in self._cluster.everywhere("state"))
         return {
-            name: TableSpec.from_plain(plain) for name, plain in first.items() if all(name in each for each in others)
+            name: TableSpec.from_dict(plain) for name, plain in first.items() if all(name in each for each in others)
         }
 
     def remember(self, folder: str, latest: str | None, parent: str | None) -> None:
@@ -74,7 +74,7 @@ class ShardedBackend:
         return self._cluster.as_one_change(partial(self._create, specs, values))
 
     def _create(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> list[str]:
-        tables = {name: spec.to_plain() for name, spec in specs.items()}
+        tables = {name: spec.to_dict() for name, spec in specs.items()}
         proposal = Message({"tables": tables, "valued": list(values)}, list(values.values()))
         [decided] = self._cluster.call("create", {0: proposal})
         agreed = Message({"tables": tables, "valued": decided.header["valued"]}, decided.arrays)
@@ -82,13 +82,13 @@ class ShardedBackend:
         return list(decided.header["made"])
 
     def configure(self, specs: Mapping[str, TableSpec]) -> None:
-        tables = {name: spec.to_plain() for name, spec in specs.items()}
+        tables = {name: spec.to_dict() for name, spec in specs.items()}
         self._write_and_cut_back("configure", [Message({"tables": tables})] * len(self._shards))
 
     def _route(self, keys: UniqueIds) -> Route:
-        if not (isinstance(keys.memo, Route) and len(keys.memo.parts) == len(self._shards)):
-            keys.memo = Route(keys, len(self._shards))
-        route: Route = keys.memo
+        if not (isinstance(keys.lookup_cache, Route) and len(keys.lookup_cache.parts) == len(self._shards)):
+            keys.lookup_cache = Route(keys, len(self._shards))
+        route: Route = keys.lookup_cache
         return route
 
     def pull(self, requests: Sequence[UniqueIds], train: bool) -> list[Floats]:
@@ -125,7 +125,7 @@ class ShardedBackend:
                 route.put_back(first + n, wire.take(arrays, np.float32, route.parts[first + n].size), values)
 
     def pool(self, lookup: Lookup, train: bool) -> Floats:
-        return lookup.pool(self.pull([lookup.keys], train)[0])
+        return lookup.pool(self.pull([lookup.unique_ids], train)[0])
 
     def push(self, updates: Sequence[SparseGradients]) -> None:
         self._write_and_cut_back("push", self._push_messages(updates, {}))
@@ -152,13 +152,13 @@ class ShardedBackend:
             update.check()
 
         def arrays(n: int, update: SparseGradients) -> list[Array]:
-            route = self._route(update.keys)
-            rates = [] if update.rates is None else [update.rates]
+            route = self._route(update.unique_ids)
+            rates = [] if update.learning_rates is None else [update.learning_rates]
             return [*wire.pack_keys(route.parts[n], True), route.cut(n, update.gradients), *rates]
 
         header = {
-            "tables": [each.keys.tables for each in updates],
-            "rated": [each.rates is not None for each in updates],
+            "tables": [each.unique_ids.tables for each in updates],
+            "rated": [each.learning_rates is not None for each in updates],
         }
         return [Message({**header, **extra}, [a for each in updates for a in arrays(n, each)]) for n in self._shards]
 

@@ -11,7 +11,7 @@ from sparseloom.remote.backend import ShardedBackend
 from sparseloom.remote.cluster import Cluster
 from sparseloom.remote.discovery import Discovery, Role, StaticDiscovery
 from sparseloom.store.settings import check_float, checked_seed
-from sparseloom.store.store import Store
+from sparseloom.store.store import Store, store_over
 
 
 def connect(
@@ -53,7 +53,7 @@ def connect(
     seed = None if seed is None else checked_seed(seed)
     timeout = check_float("timeout", timeout, least=0.1, below=1e6)
     cluster = Cluster(directory, credentials, seed, timeout, accept_older_rows=accept_older_rows)
-    store = Store._over(ShardedBackend(cluster, worker))
+    store = store_over(ShardedBackend(cluster, worker))
     if seed is not None and store.seed != seed:
         raise InputError(f"These shards have the seed {store.seed}, not {seed}. Leave the seed out to take theirs.")
     if worker is not None:

@@ -15,8 +15,8 @@ from sparseloom.remote import wire
 from sparseloom.remote.validation import Arrays, Header, check_protocol, pull
 from sparseloom.remote.wire import SECONDS_A_POLL, Message, WrongShardError
 from sparseloom.store.read_only import ReadOnlyBackend
+from sparseloom.store.reading import read_counts, read_rows, table_names
 from sparseloom.store.share import Share
-from sparseloom.store.store import Store
 from sparseloom.store.table_memory import TableMemory
 
 CLUSTER = "read-only"
@@ -55,7 +55,7 @@ class ReadOnlyShard:
     def contents(self) -> tuple[int, list[TableMemory]]:
         """The step of the checkpoint that it loaded last, and the rows of each that it holds."""
         ready = self._ready()
-        return ready[-1].step if ready else 0, [each.arena for each in ready]
+        return ready[-1].step if ready else 0, [each.memory for each in ready]
 
     def _on_hello(self, header: Header, arrays: Arrays) -> Message:
         return Message({"instance": str(self._share), "member": [CLUSTER, *self._share]})
@@ -106,8 +106,7 @@ class ReadOnlyShard:
 
 def _warm_up(snapshot: ReadOnlyBackend) -> None:
     """A kernel's first call may compile it, which takes longer than a server waits for an answer."""
-    store = Store._over(snapshot)
-    for name in store:
-        store[name].pull([0], train=False)
-        store[name].counts([0])
+    for name in table_names(snapshot):
+        read_rows(snapshot, name, np.zeros(1, np.uint64))
+        read_counts(snapshot, name, np.zeros(1, np.uint64))
         snapshot.has(name, np.zeros(1, np.uint64))

@@ -16,12 +16,12 @@ class Route:
         by_owner = np.argsort(owner, kind="stable").astype(np.uint32)  # Stable, so each part is still table by table.
         by_shard = np.split(by_owner, np.cumsum(np.bincount(owner, minlength=shards))[:-1])
         self._positions = [np.ascontiguousarray(own[first::rounds]) for first in range(rounds) for own in by_shard]
-        self._origins = keys.starts[:-1] - keys.bounds[:-1] * keys.dims
+        self._origins = keys.value_offsets[:-1] - keys.id_offsets[:-1] * keys.dims
         self.parts = [
             UniqueIds(
                 keys.tables,
                 keys.dims,
-                np.searchsorted(own, keys.bounds),
+                np.searchsorted(own, keys.id_offsets),
                 keys.ids[own],
                 keys.counts[own],
                 keys.clicks[own] if len(keys.clicks) else keys.clicks,
@@ -32,7 +32,7 @@ class Route:
     def cut(self, shard: int, whole: Floats) -> Floats:
         part = self.parts[shard].new_values()
         self._move(shard, whole, part, back=False)
-        return self.parts[shard].without_leftovers(part)
+        return self.parts[shard].zero_padding(part)
 
     def put_back(self, shard: int, part: Floats, whole: Floats) -> None:
         self._move(shard, whole, part, back=True)
@@ -40,5 +40,5 @@ class Route:
     def _move(self, shard: int, whole: Floats, part: Floats, back: bool) -> None:
         keys, positions = self.parts[shard], self._positions[shard]
         packed_rows.move_rows(
-            keys.width, whole, positions, keys.bounds, keys.dims, self._origins, keys.starts, part, back
+            keys.static_dim, whole, positions, keys.id_offsets, keys.dims, self._origins, keys.value_offsets, part, back
         )

@@ -106,7 +106,7 @@ class Shard:
 
     def contents(self) -> tuple[int, list[TableMemory]]:
         """Its step and its rows, for metrics. No lock is taken, so a save doesn't hold up a scrape."""
-        return self._backend.step, [self._backend._arena]
+        return self._backend.step, [self._backend.memory]
 
     # Membership
 
@@ -119,17 +119,17 @@ class Shard:
                 "addresses": self._addresses,
                 "seed": backend.seed,
                 "step": backend.step,
-                "checkpoints": backend.history.seen,
-                "parent": backend.history.parent,
+                "checkpoints": backend.lineage.seen,
+                "parent": backend.lineage.parent,
                 "all_saved": self._is_all_saved(),
                 "changes": [backend.changes.baseline, dict(backend.changes.ageing)],
-                "tables": {name: spec.to_plain() for name, spec in dict(backend.specs).items()},
+                "tables": {name: spec.to_dict() for name, spec in dict(backend.specs).items()},
             }
         )
 
     def _is_all_saved(self) -> bool:
         """Return whether the rows are still those of the checkpoint that a replacement would read."""
-        return not self._older_rows_from and self._last_checkpoint == (self._backend.history.parent, self._version)
+        return not self._older_rows_from and self._last_checkpoint == (self._backend.lineage.parent, self._version)
 
     _on_state = _on_hello  # The same, but only a member answers it.
 
@@ -233,7 +233,7 @@ class Shard:
             check_int("prefix", header["prefix"], 0, 2**128 - 1),
             check_int("digits", header["digits"], 0, DIGITS),
         )
-        return Message({}, [self._backend.census(header["table"], prefix, digits, bool(header["listing"]))])
+        return Message({}, [self._backend.rank_histogram(header["table"], prefix, digits, bool(header["listing"]))])
 
     def _on_size(self, header: Header, arrays: Arrays) -> Message:
         return Message({"rows": self._backend.size(header["table"])})
@@ -295,7 +295,7 @@ class Shard:
                 if staged is None:
                     raise ShardError("another client began to restore at the same time. Restore from one client only.")
                 arena, manifest = staged
-                self._backend.become(arena, manifest)
+                self._backend.swap_in(arena, manifest)
                 self._last_checkpoint = manifest.id, self._version
                 self._older_rows_from = None
                 self._first_values = {}
@@ -311,7 +311,7 @@ def _arrive(meeting: GradientAggregator, header: Header, leaves: Leaves) -> Futu
 
 def _resume(backend: LocalBackend, header: Header, manifest: Manifest, path: Location) -> str:
     """Fill a blank backend from a checkpoint, add the tables that the cluster has made since, and return its id."""
-    backend.become(row_io.read(manifest, path, checkpointing.specs_of(manifest, path), backend.share), manifest)
+    backend.swap_in(row_io.read(manifest, path, checkpointing.specs_of(manifest, path), backend.share), manifest)
     backend.remember(header["folder"], manifest.id, manifest.id)
     specs = validation.specs(header)
     later = {name: spec for name, spec in specs.items() if name not in backend.specs}

@@ -9,7 +9,7 @@ from sparseloom.arrays import Array
 from sparseloom.errors import InputError, ShardError
 from sparseloom.remote import wire
 from sparseloom.remote.wire import Message
-from sparseloom.store.local import LocalBackend
+from sparseloom.store.local import LocalReader
 from sparseloom.store.settings import LARGEST
 from sparseloom.store.share import Share, owners
 from sparseloom.store.spec import TableSpec
@@ -24,18 +24,18 @@ def check_protocol(header: Header) -> None:
         raise ShardError(f"it speaks protocol {wire.PROTOCOL}, not {header.get('protocol')}. Use one release.")
 
 
-def pull(backend: LocalBackend, header: Header, arrays: Arrays) -> Message:
+def pull(backend: LocalReader, header: Header, arrays: Arrays) -> Message:
     requests = list(keys(backend.share, header["tables"], arrays, counted=False))
     wire.check_size(4 * sum(each.size for each in requests))
     if sum(map(_bytes_beyond_first_rows, requests)) > wire.MOST_PULLED_BYTES:
         raise InputError(f"One answer can hold {wire.MOST_PULLED_BYTES:,} bytes of rows. Ask for fewer at a time.")
     rows = backend.pull(requests, header["train"])
-    return Message({}, [each.without_leftovers(values) for each, values in zip(requests, rows, strict=True)])
+    return Message({}, [each.zero_padding(values) for each, values in zip(requests, rows, strict=True)])
 
 
 def _bytes_beyond_first_rows(request: UniqueIds) -> int:
     """A row can't be split, and one of a dense parameter may be large, so each table's first is always sent."""
-    further_rows = np.maximum(np.diff(request.bounds) - 1, 0)
+    further_rows = np.maximum(np.diff(request.id_offsets) - 1, 0)
     return 4 * int(further_rows @ request.dims)
 
 
@@ -68,4 +68,4 @@ def updates(share: Share, header: Header, arrays: Arrays) -> Iterator[SparseGrad
 
 
 def specs(header: Header) -> dict[str, TableSpec]:
-    return {name: TableSpec.from_plain(settings) for name, settings in header["tables"].items()}
+    return {name: TableSpec.from_dict(settings) for name, settings in header["tables"].items()}

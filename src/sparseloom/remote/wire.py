@@ -123,7 +123,7 @@ def take(arrays: Iterator[Array], dtype: DTypeLike, size: int | None = None) -> 
 
 
 def pack_keys(keys: UniqueIds, counted: bool) -> list[Array]:
-    return [keys.dims, keys.bounds, keys.ids, *[keys.counts, keys.clicks] * counted]
+    return [keys.dims, keys.id_offsets, keys.ids, *[keys.counts, keys.clicks] * counted]
 
 
 def unpack_keys(tables: Sequence[str], arrays: Iterator[Array], counted: bool) -> UniqueIds:

@@ -44,7 +44,7 @@ def render(
     judged: HeadlineScores | None,
     timing: Timing,
 ) -> str:
-    specs = {table: TableSpec.from_plain(entry.settings) for table, entry in manifest.tables.items()}
+    specs = {table: TableSpec.from_dict(entry.settings) for table, entry in manifest.tables.items()}
     sizes = {table: manifest.tables[table].rows * spec.stride for table, spec in specs.items()}
     tables = [
         {

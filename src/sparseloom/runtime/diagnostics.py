@@ -60,7 +60,7 @@ class DiagnosticsCollector:
         counted = keys.for_counts()
         for t, name in enumerate(keys.tables):
             absent = ~(keys.rows(rows, t).any(axis=1) | counted.rows(counts, t).view(np.float64).any(axis=1))
-            occurrences = keys.counts[keys.bounds[t] : keys.bounds[t + 1]]
+            occurrences = keys.counts[keys.id_offsets[t] : keys.id_offsets[t + 1]]
             self._unseen[name] += int(occurrences[absent].sum())
             self._asked[name] += int(occurrences.sum())
 

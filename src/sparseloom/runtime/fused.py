@@ -77,11 +77,11 @@ class FusedRuntime:
         self, rows: Floats, slices: Slices, labels: Floats, shares: Floats, apart: int
     ) -> tuple[Floats, Floats, Array]:
         lookup, count = slices.lookup, len(slices.ranges)
-        seats = min(parallel.count() if len(self._layers) else parallel.threads_for(len(lookup.numbers)), count)
+        seats = min(parallel.count() if len(self._layers) else parallel.threads_for(len(lookup.inverse_indices)), count)
         cuts = np.array([0, *(last for _, last in slices.ranges)])
         scratch = memory.empty((seats, self._scratch), np.float32), self._workspace
         results = memory.empty(lookup.shape, np.float32), np.empty((2, cuts[-1]), np.float32), np.empty((count, 3))
-        pooling = (lookup.keys.width, lookup.grid, lookup.weights, lookup.single, rows)
+        pooling = (lookup.unique_ids.static_dim, lookup.bag_index, lookup.weights, lookup.one_hot, rows)
         network = mlp.entry(self._layers) if len(self._layers) else 0
         model = (self._loaded[0], self._factors, network, self._layers, apart, self._target)
         parallel.parallel_for(fm.compute, seats, count, *pooling, *model, cuts, labels, shares, *scratch, *results)

@@ -16,6 +16,7 @@ from sparseloom.runtime.lifecycle import with_count_columns
 from sparseloom.store.initializers import Constant, Initializer, Normal
 from sparseloom.store.lookup import FieldLayout, Lookup
 from sparseloom.store.optimizers import Optimizer
+from sparseloom.store.settings import from_dict
 from sparseloom.store.spec import WIDE
 
 
@@ -38,7 +39,7 @@ class Inputs:
         if self._wide:
             for name in (name for name in (*self.table_of, *self.tables) if name.endswith(WIDE)):
                 raise InputError(f'{job.model} keeps names that end in "{WIDE}" for itself. Rename "{name}".')
-            optimizer = Optimizer._from_plain(job.wide_optimizer or {})
+            optimizer = from_dict(Optimizer, job.wide_optimizer or {})
             self.table_of |= {name + WIDE: table + WIDE for name, table in self.table_of.items()}
             self.tables |= {
                 name + WIDE: table._replace(dim=1, optimizer=optimizer, init=Constant(0), l2=0.0)
@@ -92,5 +93,5 @@ def _settings(job: Job, table: str) -> TableSettings:
     dim = setting("dim")
     init = Constant(0) if dim == 1 else Normal(0.01 if job.init_std is None else job.init_std)
     return TableSettings(
-        dim, Optimizer._from_plain(setting("optimizer") or {}), init, setting("l2") or 0.0, setting("schedule")
+        dim, from_dict(Optimizer, setting("optimizer") or {}), init, setting("l2") or 0.0, setting("schedule")
     )

@@ -8,7 +8,8 @@ from sparseloom.arrays import Array, Ids
 from sparseloom.config.job import ColumnSettings, Job
 from sparseloom.data.examples import Examples
 from sparseloom.errors import InputError, choices
-from sparseloom.store.store import Store
+from sparseloom.store.backend import RowReader
+from sparseloom.store.reading import read_counts
 
 _DERIVED = (":show", ":rate")
 
@@ -48,14 +49,14 @@ def with_count_columns(job: Job) -> Job:
     return job.model_copy(update={"columns": {**job.columns, **derived}}) if derived else job
 
 
-def add_counts(examples: Examples, job: Job, store: Store) -> Examples:
+def add_counts(examples: Examples, job: Job, reader: RowReader) -> Examples:
     """The rows with the ids of `with_count_columns`, from the counts as they are before this step."""
     rows, fields, added = len(examples), examples.fields, []
     for name in job.counts:
         bags = np.arange(rows) * fields + list(job.columns).index(name)
         present, counts = examples.offsets[bags + 1] > examples.offsets[bags], np.zeros((2, rows))
-        counts[:, present] = store[job.columns[name].table or name].counts(
-            examples.ids[examples.offsets[bags][present]]
+        counts[:, present] = read_counts(
+            reader, job.columns[name].table or name, examples.ids[examples.offsets[bags][present]]
         )[:2]
         added += [_bucket(counts[0] + 1, 2), _bucket((counts[0] + 2) / (counts[1] + 1), 4)]
     places = examples.offsets[fields::fields].astype(np.int64).repeat(len(added))

@@ -20,9 +20,9 @@ from sparseloom.runtime.diagnostics import Diagnostics, DiagnosticsCollector
 from sparseloom.runtime.inputs import Inputs, slice_sizes
 from sparseloom.runtime.metrics import Metrics, Scores
 from sparseloom.runtime.objectives import LossEstimate, LossMeter
+from sparseloom.store.backend import RowReader
 from sparseloom.store.dense import DenseGroup
-from sparseloom.store.statistics import Statistics
-from sparseloom.store.store import Store
+from sparseloom.store.statistics import StatisticsLayout
 
 _SLICES_PER_BATCH = 32
 _UNSEEN_SAMPLING = 16
@@ -45,21 +45,21 @@ class Predictor:
     Examples are cut into slices by their number, however they arrive, so their outputs always have the same bits.
     """
 
-    def __init__(self, job: Job, schema: Schema, model: ModelRuntime, store: Store) -> None:
+    def __init__(self, job: Job, schema: Schema, model: ModelRuntime, rows: RowReader) -> None:
         self._job = job
         self._labels = schema.labels
         self._model = model
-        self._store = store
+        self._rows = rows
         self._inputs = Inputs(job)
         self._seed = int(seeds.stream(job.seed, "slice"))
-        self._dense = DenseGroup([store.dense(name) for name in model.weights()])
-        self._statistics = [Statistics(store, name) for name in model.statistics()]
+        self._dense = DenseGroup.stored(rows, model.weights())
+        self._statistics = [StatisticsLayout.stored(rows, name) for name in model.statistics()]
         self._model_locks: dict[int, threading.Lock] = {}  # By process, as a fork may copy a lock that is held.
 
     def load_weights(self) -> None:
         """Give the model the dense parameters and the running statistics that the store has now."""
-        [dense] = self._store._backend.pull([self._dense.keys], False)
-        moments = [statistics.read() for statistics in self._statistics]
+        [dense] = self._rows.pull([self._dense.unique_ids], False)
+        moments = [statistics.read(self._rows) for statistics in self._statistics]
         self._model.load(self._dense.split(dense), moments, False)
 
     def outputs(self, examples: Examples) -> Outputs:
@@ -87,8 +87,8 @@ class Predictor:
         for number, batch in enumerate(self._batches(chunks)):
             rows, slices = self._look_up(batch)
             if number < _UNSEEN_SAMPLING or number % _UNSEEN_SAMPLING == 0:
-                keys = slices.lookup.keys
-                [counts] = self._store._backend.pull([keys.for_counts()], False)
+                keys = slices.lookup.unique_ids
+                [counts] = self._rows.pull([keys.for_counts()], False)
                 examiner.add_rows(keys, rows, counts)
             outputs = self._compute(rows, slices, with_losses=True)
             metrics.add(outputs.raw, outputs.predictions, batch.labels, batch.weights, batch.groups)
@@ -107,10 +107,10 @@ class Predictor:
     def _look_up(self, examples: Examples) -> tuple[Floats, Slices]:
         """Return the rows of the examples' ids, and the examples in slices."""
         if self._job.counts:
-            examples = lifecycle.add_counts(examples, self._job, self._store)
+            examples = lifecycle.add_counts(examples, self._job, self._rows)
         sizes = slice_sizes(len(examples), self._job.slice_size)
         slices = self._inputs.slices(examples, sizes, examples.weights, lambda _: self._seed)
-        [rows] = self._store._backend.pull([slices.lookup.keys], False)
+        [rows] = self._rows.pull([slices.lookup.unique_ids], False)
         return rows, slices
 
     def _compute(self, rows: Floats, slices: Slices, with_losses: bool) -> Outputs:

@@ -28,7 +28,8 @@ from sparseloom.runtime.devices import Cpu
 from sparseloom.runtime.inputs import Inputs
 from sparseloom.runtime.module_checks import RngIsolation
 from sparseloom.runtime.torch_objective import TorchObjective
-from sparseloom.store.statistics import Moments, RunningStats
+from sparseloom.store.running_stats import RunningStats
+from sparseloom.store.statistics import Moments
 
 Result = TypeVar("Result")
 

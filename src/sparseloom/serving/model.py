@@ -19,8 +19,8 @@ from sparseloom.serving.limits import BadRequest, Limits
 from sparseloom.serving.request_scanner import SMALLEST, Reader
 from sparseloom.serving.values import as_text
 from sparseloom.store.read_only import ReadOnlyBackend
+from sparseloom.store.reading import read_rows, table_names
 from sparseloom.store.spec import WIDE
-from sparseloom.store.store import Store
 from sparseloom.training.state import RunState
 
 _IDS_AT_ONCE = 1 << 18
@@ -33,11 +33,11 @@ def output_names(record: RunState) -> list[str]:
 class LoadedModel:
     def __init__(self, record: RunState, model: ModelRuntime, rows: ReadOnlyBackend | RemoteSnapshot) -> None:
         self.record, self.rows, self.manifest = record, rows, rows.manifest
-        self._store = Store._over(rows)
+        self._tables = table_names(rows)
         self._encoder = Encoder(record.encoding)
         self._reader = Reader(self._encoder.columns, self._encoder.optional_columns)
         self._outputs = output_names(record)
-        self._predictor = Predictor(record.job, record.encoding, model, self._store)
+        self._predictor = Predictor(record.job, record.encoding, model, rows)
         self._predictor.load_weights()
         self._warm_up()
 
@@ -47,7 +47,7 @@ class LoadedModel:
         for count in (1, self.record.job.slice_size + 1):
             body = json.dumps({"context": blank, "instances": [{}] * count}).encode().ljust(SMALLEST * (count > 1))
             self._score(self._encoder.encode(self._reader.read(body, Limits(instances=count, ids=2**31))))
-        for table in {spec.dim: name for name, spec in self.rows.specs.items() if name in self._store}.values():
+        for table in {spec.dim: name for name, spec in self.rows.specs.items() if name in self._tables}.values():
             self.embeddings(json.dumps({"table": table, "ids": [0]}).encode(), Limits())
 
     def predict(self, body: bytes, limits: Limits) -> dict[str, Any]:
@@ -73,18 +73,18 @@ class LoadedModel:
     def embeddings(self, body: bytes, limits: Limits) -> dict[str, Any]:
         content = requests.parse(body, ("table", "ids"), limits)
         table = content.get("table")
-        if not isinstance(table, str) or table not in self._store:
-            known = choices(table[:60] if isinstance(table, str) else "", self._store)
+        if not isinstance(table, str) or table not in self._tables:
+            known = choices(table[:60] if isinstance(table, str) else "", self._tables)
             raise BadRequest("table", f"must name one of the model's tables. {known.removesuffix('.')}")
         texts = [as_text(id, f"ids[{n}]") for n, id in enumerate(requests.listed(content, "ids", "ids", limits))]
-        if (size := len(texts) * self._store[table].dim) > limits.ids:
+        if (size := len(texts) * self.rows.specs[table].dim) > limits.ids:
             raise BadRequest("ids", f"have rows of {size:,} values, and the limit is {limits.ids:,}. Split them", 413)
         columns = {column.table or name: name for name, column in self.record.job.columns.items()}
         rules = self.record.encoding.rules_of(columns.get(table.removesuffix(WIDE), table))
         bags = ids_of(pa.array(texts, pa.string()), "ids", rules)
         given = bags.lengths > 0
-        rows, found = np.zeros((len(given), self._store[table].dim), np.float32), np.zeros(len(given), bool)
-        rows[given], found[given] = self._store[table].pull(bags.ids, train=False), self.rows.has(table, bags.ids)
+        rows, found = np.zeros((len(given), self.rows.specs[table].dim), np.float32), np.zeros(len(given), bool)
+        rows[given], found[given] = read_rows(self.rows, table, bags.ids), self.rows.has(table, bags.ids)
         return {"embeddings": rows.tolist(), "found": found.tolist(), "checkpoint": self.manifest.id}
 
     def describe(self) -> dict[str, Any]:
@@ -99,6 +99,6 @@ class LoadedModel:
             "labels": {label.name: label.task for label in schema.labels},
             "columns": {name: roles.get(name, "key") for name in self._encoder.columns},
             "tables": {
-                name: {"rows": manifest.tables[name].rows, "dim": self.rows.specs[name].dim} for name in self._store
+                name: {"rows": manifest.tables[name].rows, "dim": self.rows.specs[name].dim} for name in self._tables
             },
         }

@@ -58,7 +58,19 @@ class Lineage(NamedTuple):
     """The checkpoint that an increment can rest on."""
 
 
-class Backend(Protocol):
+class RowReader(Protocol):
+    """Reads rows, wherever they are. Any thread may call it, and each call covers any number of tables."""
+
+    @property
+    def specs(self) -> Mapping[str, TableSpec]: ...
+
+    def pull(self, requests: Sequence[UniqueIds], train: bool) -> list[Floats]: ...
+
+    def pool(self, lookup: Lookup, train: bool) -> Floats:
+        """`lookup.pool` of a pull of its keys."""
+
+
+class Backend(RowReader, Protocol):
     """Holds rows. Each call covers any number of tables, and one that refuses its arguments has changed nothing."""
 
     @property
@@ -73,10 +85,7 @@ class Backend(Protocol):
         """How many pushes have been applied."""
 
     @property
-    def specs(self) -> Mapping[str, TableSpec]: ...
-
-    @property
-    def history(self) -> Lineage: ...
+    def lineage(self) -> Lineage: ...
 
     def remember(self, folder: str, latest: str | None, parent: str | None) -> None: ...
 
@@ -91,11 +100,6 @@ class Backend(Protocol):
 
     def configure(self, specs: Mapping[str, TableSpec]) -> None:
         """Give tables other settings that suit the same rows."""
-
-    def pull(self, requests: Sequence[UniqueIds], train: bool) -> list[Floats]: ...
-
-    def pool(self, lookup: Lookup, train: bool) -> Floats:
-        """`lookup.pool` of a pull of its keys."""
 
     def push(self, updates: Sequence[SparseGradients]) -> None:
         """One step. No table may be in two of the updates. Tables that it takes beyond `max_rows` are cut back."""

@@ -45,7 +45,7 @@ def save(
     backend.check_folder(folder.path)
     place = str(folder.path.resolve())
     with backend.lock, folder.locked():
-        history = backend.history
+        history = backend.lineage
         head = folder.head()
         folder.require_current(head, history.seen.get(place))
         if run is None and _holds_a_run(folder):
@@ -112,7 +112,7 @@ def manifest_of(
 ) -> Manifest:
     tables = {
         name: TableEntry(
-            rows=digest.rows, settings=specs[name].to_plain(), shows=digest.spread, ageing=saved.ageing.get(name, [])
+            rows=digest.rows, settings=specs[name].to_dict(), shows=digest.spread, ageing=saved.ageing.get(name, [])
         )
         for name, digest in saved.digests.items()
     }
@@ -174,7 +174,7 @@ def revise(backend: Backend, declared: Mapping[str, TableSpec]) -> None:
 
 def specs_of(manifest: Manifest, path: Location) -> dict[str, TableSpec]:
     try:
-        return {name: TableSpec.from_plain(table.settings) for name, table in manifest.tables.items()}
+        return {name: TableSpec.from_dict(table.settings) for name, table in manifest.tables.items()}
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise damaged(path / "manifest.json", f"has a table with bad settings ({error})") from None
 

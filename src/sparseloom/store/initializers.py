@@ -1,6 +1,5 @@
 """The distributions of new rows."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from sparseloom.kernels.table import hash_index
@@ -8,10 +7,10 @@ from sparseloom.store.settings import LARGEST, Setting
 
 
 @dataclass(frozen=True)
-class Initializer(Setting, ABC):
-    @abstractmethod
+class Initializer(Setting):
     def _draw(self) -> tuple[int, float, float]:
         """The standard distribution to draw from, then the shift and the scale to apply."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,60 @@ class _Located(NamedTuple):
     """It adds the rows that are missing, and fills in their numbers. There is room for them."""
 
 
-class LocalBackend:
+class LocalReader:
+    def __init__(self, memory: TableMemory, share: Share, step: int) -> None:
+        self.memory, self.share, self.step = memory, share, step
+        self.lock = guards.Lock()
+
+    @property
+    def specs(self) -> Mapping[str, TableSpec]:
+        return self.memory.specs
+
+    def pull(self, requests: Sequence[UniqueIds], train: bool) -> list[Floats]:
+        with self.lock:
+            return [self._gather(keys, bool(train)) for keys in requests]
+
+    def _gather(self, keys: UniqueIds, train: bool) -> Floats:
+        arena, count = self.memory, len(keys.ids)
+        found, values = memory.empty(count, np.int64), keys.new_values()
+        request = (arena.which(keys), keys.ids, keys.id_offsets, keys.value_offsets)
+        if keys.asks_for_counts:
+            gather_update.gather_counts(arena.records, *request, values.view(np.float64))
+            return values
+        lanes = keys.tasks_per_table
+        absent = np.empty(len(keys.tables) * lanes, np.int64)
+        outputs = (found, absent, values)
+        parallel.parallel_for(
+            gather_update.gather,
+            keys.num_threads,
+            len(absent),
+            lanes,
+            keys.static_dim,
+            arena.records,
+            *request,
+            train,
+            *outputs,
+        )
+        keys.lookup_cache = _Found(arena.era, found, absent)
+        return values
+
+    def pool(self, lookup: Lookup, train: bool) -> Floats:
+        with self.lock:
+            keys, arena = lookup.unique_ids, self.memory
+            if arena.widest_half or not lookup.layout.cache_line_aligned:
+                return lookup.pool(self._gather(keys, bool(train)))
+            seats, lanes, pooled = lookup.num_threads, keys.tasks_per_table, memory.empty(lookup.shape, np.float32)
+            found, absent = memory.empty(len(keys.ids), np.int64), np.empty(len(keys.tables) * lanes, np.int64)
+            request = (len(absent), lanes, arena.records, arena.which(keys), keys.ids, keys.id_offsets, found, absent)
+            parallel.parallel_for(pool_from_table.guess, seats, *request)
+            bags = (keys.static_dim, lookup.bag_index, lookup.weights, lookup.one_hot)
+            scratch = np.empty((seats, lookup.layout.row_stride), np.float32)
+            parallel.parallel_for(pool_from_table.pool, seats, *request, *bags, bool(train), scratch, pooled)
+            keys.lookup_cache = _Found(arena.era, found, absent)
+            return pooled
+
+
+class LocalBackend(LocalReader):
     """See `Backend`. Kernels run without the GIL, so a lock keeps users' threads out of each other's way.
 
     Ctrl-C leaves `push` and `assign` whole or absent. Callers make the other changes under `guards.uninterrupted`.
@@ -53,23 +106,17 @@ class LocalBackend:
 
     def __init__(self, seed: int, share: Share | None = None) -> None:
         """With a `share`, it is one shard's: callers bring only its ids, and it restores only its rows."""
-        self.step, self.share = 0, share or Share()
+        super().__init__(TableMemory(seed), share or Share(), 0)
         self.changes = ChangeLog()
         self._seen: dict[str, str] = {}
         self._parent: str | None = None
-        self._arena = TableMemory(seed)
-        self.lock = guards.Lock()
 
     @property
     def seed(self) -> int:
-        return self._arena.seed
+        return self.memory.seed
 
     @property
-    def specs(self) -> Mapping[str, TableSpec]:
-        return self._arena.specs
-
-    @property
-    def history(self) -> Lineage:
+    def lineage(self) -> Lineage:
         return Lineage(self._seen, self._parent, self.changes.baseline)
 
     def remember(self, folder: str, latest: str | None, parent: str | None) -> None:
@@ -78,7 +125,7 @@ class LocalBackend:
 
     def set_clock(self, seed: int, step: int) -> None:
         with self.lock:
-            self._arena.reseed(seed)
+            self.memory.reseed(seed)
             self.step = step
 
     def create(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> list[str]:
@@ -92,56 +139,21 @@ class LocalBackend:
                 name: first_rows(name, spec, values.get(name)) for name, spec in new.items() if spec.shape is not None
             }
             for name, spec in new.items():
-                self._arena.add(name, spec)
+                self.memory.add(name, spec)
                 if name in first:
-                    self._arena.write(name, self.share.filter(first[name]))
+                    self.memory.write(name, self.share.filter(first[name]))
             return list(new)
 
     def configure(self, specs: Mapping[str, TableSpec]) -> None:
         with self.lock:
             for name, spec in specs.items():
-                self._arena.number(name)
+                self.memory.number(name)
                 if not spec.same_rows(self.specs[name]):
                     raise InputError(f"The {describe(name)} exists with {self.specs[name].differences(spec)}.")
             self.create({name: spec for name, spec in with_waiting(specs).items() if name not in specs}, {})
             for name, spec in specs.items():
-                self._arena.configure(name, spec)
+                self.memory.configure(name, spec)
             self._cut_back()
-
-    def pull(self, requests: Sequence[UniqueIds], train: bool) -> list[Floats]:
-        with self.lock:
-            return [self._gather(keys, bool(train)) for keys in requests]
-
-    def _gather(self, keys: UniqueIds, train: bool) -> Floats:
-        arena, count = self._arena, len(keys.ids)
-        found, values = memory.empty(count, np.int64), keys.new_values()
-        request = (arena.which(keys), keys.ids, keys.bounds, keys.starts)
-        if keys.asks_for_counts:
-            gather_update.gather_counts(arena.records, *request, values.view(np.float64))
-            return values
-        lanes = keys.lanes
-        absent = np.empty(len(keys.tables) * lanes, np.int64)
-        outputs = (found, absent, values)
-        parallel.parallel_for(
-            gather_update.gather, keys.threads, len(absent), lanes, keys.width, arena.records, *request, train, *outputs
-        )
-        keys.memo = _Found(arena.era, found, absent)
-        return values
-
-    def pool(self, lookup: Lookup, train: bool) -> Floats:
-        with self.lock:
-            keys, arena = lookup.keys, self._arena
-            if arena.widest_half or not lookup.layout.whole_lines:
-                return lookup.pool(self._gather(keys, bool(train)))
-            seats, lanes, pooled = lookup.threads, keys.lanes, memory.empty(lookup.shape, np.float32)
-            found, absent = memory.empty(len(keys.ids), np.int64), np.empty(len(keys.tables) * lanes, np.int64)
-            request = (len(absent), lanes, arena.records, arena.which(keys), keys.ids, keys.bounds, found, absent)
-            parallel.parallel_for(pool_from_table.guess, seats, *request)
-            bags = (keys.width, lookup.grid, lookup.weights, lookup.single)
-            scratch = np.empty((seats, lookup.layout.pitch), np.float32)
-            parallel.parallel_for(pool_from_table.pool, seats, *request, *bags, bool(train), scratch, pooled)
-            keys.memo = _Found(arena.era, found, absent)
-            return pooled
 
     def push(self, updates: Sequence[SparseGradients]) -> None:
         for update in updates:
@@ -149,7 +161,7 @@ class LocalBackend:
         with self.lock:
             calls = []
             for update in updates:
-                located = self._locate(update.keys, force=False)
+                located = self._locate(update.unique_ids, force=False)
                 if located.claim:
                     calls.append(located.claim)
                 calls.append(self._optimizer_step(update, located))
@@ -165,25 +177,25 @@ class LocalBackend:
 
     def _optimizer_step(self, update: SparseGradients, located: _Located) -> guards.KernelCall:
         """Prepare one optimizer step on each located row, which also adds to its show and click counts."""
-        keys, arena = update.keys, self._arena
-        rates = arena.rates[located.table_numbers] if update.rates is None else update.rates
-        num_threads, lanes = keys.threads, keys.lanes
+        keys, arena = update.unique_ids, self.memory
+        rates = arena.rates[located.table_numbers] if update.learning_rates is None else update.learning_rates
+        num_threads, lanes = keys.num_threads, keys.tasks_per_table
         return guards.KernelCall(
             gather_update.update,
             num_threads,
             len(keys.tables) * lanes,
             lanes,
-            keys.width,
+            keys.static_dim,
             arena.records,
             located.table_numbers,
             located.row_numbers,
             keys.counts,
             keys.clicks,
-            keys.bounds,
-            keys.starts,
+            keys.id_offsets,
+            keys.value_offsets,
             rates,
             update.values,
-            update.places,
+            update.gradient_indices,
             self.step,  # Seeds float16's stochastic rounding.
             np.empty((num_threads, arena.widest_half), np.float32),
         )
@@ -192,7 +204,7 @@ class LocalBackend:
         keys.check_values(values, self.specs)
         with self.lock:
             table_numbers, row_numbers, claim = self._locate(keys, force=True)
-            records = self._arena.records
+            records = self.memory.records
             written = False
 
             def apply() -> None:
@@ -201,7 +213,7 @@ class LocalBackend:
                     claim.run()
                 if not written:  # Once cutting back has begun, the row numbers no longer hold.
                     gather_update.overwrite(
-                        records, table_numbers, row_numbers, keys.counts, keys.bounds, keys.starts, values
+                        records, table_numbers, row_numbers, keys.counts, keys.id_offsets, keys.value_offsets, values
                     )
                     written = True
                 self._cut_back()
@@ -212,11 +224,11 @@ class LocalBackend:
         """Find what a pull has learnt of the keys' rows, and make room for the missing ones. No row changes yet."""
         if keys.asks_for_counts:
             raise InputError("Counts can only be read.")
-        arena = self._arena
+        arena = self.memory
         which = arena.which(keys)
-        memo = keys.memo
+        memo = keys.lookup_cache
         if not (isinstance(memo, _Found) and memo.era is arena.era):
-            memo = _Found(arena.era, np.full(len(keys.ids), hash_index.ABSENT, np.int64), np.diff(keys.bounds))
+            memo = _Found(arena.era, np.full(len(keys.ids), hash_index.ABSENT, np.int64), np.diff(keys.id_offsets))
         if not np.count_nonzero(memo.absent):
             return _Located(which, memo.rows, None)
 
@@ -226,71 +238,71 @@ class LocalBackend:
         admitting = waiting != hash_index.ABSENT
         if np.count_nonzero(admitting):
             arena.reserve(waiting[admitting], absent[admitting])
-        asked = (keys.ids, keys.counts, keys.clicks, keys.bounds)
+        asked = (keys.ids, keys.counts, keys.clicks, keys.id_offsets)
         claim = guards.KernelCall(
-            gather_update.claim, keys.threads, len(which), arena.records, which, *asked, force, memo.rows
+            gather_update.claim, keys.num_threads, len(which), arena.records, which, *asked, force, memo.rows
         )
         return _Located(which, memo.rows, claim)
 
     def age(self, names: Sequence[str], ageing: Ageing) -> None:
         with self.lock:
             for name in names:
-                self._arena.number(name)
+                self.memory.number(name)
             with self.changes.unsettled():
-                parallel.parallel_map(lambda name: self._arena.age(name, ageing), names)
+                parallel.parallel_map(lambda name: self.memory.age(name, ageing), names)
                 for name in names:
                     self.changes.ageing[name].append(ageing)
-            self.changes.bound(int(self._arena.records["count"].sum()))
+            self.changes.bound(int(self.memory.records["count"].sum()))
 
     def evict(self, names: Sequence[str], cutoff: EvictionThreshold) -> list[int]:
         with self.lock:
-            before = [self._arena.size(name) for name in names]
+            before = [self.memory.size(name) for name in names]
             with self.changes.unsettled():
                 for name in names:
-                    self.changes.add_removed(name, self._arena.evict(name, cutoff))
+                    self.changes.add_removed(name, self.memory.evict(name, cutoff))
                     if fading := cutoff.fading(self.specs[name].admit_after):
                         self.changes.add_fading(name, fading)
-            self.changes.bound(int(self._arena.records["count"].sum()))
-            return [size - self._arena.size(name) for name, size in zip(names, before, strict=True)]
+            self.changes.bound(int(self.memory.records["count"].sum()))
+            return [size - self.memory.size(name) for name, size in zip(names, before, strict=True)]
 
     def bounded(self) -> dict[str, tuple[int, int]]:
         """Return the size and the bound of each table that has one."""
         with self.lock:
-            return {name: (self._arena.size(name), most) for name, most in self._arena.bounds.items()}
+            return {name: (self.memory.size(name), most) for name, most in self.memory.row_limits.items()}
 
-    def census(self, name: str, prefix: int, digits: int, listing: bool) -> Array:
+    def rank_histogram(self, name: str, prefix: int, digits: int, listing: bool) -> Array:
         with self.lock:
-            return self._arena.census(name, prefix, digits, listing)
+            return self.memory.census(name, prefix, digits, listing)
 
     def _cut_back(self) -> None:
         """One of several shards can't tell which rows are the whole table's coldest, so it leaves that to a client."""
-        if not self._arena.bounds or self.share.of > 1:
+        if not self.memory.row_limits or self.share.of > 1:
             return
         for name, (size, most) in self.bounded().items():
             if size > most:
-                self.evict([name], coldest(size, most, lambda *asked, name=name: [self.census(name, *asked)]))
+                self.evict([name], coldest(size, most, lambda *asked, name=name: [self.rank_histogram(name, *asked)]))
 
     def size(self, name: str) -> int:
         with self.lock:
-            return self._arena.size(name)
+            return self.memory.size(name)
 
     def digest(self, name: str) -> Digest:
         with self.lock:
-            return self._arena.digest(name)
+            return self.memory.digest(name)
 
     def export(self, name: str) -> Rows:
         with self.lock:
-            return self._arena.read(name)
+            return self.memory.read(name)
 
     def replace(self, name: str, rows: Rows) -> None:
         with self.lock:
-            self._arena.number(name)
+            self.memory.number(name)
             fresh = TableMemory.of(self.seed, {name: self.specs[name]})
             fresh.write(name, rows)
             self.changes = ChangeLog()
-            self._arena.adopt(name, fresh)
+            self.memory.adopt(name, fresh)
             if WAITING + (owner := name.removeprefix(WAITING)) in self.specs:
-                self._arena.remove(WAITING + owner, self._arena.ids(owner))
+                self.memory.remove(WAITING + owner, self.memory.ids(owner))
 
     def check_folder(self, folder: Location) -> None:
         pass
@@ -301,9 +313,9 @@ class LocalBackend:
                 raise CheckpointError("Another client has just saved or restored these rows. Save again.")
             changes, self.changes = self.changes, ChangeLog()  # Writing clears the marks, whether or not it succeeds.
             with ThreadPoolExecutor(1) as helper:  # The digests are worked out while the files wait for the disk.
-                summing = helper.submit(lambda: {name: self._arena.digest(name) for name in self.specs})
+                summing = helper.submit(lambda: {name: self.memory.digest(name) for name in self.specs})
                 parts, digests = (
-                    row_io.write(self._arena, self.share, folder, changes if base else None),
+                    row_io.write(self.memory, self.share, folder, changes if base else None),
                     summing.result(),
                 )
             self.changes = ChangeLog(folder.name)
@@ -312,11 +324,11 @@ class LocalBackend:
     def restore(self, manifest: Manifest, folder: Location, specs: Mapping[str, TableSpec]) -> None:
         arena = row_io.read(manifest, folder, specs, self.share)
         check_sizes(manifest, folder, {name: arena.size(name) for name in specs})
-        self.become(arena, manifest)
+        self.swap_in(arena, manifest)
 
-    def become(self, arena: TableMemory, manifest: Manifest) -> None:
+    def swap_in(self, arena: TableMemory, manifest: Manifest) -> None:
         with self.lock:
-            self._arena, self.step, self.changes = arena, manifest.step, ChangeLog(manifest.id)
+            self.memory, self.step, self.changes = arena, manifest.step, ChangeLog(manifest.id)
 
     def close(self) -> None:
         pass

@@ -30,10 +30,10 @@ class FieldLayout:
         self.by_table: Ints = np.argsort(self.table_of, kind="stable")
         self.table_bounds: Ints = _running_total(np.bincount(self.table_of))
         self.columns: Ints = _running_total(self.dims[self.table_of])
-        self.pitch, self.shift = int(self.columns[-1]), (len(fields) - 1).bit_length()
+        self.row_stride, self.shift = int(self.columns[-1]), (len(fields) - 1).bit_length()
         self.most_fields = int(np.diff(self.table_bounds).max(initial=0))
-        self.plain = 1 < len(dims) == len(fields) <= pool_one_hot.MOST_FIELDS and len(set(dims.values())) == 1
-        self.whole_lines = not (4 * self.dims % memory.ALIGNMENT).any()
+        self.uniform_one_hot = 1 < len(dims) == len(fields) <= pool_one_hot.MOST_FIELDS and len(set(dims.values())) == 1
+        self.cache_line_aligned = not (4 * self.dims % memory.ALIGNMENT).any()
         """Whether threads can write different tables' columns without sharing a cache line."""
 
 
@@ -43,7 +43,7 @@ class Lookup:
     Without offsets, every bag holds one id. The caller vouches that offsets ascend from 0 to `len(ids)`.
     """
 
-    numbers: Indices
+    inverse_indices: Indices
     """Each id's place among its table's keys, table by table in input order."""
 
     def __init__(
@@ -58,11 +58,11 @@ class Lookup:
         else:
             regions = np.zeros(tables + 1, np.int64)
             most = unique.measure(offsets, layout.table_of, np.zeros(fields, np.uint32), regions)
-        self.layout, self.shape, self.threads = layout, (rows, layout.pitch), parallel.threads_for(count)
-        self.single = offsets is None and weights is None
+        self.layout, self.shape, self.num_threads = layout, (rows, layout.row_stride), parallel.threads_for(count)
+        self.one_hot = offsets is None and weights is None
         self.weights = None if weights is None else memory.empty(count, np.float32)
 
-        seats, sizes, bounds = min(self.threads, tables), np.empty(tables, np.int64), np.empty(tables + 1, np.int64)
+        seats, sizes, bounds = min(self.num_threads, tables), np.empty(tables, np.int64), np.empty(tables + 1, np.int64)
         work = memory.empty(unique.workspace(count, seats, most), np.uint64)
         grid = (
             ids,
@@ -78,65 +78,75 @@ class Lookup:
         scratch = (most, _SHORT if most < 2**16 else _LONG, np.empty((seats, tables + _GAP), np.int64), work)
         parallel.parallel_for(unique.dedupe, seats, seats, seats, *grid, *scratch, self.weights, sizes)
         parallel.parallel_for(unique.close_gaps, seats, tables, regions, sizes, work, bounds)
-        self.numbers, spots, own_ids, counts = unique.results(work, count, int(bounds[-1]))
-        self.keys = UniqueIds(layout.tables, layout.dims, bounds, own_ids, counts)
-        if self.single and tables == fields:
+        self.inverse_indices, spots, own_ids, counts = unique.results(work, count, int(bounds[-1]))
+        self.unique_ids = UniqueIds(layout.tables, layout.dims, bounds, own_ids, counts)
+        if self.one_hot and tables == fields:
             spots = _spots_of_columns(rows, fields, layout.shift)
         fixed = (layout.shift, layout.columns, layout.by_table, layout.table_bounds, layout.dims)
-        self.grid = pool.BagIndex(self.numbers, spots, regions, *fixed, self.keys.starts)
+        self.bag_index = pool.BagIndex(self.inverse_indices, spots, regions, *fixed, self.unique_ids.value_offsets)
 
     def count_clicks(self, clicked: NDArray[np.bool_]) -> None:
         """Have a push of these keys add to the click counts of the ids in some rows of the grid."""
         if clicked.shape != self.shape[:1]:
             raise InputError(f"Expected a click or none for each of {self.shape[0]} rows, not {list(clicked.shape)}.")
-        keys, clicks = self.keys, memory.empty(len(self.keys.ids), np.uint32)
-        arguments = (*self.grid[:4], clicked.astype(np.uint8), keys.bounds, clicks)
-        parallel.parallel_for(unique.tally_clicks, self.threads, len(keys.tables), *arguments)
-        keys.clicks, keys.memo = clicks, None
+        keys, clicks = self.unique_ids, memory.empty(len(self.unique_ids.ids), np.uint32)
+        arguments = (*self.bag_index[:4], clicked.astype(np.uint8), keys.id_offsets, clicks)
+        parallel.parallel_for(unique.tally_clicks, self.num_threads, len(keys.tables), *arguments)
+        keys.clicks, keys.lookup_cache = clicks, None
 
     def pool(self, values: Floats, rows: tuple[int, int] | None = None) -> Floats:
         """Each bag's weighted sum of the keys' rows, as [rows, the fields' dims added up]. For all rows, or a range."""
         layout, tables = self.layout, len(self.layout.tables)
-        own, seats = ((0, self.shape[0]), self.threads) if rows is None else (rows, 1)
-        pooled = memory.empty((own[1] - own[0], layout.pitch), np.float32)
-        if self.single and layout.plain:
-            source = (self.keys.width, self.numbers, self.keys.starts, values, own[0])
+        own, seats = ((0, self.shape[0]), self.num_threads) if rows is None else (rows, 1)
+        pooled = memory.empty((own[1] - own[0], layout.row_stride), np.float32)
+        if self.one_hot and layout.uniform_one_hot:
+            source = (self.unique_ids.static_dim, self.inverse_indices, self.unique_ids.value_offsets, values, own[0])
             pieces = len(pooled) // _ROWS_A_BLOCK or 1
             parallel.parallel_for(pool_one_hot.pool, seats, pieces, pieces, *source, pooled)
             return pooled
-        together, blocks = 1 if layout.whole_lines else tables, len(pooled) // _ROWS_A_BLOCK + 1
-        arguments = (self.keys.width, self.grid, self.weights, self.single, values, own, blocks, together, pooled)
+        together, blocks = 1 if layout.cache_line_aligned else tables, len(pooled) // _ROWS_A_BLOCK + 1
+        arguments = (
+            self.unique_ids.static_dim,
+            self.bag_index,
+            self.weights,
+            self.one_hot,
+            values,
+            own,
+            blocks,
+            together,
+            pooled,
+        )
         parallel.parallel_for(pool.pool, seats, tables // together * blocks, *arguments)
         return pooled
 
-    def update(self, pooled: Floats) -> SparseGradients:
+    def backward(self, pooled: Floats) -> SparseGradients:
         """With the keys' gradients, from that of the pooled matrix."""
-        keys, bags = self.keys, self.shape[0] * len(self.layout.table_of)
+        keys, bags = self.unique_ids, self.shape[0] * len(self.layout.table_of)
         matrix = _ready(pooled.reshape(self.shape))
-        if self.single and self.layout.plain:
-            sums, sizes = keys.new_values(), np.empty(min(self.threads, len(keys.tables)), np.float32)
-            arguments = (keys.width, self.numbers, keys.starts, matrix, sums, sizes)
-            parallel.parallel_for(pool_one_hot.sum_gradients, self.threads, len(sizes), *arguments)
-            return SparseGradients(keys, sums, ceiling=self._ceiling(sizes))
+        if self.one_hot and self.layout.uniform_one_hot:
+            sums, sizes = keys.new_values(), np.empty(min(self.num_threads, len(keys.tables)), np.float32)
+            arguments = (keys.static_dim, self.inverse_indices, keys.value_offsets, matrix, sums, sizes)
+            parallel.parallel_for(pool_one_hot.sum_gradients, self.num_threads, len(sizes), *arguments)
+            return SparseGradients(keys, sums, max_abs_gradient=self._ceiling(sizes))
         if len(keys.tables) > 1 or self.weights is not None or len(keys.ids) <= 2 * bags:
             return SparseGradients(keys, self.sum_slices([matrix]))
-        lanes = 1 << self.threads.bit_length() - 1
+        lanes = 1 << self.num_threads.bit_length() - 1
         places, sizes = memory.empty(len(keys.ids) + lanes * memory.FLOATS_A_LINE, np.uint32), np.empty(lanes, "f4")
         values = memory.empty(shared_gradients.place(keys.counts, bags, places) * int(keys.dims[0]), np.float32)
-        given = (keys.width, self.grid, keys.counts, matrix)
+        given = (keys.static_dim, self.bag_index, keys.counts, matrix)
         parallel.parallel_for(shared_gradients.sum_gradients, lanes, lanes, lanes, *given, places, values, sizes)
         return SparseGradients(keys, values, None, places[: len(keys.ids)], self._ceiling(sizes))
 
     def _ceiling(self, sizes: Floats) -> float:
         """Of a sum of terms, none larger than all these. Rounding can at most double what a term adds."""
-        return float(2 * sum(sizes.tolist()) * len(self.numbers))
+        return float(2 * sum(sizes.tolist()) * len(self.inverse_indices))
 
     def sum_slices(self, slices: Sequence[Floats], penalty: tuple[Floats, Floats] | None = None) -> Floats:
         """The keys' gradients from consecutive slices of the pooled matrix's, added in the tree over their numbers.
 
         A `penalty` is a factor for each table and the keys' rows. Each occurrence of an id adds their product.
         """
-        keys, tables, cuts = self.keys, len(self.keys.tables), [0]
+        keys, tables, cuts = self.unique_ids, len(self.unique_ids.tables), [0]
         slices = list(map(_ready, slices))
         for each in slices:
             if each.shape[1:] != self.shape[1:]:
@@ -144,12 +154,22 @@ class Lookup:
             cuts.append(cuts[-1] + len(each))
         if cuts[-1] != self.shape[0] or not slices:
             raise InputError(f"Expected gradients for {self.shape[0]} rows, not {cuts[-1]}.")
-        levels, lanes = len(slices).bit_length() - 1, -(-self.threads // tables)
-        largest = int((keys.starts[1:] - keys.starts[:-1]).max()) if levels else 0
-        scratch, sums = memory.empty((self.threads, levels * largest), np.float32), keys.new_values()
+        levels, lanes = len(slices).bit_length() - 1, -(-self.num_threads // tables)
+        largest = int((keys.value_offsets[1:] - keys.value_offsets[:-1]).max()) if levels else 0
+        scratch, sums = memory.empty((self.num_threads, levels * largest), np.float32), keys.new_values()
         sources = np.array(list(map(memory.address, slices))), np.array(cuts)
-        arguments = (keys.width, self.grid, self.weights, penalty, *sources, lanes, keys.bounds, scratch, sums)
-        parallel.parallel_for(pool.sum_gradients, self.threads, tables * lanes, *arguments)
+        arguments = (
+            keys.static_dim,
+            self.bag_index,
+            self.weights,
+            penalty,
+            *sources,
+            lanes,
+            keys.id_offsets,
+            scratch,
+            sums,
+        )
+        parallel.parallel_for(pool.sum_gradients, self.num_threads, tables * lanes, *arguments)
         return sums
 
 
@@ -165,21 +185,28 @@ class GradientMerger:
         self._parts = parts
         self._leaves = np.arange(len(parts)) if leaves is None else np.array(leaves, np.int64)
         if len(parts) == 1:
-            self.keys = parts[0]
+            self.unique_ids = parts[0]
             return
         # Each part's ids for each of its tables are one run, and the runs are the bags of a grid with a single row.
         self._runs = _layout_of(tuple((part.tables, part.dims.tobytes()) for part in parts))
-        self._offsets = _running_total(np.concatenate([np.diff(part.bounds) for part in parts])).astype(np.uint32)
+        self._offsets = _running_total(np.concatenate([np.diff(part.id_offsets) for part in parts])).astype(np.uint32)
         self._lookup = Lookup(self._runs, np.concatenate([part.ids for part in parts]), self._offsets)
-        self.keys = self._lookup.keys
-        self.keys.counts = self._total([part.counts for part in parts])
+        self.unique_ids = self._lookup.unique_ids
+        self.unique_ids.counts = self._total([part.counts for part in parts])
         if any(len(part.clicks) for part in parts):
-            self.keys.clicks = self._total([p.clicks if len(p.clicks) else np.zeros_like(p.counts) for p in parts])
+            self.unique_ids.clicks = self._total(
+                [p.clicks if len(p.clicks) else np.zeros_like(p.counts) for p in parts]
+            )
 
     def _total(self, counts: list[Indices]) -> Indices:
-        totals, runs = np.zeros(len(self.keys.ids), np.uint32), (self._runs.by_table, self._runs.table_bounds)
+        totals, runs = np.zeros(len(self.unique_ids.ids), np.uint32), (self._runs.by_table, self._runs.table_bounds)
         merge_gradients.add_counts(
-            np.concatenate(counts), self._lookup.numbers, self._offsets, *runs, self.keys.bounds, totals
+            np.concatenate(counts),
+            self._lookup.inverse_indices,
+            self._offsets,
+            *runs,
+            self.unique_ids.id_offsets,
+            totals,
         )
         return totals
 
@@ -192,14 +219,14 @@ class GradientMerger:
         origins = _running_total([part.size for part in self._parts])
         terms = np.concatenate(gradients, out=memory.empty(int(origins[-1]), np.float32))
         run_starts = np.concatenate(
-            [origin + part.starts[:-1] for origin, part in zip(origins, self._parts, strict=False)]
+            [origin + part.value_offsets[:-1] for origin, part in zip(origins, self._parts, strict=False)]
         )
         run_leaves = np.repeat(self._leaves, [len(part.tables) for part in self._parts])
-        keys, numbers, sums = self.keys, self._lookup.numbers, self.keys.new_values()
-        entries = (terms, numbers, self._lookup.grid.regions)
+        keys, numbers, sums = self.unique_ids, self._lookup.inverse_indices, self.unique_ids.new_values()
+        entries = (terms, numbers, self._lookup.bag_index.regions)
         runs = (self._offsets, run_starts, run_leaves, self._runs.by_table, self._runs.table_bounds)
         scratch = (memory.empty(len(keys.ids), np.int64), memory.empty(3 * len(numbers), np.int64))
-        arguments = (keys.width, *entries, *runs, keys.bounds, keys.dims, keys.starts, *scratch, sums)
+        arguments = (keys.static_dim, *entries, *runs, keys.id_offsets, keys.dims, keys.value_offsets, *scratch, sums)
         parallel.parallel_for(
             merge_gradients.tree_sum, parallel.threads_for(len(numbers)), len(keys.tables), *arguments
         )
@@ -208,8 +235,8 @@ class GradientMerger:
 
 def merged(updates: Sequence[SparseGradients], rates: Floats | None = None) -> SparseGradients:
     """As one, so that an id gets one step however many of them it is in."""
-    joint = GradientMerger([update.keys for update in updates])
-    return SparseGradients(joint.keys, joint.sum([update.gradients for update in updates]), rates)
+    joint = GradientMerger([update.unique_ids for update in updates])
+    return SparseGradients(joint.unique_ids, joint.sum([update.gradients for update in updates]), rates)
 
 
 def _ready(array: Floats) -> Floats:

@@ -1,9 +1,8 @@
 """The optimizers' settings. Their arithmetic is in `kernels.table.optimizers`."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from abc import ABCMeta
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple, Self, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,19 +21,11 @@ class OptimizerKernelSpec(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Optimizer(Setting, ABC):
+class Optimizer(Setting, metaclass=ABCMeta):
     lr: float
 
-    @abstractmethod
-    def _rule(self, dim: int) -> OptimizerKernelSpec: ...
-
-    @classmethod
-    def _from_plain(cls, plain: Mapping[str, Any]) -> Self:
-        for kind in _UNLISTED:  # Only as a checkpoint or a shard gives them: in full.
-            names = [field.name for field in fields(kind)]
-            if plain.get("name") == kind.__name__.lower() and plain.keys() == {"name", *names}:
-                return cast(Self, kind(*(plain[name] for name in names)))
-        return super()._from_plain(plain)
+    def _rule(self, dim: int) -> OptimizerKernelSpec:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -228,5 +219,5 @@ class TensorNetDenseAdagrad(Setting):
         return OptimizerKernelSpec(optimizers.TENSORNET_DENSE_ADAGRAD, 2 * dim + 1, settings)
 
 
-_UNLISTED: tuple[Any, ...] = (Merge, TensorNetAdam, TensorNetDenseAdam, TensorNetDenseAdagrad)
+Optimizer._UNLISTED = (Merge, TensorNetAdam, TensorNetDenseAdam, TensorNetDenseAdagrad)
 """None is a direct subclass of `Optimizer`, so users are offered none by name."""

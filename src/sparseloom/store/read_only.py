@@ -11,11 +11,10 @@ from sparseloom.checkpoint.manifest import Manifest, read_chain
 from sparseloom.fs.files import Location
 from sparseloom.kernels.table.hash_index import ABSENT
 from sparseloom.store import checkpointing, row_io
-from sparseloom.store.local import LocalBackend
+from sparseloom.store.local import LocalReader
 from sparseloom.store.optimizers import SGD
 from sparseloom.store.share import Share
 from sparseloom.store.spec import WAITING, TableSpec
-from sparseloom.store.table_memory import TableMemory
 
 
 def specs_of(manifest: Manifest, path: Location) -> dict[str, TableSpec]:
@@ -27,7 +26,7 @@ def specs_of(manifest: Manifest, path: Location) -> dict[str, TableSpec]:
     }
 
 
-class ReadOnlyBackend(LocalBackend):
+class ReadOnlyBackend(LocalReader):
     def __init__(
         self,
         manifest: Manifest,
@@ -38,26 +37,25 @@ class ReadOnlyBackend(LocalBackend):
     ) -> None:
         """Of all tables, or those in `specs`. If the checkpoint rests on an `earlier` snapshot of the same share, its
         rows are copied, and only the increments since then are read."""
-        super().__init__(manifest.seed, share)
         self.manifest: Manifest = manifest
         specs = specs_of(manifest, path) if specs is None else specs
         links = read_chain(manifest, path)
-        self.arena: TableMemory = row_io.room_for(manifest, specs, self.share)
+        share = share or Share()
+        super().__init__(row_io.room_for(manifest, specs, share), share, manifest.step)
         if earlier and earlier.manifest in (manifests := [link for link, _ in links]):
             links = links[manifests.index(earlier.manifest) + 1 :]
             for name in specs.keys() & earlier.specs:
-                for rows in earlier.arena.chunks(name, np.arange(earlier.size(name), dtype=np.uint32)):
-                    self.arena.write(name, rows)
+                for rows in earlier.memory.chunks(name, np.arange(earlier.memory.size(name), dtype=np.uint32)):
+                    self.memory.write(name, rows)
         for link, folder in links:
-            row_io.apply(self.arena, link, folder, self.share, with_state=False)
+            row_io.apply(self.memory, link, folder, self.share, with_state=False)
         if self.share.of == 1:
             checkpointing.check_sizes(manifest, path, self.sizes)
-        self.become(self.arena, manifest)
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {name: self.arena.size(name) for name in self.arena.specs}
+        return {name: self.memory.size(name) for name in self.memory.specs}
 
     def has(self, name: str, ids: Ids) -> NDArray[np.bool_]:
         """Which of the ids have rows."""
-        return np.asarray(self.arena.find(name, ids) != ABSENT)
+        return np.asarray(self.memory.find(name, ids) != ABSENT)

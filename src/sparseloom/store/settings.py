@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, TypeVar, cast
 
 from sparseloom.errors import InputError, choices
 
@@ -31,22 +31,32 @@ def checked_seed(seed: Any) -> int:
 class Setting:
     """One of a family of frozen dataclasses, known in files by its class's name in lower case."""
 
+    _UNLISTED: ClassVar[tuple[Any, ...]] = ()
+
     def _check(self, field: str, least: float = 0.0, below: float = LARGEST) -> None:
         object.__setattr__(
             self, field, check_float(f"{type(self).__name__}'s {field}", getattr(self, field), least, below)
         )
 
-    def _to_plain(self) -> dict[str, Any]:
-        return {"name": type(self).__name__.lower(), **dataclasses.asdict(self)}
 
-    @classmethod
-    def _from_plain(cls, plain: Mapping[str, Any]) -> Self:
-        family = {kind.__name__.lower(): kind for kind in cls.__subclasses__()}
-        arguments = {key.replace("-", "_"): value for key, value in plain.items()}
-        name = str(arguments.pop("name", "")).lower()
-        if name not in family:
-            raise InputError(f'No {cls.__name__.lower()} has the name "{name}". {choices(name, family)}')
-        known = [field.name for field in dataclasses.fields(family[name])]
-        for key in arguments.keys() - known:
-            raise InputError(f'{name} has no setting "{key}". {choices(key, known)}')
-        return family[name](**arguments)
+Kind = TypeVar("Kind", bound=Setting)
+
+
+def to_dict(setting: Setting) -> dict[str, Any]:
+    return {"name": type(setting).__name__.lower(), **dataclasses.asdict(setting)}
+
+
+def from_dict(family: type[Kind], content: Mapping[str, Any]) -> Kind:
+    for kind in family._UNLISTED:
+        names = [field.name for field in dataclasses.fields(kind)]
+        if content.get("name") == kind.__name__.lower() and content.keys() == {"name", *names}:
+            return cast(Kind, kind(*(content[name] for name in names)))
+    kinds = {kind.__name__.lower(): kind for kind in family.__subclasses__()}
+    arguments = {key.replace("-", "_"): value for key, value in content.items()}
+    name = str(arguments.pop("name", "")).lower()
+    if name not in kinds:
+        raise InputError(f'No {family.__name__.lower()} has the name "{name}". {choices(name, kinds)}')
+    known = [field.name for field in dataclasses.fields(kinds[name])]
+    for key in arguments.keys() - known:
+        raise InputError(f'{name} has no setting "{key}". {choices(key, known)}')
+    return kinds[name](**arguments)

@@ -12,7 +12,7 @@ from sparseloom.errors import InputError, NonFiniteError
 from sparseloom.kernels.table.hash_index import IDLE, stride_for
 from sparseloom.store.initializers import Constant, Initializer
 from sparseloom.store.optimizers import SGD, Optimizer, OptimizerKernelSpec
-from sparseloom.store.settings import check_int
+from sparseloom.store.settings import check_int, from_dict, to_dict
 
 DENSE = "dense:"
 """A dense parameter is a table under this prefix, with its rows' numbers for ids. So it needs no code of its own to be
@@ -132,15 +132,15 @@ class TableSpec:
         pairs = ((field.name, getattr(self, field.name), getattr(other, field.name)) for field in fields(self))
         return "; ".join(f"{name} {mine}, not {theirs}" for name, mine, theirs in pairs if mine != theirs)
 
-    def to_plain(self) -> dict[str, Any]:
-        plain = {"dim": self.dim, "optimizer": self.optimizer._to_plain(), "init": self.init._to_plain()}
+    def to_dict(self) -> dict[str, Any]:
+        plain = {"dim": self.dim, "optimizer": to_dict(self.optimizer), "init": to_dict(self.init)}
         others = {each.name: getattr(self, each.name) for each in fields(self)[3:]}
         plain |= {key: value for key, value in others.items() if value != getattr(TableSpec, key)}
         return plain if self.shape is None else {**plain, "shape": list(self.shape)}
 
     @classmethod
-    def from_plain(cls, plain: Mapping[str, Any]) -> Self:
-        optimizer, init = Optimizer._from_plain(plain["optimizer"]), Initializer._from_plain(plain["init"])
+    def from_dict(cls, plain: Mapping[str, Any]) -> Self:
+        optimizer, init = from_dict(Optimizer, plain["optimizer"]), from_dict(Initializer, plain["init"])
         shape = tuple(check_int("shape", size, 1, 2**32) for size in plain["shape"]) if "shape" in plain else None
         return cls(**{**plain, "optimizer": optimizer, "init": init, "shape": shape})
 

@@ -2,26 +2,37 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from copy import deepcopy
 from dataclasses import replace
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, Literal, NoReturn, Protocol, Self
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from sparseloom.arrays import Floats
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.errors import InputError, choices
 from sparseloom.store import checkpointing, guards
-from sparseloom.store.arguments import as_array, as_floats
+from sparseloom.store.arguments import as_array, as_clicks, as_floats, as_ids
 from sparseloom.store.backend import Backend
-from sparseloom.store.dense import DenseParameter, as_rows
+from sparseloom.store.dense import DenseGroup, as_rows
+from sparseloom.store.eviction import EvictionThreshold, ageing, imported_show
 from sparseloom.store.initializers import Constant, Initializer, Normal
 from sparseloom.store.local import LocalBackend
+from sparseloom.store.lookup import FieldLayout, Lookup
 from sparseloom.store.optimizers import Adagrad, Adam, Optimizer
+from sparseloom.store.reading import Counts, read_counts, with_waiting_table
 from sparseloom.store.settings import check_int, checked_seed
 from sparseloom.store.spec import DENSE, RESERVED, TableSpec, check_table_name, checked_name, describe
-from sparseloom.store.statistics import RunningStats, Statistics, Summary
-from sparseloom.store.table import Table
+from sparseloom.store.statistics import StatisticsLayout, Summary
+from sparseloom.store.unique_ids import SparseGradients
+
+
+class StoreListener(Protocol):
+    def flush(self) -> None: ...
+
+    def reload(self, restored: Collection[str]) -> None: ...
 
 
 class Store:
@@ -40,17 +51,11 @@ class Store:
         self._backend: Backend = LocalBackend(checked_seed(seed))
         # Tables and tallies refer to their store. Strong references back would keep its rows after its last use.
         self._tables: dict[tuple[str, int], weakref.ref[Table]] = {}
-        self._tallies = weakref.WeakSet[RunningStats]()
+        self._tallies = weakref.WeakSet[StoreListener]()
         self._declared: dict[str, dict[str, Any]] = {}
         """By table, the settings that the program has given. They hold against a checkpoint's."""
         self._restored: set[str] = set()
         """The tables that came from a checkpoint, and have not been declared."""
-
-    @classmethod
-    def _over(cls, backend: Backend) -> Self:
-        store = cls()
-        store._backend = backend
-        return store
 
     @property
     def seed(self) -> int:
@@ -68,7 +73,7 @@ class Store:
         max_rows: int | None = None,
         frozen: bool | None = None,
         average: bool | None = None,
-    ) -> Table:
+    ) -> "Table":
         """Make a table, or return the one with this name if the settings given are its own.
 
         By default it has `Adagrad()`, `Normal()` and float32 weights, and admits every id. With `admit_after`, an id
@@ -82,7 +87,7 @@ class Store:
         self._declare({name: {"dim": dim, **given}}, TableSpec(1, Adagrad(), Normal()), {})
         return self[name]
 
-    def dense(self, name: str, value: ArrayLike | None = None, optimizer: Optimizer | None = None) -> DenseParameter:
+    def dense(self, name: str, value: ArrayLike | None = None, optimizer: Optimizer | None = None) -> "DenseParameter":
         """Make a dense parameter that starts at `value`, with `Adam()` by default.
 
         One that exists, as after `restore`, keeps its present value, and can be had by its name alone.
@@ -91,7 +96,7 @@ class Store:
 
     def _make_dense(
         self, values: Mapping[str, ArrayLike | None], optimizer: Optimizer | None
-    ) -> tuple[list[DenseParameter], bool]:
+    ) -> tuple[list["DenseParameter"], bool]:
         """The parameters, and whether this call made any. Of callers that race, one gives all the first values."""
         known = self._backend.specs
         given: dict[str, dict[str, Any]] = {}
@@ -146,13 +151,13 @@ class Store:
 
     def statistics(self, name: str) -> Summary:
         """The `examples`, `mean` and `variance` that a `GlobalNorm` layer keeps here, as they are now."""
-        return Summary(*Statistics(self, name).read())
+        return Summary(*StatisticsLayout.stored(self._backend, name).read(self._backend))
 
     def _spec(self, name: str) -> TableSpec:
         self._backend.size(name)  # Raises if a restore has dropped it.
         return self._backend.specs[name]
 
-    def __getitem__(self, name: str) -> Table:
+    def __getitem__(self, name: str) -> "Table":
         spec = self._backend.specs.get(name) if isinstance(name, str) and not name.startswith(RESERVED) else None
         if spec is None:
             raise KeyError(f'The store has no table "{name}". {choices(str(name), self)}')
@@ -244,7 +249,7 @@ class Store:
                 rows = source.export(name)
                 copy._backend.create({name: spec}, {name: rows.weights})
                 copy._backend.replace(name, rows)
-            history = source.history
+            history = source.lineage
             for folder, latest in history.seen.items():
                 copy._backend.remember(folder, latest, history.parent)
             copy._declared = {name: dict(settings) for name, settings in self._declared.items()}
@@ -253,3 +258,166 @@ class Store:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A store can't be pickled. Use store.save(folder), or torch.save(model.state_dict(), file).")
+
+
+class Table:
+    """Rows of `dim` weights, keyed by any 64-bit id. Made by `Store.table`.
+
+    Ids are arrays, tensors or lists of integers, of any shape.
+    """
+
+    def __init__(self, store: "Store", name: str, dim: int) -> None:
+        self.store, self.name, self.dim = store, name, dim
+        self._layout = FieldLayout([(name, dim)])
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self.store._spec(self.name).optimizer
+
+    @property
+    def init(self) -> Initializer:
+        return self.store._spec(self.name).init
+
+    @property
+    def frozen(self) -> bool:
+        """While this is set, pushes leave the table as it is, and an id without a row reads as zeros."""
+        return self.store._spec(self.name).frozen
+
+    @frozen.setter
+    def frozen(self, frozen: bool) -> None:
+        self.store._freeze(self.name, frozen)
+
+    def pull(self, ids: ArrayLike, *, train: bool = True) -> Floats:
+        """The rows, as [*ids.shape, dim]. Reading never adds a row.
+
+        An id without a row reads as the row that it would start with, or with `train=False` as zeros.
+        """
+        checked = as_ids(ids)
+        lookup = Lookup(self._layout, checked.reshape(-1))
+        return self.store._backend.pool(lookup, train).reshape(*checked.shape, self.dim)
+
+    def push(self, ids: ArrayLike, grads: ArrayLike, *, clicks: ArrayLike | None = None) -> None:
+        """One optimizer step, from gradients of the shape [*ids.shape, dim].
+
+        A repeated id gets one update, from the sum of its gradients in input order. Each occurrence adds 1 to its
+        show, and to its click if `clicks`, in the ids' shape or its first axes, is 1 there.
+        """
+        checked = as_ids(ids)
+        gradients = as_floats(grads, (*checked.shape, self.dim), f'Gradients for table "{self.name}"')
+        lookup = Lookup(self._layout, checked.reshape(-1))
+        if clicks is not None:
+            lookup.count_clicks(as_clicks(clicks, checked.shape))
+        self.store._backend.push([lookup.backward(gradients)])
+
+    @guards.uninterrupted
+    def assign(self, ids: ArrayLike, rows: ArrayLike) -> None:
+        """Set rows, as for pretrained vectors. An existing row keeps its optimizer state and its counts.
+
+        A new row starts with one show, so that it is no sooner evicted than one that has just been trained. In a table
+        with `max_rows` it starts with about the median show, and finding that reads the whole table.
+        """
+        checked = as_ids(ids)
+        given = as_floats(rows, (*checked.shape, self.dim), f'Rows for table "{self.name}"').reshape(-1, self.dim)
+        lookup = Lookup(self._layout, checked.reshape(-1))
+        values, positions = lookup.unique_ids.new_values(), lookup.inverse_indices
+        distinct = lookup.unique_ids.rows(values, 0)
+        distinct[positions] = given
+        if len(distinct) < len(given):
+            conflicts = (distinct[positions].view(np.uint32) != given.view(np.uint32)).any(axis=1)
+            for key in checked.reshape(-1)[conflicts][:1]:
+                raise InputError(f'The id {key} is given twice, with different rows, for table "{self.name}".')
+        backend = self.store._backend
+        spread = backend.digest(self.name).spread if self.store._spec(self.name).max_rows else []
+        lookup.unique_ids.counts[:] = imported_show(spread)
+        backend.assign(lookup.unique_ids, values)
+
+    def counts(self, ids: ArrayLike) -> Counts:
+        """The rows' `show`, `click` and `idle_days`, each float64 in the ids' shape. Zeros for an id without a row."""
+        return read_counts(self.store._backend, self.name, as_ids(ids))
+
+    @guards.uninterrupted
+    def age(self, days: float = 1.0, decay: float = 1.0) -> None:
+        """Let time pass, to the minute: idle days += days, and show and click are multiplied by f = decay ** days.
+
+        In a table made with `average=True` they are moving averages of their daily rates instead. With n for what was
+        counted since the last call, each becomes f * (what it was after that call) + (1 - f) * n / days.
+        """
+        self.store._backend.age(with_waiting_table(self.store._backend, self.name), ageing(days, decay))
+
+    @guards.uninterrupted
+    def evict(self, min_show: float | None = None, max_idle_days: float | None = None, *, both: bool = False) -> int:
+        """Drop the rows below `min_show` or beyond `max_idle_days`, or only those that are `both`. Returns how many.
+
+        Ids that wait for admission expire by the same test. An id that comes back starts afresh.
+        """
+        return self.store._backend.evict(
+            with_waiting_table(self.store._backend, self.name), EvictionThreshold.of(min_show, max_idle_days, both)
+        )[0]
+
+    def __len__(self) -> int:
+        return self.store._backend.size(self.name)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"Table({self.name!r}, dim={self.dim})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Table":
+        return deepcopy(self.store, memo)[self.name]
+
+
+class DenseParameter:
+    """A named float32 array with an optimizer. Made by `Store.dense`."""
+
+    def __init__(self, store: "Store", name: str, shape: tuple[int, ...]) -> None:
+        self.store, self.name, self.shape = store, name, shape
+        self._group = DenseGroup([self])
+
+    def pull(self) -> Floats:
+        """A copy of its value."""
+        [values] = self.store._backend.pull([self._group.unique_ids], True)
+        return self._group.split(values)[0]
+
+    def push(self, grad: ArrayLike) -> None:
+        """One optimizer step."""
+        self.store._backend.push([SparseGradients(self._group.unique_ids, self._flat(grad, "The gradient"))])
+
+    def assign(self, value: ArrayLike) -> None:
+        """Set its value, keeping its optimizer state."""
+        self.store._backend.assign(self._group.unique_ids, self._flat(value, "The value"))
+
+    def _flat(self, array: ArrayLike, what: str) -> Floats:
+        return self._group.join([as_floats(array, self.shape, f'{what} of dense parameter "{self.name}"')])
+
+    def __repr__(self) -> str:
+        return f"DenseParameter({self.name!r}, shape={self.shape})"
+
+
+def store_over(backend: Backend) -> Store:
+    """Return a store whose rows are the backend's."""
+    store = Store()
+    store._backend = backend
+    return store
+
+
+def backend_of(store: Store) -> Backend:
+    """Return the backend that holds a store's rows."""
+    return store._backend
+
+
+def table_spec(store: Store, name: str) -> TableSpec:
+    """Return a table's present settings."""
+    return store._spec(name)
+
+
+def declare_dense(
+    store: Store, values: Mapping[str, ArrayLike | None], optimizer: Optimizer | None
+) -> tuple[list[DenseParameter], bool]:
+    """Do `Store.dense` for several parameters at once. Also return whether this call made any."""
+    return store._make_dense(values, optimizer)
+
+
+def add_listener(store: Store, listener: StoreListener) -> None:
+    """Have the store flush a listener before it saves, and reload it when it has restored."""
+    store._tallies.add(listener)

@@ -32,7 +32,7 @@ class TableMemory:
         self.records: Array = np.zeros(0, hash_index.TABLE)
         self.rates: Floats = np.zeros(0, np.float32)
         """Each table's own learning rate."""
-        self.bounds: dict[str, int] = {}
+        self.row_limits: dict[str, int] = {}
         """The most rows that each table with a `max_rows` may hold, and the most ids that may wait for it."""
         self.widest_half = 0
         """Floats of scratch that a thread needs to update any float16 row, with a cache line to spare."""
@@ -97,12 +97,12 @@ class TableMemory:
         if name.startswith(WAITING):
             return
         spec = self.specs[name]
-        self.bounds.pop(name, None)
-        self.bounds.pop(WAITING + name, None)
+        self.row_limits.pop(name, None)
+        self.row_limits.pop(WAITING + name, None)
         if spec.max_rows and not spec.frozen:
-            self.bounds[name] = spec.max_rows
+            self.row_limits[name] = spec.max_rows
             if WAITING + name in self.specs:
-                self.bounds[WAITING + name] = WAITING_A_ROW * spec.max_rows
+                self.row_limits[WAITING + name] = WAITING_A_ROW * spec.max_rows
 
     def number(self, name: str) -> int:
         if name not in self._numbers:

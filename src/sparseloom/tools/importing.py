@@ -149,7 +149,7 @@ def _write(
                 arena.write(name, rows)
                 written.append(len(rows))
                 sizes[name] += arena.size(name)
-                if sizes[name] > arena.bounds.get(name, sizes[name]):
+                if sizes[name] > arena.row_limits.get(name, sizes[name]):
                     raise InputError(f'Table "{name}" would have more than its max_rows, {spec.max_rows:,}.')
             yield arena
 

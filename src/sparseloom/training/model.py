@@ -23,7 +23,7 @@ from sparseloom.runtime import factory
 from sparseloom.runtime.metrics import Scores
 from sparseloom.runtime.predictor import Predictor
 from sparseloom.store import checkpointing
-from sparseloom.store.store import Store
+from sparseloom.store.store import Store, backend_of
 from sparseloom.training.state import RunState
 from sparseloom.training.unseen_ids import UnseenColumns
 
@@ -46,14 +46,14 @@ class Model:
 
     def __init__(self, folder: CheckpointDirectory, own: ModelFn | None, threads: int | None) -> None:
         self.store = Store()
-        manifest = checkpointing.restore(self.store._backend, folder, "best")
+        manifest = checkpointing.restore(backend_of(self.store), folder, "best")
         record = RunState.of(manifest, folder.path)
         self._job, self._schema, self._threads = record.job, record.encoding, threads
         self.step, self.fingerprint, self.labels = manifest.step, manifest.fingerprint, record.job.label
         with factory.in_use(record.job):
             model = factory.of_checkpoint(record, manifest, own, folder.path)
         self._record = record
-        self._predictor = Predictor(record.job, record.encoding, model, self.store)
+        self._predictor = Predictor(record.job, record.encoding, model, backend_of(self.store))
 
     def predict(self, data: Any, **reading: Any) -> Floats:
         """Probabilities for a binary label and values for regression, in the rows' order: [rows], or [rows, labels]."""

@@ -16,7 +16,7 @@ from sparseloom.runtime import factory
 from sparseloom.runtime.predictor import Predictor
 from sparseloom.store import checkpointing
 from sparseloom.store.spec import TableSpec
-from sparseloom.store.store import Store
+from sparseloom.store.store import Store, backend_of
 from sparseloom.training.daily import settling
 from sparseloom.training.runner import LocalRunner, StepRunner
 from sparseloom.training.segment import BatchFactory, TrainingSegment
@@ -65,7 +65,7 @@ class Plan(ABC):
         record = self.start.model_copy(deep=True)
         head = self.folder.head()
         if head.latest:
-            manifest = checkpointing.restore(store._backend, self.folder, "latest")
+            manifest = checkpointing.restore(backend_of(store), self.folder, "latest")
             saved = RunState.of(manifest, self.folder.path)
             record.continue_from(saved, head)
             self._fit_tables(store, saved.encoding)
@@ -79,7 +79,7 @@ class Plan(ABC):
 
     def _fit_tables(self, store: Store, trained_under: Schema) -> None:
         """Bring the store's tables in line with the settings in force."""
-        backend = store._backend
+        backend = backend_of(store)
         saved = backend.specs
         backend.configure({name: spec for name, spec in self.specs.items() if saved.get(name, spec) != spec})
         settling.carry_rows(backend, self.start.job, trained_under, self.start.encoding)
@@ -91,7 +91,7 @@ class Plan(ABC):
         model = factory.on_cpu(job, schema, self.own)
         on_gpu = job.device == "cuda" and not workers
         trainer = TrainStep(job, schema, factory.on_device(job, schema, self.own) if on_gpu else model, store)
-        predictor = Predictor(job, schema, model, store)
+        predictor = Predictor(job, schema, model, backend_of(store))
         with closing(Trainer(record, store, predictor, self.validation, self.folder, self.progress)) as loop:
             yield loop, workers or partial(LocalRunner, trainer)
 

@@ -10,6 +10,7 @@ from sparseloom.data.cells.numbers import word
 from sparseloom.errors import InputError
 from sparseloom.fs.files import Location, locate
 from sparseloom.store.optimizers import Optimizer
+from sparseloom.store.settings import from_dict, to_dict
 from sparseloom.training.state import RunState, differences, shown
 
 Plain = dict[str, Any]
@@ -204,7 +205,7 @@ def _merged(key: str, stored: Plain | None, given: Plain) -> Plain:
     stored = stored or {}
     name = str(given.get("name", stored.get("name", "constant"))).lower().replace("_", "-")
     merged = {**(stored if name == stored.get("name") else {}), **given, "name": name}
-    return merged if key in _SCHEDULES or not stored else Optimizer._from_plain(merged)._to_plain()
+    return merged if key in _SCHEDULES or not stored else to_dict(from_dict(Optimizer, merged))
 
 
 def _join_keys(job: Job) -> list[str]:

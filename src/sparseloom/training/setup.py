@@ -17,6 +17,7 @@ from sparseloom.report.progress import Progress
 from sparseloom.runtime import factory, lifecycle
 from sparseloom.store import checkpointing
 from sparseloom.store.spec import TableSpec, describe
+from sparseloom.store.store import backend_of
 from sparseloom.training import rereading
 from sparseloom.training.daily import past_days, settling
 from sparseloom.training.daily.calendar import Calendar, PlannedDay
@@ -210,7 +211,7 @@ class _Planner:
         job, folder, previous, warm = start.job, self._folder, self._request.previous, self._request.warm
         lifecycle.check(job, has_rows=bool(previous or warm))
         fresh, start.constants = untrained(start, self._own)
-        specs = dict(fresh._backend.specs)
+        specs = dict(backend_of(fresh).specs)
         if previous:
             previous.check_constants(start.constants, folder.path)
             for name, saved in folder.read("latest", checkpointing.specs_of).items():

@@ -20,9 +20,11 @@ from sparseloom.runtime.inputs import Inputs, slice_sizes
 from sparseloom.runtime.tree_sum import TreeSum, subtrees, sum_of_rows
 from sparseloom.store.dense import DenseGroup
 from sparseloom.store.optimizers import Optimizer
+from sparseloom.store.running_stats import Statistics
+from sparseloom.store.settings import from_dict
 from sparseloom.store.spec import WIDE
-from sparseloom.store.statistics import Moments, Statistics
-from sparseloom.store.store import Store
+from sparseloom.store.statistics import Moments
+from sparseloom.store.store import Store, backend_of, declare_dense
 from sparseloom.store.unique_ids import SparseGradients
 from sparseloom.training import negatives
 from sparseloom.training.clock import Clock
@@ -80,7 +82,7 @@ def diverged(loss: float, magnitude: float) -> NonFiniteError:
 class TrainStep:
     def __init__(self, job: Job, schema: Schema, model: ModelRuntime, store: Store) -> None:
         """Makes the job's tables and dense parameters in the store, unless it has them."""
-        self._job, self._schema, self._model, self._backend = job, schema, model, store._backend
+        self._job, self._schema, self._model, self._backend = job, schema, model, backend_of(store)
         self._store, self._inputs, self.clock = store, Inputs(job), Clock()
         for name, table in self._inputs.tables.items():
             readers = [column.removesuffix(WIDE) for column, own in self._inputs.table_of.items() if own == name]
@@ -88,12 +90,12 @@ class TrainStep:
         # The penalty is for each example that is kept.
         l2 = np.array([table.l2 for table in self._inputs.tables.values()]) / negatives.kept_share(job, schema)
         self._l2 = l2 if l2.any() else None
-        dense_optimizer = Optimizer._from_plain(job.dense_optimizer or {})
-        self._dense = DenseGroup(store._make_dense(model.weights(), dense_optimizer)[0])
+        dense_optimizer = from_dict(Optimizer, job.dense_optimizer or {})
+        self._dense = DenseGroup(declare_dense(store, model.weights(), dense_optimizer)[0])
         slots = max(-(-(job.batch_size or 1) // job.slice_size), _DAILY_SLOTS if job.days else 1)
         self._statistics = [Statistics(store, name, *each, slots=slots) for name, each in model.statistics().items()]
         self._table_rates = Rates([(table.optimizer.lr, table.schedule) for table in self._inputs.tables.values()])
-        self._dense_rates = Rates([(dense_optimizer.lr, job.dense_schedule)] * len(self._dense.keys.tables))
+        self._dense_rates = Rates([(dense_optimizer.lr, job.dense_schedule)] * len(self._dense.unique_ids.tables))
 
     def step(self, batch: Examples, full_size: int, step: int) -> tuple[int, float]:
         """Train on a batch, as the store's step number `step`, counting from 0. Returns `totals`.
@@ -112,15 +114,15 @@ class TrainStep:
         """Look up what a step's slices need, from number `first` on. They may go `to_the_end` of the batch."""
         job, clock = self._job, self.clock
         with clock("dedupe"):
-            examples = lifecycle.add_counts(examples, job, self._store) if job.counts else examples
+            examples = lifecycle.add_counts(examples, job, self._backend) if job.counts else examples
             own = []
             for numbers in subtrees(first, first + -(-len(examples) // job.slice_size), to_the_end):
                 rows = [(number - first) * job.slice_size for number in (numbers.start, numbers.stop)]
                 own.append(self._subtree(examples.part(*rows), numbers.start, full_size, step))
-        requests = [self._dense.keys, *(each._keys for each in self._statistics)]
+        requests = [self._dense.unique_ids, *(each.layout.unique_ids for each in self._statistics)]
         with clock("look up"):
-            dense, *pulled = self._backend.pull(requests + [each.slices.lookup.keys for each in own], True)
-        moments = [each._unpack(values) for each, values in zip(self._statistics, pulled, strict=False)]
+            dense, *pulled = self._backend.pull(requests + [each.slices.lookup.unique_ids for each in own], True)
+        moments = [each.layout.unpack(values) for each, values in zip(self._statistics, pulled, strict=False)]
         return PulledBatch(own, pulled[len(moments) :], dense, moments, step)
 
     def _subtree(self, examples: Examples, first: int, full_size: int, step: int) -> Subtree:
@@ -148,15 +150,18 @@ class TrainStep:
         self._model.load(self._dense.split(fetched.dense), fetched.moments, True)
         for (first, slices, offered), rows in zip(fetched.subtrees, fetched.rows, strict=True):
             with self.clock("model"):
-                dense = memory.empty((len(offered), self._dense.keys.size), np.float32)
+                dense = memory.empty((len(offered), self._dense.unique_ids.size), np.float32)
                 found = self._model.gradients(rows, slices, self._dense.split(dense))
             with self.clock("add up"):
                 penalty = None if self._l2 is None else ((2 * self._l2 / full_size).astype(np.float32), rows)
                 of_rows = slices.lookup.sum_slices(found.pooled, penalty)
                 updates = [
-                    SparseGradients(slices.lookup.keys, of_rows, self._table_rates.at(step)),
-                    SparseGradients(self._dense.keys, sum_of_rows(dense), self._dense_rates.at(step)),
-                    *(each._update(seen, first) for each, seen in zip(self._statistics, found.moments, strict=True)),
+                    SparseGradients(slices.lookup.unique_ids, of_rows, self._table_rates.at(step)),
+                    SparseGradients(self._dense.unique_ids, sum_of_rows(dense), self._dense_rates.at(step)),
+                    *(
+                        each.layout.pack(seen, first)
+                        for each, seen in zip(self._statistics, found.moments, strict=True)
+                    ),
                 ]
             leaves += [(first, update) for update in updates]
             reports += map(

@@ -17,7 +17,7 @@ from sparseloom.runtime.metrics import Scores, format_scores
 from sparseloom.runtime.objectives import LossEstimate
 from sparseloom.runtime.predictor import Examination, Predictor
 from sparseloom.store import checkpointing
-from sparseloom.store.store import Store
+from sparseloom.store.store import Store, backend_of
 from sparseloom.training import gate, signals
 from sparseloom.training.clock import Clock
 from sparseloom.training.runner import Step, StepRunner
@@ -49,7 +49,7 @@ class Trainer:
     ) -> None:
         self.record, self.store, self.predictor, self.validation = record, store, predictor, validation
         self.folder, self.progress = folder, progress
-        self.step = store._backend.step
+        self.step = backend_of(store).step
         """How many have been taken."""
         self._origin, self._saved_at = 0, time.monotonic()
         self._length: int | None = None
@@ -116,7 +116,7 @@ class Trainer:
             return
         tables = dict.fromkeys(job.columns[name].table or name for name in job.counts)
         counted = [name for name in tables if not self.store[name].frozen]
-        self.store._backend.age(counted, Ageing(minutes=0, old=0.0, new=0.0))
+        backend_of(self.store).age(counted, Ageing(minutes=0, old=0.0, new=0.0))
 
     def _horizon(self) -> int:
         """The next step at which the loop is bound to look at the store."""
@@ -247,7 +247,7 @@ class Trainer:
         run = record.model_dump()
         with self._clock("saving"):
             saved = checkpointing.save(
-                self.store._backend, self.folder, run, publish, others, keep=keep, incremental=daily, day=day
+                backend_of(self.store), self.folder, run, publish, others, keep=keep, incremental=daily, day=day
             )
         if self._board:
             self._board.update(record)

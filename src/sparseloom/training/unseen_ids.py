@@ -6,8 +6,7 @@ import numpy as np
 
 from sparseloom.arrays import Ids, Ints
 from sparseloom.data.examples import Examples
-from sparseloom.store.store import Store
-from sparseloom.store.table import Table
+from sparseloom.store.store import Store, Table
 from sparseloom.training.state import RunState
 
 _EXAMPLES_SAMPLED = 1024

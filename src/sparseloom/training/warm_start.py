@@ -18,7 +18,7 @@ from sparseloom.runtime.factory import on_cpu
 from sparseloom.runtime.inputs import Inputs
 from sparseloom.store.share import Share
 from sparseloom.store.spec import DENSE, RESERVED, WAITING, WIDE, TableSpec
-from sparseloom.store.store import Store
+from sparseloom.store.store import Store, backend_of
 from sparseloom.store.table_memory import TableMemory
 from sparseloom.tools.ranges import Checkpoint, ranges_for, write_first
 from sparseloom.training import inheriting
@@ -100,7 +100,7 @@ class WarmStart:
         `fresh` has the new run's tables, and its dense parameters' first values. `repeats_labels` says that the old run
         may have counted the new one's examples, which must not be shown those counts.
         """
-        specs, old, job = dict(fresh._backend.specs), self._old, start.job
+        specs, old, job = dict(backend_of(fresh).specs), self._old, start.job
         kept = [name for name in specs if self._carries_over(name, specs[name], start)]
         dense, outcomes = self._dense_rows(start, own, fresh)
         outcomes |= dict.fromkeys(kept, "kept")
@@ -135,8 +135,8 @@ class WarmStart:
 
     def _dense_rows(self, start: RunState, own: ModelFn | None, fresh: Store) -> tuple[dict[str, Rows], dict[str, str]]:
         """Return the first rows of each dense parameter, and whether those from the old model are kept or refitted."""
-        specs, old = fresh._backend.specs, self._old
-        dense = {name: fresh._backend.export(name) for name in specs if name.startswith(DENSE)}
+        specs, old = backend_of(fresh).specs, self._old
+        dense = {name: backend_of(fresh).export(name) for name in specs if name.startswith(DENSE)}
         moves = _moves(Inputs(self.record.job).shapes, Inputs(start.job).shapes) if self.record else None
         grown = _shapes_with_another_column(start, own) if moves else {}
         outcomes = {}

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import sparseloom as sl
 import sparseloom.tensornet as tn
+from sparseloom.store.store import backend_of, table_spec
 
 
 def columns(keys, dim, **options):
@@ -30,8 +31,8 @@ def table_of(layer):
 def set_rows(layer, ids, weights):
     """Give the layer's table these rows and no counts, as TensorNet's new rows have."""
     table = table_of(layer)
-    rows = table.store._spec(table.name).new_rows(np.array(ids).astype(np.uint64), np.array(weights))
-    table.store._backend.replace(table.name, rows)
+    rows = table_spec(table.store, table.name).new_rows(np.array(ids).astype(np.uint64), np.array(weights))
+    backend_of(table.store).replace(table.name, rows)
 
 
 def step(optimizer, variables, loss):

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from sparseloom.arrays import Array, Floats
-from sparseloom.store.dense import DenseGroup, DenseParameter, as_rows
+from sparseloom.store.dense import DenseGroup, as_rows
 from sparseloom.store.initializers import Constant
 from sparseloom.store.spec import DENSE, TableSpec
+from sparseloom.store.store import DenseParameter, backend_of
 from sparseloom.store.unique_ids import SparseGradients
 from sparseloom.tensornet._impl.model_store import ModelStore, StoredState
 from sparseloom.tensornet._impl.optimizer_settings import Settings
@@ -49,7 +50,7 @@ def attach(home: ModelStore, weights: Sequence[Weight], values: Sequence[Floats]
     """Have these settings train the weights. Of ranks that race, the first gives the values that all start from."""
     if all(weight.settings is settings for weight in weights):
         return
-    known, prefix, optimizer = home.store._backend.specs, trained_name(settings.kind, ""), settings._for_dense()
+    known, prefix, optimizer = backend_of(home.store).specs, trained_name(settings.kind, ""), settings._for_dense()
     taken = {other.parameter for other in home.members if isinstance(other, Weight) and other.parameter}
     specs, starts = {}, {}
     for weight, value in zip(weights, values, strict=True):
@@ -81,10 +82,12 @@ class Exchange:
                 weight.seen = value.copy()
 
     def update(self, gradients: Sequence[Floats], rate: float) -> SparseGradients:
-        return SparseGradients(self._group.keys, self._group.join(gradients), np.full(len(gradients), rate, np.float32))
+        return SparseGradients(
+            self._group.unique_ids, self._group.join(gradients), np.full(len(gradients), rate, np.float32)
+        )
 
     def receive(self) -> list[Floats]:
-        [flat] = self._home.store._backend.pull([self._group.keys], True)
+        [flat] = backend_of(self._home.store).pull([self._group.unique_ids], True)
         for weight, value in zip(self._weights, self._group.split(flat.copy()), strict=True):
             weight.seen = value
         return self._group.split(flat)

@@ -16,6 +16,7 @@ from sparseloom.kernels.table import optimizers
 from sparseloom.store import guards
 from sparseloom.store.checkpointing import specs_of
 from sparseloom.store.spec import DENSE, RESERVED, TableSpec
+from sparseloom.store.store import backend_of
 from sparseloom.tensornet._impl import ranks, saving
 from sparseloom.tensornet._impl.dense_weights import Weight, fitting
 from sparseloom.tensornet._impl.model_state import ModelState
@@ -40,7 +41,7 @@ class Load:
 
     def restore(self, contents: ModelState, with_variables: bool) -> None:
         """The store. Every rank calls this."""
-        backend = contents.home.open()._backend
+        backend = backend_of(contents.home.open())
 
         def become(manifest: Manifest, path: Location) -> str:
             self._check_tables(contents, specs := specs_of(manifest, path))
@@ -67,14 +68,14 @@ class Load:
     def assign(self, contents: ModelState) -> int:
         """The variables, from the restored store. Returns the number of steps that the optimizer had taken."""
         store = contents.home.store
-        specs, first = dict(store._backend.specs), ranks.current().rank == 0
+        specs, first = dict(backend_of(store).specs), ranks.current().rank == 0
         sources, states = self._sources(contents, specs), dict[str, Parameter]()
         kind = next(
             (name.split("/")[1] for name, it in specs.items() if name.startswith(TRAINED) and not it.frozen), ""
         )
         if shapes := _unnamed_shapes(contents, specs):
             key = trained_name(kind, UNNAMED)
-            states = DenseTable.join(kind, [store._backend.export(key)]).split(shapes, specs[key].optimizer)
+            states = DenseTable.join(kind, [backend_of(store).export(key)]).split(shapes, specs[key].optimizer)
         moved: dict[str, Parameter] = {}
         for name, weight in contents.weights.items():
             if name in states:
@@ -88,12 +89,12 @@ class Load:
             if name in states or (old in specs and not specs[old].frozen):
                 weight.parameter, weight.seen = new, value.copy()
                 if first and (name in states or old != new):
-                    moved[new] = states.get(name) or (specs[old], store._backend.export(old))
+                    moved[new] = states.get(name) or (specs[old], backend_of(store).export(old))
         if first:
             values = {name: rows.weights for name, (_, rows) in moved.items()}
             contents.home.declare({name: spec for name, (spec, _) in moved.items()}, values)
             for name, (_, rows) in moved.items():
-                store._backend.replace(name, rows)
+                backend_of(store).replace(name, rows)
             retire(contents)
         for norm in contents.norms:
             if norm.features:
@@ -145,7 +146,7 @@ class Load:
 
 def retire(contents: ModelState) -> None:
     """Freeze the trained parameters that no variable has claimed: they are behind, or of another model."""
-    backend = contents.home.store._backend
+    backend = backend_of(contents.home.store)
     claimed = {member.parameter for member in contents.home.members if isinstance(member, Weight)}
     others = {name: spec for name, spec in backend.specs.items() if name.startswith(TRAINED) and name not in claimed}
     backend.configure({name: replace(spec, frozen=True) for name, spec in others.items()})
@@ -158,7 +159,7 @@ def _of_other_parts(contents: ModelState) -> list[str]:
         return {DENSE * isinstance(it, Norm) + it.name for it in members if isinstance(it, Table | Norm)}
 
     others = names(contents.home.members) - names([*contents.tables, *contents.norms])
-    return sorted(others & contents.home.store._backend.specs.keys())
+    return sorted(others & backend_of(contents.home.store).specs.keys())
 
 
 def _stored_shape(weight: Weight) -> Shape:

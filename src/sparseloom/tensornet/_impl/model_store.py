@@ -15,7 +15,7 @@ from sparseloom.checkpoint.row_files import Rows
 from sparseloom.store import guards
 from sparseloom.store.backend import Backend
 from sparseloom.store.spec import TableSpec
-from sparseloom.store.store import Store
+from sparseloom.store.store import Store, backend_of
 from sparseloom.store.unique_ids import SparseGradients
 from sparseloom.tensornet._impl import ranks
 
@@ -102,7 +102,7 @@ class ModelStore:
         self, rows: Sequence[SparseGradients], dense: Sequence[SparseGradients], receive: Callable[[], Result]
     ) -> Result:
         """If any gradient isn't finite, nothing changes."""
-        backend = self.store._backend
+        backend = backend_of(self.store)
         if self._pusher is None or not rows:
             backend.push([*rows, *dense])
             return receive()
@@ -116,14 +116,14 @@ class ModelStore:
 
     def declare(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> None:
         """Make these tables. Those that exist, as after loading, keep their rows and take these settings."""
-        _declare(self.store._backend, specs, values)
+        _declare(backend_of(self.store), specs, values)
 
     def put(self, name: str, spec: TableSpec, rows: Rows) -> None:
         self.declare({name: spec}, {name: rows.weights})
-        guards.uninterrupted(self.store._backend.replace)(name, rows)
+        guards.uninterrupted(backend_of(self.store).replace)(name, rows)
 
     def copy(self, source: "ModelStore", old: str, new: str) -> None:
-        if source.is_open and source.store is not self.store and old in (backend := source.store._backend).specs:
+        if source.is_open and source.store is not self.store and old in (backend := backend_of(source.store)).specs:
             self.put(new, backend.specs[old], backend.export(old))
 
 

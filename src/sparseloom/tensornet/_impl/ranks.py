@@ -16,7 +16,7 @@ from sparseloom.remote.connect import close_at_exit, connect
 from sparseloom.remote.discovery import Role
 from sparseloom.remote.wire import Message
 from sparseloom.store import guards
-from sparseloom.store.store import Store
+from sparseloom.store.store import Store, backend_of, store_over
 from sparseloom.tensornet._impl import mpi
 from sparseloom.tensornet._impl.rank_servers import Peers
 
@@ -61,13 +61,13 @@ class Job:
             return self._joined
         with tf.init_scope():
             seed = tf.compat.v1.get_seed(1)[0] if self.seed is None else self.seed
-        return Store._over(ShardedBackend(self.peers.new_cluster(seed), None)) if self.peers else Store(seed)
+        return store_over(ShardedBackend(self.peers.new_cluster(seed), None)) if self.peers else Store(seed)
 
     @cached_property
     def _meeting_place(self) -> Cluster:
         if self.peers:
             return self.peers.new_cluster(0)
-        return cast(ShardedBackend, self.new_store()._backend)._cluster
+        return cast(ShardedBackend, backend_of(self.new_store()))._cluster
 
     def barrier(self) -> None:
         if self.ranks > 1:

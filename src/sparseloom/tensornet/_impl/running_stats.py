@@ -8,8 +8,10 @@ import numpy as np
 from sparseloom.arrays import Array, Floats
 from sparseloom.store import guards
 from sparseloom.store.optimizers import Merge, Optimizer
+from sparseloom.store.running_stats import Statistics
 from sparseloom.store.spec import DENSE
-from sparseloom.store.statistics import Moments, Statistics
+from sparseloom.store.statistics import Moments
+from sparseloom.store.store import backend_of
 from sparseloom.tensornet._impl import ranks
 from sparseloom.tensornet._impl.model_store import ModelStore, StoredState
 from sparseloom.tools.tensornet import norms
@@ -48,7 +50,7 @@ class Norm(StoredState):
         if self._stored is None:
             home = self.settled()
             most = self._max_count + 1 if self._max_count else 0  # One beyond, to show that it has been passed.
-            if spec := home.store._backend.specs.get(key := DENSE + self.name):
+            if spec := backend_of(home.store).specs.get(key := DENSE + self.name):
                 home.declare({key: replace(spec, optimizer=cast(Optimizer, Merge(most)))}, {})
             self._stored = Statistics(home.store, self.name, self.width, most)
             self._synced, self._unsent, self._batches = self._stored.read(), Moments.none(self.width), 0

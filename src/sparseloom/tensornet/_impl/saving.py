@@ -16,6 +16,7 @@ from sparseloom.fs.files import Location, Uri
 from sparseloom.store import checkpointing, guards
 from sparseloom.store.backend import Backend
 from sparseloom.store.spec import DENSE
+from sparseloom.store.store import backend_of
 from sparseloom.tensornet._impl import ranks
 from sparseloom.tensornet._impl.dense_weights import fitting
 from sparseloom.tensornet._impl.model_state import ModelState
@@ -64,7 +65,7 @@ def check_place(contents: ModelState, root: Location, day: str, overwrite: bool 
         overwrite = bool(day) and str(root.resolve()) in home.roots
         if not overwrite and is_ours(folder):
             checkpointing.check_ownership(
-                home.store._backend.history, CheckpointDirectory(folder), CheckpointDirectory(folder).head().latest
+                backend_of(home.store).lineage, CheckpointDirectory(folder), CheckpointDirectory(folder).head().latest
             )
     elif not overwrite and holds_one(folder):
         raise CheckpointError(f"{folder} holds a checkpoint, and overwrite is False.")
@@ -78,14 +79,14 @@ def save(contents: ModelState, iterations: Any, root: Location, day: str, overwr
     with ranks.current().pause() as first:
         if first:
             rows = _prepare(contents, int(iterations))
-            _write(contents.home.store._backend, rows, root, day, overwrite)
+            _write(backend_of(contents.home.store), rows, root, day, overwrite)
     if day and not began_by_another:
         contents.home.roots.add(str(root.resolve()))
 
 
 def _prepare(contents: ModelState, iterations: int) -> dict[str, Rows]:
     """Evict rows, and return the variables' values as those of dense parameters, which now exist."""
-    backend = contents.home.store._backend
+    backend = backend_of(contents.home.store)
     for table in contents.tables:
         table.evict()
     values = {name: np.asarray(weight.variable.numpy()) for name, weight in contents.weights.items()}

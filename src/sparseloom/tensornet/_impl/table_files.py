@@ -10,6 +10,7 @@ from sparseloom.errors import CheckpointError, InputError, writing
 from sparseloom.fs import files
 from sparseloom.fs.files import Uri
 from sparseloom.store import guards
+from sparseloom.store.store import backend_of
 from sparseloom.tensornet._impl import dense_weights, model_store, ranks
 from sparseloom.tensornet._impl.dense_weights import Weight
 from sparseloom.tensornet._impl.optimizer_settings import Settings
@@ -49,7 +50,7 @@ def save_sparse_table(table_handle: Table, filepath: Uri, mode: str = "txt") -> 
         table_handle.opened()
         if first:
             table_handle.evict()
-            backend, name = table_handle.settled().store._backend, table_handle.name
+            backend, name = backend_of(table_handle.settled().store), table_handle.name
             with writing(str(folder := layout.table_folder(files.locate(filepath), name))):
                 files.remove_tree(folder)
                 exporting.write_table(folder, backend.specs[name], [backend.export(name)], ranks.current().ranks)
@@ -65,7 +66,7 @@ def load_sparse_table(table_handle: Table, filepath: Uri, mode: str = "txt") -> 
         raise CheckpointError(f"{folder} has {saved.kind} rows of dim {saved.dim}, not {kind} of {table_handle.dim}.")
     with ranks.current().pause() as first:
         if first:
-            backend = table_handle.settled().store._backend
+            backend = backend_of(table_handle.settled().store)
             parts = importing.checked_rows(saved, None, (), proven=False)
             rows = Rows.concatenate([backend.specs[table_handle.name].no_rows(), *parts])
             guards.uninterrupted(backend.replace)(table_handle.name, importing.require_distinct(rows, folder))
@@ -75,7 +76,7 @@ def save_dense_table(table_handle: Trained, filepath: Uri) -> None:
     with ranks.current().pause() as first:
         place, own = _attached(table_handle)
         if first:
-            rows = [place.store._backend.export(str(weight.parameter)) for weight in own]
+            rows = [backend_of(place.store).export(str(weight.parameter)) for weight in own]
             with writing(str(folder := files.locate(filepath) / layout.DENSE_TABLE / "0")):
                 dense.DenseTable.join(table_handle.settings.kind, rows).write(folder, ranks.current().ranks)
 
@@ -89,7 +90,7 @@ def load_dense_table(table_handle: Trained, filepath: Uri) -> None:
         raise CheckpointError(f"{folder} has {len(table.values):,} {table.kind} values, not {size:,} {settings.kind}.")
     with ranks.current().pause() as first:
         for name, (_, rows) in table.split(shapes, settings._for_dense()).items() if first else ():
-            place.store._backend.replace(name, rows)
+            backend_of(place.store).replace(name, rows)
     dense_weights.refresh(place, own)
 
 

@@ -18,6 +18,7 @@ from sparseloom.store import guards
 from sparseloom.store.eviction import ageing
 from sparseloom.store.lookup import FieldLayout, Lookup
 from sparseloom.store.spec import check_table_name
+from sparseloom.store.store import backend_of
 from sparseloom.store.unique_ids import SparseGradients
 from sparseloom.tensornet._impl import graph
 from sparseloom.tensornet._impl.bags import Bags
@@ -80,12 +81,12 @@ class Table(StoredState):
         """Once, however many days have passed."""
         self.opened()
         once = ageing(days, 1.0)._replace(old=self.settings.show_decay_rate)
-        guards.uninterrupted(self.settled().store._backend.age)([self.name], once)
+        guards.uninterrupted(backend_of(self.settled().store).age)([self.name], once)
 
     def evict(self) -> None:
         self.opened()
         if cutoff := self.settings._cutoff():
-            guards.uninterrupted(self.settled().store._backend.evict)([self.name], cutoff)
+            guards.uninterrupted(backend_of(self.settled().store).evict)([self.name], cutoff)
 
     # A step
 
@@ -102,8 +103,8 @@ class Table(StoredState):
                     lookup.count_clicks(clicked)
                 self._lookups[ticket] = lookup
                 self._lookups.pop((ticket - _OPEN_TICKETS) % 2**31, None)
-            requests = [lookup.keys, lookup.keys.for_counts()] if counted else [lookup.keys]
-            values, *counts = self.settled().store._backend.pull(requests, training)
+            requests = [lookup.unique_ids, lookup.unique_ids.for_counts()] if counted else [lookup.unique_ids]
+            values, *counts = backend_of(self.settled().store).pull(requests, training)
             results = [np.int32(ticket), lookup.pool(values)]
             if counted:
                 show, click, _ = requests[1].rows(counts[0], 0).view(np.float64).T
@@ -135,7 +136,7 @@ class Table(StoredState):
                 sums[ticket] = sums[ticket] + part if ticket in sums else part
         for ticket, pooled in sums.items():
             lookup = self._lookups.pop(ticket)
-            yield lookup.update(pooled)
+            yield lookup.backward(pooled)
 
 
 def distinct(members: Sequence[StoredState]) -> list[Table]:
@@ -146,7 +147,7 @@ def distinct(members: Sequence[StoredState]) -> list[Table]:
 
 def _pool_pairs(lookup: Lookup, bags: Bags, weights: Floats | None, *pair: Array) -> Floats:
     """Two numbers for each of the lookup's keys, pooled as its rows are."""
-    each = np.stack(pair, axis=1).astype(np.float32).take(lookup.numbers, axis=0)
+    each = np.stack(pair, axis=1).astype(np.float32).take(lookup.inverse_indices, axis=0)
     if bags.offsets is None:
         return each
     sizes = np.diff(bags.offsets)

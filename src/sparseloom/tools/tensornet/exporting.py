@@ -15,10 +15,10 @@ from sparseloom.fs import files
 from sparseloom.fs.files import Location, Uri
 from sparseloom.kernels.table import optimizers
 from sparseloom.kernels.table.gather_update import MINUTES_A_DAY
+from sparseloom.store.running_stats import Statistics
 from sparseloom.store.settings import check_int
 from sparseloom.store.spec import DENSE, TableSpec, describe
-from sparseloom.store.statistics import Statistics
-from sparseloom.store.store import Store
+from sparseloom.store.store import Store, backend_of
 from sparseloom.tools.exporting import rows_in_hash_order
 from sparseloom.tools.ranges import Checkpoint, ranges_for
 from sparseloom.tools.tensornet import dense, layout, norms, text, variables
@@ -124,8 +124,8 @@ def _write_dense(source: Checkpoint, folder: Location, ranks: int) -> None:
     for arena in source.only([name for name in source.specs if name.startswith(DENSE)]).read_ranges(1):
         stored = {name: arena.read(name) for name in arena.specs}
     for name, match in statistics.items():
-        store._backend.create({name: source.specs[name]}, {name: stored[name].weights})
-        store._backend.replace(name, stored[name])
+        backend_of(store).create({name: source.specs[name]}, {name: stored[name].weights})
+        backend_of(store).replace(name, stored[name])
         norms.write(folder / layout.NORMS / match[1], Statistics(store, match[0]).read(), bool(match[2]))
     if trained:
         kind = kinds[next(iter(trained.values())).rule.code]

@@ -12,9 +12,9 @@ from sparseloom import notices
 from sparseloom.arrays import Array
 from sparseloom.checkpoint.damage import damaged, reading
 from sparseloom.fs.files import Location
+from sparseloom.store.running_stats import Statistics
 from sparseloom.store.spec import DENSE
-from sparseloom.store.statistics import Statistics
-from sparseloom.store.store import Store
+from sparseloom.store.store import Store, backend_of
 from sparseloom.tools.tensornet import bundle, dense, layout, norms
 from sparseloom.tools.tensornet.dense import DenseTable, Parameter, Shape
 from sparseloom.tools.tensornet.optimizers import optimizer_of
@@ -61,7 +61,9 @@ def read(folder: Location) -> tuple[dict[str, Parameter], int]:
     for number, path in layout.numbered(folder / layout.NORMS).items():
         moments, pctrdnn = norms.read(path)
         Statistics(store, norms.name_of(number, pctrdnn), len(moments.mean)).assign(moments)
-    return found | {name: (spec, store._backend.export(name)) for name, spec in store._backend.specs.items()}, ranks
+    return found | {
+        name: (spec, backend_of(store).export(name)) for name, spec in backend_of(store).specs.items()
+    }, ranks
 
 
 def _values(folder: Location) -> dict[str, Array]:

@@ -14,7 +14,7 @@ from sparseloom.errors import InputError
 from sparseloom.runtime import lifecycle
 from sparseloom.store.eviction import EvictionThreshold, ageing
 from sparseloom.store.spec import DENSE, WAITING, WIDE
-from sparseloom.store.store import Store
+from sparseloom.store.store import Store, backend_of
 from sparseloom.training import rereading
 from sparseloom.training.daily import past_days, settling
 from sparseloom.training.daily.calendar import Calendar, Period, PlannedDay
@@ -90,7 +90,7 @@ class DailyPlan(Plan):
         """Make the tables' settings and the validation rows anew, unless the model's parameters would be others."""
         lifecycle.check(settled.job, has_rows=True)
         fresh, constants = untrained(settled, self.own)
-        specs = dict(fresh._backend.specs)
+        specs = dict(backend_of(fresh).specs)
         has_same_rows = specs.keys() == self.specs.keys() and all(specs[n].same_rows(self.specs[n]) for n in specs)
         if not has_same_rows or constants != settled.constants:
             pairs = zip(self.start.encoding.features, settled.encoding.features, strict=True)
@@ -196,7 +196,7 @@ def _idle_tables(job: Job, day: Day) -> set[str]:
 
 def _age_and_evict(store: Store, job: Job, day: Day, period: Period) -> int:
     """Let a day pass in the tables that it has used and that aren't frozen. Return how many rows that evicts."""
-    backend = store._backend
+    backend = backend_of(store)
     specs = backend.specs
     idle = _idle_tables(job, day)
     names = []
