@@ -17,7 +17,7 @@ from sparseloom.remote.auth import ClientAccess
 from sparseloom.remote.discovery import Discovery
 from sparseloom.remote.rpc_client import RetryableError, RpcClient
 from sparseloom.remote.shard import Shard
-from sparseloom.remote.turns import Turns, interruption
+from sparseloom.remote.turns import Turns, interrupt_check
 from sparseloom.remote.wire import Message, WrongShardError
 from sparseloom.store.share import MOST_SHARDS
 
@@ -116,7 +116,7 @@ class Cluster:
         self, header: dict[str, Any], requests: Mapping[int, Message], may_replace: bool
     ) -> list[Message]:
         replies: dict[int, Message] = {}
-        interrupted = interruption() if header["call"] in _ONLY_WAITING else None
+        interrupted = interrupt_check() if header["call"] in _ONLY_WAITING else None
         if self._accept_older_rows:
             header = {**header, "accept_older_rows": True}
 

@@ -5,7 +5,6 @@ another thread. A push is too frequent to pay for that. It first does all that m
 """
 
 import _thread
-import contextvars
 import functools
 import os
 import threading
@@ -15,13 +14,12 @@ from collections.abc import Callable
 from itertools import starmap
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar
 
-from sparseloom import notices
 from sparseloom.kernels import parallel
+from sparseloom.store.handoff import Handoff
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_SECONDS_BEFORE_A_NOTE = 1.0
 _SECONDS_FOR_A_LOCK = 0.05
 
 _locks: set["weakref.ref[Lock]"] = set()
@@ -86,39 +84,15 @@ def uninterrupted(function: Callable[Arguments, Result]) -> Callable[Arguments, 
 
 
 def _run_on_helper(work: Callable[[], Result]) -> Result:
-    # These are plain locks, as an interrupt can leave an Event or a Future locked for good.
-    running = threading.Lock()
-    finished = threading.Lock()
-    finished.acquire()
-    tasks = [work]  # The helper may outlive this call by a moment, and must not keep the arguments alive.
-    results: list[Result] = []
-    errors: list[BaseException] = []
-    abandoned = False
+    handoff = Handoff(work)
     num_threads = parallel.count()
 
     def run() -> None:
         _local.is_helper = True
-        with running, parallel.limit(num_threads):
-            try:
-                if not abandoned:
-                    results.append(tasks.pop()())
-            except BaseException as error:
-                errors.append(error)
-        finished.release()
+        with parallel.limit(num_threads):
+            handoff.run()
 
-    try:
-        _thread.start_new_thread(contextvars.copy_context().run, (run,))
-        finished.acquire()
-    except BaseException:
-        abandoned = True
-        if not running.acquire(timeout=_SECONDS_BEFORE_A_NOTE):
-            notices.note("Waiting for the store to finish. Press Ctrl-C again to stop waiting.")
-            running.acquire()
-        running.release()
-        raise
-    if errors:
-        raise errors.pop()
-    return results.pop()
+    return handoff.submit_and_wait(lambda: _thread.start_new_thread(run, ()))
 
 
 def completion(change: Callable[[], None]) -> None:
