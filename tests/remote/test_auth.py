@@ -60,7 +60,7 @@ def test_tls_and_a_token_from_the_command_line(shards, tmp_path):
         (tmp_path / name).write_text(text)
     flags = ["--tls-cert", tmp_path / "cert", "--tls-key", tmp_path / "key", "--token-file", tmp_path / "token"]
     address = shards.process("--listen", "127.0.0.1:0", *flags).address
-    right = {"token": secret.token, "tls_ca": tmp_path / "cert", "tls_name": secret.client.name}
+    right = {"token": secret.token, "tls_ca": tmp_path / "cert", "tls_name": secret.client.tls_name}
     sl.connect(address, **right).table("t", 1)
     for change, message in [
         ({"token": None}, "refuses the token"),

@@ -68,11 +68,11 @@ def test_a_link_does_not_lead_out(store, root, outside, linked):
 def test_the_shard_checks_paths_that_a_client_has_not_tidied(store, root, outside):
     checkpoint = next(outside.glob("checkpoints/*")).relative_to(root.parent)
     (draft := outside / "checkpoints" / "000002-00000000").mkdir()
-    cluster = backend_of(store)._cluster
+    cluster = backend_of(store).cluster
     with pytest.raises(sl.InputError, match=OUTSIDE):
-        cluster.everywhere("read_checkpoint", folder=f"{root}/../{checkpoint}")
+        cluster.broadcast("read_checkpoint", folder=f"{root}/../{checkpoint}")
     with pytest.raises(sl.InputError, match=OUTSIDE):
-        cluster.everywhere("save", folder=f"{root}/../{draft.relative_to(root.parent)}", base=None)
+        cluster.broadcast("save", folder=f"{root}/../{draft.relative_to(root.parent)}", base=None)
     assert not list(draft.iterdir())
 
 

@@ -166,7 +166,7 @@ def test_a_lost_shard_is_an_error_that_names_it_and_the_last_checkpoint_loads(nu
     store, restored = sl.connect([*shards.threads(2), victim.address], timeout=60), sl.Store()
     fingerprint = train_a_little(store)
     store.save(tmp_path)
-    backend_of(store)._cluster._timeout = 2  # Only now: the shard may have had kernels to compile.
+    backend_of(store).cluster._timeout = 2  # Only now: the shard may have had kernels to compile.
     victim.send_signal(number)
     for call in (lambda: store["t3"].pull(IDS), lambda: store.save(tmp_path)):
         with pytest.raises(sl.ShardError, match=victim.address):
@@ -230,7 +230,7 @@ def test_a_fingerprint_may_take_longer_than_a_calls_deadline(shards, monkeypatch
     for table in tables:
         table.push(IDS, IDS[:, None])
     expected, store = tables[0].store.fingerprint(), tables[1].store
-    backend_of(store)._cluster._timeout = timeout  # Only now: there may have been kernels to compile.
+    backend_of(store).cluster._timeout = timeout  # Only now: there may have been kernels to compile.
     monkeypatch.setattr(LocalBackend, "digest", slow)
     assert (store.fingerprint(), begun, outlasted.is_set()) == (expected, ["t"], True)
 

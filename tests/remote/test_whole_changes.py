@@ -88,7 +88,7 @@ def test_a_push_that_a_silent_shard_missed_is_finished_when_it_is_back(shards, m
 
     with monkeypatch.context() as patch:
         patch.setattr(RpcClient, "call", cut_off)
-        patch.setattr(backend_of(table.store)._cluster, "_timeout", 0.1)
+        patch.setattr(backend_of(table.store).cluster, "_timeout", 0.1)
         with pytest.raises(sl.ShardError, match="will first finish this change"):
             table.push(IDS, ONES)
     assert value_of(table) == -1

@@ -47,15 +47,15 @@ def serve(
     if shards is None and (shard_token_file or shard_tls_ca or shard_tls_name or shard_insecure):
         raise InputError("--shard-token-file, --shard-tls-ca, --shard-tls-name and --shard-insecure go with --shards.")
     own_access = auth.ServerAccess(
-        token=auth.token_in(token_file),
-        certificate=auth.read(tls_cert),
-        key=auth.read(tls_key),
+        token=auth.read_token(token_file),
+        certificate=auth.read_file(tls_cert),
+        key=auth.read_file(tls_key),
         insecure=bool(insecure),
     )
     shard_access = auth.ClientAccess(
-        token=auth.token_only_in(shard_token_file),
-        authority=auth.find_authority(shard_tls_ca) if shards else None,
-        name=shard_tls_name,
+        token=auth.read_dedicated_token(shard_token_file),
+        ca_certificate=auth.find_ca_certificate(shard_tls_ca) if shards else None,
+        tls_name=shard_tls_name,
         insecure=bool(shard_insecure),
         options=auth.OptionNames("--shard-token-file", "--shard-tls-ca", "--shard-tls-name", "--shard-insecure"),
     )
@@ -68,8 +68,8 @@ def serve(
     settings = server.Settings(
         listen=Address.parse(listen),
         access=own_access,
-        embeddings_token=auth.token_only_in(embeddings_token_file),
-        metrics_token=auth.token_only_in(metrics_token_file),
+        embeddings_token=auth.read_dedicated_token(embeddings_token_file),
+        metrics_token=auth.read_dedicated_token(metrics_token_file),
         limits=limits,
         poll_secs=check_float("--poll-secs", poll_secs, least=0.01, below=1e9),
         threads=None if threads is None else check_int("--threads", threads, 1, 2**31),

@@ -32,21 +32,20 @@ def shard(
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log would repeat our own errors.
 
     from sparseloom.remote import auth
-    from sparseloom.remote.service import serve
+    from sparseloom.remote.service import ShardSettings, serve
 
-    token = auth.token_in(token_file)
-    credentials = auth.ServerAccess(token, auth.read(tls_cert), auth.read(tls_key), insecure)
-    say = partial(print, flush=True)
-    serve(
-        listen,
-        credentials,
-        etcd,
-        shards,
-        advertise,
-        say,
+    token = auth.read_token(token_file)
+    credentials = auth.ServerAccess(token, auth.read_file(tls_cert), auth.read_file(tls_key), insecure)
+    settings = ShardSettings(
+        listen=listen,
+        access=credentials,
+        etcd=etcd,
+        shards=shards,
+        advertise=advertise,
         read_only=read_only,
         share=share,
         roots=root or (),
         metrics=metrics,
-        metrics_token=auth.token_only_in(metrics_token_file),
+        metrics_token=auth.read_dedicated_token(metrics_token_file),
     )
+    serve(settings, announce=partial(print, flush=True))

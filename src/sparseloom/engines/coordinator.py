@@ -71,7 +71,7 @@ class Coordinator:
         return {}
 
     def _on_failed(self, header: Header) -> Header:
-        error = wire.error_of(header)
+        error = wire.error_from_reply(header)
         if isinstance(error, ShardError):
             error = ProcessLostError(f"{header['name']} failed: {str(error).rstrip('.')}")
         self.fail(JobError(f"{header['name']} failed:\n{error}") if isinstance(error, JobError) else error)

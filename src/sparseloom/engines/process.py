@@ -45,7 +45,7 @@ def run(ticket: LaunchSpec) -> None:
         address = None
         if ticket.role == "shard":
             os.environ["OMP_NUM_THREADS"] = str(ticket.threads or 1)  # Flight's threads have no limit of their own.
-            host = Address.parse(ticket.control).own_host()
+            host = Address.parse(ticket.control).local_host()
             server = Server(Shard(roots=Roots(ticket.roots)).answer, Address(host, 0), ticket.secret.server)
             address = str(server.address)
         line.call("enter", address=address)
@@ -60,7 +60,7 @@ def run(ticket: LaunchSpec) -> None:
     except Exception as error:
         known = error if isinstance(error, SparseloomError | MemoryError) else JobError(traceback.format_exc())
         with suppress(ShardError):
-            line.call("failed", **wire.failure(known).header)
+            line.call("failed", **wire.error_reply(known).header)
 
 
 def _beat(line: CoordinatorClient) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.data.cells import lists, spellings
+from sparseloom.data.predictions import prediction_names
 from sparseloom.data.schema import IDS_PER_POSITION, Feature
 from sparseloom.runtime.inputs import Inputs
 from sparseloom.runtime.lifecycle import with_count_columns
-from sparseloom.serving.model import output_names
 from sparseloom.store.spec import WIDE
 from sparseloom.training.state import RunState
 
@@ -115,7 +115,9 @@ def describe(record: RunState, manifest: Manifest, dtype: str) -> dict[str, Any]
         "inputs": placed,
         "outputs": [
             {"name": name, "label": label.name, "task": label.task}
-            for name, label in zip(output_names(record), schema.labels, strict=True)
+            for name, label in zip(
+                prediction_names([label.name for label in schema.labels]), schema.labels, strict=True
+            )
         ],
         "patterns": _PATTERNS,
         "rules": RULES,

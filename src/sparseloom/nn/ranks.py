@@ -35,7 +35,7 @@ def connect_ranks(seed: int = 0, *, timeout: float = 600.0) -> Store:
     rank, ranks, timeout = dist.get_rank(), dist.get_world_size(), check_float("timeout", timeout, least=0.1, below=1e6)
     one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(ranks)
     master = Address(os.environ.get("MASTER_ADDR", "127.0.0.1"), 1)
-    host = "127.0.0.1" if one_machine else master.own_host()
+    host = "127.0.0.1" if one_machine else master.local_host()
 
     secret = JobSecret(**_gather(asdict(JobSecret.make(tls=not one_machine)) if rank == 0 else None)[0])
     shard = Shard(ranks)
@@ -65,7 +65,7 @@ class _Ranks(ShardedBackend):
 
     def close(self) -> None:
         """This rank's shard serves until all ranks are done with it."""
-        if self._worker is not None:
+        if self.worker is not None:
             super().close()
             self._shard.finished.wait(self._patience)
             self._server.stop()

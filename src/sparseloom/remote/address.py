@@ -34,7 +34,7 @@ class Address(NamedTuple):
     def is_wildcard(self) -> bool:
         return self.host in ("0.0.0.0", "::")
 
-    def own_host(self) -> str:
+    def local_host(self) -> str:
         """This machine's address on the route to here. Nothing is sent."""
         family, kind, _, _, target = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:

@@ -40,17 +40,17 @@ class OptionNames(NamedTuple):
     """What a client's options are called where its user gives them, for error messages."""
 
     token: str = f"token= or {TOKEN_VARIABLE}"
-    authority: str = f"tls_ca= or {_AUTHORITY_VARIABLE}"
-    name: str = "tls_name="
+    ca_certificate: str = f"tls_ca= or {_AUTHORITY_VARIABLE}"
+    tls_name: str = "tls_name="
     insecure: str = f"insecure=True or {INSECURE_VARIABLE}=1"
 
 
 @dataclass(frozen=True)
 class ClientAccess:
     token: str | None = field(default=None, repr=False)
-    authority: bytes | None = None
+    ca_certificate: bytes | None = None
     """The certificate to trust. With one, connections use TLS."""
-    name: str | None = None
+    tls_name: str | None = None
     """What the shards' certificate is for, if not their addresses."""
     insecure: bool = False
     """Whether the token may leave this machine without TLS."""
@@ -58,14 +58,14 @@ class ClientAccess:
 
     def check(self, shard: Address) -> None:
         """Refuse to send the token where others on the network could read it."""
-        if self.token and not (self.authority or shard.is_loopback or self.insecure):
+        if self.token and not (self.ca_certificate or shard.is_loopback or self.insecure):
             raise InputError(
                 f"The token would travel to shard {shard} in the clear. Give the issuer of its certificate with "
-                f"{self.options.authority}. If the network protects it, give {self.options.insecure}."
+                f"{self.options.ca_certificate}. If the network protects it, give {self.options.insecure}."
             )
 
 
-def read(path: PathLike | None) -> bytes | None:
+def read_file(path: PathLike | None) -> bytes | None:
     try:
         return None if path is None else local_path(path).read_bytes()
     except OSError as error:
@@ -79,19 +79,19 @@ def find_token(given: str | None) -> str | None:
     return token and token.strip()
 
 
-def token_in(file: str | None) -> str | None:
+def read_token(file: str | None) -> str | None:
     """Read the token from a file or, without one, from the environment."""
-    given = read(file)
+    given = read_file(file)
     return find_token(None if given is None else given.decode(errors="replace"))
 
 
-def token_only_in(file: str | None) -> str | None:
+def read_dedicated_token(file: str | None) -> str | None:
     """Read a token that has a job of its own, and so is never taken from the environment."""
-    return None if file is None else token_in(file)
+    return None if file is None else read_token(file)
 
 
-def find_authority(file: PathLike | None) -> bytes | None:
-    return read(file or os.environ.get(_AUTHORITY_VARIABLE) or None)
+def find_ca_certificate(file: PathLike | None) -> bytes | None:
+    return read_file(file or os.environ.get(_AUTHORITY_VARIABLE) or None)
 
 
 def check_access(listen: Address, access: ServerAccess) -> None:

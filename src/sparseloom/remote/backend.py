@@ -33,11 +33,11 @@ class ShardedBackend:
 
     def __init__(self, cluster: Cluster, worker: int | None) -> None:
         """`worker` is this process's number in a job whose shards wait for their workers to leave."""
-        self._cluster, self._worker, self._shards = cluster, worker, range(len(cluster))
+        self.cluster, self.worker, self._shards = cluster, worker, range(len(cluster))
         self.lock = guards.Lock()
 
     def _state(self) -> dict[str, Any]:
-        return self._cluster.call("state", {0: Message({})})[0].header
+        return self.cluster.call("state", {0: Message({})})[0].header
 
     @property
     def seed(self) -> int:
@@ -49,36 +49,36 @@ class ShardedBackend:
 
     @property
     def lineage(self) -> Lineage:
-        first, *others = (reply.header for reply in self._cluster.everywhere("state"))
+        first, *others = (reply.header for reply in self.cluster.broadcast("state"))
         agreed = all(each["changes"] == first["changes"] for each in others)
         return Lineage(first["checkpoints"], first["parent"], first["changes"][0] if agreed else None)
 
     @property
     def specs(self) -> Mapping[str, TableSpec]:
         """Another client may be making a table just now. It counts once every shard has it."""
-        first, *others = (reply.header["tables"] for reply in self._cluster.everywhere("state"))
+        first, *others = (reply.header["tables"] for reply in self.cluster.broadcast("state"))
         return {
             name: TableSpec.from_dict(plain) for name, plain in first.items() if all(name in each for each in others)
         }
 
     def remember(self, folder: str, latest: str | None, parent: str | None) -> None:
-        self._cluster.directory.remember(folder)
-        self._cluster.everywhere("remember", folder=folder, latest=latest, parent=parent)
+        self.cluster.directory.remember(folder)
+        self.cluster.broadcast("remember", folder=folder, latest=latest, parent=parent)
 
     @guards.locked
     def set_clock(self, seed: int, step: int) -> None:
-        self._cluster.everywhere("set_clock", seed=seed, step=step)
+        self.cluster.broadcast("set_clock", seed=seed, step=step)
 
     @guards.locked
     def create(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> list[str]:
-        return self._cluster.as_one_change(partial(self._create, specs, values))
+        return self.cluster.as_one_change(partial(self._create, specs, values))
 
     def _create(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> list[str]:
         tables = {name: spec.to_dict() for name, spec in specs.items()}
         proposal = Message({"tables": tables, "valued": list(values)}, list(values.values()))
-        [decided] = self._cluster.call("create", {0: proposal})
+        [decided] = self.cluster.call("create", {0: proposal})
         agreed = Message({"tables": tables, "valued": decided.header["valued"]}, decided.arrays)
-        self._cluster.call("create", dict.fromkeys(self._shards[1:], agreed))
+        self.cluster.call("create", dict.fromkeys(self._shards[1:], agreed))
         return list(decided.header["made"])
 
     def configure(self, specs: Mapping[str, TableSpec]) -> None:
@@ -106,7 +106,7 @@ class ShardedBackend:
             for number in range(rounds):
                 self._pull_round(routes, number, train, results)
 
-        self._cluster.as_one_change(pull_every_round)
+        self.cluster.as_one_change(pull_every_round)
         return results
 
     def _pull_round(self, routes: Sequence[Route], number: int, train: bool, results: Sequence[Floats]) -> None:
@@ -119,7 +119,7 @@ class ShardedBackend:
             n: Message(header, [array for route in routes for array in wire.pack_keys(route.parts[first + n], False)])
             for n in asked
         }
-        for n, reply in zip(asked, self._cluster.call("pull", messages), strict=True):
+        for n, reply in zip(asked, self.cluster.call("pull", messages), strict=True):
             arrays = iter(reply.arrays)
             for route, values in zip(routes, results, strict=True):
                 route.put_back(first + n, wire.take(arrays, np.float32, route.parts[first + n].size), values)
@@ -142,9 +142,9 @@ class ShardedBackend:
             if _overfull(replies):  # Every worker has had the same replies.
                 if worker == 0:
                     self._cut_back(replies)
-                self._cluster.call("barrier", {0: Message(meeting)})
+                self.cluster.call("barrier", {0: Message(meeting)})
 
-        self._cluster.as_one_change(take_part)
+        self.cluster.as_one_change(take_part)
 
     def _push_messages(self, updates: Sequence[SparseGradients], extra: Mapping[str, Any]) -> list[Message]:
         """Return each shard's part of the updates."""
@@ -170,27 +170,27 @@ class ShardedBackend:
 
     @guards.locked
     def _write_and_cut_back(self, call: str, messages: list[Message]) -> None:
-        self._cluster.as_one_change(lambda: self._cut_back(self._write(call, messages)))
+        self.cluster.as_one_change(lambda: self._cut_back(self._write(call, messages)))
 
     def _write(self, call: str, messages: list[Message]) -> list[Message]:
         wire.check_size(max(message.size for message in messages))
-        return self._cluster.call(call, dict(enumerate(messages)))
+        return self.cluster.call(call, dict(enumerate(messages)))
 
     @guards.locked
     def age(self, names: Sequence[str], ageing: Ageing) -> None:
-        self._cluster.everywhere("age", tables=list(names), ageing=ageing)
+        self.cluster.broadcast("age", tables=list(names), ageing=ageing)
 
     @guards.locked
     def evict(self, names: Sequence[str], cutoff: EvictionThreshold) -> list[int]:
         return self._evict(names, cutoff)
 
     def _evict(self, names: Sequence[str], cutoff: EvictionThreshold) -> list[int]:
-        replies = self._cluster.everywhere("evict", tables=list(names), cutoff=cutoff)
+        replies = self.cluster.broadcast("evict", tables=list(names), cutoff=cutoff)
         return [sum(counts) for counts in zip(*(reply.header["counts"] for reply in replies), strict=True)]
 
     def _cut_back(self, replies: Sequence[Message]) -> None:
         def census(name: str, prefix: int, digits: int, listing: bool) -> list[Array]:
-            answers = self._cluster.everywhere("census", table=name, prefix=prefix, digits=digits, listing=listing)
+            answers = self.cluster.broadcast("census", table=name, prefix=prefix, digits=digits, listing=listing)
             return [answer.arrays[0] for answer in answers]
 
         for name, (size, most) in _overfull(replies).items():
@@ -198,15 +198,13 @@ class ShardedBackend:
             self._evict([name], coldest(size, most, partial(census, name)))
 
     def size(self, name: str) -> int:
-        return sum(int(reply.header["rows"]) for reply in self._cluster.everywhere("size", table=name))
+        return sum(int(reply.header["rows"]) for reply in self.cluster.broadcast("size", table=name))
 
     def digest(self, name: str) -> Digest:
-        return Digest.total(
-            [Digest(*reply.header["digest"]) for reply in self._cluster.everywhere("digest", table=name)]
-        )
+        return Digest.total([Digest(*reply.header["digest"]) for reply in self.cluster.broadcast("digest", table=name)])
 
     def export(self, name: str) -> Rows:
-        replies = self._cluster.everywhere("export", table=name)
+        replies = self.cluster.broadcast("export", table=name)
         spec = self.specs[name]
         return Rows.concatenate(wire.unpack_rows(iter(each.arrays), spec) for each in replies)
 
@@ -220,17 +218,17 @@ class ShardedBackend:
     def _exactly(self, call: str, **header: Any) -> list[dict[str, Any]]:
         """A call to every shard, during which a replacement would mix two moments in one checkpoint or one store."""
         requests = dict.fromkeys(self._shards, Message(header))
-        return [reply.header for reply in self._cluster.call(call, requests, may_replace=False)]
+        return [reply.header for reply in self.cluster.call(call, requests, may_replace=False)]
 
     def check_folder(self, folder: Location) -> None:
-        self._cluster.everywhere("check_folder", folder=str(folder.resolve()))
+        self.cluster.broadcast("check_folder", folder=str(folder.resolve()))
 
     def save(self, folder: Location, base: str | None) -> Saved:
         replies = self._exactly("save", folder=str(folder.resolve()), base=base)
         return Saved.total([SAVED.validate_python(reply["saved"]) for reply in replies])
 
     def restore(self, manifest: Manifest, folder: Location, specs: Mapping[str, TableSpec]) -> None:
-        self._cluster.as_one_change(partial(self._restore, manifest, folder, specs))
+        self.cluster.as_one_change(partial(self._restore, manifest, folder, specs))
 
     def _restore(self, manifest: Manifest, folder: Location, specs: Mapping[str, TableSpec]) -> None:
         """Every shard reads its rows before any lets go of those that it has."""
@@ -246,11 +244,11 @@ class ShardedBackend:
         self._exactly("finish_restore", commit=True)
 
     def close(self) -> None:
-        worker, self._worker = self._worker, None
+        worker, self.worker = self.worker, None
         if worker is not None:
             with suppress(ShardError):
-                self._cluster.everywhere("leave", worker=worker)
-        self._cluster.close()
+                self.cluster.broadcast("leave", worker=worker)
+        self.cluster.close()
 
 
 def _overfull(replies: Sequence[Message]) -> dict[str, tuple[int, int]]:

@@ -66,7 +66,7 @@ class Cluster:
     def __len__(self) -> int:
         return len(self._links)
 
-    def everywhere(self, call: str, **header: Any) -> list[Message]:
+    def broadcast(self, call: str, **header: Any) -> list[Message]:
         return self.call(call, dict.fromkeys(range(len(self)), Message(header)))
 
     def call(self, call: str, requests: Mapping[int, Message], *, may_replace: bool = True) -> list[Message]:

@@ -46,8 +46,8 @@ def connect(
     )
     credentials = auth.ClientAccess(
         token=auth.find_token(token),
-        authority=auth.find_authority(tls_ca),
-        name=tls_name,
+        ca_certificate=auth.find_ca_certificate(tls_ca),
+        tls_name=tls_name,
         insecure=insecure or os.environ.get(auth.INSECURE_VARIABLE) == "1",
     )
     seed = None if seed is None else checked_seed(seed)

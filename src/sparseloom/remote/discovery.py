@@ -45,8 +45,8 @@ class Role(NamedTuple):
     """This process's place in a job, by the variables that TensorFlow's parameter servers were started with."""
 
     shards: list[str]
-    workers: int
-    number: int
+    num_workers: int
+    task_index: int
 
     @classmethod
     def from_environment(cls, job_name: str, otherwise: str) -> Self:

@@ -112,7 +112,7 @@ class Slot:
             raise InputError(f"{etcd.uri} is a new job. Say how many shards it has with --shards.")
         if shards not in (None, int(agreed)):
             raise InputError(f"{etcd.uri} has {agreed} shards, not {shards}. For another number, use a new job name.")
-        self.shards = int(agreed)
+        self.num_shards = int(agreed)
 
     def hold(self, address: Address, stop: threading.Event) -> Iterator[int]:
         """Claim a slot and yield its number, then keep it until `stop` is set."""
@@ -134,8 +134,8 @@ class Slot:
         etcd = self._etcd
         if self._lease is None or self._lease.refresh() <= 0:
             self._lease = etcd.client.lease(LEASE_SECONDS)
-        wanted = range(self.shards) if self.number is None else [self.number]
-        holders = dict(zip(range(self.shards), self._holders(), strict=True))
+        wanted = range(self.num_shards) if self.number is None else [self.number]
+        holders = dict(zip(range(self.num_shards), self._holders(), strict=True))
         for slot in sorted(wanted, key=lambda each: holders[each] != self._lease.id):  # A claim whose reply was lost.
             if holders[slot] == self._lease.id or (
                 holders[slot] is None and etcd.client.create(etcd.key(f"slots/{slot}"), str(address), self._lease)
@@ -149,7 +149,7 @@ class Slot:
         """The lease that holds each slot."""
         found = self._etcd.client.get_prefix(self._etcd.key("slots/"))
         leases = {meta["key"].decode().rpartition("/")[2]: int(meta.get("lease", 0)) for _, meta in found}
-        return [leases.get(str(slot)) for slot in range(self.shards)]
+        return [leases.get(str(slot)) for slot in range(self.num_shards)]
 
 
 class Replaced(SparseloomError):

@@ -25,13 +25,13 @@ class RpcClient:
         access.check(address)
         forks.register(self)
         self.address = address
-        self._secure = access.authority is not None
+        self._secure = access.ca_certificate is not None
         self._options = access.options
         self._headers = [(b"authorization", f"Bearer {access.token}".encode())] if access.token else []
         self._client = flight.connect(
             f"grpc+{'tls' if self._secure else 'tcp'}://{address}",
-            tls_root_certs=access.authority,
-            override_hostname=access.name,
+            tls_root_certs=access.ca_certificate,
+            override_hostname=access.tls_name,
             generic_options=_CHANNEL,
         )
 
@@ -56,7 +56,7 @@ class RpcClient:
         except (pa.ArrowException, OSError, ValueError) as error:
             raise RetryableError(f"Shard {self.address} {self._explain(error)}.") from None
         if "error" in reply.header:
-            raise wire.error_of(reply.header, f"Shard {self.address}: ")
+            raise wire.error_from_reply(reply.header, f"Shard {self.address}: ")
         return reply
 
     def _explain(self, error: Exception) -> str:
@@ -67,7 +67,7 @@ class RpcClient:
             return "refuses connections"
         if self._secure and any(word in text for word in ("ssl", "tls", "handshake", "certificate", "peer")):
             return (
-                f"fails the TLS handshake: check {self._options.authority}, and {self._options.name} if the "
+                f"fails the TLS handshake: check {self._options.ca_certificate}, and {self._options.tls_name} if the "
                 "certificate is for another name"
             )
-        return "can't be reached" + ("" if self._secure else f", or expects TLS ({self._options.authority})")
+        return "can't be reached" + ("" if self._secure else f", or expects TLS ({self._options.ca_certificate})")

@@ -37,9 +37,9 @@ class Server(flight.FlightServerBase):  # type: ignore[misc]
         try:
             reply = wire.encode(self._answer(wire.decode_request(reader.read_chunk().data)))
         except (SparseloomError, MemoryError) as error:
-            reply = wire.encode(wire.failure(error))
+            reply = wire.encode(wire.error_reply(error))
         except Exception as error:  # Whatever a caller sends, the shard goes on.
-            reply = wire.encode(wire.failure(ShardError(f"the request is malformed ({error!r}).")))
+            reply = wire.encode(wire.error_reply(ShardError(f"the request is malformed ({error!r}).")))
         writer.begin(reply.schema)
         writer.write_batch(reply)
 

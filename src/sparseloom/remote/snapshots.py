@@ -58,7 +58,7 @@ class ReadOnlyShards(Cluster):
         """Call this often: it renews the lease, and has a shard that was restarted read the checkpoint again."""
         self._alive = [(name, each) for name, each in self._alive if each()]
         keeps = [name for name, _ in self._alive]
-        replies = [reply.header for reply in self.everywhere("hold", needs=manifest.id, keeps=keeps)]
+        replies = [reply.header for reply in self.broadcast("hold", needs=manifest.id, keeps=keeps)]
         if any(reply["fingerprint"] != manifest.fingerprint for reply in replies):
             raise InputError(f"A shard has other rows for checkpoint {manifest.id}. Give them all the same folder.")
         return replies
@@ -111,5 +111,5 @@ class RemoteSnapshot(ShardedBackend):
         return []
 
     def has(self, name: str, ids: Ids) -> NDArray[np.bool_]:
-        replies = self._cluster.call("has", dict.fromkeys(self._shards, Message({"table": name}, [ids])))
+        replies = self.cluster.call("has", dict.fromkeys(self._shards, Message({"table": name}, [ids])))
         return np.asarray(np.any([reply.arrays[0] for reply in replies], axis=0))

@@ -101,12 +101,12 @@ def _message(header: Array, arrays: Sequence[Array]) -> Message:
     return Message(content, arrays)
 
 
-def failure(error: Exception) -> Message:
+def error_reply(error: Exception) -> Message:
     kind = next((each for each in _ERRORS if isinstance(error, each)), ShardError)
     return Message({"error": kind.__name__, "message": str(error)})
 
 
-def error_of(header: dict[str, Any], place: str = "") -> Exception:
+def error_from_reply(header: dict[str, Any], place: str = "") -> Exception:
     """What `failure` stood for. A bad argument is worded as in one process; anything else says its `place`."""
     kind = next((each for each in _ERRORS if each.__name__ == header["error"]), ShardError)
     return kind(("" if issubclass(kind, InputError) else place) + str(header["message"]))

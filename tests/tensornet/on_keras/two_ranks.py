@@ -18,7 +18,7 @@ folder, (rank, _) = Path(sys.argv[1]), mpi.place()
 socket.gethostname = lambda: f"127.0.0.{rank + 1}"  # As two machines, whose route to each other is loopback.
 tn.distribute.PsStrategy(seed=0)
 assert (tn.core.shard_num(), tn.core.self_shard_id()) == (2, rank)
-assert ranks.current().peers._access.authority
+assert ranks.current().peers._access.ca_certificate
 assert ranks.current().peers._access.token
 
 

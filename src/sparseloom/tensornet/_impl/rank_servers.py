@@ -85,7 +85,7 @@ class Peers:
 def _own_host(others: list[str]) -> str:
     """By the route to another machine, since a machine's own name often stands for loopback."""
     try:
-        return Address(others[0], 1).own_host() if others else "127.0.0.1"
+        return Address(others[0], 1).local_host() if others else "127.0.0.1"
     except OSError as error:
         raise JobError(
             f"Can't find a route to {others[0]}: {error}. Each machine must know the others' names."

@@ -67,7 +67,7 @@ class Job:
     def _meeting_place(self) -> Cluster:
         if self.peers:
             return self.peers.new_cluster(0)
-        return cast(ShardedBackend, backend_of(self.new_store()))._cluster
+        return cast(ShardedBackend, backend_of(self.new_store())).cluster
 
     def barrier(self) -> None:
         if self.ranks > 1:
@@ -92,10 +92,10 @@ class Job:
             raise
         self.barrier()
         if self.peers and self.rank and (failure := self.peers.ask(0, "outcome").header["failure"]):
-            raise wire.error_of(failure, "Rank 0: ")
+            raise wire.error_from_reply(failure, "Rank 0: ")
 
     def _outcome(self, request: Message) -> Message:
-        return Message({"failure": self._failure and wire.failure(self._failure).header})
+        return Message({"failure": self._failure and wire.error_reply(self._failure).header})
 
 
 def current() -> Job:
