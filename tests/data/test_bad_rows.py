@@ -87,7 +87,7 @@ def test_more_data_is_read_by_the_stored_schema(clicks, dirty, tmp_path):
         closing(SpillFile(tmp_path, print, shared=True)) as spool,
     ):
         shelf = rereading.sound_rows(job, schema, source, everything)
-        for each in (shelf, IndexedDataset.reopen(shelf.recipe, spool)):
+        for each in (shelf, IndexedDataset.reopen(shelf.descriptor, spool)):
             labels = [schema.encode(chunk, source.locate).labels for chunk in each.take(rows, schema.columns)]
             assert len(each) == len(rows)
             assert_same_bits(np.concatenate(labels)[:, 0], np.float32(clicks["click"]))

@@ -11,7 +11,7 @@ import pytest
 from support import SLICED, assert_same_bits, train, write_csv, writers
 
 import sparseloom as sl
-from sparseloom.data.discovery import constants
+from sparseloom.data.discovery import partition_values
 
 
 def save(path, content):
@@ -313,4 +313,4 @@ def test_a_run_may_lie_in_its_data_folder(clicks, tmp_path):
 
 
 def test_options_after_an_s3_path_are_not_partitions():
-    assert constants("s3://bucket/dt=1/part?endpoint_override=http://127.0.0.1:1/x&scheme=http") == {"dt": "1"}
+    assert partition_values("s3://bucket/dt=1/part?endpoint_override=http://127.0.0.1:1/x&scheme=http") == {"dt": "1"}

@@ -131,7 +131,7 @@ def test_exact_repeats_of_a_row_count_once(with_styles, tmp_path):
         pq.write_table(pa.Table.from_pylist([row, row | {"band": 2, "tags": []}, row, row | last]), tmp_path / "a")
         return joins.SideFile(f"{tmp_path / 'a'}:band", Options()).read(["size", "none", "tags"])[0]
 
-    assert read().places(pa.array([2, 1])).to_pylist() == [1, 0]
+    assert read().match_keys(pa.array([2, 1])).to_pylist() == [1, 0]
     for last in ({"size": 1.0}, {"none": "x"}, {"tags": []}, {"tags": [{"id": "a", "weight": 1.0}]}):
         with pytest.raises(sl.InputError, match=f'row 4: key "band" is "1", .*"{next(iter(last))}" differs'):
             read(**last)

@@ -119,7 +119,7 @@ def test_feeds_give_the_planned_rows_from_any_step_in_any_form(make, spooled, tm
     planned = np.concatenate(windows(order, 0) + windows(order, 1))
     with closing(SpillFile(tmp_path, copied.append)) as spool:
         feed = SampledLoader(
-            source.locate, IndexedDataset.of(source, SCHEMA.columns, spool, order.window_rows), SCHEMA, order
+            source.locate, IndexedDataset.from_source(source, SCHEMA.columns, spool, order.window_rows), SCHEMA, order
         )
         for first, count in ((0, 1), (0, 3), (37, 3)):
             with parallel.limit(count):
@@ -137,7 +137,7 @@ def test_parquet_is_read_in_place_when_it_fits_a_few_windows_or_is_not_shuffled(
         copied = []
         assert (
             len(
-                IndexedDataset.of(
+                IndexedDataset.from_source(
                     Source(parquet(tmp_path, ROWS)), ["id"], SpillFile(tmp_path, copied.append), window_rows
                 )
             )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sparseloom.config.job import ColumnSettings, Job
 from sparseloom.data.cells.ids import SEPARATOR
-from sparseloom.data.cells.numbers import Mark
+from sparseloom.data.cells.numbers import DecimalSeparator
 from sparseloom.data.cells.rules import MISSING, CellRules
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats.base import Role
@@ -60,7 +60,7 @@ def question(form: Form) -> ColumnStats | None:
     return None
 
 
-def feature_of(job: Job, form: Form, facts: Mapping[str, ColumnStats], mark: Mark | None) -> Feature:
+def feature_of(job: Job, form: Form, facts: Mapping[str, ColumnStats], mark: DecimalSeparator | None) -> Feature:
     """Return a column's feature, which still lacks its bucket edges."""
     name, column = form.name, job.columns.get(form.name, ColumnSettings())
     role = form.role or facts[name].role(mark)
@@ -97,16 +97,16 @@ class FeatureSurvey:
     ) -> None:
         """`targets` has what else is to be counted in the same pass."""
         self._survey = survey
-        self.samples = survey.glance([form.name for form in declared], job.seed)
+        self.samples = survey.sample_columns([form.name for form in declared], job.seed)
         self.forms = [guess_form(form, self.samples[form.name]) for form in declared]
         questions = {form.name: facts for form in self.forms if (facts := question(form)) is not None}
-        survey.count({**questions, **targets})
-        self.mark = survey.decimal_mark(job.decimal)
-        self.features = tuple(feature_of(job, form, survey.facts, self.mark) for form in self.forms)
+        survey.collect_stats({**questions, **targets})
+        self.mark = survey.decimal_separator(job.decimal)
+        self.features = tuple(feature_of(job, form, survey.stats, self.mark) for form in self.forms)
 
     def varies(self, name: str) -> bool:
-        if name in self._survey.facts:
-            return self._survey.facts[name].varies
+        if name in self._survey.stats:
+            return self._survey.stats[name].varies
         sample = self.samples[name]
         return bool(len(sample.cells)) or sample.has_stored_lists
 

@@ -64,10 +64,10 @@ class Roles:
         self.ignored = {*job.ignore, *(name for name, column in job.columns.items() if column.role == "ignore")}
         self._joined = self._joined_columns()
         self.everything = [*source.columns, *self._joined]
-        inputs = [each for owner in (*(side.source for side in sides), source) for each in owner.inputs]
+        inputs = [each for owner in (*(side.source for side in sides), source) for each in owner.readers]
         spelled = {name.casefold(): name for name in self.everything}
         hints = {spelled.get(name.casefold(), name): role for each in inputs for name, role in each.roles.items()}
-        self._tables = source.inputs[0].tables
+        self._tables = source.readers[0].tables
 
         sequences = [_column_and_table(given, self._is_column) for given in job.sequence]
         self._flagged: dict[Role, Sequence[str]] = {
@@ -102,7 +102,7 @@ class Roles:
             *self.targets,
             *(name for name, role in hints.items() if role == "ignore" and name not in self.given),
         }
-        if self.labels or not source.inputs[0].is_nameless:
+        if self.labels or not source.readers[0].is_nameless:
             unwanted |= {name for name in self.everything if name.startswith(UNNAMED)}
         offered = [name for name in self.everything if name not in unwanted]
         self.features = [n for n in (offered if job.features is None else job.features) if n not in self.ignored]
@@ -112,7 +112,7 @@ class Roles:
             self._leave_out({name: _SECOND_LABEL for name in self._unnamed() if plain_name(name) in LABEL_NAMES})
         if not self.features:
             raise InputError(f"{source.name} has no column left to learn from. {self._why_no_features()}")
-        self._require(self.features, f"which {source.inputs[0].name} has")
+        self._require(self.features, f"which {source.readers[0].name} has")
         self._require(self.labels, "which is the label")
         self._check_shared_tables()
         self._leave_out(self._times_and_row_numbers())
@@ -143,7 +143,7 @@ class Roles:
             return {}
         head = IndexedDataset.head(self._source, names, _FIRST_ROWS)
         chunks = list(head.take(np.arange(len(head)), names))
-        partitions = {name.casefold() for each in self._source.inputs for name in each.partitions}
+        partitions = {name.casefold() for each in self._source.readers for name in each.partitions}
         contents = {
             name: content
             for name in names
@@ -213,7 +213,7 @@ class Roles:
         source = self._source
         named = [name for name in source.columns if plain_name(name) == "label"]
         named = named or [name for name in source.columns if plain_name(name) in LABEL_NAMES]
-        if needed and source.inputs[0].is_nameless:
+        if needed and source.readers[0].is_nameless:
             raise InputError(f"{source.name} has no header. Name its columns with --columns, and one with --label.")
         if needed and not named and len(source.columns) == 1:
             raise InputError(

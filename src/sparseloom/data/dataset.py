@@ -38,12 +38,12 @@ class IndexedDataset:
         self._starts = np.cumsum([0, *(piece.rows for piece in pieces)])
 
     @classmethod
-    def of(cls, source: Source, columns: Sequence[str], spool: SpillFile, window_rows: int | None) -> Self:
+    def from_source(cls, source: Source, columns: Sequence[str], spool: SpillFile, window_rows: int | None) -> Self:
         """All of a source, in place where that is cheap and otherwise through the spool.
 
         `window_rows` is None if the rows won't be shuffled.
         """
-        long_cell_bytes = [each.long_cell_bytes(columns) for each in source.inputs]
+        long_cell_bytes = [each.long_cell_bytes(columns) for each in source.readers]
         windows = 1
         if window_rows:
             windows_by_rows = math.ceil((source.estimated_rows or 0) / window_rows)
@@ -53,7 +53,7 @@ class IndexedDataset:
         origins: list[Origin] = []
         rows = 0
         source.starts = []
-        for each, sizes in zip(source.inputs, long_cell_bytes, strict=True):
+        for each, sizes in zip(source.readers, long_cell_bytes, strict=True):
             source.starts.append(rows)
             own = each.pieces()
             if isinstance(each, FrameInput):
@@ -72,7 +72,7 @@ class IndexedDataset:
         return cls(pieces, origins)
 
     @property
-    def recipe(self) -> list[dict[str, Any]]:
+    def descriptor(self) -> list[dict[str, Any]]:
         """With a shared spool, how another process can `reopen` this, as JSON."""
         steps = np.diff(self._gaps, prepend=0).astype("<i8")
         origins = [each.origin() if isinstance(each, ParquetInput) else each for each in self._origins]
@@ -105,7 +105,7 @@ class IndexedDataset:
         overflow.seal()
         return cls(pieces)._only(kept)
 
-    def sifted(self, source: Source, columns: Sequence[str]) -> Self:
+    def without_bad_rows(self, source: Source, columns: Sequence[str]) -> Self:
         """Without the rows that the source skips."""
         return self._only(chunk.rows for chunk in source.sift(regroup(self._everything(lambda: columns))))
 
@@ -117,7 +117,7 @@ class IndexedDataset:
         numbers = np.concatenate([*skipped, np.arange(end, self._starts[-1])])
         return type(self)(self._pieces, self._origins, numbers - np.arange(len(numbers)))
 
-    def has_the_rows_of(self, other: Self) -> bool:
+    def has_same_rows(self, other: Self) -> bool:
         """Of the same source."""
         return len(self) == len(other) and np.array_equal(self._gaps, other._gaps)
 
@@ -126,9 +126,9 @@ class IndexedDataset:
 
     def take(self, rows: Ints, columns: Sequence[str]) -> Iterator[Chunk]:
         """The rows with these numbers, which ascend. The chunks have the source's numbers for them."""
-        return self.again(rows + np.searchsorted(self._gaps, rows, side="right"), columns)
+        return self.take_by_source_row(rows + np.searchsorted(self._gaps, rows, side="right"), columns)
 
-    def again(self, rows: Ints, columns: Sequence[str]) -> Iterator[Chunk]:
+    def take_by_source_row(self, rows: Ints, columns: Sequence[str]) -> Iterator[Chunk]:
         """Likewise, but by the source's numbers."""
         return regroup(self._take(rows, columns))
 

@@ -25,7 +25,7 @@ class NoFilesError(InputError):
     """A path was listed, and holds no data. A listing that fails raises another error."""
 
 
-class Found(NamedTuple):
+class DataFile(NamedTuple):
     """A file of data."""
 
     path: Location
@@ -35,7 +35,7 @@ class Found(NamedTuple):
     """What its Delta Lake table's log says of it."""
 
 
-def find(data: Any, order: FileOrder = "natural") -> list[Found]:
+def find(data: Any, order: FileOrder = "natural") -> list[DataFile]:
     """Return the files of one path or several: in the order given, and by name within each."""
     given = list(data) if isinstance(data, list | tuple) else [data]
     if not all(isinstance(each, str | os.PathLike | RemotePath) for each in given):
@@ -72,7 +72,7 @@ class _Lister:
         self._order = order
         self._tables = TableFinder()
 
-    def expand(self, path: Location) -> list[Found]:
+    def expand(self, path: Location) -> list[DataFile]:
         """Return the files of a file, a folder or a glob. Only part of a Delta Lake table may have none."""
         root = _without_options(str(path))
         if path.exists():
@@ -92,7 +92,7 @@ class _Lister:
             raise NoFilesError(f"There are no data files in {path}.")
         return found
 
-    def _files_of(self, path: Location, root: str) -> Iterator[Found]:
+    def _files_of(self, path: Location, root: str) -> Iterator[DataFile]:
         log = self._log_above(path)
         return self._walk(path, root) if log is None else self._live_files(log, path, root)
 
@@ -102,9 +102,9 @@ class _Lister:
             return self._tables.above(_real(path))
         return None
 
-    def _walk(self, path: Location, root: str) -> Iterator[Found]:
+    def _walk(self, path: Location, root: str) -> Iterator[DataFile]:
         if not path.is_dir():
-            yield Found(path, _partitions_below(root, path))
+            yield DataFile(path, _partitions_below(root, path))
             return
         children = files.children(path)
         if is_run(children):
@@ -116,12 +116,12 @@ class _Lister:
             is_link = isinstance(child, Path) and child.is_symlink()
             yield from self._files_of(child, root) if is_link else self._walk(child, root)
 
-    def _live_files(self, log: DeltaLog, path: Location, root: str) -> Iterator[Found]:
+    def _live_files(self, log: DeltaLog, path: Location, root: str) -> Iterator[DataFile]:
         outer_partitions = _partitions_below(root, path / "_" if path.is_dir() else path)
-        fixed = constants(f"{files.locate(root or '.').absolute()}/")
+        fixed = partition_values(f"{files.locate(root or '.').absolute()}/")
         for file in self._in_order_of_writing(log.files_under(_real(path))):
             own_partitions = [name for name in file.partition_values if name not in fixed]
-            yield Found(file.path, list(dict.fromkeys([*outer_partitions, *own_partitions])), file)
+            yield DataFile(file.path, list(dict.fromkeys([*outer_partitions, *own_partitions])), file)
 
     def _in_order_of_writing(self, live: list[DeltaFile]) -> Iterator[DeltaFile]:
         """Yield a table's files by folder. One write numbers its files, but several can only be told apart by time."""
@@ -149,7 +149,7 @@ def _real(path: Location) -> Location:
 
 
 def _partitions_below(root: str, file: Location) -> list[str]:
-    return list(constants(_without_options(str(file)).removeprefix(root)))
+    return list(partition_values(_without_options(str(file)).removeprefix(root)))
 
 
 def _without_options(path: str) -> str:
@@ -157,7 +157,7 @@ def _without_options(path: str) -> str:
     return str(replace(location, query="")) if isinstance(location, RemotePath) else path
 
 
-def constants(path: str) -> dict[str, str]:
+def partition_values(path: str) -> dict[str, str]:
     """Return the columns in a path's folders, as Hive and Spark write them: `day=2026-01-01/`."""
     pairs = (folder.partition("=") for folder in re.split(r"[/\\]", _without_options(path))[:-1])
     return {unquote(key): "" if value == _HIVE_NULL else unquote(value) for key, sign, value in pairs if key and sign}

@@ -44,7 +44,7 @@ def check_matches(join: Join, file_name: str, file_keys: pa.Array, data_keys: It
     matched = 0
     parts = []
     for keys in data_keys:
-        has_match = np.asarray(join.places(keys).is_valid())
+        has_match = np.asarray(join.match_keys(keys).is_valid())
         rows += len(keys)
         matched += int(has_match.sum())
         parts.append(_comparable(keys.filter(~has_match & (to_id(keys, join.rules).lengths > 0))))

@@ -51,7 +51,7 @@ class Join(BaseModel):
     def _index(self) -> _Index:
         return _Index(self.table)
 
-    def places(self, keys: pa.Array) -> pa.Array:
+    def match_keys(self, keys: pa.Array) -> pa.Array:
         """Each key's row in the table, or null."""
         bags, ids = to_id(keys, self.rules), self._index.ids
         nearest = np.minimum(np.searchsorted(ids, bags.ids), len(ids) - 1)
@@ -61,7 +61,7 @@ class Join(BaseModel):
 
     def cells(self, keys: pa.Array) -> dict[str, pa.Array]:
         """Return the file's cells for these keys, with nulls where it has no row."""
-        places = self.places(keys)
+        places = self.match_keys(keys)
         return {name: self._index.batch[name].take(places) for name in self.columns}
 
     def widen(self, chunk: Chunk, locate: Locate) -> Chunk:
@@ -76,7 +76,7 @@ class Join(BaseModel):
         return Chunk(pa.record_batch(columns | added), chunk.rows)
 
 
-def needed(joins: Sequence[Join], columns: Iterable[str]) -> list[str]:
+def source_columns(joins: Sequence[Join], columns: Iterable[str]) -> list[str]:
     """Return the data's own columns from which these follow."""
     for join in reversed(joins):
         sent = {overlay.name for overlay in join.sent}
@@ -85,7 +85,7 @@ def needed(joins: Sequence[Join], columns: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(columns))
 
 
-def widen(joins: Sequence[Join], chunk: Chunk, locate: Locate) -> Chunk:
+def apply_joins(joins: Sequence[Join], chunk: Chunk, locate: Locate) -> Chunk:
     """Return the chunk with the columns of every file whose key it has."""
     for join in joins:
         if join.key in chunk.batch.schema.names:
@@ -97,7 +97,7 @@ def still_to_make(joins: Sequence[Join], source: Source) -> tuple[Join, ...]:
     """Return the joins, less those that the data has been through already: it has all their columns and no key."""
     remaining: list[Join] = []
     for join in joins:
-        [key] = needed(remaining, [join.key])
+        [key] = source_columns(remaining, [join.key])
         if not source.has(key):
             source.discover()
         if source.has(key) or not all(map(source.has, join.columns)):
@@ -107,7 +107,7 @@ def still_to_make(joins: Sequence[Join], source: Source) -> tuple[Join, ...]:
 
 def with_sent_columns(joins: Sequence[Join], source: Source, overlay_of: Callable[[str], Overlay]) -> tuple[Join, ...]:
     """Return the joins, set to prefer the data's own values."""
-    may_have_any = any(each.keyed for each in source.inputs)  # Any record may bring a column.
+    may_have_any = any(each.keyed for each in source.readers)  # Any record may bring a column.
     result = []
     for join in joins:
         sent = tuple(overlay_of(name) for name in join.columns if may_have_any or source.has(name))
@@ -175,7 +175,7 @@ class SideFile:
         if source.has(flag.file_key):
             source.require([flag.file_key], "which --join names")
             return
-        if source.inputs[0].is_nameless:
+        if source.readers[0].is_nameless:
             advice = f"It has no header: list its columns, key first, as in {flag.path}:{flag.key},NAME,NAME."
         elif source.has(flag.key):
             advice = f"The file's key comes first: write {flag.path}:{flag.key}={flag.file_key}."
@@ -205,7 +205,7 @@ class SideFile:
 
     def _read_all(self, columns: Sequence[str]) -> Chunk:
         source = self.source
-        source.require(columns, f"which {source.inputs[0].name} has")
+        source.require(columns, f"which {source.readers[0].name} has")
         tables = []
         size = 0
         for chunk in source.chunks([self._file_key, *columns]):
@@ -217,7 +217,7 @@ class SideFile:
                     "memory. Name the columns that you don't need in --ignore, or join it to the data beforehand."
                 )
         if not tables:
-            raise source.empty()
+            raise source.no_rows_error()
         try:
             table = pa.concat_tables(tables, promote_options="permissive")
         except pa.ArrowException as error:

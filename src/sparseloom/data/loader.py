@@ -76,7 +76,7 @@ class SampledLoader:
         chunks = in_parts(self._shelf.take(rows, self._schema.columns), self._most_chunk_rows)
         return [self._schema.encode(chunk, self._locate) for chunk in parallel.while_wanted(chunks)]
 
-    def at(self, step: int) -> Examples | None:
+    def examples_at(self, step: int) -> Examples | None:
         """This feed's rows of a step's batch, counting steps from 0. None if a short batch has none for it."""
         epoch, within = divmod(step, self.steps_per_epoch)
         number, batch = divmod(within, self._order.steps_per_window)
@@ -101,7 +101,7 @@ class SampledLoader:
             return _Window(epoch, number, rows, positions, held.examples)
         return _Window(epoch, number, rows, positions, self.load(rows) if len(rows) else None)
 
-    def each(self, first_step: int) -> Generator[Examples | None, None, None]:
+    def iter_steps(self, first_step: int) -> Generator[Examples | None, None, None]:
         """`at` every step from one on. The epoch's next window is read meanwhile."""
         length, size = self.steps_per_epoch, self._order.steps_per_window
         first_epoch, start = divmod(first_step, length)
@@ -112,11 +112,11 @@ class SampledLoader:
                     self._make_room()
                     self._held = next(windows)
                     for within in range(max(start, number * size), min((number + 1) * size, length)):
-                        yield self.at(epoch * length + within)
+                        yield self.examples_at(epoch * length + within)
             start = 0
 
     def batches(self, first_step: int) -> Generator[Batch, None, None]:
-        with closing(self.each(first_step)) as each:
+        with closing(self.iter_steps(first_step)) as each:
             for step, examples in enumerate(each, first_step):
                 assert examples is not None
                 yield Batch(examples, (step + 1) % self.steps_per_epoch == 0)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from sparseloom.data.cells.numbers import Mark
+from sparseloom.data.cells.numbers import DecimalSeparator
 from sparseloom.data.formats.base import Escape, FileOrder, Format, Int96Unit, Role
 from sparseloom.data.schema import Task, Transform
 
@@ -66,7 +66,7 @@ class Reading(Settings):
     """Of the text files that turn out not to be Unicode. By default it is told from each one."""
     escape: Escape | None = None
     on_bad_rows: OnBadRows | None = None
-    decimal: Mark | None = None
+    decimal: DecimalSeparator | None = None
     separator: Separator | None = None
     missing: Words = ()
     """Further words for a missing value."""

@@ -25,7 +25,7 @@ def window_rows(columns: int) -> int:
     return min(max(WINDOW_IDS // columns, 1 << 16), 1 << 20)
 
 
-def narrowed(window: int, rows: int, columns: int, ids_per_row: float) -> int:
+def window_rows_with_lists(window: int, rows: int, columns: int, ids_per_row: float) -> int:
     """Return the rows in a window once the ids in lists are counted.
 
     Lists that at most double a window leave it alone. Otherwise it shrinks to about `WINDOW_IDS`: with 1,000 ids a row,
@@ -76,7 +76,7 @@ class Sampler:
         """In a full batch."""
         return -(-min(self.batch_size, self.rows - self.held_out) // self.slice_size)
 
-    def rows_in(self, step: int) -> int:
+    def batch_size_at(self, step: int) -> int:
         """The size of a step's batch, counting steps from 0."""
         return min(self.batch_size, self.rows - self.held_out - step % self.steps_per_epoch * self.batch_size)
 

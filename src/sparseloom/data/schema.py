@@ -12,12 +12,12 @@ from sparseloom import notices
 from sparseloom.arrays import Array, Floats, Indices
 from sparseloom.data.bad_rows import BadRows, Locate, column_errors, raise_if_any
 from sparseloom.data.cells.ids import SEPARATOR, Bags, as_lists, items_of, to_bags, to_id, to_vectors, to_weighted
-from sparseloom.data.cells.numbers import Mark, numbers, to_words
+from sparseloom.data.cells.numbers import DecimalSeparator, numbers, to_words
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
 from sparseloom.data.examples import GROUP, Examples, interleave
 from sparseloom.data.formats.base import Chunk, Role
 from sparseloom.data.join_overrides import Overlay
-from sparseloom.data.joins import Join, needed, still_to_make, widen, with_sent_columns
+from sparseloom.data.joins import Join, apply_joins, source_columns, still_to_make, with_sent_columns
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.kernels.parse import encode
@@ -64,15 +64,21 @@ class Feature(_Model):
         """Return cells of text as the lists that they stand for."""
         return as_lists(*items_of(array, self.separator, self.rules))
 
-    def numbers(self, array: pa.Array, mark: Mark | None) -> Floats:
+    def numbers(self, array: pa.Array, decimal_separator: DecimalSeparator | None) -> Floats:
         """Return the values of a numeric column, with NaN for the missing: [rows], or for vectors [rows, size]."""
         if self.vector_edges:
-            return to_vectors(array, len(self.vector_edges), self.separator, mark, self.rules)
+            return to_vectors(array, len(self.vector_edges), self.separator, decimal_separator, self.rules)
         unit = f' in "{self.rules.units[0]}"' if self.rules.units else ""
         advice = "name the word in --missing, or the column in --categorical"
-        return numbers(array, f"not a number{unit}. Fix the row", advice=advice, mark=mark, rules=self.rules)
+        return numbers(
+            array,
+            f"not a number{unit}. Fix the row",
+            advice=advice,
+            decimal_separator=decimal_separator,
+            rules=self.rules,
+        )
 
-    def encode(self, array: pa.Array, mark: Mark | None = None) -> tuple[Bags, Floats | None]:
+    def encode(self, array: pa.Array, decimal_separator: DecimalSeparator | None = None) -> tuple[Bags, Floats | None]:
         """Return the column's bags, with their ids' weights if it is `weighted`."""
         if self.role == "categorical":
             return to_id(array, self.rules), None
@@ -81,9 +87,9 @@ class Feature(_Model):
             bags = bags if self.length is None else bags.newest(self.length)
             return bags, np.repeat(1 / np.maximum(bags.lengths, 1).astype(np.float32), bags.lengths)
         if self.role == "weighted":
-            bags, weights = to_weighted(array, self.separator, mark, self.rules)
+            bags, weights = to_weighted(array, self.separator, decimal_separator, self.rules)
             return bags, self._transformed(weights)
-        values = self.numbers(array, mark)
+        values = self.numbers(array, decimal_separator)
         if self.vector_edges:
             return self._encode_vectors(values)
         # A missing number is id 0, so that a model learns what missing means.
@@ -125,10 +131,10 @@ class Label(_Model):
     """A label's two words, as `numerals.word` gives them. Without a negative one, any other will do."""
     rules: CellRules = DEFAULT_RULES
 
-    def encode(self, array: pa.Array, may_be_blank: bool, mark: Mark | None = None) -> Floats:
+    def encode(self, array: pa.Array, may_be_blank: bool, decimal_separator: DecimalSeparator | None = None) -> Floats:
         if self.positive is None:
             advice = "name another --label, or if it has two words say which is --positive"
-            values = numbers(array, advice=advice, truths=True, mark=mark, rules=self.rules)
+            values = numbers(array, advice=advice, truths=True, decimal_separator=decimal_separator, rules=self.rules)
         else:
             words, codes = to_words(array)
             values = np.array([self._meaning(each) for each in words], np.float32)[codes]
@@ -154,7 +160,7 @@ class Schema(_Model):
     mean_weight: float = 1.0
     group: str | None = None
     joins: tuple[Join, ...] = ()
-    decimal: Mark | None = None
+    decimal: DecimalSeparator | None = None
     is_new: bool = Field(default=False, exclude=True)
     """Whether the flags in hand made this schema, so that an error may advise other flags."""
 
@@ -162,11 +168,11 @@ class Schema(_Model):
     def columns(self) -> list[str]:
         """Those that the data must have: a join's key stands for the columns that it brings."""
         names = [feature.name for feature in self.features] + [label.name for label in self.labels]
-        return needed(self.joins, [*names, *(name for name in (self.weight, self.group) if name is not None)])
+        return source_columns(self.joins, [*names, *(name for name in (self.weight, self.group) if name is not None)])
 
     @property
     def feature_columns(self) -> list[str]:
-        return needed(self.joins, [feature.name for feature in self.features])
+        return source_columns(self.joins, [feature.name for feature in self.features])
 
     def for_prediction(self, source: Source) -> Self:
         """The schema by which a source's rows are read. Like the next two, it says which of them are bad."""
@@ -200,7 +206,7 @@ class Schema(_Model):
         """Return the columns of the "weight" and the "group", as far as the schema has them and the source doesn't."""
         optional = {"weight": self.weight, "group": self.group}
         joins = still_to_make(self.joins, source)
-        columns = {purpose: needed(joins, [name])[0] for purpose, name in optional.items() if name is not None}
+        columns = {purpose: source_columns(joins, [name])[0] for purpose, name in optional.items() if name is not None}
         if not all(map(source.has, columns.values())):
             source.discover()
         return {purpose: name for purpose, name in optional.items() if name and not source.has(columns[purpose])}
@@ -211,10 +217,10 @@ class Schema(_Model):
     def _reading(self, source: Source, **changes: object) -> Self:
         schema = self.model_copy(update={**changes, "is_new": False})
         source.require(schema.feature_columns, "which the model was trained on", blank_will_do=True)
-        source.require(needed(schema.joins, [label.name for label in schema.labels]), "which is the label")
-        source.require(needed(schema.joins, filter(None, (schema.weight, schema.group))), "which training had")
+        source.require(source_columns(schema.joins, [label.name for label in schema.labels]), "which is the label")
+        source.require(source_columns(schema.joins, filter(None, (schema.weight, schema.group))), "which training had")
         schema = schema.model_copy(update={"joins": with_sent_columns(schema.joins, source, self.overlay_of)})
-        source.check = schema.encode
+        source.check_chunk = schema.encode
         return schema
 
     def overlay_of(self, column: str) -> Overlay:
@@ -236,7 +242,7 @@ class Schema(_Model):
             raise (error if self.is_new else error.without_advice()) from None
 
     def _encode(self, chunk: Chunk, locate: Locate) -> Examples:
-        chunk = widen(self.joins, chunk, locate)
+        chunk = apply_joins(self.joins, chunk, locate)
         rows = len(chunk.rows)
         labels, weights = np.empty((rows, len(self.labels)), np.float32), np.ones(rows, np.float32)
         for number, label in enumerate(self.labels):
@@ -252,7 +258,7 @@ class Schema(_Model):
                 groups["id"][groups["given"]] = bags.ids
         if self.weight is not None:
             with column_errors("weight", self.weight, chunk, locate) as array:
-                weights = numbers(array, mark=self.decimal)
+                weights = numbers(array, decimal_separator=self.decimal)
                 raise_if_any(~(weights >= 0), "but a weight must be a number of at least 0. Fix the row")
         columns = []
         for feature in self.features:

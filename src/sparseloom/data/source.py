@@ -40,25 +40,25 @@ class Source:
         """`data` is a frame, or paths of files, folders or globs."""
         inputs: list[Reader] = [FrameInput(data)] if is_frame(data) else _open_files(data, options)
         self.name = inputs[0].name + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
-        self.inputs, self._opened, self._options = [each for each in inputs if each.stored], inputs, options
+        self.readers, self._opened, self._options = [each for each in inputs if each.stored], inputs, options
         self.starts = [0]
         """The number of each input's first row, as far as reading has got."""
         self.joined: list[Source] = []
-        self.check: Callable[[Chunk, Locate], object] | None = None
+        self.check_chunk: Callable[[Chunk, Locate], object] | None = None
         """If bad rows are skipped, `chunks` leaves out those that this refuses."""
-        self.watch: Callable[[Chunk], None] | None = None
+        self.on_chunk: Callable[[Chunk], None] | None = None
         """Is shown every chunk that `sift` lets through."""
         self._refused = Skipped()
         self._warnings: list[str] = []
         self._reported: set[str] = set()
-        if not self.inputs:
-            raise self.empty()
+        if not self.readers:
+            raise self.no_rows_error()
 
     @property
     def columns(self) -> list[str]:
         """The first file's. If records name their own columns, all that any file has."""
-        lists = [each.columns for each in self.inputs if each.keyed] if self.inputs[0].keyed else []
-        names = (max(lists, key=len) if lists else self.inputs[0].columns).copy()
+        lists = [each.columns for each in self.readers if each.keyed] if self.readers[0].keyed else []
+        names = (max(lists, key=len) if lists else self.readers[0].columns).copy()
         for columns in lists:
             seen = {name.casefold() for name in names}
             names += [name for name in columns if name.casefold() not in seen]
@@ -72,18 +72,18 @@ class Source:
 
     @property
     def estimated_rows(self) -> int | None:
-        estimates = [each.estimated_rows for each in self.inputs]
+        estimates = [each.estimated_rows for each in self.readers]
         return None if None in estimates else sum(filter(None, estimates))
 
     def discover(self) -> None:
-        for each in self.inputs:
+        for each in self.readers:
             each.discover()
 
-    def empty(self) -> InputError:
+    def no_rows_error(self) -> InputError:
         return InputError(f"There are no rows in {self.name}. {self._skips()}".strip())
 
     def has(self, column: str) -> bool:
-        return any(each.has(column) for each in self.inputs)
+        return any(each.has(column) for each in self.readers)
 
     def require(self, columns: Sequence[str], why: str, *, blank_will_do: bool = False) -> None:
         """Refuse data that lacks one of these columns.
@@ -91,11 +91,11 @@ class Source:
         Records that name their own columns may leave one out in any file, so long as some file has it. If
         `blank_will_do`, a sparse format needs only one of the columns.
         """
-        for each in self.inputs:
+        for each in self.readers:
             if not all(map(each.has, columns)):
                 each.discover()
         present = set(filter(self.has, columns))
-        for each in self.inputs:
+        for each in self.readers:
             may_lack_any = each.sparse and blank_will_do and present
             for column in columns:
                 if not (each.has(column) or (each.keyed and (column in present or may_lack_any))):
@@ -112,7 +112,7 @@ class Source:
 
     def _chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
         end = 0
-        for number, each in enumerate(self.inputs):
+        for number, each in enumerate(self.readers):
             self.starts[number : number + 1] = [end]
             for batch in each.batches(columns):
                 if batch.num_rows:
@@ -123,20 +123,20 @@ class Source:
         """One pass over this source's rows, without those that are to be skipped. The others keep their numbers."""
         count = 0
         for chunk in chunks:
-            while self.check and self._options.skip_bad_rows and len(chunk.rows):
+            while self.check_chunk and self._options.skip_bad_rows and len(chunk.rows):
                 try:
-                    self.check(chunk, lambda row: "")  # Finding a line is slow.
+                    self.check_chunk(chunk, lambda row: "")  # Finding a line is slow.
                     break
                 except BadRows as error:
                     if error.wrong is None:
-                        self.check(chunk, self.locate)
+                        self.check_chunk(chunk, self.locate)
                         raise
                     count += int(error.wrong.sum())
                     self._refused.note(count, partial(self._place, int(chunk.rows[error.wrong.argmax()]), error.cause))
                     chunk = Chunk(chunk.batch.filter(~error.wrong), chunk.rows[~error.wrong])
             if len(chunk.rows):
-                if self.watch:
-                    self.watch(chunk)
+                if self.on_chunk:
+                    self.on_chunk(chunk)
                 yield chunk
 
     def _place(self, row: int, cause: str) -> str:
@@ -144,10 +144,10 @@ class Source:
 
     def locate(self, row: int) -> str:
         number = bisect_right(self.starts, row) - 1
-        return self.inputs[number].locate(row - self.starts[number])
+        return self.readers[number].locate(row - self.starts[number])
 
     def identity(self) -> list[dict[str, str]]:
-        own = [{"name": each.name, "digest": each.digest()} for each in self.inputs]
+        own = [{"name": each.name, "digest": each.digest()} for each in self.readers]
         return [*own, *(each for side in self.joined for each in side.identity())]
 
     def warn(self, text: str) -> None:

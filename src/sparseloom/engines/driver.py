@@ -177,7 +177,7 @@ class DistributedRunner:
             job=job,
             encoding=planned.start.encoding,
             order=stint.order,
-            recipe=list(stint.shelf.recipe),
+            recipe=list(stint.shelf.descriptor),
             folder=str(planned.folder.path.absolute()),
             shards=[str(address) for address in control.shards()],
             workers=workers,

@@ -90,7 +90,7 @@ def _work_on(task: Task, ask: Ask, learner: TrainStep, backend: ShardedBackend, 
     if own is None:
         _run_async(task, ask, feed, learner, backend)
     else:
-        with closing(feed.each(task.first_step - task.origin)) as batches:
+        with closing(feed.iter_steps(task.first_step - task.origin)) as batches:
             _run_sync(task, ask, batches, learner, backend, number, own)
 
 
@@ -110,7 +110,7 @@ def _run_sync(
             return
         with learner.clock("read"):
             examples = next(batches)
-        slices = -(-task.order.rows_in(step - task.origin) // task.order.slice_size)
+        slices = -(-task.order.batch_size_at(step - task.origin) // task.order.slice_size)
         leaves: list[tuple[int, SparseGradients]] = []
         reports = []
         if examples is not None:
@@ -127,7 +127,7 @@ def _run_async(task: Task, ask: Ask, feed: SampledLoader, learner: TrainStep, ba
         if (claim := ask("claim")).get("over"):
             return None
         with learner.clock("read"):
-            examples = feed.at(claim["step"] - task.origin)
+            examples = feed.examples_at(claim["step"] - task.origin)
         assert examples is not None
         with parallel.limit(1):
             return claim, learner.fetch(examples, task.full_size, claim["step"])

@@ -15,7 +15,7 @@ from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells.ids import Bags, to_id
 from sparseloom.data.cells.rules import CellRules
 from sparseloom.data.examples import Examples, interleave
-from sparseloom.data.joins import Join, needed
+from sparseloom.data.joins import Join, source_columns
 from sparseloom.data.schema import Schema
 from sparseloom.kernels import memory
 from sparseloom.kernels.parse.buckets import bucketize_columns
@@ -56,7 +56,9 @@ class Encoder:
         joined = self._joined(joins, instances)
         parts = [self._encode(group, instances, joined) for group in self._groups]
         is_plain = len(joins) == len(self._schema.joins)
-        instances.require(self.columns if is_plain else needed(joins, [each.name for each in self._schema.features]))
+        instances.require(
+            self.columns if is_plain else source_columns(joins, [each.name for each in self._schema.features])
+        )
 
         rows, fields = len(instances), len(self._places)
         lengths = np.concatenate([bags.lengths for bags, _ in parts], dtype=np.uint32).reshape(fields, rows)
@@ -90,7 +92,7 @@ class Encoder:
                 continue
             keys = columns[join.key] if join.key in columns else instances.cells([join.key])
             try:
-                places = join.places(keys)
+                places = join.match_keys(keys)
             except BadCell as error:
                 raise self._refusal(error, keys, [join.key], instances) from None
             for name in names:
@@ -130,7 +132,7 @@ class Encoder:
 
     def _refusal(self, error: BadCell, array: pa.Array, names: list[str], instances: Instances) -> BadRequest:
         column, row = divmod(error.position, len(instances))
-        name = names[column] if instances.has(names[column]) else needed(self._schema.joins, [names[column]])[0]
+        name = names[column] if instances.has(names[column]) else source_columns(self._schema.joins, [names[column]])[0]
         return bad_cell(error, array, instances.field(name, row))
 
 

@@ -14,7 +14,7 @@ from sparseloom.arrays import Array, Ids, Ints
 from sparseloom.data.bad_rows import shown
 from sparseloom.data.cells.ids import BadCell, Bags, to_id
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
-from sparseloom.data.discovery import Found
+from sparseloom.data.discovery import DataFile
 from sparseloom.data.formats import decoding
 from sparseloom.data.formats.base import MAY_SKIP, UNNAMED, Options, Reader, is_list
 from sparseloom.data.formats.blocks import too_long, undecodable_lines
@@ -51,7 +51,7 @@ class Lot(NamedTuple):
     locate: Locate
 
 
-def read_vectors(file: Found, ids_path: Location | None, reading: IdReading) -> Iterator[Lot]:
+def read_vectors(file: DataFile, ids_path: Location | None, reading: IdReading) -> Iterator[Lot]:
     """Yield a file's ids and vectors. An npy file's ids are in `ids_path`, or else are its rows' numbers."""
     path = file.path
     content = FileReader(path)

@@ -14,7 +14,7 @@ def identify(source: Source | None, folder: CheckpointDirectory) -> Identity:
     """Files by their bytes, but an engine's copy of a frame by its rows: Spark never writes the same bytes twice."""
     if source is None:
         return []
-    if not source.inputs[0].name.startswith(str(folder.scratch)):
+    if not source.readers[0].name.startswith(str(folder.scratch)):
         return source.identity()
     digest, waiting = xxhash.xxh3_128(), None
     for chunk in source.chunks(source.columns):

@@ -71,7 +71,7 @@ class Model:
         with thread_pool.limit(self._threads), factory.in_use(self._job):
             metrics = self._predictor.evaluate(examples for _, examples in self._encoded(source, schema, ()))
         if not metrics.examples:
-            raise source.empty()
+            raise source.no_rows_error()
         return metrics.scores()
 
     def _open(

@@ -15,7 +15,7 @@ from sparseloom.data.bad_rows import column_errors
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats.base import Chunk, Role
 from sparseloom.data.join_checks import check_matches
-from sparseloom.data.joins import SideFile, needed
+from sparseloom.data.joins import SideFile, source_columns
 from sparseloom.data.profiling.column_checks import LateFractions, check_features, check_label
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler
 from sparseloom.data.schema import Label, Schema
@@ -76,11 +76,13 @@ class DataPreparer:
             if (names := roles.brought_by(side))
         ]
         self._joins = [join for _, join, _ in self._sides]
-        self._columns = needed(self._joins, roles.columns)
+        self._columns = source_columns(self._joins, roles.columns)
         self.valid = None if valid is None else Source(valid, options._replace(known=self._columns))
         if self.valid:
-            self.valid.require(needed(self._joins, roles.labels), "which the training data has")
-            self.valid.require(needed(self._joins, roles.features), "which the training data has", blank_will_do=True)
+            self.valid.require(source_columns(self._joins, roles.labels), "which the training data has")
+            self.valid.require(
+                source_columns(self._joins, roles.features), "which the training data has", blank_will_do=True
+            )
 
     @contextmanager
     def survey(self, folder: Location, progress: Progress, streams: bool) -> Iterator[PreparedData]:
@@ -91,11 +93,11 @@ class DataPreparer:
             shelf = (
                 None
                 if streams
-                else IndexedDataset.of(source, self._columns, spool, None if job.no_shuffle else window_rows)
+                else IndexedDataset.from_source(source, self._columns, spool, None if job.no_shuffle else window_rows)
             )
             seen, survey, schema, unsettled = self.look(None if job.no_shuffle else shelf)
             if shelf is not None and job.on_bad_rows == "skip":
-                shelf = shelf.sifted(source, self._columns) if job.no_shuffle else seen
+                shelf = shelf.without_bad_rows(source, self._columns) if job.no_shuffle else seen
             rows = len(seen)
             probe = list(
                 seen.take(sampler.stratified_sample(rows, min(rows, PROBE_ROWS), job.seed, "probe"), schema.columns)
@@ -132,19 +134,19 @@ class DataPreparer:
         seen = IndexedDataset.head(source, self._columns, HEAD_ROWS) if shelf is None else shelf
         for last_round in (False, False, True):
             if not len(seen):
-                raise source.empty()
+                raise source.no_rows_error()
             survey = Profiler(seen, source.locate, self._joins)
             found = FeatureSurvey(job, roles.declared_forms(), survey, roles.target_questions())
-            schema = survey.complete(roles.schema(found.features, survey.facts, self._joins))
-            source.check = schema.encode
+            schema = survey.complete(roles.schema(found.features, survey.stats, self._joins))
+            source.check_chunk = schema.encode
             if not skips or last_round:
                 break
             sound = (
                 IndexedDataset.head(source, self._columns, HEAD_ROWS)
                 if shelf is None
-                else shelf.sifted(source, self._columns)
+                else shelf.without_bad_rows(source, self._columns)
             )
-            if sound.has_the_rows_of(seen):
+            if sound.has_same_rows(seen):
                 break
             seen = sound
         if not skips:
@@ -172,7 +174,7 @@ class DataPreparer:
             if self.roles.declared_task(label.name) is not None:
                 continue
             try:
-                check_label(label, survey.facts[label.name], rows)
+                check_label(label, survey.stats[label.name], rows)
             except InputError as error:
                 if is_whole or not self._glance or self._job.no_shuffle:
                     raise
@@ -194,16 +196,16 @@ class DataPreparer:
     def _watch_the_rest(self, late: LateFractions, shelf: IndexedDataset | None) -> None:
         """Of an unshuffled run's rows: now if they are on a shelf, or else as they stream."""
         if shelf is None:
-            self.source.watch = late.look
+            self.source.on_chunk = late.check
         elif late.columns:
             for chunk in shelf.scan(lambda: late.columns):
-                late.look(chunk)
+                late.check(chunk)
                 if not late.columns:
                     break
 
     @property
     def formats(self) -> str:
-        counts = Counter(each.format for each in self.source.inputs)
+        counts = Counter(each.format for each in self.source.readers)
         return "; ".join(name if counts.total() == 1 else f"{name} ({count:,})" for name, count in counts.items())
 
     def _describe(self, schema: Schema) -> list[str]:
@@ -219,7 +221,7 @@ class DataPreparer:
                 if each.role == role
             )
         used = {name.casefold() for name in self.roles.columns}
-        everywhere = [*self.roles.everything, *(name for each in self.source.inputs for name in each.columns)]
+        everywhere = [*self.roles.everything, *(name for each in self.source.readers for name in each.columns)]
         unused = {name.casefold(): name for name in everywhere if name.casefold() not in used}
         lines["ignored"] = ", ".join(unused.values())
         return [f"{title:12}{printable(text)}" for title, text in lines.items() if text]

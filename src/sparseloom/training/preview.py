@@ -11,7 +11,7 @@ from sparseloom.data.bad_rows import column_errors, shown
 from sparseloom.data.cells.ids import as_lists, items_of, to_bags, to_id
 from sparseloom.data.cells.numbers import numbers
 from sparseloom.data.formats.base import Chunk
-from sparseloom.data.joins import widen
+from sparseloom.data.joins import apply_joins
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
@@ -58,14 +58,14 @@ def preview(job: Job, data: Any, rows: int) -> Preview:
 
 def _first_rows(source: Source, schema: Schema, rows: int) -> Chunk:
     """Return them with the unused columns too, if those can be read. Training never tries them."""
-    unused = [name for name in source.columns if all(each.keyed or each.has(name) for each in source.inputs)]
+    unused = [name for name in source.columns if all(each.keyed or each.has(name) for each in source.readers)]
     try:
         chunk = next(source.chunks(list(dict.fromkeys([*unused, *schema.columns]))))
     except InputError:
         chunk = next(source.chunks(schema.columns))
     chunk = Chunk(chunk.batch.slice(0, rows), chunk.rows[:rows])
     schema.encode(chunk, source.locate)
-    return widen(schema.joins, chunk, source.locate)
+    return apply_joins(schema.joins, chunk, source.locate)
 
 
 def _role(schema: Schema, name: str) -> str:
@@ -83,7 +83,9 @@ def _understood(schema: Schema, name: str, cells: pa.Array) -> pa.Array:
     for feature in schema.features:
         if feature.name == name:
             return _as_read(feature, cells, schema)
-    return pa.array(numbers(cells, mark=schema.decimal), from_pandas=True) if name == schema.weight else cells
+    return (
+        pa.array(numbers(cells, decimal_separator=schema.decimal), from_pandas=True) if name == schema.weight else cells
+    )
 
 
 def _as_read(feature: Feature, cells: pa.Array, schema: Schema) -> pa.Array:

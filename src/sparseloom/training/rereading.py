@@ -11,7 +11,7 @@ from sparseloom.config.roles import options_of
 from sparseloom.data import sampler
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.join_checks import check_matches
-from sparseloom.data.joins import Join, SideFile, needed, widen
+from sparseloom.data.joins import Join, SideFile, apply_joins, source_columns
 from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.data.spill import SpillFile
@@ -35,15 +35,15 @@ def shelved(job: Job, schema: Schema, source: Source, folder: Location, progress
     schema.for_training(source)
     window_rows = None if job.no_shuffle else sampler.window_rows(len(schema.features))
     with closing(SpillFile(folder, progress.reading, shared=job.distributed)) as spool:
-        yield IndexedDataset.of(source, schema.columns, spool, window_rows)
+        yield IndexedDataset.from_source(source, schema.columns, spool, window_rows)
 
 
 def sound_rows(job: Job, schema: Schema, source: Source, shelf: IndexedDataset) -> IndexedDataset:
     """Return the shelf without the bad rows that the job skips. If none is left, the fault is not in a few rows."""
     schema.for_training(source)
-    sound = shelf.sifted(source, schema.columns) if job.on_bad_rows == "skip" else shelf
+    sound = shelf.without_bad_rows(source, schema.columns) if job.on_bad_rows == "skip" else shelf
     if len(shelf) and not len(sound):
-        raise source.empty()
+        raise source.no_rows_error()
     source.report()
     return sound
 
@@ -105,5 +105,7 @@ def check_joins(files: Sequence[Rejoined], source: Source, shelf: IndexedDataset
     joins = [file.join for file in files]
     sample = sampler.stratified_sample(len(shelf), min(len(shelf), _ROWS_MATCHED), 0, "sample")
     for join, file_name, file_keys in files:
-        chunks = (widen(joins, chunk, source.locate) for chunk in shelf.take(sample, needed(joins, [join.key])))
+        chunks = (
+            apply_joins(joins, chunk, source.locate) for chunk in shelf.take(sample, source_columns(joins, [join.key]))
+        )
         check_matches(join, file_name, file_keys, (chunk.batch[join.key] for chunk in chunks))

@@ -10,7 +10,7 @@ from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.examples import Examples
 from sparseloom.data.formats.base import in_parts
 from sparseloom.data.loader import DataLoader, SampledLoader, StreamLoader, encode_all
-from sparseloom.data.sampler import BLOCK_ROWS, Sampler, narrowed, stratified_sample, window_rows
+from sparseloom.data.sampler import BLOCK_ROWS, Sampler, stratified_sample, window_rows, window_rows_with_lists
 from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
@@ -98,11 +98,11 @@ def _window_rows(job: Job, schema: Schema, source: Source, shelf: IndexedDataset
     sample = stratified_sample(len(shelf), min(len(shelf), _ROWS_FOR_LIST_LENGTHS), job.seed, "list lengths")
     chunks = in_parts(shelf.take(sample, schema.columns), BLOCK_ROWS)
     ids = sum(len(schema.encode(chunk, source.locate).ids) for chunk in chunks)
-    return narrowed(usual, len(shelf), len(schema.features), ids / len(sample))
+    return window_rows_with_lists(usual, len(shelf), len(schema.features), ids / len(sample))
 
 
 def validation_on(source: Source, schema: Schema) -> BatchFactory:
     schema = schema.for_validation(source)
     if not sum(map(len, encode_all(source, schema))):  # A bad row should show now, not at the first validation.
-        raise source.empty()
+        raise source.no_rows_error()
     return lambda: encode_all(source, schema)

@@ -171,7 +171,7 @@ class _Planner:
             schema = warm.adopt(schema, request.given)
             guesses = warm.guesses_with(guesses, schema, named_roles(request.given))
         job = defaults.resolve(job, schema, found.surveyed_rows, rows, has_valid=intake.valid is not None)
-        columns = [*intake.roles.everything, *(name for each in intake.source.inputs for name in each.columns)]
+        columns = [*intake.roles.everything, *(name for each in intake.source.readers for name in each.columns)]
         return RunState(
             job=job,
             encoding=schema,
@@ -238,7 +238,7 @@ class _Planner:
     def _files(self, source: Source | None) -> list[str]:
         if source is None or source.name.startswith(str(self._folder.scratch)):
             return []
-        return [str(files.locate(each.name).absolute()) for each in source.inputs if not isinstance(each, FrameInput)]
+        return [str(files.locate(each.name).absolute()) for each in source.readers if not isinstance(each, FrameInput)]
 
 
 def _streams(job: Job) -> bool:

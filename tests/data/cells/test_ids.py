@@ -144,7 +144,7 @@ def test_decimals_have_the_bits_that_python_gives_them():
     ],
 )
 def test_commas_in_numbers(texts, mark, expected):
-    assert numbers.numbers(pa.array(texts), "", mark=mark).tolist() == np.float32(expected).tolist()
+    assert numbers.numbers(pa.array(texts), "", decimal_separator=mark).tolist() == np.float32(expected).tolist()
 
 
 @pytest.mark.parametrize("extra", [[], ["four"]], ids=["all numbers", "with text"])

@@ -110,7 +110,9 @@ def test_validation_data_that_is_replaced_during_training_is_an_error(tmp_path, 
 def test_a_worker_gets_the_file_that_the_driver_opened(tmp_path):
     pq.write_table(ROWS, tmp_path / "rows")
     spool = SpillFile(tmp_path, print, shared=True)
-    recipe = json.loads(json.dumps(dataset.IndexedDataset.of(Source(tmp_path / "rows"), ["user"], spool, None).recipe))
+    recipe = json.loads(
+        json.dumps(dataset.IndexedDataset.from_source(Source(tmp_path / "rows"), ["user"], spool, None).descriptor)
+    )
     assert len(dataset.IndexedDataset.reopen(recipe, spool)) == 100
     replace(tmp_path / "rows", pq.write_table)
     with pytest.raises(sl.InputError, match="rows was changed or replaced"):
@@ -142,7 +144,7 @@ def test_chunks_of_long_lists_have_few_rows(write, long_lists, tmp_path, monkeyp
         monkeypatch.setattr(module, "CHUNK_BYTES", 100_000)
     if write:
         write(long_lists, tmp_path / "rows")
-    batches = list(Source(tmp_path / "rows" if write else long_lists).inputs[0].batches(["label", "seen"]))
+    batches = list(Source(tmp_path / "rows" if write else long_lists).readers[0].batches(["label", "seen"]))
     assert max(batch.nbytes for batch in batches) < 120_000
     assert pa.Table.from_batches(batches) == long_lists
 
@@ -170,10 +172,10 @@ def test_batches_to_score_count_ids_however_the_rows_arrive(long_lists, monkeypa
 
 
 def test_short_lists_leave_the_window_as_it_is():
-    assert sampler.narrowed(sampler.window_rows(20), 10**9, 20, 30.5) == sampler.window_rows(20)
-    assert sampler.narrowed(sampler.window_rows(3), 500_000, 3, 52) == sampler.window_rows(3)
-    assert sampler.narrowed(sampler.window_rows(1000), 10**9, 1000, 1100) == sampler.window_rows(1000)
-    assert sampler.narrowed(sampler.window_rows(1), 120_000, 1, 1000) == 16_777
+    assert sampler.window_rows_with_lists(sampler.window_rows(20), 10**9, 20, 30.5) == sampler.window_rows(20)
+    assert sampler.window_rows_with_lists(sampler.window_rows(3), 500_000, 3, 52) == sampler.window_rows(3)
+    assert sampler.window_rows_with_lists(sampler.window_rows(1000), 10**9, 1000, 1100) == sampler.window_rows(1000)
+    assert sampler.window_rows_with_lists(sampler.window_rows(1), 120_000, 1, 1000) == 16_777
 
 
 def test_first_rows_that_do_not_fit_in_memory_are_read_back(long_lists, monkeypatch):

@@ -240,7 +240,7 @@ def test_bad_records_are_named(content, message, save):
 
 def test_a_format_can_be_named_and_is_remembered(save):
     path = save("1|a\n0|b\n")  # Namespaces without features, or two columns?
-    assert Source(path).inputs[0].format.startswith("text")
+    assert Source(path).readers[0].format.startswith("text")
     path = save("1|a x|b\n0|a y|b\n")
     model = train(path, format="vw", epochs=1)
     assert (list(model.store), len(model.predict(path))) == (["a"], 2)

@@ -11,7 +11,7 @@ from sparseloom.arrays import Array, Floats, Ids, Indices, Ints
 from sparseloom.data.bad_rows import BadCell as BadCell
 from sparseloom.data.bad_rows import raise_if_any
 from sparseloom.data.cells.lists import split_text
-from sparseloom.data.cells.numbers import Mark, as_text, buffers, is_text, numbers
+from sparseloom.data.cells.numbers import DecimalSeparator, as_text, buffers, is_text, numbers
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules, numbers_among
 from sparseloom.data.cells.spellings import has_only_digits, is_among, respelled
 from sparseloom.data.formats.base import is_list
@@ -54,7 +54,10 @@ def to_bags(array: pa.Array, separator: str = SEPARATOR, rules: CellRules = DEFA
 
 
 def to_weighted(
-    array: pa.Array, separator: str = SEPARATOR, mark: Mark | None = None, rules: CellRules = DEFAULT_RULES
+    array: pa.Array,
+    separator: str = SEPARATOR,
+    decimal_separator: DecimalSeparator | None = None,
+    rules: CellRules = DEFAULT_RULES,
 ) -> tuple[Bags, Floats]:
     """Return the ids in lists, and their weights. An item is a pair, text such as `red:0.5`, or an id of weight 1."""
     lengths, items = items_of(array, separator, rules)
@@ -67,18 +70,27 @@ def to_weighted(
         keys, weights = items, pa.nulls(len(items), pa.float32())
     try:
         found = _ids(keys, rules)
-        values = numbers(weights, "in which a weight is not a number. Write each as id:weight", mark=mark, rules=rules)
+        values = numbers(
+            weights,
+            "in which a weight is not a number. Write each as id:weight",
+            decimal_separator=decimal_separator,
+            rules=rules,
+        )
     except BadCell as error:
         raise error.of_lists(lengths) from None
     values[np.isnan(values)] = 1
     return _regrouped(found, lengths), values if len(found.ids) == len(values) else values[found.lengths > 0]
 
 
-def to_vectors(array: pa.Array, size: int, separator: str, mark: Mark | None, rules: CellRules) -> Floats:
+def to_vectors(
+    array: pa.Array, size: int, separator: str, decimal_separator: DecimalSeparator | None, rules: CellRules
+) -> Floats:
     """Return lists of `size` numbers as a matrix. A blank cell is a row of NaN."""
     lengths, items = items_of(array, separator, rules)
     try:
-        values = numbers(items, "in which an item is not a number. Fix the row", mark=mark, rules=rules)
+        values = numbers(
+            items, "in which an item is not a number. Fix the row", decimal_separator=decimal_separator, rules=rules
+        )
     except BadCell as error:
         raise error.of_lists(lengths) from None
     whole = lengths == size

@@ -15,7 +15,7 @@ from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules, numbers_among
 from sparseloom.data.formats.base import is_list
 from sparseloom.kernels.parse import encode
 
-Mark: TypeAlias = Literal[".", ","]
+DecimalSeparator: TypeAlias = Literal[".", ","]
 """The decimal mark. It only matters for a number such as 1,234."""
 
 LARGEST_NUMBER = 1e19
@@ -49,7 +49,7 @@ def numbers(
     *,
     advice: str = "",
     truths: bool = False,
-    mark: Mark | None = None,
+    decimal_separator: DecimalSeparator | None = None,
     rules: CellRules = DEFAULT_RULES,
 ) -> Floats:
     """Read a column that must hold numbers, with NaN for the missing. `if_text` and `advice` are a `BadCell`'s."""
@@ -57,11 +57,13 @@ def numbers(
     if styles is not None:
         raise_if_any(styles == TEXT, if_text, advice)
         if (unclear := styles == UNCLEAR).any():
-            mark = mark or implied_mark(bool((styles == DECIMAL_COMMA).any()), bool((styles == GROUPED).any()))
-            if mark is None:
+            decimal_separator = decimal_separator or implied_mark(
+                bool((styles == DECIMAL_COMMA).any()), bool((styles == GROUPED).any())
+            )
+            if decimal_separator is None:
                 fault = "whose comma may mark decimals or thousands. Pass --decimal , for decimals, or else --decimal "
                 raise BadCell(unclear, fault + "'.'", may_be_skipped=False)
-            if mark == ".":
+            if decimal_separator == ".":
                 values[unclear] = np.round(1000 * values[unclear])
     raise_if_any(
         np.abs(values) > LARGEST_NUMBER, f"but numbers must be finite and at most {LARGEST_NUMBER:g}. Fix the row"
@@ -69,7 +71,7 @@ def numbers(
     return values.astype(np.float32)
 
 
-def implied_mark(decimal_commas: bool, grouping_commas: bool) -> Mark | None:
+def implied_mark(decimal_commas: bool, grouping_commas: bool) -> DecimalSeparator | None:
     return None if decimal_commas == grouping_commas else "," if decimal_commas else "."
 
 

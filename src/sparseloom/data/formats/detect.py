@@ -61,7 +61,7 @@ def open_file(path: Location, options: Options = Options(), version: Version | N
         content.compression = None
     opened = _open(content, options)
     opened.format += f", {content.compression}" if content.compression else ""
-    opened.constants = discovery.constants(str(path.absolute()))
+    opened.constants = discovery.partition_values(str(path.absolute()))
     return opened
 
 

@@ -95,10 +95,10 @@ def check_features(
 
 
 def _check_numeric(feature: Feature, sample: ColumnSample, survey: Profiler) -> None:
-    facts = survey.facts.get(feature.name)
+    facts = survey.stats.get(feature.name)
     if facts is None or facts.read_as != "undecided":
         return
-    others_have_commas = any(other["decimal comma"] for other in survey.facts.values() if other.role(None) == "numeric")
+    others_have_commas = any(other["decimal comma"] for other in survey.stats.values() if other.role(None) == "numeric")
     if others_have_commas and sample.has_text and share(sample.cells, r"^-?([1-9]\d{0,2}\.\d{3}|\d{1,3})$") == 1:
         raise InputError(
             f'{survey.locate(facts.firsts["number"])}: the points in column "{feature.name}" may mark thousands, as '
@@ -113,7 +113,7 @@ def _check_numeric(feature: Feature, sample: ColumnSample, survey: Profiler) -> 
 
 
 def _check_categorical(feature: Feature, sample: ColumnSample, survey: Profiler) -> None:
-    name, facts = feature.name, survey.facts[feature.name]
+    name, facts = feature.name, survey.stats[feature.name]
     if not (facts["number"] or facts["text"]):
         notices.warn(
             f'"{name}" is blank in the {survey.rows:,} rows that were looked at, so nothing is learned from it yet.'
@@ -217,14 +217,14 @@ class LateFractions:
         self._source, self._rows = source, survey.rows
         self._rules = {
             name: facts.rules
-            for name, facts in survey.facts.items()
+            for name, facts in survey.stats.items()
             if name in guessed and source.has(name) and facts.read_as == "undecided"
-            if facts.role(survey.decimal_mark(None)) == "categorical" and not facts["fraction"]
+            if facts.role(survey.decimal_separator(None)) == "categorical" and not facts["fraction"]
             if 100 * facts["text"] <= facts["number"]
         }
         self.columns = list(self._rules)
 
-    def look(self, chunk: Chunk) -> None:
+    def check(self, chunk: Chunk) -> None:
         for name, rules in self._rules.items():
             if name in chunk.batch.schema.names and _may_have_fractions(cells := chunk.batch[name]):
                 facts = ColumnStats("numbers", rules=rules)

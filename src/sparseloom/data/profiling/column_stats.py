@@ -13,7 +13,7 @@ from sparseloom.arrays import Array, Ints
 from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells import numbers
 from sparseloom.data.cells.ids import SEPARATOR, to_id, to_weighted
-from sparseloom.data.cells.numbers import LARGEST_NUMBER, Mark, as_text, to_numbers, to_words
+from sparseloom.data.cells.numbers import LARGEST_NUMBER, DecimalSeparator, as_text, to_numbers, to_words
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
 from sparseloom.data.formats.base import Role, is_list
 from sparseloom.data.schema import Task
@@ -116,9 +116,9 @@ class ColumnStats:
         """Whether the column has shown what it holds, which blanks and a single number don't."""
         return self.read_as == "weighted" or bool(self.listed or self["text"] or self.lowest < self.highest)
 
-    def role(self, mark: Mark | None) -> Role:
+    def role(self, decimal_separator: DecimalSeparator | None) -> Role:
         """A few words among fractions make a numeric column with bad cells, to be reported, not a categorical one."""
-        fractional = self["fraction"] or (self["unclear"] and not self["grouped"] and mark != ".")
+        fractional = self["fraction"] or (self["unclear"] and not self["grouped"] and decimal_separator != ".")
         return self.listed or ("numeric" if fractional and 100 * self["text"] <= self["number"] else "categorical")
 
     @property

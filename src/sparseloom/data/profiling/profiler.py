@@ -9,10 +9,10 @@ import numpy as np
 from sparseloom.arrays import Array, Floats
 from sparseloom.data import sampler
 from sparseloom.data.bad_rows import BadRows, Locate, column_errors, without_bad_cells
-from sparseloom.data.cells.numbers import Mark, implied_mark, numbers
+from sparseloom.data.cells.numbers import DecimalSeparator, implied_mark, numbers
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats.base import Chunk
-from sparseloom.data.joins import Join, needed, widen
+from sparseloom.data.joins import Join, apply_joins, source_columns
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.sample import ColumnSample
 from sparseloom.data.schema import Feature, Label, Schema
@@ -28,21 +28,21 @@ _FEWEST_BUCKETS = 8
 class Profiler:
     def __init__(self, shelf: IndexedDataset, locate: Locate, joins: Sequence[Join]) -> None:
         self.rows, self.locate = len(shelf), locate
-        self.facts: Mapping[str, ColumnStats] = {}
+        self.stats: Mapping[str, ColumnStats] = {}
         self._shelf, self._joins = shelf, joins
         self._bad_keys: list[int] = []
 
-    def glance(self, columns: Sequence[str], seed: int) -> dict[str, ColumnSample]:
+    def sample_columns(self, columns: Sequence[str], seed: int) -> dict[str, ColumnSample]:
         """Return a small sample of each column, and a smaller one if there are hundreds."""
         rows = min(max(_GLANCE_CELLS // max(len(columns), 1), _GLANCE_ROWS // 8), _GLANCE_ROWS)
         chunks = list(self.sample(columns, rows, seed, "glance"))
         return {name: ColumnSample.of(chunks, name) for name in columns}
 
-    def count(self, facts: Mapping[str, ColumnStats]) -> None:
+    def collect_stats(self, facts: Mapping[str, ColumnStats]) -> None:
         """Read the columns of `facts` through. One without a role yet is left once it is clearly text or lists."""
-        self.facts = facts
+        self.stats = facts
         wanted = list(facts)
-        for chunk in self._widened(self._shelf.scan(lambda: needed(self._joins, wanted))):
+        for chunk in self._widened(self._shelf.scan(lambda: source_columns(self._joins, wanted))):
             for name in tuple(wanted):
                 with column_errors("column", name, chunk, self.locate) as array:
                     facts[name].add(array, chunk.rows)
@@ -56,7 +56,7 @@ class Profiler:
         for chunk in chunks:
             while len(chunk.rows):
                 try:
-                    yield widen(self._joins, chunk, self.locate)
+                    yield apply_joins(self._joins, chunk, self.locate)
                     break
                 except BadRows as error:
                     if error.wrong is None or error.wrong.all():
@@ -67,17 +67,17 @@ class Profiler:
     def sample(self, columns: Sequence[str], count: int, seed: int, purpose: str = "sample") -> Iterator[Chunk]:
         """Rows from all over."""
         rows = sampler.stratified_sample(self.rows, min(self.rows, count), seed, purpose)
-        return self._widened(self._shelf.take(rows, needed(self._joins, columns)))
+        return self._widened(self._shelf.take(rows, source_columns(self._joins, columns)))
 
     def complete(self, schema: Schema) -> Schema:
         """The schema with what it needs to tell a bad row: each label's other word, and the decimal mark."""
         labels = tuple(label if label.positive is None else self._with_negative(label) for label in schema.labels)
-        return schema.model_copy(update={"labels": labels, "decimal": self.decimal_mark(schema.decimal)})
+        return schema.model_copy(update={"labels": labels, "decimal": self.decimal_separator(schema.decimal)})
 
-    def decimal_mark(self, given: Mark | None) -> Mark | None:
+    def decimal_separator(self, given: DecimalSeparator | None) -> DecimalSeparator | None:
         """Return the mark that the columns of numbers imply, if any of their cells needs one."""
         counted = [
-            facts for facts in self.facts.values() if facts.read_as != "undecided" or facts.role(None) == "numeric"
+            facts for facts in self.stats.values() if facts.read_as != "undecided" or facts.role(None) == "numeric"
         ]
         if given is not None or not any(facts["unclear"] for facts in counted):
             return given
@@ -86,7 +86,7 @@ class Profiler:
 
     def _with_negative(self, label: Label) -> Label:
         assert label.positive is not None
-        words = self.facts[label.name].words
+        words = self.stats[label.name].words
         missing = label.rules.missing_numbers
         others = sorted(words.keys() - {label.positive, ""}, key=lambda word: (word in missing, -words[word], word))
         if label.positive not in words and len(others) > 1:
@@ -104,7 +104,7 @@ class Profiler:
         for chunk in self.sample(targets, SAMPLE_ROWS, seed):
             if schema.weight:
                 with column_errors("weight", schema.weight, chunk, self.locate) as array:
-                    parts[schema.weight].append(numbers(array, mark=schema.decimal))
+                    parts[schema.weight].append(numbers(array, decimal_separator=schema.decimal))
             for label in schema.labels:
                 with column_errors("label", label.name, chunk, self.locate) as array:
                     parts[label.name].append(label.encode(array, True, schema.decimal))
@@ -119,38 +119,44 @@ class Profiler:
         mean_weight = math.fsum(weights.tolist()) / len(weights)
         return schema.model_copy(update={"features": features, "labels": tuple(labels), "mean_weight": mean_weight})
 
-    def fit_features(self, features: Sequence[Feature], mark: Mark | None, seed: int) -> tuple[Feature, ...]:
+    def fit_features(
+        self, features: Sequence[Feature], decimal_separator: DecimalSeparator | None, seed: int
+    ) -> tuple[Feature, ...]:
         """Return the features with their bucket edges."""
         bucketed = [feature for feature in features if feature.transform == "buckets"]
         buckets = bucket_count(self.rows)
         changes: dict[str, dict[str, object]] = {}
         scalars = [feature for feature in bucketed if not feature.vector_edges]
-        for name, values in self._numbers(scalars, SAMPLE_ROWS, mark, seed).items():
+        for name, values in self._numbers(scalars, SAMPLE_ROWS, decimal_separator, seed).items():
             changes[name] = {"edges": edges(values, buckets)}
         # A vector may have hundreds of positions, so it gets a smaller sample, and fewer buckets for each.
         vectors = [feature for feature in bucketed if feature.vector_edges]
-        for name, values in self._numbers(vectors, _GLANCE_ROWS, mark, seed).items():
+        for name, values in self._numbers(vectors, _GLANCE_ROWS, decimal_separator, seed).items():
             count = min(buckets, max(_MOST_BUCKETS_A_VECTOR // values.shape[1], _FEWEST_BUCKETS))
             changes[name] = {"vector_edges": tuple(edges(position, count) for position in values.T)}
         return tuple(Feature(**{**dict(feature), **changes.get(feature.name, {})}) for feature in features)
 
-    def _numbers(self, features: Sequence[Feature], rows: int, mark: Mark | None, seed: int) -> dict[str, Floats]:
+    def _numbers(
+        self, features: Sequence[Feature], rows: int, decimal_separator: DecimalSeparator | None, seed: int
+    ) -> dict[str, Floats]:
         if not features:
             return {}
         parts: dict[str, list[Floats]] = {feature.name: [] for feature in features}
         for chunk in self.sample(list(parts), rows, seed):
             for feature in features:
                 with column_errors("column", feature.name, chunk, self.locate) as array:
-                    parts[feature.name].append(without_bad_cells(partial(feature.numbers, mark=mark), array))
+                    parts[feature.name].append(
+                        without_bad_cells(partial(feature.numbers, decimal_separator=decimal_separator), array)
+                    )
         return {name: np.concatenate(values) for name, values in parts.items()}
 
     def check(self, schema: Schema) -> None:
         """The first cell of each kind stands for the rest, so a bad one is reported now and not hours into training."""
-        suspects = sorted({row for facts in self.facts.values() for row in facts.firsts.values()}.union(self._bad_keys))
-        for chunk in self._shelf.again(np.array(suspects, np.int64), schema.columns):
+        suspects = sorted({row for facts in self.stats.values() for row in facts.firsts.values()}.union(self._bad_keys))
+        for chunk in self._shelf.take_by_source_row(np.array(suspects, np.int64), schema.columns):
             schema.encode(chunk, self.locate)
         for label in schema.labels:
-            facts = self.facts[label.name]
+            facts = self.stats[label.name]
             if label.task == "binary" and facts["zero"] and facts["minus one"]:
                 rarer = min(("minus one", "zero"), key=facts.__getitem__)
                 raise InputError(
@@ -158,7 +164,7 @@ class Profiler:
                     "them for a negative, or pass --task regression."
                 )
         ids = {feature.name for feature in schema.features if feature.role != "numeric"}
-        for name, facts in self.facts.items():
+        for name, facts in self.stats.items():
             if name not in ids and facts["thousands point"] and not facts["decimal point"]:
                 raise InputError(
                     f'{self.locate(facts.firsts["thousands point"])}: column "{name}" has decimal commas, and here a '

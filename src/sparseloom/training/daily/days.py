@@ -215,7 +215,7 @@ def _note_new_columns(record: RunState, source: Source, day: str) -> None:
     source.discover()
     known = {name.casefold() for name in (*record.known_columns, *record.encoding.columns)}
     known |= {name.casefold() for name in record.given.get("ignore", ())}
-    new = {name.casefold(): name for each in source.inputs for name in each.columns if name.casefold() not in known}
+    new = {name.casefold(): name for each in source.readers for name in each.columns if name.casefold() not in known}
     if new:
         names = ", ".join(f'"{name}"' for name in list(new.values())[:20])
         more = f" and {len(new) - 20:,} more" if len(new) > 20 else ""

@@ -18,7 +18,7 @@ from sparseloom.config.job import Job
 from sparseloom.data.bad_rows import BadCell, shown
 from sparseloom.data.cells.ids import SEPARATOR
 from sparseloom.data.dataset import IndexedDataset
-from sparseloom.data.joins import needed, widen
+from sparseloom.data.joins import apply_joins, source_columns
 from sparseloom.data.profiling.left_out import what_it_holds
 from sparseloom.data.profiling.sample import ColumnSample
 from sparseloom.data.schema import Feature, Schema
@@ -139,7 +139,7 @@ def _note_padding(before: Feature, after: Feature, day: str) -> None:
 
 def _check_times(record: RunState, names: Sequence[str], source: Source, shelf: IndexedDataset, day: str) -> None:
     """Refuse a day that shows a feature to hold what a first day would have left out, such as timestamps."""
-    names = [name for name in names if all(each.has(name) for each in source.inputs)]
+    names = [name for name in names if all(each.has(name) for each in source.readers)]
     if not names or "features" in record.given:
         return
     chunks = list(shelf.take(np.arange(min(len(shelf), _FIRST_ROWS)), names))
@@ -155,7 +155,7 @@ def _check_times(record: RunState, names: Sequence[str], source: Source, shelf: 
 
 def _typed_as_integers(names: Sequence[str], source: Source, shelf: IndexedDataset) -> list[str]:
     """Return the columns that have an integer type in every file. Those hold ids, and needn't be read to tell."""
-    names = [name for name in names if all(not each.keyed and each.has(name) for each in source.inputs)]
+    names = [name for name in names if all(not each.keyed and each.has(name) for each in source.readers)]
     if not names:
         return []
     first_rows = np.unique([start for start in source.starts if start < len(shelf)])
@@ -181,8 +181,8 @@ def _check_numbers(schema: Schema, guessed: Sequence[str], shelf: IndexedDataset
     if not features:
         return
     first_rows = np.arange(min(len(shelf), prepare.PROBE_ROWS))
-    chunk = next(shelf.take(first_rows, needed(schema.joins, [each.name for each in features])))
-    batch = widen(schema.joins, chunk, source.locate).batch
+    chunk = next(shelf.take(first_rows, source_columns(schema.joins, [each.name for each in features])))
+    batch = apply_joins(schema.joins, chunk, source.locate).batch
     for feature in features:
         name = feature.name
         try:
