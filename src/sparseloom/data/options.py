@@ -63,7 +63,7 @@ class Reading(Settings):
     format: Format | None = None
     encoding: Annotated[str, Field(min_length=1)] | None = None
     legacy_encoding: Annotated[str, Field(min_length=1)] | None = None
-    """Of the text files that turn out not to be Unicode. By default it is told from each one."""
+    """Of the text files that turn out not to be Unicode. By default it is told from the training data."""
     escape: Escape | None = None
     on_bad_rows: OnBadRows | None = None
     decimal: DecimalSeparator | None = None

@@ -10,7 +10,7 @@ import numpy as np
 from sparseloom import notices
 from sparseloom.data import discovery
 from sparseloom.data.bad_rows import BadRows, Locate
-from sparseloom.data.formats.base import Chunk, Options, Reader, Skipped, regroup
+from sparseloom.data.formats.base import Chunk, Options, Reader, Skipped, regroup, shared_legacy_encoding
 from sparseloom.data.formats.dataframe import FrameInput, is_frame
 from sparseloom.data.formats.detect import open_file
 from sparseloom.errors import InputError, choices
@@ -41,6 +41,7 @@ class Source:
         inputs: list[Reader] = [FrameInput(data)] if is_frame(data) else _open_files(data, options)
         self.name = inputs[0].name + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
         self.readers, self._opened, self._options = [each for each in inputs if each.stored], inputs, options
+        self.legacy_encoding = shared_legacy_encoding(self.readers)
         self.starts = [0]
         """The number of each input's first row, as far as reading has got."""
         self.joined: list[Source] = []

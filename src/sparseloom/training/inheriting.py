@@ -29,6 +29,8 @@ def job_for(command: Job, unset: Collection[str], old: RunState) -> Job:
     stored = old.job.plain()
     inherited = {key: stored[key] for key in (*_READING, *_LIFE_OF_ROWS) if key in stored}
     inherited |= {key: old.given[key] for key in _UNLESS_DEFAULTED if key in old.given}
+    if old.guesses.legacy_encoding:
+        inherited["legacy_encoding"] = old.job.legacy_encoding
     if command.days and old.job.days:
         inherited |= {key: stored[key] for key in _BY_DAY if key in stored}
     inherited |= _sizes(command, old.job)

@@ -13,7 +13,7 @@ from sparseloom.config.roles import Roles, options_of
 from sparseloom.data import sampler
 from sparseloom.data.bad_rows import column_errors
 from sparseloom.data.dataset import IndexedDataset
-from sparseloom.data.formats.base import Chunk, Role
+from sparseloom.data.formats.base import Chunk, Role, shared_legacy_encoding
 from sparseloom.data.join_checks import check_matches
 from sparseloom.data.joins import SideFile, source_columns
 from sparseloom.data.profiling.column_checks import LateFractions, check_features, check_label
@@ -69,6 +69,11 @@ class DataPreparer:
             self.source.discover()
         sides = [SideFile(each, options) for each in job.join]
         self.source.joined = [side.source for side in sides]
+        readers = [reader for source in (self.source, *self.source.joined) for reader in source.readers]
+        if legacy_encoding := shared_legacy_encoding(readers):
+            # A file with few such characters is easily misjudged, so all later ones are read as these were.
+            job = self._job = job.model_copy(update={"legacy_encoding": legacy_encoding})
+            options = options_of(job)
         self.roles = roles = Roles(job, self.source, sides, needs_label=not glance)
         self._sides = [
             (side.source, *side.read(names, roles.key_rules(side.key)))

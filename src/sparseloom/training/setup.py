@@ -170,6 +170,7 @@ class _Planner:
         if warm:
             schema = warm.adopt(schema, request.given)
             guesses = warm.guesses_with(guesses, schema, named_roles(request.given))
+        guesses.legacy_encoding = job.legacy_encoding is not None and "legacy_encoding" not in request.given
         job = defaults.resolve(job, schema, found.surveyed_rows, rows, has_valid=intake.valid is not None)
         columns = [*intake.roles.everything, *(name for each in intake.source.readers for name in each.columns)]
         return RunState(

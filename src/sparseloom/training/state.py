@@ -104,6 +104,8 @@ class Guesses(BaseModel):
     """The features that have been blank, or had one value, in every row."""
     rows: int | None = None
     """The rows that the default batch and the buckets were sized for."""
+    legacy_encoding: bool = False
+    """Whether the job's `legacy_encoding` was told from data: this run's, or that of the run which it started from."""
 
 
 class RunState(BaseModel):

@@ -110,3 +110,49 @@ def test_every_command_takes_the_encoding(tmp_path):
     assert_same_bits(expected.predict(other, encoding="cp1251"), expected.predict(clean))
     for path in (clean, other):  # A file that isn't Unicode is read as training's were.
         assert_same_bits(model.predict(path), expected.predict(clean))
+
+
+def shoppers(path, encoding="gbk", remark="这是一个很好的商品"):
+    """Without its remarks, the file in GBK has so little Chinese that it passes for cp1252."""
+    rows = "".join(f"{n % 2},{'男女'[n % 2]},{remark}\n" for n in range(200))
+    path.parent.mkdir(exist_ok=True)
+    return save(path, f"label,sex,remark\n{rows}".encode(encoding))
+
+
+def test_a_run_and_its_model_keep_the_encoding_that_training_guessed(tmp_path):
+    clear, unclear = shoppers(tmp_path / "clear"), shoppers(tmp_path / "unclear", remark="")
+    unicode = shoppers(tmp_path / "unicode", "utf-8")
+    assert Source(unclear).legacy_encoding == "cp1252"
+
+    expected = train(unicode, valid=unicode, ignore="remark", epochs=2, out=tmp_path / "expected")
+    train(clear, valid=unclear, ignore="remark", epochs=2, max_steps=1, out=tmp_path / "run")
+    model = train(clear, valid=unclear, max_steps=1000, out=tmp_path / "run")
+    assert model.fingerprint == expected.fingerprint
+    assert_same_bits(sl.load(tmp_path / "run").predict(unclear), expected.predict(unicode))
+
+    old = tmp_path / "run"
+    for name, data in (("second", unicode), ("third", unclear)):
+        later = train(data, init_from=old, epochs=1, out=tmp_path / name)
+        assert len(later.store["sex"]) == 2
+        old = tmp_path / name
+
+
+def test_a_daily_run_keeps_the_encoding_of_the_first_day_that_shows_one(tmp_path):
+    shoppers(tmp_path / "2026-01-01" / "part", "utf-8")
+    shoppers(tmp_path / "2026-01-02" / "part")
+    shoppers(tmp_path / "2026-01-03" / "part", remark="")
+    shoppers(tmp_path / "2026-01-04" / "part", remark="")
+    for last in ("03", "04"):
+        model = train(f"{tmp_path}/{{day}}", days=f"2026-01-01..2026-01-{last}", ignore="remark", out=tmp_path / "run")
+        assert len(model.store["sex"]) == 2
+
+
+def test_files_whose_guessed_encodings_differ_are_refused(tmp_path):
+    clear, unclear = shoppers(tmp_path / "clear"), shoppers(tmp_path / "unclear", remark="")
+    with pytest.raises(sl.InputError, match=r"clear seems to be in gb18030, but .*unclear in cp1252.*--encoding"):
+        train([clear, unclear], ignore="remark")
+    assert len(train([clear, unclear], ignore="remark", encoding="gbk").store["sex"]) == 2
+
+    side = save(tmp_path / "side", "sex,about\n男,这是一个很好的商品\n女,质量不错的商品\n".encode("gbk"))
+    with pytest.raises(sl.InputError, match=r"unclear seems to be in cp1252, but .*side in gb18030"):
+        train(unclear, ignore="remark", join=f"{side}:sex")

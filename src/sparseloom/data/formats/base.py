@@ -91,6 +91,8 @@ class Reader(ABC):
         self.partitions: list[str] = []
         """The constants that count among `columns`. The others are there for whoever names them."""
         self.skipped = Skipped()
+        self.legacy_encoding: str | None = None
+        """The encoding that a text file is taken to have, if it isn't Unicode and the user hasn't named one."""
 
         # What the format itself says of its columns.
         self.roles: dict[str, Role | Literal["weight", "ignore"]] = {}
@@ -179,6 +181,24 @@ class Reader(ABC):
     @abstractmethod
     def digest(self) -> str:
         """Changes when the content does."""
+
+
+def shared_legacy_encoding(readers: Iterable[Reader]) -> str | None:
+    """Return the encoding of the text files that aren't Unicode, if there are any.
+
+    Guesses that differ are refused. One of them is probably wrong, and one word would then be two ids.
+    """
+    guessed = [reader for reader in readers if reader.legacy_encoding]
+    if not guessed:
+        return None
+    first = guessed[0]
+    for other in guessed:
+        if other.legacy_encoding != first.legacy_encoding:
+            raise InputError(
+                f"{first.name} seems to be in {first.legacy_encoding}, but {other.name} in {other.legacy_encoding}. "
+                "If the files have one encoding, name it with --encoding. Otherwise save them as UTF-8."
+            )
+    return first.legacy_encoding
 
 
 class Chunk(NamedTuple):

@@ -83,9 +83,15 @@ def _open(content: FileReader, options: Options) -> Reader:
             'text with: python -c "import ast, json, sys; [print(json.dumps(ast.literal_eval(line))) for line in '
             'sys.stdin if line.strip()]" < OLD > NEW.jsonl'
         )
+    reader: Reader
     if kind in ("libsvm", "libfm", "xgboost"):
-        return LibsvmInput(content, options, head)
-    return _KEYED_TEXT[kind](content, options) if kind in _KEYED_TEXT else TextInput(content, options, head)
+        reader = LibsvmInput(content, options, head)
+    elif kind in _KEYED_TEXT:
+        reader = _KEYED_TEXT[kind](content, options)
+    else:
+        reader = TextInput(content, options, head)
+    reader.legacy_encoding = content.legacy_encoding
+    return reader
 
 
 def _binary_format(name: str, start: bytes, options: Options) -> Format | None:

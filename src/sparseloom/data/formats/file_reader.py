@@ -174,9 +174,16 @@ class FileReader:
             return decoding.codec_name(self._options.encoding)
         return decoding.detect(next(self.blocks(HEAD), b""), self._options.legacy_encoding)
 
+    @property
+    def legacy_encoding(self) -> str | None:
+        """The encoding if it is a guess, as any but Unicode's is unless the user has named it."""
+        if self._options.encoding or self.encoding.startswith("utf"):
+            return None
+        return self.encoding
+
     def note_encoding(self) -> None:
-        """Tell the user if the encoding is a guess, as any but Unicode's is."""
-        if not self._options.encoding and not self.encoding.startswith("utf"):
+        """Tell the user if the encoding is a guess."""
+        if self.legacy_encoding:
             notices.note(f"{self.name} is read as {self.encoding}. If it is in another encoding, pass --encoding.")
 
     def lines(self, size: int) -> Iterator[bytes]:

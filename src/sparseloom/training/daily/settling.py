@@ -68,10 +68,15 @@ def settled(record: RunState, source: Source, shelf: IndexedDataset, day: str) -
                 f"{day} is much larger than the days before, so from now on a batch is {job.batch_size:,} rows."
             )
 
+    shows_encoding = job.legacy_encoding is None and source.legacy_encoding is not None
+    if shows_encoding:
+        job = job.model_copy(update={"legacy_encoding": source.legacy_encoding})
+
     still_open = Guesses(
         roles=still_guessed,
         unsettled=[name for name in guesses.unsettled if not (name in findings and findings[name].varies)],
         rows=rows if has_grown else guesses.rows,
+        legacy_encoding=guesses.legacy_encoding or shows_encoding,
     )
     schema = schema.model_copy(update={"features": tuple(features)})
     return record.model_copy(update={"job": job, "encoding": schema, "guesses": still_open})
