@@ -183,3 +183,11 @@ def test_first_rows_that_do_not_fit_in_memory_are_read_back(long_lists, monkeypa
     monkeypatch.setattr(dataset, "_MOST_HEAD_BYTES", 500_000)
     head = dataset.IndexedDataset.head(Source(long_lists), ["label", "seen"], 2500)
     assert pa.Table.from_batches(chunk.batch for chunk in head.scan(lambda: ["label", "seen"])) == long_lists[:2500]
+
+
+@pytest.mark.parametrize("stored_as", [pd.Series, pd.arrays.IntervalArray, partial(pd.Series, dtype=object)])
+def test_intervals_in_a_frame_are_the_ids_of_their_text_in_a_csv(stored_as, tmp_path):
+    ages = pd.cut([20, 40, np.nan, 70, 45], [0, 30, 50, 99])
+    frame = pd.DataFrame({"label": LABELS, "age": stored_as(ages)})
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    assert train(frame).fingerprint == train(tmp_path / "a.csv").fingerprint

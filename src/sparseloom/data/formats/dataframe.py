@@ -43,6 +43,9 @@ class FrameInput(Reader):
         """Mixed numbers and text become text, which means the same. Other objects are an error only if used."""
         if isinstance(values, pa.Array | pa.ChunkedArray):
             return values
+        if _holds_intervals(values):
+            # The categories keep their own type. With a blank among the values, (0, 30] would become (0.0, 30.0].
+            values = sys.modules["pandas"].Categorical(values).rename_categories(str)
         try:
             return spark_vectors.from_objects(values) if spark_vectors.are_objects(values) else pa.array(values)
         except _REFUSALS:
@@ -85,11 +88,22 @@ class FrameInput(Reader):
         return digest.hexdigest()
 
 
+def _holds_intervals(values: Any) -> bool:
+    """Tell whether a column has the type of pandas' intervals, or of categories of them, as `cut` returns."""
+    pandas = sys.modules.get("pandas")
+    if pandas is None:
+        return False
+    dtype = getattr(values, "dtype", None)
+    if isinstance(dtype, pandas.CategoricalDtype):
+        dtype = dtype.categories.dtype
+    return isinstance(dtype, pandas.IntervalDtype)
+
+
 def _as_text(value: Any) -> Any:
     if isinstance(value, list | tuple | np.ndarray):
         return [_as_text(each) for each in value]
     if value is None or type(value).__name__ in ("NAType", "NaTType") or value != value:
         return None
-    if isinstance(value, str | numbers.Number | np.bool_):
+    if isinstance(value, str | numbers.Number | np.bool_) or type(value).__name__ == "Interval":
         return str(value)
     raise TypeError(f"it holds a {type(value).__name__}")
