@@ -11,43 +11,43 @@ import torch
 from sparseloom.kernels import memory
 from sparseloom.kernels import parallel as threads
 from sparseloom.kernels.jit import u64
-from sparseloom.kernels.memory import BEYOND_THE_CACHE, FLOATS_A_LINE, FLOATS_AHEAD
-from sparseloom.kernels.simd import LANES, load, prefetch, prefetch_far, save, spread, stream, total
+from sparseloom.kernels.memory import FLOATS_PER_LINE, PREFETCH_FLOATS, STREAMING_FLOATS
+from sparseloom.kernels.simd import LANES, broadcast, load, prefetch, prefetch_far, save, stream, sum_lanes
 from sparseloom.kernels.table import hash_index
-from sparseloom.kernels.work_queue import parallel
+from sparseloom.kernels.work_queue import parallel_kernel
 
 PIECES = 16
 
 
-@parallel
+@parallel_kernel
 def touch(piece, seat, values, starts, size, write, results):
     """A word in each cache line of the `size` words from each start."""
     first, last, seen = len(starts) * piece // PIECES, len(starts) * (piece + 1) // PIECES, np.uint32(0)
     for top in hash_index.bursts(first, last):
         coming, due = hash_index.burst(top, first, last)
         for i in coming:
-            for k in range(0, size, FLOATS_A_LINE):
+            for k in range(0, size, FLOATS_PER_LINE):
                 prefetch_far(values, starts[u64(i)] + k)
         for i in due:
-            for k in range(0, size, FLOATS_A_LINE):
+            for k in range(0, size, FLOATS_PER_LINE):
                 seen ^= values[u64(starts[u64(i)] + k)]
                 if write:
                     values[u64(starts[u64(i)] + k)] = i
     results[piece] = seen
 
 
-@parallel
+@parallel_kernel
 def sweep(piece, seat, values, write, results):
-    sums = spread(0)
+    sums = broadcast(0)
     for at in range(len(values) * piece // PIECES, len(values) * (piece + 1) // PIECES, LANES):
         if not write:
-            prefetch(values, at + FLOATS_AHEAD)
+            prefetch(values, at + PREFETCH_FLOATS)
             sums = sums + load(values, at, LANES)
-        elif len(values) >= BEYOND_THE_CACHE:
+        elif len(values) >= STREAMING_FLOATS:
             stream(values, at, sums)
         else:
             save(values, at, LANES, sums)
-    results[piece] = total(sums)
+    results[piece] = sum_lanes(sums)
 
 
 def run(kernel, *arguments):

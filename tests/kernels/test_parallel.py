@@ -44,7 +44,7 @@ def test_the_number_of_threads_follows_the_quota(monkeypatch, quota, expected):
     assert parallel.count() == expected
 
 
-@work_queue.parallel
+@work_queue.parallel_kernel
 def visit(piece, seat, visits):
     visits[piece] += 1
 

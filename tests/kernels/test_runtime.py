@@ -48,10 +48,10 @@ def test_each_raises_the_first_items_error():
         parallel.parallel_map(work, range(9))
 
 
-@work_queue.parallel
+@work_queue.parallel_kernel
 def meet(piece, seat, visits, seats, spins):
     for _ in range(spins):
-        work_queue._add(visits, piece, 1)
+        work_queue.atomic_add(visits, piece, 1)
     seats[piece] = seat
 
 

@@ -1,6 +1,8 @@
 """Numba's cache of machine code on disk, made safe against damaged files and full disks.
 
-The cache only saves time, so nothing that happens to it may end a run or change a result.
+The cache only saves time, so nothing that happens to it may end a run or change a result. Numba's public settings only
+choose the cache's folder, so this extends its private classes. That is why pyproject.toml gives Numba an upper bound:
+raise it when tests/kernels/test_cache.py passes on the new release.
 """
 
 import functools
@@ -55,16 +57,16 @@ class _VerifiedFiles(IndexDataCacheFile):  # type: ignore[misc]
     def load(self, key: Any) -> Any:
         try:
             saved_key, checksum, content = super().load(key)
-            if saved_key == key and checksum == xxhash.xxh3_64_intdigest(content):
-                return pickle.loads(content)
+            if saved_key != key or checksum != xxhash.xxh3_64_intdigest(content):
+                return None
+            return pickle.loads(content)
         except Exception:  # Numba's files are pickles, and a damaged one can raise anything.
-            pass
-        return None
+            return None
 
     def _load_index(self) -> Any:
         try:
             return super()._load_index()
-        except Exception:
+        except Exception:  # The index is a pickle too.
             return {}
 
 

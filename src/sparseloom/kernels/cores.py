@@ -9,8 +9,13 @@ from pathlib import Path, PurePosixPath
 
 def available() -> int:
     """Return the number of cores that the process may run on, or its CPU quota rounded up if that is less."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(cores, cpu_quota()))
+    return math.ceil(min(_allowed_cores(), cpu_quota()))
+
+
+def _allowed_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 @cache
@@ -23,12 +28,16 @@ def cpu_quota(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("
         lines = membership.read_text(errors="replace").splitlines()
     except OSError:
         return math.inf
+
     quota = math.inf
     for line in lines:
         _, controllers, name = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if not controllers:  # Only cgroup v1 names them.
+            hierarchy = mount
+        elif "cpu" in controllers.split(","):
+            hierarchy = mount / "cpu"
+        else:
             continue
-        hierarchy = mount / "cpu" if controllers else mount
         group = PurePosixPath(name.lstrip("/"))
         for level in (group, *group.parents):
             quota = min(quota, _group_quota(hierarchy / level))
@@ -36,10 +45,14 @@ def cpu_quota(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("
 
 
 def _group_quota(group: Path) -> float:
-    """Read a quota and its period as cgroup v2 or v1 states them. They write "max" and -1 for no quota."""
-    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            quota, period = (int(word) for name in names for word in (group / name).read_text().split())
-            if quota > 0:
-                return quota / period
+    """Return one group's quota in cores, or infinity. For no quota, cgroup v2 writes "max" and v1 writes -1."""
+    with suppress(OSError, ValueError):
+        quota, period = (group / "cpu.max").read_text().split()
+        if int(quota) > 0:
+            return int(quota) / int(period)
+    with suppress(OSError, ValueError):
+        quota = (group / "cpu.cfs_quota_us").read_text()
+        period = (group / "cpu.cfs_period_us").read_text()
+        if int(quota) > 0:
+            return int(quota) / int(period)
     return math.inf

@@ -1,9 +1,13 @@
-"""How kernels are compiled, and the types that they are written in."""
+"""How kernels are compiled, and the types that they are written in.
+
+`@kernel` marks a function that Python calls, and `@inline` one that only other compiled functions call. For a kernel
+that several threads share, see `work_queue.parallel_kernel`.
+"""
 
 import hashlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -30,7 +34,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # No fastmath: every float operation is the IEEE one that is written. Kernels never allocate, so they go without
 # Numba's runtime, which would count references to arrays inside the loops.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+
+_KERNELS_FOLDER = Path(__file__).parent
 _KERNEL_IMPORT = re.compile(r"^from sparseloom\.kernels([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+_IMPORTED_NAME = re.compile(r"(\w+)(?: as \w+)?")
 
 if hasattr(os, "register_at_fork"):
     # A child that was forked while another thread compiled or loaded a kernel would wait for that thread for ever.
@@ -39,6 +46,49 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=global_compiler_lock.release,
         after_in_child=global_compiler_lock.release,
     )
+
+
+def kernel(function: Function, sources: Sequence[str] = ()) -> Function:
+    """Compile a function that Python calls, and cache its machine code on disk until its source changes.
+
+    Args:
+        function: Python that Numba can compile, and that allocates nothing.
+        sources: The files whose code is compiled into it, if not just its own. What a file imports from
+            `sparseloom.kernels` is followed, and needn't be listed.
+    """
+    # Numba's cache misses an edit to a callee in another file, but it does go by the function's name.
+    for source in sources or [function.__code__.co_filename]:
+        function.__qualname__ += f"_{source_digest(Path(source))}"
+    compiled = numba.njit(function, **_OPTIONS)
+    with suppress(RuntimeError):  # Neither the package's folder nor the user's cache folder can be written.
+        compiled._cache = KernelCache(function)
+    return cast(Function, compiled)
+
+
+def inline(function: Function) -> Function:
+    """Compile a function into each kernel that calls it. Python can't call the result."""
+    compiled = numba.njit(function, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+    return cast(Function, compiled)
+
+
+@cache
+def source_digest(path: Path) -> str:
+    """Return a digest of a source file and of the modules of this package that it imports, however indirectly."""
+    source = path.read_text(encoding="utf-8")
+    imported_digests = "".join(source_digest(imported) for imported in _imported_kernel_files(source))
+    return hashlib.sha256((source + imported_digests).encode()).hexdigest()[:8]
+
+
+def _imported_kernel_files(source: str) -> list[Path]:
+    """Return the files of this package that a source imports. Parsing it with `ast` would slow every start."""
+    files = []
+    for module, names in _KERNEL_IMPORT.findall(source):
+        path = _KERNELS_FOLDER.joinpath(*module.split("."))
+        if path.with_suffix(".py").is_file():
+            files.append(path.with_suffix(".py"))
+        else:  # A package, whose modules are the names.
+            files += [path / f"{name}.py" for name in _IMPORTED_NAME.findall(names)]
+    return files
 
 
 class Target(NamedTuple):
@@ -57,40 +107,6 @@ class Target(NamedTuple):
 
 
 def target() -> Target:
+    """Return the processor that this process's kernels are compiled for."""
     _, name, features = cpu_target.target_context.codegen().magic_tuple()
     return Target(name, features)
-
-
-def _imported_kernel_files(source: str) -> list[Path]:
-    files = []
-    for module, names in _KERNEL_IMPORT.findall(source):
-        path = Path(__file__).parent.joinpath(*module.split("."))
-        if path.with_suffix(".py").is_file():
-            files.append(path.with_suffix(".py"))
-        else:  # A package, whose modules are the names.
-            files += [path / f"{name}.py" for name in re.findall(r"(\w+)(?: as \w+)?", names)]
-    return files
-
-
-@cache
-def _source_digest(path: Path) -> str:
-    """Return a digest of a source file and of the modules of this package that it imports, however indirectly."""
-    source = path.read_text(encoding="utf-8")
-    digests = "".join(map(_source_digest, _imported_kernel_files(source)))
-    return hashlib.sha256((source + digests).encode()).hexdigest()[:8]
-
-
-def kernel(function: Function, source: str | None = None) -> Function:
-    """Compile a function that Python calls, and cache the machine code on disk until its `source` file changes."""
-    # Numba's cache misses an edit to a callee in another file, but it does go by the function's name.
-    function.__qualname__ += f"_{_source_digest(Path(source or function.__code__.co_filename))}"
-    compiled = numba.njit(function, **_OPTIONS)
-    with suppress(RuntimeError):  # Neither the package's folder nor the user's cache folder can be written.
-        compiled._cache = KernelCache(function)
-    return cast(Function, compiled)
-
-
-def inline(function: Function) -> Function:
-    """Compile a function into each kernel that calls it."""
-    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(function, forceinline=True, **wrappers, **_OPTIONS))

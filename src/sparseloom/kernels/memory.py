@@ -11,76 +11,88 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import DTypeLike
 
-from sparseloom.arrays import Array
+from sparseloom.arrays import Array, ceil_div
 
 ALIGNMENT = 64
-FLOATS_A_LINE = ALIGNMENT // 4
-FLOATS_AHEAD = 1024  # To prefetch in an array that is read in order. The processor's own stops at each page's end.
-BEYOND_THE_CACHE = 1 << 20  # Floats. Fetching such a matrix only to overwrite it would also push the rows out.
-_HUGE_PAGE = 2 << 20
-_REUSED = range(128 << 10, 64 << 20)  # Below, malloc keeps its pages. Above, keeping them would waste too much.
-_SPARE_BYTES = 128 << 20  # For each size class.
+"""The bytes of a cache line."""
+FLOATS_PER_LINE = ALIGNMENT // 4
+PREFETCH_FLOATS = 1024
+"""How far ahead to prefetch in an array that is read in order. The processor's own prefetch stops at a page's end."""
+STREAMING_FLOATS = 1 << 20
+"""A matrix this large is written past the cache. Fetching it only to overwrite it would also push the rows out."""
 
-_spare: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
-_lent: dict[int, tuple[object, mmap.mmap]] = {}
+_HUGE_PAGE = 2 << 20
+_REUSED_SIZES = range(128 << 10, 64 << 20)  # Below, malloc keeps its pages. Above, keeping them would waste too much.
+_MAX_FREE_BYTES = 128 << 20  # For each size class.
 _NO_BYTES = ctypes.c_char * 0
+
+_free_lists: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+"""The unused mappings of each size class, which is a power of two."""
+_in_use: dict[int, tuple[object, mmap.mmap]] = {}
+"""A weak reference to each array that has a mapping, and that mapping, by the reference's `id`."""
 
 
 def empty(shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
-    """An uninitialised array on a 64-byte boundary, since a matmul's bits depend on its inputs' alignment.
+    """Return an uninitialised array on a 64-byte boundary, since a matmul's bits depend on its inputs' alignment.
 
     A step's buffers go back to a free list when their last view dies. Left to malloc they would go back to the
     operating system, and faulting them in again costs more than the step itself.
     """
-    kind = np.dtype(dtype)
-    size = int(math.prod(shape) if isinstance(shape, tuple) else shape) * kind.itemsize
-    if size not in _REUSED:
-        raw = np.empty(size + ALIGNMENT, np.uint8)
-        return np.ndarray(shape, kind, raw, -address(raw) % ALIGNMENT)
+    dtype = np.dtype(dtype)
+    num_elements = math.prod(shape) if isinstance(shape, tuple) else shape
+    size = int(num_elements) * dtype.itemsize
+    if size not in _REUSED_SIZES:
+        buffer = np.empty(size + ALIGNMENT, np.uint8)
+        padding = -address(buffer) % ALIGNMENT
+        return np.ndarray(shape, dtype, buffer, padding)
+
     size_class = 1 << (size - 1).bit_length()
     try:
-        mapping = _spare[size_class].pop()
+        mapping = _free_lists[size_class].pop()
     except IndexError:
-        mapping = _map(size_class)
-    array: Array = np.ndarray(shape, kind, mapping)
-    watch = weakref.ref(array, _keep)
-    _lent[id(watch)] = watch, mapping
+        mapping = _new_mapping(size_class)
+    array: Array = np.ndarray(shape, dtype, mapping)
+    reference = weakref.ref(array, _release)
+    _in_use[id(reference)] = (reference, mapping)
     return array
 
 
 def address(array: Array) -> int:
-    """Of a contiguous array that can be written to. Several times as fast as asking NumPy."""
+    """Return where a contiguous, writable array starts. This is several times as fast as asking NumPy."""
     return ctypes.addressof(_NO_BYTES.from_buffer(array))  # type: ignore[arg-type]
 
 
-def _keep(watch: object) -> None:
-    mapping = _lent.pop(id(watch))[1]
-    spare = _spare[len(mapping)]
-    if len(spare) * len(mapping) < _SPARE_BYTES:
-        spare.append(mapping)
+def _release(reference: object) -> None:
+    """Put the mapping of an array that has died on its free list, unless that is full."""
+    _, mapping = _in_use.pop(id(reference))
+    free_list = _free_lists[len(mapping)]
+    if len(free_list) * len(mapping) < _MAX_FREE_BYTES:
+        free_list.append(mapping)
 
 
 class Region:
     """Zeroed memory that grows. Pages cost nothing until touched, and on Linux growing copies nothing."""
 
     def __init__(self, size: int) -> None:
-        self._mapping = _map(_whole_pages(size))
+        self._mapping = _new_mapping(_round_up_to_pages(size))
 
     def __len__(self) -> int:
         return len(self._mapping)
 
     @property
     def address(self) -> int:
-        """Where it starts, until it next grows."""
+        """Where the region starts, until it next grows."""
         return int(np.frombuffer(self._mapping, np.uint8).ctypes.data)
 
     def trim(self, size: int) -> None:
         """Give the pages beyond `size` bytes back to the system. They hold anything when next used."""
-        if (start := _whole_pages(size)) < len(self._mapping) and sys.platform != "win32":
+        start = _round_up_to_pages(size)
+        if start < len(self._mapping) and sys.platform != "win32":
             self._mapping.madvise(mmap.MADV_DONTNEED, start)
 
     def grow(self, size: int) -> None:
-        size = _whole_pages(size)
+        """Make the region at least `size` bytes long. It keeps its contents, but may move."""
+        size = _round_up_to_pages(size)
         if sys.platform == "linux":
             try:
                 self._mapping.resize(size)
@@ -88,19 +100,22 @@ class Region:
                 raise MemoryError(f"No memory to grow a table to {size:,} bytes.") from error
             _ask_for_huge_pages(self._mapping)
         else:
-            larger = _map(size)
+            larger = _new_mapping(size)
             larger.write(self._mapping)
             self._mapping = larger
 
 
-def _whole_pages(size: int) -> int:
+def _round_up_to_pages(size: int) -> int:
     page = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
-    return max(1, -(-size // page)) * page
+    return max(1, ceil_div(size, page)) * page
 
 
-def _map(size: int) -> mmap.mmap:
+def _new_mapping(size: int) -> mmap.mmap:
     try:
-        mapping = mmap.mmap(-1, size) if sys.platform == "win32" else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        if sys.platform == "win32":
+            mapping = mmap.mmap(-1, size)
+        else:
+            mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     except OSError as error:
         raise MemoryError(f"No memory for {size:,} more bytes.") from error
     _ask_for_huge_pages(mapping)
@@ -109,5 +124,5 @@ def _map(size: int) -> mmap.mmap:
 
 def _ask_for_huge_pages(mapping: mmap.mmap) -> None:
     if sys.platform == "linux" and len(mapping) >= _HUGE_PAGE:
-        with contextlib.suppress(OSError):  # A kernel built without them.
+        with contextlib.suppress(OSError):  # Linux may be built without them.
             mapping.madvise(mmap.MADV_HUGEPAGE)

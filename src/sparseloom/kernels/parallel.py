@@ -1,7 +1,11 @@
-"""The one thread pool. Threads decide who does which piece of work, never what the result is.
+"""The one thread pool. Threads decide who does which task, never what the result is.
 
-It is built on threads, locks and queues that are written in C. `concurrent.futures` and `threading.Thread` wait in
-Python, where an interrupt can leave a lock held for good, and an executor refuses work once the main thread has ended.
+`parallel_for` shares a compiled kernel among threads, `parallel_map` shares calls of a Python function, and `prefetch`
+runs an iterator ahead of its consumer. `limit` sets how many threads they may use.
+
+The pool is built on threads, locks and queues that are written in C. `concurrent.futures` and `threading.Thread` wait
+in Python, where an interrupt can leave a lock held for good, and an executor refuses work once the main thread has
+ended.
 """
 
 import _thread
@@ -16,7 +20,7 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from sparseloom.errors import SparseloomError
 from sparseloom.kernels import cores, work_queue
@@ -25,55 +29,57 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 _Inbox: TypeAlias = SimpleQueue[Callable[[], None]]
 
-MOST = 256
+MAX_THREADS = 256
 _GRAIN = 4096  # Ids a thread, below which sharing them out costs more than it saves.
 
 
-class _Local(threading.local):
+class _ThreadState(threading.local):
     limit = 0
+    """How many threads this one may use, or 0 for the default."""
     closed: threading.Event | None = None
+    """On a thread that works for a `prefetch`, the event that says that its items are no longer wanted."""
 
 
 class _Pool:
-    """Helper threads, which start when they are first needed. No caller ever depends on getting one."""
+    """Worker threads, which start when they are first needed. No caller ever depends on getting one."""
 
     def __init__(self) -> None:
-        self.board = work_queue.new_board(MOST)
-        self.awake = work_queue.awake_flags(self.board)
-        self.leading = threading.Lock()
-        """Held by the thread whose kernel is on the board."""
-        self.reading: set[object] = set()
-        """Those of `ahead`'s threads that have a core."""
+        self.work_queue = work_queue.new_queue(MAX_THREADS)
+        self.awake = work_queue.awake_flags(self.work_queue)
+        self.leader_lock = threading.Lock()
+        """Held by the thread whose kernel is on the work queue."""
+        self.busy_prefetchers: set[object] = set()
+        """The prefetchers that are using a core, which kernels then leave to them."""
         self._idle: list[_Inbox] = []
-        self._size = 0
+        self._num_workers = 0
 
-    def take_helper(self) -> _Inbox | None:
-        """Return the inbox of a thread that will run one task, or None if no thread is to be had."""
+    def take_worker(self) -> _Inbox | None:
+        """Return the inbox of a thread that will make one call, or None if no thread is to be had."""
         with suppress(IndexError):
             return self._idle.pop()
-        if self._size >= MOST:
+        if self._num_workers >= MAX_THREADS:
             return None
         inbox: _Inbox = SimpleQueue()
         try:
-            _thread.start_new_thread(self._run_tasks, (inbox,))
+            _thread.start_new_thread(self._run_worker, (inbox,))
         except RuntimeError:  # The system allows no more threads, or Python is shutting down.
             return None
-        self._size += 1
+        self._num_workers += 1
         return inbox
 
-    def _run_tasks(self, inbox: _Inbox) -> None:
+    def _run_worker(self, inbox: _Inbox) -> None:
         while True:
-            inbox.get()()
+            inbox.get()()  # Unnamed, so that an idle worker keeps nothing of its last call alive.
             self._idle.append(inbox)
 
 
 def _replace_pool() -> None:
-    """A forked child has none of its parent's helpers, and the board may be in the middle of a kernel."""
+    """Give a forked child a new pool. It has none of its parent's workers, and the queue may be amid a kernel."""
     global _pool
     _pool = _Pool()
 
 
-_local = _Local()
+_this_thread = _ThreadState()
 _pool = _Pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_replace_pool)
@@ -81,24 +87,60 @@ if hasattr(os, "register_at_fork"):
 
 def count() -> int:
     """Return how many threads the caller may use: its `limit`, else OMP_NUM_THREADS, else the available cores."""
-    if _local.limit:
-        return _local.limit
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return min(int(asked) if asked.isdecimal() and int(asked) else cores.available(), MOST)
+    if _this_thread.limit:
+        return _this_thread.limit
+    requested = os.environ.get("OMP_NUM_THREADS", "")
+    if requested.isdecimal() and int(requested) > 0:
+        return min(int(requested), MAX_THREADS)
+    return min(cores.available(), MAX_THREADS)
 
 
 class limit:
-    """Use this many threads in the block; None leaves the number as it is."""
+    """Use this many threads in a `with` block. None leaves the number as it is."""
 
-    def __init__(self, threads: int | None) -> None:
-        self._threads = threads
+    def __init__(self, num_threads: int | None) -> None:
+        self._num_threads = num_threads
 
     def __enter__(self) -> None:
-        self._before = _local.limit
-        _local.limit = min(self._threads, MOST) if self._threads else self._before
+        self._previous = _this_thread.limit
+        if self._num_threads:
+            _this_thread.limit = min(self._num_threads, MAX_THREADS)
 
     def __exit__(self, *_: object) -> None:
-        _local.limit = self._before
+        _this_thread.limit = self._previous
+
+
+def threads_for(num_ids: int) -> int:
+    """Return how many threads to put on this many ids."""
+    if num_ids < 2 * _GRAIN:
+        return 1
+    free_threads = count() - len(_pool.busy_prefetchers)
+    return max(1, min(free_threads, num_ids // _GRAIN))
+
+
+def parallel_for(kernel: Callable[..., None], num_threads: int, num_tasks: int, *arguments: Any) -> None:
+    """Run the tasks 0 to `num_tasks - 1` of a `work_queue.parallel_kernel`, on at most `num_threads` threads.
+
+    The caller is thread 0. It runs every task itself if another thread's kernel is on the work queue.
+    """
+    pool = _pool
+    num_threads = min(num_threads, num_tasks, MAX_THREADS)
+    if num_threads <= 1 or pool.leader_lock.locked():
+        kernel(pool.work_queue, 1, num_tasks, *arguments)
+        return
+    with pool.leader_lock:
+        for thread_id in range(1, num_threads):
+            if not pool.awake[thread_id]:
+                _wake_worker(pool, thread_id)
+        kernel(pool.work_queue, num_threads, num_tasks, *arguments)
+
+
+def _wake_worker(pool: _Pool, thread_id: int) -> None:
+    worker = pool.take_worker()
+    if worker is not None:
+        serve = partial(work_queue.serve, pool.work_queue, thread_id)
+        pool.awake[thread_id] = 1
+        worker.put(serve)
 
 
 def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -109,71 +151,97 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
     """
     results: list[Any] = [None] * len(items)
     errors: dict[int, BaseException] = {}
-    turns = deque(range(len(items)))
-    busy_locks = [threading.Lock() for _ in range(min(count(), len(items)) - 1)]
-    closed = _local.closed
+    pending = deque(range(len(items)))
+    num_workers = min(count(), len(items)) - 1
+    busy_locks = [threading.Lock() for _ in range(num_workers)]
+    closed = _this_thread.closed
 
-    def work(caught: type[BaseException]) -> None:
-        before = _local.limit
+    def run_pending(catch: type[BaseException]) -> None:
+        previous_limit = _this_thread.limit
         try:
-            _local.limit = 1
+            _this_thread.limit = 1
             while True:
                 try:
-                    turn = turns.popleft()
+                    index = pending.popleft()
                 except IndexError:
                     return
                 try:
-                    results[turn] = function(items[turn])
-                except caught as error:
-                    errors[turn] = error
-                    turns.clear()
+                    results[index] = function(items[index])
+                except catch as error:
+                    errors[index] = error
+                    pending.clear()
         finally:
-            _local.limit = before
+            _this_thread.limit = previous_limit
 
-    def assist(busy: threading.Lock) -> None:
-        _local.closed = closed
+    def run_on_worker(busy: threading.Lock) -> None:
+        _this_thread.closed = closed
         with busy:
-            work(BaseException)
+            run_pending(catch=BaseException)
 
-    def wait_for_helpers() -> None:
+    def wait_for_workers() -> None:
         for busy in busy_locks:
-            with busy:  # A helper that comes after this finds no turn left.
+            with busy:  # A worker that comes after this finds nothing pending.
                 pass
 
     try:
         for busy in busy_locks:
-            if helper := _pool.take_helper():
-                helper.put(partial(contextvars.copy_context().run, assist, busy))
-        work(Exception)
-        wait_for_helpers()
+            worker = _pool.take_worker()
+            if worker is not None:
+                worker.put(partial(contextvars.copy_context().run, run_on_worker, busy))
+        run_pending(catch=Exception)
+        wait_for_workers()
     except BaseException:
-        turns.clear()
-        wait_for_helpers()
+        pending.clear()
+        wait_for_workers()
         raise
     if errors:
         raise errors[min(errors)]
     return results
 
 
-def threads_for(work: int) -> int:
-    """Return how many threads to put on this many ids."""
-    return 1 if work < 2 * _GRAIN else max(1, min(count() - len(_pool.reading), work // _GRAIN))
+class _Prefetcher(Generic[Item]):
+    """What a `prefetch` shares with the worker that makes its items."""
 
+    def __init__(self, pool: _Pool, source: Iterator[Item], depth: int) -> None:
+        self._pool = pool
+        self._source = source
+        self.closed = threading.Event()
+        self.busy = threading.RLock()  # The garbage collector may close the generator on the worker itself.
+        self.ready: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+        """Each item with None, and at the end None with an error, which may be StopIteration."""
+        self.permits: SimpleQueue[None] = SimpleQueue()
+        """A token for each item that may be made."""
+        for _ in range(depth):
+            self.permits.put(None)
 
-def parallel_for(kernel: Callable[..., None], threads: int, pieces: int, *arguments: Any) -> None:
-    """Run every piece of a `crew.parallel` kernel, on at most this many threads."""
-    pool = _pool
-    threads = min(threads, pieces, MOST)
-    if threads <= 1 or pool.leading.locked():
-        kernel(pool.board, 1, pieces, *arguments)
-        return
-    with pool.leading:
-        for seat in range(1, threads):
-            if not pool.awake[seat] and (helper := pool.take_helper()):
-                serve = partial(work_queue.serve, pool.board, seat)
-                pool.awake[seat] = 1
-                helper.put(serve)
-        kernel(pool.board, threads, pieces, *arguments)
+    def produce(self, threads_for_first_item: int) -> None:
+        """Make items until the source ends or fails, or the consumer closes."""
+        _this_thread.closed = self.closed
+        _this_thread.limit = threads_for_first_item
+        last_item_secs = 0.0
+        self.busy.acquire()
+        try:
+            while True:
+                self._wait_for_permit(last_item_secs)
+                if self.closed.is_set():
+                    return
+                self._pool.busy_prefetchers.add(self)
+                started = time.perf_counter()
+                self.ready.put((next(self._source), None))
+                last_item_secs = time.perf_counter() - started
+                _this_thread.limit = 1
+        except BaseException as error:
+            self.ready.put((None, error))
+        finally:
+            self._pool.busy_prefetchers.discard(self)
+            self.busy.release()
+
+    def _wait_for_permit(self, last_item_secs: float) -> None:
+        try:
+            self.permits.get(timeout=last_item_secs)  # A prefetcher that works half the time or more keeps its core.
+        except Empty:
+            self._pool.busy_prefetchers.discard(self)
+            self.permits.get()
 
 
 def prefetch(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
@@ -183,64 +251,35 @@ def prefetch(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
     """
     pool = _pool
     source = iter(items)
-    threads = count()
-    if threads == 1 or not (helper := pool.take_helper()):
+    num_threads = count()
+    worker = pool.take_worker() if num_threads > 1 else None
+    if worker is None:
         yield from source
         return
-    closed = threading.Event()
-    busy = threading.RLock()  # The garbage collector may close this generator on the helper itself.
-    ready: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-    room: SimpleQueue[None] = SimpleQueue()  # A token for each item that may be made.
-    for _ in range(depth):
-        room.put(None)
 
-    def produce() -> None:
-        _local.closed = closed
-        _local.limit = threads
-        took = 0.0
-        busy.acquire()
-        try:
-            while True:
-                try:
-                    room.get(timeout=took)  # A reader that works half the time or more keeps its core.
-                except Empty:
-                    pool.reading.discard(closed)
-                    room.get()
-                if closed.is_set():
-                    return
-                pool.reading.add(closed)
-                started = time.perf_counter()
-                ready.put((next(source), None))
-                took = time.perf_counter() - started
-                _local.limit = 1
-        except BaseException as error:
-            ready.put((None, error))
-        finally:
-            pool.reading.discard(closed)
-            busy.release()
-
+    prefetcher = _Prefetcher(pool, source, depth)
     try:
-        helper.put(partial(contextvars.copy_context().run, produce))
+        worker.put(partial(contextvars.copy_context().run, prefetcher.produce, num_threads))
         while pool is _pool:
-            item, error = ready.get()
+            item, error = prefetcher.ready.get()
             if isinstance(error, StopIteration):
                 return
             if error:
                 raise error
-            room.put(None)
+            prefetcher.permits.put(None)
             yield item
         raise SparseloomError("This process was forked while its input was being read. Open the input again.")
     finally:
-        closed.set()
-        room.put(None)
-        if pool is _pool and not sys.is_finalizing():  # Otherwise the helper no longer runs.
-            with busy:
+        prefetcher.closed.set()
+        prefetcher.permits.put(None)
+        if pool is _pool and not sys.is_finalizing():  # Otherwise the worker no longer runs.
+            with prefetcher.busy:
                 pass
 
 
 def while_wanted(parts: Iterable[Item]) -> Iterator[Item]:
-    """Yield the parts of a large item of `ahead`, whose thread gives up between them once it has been closed."""
+    """Yield the parts of a large item of `prefetch`, whose thread gives up between them once it has been closed."""
     for part in parts:
-        if _local.closed and _local.closed.is_set():
+        if _this_thread.closed and _this_thread.closed.is_set():
             raise CancelledError
         yield part

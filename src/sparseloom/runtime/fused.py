@@ -28,7 +28,7 @@ class FusedRuntime:
         self._seed, self._factors = job.seed, fm.factors_of(dim)
         self._layers, self._workspace = mlp.lay_out([width(shapes), *([] if job.hidden is None else [*job.hidden, 1])])
         block = mlp.BLOCK * width(shapes) if len(self._layers) else 0
-        self._scratch = (self._workspace + block + dim | memory.FLOATS_A_LINE - 1) + 1
+        self._scratch = (self._workspace + block + dim | memory.FLOATS_PER_LINE - 1) + 1
         numbers = map(float, (label.offset, label.scale, job.labels[label.name].weight))
         self._target = fm.Target(label.task == "binary", *numbers)
         self._loaded: list[Floats] = []

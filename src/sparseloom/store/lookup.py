@@ -131,7 +131,7 @@ class Lookup:
         if len(keys.tables) > 1 or self.weights is not None or len(keys.ids) <= 2 * bags:
             return SparseGradients(keys, self.sum_slices([matrix]))
         lanes = 1 << self.num_threads.bit_length() - 1
-        places, sizes = memory.empty(len(keys.ids) + lanes * memory.FLOATS_A_LINE, np.uint32), np.empty(lanes, "f4")
+        places, sizes = memory.empty(len(keys.ids) + lanes * memory.FLOATS_PER_LINE, np.uint32), np.empty(lanes, "f4")
         values = memory.empty(shared_gradients.place(keys.counts, bags, places) * int(keys.dims[0]), np.float32)
         given = (keys.static_dim, self.bag_index, keys.counts, matrix)
         parallel.parallel_for(shared_gradients.sum_gradients, lanes, lanes, lanes, *given, places, values, sizes)

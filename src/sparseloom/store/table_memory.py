@@ -90,7 +90,7 @@ class TableMemory:
         self.specs = {**self.specs, name: spec}
         self.rates[self.number(name)] = spec.optimizer.lr
         if spec.dtype == "float16":
-            self.widest_half = max(self.widest_half, spec.dim + rule.state_size + memory.FLOATS_A_LINE)
+            self.widest_half = max(self.widest_half, spec.dim + rule.state_size + memory.FLOATS_PER_LINE)
         self._set_bounds(name)
 
     def _set_bounds(self, name: str) -> None:

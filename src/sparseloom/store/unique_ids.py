@@ -12,7 +12,7 @@ from sparseloom.arrays import Floats, Ids, Indices, Ints
 from sparseloom.errors import InputError, NonFiniteError
 from sparseloom.kernels import memory, parallel
 from sparseloom.kernels.embedding import packed_rows
-from sparseloom.kernels.static_dims import Width, width_of
+from sparseloom.kernels.static_dims import StaticDim, static_dim_of
 from sparseloom.store.spec import COUNTS, COUNTS_DIM, DENSE, TableSpec, describe
 
 GRADIENT_LIMIT = 1e18
@@ -40,20 +40,20 @@ class UniqueIds:
     value_offsets: Ints = field(init=False)
     size: int = field(init=False)
     """The length of the flat array."""
-    static_dim: Width = field(init=False)
+    static_dim: StaticDim = field(init=False)
     lookup_cache: Any = None
     """What the backend learnt in a pull that saves it work in the push."""
 
     def __post_init__(self) -> None:
-        self.value_offsets, self.static_dim = np.empty(len(self.id_offsets), np.int64), width_of(self.dims)
-        self.size = packed_rows.lay_out(self.id_offsets, self.dims, memory.FLOATS_A_LINE, self.value_offsets)
+        self.value_offsets, self.static_dim = np.empty(len(self.id_offsets), np.int64), static_dim_of(self.dims)
+        self.size = packed_rows.lay_out(self.id_offsets, self.dims, memory.FLOATS_PER_LINE, self.value_offsets)
         if self.size >= 2**32:
             raise InputError(f"One call can take at most 2**32 values, and this one needs {self.size:,}. Split it.")
 
     @property
     def num_threads(self) -> int:
         """How many a pass over their rows is worth."""
-        return parallel.threads_for(max(len(self.ids), self.size // memory.FLOATS_A_LINE))
+        return parallel.threads_for(max(len(self.ids), self.size // memory.FLOATS_PER_LINE))
 
     @property
     def tasks_per_table(self) -> int:

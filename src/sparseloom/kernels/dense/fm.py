@@ -11,14 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from sparseloom.arrays import Array, Floats, Ints
-from sparseloom.kernels.calls import call
 from sparseloom.kernels.dense import mlp
 from sparseloom.kernels.dense.gemm import Matrix
 from sparseloom.kernels.embedding.pool import BagIndex, pool_table
 from sparseloom.kernels.jit import Native, f32, i64, inline
-from sparseloom.kernels.simd import LANES, clear_row, floats_at, load, save, spread, total
-from sparseloom.kernels.static_dims import Width, known_dim
-from sparseloom.kernels.work_queue import parallel
+from sparseloom.kernels.simd import LANES, broadcast, clear_row, floats_at, load, save, sum_lanes
+from sparseloom.kernels.static_dims import StaticDim, known_dim
+from sparseloom.kernels.work_queue import call, parallel_kernel
 
 LOSS, MAGNITUDE, OF_BIAS = range(3)
 _FLOATS_AT_ONCE = 1 << 16  # Of the matrix, so that they are still in the cache for the model.
@@ -42,19 +41,19 @@ def factors_of(dim: int) -> Floats:
 @inline
 def _forward(row: Native, pitch: int, dim: int, factors: Floats, sums: Native) -> Native:
     """Without the bias. `sums` gets the sum of the row's vectors."""
-    terms = spread(0)
+    terms = broadcast(0)
     if dim == 1:
         for at in range(0, pitch, LANES):
             terms = terms + load(row, at, pitch - at)
-        return total(terms)
+        return sum_lanes(terms)
     for k in range(0, dim, LANES):
-        plain, squares, paired = spread(0), spread(0), load(factors, k, dim - k)
+        plain, squares, paired = broadcast(0), broadcast(0), load(factors, k, dim - k)
         for at in range(k, pitch, dim):
             vector = load(row, at, dim - k)
             plain, squares = plain + vector, squares + vector * vector
         save(sums, k, dim - k, plain)
         terms = terms + (1 - paired) * plain + paired * (0.5 * (plain * plain - squares))
-    return total(terms)
+    return sum_lanes(terms)
 
 
 @inline
@@ -64,7 +63,7 @@ def _backward(
     """`gradient` may be the row itself."""
     if dim == 1:
         for at in range(0, pitch, LANES):
-            save(gradient, at, pitch - at, spread(slope))
+            save(gradient, at, pitch - at, broadcast(slope))
         return
     for k in range(0, dim, LANES):
         plain, paired = load(sums, k, dim - k), load(factors, k, dim - k)
@@ -93,11 +92,11 @@ def _loss(target: Target, output: float, label: float) -> tuple[float, float]:
     return error * error, 2 * error
 
 
-@parallel
+@parallel_kernel
 def compute(
     s: int,
     seat: int,
-    width: Width,
+    width: StaticDim,
     grid: BagIndex,
     weights: Floats | None,
     single: bool,

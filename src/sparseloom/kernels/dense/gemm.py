@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from sparseloom.kernels.jit import Native, inline, target
-from sparseloom.kernels.memory import FLOATS_A_LINE
+from sparseloom.kernels.memory import FLOATS_PER_LINE
 from sparseloom.kernels.simd import clear_row, copy_row, floats_at, prefetch, splat
 
 # A tile of the result stays in three quarters of the vector registers, and the panel that it is multiplied by in the
@@ -102,7 +102,7 @@ def add_product(result: Matrix, left: Matrix, right: Matrix, rows: int, inner: i
                     clear_row(floats_at(edge), 0, TILE_ROWS * _TILE_COLUMNS)
                     _copy(edge, pitch, corner, result.pitch, height, width)
                 for r in range(TILE_ROWS, 2 * TILE_ROWS):  # The next tile can't start until it has been fetched.
-                    for c in range(0, _TILE_COLUMNS, FLOATS_A_LINE):
+                    for c in range(0, _TILE_COLUMNS, FLOATS_PER_LINE):
                         prefetch(floats_at(corner), r * result.pitch + c)
                 if width > _NARROW:
                     _tile(tile, pitch, _from(left, i, k), height, panel, depth, _TILE_COLUMNS)

@@ -7,11 +7,11 @@ then, for each layer, its outputs and their gradients. The last layer has one ou
 import numpy as np
 
 from sparseloom.arrays import Array
-from sparseloom.kernels.calls import addresses
 from sparseloom.kernels.dense import gemm
 from sparseloom.kernels.dense.gemm import Matrix, add_product
 from sparseloom.kernels.jit import inline, kernel
-from sparseloom.kernels.simd import LANES, add_row, at_least, clear_row, copy_row, floats_at, if_positive, load, save
+from sparseloom.kernels.simd import LANES, add_row, clear_row, copy_row, floats_at, if_positive, load, maximum, save
+from sparseloom.kernels.work_queue import addresses
 
 LAYER = np.dtype(
     [
@@ -65,7 +65,7 @@ def _forward(layers: Array, inputs: Matrix, rows: int, work: int) -> None:
         for r in range(rows * hidden):
             for k in range(0, size, LANES):
                 at = r * result.pitch + k
-                save(values, at, size - k, at_least(0, load(values, at, size - k)))  # NaN stays NaN.
+                save(values, at, size - k, maximum(0, load(values, at, size - k)))  # NaN stays NaN.
         inputs = result
 
 

@@ -8,8 +8,8 @@ Run r is one set's ids for one table: entries `offsets[r]` to `offsets[r + 1]`. 
 from sparseloom.arrays import Floats, Indices, Ints
 from sparseloom.kernels.jit import i64, inline, kernel, u64
 from sparseloom.kernels.simd import add_row, copy_row
-from sparseloom.kernels.static_dims import Width, known_dim
-from sparseloom.kernels.work_queue import parallel
+from sparseloom.kernels.static_dims import StaticDim, known_dim
+from sparseloom.kernels.work_queue import parallel_kernel
 
 
 @kernel
@@ -25,11 +25,11 @@ def add_counts(
                 at += u64(1)
 
 
-@parallel
+@parallel_kernel
 def tree_sum(
     t: int,
     seat: int,
-    width: Width,
+    width: StaticDim,
     terms: Floats,
     numbers: Indices,
     regions: Ints,

@@ -6,8 +6,8 @@ Table t has `bounds[t + 1] - bounds[t]` rows, from `starts[t]` on.
 from sparseloom.arrays import Array, Floats, Indices, Ints
 from sparseloom.kernels.jit import inline, kernel, u32, u64
 from sparseloom.kernels.simd import add_row, copy_row
-from sparseloom.kernels.static_dims import Width, known_dim
-from sparseloom.kernels.work_queue import parallel
+from sparseloom.kernels.static_dims import StaticDim, known_dim
+from sparseloom.kernels.work_queue import parallel_kernel
 
 
 @inline
@@ -29,7 +29,7 @@ def lay_out(bounds: Ints, dims: Ints, line: int, starts: Ints) -> int:
 
 @kernel
 def move_rows(
-    width: Width,
+    width: StaticDim,
     whole: Floats,
     positions: Indices,
     bounds: Ints,
@@ -53,7 +53,7 @@ def move_rows(
             at += dim
 
 
-@parallel
+@parallel_kernel
 def find_beyond(
     piece: int, seat: int, lanes: int, bits: Indices, limit: int, bounds: Ints, dims: Ints, starts: Ints, found: Array
 ) -> None:
@@ -65,7 +65,7 @@ def find_beyond(
     found[piece] = largest > limit
 
 
-@parallel
+@parallel_kernel
 def fold(piece: int, seat: int, size: int, arrays: Floats) -> None:
     """Add `size` values of some stacked arrays into the first, in the binary tree over their numbers."""
     (count, length), span = arrays.shape, 1

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from sparseloom.arrays import Floats, Indices, Ints
 from sparseloom.kernels.jit import Native, i64, inline, u64
-from sparseloom.kernels.memory import FLOATS_A_LINE
+from sparseloom.kernels.memory import FLOATS_PER_LINE
 from sparseloom.kernels.simd import LANES, add_row, clear_row, copy_row, floats_at, load, prefetch, save
-from sparseloom.kernels.static_dims import Width, known_dim
-from sparseloom.kernels.work_queue import parallel
+from sparseloom.kernels.static_dims import StaticDim, known_dim
+from sparseloom.kernels.work_queue import parallel_kernel
 
 _AHEAD = 24  # Entries. No processor's own prefetcher follows a column of a matrix.
 
@@ -48,7 +48,7 @@ def cell_of(grid: BagIndex, pitch: int, e: int) -> int:
 @inline
 def prefetch_values(source: Native, at: int, dim: int) -> None:
     if dim >= LANES:
-        for k in range(0, min(dim, 8 * FLOATS_A_LINE), FLOATS_A_LINE):
+        for k in range(0, min(dim, 8 * FLOATS_PER_LINE), FLOATS_PER_LINE):
             prefetch(source, at + k)
 
 
@@ -76,7 +76,7 @@ def add_entry(pooled: Native, to: int, source: Native, at: int, dim: int, weight
 
 @inline
 def pool_table(
-    width: Width,
+    width: StaticDim,
     grid: BagIndex,
     weights: Floats | None,
     single: bool,
@@ -104,11 +104,11 @@ def pool_table(
         add_entry(pooled, to, values, at, dim, weights, e)
 
 
-@parallel
+@parallel_kernel
 def pool(
     piece: int,
     seat: int,
-    width: Width,
+    width: StaticDim,
     grid: BagIndex,
     weights: Floats | None,
     single: bool,
@@ -151,11 +151,11 @@ def _merge(numbers: Indices, first: int, last: int, lane: Native, dim: int, left
             clear_row(right, dim * number, dim)
 
 
-@parallel
+@parallel_kernel
 def sum_gradients(
     piece: int,
     seat: int,
-    width: Width,
+    width: StaticDim,
     grid: BagIndex,
     weights: Floats | None,
     penalty: Native,

@@ -7,16 +7,16 @@ from sparseloom.arrays import Array, Floats, Ids, Ints
 from sparseloom.kernels.embedding.packed_rows import piece_of
 from sparseloom.kernels.embedding.pool import BagIndex, add_entry, cell_of, clear_bags, first_entry
 from sparseloom.kernels.jit import i64, u64
-from sparseloom.kernels.memory import BEYOND_THE_CACHE
+from sparseloom.kernels.memory import STREAMING_FLOATS
 from sparseloom.kernels.simd import copy_row, floats_at, stream_row
-from sparseloom.kernels.static_dims import Width
+from sparseloom.kernels.static_dims import StaticDim
 from sparseloom.kernels.table import hash_index
 from sparseloom.kernels.table.gather_update import guess_rows, read_absent
 from sparseloom.kernels.table.hash_index import ABSENT, burst, bursts, id_of, prefetch_row, weights_of
-from sparseloom.kernels.work_queue import parallel
+from sparseloom.kernels.work_queue import parallel_kernel
 
 
-@parallel
+@parallel_kernel
 def guess(
     piece: int, seat: int, lanes: int, tables: Array, which: Ints, ids: Ids, bounds: Ints, found: Ints, absent: Ints
 ) -> None:
@@ -24,7 +24,7 @@ def guess(
     absent[piece] = guess_rows(hash_index.snapshot(tables[which[t]], None), ids, first, last, found)
 
 
-@parallel
+@parallel_kernel
 def pool(
     piece: int,
     seat: int,
@@ -35,7 +35,7 @@ def pool(
     bounds: Ints,
     found: Ints,
     absent: Ints,
-    width: Width,
+    width: StaticDim,
     grid: BagIndex,
     weights: Floats | None,
     single: bool,
@@ -69,7 +69,7 @@ def pool(
                 read_absent(record, ids[i], train, spare, 0)
             if not single:
                 add_entry(pooled, to, source, 0, dim, weights, e)
-            elif height * pitch >= BEYOND_THE_CACHE:
+            elif height * pitch >= STREAMING_FLOATS:
                 stream_row(pooled, to, source, 0, dim)
             else:
                 copy_row(pooled, to, source, 0, dim)

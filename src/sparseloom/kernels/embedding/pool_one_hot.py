@@ -6,22 +6,22 @@ memory, which is half as fast again as a column at a time.
 
 from sparseloom.arrays import Floats, Indices, Ints
 from sparseloom.kernels.jit import Native, i64, inline, u32, u64
-from sparseloom.kernels.memory import BEYOND_THE_CACHE, FLOATS_AHEAD
+from sparseloom.kernels.memory import PREFETCH_FLOATS, STREAMING_FLOATS
 from sparseloom.kernels.simd import (
     LANES,
+    absolute,
+    broadcast,
     copy_row,
     if_positive,
     load,
-    magnitude,
     prefetch,
     save,
-    spread,
     stack_words,
     stream_row,
-    total,
+    sum_lanes,
 )
-from sparseloom.kernels.static_dims import Width, known_dim
-from sparseloom.kernels.work_queue import parallel
+from sparseloom.kernels.static_dims import StaticDim, known_dim
+from sparseloom.kernels.work_queue import parallel_kernel
 
 MOST_FIELDS = 4096
 _AHEAD = 32
@@ -37,12 +37,12 @@ def _transpose(numbers: Indices, starts: Ints, dim: int, own: range, top: int, b
             places[(row - top) * len(own) + field - own.start] = start + dim * numbers[u64(field * rows + row)]
 
 
-@parallel
+@parallel_kernel
 def pool(
     piece: int,
     seat: int,
     pieces: int,
-    width: Width,
+    width: StaticDim,
     numbers: Indices,
     starts: Ints,
     values: Floats,
@@ -56,10 +56,10 @@ def pool(
         _transpose(numbers, starts, dim, range(fields), first + top, first + min(top + height, last), places)
         for n in range(min(height, last - top) * fields):
             to, at = top * pitch + n * dim, i64(places[n])
-            if dim % LANES == 0 and rows * pitch >= BEYOND_THE_CACHE:
+            if dim % LANES == 0 and rows * pitch >= STREAMING_FLOATS:
                 stream_row(pooled, to, values, at, dim)
             else:
-                prefetch(pooled, to + FLOATS_AHEAD)
+                prefetch(pooled, to + PREFETCH_FLOATS)
                 copy_row(pooled, to, values, at, dim)
 
 
@@ -75,9 +75,9 @@ def _mark_repeats(numbers: Indices, rows: int, own: range, top: int, bottom: int
         seen[field] = known
 
 
-@parallel
+@parallel_kernel
 def sum_gradients(
-    piece: int, seat: int, width: Width, numbers: Indices, starts: Ints, pooled: Floats, sums: Floats, sizes: Floats
+    piece: int, seat: int, width: StaticDim, numbers: Indices, starts: Ints, pooled: Floats, sums: Floats, sizes: Floats
 ) -> None:
     """A piece is a range of fields, and `sizes[piece]` gets the total size of its terms.
 
@@ -85,9 +85,9 @@ def sum_gradients(
     """
     (rows, pitch), fields, places = pooled.shape, len(starts) - 1, stack_words(MOST_FIELDS)
     own = range(fields * piece // len(sizes), fields * (piece + 1) // len(sizes))
-    dim, height, own_sizes = known_dim(width, pitch // fields), MOST_FIELDS // len(own), spread(0)
+    dim, height, own_sizes = known_dim(width, pitch // fields), MOST_FIELDS // len(own), broadcast(0)
     seen, repeats = stack_words(MOST_FIELDS), stack_words(MOST_FIELDS)
-    ahead = (FLOATS_AHEAD // (len(own) * dim) + 1) * pitch
+    ahead = (PREFETCH_FLOATS // (len(own) * dim) + 1) * pitch
     for top in range(0, rows, height):
         bottom = min(top + height, rows)
         _transpose(numbers, starts, dim, own, top, bottom, places)
@@ -95,12 +95,12 @@ def sum_gradients(
         n, last = 0, (bottom - top) * len(own) - 1
         for row in range(top, bottom):
             for field in own:
-                to, at, repeat, size = i64(places[n]), row * pitch + field * dim, repeats[n], spread(0)
+                to, at, repeat, size = i64(places[n]), row * pitch + field * dim, repeats[n], broadcast(0)
                 prefetch(pooled, at + ahead)
                 prefetch(sums, places[min(n + _AHEAD, last)])
                 for k in range(0, dim, LANES):
                     term = load(pooled, at + k, dim - k)
                     save(sums, to + k, dim - k, if_positive(repeat, load(sums, to + k, dim - k)) + term)
-                    size = size + magnitude(term)
+                    size = size + absolute(term)
                 n, own_sizes = n + 1, own_sizes + size
-    sizes[piece] = total(own_sizes)
+    sizes[piece] = sum_lanes(own_sizes)

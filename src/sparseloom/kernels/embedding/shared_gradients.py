@@ -7,10 +7,10 @@ then one for each id that repeats, and `places` says which of them is each id's.
 from sparseloom.arrays import Floats, Indices
 from sparseloom.kernels.embedding.pool import BagIndex, prefetch_values
 from sparseloom.kernels.jit import i64, kernel, u32, u64
-from sparseloom.kernels.memory import FLOATS_A_LINE
-from sparseloom.kernels.simd import LANES, add_row, clear_row, load, magnitude, save, spread, stack_words, total
-from sparseloom.kernels.static_dims import Width, known_dim
-from sparseloom.kernels.work_queue import parallel
+from sparseloom.kernels.memory import FLOATS_PER_LINE
+from sparseloom.kernels.simd import LANES, absolute, add_row, broadcast, clear_row, load, save, stack_words, sum_lanes
+from sparseloom.kernels.static_dims import StaticDim, known_dim
+from sparseloom.kernels.work_queue import parallel_kernel
 
 _RUN, _AT_ONCE, _AHEAD = 64, 1024, 8
 
@@ -25,12 +25,12 @@ def place(counts: Indices, bags: int, places: Indices) -> int:
     return used
 
 
-@parallel
+@parallel_kernel
 def sum_gradients(
     lane: int,
     seat: int,
     lanes: int,
-    width: Width,
+    width: StaticDim,
     grid: BagIndex,
     counts: Indices,
     pooled: Floats,
@@ -43,18 +43,18 @@ def sum_gradients(
     `places` has a cache line to spare for each lane. `sizes[lane]` gets the total size of a share of `pooled`.
     """
     dim, fields, entries = known_dim(width, grid.dims[0]), len(grid.by_table), len(grid.numbers)
-    end, own_sizes = pooled.size * (lane + 1) // lanes, spread(0)
+    end, own_sizes = pooled.size * (lane + 1) // lanes, broadcast(0)
     for k in range(pooled.size * lane // lanes, end, LANES):
         term = load(pooled, k, end - k)
         save(values, k, end - k, term + 0)  # As in any sum, -0 becomes 0.
-        own_sizes = own_sizes + magnitude(term)
-    sizes[lane] = total(own_sizes)
+        own_sizes = own_sizes + absolute(term)
+    sizes[lane] = sum_lanes(own_sizes)
     for run in range(lane * _RUN, len(counts), lanes * _RUN):
         repeated = 0
         for i in range(run, min(run + _RUN, len(counts))):
             repeated += counts[u64(i)] > 1
         clear_row(values, dim * i64(places[run]), dim * repeated)
-    targets, bags, spare = stack_words(_AT_ONCE), stack_words(_AT_ONCE), u64(len(counts) + lane * FLOATS_A_LINE)
+    targets, bags, spare = stack_words(_AT_ONCE), stack_words(_AT_ONCE), u64(len(counts) + lane * FLOATS_PER_LINE)
     for top in range(0, entries, _AT_ONCE):
         count = 0
         for e in range(top, min(top + _AT_ONCE, entries)):  # Whether an id repeats is too random to branch on.

@@ -12,7 +12,7 @@ from sparseloom.arrays import Array, Floats, Ids, Indices, Ints
 from sparseloom.kernels.jit import Native, i64, inline, kernel, u32, u64
 from sparseloom.kernels.simd import copy_bytes, like_at, prefetch, uint32s_at, uint64s_at
 from sparseloom.kernels.table.hashing import GOLDEN
-from sparseloom.kernels.work_queue import parallel
+from sparseloom.kernels.work_queue import parallel_kernel
 
 _SLOTS_PER_ID = 8
 _CACHED_BITS = 16  # More slots than this counts leave the cache, so they are fewer for each id, and prefetched.
@@ -137,7 +137,7 @@ def _number(ids: Native, step: int, count: int, slots: Native, keys: Native, cou
     return int(i64(found))
 
 
-@parallel
+@parallel_kernel
 def dedupe(
     group: int,
     seat: int,
@@ -187,7 +187,7 @@ def dedupe(
         sizes[t] = _number(uint64s_at(source), step, count, slots, own_keys, own_counts, own_numbers) if count else 0
 
 
-@parallel
+@parallel_kernel
 def close_gaps(t: int, seat: int, regions: Ints, sizes: Ints, work: Ids, bounds: Ints) -> None:
     """Move a table's distinct ids and their counts from the start of its region to `bounds[t]` to `bounds[t + 1]`."""
     before = bounds[0] = 0
@@ -199,7 +199,7 @@ def close_gaps(t: int, seat: int, regions: Ints, sizes: Ints, work: Ids, bounds:
         copy_bytes(to, at, size * sizes[t])
 
 
-@parallel
+@parallel_kernel
 def tally_clicks(
     t: int,
     seat: int,

@@ -19,7 +19,7 @@ from sparseloom.kernels.table.hash_index import (
     show_of,
 )
 from sparseloom.kernels.table.hashing import GOLDEN, mix
-from sparseloom.kernels.work_queue import parallel
+from sparseloom.kernels.work_queue import parallel_kernel
 
 SHOW_BINS = 64
 
@@ -117,7 +117,7 @@ def write_rows(
         copy_bytes(start + table.state_at, i64(state.ctypes.data) + i * state_size, state_size)
 
 
-@parallel
+@parallel_kernel
 def digest(part: int, seat: int, tables: Array, number: int, sums: Ids) -> None:
     """Two 64-bit sums of row hashes. Sums, so that neither the rows' order nor their division among shards shows.
 

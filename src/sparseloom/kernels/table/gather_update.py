@@ -9,9 +9,9 @@ A table's ids are cut into `lanes` pieces.
 from sparseloom.arrays import Array, Floats, Ids, Indices, Ints
 from sparseloom.kernels.embedding.packed_rows import piece_of
 from sparseloom.kernels.jit import Native, i64, inline, kernel, u64
-from sparseloom.kernels.memory import FLOATS_AHEAD
+from sparseloom.kernels.memory import PREFETCH_FLOATS
 from sparseloom.kernels.simd import clear_row, copy_row, floats_at, prefetch
-from sparseloom.kernels.static_dims import Width
+from sparseloom.kernels.static_dims import StaticDim
 from sparseloom.kernels.table import float16, hash_index
 from sparseloom.kernels.table.hash_index import (
     ABSENT,
@@ -31,7 +31,7 @@ from sparseloom.kernels.table.hash_index import (
 )
 from sparseloom.kernels.table.hashing import draw
 from sparseloom.kernels.table.optimizers import apply_rule
-from sparseloom.kernels.work_queue import parallel
+from sparseloom.kernels.work_queue import parallel_kernel
 
 MINUTES_A_DAY = 1440
 
@@ -68,12 +68,12 @@ def read_absent(record: Native, key: Native, train: bool, values: Native, at: in
         clear_row(values, at, record.dim)
 
 
-@parallel
+@parallel_kernel
 def gather(
     piece: int,
     seat: int,
     lanes: int,
-    width: Width,
+    width: StaticDim,
     tables: Array,
     which: Ints,
     ids: Ids,
@@ -171,7 +171,7 @@ def _clicks_at(clicks: Indices, i: int) -> int:
     return int(i64(clicks[u64(i)])) if len(clicks) else 0
 
 
-@parallel
+@parallel_kernel
 def claim(
     t: int,
     seat: int,
@@ -205,12 +205,12 @@ def claim(
             found[u64(i)] = _admit(table, tables[table.waiting], key, shows, _clicks_at(clicks, i), force)
 
 
-@parallel
+@parallel_kernel
 def update(
     piece: int,
     seat: int,
     lanes: int,
-    width: Width,
+    width: StaticDim,
     tables: Array,
     which: Ints,
     found: Ints,
@@ -242,7 +242,7 @@ def update(
             if found[u64(i)] == ABSENT:
                 continue
             row, at = found[u64(i)], table.dim * i64(places[u64(i)]) if len(places) else origin + table.dim * i
-            prefetch(gradients, at + FLOATS_AHEAD)
+            prefetch(gradients, at + PREFETCH_FLOATS)
             if half:
                 _widen_row(table, row, wide, 0)
                 copy_row(wide, table.dim, state_of(record, row), 0, record.state_size)

@@ -17,6 +17,7 @@ from sparseloom.arrays import Array
 from sparseloom.kernels.jit import Native, i64, inline, kernel, u32, u64
 from sparseloom.kernels.simd import (
     LANES,
+    broadcast,
     copy_bytes,
     doubles_at,
     first_candidate,
@@ -24,13 +25,12 @@ from sparseloom.kernels.simd import (
     load,
     prefetch_far,
     save,
-    spread,
     stack_floats,
     uint16s_at,
     uint32s_at,
     uint64s_at,
 )
-from sparseloom.kernels.static_dims import Width, known_dim
+from sparseloom.kernels.static_dims import StaticDim, known_dim
 from sparseloom.kernels.table import float16
 from sparseloom.kernels.table.hashing import AT_ONCE, draw, mix, normals, uniform
 
@@ -83,7 +83,7 @@ class TableView(NamedTuple):
 
 
 @inline
-def snapshot(record: Native, width: Width) -> TableView:
+def snapshot(record: Native, width: StaticDim) -> TableView:
     each = record.settings
     settings = (each[0], each[1], each[2], each[3], each[4])
     return TableView(
@@ -275,7 +275,7 @@ def initial_weights(table: Native, key: Native, out: Native, at: int, packed: Na
         for k in range(count * (table.init == UNIFORM)):
             drawn[k] = uniform(draw(stream, first + k))
         for k in range(0, count, LANES):
-            value = spread(shift) if table.init == CONSTANT else shift + scale * load(drawn, k, count - k)
+            value = broadcast(shift) if table.init == CONSTANT else shift + scale * load(drawn, k, count - k)
             if table.half:
                 save(drawn, k, LANES, value)
             else:

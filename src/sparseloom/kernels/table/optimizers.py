@@ -10,7 +10,7 @@ import numpy as np
 
 from sparseloom.arrays import Floats
 from sparseloom.kernels.jit import Native, f32, inline, u64
-from sparseloom.kernels.simd import LANES, at_least, at_most, load, save, spread, sqrt, total
+from sparseloom.kernels.simd import LANES, broadcast, load, maximum, minimum, save, sqrt, sum_lanes
 
 SGD, MOMENTUM, ADAGRAD, ROWWISE_ADAGRAD, ADAM, FTRL, MERGE = range(7)
 TENSORNET_ADAM, TENSORNET_DENSE_ADAM, TENSORNET_DENSE_ADAGRAD = range(7, 10)
@@ -24,7 +24,7 @@ _TINY = np.finfo(np.float32).tiny  # The least divisor: with eps = 0, a zero gra
 
 @inline
 def _clip(value: Native, bound: Native) -> Native:
-    return at_least(at_most(value, bound), -bound)
+    return maximum(minimum(value, bound), -bound)
 
 
 @inline
@@ -53,17 +53,17 @@ def _adagrad(row: Native, gradients: Floats, at: int, dim: int, lr: Native, sett
         g = load(gradients, at + k, left)
         squares = load(row, dim + k, left) + g * g
         _store(row, dim + k, left, squares)
-        _store(row, k, left, load(row, k, left) - lr * g / at_least(sqrt(squares) + eps, _TINY))
+        _store(row, k, left, load(row, k, left) - lr * g / maximum(sqrt(squares) + eps, _TINY))
 
 
 @inline
 def _rowwise_adagrad(row: Native, gradients: Floats, at: int, dim: int, lr: Native, settings: Native) -> None:
     eps = settings[0]
-    squares = spread(0)
+    squares = broadcast(0)
     for k in range(0, dim, LANES):
         g = load(gradients, at + k, dim - k)
         squares = squares + g * g
-    row[dim] = min(row[dim] + total(squares) / f32(dim), _LARGEST)
+    row[dim] = min(row[dim] + sum_lanes(squares) / f32(dim), _LARGEST)
     rate = min(lr / max(f32(math.sqrt(row[dim])) + eps, _TINY), _LARGEST)
     for k in range(0, dim, LANES):
         _store(row, k, dim - k, load(row, k, dim - k) - rate * load(gradients, at + k, dim - k))
@@ -87,7 +87,7 @@ def _adam(row: Native, gradients: Floats, at: int, dim: int, lr: Native, setting
         v = beta2 * load(row, 2 * dim + k, left) + rest2 * g * g
         _store(row, dim + k, left, m)
         _store(row, 2 * dim + k, left, v)
-        _store(row, k, left, load(row, k, left) - rate * m / at_least(sqrt(v) * scale + eps, _TINY))
+        _store(row, k, left, load(row, k, left) - rate * m / maximum(sqrt(v) * scale + eps, _TINY))
 
 
 @inline
@@ -99,11 +99,11 @@ def _dense_adagrad(row: Native, gradients: Floats, at: int, dim: int, lr: Native
     for k in range(0, dim, LANES):
         left = dim - k
         g, m = load(gradients, at + k, left), load(row, dim + k, left)
-        squares = decay * (spread(start) if first else load(row, 2 * dim + k, left)) + g * g
+        squares = decay * (broadcast(start) if first else load(row, 2 * dim + k, left)) + g * g
         m = m + (g - m) * rest
         _store(row, dim + k, left, m)
         _store(row, 2 * dim + k, left, squares)
-        _store(row, k, left, load(row, k, left) - lr * m / at_least(sqrt(squares) * scale + eps, _TINY))
+        _store(row, k, left, load(row, k, left) - lr * m / maximum(sqrt(squares) * scale + eps, _TINY))
 
 
 @inline
@@ -114,11 +114,11 @@ def _ftrl(row: Native, gradients: Floats, at: int, dim: int, lr: Native, setting
     for k in range(0, dim, LANES):
         left = dim - k
         g, before = load(gradients, at + k, left), load(row, 2 * dim + k, left)
-        n = at_most(before + g * g, _LARGEST)
+        n = minimum(before + g * g, _LARGEST)
         z = _clip(load(row, dim + k, left) + g - (sqrt(n) - sqrt(before)) / lr * load(row, k, left), _LARGEST)
         save(row, dim + k, left, z)
         save(row, 2 * dim + k, left, n)
-        _store(row, k, left, (_clip(z, l1) - z) / at_least((beta + sqrt(n)) / lr + l2, _TINY))
+        _store(row, k, left, (_clip(z, l1) - z) / maximum((beta + sqrt(n)) / lr + l2, _TINY))
 
 
 @inline
