@@ -83,10 +83,10 @@ def test_more_data_is_read_by_the_stored_schema(clicks, dirty, tmp_path):
     )
     source = rereading.open_data(job, schema, dirty)
     with (
-        rereading.shelved(job, schema, source, tmp_path, Progress(True)) as everything,
+        rereading.indexed(job, schema, source, tmp_path, Progress(True)) as everything,
         closing(SpillFile(tmp_path, print, shared=True)) as spool,
     ):
-        shelf = rereading.sound_rows(job, schema, source, everything)
+        shelf = rereading.valid_rows(job, schema, source, everything)
         for each in (shelf, IndexedDataset.reopen(shelf.descriptor, spool)):
             labels = [schema.encode(chunk, source.locate).labels for chunk in each.take(rows, schema.columns)]
             assert len(each) == len(rows)

@@ -41,7 +41,7 @@ def predict(
 ) -> None:
     """Print one prediction for each row, as CSV in the rows' order."""
     from sparseloom.api import load
-    from sparseloom.data.options import split_commas
+    from sparseloom.config.values import split_commas
     from sparseloom.data.predictions import PredictionWriter
 
     writer = PredictionWriter(out, inputs=data)

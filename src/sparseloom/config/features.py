@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 from sparseloom.config.job import ColumnSettings, Job
 from sparseloom.data.cells.ids import SEPARATOR
-from sparseloom.data.cells.numbers import DecimalSeparator
 from sparseloom.data.cells.rules import MISSING, CellRules
 from sparseloom.data.dataset import IndexedDataset
-from sparseloom.data.formats.base import Role
+from sparseloom.data.options import DecimalSeparator, Role, Transform
 from sparseloom.data.profiling.cell_forms import Form, guess_form
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.profiler import Profiler
-from sparseloom.data.schema import Feature, Schema, Transform
+from sparseloom.data.schema import Feature, Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 

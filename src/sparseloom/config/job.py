@@ -11,11 +11,10 @@ from typing import Annotated, Any, Literal, Self
 import tomli_w
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
-from sparseloom.data.options import ColumnReading, LabelReading, Names, Reading, split_commas
+from sparseloom.config.values import ColumnReading, LabelReading, Names, Reading, split_commas
 from sparseloom.errors import InputError, choices, missing_extra
 from sparseloom.fs.files import locate
-from sparseloom.store.settings import Setting, to_dict
-from sparseloom.store.share import MOST_SHARDS
+from sparseloom.store.settings import MOST_SHARDS, Setting, to_dict
 
 _LAYOUT = ("threads", "workers", "shards", "engine", "mode", "staleness", "max_restarts", "timeout")
 _CALENDAR = ("days", "skip_days", "skip_missing", "require_success")
@@ -208,7 +207,7 @@ class Job(Reading):
         if self.staleness is not None and self.mode != "async":
             raise InputError("--staleness goes with --mode async.")
         if self.days is None:
-            misplaced = [key for key in DAILY if key in self.plain()]
+            misplaced = [key for key in DAILY if key in self.to_dict()]
             if misplaced:
                 raise InputError(f"{flag(misplaced[0])} goes with --days.")
         elif self.epochs not in (None, 1) or self.holdout:
@@ -220,7 +219,7 @@ class Job(Reading):
         """Only what was set, as it was set."""
         return self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
 
-    def plain(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         """Without what is unset or empty."""
         given = self.model_dump(mode="json", exclude_none=True)
         return {
@@ -231,7 +230,7 @@ class Job(Reading):
 
     def to_toml(self, paths: Mapping[str, list[str]]) -> str:
         """Return a config that repeats the run. It overrules no check, as that is for each command to say."""
-        settings = {**paths, **self.plain()}
+        settings = {**paths, **self.to_dict()}
         return tomli_w.dumps({key.replace("_", "-"): settings[key] for key in settings if key not in _OVERRULING})
 
 

@@ -13,13 +13,14 @@ from sparseloom.data.cells.numbers import word
 from sparseloom.data.cells.rules import MISSING, CellRules, numbers_among
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats import criteo
-from sparseloom.data.formats.base import LABEL_NAMES, UNNAMED, Options, Role
+from sparseloom.data.formats.base import LABEL_NAMES, UNNAMED, Options
 from sparseloom.data.joins import Join, SideFile, parse_join
+from sparseloom.data.options import Role, Task
 from sparseloom.data.profiling.cell_forms import Form
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.left_out import plain_name, what_it_holds
 from sparseloom.data.profiling.sample import ColumnSample
-from sparseloom.data.schema import Feature, Label, Schema, Task
+from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
 

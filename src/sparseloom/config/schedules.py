@@ -56,7 +56,7 @@ class Schedule(NamedTuple):
         return _DECAYS[self.name](min((step - self.warmup) / (self.steps - self.warmup), 1), self.final)
 
 
-class Rates:
+class LearningRates:
     """The learning rates of one update's tables, from each one's base rate and settled schedule."""
 
     def __init__(self, tables: Sequence[tuple[float, Plain | None]]) -> None:

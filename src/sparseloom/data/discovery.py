@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from sparseloom.data.formats.base import FileOrder
 from sparseloom.data.formats.table_logs import DeltaFile, DeltaLog, TableFinder
+from sparseloom.data.options import FileOrder
 from sparseloom.errors import InputError, SparseloomError, storage_error
 from sparseloom.fs import files
 from sparseloom.fs.files import Location

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from functools import cached_property
-from typing import Literal, Self, TypeAlias
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,19 +12,17 @@ from sparseloom import notices
 from sparseloom.arrays import Array, Floats, Indices
 from sparseloom.data.bad_rows import BadRows, Locate, column_errors, raise_if_any
 from sparseloom.data.cells.ids import SEPARATOR, Bags, as_lists, items_of, to_bags, to_id, to_vectors, to_weighted
-from sparseloom.data.cells.numbers import DecimalSeparator, numbers, to_words
+from sparseloom.data.cells.numbers import numbers, to_words
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
 from sparseloom.data.examples import GROUP, Examples, interleave
-from sparseloom.data.formats.base import Chunk, Role
+from sparseloom.data.formats.base import Chunk
 from sparseloom.data.join_overrides import Overlay
 from sparseloom.data.joins import Join, apply_joins, source_columns, still_to_make, with_sent_columns
+from sparseloom.data.options import DecimalSeparator, Role, Task, Transform
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.kernels.parse import encode
 from sparseloom.kernels.parse.buckets import bucketize_columns
-
-Transform: TypeAlias = Literal["buckets", "log", "none"]
-Task: TypeAlias = Literal["binary", "regression"]
 
 IDS_PER_POSITION = 1000
 """In a vector, bucket b of position p is the id 1000 p + b."""

@@ -19,7 +19,7 @@ from sparseloom.remote.rpc_client import RetryableError, RpcClient
 from sparseloom.remote.shard import Shard
 from sparseloom.remote.turns import Turns, interrupt_check
 from sparseloom.remote.wire import Message, WrongShardError
-from sparseloom.store.share import MOST_SHARDS
+from sparseloom.store.settings import MOST_SHARDS
 
 Result = TypeVar("Result")
 Hello = dict[str, Any]

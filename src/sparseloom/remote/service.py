@@ -16,8 +16,8 @@ from sparseloom.remote.read_only import ReadOnlyShard
 from sparseloom.remote.roots import Roots
 from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
-from sparseloom.store.settings import check_int
-from sparseloom.store.share import MOST_SHARDS, Share
+from sparseloom.store.settings import MOST_SHARDS, check_int
+from sparseloom.store.share import Share
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,8 +28,8 @@ from sparseloom.store.backend import Saved
 from sparseloom.store.dense import as_rows
 from sparseloom.store.eviction import EvictionThreshold
 from sparseloom.store.local import LocalBackend
-from sparseloom.store.settings import check_int, checked_seed
-from sparseloom.store.share import MOST_SHARDS, Share
+from sparseloom.store.settings import MOST_SHARDS, check_int, checked_seed
+from sparseloom.store.share import Share
 from sparseloom.store.spec import describe
 from sparseloom.store.table_memory import TableMemory
 from sparseloom.store.unique_ids import SparseGradients

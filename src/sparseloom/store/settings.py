@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar, cast
 from sparseloom.errors import InputError, choices
 
 LARGEST = 1e30
+MOST_SHARDS = 4096
 
 
 def check_float(what: str, value: Any, least: float = 0.0, below: float = LARGEST) -> float:

@@ -9,8 +9,6 @@ from sparseloom.checkpoint.manifest import PartEntry
 from sparseloom.checkpoint.row_files import Rows
 from sparseloom.kernels.table import bulk_io
 
-MOST_SHARDS = 4096
-
 
 def owners(ids: Ids, shards: int) -> Array:
     """Each shard owns an equal range of a mixed hash of the id, so patterned ids spread evenly."""

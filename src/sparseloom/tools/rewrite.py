@@ -13,8 +13,7 @@ from sparseloom.errors import InputError, choices
 from sparseloom.fs.files import Uri
 from sparseloom.kernels.table.hash_index import ABSENT
 from sparseloom.store.eviction import EvictionThreshold
-from sparseloom.store.settings import check_int
-from sparseloom.store.share import MOST_SHARDS
+from sparseloom.store.settings import MOST_SHARDS, check_int
 from sparseloom.store.spec import RESERVED, WAITING, TableSpec, describe
 from sparseloom.store.table_memory import TableMemory
 from sparseloom.tools.ranges import Checkpoint, ranges_for, write_new

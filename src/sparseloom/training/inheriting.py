@@ -5,8 +5,8 @@ from typing import Any
 
 from sparseloom.config.job import ColumnSettings, Job
 from sparseloom.config.roles import options_of
+from sparseloom.config.values import ColumnReading
 from sparseloom.data.joins import SideFile
-from sparseloom.data.options import ColumnReading
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.models.catalog import BUILT_IN
@@ -26,7 +26,7 @@ _ABOUT_COLUMNS = ("counts", "fold")
 
 def job_for(command: Job, unset: Collection[str], old: RunState) -> Job:
     """Return the command's job, with the old run's value for each setting that is about no column in particular."""
-    stored = old.job.plain()
+    stored = old.job.to_dict()
     inherited = {key: stored[key] for key in (*_READING, *_LIFE_OF_ROWS) if key in stored}
     inherited |= {key: old.given[key] for key in _UNLESS_DEFAULTED if key in old.given}
     if old.guesses.legacy_encoding:

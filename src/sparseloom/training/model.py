@@ -11,9 +11,9 @@ from sparseloom import notices
 from sparseloom.arrays import Floats
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.config.job import Job, merge_options
+from sparseloom.config.values import split_commas
 from sparseloom.data.examples import Examples
 from sparseloom.data.formats.base import Chunk, Options
-from sparseloom.data.options import split_commas
 from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices

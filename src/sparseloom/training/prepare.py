@@ -13,9 +13,10 @@ from sparseloom.config.roles import Roles, options_of
 from sparseloom.data import sampler
 from sparseloom.data.bad_rows import column_errors
 from sparseloom.data.dataset import IndexedDataset
-from sparseloom.data.formats.base import Chunk, Role, shared_legacy_encoding
+from sparseloom.data.formats.base import Chunk, shared_legacy_encoding
 from sparseloom.data.join_checks import check_matches
 from sparseloom.data.joins import SideFile, source_columns
+from sparseloom.data.options import Role
 from sparseloom.data.profiling.column_checks import LateFractions, check_features, check_label
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler
 from sparseloom.data.schema import Label, Schema
@@ -26,7 +27,7 @@ from sparseloom.fs.files import Location
 from sparseloom.notices import printable
 from sparseloom.report.progress import Progress
 
-PROBE_ROWS = 1024
+SANITY_ROWS = 1024
 HEAD_ROWS = 1 << 18
 """An unshuffled run goes by this many first rows, so that it gives the same model whether or not it can stream."""
 
@@ -36,11 +37,11 @@ class PreparedData:
     job: Job
     """With every column's role and every label's task settled."""
     schema: Schema
-    shelf: IndexedDataset | None
+    dataset: IndexedDataset | None
     """None for a stream."""
     window_rows: int
     surveyed_rows: int
-    probe: list[Chunk]
+    sanity_sample: list[Chunk]
     """A few rows from all over."""
     notes: list[str]
     """The roles, to be shown before training."""
@@ -105,7 +106,7 @@ class DataPreparer:
                 shelf = shelf.without_bad_rows(source, self._columns) if job.no_shuffle else seen
             rows = len(seen)
             probe = list(
-                seen.take(sampler.stratified_sample(rows, min(rows, PROBE_ROWS), job.seed, "probe"), schema.columns)
+                seen.take(sampler.stratified_sample(rows, min(rows, SANITY_ROWS), job.seed, "probe"), schema.columns)
             )
             notes = self._describe(schema)
             if job.no_shuffle and (shelf is None or len(shelf) > rows):
@@ -117,10 +118,10 @@ class DataPreparer:
                 yield PreparedData(
                     job=roles.settle(schema),
                     schema=schema,
-                    shelf=shelf,
+                    dataset=shelf,
                     window_rows=window_rows,
                     surveyed_rows=rows,
-                    probe=probe,
+                    sanity_sample=probe,
                     notes=notes,
                     guessed=roles.undecided,
                     unsettled=unsettled,

@@ -30,7 +30,7 @@ def open_data(job: Job, schema: Schema, data: Any) -> Source:
 
 
 @contextmanager
-def shelved(job: Job, schema: Schema, source: Source, folder: Location, progress: Progress) -> Iterator[IndexedDataset]:
+def indexed(job: Job, schema: Schema, source: Source, folder: Location, progress: Progress) -> Iterator[IndexedDataset]:
     """Yield all of a source's rows, bad ones included. Any temporary copy is in `folder` until the block ends."""
     schema.for_training(source)
     window_rows = None if job.no_shuffle else sampler.window_rows(len(schema.features))
@@ -38,7 +38,7 @@ def shelved(job: Job, schema: Schema, source: Source, folder: Location, progress
         yield IndexedDataset.from_source(source, schema.columns, spool, window_rows)
 
 
-def sound_rows(job: Job, schema: Schema, source: Source, shelf: IndexedDataset) -> IndexedDataset:
+def valid_rows(job: Job, schema: Schema, source: Source, shelf: IndexedDataset) -> IndexedDataset:
     """Return the shelf without the bad rows that the job skips. If none is left, the fault is not in a few rows."""
     schema.for_training(source)
     sound = shelf.without_bad_rows(source, schema.columns) if job.on_bad_rows == "skip" else shelf
@@ -57,7 +57,7 @@ def reread(
     def surveyed(shelf: IndexedDataset | None, seen: IndexedDataset) -> PreparedData:
         rows = min(len(seen), prepare.HEAD_ROWS) if job.no_shuffle else len(seen)
         probe = seen.take(
-            sampler.stratified_sample(rows, min(rows, prepare.PROBE_ROWS), job.seed, "probe"), schema.columns
+            sampler.stratified_sample(rows, min(rows, prepare.SANITY_ROWS), job.seed, "probe"), schema.columns
         )
         window_rows = sampler.window_rows(len(schema.features))
         return PreparedData(job, schema, shelf, window_rows, rows, list(probe), notes=[], guessed=[], unsettled=[])
@@ -67,8 +67,8 @@ def reread(
         yield surveyed(None, IndexedDataset.head(source, schema.columns, prepare.HEAD_ROWS))
         source.report()
         return
-    with shelved(job, schema, source, folder, progress) as everything:
-        shelf = sound_rows(job, schema, source, everything)
+    with indexed(job, schema, source, folder, progress) as everything:
+        shelf = valid_rows(job, schema, source, everything)
         yield surveyed(shelf, shelf)
 
 

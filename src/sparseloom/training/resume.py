@@ -214,7 +214,7 @@ def _join_keys(job: Job) -> list[str]:
 
 def _fixed(job: Job, changeable: Collection[str]) -> Plain:
     """Return the job's settings without those that may change, for the whole job or for one column."""
-    settings = {key: value for key, value in job.plain().items() if key not in changeable}
+    settings = {key: value for key, value in job.to_dict().items() if key not in changeable}
     settings["columns"] = {
         name: {key: value for key, value in column.items() if key not in changeable}
         for name, column in settings["columns"].items()

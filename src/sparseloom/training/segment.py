@@ -15,7 +15,7 @@ from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.repro import seeds
-from sparseloom.training.prepare import PROBE_ROWS, PreparedData
+from sparseloom.training.prepare import SANITY_ROWS, PreparedData
 
 BatchFactory = Callable[[], Iterable[Examples]]
 
@@ -38,8 +38,8 @@ class TrainingSegment:
     def of_run(cls, job: Job, schema: Schema, source: Source, found: PreparedData) -> Self:
         """Return the rows of a run without --days, less any that are held out."""
         assert job.batch_size is not None
-        shelf = found.shelf
-        probe = [schema.encode(each, source.locate) for each in found.probe]
+        shelf = found.dataset
+        probe = [schema.encode(each, source.locate) for each in found.sanity_sample]
         if shelf is None:
             return cls(StreamLoader(source, schema, job.batch_size), min(job.batch_size, found.surveyed_rows), probe)
 
@@ -85,7 +85,7 @@ class TrainingSegment:
             seed=seed,
         )
         feed = SampledLoader(source.locate, shelf, schema, order)
-        probe = feed.load(stratified_sample(rows, min(rows, PROBE_ROWS), seed, "probe"))
+        probe = feed.load(stratified_sample(rows, min(rows, SANITY_ROWS), seed, "probe"))
         return cls(feed, job.batch_size, [probe], shelf, order)
 
 

@@ -77,11 +77,11 @@ class _Planner:
         streams = _streams(self._request.job)
         found = self._stack.enter_context(intake.survey(self._folder.path, self._progress, streams))
 
-        rows = None if found.shelf is None else len(found.shelf)
+        rows = None if found.dataset is None else len(found.dataset)
         start = self._new_record(intake, found, found.job, rows).model_copy(update=identities)
-        if self._request.warm and found.shelf is not None:
+        if self._request.warm and found.dataset is not None:
             inherited = [name for name in start.guesses.roles if name not in found.guessed]
-            settling.check_guesses(start, inherited, source, found.shelf)
+            settling.check_guesses(start, inherited, source, found.dataset)
         return self._epoch_plan(start, source, valid, found)
 
     def resumed_epochs(self, previous: RunState) -> Plan:
@@ -94,9 +94,9 @@ class _Planner:
 
         reading = rereading.reread(job, schema, source, self._folder.path, self._progress, _streams(job))
         found = self._stack.enter_context(reading)
-        if found.shelf is not None:
-            old_span = defaults.span_of(previous.job, len(found.shelf))
-            span = defaults.span_of(job, len(found.shelf))
+        if found.dataset is not None:
+            old_span = defaults.span_of(previous.job, len(found.dataset))
+            span = defaults.span_of(job, len(found.dataset))
             job = schedules.stretched(job, old_span, span)
             is_longer = old_span is not None and (span is None or span > old_span)
             if is_longer and not previous.position.stopped_early:
@@ -202,7 +202,7 @@ class _Planner:
         stint = TrainingSegment.of_run(job, schema, source, found)
         validation = validation_on(valid, schema) if valid else stint.held_out
         held_out = f", {100 * job.holdout:.2g}% held out" if job.holdout else ""
-        self._say("rows", "streamed" if found.shelf is None else f"{len(found.shelf):,}{held_out}")
+        self._say("rows", "streamed" if found.dataset is None else f"{len(found.dataset):,}{held_out}")
         # Nothing can show that these rows, in whatever files or format, aren't among those that an old run counted.
         specs = self._begin(start, {"data": self._files(source), "valid": self._files(valid)}, repeats_labels=True)
         return EpochPlan(start, self._own, specs, self._folder, self._progress, validation, stint)

@@ -172,7 +172,8 @@ class RunState(BaseModel):
         if self.today is None:
             return
         before, now = (
-            {key: value for key, value in each.plain().items() if key not in FREE_ON_RESUME} for each in (self.job, job)
+            {key: value for key, value in each.to_dict().items() if key not in FREE_ON_RESUME}
+            for each in (self.job, job)
         )
         changes = list(differences(before, now))
         if now_skipped:

@@ -8,7 +8,7 @@ import numpy as np
 
 from sparseloom.arrays import Floats
 from sparseloom.config.job import Job
-from sparseloom.config.schedules import Rates
+from sparseloom.config.schedules import LearningRates
 from sparseloom.data.examples import Examples, join
 from sparseloom.data.schema import Schema
 from sparseloom.errors import NonFiniteError
@@ -94,8 +94,12 @@ class TrainStep:
         self._dense = DenseGroup(declare_dense(store, model.weights(), dense_optimizer)[0])
         slots = max(-(-(job.batch_size or 1) // job.slice_size), _DAILY_SLOTS if job.days else 1)
         self._statistics = [Statistics(store, name, *each, slots=slots) for name, each in model.statistics().items()]
-        self._table_rates = Rates([(table.optimizer.lr, table.schedule) for table in self._inputs.tables.values()])
-        self._dense_rates = Rates([(dense_optimizer.lr, job.dense_schedule)] * len(self._dense.unique_ids.tables))
+        self._table_rates = LearningRates(
+            [(table.optimizer.lr, table.schedule) for table in self._inputs.tables.values()]
+        )
+        self._dense_rates = LearningRates(
+            [(dense_optimizer.lr, job.dense_schedule)] * len(self._dense.unique_ids.tables)
+        )
 
     def step(self, batch: Examples, full_size: int, step: int) -> tuple[int, float]:
         """Train on a batch, as the store's step number `step`, counting from 0. Returns `totals`.

@@ -11,10 +11,11 @@ from sparseloom.arrays import Array, Floats, Ids, Indices, Ints
 from sparseloom.data.bad_rows import BadCell as BadCell
 from sparseloom.data.bad_rows import raise_if_any
 from sparseloom.data.cells.lists import split_text
-from sparseloom.data.cells.numbers import DecimalSeparator, as_text, buffers, is_text, numbers
+from sparseloom.data.cells.numbers import as_text, buffers, is_text, numbers
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules, numbers_among
 from sparseloom.data.cells.spellings import has_only_digits, is_among, respelled
 from sparseloom.data.formats.base import is_list
+from sparseloom.data.options import DecimalSeparator
 from sparseloom.kernels.parse import encode
 from sparseloom.kernels.parse.lexing import ROUNDED
 from sparseloom.kernels.parse.records import LONGEST_LIST

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +13,8 @@ from sparseloom.arrays import Array, Floats
 from sparseloom.data.bad_rows import BadCell, raise_if_any
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules, numbers_among
 from sparseloom.data.formats.base import is_list
+from sparseloom.data.options import DecimalSeparator
 from sparseloom.kernels.parse import encode
-
-DecimalSeparator: TypeAlias = Literal[".", ","]
-"""The decimal mark. It only matters for a number such as 1,234."""
 
 LARGEST_NUMBER = 1e19
 """Beyond this, a square overflows float32."""

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,15 +11,8 @@ import pyarrow.compute as pc
 
 from sparseloom.arrays import Ints
 from sparseloom.data.formats.spark_vectors import is_vector, to_weighted_ids
+from sparseloom.data.options import Escape, FileOrder, Format, Int96Unit, Role
 from sparseloom.errors import InputError
-
-Role: TypeAlias = Literal["categorical", "numeric", "multi", "weighted", "sequence"]
-FileOrder: TypeAlias = Literal["natural", "alphabetical"]
-Int96Unit: TypeAlias = Literal["us", "ns"]
-Format: TypeAlias = Literal[
-    "csv", "tsv", "parquet", "arrow", "jsonl", "libsvm", "libfm", "xgboost", "libffm", "vw", "tfrecord"
-]
-Escape: TypeAlias = Literal["quote", "backslash"]
 
 CHUNK_ROWS = 1 << 15
 CHUNK_BYTES = 16 << 20

@@ -7,12 +7,13 @@ from contextlib import suppress
 from sparseloom.data import discovery
 from sparseloom.data.formats import tfrecord
 from sparseloom.data.formats.arrow import ARROW_FILE, ARROW_STREAM, PARQUET, ArrowInput, ParquetInput
-from sparseloom.data.formats.base import Format, Options, Reader
+from sparseloom.data.formats.base import Options, Reader
 from sparseloom.data.formats.blocks import too_long
 from sparseloom.data.formats.csv import TextInput
 from sparseloom.data.formats.file_reader import HEAD, LONGEST_RECORD, FileReader, LongLine, Version
 from sparseloom.data.formats.jsonl import JsonInput
 from sparseloom.data.formats.libsvm import NUMBER, SEPARATOR, LibffmInput, LibsvmInput, WabbitInput
+from sparseloom.data.options import Format
 from sparseloom.errors import InputError
 from sparseloom.fs.files import Location
 

@@ -13,10 +13,10 @@ from sparseloom.arrays import Array, Ints
 from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells import numbers
 from sparseloom.data.cells.ids import SEPARATOR, to_id, to_weighted
-from sparseloom.data.cells.numbers import LARGEST_NUMBER, DecimalSeparator, as_text, to_numbers, to_words
+from sparseloom.data.cells.numbers import LARGEST_NUMBER, as_text, to_numbers, to_words
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
-from sparseloom.data.formats.base import Role, is_list
-from sparseloom.data.schema import Task
+from sparseloom.data.formats.base import is_list
+from sparseloom.data.options import DecimalSeparator, Role, Task
 
 _MOST_WORDS = 64
 _LARGE_WEIGHT = 32

@@ -9,10 +9,11 @@ import numpy as np
 from sparseloom.arrays import Array, Floats
 from sparseloom.data import sampler
 from sparseloom.data.bad_rows import BadRows, Locate, column_errors, without_bad_cells
-from sparseloom.data.cells.numbers import DecimalSeparator, implied_mark, numbers
+from sparseloom.data.cells.numbers import implied_mark, numbers
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats.base import Chunk
 from sparseloom.data.joins import Join, apply_joins, source_columns
+from sparseloom.data.options import DecimalSeparator
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.sample import ColumnSample
 from sparseloom.data.schema import Feature, Label, Schema

@@ -59,13 +59,13 @@ class DailyPlan(Plan):
                 # The stamp is taken first, so that a file which changes while it is read shows as changed.
                 stamp = past_days.stamp_of(self.calendar.files(planned.period))
                 source = rereading.open_data(record.job, record.encoding, planned.period.fill(self.calendar.patterns))
-                with rereading.shelved(record.job, record.encoding, source, self.folder.path, self.progress) as shelf:
+                with rereading.indexed(record.job, record.encoding, source, self.folder.path, self.progress) as shelf:
                     is_new = record.today is None and planned.period != self.surveyed
                     if is_new and len(shelf) and self._settle(record, store, source, shelf, name):
                         current.close()
                         loop, stepper = current.enter_context(self._loop(record, store, workers))
                     record.stamps[name] = stamp
-                    sound = rereading.sound_rows(record.job, record.encoding, source, shelf)
+                    sound = rereading.valid_rows(record.job, record.encoding, source, shelf)
                     self._train_on(planned, source, sound, loop, stepper)
 
     def _settle(self, record: RunState, store: Store, source: Source, shelf: IndexedDataset, day: str) -> bool:

@@ -185,7 +185,7 @@ def _check_numbers(schema: Schema, guessed: Sequence[str], shelf: IndexedDataset
     features = [each for each in schema.features if each.name in guessed and _is_numeric(each)]
     if not features:
         return
-    first_rows = np.arange(min(len(shelf), prepare.PROBE_ROWS))
+    first_rows = np.arange(min(len(shelf), prepare.SANITY_ROWS))
     chunk = next(shelf.take(first_rows, source_columns(schema.joins, [each.name for each in features])))
     batch = apply_joins(schema.joins, chunk, source.locate).batch
     for feature in features:
