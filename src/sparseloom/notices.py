@@ -11,6 +11,7 @@ from contextvars import ContextVar
 
 _log = logging.getLogger("sparseloom")
 _collections: ContextVar[tuple[list[str], ...]] = ContextVar("notices", default=())
+"""One list for each `collected` block that this thread is in, outermost first."""
 _shown = ContextVar("shown", default=True)
 
 
@@ -59,6 +60,7 @@ def printable(text: str) -> str:
 
 
 def _tell(text: str) -> None:
+    """Add a notice to each open collection and log it, unless one of them has it already."""
     text = printable(text)
     collections = _collections.get()
     if any(text in collection for collection in collections):

@@ -17,12 +17,17 @@ from sparseloom.errors import InputError
 from sparseloom.fs.remote import RemotePath
 
 Location: TypeAlias = Path | RemotePath
+"""A file or a folder, on a disk or on a file server."""
 Uri: TypeAlias = str | os.PathLike[str] | RemotePath
+"""A location as a user may give it."""
 
 _WILDCARD = re.compile(r"[*?[]")
+_SCHEME = re.compile(r"[a-z][a-z0-9+]+://")
+_HASHED_AT_ONCE = 1 << 20
 
 
 def locate(uri: Uri) -> Location:
+    """Return the location that a path, or a file://, s3:// or hdfs:// URI, names. It needn't exist."""
     if isinstance(uri, RemotePath):
         return uri
     if not isinstance(uri, str | os.PathLike):
@@ -30,11 +35,15 @@ def locate(uri: Uri) -> Location:
     text = os.fspath(uri).removeprefix("file://")
     if not text:
         raise InputError("The path is empty.")
-    return RemotePath.parse(text) if re.match(r"[a-z][a-z0-9+]+://", text) else Path(text).expanduser()
+    if _SCHEME.match(text):
+        return RemotePath.parse(text)
+    return Path(text).expanduser()
 
 
 def local_path(uri: Uri) -> Path:
-    if isinstance(path := locate(uri), RemotePath):
+    """Return the path on a disk that `uri` names, and refuse one on a file server."""
+    path = locate(uri)
+    if isinstance(path, RemotePath):
         raise InputError(f"{path} must be a local path.")
     return path
 
@@ -44,11 +53,14 @@ def matches(pattern: Location) -> list[Location]:
 
     A folder that can't be listed is an error, where `glob.glob` would take it for an empty one.
     """
-    if not _WILDCARD.search(pattern.key if isinstance(pattern, RemotePath) else str(pattern)):
+    without_query = pattern.key if isinstance(pattern, RemotePath) else str(pattern)
+    if not _WILDCARD.search(without_query):
         return [pattern] if _is_there(pattern) else []
+
     folders = matches(pattern.parent)
     if not _WILDCARD.search(pattern.name):
-        return [path for folder in folders if _is_there(path := folder / pattern.name)]
+        return [folder / pattern.name for folder in folders if _is_there(folder / pattern.name)]
+
     candidates = [path for folder in folders for path in children(folder)]
     if not pattern.name.startswith("."):
         candidates = [path for path in candidates if not path.name.startswith(".")]
@@ -56,7 +68,7 @@ def matches(pattern: Location) -> list[Location]:
 
 
 def _is_there(path: Location) -> bool:
-    """A link to a file that has gone counts, so that reading it fails instead of leaving its rows out."""
+    """Return whether a path exists or is a broken link. Reading that fails, instead of leaving its examples out."""
     return path.exists() or (isinstance(path, Path) and path.is_symlink())
 
 
@@ -70,7 +82,9 @@ def children(path: Location) -> list[Location]:
 
 def open_input(path: Location) -> pa.NativeFile:
     """Open a file for reading at any position."""
-    return pa.OSFile(os.fsencode(path)) if isinstance(path, Path) else path.open_input()
+    if isinstance(path, RemotePath):
+        return path.open_input()
+    return pa.OSFile(os.fsencode(path))
 
 
 def remove_tree(path: Location) -> None:
@@ -98,18 +112,24 @@ def filling(folder: Location) -> Iterator[None]:
         yield
     except BaseException:
         with suppress(OSError):
-            for path in children(folder) if existed else [folder]:
-                path.unlink() if path.is_file() else remove_tree(path)
+            written = children(folder) if existed else [folder]
+            for path in written:
+                if path.is_file():
+                    path.unlink()
+                else:
+                    remove_tree(path)
         raise
 
 
 def checksum(data: Any) -> str:
+    """Return the 128-bit XXH3 of bytes or of an array, in hexadecimal, as manifests hold it."""
     return xxhash.xxh3_128_hexdigest(data)
 
 
 def checksum_of_file(file: pa.NativeFile) -> str:
+    """Return the `checksum` of the rest of a file, without holding it in memory."""
     digest = xxhash.xxh3_128()
-    while block := file.read(1 << 20):
+    while block := file.read(_HASHED_AT_ONCE):
         digest.update(block)
     return digest.hexdigest()
 

@@ -1,4 +1,4 @@
-"""`enable_determinism`."""
+"""Turning on the determinism switches of PyTorch and TensorFlow, for a loop of your own."""
 
 import os
 import re
@@ -18,70 +18,117 @@ _DISTRIBUTIONS = {"tensorflow": ("tensorflow", "tensorflow-cpu", "tf-nightly"), 
 
 
 class DeterminismError(SparseloomError, RuntimeError):
-    """A framework's version isn't covered, or it has already started up in a way that can't be changed."""
+    """A framework's version isn't covered, or it has already started up in a way that can't be changed.
+
+    Example:
+        ```python
+        try:
+            sl.enable_determinism()
+        except sl.DeterminismError as error:
+            print(error)  # Such as: TensorFlow has already made its thread pools.
+        ```
+    """
 
 
 def enable_determinism(*, threads: int | None = 1) -> dict[str, Any]:
-    """Make PyTorch and TensorFlow give the same bits for the same inputs. It sets no seeds: see `Seeder`.
+    """Make PyTorch and TensorFlow give the same bits for the same inputs.
 
-    A framework that hasn't been imported is set up when it is. Sums on a CPU depend on the number of threads, so
-    each framework gets `threads` of them; None leaves them alone. Returns what was set, under "environment" and under
-    each imported framework's name beside its "version". "on_import" has the versions of the others that are installed.
+    Call it at the start of the program. It imports neither framework: one that hasn't been imported is set up when it
+    is. It sets no seeds: see `Seeder`.
+
+    Args:
+        threads: How many threads each framework gets, since sums on a CPU depend on that. Any number repeats if every
+            run has it. None leaves the numbers alone.
+
+    Returns:
+        What was set: the variables under "environment", and each imported framework's switches under its name, beside
+        its "version". "on_import" has the versions of the other frameworks that are installed.
+
+    Raises:
+        DeterminismError: A framework's version isn't covered, or the call comes too late. For a framework that is
+            imported later, the import raises it.
+
+    Example:
+        ```python
+        import torch
+        import sparseloom as sl
+
+        report = sl.enable_determinism(threads=4)
+        assert report["torch"]["num_threads"] == 4
+        ```
     """
     if threads is not None and (type(threads) is not int or not 1 <= threads < 2**31):
         raise InputError(f"threads must be a whole number of at least 1, or None, not {threads!r}.")
-    loaded = {name: module for name in COVERED if (module := sys.modules.get(name)) is not None}
+    loaded = {name: sys.modules[name] for name in COVERED if sys.modules.get(name) is not None}
     for name, module in loaded.items():
         _check_version(name, module)
-    workspace = os.environ.get(switches.CUBLAS)
-    if workspace not in switches.CUBLAS_CHOICES:
-        if "torch" in loaded and loaded["torch"].cuda.is_initialized():
-            raise _too_late("PyTorch has already started CUDA", f"set {switches.CUBLAS}={switches.CUBLAS_CHOICES[0]}")
-        workspace = switches.CUBLAS_CHOICES[0]
+    workspace = _cublas_workspace(loaded.get("torch"))
 
-    report: dict[str, Any] = {name: _set_up(name, threads, module) for name, module in loaded.items()}
+    report = {name: _set_up(name, threads, module) for name, module in loaded.items()}
     os.environ[switches.CUBLAS] = workspace
-    later = {}
-    for name in (name for name in COVERED if name not in loaded):
+    report["environment"] = {switches.CUBLAS: workspace}
+
+    report["on_import"] = {}
+    for name in COVERED:
+        if name in loaded:
+            continue
         frameworks.when_loaded(name, "determinism", partial(_set_up, name, threads))
         for distribution in _DISTRIBUTIONS[name]:
             with suppress(metadata.PackageNotFoundError):
-                later[name] = metadata.version(distribution)
-    return {**report, "environment": {switches.CUBLAS: workspace}, "on_import": later}
+                report["on_import"][name] = metadata.version(distribution)
+    return report
 
 
 def _check_version(name: str, module: Any) -> None:
-    version, (first, beyond) = str(getattr(module, "__version__", "of unknown version")), COVERED[name]
-    if not first <= tuple(map(int, re.findall(r"\d+", version)[:2])) < beyond:
+    version = str(getattr(module, "__version__", "of unknown version"))
+    major_minor = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+    first, beyond = COVERED[name]
+    if not first <= major_minor < beyond:
         raise DeterminismError(
             f"enable_determinism() doesn't know the switches of {name} {version}. Install a version from "
             f"{first[0]}.{first[1]} up to, and not including, {beyond[0]}.{beyond[1]}."
         )
 
 
+def _cublas_workspace(torch: Any | None) -> str:
+    """Return the value for cuBLAS's variable: the user's if that is deterministic. cuBLAS reads it only once."""
+    workspace = os.environ.get(switches.CUBLAS, "")
+    if workspace in switches.CUBLAS_CHOICES:
+        return workspace
+    default = switches.CUBLAS_CHOICES[0]
+    if torch is not None and torch.cuda.is_initialized():
+        raise _too_late("PyTorch has already started CUDA", f"set {switches.CUBLAS}={default}")
+    return default
+
+
 def _set_up(name: str, threads: int | None, module: Any) -> dict[str, Any]:
+    """Set one framework's switches, and return them with its version."""
     _check_version(name, module)
-    return {"version": str(module.__version__), **(_torch if name == "torch" else _tensorflow)(module, threads)}
+    set_switches = _set_up_torch if name == "torch" else _set_up_tensorflow
+    return {"version": str(module.__version__), **set_switches(module, threads)}
 
 
-def _torch(torch: Any, threads: int | None) -> dict[str, Any]:
-    found = switches.of_torch(torch)
+def _set_up_torch(torch: Any, threads: int | None) -> dict[str, Any]:
+    by_name = switches.of_torch(torch)
     if threads:
-        found["num_threads"] = switches.Switch(threads, torch.get_num_threads, torch.set_num_threads)
-    for switch in found.values():
+        by_name["num_threads"] = switches.Switch(wanted=threads, get=torch.get_num_threads, set=torch.set_num_threads)
+    for switch in by_name.values():
         switch.set(switch.wanted)
-    return {name: switch.get() for name, switch in found.items()}
+    return {name: switch.get() for name, switch in by_name.items()}
 
 
-def _tensorflow(tensorflow: Any, threads: int | None) -> dict[str, Any]:
-    pools = {"intra_op_parallelism_threads": threads, "inter_op_parallelism_threads": 1} if threads else {}
-    try:
-        for pool, size in pools.items():
-            getattr(tensorflow.config.threading, f"set_{pool}")(size)
-    except RuntimeError:
-        raise _too_late("TensorFlow has already made its thread pools", "pass threads=None") from None
+def _set_up_tensorflow(tensorflow: Any, threads: int | None) -> dict[str, Any]:
+    report: dict[str, Any] = {"op_determinism": True}
+    if threads:
+        try:
+            tensorflow.config.threading.set_intra_op_parallelism_threads(threads)
+            tensorflow.config.threading.set_inter_op_parallelism_threads(1)
+        except RuntimeError:
+            raise _too_late("TensorFlow has already made its thread pools", "pass threads=None") from None
+        report["intra_op_parallelism_threads"] = threads
+        report["inter_op_parallelism_threads"] = 1
     tensorflow.config.experimental.enable_op_determinism()
-    return {"op_determinism": True, **pools}
+    return report
 
 
 def _too_late(what: str, otherwise: str) -> DeterminismError:

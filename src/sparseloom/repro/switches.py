@@ -1,4 +1,4 @@
-"""PyTorch's determinism switches, to set for good or for a while. It is passed in, and never imported here."""
+"""PyTorch's determinism switches, to set for good or for a while. PyTorch is passed in, and never imported here."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -6,43 +6,58 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-CUBLAS, CUBLAS_CHOICES = "CUBLAS_WORKSPACE_CONFIG", (":4096:8", ":16:8")
+CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
+CUBLAS_CHOICES = (":4096:8", ":16:8")
+"""The values of that environment variable under which cuBLAS repeats. The first is faster, and takes more memory."""
+
+_ATTRIBUTES = {
+    "backends.cudnn.deterministic": True,
+    "backends.cudnn.benchmark": False,
+    "backends.mkldnn.deterministic": True,
+    "utils.deterministic.fill_uninitialized_memory": True,
+}
 
 
 class Switch(NamedTuple):
+    """One global setting of a framework, and the value under which its results repeat."""
+
     wanted: Any
     get: Callable[[], Any]
     set: Callable[[Any], Any]
 
 
 def of_torch(torch: Any) -> dict[str, Switch]:
-    def attribute(path: str, wanted: Any) -> Switch:
-        owner, _, name = path.rpartition(".")
-        return Switch(wanted, partial(attrgetter(path), torch), partial(setattr, attrgetter(owner)(torch), name))
+    """Return PyTorch's switches, by their paths under `torch`."""
+    switches = {"use_deterministic_algorithms": _algorithms_switch(torch)}
+    for path, wanted in _ATTRIBUTES.items():
+        owner_path, _, name = path.rpartition(".")
+        owner = attrgetter(owner_path)(torch)
+        switches[path] = Switch(wanted, get=partial(getattr, owner, name), set=partial(setattr, owner, name))
+    return switches
 
-    def algorithms() -> bool | str:
-        on = torch.are_deterministic_algorithms_enabled()
-        return "warn" if on and torch.is_deterministic_algorithms_warn_only_enabled() else bool(on)
 
-    def use_algorithms(value: bool | str) -> None:
-        torch.use_deterministic_algorithms(bool(value), warn_only=value == "warn")
+def _algorithms_switch(torch: Any) -> Switch:
+    """Return the switch for deterministic algorithms, which is False, True or "warn"."""
 
-    attributes = {
-        "backends.cudnn.deterministic": True,
-        "backends.cudnn.benchmark": False,
-        "backends.mkldnn.deterministic": True,
-        "utils.deterministic.fill_uninitialized_memory": True,
-    }
-    return {
-        "use_deterministic_algorithms": Switch(True, algorithms, use_algorithms),
-        **{path: attribute(path, wanted) for path, wanted in attributes.items()},
-    }
+    def get_mode() -> bool | str:
+        if not torch.are_deterministic_algorithms_enabled():
+            return False
+        return "warn" if torch.is_deterministic_algorithms_warn_only_enabled() else True
+
+    def set_mode(mode: bool | str) -> None:
+        torch.use_deterministic_algorithms(bool(mode), warn_only=mode == "warn")
+
+    return Switch(wanted=True, get=get_mode, set=set_mode)
 
 
 @contextmanager
 def applied(switches: Mapping[str, Switch]) -> Iterator[None]:
-    """Only for the block."""
-    changed = [(switch, before) for switch in switches.values() if (before := switch.get()) != switch.wanted]
+    """Set the switches for the block, and then put them back."""
+    changed = []
+    for switch in switches.values():
+        before = switch.get()
+        if before != switch.wanted:
+            changed.append((switch, before))
     try:
         for switch, _ in changed:
             switch.set(switch.wanted)
