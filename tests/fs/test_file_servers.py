@@ -97,7 +97,7 @@ def test_training_scoring_and_tools_take_uris_everywhere(place, clicks, clicks_c
 
 
 def test_a_live_writer_is_respected_and_a_stalled_one_is_fenced_off(place, monkeypatch):
-    monkeypatch.setattr(lock, "SECONDS_A_BEAT", 0.3)
+    monkeypatch.setattr(lock, "HEARTBEAT_SECS", 0.3)
     store, slow = filled(sl.Store()), CheckpointDirectory(place)
     store.save(place)
     with slow.locked():

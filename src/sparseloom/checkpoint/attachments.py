@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from sparseloom.checkpoint.damage import damaged, interpreting
-from sparseloom.checkpoint.manifest import Manifest, read_whole
+from sparseloom.checkpoint.document import read_whole
+from sparseloom.checkpoint.manifest import MANIFEST_FILE, Manifest
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
 
@@ -26,7 +27,7 @@ def write(manifest: Manifest, folder: Location) -> Manifest:
             file.write(value)
         return {_KEY: checksum}
 
-    return manifest.model_copy(update={"run": _replaced(manifest.run, detach)})
+    return manifest.model_copy(update={"run": _map_values(manifest.run, detach)})
 
 
 def read(manifest: Manifest, folder: Location) -> Manifest:
@@ -35,14 +36,15 @@ def read(manifest: Manifest, folder: Location) -> Manifest:
     def attach(value: Any) -> Any:
         if not _is_reference(value):
             return value
-        path = _path(folder, value[_KEY])
-        content = read_whole(path, value[_KEY])
-        if files.checksum(content) != value[_KEY]:
+        checksum = value[_KEY]
+        path = _path(folder, checksum)
+        content = read_whole(path, checksum)
+        if files.checksum(content) != checksum:
             raise damaged(path, "doesn't match its checksum")
         return content
 
-    with interpreting(folder / "manifest.json"):
-        return manifest.model_copy(update={"run": _replaced(manifest.run, attach)})
+    with interpreting(folder / MANIFEST_FILE):
+        return manifest.model_copy(update={"run": _map_values(manifest.run, attach)})
 
 
 def _path(folder: Location, checksum: str) -> Location:
@@ -55,10 +57,11 @@ def _is_reference(value: Any) -> bool:
     return isinstance(value[_KEY], str) and re.fullmatch("[0-9a-f]{32}", value[_KEY]) is not None
 
 
-def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
+def _map_values(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """Return a copy of nested dicts and lists with `replace` applied at every level, outermost first."""
     value = replace(value)
     if isinstance(value, dict):
-        return {key: _replaced(item, replace) for key, item in value.items()}
+        return {key: _map_values(item, replace) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_replaced(item, replace) for item in value]
+        return [_map_values(item, replace) for item in value]
     return value

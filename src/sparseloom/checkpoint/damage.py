@@ -12,12 +12,13 @@ DAMAGED = "The checkpoint is damaged"
 
 
 def damaged(path: Location, cause: str) -> CheckpointError:
+    """Return the error for a damaged file. `cause` goes on from its path, as "is missing" does."""
     return CheckpointError(f"{DAMAGED}: {path} {cause}. Restore it from a copy if there is one.")
 
 
 @contextmanager
 def reading(path: Location) -> Iterator[None]:
-    """A file that is missing is damage. One that can't be reached may be whole."""
+    """Report a missing file as damage, and any other failure as a StorageError, since the file may then be whole."""
     try:
         yield
     except SparseloomError:
@@ -37,7 +38,8 @@ def interpreting(path: Location) -> Iterator[None]:
         raise
     except ValidationError as error:
         first = error.errors()[0]
-        cause = ": ".join(filter(None, [".".join(map(str, first["loc"]))[:100], first["msg"]]))
+        field = ".".join(map(str, first["loc"]))[:100]
+        cause = f"{field}: {first['msg']}" if field else first["msg"]
         raise damaged(path, f"doesn't hold what it should ({cause})") from None
     except RecursionError:
         raise damaged(path, "is nested too deeply") from None

@@ -5,7 +5,8 @@ from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import PositiveInt, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from sparseloom.checkpoint.manifest import CHECKPOINT_ID, FORMAT_VERSION, CheckpointId, Document, Entry
+from sparseloom.checkpoint.document import FORMAT_VERSION, Document, Entry
+from sparseloom.checkpoint.manifest import CHECKPOINT_ID, CheckpointId
 
 SELECTOR = rf"latest|best|\d{{1,19}}|\d{{4}}-\d\d-\d\d(T\d\d)?|{CHECKPOINT_ID.strip('^$')}"
 """What may follow the @ in DIR@SELECTOR: one of the two pointers, a step, a finished day or hour, or an id."""

@@ -24,12 +24,15 @@ _CLAIM = re.compile(r"\.term\.([0-9]+)\.[0-9a-f]+")
 
 
 class HeadFile(NamedTuple):
+    """The name of a head, which orders it among the others. On a disk it is (0, 0), or head.json."""
+
     term: int = 0
     number: int = 0
 
     @property
     def name(self) -> str:
-        return ".".join(["head", *(str(part) for part in self if part), "json"])
+        numbers = [str(part) for part in (self.term, self.number) if part]
+        return ".".join(["head", *numbers, "json"])
 
 
 class Listing(NamedTuple):
@@ -43,10 +46,11 @@ class Listing(NamedTuple):
 
     @classmethod
     def of(cls, folder: Location) -> "Listing":
-        listing = cls([], {}, [])
+        """List a folder. One that isn't there is empty."""
+        listing = cls(heads=[], claims={}, unfinished=[])
         for path in files.children(folder):
             if head := _HEAD.fullmatch(path.name):
-                listing.heads.append(HeadFile(*map(int, head.groups("0"))))
+                listing.heads.append(HeadFile(term=int(head[1] or 0), number=int(head[2] or 0)))
             elif claim := _CLAIM.fullmatch(path.name):
                 listing.claims[path.name] = int(claim[1])
             elif path.name.startswith(".head.") and path.name.endswith(".part"):
@@ -55,14 +59,22 @@ class Listing(NamedTuple):
 
     @property
     def current(self) -> HeadFile | None:
+        """The head that readers go by."""
         return max(self.heads, default=None)
 
     @property
     def last_term(self) -> int:
-        return max([0, *self.claims.values(), *(head.term for head in self.heads)])
+        """The highest term that any writer has claimed or written in."""
+        return max(self.terms, default=0)
+
+    @property
+    def terms(self) -> list[int]:
+        """The term of each claim and of each head."""
+        return [*self.claims.values(), *(head.term for head in self.heads)]
 
 
 def in_use(folder: Location) -> CheckpointError:
+    """Return the error for a folder that has another writer."""
     return CheckpointError(f"{folder} is in use by another run. Wait for it, or choose another folder.")
 
 
@@ -74,6 +86,7 @@ class HeadWriter:
         self._file = Listing.of(folder).current or HeadFile()
 
     def write(self, head: Head) -> None:
+        """Write a head that appears whole or not at all."""
         with files.replace(self._folder / self._file.name) as file:
             file.write(head.encode())
 
@@ -95,7 +108,9 @@ class HeadWriter:
 
 
 class RemoteHeadWriter(HeadWriter):
-    """Claims a term. A lease can be taken from a holder that is only slow, so it is the term that keeps others out.
+    """Replaces the head of a folder on a file server, within a term that it claims when it is made.
+
+    A lease can be taken from a holder that is only slow, so it is the term that keeps others out.
 
     Each claimant writes its claim and then looks for others. So of two with one term, at least one sees the other and
     gives up, and no server needs to have a conditional write.
@@ -108,8 +123,7 @@ class RemoteHeadWriter(HeadWriter):
         self._claim = f".term.{term}.{secrets.token_hex(8)}"
         with files.create(folder / self._claim) as file:
             file.write(b"\n")
-        listing = self.check()
-        if list(listing.claims.values()).count(term) > 1 or any(head.term == term for head in listing.heads):
+        if self.check().terms.count(term) > 1:  # One is this writer's own claim, which `check` has found.
             raise in_use(folder)
 
     def write(self, head: Head) -> None:

@@ -1,4 +1,4 @@
-"""One writer at a time in a folder."""
+"""The locks that let one writer at a time into a folder: the system's on a disk, and a lease on a file server."""
 
 import json
 import os
@@ -13,15 +13,15 @@ from typing import Any
 from sparseloom.fs import files
 from sparseloom.fs.remote import RemotePath
 
-SECONDS_A_BEAT = 2.0
-_BEATS_MISSED = 5
+HEARTBEAT_SECS = 2.0
+_MAX_MISSED_HEARTBEATS = 5
 
-_abandoned: set[object] = set()
+_abandoned_tokens: set[str] = set()
 """The tokens of this process's leases that an outage kept it from giving back."""
 
 
 class SystemLock:
-    """The operating system's, which ends with the process however that ends."""
+    """The operating system's lock on a file, which ends with the process however that ends."""
 
     def __init__(self, path: Path) -> None:
         import filelock  # It loads asyncio, which readers can do without.
@@ -29,6 +29,7 @@ class SystemLock:
         self._lock = filelock.FileLock(path)
 
     def acquire(self) -> bool:
+        """Take the lock if it is free, and return whether it was."""
         with suppress(TimeoutError):
             self._lock.acquire(blocking=False)
         return self._lock.is_locked
@@ -38,66 +39,90 @@ class SystemLock:
 
 
 class Lease:
-    """A file that its holder keeps rewriting. One that stays the same for a while is taken over, so no clocks need
-    agree. A holder that was only slow is kept from doing harm by its term: see `head_files`."""
+    """A lock on a file server: a file that its holder keeps rewriting.
+
+    One that stays the same for a while is taken over, so no clocks need agree. A holder that was only slow is kept
+    from doing harm by its term: see `head_files`.
+    """
 
     def __init__(self, path: RemotePath) -> None:
-        self._path, self._stop = path, threading.Event()
-        self._own = {"token": secrets.token_hex(16), "host": socket.gethostname(), "process": os.getpid()}
-        self._heart = threading.Thread(target=self._beat, daemon=True)
-        self._taken = False
+        self._path = path
+        self._token = secrets.token_hex(16)
+        self._host = socket.gethostname()
+        self._pid = os.getpid()
+        self._stop = threading.Event()
+        self._heartbeats = threading.Thread(target=self._send_heartbeats, daemon=True)
+        self._may_have_written = False
 
     def acquire(self) -> bool:
-        first, deadline = self._read(), time.monotonic() + SECONDS_A_BEAT * _BEATS_MISSED
-        while first is not None and not self._has_died(first) and time.monotonic() < deadline:
-            time.sleep(SECONDS_A_BEAT / 4)
-            if (now := self._read()) is None:
-                break
-            if now != first:
-                return False
-        self._taken = True  # First, as a write that fails may yet land.
+        """Take the lease unless its holder is alive, and return whether it was taken."""
+        if self._has_live_holder():
+            return False
+        self._may_have_written = True  # First, as a write that fails may yet land.
         self._write()
-        self._heart.start()
+        self._heartbeats.start()
         return True
 
     def is_held(self) -> bool:
-        return (self._read() or {}).get("token") == self._own["token"]
+        """Return whether the file is still this lease's."""
+        holder = self._read()
+        return holder is not None and holder.get("token") == self._token
 
     def release(self) -> None:
+        """Give the lease back. If the server can't be reached, this process may take it again without waiting."""
         self._stop.set()
-        if not self._taken:
+        if not self._may_have_written:
             return
-        if self._heart.is_alive():
-            self._heart.join(SECONDS_A_BEAT * _BEATS_MISSED)
+        if self._heartbeats.is_alive():
+            self._heartbeats.join(HEARTBEAT_SECS * _MAX_MISSED_HEARTBEATS)
         try:
             if self.is_held():
                 self._path.unlink()
         except OSError:
-            _abandoned.add(self._own["token"])
+            _abandoned_tokens.add(self._token)
 
-    def _beat(self) -> None:
-        while not self._stop.wait(SECONDS_A_BEAT):
+    def _has_live_holder(self) -> bool:
+        """Watch the file until it changes, which shows a live holder, or until it goes or expires."""
+        holder = self._read()
+        if holder is None:
+            return False
+        deadline = time.monotonic() + HEARTBEAT_SECS * _MAX_MISSED_HEARTBEATS
+        while not self._is_known_dead(holder) and time.monotonic() < deadline:
+            time.sleep(HEARTBEAT_SECS / 4)
+            current = self._read()
+            if current is None:
+                return False
+            if current != holder:
+                return True
+        return False
+
+    def _is_known_dead(self, holder: dict[str, Any]) -> bool:
+        """Return whether the holder was a process on this machine that has ended, or a lease that this one gave up."""
+        pid = holder.get("process")
+        if os.name == "posix" and holder.get("host") == self._host and isinstance(pid, int):
+            try:
+                os.kill(pid, 0)  # Sends nothing.
+            except OSError as error:
+                return isinstance(error, ProcessLookupError)
+        return str(holder.get("token")) in _abandoned_tokens
+
+    def _send_heartbeats(self) -> None:
+        while not self._stop.wait(HEARTBEAT_SECS):
             with suppress(OSError):
                 if not self.is_held():
                     return
                 self._write()
 
     def _write(self) -> None:
+        content = {"token": self._token, "host": self._host, "process": self._pid, "beat": secrets.token_hex(8)}
         with files.replace(self._path) as file:
-            file.write(json.dumps({**self._own, "beat": secrets.token_hex(8)}).encode())
+            file.write(json.dumps(content).encode())
 
     def _read(self) -> dict[str, Any] | None:
+        """Return the file's content: None if there is no file, and nothing if it can't be parsed."""
         try:
             return dict(json.loads(self._path.read_bytes()))
         except FileNotFoundError:
             return None
         except (ValueError, TypeError):
             return {}
-
-    def _has_died(self, holder: dict[str, Any]) -> bool:
-        if os.name == "posix" and holder.get("host") == self._own["host"] and isinstance(holder.get("process"), int):
-            try:
-                os.kill(holder["process"], 0)  # Sends nothing.
-            except OSError as error:
-                return isinstance(error, ProcessLookupError)
-        return str(holder.get("token")) in _abandoned

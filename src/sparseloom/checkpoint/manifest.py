@@ -1,87 +1,22 @@
-"""A checkpoint's manifest."""
+"""A checkpoint's manifest: its tables, its files of rows, and the checkpoint that it is an increment on."""
 
-import json
 from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
-from sparseloom.checkpoint.damage import damaged, interpreting, reading
-from sparseloom.checkpoint.migration import migrate
-from sparseloom.errors import CheckpointError
-from sparseloom.fs import files
+from sparseloom.checkpoint import migration
+from sparseloom.checkpoint.damage import damaged
+from sparseloom.checkpoint.document import FORMAT_VERSION as FORMAT_VERSION
+from sparseloom.checkpoint.document import Document, Entry
 from sparseloom.fs.files import Location
 
-FORMAT_VERSION = 2
+MANIFEST_FILE = "manifest.json"
 CHECKPOINT_ID = r"^[0-9]{6,18}-[0-9a-f]{8}$"
-
-_LARGE_FILE = 64 << 20
-"""Bytes. A larger file is read into memory only once it has passed its checksum."""
-_LARGEST_FILE = 4 << 30
-_MOST_VALUES = 5_000_000
-"""In one document. Parsed, each takes up to a hundred bytes."""
+"""A checkpoint's number within its folder, and a random part that tells it from another writer's."""
 
 CheckpointId = Annotated[str, Field(pattern=CHECKPOINT_ID)]
 
-
-def read_whole(path: Location, expected_checksum: str | None) -> bytes:
-    """Return a file's content, unless it is too large to be what it should. The caller verifies what it gets."""
-    with reading(path), files.open_input(path) as file:
-        size = file.size()
-        if size > (_LARGEST_FILE if expected_checksum else _LARGE_FILE):
-            raise damaged(path, f"is too large, with {size:,} bytes")
-        if size > _LARGE_FILE:
-            if files.checksum_of_file(file) != expected_checksum:
-                raise damaged(path, "doesn't match its checksum")
-            file.seek(0)
-        return bytes(file.read(size))
-
-
-def _has_too_many_values(document: bytes) -> bool:
-    """Each value in JSON follows a comma or a bracket, so they can be counted without parsing."""
-    return sum(map(document.count, b",[{")) > _MOST_VALUES
-
-
-class Entry(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class Document(Entry):
-    format_version: int = Field(ge=1)
-
-    def encode(self) -> bytes:
-        data = json.dumps(self.model_dump(mode="json"), indent=1, allow_nan=False).encode() + b"\n"
-        if _has_too_many_values(data):  # It could never be read back.
-            raise CheckpointError(
-                f"A checkpoint's manifest holds up to {_MOST_VALUES:,} values, and this one needs more. Use fewer "
-                "tables, or go on in a new folder with --init-from, which leaves the run's history behind."
-            )
-        return data
-
-    @classmethod
-    def read(cls, path: Location, expected_checksum: str | None = None) -> Self:
-        data = read_whole(path, expected_checksum)
-        if _has_too_many_values(data):
-            raise damaged(path, f"has more than {_MOST_VALUES:,} values")
-        with interpreting(path):
-            try:
-                content = json.loads(data)
-            except ValueError:
-                raise damaged(path, "can't be parsed" if data else "is empty") from None
-            version = int(content["format_version"])
-            if version > FORMAT_VERSION:
-                raise CheckpointError(
-                    f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-                    "Upgrade Sparseloom."
-                )
-            if expected_checksum not in (None, files.checksum(data)):
-                raise damaged(path, "doesn't match its checksum")
-            if version < FORMAT_VERSION:
-                cls._migrate(content)
-            return cls.model_validate(content)
-
-    @staticmethod
-    def _migrate(content: dict[str, Any]) -> None:
-        """Bring an earlier format's content up to date. Only a manifest's has changed."""
+_ID_BYTES = 8
 
 
 class PartEntry(Entry):
@@ -91,6 +26,7 @@ class PartEntry(Entry):
     range: int = Field(ge=0)
     ranges: int = Field(le=2**32)
     size: int = Field(ge=0)
+    """In bytes."""
     checksum: str
 
     @model_validator(mode="after")
@@ -110,8 +46,11 @@ class Ageing(NamedTuple):
 
 
 class TableEntry(Entry):
+    """One table as of this checkpoint, with the rows that its bases hold."""
+
     rows: int = Field(ge=0)
     settings: dict[str, Any]
+    """The table's `TableSpec`, as a dict."""
     shows: list[int]
     """How many rows have a show below 1, from 1 to below 2, from 2 to below 4, and so on."""
     ageing: list[Ageing]
@@ -119,19 +58,25 @@ class TableEntry(Entry):
 
 
 class Base(Entry):
+    """The checkpoint that an increment rests on, and the checksum of that one's manifest."""
+
     id: CheckpointId
     checksum: str
 
 
 class Manifest(Document):
+    """All of one checkpoint but its rows and its attachments."""
+
     id: CheckpointId
     parent: CheckpointId | None = None
+    """The checkpoint that its store last saved or restored."""
     base: Base | None = None
     """Of an increment, whose files hold only what has changed since."""
     day: str | None = None
     """The day or hour that it finishes."""
     created: str
     environment: dict[str, str]
+    """As `repro.environment.describe` gave it."""
     step: int = Field(ge=0, lt=2**63)
     seed: int
     fingerprint: str
@@ -141,22 +86,34 @@ class Manifest(Document):
     """What `train` needs to resume and `load` to predict. None for a store saved on its own."""
 
     @staticmethod
-    def _migrate(content: dict[str, Any]) -> None:
-        migrate(content)
+    def migrate(content: dict[str, Any]) -> None:
+        migration.migrate(content)
 
     @property
     def size(self) -> int:
+        """The bytes of its own files of rows, without its bases'."""
         return sum(part.size for part in self.parts)
 
 
-def read_chain(manifest: Manifest, folder: Location) -> list[tuple[Manifest, Location]]:
-    """The full checkpoint that this one rests on, then each increment up to it, with their folders."""
-    links = [(manifest, folder)]
-    while base := links[0][0].base:
-        links.insert(
-            0, (Manifest.read(folder.parent / base.id / "manifest.json", base.checksum), folder.parent / base.id)
-        )
+class ChainLink(NamedTuple):
+    """One of the checkpoints whose files together hold an increment's rows."""
+
+    manifest: Manifest
+    folder: Location
+
+
+def read_chain(manifest: Manifest, folder: Location) -> list[ChainLink]:
+    """Return the full checkpoint that this one rests on, and then each increment up to this one."""
+    chain = [ChainLink(manifest, folder)]
+    base = manifest.base
+    while base is not None:
+        base_folder = folder.parent / base.id
+        base_manifest = Manifest.read(base_folder / MANIFEST_FILE, base.checksum)
+        chain.insert(0, ChainLink(base_manifest, base_folder))
+        base = base_manifest.base
+
     # Readers make room for the stated rows before they read any. Each takes at least the bytes of its id.
-    if 8 * sum(table.rows for table in manifest.tables.values()) > sum(link.size for link, _ in links):
-        raise damaged(folder / "manifest.json", "states more rows than its files can hold")
-    return links
+    stated_rows = sum(table.rows for table in manifest.tables.values())
+    if _ID_BYTES * stated_rows > sum(link.manifest.size for link in chain):
+        raise damaged(folder / MANIFEST_FILE, "states more rows than its files can hold")
+    return chain

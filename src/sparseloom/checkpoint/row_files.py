@@ -1,7 +1,16 @@
 """The Arrow IPC files that hold a checkpoint's rows.
 
-Each record batch has a single row, whose lists hold some rows of one table, flat. So tables of any dim share a file and
-its schema with no offset for each row.
+Each record batch has a single cell in each column, a list that holds some rows of one table, flat. So tables of any dim
+share a file and its schema, with no offset for each row. Two rows of dim 3 under row-wise Adagrad give:
+
+    metadata   {"table": "user"}
+    removed    [[]]                        in an increment, a batch with only this column lists deleted ids
+    ids        [[7, 9]]
+    counts     [[2, 1,  1, 0]]             show and click
+    idle       [[0, 1440]]
+    weights    [[.1, .2, .3,  .4, .5, .6]]
+    halves     [[]]                        the weights instead, in a float16 table
+    state      [[.01,  .02]]
 """
 
 from collections.abc import Iterable, Iterator
@@ -20,7 +29,7 @@ from sparseloom.fs import files
 from sparseloom.fs.files import Location
 from sparseloom.kernels.table.hash_index import MINUTES
 
-_COLUMNS = {
+_DTYPES = {
     "removed": np.uint64,
     "ids": np.uint64,
     "counts": np.float64,
@@ -29,49 +38,56 @@ _COLUMNS = {
     "halves": np.float16,
     "state": np.float32,
 }
-SCHEMA = pa.schema([(name, pa.list_(pa.from_numpy_dtype(kind))) for name, kind in _COLUMNS.items()])
+SCHEMA = pa.schema([(name, pa.list_(pa.from_numpy_dtype(dtype))) for name, dtype in _DTYPES.items()])
 
 
 @dataclass(frozen=True)
 class Rows:
-    """All that is stored about some rows of one table."""
+    """All that is stored about some rows of one table. Indexing it indexes each array, as NumPy would."""
 
-    ids: Ids
+    ids: Ids  # [rows]
     counts: NDArray[np.float64]  # [rows, 2]: show and click; in a table of averages, then both as last aged.
-    idle: Indices  # Minutes in the bits of MINUTES, and above them the row's fading.
+    idle: Indices  # [rows]: minutes in the bits of MINUTES, and above them the row's fading.
     weights: Array  # [rows, dim], float32 or float16
     state: Floats  # [rows, floats of optimizer state]
 
     @classmethod
     def concatenate(cls, parts: Iterable[Self]) -> Self:
-        """Of at least one."""
-        return cls(*map(np.concatenate, zip(*(part.arrays for part in parts), strict=True)))
+        """Return the rows of all the parts, in order. There must be at least one part."""
+        by_field = zip(*(part.arrays for part in parts), strict=True)
+        return cls(*(np.concatenate(arrays) for arrays in by_field))
 
     def __len__(self) -> int:
         return len(self.ids)
 
+    def __getitem__(self, index: Any) -> Self:
+        return type(self)(self.ids[index], self.counts[index], self.idle[index], self.weights[index], self.state[index])
+
     @property
-    def idle_minutes(self) -> Indices:
-        return self.idle & np.uint32(MINUTES)
-
-    def __getitem__(self, which: Any) -> Self:
-        return type(self)(*(array[which] for array in self.arrays))
-
-    def differs(self, other: Self) -> NDArray[np.bool_]:
-        """For each row, whether any bit of it differs from the other's row in that place."""
-        found = np.zeros(len(self), np.bool_)
-        for mine, theirs in zip(self.arrays, other.arrays, strict=True):
-            bits = f"u{mine.itemsize}"
-            found |= (mine.view(bits) != theirs.view(bits)).any(axis=tuple(range(1, mine.ndim)))
-        return found
+    def arrays(self) -> list[Array]:
+        """The fields, in order."""
+        return [self.ids, self.counts, self.idle, self.weights, self.state]
 
     @property
     def shows(self) -> NDArray[np.float64]:
         return self.counts[:, 0]
 
     @property
-    def arrays(self) -> list[Array]:
-        return [self.ids, self.counts, self.idle, self.weights, self.state]
+    def clicks(self) -> NDArray[np.float64]:
+        return self.counts[:, 1]
+
+    @property
+    def idle_minutes(self) -> Indices:
+        return self.idle & np.uint32(MINUTES)
+
+    def differs(self, other: Self) -> NDArray[np.bool_]:
+        """Return, for each row, whether any bit of it differs from the other's row in that place."""
+        result = np.zeros(len(self), np.bool_)
+        for array, other_array in zip(self.arrays, other.arrays, strict=True):
+            unsigned = f"u{array.itemsize}"
+            unequal = array.view(unsigned) != other_array.view(unsigned)
+            result |= unequal.any(axis=tuple(range(1, array.ndim)))
+        return result
 
 
 class Chunk(NamedTuple):
@@ -81,10 +97,14 @@ class Chunk(NamedTuple):
     content: Rows | Ids
 
 
+# Writing
+
+
 def write_part(folder: Location, number: int, ranges: int, chunks: Iterable[Chunk]) -> PartEntry:
+    """Write the file of hash range `number` of `ranges`, durably, and return its entry for the manifest."""
     name = f"rows-{number:05d}-of-{ranges:05d}.arrow"
     with files.create(folder / name) as file:
-        sink = _Hashing(file)
+        sink = _HashingFile(file)
         with pa.ipc.new_file(sink, SCHEMA) as writer:
             for table, content in chunks:
                 writer.write_batch(_encode(content), custom_metadata={"table": table})
@@ -92,55 +112,85 @@ def write_part(folder: Location, number: int, ranges: int, chunks: Iterable[Chun
 
 
 def _encode(content: Rows | Ids) -> pa.RecordBatch:
-    given: dict[str, Array] = {"removed": content} if isinstance(content, np.ndarray) else {}
+    columns: dict[str, Array] = {name: np.zeros(0, dtype) for name, dtype in _DTYPES.items()}
     if isinstance(content, Rows):
-        names = ("ids", "counts", "idle", "halves" if content.weights.dtype == np.float16 else "weights", "state")
-        given = dict(zip(names, content.arrays, strict=True))
-    return pa.record_batch(
-        [as_list_cell(given.get(name, np.zeros(0, kind))) for name, kind in _COLUMNS.items()], SCHEMA
-    )
+        columns.update(ids=content.ids, counts=content.counts, idle=content.idle, state=content.state)
+        columns["halves" if content.weights.dtype == np.float16 else "weights"] = content.weights
+    else:
+        columns["removed"] = content
+    return pa.record_batch([as_list_cell(values) for values in columns.values()], SCHEMA)
 
 
-def _decode(batch: pa.RecordBatch) -> Rows | Ids:
-    batch.validate(full=True)
-    found = {name: batch[name].flatten().to_numpy() for name in _COLUMNS}
-    if not (count := len(found["ids"])):
-        removed: Ids = found["removed"]
-        return removed
-    weights = found["halves" if len(found["halves"]) else "weights"]
-    counts, weights, state = (each.reshape(count, -1) for each in (found["counts"], weights, found["state"]))
-    return Rows(found["ids"], counts, found["idle"], weights, state)
+class _HashingFile:
+    """A file that hashes and counts what Arrow writes to it."""
+
+    closed = False
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.hash = xxhash.xxh3_128()
+        self.size = 0
+
+    def write(self, data: Any) -> int:
+        self.hash.update(data)
+        self._file.write(data)
+        size = memoryview(data).nbytes
+        self.size += size
+        return size
+
+
+def as_arrow(values: Array) -> pa.Array:
+    """Return a flat, contiguous array of numbers as Arrow's, without a copy."""
+    # pa.array would do, but it imports pandas wherever that is installed.
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
+
+
+def as_list_cell(values: Array) -> pa.Array:
+    """Return a column of one cell, which holds all the values, flat."""
+    flat = np.ascontiguousarray(values).reshape(-1)
+    offsets = np.array([0, len(flat)], np.int32)
+    return pa.ListArray.from_arrays(as_arrow(offsets), as_arrow(flat))
+
+
+# Reading
 
 
 def check_size(folder: Location, entry: PartEntry) -> None:
-    with reading(path := folder / entry.name):
+    """Raise a CheckpointError unless the file is there, with the size that the manifest states."""
+    path = folder / entry.name
+    with reading(path):
         size = path.stat().st_size
     if size != entry.size:
         raise damaged(path, f"has {size:,} bytes, not {entry.size:,}")
 
 
 def read_verified(folder: Location, entry: PartEntry) -> NDArray[np.uint8]:
+    """Return the file's bytes, if they have the size and the checksum that the manifest states."""
     check_size(folder, entry)
+    path = folder / entry.name
     data = np.empty(entry.size, np.uint8)
-    with reading(path := folder / entry.name), files.open_input(path) as file:
-        done = 0
-        while done < len(data) and (count := file.readinto(data[done:])):
-            done += count
-    if files.checksum(data[:done]) != entry.checksum:
+    filled = 0
+    with reading(path), files.open_input(path) as file:
+        while filled < len(data):
+            count = file.readinto(data[filled:])
+            if not count:
+                break
+            filled += count
+    if files.checksum(data[:filled]) != entry.checksum:
         raise damaged(path, "doesn't match its checksum")
     return data
 
 
 def read_part(folder: Location, entry: PartEntry) -> list[Chunk]:
-    """The file's chunks, none of them before the whole file has passed its checksum."""
+    """Return the file's chunks, none of them before the whole file has passed its checksum."""
     data = read_verified(folder, entry)
     try:
-        return list(_chunks(pa.ipc.open_file(pa.py_buffer(data))))
+        return list(_read_chunks(pa.ipc.open_file(pa.py_buffer(data))))
     except (pa.ArrowException, ValueError, KeyError, TypeError) as error:
         raise damaged(folder / entry.name, f"doesn't hold rows ({error})") from None
 
 
-def _chunks(reader: Any) -> Iterator[Chunk]:
+def _read_chunks(reader: Any) -> Iterator[Chunk]:
     if reader.schema != SCHEMA:
         raise TypeError("it has other columns")
     for number in range(reader.num_record_batches):
@@ -148,27 +198,18 @@ def _chunks(reader: Any) -> Iterator[Chunk]:
         yield Chunk(metadata[b"table"].decode(), _decode(batch))
 
 
-def as_arrow(values: Array) -> pa.Array:
-    # pa.array would do, but it imports pandas wherever that is installed.
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
-
-
-def as_list_cell(values: Array) -> pa.Array:
-    """A column of one cell, which holds all the values."""
-    flat = np.ascontiguousarray(values).reshape(-1)
-    return pa.ListArray.from_arrays(as_arrow(np.array([0, len(flat)], np.int32)), as_arrow(flat))
-
-
-class _Hashing:
-    """A file that hashes what Arrow writes to it."""
-
-    closed = False
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self.hash, self.size = file, xxhash.xxh3_128(), 0
-
-    def write(self, data: Any) -> int:
-        self.hash.update(data)
-        self._file.write(data)
-        self.size += (size := memoryview(data).nbytes)
-        return size
+def _decode(batch: pa.RecordBatch) -> Rows | Ids:
+    batch.validate(full=True)
+    columns = {name: batch[name].flatten().to_numpy() for name in _DTYPES}
+    num_rows = len(columns["ids"])
+    if not num_rows:
+        removed: Ids = columns["removed"]
+        return removed
+    weights = columns["halves"] if len(columns["halves"]) else columns["weights"]
+    return Rows(
+        ids=columns["ids"],
+        counts=columns["counts"].reshape(num_rows, -1),
+        idle=columns["idle"],
+        weights=weights.reshape(num_rows, -1),
+        state=columns["state"].reshape(num_rows, -1),
+    )

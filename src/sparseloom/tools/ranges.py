@@ -75,7 +75,7 @@ class Checkpoint:
 
     def _read(self, share: Share) -> TableMemory:
         try:
-            with self.folder.advising(self.manifest.id):
+            with self.folder.suggesting_earlier(self.manifest.id):
                 return row_io.read(self.manifest, self.path, self.specs, share)
         except CheckpointError:
             if self.manifest.id in self.folder.head().checkpoints:
