@@ -1,14 +1,15 @@
-"""`train` and `load`."""
+"""`sl.train` and `sl.load`, and what `sparseloom train` shares with the first."""
 
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from sparseloom import notices
 from sparseloom.checkpoint.directory import CheckpointDirectory
-from sparseloom.config.job import Job, merge_options
-from sparseloom.errors import InputError
+from sparseloom.config.command import TrainCommand, merge_options
 from sparseloom.models import catalog
 from sparseloom.models.catalog import ModelFn
 from sparseloom.report.progress import Progress
@@ -31,26 +32,76 @@ def train(
 ) -> Model:
     """Train a model, or resume the run in `out`, and return the best one.
 
-    `data`, and the option `valid`, are paths or a pandas, Polars or Arrow table. The options are the command line's,
-    such as `label="click"`, `model="fm"` or `batch_size=1024`, and they override those in the TOML file `config`.
-    On a resume, an option that is left out keeps its stored value, and `unset` names those to put back to the default.
-
     Ctrl-C saves and then raises KeyboardInterrupt; SIGTERM, SystemExit. Without `out`, that is the only time when
     anything stays on disk: in a temporary folder, which the exception names and which can be given as `out`.
-    """
-    settings = merge_options(config, {**options, "data": data, "out": out})
-    if "out" in settings:
-        return _train(settings, quiet)
 
-    temporary = tempfile.mkdtemp(prefix="sparseloom-")
+    Args:
+        data: Paths, or a pandas, Polars or Arrow table. So is the option `valid`.
+        out: The run's folder. If it holds a run, that is resumed: an option that is left out keeps its stored value,
+            and `unset` names those to put back to the default.
+        config: A TOML file of options.
+        quiet: Whether to show no progress.
+        **options: The command line's flags as keywords, such as `batch_size=1024`. They override those in `config`.
+
+    Example:
+        model = sl.train("clicks.csv", label="click", model="fm", out="runs/fm")
+        probabilities = model.predict("new.csv")
+    """
+    options = merge_options(config, {**options, "data": data, "out": out})
+    if "out" in options:
+        return _train_and_load(TrainCommand.of(options), quiet)
+    with _temporary_run_folder() as folder:
+        return _train_and_load(TrainCommand.of({**options, "out": folder, "no_report": True}), quiet)
+
+
+def load(path: str | os.PathLike[str], *, model: str | ModelFn | None = None, threads: int | None = None) -> Model:
+    """Return the best model of a run.
+
+    Args:
+        path: The run's folder. `DIR@STEP`, `DIR@DAY` or `DIR@ID` picks another of its checkpoints.
+        model: The function, or its `pkg.module:function`, if the run had a model of your own. Loading never imports
+            what a checkpoint names.
+        threads: How many threads to score on. Default: all cores.
+
+    Example:
+        scores = sl.load("runs/fm").evaluate("test.csv")
+    """
+    model_fn = None if model is None else catalog.find(model)
+    folder = CheckpointDirectory(path)
+    if threads is not None:
+        threads = check_int("threads", threads, 1, 2**31)
+    return Model(folder, model_fn, threads)
+
+
+@notices.collected()
+def run_command(command: TrainCommand, quiet: bool) -> RunState:
+    """Train as a command says, and return the run's state. The tables are freed before it returns."""
+    progress = Progress(quiet)
+    if command.flags.distributed:
+        from sparseloom.engines import driver
+
+        return driver.train(command, progress)
+    with plan(command, progress) as planned:
+        return planned.train(Store(planned.start.job.seed))
+
+
+def _train_and_load(command: TrainCommand, quiet: bool) -> Model:
+    state = run_command(command, quiet)
+    return Model(CheckpointDirectory(command.out), command.model_fn, state.job.threads)
+
+
+@contextmanager
+def _temporary_run_folder() -> Iterator[str]:
+    """Yield a folder that is removed afterwards, unless an interrupt has left a run in it that can be resumed."""
+    folder = tempfile.mkdtemp(prefix="sparseloom-")
     is_kept = False
     try:
-        return _train({**settings, "out": temporary, "no_report": True}, quiet)
+        yield folder
     except (KeyboardInterrupt, SystemExit) as interrupt:
-        is_kept = CheckpointDirectory(temporary).head().latest is not None
+        is_kept = CheckpointDirectory(folder).head().latest is not None
         if not is_kept:
             raise
-        message = f"The run so far is saved in {temporary}. To resume it, repeat the call with out={temporary!r}."
+        message = f"The run so far is saved in {folder}. To resume it, repeat the call with out={folder!r}."
         notices.note(message)
         if isinstance(interrupt, KeyboardInterrupt):
             raise KeyboardInterrupt(message) from None
@@ -58,40 +109,4 @@ def train(
         raise
     finally:
         if not is_kept:
-            shutil.rmtree(temporary, ignore_errors=True)
-
-
-def load(path: str | os.PathLike[str], *, model: str | ModelFn | None = None, threads: int | None = None) -> Model:
-    """The best model of the run in `path`.
-
-    Loading never imports what a checkpoint names, so a model of your own is given again as `model`.
-    """
-    own = None if model is None else catalog.find(model)
-    return Model(CheckpointDirectory(path), own, None if threads is None else check_int("threads", threads, 1, 2**31))
-
-
-def _train(settings: dict[str, Any], quiet: bool) -> Model:
-    record, own = _fit(settings, quiet)
-    return Model(CheckpointDirectory(settings["out"]), own, record.job.threads)
-
-
-@notices.collected()
-def _fit(settings: dict[str, Any], quiet: bool) -> tuple[RunState, ModelFn | None]:
-    """Train, and return the run's record and the user's own model, if any. The tables are freed before it returns."""
-    options = dict(settings)
-    data, valid, out = (options.pop(key, None) for key in ("data", "valid", "out"))
-    if out is None:
-        raise InputError("Give the folder to save the model in, with --out.")
-    model = options.get("model")
-    if model is not None:
-        options["model"] = catalog.name_of(model)
-    command = Job.of(options)
-    own = None if model is None else catalog.find(model)
-
-    folder = CheckpointDirectory(out)
-    if command.distributed:
-        from sparseloom.engines import driver
-
-        return driver.train(command, own, data, valid, folder, Progress(quiet)), own
-    with plan(command, own, data, valid, folder, Progress(quiet)) as planned:
-        return planned.train(Store(planned.start.job.seed)), own
+            shutil.rmtree(folder, ignore_errors=True)

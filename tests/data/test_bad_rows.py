@@ -32,7 +32,7 @@ def dirty(clicks_csv, tmp_path_factory):
     ids=["shuffled", "streamed", "in order"],
 )
 def test_skipping_gives_the_clean_file_s_model_and_says_so(options, clicks, dirty, caplog, monkeypatch):
-    monkeypatch.setattr("sparseloom.training.prepare.HEAD_ROWS", 2000)
+    monkeypatch.setattr("sparseloom.config.defaults.HEAD_ROWS", 2000)
     model, clean = (train(data, on_bad_rows="skip", max_steps=30, **SLICED, **options) for data in (dirty, clicks))
     assert model.fingerprint == clean.fingerprint
     [message] = caplog.messages

@@ -90,7 +90,7 @@ def test_a_run_in_instalments_equals_one_in_a_piece(options, clicks_csv, tmp_pat
 
 
 def test_a_streamed_pass_goes_on_as_a_second_epoch_would(clicks_csv, tmp_path, monkeypatch):
-    monkeypatch.setattr("sparseloom.training.prepare.HEAD_ROWS", 1000)
+    monkeypatch.setattr("sparseloom.config.defaults.HEAD_ROWS", 1000)
     options = {"no_shuffle": True, "valid": click_table(500, 1)}
     train(clicks_csv, out=tmp_path / "parts", epochs=1, **options)
     for name in ("parts", "whole"):

@@ -23,15 +23,16 @@ from sparseloom.cli import (
     tensornet,
     train,
 )
+from sparseloom.cli.job_flags import WithAllFlags, WithDataFlags, WithFileFlags
 from sparseloom.errors import RejectedModelError, SparseloomError
 from sparseloom.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("demo")(demo.demo)
-app.command("peek")(peek.peek)
-app.command("train")(train.train)
-app.command("eval")(score.evaluate)
-app.command("predict")(score.predict)
+app.command("peek", cls=WithDataFlags)(peek.peek)
+app.command("train", cls=WithAllFlags)(train.train)
+app.command("eval", cls=WithFileFlags)(score.evaluate)
+app.command("predict", cls=WithFileFlags)(score.predict)
 app.command("serve")(serve.serve)
 app.command("export")(export.export)
 app.command("inspect")(inspect.inspect)

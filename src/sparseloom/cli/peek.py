@@ -1,27 +1,40 @@
 """`sparseloom peek`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from sparseloom.cli.options import Data, Text, option, with_options
-from sparseloom.cli.reading import column_options, file_options
+from sparseloom.cli.job_flags import job_flags
+from sparseloom.cli.options import Data, option
 
 
-@with_options(column_options, file_options)
 def peek(
+    context: typer.Context,
     data: Data,
     rows: Annotated[int, typer.Option(metavar="N", min=0, max=1000, help="How many rows to show.")] = 3,
-    config: Annotated[Text, option("FILE", "A job's TOML file, as for train.")] = None,
-    **shared: Any,
+    config: Annotated[str | None, option("FILE", "A job's TOML file, as for train.")] = None,
 ) -> None:
     """Show the format, the columns, their roles and the first rows, as train would read them."""
-    from sparseloom.config.job import Job, merge_options
+    from sparseloom.config.command import merge_options, settings_among
+    from sparseloom.config.job import Job
     from sparseloom.training.preview import preview
 
-    settings = merge_options(config, {key: value for key, value in shared.items() if value != []})
-    found = preview(Job.of({k: v for k, v in settings.items() if k not in ("data", "valid", "out")}), data, rows)
-    header = ["column", "role", *(f"row {number}" for number in range(1, len(found.columns[0]) - 1))]
-    widths = [max(map(len, cells)) for cells in zip(header, *found.columns, strict=True)]
-    table = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in (header, *found.columns))
-    print(*(f"{title:8}{text}" for title, text in found.facts.items()), "", *table, *found.notices, sep="\n")
+    options = merge_options(config, job_flags(context))
+    shown = preview(Job.of(settings_among(options)), data, rows)
+
+    for title, text in shown.facts.items():
+        print(f"{title:8}{text}")
+    print()
+    _print_columns(shown.columns)
+    for notice in shown.notices:
+        print(notice)
+
+
+def _print_columns(columns: list[list[str]]) -> None:
+    """Print a line for each of the data's columns, with its name, its role and its first cells."""
+    cell_count = len(columns[0]) - 2
+    header = ["column", "role", *(f"row {number + 1}" for number in range(cell_count))]
+    lines = [header, *columns]
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    for cells in lines:
+        print("  ".join(map(str.ljust, cells, widths)).rstrip())

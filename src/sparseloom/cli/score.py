@@ -1,43 +1,42 @@
 """`sparseloom eval` and `sparseloom predict`."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from sparseloom.cli.options import AsJson, Data, ListOption, OwnModel, Run, Text, Threads, with_options
-from sparseloom.cli.reading import file_options
+from sparseloom.cli.job_flags import job_flags
+from sparseloom.cli.options import AsJson, Data, OwnModel, Run, Threads, join_repeats, option
 
 
-@with_options(file_options)
 def evaluate(
+    context: typer.Context,
     run: Run,
     data: Data,
-    ignore: Annotated[Text, ListOption("COLS", "Score without the model's weight or group column.")] = None,
+    ignore: Annotated[list[str] | None, option("COLS", "Score without the model's weight or group column.")] = None,
     as_json: AsJson = False,
     model: OwnModel = None,
     threads: Threads = None,
-    **reading: Any,
 ) -> None:
     """Score a run's best model on labelled data."""
     from sparseloom.api import load
     from sparseloom.runtime.metrics import format_scores
 
-    scores = load(run, model=model, threads=threads).evaluate(data, ignore=ignore or (), **reading)
+    trained = load(run, model=model, threads=threads)
+    scores = trained.evaluate(data, ignore=join_repeats(ignore) or (), **job_flags(context))
     print(json.dumps(scores) if as_json else format_scores(scores))
 
 
-@with_options(file_options)
 def predict(
+    context: typer.Context,
     run: Run,
     data: Data,
-    keep: Annotated[Text, ListOption("COLS", "Columns to copy through, such as a key.")] = None,
+    keep: Annotated[list[str] | None, option("COLS", "Columns to copy through, such as a key.")] = None,
     out: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write a .csv, .tsv, .jsonl, .parquet or .arrow file.")
     ] = None,
     model: OwnModel = None,
     threads: Threads = None,
-    **reading: Any,
 ) -> None:
     """Print one prediction for each row, as CSV in the rows' order."""
     from sparseloom.api import load
@@ -45,5 +44,5 @@ def predict(
     from sparseloom.data.predictions import PredictionWriter
 
     writer = PredictionWriter(out, inputs=data)
-    loaded, kept = load(run, model=model, threads=threads), split_commas(keep or "")
-    writer.write(loaded._predictions(data, kept, reading), loaded.labels, kept)
+    loaded, kept = load(run, model=model, threads=threads), split_commas(join_repeats(keep) or "")
+    writer.write(loaded._predictions(data, kept, job_flags(context)), loaded.labels, kept)

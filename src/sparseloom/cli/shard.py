@@ -6,27 +6,35 @@ from typing import Annotated
 
 import typer
 
-from sparseloom.cli.options import Text, Whole, option
+from sparseloom.cli.options import option
 
 
 def shard(
     listen: Annotated[
-        Text, option("HOST:PORT", "Port 0 picks a free one. Default: 127.0.0.1:0, or by ps_hosts.")
+        str | None, option("HOST:PORT", "Port 0 picks a free one. Default: 127.0.0.1:0, or by ps_hosts.")
     ] = None,
-    etcd: Annotated[Text, option("etcd://HOST:PORT/JOB", "Claim one of this job's slots, or wait for one.")] = None,
-    shards: Annotated[Whole, option("N", "How many slots a new etcd job has.")] = None,
-    advertise: Annotated[Text, option("HOST", "The name to register in etcd, if not that of --listen.")] = None,
-    tls_cert: Annotated[Text, option("FILE", "A PEM certificate.")] = None,
-    tls_key: Annotated[Text, option("FILE", "Its private key.")] = None,
-    token_file: Annotated[Text, option("FILE", "The token that clients must give. Default: SPARSELOOM_TOKEN.")] = None,
+    etcd: Annotated[
+        str | None, option("etcd://HOST:PORT/JOB", "Claim one of this job's slots, or wait for one.")
+    ] = None,
+    shards: Annotated[int | None, option("N", "How many slots a new etcd job has.")] = None,
+    advertise: Annotated[str | None, option("HOST", "The name to register in etcd, if not that of --listen.")] = None,
+    tls_cert: Annotated[str | None, option("FILE", "A PEM certificate.")] = None,
+    tls_key: Annotated[str | None, option("FILE", "Its private key.")] = None,
+    token_file: Annotated[
+        str | None, option("FILE", "The token that clients must give. Default: SPARSELOOM_TOKEN.")
+    ] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Listen off loopback without TLS and a token.")] = False,
     root: Annotated[
         list[str] | None, option("DIR", "Checkpoints must be under this. Repeat it for more. Default: this folder.")
     ] = None,
-    read_only: Annotated[Text, option("DIR", "Hold a run's weights for `serve --shards`, and take no writes.")] = None,
-    share: Annotated[Text, option("N/OF", "A read-only shard's share, from 0. Default: 0/1.")] = None,
-    metrics: Annotated[Text, option("HOST:PORT", "Answer Prometheus at /metrics on this address.")] = None,
-    metrics_token_file: Annotated[Text, option("FILE", "The token for /metrics, which opens nothing else.")] = None,
+    read_only: Annotated[
+        str | None, option("DIR", "Hold a run's weights for `serve --shards`, and take no writes.")
+    ] = None,
+    share: Annotated[str | None, option("N/OF", "A read-only shard's share, from 0. Default: 0/1.")] = None,
+    metrics: Annotated[str | None, option("HOST:PORT", "Answer Prometheus at /metrics on this address.")] = None,
+    metrics_token_file: Annotated[
+        str | None, option("FILE", "The token for /metrics, which opens nothing else.")
+    ] = None,
 ) -> None:
     """Hold a share of every table, for clients of sl.connect() or for serve."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log would repeat our own errors.

@@ -4,14 +4,13 @@ from typing import Annotated
 
 import typer
 
-from sparseloom.cli.options import ListOption, Real, Saved, Text, option, with_options
+from sparseloom.cli.options import NewFolder, Saved, join_repeats, option
 from sparseloom.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, help="Export, import, merge, reshard or evict. None changes its input.")
 
-Out = Annotated[str, option("DIR", "A new folder for the result.")]
 Name = Annotated[str, option("NAME", "The table.")]
-Names = Annotated[Text, ListOption("NAMES", "Only these, joined by commas.")]
+Names = Annotated[list[str] | None, option("NAMES", "Only these, joined by commas.")]
 
 
 @app.command("export")
@@ -19,7 +18,9 @@ def export(
     saved: Saved,
     table: Name,
     out: Annotated[str, option("PATH", "A .parquet, .arrow, .tsv, .csv or .jsonl file, or a new folder.")],
-    form: Annotated[Text, typer.Option("--format", metavar="F", help="Of a folder's files. Default: parquet.")] = None,
+    form: Annotated[
+        str | None, typer.Option("--format", metavar="F", help="Of a folder's files. Default: parquet.")
+    ] = None,
     files: Annotated[int, typer.Option(metavar="N", help="How many files to write into the folder.")] = 1,
     counts: Annotated[bool, typer.Option("--counts", help="Add the columns show, click and idle_days.")] = False,
 ) -> None:
@@ -32,15 +33,15 @@ def export(
 @app.command("import")
 def import_(
     table: Name,
-    out: Out,
+    out: NewFolder,
     vectors: Annotated[list[str] | None, typer.Argument(metavar="FILE...", help="Parquet, npy or text.")] = None,
-    into: Annotated[Text, option("DIR", "Start from a copy of this run or store, not from an empty one.")] = None,
-    ids: Annotated[Text, option("FILE", "An npy file's ids, as npy or text. Default: its rows' numbers.")] = None,
-    id_map: Annotated[Text, typer.Option("--map", metavar="FILE", help="Copy rows by lines of OLD:NEW.")] = None,
+    into: Annotated[str | None, option("DIR", "Start from a copy of this run or store, not from an empty one.")] = None,
+    ids: Annotated[str | None, option("FILE", "An npy file's ids, as npy or text. Default: its rows' numbers.")] = None,
+    id_map: Annotated[str | None, typer.Option("--map", metavar="FILE", help="Copy rows by lines of OLD:NEW.")] = None,
     skip_bad_ids: Annotated[
         bool, typer.Option("--skip-bad-ids", help="Pass over blank ids, and repeats of an id.")
     ] = False,
-    encoding: Annotated[Text, option("NAME", "Of text files, such as utf-8 or gbk. Default: by content.")] = None,
+    encoding: Annotated[str | None, option("NAME", "Of text files, such as utf-8 or gbk. Default: by content.")] = None,
 ) -> None:
     """Set rows from outside embeddings, or copy rows to new ids."""
     from sparseloom.tools import importing
@@ -57,10 +58,9 @@ def import_(
 
 
 @app.command("merge")
-@with_options()
 def merge(
     saved: Annotated[list[str], typer.Argument(metavar="DIR...", help="Runs or saved stores.")],
-    out: Out,
+    out: NewFolder,
     tables: Names = None,
     on_conflict: Annotated[
         str,
@@ -70,14 +70,14 @@ def merge(
     """Join the tables and rows of several checkpoints."""
     from sparseloom.tools import rewrite
 
-    manifest, conflicts = rewrite.merge(saved, _split(tables), on_conflict, out)
+    manifest, conflicts = rewrite.merge(saved, _split(join_repeats(tables)), on_conflict, out)
     kind = "model" if manifest.run else "store (not a model: that takes whole runs that read their columns alike)"
     settled = f' {conflicts:,} rows conflicted, and went by the rule "{on_conflict}".' if conflicts else ""
     print(f"Wrote the merged {kind} to {out}.{settled}")
 
 
 @app.command("reshard")
-def reshard(saved: Saved, shards: Annotated[int, option("N", "How many.")], out: Out) -> None:
+def reshard(saved: Saved, shards: Annotated[int, option("N", "How many.")], out: NewFolder) -> None:
     """Write one full checkpoint, cut so that each shard reads only its own rows."""
     from sparseloom.tools import rewrite
 
@@ -85,12 +85,11 @@ def reshard(saved: Saved, shards: Annotated[int, option("N", "How many.")], out:
 
 
 @app.command("evict")
-@with_options()
 def evict(
     saved: Saved,
-    out: Out,
-    min_show: Annotated[Real, option("X", "Drop rows with a lower show.")] = None,
-    max_idle_days: Annotated[Real, option("N", "Drop rows that have been idle for longer.")] = None,
+    out: NewFolder,
+    min_show: Annotated[float | None, option("X", "Drop rows with a lower show.")] = None,
+    max_idle_days: Annotated[float | None, option("N", "Drop rows that have been idle for longer.")] = None,
     both: Annotated[bool, typer.Option("--both", help="Drop only rows that fail both tests.")] = False,
     tables: Names = None,
 ) -> None:
@@ -100,7 +99,9 @@ def evict(
 
     if min_show is None and max_idle_days is None:
         raise InputError("Give --min-show, --max-idle-days or both.")
-    dropped = rewrite.evict(saved, _split(tables), EvictionThreshold.of(min_show, max_idle_days, both), out)[1]
+    dropped = rewrite.evict(
+        saved, _split(join_repeats(tables)), EvictionThreshold.of(min_show, max_idle_days, both), out
+    )[1]
     print(f"Dropped {dropped:,} rows. The rest are in {out}.")
 
 

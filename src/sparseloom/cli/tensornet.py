@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from sparseloom.cli.options import Real, Saved, Text, Whole, option
+from sparseloom.cli.options import NewFolder, Saved, option
 from sparseloom.notices import printable
 
 app = typer.Typer(no_args_is_help=True, help="Import and export TensorNet's checkpoints.")
@@ -13,12 +13,12 @@ app = typer.Typer(no_args_is_help=True, help="Import and export TensorNet's chec
 @app.command("import")
 def import_(
     source: Annotated[str, typer.Argument(metavar="SRC", help="The folder that TensorNet saved to, or one day's.")],
-    out: Annotated[str, option("DIR", "A new folder for the result.")],
+    out: NewFolder,
     optimizer: Annotated[
         list[str] | None, option("NAME", "Of binary tables: adagrad, adam or ftrl. Repeat as TABLE=NAME for one table.")
     ] = None,
-    learning_rate: Annotated[Real, option("X", "For training the tables from PyTorch. Default: 0.01.")] = None,
-    ranks: Annotated[Whole, option("N", "How many ranks saved it. Default: as the files show.")] = None,
+    learning_rate: Annotated[float | None, option("X", "For training the tables from PyTorch. Default: 0.01.")] = None,
+    ranks: Annotated[int | None, option("N", "How many ranks saved it. Default: as the files show.")] = None,
 ) -> None:
     """Convert a checkpoint, text or binary, with its optimizer state, counts, dense and normalization tables."""
     from sparseloom.store.spec import RESERVED
@@ -35,7 +35,9 @@ def export(
     saved: Saved,
     out: Annotated[str, option("DIR", "The folder to add a day's folder to.")],
     ranks: Annotated[int, typer.Option(metavar="N", help="How many ranks will read it.")] = 1,
-    dt: Annotated[Text, option("DAY", "The name of the day's folder. Default: the checkpoint's day, or today.")] = None,
+    dt: Annotated[
+        str | None, option("DAY", "The name of the day's folder. Default: the checkpoint's day, or today.")
+    ] = None,
 ) -> None:
     """Write a checkpoint in TensorNet's text layout."""
     from sparseloom.tools.tensornet import exporting

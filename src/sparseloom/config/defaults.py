@@ -12,9 +12,10 @@ from sparseloom.models.catalog import BUILT_IN, Tuning
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.store.settings import from_dict, to_dict
 from sparseloom.training import negatives
-from sparseloom.training.prepare import HEAD_ROWS
 
 DECAY = 0.98
+HEAD_ROWS = 1 << 18
+"""An unshuffled run goes by this many first rows, so that it gives the same model whether or not it can stream."""
 
 _TOO_FEW_TO_HOLD_OUT = 50
 _MOST_HELD_OUT = 1 << 17

@@ -1,204 +1,796 @@
-"""A job's settings, the same whether they come as flags, keywords or TOML."""
+"""A job's settings, each declared once. They are the same whether they come as flags, keywords or TOML.
 
-import os
-import tomllib
+`train --help` is made from this module, so it must not import NumPy, Arrow or Numba.
+"""
+
 from collections.abc import Mapping
-from contextlib import suppress
-from datetime import date, datetime
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
 
-from sparseloom.config.values import ColumnReading, LabelReading, Names, Reading, split_commas
+from sparseloom.config.about import About, Group, Inherit, Resume, Unset, about
+from sparseloom.config.values import (
+    Amount,
+    Count,
+    Dim,
+    Dtype,
+    Examples,
+    FieldNames,
+    LayerSizes,
+    Named,
+    Names,
+    NonEmpty,
+    Occurrences,
+    Paths,
+    Text,
+    Texts,
+    Word,
+    Words,
+)
+from sparseloom.data.options import DecimalSeparator, Escape, FileOrder, Format, Int96Unit, Role, Task, Transform
 from sparseloom.errors import InputError, choices, missing_extra
-from sparseloom.fs.files import locate
-from sparseloom.store.settings import MOST_SHARDS, Setting, to_dict
-
-_LAYOUT = ("threads", "workers", "shards", "engine", "mode", "staleness", "max_restarts", "timeout")
-_CALENDAR = ("days", "skip_days", "skip_missing", "require_success")
-_SAVING = ("checkpoint_steps", "checkpoint_secs", "keep", "no_report", "tensorboard")
-_OVERRULING = ("unset", "publish_anyway", "ignore_changed_days")
-NOT_REMEMBERED = (*_LAYOUT, *_OVERRULING, "max_steps")
-"""These say where and how far one command runs. Any other setting that a resume leaves out keeps its stored value."""
-_INPUT = ("init_from", "on_bad_rows", "join", "allow_unmatched")
-FREE_ON_RESUME = (*NOT_REMEMBERED, *_SAVING, *_CALENDAR, *_INPUT, "epochs")
-"""These may change at any step of a run."""
-DAILY = (*_CALENDAR, "ignore_changed_days", "decay", "average", "min_show", "max_idle_days", "evict_both")
-_FALSE_IS_A_CHOICE = ("no_shuffle", "require_success")
+from sparseloom.store.settings import MOST_SHARDS
 
 
-def _named(value: Any) -> Any:
-    """From an object, a mapping, or text such as `cosine,warmup=100`."""
-    if isinstance(value, Setting):
-        return to_dict(value)
-    if isinstance(value, str):
-        value = _parsed_settings(value)
-    return _underscored(value)
+class _Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-def _parsed_settings(text: str) -> dict[str, Any]:
-    """Read `adam,betas=0.8,0.99,eps=1e-6`. Numbers that follow a setting belong to it, with or without brackets."""
-    values: dict[str, list[Any]] = {}
-    key = "name"
-    for part in split_commas(text):
-        name, sign, written = part.rpartition("=")
-        value = _scalar(written.strip(" ()[]"))
-        if sign:
-            key = name.strip()
-            values[key] = [value]
-        elif isinstance(value, str):
-            key = "name"
-            values.setdefault(key, []).append(value)
-        else:
-            values.setdefault(key, []).append(value)
-    if len(values.get("name", ())) > 1:
-        raise ValueError("each setting after the name must be written as KEY=VALUE")
-    return {key: parts[0] if len(parts) == 1 else parts for key, parts in values.items()}
+class ColumnReading(_Settings):
+    """The settings that say how one column's cells are read."""
 
-
-def _underscored(value: Any) -> Any:
-    """A setting's name may have dashes, as its flag does."""
-    return {str(key).replace("-", "_"): each for key, each in value.items()} if isinstance(value, Mapping) else value
-
-
-def _scalar(text: str) -> Any:
-    for kind in (int, float):
-        with suppress(ValueError):
-            return kind(text)
-    return {"true": True, "false": False}.get(text.lower(), text)
-
-
-def _text(value: Any) -> Any:
-    """From a path, a date, or a pair of dates for FIRST..LAST. TOML has dates of its own."""
-    if isinstance(value, datetime):
-        return value.isoformat()[:13]
-    if isinstance(value, list | tuple) and len(value) == 2:
-        return "..".join(map(_text, value))
-    return str(value) if isinstance(value, date | os.PathLike) else value
-
-
-Text = Annotated[str, BeforeValidator(_text)]
-Count = Annotated[int, Field(ge=1, lt=2**63)]
-Dim = Annotated[int, Field(ge=1, le=4096)]
-Amount = Annotated[float, Field(ge=0, lt=1e30, allow_inf_nan=False)]
-Named = Annotated[dict[str, Any], BeforeValidator(_named)]
-"""An optimizer or a schedule: its name and its own settings."""
-
-
-def _setting_names(value: Any) -> Any:
-    """From names as flags, keywords or keys have them."""
-    names = [str(name).lstrip("-").replace("-", "_") for name in split_commas(value)]
-    return ["column_names" if name == "columns" else name for name in names]
-
-
-Dtype = Literal["float32", "float16"]
-Occurrences = Annotated[int, Field(ge=1, le=2**24)]
+    role: Role | Literal["ignore"] | None = Field(
+        default=None, description="categorical, numeric, multi, weighted, sequence or ignore."
+    )
+    transform: Transform | None = Field(
+        default=None, description="For a quantity or the weights of ids: buckets, log or none."
+    )
+    table: NonEmpty | None = Field(
+        default=None, description="Its table, which other columns may share. Default: its own name."
+    )
+    length: Annotated[int, Field(ge=1, le=4096)] | None = Field(
+        default=None, description="How many of a sequence's newest ids are kept. Default: 50."
+    )
+    separator: NonEmpty | None = Field(default=None, description="As --separator, for this column.")
+    pad: Word | None = Field(default=None, description="As --pad, for this column.")
 
 
 class ColumnSettings(ColumnReading):
-    dim: Dim | None = None
-    optimizer: Named | None = None
-    schedule: Named | None = None
-    l2: Amount | None = None
-    dtype: Dtype | None = None
-    admit_after: Occurrences | None = None
-    max_rows: Count | None = None
-    frozen: bool | None = None
+    """A config's section `[columns.NAME]`: how the column is read, and where its table differs from the others."""
+
+    dim: Dim | None = Field(default=None, description="As --dim, for this column's table.")
+    optimizer: Named | None = Field(default=None, description="As --optimizer, for this column's table.")
+    schedule: Named | None = Field(default=None, description="As --schedule, for this column's table.")
+    l2: Amount | None = Field(default=None, description="As --l2, for this column's table.")
+    dtype: Dtype | None = Field(default=None, description="As --dtype, for this column's table.")
+    admit_after: Occurrences | None = Field(default=None, description="As --admit-after, for this column's table.")
+    max_rows: Count | None = Field(default=None, description="As --max-rows, for this column's table.")
+    frozen: bool | None = Field(default=None, description="Whether this column's table is left as it is.")
 
 
-class LabelSettings(LabelReading):
-    weight: Amount = 1.0
+class LabelSettings(_Settings):
+    """A config's section `[labels.NAME]`."""
+
+    task: Task | None = Field(default=None, description="As --task, for this label.")
+    only_if: str | None = Field(
+        default=None, description="Another label. Where that isn't 1, this one counts as blank."
+    )
+    positive: Word | None = Field(default=None, description="As --positive, for this label.")
+    weight: Amount = Field(default=1.0, description="What this label's loss is multiplied by.")
 
 
-class Job(Reading):
-    """None means "as suits the data". `defaults.resolve` gives the job with every such choice made."""
+class Job(_Settings):
+    """All the settings of a training run, in the flat form that users write and checkpoints store.
 
-    model: str = "deepfm"
-    dim: Dim = 16
-    hidden: Annotated[tuple[Annotated[int, Field(ge=1, le=65536)], ...], BeforeValidator(split_commas)] | None = None
-    l2: Amount | None = None
-    lr: Amount | None = None
-    optimizer: Named | None = None
-    schedule: Named | None = None
-    wide_optimizer: Named | None = None
-    dense_lr: Amount | None = None
-    dense_optimizer: Named | None = None
-    dense_schedule: Named | None = None
-    init_std: Annotated[float, Field(ge=0, le=1000)] | None = None
-    negative_rate: Annotated[float, Field(ge=1e-6, le=1)] | None = None
-    device: Literal["cpu", "cuda"] = "cpu"
+    None means "as suits the data". `defaults.resolve` returns the job with every such choice made.
 
-    init_from: Text | None = None
-    dtype: Dtype | None = None
-    admit_after: Occurrences | None = None
-    max_rows: Count | None = None
-    frozen: Names = ()
-    counts: Names = ()
+    To add a setting, add a field with its `About`. Fields are stored by name, so none may be renamed.
+    """
 
-    days: Text | None = None
-    skip_days: Annotated[tuple[Text, ...], BeforeValidator(split_commas)] = ()
-    skip_missing: bool = False
-    require_success: bool | None = None
-    ignore_changed_days: bool = False
-    decay: Annotated[float, Field(ge=0, le=1)] | None = None
-    average: bool = False
-    min_show: Amount | None = None
-    max_idle_days: Amount | None = None
-    evict_both: bool = False
+    # What to predict.
+    label: Annotated[
+        Names,
+        About(
+            Group.LABELS,
+            "COLS",
+            "What to predict. Default: a column called label, click or the like.",
+            unset=Unset.KEEPS,
+            inherit=Inherit.BY_ITS_OWN_RULE,
+        ),
+    ] = ()
+    weight: Annotated[
+        str | None,
+        About(Group.LABELS, "COL", "Example weights, for the loss and the metrics.", inherit=Inherit.BY_ITS_OWN_RULE),
+    ] = None
+    group: Annotated[
+        str | None,
+        About(
+            Group.LABELS,
+            "COL",
+            "Also report GAUC: the AUC within each value of this column.",
+            inherit=Inherit.BY_ITS_OWN_RULE,
+        ),
+    ] = None
+    task: Annotated[
+        Task | None,
+        About(
+            Group.LABELS,
+            "TASK",
+            "binary or regression. Default: by the label's values.",
+            inherit=Inherit.BY_ITS_OWN_RULE,
+        ),
+    ] = None
+    positive: Annotated[
+        Word | None,
+        About(
+            Group.LABELS, "VALUE", "Of a label's two words, the one that counts as 1.", inherit=Inherit.BY_ITS_OWN_RULE
+        ),
+    ] = None
 
-    epochs: Count | None = None
-    max_steps: Count | None = None
-    holdout: Annotated[float, Field(ge=0, lt=1)] | None = None
-    holdout_rows: Literal["scattered", "last"] | None = None
-    window_rows: Count | None = None
-    patience: Count | None = None
-    batch_size: Annotated[int, Field(ge=1, le=1 << 24)] | None = None
-    slice_size: Annotated[int, Field(ge=1, le=1 << 24)] = 512
-    no_shuffle: bool = False
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
+    # How files and their cells are read.
+    format: Annotated[
+        Format | None,
+        About(
+            Group.FILES,
+            "NAME",
+            "csv, tsv, parquet, arrow, jsonl, libsvm, libfm, xgboost, libffm, vw or tfrecord. Default: by content.",
+            resume=Resume.BETWEEN_DAYS,
+            inherit=Inherit.ALWAYS,
+        ),
+    ] = None
+    encoding: Annotated[
+        NonEmpty | None,
+        About(
+            Group.FILES,
+            "NAME",
+            "Of text files, such as utf-8, cp1252 or gbk. Default: by content.",
+            resume=Resume.BETWEEN_DAYS,
+            inherit=Inherit.ALWAYS,
+        ),
+    ] = None
+    legacy_encoding: Annotated[
+        NonEmpty | None,
+        About(
+            Group.FILES,
+            "NAME",
+            "Of the text files that turn out not to be Unicode. Default: as the training data shows.",
+            resume=Resume.BETWEEN_DAYS,
+            inherit=Inherit.IF_GIVEN,
+            has_flag=False,
+        ),
+    ] = None
+    escape: Annotated[
+        Escape | None,
+        About(
+            Group.FILES,
+            "WHAT",
+            "What precedes a quote inside a quoted cell: quote or backslash. Default: by content.",
+            resume=Resume.BETWEEN_DAYS,
+            inherit=Inherit.IF_GIVEN,
+        ),
+    ] = None
+    on_bad_rows: Annotated[
+        Literal["error", "skip"] | None,
+        About(
+            Group.FILES,
+            "WHAT",
+            "error, or skip, which counts and reports them.",
+            resume=Resume.ANY_TIME,
+            inherit=Inherit.ALWAYS,
+        ),
+    ] = None
+    decimal: Annotated[
+        DecimalSeparator | None,
+        About(
+            Group.FILES, "MARK", "The decimal mark, . or , where it is unclear, as in 1,234.", inherit=Inherit.ALWAYS
+        ),
+    ] = None
+    separator: Annotated[
+        NonEmpty | None,
+        About(
+            Group.FEATURES,
+            "TEXT",
+            "What joins the ids in a cell. Default: by the cells.",
+            inherit=Inherit.BY_ITS_OWN_RULE,
+        ),
+    ] = None
+    missing: Annotated[
+        Words,
+        About(
+            Group.FEATURES, "WORDS", "Further words for a missing value, such as unknown,-999.", inherit=Inherit.ALWAYS
+        ),
+    ] = ()
+    pad: Annotated[
+        Word | None,
+        About(
+            Group.FEATURES,
+            "ID",
+            "The id that lists are padded with, or none. Default: by the lists.",
+            resume=Resume.BETWEEN_DAYS,
+            inherit=Inherit.ALWAYS,
+        ),
+    ] = None
+    fold: Annotated[
+        Names,
+        About(
+            Group.FEATURES,
+            "COLS",
+            "Read Paris, paris and Paris. as one id in these columns.",
+            inherit=Inherit.FOR_SHARED_COLUMNS,
+        ),
+    ] = ()
+    join: Annotated[
+        Paths,
+        About(
+            Group.FEATURES,
+            "FILE:KEY",
+            "Add this file's columns to the rows with the same key. KEY=COLUMN if the names differ.",
+            resume=Resume.ANY_TIME,
+            inherit=Inherit.ALWAYS,
+            splits_commas=False,
+        ),
+    ] = ()
+    allow_unmatched: Annotated[
+        bool,
+        About(
+            Group.FEATURES,
+            None,
+            "Go on though a --join matches no row, or keys differ in zeros or case.",
+            resume=Resume.ANY_TIME,
+            inherit=Inherit.IF_GIVEN,
+        ),
+    ] = False
+    file_order: Annotated[
+        FileOrder | None,
+        About(
+            Group.FILES,
+            "ORDER",
+            "natural (the default), which reads part-2 before part-10, or alphabetical.",
+            has_flag=False,
+        ),
+    ] = None
+    int96_unit: Annotated[
+        Int96Unit | None,
+        About(Group.FILES, "UNIT", "Of Parquet's INT96 timestamps: us (the default) or ns.", has_flag=False),
+    ] = None
+    column_names: Annotated[
+        Names | None,
+        About(
+            Group.FILES,
+            "COLS",
+            "The names of the columns, for a file without a header.",
+            resume=Resume.BETWEEN_DAYS,
+            inherit=Inherit.ALWAYS,
+            flag="--columns",
+        ),
+    ] = None
 
-    checkpoint_steps: Count | None = None
-    checkpoint_secs: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 600.0
-    keep: Count | None = None
-    no_report: bool = False
-    tensorboard: Text | None = None
-    publish_anyway: bool = False
-    unset: Annotated[tuple[str, ...], BeforeValidator(_setting_names)] = ()
+    # Which columns are features, and in which role.
+    features: Annotated[
+        Names | None,
+        About(
+            Group.FEATURES, "COLS", "Learn from only these columns.", unset=Unset.KEEPS, inherit=Inherit.BY_ITS_OWN_RULE
+        ),
+    ] = None
+    categorical: Annotated[
+        Names,
+        About(
+            Group.FEATURES,
+            "COLS",
+            "Read as ids. Text and whole numbers are by default.",
+            inherit=Inherit.BY_ITS_OWN_RULE,
+        ),
+    ] = ()
+    numeric: Annotated[
+        Names,
+        About(
+            Group.FEATURES,
+            "COLS",
+            "Read as quantities. Fractional numbers are by default.",
+            inherit=Inherit.BY_ITS_OWN_RULE,
+        ),
+    ] = ()
+    multi: Annotated[
+        Names,
+        About(
+            Group.FEATURES, "COLS", "Read as several ids a cell. Lists are by default.", inherit=Inherit.BY_ITS_OWN_RULE
+        ),
+    ] = ()
+    weighted: Annotated[
+        Names,
+        About(
+            Group.FEATURES, "COLS", "Read as several ids with weights: red:0.5|blue:2.", inherit=Inherit.BY_ITS_OWN_RULE
+        ),
+    ] = ()
+    sequence: Annotated[
+        Names,
+        About(
+            Group.FEATURES,
+            "COL:TABLE",
+            "Read as a history, oldest first, in another column's table.",
+            inherit=Inherit.BY_ITS_OWN_RULE,
+        ),
+    ] = ()
+    ignore: Annotated[
+        Names, About(Group.FEATURES, "COLS", "Leave these columns out.", inherit=Inherit.BY_ITS_OWN_RULE)
+    ] = ()
 
-    threads: Count | None = None
-    workers: Annotated[int, Field(ge=1, le=4096)] | None = None
-    shards: Annotated[int, Field(ge=1, le=MOST_SHARDS)] | None = None
-    engine: Literal["local", "ray", "spark"] = "local"
-    mode: Literal["sync", "async"] = "sync"
-    staleness: Annotated[int, Field(ge=0)] | None = None
-    max_restarts: Annotated[int, Field(ge=0)] = 5
-    timeout: Annotated[float, Field(ge=1, lt=1e6)] = 30.0
+    # The model and its optimizers.
+    model: Annotated[
+        str,
+        About(
+            Group.MODEL,
+            "NAME",
+            "lr, fm, wide-deep, deepfm (the default), dcnv2, dlrm, din, mmoe (the default for several labels), "
+            "or pkg.module:function.",
+            inherit=Inherit.BY_ITS_OWN_RULE,
+        ),
+    ] = "deepfm"
+    dim: Annotated[
+        Dim,
+        About(Group.MODEL, "N", "Weights a row. Default: 16, and always 1 for lr.", inherit=Inherit.BY_ITS_OWN_RULE),
+    ] = 16
+    hidden: Annotated[
+        LayerSizes | None,
+        About(Group.MODEL, "N,N", "The sizes of the model's layers, such as 256,128.", inherit=Inherit.BY_ITS_OWN_RULE),
+    ] = None
+    l2: Annotated[
+        Amount | None,
+        About(
+            Group.OPTIMIZERS,
+            "X",
+            "Each example's penalty on the squares of the rows that it uses.",
+            resume=Resume.BETWEEN_DAYS,
+            unset=Unset.REFUSED,
+            inherit=Inherit.IF_GIVEN_AND_SAME_MODEL,
+        ),
+    ] = None
+    lr: Annotated[
+        Amount | None,
+        About(
+            Group.OPTIMIZERS,
+            "X",
+            "The tables' learning rate.",
+            resume=Resume.BETWEEN_DAYS,
+            unset=Unset.REFUSED,
+            inherit=Inherit.BY_ITS_OWN_RULE,
+        ),
+    ] = None
+    optimizer: Annotated[
+        Named | None,
+        About(
+            Group.OPTIMIZERS,
+            "NAME",
+            "For tables: adagrad (the default), adam, ftrl or sgd. Settings may follow: ftrl,l1=0.01.",
+            resume=Resume.BETWEEN_DAYS,
+            unset=Unset.REFUSED,
+            inherit=Inherit.BY_ITS_OWN_RULE,
+        ),
+    ] = None
+    schedule: Annotated[
+        Named | None,
+        About(
+            Group.OPTIMIZERS,
+            "NAME",
+            "For --lr: constant, linear, cosine, exponential or inverse-sqrt, as in cosine,warmup=100.",
+            resume=Resume.BETWEEN_DAYS,
+        ),
+    ] = None
+    wide_optimizer: Annotated[
+        Named | None,
+        About(
+            Group.OPTIMIZERS,
+            "NAME",
+            "For the wide part of wide-deep. Default: ftrl.",
+            resume=Resume.BETWEEN_DAYS,
+            unset=Unset.REFUSED,
+            inherit=Inherit.BY_ITS_OWN_RULE,
+        ),
+    ] = None
+    dense_lr: Annotated[
+        Amount | None,
+        About(
+            Group.OPTIMIZERS,
+            "X",
+            "The dense parameters' learning rate.",
+            resume=Resume.BETWEEN_DAYS,
+            unset=Unset.REFUSED,
+            inherit=Inherit.BY_ITS_OWN_RULE,
+        ),
+    ] = None
+    dense_optimizer: Annotated[
+        Named | None,
+        About(
+            Group.OPTIMIZERS,
+            "NAME",
+            "For dense parameters. Default: adam.",
+            resume=Resume.BETWEEN_DAYS,
+            unset=Unset.REFUSED,
+            inherit=Inherit.BY_ITS_OWN_RULE,
+        ),
+    ] = None
+    dense_schedule: Annotated[
+        Named | None, About(Group.OPTIMIZERS, "NAME", "As --schedule, for --dense-lr.", resume=Resume.BETWEEN_DAYS)
+    ] = None
+    init_std: Annotated[
+        Annotated[float, Field(ge=0, le=1000)] | None,
+        About(Group.MODEL, "X", "The spread of a new row's weights.", inherit=Inherit.IF_GIVEN_AND_SAME_MODEL),
+    ] = None
+    negative_rate: Annotated[
+        Annotated[float, Field(ge=1e-6, le=1)] | None,
+        About(
+            Group.TRAINING,
+            "R",
+            "Train on this share of the negatives. Predictions stay calibrated.",
+            resume=Resume.BETWEEN_DAYS,
+            inherit=Inherit.IF_GIVEN_AND_SAME_MODEL,
+        ),
+    ] = None
+    device: Annotated[
+        Literal["cpu", "cuda"],
+        About(
+            Group.LAYOUT, "NAME", "Where the dense model trains: cpu (the default) or cuda.", resume=Resume.BETWEEN_DAYS
+        ),
+    ] = "cpu"
 
-    columns: dict[str, ColumnSettings] = {}
-    labels: dict[str, LabelSettings] = {}
+    # The tables' rows.
+    init_from: Annotated[
+        Text | None,
+        About(Group.SAVING, "DIR", "Start from another run's model, matching tables by name.", resume=Resume.ANY_TIME),
+    ] = None
+    dtype: Annotated[
+        Dtype | None,
+        About(
+            Group.TABLES, "TYPE", "Of the tables' weights: float32 (the default) or float16.", inherit=Inherit.ALWAYS
+        ),
+    ] = None
+    admit_after: Annotated[
+        Occurrences | None,
+        About(
+            Group.TABLES,
+            "N",
+            "Give an id a row only at its Nth occurrence.",
+            resume=Resume.BETWEEN_DAYS,
+            inherit=Inherit.ALWAYS,
+        ),
+    ] = None
+    max_rows: Annotated[
+        Count | None,
+        About(
+            Group.TABLES,
+            "N",
+            "The most rows in each table. The least shown go first.",
+            resume=Resume.BETWEEN_DAYS,
+            inherit=Inherit.ALWAYS,
+        ),
+    ] = None
+    frozen: Annotated[
+        Names, About(Group.TABLES, "COLS", "Leave these columns' tables as they are.", resume=Resume.BETWEEN_DAYS)
+    ] = ()
+    counts: Annotated[
+        Names,
+        About(
+            Group.TABLES,
+            "COLS",
+            "Also learn from these columns' show and click counts.",
+            inherit=Inherit.FOR_SHARED_COLUMNS,
+        ),
+    ] = ()
+
+    # A model that goes on for years.
+    days: Annotated[
+        Text | None,
+        About(
+            Group.DAYS,
+            "FIRST..LAST",
+            "Train day by day, on paths that hold {day}, and {hour} too.",
+            resume=Resume.ANY_TIME,
+        ),
+    ] = None
+    skip_days: Annotated[
+        Texts, About(Group.DAYS, "DAYS", "Pass over these days or ranges, joined by commas.", resume=Resume.ANY_TIME)
+    ] = ()
+    skip_missing: Annotated[
+        bool, About(Group.DAYS, None, "Pass over days that have no files.", resume=Resume.ANY_TIME)
+    ] = False
+    require_success: Annotated[
+        bool | None,
+        About(
+            Group.DAYS,
+            None,
+            "Whether a day waits for its _SUCCESS file. Default: if the day before had one.",
+            resume=Resume.ANY_TIME,
+            inherit=Inherit.IF_DAILY,
+            flag="--require-success/--no-require-success",
+            false_is_a_choice=True,
+        ),
+    ] = None
+    ignore_changed_days: Annotated[
+        bool,
+        About(
+            Group.DAYS,
+            None,
+            "Go on although earlier days have files that weren't trained on.",
+            resume=Resume.NOT_REMEMBERED,
+            overrules_a_check=True,
+        ),
+    ] = False
+    decay: Annotated[
+        Annotated[float, Field(ge=0, le=1)] | None,
+        About(
+            Group.DAYS,
+            "X",
+            "What a day multiplies show and click counts by. Default: 0.98.",
+            resume=Resume.BETWEEN_DAYS,
+            unset=Unset.REFUSED,
+            inherit=Inherit.IF_DAILY,
+        ),
+    ] = None
+    average: Annotated[
+        bool, About(Group.DAYS, None, "Keep those counts as moving averages of daily rates.", inherit=Inherit.IF_DAILY)
+    ] = False
+    min_show: Annotated[
+        Amount | None,
+        About(
+            Group.DAYS,
+            "X",
+            "After each day, evict rows with a lower show.",
+            resume=Resume.BETWEEN_DAYS,
+            inherit=Inherit.IF_DAILY,
+        ),
+    ] = None
+    max_idle_days: Annotated[
+        Amount | None,
+        About(
+            Group.DAYS,
+            "N",
+            "After each day, evict rows that have been idle for longer.",
+            resume=Resume.BETWEEN_DAYS,
+            inherit=Inherit.IF_DAILY,
+        ),
+    ] = None
+    evict_both: Annotated[
+        bool,
+        About(
+            Group.DAYS,
+            None,
+            "Evict only rows that fail both tests.",
+            resume=Resume.BETWEEN_DAYS,
+            inherit=Inherit.IF_DAILY,
+            flag="--evict-both/--evict-either",
+        ),
+    ] = False
+
+    # The batches, and when to stop.
+    epochs: Annotated[
+        Count | None,
+        About(
+            Group.TRAINING,
+            "N",
+            "Train on every row this many times. Default: stop by validation.",
+            resume=Resume.ANY_TIME,
+            unset=Unset.REFUSED,
+        ),
+    ] = None
+    max_steps: Annotated[
+        Count | None, About(Group.TRAINING, "N", "Stop at this step at the latest.", resume=Resume.NOT_REMEMBERED)
+    ] = None
+    holdout: Annotated[
+        Annotated[float, Field(ge=0, lt=1)] | None,
+        About(Group.TRAINING, "SHARE", "The share of rows to validate on. Default: at most 0.1."),
+    ] = None
+    holdout_rows: Annotated[
+        Literal["scattered", "last"] | None,
+        About(
+            Group.TRAINING,
+            "WHICH",
+            "Which rows are held out: scattered or last. Default: last with --no-shuffle, else scattered.",
+            has_flag=False,
+        ),
+    ] = None
+    window_rows: Annotated[
+        Count | None,
+        About(
+            Group.TRAINING,
+            "N",
+            "How many rows are shuffled together. Default: by the number of features.",
+            has_flag=False,
+        ),
+    ] = None
+    patience: Annotated[
+        Count | None, About(Group.TRAINING, "N", "Stop after this many validations without a gain.")
+    ] = None
+    batch_size: Annotated[
+        Examples | None,
+        About(
+            Group.TRAINING,
+            "N",
+            "Rows a step. Default: 32 to 4096, by the size of the data.",
+            resume=Resume.BETWEEN_DAYS,
+            unset=Unset.REFUSED,
+            inherit=Inherit.IF_GIVEN_AND_SAME_MODEL,
+        ),
+    ] = None
+    slice_size: Annotated[
+        Examples,
+        About(
+            Group.TRAINING,
+            "N",
+            "Rows that one thread computes at a time. Default: 512, or 4096 on a GPU.",
+            resume=Resume.BETWEEN_DAYS,
+            unset=Unset.REFUSED,
+            inherit=Inherit.IF_GIVEN_AND_SAME_MODEL,
+        ),
+    ] = 512
+    no_shuffle: Annotated[
+        bool,
+        About(
+            Group.TRAINING,
+            None,
+            "Train in the data's own order.",
+            resume=Resume.BETWEEN_DAYS,
+            inherit=Inherit.IF_GIVEN_AND_SAME_MODEL,
+            flag="--no-shuffle/--shuffle",
+            false_is_a_choice=True,
+        ),
+    ] = False
+    seed: Annotated[
+        Annotated[int, Field(ge=-(2**63), lt=2**63)],
+        About(Group.TRAINING, "N", "What the first weights and the order of the rows follow from. Default: 0."),
+    ] = 0
+
+    # What is written to the run's folder.
+    checkpoint_steps: Annotated[
+        Count | None, About(Group.SAVING, "N", "Also save every N steps.", resume=Resume.ANY_TIME)
+    ] = None
+    checkpoint_secs: Annotated[
+        Annotated[float, Field(gt=0, allow_inf_nan=False)],
+        About(Group.SAVING, "S", "Save every S seconds. Default: 600.", resume=Resume.ANY_TIME),
+    ] = 600.0
+    keep: Annotated[
+        Count | None,
+        About(
+            Group.SAVING,
+            "N",
+            "Keep the last N checkpoints. Default: 2, or 8 days.",
+            resume=Resume.ANY_TIME,
+            inherit=Inherit.IF_DAILY,
+        ),
+    ] = None
+    no_report: Annotated[
+        bool, About(Group.SAVING, None, "Write no report.html or metrics.jsonl.", resume=Resume.ANY_TIME)
+    ] = False
+    tensorboard: Annotated[
+        Text | None,
+        About(Group.SAVING, "DIR", "Also write TensorBoard's events to this local folder.", resume=Resume.ANY_TIME),
+    ] = None
+    publish_anyway: Annotated[
+        bool,
+        About(
+            Group.SAVING,
+            None,
+            "Publish a model even though it is clearly worse than a constant, or has no rows.",
+            resume=Resume.NOT_REMEMBERED,
+            overrules_a_check=True,
+        ),
+    ] = False
+    unset: Annotated[
+        FieldNames,
+        About(
+            Group.SAVING,
+            "NAMES",
+            "Put these options back to their defaults. A resume keeps all that it leaves out.",
+            resume=Resume.NOT_REMEMBERED,
+            overrules_a_check=True,
+        ),
+    ] = ()
+
+    # Where one command runs.
+    threads: Annotated[
+        Count | None,
+        About(
+            Group.LAYOUT, "N", "Default: all cores. The model is the same for any number.", resume=Resume.NOT_REMEMBERED
+        ),
+    ] = None
+    workers: Annotated[
+        Annotated[int, Field(ge=1, le=4096)] | None,
+        About(
+            Group.LAYOUT,
+            "N",
+            "Train in this many processes. The model is the same for any number.",
+            resume=Resume.NOT_REMEMBERED,
+        ),
+    ] = None
+    shards: Annotated[
+        Annotated[int, Field(ge=1, le=MOST_SHARDS)] | None,
+        About(
+            Group.LAYOUT,
+            "N",
+            "Hold the tables in this many processes. The model is the same for any number.",
+            resume=Resume.NOT_REMEMBERED,
+        ),
+    ] = None
+    engine: Annotated[
+        Literal["local", "ray", "spark"],
+        About(
+            Group.LAYOUT,
+            "NAME",
+            "Who starts the processes: local (the default), ray or spark.",
+            resume=Resume.NOT_REMEMBERED,
+        ),
+    ] = "local"
+    mode: Annotated[
+        Literal["sync", "async"],
+        About(
+            Group.LAYOUT,
+            "MODE",
+            "sync (the default), or async, which never waits and doesn't repeat.",
+            resume=Resume.NOT_REMEMBERED,
+        ),
+    ] = "sync"
+    staleness: Annotated[
+        Annotated[int, Field(ge=0)] | None,
+        About(
+            Group.LAYOUT, "N", "In async mode, the most updates that a gradient may miss.", resume=Resume.NOT_REMEMBERED
+        ),
+    ] = None
+    max_restarts: Annotated[
+        Annotated[int, Field(ge=0)],
+        About(Group.LAYOUT, "N", "How often to recover from a lost process. Default: 5.", resume=Resume.NOT_REMEMBERED),
+    ] = 5
+    timeout: Annotated[
+        Annotated[float, Field(ge=1, lt=1e6)],
+        About(Group.LAYOUT, "S", "A process silent for this long is lost. Default: 30.", resume=Resume.NOT_REMEMBERED),
+    ] = 30.0
+
+    # A config's sections.
+    columns: Annotated[
+        dict[str, ColumnSettings],
+        About(
+            Group.FEATURES,
+            None,
+            "One column's own settings, in a section [columns.NAME].",
+            inherit=Inherit.BY_ITS_OWN_RULE,
+            has_flag=False,
+        ),
+    ] = {}
+    labels: Annotated[
+        dict[str, LabelSettings],
+        About(
+            Group.LABELS,
+            None,
+            "One label's own settings, in a section [labels.NAME].",
+            unset=Unset.KEEPS,
+            inherit=Inherit.BY_ITS_OWN_RULE,
+            has_flag=False,
+        ),
+    ] = {}
 
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> Self:
+    def of(cls, settings: Mapping[str, Any]) -> Self:
+        """Return the job with these settings, as in `Job.of({"model": "fm", "hidden": "64,32"})`, or refuse them."""
         try:
-            return cls.model_validate(options)
+            return cls.model_validate(settings)
         except ValidationError as error:
             raise InputError(_explain(error.errors()[0])) from None
 
     @property
     def distributed(self) -> bool:
+        """Whether the job needs other processes than this one."""
         return bool(self.workers or self.shards) or self.engine != "local" or self.mode == "async"
 
     def check_unset(self) -> None:
         """Refuse an `--unset` that names no setting, or one that the same command gives."""
-        known = [*type(self).model_fields, "valid"]
-        for key in self.unset:
-            if key not in known:
-                name, names = key.replace("_", "-"), [each.replace("_", "-") for each in known]
-                raise InputError(f'--unset names "{name}", which is no setting. {choices(name, names)}')
-            if key in self.given():
-                raise InputError(f"{flag(key)} is both given and named in --unset. Leave one out.")
+        known = [*SETTINGS, "valid"]
+        for name in self.unset:
+            if name not in known:
+                key = dashed(name)
+                raise InputError(f'--unset names "{key}", which is no setting. {choices(key, map(dashed, known))}')
+            if name in self.given():
+                raise InputError(f"{flag(name)} is both given and named in --unset. Leave one out.")
 
     def check(self) -> None:
         """Refuse what can't be trained, before any data is read."""
@@ -207,7 +799,7 @@ class Job(Reading):
         if self.staleness is not None and self.mode != "async":
             raise InputError("--staleness goes with --mode async.")
         if self.days is None:
-            misplaced = [key for key in DAILY if key in self.to_dict()]
+            misplaced = [name for name in self.to_dict() if SETTINGS[name].group is Group.DAYS]
             if misplaced:
                 raise InputError(f"{flag(misplaced[0])} goes with --days.")
         elif self.epochs not in (None, 1) or self.holdout:
@@ -216,76 +808,88 @@ class Job(Reading):
             )
 
     def given(self) -> dict[str, Any]:
-        """Only what was set, as it was set."""
+        """Return only the settings that were set, as JSON's types."""
         return self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
 
     def to_dict(self) -> dict[str, Any]:
-        """Without what is unset or empty."""
-        given = self.model_dump(mode="json", exclude_none=True)
-        return {
-            key: value
-            for key, value in given.items()
-            if (value not in ([], {}) or key == "hidden") and (value is not False or key in _FALSE_IS_A_CHOICE)
-        }
+        """Return the settings that say something, defaults included, as JSON's types."""
+        settings = self.model_dump(mode="json", exclude_none=True)
+        return {name: value for name, value in settings.items() if _says_something(name, value)}
 
     def to_toml(self, paths: Mapping[str, list[str]]) -> str:
-        """Return a config that repeats the run. It overrules no check, as that is for each command to say."""
-        settings = {**paths, **self.to_dict()}
-        return tomli_w.dumps({key.replace("_", "-"): settings[key] for key in settings if key not in _OVERRULING})
+        """Return a config that repeats the run on the `data` and `valid` in `paths`."""
+        settings = {name: value for name, value in self.to_dict().items() if not SETTINGS[name].overrules_a_check}
+        return tomli_w.dumps({dashed(name): value for name, value in {**paths, **settings}.items()})
 
 
-def merge_options(config: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The config file's options, overridden by those given that aren't None."""
-    options = _canonical(_read(config)) if config is not None else {}
-    flags = _canonical({key: value for key, value in given.items() if value is not None})
-    for key in Job.of({"unset": flags.get("unset", ())}).unset:
-        options.pop(key, None)
-    return options | flags
+SETTINGS = {name: about(field) for name, field in Job.model_fields.items()}
+"""Each setting's declaration, by its field's name."""
+
+NOT_REMEMBERED = frozenset(name for name in SETTINGS if SETTINGS[name].resume is Resume.NOT_REMEMBERED)
+FREE_ON_RESUME = NOT_REMEMBERED | {name for name in SETTINGS if SETTINGS[name].resume is Resume.ANY_TIME}
+"""The settings that may change at any step of a run."""
+
+OPTIMIZERS = ("optimizer", "dense_optimizer", "wide_optimizer")
+SCHEDULES = ("schedule", "dense_schedule")
+RATES = {"optimizer": "lr", "dense_optimizer": "dense_lr"}
+"""The setting that is short for each optimizer's own `lr`. A resolved job has the rate in the optimizer alone."""
+
+_SECTIONS: dict[str, type[BaseModel]] = {"columns": ColumnSettings, "labels": LabelSettings}
 
 
-def _canonical(options: Mapping[str, Any]) -> dict[str, Any]:
-    result: dict[str, Any] = _underscored(options)
-    if not isinstance(result.get("columns", {}), Mapping):  # --columns a,b,c and [columns.NAME] share a word.
-        result["column_names"] = result.pop("columns")
-    for section in ("columns", "labels"):
-        if isinstance(result.get(section), Mapping):
-            result[section] = {name: _underscored(own) for name, own in result[section].items()}
-    if isinstance(result.get("shuffle"), bool):
-        result["no_shuffle"] = not result.pop("shuffle")
-    return result
+def dashed(name: str) -> str:
+    """Return a field's name as a config's key, such as `batch-size`."""
+    return name.replace("_", "-")
 
 
-def _read(config: str | os.PathLike[str]) -> dict[str, Any]:
-    path = locate(config)
-    try:
-        return tomllib.loads(path.read_bytes().decode("utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Can't read the config {path}: {error.strerror or error}.") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
+def flag_of(name: str) -> str:
+    """Return a setting's flag as it is declared, such as `--batch-size` or `--no-shuffle/--shuffle`."""
+    return SETTINGS[name].flag or f"--{dashed(name)}"
+
+
+def keyword_of(name: str) -> str:
+    """Return the keyword by which Python gives a setting. It is the flag's name with underscores."""
+    return flag_of(name).partition("/")[0].removeprefix("--").replace("-", "_")
+
+
+def keywords_of(group: Group) -> list[str]:
+    """Return the keywords of a group's flags."""
+    return [keyword_of(name) for name in SETTINGS if SETTINGS[name].group is group and SETTINGS[name].has_flag]
 
 
 def flag(*path: str) -> str:
-    """A setting's name as users write it."""
-    special = {
-        ("column_names",): "--columns",
-        ("features",): "the list of features (--features, --ignore)",
-        ("optimizer", "lr"): "--lr",
-        ("dense_optimizer", "lr"): "--dense-lr",
-    }
-    if path[0] in ("columns", "labels") and len(path) > 2:
-        flags = {"role": " (--categorical, --numeric, --multi)", "task": " (--task)"}.get(path[2], "")
-        return f"[{path[0]}.{path[1]}] {'.'.join(path[2:])}{flags}"
-    return special.get(path) or "--" + ".".join(path).replace("_", "-")
+    """Return a setting's name for a message, given its place in the job.
+
+    `flag("batch_size")` is `--batch-size`, and `flag("columns", "user", "dim")` is `[columns.user] dim`.
+    """
+    name = path[0]
+    if name in _SECTIONS and len(path) > 2:
+        related_flags = {"role": " (--categorical, --numeric, --multi)", "task": " (--task)"}.get(path[2], "")
+        return f"[{name}.{path[1]}] {'.'.join(path[2:])}{related_flags}"
+    if name in RATES and path[1:] == ("lr",):
+        return flag(RATES[name])
+    if path == ("features",):
+        return "the list of features (--features, --ignore)"
+    if path == ("column_names",):
+        return flag_of(name)
+    return "--" + dashed(".".join(path))
 
 
-def _explain(error: Any) -> str:
-    path = [part for part in error["loc"] if isinstance(part, str)][
-        : 3 if error["loc"][0] in ("columns", "labels") else 1
-    ]
+def _says_something(name: str, value: Any) -> bool:
+    if value is False:
+        return SETTINGS[name].false_is_a_choice
+    if name == "hidden":  # An empty list means no layers, and not the default ones.
+        return True
+    return value not in ([], {})
+
+
+def _explain(error: ErrorDetails) -> str:
+    """Return pydantic's complaint in the terms of a flag or a key."""
+    path = [part for part in error["loc"] if isinstance(part, str)]
+    depth = 3 if path[0] in _SECTIONS else 1
+    path = path[:depth]
     if error["type"] == "extra_forbidden":
-        owners: dict[str, type[BaseModel]] = {"columns": ColumnSettings, "labels": LabelSettings}
-        known = [name.replace("_", "-") for name in owners.get(path[0], Job).model_fields]
-        return f'There is no setting "{".".join(path)}". {choices(path[-1].replace("_", "-"), known)}'
+        known = map(dashed, _SECTIONS.get(path[0], Job).model_fields)
+        return f'There is no setting "{".".join(path)}". {choices(dashed(path[-1]), known)}'
     reason = error["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
     return f"{flag(*path)} is {error['input']!r}, but {reason}."

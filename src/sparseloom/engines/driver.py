@@ -4,11 +4,13 @@ import importlib.util
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from sparseloom import notices
 from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.config.command import TrainCommand
 from sparseloom.config.job import Job
 from sparseloom.engines.base import Engine, LaunchSpec
 from sparseloom.engines.coordinator import Coordinator, ProcessLostError
@@ -36,9 +38,8 @@ from sparseloom.training.state import RunState
 from sparseloom.training.step import SliceStats, totals
 
 
-def train(
-    job: Job, own: ModelFn | None, data: Any, valid: Any, folder: CheckpointDirectory, progress: Progress
-) -> RunState:
+def train(command: TrainCommand, progress: Progress) -> RunState:
+    job, own, data, valid, folder = command.flags, command.model_fn, command.data, command.valid, command.folder
     if own is not None:
         _check_importable(job.model, own)
     engine = _open_engine(job.engine)
@@ -51,7 +52,7 @@ def train(
             with writing(f"a temporary copy of the data to {folder.path}"):
                 data = folder.scratch / "data" if engine.write_frame(data, folder.scratch / "data") else data
                 valid = folder.scratch / "valid" if engine.write_frame(valid, folder.scratch / "valid") else valid
-        planned = stack.enter_context(plan(job, own, data, valid, folder, progress))
+        planned = stack.enter_context(plan(replace(command, data=data, valid=valid), progress))
         restarts = 0
         while True:
             try:

@@ -3,9 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sparseloom.config.job import ColumnSettings, Job
+from sparseloom.config.job import ColumnReading, ColumnSettings, Job
 from sparseloom.config.roles import options_of
-from sparseloom.config.values import ColumnReading
 from sparseloom.data.joins import SideFile
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError

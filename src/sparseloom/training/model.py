@@ -10,7 +10,9 @@ import pyarrow as pa
 from sparseloom import notices
 from sparseloom.arrays import Floats
 from sparseloom.checkpoint.directory import CheckpointDirectory
-from sparseloom.config.job import Job, merge_options
+from sparseloom.config.about import Group
+from sparseloom.config.command import merge_options
+from sparseloom.config.job import Job, keywords_of
 from sparseloom.config.values import split_commas
 from sparseloom.data.examples import Examples
 from sparseloom.data.formats.base import Chunk, Options
@@ -27,7 +29,7 @@ from sparseloom.store.store import Store, backend_of
 from sparseloom.training.state import RunState
 from sparseloom.training.unseen_ids import UnseenColumns
 
-_READING = ("format", "encoding", "escape", "columns", "on_bad_rows", "decimal")
+_READING = keywords_of(Group.FILES)
 
 
 class Model:

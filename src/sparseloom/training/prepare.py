@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
 from sparseloom import notices
+from sparseloom.config import defaults
 from sparseloom.config.features import FeatureSurvey
 from sparseloom.config.job import Job
 from sparseloom.config.roles import Roles, options_of
@@ -28,8 +29,6 @@ from sparseloom.notices import printable
 from sparseloom.report.progress import Progress
 
 SANITY_ROWS = 1024
-HEAD_ROWS = 1 << 18
-"""An unshuffled run goes by this many first rows, so that it gives the same model whether or not it can stream."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class DataPreparer:
         """Writes nothing, so a wrong name shows first. A `glance` needs no label, and reads only the first rows."""
         self._job, self._glance, options = job, glance, options_of(job)
         self.source = Source(data, options)
-        if not glance or len(IndexedDataset.head(self.source, [], HEAD_ROWS)) < HEAD_ROWS:
+        if not glance or len(IndexedDataset.head(self.source, [], defaults.HEAD_ROWS)) < defaults.HEAD_ROWS:
             self.source.discover()
         sides = [SideFile(each, options) for each in job.join]
         self.source.joined = [side.source for side in sides]
@@ -137,7 +136,7 @@ class DataPreparer:
         """
         job, source, roles = self._job, self.source, self.roles
         skips = job.on_bad_rows == "skip"
-        seen = IndexedDataset.head(source, self._columns, HEAD_ROWS) if shelf is None else shelf
+        seen = IndexedDataset.head(source, self._columns, defaults.HEAD_ROWS) if shelf is None else shelf
         for last_round in (False, False, True):
             if not len(seen):
                 raise source.no_rows_error()
@@ -148,7 +147,7 @@ class DataPreparer:
             if not skips or last_round:
                 break
             sound = (
-                IndexedDataset.head(source, self._columns, HEAD_ROWS)
+                IndexedDataset.head(source, self._columns, defaults.HEAD_ROWS)
                 if shelf is None
                 else shelf.without_bad_rows(source, self._columns)
             )
@@ -160,7 +159,7 @@ class DataPreparer:
         if not job.allow_unmatched:
             self._check_matches(survey)
         survey.check(schema)
-        self._check_labels(schema, survey, is_whole=shelf is not None or len(seen) < HEAD_ROWS)
+        self._check_labels(schema, survey, is_whole=shelf is not None or len(seen) < defaults.HEAD_ROWS)
         unsettled = [name for name in roles.features if not found.varies(name)]
         roles.check_use_of_flags(schema, unsettled)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom import notices
+from sparseloom.config import defaults
 from sparseloom.config.job import Job
 from sparseloom.data.bad_rows import column_errors, shown
 from sparseloom.data.cells.ids import as_lists, items_of, to_bags, to_id
@@ -16,7 +17,7 @@ from sparseloom.data.schema import Feature, Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.notices import printable
-from sparseloom.training.prepare import HEAD_ROWS, DataPreparer
+from sparseloom.training.prepare import DataPreparer
 
 _CELL_WIDTH = 24
 
@@ -52,7 +53,7 @@ def preview(job: Job, data: Any, rows: int) -> Preview:
 
     seen = len(look.seen)
     about = f"about {source.estimated_rows:,}" if source.estimated_rows else f"at least {seen:,}"
-    count = f"{seen:,}" if seen < HEAD_ROWS else f"{about}; the roles go by the first {seen:,}"
+    count = f"{seen:,}" if seen < defaults.HEAD_ROWS else f"{about}; the roles go by the first {seen:,}"
     return Preview({"data": printable(source.name), "format": intake.formats, "rows": count}, columns, said)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from sparseloom.config import defaults
 from sparseloom.config.job import Job
 from sparseloom.config.roles import options_of
 from sparseloom.data import sampler
@@ -55,7 +56,7 @@ def reread(
     """Yield the rows of a run that is resumed. There is no survey, so nothing is guessed again."""
 
     def surveyed(shelf: IndexedDataset | None, seen: IndexedDataset) -> PreparedData:
-        rows = min(len(seen), prepare.HEAD_ROWS) if job.no_shuffle else len(seen)
+        rows = min(len(seen), defaults.HEAD_ROWS) if job.no_shuffle else len(seen)
         probe = seen.take(
             sampler.stratified_sample(rows, min(rows, prepare.SANITY_ROWS), job.seed, "probe"), schema.columns
         )
@@ -64,7 +65,7 @@ def reread(
 
     if streams:
         schema.for_training(source)
-        yield surveyed(None, IndexedDataset.head(source, schema.columns, prepare.HEAD_ROWS))
+        yield surveyed(None, IndexedDataset.head(source, schema.columns, defaults.HEAD_ROWS))
         source.report()
         return
     with indexed(job, schema, source, folder, progress) as everything:

@@ -6,6 +6,7 @@ from typing import Any
 
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.config import defaults, schedules
+from sparseloom.config.command import TrainCommand
 from sparseloom.config.job import Job
 from sparseloom.data.formats.dataframe import FrameInput
 from sparseloom.data.source import Source
@@ -32,16 +33,15 @@ from sparseloom.training.state import Guesses, RunState
 
 
 @contextmanager
-def plan(
-    command: Job, own: ModelFn | None, data: Any, valid: Any, folder: CheckpointDirectory, progress: Progress
-) -> Iterator[Plan]:
+def plan(command: TrainCommand, progress: Progress) -> Iterator[Plan]:
     """Yield the plan for a command's flags. The folder's lock, and any copy of the data, last until the block ends."""
+    own, folder = command.model_fn, command.folder
     with ExitStack() as stack:
         # A new run takes the lock later, so that a mistake in its command leaves no folder behind.
         if folder.head().latest is not None:
             stack.enter_context(folder.locked())
         stack.enter_context(closing(progress))
-        request = request_of(command, own, data, valid, folder)
+        request = request_of(command.flags, own, command.data, command.valid, folder)
         job = request.job
         if job.device == "cuda" and job.engine == "local":
             from sparseloom.runtime.devices import require_gpu

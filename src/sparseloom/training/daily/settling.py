@@ -40,7 +40,7 @@ _READ_AS = {"categorical": "ids", "numeric": "numbers", "multi": "lists of ids",
 def settled(record: RunState, source: Source, shelf: IndexedDataset, day: str) -> RunState:
     """Return the record with the job, schema and guesses under which this day is to be trained on."""
     job, schema, guesses = record.job, record.encoding, record.guesses
-    rows = min(len(shelf), prepare.HEAD_ROWS) if job.no_shuffle else len(shelf)
+    rows = min(len(shelf), defaults.HEAD_ROWS) if job.no_shuffle else len(shelf)
     has_grown = guesses.rows is not None and rows >= _GROWTH * guesses.rows
     named = named_roles(record.given)
 
