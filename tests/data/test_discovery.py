@@ -13,7 +13,7 @@ from support import train
 
 import sparseloom as sl
 from sparseloom.data import discovery
-from sparseloom.data.formats.base import Options
+from sparseloom.data.formats.options import Options
 from sparseloom.data.source import Source
 from sparseloom.fs import files
 

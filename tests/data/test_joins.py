@@ -9,7 +9,7 @@ from support import SLICED, assert_same_bits, train, write_csv
 
 import sparseloom as sl
 from sparseloom.data import joins
-from sparseloom.data.formats.base import Options
+from sparseloom.data.formats.options import Options
 
 ITEMS = pa.table(
     {

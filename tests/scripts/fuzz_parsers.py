@@ -29,9 +29,9 @@ from sparseloom.data import discovery
 from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells import ids
 from sparseloom.data.cells import numbers as numerals
-from sparseloom.data.formats.base import Options
-from sparseloom.data.formats.blocks import ParsedInput
-from sparseloom.data.formats.csv import TextInput
+from sparseloom.data.formats.blocks import BlockReader
+from sparseloom.data.formats.csv import CsvReader
+from sparseloom.data.formats.options import Options
 from sparseloom.data.formats.records import ParsedRecords
 from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.data.source import Source
@@ -124,7 +124,7 @@ def saved(rng, path, data):
     if rng.random() < 0.05:
         data = zlib.compress(data)
     path.write_bytes(damaged(rng, data) if rng.random() < 0.2 else data)
-    ParsedInput._block_size = TextInput._block_size = rng.choice([200, 4096])
+    BlockReader._block_size = CsvReader._block_size = rng.choice([200, 4096])
     return path
 
 

@@ -13,7 +13,8 @@ from sparseloom.data.cells.numbers import word
 from sparseloom.data.cells.rules import MISSING, CellRules, numbers_among
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats import criteo
-from sparseloom.data.formats.base import LABEL_NAMES, UNNAMED, Options
+from sparseloom.data.formats.base import LABEL_NAMES, UNNAMED
+from sparseloom.data.formats.options import Options
 from sparseloom.data.joins import Join, SideFile, parse_join
 from sparseloom.data.options import Role, Task
 from sparseloom.data.profiling.cell_forms import Form

@@ -8,7 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom.arrays import Array, Ints
-from sparseloom.data.formats.base import MAY_SKIP, Chunk, is_list
+from sparseloom.data.formats.arrow_types import is_list
+from sparseloom.data.formats.base import MAY_SKIP
+from sparseloom.data.formats.chunks import Chunk
 from sparseloom.errors import InputError
 from sparseloom.notices import printable
 

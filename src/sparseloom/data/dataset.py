@@ -12,10 +12,12 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom.arrays import Ints
-from sparseloom.data.formats.arrow import ParquetInput
-from sparseloom.data.formats.base import Chunk, Options, RowGroup, regroup
-from sparseloom.data.formats.dataframe import FrameInput
+from sparseloom.data.formats.arrow import ParquetReader
+from sparseloom.data.formats.base import RowGroup
+from sparseloom.data.formats.chunks import Chunk, regroup
+from sparseloom.data.formats.dataframe import FrameReader
 from sparseloom.data.formats.detect import open_file
+from sparseloom.data.formats.options import Options
 from sparseloom.data.sampler import BLOCK_ROWS, WINDOW_IDS
 from sparseloom.data.source import Source
 from sparseloom.data.spill import SpillFile
@@ -24,7 +26,7 @@ from sparseloom.fs import files
 MOST_REREADS = 4
 _MOST_HEAD_BYTES = 256 << 20
 
-Origin = ParquetInput | dict[str, Any]
+Origin = ParquetReader | dict[str, Any]
 """Where an input's rows are: in its own file, or at these places in the spool."""
 
 
@@ -55,13 +57,13 @@ class IndexedDataset:
         source.starts = []
         for each, sizes in zip(source.readers, long_cell_bytes, strict=True):
             source.starts.append(rows)
-            own = each.pieces()
-            if isinstance(each, FrameInput):
+            own = each.row_groups()
+            if isinstance(each, FrameReader):
                 in_place = not spool.shared
             else:
                 in_place = _rereads(own or (), max(windows, _windows_for(max(sizes, default=0)))) <= MOST_REREADS
             if own is not None and in_place:
-                origins.append(each if isinstance(each, ParquetInput) else {})
+                origins.append(each if isinstance(each, ParquetReader) else {})
             else:
                 copy = spool.add(each, columns)
                 origins.append(copy)
@@ -75,7 +77,7 @@ class IndexedDataset:
     def descriptor(self) -> list[dict[str, Any]]:
         """With a shared spool, how another process can `reopen` this, as JSON."""
         steps = np.diff(self._gaps, prepend=0).astype("<i8")
-        origins = [each.origin() if isinstance(each, ParquetInput) else each for each in self._origins]
+        origins = [each.origin() if isinstance(each, ParquetReader) else each for each in self._origins]
         return [*origins, {"gaps": base64.b64encode(zlib.compress(steps.tobytes())).decode()}]
 
     @classmethod
@@ -179,7 +181,7 @@ def _rereads(pieces: Sequence[RowGroup], windows: int) -> int:
 def _reopened(origin: dict[str, Any]) -> list[RowGroup]:
     opened = open_file(files.locate(origin["path"]), Options(int96_unit=origin["int96_unit"]), origin["version"])
     opened.constants = origin["constants"]
-    return opened.pieces() or []
+    return opened.row_groups() or []
 
 
 def _select(batch: pa.RecordBatch, columns: Sequence[str]) -> list[pa.RecordBatch]:

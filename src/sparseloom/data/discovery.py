@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from sparseloom.data.formats.table_logs import DeltaFile, DeltaLog, TableFinder
+from sparseloom.data.formats.delta import DeltaFile, DeltaLog
+from sparseloom.data.formats.table_logs import TableFinder
 from sparseloom.data.options import FileOrder
 from sparseloom.errors import InputError, SparseloomError, storage_error
 from sparseloom.fs import files

@@ -11,7 +11,7 @@ from sparseloom import notices
 from sparseloom.data.bad_rows import shown
 from sparseloom.data.cells.ids import to_id
 from sparseloom.data.cells.numbers import as_text
-from sparseloom.data.formats.base import is_list
+from sparseloom.data.formats.arrow_types import is_list
 from sparseloom.data.joins import Join
 from sparseloom.errors import InputError
 

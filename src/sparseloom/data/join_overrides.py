@@ -11,7 +11,7 @@ from sparseloom.data.cells.ids import SEPARATOR, as_lists, items_of
 from sparseloom.data.cells.numbers import as_text, is_text
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
 from sparseloom.data.cells.spellings import is_among
-from sparseloom.data.formats.base import is_list
+from sparseloom.data.formats.arrow_types import is_list
 
 
 class Overlay(NamedTuple):

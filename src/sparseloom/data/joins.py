@@ -14,7 +14,9 @@ from sparseloom.arrays import Array, Ids, Ints
 from sparseloom.data.bad_rows import Locate, column_errors, shown
 from sparseloom.data.cells.ids import to_id
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
-from sparseloom.data.formats.base import Chunk, Options, is_list
+from sparseloom.data.formats.arrow_types import is_list
+from sparseloom.data.formats.chunks import Chunk
+from sparseloom.data.formats.options import Options
 from sparseloom.data.join_overrides import Overlay
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices, storage_error

@@ -11,7 +11,7 @@ import numpy as np
 from sparseloom.arrays import Ints
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.examples import Examples, join, rebatch
-from sparseloom.data.formats.base import CHUNK_ROWS, in_parts
+from sparseloom.data.formats.chunks import CHUNK_ROWS, in_parts
 from sparseloom.data.sampler import BLOCK_ROWS, Sampler
 from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source

@@ -15,14 +15,14 @@ from sparseloom.data.cells.ids import SEPARATOR, Bags, as_lists, items_of, to_ba
 from sparseloom.data.cells.numbers import numbers, to_words
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
 from sparseloom.data.examples import GROUP, Examples, interleave
-from sparseloom.data.formats.base import Chunk
+from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.join_overrides import Overlay
 from sparseloom.data.joins import Join, apply_joins, source_columns, still_to_make, with_sent_columns
 from sparseloom.data.options import DecimalSeparator, Role, Task, Transform
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.kernels.parse import encode
-from sparseloom.kernels.parse.buckets import bucketize_columns
+from sparseloom.kernels.parse.encode import bucketize_columns
 
 IDS_PER_POSITION = 1000
 """In a vector, bucket b of position p is the id 1000 p + b."""

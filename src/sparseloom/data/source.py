@@ -10,9 +10,11 @@ import numpy as np
 from sparseloom import notices
 from sparseloom.data import discovery
 from sparseloom.data.bad_rows import BadRows, Locate
-from sparseloom.data.formats.base import Chunk, Options, Reader, Skipped, regroup, shared_legacy_encoding
-from sparseloom.data.formats.dataframe import FrameInput, is_frame
+from sparseloom.data.formats.base import Reader, Skipped, shared_legacy_encoding
+from sparseloom.data.formats.chunks import Chunk, regroup
+from sparseloom.data.formats.dataframe import FrameReader, is_frame
 from sparseloom.data.formats.detect import open_file
+from sparseloom.data.formats.options import Options
 from sparseloom.errors import InputError, choices
 
 
@@ -38,9 +40,9 @@ def _advice(lacking: Reader, column: str) -> str:
 class Source:
     def __init__(self, data: Any, options: Options = Options()) -> None:  # noqa: B008
         """`data` is a frame, or paths of files, folders or globs."""
-        inputs: list[Reader] = [FrameInput(data)] if is_frame(data) else _open_files(data, options)
+        inputs: list[Reader] = [FrameReader(data)] if is_frame(data) else _open_files(data, options)
         self.name = inputs[0].name + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
-        self.readers, self._opened, self._options = [each for each in inputs if each.stored], inputs, options
+        self.readers, self._opened, self._options = [each for each in inputs if each.stored_columns], inputs, options
         self.legacy_encoding = shared_legacy_encoding(self.readers)
         self.starts = [0]
         """The number of each input's first row, as far as reading has got."""

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from sparseloom.data import discovery
 from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells.numbers import as_text
-from sparseloom.data.formats.base import is_list
+from sparseloom.data.formats.arrow_types import is_list
 from sparseloom.errors import InputError
 from sparseloom.fs import files
 from sparseloom.fs.files import Location

@@ -16,7 +16,7 @@ from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.checkpoint.row_files import Rows, as_arrow
 from sparseloom.data.bad_rows import column_errors
 from sparseloom.data.cells.ids import to_bags, to_id, to_weighted
-from sparseloom.data.formats.base import Chunk
+from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.joins import Join
 from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError, choices, writing

@@ -18,7 +18,7 @@ from sparseloom.data.examples import Examples, interleave
 from sparseloom.data.joins import Join, source_columns
 from sparseloom.data.schema import Schema
 from sparseloom.kernels import memory
-from sparseloom.kernels.parse.buckets import bucketize_columns
+from sparseloom.kernels.parse.encode import bucketize_columns
 from sparseloom.serving.limits import BadRequest, bad_cell
 from sparseloom.serving.requests import Instances
 

@@ -16,11 +16,13 @@ from sparseloom.data.cells.ids import BadCell, Bags, to_id
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
 from sparseloom.data.discovery import DataFile
 from sparseloom.data.formats import decoding
-from sparseloom.data.formats.base import MAY_SKIP, UNNAMED, Options, Reader, is_list
+from sparseloom.data.formats.arrow_types import is_list
+from sparseloom.data.formats.base import MAY_SKIP, UNNAMED, Reader
 from sparseloom.data.formats.blocks import too_long, undecodable_lines
 from sparseloom.data.formats.csv_dialect import ENDS_WITH_VALUE, FRACTION
 from sparseloom.data.formats.detect import open_file
 from sparseloom.data.formats.file_reader import FileReader, LongLine
+from sparseloom.data.formats.options import Options
 from sparseloom.errors import InputError, choices
 from sparseloom.fs.files import Location
 
@@ -81,7 +83,7 @@ def read_map(path: Location, table: str, reading: IdReading) -> Iterator[tuple[I
 
 def _table(source: Reader, rules: CellRules) -> Iterator[Lot]:
     """Read ids and vectors from any format that training reads."""
-    if not source.stored:
+    if not source.stored_columns:
         return
     key, value_columns = _choose_columns(source)
     if not source.is_nameless and (key.casefold(), value_columns[0].casefold()) != (_ID, _EMBEDDING):
@@ -105,13 +107,13 @@ def _table(source: Reader, rules: CellRules) -> Iterator[Lot]:
 def _choose_columns(source: Reader) -> tuple[str, list[str]]:
     """Return the column of the ids, and those of the vector: one with lists, or one for each value."""
     if source.is_nameless:
-        key, *others = source.stored
+        key, *others = source.stored_columns
         if not others:
             raise InputError(f"{source.locate(0)} has no values. Put a tab, a comma or a space after the id.")
         return key, others
 
     # pandas writes its index first, without a name. That holds the ids only if no other column can.
-    named = [name for name in source.stored if not name.startswith(UNNAMED)]
+    named = [name for name in source.stored_columns if not name.startswith(UNNAMED)]
     spelled = {name.casefold(): name for name in named}
     values = [spelled[_EMBEDDING]] if _EMBEDDING in spelled else _numbered(named) or named[-1:]
     others = [name for name in named if name not in values]
@@ -119,8 +121,8 @@ def _choose_columns(source: Reader) -> tuple[str, list[str]]:
         key = spelled[_ID]
     elif others:
         key = others[0]
-    elif source.stored[0] not in values:
-        key = source.stored[0]
+    elif source.stored_columns[0] not in values:
+        key = source.stored_columns[0]
     else:
         raise InputError(f'{source.name} has no column "{_ID}". {choices(_ID, named)}')
 
@@ -131,7 +133,7 @@ def _choose_columns(source: Reader) -> tuple[str, list[str]]:
         is_clear = not others or (_ID in spelled and len(values) > 1)
     else:  # Such as id,x,y,z.
         values = [name for name in named if name != key]
-        is_clear = bool(values) and (_ID in spelled or len(values) == 1 or key == source.stored[0])
+        is_clear = bool(values) and (_ID in spelled or len(values) == 1 or key == source.stored_columns[0])
     if not is_clear:
         raise InputError(
             f'{source.name} doesn\'t show which columns are the id and the vector. Call them "{_ID}" and '

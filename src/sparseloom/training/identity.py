@@ -4,8 +4,8 @@ import pyarrow as pa
 import xxhash
 
 from sparseloom.checkpoint.directory import CheckpointDirectory
-from sparseloom.data.formats.base import CHUNK_ROWS
-from sparseloom.data.formats.dataframe import FrameInput
+from sparseloom.data.formats.chunks import CHUNK_ROWS
+from sparseloom.data.formats.dataframe import FrameReader
 from sparseloom.data.source import Source
 from sparseloom.training.state import Identity
 
@@ -20,14 +20,14 @@ def identify(source: Source | None, folder: CheckpointDirectory) -> Identity:
     for chunk in source.chunks(source.columns):
         table = pa.table(chunk.batch)
         if waiting is not None and waiting.schema != table.schema:  # Ray's blocks needn't agree on types.
-            digest.update(FrameInput(waiting).digest().encode())
+            digest.update(FrameReader(waiting).digest().encode())
         elif waiting is not None:
             table = pa.concat_tables([waiting, table])
         while len(table) >= CHUNK_ROWS:
-            digest.update(FrameInput(table[:CHUNK_ROWS]).digest().encode())
+            digest.update(FrameReader(table[:CHUNK_ROWS]).digest().encode())
             table = table[CHUNK_ROWS:]
         waiting = table
     if waiting is not None:
-        digest.update(FrameInput(waiting).digest().encode())
+        digest.update(FrameReader(waiting).digest().encode())
     joined = (each for side in source.joined for each in side.identity())
     return [{"name": "the table", "digest": digest.hexdigest()}, *joined]

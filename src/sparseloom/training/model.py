@@ -15,7 +15,8 @@ from sparseloom.config.command import merge_options
 from sparseloom.config.job import Job, keywords_of
 from sparseloom.config.values import split_commas
 from sparseloom.data.examples import Examples
-from sparseloom.data.formats.base import Chunk, Options
+from sparseloom.data.formats.chunks import Chunk
+from sparseloom.data.formats.options import Options
 from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices

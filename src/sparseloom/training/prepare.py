@@ -14,7 +14,8 @@ from sparseloom.config.roles import Roles, options_of
 from sparseloom.data import sampler
 from sparseloom.data.bad_rows import column_errors
 from sparseloom.data.dataset import IndexedDataset
-from sparseloom.data.formats.base import Chunk, shared_legacy_encoding
+from sparseloom.data.formats.base import shared_legacy_encoding
+from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.join_checks import check_matches
 from sparseloom.data.joins import SideFile, source_columns
 from sparseloom.data.options import Role

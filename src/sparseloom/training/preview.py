@@ -11,7 +11,7 @@ from sparseloom.config.job import Job
 from sparseloom.data.bad_rows import column_errors, shown
 from sparseloom.data.cells.ids import as_lists, items_of, to_bags, to_id
 from sparseloom.data.cells.numbers import numbers
-from sparseloom.data.formats.base import Chunk
+from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.joins import apply_joins
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.data.source import Source

@@ -8,7 +8,7 @@ from typing import Self
 from sparseloom.config.job import Job
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.examples import Examples
-from sparseloom.data.formats.base import in_parts
+from sparseloom.data.formats.chunks import in_parts
 from sparseloom.data.loader import DataLoader, SampledLoader, StreamLoader, encode_all
 from sparseloom.data.sampler import BLOCK_ROWS, Sampler, stratified_sample, window_rows, window_rows_with_lists
 from sparseloom.data.schema import Schema

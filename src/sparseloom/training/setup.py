@@ -8,7 +8,7 @@ from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.config import defaults, schedules
 from sparseloom.config.command import TrainCommand
 from sparseloom.config.job import Job
-from sparseloom.data.formats.dataframe import FrameInput
+from sparseloom.data.formats.dataframe import FrameReader
 from sparseloom.data.source import Source
 from sparseloom.errors import CheckpointError, InputError
 from sparseloom.fs import files
@@ -239,7 +239,7 @@ class _Planner:
     def _files(self, source: Source | None) -> list[str]:
         if source is None or source.name.startswith(str(self._folder.scratch)):
             return []
-        return [str(files.locate(each.name).absolute()) for each in source.readers if not isinstance(each, FrameInput)]
+        return [str(files.locate(each.name).absolute()) for each in source.readers if not isinstance(each, FrameReader)]
 
 
 def _streams(job: Job) -> bool:

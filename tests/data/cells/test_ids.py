@@ -10,7 +10,8 @@ import xxhash
 from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells import ids, numbers
 from sparseloom.data.examples import join, rebatch
-from sparseloom.data.formats.base import Chunk, plain
+from sparseloom.data.formats.arrow_types import plain
+from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.profiling import profiler
 from sparseloom.data.schema import Feature, Label, Schema
 

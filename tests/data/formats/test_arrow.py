@@ -15,7 +15,7 @@ from support import assert_same_bits, train
 import sparseloom as sl
 from sparseloom.data import dataset, examples, loader, sampler
 from sparseloom.data.cells.ids import to_id
-from sparseloom.data.formats import arrow, base
+from sparseloom.data.formats import arrow, chunks
 from sparseloom.data.source import Source
 from sparseloom.data.spill import SpillFile
 from sparseloom.runtime import predictor
@@ -140,7 +140,7 @@ def long_lists():
 
 @pytest.mark.parametrize("write", [pq.write_table, pa.feather.write_feather, None])
 def test_chunks_of_long_lists_have_few_rows(write, long_lists, tmp_path, monkeypatch):
-    for module in (base, arrow):
+    for module in (chunks, arrow):
         monkeypatch.setattr(module, "CHUNK_BYTES", 100_000)
     if write:
         write(long_lists, tmp_path / "rows")
@@ -179,7 +179,7 @@ def test_short_lists_leave_the_window_as_it_is():
 
 
 def test_first_rows_that_do_not_fit_in_memory_are_read_back(long_lists, monkeypatch):
-    monkeypatch.setattr(base, "CHUNK_BYTES", 100_000)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 100_000)
     monkeypatch.setattr(dataset, "_MOST_HEAD_BYTES", 500_000)
     head = dataset.IndexedDataset.head(Source(long_lists), ["label", "seen"], 2500)
     assert pa.Table.from_batches(chunk.batch for chunk in head.scan(lambda: ["label", "seen"])) == long_lists[:2500]

@@ -10,8 +10,8 @@ import pytest
 from support import assert_same_bits, train
 
 import sparseloom as sl
-from sparseloom.data.formats.base import Options
-from sparseloom.data.formats.csv import TextInput
+from sparseloom.data.formats.csv import CsvReader
+from sparseloom.data.formats.options import Options
 from sparseloom.data.source import Source
 
 NAMES = ["label", "user", "price", "note"]
@@ -56,7 +56,7 @@ def saved(rng, rows, header):
 def test_any_mix_of_habits_gives_the_same_cells(header, tmp_path, monkeypatch):
     for seed in range(250):
         rng = random.Random(seed)
-        monkeypatch.setattr(TextInput, "_block_size", rng.choice([256, 1001, 1 << 20]))
+        monkeypatch.setattr(CsvReader, "_block_size", rng.choice([256, 1001, 1 << 20]))
         rows = random_rows(rng, rng.choice([1, 2, 60]))
         (tmp_path / "a").write_bytes(saved(rng, rows, header))
         columns, found = rows_of(tmp_path / "a", names=None if header else NAMES)

@@ -7,8 +7,8 @@ import pytest
 from support import assert_same_bits, command, train
 
 import sparseloom as sl
-from sparseloom.data.formats.base import Options
-from sparseloom.data.formats.csv import TextInput
+from sparseloom.data.formats.csv import CsvReader
+from sparseloom.data.formats.options import Options
 from sparseloom.data.source import Source
 
 WESTERN = ["Café", "Zürich", "São Paulo", "5 €"]
@@ -39,7 +39,7 @@ def column(path, name="city", **options):
     ],
 )
 def test_the_encoding_is_told_from_the_head_and_a_guess_is_noted(words, encoding, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(TextInput, "_block_size", 61)  # Blocks end within characters.
+    monkeypatch.setattr(CsvReader, "_block_size", 61)  # Blocks end within characters.
     path = save(tmp_path / "a", gzip.compress(csv_text(words).encode(encoding)))
     assert column(path) == words * 15
     assert ("--encoding" in caplog.text) == (not encoding.startswith("utf"))

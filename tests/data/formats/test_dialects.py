@@ -14,8 +14,8 @@ import pytest
 from support import STORED_RUNS, assert_same_bits, train, writers
 
 import sparseloom as sl
-from sparseloom.data.formats.base import Options
-from sparseloom.data.formats.csv import TextInput
+from sparseloom.data.formats.csv import CsvReader
+from sparseloom.data.formats.options import Options
 from sparseloom.data.source import Source
 
 
@@ -55,13 +55,13 @@ def as_python_writes(rows):
 def test_quotes_are_escaped_by_a_backslash_or_by_a_quote(write, save, monkeypatch):
     for seed in range(40):
         rng = random.Random(seed)
-        monkeypatch.setattr(TextInput, "_block_size", rng.choice([300, 1 << 20]))
+        monkeypatch.setattr(CsvReader, "_block_size", rng.choice([300, 1 << 20]))
         rows = [["1", *("".join(rng.choices('abc,"\\\n', k=rng.randint(0, 7))) for _ in range(6))] for _ in range(40)]
         assert rows_of(save(write([["label", *"abcdef"], *rows]))) == rows, seed
 
 
 def test_the_first_backslash_quote_may_come_late(save, monkeypatch):
-    monkeypatch.setattr(TextInput, "_block_size", 1000)
+    monkeypatch.setattr(CsvReader, "_block_size", 1000)
     rows = [["0", "C:\\a, b"], *[["0", "plain"]] * 20_000, ["1", '"Stop", she said'], ["1", '24" panel']]
     assert rows_of(save(as_spark_writes([["label", "title"], *rows]))) == rows
 

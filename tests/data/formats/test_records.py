@@ -13,14 +13,14 @@ from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 from support import assert_same_bits, train, writers
 
 import sparseloom as sl
-from sparseloom.data.formats.base import Options
-from sparseloom.data.formats.blocks import ParsedInput
+from sparseloom.data.formats.blocks import BlockReader
+from sparseloom.data.formats.options import Options
 from sparseloom.data.source import Source
 
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(ParsedInput, "_block_size", 3001)
+    monkeypatch.setattr(BlockReader, "_block_size", 3001)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from support import writers
 
 import sparseloom as sl
-from sparseloom.data.formats.blocks import ParsedInput
+from sparseloom.data.formats.blocks import BlockReader
 from sparseloom.data.formats.detect import open_file
 from sparseloom.data.formats.file_reader import FileReader
 
@@ -50,7 +50,7 @@ def test_a_changed_file_is_an_error_but_the_same_bytes_are_not(make, change, tmp
 
 @pytest.mark.parametrize("content", [FORMATS["libsvm"](1), b""], ids=["rewritten", "emptied"])
 def test_a_change_in_the_middle_of_a_pass_is_noticed(content, tmp_path, monkeypatch):
-    monkeypatch.setattr(ParsedInput, "_block_size", 60)
+    monkeypatch.setattr(BlockReader, "_block_size", 60)
     path = tmp_path / "a"
     path.write_bytes(FORMATS["libsvm"](0))
     batches = open_file(path).batches(["label"])

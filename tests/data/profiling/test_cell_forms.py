@@ -16,7 +16,7 @@ from support import assert_same_bits, command, train, write_csv
 import sparseloom as sl
 from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells import ids
-from sparseloom.data.formats.base import plain
+from sparseloom.data.formats.arrow_types import plain
 
 ROWS = 120
 rng = np.random.default_rng(0)

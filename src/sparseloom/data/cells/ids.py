@@ -14,7 +14,7 @@ from sparseloom.data.cells.lists import split_text
 from sparseloom.data.cells.numbers import as_text, buffers, is_text, numbers
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules, numbers_among
 from sparseloom.data.cells.spellings import has_only_digits, is_among, respelled
-from sparseloom.data.formats.base import is_list
+from sparseloom.data.formats.arrow_types import is_list
 from sparseloom.data.options import DecimalSeparator
 from sparseloom.kernels.parse import encode
 from sparseloom.kernels.parse.lexing import ROUNDED

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from sparseloom.arrays import Array, Floats
 from sparseloom.data.bad_rows import BadCell, raise_if_any
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules, numbers_among
-from sparseloom.data.formats.base import is_list
+from sparseloom.data.formats.arrow_types import is_list
 from sparseloom.data.options import DecimalSeparator
 from sparseloom.kernels.parse import encode
 

@@ -8,19 +8,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sparseloom.data.formats.base import (
-    CHUNK_BYTES,
-    CHUNK_ROWS,
-    SHORT_CELL_BYTES,
-    Options,
-    Reader,
-    RowGroup,
-    flat_names,
-    leaf_names,
-    select,
-    split_long,
-)
+from sparseloom.data.formats.arrow_types import flat_names, leaf_names, select
+from sparseloom.data.formats.base import Reader, RowGroup
+from sparseloom.data.formats.chunks import CHUNK_BYTES, CHUNK_ROWS, SHORT_CELL_BYTES, split_long
 from sparseloom.data.formats.file_reader import LONGEST_RECORD, FileReader
+from sparseloom.data.formats.options import Options
 from sparseloom.errors import InputError
 from sparseloom.kernels.parse.records import LONGEST_LIST
 
@@ -33,7 +25,7 @@ _MOST_IDS_PER_BYTE = 1024
 """Before compression. Only runs of thousands of one id are stored so tightly."""
 
 
-class ParquetInput(Reader):
+class ParquetReader(Reader):
     format = "Parquet"
 
     def __init__(self, content: FileReader, options: Options) -> None:
@@ -152,7 +144,7 @@ def _within_memory(name: str) -> Iterator[None]:
         ) from None
 
 
-class ArrowInput(Reader):
+class ArrowReader(Reader):
     format = "Arrow"
 
     def __init__(self, content: FileReader, options: Options) -> None:

@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from sparseloom.arrays import Array, Indices, Ints
 from sparseloom.data.formats import decoding
-from sparseloom.data.formats.base import MAY_SKIP, Options, Reader
+from sparseloom.data.formats.base import MAY_SKIP, Reader
 from sparseloom.data.formats.file_reader import LONGEST_RECORD, FileReader, LongLine
+from sparseloom.data.formats.options import Options
 from sparseloom.errors import InputError
 from sparseloom.kernels.parse import encode
 from sparseloom.kernels.parse.lexing import NEWLINE
@@ -35,7 +36,7 @@ class Block(NamedTuple, Generic[Found]):
     """For what can't be passed over: its line in the block, and what follows its place in a message."""
 
 
-class ParsedInput(Reader, Generic[Found]):
+class BlockReader(Reader, Generic[Found]):
     _unit = "line"
     _block_size = 2 << 20
     _first_line = 1

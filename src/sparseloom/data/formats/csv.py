@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 
 from sparseloom.arrays import Array, Indices
 from sparseloom.data.formats import decoding
-from sparseloom.data.formats.base import UNNAMED, Options
-from sparseloom.data.formats.blocks import UNDECODABLE_LINE, Block, ParsedInput, most_lines, undecodable_lines
+from sparseloom.data.formats.base import UNNAMED
+from sparseloom.data.formats.blocks import UNDECODABLE_LINE, Block, BlockReader, most_lines, undecodable_lines
 from sparseloom.data.formats.csv_dialect import ALIGNED, DELIMITERS, find_layout
 from sparseloom.data.formats.file_reader import LONGEST_RECORD, FileReader, LongLine
+from sparseloom.data.formats.options import Options
 from sparseloom.errors import InputError
 from sparseloom.kernels import memory
 from sparseloom.kernels.parse import csv
@@ -34,7 +35,7 @@ class _Cells(NamedTuple):
     """How many cells start with a quote but aren't quoted."""
 
 
-class TextInput(ParsedInput[_Cells]):
+class CsvReader(BlockReader[_Cells]):
     _block_size = 4 << 20
 
     def __init__(self, content: FileReader, options: Options, head: str) -> None:
@@ -42,8 +43,8 @@ class TextInput(ParsedInput[_Cells]):
         self._layout = layout = find_layout(self.name, head, options)
         if any(decoding.is_undecodable(name) for name in layout.columns):
             raise InputError(f"{self._place(layout.lines_before_rows)}{decoding.undecodable(content.encoding)}.")
-        self.stored, self._first_line = layout.columns, layout.lines_before_rows + 1
-        self._numbers = {name: number for number, name in enumerate(self.stored)}
+        self.stored_columns, self._first_line = layout.columns, layout.lines_before_rows + 1
+        self._numbers = {name: number for number, name in enumerate(self.stored_columns)}
         named = self._numbers.items() if layout.has_header else ()
         self._header = {number: name.encode() for name, number in named if not name.startswith(UNNAMED)}
         self.format = f"text separated by {DELIMITERS[layout.delimiter]}, {layout.remark}"
@@ -52,7 +53,7 @@ class TextInput(ParsedInput[_Cells]):
 
     def _data(self, size: int) -> Iterator[bytes]:
         left = self._layout.lines_before_rows
-        for block in super()._data(size) if self.stored else ():
+        for block in super()._data(size) if self.stored_columns else ():
             *before, rows = block.split(b"\n", left)
             left -= len(before)
             yield rows
@@ -71,7 +72,7 @@ class TextInput(ParsedInput[_Cells]):
 
     def _split(self, data: bytes, final: bool, backslashes: bool) -> Block[_Cells]:
         text = np.frombuffer(data, np.uint8)
-        width = len(self.stored)
+        width = len(self.stored_columns)
         delimiter = self._layout.delimiter
         dialect = csv.Dialect(
             delimiter=ord(delimiter[0]),
@@ -129,7 +130,10 @@ class TextInput(ParsedInput[_Cells]):
         return np.asarray(rows)
 
     def _columns(self, found: _Cells, names: Sequence[str]) -> list[pa.Array]:
-        wanted, totals = np.array([self._numbers[name] for name in names]), np.zeros(len(self.stored), np.uint32)
+        wanted, totals = (
+            np.array([self._numbers[name] for name in names]),
+            np.zeros(len(self.stored_columns), np.uint32),
+        )
         csv.measure(found.sizes, totals)
         rows, ends = len(found.starts), np.append(0, np.cumsum(totals[wanted] + 8, dtype=np.int64))
         offsets, text = memory.empty((len(names), rows + 1), np.int32), memory.empty(int(ends[-1]), np.uint8)
@@ -153,12 +157,12 @@ class TextInput(ParsedInput[_Cells]):
                 f" has a stray quote, which takes in the next {detail} line(s). Remove it, or put the cell in quotes "
                 "and double those inside"
             )
-        missing = f'ends before the column "{self.stored[detail]}"' if detail < len(self.stored) else ""
-        where = missing or f'goes on after the column "{self.stored[-1]}"'
+        missing = f'ends before the column "{self.stored_columns[detail]}"' if detail < len(self.stored_columns) else ""
+        where = missing or f'goes on after the column "{self.stored_columns[-1]}"'
         fix = "Fix or remove the row"
         if not found.backslashes and self._options.escape and b'\\"' in found.text.tobytes():
             fix += ', or if \\" stands for a quote, pass --escape backslash'
-        return f" has {detail} cells, not {len(self.stored)}: it {where}. {fix}"
+        return f" has {detail} cells, not {len(self.stored_columns)}: it {where}. {fix}"
 
 
 def _with_fault(block: Block[_Cells], records: Array, fault: int) -> Block[_Cells]:

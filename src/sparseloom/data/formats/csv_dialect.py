@@ -10,8 +10,9 @@ from itertools import islice, takewhile
 from typing import NamedTuple
 
 from sparseloom.data.formats import criteo
-from sparseloom.data.formats.base import LABEL_NAMES, UNNAMED, Options, check_names
+from sparseloom.data.formats.base import LABEL_NAMES, UNNAMED, check_names
 from sparseloom.data.formats.file_reader import LONGEST_RECORD
+from sparseloom.data.formats.options import Options
 from sparseloom.errors import InputError
 
 ALIGNED = "  "

@@ -11,7 +11,9 @@ import pyarrow as pa
 import xxhash
 
 from sparseloom.data.formats import spark_vectors
-from sparseloom.data.formats.base import CHUNK_ROWS, Reader, RowGroup, leaf_names, select, split_long
+from sparseloom.data.formats.arrow_types import leaf_names, select
+from sparseloom.data.formats.base import Reader, RowGroup
+from sparseloom.data.formats.chunks import CHUNK_ROWS, split_long
 from sparseloom.errors import InputError
 
 _REFUSALS = (pa.ArrowException, ValueError, TypeError, OverflowError)
@@ -21,7 +23,7 @@ def is_frame(data: Any) -> bool:
     return isinstance(data, dict) or hasattr(data, "__arrow_c_stream__")
 
 
-class FrameInput(Reader):
+class FrameReader(Reader):
     format = "table in memory"
 
     def __init__(self, data: Any) -> None:

@@ -6,26 +6,27 @@ from contextlib import suppress
 
 from sparseloom.data import discovery
 from sparseloom.data.formats import tfrecord
-from sparseloom.data.formats.arrow import ARROW_FILE, ARROW_STREAM, PARQUET, ArrowInput, ParquetInput
-from sparseloom.data.formats.base import Options, Reader
+from sparseloom.data.formats.arrow import ARROW_FILE, ARROW_STREAM, PARQUET, ArrowReader, ParquetReader
+from sparseloom.data.formats.base import Reader
 from sparseloom.data.formats.blocks import too_long
-from sparseloom.data.formats.csv import TextInput
+from sparseloom.data.formats.csv import CsvReader
 from sparseloom.data.formats.file_reader import HEAD, LONGEST_RECORD, FileReader, LongLine, Version
-from sparseloom.data.formats.jsonl import JsonInput
-from sparseloom.data.formats.libsvm import NUMBER, SEPARATOR, LibffmInput, LibsvmInput, WabbitInput
+from sparseloom.data.formats.jsonl import JsonlReader
+from sparseloom.data.formats.libsvm import NUMBER, SEPARATOR, LibffmReader, LibsvmReader, WabbitReader
+from sparseloom.data.formats.options import Options
 from sparseloom.data.options import Format
 from sparseloom.errors import InputError
 from sparseloom.fs.files import Location
 
 _BINARY: dict[Format, Callable[[FileReader, Options], Reader]] = {
-    "parquet": ParquetInput,
-    "arrow": ArrowInput,
-    "tfrecord": tfrecord.TfRecordInput,
+    "parquet": ParquetReader,
+    "arrow": ArrowReader,
+    "tfrecord": tfrecord.TfRecordReader,
 }
 _KEYED_TEXT: dict[Format, Callable[[FileReader, Options], Reader]] = {
-    "jsonl": JsonInput,
-    "libffm": LibffmInput,
-    "vw": WabbitInput,
+    "jsonl": JsonlReader,
+    "libffm": LibffmReader,
+    "vw": WabbitReader,
 }
 _OTHER_BINARY = {
     (b"PK\x03\x04",): "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
@@ -86,11 +87,11 @@ def _open(content: FileReader, options: Options) -> Reader:
         )
     reader: Reader
     if kind in ("libsvm", "libfm", "xgboost"):
-        reader = LibsvmInput(content, options, head)
+        reader = LibsvmReader(content, options, head)
     elif kind in _KEYED_TEXT:
         reader = _KEYED_TEXT[kind](content, options)
     else:
-        reader = TextInput(content, options, head)
+        reader = CsvReader(content, options, head)
     reader.legacy_encoding = content.legacy_encoding
     return reader
 

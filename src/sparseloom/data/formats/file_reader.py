@@ -14,7 +14,7 @@ import xxhash
 
 from sparseloom import errors, notices
 from sparseloom.data.formats import decoding
-from sparseloom.data.formats.base import Options
+from sparseloom.data.formats.options import Options
 from sparseloom.errors import InputError, SparseloomError, StorageError, storage_error, writing
 from sparseloom.fs import files
 

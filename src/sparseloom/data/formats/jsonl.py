@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from sparseloom.data.formats.records import KeyedTextInput, ParsedRecords
+from sparseloom.data.formats.records import KeyedTextReader, ParsedRecords
 from sparseloom.kernels.parse import jsonl
 
 
-class JsonInput(KeyedTextInput):
+class JsonlReader(KeyedTextReader):
     format = "JSON Lines"
 
     def _parse_lines(self, data: bytes) -> tuple[ParsedRecords, int]:

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom import notices
-from sparseloom.data.formats.base import Options
 from sparseloom.data.formats.file_reader import HEAD, FileReader
-from sparseloom.data.formats.records import KeyedTextInput, ParsedRecords
+from sparseloom.data.formats.options import Options
+from sparseloom.data.formats.records import KeyedTextReader, ParsedRecords
 from sparseloom.errors import InputError
 from sparseloom.kernels.parse import libsvm
 from sparseloom.kernels.parse.libsvm import FIXED_COLUMNS
@@ -26,7 +26,7 @@ _MOST_GRADES = 11
 """How many different labels ratings or grades of relevance have."""
 
 
-class _SparseInput(KeyedTextInput):
+class _SparseReader(KeyedTextReader):
     sparse = True
     _pair: str
     _hint = ""
@@ -44,10 +44,10 @@ class _SparseInput(KeyedTextInput):
 
     def _arrange(self, grid: ParsedRecords) -> None:
         ids = self._id_columns(grid)
-        self.stored = [*(name for name in _NOT_IDS if name in self._kinds), *ids]
-        self.roles = {name: "ignore" for name in self.stored if name in ("base", "tag", "qid")}
+        self.stored_columns = [*(name for name in _NOT_IDS if name in self._kinds), *ids]
+        self.roles = {name: "ignore" for name in self.stored_columns if name in ("base", "tag", "qid")}
         self.roles.update(dict.fromkeys(ids, "weighted"))
-        if "weight" in self.stored:
+        if "weight" in self.stored_columns:
             self.roles["weight"] = "weight"
 
     def _find(self, column: str) -> str | None:
@@ -73,7 +73,7 @@ class _SparseInput(KeyedTextInput):
         return reasons.get(fault) or super()._explain(found, fault, detail)
 
 
-class LibsvmInput(_SparseInput):
+class LibsvmReader(_SparseReader):
     """Models cross columns, and not the ids within one. So where every line has the same few pairs, as with one user
     and one item, each place is a column: `f1`, `f2`, and last `f3+`, which also takes any further pairs. They share a
     table, so an index means the same in any place. `features` has all of a line's pairs."""
@@ -152,7 +152,7 @@ def _starts_with_weights(name: str, head: str, options: Options) -> bool:
     return False
 
 
-class LibffmInput(_SparseInput):
+class LibffmReader(_SparseReader):
     """Each field is a column: `field0`, `field1` and so on."""
 
     format = "libffm"
@@ -167,7 +167,7 @@ class LibffmInput(_SparseInput):
         return sorted(super()._id_columns(grid), key=lambda name: (len(name), name))
 
 
-class WabbitInput(_SparseInput):
+class WabbitReader(_SparseReader):
     """Each namespace is a column, and the one without a name is `features`."""
 
     format = "Vowpal Wabbit"

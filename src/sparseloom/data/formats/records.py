@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom.arrays import Array, Floats, Ids, Indices, Ints
-from sparseloom.data.formats.base import Options
-from sparseloom.data.formats.blocks import UNDECODABLE_LINE, Block, ParsedInput, gather, undecodable_lines
+from sparseloom.data.formats.blocks import UNDECODABLE_LINE, Block, BlockReader, gather, undecodable_lines
 from sparseloom.data.formats.file_reader import HEAD, FileReader
+from sparseloom.data.formats.options import Options
 from sparseloom.errors import InputError
 from sparseloom.kernels import memory
 from sparseloom.kernels.parse import records
@@ -139,7 +139,7 @@ class ParsedRecords:
         return pa.concat_arrays(texts).take(np.argsort(np.concatenate(list(places.values()))))
 
 
-class KeyedInput(ParsedInput[ParsedRecords]):
+class KeyedReader(BlockReader[ParsedRecords]):
     keyed = True
     _text = pa.string()
 
@@ -154,7 +154,7 @@ class KeyedInput(ParsedInput[ParsedRecords]):
                 break
             if len(block.records) or block.fatal:
                 break
-        if not self.stored:
+        if not self.stored_columns:
             self.discover()  # Which reports the fault, or finds the first good row.
 
     def discover(self) -> None:
@@ -186,8 +186,8 @@ class KeyedInput(ParsedInput[ParsedRecords]):
             following = bisect_left(ordered, f"{name}.")
             return following < len(ordered) and ordered[following].startswith(f"{name}.")
 
-        self.stored = [name for name, kind in self._kinds.items() if kind >= TEXT or not is_parent(name)]
-        self.roles = {name: "multi" for name in self.stored if self._kinds[name] & LIST}
+        self.stored_columns = [name for name, kind in self._kinds.items() if kind >= TEXT or not is_parent(name)]
+        self.roles = {name: "multi" for name in self.stored_columns if self._kinds[name] & LIST}
 
     def _columns(self, found: ParsedRecords, names: Sequence[str]) -> list[pa.Array]:
         return [self._column(found, name) for name in names]
@@ -212,7 +212,7 @@ class KeyedInput(ParsedInput[ParsedRecords]):
         return " has the same name twice. Fix or remove it"
 
 
-class KeyedTextInput(KeyedInput):
+class KeyedTextReader(KeyedReader):
     """A keyed format with a record on each line of text."""
 
     @abstractmethod

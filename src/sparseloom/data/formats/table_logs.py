@@ -3,112 +3,16 @@
 Such a folder keeps the files of earlier versions, so reading all of them would bring back deleted rows.
 """
 
-import json
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import parse_qsl, quote, unquote
 
-import numpy as np
-import pyarrow as pa
-
-from sparseloom import notices
-from sparseloom.arrays import Ints
-from sparseloom.data.formats.base import Reader, is_record
-from sparseloom.errors import InputError, missing_extra
+from sparseloom.data.formats.delta import DeltaLog, lineage
+from sparseloom.errors import InputError
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
-from sparseloom.fs.remote import RemotePath
 
 _DELTA, _HUDI, _ICEBERG = "_delta_log", ".hoodie", "metadata"
 _ICEBERG_FILES = (".metadata.json", ".metadata.json.gz", "version-hint.text")
-_PHYSICAL_NAME = b"delta.columnMapping.physicalName"
-
-
-class DeltaFile(NamedTuple):
-    """A Parquet file of a Delta Lake table's current version."""
-
-    path: Location
-    written_at: int
-    partition_values: dict[str, str]
-    physical_names: dict[str, str]
-    """The table's other columns, in its order, and what its files call them."""
-    deleted_rows: Ints
-    """The ascending numbers of the rows that a deletion vector takes out."""
-
-    def apply(self, parquet: Reader) -> Reader:
-        """Return the opened file as the table has it."""
-        parquet.constants |= self.partition_values
-        has_the_tables_columns = parquet.stored == list(self.physical_names) == list(self.physical_names.values())
-        return parquet if has_the_tables_columns and not len(self.deleted_rows) else _AmendedInput(parquet, self)
-
-
-class DeltaLog:
-    """The current version of a Delta Lake table."""
-
-    def __init__(self, root: Location) -> None:
-        try:
-            from deltalake import DeltaTable
-            from deltalake.exceptions import DeltaError
-        except ImportError:
-            raise missing_extra(f"{root} is a Delta Lake table, and reading one", "delta") from None
-
-        self._root = root
-        try:
-            table = DeltaTable(_uri(root), storage_options=_storage_options(root))
-            live = list(self._read(table))
-        except (DeltaError, OSError) as error:
-            cause = " ".join(str(error).split())[:300].rstrip(".")
-            raise InputError(f"Can't read the log of the Delta Lake table {root}: {cause}.") from None
-        notices.note(f"{root} is a Delta Lake table, so its log says which rows are read: those of its last version.")
-
-        self._files_under: dict[Location, list[DeltaFile]] = {}
-        for file in live:
-            # A shallow clone's files lie in another table's folder.
-            for path in {root, *_lineage(file.path)}:
-                self._files_under.setdefault(path, []).append(file)
-
-    def files_under(self, path: Location) -> list[DeltaFile]:
-        """Return the live files of the table's folder, of a folder within it, or of one file."""
-        return self._files_under.get(path, [])
-
-    def _read(self, table: Any) -> Iterator[DeltaFile]:
-        partition_columns = table.metadata().partition_columns
-        fields = [field for field in pa.schema(table.schema().to_arrow()) if field.name not in partition_columns]
-        physical_names = dict(_physical_names(fields))
-        deleted_rows = self._deleted_rows(table)
-
-        actions = pa.table(table.get_add_actions(flatten=False))
-        uris = actions["path"].to_pylist()
-        times = actions["modification_time"].to_pylist()
-        partitions = _partition_values(actions, partition_columns)
-        for uri, written_at, partition_values in zip(uris, times, partitions, strict=True):
-            path = self._locate(uri)
-            deleted = deleted_rows.pop(path, np.empty(0, np.int64))
-            yield DeltaFile(path, written_at, partition_values, physical_names, deleted)
-        if deleted_rows:
-            raise InputError(f"{self._root} has deletion vectors that fit none of its files. Export it as Parquet.")
-
-    def _deleted_rows(self, table: Any) -> dict[Location, Ints]:
-        if "deletionVectors" not in (table.protocol().reader_features or ()):
-            return {}
-        deleted_rows = {}
-        for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
-            for uri, kept in zip(batch["filepath"].to_pylist(), batch["selection_vector"], strict=True):
-                deleted_rows[self._locate(uri)] = np.flatnonzero(~np.asarray(kept.values))
-        return deleted_rows
-
-    def _locate(self, uri: str) -> Location:
-        """Return the place of a file that the log names, by a whole URI or relative to the table."""
-        text = unquote(uri)
-        if uri.startswith("file:"):
-            return Path("/" + text.removeprefix("file:").lstrip("/"))
-        if "://" not in uri:
-            return self._root / text
-        query = self._root.query if isinstance(self._root, RemotePath) else ""
-        return files.locate(f"{text}?{query}" if query else text)
 
 
 class TableFinder:
@@ -129,20 +33,12 @@ class TableFinder:
 
     def above(self, path: Location) -> DeltaLog | None:
         """Return the log of the nearest table that holds this path, which has no links among its folders."""
-        for folder in _lineage(path if path.is_dir() else path.parent):
+        for folder in lineage(path if path.is_dir() else path.parent):
             if folder not in self._logs:
                 self._logs[folder] = _open(folder, _marks_in(folder))
             if log := self._logs[folder]:
                 return log
         return None
-
-
-def _lineage(path: Location) -> Iterator[Location]:
-    """Yield the path, and then each folder above it."""
-    yield path
-    while path.parent != path:
-        path = path.parent
-        yield path
 
 
 def _marks_in(folder: Location) -> set[str]:
@@ -167,73 +63,3 @@ def _unsupported(folder: Location, table_format: str) -> InputError:
         f"{folder} is an Apache {table_format} table, whose files also hold rows that were deleted or replaced. Export "
         "it as Parquet into another folder, or in Python pass its rows as a frame."
     )
-
-
-def _uri(root: Location) -> str:
-    return str(root) if isinstance(root, Path) else f"{root.scheme}://{root.host}/{quote(root.key, safe='/=')}"
-
-
-def _storage_options(root: Location) -> dict[str, str]:
-    """Return the options of an s3:// path in deltalake's words. It reads the rest from the environment."""
-    if not isinstance(root, RemotePath) or root.scheme != "s3":
-        return {}
-    given = dict(parse_qsl(root.query))
-    options = {"aws_region": given["region"]} if "region" in given else {}
-    endpoint = given.get("endpoint_override") or os.getenv("AWS_ENDPOINT_URL_S3") or os.getenv("AWS_ENDPOINT_URL")
-    if endpoint:
-        url = endpoint if "://" in endpoint else f"{given.get('scheme', 'https')}://{endpoint}"
-        options |= {"aws_endpoint_url": url, "allow_http": str(url.startswith("http://")).lower()}
-    return options
-
-
-def _physical_names(fields: Iterable[pa.Field]) -> Iterator[tuple[str, str]]:
-    """Yield each column's name and its name in the files, which differ if the table allows renaming."""
-    for field in fields:
-        physical = (field.metadata or {}).get(_PHYSICAL_NAME, field.name.encode()).decode()
-        if not is_record(field.type):
-            yield field.name, physical
-            continue
-        for inner, inner_physical in _physical_names(field.type):
-            yield f"{field.name}.{inner}", f"{physical}.{inner_physical}"
-
-
-def _partition_values(actions: pa.Table, columns: Sequence[str]) -> list[dict[str, str]]:
-    """Return each file's values as text, as its folders' names would have them."""
-    if not columns or not len(actions):
-        return [{}] * len(actions)
-    partitions = actions["partition"].combine_chunks()
-    texts = {name: partitions.field(name).cast(pa.string()).fill_null("") for name in columns}
-    return list(pa.table(texts).to_pylist())
-
-
-class _AmendedInput(Reader):
-    """A Parquet file with the columns that its table has now, and without the rows that were deleted since."""
-
-    def __init__(self, parquet: Reader, file: DeltaFile) -> None:
-        super().__init__(parquet.name)
-        self._parquet = parquet
-        self._file = file
-        self.format = parquet.format
-        self.constants = parquet.constants
-        self.stored = list(file.physical_names)
-        self.estimated_rows = (parquet.estimated_rows or 0) - len(file.deleted_rows)
-
-        structs = {name.rpartition(".")[0] for name in parquet.stored}
-        for name, physical in file.physical_names.items():
-            if physical in structs and not parquet.has(physical):
-                raise InputError(f'{self.name} stores "{name}" under other names. Export the table as Parquet.')
-
-    def _batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        physical = [self._file.physical_names.get(name, name) for name in columns]
-        deleted = self._file.deleted_rows
-        start = 0
-        for batch in self._parquet.batches(physical):
-            first, last = np.searchsorted(deleted, [start, start + len(batch)])
-            kept = np.ones(len(batch), bool)
-            kept[deleted[first:last] - start] = False
-            start += len(batch)
-            yield batch.rename_columns(list(columns)).filter(kept)
-
-    def digest(self) -> str:
-        names = json.dumps(self._file.physical_names)
-        return files.checksum((self._parquet.digest() + names).encode() + self._file.deleted_rows.tobytes())

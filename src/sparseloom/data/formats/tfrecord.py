@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from sparseloom.data.formats.blocks import Block
 from sparseloom.data.formats.file_reader import LONGEST_RECORD
-from sparseloom.data.formats.records import KeyedInput, ParsedRecords
+from sparseloom.data.formats.records import KeyedReader, ParsedRecords
 from sparseloom.kernels.parse import tfrecord
 
 _AGAIN = "Fetch or write the file again"
@@ -24,7 +24,7 @@ def starts(data: bytes) -> bool:
     )
 
 
-class TfRecordInput(KeyedInput):
+class TfRecordReader(KeyedReader):
     format = "TFRecord"
     _unit = "record"
     _text = pa.binary()

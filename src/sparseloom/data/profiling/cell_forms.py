@@ -12,7 +12,7 @@ from sparseloom.data.cells.ids import SEPARATOR
 from sparseloom.data.cells.numbers import GAP, lower_case, to_numbers
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
 from sparseloom.data.cells.spellings import has_only_digits, is_among
-from sparseloom.data.formats.base import is_list
+from sparseloom.data.formats.arrow_types import is_list
 from sparseloom.data.options import Role
 from sparseloom.data.profiling import list_guesses
 from sparseloom.data.profiling.list_guesses import PAIR, SEPARATORS, WHOLE_NUMBER

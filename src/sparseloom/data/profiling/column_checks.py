@@ -17,7 +17,8 @@ from sparseloom.data.cells import numbers
 from sparseloom.data.cells.ids import to_id
 from sparseloom.data.cells.numbers import buffers, is_text, to_numbers
 from sparseloom.data.cells.spellings import fold, has_only_digits
-from sparseloom.data.formats.base import Chunk, is_list
+from sparseloom.data.formats.arrow_types import is_list
+from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.profiling import list_guesses
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler

@@ -15,7 +15,7 @@ from sparseloom.data.cells import numbers
 from sparseloom.data.cells.ids import SEPARATOR, to_id, to_weighted
 from sparseloom.data.cells.numbers import LARGEST_NUMBER, as_text, to_numbers, to_words
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
-from sparseloom.data.formats.base import is_list
+from sparseloom.data.formats.arrow_types import is_list
 from sparseloom.data.options import DecimalSeparator, Role, Task
 
 _MOST_WORDS = 64

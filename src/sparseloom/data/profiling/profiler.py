@@ -11,7 +11,7 @@ from sparseloom.data import sampler
 from sparseloom.data.bad_rows import BadRows, Locate, column_errors, without_bad_cells
 from sparseloom.data.cells.numbers import implied_mark, numbers
 from sparseloom.data.dataset import IndexedDataset
-from sparseloom.data.formats.base import Chunk
+from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.joins import Join, apply_joins, source_columns
 from sparseloom.data.options import DecimalSeparator
 from sparseloom.data.profiling.column_stats import ColumnStats

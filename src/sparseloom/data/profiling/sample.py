@@ -16,7 +16,8 @@ from sparseloom.data.cells.ids import items_of
 from sparseloom.data.cells.numbers import as_text, is_text
 from sparseloom.data.cells.rules import CellRules
 from sparseloom.data.cells.spellings import is_among
-from sparseloom.data.formats.base import Chunk, is_list
+from sparseloom.data.formats.arrow_types import is_list
+from sparseloom.data.formats.chunks import Chunk
 
 _MOST_BYTES = 2 << 20
 _MOST_ITEMS = 1 << 17

@@ -135,6 +135,15 @@ def bucketize(values: Floats, edges: Floats, ids: Ids) -> None:
 
 
 @kernel
+def bucketize_columns(values: Floats, edges: Floats, bounds: Ints, ids: Ids) -> None:
+    """The columns follow each other in `values`, and column n has `edges[bounds[n] : bounds[n + 1]]`."""
+    rows = len(values) // (len(bounds) - 1)
+    for n in range(len(bounds) - 1):
+        start, stop = n * rows, (n + 1) * rows
+        bucketize(values[start:stop], edges[bounds[n] : bounds[n + 1]], ids[start:stop])
+
+
+@kernel
 def interleave(lengths: Ints, cursors: Ints, offsets: Indices, by_row: Array) -> None:
     """Deal columns out into a grid of bags, and fill in its offsets. `by_row` has room for one value too many.
 
