@@ -185,10 +185,10 @@ def test_a_shard_answers_with_a_bounded_number_of_rows_and_the_client_asks_in_pa
     table, link, requests = recorded
     ids = np.arange(1000)
     expected = table.pull(ids)
-    monkeypatch.setattr(wire, "MOST_PULLED_BYTES", 100)
+    monkeypatch.setattr(wire, "MAX_PULL_BYTES", 100)
     with pytest.raises(sl.InputError, match="One answer can hold 100 bytes"):
         link.call(requests["pull"], 60)
-    monkeypatch.setattr(wire, "MOST_PULLED_BYTES", 1000)
+    monkeypatch.setattr(wire, "MAX_PULL_BYTES", 1000)
     np.testing.assert_array_equal(table.pull(ids), expected)
 
 
@@ -196,7 +196,7 @@ def test_an_oversized_call_is_refused_at_both_ends(shards, monkeypatch):
     table = sl.connect(address := shards.thread()).table("t", 64)
     ids = np.arange(20_000)
     large = wire.encode(Message({}, [np.zeros(4 << 20, np.uint8)]))
-    monkeypatch.setattr(wire, "MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(wire, "MAX_MESSAGE_BYTES", 1 << 20)
     for call in (lambda: table.pull(ids), lambda: table.push(ids, np.ones((len(ids), 64)))):
         with pytest.raises(sl.InputError, match="One call can move 1,048,576 bytes"):
             call()

@@ -16,7 +16,7 @@ from support.services import free_port, running
 import sparseloom as sl
 from sparseloom.remote.rpc_client import RetryableError, RpcClient
 from sparseloom.remote.shard import Shard
-from sparseloom.remote.wire import SECONDS_A_POLL
+from sparseloom.remote.wire import POLL_SECONDS
 from sparseloom.store import row_io
 from sparseloom.store.local import LocalBackend
 from sparseloom.store.share import owners
@@ -216,7 +216,7 @@ def test_a_fingerprint_may_take_longer_than_a_calls_deadline(shards, monkeypatch
 
     def answer(request):
         reply = shard.answer(request)
-        waits.extend([SECONDS_A_POLL] * (request.header["call"] == "digest"))
+        waits.extend([POLL_SECONDS] * (request.header["call"] == "digest"))
         if sum(waits) > timeout / 2:
             outlasted.set()
         return reply

@@ -169,7 +169,7 @@ def test_a_forked_child_is_told_to_use_spawn_and_the_parent_loses_nothing(shards
         print(codes, set(table.pull(range(60))[:, 0].tolist()), flush=True)
         os._exit(0)  # Without leaving the job, which no child may have done for it.
     """
-    held = [Shard(workers=1), Shard(workers=1)]
+    held = [Shard(num_workers=1), Shard(num_workers=1)]
     role = {"ps_hosts": ",".join(shards.thread(shard.answer) for shard in held), "worker_hosts": "a:1"}
     role |= {"job_name": "worker", "task_index": "0"}
     result = run(

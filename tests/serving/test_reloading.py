@@ -223,7 +223,7 @@ def test_wrong_shards_are_refused(history, shards):
             serving(history.path, shards=listed, shard_access=ClientAccess(token)),
         ):
             pass
-    assert blank._cluster is None
+    assert blank._cluster_id is None
     with pytest.raises(sl.ShardError, match="refuses the token"):
         snapshots.ReadOnlyShards(addresses, ClientAccess())
     with pytest.raises(sl.ShardError, match="is read-only"):

@@ -9,7 +9,7 @@ from sparseloom.engines.scheduler import AsyncSchedule, Schedule
 from sparseloom.errors import JobError, ShardError
 from sparseloom.remote import wire
 from sparseloom.remote.address import Address
-from sparseloom.remote.wire import SECONDS_A_POLL, Message
+from sparseloom.remote.wire import POLL_SECONDS, Message
 
 Result = TypeVar("Result")
 Header = dict[str, Any]
@@ -44,7 +44,7 @@ class Coordinator:
         def method(header: Header) -> Header | None:
             return handler(header) if header.get("task", self.tasks) == self.tasks else {"over": True}
 
-        deadline = time.monotonic() + SECONDS_A_POLL
+        deadline = time.monotonic() + POLL_SECONDS
         with self._changed:
             reply = method(header)
             if header["call"] not in ("beat", "watch") and not header.get("again"):
@@ -121,7 +121,7 @@ class Coordinator:
         while not condition():
             if self.failure:
                 raise self.failure
-            self._changed.wait(SECONDS_A_POLL)
+            self._changed.wait(POLL_SECONDS)
 
     def shards(self) -> list[Address]:
         """Their addresses, once they all have one."""

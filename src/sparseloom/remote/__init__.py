@@ -1,5 +1,12 @@
-"""The store over shards.
+"""A store whose rows are on shards: parameter servers that each hold one share of every table.
 
-A `Shard` holds one share of every table, and a `Server` puts it on the network. On the other side, `ShardedBackend`
-cuts each call by owner, a `Cluster` keeps track of who the owners are, and a `Link` talks to one of them.
+A call takes this way, and its reply the same way back:
+
+    backend.ShardedBackend   cuts the call by the shard that owns each id, with `routing`
+    cluster.Cluster          sends the parts at once, retries them, and finds the shards again after a loss
+    rpc_client.RpcClient     makes one attempt at one shard, with the messages of `wire`
+    server.Server            checks the token, and decodes the request
+    shard.Shard              validates it, applies it once, and answers from a local backend
+
+`sparseloom serve --shards` reads through `snapshots` from the shards of `read_only`, over the same layers between.
 """

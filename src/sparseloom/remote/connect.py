@@ -1,4 +1,4 @@
-"""`sl.connect`."""
+"""`sl.connect`, which opens a store over running shards."""
 
 import os
 import sys
@@ -25,34 +25,46 @@ def connect(
     timeout: float = 30.0,
     accept_older_rows: bool = False,
 ) -> Store:
-    """A `Store` whose rows are on shards, each started with `sparseloom shard`.
+    """Return a `Store` whose rows are on shards, each started with `sparseloom shard`.
 
-    `shards` is "h1:7001,h2:7001" in any order, or "etcd://host:2379/job". Without it, the variables ps_hosts,
-    worker_hosts, job_name and task_index are read. Blank shards take `seed` (0 if None); others must have it already.
+    Args:
+        shards: "h1:7001,h2:7001" in any order, a list of such addresses, or "etcd://host:2379/job". Without it, the
+            variables ps_hosts, worker_hosts, job_name and task_index are read.
+        seed: The seed that blank shards take, 0 if None. Other shards must have it already.
+        token: The shards' token. The default is SPARSELOOM_TOKEN.
+        tls_ca: A file with the certificate to trust, which turns TLS on. The default is SPARSELOOM_TLS_CA.
+        tls_name: The name that the shards' certificate is for, if not their addresses.
+        insecure: Says that the network protects the token, as SPARSELOOM_INSECURE=1 does. Otherwise a token leaves
+            this machine only over TLS.
+        timeout: A call is tried again, and applied once, until a shard has been silent for this many seconds. Then it
+            raises `ShardError`.
+        accept_older_rows: Go on with a restarted shard that has lost updates. Otherwise every call to it raises
+            `ShardError`, until `restore` has taken all shards back alike.
 
-    `token` and the certificate file `tls_ca` default to SPARSELOOM_TOKEN and SPARSELOOM_TLS_CA. `tls_name` is the name
-    that the shards' certificate is for, if not their addresses. A token leaves this machine only over TLS, unless
-    `insecure` or SPARSELOOM_INSECURE=1 says that the network protects it.
-
-    A call is tried again, and applied once, until a shard has been silent for `timeout` seconds; then it raises
-    `ShardError`. So does every call to a restarted shard that has lost updates, until `restore` has taken all shards
-    back alike, unless `accept_older_rows` is set.
+    Example:
+        ```python
+        with sl.connect("10.0.0.1:7001,10.0.0.2:7001") as store:
+            users = store.table("user", dim=16)
+            rows = users.pull([7, 8])
+        ```
     """
     worker = None
     if shards is None:
-        shards, _, worker = Role.from_environment("worker", "Give the shards' addresses")
-    directory: Discovery = (
-        etcd.Etcd(shards) if isinstance(shards, str) and shards.startswith(etcd.SCHEME) else StaticDiscovery(shards)
-    )
-    credentials = auth.ClientAccess(
+        role = Role.from_environment("worker", "Give the shards' addresses")
+        shards = role.shards
+        worker = role.task_index
+    discovery = _discovery_of(shards)
+    access = auth.ClientAccess(
         token=auth.find_token(token),
         ca_certificate=auth.find_ca_certificate(tls_ca),
         tls_name=tls_name,
         insecure=insecure or os.environ.get(auth.INSECURE_VARIABLE) == "1",
     )
-    seed = None if seed is None else checked_seed(seed)
+    if seed is not None:
+        seed = checked_seed(seed)
     timeout = check_float("timeout", timeout, least=0.1, below=1e6)
-    cluster = Cluster(directory, credentials, seed, timeout, accept_older_rows=accept_older_rows)
+
+    cluster = Cluster(discovery, access, seed, timeout, accept_older_rows=accept_older_rows)
     store = store_over(ShardedBackend(cluster, worker))
     if seed is not None and store.seed != seed:
         raise InputError(f"These shards have the seed {store.seed}, not {seed}. Leave the seed out to take theirs.")
@@ -61,15 +73,21 @@ def connect(
     return store
 
 
+def _discovery_of(shards: str | Sequence[str]) -> Discovery:
+    if isinstance(shards, str) and shards.startswith(etcd.SCHEME):
+        return etcd.Etcd(shards)
+    return StaticDiscovery(shards)
+
+
 def close_at_exit(close: Callable[[], None]) -> None:
     """Call `close` when this process ends, but not when a child that was forked from it does.
 
     A process that dies of an exception hasn't left its job, and may be started again, so then it isn't called either.
     """
-    owner = os.getpid()
+    owner_pid = os.getpid()
 
     def at_exit() -> None:
-        if os.getpid() == owner and not hasattr(sys, "last_value"):
+        if os.getpid() == owner_pid and not hasattr(sys, "last_value"):
             close()
 
     # By the time of atexit, thread pools take no more work. This is the hook that shuts them, last come first served.

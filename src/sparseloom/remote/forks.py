@@ -6,17 +6,17 @@ import weakref
 
 from sparseloom.errors import ShardError
 
-_owners = weakref.WeakSet[object]()
+_grpc_users = weakref.WeakSet[object]()
 _grpc_has_started = False
 _forked_after_start = False
 
 
-def register(owner: object) -> None:
+def register(grpc_user: object) -> None:
     """Note an object that is about to open a Flight client or server."""
     global _grpc_has_started
     check()
     _grpc_has_started = True
-    _owners.add(owner)
+    _grpc_users.add(grpc_user)
 
 
 def check() -> None:
@@ -32,9 +32,9 @@ def check() -> None:
 def _after_fork_in_child() -> None:
     global _forked_after_start
     _forked_after_start = _grpc_has_started
-    for owner in _owners:
+    for grpc_user in _grpc_users:
         # Never freed, even at exit: its destructor would shut the parent's sockets and wait for threads that are gone.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(grpc_user))
 
 
 if hasattr(os, "register_at_fork"):

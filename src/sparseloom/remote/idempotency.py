@@ -4,45 +4,55 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from sparseloom.errors import ShardError
 from sparseloom.remote.wire import Message
 
-_CLIENTS_REMEMBERED = 65536
-_LONGEST_CLIENT_ID = 64
+_MAX_CLIENTS = 65536
+_MAX_CLIENT_ID_LENGTH = 64
+
+
+class _Call(NamedTuple):
+    sequence: int
+    reply: Future[Message]
 
 
 class IdempotencyCache:
-    """Each client numbers its calls and makes one at a time, so only its last is kept."""
+    """The reply to each client's last change. A client numbers its changes and makes one at a time, so that will do."""
 
     def __init__(self) -> None:
-        self._last: OrderedDict[str, tuple[int, Future[Message]]] = OrderedDict()
+        self._last_calls: OrderedDict[str, _Call] = OrderedDict()  # By client, the most recent last.
         self._lock = threading.Lock()
 
-    def result(self, client: str, sequence: int) -> tuple[Future[Message], bool]:
-        """Also returns whether the call is new, and so is still to be settled."""
-        if len(client) > _LONGEST_CLIENT_ID:
+    def reply_to(self, client: str, sequence: int) -> tuple[Future[Message], bool]:
+        """Return a call's reply, and whether the call is new. The caller must `resolve` the reply to a new one."""
+        if len(client) > _MAX_CLIENT_ID_LENGTH:
             raise ValueError("the client's id is too long")
         with self._lock:
-            last, result = self._last.get(client, (-1, Future()))
-            if sequence < last:
-                raise ShardError("it has had a later call from this client.")
-            if sequence > last:
-                self._last[client] = sequence, (result := Future())
-                self._last.move_to_end(client)
-                if len(self._last) > _CLIENTS_REMEMBERED:
-                    self._last.popitem(last=False)
-            return result, sequence > last
+            last_call = self._last_calls.get(client)
+            if last_call is not None:
+                if sequence == last_call.sequence:
+                    return last_call.reply, False
+                if sequence < last_call.sequence:
+                    raise ShardError("it has had a later call from this client.")
+
+            reply: Future[Message] = Future()
+            self._last_calls[client] = _Call(sequence, reply)
+            self._last_calls.move_to_end(client)
+            if len(self._last_calls) > _MAX_CLIENTS:
+                self._last_calls.popitem(last=False)
+            return reply, True
 
 
-def settle(result: Future[Message], work: Callable[[], Message | Future[Message]]) -> None:
-    """With what `work` returns or raises. A step that waits for other workers returns a future of its own."""
+def resolve(reply: Future[Message], work: Callable[[], Message | Future[Message]]) -> None:
+    """Set a reply to what `work` returns or raises. A step that waits for other workers returns a future of its own."""
     try:
         outcome = work()
     except Exception as error:
-        result.set_exception(error.with_traceback(None))
+        reply.set_exception(error.with_traceback(None))
+        return
+    if isinstance(outcome, Future):
+        outcome.add_done_callback(lambda done: resolve(reply, done.result))
     else:
-        if isinstance(outcome, Future):
-            outcome.add_done_callback(lambda done: settle(result, done.result))
-        else:
-            result.set_result(outcome)
+        reply.set_result(outcome)

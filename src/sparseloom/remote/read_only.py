@@ -3,7 +3,7 @@
 import threading
 import time
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,102 +11,143 @@ from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.errors import CheckpointError, ShardError, SparseloomError
 from sparseloom.fs.files import Location
-from sparseloom.remote import wire
-from sparseloom.remote.validation import Arrays, Header, check_protocol, pull
-from sparseloom.remote.wire import SECONDS_A_POLL, Message, WrongShardError
+from sparseloom.remote import validation, wire
+from sparseloom.remote.wire import POLL_SECONDS, Arrays, Header, Message, WrongShardError
 from sparseloom.store.read_only import ReadOnlyBackend
 from sparseloom.store.reading import read_counts, read_rows, table_names
 from sparseloom.store.share import Share
 from sparseloom.store.table_memory import TableMemory
 
-CLUSTER = "read-only"
+CLUSTER_ID = "read-only"
+"""All read-only shards are members of this cluster from the start, so no client makes them join one."""
 LEASE_SECONDS = 60.0
 """How long a server that has gone silent keeps its checkpoints in memory."""
 
 
-class ReadOnlyShard:
-    """Every read names its checkpoint, so an answer can't mix two. Servers say which ones they need with `hold`."""
+class _Lease(NamedTuple):
+    """One server's claim on some checkpoints."""
 
-    CALLS = ("hello", "hold", "pull", "has")
+    renewed_at: float
+    checkpoints: list[str]
+
+
+class ReadOnlyShard:
+    """One share of the checkpoints that servers have asked it to `hold`. Each call is a method `_on_CALL`.
+
+    Every read names its checkpoint, so an answer can't mix two.
+    """
 
     def __init__(self, folder: CheckpointDirectory, share: Share) -> None:
+        """Load the share of the folder's best checkpoint, or of the one that the folder is pinned to."""
         self.finished = threading.Event()
-        self._folder, self._share, self._lock = folder, share, threading.Lock()
-        self._leases: dict[str, tuple[float, list[str]]] = {}
+        """Never set, as a read-only shard has no workers to wait for."""
+        self._folder = folder
+        self._share = share
+        self._member = [CLUSTER_ID, *share]
+        self._lock = threading.Lock()
+        self._leases: dict[str, _Lease] = {}  # By client.
+
         first = folder.read("best", lambda manifest, path: ReadOnlyBackend(manifest, path, share))
         _warm_up(first)
         self._pinned = first.manifest.id if folder.pin else None
-        self._held: dict[str, Future[ReadOnlyBackend]] = {first.manifest.id: Future()}
-        self._held[first.manifest.id].set_result(first)
+        loaded: Future[ReadOnlyBackend] = Future()
+        loaded.set_result(first)
+        self._held = {first.manifest.id: loaded}  # By checkpoint. Some may still be loading.
+
+    def has_call(self, call: str) -> bool:
+        """Return whether this is the name of a call that it answers."""
+        return hasattr(self, f"_on_{call}")
 
     def answer(self, request: Message) -> Message:
+        """Return the reply to a request. Any thread may call this."""
         header = request.header
-        check_protocol(header)
-        if header["call"] not in self.CALLS:
+        validation.check_protocol(header)
+        call = header["call"]
+        if not self.has_call(call):
             raise ShardError("it is read-only, and answers only `sparseloom serve`.")
-        if header["call"] != "hello" and header["member"] != [CLUSTER, *self._share]:
+        if call != "hello" and header["member"] != self._member:
             raise WrongShardError("it isn't the shard that was there before.")
-        reply: Message = getattr(self, f"_on_{header['call']}")(header, iter(request.arrays))
+        reply: Message = getattr(self, f"_on_{call}")(header, iter(request.arrays))
         return reply
 
-    def _ready(self) -> list[ReadOnlyBackend]:
-        return [each.result() for each in list(self._held.values()) if each.done() and not each.exception()]
-
     def contents(self) -> tuple[int, list[TableMemory]]:
-        """The step of the checkpoint that it loaded last, and the rows of each that it holds."""
-        ready = self._ready()
-        return ready[-1].step if ready else 0, [each.memory for each in ready]
+        """Return the step of the checkpoint that it loaded last, and the rows of each that it holds, for metrics."""
+        loaded = self._loaded()
+        step = loaded[-1].step if loaded else 0
+        return step, [rows.memory for rows in loaded]
+
+    def _loaded(self) -> list[ReadOnlyBackend]:
+        loads = list(self._held.values())
+        return [load.result() for load in loads if load.done() and not load.exception()]
 
     def _on_hello(self, header: Header, arrays: Arrays) -> Message:
-        return Message({"instance": str(self._share), "member": [CLUSTER, *self._share]})
+        return Message({"instance": str(self._share), "member": self._member})
 
     def _on_hold(self, header: Header, arrays: Arrays) -> Message:
         """Renew a server's lease on some checkpoints, and answer once the one that it `needs` has been read."""
-        needed, now = str(header["needs"]), time.monotonic()
+        needed = str(header["needs"])
         if self._pinned not in (None, needed):
             raise ShardError(f"it is pinned to checkpoint {self._pinned}, and can't hold {needed}. Pin both alike.")
         with self._lock:
-            self._leases[str(header["client"])] = now, [needed, *map(str, header["keeps"])]
-            self._leases = {client: lease for client, lease in self._leases.items() if now - lease[0] < LEASE_SECONDS}
-            wanted = {name for _, names in self._leases.values() for name in names}
-            self._held = {name: each for name, each in self._held.items() if name in wanted}
-            if needed not in self._held:
-                self._held[needed] = Future()
-                threading.Thread(target=self._load, args=(needed, self._held[needed]), daemon=True).start()
-            loading = self._held[needed]
-        if not wait([loading], SECONDS_A_POLL).done:
-            return Message({"pending": True})
-        if loading.exception():
+            self._renew_lease(str(header["client"]), [needed, *map(str, header["keeps"])])
+            load = self._held.get(needed) or self._start_loading(needed)
+
+        if not wait([load], POLL_SECONDS).done:
+            return Message.pending()
+        if load.exception():
             with self._lock:  # The next call tries again.
-                self._held = {name: each for name, each in self._held.items() if each is not loading}
-        snapshot = loading.result()
-        return Message({"fingerprint": snapshot.manifest.fingerprint, "sizes": snapshot.sizes})
+                self._held = {checkpoint: other for checkpoint, other in self._held.items() if other is not load}
+        rows = load.result()
+        return Message({"fingerprint": rows.manifest.fingerprint, "sizes": rows.sizes})
 
-    def _load(self, name: str, result: Future[ReadOnlyBackend]) -> None:
+    def _renew_lease(self, client: str, checkpoints: list[str]) -> None:
+        """Note what a server holds, and let go of the checkpoints that no live server does."""
+        now = time.monotonic()
+        self._leases[client] = _Lease(now, checkpoints)
+        self._leases = {
+            holder: lease for holder, lease in self._leases.items() if now - lease.renewed_at < LEASE_SECONDS
+        }
+        wanted = {checkpoint for lease in self._leases.values() for checkpoint in lease.checkpoints}
+        self._held = {checkpoint: load for checkpoint, load in self._held.items() if checkpoint in wanted}
+
+    def _start_loading(self, checkpoint: str) -> Future[ReadOnlyBackend]:
+        load: Future[ReadOnlyBackend] = Future()
+        self._held[checkpoint] = load
+        threading.Thread(target=self._load, args=(checkpoint, load), daemon=True).start()
+        return load
+
+    def _load(self, checkpoint: str, load: Future[ReadOnlyBackend]) -> None:
         def read(manifest: Manifest, path: Location) -> ReadOnlyBackend:
-            return ReadOnlyBackend(manifest, path, self._share, next(reversed(self._ready()), None))
+            newest = next(reversed(self._loaded()), None)
+            return ReadOnlyBackend(manifest, path, self._share, earlier=newest)
 
+        # A failure is kept as a new error, since a traceback's frames would keep the rows that were read so far.
         try:
-            result.set_result(self._folder.read(name, read))
-        except Exception as error:  # A new one, as the traceback's frames would keep the rows that were read so far.
-            cause = str(error) if isinstance(error, SparseloomError) else f"it can't read {name}: {error!r}."
-            result.set_exception(CheckpointError(cause))
-
-    def _snapshot(self, header: Header) -> ReadOnlyBackend:
-        with suppress(KeyError, TimeoutError):
-            return self._held[header["checkpoint"]].result(0)
-        raise ShardError(f"it doesn't hold checkpoint {header['checkpoint']} yet.")
+            load.set_result(self._folder.read(checkpoint, read))
+        except SparseloomError as error:
+            load.set_exception(CheckpointError(str(error)))
+        except Exception as error:
+            load.set_exception(CheckpointError(f"it can't read {checkpoint}: {error!r}."))
 
     def _on_pull(self, header: Header, arrays: Arrays) -> Message:
-        return pull(self._snapshot(header), {**header, "train": False}, arrays)
+        return validation.answer_pull(self._rows_of(header["checkpoint"]), {**header, "train": False}, arrays)
 
     def _on_has(self, header: Header, arrays: Arrays) -> Message:
-        return Message({}, [self._snapshot(header).has(header["table"], wire.take(arrays, np.uint64)).view(np.uint8)])
+        rows = self._rows_of(header["checkpoint"])
+        has_row = rows.has(header["table"], wire.take_array(arrays, np.uint64))
+        return Message({}, [has_row.view(np.uint8)])
+
+    def _rows_of(self, checkpoint: str) -> ReadOnlyBackend:
+        load = self._held.get(checkpoint)
+        if load is None or not load.done():
+            raise ShardError(f"it doesn't hold checkpoint {checkpoint} yet.")
+        return load.result()
 
 
-def _warm_up(snapshot: ReadOnlyBackend) -> None:
-    """A kernel's first call may compile it, which takes longer than a server waits for an answer."""
-    for name in table_names(snapshot):
-        read_rows(snapshot, name, np.zeros(1, np.uint64))
-        read_counts(snapshot, name, np.zeros(1, np.uint64))
-        snapshot.has(name, np.zeros(1, np.uint64))
+def _warm_up(rows: ReadOnlyBackend) -> None:
+    """Read once from each table. A kernel's first call may compile it, which takes longer than a server waits."""
+    for name in table_names(rows):
+        ids = np.zeros(1, np.uint64)
+        read_rows(rows, name, ids)
+        read_counts(rows, name, ids)
+        rows.has(name, ids)

@@ -21,7 +21,9 @@ class Roots:
     def working_folder(cls) -> Self:
         """Return the default roots. Services and containers start in `/`, which would confine nothing."""
         here = Path.cwd()
-        return cls([] if here == here.parent else [here])
+        if here == here.parent:
+            return cls([])
+        return cls([here])
 
     def check(self, path: Location) -> None:
         """Refuse a path that leads outside every root."""
@@ -41,12 +43,14 @@ class Roots:
             return
         visited = set()
         for parent, folders, files in os.walk(path, followlinks=True):
-            if (place := os.path.realpath(parent)) in visited:
+            place = os.path.realpath(parent)
+            if place in visited:  # Links may form a loop.
                 folders.clear()
                 continue
             visited.add(place)
             for name in (*folders, *files):
-                if (entry := Path(parent, name)).is_symlink():
+                entry = Path(parent, name)
+                if entry.is_symlink():
                     self.check(entry)
 
     def open_folder(self, uri: str) -> CheckpointDirectory:
@@ -61,12 +65,15 @@ class Roots:
 
 
 def _resolved(path: Location) -> Location:
-    return path if isinstance(path, RemotePath) else Path(os.path.realpath(path))
+    if isinstance(path, RemotePath):
+        return path
+    return Path(os.path.realpath(path))
 
 
 def _is_under(path: Location, root: Location) -> bool:
     if isinstance(path, RemotePath) and isinstance(root, RemotePath):
         # The query can name another server, so it is a part of the place.
         same_server = (path.scheme, path.host, path.query) == (root.scheme, root.host, root.query)
-        return same_server and (not root.key or f"{path.key}/".startswith(f"{root.key}/"))
+        is_inside = not root.key or f"{path.key}/".startswith(f"{root.key}/")
+        return same_server and is_inside
     return isinstance(path, Path) and isinstance(root, Path) and path.is_relative_to(root)

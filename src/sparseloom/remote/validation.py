@@ -1,71 +1,76 @@
 """What a shard takes out of a request. Kernels check no bounds, so all that could misdirect one is refused here."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
 from sparseloom.arrays import Array
 from sparseloom.errors import InputError, ShardError
 from sparseloom.remote import wire
-from sparseloom.remote.wire import Message
+from sparseloom.remote.wire import Arrays, Header, Message
 from sparseloom.store.local import LocalReader
 from sparseloom.store.settings import LARGEST
 from sparseloom.store.share import Share, owners
-from sparseloom.store.spec import TableSpec
 from sparseloom.store.unique_ids import SparseGradients, UniqueIds
-
-Header = dict[str, Any]
-Arrays = Iterator[Array]
 
 
 def check_protocol(header: Header) -> None:
+    """Refuse a request from a release that speaks another version of the protocol."""
     if header.get("protocol") != wire.PROTOCOL:
         raise ShardError(f"it speaks protocol {wire.PROTOCOL}, not {header.get('protocol')}. Use one release.")
 
 
-def pull(backend: LocalReader, header: Header, arrays: Arrays) -> Message:
-    requests = list(keys(backend.share, header["tables"], arrays, counted=False))
-    wire.check_size(4 * sum(each.size for each in requests))
-    if sum(map(_bytes_beyond_first_rows, requests)) > wire.MOST_PULLED_BYTES:
-        raise InputError(f"One answer can hold {wire.MOST_PULLED_BYTES:,} bytes of rows. Ask for fewer at a time.")
-    rows = backend.pull(requests, header["train"])
-    return Message({}, [each.zero_padding(values) for each, values in zip(requests, rows, strict=True)])
-
-
-def _bytes_beyond_first_rows(request: UniqueIds) -> int:
-    """A row can't be split, and one of a dense parameter may be large, so each table's first is always sent."""
-    further_rows = np.maximum(np.diff(request.id_offsets) - 1, 0)
-    return 4 * int(further_rows @ request.dims)
-
-
-def keys(share: Share, groups: Sequence[Sequence[str]], arrays: Arrays, counted: bool) -> Iterator[UniqueIds]:
-    for tables in groups:
-        check_distinct([tables])
-        found = wire.unpack_keys(tables, arrays, counted)
-        check_owner(share, found.ids)
-        yield found
-
-
 def check_owner(share: Share, ids: Array) -> None:
+    """Refuse ids that are not of this shard's share."""
     if share.of > 1 and (owners(ids, share.of) != share.number).any():
         raise ValueError("an id belongs to another shard")
 
 
-def check_distinct(groups: Sequence[Sequence[str]]) -> None:
-    names = [name for tables in groups for name in tables]
-    if len(set(names)) < len(names):  # Room would be made for only one of its two lots of new rows.
+def check_distinct(tables: Iterable[str]) -> None:
+    """Refuse a table that is named twice, since room would be made for only one of its two lots of new rows."""
+    names = list(tables)
+    if len(set(names)) < len(names):
         raise ValueError("a table is named twice")
 
 
-def updates(share: Share, header: Header, arrays: Arrays) -> Iterator[SparseGradients]:
-    for own, rated in zip(keys(share, header["tables"], arrays, counted=True), header["rated"], strict=True):
-        gradients = wire.take(arrays, np.float32, own.size)
-        rates = wire.take(arrays, np.float32, len(own.tables)) if rated else None
-        if rates is not None and not ((rates >= 0) & (rates <= LARGEST)).all():
-            raise ValueError("a learning rate is out of range")
-        yield SparseGradients(own, gradients, rates)
+def take_ids(share: Share, tables: list[str], arrays: Arrays, *, with_counts: bool) -> UniqueIds:
+    """Return the next unique ids in a request, which must all be this shard's."""
+    check_distinct(tables)
+    unique_ids = wire.unpack_ids(tables, arrays, with_counts=with_counts)
+    check_owner(share, unique_ids.ids)
+    return unique_ids
 
 
-def specs(header: Header) -> dict[str, TableSpec]:
-    return {name: TableSpec.from_dict(settings) for name, settings in header["tables"].items()}
+def take_updates(share: Share, header: Header, arrays: Arrays) -> list[SparseGradients]:
+    """Return a push's updates. Each has its ids, its gradients and, if it is "rated", a learning rate a table."""
+    updates = []
+    for tables, has_learning_rates in zip(header["tables"], header["rated"], strict=True):
+        unique_ids = take_ids(share, tables, arrays, with_counts=True)
+        gradients = wire.take_array(arrays, np.float32, unique_ids.size)
+        learning_rates = None
+        if has_learning_rates:
+            learning_rates = wire.take_array(arrays, np.float32, len(tables))
+            in_range = (learning_rates >= 0) & (learning_rates <= LARGEST)
+            if not in_range.all():
+                raise ValueError("a learning rate is out of range")
+        updates.append(SparseGradients(unique_ids, gradients, learning_rates))
+    return updates
+
+
+def answer_pull(reader: LocalReader, header: Header, arrays: Arrays) -> Message:
+    """Return the rows that a pull asks for, unless they are more than one reply may hold."""
+    requests = [take_ids(reader.share, tables, arrays, with_counts=False) for tables in header["tables"]]
+    wire.check_size(wire.FLOAT_BYTES * sum(request.size for request in requests))
+    if sum(map(_bytes_beyond_first_rows, requests)) > wire.MAX_PULL_BYTES:
+        raise InputError(f"One answer can hold {wire.MAX_PULL_BYTES:,} bytes of rows. Ask for fewer at a time.")
+    rows = reader.pull(requests, header["train"])
+    return Message({}, [request.zero_padding(values) for request, values in zip(requests, rows, strict=True)])
+
+
+def _bytes_beyond_first_rows(request: UniqueIds) -> int:
+    """Return the size that counts against the limit.
+
+    A row can't be split, and one of a dense parameter may be large, so each table's first is always sent.
+    """
+    further_rows = np.maximum(np.diff(request.id_offsets) - 1, 0)
+    return wire.FLOAT_BYTES * int(further_rows @ request.dims)

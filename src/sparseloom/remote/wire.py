@@ -1,41 +1,66 @@
 """The shard protocol's messages. A call is one Flight exchange, with one record batch of one row each way.
 
-The batch's first column is a JSON header, and each further column is a list that holds one array. Nothing that arrives
-is trusted: arrays are checked for type, and copied, since Flight's buffers lie at odd addresses.
+The batch's first column is a JSON header, and each further column is a list that holds one array. A pull of the users
+7 and 8 from the first of two shards, and its reply, are:
+
+    header   {"protocol": 2, "call": "pull", "member": [CLUSTER_ID, 0, 2], "tables": [["user"]], "train": true}
+    arrays   dims [16], id_offsets [0, 2], ids [7, 8]
+
+    header   {}
+    arrays   the rows, as 32 floats
+
+Nothing that arrives is trusted: arrays are checked for type, and copied, since Flight's buffers lie at odd addresses.
 """
 
 import json
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
+from pydantic import TypeAdapter
 
 from sparseloom import errors
 from sparseloom.arrays import Array
 from sparseloom.checkpoint.row_files import Rows, as_list_cell
 from sparseloom.errors import InputError, ShardError
 from sparseloom.kernels import memory
+from sparseloom.store.backend import Saved
 from sparseloom.store.spec import TableSpec
 from sparseloom.store.unique_ids import UniqueIds
 
+Header = dict[str, Any]
+Arrays = Iterator[Array]
+"""A message's arrays that haven't been taken yet."""
+
 PROTOCOL = 2
-MOST_BYTES = 1 << 30
-MOST_PULLED_BYTES = 64 << 20
-"""The limit on the rows in one answer, beyond the first of each table. A client asks for more in several rounds."""
-MOST_HEADER_BYTES = 8 << 20
-"""The limit on a request's JSON, which as Python objects can take 30 times the room. A table's settings take 300."""
-SECONDS_A_POLL = 0.25
+READ_CALLS = ("hello", "state", "pull", "size", "export", "check_folder")
+"""The calls that change nothing. Every other one carries its client's id and a sequence number."""
+POLL_SECONDS = 0.25
 """How long a call is held before it is answered "pending", and is then sent again."""
+
+MAX_MESSAGE_BYTES = 1 << 30
+"""The limit on the arrays of one request or reply."""
+MAX_PULL_BYTES = 64 << 20
+"""The limit on the rows in one reply, beyond the first of each table. A client asks for more in several rounds."""
+MAX_HEADER_BYTES = 8 << 20
+"""The limit on a request's JSON, which as Python objects can take 30 times the room. A table's settings take 300."""
+FLOAT_BYTES = 4
+
+SAVED = TypeAdapter(Saved)
+"""Converts a shard's reply to "save" to JSON and back."""
+
+_USUAL_HEADER_BYTES = 1 << 20
+_MAX_DIM = 1 << 28
 
 
 class WrongShardError(ShardError):
     """The shard at an address isn't the one that the caller took it for."""
 
 
-_ERRORS = [
+_ERROR_TYPES = [
     WrongShardError,
     errors.NonFiniteError,
     errors.CheckpointError,
@@ -45,26 +70,44 @@ _ERRORS = [
     ShardError,
     MemoryError,
 ]
+"""The errors that keep their type on the way to the client. A subclass comes before its base."""
 
 
 class Message(NamedTuple):
-    header: dict[str, Any]
+    """A request or a reply."""
+
+    header: Header
     arrays: Sequence[Array] = ()
+
+    @classmethod
+    def pending(cls) -> Self:
+        """Return the reply that says that the server is alive, and that the call should be sent again."""
+        return cls({"pending": True})
+
+    @property
+    def is_pending(self) -> bool:
+        return bool(self.header.get("pending"))
 
     @property
     def size(self) -> int:
+        """The size of its arrays, in bytes."""
         return sum(array.nbytes for array in self.arrays)
 
 
 def check_size(size: int) -> None:
-    if size > MOST_BYTES:
+    """Refuse a message whose arrays would take this many bytes, if that is too many."""
+    if size > MAX_MESSAGE_BYTES:
         raise InputError(
-            f"One call can move {MOST_BYTES:,} bytes to or from a shard, and this one needs {size:,}. Split it, or for "
-            "whole tables use store.save and store.restore."
+            f"One call can move {MAX_MESSAGE_BYTES:,} bytes to or from a shard, and this one needs {size:,}. Split it, "
+            "or for whole tables use store.save and store.restore."
         )
 
 
+# Messages as record batches
+
+
 def encode(message: Message) -> pa.RecordBatch:
+    """Return a message as the batch that is sent."""
     check_size(message.size)
     header = np.frombuffer(json.dumps(message.header).encode(), np.uint8)
     columns = [as_list_cell(array) for array in (header, *message.arrays)]
@@ -72,77 +115,123 @@ def encode(message: Message) -> pa.RecordBatch:
 
 
 def decode(batch: pa.RecordBatch) -> Message:
+    """Return the reply in a batch. Its arrays are views of the batch, to be read with `take_array`."""
     header, *arrays = _arrays_of(batch)
-    return _message(header, arrays)
+    return Message(_parse_header(header), arrays)
 
 
 def decode_request(batch: pa.RecordBatch) -> Message:
+    """Return the request in a batch, as `decode` does, but refuse a header that is too long to parse."""
     header, *arrays = _arrays_of(batch)
-    if header.nbytes > MOST_HEADER_BYTES:
+    if header.nbytes > MAX_HEADER_BYTES:
         raise InputError(
-            f"A call's names and settings can take {MOST_HEADER_BYTES:,} bytes, and this one's take "
+            f"A call's names and settings can take {MAX_HEADER_BYTES:,} bytes, and this one's take "
             f"{header.nbytes:,}. Use fewer tables in one call."
         )
-    return _message(header, arrays)
+    return Message(_parse_header(header), arrays)
 
 
 def _arrays_of(batch: pa.RecordBatch) -> list[Array]:
-    check_size(batch.get_total_buffer_size() - (1 << 20))  # Beside the arrays, there is a header.
+    check_size(batch.get_total_buffer_size() - _USUAL_HEADER_BYTES)
     if batch.num_rows != 1:  # Several rows could all be views of one array, which flattening would repeat.
         raise ValueError("a message has one row")
     batch.validate(full=True)
     return [column.flatten().to_numpy() for column in batch.columns]
 
 
-def _message(header: Array, arrays: Sequence[Array]) -> Message:
-    content = json.loads(header.tobytes())
-    if not isinstance(content, dict):
+def _parse_header(text: Array) -> Header:
+    header = json.loads(text.tobytes())
+    if not isinstance(header, dict):
         raise TypeError("the header is not an object")
-    return Message(content, arrays)
+    return header
+
+
+# Errors
 
 
 def error_reply(error: Exception) -> Message:
-    kind = next((each for each in _ERRORS if isinstance(error, each)), ShardError)
-    return Message({"error": kind.__name__, "message": str(error)})
+    """Return the reply that carries an error to the client."""
+    error_type = next((known for known in _ERROR_TYPES if isinstance(error, known)), ShardError)
+    return Message({"error": error_type.__name__, "message": str(error)})
 
 
-def error_from_reply(header: dict[str, Any], place: str = "") -> Exception:
-    """What `failure` stood for. A bad argument is worded as in one process; anything else says its `place`."""
-    kind = next((each for each in _ERRORS if each.__name__ == header["error"]), ShardError)
-    return kind(("" if issubclass(kind, InputError) else place) + str(header["message"]))
+def error_from_reply(header: Header, prefix: str = "") -> Exception:
+    """Return the error in an `error_reply`.
+
+    Its message gets the `prefix`, which says where it happened. A bad argument doesn't: it reads as in one process.
+    """
+    error_type = next((known for known in _ERROR_TYPES if known.__name__ == header["error"]), ShardError)
+    message = str(header["message"])
+    if issubclass(error_type, InputError):
+        return error_type(message)
+    return error_type(prefix + message)
 
 
-def take(arrays: Iterator[Array], dtype: DTypeLike, size: int | None = None) -> Array:
-    """An aligned copy of the next array, which must be of this type and size."""
+# The store's structures in a message
+
+
+def take_array(arrays: Arrays, dtype: DTypeLike, size: int | None = None) -> Array:
+    """Return an aligned copy of the next array, which must be of this type and, if one is given, this size."""
     array = next(arrays, None)
     if array is None or array.dtype != dtype or size not in (None, array.size):
-        raise ValueError(f"expected an array of {np.dtype(dtype)}" + ("" if size is None else f" of size {size}"))
+        expected = f"expected an array of {np.dtype(dtype)}"
+        if size is not None:
+            expected += f" of size {size}"
+        raise ValueError(expected)
     copy = memory.empty(array.size, dtype)
     copy[:] = array.reshape(-1)
     return copy
 
 
-def pack_keys(keys: UniqueIds, counted: bool) -> list[Array]:
-    return [keys.dims, keys.id_offsets, keys.ids, *[keys.counts, keys.clicks] * counted]
+def pack_ids(unique_ids: UniqueIds, *, with_counts: bool) -> list[Array]:
+    """Return the arrays that carry some unique ids. Their tables' names go in the header."""
+    arrays: list[Array] = [unique_ids.dims, unique_ids.id_offsets, unique_ids.ids]
+    if with_counts:
+        arrays += [unique_ids.counts, unique_ids.clicks]
+    return arrays
 
 
-def unpack_keys(tables: Sequence[str], arrays: Iterator[Array], counted: bool) -> UniqueIds:
-    dims, bounds = take(arrays, np.int64, len(tables)), take(arrays, np.int64, len(tables) + 1)
-    ids = take(arrays, np.uint64)
-    counts = take(arrays, np.uint32, len(ids)) if counted else np.zeros(0, np.uint32)
-    clicks = take(arrays, np.uint32) if counted else counts
+def unpack_ids(tables: Sequence[str], arrays: Arrays, *, with_counts: bool) -> UniqueIds:
+    """Take the arrays of `pack_ids`, and return the ids once the arrays are known to agree with each other."""
+    dims = take_array(arrays, np.int64, len(tables))
+    id_offsets = take_array(arrays, np.int64, len(tables) + 1)
+    ids = take_array(arrays, np.uint64)
+    if with_counts:
+        counts = take_array(arrays, np.uint32, len(ids))
+        clicks = take_array(arrays, np.uint32)
+    else:
+        counts = clicks = np.zeros(0, np.uint32)
+
     if len(clicks) not in (0, len(ids)):
         raise ValueError("there must be a click count for each id, or none")
-    if bounds[0] != 0 or bounds[-1] != len(ids) or (bounds[1:] < bounds[:-1]).any():
-        raise ValueError("the bounds don't ascend from 0 to the number of ids")
-    if ((dims < 1) | (dims > 1 << 28)).any():
+    if id_offsets[0] != 0 or id_offsets[-1] != len(ids) or (id_offsets[1:] < id_offsets[:-1]).any():
+        raise ValueError("the offsets don't ascend from 0 to the number of ids")
+    if ((dims < 1) | (dims > _MAX_DIM)).any():
         raise ValueError("a dim is out of range")
-    keys = UniqueIds(tuple(tables), dims, bounds, ids, counts, clicks)
-    check_size(4 * keys.size)
-    return keys
+
+    unique_ids = UniqueIds(
+        tables=tuple(tables), dims=dims, id_offsets=id_offsets, ids=ids, counts=counts, clicks=clicks
+    )
+    check_size(FLOAT_BYTES * unique_ids.size)
+    return unique_ids
 
 
-def unpack_rows(arrays: Iterator[Array], spec: TableSpec) -> Rows:
-    ids, (_, *others) = take(arrays, np.uint64), spec.columns.values()
-    shapes = [(kind, (len(ids), *shape)) for kind, shape in others]
-    return Rows(ids, *(take(arrays, kind, math.prod(shape)).reshape(shape) for kind, shape in shapes))
+def unpack_rows(arrays: Arrays, spec: TableSpec) -> Rows:
+    """Take the arrays of `Rows.arrays`, which must have the types and shapes of this table's."""
+    ids = take_array(arrays, np.uint64)
+    _, *other_columns = spec.columns.values()
+    columns = []
+    for dtype, row_shape in other_columns:
+        shape = (len(ids), *row_shape)
+        columns.append(take_array(arrays, dtype, math.prod(shape)).reshape(shape))
+    return Rows(ids, *columns)
+
+
+def pack_specs(specs: Mapping[str, TableSpec]) -> Header:
+    """Return tables' settings as they go in a header."""
+    return {name: spec.to_dict() for name, spec in specs.items()}
+
+
+def unpack_specs(tables: Header) -> dict[str, TableSpec]:
+    """Return the settings that `pack_specs` was given."""
+    return {name: TableSpec.from_dict(settings) for name, settings in tables.items()}

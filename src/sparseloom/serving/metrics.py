@@ -7,7 +7,7 @@ from typing import Any
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
-from sparseloom.remote.metrics import SECONDS, new_registry
+from sparseloom.remote.metrics import LATENCY_BUCKETS, new_registry
 from sparseloom.serving.reloader import ModelReloader
 
 
@@ -17,7 +17,9 @@ class Metrics:
         own: dict[str, Any] = {"namespace": "sparseloom", "registry": self.registry}
         self.instances = prometheus.Counter("instances", "Instances scored.", **own)
         self._requests = prometheus.Counter("requests", "Requests answered.", ["path", "status"], **own)
-        self._seconds = prometheus.Histogram("request_seconds", "Time to answer.", ["path"], buckets=SECONDS, **own)
+        self._seconds = prometheus.Histogram(
+            "request_seconds", "Time to answer.", ["path"], buckets=LATENCY_BUCKETS, **own
+        )
         self._series: dict[tuple[str, int], tuple[prometheus.Counter, prometheus.Histogram]] = {}
         self.registry.register(self)
 
