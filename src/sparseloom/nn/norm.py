@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from sparseloom.errors import InputError
+from sparseloom.nn.ranks import all_gather
 from sparseloom.store.running_stats import RunningStats, Statistics
 from sparseloom.store.settings import check_float, check_int
 from sparseloom.store.statistics import Doubles, Moments, Summary
@@ -15,15 +16,30 @@ from sparseloom.store.store import Store
 
 
 class GlobalNorm(torch.nn.Module):
-    """weight * (x - mean) / sqrt(variance + eps) + bias, for x of the shape [..., num_features].
+    """Normalizes values by the mean and variance of every example that it has trained on, on any worker.
 
-    In training a batch is first counted and then normalized; `eval()` counts nothing. No gradient flows through the
-    statistics. Beyond `max_count` examples, the older ones fade so that all together count as that many.
+    It gives `weight * (x - mean) / sqrt(variance + eps) + bias`. In training a batch is first counted and then
+    normalized; `eval()` counts nothing. No gradient flows through the statistics. They are in `state_dict()`.
 
-    Workers exchange what they have seen every `sync_every` batches: the ranks of a `torch.distributed` job in step, and
-    others through the `store`, which keeps the statistics under `name`. They are also in `state_dict()`, and
-    `store.save` has every batch that this layer has seen. `sl.train` needs neither setting, as there they travel with
-    every step's gradients.
+    `sl.train` needs neither `sync_every` nor a `store`, as there the statistics travel with every step's gradients.
+
+    Args:
+        num_features: The size of the input's last axis.
+        eps: What is added to the variance.
+        affine: Whether to learn a `weight` and a `bias`.
+        max_count: Beyond this many examples, the older ones fade so that all together count as this many.
+        sync_every: Batches between exchanges with other workers. The ranks of a `torch.distributed` job exchange in
+            step, and others through the `store`.
+        store: A store to keep the statistics in too. `store.save` then has every batch that this layer has seen.
+        name: Their name in that store.
+
+    Examples:
+        >>> import sparseloom as sl
+        >>> norm = sl.nn.GlobalNorm(1)
+        >>> norm(torch.tensor([[10.0], [30.0]])).round(decimals=3).tolist()
+        [[-1.0], [1.0]]
+        >>> norm.statistics.mean.tolist()
+        [20.0]
     """
 
     def __init__(
@@ -38,70 +54,84 @@ class GlobalNorm(torch.nn.Module):
         name: str | None = None,
     ) -> None:
         super().__init__()
-        self.num_features, self.eps = (
-            check_int("num_features", num_features, 1, 1 << 24),
-            check_float("eps", eps, least=1e-30),
-        )
+        self.num_features = check_int("num_features", num_features, 1, 1 << 24)
+        self.eps = check_float("eps", eps, least=1e-30)
         self.max_count = None if max_count is None else check_int("max_count", max_count, 1, 2**53)
         if (store is None) != (name is None) or not isinstance(store, Store | None):
             raise InputError("To keep GlobalNorm's statistics in a store, give both the store and a name for them.")
-        stored = None if store is None or name is None else Statistics(store, name, num_features, self.max_count)
-        self._tally = RunningStats(num_features, check_int("sync_every", sync_every, 1, 2**53), self.max_count, stored)
+
+        stored = None
+        if store is not None and name is not None:
+            stored = Statistics(store, name, num_features, self.max_count)
+        sync_every = check_int("sync_every", sync_every, 1, 2**53)
+        self._stats = RunningStats(num_features, sync_every, self.max_count, stored)
         self.weight = torch.nn.Parameter(torch.ones(num_features)) if affine else None
         self.bias = torch.nn.Parameter(torch.zeros(num_features)) if affine else None
 
     @property
     def statistics(self) -> Summary:
-        """`examples`, `mean` and `variance`, each float64 [num_features]."""
-        return Summary(*self._tally.read())
+        """The `examples`, `mean` and `variance` so far, each float64 [num_features]."""
+        return Summary(*self._stats.read())
 
     def sync(self) -> None:
         """Exchange statistics now. Under `torch.distributed`, every rank calls this."""
-        self._tally.sync(_gatherer())
+        self._stats.sync(_gather_if_distributed())
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON file with `count`, and for each feature its `mean`, `variance`, `sum` and `sum_of_squares`."""
         self.statistics.export(path)
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
+        """Return the normalized `values`, which have the shape [..., num_features]."""
         if values.shape[-1:] != (self.num_features,):
             raise InputError(f"GlobalNorm takes [..., {self.num_features}] values, not {list(values.shape)}.")
-        moments = self._tally.observe(self._measure(values), _gatherer()) if self.training else self._tally.read()
-        scale = 1 / np.sqrt(np.where(moments.examples > 0, moments.variance + self.eps, 1))
+        if self.training:
+            moments = self._stats.observe(self._moments_of(values), _gather_if_distributed())
+        else:
+            moments = self._stats.read()
+
         # The mean is taken off in two parts, since float32 holds a million only to the nearest sixteenth.
-        coarse = moments.mean.astype(np.float32)
-        kind = torch.promote_types(values.dtype, torch.float32)
-        high, low, factor = torch.from_numpy(np.stack([coarse, moments.mean - coarse, scale])).to(values.device, kind)
-        result: torch.Tensor = (values - high - low) * factor
+        rounded_mean = moments.mean.astype(np.float32)
+        inverse_std = 1 / np.sqrt(np.where(moments.examples > 0, moments.variance + self.eps, 1))
+        constants = torch.from_numpy(np.stack([rounded_mean, moments.mean - rounded_mean, inverse_std]))
+        mean_high, mean_low, scale = constants.to(values.device, torch.promote_types(values.dtype, torch.float32))
+
+        result: torch.Tensor = (values - mean_high - mean_low) * scale
         if self.weight is not None and self.bias is not None:
             result = result * self.weight + self.bias
         return result
 
-    def _measure(self, values: torch.Tensor) -> Moments:
-        rows = values.detach().reshape(-1, self.num_features).double()
-        if not len(rows):
+    def _moments_of(self, values: torch.Tensor) -> Moments:
+        examples = values.detach().reshape(-1, self.num_features).double()
+        if not len(examples):
             return Moments.none(self.num_features)
-        mean = rows.mean(dim=0)
-        return Moments.checked(len(rows), *torch.stack([mean, (rows - mean).square_().mean(dim=0)]).numpy(force=True))
+        mean = examples.mean(dim=0)
+        variance = (examples - mean).square_().mean(dim=0)
+        on_host = torch.stack([mean, variance]).numpy(force=True)  # One copy from a GPU.
+        return Moments.checked(len(examples), on_host[0], on_host[1])
 
     def get_extra_state(self) -> torch.Tensor:
-        return torch.from_numpy(self._tally.state())
+        """Return the statistics for `state_dict()`."""
+        return torch.from_numpy(self._stats.state())
 
     def set_extra_state(self, state: torch.Tensor) -> None:
+        """Take the statistics from `load_state_dict()`."""
         if state.shape not in ((3, self.num_features), (7, self.num_features)):
             raise InputError(f"GlobalNorm has {self.num_features} features, and the saved one had {state.shape[-1]}.")
-        self._tally.load_state(state.numpy(force=True).astype(np.float64), in_step=_gatherer() is not None)
+        self._stats.load_state(state.numpy(force=True).astype(np.float64), in_step=_is_distributed())
 
     def extra_repr(self) -> str:
         return f"{self.num_features}, eps={self.eps}, max_count={self.max_count}"
 
 
-def _gatherer() -> Callable[[Doubles], list[Doubles]] | None:
-    return _gather if dist.is_available() and dist.is_initialized() else None
+def use_running_stats(norm: GlobalNorm, stats: RunningStats) -> None:
+    """Have a layer count its batches in `stats` from now on, as the trainer does to keep slices apart."""
+    norm._stats = stats
 
 
-def _gather(array: Doubles) -> list[Doubles]:
-    mine = torch.from_numpy(array).to("cuda" if dist.get_backend() == "nccl" else "cpu")
-    everyones = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
-    dist.all_gather(everyones, mine)
-    return [each.numpy(force=True) for each in everyones]
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _gather_if_distributed() -> Callable[[Doubles], list[Doubles]] | None:
+    return all_gather if _is_distributed() else None

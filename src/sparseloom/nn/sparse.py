@@ -12,22 +12,36 @@ from sparseloom.store.arguments import as_ids
 from sparseloom.store.settings import check_int
 from sparseloom.store.store import Table
 
-_HOOKED = WeakIdKeyDictionary()
+_hooked_weights = WeakIdKeyDictionary()
+"""The weights that have `_coalesce_gradient` as a hook."""
 
 
-class _OutOfRange(InputError, IndexError):
-    """Also what `torch.nn.Embedding` raises."""
+class _OutOfRangeError(InputError, IndexError):
+    """An id that the layer has no row for. It is an IndexError too, as `torch.nn.Embedding` raises that."""
 
 
 class SparseEmbedding(torch.nn.Module):
-    """Ids of any shape, from 0 to `num_embeddings` - 1, to [*ids.shape, dim].
+    """An embedding of a fixed number of rows, whose gradient has only the rows that were used.
 
     `weight` is an ordinary parameter on any device, drawn from Normal(0, 1). Its gradient is a coalesced sparse tensor:
-    the distinct ids in ascending order, each with the sum over its occurrences. If `deterministic`, that sum is in
-    input order on every device; otherwise a GPU adds in any order.
+    the distinct ids in ascending order, each with the sum over its occurrences.
 
-    With a store's `table`, the rows are the table's and take memory only once trained. There is then no `weight`, and
-    `TableOptimizer` updates them.
+    Args:
+        num_embeddings: The number of rows. Ids run from 0 to `num_embeddings - 1`.
+        dim: The floats in a row.
+        deterministic: Whether an id's gradients are summed in input order on every device. Otherwise a GPU adds in any
+            order.
+        table: A store's table to keep the rows in, where they take memory only once trained. There is then no `weight`,
+            and `TableOptimizer` updates them.
+        device: Where `weight` is made.
+        dtype: The type of `weight`.
+
+    Examples:
+        >>> import sparseloom as sl
+        >>> items = sl.nn.SparseEmbedding(1000, 4)
+        >>> items(torch.tensor([7, 3, 7])).sum().backward()
+        >>> items.weight.grad.indices().tolist()
+        [[3, 7]]
     """
 
     def __init__(
@@ -45,7 +59,8 @@ class SparseEmbedding(torch.nn.Module):
         self.dim = check_int("dim", dim, 1, 1 << 24)
         if not isinstance(deterministic, bool):
             raise InputError(f"deterministic must be True or False, not {deterministic!r}. A table is given as table=.")
-        self.deterministic, self.stored = deterministic, None if table is None else Embedding(table)
+        self.deterministic = deterministic
+        self.stored = None if table is None else Embedding(table)
         if table is None:
             self.weight = torch.nn.Parameter(torch.randn(self.num_embeddings, self.dim, device=device, dtype=dtype))
         elif table.dim != dim:
@@ -54,25 +69,29 @@ class SparseEmbedding(torch.nn.Module):
             raise InputError("A table has its own dtype, and its rows come back on the ids' device. Leave both out.")
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        ids = self._checked(ids)
+        """Return the rows, [*ids.shape, dim], of ids of any shape."""
+        ids = self._checked_ids(ids)
         if self.stored is not None:
             return self.stored.forward(ids)
         weight = self.weight
-        if weight.requires_grad and weight.is_leaf and weight not in _HOOKED:  # Here, since a copy loses its hooks.
-            _HOOKED[weight] = weight.register_post_accumulate_grad_hook(_coalesce)  # type: ignore[no-untyped-call]
+        # Not in __init__, since a copy of a weight loses its hooks.
+        if weight.requires_grad and weight.is_leaf and weight not in _hooked_weights:
+            hook = weight.register_post_accumulate_grad_hook(_coalesce_gradient)  # type: ignore[no-untyped-call]
+            _hooked_weights[weight] = hook
         rows: torch.Tensor = _Gather.apply(weight, ids.to(weight.device), self.deterministic)  # type: ignore[no-untyped-call]
         return rows
 
-    def _checked(self, ids: Any) -> torch.Tensor:
+    def _checked_ids(self, ids: Any) -> torch.Tensor:
         if not isinstance(ids, torch.Tensor):
             ids = torch.from_numpy(as_ids(ids).view("int64"))
         if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
             raise InputError(f"ids must be integers, not {ids.dtype}.")
         signed: torch.Tensor = ids.long()
-        wrong = (signed < 0) | (signed >= self.num_embeddings)
-        if wrong.any():  # On a GPU, the look-up itself would fail later and leave the device unusable.
-            raise _OutOfRange(
-                f"The id {ids.reshape(-1)[int(wrong.reshape(-1).nonzero()[0])].item()} is out of range: this layer has "
+        out_of_range = (signed < 0) | (signed >= self.num_embeddings)
+        if out_of_range.any():  # On a GPU, the look-up itself would fail later and leave the device unusable.
+            position = int(out_of_range.reshape(-1).nonzero()[0])
+            raise _OutOfRangeError(
+                f"The id {ids.reshape(-1)[position].item()} is out of range: this layer has "
                 f"the ids 0 to {self.num_embeddings - 1}. For raw ids, use sl.nn.Embedding."
             )
         return signed
@@ -81,30 +100,40 @@ class SparseEmbedding(torch.nn.Module):
         return f"{self.num_embeddings}, {self.dim}, deterministic={self.deterministic}"
 
 
-def _coalesce(weight: torch.Tensor) -> None:
-    """Autograd forgets that a gradient is coalesced when it stores it, and may repeat rows when it adds two."""
+def _coalesce_gradient(weight: torch.Tensor) -> None:
+    """Coalesce a gradient again. Autograd forgets that it was when it stores it, and may repeat rows in adding two."""
     if weight.grad is not None and weight.grad.is_sparse:
         weight.grad = weight.grad.coalesce()
 
 
 class _Gather(torch.autograd.Function):
+    """`weight[ids]`, with a coalesced sparse gradient."""
+
     @staticmethod
     def forward(ctx: Any, weight: torch.Tensor, ids: torch.Tensor, deterministic: bool) -> torch.Tensor:
         ctx.save_for_backward(ids)
-        ctx.shape, ctx.deterministic = weight.shape, deterministic
+        ctx.weight_shape = weight.shape
+        ctx.deterministic = deterministic
         return torch.nn.functional.embedding(ids, weight).detach()  # Not a view, so that it may be changed in place.
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        ids, dim = ctx.saved_tensors[0].reshape(-1), ctx.shape[1]
+        ids = ctx.saved_tensors[0].reshape(-1)
+        dim = ctx.weight_shape[1]
         terms = gradient.reshape(-1, dim).to(torch.promote_types(gradient.dtype, torch.float32))
         if ctx.deterministic and len(ids):
-            ascending, order = ids.sort(stable=True)
-            distinct, counts = ascending.unique_consecutive(return_counts=True)
+            sorted_ids, order = ids.sort(stable=True)
+            unique_ids, counts = sorted_ids.unique_consecutive(return_counts=True)
             sums = torch.segment_reduce(terms[order], "sum", lengths=counts, unsafe=True)  # One thread adds up a run.
         else:
-            distinct, places = ids.unique(return_inverse=True)
-            sums = terms.new_zeros(len(distinct), dim).index_add_(0, places, terms)
-        parts = (distinct[None], sums.to(gradient.dtype), ctx.shape)
-        return torch.sparse_coo_tensor(*parts, is_coalesced=True, check_invariants=False), None, None
+            unique_ids, inverse_indices = ids.unique(return_inverse=True)
+            sums = terms.new_zeros(len(unique_ids), dim).index_add_(0, inverse_indices, terms)
+        grad_weight = torch.sparse_coo_tensor(
+            indices=unique_ids[None],
+            values=sums.to(gradient.dtype),
+            size=ctx.weight_shape,
+            is_coalesced=True,
+            check_invariants=False,
+        )
+        return grad_weight, None, None

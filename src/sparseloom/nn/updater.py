@@ -13,12 +13,31 @@ from sparseloom.store.settings import check_int
 from sparseloom.store.store import DenseParameter, Store, backend_of, declare_dense
 from sparseloom.store.unique_ids import SparseGradients
 
+_MAX_CACHED_GROUPS = 64  # A mixture of experts may touch other parameters in every batch.
+
 
 class RemoteUpdater:
     """Takes the place of a `torch.optim` optimizer. The store applies each worker's gradients as they arrive.
 
-    The parameters are stored under their names in the model, after `prefix`, and are split across the shards by row.
-    `optimizer` is from `sl.optim`; by default it is Adam, or what the stored parameters have.
+    Args:
+        model: The module whose dense parameters are trained. They are split across the shards by row.
+        store: The store that all the workers share, as from `sl.connect`.
+        optimizer: One from `sl.optim`. By default it is Adam, or what the stored parameters have.
+        prefix: What comes before each parameter's name in the model, to make its name in the store.
+
+    Examples:
+        >>> import sparseloom as sl
+        >>> model = torch.nn.Linear(4, 1)
+        >>> updater = sl.nn.RemoteUpdater(model, sl.Store(), sl.optim.SGD(lr=0.1))
+        >>> updater.init()
+        True
+        >>> updater.start_pass()
+        >>> for batch in torch.randn(10, 32, 4):
+        ...     updater.start_batch(len(batch))
+        ...     loss = model(batch).square().mean()
+        ...     loss.backward()
+        ...     updater.finish_batch(loss)
+        >>> mean_loss = updater.finish_pass()
     """
 
     def __init__(
@@ -33,13 +52,15 @@ class RemoteUpdater:
         }
         if not self._parameters:
             raise InputError("The model has no dense parameters to update.")
-        self._store, self._optimizer = store, optimizer
+        self.lock = guards.Lock()
+        self._store = store
+        self._optimizer = optimizer
         self._stored: dict[str, DenseParameter] = {}
         self._groups: dict[tuple[str, ...], DenseGroup] = {}
         self._batch_sizes: dict[int, int] = {}
         """By thread, the size of the batch that it has started."""
-        self.lock = guards.Lock()
-        self._examples, self._cost = 0, 0.0
+        self._pass_examples = 0
+        self._pass_cost = 0.0
 
     def init(self) -> bool:
         """Give the store this model's parameters unless it has some already, then load the store's.
@@ -47,22 +68,23 @@ class RemoteUpdater:
         Every worker calls this, and it returns True for the one whose values were taken. So a late or restarted worker
         joins at the present state and never resets it.
         """
-        values = {name: each.detach().float().cpu().numpy() for name, each in self._parameters.items()}
-        stored, first = declare_dense(self._store, values, self._optimizer)
+        values = {name: parameter.detach().float().cpu().numpy() for name, parameter in self._parameters.items()}
+        stored, is_first = declare_dense(self._store, values, self._optimizer)
         self._stored = dict(zip(values, stored, strict=True))
-        self._receive()
-        return first
+        self._pull_parameters()
+        return is_first
 
     @guards.locked
     def start_pass(self) -> None:
         """Begin a pass over the data, from the store's present parameters."""
-        self._receive()
-        self._examples, self._cost = 0, 0.0
+        self._pull_parameters()
+        self._pass_examples = 0
+        self._pass_cost = 0.0
 
     @guards.locked
     def start_batch(self, size: int) -> None:
         """Begin a batch of `size` examples, with no gradients."""
-        self._group(tuple(self._parameters))
+        self._check_initialized()
         self._batch_sizes[threading.get_ident()] = check_int("The batch's size", size, 0, 2**63)
         for parameter in self._parameters.values():
             parameter.grad = None
@@ -73,38 +95,54 @@ class RemoteUpdater:
         size = self._batch_sizes.pop(threading.get_ident(), None)
         if size is None:
             raise InputError("Call start_batch before finish_batch.")
-        updates = []
+        gradients = []
         if size:
-            value = float(cost.detach() if isinstance(cost, torch.Tensor) else cost)
-            if not math.isfinite(value):
-                raise NonFiniteError(f"The cost is {value}. Nothing was changed.")
-            if gradients := {name: each.grad for name, each in self._parameters.items() if each.grad is not None}:
-                group = self._group(tuple(gradients))
-                flat = group.join([each.to_dense().float().numpy(force=True) for each in gradients.values()])
-                updates.append(SparseGradients(group.unique_ids, flat))
-            self._examples, self._cost = self._examples + size, self._cost + size * value
-        backend_of(self._store).push(updates)
-        self._receive()
+            if isinstance(cost, torch.Tensor):
+                cost = cost.detach()
+            mean_cost = float(cost)
+            if not math.isfinite(mean_cost):
+                raise NonFiniteError(f"The cost is {mean_cost}. Nothing was changed.")
+            gradients = self._gradients()
+            self._pass_examples += size
+            self._pass_cost += size * mean_cost
+        backend_of(self._store).push(gradients)
+        self._pull_parameters()
 
     @guards.locked
     def finish_pass(self) -> float:
         """End the pass with the store's present parameters, and return this worker's mean cost an example."""
-        self._receive()
-        return self._cost / self._examples if self._examples else math.nan
+        self._pull_parameters()
+        if not self._pass_examples:
+            return math.nan
+        return self._pass_cost / self._pass_examples
 
-    def _group(self, names: tuple[str, ...]) -> DenseGroup:
-        if not self._stored:
-            raise InputError("Call init first.")
-        if names not in self._groups:
-            if len(self._groups) > 64:  # A mixture of experts may touch other parameters in every batch.
-                self._groups.clear()
-            self._groups[names] = DenseGroup([self._stored[name] for name in names])
-        return self._groups[names]
+    def _gradients(self) -> list[SparseGradients]:
+        """Return the gradients of those parameters that have one, as a push takes them."""
+        arrays = {}
+        for name, parameter in self._parameters.items():
+            if parameter.grad is not None:
+                arrays[name] = parameter.grad.to_dense().float().numpy(force=True)
+        if not arrays:
+            return []
+        group = self._group(tuple(arrays))
+        return [SparseGradients(group.unique_ids, group.join(list(arrays.values())))]
 
     @guards.locked
-    def _receive(self) -> None:
+    def _pull_parameters(self) -> None:
         group = self._group(tuple(self._parameters))
         [values] = backend_of(self._store).pull([group.unique_ids], True)
         with torch.no_grad():
             for parameter, value in zip(self._parameters.values(), group.split(values), strict=True):
                 parameter.copy_(torch.from_numpy(value))
+
+    def _group(self, names: tuple[str, ...]) -> DenseGroup:
+        self._check_initialized()
+        if names not in self._groups:
+            if len(self._groups) > _MAX_CACHED_GROUPS:
+                self._groups.clear()
+            self._groups[names] = DenseGroup([self._stored[name] for name in names])
+        return self._groups[names]
+
+    def _check_initialized(self) -> None:
+        if not self._stored:
+            raise InputError("Call init first.")

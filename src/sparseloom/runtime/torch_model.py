@@ -20,7 +20,7 @@ from sparseloom.kernels import parallel
 from sparseloom.models.catalog import BUILT_IN, ModelContext, ModelFn
 from sparseloom.models.features import Columns, Matrix
 from sparseloom.models.shapes import width
-from sparseloom.nn.norm import GlobalNorm
+from sparseloom.nn.norm import GlobalNorm, use_running_stats
 from sparseloom.repro import seeds
 from sparseloom.runtime import module_checks, rng
 from sparseloom.runtime.base import Gradients, Outputs, Slices, StatisticsSpec
@@ -204,7 +204,7 @@ class _SliceTally(RunningStats):
     def __init__(self, norm: GlobalNorm) -> None:
         super().__init__(norm.num_features, 1, norm.max_count, None)
         self.watched, self._local = StatisticsSpec(norm.num_features, norm.max_count), threading.local()
-        norm._tally = self
+        use_running_stats(norm, self)
 
     @property
     def seen(self) -> Moments:
