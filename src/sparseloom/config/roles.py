@@ -2,8 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Mapping, Sequence
-
-import numpy as np
+from functools import partial
 
 from sparseloom import notices
 from sparseloom.config.features import NO_PADDING, declared_form, missing_words
@@ -18,14 +17,13 @@ from sparseloom.data.formats.options import Options
 from sparseloom.data.joins import Join, SideFile, parse_join
 from sparseloom.data.options import Role, Task
 from sparseloom.data.profiling.cell_forms import Form
+from sparseloom.data.profiling.column_names import plain_name
 from sparseloom.data.profiling.column_stats import ColumnStats
-from sparseloom.data.profiling.left_out import plain_name, what_it_holds
-from sparseloom.data.profiling.sample import ColumnSample
+from sparseloom.data.profiling.left_out import find_left_out
 from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
 
-_FIRST_ROWS = 2048
 _SECOND_LABEL = "a label's name"
 
 
@@ -143,14 +141,8 @@ class Roles:
         names = [name for name in self._unnamed() if name not in self._joined]
         if not names:
             return {}
-        head = IndexedDataset.head(self._source, names, _FIRST_ROWS)
-        chunks = list(head.take(np.arange(len(head)), names))
         partitions = {name.casefold() for each in self._source.readers for name in each.partitions}
-        contents = {
-            name: content
-            for name in names
-            if (content := what_it_holds(name, ColumnSample.of(chunks, name), name.casefold() in partitions))
-        }
+        contents = find_left_out(partial(IndexedDataset.head, self._source), names, partitions)
         # With nothing else to learn from, they must be meant.
         return contents if len(contents) < len(self.features) else {}
 

@@ -19,7 +19,8 @@ from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.join_checks import check_matches
 from sparseloom.data.joins import SideFile, source_columns
 from sparseloom.data.options import Role
-from sparseloom.data.profiling.column_checks import LateFractions, check_features, check_label
+from sparseloom.data.profiling.column_checks import LateFractions, check_features
+from sparseloom.data.profiling.label_checks import check_label
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler
 from sparseloom.data.schema import Label, Schema
 from sparseloom.data.source import Source
@@ -180,7 +181,7 @@ class DataPreparer:
             if self.roles.declared_task(label.name) is not None:
                 continue
             try:
-                check_label(label, survey.stats[label.name], rows)
+                check_label(label, survey.stats[label.name], rows, is_daily=bool(self._job.days))
             except InputError as error:
                 if is_whole or not self._glance or self._job.no_shuffle:
                     raise

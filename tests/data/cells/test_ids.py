@@ -170,7 +170,7 @@ def test_buckets_agree_with_searchsorted(count):
 
 @pytest.mark.parametrize("values", [[0] * 999 + [5], [0] + [5] * 999], ids=["rare top", "rare bottom"])
 def test_a_common_value_gets_a_bucket_to_itself(values):
-    assert profiler.edges(np.array(values, np.float32), 10) == (0,)
+    assert profiler.bucket_edges(np.array(values, np.float32), 10) == (0,)
 
 
 def test_encoded_rows_keep_their_bags_through_taking_cutting_and_joining():

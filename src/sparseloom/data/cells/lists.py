@@ -51,7 +51,7 @@ def split_text(text: pa.Array, separator: str, brackets: str, most_items: int) -
 
 
 def is_printed(text: pa.Array, brackets: str) -> Array:
-    """DecimalSeparator the cells that are enclosed in this pair of brackets."""
+    """Mark the cells that are enclosed in this pair of brackets."""
     if not brackets:
         return np.zeros(len(text), bool)
     marks = may_start_with(text, (brackets,))

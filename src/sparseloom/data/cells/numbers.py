@@ -55,7 +55,7 @@ def numbers(
     if styles is not None:
         raise_if_any(styles == TEXT, if_text, advice)
         if (unclear := styles == UNCLEAR).any():
-            decimal_separator = decimal_separator or implied_mark(
+            decimal_separator = decimal_separator or implied_decimal_separator(
                 bool((styles == DECIMAL_COMMA).any()), bool((styles == GROUPED).any())
             )
             if decimal_separator is None:
@@ -69,8 +69,8 @@ def numbers(
     return values.astype(np.float32)
 
 
-def implied_mark(decimal_commas: bool, grouping_commas: bool) -> DecimalSeparator | None:
-    return None if decimal_commas == grouping_commas else "," if decimal_commas else "."
+def implied_decimal_separator(has_decimal_commas: bool, has_thousands_commas: bool) -> DecimalSeparator | None:
+    return None if has_decimal_commas == has_thousands_commas else "," if has_decimal_commas else "."
 
 
 def to_numbers(array: pa.Array, *, truths: bool = False, rules: CellRules = DEFAULT_RULES) -> Numbers:
@@ -107,7 +107,8 @@ def _parse(array: pa.Array, truths: bool, rules: CellRules) -> tuple[Array, Arra
     words = lower_case(array)
     missing = pc.is_in(words, pa.array(rules.missing_numbers, words.type))
     if rules.units:
-        unit = "|".join(map(re.escape, rules.units))
+        longest_first = sorted(rules.units, key=len, reverse=True)  # Or "rs" would leave the point of "rs.".
+        unit = "|".join(map(re.escape, longest_first))
         words = pc.replace_substring_regex(words, rf"^([+-]?)(?:{unit}){GAP}|{GAP}(?:{unit})$", r"\1")
     words = without_thousands_marks(_in_ascii_digits(words), _SPACED)
     for pattern, digit in _TRUTHS.items() if truths else ():
@@ -192,6 +193,11 @@ def as_text(array: pa.Array) -> pa.Array:
         if pa.types.is_timestamp(kind) or pa.types.is_time(kind):  # The unit that it is stored in must not show.
             array = pc.replace_substring_regex(array, r"(?:\.0+|(\.\d*[1-9])0+)(\D.*)?$", r"\1\2")
     return array.fill_null("") if array.null_count else array
+
+
+def as_large_text(array: pa.Array) -> pa.Array:
+    """Return `as_text` in one type for every column. Bytes that aren't UTF-8 pass unchecked."""
+    return as_text(array).cast(pa.large_binary()).view(pa.large_string())
 
 
 def _uuids_as_text(array: pa.Array) -> pa.Array:

@@ -83,7 +83,7 @@ def has_only_digits(array: pa.Array) -> bool:
 
 
 def is_among(text: pa.Array, words: tuple[str, ...]) -> NDArray[np.bool_]:
-    """DecimalSeparator the cells that are one of these lower-case words, in any case."""
+    """Mark the cells that are one of these lower-case words, in any case."""
     marks = may_start_with(text, words)
     if marks.any():
         marks[marks] = pc.is_in(lower_case(text.filter(marks)), pa.array(words, pa.large_string()))
@@ -91,7 +91,7 @@ def is_among(text: pa.Array, words: tuple[str, ...]) -> NDArray[np.bool_]:
 
 
 def may_start_with(text: pa.Array, words: tuple[str, ...]) -> NDArray[np.bool_]:
-    """DecimalSeparator the cells whose first byte is a word's, or a space. That clears most columns at little cost."""
+    """Mark the cells whose first byte is a word's, or a space. That clears most columns at little cost."""
     content, bounds = buffers(text)
     if not len(content):
         return np.zeros(len(text), bool)

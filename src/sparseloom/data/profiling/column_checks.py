@@ -1,10 +1,10 @@
-"""Columns that can be read, but perhaps not as their owner means them.
+"""Features that can be read, but perhaps not as their owner means them.
 
 What would give a wrong model is refused. What only the user can judge draws a warning.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 
 import numpy as np
@@ -20,108 +20,103 @@ from sparseloom.data.cells.spellings import fold, has_only_digits
 from sparseloom.data.formats.arrow_types import is_list
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.profiling import list_guesses
+from sparseloom.data.profiling.column_names import names_a_version
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler
 from sparseloom.data.profiling.sample import ColumnSample, commonest, count_distinct, quoted, share
-from sparseloom.data.schema import Feature, Label, Schema
+from sparseloom.data.schema import Feature, Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 
-_TOO_FEW = 100
+_FEWEST_CELLS_JUDGED = 100
 _NEARLY_ALL = 0.8
 _FEW_NUMBERS = 20
 _FEW_WORDS = 8
-_MOST_WORDS_COMPARED = 500
-
-
-def check_label(label: Label, facts: ColumnStats, rows: str) -> None:
-    """Refuse a label that nothing can be learned from, or whose task is unclear. `rows` says which were counted."""
-    if label.positive is None:
-        values = {facts.lowest, facts.highest} if facts["number"] else set()
-        only = f"{facts.lowest:g}" if len(values) == 1 else None
-    else:
-        words = [word for word in facts.words if word == label.negative or word not in label.rules.missing_numbers]
-        words = [word for word in words if word]
-        only = f'"{words[0]}"' if len(words) == 1 else None
-    if only is not None:
-        raise InputError(
-            f'The label "{label.name}" has only one value, {only}, in {rows}, so there is nothing to tell apart. '
-            "Training needs negatives as well as positives: add the missing kind of rows, such as items that were "
-            f"shown and not chosen. To train on one value all the same, pass --task {label.task}."
-        )
-    if label.positive is None and label.task == "regression" and _is_binary_with_strays(facts):
-        raise InputError(
-            f'The label "{label.name}" is binary in most rows, but {facts.strays:,} of {facts["number"]:,} have other '
-            "numbers. If those are faults, fix them, or pass --task binary with --on-bad-rows skip. To predict the "
-            "number, pass --task regression."
-        )
-
-
-def _is_binary_with_strays(facts: ColumnStats) -> bool:
-    """An amount that is mostly 0 is now and then 1 by chance, so ones must be common beside the strays."""
-    has_negatives = facts["zero"] or facts["minus one"]
-    return bool(has_negatives and 2 * facts.strays < facts["number"] and 10 * facts["one"] >= facts.strays)
+_MAX_WORDS_COMPARED = 500
+_ONE_OR_TWO_IDS = r"^(0|[1-9]\d*)(,(0|[1-9]\d*))?$"
 
 
 def check_features(
-    schema: Schema, survey: Profiler, samples: Mapping[str, ColumnSample], guessed: Collection[str], seed: int
+    schema: Schema, profiler: Profiler, samples: Mapping[str, ColumnSample], guessed: Collection[str], seed: int
 ) -> None:
-    """Refuse or warn of each feature that may be misread. `guessed` names those whose role came from the data."""
+    """Refuse or warn of each feature that may be misread.
+
+    Args:
+        schema: The features, with their roles.
+        profiler: One that has collected the columns' statistics.
+        samples: A sample of each feature's cells.
+        guessed: The features whose role came from the data.
+        seed: The seed of a larger sample, should one be needed.
+    """
+    guessed_ids = []
     for feature in schema.features:
         sample = samples[feature.name]
+        is_guessed = feature.name in guessed
         if feature.role in ("multi", "sequence"):
-            _check_lists(feature, sample, feature.name in guessed)
-        elif feature.name in guessed and feature.role == "numeric":
-            _check_numeric(feature, sample, survey)
-        elif feature.name in guessed and feature.role == "categorical":
-            _check_categorical(feature, sample, survey)
+            _check_lists(feature, sample, is_guessed)
+        elif is_guessed and feature.role == "numeric":
+            _check_numeric(feature, sample, profiler)
+        elif is_guessed and feature.role == "categorical":
+            _check_categorical(feature, sample, profiler)
+            guessed_ids.append(feature)
         if feature.role == "categorical" and sample.has_text:
             _check_spellings(feature, sample.cells)
 
-    suspects = [
-        feature
-        for feature in schema.features
-        if feature.role == "categorical" and feature.name in guessed
-        if _are_nearly_all_distinct(len(samples[feature.name].cells), count_distinct(samples[feature.name].cells))
-    ]
-    if suspects:  # The small sample clears most columns, and a large one judges the rest.
-        chunks = survey.sample([feature.name for feature in suspects], SAMPLE_ROWS, seed)
-        suspects = _nearly_all_distinct(suspects, chunks, survey)
-    if suspects:
-        notices.warn(
-            f"The values of {quoted(feature.name for feature in suspects)} are nearly all distinct, so little can be "
-            "learned from them as ids. Name such a column in --ignore, in --numeric if it is a quantity, or in "
-            "--categorical if its ids will come again."
-        )
+    if schema.decimal is None:
+        _note_commas_that_may_join_ids(profiler, samples, guessed)
+    _check_ids_recur(guessed_ids, profiler, samples, seed)
 
 
-def _check_numeric(feature: Feature, sample: ColumnSample, survey: Profiler) -> None:
-    facts = survey.stats.get(feature.name)
-    if facts is None or facts.read_as != "undecided":
+def _check_numeric(feature: Feature, sample: ColumnSample, profiler: Profiler) -> None:
+    stats = profiler.stats.get(feature.name)
+    if stats is None or stats.read_as != "undecided":
         return
-    others_have_commas = any(other["decimal comma"] for other in survey.stats.values() if other.role(None) == "numeric")
-    if others_have_commas and sample.has_text and share(sample.cells, r"^-?([1-9]\d{0,2}\.\d{3}|\d{1,3})$") == 1:
+
+    may_be_thousands = sample.has_text and share(sample.cells, r"^-?([1-9]\d{0,2}\.\d{3}|\d{1,3})$") == 1
+    if may_be_thousands and _columns_with_decimal_commas(profiler):
+        where = profiler.locate(stats.first_examples["number"])
         raise InputError(
-            f'{survey.locate(facts.firsts["number"])}: the points in column "{feature.name}" may mark thousands, as '
-            "other columns have decimal commas. Save the numbers without thousands marks, or if these are fractions, "
-            "name the column in --numeric."
+            f'{where}: the points in column "{feature.name}" may mark thousands, as other columns have decimal commas. '
+            "Save the numbers without thousands marks, or if these are fractions, name the column in --numeric."
         )
-    if 0 < 100 * facts["fraction"] < facts["number"]:
+    if 0 < 100 * stats["fraction"] < stats["number"]:
+        where = profiler.locate(stats.first_examples["fraction"])
         notices.warn(
-            f'"{feature.name}" is taken as numeric for only {facts["fraction"]:,} fraction(s), the first at '
-            f"{survey.locate(facts.firsts['fraction'])}. Say which it is with --numeric or --categorical."
+            f'"{feature.name}" is taken as numeric for only {stats["fraction"]:,} fraction(s), the first at {where}. '
+            "Say which it is with --numeric or --categorical."
         )
 
 
-def _check_categorical(feature: Feature, sample: ColumnSample, survey: Profiler) -> None:
-    name, facts = feature.name, survey.stats[feature.name]
-    if not (facts["number"] or facts["text"]):
-        notices.warn(
-            f'"{name}" is blank in the {survey.rows:,} rows that were looked at, so nothing is learned from it yet.'
+def _columns_with_decimal_commas(profiler: Profiler) -> list[str]:
+    return [name for name, stats in profiler.stats.items() if stats["decimal comma"] and stats.role(None) == "numeric"]
+
+
+def _note_commas_that_may_join_ids(
+    profiler: Profiler, samples: Mapping[str, ColumnSample], guessed: Collection[str]
+) -> None:
+    """Say that `8,24` is read as one number, unless a cell such as `8,05` or a flag shows that commas mark decimals."""
+    names = _columns_with_decimal_commas(profiler)
+    if not all(name in guessed and share(samples[name].cells, _ONE_OR_TWO_IDS) > 0.9 for name in names):
+        return
+    if any(share(samples[name].cells, r",0\d") for name in names):
+        return
+    for name in names:
+        notices.note(
+            f'The commas in "{name}" are read as decimal marks. If they join ids, name it in --multi. If not, pass '
+            "--decimal , to say so."
         )
-    elif facts["fraction"] and facts["text"]:
-        _check_words_among_fractions(feature, sample.cells, survey.locate(facts.firsts["text"]))
-    elif facts["text"] and _may_be_lists_of_words(feature, sample):
+
+
+def _check_categorical(feature: Feature, sample: ColumnSample, profiler: Profiler) -> None:
+    name = feature.name
+    stats = profiler.stats[name]
+    if not (stats["number"] or stats["text"]):
+        notices.warn(
+            f'"{name}" is blank in the {profiler.rows:,} rows that were looked at, so nothing is learned from it yet.'
+        )
+    elif stats["fraction"] and stats["text"]:
+        _check_words_among_fractions(feature, sample.cells, profiler.locate(stats.first_examples["text"]))
+    elif stats["text"] and _may_be_lists_of_words(feature, sample):
         notices.warn(
             f'Each cell of "{name}" is read as one id, but its words may be lists. If they are, name it in --multi '
             "and pass --separator ' '. If not, name it in --categorical."
@@ -129,7 +124,7 @@ def _check_categorical(feature: Feature, sample: ColumnSample, survey: Profiler)
 
 
 def _may_be_lists_of_words(feature: Feature, sample: ColumnSample) -> bool:
-    """Tags make many cells of few words. Names and titles have more words than there are cells."""
+    """Tell tags, which make many cells of few words, from names and titles, which have more words than cells."""
     if not share(sample.cells, " ") or not list_guesses.looks_like_lists(sample, " ", feature.rules):
         return False
     words = sample.lists(" ", feature.rules).items
@@ -137,16 +132,19 @@ def _may_be_lists_of_words(feature: Feature, sample: ColumnSample) -> bool:
 
 
 def _check_words_among_fractions(feature: Feature, cells: pa.Array, where: str) -> None:
-    """Many different fractions are quantities, of which a model would learn nothing as ids."""
+    """Refuse many different fractions as ids. They are quantities, of which a model would learn nothing that way."""
     values, styles = to_numbers(cells, rules=feature.rules)
     words = cells[:0] if styles is None else cells.filter(styles == numbers.TEXT)
-    fractions = values[values > np.floor(values)]
-    if share(words, r"^\d+\.\d+\.\d") > 0.5:  # These are versions.
+    if names_a_version(feature.name) or share(words, r"^\d+\.\d+\.\d") > 0.5:
         return
-    common = commonest(words, _FEW_WORDS + 1)
-    are_quantities = len(np.unique(fractions)) > min(_FEW_NUMBERS, max(_NEARLY_ALL * len(fractions), _FEW_WORDS))
-    if are_quantities and (len(common) <= _FEW_WORDS or len(words) < 0.1 * len(fractions)):
-        such_as = f", such as {quoted(common[:3])}" if common else ""
+
+    fractions = values[values > np.floor(values)]
+    too_many_for_ids = min(_FEW_NUMBERS, max(_NEARLY_ALL * len(fractions), _FEW_WORDS))
+    are_quantities = len(np.unique(fractions)) > too_many_for_ids
+    common_words = commonest(words, _FEW_WORDS + 1)
+    words_are_exceptions = len(common_words) <= _FEW_WORDS or len(words) < 0.1 * len(fractions)
+    if are_quantities and words_are_exceptions:
+        such_as = f", such as {quoted(common_words[:3])}" if common_words else ""
         raise InputError(
             f'{where}: column "{feature.name}" has text among its numbers{such_as}. Name words that mean "no value" '
             "in --missing. To have such rows reported or skipped, name the column in --numeric, or to read it as ids, "
@@ -160,10 +158,11 @@ def _check_words_among_fractions(feature: Feature, cells: pa.Array, where: str) 
 
 
 def _check_lists(feature: Feature, sample: ColumnSample, is_guessed: bool) -> None:
-    name, lists = feature.name, sample.lists(feature.separator, feature.rules)
+    name = feature.name
+    lists = sample.lists(feature.separator, feature.rules)
     if share(lists.items, list_guesses.PAIR) > _NEARLY_ALL:
         notices.warn(f'"{name}" looks like pairs of an id and a weight. If it is, name it in --weighted.')
-    elif not is_guessed and lists.lengths.max(initial=0) <= 1 and share(sample.cells, r"[,;^|] *\w|\w \w") > 0.2:
+    elif not is_guessed and not lists.count_with_several and share(sample.cells, r"[,;^|] *\w|\w \w") > 0.2:
         notices.warn(
             f'No cell of "{name}" has a "{feature.separator}". If its ids are joined otherwise, pass --separator.'
         )
@@ -172,76 +171,99 @@ def _check_lists(feature: Feature, sample: ColumnSample, is_guessed: bool) -> No
 
 def _check_spellings(feature: Feature, cells: pa.Array) -> None:
     """Name words that --fold would make one. They stay apart, as hashes and codes differ by case."""
-    if feature.rules.fold or not 1 < count_distinct(cells) <= _MOST_WORDS_COMPARED:
+    if feature.rules.fold or not 1 < count_distinct(cells) <= _MAX_WORDS_COMPARED:
         return
     if has_only_digits(cells) or not share(cells, "[^-_a-z0-9]"):
         return
+
     spellings = defaultdict(list)
-    for word in commonest(cells, _MOST_WORDS_COMPARED):
+    for word in commonest(cells, _MAX_WORDS_COMPARED):
         spellings[fold(word)].append(word)
     # True and TRUE, for one, are a single id already.
     groups = [words for words in spellings.values() if len(words) > 1 and _count_ids(words, feature) > 1]
     if groups:
-        examples = "; ".join(quoted(words[:4]) for words in groups[:5])
+        first_groups = "; ".join(quoted(words[:4]) for words in groups[:5])
         notices.warn(
             f'In "{feature.name}", {len(groups):,} word(s) are spelled in several ways, each of which is an id of its '
-            f"own: {examples}. To make them one, pass --fold {feature.name}."
+            f"own: {first_groups}. To make them one, pass --fold {feature.name}."
         )
 
 
 def _count_ids(words: list[str], feature: Feature) -> int:
-    return len(np.unique(without_bad_cells(partial(to_id, rules=feature.rules), pa.array(words)).ids))
+    bags = without_bad_cells(partial(to_id, rules=feature.rules), pa.array(words))
+    return len(np.unique(bags.ids))
 
 
-def _nearly_all_distinct(features: list[Feature], chunks: Iterable[Chunk], survey: Profiler) -> list[Feature]:
-    parts: dict[str, list[Ids]] = {feature.name: [] for feature in features}
-    for chunk in chunks:
-        for feature in features:
-            with column_errors("column", feature.name, chunk, survey.locate) as array:
-                parts[feature.name].append(to_id(array, feature.rules).ids)
+def _check_ids_recur(
+    features: list[Feature], profiler: Profiler, samples: Mapping[str, ColumnSample], seed: int
+) -> None:
+    """Warn of ids that are nearly all distinct. The small sample clears most columns, and a large one the rest."""
     suspects = []
     for feature in features:
-        ids = np.sort(np.concatenate(parts[feature.name]))
-        if _are_nearly_all_distinct(len(ids), int(np.count_nonzero(np.diff(ids)))):
+        cells = samples[feature.name].cells
+        if _are_nearly_all_distinct(len(cells), count_distinct(cells)):
             suspects.append(feature)
-    return suspects
+    if not suspects:
+        return
+
+    id_parts: dict[str, list[Ids]] = {feature.name: [] for feature in suspects}
+    for chunk in profiler.sample(list(id_parts), SAMPLE_ROWS, seed):
+        for feature in suspects:
+            with column_errors("column", feature.name, chunk, profiler.locate) as cells:
+                id_parts[feature.name].append(to_id(cells, feature.rules).ids)
+
+    names = []
+    for name, parts in id_parts.items():
+        ids = np.sort(np.concatenate(parts))
+        if _are_nearly_all_distinct(len(ids), int(np.count_nonzero(np.diff(ids)))):
+            names.append(name)
+    if names:
+        notices.warn(
+            f"The values of {quoted(names)} are nearly all distinct, so little can be learned from them as ids. Name "
+            "such a column in --ignore, in --numeric if it is a quantity, or in --categorical if its ids will come "
+            "again."
+        )
 
 
-def _are_nearly_all_distinct(cells: int, distinct: int) -> bool:
-    return cells >= _TOO_FEW and distinct >= _NEARLY_ALL * cells
+def _are_nearly_all_distinct(count: int, distinct: int) -> bool:
+    return count >= _FEWEST_CELLS_JUDGED and distinct >= _NEARLY_ALL * count
 
 
 class LateFractions:
-    """Refuses fractions in columns that became ids because the surveyed rows held no other numbers than whole ones."""
+    """A check for fractions in `columns`, which became ids because the profiled examples had only whole numbers."""
 
-    def __init__(self, source: Source, survey: Profiler, guessed: Collection[str]) -> None:
-        self._source, self._rows = source, survey.rows
-        self._rules = {
-            name: facts.rules
-            for name, facts in survey.stats.items()
-            if name in guessed and source.has(name) and facts.read_as == "undecided"
-            if facts.role(survey.decimal_separator(None)) == "categorical" and not facts["fraction"]
-            if 100 * facts["text"] <= facts["number"]
-        }
+    def __init__(self, source: Source, profiler: Profiler, guessed: Collection[str]) -> None:
+        self._source = source
+        self._examples_profiled = profiler.rows
+        decimal_separator = profiler.decimal_separator(None)
+        self._rules = {}
+        for name, stats in profiler.stats.items():
+            if name not in guessed or not source.has(name) or stats.read_as != "undecided":
+                continue
+            has_whole_numbers = not stats["fraction"] and 100 * stats["text"] <= stats["number"]
+            if has_whole_numbers and stats.role(decimal_separator) == "categorical":
+                self._rules[name] = stats.rules
         self.columns = list(self._rules)
 
     def check(self, chunk: Chunk) -> None:
+        """Refuse a chunk that has a fraction in one of the columns."""
         for name, rules in self._rules.items():
-            if name in chunk.batch.schema.names and _may_have_fractions(cells := chunk.batch[name]):
-                facts = ColumnStats("numbers", rules=rules)
-                facts.add(cells, chunk.rows)
-                if facts["fraction"] > facts["text"]:
-                    raise InputError(
-                        f'{self._source.locate(facts.firsts["fraction"])}: column "{name}" has a fraction, but it is '
-                        f"read as ids, since the first {self._rows:,} rows have none. Say which it is with --numeric "
-                        "or --categorical."
-                    )
+            if name not in chunk.batch.schema.names or not _may_have_fractions(chunk.batch[name]):
+                continue
+            stats = ColumnStats("numbers", rules=rules)
+            stats.add(chunk.batch[name], chunk.rows)
+            if stats["fraction"] > stats["text"]:
+                where = self._source.locate(stats.first_examples["fraction"])
+                raise InputError(
+                    f'{where}: column "{name}" has a fraction, but it is read as ids, since the first '
+                    f"{self._examples_profiled:,} rows have none. Say which it is with --numeric or --categorical."
+                )
 
 
 def _may_have_fractions(cells: pa.Array) -> bool:
     """Rule out most columns much more quickly than reading their numbers would."""
     if not is_text(cells.type):
         return bool(pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type) or is_list(cells.type))
-    content, bounds = buffers(cells)
-    text = content[bounds[0] : bounds[-1]].tobytes()
-    return any(mark in text for mark in (b".", b",", b"e", b"E"))
+    content, offsets = buffers(cells)
+    text = content[offsets[0] : offsets[-1]].tobytes()
+    return any(character in text for character in (b".", b",", b"e", b"E"))

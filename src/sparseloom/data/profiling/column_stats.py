@@ -18,108 +18,54 @@ from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
 from sparseloom.data.formats.arrow_types import is_list
 from sparseloom.data.options import DecimalSeparator, Role, Task
 
-_MOST_WORDS = 64
+_MAX_VALUES_PER_CHUNK = 64
+_MAX_VALUES = 1024
 _LARGE_WEIGHT = 32
-
-
-def _is_id_and_weight(kind: pa.DataType) -> bool:
-    """An item and a time are a pair too."""
-    paired = pa.types.is_struct(kind) and kind.num_fields == 2
-    return bool(paired and (pa.types.is_floating(kind[1].type) or kind[1].name in ("weight", "value")))
+_LARGEST_EXACT_FLOAT32 = 2**24
 
 
 @dataclass
 class ColumnStats:
-    """Counts of a column's cells by kind, and the first row of each kind."""
+    """Counts of a column's cells by kind, and the first example of each kind. `stats["text"]` gives a count.
+
+    The cells `3`, ``, `2.5` and `cheap` give:
+
+        counts          {"number": 2, "missing": 1, "fraction": 1, "text": 1}
+        first_examples  {"number": 0, "missing": 1, "fraction": 2, "text": 3}
+
+    The kinds, which overlap, depend on `read_as`:
+
+        numbers    missing, number, fraction, negative, huge, text; by their commas, unclear (1,234), grouped (1,234.5)
+                   and decimal comma (1,5); and beside decimal commas, thousands point (1.234) and decimal point (1.5)
+        undecided  those of numbers, and rounded: an id that has lost digits
+        label      those of numbers, and zero, one, minus one and other
+        words      "word W" for each word W
+        weighted   large weight, which counts items and has no first example
+
+    A cell that can't be read in that way is "unreadable".
+    """
 
     read_as: Literal["undecided", "numbers", "label", "words", "weighted"]
     separator: str = SEPARATOR
     rules: CellRules = DEFAULT_RULES
-    listed: Role | None = None
+    list_role: Role | None = None
     """The role of an undecided column that turns out to hold lists."""
-    counts: dict[str, int] = field(default_factory=dict)
-    firsts: dict[str, int] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+    first_examples: dict[str, int] = field(default_factory=dict)
     words: Counter[str] = field(default_factory=Counter)
+    """How often a label has each of its commonest words."""
+    other_values: dict[float, int] = field(default_factory=dict)
+    """How often a label has each of its commonest numbers besides 0, 1 and -1."""
     lowest: float = math.inf
     highest: float = -math.inf
 
     def __getitem__(self, kind: str) -> int:
-        return self.counts.get(kind, 0)
-
-    def is_settled(self, rows: int) -> bool:
-        return self.read_as == "undecided" and (self.listed is not None or 100 * self["text"] > rows)
-
-    def add(self, array: pa.Array, rows: Ints) -> None:
-        if self.read_as == "undecided" and is_list(array.type):
-            paired = _is_id_and_weight(array.type.value_type)
-            self.listed, self.read_as = ("weighted", "weighted") if paired else ("multi", "undecided")
-            if not paired:
-                return
-        try:
-            if self.read_as == "words":
-                self._add_words(array, rows)
-            elif self.read_as == "weighted":
-                heavy = np.abs(to_weighted(array, self.separator, ",", self.rules)[1]) > _LARGE_WEIGHT
-                self.counts["large weight"] = self["large weight"] + int(heavy.sum())
-            else:
-                self._add_numbers(array, rows)
-        except BadCell as error:  # Such a row is reported or skipped once there is a schema.
-            if not error.may_be_skipped:
-                raise
-            self._count({"unreadable": error.wrong}, rows)
-            self.add(array.filter(~error.wrong), rows[~error.wrong])
-
-    def _count(self, kinds: dict[str, Array], rows: Ints) -> None:
-        for kind, cells in kinds.items():
-            if count := int(np.count_nonzero(cells)):
-                self.counts[kind] = self[kind] + count
-                first = int(rows[cells.argmax()])
-                self.firsts[kind] = min(self.firsts.get(kind, first), first)
-
-    def _add_words(self, array: pa.Array, rows: Ints) -> None:
-        words, codes = to_words(array)
-        counts = np.bincount(codes, minlength=len(words))
-        for code in np.argsort(-counts, kind="stable")[:_MOST_WORDS].tolist():
-            if words[code] in self.words or len(self.words) < 16 * _MOST_WORDS:
-                self.words[words[code]] += int(counts[code])
-                self._count({f"word {words[code]}": codes == code}, rows)
-
-    def _add_numbers(self, array: pa.Array, rows: Ints) -> None:
-        values, styles = to_numbers(array, truths=self.read_as == "label", rules=self.rules)
-        self.lowest = float(np.fmin.reduce(values, initial=self.lowest))
-        self.highest = float(np.fmax.reduce(values, initial=self.highest))
-        number, size = ~np.isnan(values), np.abs(values)
-        kinds = {"missing": ~number, "number": number, "fraction": number & (values != np.floor(values))}
-        kinds |= {"negative": values < 0, "huge": size > LARGEST_NUMBER}
-        if self.read_as == "label":
-            kinds |= {"zero": values == 0, "one": values == 1, "minus one": values == -1}
-            kinds["other"] = number & (size != 1) & (size != 0)
-        elif self.read_as == "undecided" and (size >= 2**24).any():
-            try:
-                to_id(array, self.rules)
-            except BadCell as error:
-                kinds["rounded"] = error.wrong
-        if styles is not None:
-            kinds |= {"text": styles == numbers.TEXT, "unclear": styles == numbers.UNCLEAR}
-            kinds |= {"grouped": styles == numbers.GROUPED, "decimal comma": styles == numbers.DECIMAL_COMMA}
-            kinds["missing"] &= ~kinds["text"]
-            kinds["fraction"] &= ~kinds["unclear"]
-            if kinds["decimal comma"].any() and not is_list(array.type):
-                kinds["thousands point"] = np.asarray(
-                    pc.match_substring_regex(as_text(array), r"^-?[1-9]\d{0,2}\.\d{3}$")
-                )
-                kinds["decimal point"] = kinds["fraction"] & (styles == numbers.PLAIN) & ~kinds["thousands point"]
-        self._count(kinds, rows)
+        return self.counts[kind]
 
     @property
     def varies(self) -> bool:
         """Whether the column has shown what it holds, which blanks and a single number don't."""
-        return self.read_as == "weighted" or bool(self.listed or self["text"] or self.lowest < self.highest)
-
-    def role(self, decimal_separator: DecimalSeparator | None) -> Role:
-        """A few words among fractions make a numeric column with bad cells, to be reported, not a categorical one."""
-        fractional = self["fraction"] or (self["unclear"] and not self["grouped"] and decimal_separator != ".")
-        return self.listed or ("numeric" if fractional and 100 * self["text"] <= self["number"] else "categorical")
+        return self.read_as == "weighted" or bool(self.list_role or self["text"] or self.lowest < self.highest)
 
     @property
     def strays(self) -> int:
@@ -127,7 +73,132 @@ class ColumnStats:
         return self["number"] - self["one"] - max(self["zero"], self["minus one"])
 
     @property
+    def has_both_classes(self) -> bool:
+        """Whether a label has ones, and zeros or minus ones."""
+        return bool(self["one"] and (self["zero"] or self["minus one"]))
+
+    @property
     def task(self) -> Task:
-        """Likewise, a few strays among zeros and ones are faults in a binary label."""
-        has_both = self["one"] and (self["zero"] or self["minus one"])
-        return "binary" if not self.strays or (has_both and 20 * self.strays <= self["number"]) else "regression"
+        """A label's task. A few strays among zeros and ones are faults in a binary label."""
+        if not self.strays or (self.has_both_classes and 20 * self.strays <= self["number"]):
+            return "binary"
+        return "regression"
+
+    def role(self, decimal_separator: DecimalSeparator | None) -> Role:
+        """Return an undecided column's role. A few words among fractions are bad cells in a numeric column."""
+        if self.list_role is not None:
+            return self.list_role
+        commas_may_mark_decimals = self["unclear"] and not self["grouped"] and decimal_separator != "."
+        has_fractions = self["fraction"] or commas_may_mark_decimals
+        if has_fractions and 100 * self["text"] <= self["number"]:
+            return "numeric"
+        return "categorical"
+
+    def is_settled(self, total_examples: int) -> bool:
+        """Return whether an undecided column is clearly lists or text, whatever its other cells hold."""
+        return self.read_as == "undecided" and (self.list_role is not None or 100 * self["text"] > total_examples)
+
+    def add(self, cells: pa.Array, examples: Ints) -> None:
+        """Count some cells. `examples` has their numbers in the source."""
+        if self.read_as == "undecided" and is_list(cells.type):
+            if not _is_id_and_weight(cells.type.value_type):
+                self.list_role = "multi"
+                return
+            self.list_role = "weighted"
+            self.read_as = "weighted"
+
+        try:
+            if self.read_as == "words":
+                self._add_words(cells, examples)
+            elif self.read_as == "weighted":
+                self._add_weights(cells)
+            else:
+                self._add_numbers(cells, examples)
+        except BadCell as error:  # Such an example is reported or skipped once there is a schema.
+            if not error.may_be_skipped:
+                raise
+            self._count({"unreadable": error.wrong}, examples)
+            self.add(cells.filter(~error.wrong), examples[~error.wrong])
+
+    def _count(self, masks: dict[str, Array], examples: Ints) -> None:
+        for kind, mask in masks.items():
+            count = int(np.count_nonzero(mask))
+            if count:
+                self.counts[kind] += count
+                first = int(examples[mask.argmax()])
+                self.first_examples[kind] = min(self.first_examples.get(kind, first), first)
+
+    def _add_weights(self, cells: pa.Array) -> None:
+        _, weights = to_weighted(cells, self.separator, decimal_separator=",", rules=self.rules)
+        self.counts["large weight"] += int(np.count_nonzero(np.abs(weights) > _LARGE_WEIGHT))
+
+    def _add_words(self, cells: pa.Array, examples: Ints) -> None:
+        words, codes = to_words(cells)
+        counts = np.bincount(codes, minlength=len(words))
+        for code in _commonest(counts):
+            word = words[code]
+            if word in self.words or len(self.words) < _MAX_VALUES:
+                self.words[word] += int(counts[code])
+                self._count({f"word {word}": codes == code}, examples)
+
+    def _add_numbers(self, cells: pa.Array, examples: Ints) -> None:
+        values, styles = to_numbers(cells, truths=self.read_as == "label", rules=self.rules)
+        self.lowest = float(np.fmin.reduce(values, initial=self.lowest))
+        self.highest = float(np.fmax.reduce(values, initial=self.highest))
+
+        is_number = ~np.isnan(values)
+        magnitudes = np.abs(values)
+        masks = {
+            "missing": ~is_number,
+            "number": is_number,
+            "fraction": is_number & (values != np.floor(values)),
+            "negative": values < 0,
+            "huge": magnitudes > LARGEST_NUMBER,
+        }
+        if self.read_as == "label":
+            masks["zero"] = values == 0
+            masks["one"] = values == 1
+            masks["minus one"] = values == -1
+            masks["other"] = is_number & (magnitudes != 1) & (magnitudes != 0)
+            self._add_other_values(values[masks["other"]])
+        elif self.read_as == "undecided" and (magnitudes >= _LARGEST_EXACT_FLOAT32).any():
+            try:
+                to_id(cells, self.rules)
+            except BadCell as error:
+                masks["rounded"] = error.wrong
+        if styles is not None:
+            _add_styles(masks, cells, styles)
+        self._count(masks, examples)
+
+    def _add_other_values(self, values: Array) -> None:
+        distinct, counts = np.unique(values, return_counts=True)
+        for index in _commonest(counts):
+            value = float(distinct[index])
+            if value in self.other_values or len(self.other_values) < _MAX_VALUES:
+                self.other_values[value] = self.other_values.get(value, 0) + int(counts[index])
+
+
+def _add_styles(masks: dict[str, Array], cells: pa.Array, styles: Array) -> None:
+    """Add the kinds that go by how a number is written."""
+    masks["text"] = styles == numbers.TEXT
+    masks["unclear"] = styles == numbers.UNCLEAR
+    masks["grouped"] = styles == numbers.GROUPED
+    masks["decimal comma"] = styles == numbers.DECIMAL_COMMA
+    masks["missing"] &= ~masks["text"]
+    masks["fraction"] &= ~masks["unclear"]
+    if masks["decimal comma"].any() and not is_list(cells.type):
+        masks["thousands point"] = np.asarray(pc.match_substring_regex(as_text(cells), r"^-?[1-9]\d{0,2}\.\d{3}$"))
+        masks["decimal point"] = masks["fraction"] & (styles == numbers.PLAIN) & ~masks["thousands point"]
+
+
+def _commonest(counts: Ints) -> list[int]:
+    """Return the indices of the largest counts."""
+    return list(np.argsort(-counts, kind="stable")[:_MAX_VALUES_PER_CHUNK].tolist())
+
+
+def _is_id_and_weight(item_type: pa.DataType) -> bool:
+    """Tell an id with its weight from other pairs, such as an item and a time."""
+    if not pa.types.is_struct(item_type) or item_type.num_fields != 2:
+        return False
+    second = item_type[1]
+    return bool(pa.types.is_floating(second.type) or second.name in ("weight", "value"))

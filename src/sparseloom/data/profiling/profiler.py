@@ -9,51 +9,70 @@ import numpy as np
 from sparseloom.arrays import Array, Floats
 from sparseloom.data import sampler
 from sparseloom.data.bad_rows import BadRows, Locate, column_errors, without_bad_cells
-from sparseloom.data.cells.numbers import implied_mark, numbers
+from sparseloom.data.cells.numbers import implied_decimal_separator, numbers
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.joins import Join, apply_joins, source_columns
 from sparseloom.data.options import DecimalSeparator
 from sparseloom.data.profiling.column_stats import ColumnStats
+from sparseloom.data.profiling.label_checks import check_weighted_label
 from sparseloom.data.profiling.sample import ColumnSample
 from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.errors import InputError, choices
 
 SAMPLE_ROWS = 1 << 17
-_GLANCE_ROWS = 4096
-_GLANCE_CELLS = 1 << 18
-_MOST_BUCKETS_A_VECTOR = 2048
-_FEWEST_BUCKETS = 8
+"""The examples from which bucket edges and labels' scales are taken."""
+_SMALL_SAMPLE = 4096
+_SMALLEST_SAMPLE = 512
+_SMALL_SAMPLE_CELLS = 1 << 18
+_MIN_BUCKETS = 8
+_MAX_BUCKETS = 256
+_MAX_BUCKETS_PER_VECTOR = 2048
 
 
 class Profiler:
-    def __init__(self, shelf: IndexedDataset, locate: Locate, joins: Sequence[Join]) -> None:
-        self.rows, self.locate = len(shelf), locate
+    """Reads a dataset, with its joined columns, to learn what a schema needs.
+
+    Its steps come in this order: `sample_columns`, from which the columns' forms are guessed; `collect_stats`, from
+    which their roles follow; and then `complete`, `check` and `fit` on the schema that has those roles.
+    """
+
+    def __init__(self, dataset: IndexedDataset, locate: Locate, joins: Sequence[Join]) -> None:
+        self.rows = len(dataset)
+        self.locate = locate
         self.stats: Mapping[str, ColumnStats] = {}
-        self._shelf, self._joins = shelf, joins
-        self._bad_keys: list[int] = []
+        self._dataset = dataset
+        self._joins = joins
+        self._examples_with_bad_keys: list[int] = []
+
+    def sample(self, columns: Sequence[str], count: int, seed: int, purpose: str = "sample") -> Iterator[Chunk]:
+        """Return up to `count` examples from all over the data."""
+        examples = sampler.stratified_sample(self.rows, min(self.rows, count), seed, purpose)
+        return self._with_joins(self._dataset.take(examples, source_columns(self._joins, columns)))
 
     def sample_columns(self, columns: Sequence[str], seed: int) -> dict[str, ColumnSample]:
         """Return a small sample of each column, and a smaller one if there are hundreds."""
-        rows = min(max(_GLANCE_CELLS // max(len(columns), 1), _GLANCE_ROWS // 8), _GLANCE_ROWS)
-        chunks = list(self.sample(columns, rows, seed, "glance"))
+        count = _SMALL_SAMPLE_CELLS // max(len(columns), 1)
+        count = min(max(count, _SMALLEST_SAMPLE), _SMALL_SAMPLE)
+        chunks = list(self.sample(columns, count, seed, purpose="glance"))
         return {name: ColumnSample.of(chunks, name) for name in columns}
 
-    def collect_stats(self, facts: Mapping[str, ColumnStats]) -> None:
-        """Read the columns of `facts` through. One without a role yet is left once it is clearly text or lists."""
-        self.stats = facts
-        wanted = list(facts)
-        for chunk in self._widened(self._shelf.scan(lambda: source_columns(self._joins, wanted))):
-            for name in tuple(wanted):
-                with column_errors("column", name, chunk, self.locate) as array:
-                    facts[name].add(array, chunk.rows)
-                if facts[name].is_settled(self.rows):
-                    wanted.remove(name)
-            if not wanted:
+    def collect_stats(self, stats: Mapping[str, ColumnStats]) -> None:
+        """Fill in these columns' statistics. One without a role yet is read only until it is clearly text or lists."""
+        self.stats = stats
+        unsettled = list(stats)
+        chunks = self._dataset.scan(lambda: source_columns(self._joins, unsettled))
+        for chunk in self._with_joins(chunks):
+            for name in tuple(unsettled):
+                with column_errors("column", name, chunk, self.locate) as cells:
+                    stats[name].add(cells, chunk.rows)
+                if stats[name].is_settled(self.rows):
+                    unsettled.remove(name)
+            if not unsettled:
                 break
 
-    def _widened(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        """Add the joined columns. A row with a bad key is passed over here, and reported or skipped later."""
+    def _with_joins(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """Add the joined columns. An example with a bad key is passed over here, and reported or skipped later."""
         for chunk in chunks:
             while len(chunk.rows):
                 try:
@@ -62,143 +81,184 @@ class Profiler:
                 except BadRows as error:
                     if error.wrong is None or error.wrong.all():
                         raise
-                    self._bad_keys.append(int(chunk.rows[error.wrong.argmax()]))
+                    self._examples_with_bad_keys.append(int(chunk.rows[error.wrong.argmax()]))
                     chunk = Chunk(chunk.batch.filter(~error.wrong), chunk.rows[~error.wrong])
 
-    def sample(self, columns: Sequence[str], count: int, seed: int, purpose: str = "sample") -> Iterator[Chunk]:
-        """Rows from all over."""
-        rows = sampler.stratified_sample(self.rows, min(self.rows, count), seed, purpose)
-        return self._widened(self._shelf.take(rows, source_columns(self._joins, columns)))
+    def decimal_separator(self, given: DecimalSeparator | None) -> DecimalSeparator | None:
+        """Return the given separator, or else the one that the columns of numbers imply, if a cell needs one."""
+        if given is not None:
+            return given
+        numeric = [
+            stats for stats in self.stats.values() if stats.read_as != "undecided" or stats.role(None) == "numeric"
+        ]
+        if not any(stats["unclear"] for stats in numeric):
+            return None
+        return implied_decimal_separator(
+            has_decimal_commas=any(stats["decimal comma"] for stats in numeric),
+            has_thousands_commas=any(stats["grouped"] for stats in numeric),
+        )
 
     def complete(self, schema: Schema) -> Schema:
-        """The schema with what it needs to tell a bad row: each label's other word, and the decimal mark."""
-        labels = tuple(label if label.positive is None else self._with_negative(label) for label in schema.labels)
+        """Return the schema with what it needs to tell a bad row: labels' other words, and the decimal separator."""
+        labels = tuple(self._with_negative(label) for label in schema.labels)
         return schema.model_copy(update={"labels": labels, "decimal": self.decimal_separator(schema.decimal)})
 
-    def decimal_separator(self, given: DecimalSeparator | None) -> DecimalSeparator | None:
-        """Return the mark that the columns of numbers imply, if any of their cells needs one."""
-        counted = [
-            facts for facts in self.stats.values() if facts.read_as != "undecided" or facts.role(None) == "numeric"
-        ]
-        if given is not None or not any(facts["unclear"] for facts in counted):
-            return given
-        has_decimal_commas = any(facts["decimal comma"] for facts in counted)
-        return implied_mark(has_decimal_commas, any(facts["grouped"] for facts in counted))
-
     def _with_negative(self, label: Label) -> Label:
-        assert label.positive is not None
-        words = self.stats[label.name].words
+        """Give a label of words its negative: the commonest other word, and if possible none for a missing value."""
+        if label.positive is None:
+            return label
+        counts = self.stats[label.name].words
         missing = label.rules.missing_numbers
-        others = sorted(words.keys() - {label.positive, ""}, key=lambda word: (word in missing, -words[word], word))
-        if label.positive not in words and len(others) > 1:
+        others = sorted(counts.keys() - {label.positive, ""}, key=lambda word: (word in missing, -counts[word], word))
+        if label.positive not in counts and len(others) > 1:
             raise InputError(
                 f'--positive is "{label.positive}", which the label "{label.name}" never is. '
                 + choices(label.positive, others)
             )
         return label.model_copy(update={"negative": others[0] if others else None})
 
+    def check(self, schema: Schema) -> None:
+        """Report a bad cell now, and not hours into training. The first cell of each kind stands for the rest."""
+        suspects = set(self._examples_with_bad_keys)
+        for stats in self.stats.values():
+            suspects.update(stats.first_examples.values())
+        for chunk in self._dataset.take_by_source_row(np.array(sorted(suspects), np.int64), schema.columns):
+            schema.encode(chunk, self.locate)
+
+        for label in schema.labels:
+            self._check_one_negative(label)
+        id_columns = {feature.name for feature in schema.features if feature.role != "numeric"}
+        for name in self.stats:
+            if name not in id_columns:
+                self._check_points_among_commas(name)
+
+    def _check_one_negative(self, label: Label) -> None:
+        stats = self.stats[label.name]
+        if label.task == "binary" and stats["zero"] and stats["minus one"]:
+            rarer = "zero" if stats["zero"] < stats["minus one"] else "minus one"
+            raise InputError(
+                f'{self.locate(stats.first_examples[rarer])}: label "{label.name}" has both 0 and -1 beside 1. Use one '
+                "of them for a negative, or pass --task regression."
+            )
+
+    def _check_points_among_commas(self, name: str) -> None:
+        stats = self.stats[name]
+        if stats["thousands point"] and not stats["decimal point"]:
+            raise InputError(
+                f'{self.locate(stats.first_examples["thousands point"])}: column "{name}" has decimal commas, and here '
+                "a point that may mark thousands. Save the numbers without thousands marks."
+            )
+
     def fit(self, schema: Schema, seed: int) -> Schema:
-        """The schema with its bucket edges and scales, once it has passed `check`."""
+        """Return the schema with its bucket edges, labels' scales and mean weight. It must have passed `check`."""
         features = self.fit_features(schema.features, schema.decimal, seed)
-        targets = [label.name for label in schema.labels] + ([schema.weight] if schema.weight else [])
-        parts: dict[str, list[Floats]] = {name: [] for name in targets}
-        for chunk in self.sample(targets, SAMPLE_ROWS, seed):
-            if schema.weight:
-                with column_errors("weight", schema.weight, chunk, self.locate) as array:
-                    parts[schema.weight].append(numbers(array, decimal_separator=schema.decimal))
+        targets = self._sample_targets(schema, seed)
+        if schema.weight is None:
+            weights = np.ones(len(targets[schema.labels[0].name]), np.float32)
+        else:
+            weights = targets[schema.weight]
+            if not weights.any():
+                raise InputError(f'The weights in "{schema.weight}" are all 0, so there is nothing to train on.')
             for label in schema.labels:
-                with column_errors("label", label.name, chunk, self.locate) as array:
-                    parts[label.name].append(label.encode(array, True, schema.decimal))
-        sample = {name: np.concatenate(values) for name, values in parts.items()}
+                is_whole = self.rows <= SAMPLE_ROWS
+                check_weighted_label(label, targets[label.name], weights, schema.weight, is_whole)
+
+        labels = tuple(_with_scale(label, targets[label.name], weights) for label in schema.labels)
+        mean_weight = _exact_sum(weights) / len(weights)
+        return schema.model_copy(update={"features": features, "labels": labels, "mean_weight": mean_weight})
+
+    def _sample_targets(self, schema: Schema, seed: int) -> dict[str, Floats]:
+        """Return a sample's labels and weights, by column. A label is NaN where it is blank or doesn't count."""
+        names = [label.name for label in schema.labels]
+        if schema.weight:
+            names.append(schema.weight)
+        parts: dict[str, list[Floats]] = {name: [] for name in names}
+        for chunk in self.sample(names, SAMPLE_ROWS, seed):
+            if schema.weight:
+                with column_errors("weight", schema.weight, chunk, self.locate) as cells:
+                    parts[schema.weight].append(numbers(cells, decimal_separator=schema.decimal))
+            for label in schema.labels:
+                with column_errors("label", label.name, chunk, self.locate) as cells:
+                    parts[label.name].append(label.encode(cells, may_be_blank=True, decimal_separator=schema.decimal))
+
+        targets = {name: np.concatenate(values) for name, values in parts.items()}
         for label in schema.labels:
             if label.only_if is not None:
-                sample[label.name][sample[label.only_if] != 1] = np.nan
-        weights = np.ones(len(sample[schema.labels[0].name])) if schema.weight is None else sample[schema.weight]
-        if not weights.any():
-            raise InputError(f'The weights in "{schema.weight}" are all 0, so there is nothing to train on.')
-        labels = [_scaled(label, sample[label.name], weights) for label in schema.labels]
-        mean_weight = math.fsum(weights.tolist()) / len(weights)
-        return schema.model_copy(update={"features": features, "labels": tuple(labels), "mean_weight": mean_weight})
+                targets[label.name][targets[label.only_if] != 1] = np.nan
+        return targets
 
     def fit_features(
         self, features: Sequence[Feature], decimal_separator: DecimalSeparator | None, seed: int
     ) -> tuple[Feature, ...]:
         """Return the features with their bucket edges."""
         bucketed = [feature for feature in features if feature.transform == "buckets"]
-        buckets = bucket_count(self.rows)
+        num_buckets = min(max(round(self.rows ** (1 / 3)), _MIN_BUCKETS), _MAX_BUCKETS)
         changes: dict[str, dict[str, object]] = {}
+
         scalars = [feature for feature in bucketed if not feature.vector_edges]
-        for name, values in self._numbers(scalars, SAMPLE_ROWS, decimal_separator, seed).items():
-            changes[name] = {"edges": edges(values, buckets)}
+        for name, values in self._sample_numbers(scalars, SAMPLE_ROWS, decimal_separator, seed).items():
+            changes[name] = {"edges": bucket_edges(values, num_buckets)}
+
         # A vector may have hundreds of positions, so it gets a smaller sample, and fewer buckets for each.
         vectors = [feature for feature in bucketed if feature.vector_edges]
-        for name, values in self._numbers(vectors, _GLANCE_ROWS, decimal_separator, seed).items():
-            count = min(buckets, max(_MOST_BUCKETS_A_VECTOR // values.shape[1], _FEWEST_BUCKETS))
-            changes[name] = {"vector_edges": tuple(edges(position, count) for position in values.T)}
-        return tuple(Feature(**{**dict(feature), **changes.get(feature.name, {})}) for feature in features)
+        for name, values in self._sample_numbers(vectors, _SMALL_SAMPLE, decimal_separator, seed).items():
+            per_position = min(num_buckets, max(_MAX_BUCKETS_PER_VECTOR // values.shape[1], _MIN_BUCKETS))
+            changes[name] = {"vector_edges": tuple(bucket_edges(position, per_position) for position in values.T)}
 
-    def _numbers(
-        self, features: Sequence[Feature], rows: int, decimal_separator: DecimalSeparator | None, seed: int
+        # Built anew, since a copy would keep the edges that the feature has cached.
+        return tuple(Feature(**(dict(feature) | changes.get(feature.name, {}))) for feature in features)
+
+    def _sample_numbers(
+        self, features: Sequence[Feature], count: int, decimal_separator: DecimalSeparator | None, seed: int
     ) -> dict[str, Floats]:
         if not features:
             return {}
         parts: dict[str, list[Floats]] = {feature.name: [] for feature in features}
-        for chunk in self.sample(list(parts), rows, seed):
+        for chunk in self.sample(list(parts), count, seed):
             for feature in features:
-                with column_errors("column", feature.name, chunk, self.locate) as array:
-                    parts[feature.name].append(
-                        without_bad_cells(partial(feature.numbers, decimal_separator=decimal_separator), array)
-                    )
+                read = partial(feature.numbers, decimal_separator=decimal_separator)
+                with column_errors("column", feature.name, chunk, self.locate) as cells:
+                    parts[feature.name].append(without_bad_cells(read, cells))
         return {name: np.concatenate(values) for name, values in parts.items()}
 
-    def check(self, schema: Schema) -> None:
-        """The first cell of each kind stands for the rest, so a bad one is reported now and not hours into training."""
-        suspects = sorted({row for facts in self.stats.values() for row in facts.firsts.values()}.union(self._bad_keys))
-        for chunk in self._shelf.take_by_source_row(np.array(suspects, np.int64), schema.columns):
-            schema.encode(chunk, self.locate)
-        for label in schema.labels:
-            facts = self.stats[label.name]
-            if label.task == "binary" and facts["zero"] and facts["minus one"]:
-                rarer = min(("minus one", "zero"), key=facts.__getitem__)
-                raise InputError(
-                    f'{self.locate(facts.firsts[rarer])}: label "{label.name}" has both 0 and -1 beside 1. Use one of '
-                    "them for a negative, or pass --task regression."
-                )
-        ids = {feature.name for feature in schema.features if feature.role != "numeric"}
-        for name, facts in self.stats.items():
-            if name not in ids and facts["thousands point"] and not facts["decimal point"]:
-                raise InputError(
-                    f'{self.locate(facts.firsts["thousands point"])}: column "{name}" has decimal commas, and here a '
-                    "point that may mark thousands. Save the numbers without thousands marks."
-                )
 
+def bucket_edges(values: Floats, num_buckets: int) -> tuple[float, ...]:
+    """Return quantiles that lie closer together towards both ends, where a heavy tail's values differ most.
 
-def bucket_count(rows: int) -> int:
-    return min(max(round(rows ** (1 / 3)), _FEWEST_BUCKETS), 256)
-
-
-def edges(values: Floats, buckets: int) -> tuple[float, ...]:
-    """Quantiles, closer together towards both ends, where a heavy tail's values differ most."""
+    The values 0 to 99 in four buckets give (15, 50, 84).
+    """
     known = np.sort(values[~np.isnan(values)])
     if not len(known):
         return ()
-    even = np.arange(1, buckets) / buckets
-    shares = even * even * (3 - 2 * even)
-    chosen = np.unique(known[(shares * len(known)).astype(np.int64)])
-    if chosen[-1] == known[-1]:  # Nothing would fall above it, so put the edge just below: the top value is common.
-        chosen = np.unique(np.append(chosen[:-1], known[known < known[-1]][-1:]))
-    return tuple((chosen + 0).tolist())
+    even = np.arange(1, num_buckets) / num_buckets
+    quantiles = even * even * (3 - 2 * even)
+    edges = np.unique(known[(quantiles * len(known)).astype(np.int64)])
+    if edges[-1] == known[-1]:  # Nothing would fall above it, so put the edge just below: the top value is common.
+        next_highest = known[known < known[-1]][-1:]
+        edges = np.unique(np.append(edges[:-1], next_highest))
+    return tuple((edges + 0).tolist())  # Adding 0 makes -0.0 into 0.0.
 
 
-def _scaled(label: Label, values: Floats, weights: Array) -> Label:
-    known = ~np.isnan(values)
-    values, weights = values[known].astype(np.float64), weights[known].astype(np.float64)
-    total = math.fsum(weights.tolist())
-    if total == 0:
+def _with_scale(label: Label, values: Floats, weights: Array) -> Label:
+    """Return the label with the offset and scale by which an output of 0 is the best constant."""
+    is_known = ~np.isnan(values)
+    known = values[is_known].astype(np.float64)
+    weights = weights[is_known].astype(np.float64)
+    total_weight = _exact_sum(weights)
+    if total_weight == 0:
         return label
+
     if label.task == "binary":
-        share = (math.fsum(weights[values == 1].tolist()) / total * len(values) + 1) / (len(values) + 2)
-        return label.model_copy(update={"offset": float(np.float32(math.log(share / (1 - share))))})
-    mean = math.fsum((weights * values).tolist()) / total
-    spread = math.sqrt(math.fsum((weights * (values - mean) ** 2).tolist()) / total)
-    return label.model_copy(update={"offset": mean, "scale": spread or 1.0})
+        positives = _exact_sum(weights[known == 1]) / total_weight * len(known)
+        rate = (positives + 1) / (len(known) + 2)  # Never 0 or 1, which have no logit.
+        logit = math.log(rate / (1 - rate))
+        return label.model_copy(update={"offset": float(np.float32(logit))})
+
+    mean = _exact_sum(weights * known) / total_weight
+    deviation = math.sqrt(_exact_sum(weights * (known - mean) ** 2) / total_weight)
+    return label.model_copy(update={"offset": mean, "scale": deviation or 1.0})
+
+
+def _exact_sum(values: Array) -> float:
+    """Add without rounding on the way, so that the result is the same on any machine."""
+    return math.fsum(values.tolist())

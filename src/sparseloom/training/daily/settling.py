@@ -19,8 +19,7 @@ from sparseloom.data.bad_rows import BadCell, shown
 from sparseloom.data.cells.ids import SEPARATOR
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.joins import apply_joins, source_columns
-from sparseloom.data.profiling.left_out import what_it_holds
-from sparseloom.data.profiling.sample import ColumnSample
+from sparseloom.data.profiling.left_out import find_left_out
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
@@ -33,7 +32,6 @@ from sparseloom.training.state import Guesses, RunState
 _GROWTH = 4
 """A day with this many times the rows doubles the default batch."""
 
-_FIRST_ROWS = 2048
 _READ_AS = {"categorical": "ids", "numeric": "numbers", "multi": "lists of ids", "weighted": "weighted ids"}
 
 
@@ -147,9 +145,8 @@ def _check_times(record: RunState, names: Sequence[str], source: Source, shelf: 
     names = [name for name in names if all(each.has(name) for each in source.readers)]
     if not names or "features" in record.given:
         return
-    chunks = list(shelf.take(np.arange(min(len(shelf), _FIRST_ROWS)), names))
-    contents = {name: what_it_holds(name, ColumnSample.of(chunks, name), is_partition=False) for name in names}
-    useless = [name for name in names if contents[name]]
+    contents = find_left_out(lambda columns, count: shelf, names)
+    useless = list(contents)
     if useless and len(useless) < len(record.encoding.features):
         name = useless[0]
         raise InputError(
