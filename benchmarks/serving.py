@@ -86,14 +86,15 @@ def forward_times(model, path, candidates, seconds):
     """From rows that have been looked up to predictions."""
     from sparseloom.data.loader import encode_all
     from sparseloom.data.source import Source
+    from sparseloom.training.model import scorer_of
 
-    examples = next(encode_all(Source(path), model._schema)).part(0, candidates)
-    predictor, times = model._predictor, []
-    rows, slices = predictor._look_up(examples)
+    examples = next(encode_all(Source(path), scorer_of(model).schema)).part(0, candidates)
+    predictor, times = scorer_of(model).predictor, []
+    rows, slices = predictor.look_up(examples)
     predictor.load_weights()
     end = time.perf_counter() + seconds
     while (start := time.perf_counter()) < end:
-        predictor._model.outputs(rows, slices)
+        predictor.model.outputs(rows, slices)
         times.append(1000 * (time.perf_counter() - start))
     return times
 

@@ -12,9 +12,12 @@ from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.config.command import TrainCommand, merge_options
 from sparseloom.models import catalog
 from sparseloom.models.catalog import ModelFn
+from sparseloom.report.events import TensorBoardWriter
 from sparseloom.report.progress import Progress
+from sparseloom.report.reporter import Reporter
 from sparseloom.store.settings import check_int
 from sparseloom.store.store import Store
+from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.model import Model
 from sparseloom.training.setup import plan
 from sparseloom.training.state import RunState
@@ -76,12 +79,12 @@ def load(path: str | os.PathLike[str], *, model: str | ModelFn | None = None, th
 @notices.collected()
 def run_command(command: TrainCommand, quiet: bool) -> RunState:
     """Train as a command says, and return the run's state. The tables are freed before it returns."""
-    progress = Progress(quiet)
+    callbacks = Callbacks([Progress(quiet), TensorBoardWriter(), Reporter()])
     if command.flags.distributed:
         from sparseloom.engines import driver
 
-        return driver.train(command, progress)
-    with plan(command, progress) as planned:
+        return driver.train(command, callbacks)
+    with plan(command, callbacks) as planned:
         return planned.train(Store(planned.start.job.seed))
 
 

@@ -11,8 +11,9 @@ from support import SLICED, assert_same_bits, train, write_csv, writers
 import sparseloom as sl
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.spill import SpillFile
-from sparseloom.report.progress import Progress
 from sparseloom.training import rereading
+from sparseloom.training.callbacks import Callbacks
+from sparseloom.training.model import scorer_of
 
 BAD = ["1,2", "maybe,1,a,2,1.5", "7,1,a,2,1.5", "1,1.23E+18,a,2,1.5", "1,1,a,2,cheap", '0,1,"a,2,1.5', ",1,a,0.5,1.5"]
 
@@ -77,13 +78,13 @@ def test_workers_skip_and_join_as_one_process_does(clicks, dirty, tmp_path):
 def test_more_data_is_read_by_the_stored_schema(clicks, dirty, tmp_path):
     model = train(clicks[:2000], epochs=1)
     schema, job, rows = (
-        model._schema,
-        model._job.model_copy(update={"on_bad_rows": "skip", "workers": 1}),
+        scorer_of(model).schema,
+        scorer_of(model).job.model_copy(update={"on_bad_rows": "skip", "workers": 1}),
         np.arange(6000),
     )
     source = rereading.open_data(job, schema, dirty)
     with (
-        rereading.indexed(job, schema, source, tmp_path, Progress(True)) as everything,
+        rereading.indexed(job, schema, source, tmp_path, Callbacks()) as everything,
         closing(SpillFile(tmp_path, print, shared=True)) as spool,
     ):
         shelf = rereading.valid_rows(job, schema, source, everything)

@@ -12,6 +12,7 @@ from support import SLICED, assert_same_bits, train, write_csv, writers
 
 import sparseloom as sl
 from sparseloom.data.discovery import partition_values
+from sparseloom.training.model import scorer_of
 
 
 def save(path, content):
@@ -202,7 +203,7 @@ def test_roles_go_by_the_whole_column(tmp_path):
     rows = 100_000
     late = {"label": [0, 1] * (rows // 2), "x": [None] * (rows // 2) + [1] * (rows // 2 - 1) + [2.5]}
     model = train(write_csv(pa.table(late), tmp_path / "a.csv"), model="lr", epochs=1, batch_size=4096)
-    assert [feature.role for feature in model._schema.features] == ["numeric"]
+    assert [feature.role for feature in scorer_of(model).schema.features] == ["numeric"]
 
 
 GOOD = "label,user,price\n" + "".join(f"{n % 2},u{n % 7},{n}.5\n" for n in range(300))  # The next line is 302.

@@ -10,6 +10,7 @@ from support import SLICED, assert_same_bits, train, write_csv
 import sparseloom as sl
 from sparseloom.data import joins
 from sparseloom.data.formats.options import Options
+from sparseloom.training.model import scorer_of
 
 ITEMS = pa.table(
     {
@@ -56,7 +57,7 @@ def test_one_join_may_bring_the_key_of_the_next(tmp_path):
         {"label": [0, 1], "item": [1.0, 2.0]}, join=[f"{items}:item", f"{brands}:brand"], features="land", epochs=1
     )
     assert model.fingerprint == train({"label": [0, 1], "land": ["fr", "de"]}, epochs=1).fingerprint
-    assert [join.columns for join in model._schema.joins] == [("brand",), ("land",)]
+    assert [join.columns for join in scorer_of(model).schema.joins] == [("brand",), ("land",)]
 
 
 @pytest.mark.parametrize(

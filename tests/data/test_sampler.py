@@ -15,6 +15,7 @@ from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.data.source import Source
 from sparseloom.data.spill import SpillFile
 from sparseloom.kernels import parallel
+from sparseloom.training.model import scorer_of
 
 
 def windows(order, epoch=0):
@@ -75,7 +76,7 @@ def test_an_unshuffled_run_holds_out_its_last_rows():
 
 
 def test_a_run_of_format_1_keeps_the_order_and_the_split_that_it_began_with(tmp_path):
-    job = sl.load(STORED_RUNS / "v1" / "run")._job
+    job = scorer_of(sl.load(STORED_RUNS / "v1" / "run")).job
     kept = {key: getattr(job, key) for key in ("file_order", "holdout_rows", "window_rows")}
     assert kept == {"file_order": "alphabetical", "holdout_rows": "scattered", "window_rows": 1 << 20}
 

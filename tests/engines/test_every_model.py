@@ -33,7 +33,7 @@ def computed(shards, monkeypatch):
     counts, compute = {}, TrainStep.compute
 
     def counted(self, fetched, *arguments, **options):
-        counts.setdefault(threading.current_thread().name, sum(len(each.offered) for each in fetched.subtrees))
+        counts.setdefault(threading.current_thread().name, sum(len(each.slices.ranges) for each in fetched.subtrees))
         return compute(self, fetched, *arguments, **options)
 
     def run(ticket):

@@ -14,6 +14,7 @@ from sparseloom.data import sampler
 from sparseloom.models.deepfm import DeepFM
 from sparseloom.models.fm import FactorizationMachine
 from sparseloom.models.lr import Linear
+from sparseloom.training.model import scorer_of
 
 MODELS = ["lr", "fm", "deepfm"]
 
@@ -56,7 +57,7 @@ def test_sliced_training_equals_plain_pytorch(task):
     )
 
     tables = [torch.tensor(sl.Store().table(name, 4).pull(np.arange(9)), requires_grad=True) for name in "ab"]
-    bias, [label] = torch.zeros(1, requires_grad=True), model._schema.labels
+    bias, [label] = torch.zeros(1, requires_grad=True), scorer_of(model).schema.labels
     optimizer = torch.optim.SGD([{"params": tables}, {"params": [bias], "lr": 0.2}], lr=0.7)
     for start in [*range(0, count, batch)] * 2:
         part = slice(start, start + batch)

@@ -10,10 +10,12 @@ import torch
 from support import assert_same_bits, train
 
 import sparseloom as sl
+from sparseloom.config.resolved import ModelConfig
 from sparseloom.data.loader import encode_all
 from sparseloom.data.source import Source
 from sparseloom.runtime.fused import FusedRuntime
 from sparseloom.runtime.inputs import Inputs
+from sparseloom.training.model import scorer_of
 
 ROWS, SIZES = 700, [300, 0, 299, 101]
 
@@ -50,9 +52,10 @@ def test_the_loss_its_gradients_and_the_predictions(model, dim, hidden, task, ra
     rng = np.random.default_rng(dim)
     data = pa.table(table(rng, task, ragged))
     trained = train(data, model=model, dim=dim, hidden=hidden, max_steps=1, epochs=1, labels={"label": {"weight": 1.5}})
-    job, schema = trained._job, trained._schema
+    job, schema = scorer_of(trained).job, scorer_of(trained).schema
     [examples], [label], shares = encode_all(Source(data), schema), schema.labels, rng.random(ROWS, np.float32)
-    slices, fused = Inputs(job).slices(examples, SIZES, shares, int), FusedRuntime(job, schema)
+    fused = FusedRuntime(ModelConfig.of(job, schema))
+    slices = Inputs(fused.config.inputs).slices(examples, SIZES, shares, int)
     rows = rng.normal(0, 0.2, slices.lookup.unique_ids.size).astype(np.float32)
     weights = [np.float32([0.3]), *list(fused.weights().values())[1:]]
     stacked = np.full((len(SIZES), sum(each.size for each in weights)), np.nan, np.float32)
@@ -79,7 +82,7 @@ def test_the_loss_its_gradients_and_the_predictions(model, dim, hidden, task, ra
     for s, part in enumerate(losses.split(SIZES)):
         for actual, expected in zip(dense, torch.autograd.grad(part.sum(), exact, retain_graph=True), strict=True):
             close(actual[s], expected)
-    for actual, each in ((found.losses, losses), (found.magnitudes, outputs.abs())):
+    for actual, each in ((found.losses, losses), (found.sum_abs_outputs, outputs.abs())):
         close(actual, torch.stack([part.sum() for part in each.split(SIZES)]))
     close(predicted.raw, raw)
     close(predicted.predictions, raw.sigmoid() if task == "binary" else raw)

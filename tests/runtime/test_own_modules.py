@@ -11,6 +11,7 @@ from support import SLICED, assert_same_bits, own_models, train
 
 import sparseloom as sl
 from sparseloom.models.lr import Linear
+from sparseloom.training.model import scorer_of
 
 
 @pytest.fixture
@@ -71,7 +72,7 @@ def test_global_norm_counts_the_training_rows_and_predicts_with_them(tmp_path):
     assert saved["count"] == 4000
     assert saved["mean"] == pytest.approx([1e6 + lengths.mean()], abs=1e-8)
     assert saved["variance"] == pytest.approx([lengths.var()], rel=1e-9)
-    logit = model._schema.labels[0].offset + (3 - lengths.mean()) / np.sqrt(lengths.var() + 1e-5)
+    logit = scorer_of(model).schema.labels[0].offset + (3 - lengths.mean()) / np.sqrt(lengths.var() + 1e-5)
     assert model.predict({"seen": [[1, 2, 3]]}) == pytest.approx([1 / (1 + np.exp(-logit))], abs=1e-6)
 
 

@@ -9,7 +9,7 @@ import torch
 from support import assert_same_bits, click_table, own_models, train
 
 import sparseloom as sl
-from sparseloom.runtime import lifecycle
+from sparseloom.runtime import counts
 
 
 @pytest.mark.parametrize("model", ["deepfm", "dcnv2", own_models.Regularised])
@@ -60,14 +60,14 @@ def test_a_loss_that_validation_cannot_take_is_refused(clicks):
 def test_counts_never_hold_an_examples_own_label(monkeypatch):
     """Each user comes once, so any count of theirs is of the example itself."""
     data = pa.table({"click": np.arange(300) % 2, "user": [f"u{number}" for number in range(300)]})
-    shows, add_counts = [], lifecycle.add_counts
+    shows, add_counts = [], counts.with_count_features
 
-    def watched(examples, job, store):
+    def watched(examples, counted, store):
         if len(examples) == 100:  # A training batch, and not the sample that is scored at the end.
             shows.append(store["user"].counts(examples.ids)[0].max())
-        return add_counts(examples, job, store)
+        return add_counts(examples, counted, store)
 
-    monkeypatch.setattr(lifecycle, "add_counts", watched)
+    monkeypatch.setattr(counts, "with_count_features", watched)
     train(data, features="user", counts="user", epochs=3, batch_size=100)
     assert shows == [0] * 9
 

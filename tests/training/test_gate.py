@@ -8,8 +8,7 @@ from support import cli, click_table, command, summary, train, write_csv
 
 import sparseloom as sl
 from sparseloom.data.schema import Label
-from sparseloom.runtime.base import Outputs
-from sparseloom.runtime.objectives import LossMeter
+from sparseloom.runtime.objectives import Objective, Outputs
 
 TOO_FAST = {"lr": 1, "batch_size": 2000, "epochs": 1}
 
@@ -97,7 +96,7 @@ def test_the_standard_error_is_the_spread_over_samples(task):
     for _ in range(300):
         raw = rng.normal(0, 0.3 * label.scale, (400, 1)).astype(np.float32)
         labels = rng.integers(2, size=(400, 1)) if task == "binary" else rng.normal(0, 3, (400, 1))
-        meter = LossMeter([label], [2.0])
+        meter = Objective([label], [2.0]).new_loss_meter()
         for part in (slice(0, 150), slice(150, 400)):
             meter.add(Outputs(raw[part], raw[part]), labels[part].astype(np.float32), weights[part])
         estimate = meter.result()

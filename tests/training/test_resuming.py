@@ -116,11 +116,11 @@ def test_an_interrupted_call_without_a_folder_says_where_to_resume(tmp_path, mon
     whole = train("train.csv", epochs=2)
     assert not list(temporary.iterdir())
 
-    def interrupt(self, title, step, *figures):
-        if step == 3:
+    def interrupt(self, event):
+        if event.step == 3:
             os.kill(os.getpid(), signal.SIGINT)
 
-    monkeypatch.setattr(Progress, "stepped", interrupt)
+    monkeypatch.setattr(Progress, "on_step", interrupt)
     with pytest.raises(KeyboardInterrupt) as raised:
         train("train.csv", epochs=2)
     out = re.search("out='(.*)'", str(raised.value))[1]

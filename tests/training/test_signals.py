@@ -16,11 +16,11 @@ def test_sigterm_on_a_days_last_step_finishes_that_day_and_begins_no_other(tmp_p
     job = {"data": tmp_path / "{day}.csv", "days": "2026-01-01..2026-01-02", "batch_size": 100, "decay": 0.5}
     unbroken = train(**job).fingerprint
 
-    def stepped(progress, title, step, *rest):
-        if step == STEPS_A_DAY:
+    def stepped(progress, event):
+        if event.step == STEPS_A_DAY:
             signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr(Progress, "stepped", stepped)
+    monkeypatch.setattr(Progress, "on_step", stepped)
     with pytest.raises(SystemExit, match="143"):
         train(**job, out=tmp_path / "run")
     saved = summary(tmp_path / "run")

@@ -42,7 +42,8 @@ def predict(
     from sparseloom.api import load
     from sparseloom.config.values import split_commas
     from sparseloom.data.predictions import PredictionWriter
+    from sparseloom.training.model import scorer_of
 
     writer = PredictionWriter(out, inputs=data)
     loaded, kept = load(run, model=model, threads=threads), split_commas(join_repeats(keep) or "")
-    writer.write(loaded._predictions(data, kept, job_flags(context)), loaded.labels, kept)
+    writer.write(scorer_of(loaded).predict(data, kept, job_flags(context)), loaded.labels, kept)

@@ -6,12 +6,12 @@ from typing import Any
 
 from sparseloom.config import schedules
 from sparseloom.config.job import Job, flag
+from sparseloom.config.resolved import kept_share
 from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
 from sparseloom.models.catalog import BUILT_IN, Tuning
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.store.settings import from_dict, to_dict
-from sparseloom.training import negatives
 
 DECAY = 0.98
 HEAD_ROWS = 1 << 18
@@ -154,7 +154,7 @@ def refuse_unused(job: Job, command: Job) -> None:
 
 def _thinning(job: Job, schema: Schema) -> int:
     """Return how many times batches and slices grow, so that --negative-rate leaves about the usual rows in them."""
-    return min(1 << round(-math.log2(negatives.kept_share(job, schema))), 16)
+    return min(1 << round(-math.log2(kept_share(job, schema))), 16)
 
 
 def _default_batch_size(job: Job, schema: Schema, surveyed_rows: int) -> int:

@@ -27,18 +27,18 @@ from sparseloom.remote.backend import ShardedBackend
 from sparseloom.remote.cluster import Cluster
 from sparseloom.remote.discovery import StaticDiscovery
 from sparseloom.remote.server import Server
-from sparseloom.report.progress import Progress
 from sparseloom.repro import environment
 from sparseloom.store.store import store_over
+from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.plan import Plan
-from sparseloom.training.runner import Step
+from sparseloom.training.runner import StepResult
 from sparseloom.training.segment import TrainingSegment
 from sparseloom.training.setup import plan
 from sparseloom.training.state import RunState
-from sparseloom.training.step import SliceStats, totals
+from sparseloom.training.step import SliceStats, totals_of
 
 
-def train(command: TrainCommand, progress: Progress) -> RunState:
+def train(command: TrainCommand, callbacks: Callbacks) -> RunState:
     job, own, data, valid, folder = command.flags, command.model_fn, command.data, command.valid, command.folder
     if own is not None:
         _check_importable(job.model, own)
@@ -52,7 +52,7 @@ def train(command: TrainCommand, progress: Progress) -> RunState:
             with writing(f"a temporary copy of the data to {folder.path}"):
                 data = folder.scratch / "data" if engine.write_frame(data, folder.scratch / "data") else data
                 valid = folder.scratch / "valid" if engine.write_frame(valid, folder.scratch / "valid") else valid
-        planned = stack.enter_context(plan(replace(command, data=data, valid=valid), progress))
+        planned = stack.enter_context(plan(replace(command, data=data, valid=valid), callbacks))
         restarts = 0
         while True:
             try:
@@ -163,26 +163,26 @@ class _Shards(StaticDiscovery):
 class DistributedRunner:
     """See `Steps`."""
 
-    def __init__(self, planned: Plan, control: Coordinator, stint: TrainingSegment, first: int, origin: int) -> None:
-        assert stint.order is not None
-        assert stint.shelf is not None
+    def __init__(self, planned: Plan, control: Coordinator, segment: TrainingSegment, first: int, origin: int) -> None:
+        assert segment.sampler is not None
+        assert segment.dataset is not None
         job, workers = planned.start.job, planned.start.job.workers or 1
-        self._plan, self._order, self._control, self._step = planned, stint.order, control, first
-        self._origin, self._full_size = origin, stint.full_size
+        self._plan, self._order, self._control, self._step = planned, segment.sampler, control, first
+        self._origin, self._full_size = origin, segment.nominal_batch_size
         if not control.tasks:
-            planned.progress.note(_layout(job, stint.order.slices))
-            if job.mode == "sync" and (idle := workers - stint.order.slices) > 0:
+            planned.callbacks.on_message(_layout(job, segment.sampler.slices))
+            if job.mode == "sync" and (idle := workers - segment.sampler.slices) > 0:
                 notices.warn(f"{idle} worker(s) will be idle. Raise --batch-size or lower --slice-size.")
         self._lookahead = 4 if job.mode == "sync" else 8 * workers
         task = Task(
             job=job,
             encoding=planned.start.encoding,
-            order=stint.order,
-            recipe=list(stint.shelf.descriptor),
+            order=segment.sampler,
+            recipe=list(segment.dataset.descriptor),
             folder=str(planned.folder.path.absolute()),
             shards=[str(address) for address in control.shards()],
             workers=workers,
-            full_size=stint.full_size,
+            full_size=segment.nominal_batch_size,
             first_step=first,
             origin=origin,
         )
@@ -191,17 +191,17 @@ class DistributedRunner:
         control.hand_out(task.model_dump(mode="json"), schedule)
 
     def close(self) -> None:
-        """The workers wait for the next stint, or end with the job."""
+        """The workers wait for the next segment, or end with the job."""
 
-    def take(self, horizon: int) -> Step:
+    def take(self, next_sync_step: int) -> StepResult:
         step, self._step = self._step, self._step + 1
-        reports, settled = self._control.finish(step, min(horizon, step + self._lookahead))
+        reports, settled = self._control.finish(step, min(next_sync_step, step + self._lookahead))
         for name in list(self._control.environments):
             if changes := environment.changes(self._control.environments.pop(name)):
                 notices.warn(f"From {name} to here, {', '.join(changes)}. The bits may depend on the layout.")
         labels = len(self._plan.start.encoding.labels)
-        rows, loss = totals([SliceStats(*each) for each in reports], self._full_size, labels)
-        return Step(rows, loss, (self._step - self._origin) % self._order.steps_per_epoch == 0, settled)
+        rows, loss = totals_of([SliceStats(*each) for each in reports], self._full_size, labels)
+        return StepResult(rows, loss, (self._step - self._origin) % self._order.steps_per_epoch == 0, settled)
 
     def seconds(self) -> Mapping[str, float]:
         clocks = list(self._control.clocks.values())

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from sparseloom.config.job import Job
+from sparseloom.config.resolved import ModelConfig, StepConfig
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.examples import Examples
 from sparseloom.data.loader import SampledLoader
@@ -28,7 +29,6 @@ from sparseloom.remote.cluster import Cluster
 from sparseloom.remote.discovery import StaticDiscovery
 from sparseloom.repro import environment
 from sparseloom.runtime import factory
-from sparseloom.store.store import store_over
 from sparseloom.store.unique_ids import SparseGradients
 from sparseloom.training.step import PulledBatch, SliceStats, TrainStep
 
@@ -65,8 +65,8 @@ def work(ticket: LaunchSpec, line: CoordinatorClient) -> None:
     backend = ShardedBackend(Cluster(StaticDiscovery(task.shards), ticket.secret.client, None, ticket.timeout), None)
 
     def new_learner(task: Task) -> TrainStep:
-        model = factory.on_device(task.job, task.encoding, catalog.find(task.job.model), ticket.number)
-        return TrainStep(task.job, task.encoding, model, store_over(backend))
+        model = factory.on_device(ModelConfig.of(task.job, task.encoding), catalog.find(task.job.model), ticket.number)
+        return TrainStep(StepConfig.of(task.job, task.encoding), model, backend)
 
     learner = new_learner(task)
     while True:
@@ -114,8 +114,8 @@ def _run_sync(
         leaves: list[tuple[int, SparseGradients]] = []
         reports = []
         if examples is not None:
-            fetched = learner.fetch(examples, task.full_size, step, own.start, to_the_end=own.stop >= slices)
-            leaves, reports = learner.compute(fetched, task.full_size)
+            fetched = learner.pull(examples, step, task.full_size, own.start, ends_batch=own.stop >= slices)
+            leaves, reports = learner.compute(fetched)
         with learner.clock("wait and update"):
             backend.push_part(leaves, number, task.workers, _FOR_EVER)
 
@@ -130,13 +130,13 @@ def _run_async(task: Task, ask: Ask, feed: SampledLoader, learner: TrainStep, ba
             examples = feed.examples_at(claim["step"] - task.origin)
         assert examples is not None
         with parallel.limit(1):
-            return claim, learner.fetch(examples, task.full_size, claim["step"])
+            return claim, learner.pull(examples, claim["step"], task.full_size)
 
     helper = ThreadPoolExecutor(1)
     ahead = helper.submit(fetch)
     while found := ahead.result():
         (claim, fetched), ahead = found, helper.submit(fetch)
-        leaves, reports = learner.compute(fetched, task.full_size)
+        leaves, reports = learner.compute(fetched)
         if ask("commit", **claim).get("granted"):
             with learner.clock("update"):
                 backend.push([update for _, update in leaves])

@@ -25,8 +25,6 @@ from sparseloom.export.onnx import to_onnx
 from sparseloom.fs import files
 from sparseloom.fs.files import Location, Uri
 from sparseloom.models.catalog import ModelFn
-from sparseloom.runtime import factory
-from sparseloom.runtime.inputs import Inputs
 from sparseloom.runtime.predictor import Predictor
 from sparseloom.runtime.torch_model import TorchRuntime, one_torch_thread
 from sparseloom.store import checkpointing, read_only
@@ -35,6 +33,7 @@ from sparseloom.store.share import Share
 from sparseloom.store.spec import DENSE, TableSpec
 from sparseloom.tools.exporting import rows_in_hash_order
 from sparseloom.tools.ranges import ranges_for
+from sparseloom.training.model import saved_runtime
 from sparseloom.training.state import RunState
 
 DTYPES = ("float32", "float16", "int8")
@@ -50,12 +49,12 @@ def export(run: Uri, out: Uri, dtype: str = "float32", own: ModelFn | None = Non
 
     def write(manifest: Manifest, path: Location) -> dict[str, Any]:
         record, specs = RunState.of(manifest, folder.path), read_only.specs_of(manifest, path)
-        model = factory.of_checkpoint(record, manifest, own, folder.path)
-        network = model if isinstance(model, TorchRuntime) else TorchRuntime(record.job, record.encoding, own)
+        model = saved_runtime(record, manifest, own, folder.path)
+        network = model if isinstance(model, TorchRuntime) else TorchRuntime(model.config, own)
         dense = {name: spec for name, spec in specs.items() if name.startswith(DENSE)}
         rows = ReadOnlyBackend(manifest, path, specs=dense)
-        Predictor(record.job, record.encoding, network, rows).load_weights()
-        graph, about = to_onnx(network, Inputs(record.job), record.job.model), describe(record, manifest, dtype)
+        Predictor(network, rows).load_weights()
+        graph, about = to_onnx(network, model.config.inputs, record.job.model), describe(record, manifest, dtype)
         with writing(str(target)), files.filling(target):
             for join, entry in zip(record.encoding.joins, about["joins"], strict=True):
                 with _parquet(target / entry["file"], (table := _joined(join, record.encoding)).schema) as writer:

@@ -5,11 +5,10 @@ import re
 from typing import Any
 
 from sparseloom.checkpoint.manifest import Manifest
+from sparseloom.config.resolved import InputConfig
 from sparseloom.data.cells import lists, spellings
 from sparseloom.data.predictions import prediction_names
 from sparseloom.data.schema import IDS_PER_POSITION, Feature
-from sparseloom.runtime.inputs import Inputs
-from sparseloom.runtime.lifecycle import with_count_columns
 from sparseloom.store.spec import WIDE
 from sparseloom.training.state import RunState
 
@@ -72,8 +71,8 @@ _PATTERNS = {
 
 
 def describe(record: RunState, manifest: Manifest, dtype: str) -> dict[str, Any]:
-    schema, job, inputs = record.encoding, record.job, Inputs(record.job)
-    columns = with_count_columns(job).columns
+    schema, job, inputs = record.encoding, record.job, InputConfig.of(record.job)
+    columns = inputs.columns
     placed, start = [], 0
     for name, shape in inputs.shapes.items():
         column = name if name in columns else name.removesuffix(WIDE)

@@ -9,10 +9,10 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 import numpy as np
 import torch
 
+from sparseloom.config.resolved import InputConfig
 from sparseloom.errors import InputError, missing_extra
 from sparseloom.models.features import Columns
 from sparseloom.models.shapes import width
-from sparseloom.runtime.inputs import Inputs
 from sparseloom.runtime.torch_model import TorchRuntime
 
 try:
@@ -28,9 +28,14 @@ _TRACED_ROWS, _CHECKED_ROWS = 5, (1, 2, 131)
 class _Whole(torch.nn.Module):
     """From the embedded columns, side by side, to predictions."""
 
-    def __init__(self, network: TorchRuntime, inputs: Inputs) -> None:
+    def __init__(self, network: TorchRuntime, inputs: InputConfig) -> None:
         super().__init__()
-        self.model, self._head, self._labels, self._inputs = network.module, network._head, network._labels, inputs
+        self.model, self._head, self._labels, self._inputs = (
+            network.module,
+            network.objective,
+            len(network.config.labels),
+            inputs,
+        )
 
     def forward(self, embedded: torch.Tensor, lengths: torch.Tensor | None = None) -> torch.Tensor:
         by_name = {} if lengths is None else dict(zip(self._inputs.sequences, lengths.unbind(1), strict=True))
@@ -38,7 +43,7 @@ class _Whole(torch.nn.Module):
         return self._head.predict(outputs.reshape(-1, self._labels).float())[1]
 
 
-def to_onnx(network: TorchRuntime, inputs: Inputs, name: str) -> bytes:
+def to_onnx(network: TorchRuntime, inputs: InputConfig, name: str) -> bytes:
     """It has been run, and gives what PyTorch does for several numbers of rows."""
     whole, example = _Whole(network, inputs).eval(), _made_up(inputs, _TRACED_ROWS)
     advice = "See the manual's page on serving for what can be exported. `sparseloom serve` takes any model."
@@ -74,7 +79,7 @@ def to_onnx(network: TorchRuntime, inputs: Inputs, name: str) -> bytes:
     return data
 
 
-def _made_up(inputs: Inputs, rows: int) -> dict[str, torch.Tensor]:
+def _made_up(inputs: InputConfig, rows: int) -> dict[str, torch.Tensor]:
     generator = torch.Generator().manual_seed(rows)
     embedded = 0.1 * torch.randn((rows, width(inputs.shapes)), generator=generator)
     columns, lengths = Columns(embedded, inputs.shapes), []

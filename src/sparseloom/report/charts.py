@@ -5,33 +5,87 @@ from typing import Any
 
 from markupsafe import Markup
 
+from sparseloom.arrays import ceil_div
+
 Series = Sequence[tuple[float, float]]
+"""The (x, y) points of one line."""
 
-_BLUE, _ORANGE, _GREY, _INK = "#2563eb", "#ea580c", "#94a3b8", "#334155"
-_MOST_DOTS = 60
+_SERIES_COLORS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#0891b2", "#ca8a04")
+_REFERENCE_COLOR = "#94a3b8"
+_TEXT_COLOR = "#334155"
+_GRID_COLOR = "#e2e8f0"
+_FONT_SIZE = 15
+_MAX_DOTS = 60
+_MAX_X_NAMES = 5
 
 
-def _chart(kind: str, colors: Sequence[str], **options: Any) -> Any:
+def lines(
+    series: Mapping[str, Series], x_title: str, y_title: str, *, reference: Series = (), x_names: Sequence[str] = ()
+) -> Markup:
+    """Draw a line for each series that has points. `reference` is dashed and grey. With `x_names`, x counts them."""
+    drawn = {name: points for name, points in series.items() if points}
+    chart = _new_chart(
+        "XY",
+        (_REFERENCE_COLOR, *_SERIES_COLORS) if reference else _SERIES_COLORS,
+        x_title=x_title,
+        y_title=y_title,
+        show_legend=len(drawn) > 1,
+        value_formatter="{:,.4g}".format,
+        x_value_formatter=lambda value: f"{value:,.6g}",
+    )
+    if x_names:
+        stride = ceil_div(len(x_names), _MAX_X_NAMES)
+        chart.x_labels = [{"label": x_names[x], "value": x} for x in range(0, len(x_names), stride)]
+    if reference:
+        chart.add(None, reference, show_dots=False, stroke_style={"dasharray": "4, 4"})
+    for name, points in drawn.items():
+        chart.add(name, points, show_dots=len(points) <= _MAX_DOTS, dots_size=2.5)
+    return Markup(chart.render(is_unicode=True))
+
+
+def bars(values: Mapping[str, float], unit: str) -> Markup:
+    """Draw a horizontal bar for each value, the first at the top."""
+    chart = _new_chart(
+        "HorizontalBar", _SERIES_COLORS[:1], x_title=unit, show_legend=False, value_formatter="{:,.3g}".format
+    )
+    chart.x_labels = list(values)[::-1]
+    chart.add(unit, list(values.values())[::-1])
+    return Markup(chart.render(is_unicode=True))
+
+
+def _new_chart(kind: str, colors: Sequence[str], **options: Any) -> Any:
+    """Return an empty chart of the pygal class `kind`, in the report's style."""
     import pygal.style  # Not before it is needed, as it is slow to load.
 
-    sizes = dict.fromkeys(("label", "major_label", "legend", "title"), 15)
     style = pygal.style.Style(
         background="transparent",
         plot_background="transparent",
-        foreground=_INK,
-        foreground_strong=_INK,
-        foreground_subtle="#e2e8f0",
-        guide_stroke_color="#e2e8f0",
-        major_guide_stroke_color="#e2e8f0",
+        foreground=_TEXT_COLOR,
+        foreground_strong=_TEXT_COLOR,
+        foreground_subtle=_GRID_COLOR,
+        guide_stroke_color=_GRID_COLOR,
+        major_guide_stroke_color=_GRID_COLOR,
         font_family="system-ui, sans-serif",
+        label_font_size=_FONT_SIZE,
+        major_label_font_size=_FONT_SIZE,
+        legend_font_size=_FONT_SIZE,
+        title_font_size=_FONT_SIZE,
         opacity=1,
         stroke_width=2,
         colors=tuple(colors),
-        **{f"{name}_font_size": size for name, size in sizes.items()},
     )
-    plain = {"js": [], "disable_xml_declaration": True, "legend_at_bottom": True, "truncate_label": -1, "margin": 12}
     chart = getattr(pygal, kind)(
-        style=style, width=520, height=330, max_scale=7, truncate_legend=-1, **plain, **options
+        style=style,
+        width=520,
+        height=330,
+        margin=12,
+        max_scale=7,
+        legend_at_bottom=True,
+        truncate_legend=-1,
+        truncate_label=-1,
+        js=[],
+        disable_xml_declaration=True,
+        **options,
     )
     chart.add_xml_filter(_without_scripts)
     return chart
@@ -39,28 +93,5 @@ def _chart(kind: str, colors: Sequence[str], **options: Any) -> Any:
 
 def _without_scripts(root: Any) -> Any:
     for definitions in root.iter("defs"):
-        definitions[:] = [each for each in definitions if each.tag != "script"]
+        definitions[:] = [element for element in definitions if element.tag != "script"]
     return root
-
-
-def lines(series: Mapping[str, Series], x: str, y: str, reference: Series = (), names: Sequence[str] = ()) -> Markup:
-    """`reference` is drawn in grey. With `names`, x counts them."""
-    drawn = {name: points for name, points in series.items() if points}
-    colors = [_GREY] * bool(reference) + [_BLUE, _ORANGE, "#16a34a", "#9333ea", "#0891b2", "#ca8a04"]
-    numbers = {"value_formatter": "{:,.4g}".format, "x_value_formatter": lambda value: f"{value:,.6g}"}
-    chart = _chart("XY", colors, x_title=x, y_title=y, show_legend=len(drawn) > 1, **numbers)
-    if names:
-        every = -(-len(names) // 5)
-        chart.x_labels = [{"label": name, "value": n} for n, name in enumerate(names) if n % every == 0]
-    if reference:
-        chart.add(None, reference, show_dots=False, stroke_style={"dasharray": "4, 4"})
-    for name, points in drawn.items():
-        chart.add(name, points, show_dots=len(points) <= _MOST_DOTS, dots_size=2.5)
-    return Markup(chart.render(is_unicode=True))
-
-
-def bars(values: Mapping[str, float], unit: str) -> Markup:
-    chart = _chart("HorizontalBar", [_BLUE], x_title=unit, show_legend=False, value_formatter="{:,.3g}".format)
-    chart.x_labels = list(values)[::-1]
-    chart.add(unit, list(values.values())[::-1])
-    return Markup(chart.render(is_unicode=True))

@@ -1,46 +1,71 @@
-"""A run's figures as a list of events. They come from its record, so a crash or a rollback never doubles one."""
+"""A run's figures as a list of events. They come from its state, so a crash or a rollback never doubles one."""
 
 from collections import Counter
 from typing import Any
 
 from sparseloom.errors import writing
 from sparseloom.fs.files import local_path
+from sparseloom.training.callbacks import Callback, CheckpointEvent, StepEvent
 from sparseloom.training.state import RunState
 
 Event = dict[str, Any]
+"""A line of metrics.jsonl, such as `{"kind": "train", "step": 64, "loss": 0.52}`."""
 
 
-def events(record: RunState) -> list[Event]:
-    position = record.position
-    validations = [*position.validations, *filter(None, [position.final])]
-    found: list[Event] = [{"kind": "train", "step": step, "loss": loss} for step, loss in position.losses]
-    found += [{"kind": "validation", "step": each.step, "loss": each.loss, **each.scores} for each in validations]
-    found += [
-        {"kind": "day", "step": day.last_step, "day": day.day, "skipped": day.skipped, **day.scores}
-        | {"rows": day.rows, "evicted": day.evicted, "table_rows": day.table_rows}
-        for day in record.days
-    ]
-    return sorted(found, key=lambda each: each["step"])
+def events_of(state: RunState) -> list[Event]:
+    """Return the run's training losses, validations and days, in the order of their steps."""
+    events: list[Event] = []
+    for step, loss in state.position.losses:
+        events.append({"kind": "train", "step": step, "loss": loss})
+    for validation in state.position.all_validations:
+        events.append({"kind": "validation", "step": validation.step, "loss": validation.loss, **validation.scores})
+    for day in state.days:
+        sizes = {"rows": day.rows, "evicted": day.evicted, "table_rows": day.table_rows}
+        events.append(
+            {"kind": "day", "step": day.last_step, "day": day.day, "skipped": day.skipped, **day.scores, **sizes}
+        )
+    return sorted(events, key=lambda event: event["step"])
 
 
-class TensorBoardWriter:
-    def __init__(self, folder: str, record: RunState, step: int) -> None:
-        """TensorBoard is told to forget what an earlier process wrote beyond `step`."""
+class TensorBoardWriter(Callback):
+    """Writes each event's numbers as scalars, if the job has --tensorboard."""
+
+    def __init__(self) -> None:
+        self._writer: Any = None
+        self._written = Counter[str]()  # How many events of each kind.
+
+    def on_train_begin(self, state: RunState, step: int) -> None:
+        folder = state.job.tensorboard
+        if folder is None:
+            return
         from tensorboardX import SummaryWriter
 
+        # With `purge_step`, TensorBoard forgets what an earlier process wrote beyond this step.
         with writing(f"TensorBoard's events to {folder}"):
             self._writer = SummaryWriter(str(local_path(folder).absolute()), purge_step=step + 1, flush_secs=10)
-        self._written = Counter(each["kind"] for each in events(record))
+        self._written = Counter(event["kind"] for event in events_of(state))
 
-    def update(self, record: RunState) -> None:
-        counts = Counter[str]()
-        for event in events(record):
-            counts[event["kind"]] += 1
-            if counts[event["kind"]] > self._written[event["kind"]]:
-                for name, value in event.items():
-                    if name != "step" and type(value) in (int, float):
-                        self._writer.add_scalar(f"{event['kind']}/{name}", value, event["step"])
-        self._written = counts
+    def on_step(self, event: StepEvent) -> None:
+        if self._writer and event.state.position.last_logged_step == event.step:
+            self._write_new_events(event.state)
 
-    def close(self) -> None:
-        self._writer.close()
+    def on_checkpoint(self, event: CheckpointEvent) -> None:
+        if self._writer:
+            self._write_new_events(event.state)
+
+    def on_train_end(self) -> None:
+        if self._writer:
+            self._writer.close()
+            self._writer = None
+
+    def _write_new_events(self, state: RunState) -> None:
+        seen = Counter[str]()
+        for event in events_of(state):
+            kind = event["kind"]
+            seen[kind] += 1
+            if seen[kind] <= self._written[kind]:
+                continue
+            for name, value in event.items():
+                if name != "step" and type(value) in (int, float):  # Not isinstance, which takes a bool for an int.
+                    self._writer.add_scalar(f"{kind}/{name}", value, event["step"])
+        self._written = seen

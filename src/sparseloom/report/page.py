@@ -1,163 +1,216 @@
-"""report.html: one file, with no script and nothing fetched."""
+"""report.html: one file, with no script and nothing fetched. Its template is page.html."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from markupsafe import Markup
 
 from sparseloom import notices
 from sparseloom.checkpoint.manifest import Manifest
-from sparseloom.report.charts import Series, bars, lines
+from sparseloom.report import charts
+from sparseloom.report.charts import Series
 from sparseloom.runtime.diagnostics import Curves, Diagnostics
-from sparseloom.runtime.metrics import Scores
+from sparseloom.runtime.metrics import Scores, score_key
+from sparseloom.runtime.predictor import Examination
 from sparseloom.store.spec import DENSE, RESERVED, WAITING, TableSpec
+from sparseloom.training.callbacks import CheckpointEvent, Timing
 from sparseloom.training.state import RunState
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
-_MOST_DAYS_LISTED = 60
+_MAX_DAYS_LISTED = 60
+_LOSS_POINTS = 80
+_ON_TRAINING_SAMPLE = "of the training rows, which flatters the model. For a fair figure, give --valid or --holdout"
 
 
 class HeadlineScores(NamedTuple):
     """The scores that a report leads with."""
 
-    on: str
+    on: str  # What they were taken on, as the rest of "On 5,000 ...".
     scores: Scores
-    insight: Diagnostics
+    diagnostics: Diagnostics
 
 
-class Timing(NamedTuple):
-    steps: int
-    phases: Mapping[str, float]
-    """Seconds within those steps."""
-    between: Mapping[str, float]
+class _Card(NamedTuple):
+    """One score, beside a constant's if that has one."""
+
+    label: str
+    metric: str
+    score: float | None
+    baseline: float | None
 
 
-def render(
-    name: str,
-    manifest: Manifest,
-    published: Manifest | None,
-    record: RunState,
-    judged: HeadlineScores | None,
-    timing: Timing,
-) -> str:
-    specs = {table: TableSpec.from_dict(entry.settings) for table, entry in manifest.tables.items()}
-    sizes = {table: manifest.tables[table].rows * spec.stride for table, spec in specs.items()}
+class _Figure(NamedTuple):
+    title: str
+    chart: Markup
+
+
+class _TableLine(NamedTuple):
+    name: str
+    rows: int
+    dim: int
+    bytes: int
+    unseen: float | None
+
+
+def render(event: CheckpointEvent, published: Manifest | None) -> str:
+    """Return the page for a checkpoint. `published` is the one that scoring and serving use, if any."""
+    state = event.state
+    headline = _headline_scores(state, event.sample)
+    specs = {name: TableSpec.from_dict(entry.settings) for name, entry in event.manifest.tables.items()}
+    sizes = {name: event.manifest.tables[name].rows * spec.stride for name, spec in specs.items()}
+
     tables = [
-        {
-            "name": table,
-            "rows": manifest.tables[table].rows,
-            "dim": spec.dim,
-            "bytes": sizes[table] + sizes.get(WAITING + table, 0),
-            "unseen": judged.insight.unseen.get(table) if judged else None,
-        }
-        for table, spec in specs.items()
-        if not table.startswith(RESERVED)
+        _TableLine(
+            name=name,
+            rows=event.manifest.tables[name].rows,
+            dim=specs[name].dim,
+            bytes=sizes[name] + sizes.get(WAITING + name, 0),
+            unseen=headline.diagnostics.unseen.get(name) if headline else None,
+        )
+        for name in sorted(specs, key=lambda name: -sizes[name])
+        if not name.startswith(RESERVED)
     ]
-    labels = judged.insight.labels if judged else {}
-    figures = [*_learning(record), *(each for label in labels for each in _of_label(label, labels[label]))]
-    if timing.steps:
-        phases = {phase: 1000 * seconds / timing.steps for phase, seconds in timing.phases.items()}
-        figures.append(("Where a step's time goes", bars(phases, "milliseconds a step")))
+
+    figures = list(_learning_figures(state))
+    if headline:
+        for label, curves in headline.diagnostics.labels.items():
+            figures += _label_figures(label, curves)
+    if event.timing.steps:
+        figures.append(_timing_figure(event.timing))
+    figures += _daily_figures(state)
+
     return _template().render(
-        name=name,
-        manifest=manifest,
+        name=event.folder.path.absolute().name,
+        manifest=event.manifest,
         published=published,
         notices=notices.so_far(),
-        record=record,
-        judged=judged,
-        scores=list(_beside_baseline(record, judged)) if judged else [],
-        figures=[*figures, *_by_day(record)],
-        days=record.days[-_MOST_DAYS_LISTED:],
-        tables=sorted(tables, key=lambda table: -sizes[str(table["name"])]),
-        dense_bytes=sum(size for table, size in sizes.items() if table.startswith(DENSE)),
-        between=timing.between,
-        settings=record.job.to_toml({}),
+        state=state,
+        headline=headline,
+        cards=list(_cards(state, headline)) if headline else [],
+        figures=figures,
+        days=state.days[-_MAX_DAYS_LISTED:],
+        tables=tables,
+        dense_bytes=sum(size for name, size in sizes.items() if name.startswith(DENSE)),
+        between_steps=event.timing.between_steps,
+        settings=state.job.to_toml({}),
     )
 
 
-def _key(record: RunState, metric: str, label: str) -> str:
-    return metric if len(record.encoding.labels) == 1 else f"{metric}_{label}"
+def _headline_scores(state: RunState, sample: Examination | None) -> HeadlineScores | None:
+    """Return the fairest scores that there are: the validation's, the last day's, or else the training sample's."""
+    chosen = state.position.chosen
+    if chosen and chosen.insight:
+        return HeadlineScores(f"validation rows, at step {chosen.step:,}", chosen.scores, chosen.insight)
+    for day in (state.today, *reversed(state.days)):
+        if day and day.insight:
+            return HeadlineScores(f"rows of {day.day}, before training on them", day.scores, day.insight)
+    if sample:
+        return HeadlineScores(_ON_TRAINING_SAMPLE, sample.scores, sample.diagnostics)
+    return None
 
 
-def _beside_baseline(record: RunState, judged: HeadlineScores) -> Iterator[tuple[str, str, Any, float | None]]:
-    for label, curves in judged.insight.labels.items():
+def _cards(state: RunState, headline: HeadlineScores) -> Iterator[_Card]:
+    for label, curves in headline.diagnostics.labels.items():
         for metric in (*curves.baseline, "gauc", "calibration"):
-            if (key := _key(record, metric, label)) in judged.scores:
-                yield label, metric, judged.scores[key], curves.baseline.get(metric)
+            key = score_key(metric, label, len(state.encoding.labels))
+            if key in headline.scores:
+                yield _Card(label, metric, headline.scores[key], curves.baseline.get(metric))
 
 
-def _learning(record: RunState) -> Iterator[tuple[str, Markup]]:
-    position = record.position
-    validations = [*position.validations, *filter(None, [position.final])]
-    validation = [(each.step, each.loss) for each in validations]
+def _series_by_label(state: RunState, metric: str, history: Sequence[tuple[int, Scores]]) -> dict[str, Series]:
+    """Return each label's values of a metric, from scores that each come with their place on the x axis."""
+    series: dict[str, Series] = {}
+    for label in state.encoding.labels:
+        key = score_key(metric, label.name, len(state.encoding.labels))
+        values = [(x, scores.get(key)) for x, scores in history]
+        series[label.name] = [(x, value) for x, value in values if value is not None]
+    return series
+
+
+def _learning_figures(state: RunState) -> Iterator[_Figure]:
+    position = state.position
     if position.losses:
-        series: dict[str, Series] = {"training": _smoothed(position.losses), "validation": validation}
-        yield "Loss", lines(series, "step", "loss")
-    for metric in ("auc", "rmse"):
-        scored = {label.name: _key(record, metric, label.name) for label in record.encoding.labels}
-        by_label = {
-            label: [(each.step, score) for each in validations if (score := each.scores.get(key)) is not None]
-            for label, key in scored.items()
+        losses: dict[str, Series] = {
+            "training": _smoothed(position.losses),
+            "validation": [(validation.step, validation.loss) for validation in position.all_validations],
         }
-        if any(by_label.values()):
-            yield f"Validation {metric.upper()}", lines(by_label, "step", metric.upper())
+        yield _Figure("Loss", charts.lines(losses, "step", "loss"))
+
+    history = [(validation.step, validation.scores) for validation in position.all_validations]
+    for metric in ("auc", "rmse"):
+        series = _series_by_label(state, metric, history)
+        if any(series.values()):
+            yield _Figure(f"Validation {metric.upper()}", charts.lines(series, "step", metric.upper()))
 
 
-def _smoothed(losses: list[tuple[int, float]]) -> list[tuple[float, float]]:
-    """Means over about equal stretches, since the log is densest where single steps are noisiest."""
-    points: list[tuple[float, float]] = []
-    start, before, total = 0, 0, 0.0
+def _smoothed(losses: list[tuple[int, float]]) -> Series:
+    """Return means over about equal stretches, since the log is densest where single steps are noisiest."""
+    last_step = losses[-1][0]
+    points = []
+    stretch_start = 0
+    previous_step = 0
+    total = 0.0
     for step, loss in losses:
-        total, before = total + loss * (step - before), step
-        if step - start >= losses[-1][0] / 80 or step == losses[-1][0]:
-            points.append((step, total / max(step - start, 1)))
-            start, total = step, 0.0
+        total += loss * (step - previous_step)
+        previous_step = step
+        if step - stretch_start >= last_step / _LOSS_POINTS or step == last_step:
+            points.append((step, total / max(step - stretch_start, 1)))
+            stretch_start = step
+            total = 0.0
     return points
 
 
-def _of_label(label: str, curves: Curves) -> Iterator[tuple[str, Markup]]:
+def _label_figures(label: str, curves: Curves) -> Iterator[_Figure]:
     if curves.roc:
         diagonal = [(0.0, 0.0), (1.0, 1.0)]
-        yield f"ROC of {label}", lines({"model": curves.roc}, "false positive rate", "true positive rate", diagonal)
+        chart = charts.lines({"model": curves.roc}, "false positive rate", "true positive rate", reference=diagonal)
+        yield _Figure(f"ROC of {label}", chart)
     if curves.residuals:
-        yield f"Residuals of {label}", lines({"model": curves.residuals}, "label - prediction", "share of examples")
+        chart = charts.lines({"model": curves.residuals}, "label - prediction", "share of examples")
+        yield _Figure(f"Residuals of {label}", chart)
+
     values = [value for point in curves.calibration for value in point]
-    ideal = [(min(values), min(values)), (max(values), max(values))]
-    yield f"Calibration of {label}", lines({"model": curves.calibration}, "mean prediction", "mean label", ideal)
+    diagonal = [(min(values), min(values)), (max(values), max(values))]
+    chart = charts.lines({"model": curves.calibration}, "mean prediction", "mean label", reference=diagonal)
+    yield _Figure(f"Calibration of {label}", chart)
 
 
-def _by_day(record: RunState) -> Iterator[tuple[str, Markup]]:
-    names = [day.day for day in record.days]
+def _timing_figure(timing: Timing) -> _Figure:
+    milliseconds = {phase: 1000 * seconds / timing.steps for phase, seconds in timing.in_steps.items()}
+    return _Figure("Where a step's time goes", charts.bars(milliseconds, "milliseconds a step"))
+
+
+def _daily_figures(state: RunState) -> Iterator[_Figure]:
+    if not state.days:
+        return
+    names = [day.day for day in state.days]
+    history = [(index, day.scores) for index, day in enumerate(state.days)]
     for metric in ("auc", "logloss", "rmse"):
-        series = {
-            label.name: [
-                (n, score)
-                for n, day in enumerate(record.days)
-                if (score := day.scores.get(_key(record, metric, label.name))) is not None
-            ]
-            for label in record.encoding.labels
-        }
+        series = _series_by_label(state, metric, history)
         if any(series.values()):
-            yield f"Each day's {metric}, before training on it", lines(series, "", metric, names=names)
-    if names:
-        rows = [(n, day.table_rows / 1000) for n, day in enumerate(record.days)]
-        yield "Rows in all tables", lines({"rows": rows}, "", "thousands of rows", names=names)
+            chart = charts.lines(series, "", metric, x_names=names)
+            yield _Figure(f"Each day's {metric}, before training on it", chart)
+
+    rows = [(index, day.table_rows / 1000) for index, day in enumerate(state.days)]
+    yield _Figure("Rows in all tables", charts.lines({"rows": rows}, "", "thousands of rows", x_names=names))
 
 
-def _size(count: float) -> str:
+def _format_size(size: float) -> str:
     for unit in ("bytes", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.3g} TB"
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.3g} TB"
 
 
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+def _format_number(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
 
 
 @cache
@@ -165,5 +218,5 @@ def _template() -> "Template":
     import jinja2  # Not for a run with --no-report, nor for scoring.
 
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"size": _size, "number": _number}
+    environment.filters |= {"size": _format_size, "number": _format_number}
     return environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))

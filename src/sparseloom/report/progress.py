@@ -4,39 +4,39 @@ import sys
 import time
 from contextlib import suppress
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 from sparseloom import notices
+from sparseloom.runtime.metrics import format_main_scores
+from sparseloom.training.callbacks import Callback, StepEvent
+from sparseloom.training.state import Validation
 
-_SECONDS_A_LINE = 10.0
+if TYPE_CHECKING:
+    from rich.progress import Progress as Bar
+
+_SECONDS_PER_LINE = 10.0
+_FIRST_LINE_STEP = 10  # Without a terminal, a line this early shows that training is under way.
+_LOSS_WINDOW = 50  # The steps that the loss is smoothed over.
 
 
-class Progress:
+class Progress(Callback):
+    """Shows messages, validations, and how fast and how far training is."""
+
     def __init__(self, quiet: bool) -> None:
-        self._quiet, self._bar = quiet, None
+        self._quiet = quiet
+        self._bar: Bar | None = None
         if not quiet and sys.stderr is not None and sys.stderr.isatty():
-            from rich.console import Console  # Only for a terminal, as it is slow to load.
-            from rich.progress import BarColumn, TaskProgressColumn, TextColumn
-            from rich.progress import Progress as RichProgress
-            from rich.table import Column
-
-            self._bar = RichProgress(
-                TextColumn("{task.description}", markup=False),
-                BarColumn(bar_width=None),
-                TaskProgressColumn(),
-                TextColumn("{task.fields[figures]}", markup=False, table_column=Column(no_wrap=True)),
-                console=Console(stderr=True),
-                transient=True,
-                expand=True,
-                refresh_per_second=4,
-                redirect_stdout=False,
-            )
+            self._bar = _new_bar()
             self._task = self._bar.add_task("", total=None, figures="")
-        self._last_line = time.monotonic()
-        self._started = self._loss = self._steps = self._rows = 0.0
-        self._unprinted: str | None = None
 
-    def note(self, text: str) -> None:
-        """Show a line of progress. Anything that the user must hear, even under --quiet, is a notice instead."""
+        self._last_line_at = time.monotonic()
+        self._unprinted_line: str | None = None
+        self._started_at = 0.0
+        self._steps = 0
+        self._examples = 0
+        self._smoothed_loss = 0.0
+
+    def on_message(self, text: str) -> None:
         if self._quiet or sys.stderr is None:
             return
         text = notices.printable_lines(text)
@@ -46,38 +46,91 @@ class Progress:
             else:
                 print(text, file=sys.stderr, flush=True)
 
-    def reading(self, rows: int) -> None:
-        self._show("reading", f"{rows:,} rows", 0, None, urgent=False)
+    def on_rows_read(self, rows: int) -> None:
+        self._show("reading", f"{rows:,} rows")
 
-    def stepped(self, title: str, step: int, span: tuple[int, int] | None, rows: int, loss: float) -> None:
-        """`span` is the steps at which the bar is empty and full, if they are known."""
+    def on_step(self, event: StepEvent) -> None:
         now = time.monotonic()
         self._steps += 1
-        self._loss += (loss - self._loss) / min(self._steps, 50)
+        self._smoothed_loss += (event.loss - self._smoothed_loss) / min(self._steps, _LOSS_WINDOW)
         if self._steps == 1:  # The clock starts here, since the first step also loads the kernels.
-            self._started = now
+            self._started_at = now
             return
-        self._rows += rows
-        elapsed = max(now - self._started, 1e-9)
-        figures = f"step {step:,}  loss {self._loss:.4f}  {self._rows / elapsed:,.0f} rows/s"
-        if span:
-            left = max(span[1] - step, 0) * elapsed / (self._steps - 1)
-            figures += f"  {timedelta(seconds=round(left))} left"
-        self._show(title, figures, step - span[0] if span else 0, span and span[1] - span[0], self._steps == 10)
 
-    def _show(self, title: str, figures: str, done: int, total: int | None, urgent: bool) -> None:
-        if self._bar:
-            self._bar.update(self._task, description=title, figures=figures, completed=done, total=total)
-            self._bar.start()
+        self._examples += event.examples
+        elapsed = max(now - self._started_at, 1e-9)
+        figures = f"step {event.step:,}  loss {self._smoothed_loss:.4f}  {self._examples / elapsed:,.0f} rows/s"
+        urgent = self._steps == _FIRST_LINE_STEP
+        if not event.steps_per_epoch:
+            self._show(_title(event), figures, urgent=urgent)
             return
-        self._unprinted = f"{title}  {figures}" if self._steps else None
-        if urgent or time.monotonic() - self._last_line >= _SECONDS_A_LINE:
-            self.note(f"{title}  {figures}")
-            self._last_line, self._unprinted = time.monotonic(), None
+
+        first, last = _bar_ends(event, event.steps_per_epoch)
+        seconds_left = max(last - event.step, 0) * elapsed / (self._steps - 1)
+        figures += f"  {timedelta(seconds=round(seconds_left))} left"
+        self._show(_title(event), figures, done=event.step - first, total=last - first, urgent=urgent)
+
+    def on_validation(self, validation: Validation) -> None:
+        own_loss = f"  loss {validation.loss:.5g}" if validation.own_loss else ""
+        self.on_message(f"step {validation.step:,}  validation: {format_main_scores(validation.scores)}{own_loss}")
 
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
-        elif self._unprinted:
-            self.note(self._unprinted)
-            self._unprinted = None
+        elif self._unprinted_line:
+            self.on_message(self._unprinted_line)
+            self._unprinted_line = None
+
+    def _show(self, title: str, figures: str, *, done: int = 0, total: int | None = None, urgent: bool = False) -> None:
+        """Move the bar, or without one, print a line now and then."""
+        if self._bar:
+            self._bar.update(self._task, description=title, figures=figures, completed=done, total=total)
+            self._bar.start()
+            return
+
+        line = f"{title}  {figures}"
+        if urgent or time.monotonic() - self._last_line_at >= _SECONDS_PER_LINE:
+            self.on_message(line)
+            self._last_line_at = time.monotonic()
+            self._unprinted_line = None
+        elif self._steps:
+            self._unprinted_line = line
+
+
+def _title(event: StepEvent) -> str:
+    if event.state.today:
+        return event.state.today.day
+    epochs = event.state.job.epochs
+    return f"epoch {event.epoch + 1}/{epochs}" if epochs else f"epoch {event.epoch + 1}"
+
+
+def _bar_ends(event: StepEvent, steps_per_epoch: int) -> tuple[int, int]:
+    """Return the steps at which the bar is empty and full."""
+    job = event.state.job
+    if job.epochs:
+        first = event.segment_start_step
+        last = first + job.epochs * steps_per_epoch
+    else:  # Early stopping can't be foreseen, so the bar spans one epoch.
+        first = event.segment_start_step + event.epoch * steps_per_epoch
+        last = first + steps_per_epoch
+    return first, min(last, job.max_steps or last)
+
+
+def _new_bar() -> "Bar":
+    # Imported only for a terminal, as rich is slow to load.
+    from rich.console import Console
+    from rich.progress import BarColumn, TaskProgressColumn, TextColumn
+    from rich.progress import Progress as Bar
+    from rich.table import Column
+
+    return Bar(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=None),
+        TaskProgressColumn(),
+        TextColumn("{task.fields[figures]}", markup=False, table_column=Column(no_wrap=True)),
+        console=Console(stderr=True),
+        transient=True,
+        expand=True,
+        refresh_per_second=4,
+        redirect_stdout=False,
+    )

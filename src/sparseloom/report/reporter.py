@@ -1,32 +1,39 @@
-"""Keeps a run's report and its metrics up to date."""
+"""Keeps a run's report.html and metrics.jsonl up to date."""
 
 import json
-from contextlib import suppress
 
 from sparseloom import notices
-from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.errors import CheckpointError, StorageError, writing
 from sparseloom.fs import files
-from sparseloom.report.events import events
-from sparseloom.report.page import HeadlineScores, Timing, render
-from sparseloom.training.state import RunState
+from sparseloom.report import page
+from sparseloom.report.events import events_of
+from sparseloom.training.callbacks import Callback, CheckpointEvent
 
 
-def publish(
-    folder: CheckpointDirectory, latest: Manifest, record: RunState, judged: HeadlineScores | None, timing: Timing
-) -> None:
-    """The checkpoint is safe by now, so a report that can't be written is no reason to stop."""
-    published = None
-    with suppress(OSError, CheckpointError):
-        published = latest if folder.head().best == latest.id else folder.manifest("best")
-    texts = {
-        "metrics.jsonl": "".join(json.dumps(each) + "\n" for each in events(record)),
-        "report.html": render(folder.path.absolute().name, latest, published, record, judged, timing),
-    }
+class Reporter(Callback):
+    """Writes both files afresh at every checkpoint, unless the job has --no-report."""
+
+    def on_checkpoint(self, event: CheckpointEvent) -> None:
+        if event.state.job.no_report:
+            return
+        texts = {
+            "metrics.jsonl": "".join(json.dumps(line) + "\n" for line in events_of(event.state)),
+            "report.html": page.render(event, _published_manifest(event)),
+        }
+        try:
+            for name, text in texts.items():
+                path = event.folder.path / name
+                with writing(str(path)), files.replace(path) as file:
+                    file.write(text.encode(errors="replace"))
+        except StorageError as error:  # The checkpoint is safe by now, so this is no reason to stop.
+            notices.warn(str(error))
+
+
+def _published_manifest(event: CheckpointEvent) -> Manifest | None:
     try:
-        for name, text in texts.items():
-            with writing(str(folder.path / name)), files.replace(folder.path / name) as file:
-                file.write(text.encode(errors="replace"))
-    except StorageError as error:
-        notices.warn(str(error))
+        if event.folder.head().best == event.manifest.id:
+            return event.manifest
+        return event.folder.manifest("best")
+    except (OSError, CheckpointError):
+        return None

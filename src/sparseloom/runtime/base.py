@@ -1,65 +1,72 @@
-"""All that the step loop knows of a model: functions of some slices, over arrays."""
+"""All that training and scoring know of a model: functions of some slices, over arrays."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from sparseloom.arrays import Floats, Ints
+from sparseloom.config.resolved import ModelConfig
 from sparseloom.data.examples import Examples
+from sparseloom.runtime.objectives import Objective, Outputs
 from sparseloom.store.lookup import Lookup
 from sparseloom.store.statistics import Moments
 
 
 class Slices(NamedTuple):
-    """Consecutive slices of a batch. A model computes each on one thread, and as if there were no others."""
+    """Consecutive slices of a batch. A model computes each on one thread, and as if there were no others.
+
+    1,200 examples with --slice-size 512 have the `ranges` [(0, 512), (512, 1024), (1024, 1200)].
+    """
 
     examples: Examples
     ranges: Sequence[tuple[int, int]]
-    """Each slice's rows. A slice may have none."""
+    """Each slice's examples. Under --negative-rate, a slice may have none."""
     lookup: Lookup
     lengths: Ints
-    """[rows, padded sequences]."""
-    shares: Floats
-    """What each example's loss is multiplied by in the batch's."""
+    """[examples, padded sequences]: how many ids each has."""
+    loss_weights: Floats
+    """[examples]: what each one's loss is multiplied by in the batch's."""
     seed: Callable[[int], int]
-    """Of a slice, for whatever the model draws."""
+    """Gives a slice's seed, for whatever the model draws, from its index in `ranges`."""
 
 
 class Gradients(NamedTuple):
-    """Slice by slice."""
+    """What a backward pass gives, slice by slice, besides the dense parameters' gradients."""
 
     pooled: Sequence[Floats]
-    """By the rows that `lookup.pool` gives."""
+    """The loss's gradient by the matrix that `lookup.pool` gives, as [the slice's examples, width]."""
     losses: Sequence[float]
-    magnitudes: Sequence[float]
-    """The sums of the outputs' sizes, which show divergence before the loss overflows."""
+    sum_abs_outputs: Sequence[float]
+    """These show divergence before the loss overflows."""
     moments: Sequence[Sequence[Moments | None]]
     """For each of the running statistics, what the slices add to it."""
 
 
 class StatisticsSpec(NamedTuple):
-    """The settings of some running statistics."""
+    """The settings of one `GlobalNorm`'s running statistics."""
 
     features: int
     max_count: int | None
 
 
-class Outputs(NamedTuple):
-    raw: Floats
-    """[examples, labels]: logits or values."""
-    predictions: Floats
-    """[examples, labels]: probabilities or values."""
-    own_losses: Floats | None = None
-    """[examples, labels, 2]: a module's own loss, of its outputs and of a constant's, if it has one and was asked."""
-
-
 class ModelRuntime(Protocol):
-    def weights(self) -> Mapping[str, Floats]:
-        """The dense parameters' first values, by name."""
+    """A dense model, computed by kernels (`FusedRuntime`) or by PyTorch (`TorchRuntime`). It holds no embeddings."""
 
-    def statistics(self) -> Mapping[str, StatisticsSpec]: ...
+    @property
+    def config(self) -> ModelConfig:
+        """What it was built from."""
+
+    @property
+    def objective(self) -> Objective:
+        """What it is trained for, and judged by."""
+
+    def weights(self) -> Mapping[str, Floats]:
+        """Return the dense parameters' first values, by name."""
+
+    def statistics(self) -> Mapping[str, StatisticsSpec]:
+        """Return the running statistics that the store is to keep for it, by name."""
 
     def constants(self) -> str:
-        """A digest of the tensors that aren't trained. Empty if there are none."""
+        """Return a digest of the tensors that aren't trained. It is empty if there are none."""
 
     def check_trainable(self) -> None:
         """Refuse a model that could predict, but that a run couldn't train and validate."""
@@ -67,10 +74,11 @@ class ModelRuntime(Protocol):
     def load(self, weights: Sequence[Floats], moments: Sequence[Moments], training: bool) -> None:
         """Set the dense parameters and the statistics, between steps."""
 
-    def gradients(self, rows: Floats, slices: Slices, dense: Sequence[Floats]) -> Gradients:
-        """`rows` are those of the lookup's keys. `dense` gets each parameter's gradients, as [slices, *shape].
+    def gradients(self, rows: Floats, slices: Slices, grad_dense: Sequence[Floats]) -> Gradients:
+        """Run each slice forwards and backwards. `rows` are the embeddings of the lookup's distinct ids.
 
-        Those are views of one matrix, with a row for each slice.
+        `grad_dense` gets each parameter's gradients, as [slices, *shape]. Those are views of one matrix, which has a
+        row for each slice.
         """
 
     def outputs(self, rows: Floats, slices: Slices, with_losses: bool = False) -> Outputs:

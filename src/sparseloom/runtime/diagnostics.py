@@ -1,27 +1,33 @@
 """What scoring shows beyond the scores, small enough to keep in a checkpoint: curves, and ids without a row."""
 
 import math
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
 
 import numpy as np
 from pydantic import BaseModel
 
 from sparseloom.arrays import Array, Floats
-from sparseloom.data.examples import Examples
 from sparseloom.data.schema import Label
-from sparseloom.runtime.base import Outputs
+from sparseloom.runtime.metrics import LabelBatch
+from sparseloom.store.backend import RowReader
 from sparseloom.store.unique_ids import UniqueIds
 
 Points = list[tuple[float, float]]
 
-_BINS, _REACH = 2048, 8.0  # Around the label's base rate or mean, in logits or standard deviations.
-_GROUPS, _ROC_POINTS, _RESIDUAL_BINS = 12, 100, 64
+_OUTPUT_BINS = 2048
+_OUTPUT_REACH = 8.0  # To each side of the label's base rate or mean, in logits or standard deviations.
+_RESIDUAL_BINS = 64
+_RESIDUAL_REACH = 4  # To each side of 0, in standard deviations.
+_CALIBRATION_GROUPS = 12
+_ROC_POINTS = 100
 
 
 class Curves(BaseModel):
+    """The report's charts for one label."""
+
     baseline: dict[str, float]
-    """The scores of always predicting the training rows' mean."""
+    """The scores of always predicting the training examples' mean."""
     calibration: Points
     """The mean prediction and mean label of about equally heavy groups, by prediction."""
     roc: Points = []
@@ -30,67 +36,124 @@ class Curves(BaseModel):
 
 
 class Diagnostics(BaseModel):
+    """What the report shows of one pass over some labelled examples, besides the scores."""
+
     labels: dict[str, Curves]
     unseen: dict[str, float]
     """By table, the share of the ids' occurrences that had no row."""
 
 
-class DiagnosticsCollector:
-    def __init__(self, labels: Sequence[Label]) -> None:
-        self._labels = labels
-        self._sums = np.zeros((len(labels), 4, _BINS))  # Weighted: of ones, labels, predictions and squared labels.
-        self._residuals = np.zeros((len(labels), _RESIDUAL_BINS))
-        self._unseen, self._asked = Counter[str](), Counter[str]()
+class CurveCollector(ABC):
+    """Adds up one label's `Curves` over batches, in histograms over the model's output."""
 
-    def add(self, part: Examples, outputs: Outputs) -> None:
-        for n, label in enumerate(self._labels):
-            known = ~np.isnan(part.labels[:, n])
-            truth, predicted = part.labels[known, n].astype(np.float64), outputs.predictions[known, n]
-            bins = _bins((outputs.raw[known, n] - label.offset) / label.scale, _REACH, _BINS)
-            weights = part.weights[known]
-            for sums, values in zip(self._sums[n], (1, truth, predicted, (truth - label.offset) ** 2), strict=True):
-                sums += np.bincount(bins, weights * values, _BINS)
-            if label.task == "regression":
-                self._residuals[n] += np.bincount(
-                    _bins((truth - predicted) / label.scale, 4, _RESIDUAL_BINS), weights, _RESIDUAL_BINS
-                )
+    def __init__(self, label: Label) -> None:
+        self._label = label
+        self._weights = np.zeros(_OUTPUT_BINS)
+        self._label_sums = np.zeros(_OUTPUT_BINS)
+        self._prediction_sums = np.zeros(_OUTPUT_BINS)
 
-    def add_rows(self, keys: UniqueIds, rows: Floats, counts: Floats) -> None:
-        """An imported row has no shows and FTRL leaves rows at zero, so only both together mean that there is none."""
-        counted = keys.for_counts()
-        for t, name in enumerate(keys.tables):
-            absent = ~(keys.rows(rows, t).any(axis=1) | counted.rows(counts, t).view(np.float64).any(axis=1))
-            occurrences = keys.counts[keys.id_offsets[t] : keys.id_offsets[t + 1]]
-            self._unseen[name] += int(occurrences[absent].sum())
-            self._asked[name] += int(occurrences.sum())
+    @property
+    def has_examples(self) -> bool:
+        return bool(self._weights.any())
 
-    def result(self) -> Diagnostics:
-        curves = {label.name: self._curves(n, label) for n, label in enumerate(self._labels) if self._sums[n, 0].any()}
-        return Diagnostics(labels=curves, unseen={name: self._unseen[name] / n for name, n in self._asked.items() if n})
+    def add(self, batch: LabelBatch) -> None:
+        bins = _bin_indices((batch.raw - self._label.offset) / self._label.scale, _OUTPUT_REACH, _OUTPUT_BINS)
+        self._weights += np.bincount(bins, batch.weights, _OUTPUT_BINS)
+        self._label_sums += np.bincount(bins, batch.weights * batch.labels.astype(np.float64), _OUTPUT_BINS)
+        self._prediction_sums += np.bincount(bins, batch.weights * batch.predictions, _OUTPUT_BINS)
 
-    def _curves(self, n: int, label: Label) -> Curves:
-        weights, truths, predictions, squares = self._sums[n]
-        total, mean = weights.sum(), truths.sum() / weights.sum()
-        groups = ((weights.cumsum() - weights / 2) / total * _GROUPS).astype(np.int64)
-        mass, *sums = (np.bincount(groups, each) for each in (weights, predictions, truths))
-        calibration = _points(*(each[mass > 0] / mass[mass > 0] for each in sums))
-        if label.task == "regression":
-            middles = ((np.arange(_RESIDUAL_BINS) + 0.5) / _RESIDUAL_BINS - 0.5) * 8 * label.scale
-            residuals = _points(middles, self._residuals[n] / total)
-            return Curves(
-                baseline={"rmse": math.sqrt(squares.sum() / total)}, calibration=calibration, residuals=residuals
-            )
-        baseline, roc = {"auc": 0.5, "logloss": float(np.logaddexp(0, label.offset) - mean * label.offset)}, []
-        if 0 < mean < 1:
-            x, y = (np.append(0, each[::-1].cumsum() / each.sum()) for each in (weights - truths, truths))
-            chosen = np.unique(np.searchsorted(x + y, np.linspace(0, 2, _ROC_POINTS)).clip(max=_BINS))
-            roc = _points(x[chosen], y[chosen])
-        return Curves(baseline=baseline, calibration=calibration, roc=roc)
+    @abstractmethod
+    def curves(self) -> Curves:
+        """Return the curves of all batches so far."""
+
+    def _calibration(self) -> Points:
+        quantiles = (self._weights.cumsum() - self._weights / 2) / self._weights.sum()
+        groups = (quantiles * _CALIBRATION_GROUPS).astype(np.int64)
+        weights = np.bincount(groups, self._weights)
+        filled = weights > 0
+        mean_predictions = np.bincount(groups, self._prediction_sums)[filled] / weights[filled]
+        mean_labels = np.bincount(groups, self._label_sums)[filled] / weights[filled]
+        return _points(mean_predictions, mean_labels)
 
 
-def _bins(values: Array, reach: float, count: int) -> Array:
-    return np.asarray(np.clip((values / reach + 1) * (count / 2), 0, count - 1), np.int64)
+class BinaryCurves(CurveCollector):
+    """Calibration and the ROC curve."""
+
+    def curves(self) -> Curves:
+        positive_rate = self._label_sums.sum() / self._weights.sum()
+        base_logit = self._label.offset
+        constant_logloss = float(np.logaddexp(0, base_logit) - positive_rate * base_logit)
+        return Curves(
+            baseline={"auc": 0.5, "logloss": constant_logloss},
+            calibration=self._calibration(),
+            roc=self._roc() if 0 < positive_rate < 1 else [],
+        )
+
+    def _roc(self) -> Points:
+        positives = self._label_sums
+        negatives = self._weights - positives
+        false_rates = np.append(0, negatives[::-1].cumsum() / negatives.sum())
+        true_rates = np.append(0, positives[::-1].cumsum() / positives.sum())
+        # The sum of the two rates runs from 0 to 2, and spaces the points evenly along the curve.
+        nearest = np.searchsorted(false_rates + true_rates, np.linspace(0, 2, _ROC_POINTS))
+        chosen = np.unique(nearest.clip(max=_OUTPUT_BINS))
+        return _points(false_rates[chosen], true_rates[chosen])
 
 
-def _points(x: Array, y: Array) -> Points:
-    return [(float(f"{a:.5g}"), float(f"{b:.5g}")) for a, b in zip(x, y, strict=True)]
+class RegressionCurves(CurveCollector):
+    """Calibration and a histogram of the residuals."""
+
+    def __init__(self, label: Label) -> None:
+        super().__init__(label)
+        self._constant_squared_error = 0.0
+        self._residual_weights = np.zeros(_RESIDUAL_BINS)
+
+    def add(self, batch: LabelBatch) -> None:
+        super().add(batch)
+        labels = batch.labels.astype(np.float64)
+        self._constant_squared_error += float((batch.weights * (labels - self._label.offset) ** 2).sum())
+        bins = _bin_indices((labels - batch.predictions) / self._label.scale, _RESIDUAL_REACH, _RESIDUAL_BINS)
+        self._residual_weights += np.bincount(bins, batch.weights, _RESIDUAL_BINS)
+
+    def curves(self) -> Curves:
+        total_weight = self._weights.sum()
+        middles = ((np.arange(_RESIDUAL_BINS) + 0.5) / _RESIDUAL_BINS - 0.5) * 2 * _RESIDUAL_REACH * self._label.scale
+        return Curves(
+            baseline={"rmse": math.sqrt(self._constant_squared_error / total_weight)},
+            calibration=self._calibration(),
+            residuals=_points(middles, self._residual_weights / total_weight),
+        )
+
+
+class UnseenIdCounter:
+    """Counts, by table, the occurrences of ids that have no row."""
+
+    def __init__(self, reader: RowReader) -> None:
+        self._reader = reader
+        self._unseen = Counter[str]()
+        self._all = Counter[str]()
+
+    def add(self, unique_ids: UniqueIds, rows: Floats) -> None:
+        """Count a batch's ids, given the rows that were pulled for them."""
+        request = unique_ids.for_counts()
+        [counts] = self._reader.pull([request], train=False)
+        for index, table in enumerate(unique_ids.tables):
+            # An imported row has no shows and FTRL leaves rows at zero, so only both together mean that there is none.
+            has_weights = unique_ids.rows(rows, index).any(axis=1)
+            has_counts = request.rows(counts, index).view(np.float64).any(axis=1)
+            occurrences = unique_ids.counts[unique_ids.id_offsets[index] : unique_ids.id_offsets[index + 1]]
+            self._unseen[table] += int(occurrences[~(has_weights | has_counts)].sum())
+            self._all[table] += int(occurrences.sum())
+
+    def shares(self) -> dict[str, float]:
+        return {table: self._unseen[table] / total for table, total in self._all.items() if total}
+
+
+def _bin_indices(values: Array, reach: float, num_bins: int) -> Array:
+    """Return each value's place among equal bins from -`reach` to `reach`. The outermost take all that is beyond."""
+    return np.asarray(np.clip((values / reach + 1) * (num_bins / 2), 0, num_bins - 1), np.int64)
+
+
+def _points(xs: Array, ys: Array) -> Points:
+    """Pair up the values, to five digits, which keeps a checkpoint's manifest small."""
+    return [(float(f"{x:.5g}"), float(f"{y:.5g}")) for x, y in zip(xs, ys, strict=True)]

@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from sparseloom.arrays import Array, Floats
-from sparseloom.config.job import Job
-from sparseloom.data.schema import Schema
+from sparseloom.config.resolved import ModelConfig
 from sparseloom.kernels import memory, parallel
 from sparseloom.kernels.dense import fm, mlp
 from sparseloom.models.shapes import common_dim, width
 from sparseloom.repro import seeds
-from sparseloom.runtime.base import Gradients, Outputs, Slices, StatisticsSpec
-from sparseloom.runtime.inputs import Inputs
+from sparseloom.runtime.base import Gradients, Slices, StatisticsSpec
+from sparseloom.runtime.objectives import Objective, Outputs
 from sparseloom.store.statistics import Moments
 
 _NONE: Floats = np.zeros(0, np.float32)
@@ -22,15 +21,19 @@ _NONE: Floats = np.zeros(0, np.float32)
 class FusedRuntime:
     """See `Computation`. It has the parameters of the PyTorch modules in `models`, which a GPU and export use."""
 
-    def __init__(self, job: Job, schema: Schema) -> None:
-        shapes, [label] = Inputs(job).shapes, schema.labels
-        dim = 1 if job.model == "lr" else common_dim(shapes, "A factorization machine")
-        self._seed, self._factors = job.seed, fm.factors_of(dim)
-        self._layers, self._workspace = mlp.lay_out([width(shapes), *([] if job.hidden is None else [*job.hidden, 1])])
+    def __init__(self, config: ModelConfig) -> None:
+        self.config = config
+        self.objective = Objective(config.labels, config.label_weights)
+        shapes, [task] = config.inputs.shapes, self.objective.tasks
+        dim = 1 if config.name == "lr" else common_dim(shapes, "A factorization machine")
+        self._seed, self._factors = config.seed, fm.factors_of(dim)
+        self._layers, self._workspace = mlp.lay_out(
+            [width(shapes), *([] if config.hidden is None else [*config.hidden, 1])]
+        )
         block = mlp.BLOCK * width(shapes) if len(self._layers) else 0
         self._scratch = (self._workspace + block + dim | memory.FLOATS_PER_LINE - 1) + 1
-        numbers = map(float, (label.offset, label.scale, job.labels[label.name].weight))
-        self._target = fm.Target(label.task == "binary", *numbers)
+        numbers = map(float, (task.label.offset, task.label.scale, task.weight))
+        self._target = fm.Target(task.predicts_probability, *numbers)
         self._loaded: list[Floats] = []
 
     def weights(self) -> Mapping[str, Floats]:
@@ -63,7 +66,7 @@ class FusedRuntime:
         for field, arrays in (("of_weight", dense[1::2]), ("of_bias", dense[2::2])):
             self._layers[field][: len(arrays)] = [memory.address(each[0]) for each in arrays]
         labels, apart = slices.examples.labels.reshape(-1), dense[0].strides[0]
-        matrix, _, figures = self._compute(rows, slices, labels, slices.shares, apart)
+        matrix, _, figures = self._compute(rows, slices, labels, slices.loss_weights, apart)
         with np.errstate(over="ignore"):  # The push refuses what isn't finite, by name.
             dense[0][:, 0] = figures[:, fm.OF_BIAS]
         losses, magnitudes = figures[:, fm.LOSS].tolist(), figures[:, fm.MAGNITUDE].tolist()

@@ -1,145 +1,231 @@
-"""Log loss, RMSE, AUC, GAUC and calibration, weighted. All but GAUC take bounded memory."""
+"""One label's log loss, RMSE, AUC, GAUC and calibration, weighted. All but GAUC take bounded memory."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sparseloom.arrays import Array, Floats, Ids
-from sparseloom.data.schema import Label
-from sparseloom.runtime.objectives import objective_of
 from sparseloom.runtime.tree_sum import TreeSum
 
 Scores: TypeAlias = dict[str, float | int | None]
+"""Metrics by name, such as `{"examples": 5000, "auc": 0.78}`. None is one that the examples leave undefined."""
 
 EXACT_AUC_EXAMPLES = 10_000_000
 _DROPPED_BITS = 8
-_BINS = (0x3F800000 >> _DROPPED_BITS) + 1  # Up to the bits of 1.0.
+_BITS_OF_ONE = 0x3F800000  # As a float32.
+_BINS = (_BITS_OF_ONE >> _DROPPED_BITS) + 1
+
+
+class LabelBatch(NamedTuple):
+    """The examples of a batch for which one label isn't blank. Each array is [examples]."""
+
+    raw: Floats
+    predictions: Floats
+    labels: Floats
+    weights: Floats
+    groups: Array | None  # As `Examples.groups`.
+
+
+class Scorer(Protocol):
+    """Adds up one label's metrics, over batches that come in order."""
+
+    def add(self, batch: LabelBatch, losses: Array) -> None:
+        """Add a batch, with each example's built-in loss."""
+
+    def scores(self) -> Scores:
+        """Return the metrics of all batches so far."""
+
+
+class BinaryScorer:
+    """The `Scorer` of a binary label: AUC, log loss, calibration, and with --group, GAUC."""
+
+    def __init__(self) -> None:
+        self._means = _WeightedMeans()
+        self._auc = Auc()
+        self._group_auc: GroupAuc | None = None
+
+    def add(self, batch: LabelBatch, losses: Array) -> None:
+        self._means.add(batch, losses)
+        self._auc.add(batch.predictions, batch.labels, batch.weights)
+        if batch.groups is None:
+            return
+        if self._group_auc is None:
+            self._group_auc = GroupAuc()
+        given = batch.groups["given"]
+        self._group_auc.add(
+            batch.groups["id"][given], batch.predictions[given], batch.labels[given], batch.weights[given]
+        )
+
+    def scores(self) -> Scores:
+        means = self._means.result()
+        auc, auc_error = self._auc.result()
+        scores: Scores = {"auc": auc, "logloss": means.loss}
+        if auc_error:
+            scores["auc_error"] = auc_error
+        if self._group_auc is not None:
+            scores["gauc"] = self._group_auc.result()
+        scores["mean_label"] = means.label
+        scores["mean_prediction"] = means.prediction
+        scores["calibration"] = None
+        if means.label and means.prediction is not None:
+            scores["calibration"] = means.prediction / means.label
+        return scores
+
+
+class RegressionScorer:
+    """The `Scorer` of a number: RMSE, in the label's own unit. Its losses come in units of `scale` squared."""
+
+    def __init__(self, scale: float) -> None:
+        self._scale = scale
+        self._means = _WeightedMeans()
+
+    def add(self, batch: LabelBatch, losses: Array) -> None:
+        self._means.add(batch, losses)
+
+    def scores(self) -> Scores:
+        loss = self._means.result().loss
+        return {"rmse": None if loss is None else self._scale * math.sqrt(loss)}
+
+
+class _Means(NamedTuple):
+    loss: float | None = None
+    label: float | None = None
+    prediction: float | None = None
+
+
+class _WeightedMeans:
+    def __init__(self) -> None:
+        self._sums: TreeSum[NDArray[np.float64]] = TreeSum()
+
+    def add(self, batch: LabelBatch, losses: Array) -> None:
+        weights = batch.weights.astype(np.float64)
+        sums = [(values * weights).sum() for values in (losses, batch.labels, batch.predictions)]
+        self._sums.add(np.array([*sums, weights.sum()]))
+
+    def result(self) -> _Means:
+        loss, label, prediction, weight = self._sums.total().tolist()
+        if not weight:
+            return _Means()
+        return _Means(loss / weight, label / weight, prediction / weight)
 
 
 class Auc:
     """The chance that a positive is scored above a negative, ties counting half. Scores are float32 from 0 to 1.
 
     Up to `exact_to` examples it is exact. Beyond, scores that agree in their first 16 significant bits count as tied,
-    and `error` bounds what that can change.
+    and `result` bounds what that can change.
     """
 
     def __init__(self, exact_to: int = EXACT_AUC_EXAMPLES) -> None:
-        self._exact_to, self._count = exact_to, 0
-        self._kept: list[tuple[Array, Array, Floats]] = []
+        self._exact_to = exact_to
+        self._count = 0
+        self._batches: list[tuple[Array, Array, Floats]] = []  # The scores' bits, the classes and the weights.
         self._bins: NDArray[np.float64] | None = None  # [bins, 2]: the weight of negatives and of positives.
 
     def add(self, scores: Floats, labels: Floats, weights: Floats) -> None:
-        # Floats that aren't negative sort as their bits do.
-        self._kept.append((np.abs(scores).view(np.uint32), labels.astype(np.uint8), weights.copy()))
+        bits = np.abs(scores).view(np.uint32)  # Floats that aren't negative sort as their bits do.
+        self._batches.append((bits, labels.astype(np.uint8), weights.copy()))
         self._count += len(scores)
         if self._count > self._exact_to:
-            self._bins = np.zeros((_BINS, 2)) if self._bins is None else self._bins
-            for bits, classes, masses in self._kept:
-                np.add.at(self._bins.reshape(-1), 2 * (bits >> _DROPPED_BITS) + classes, masses.astype(np.float64))
-            self._kept.clear()
+            self._move_to_bins()
 
     def result(self) -> tuple[float | None, float]:
-        """The AUC, which is None without both classes, and the most that it can be off by."""
-        groups: Array
-        if self._bins is not None:
-            groups = self._bins
-        else:
-            bits, classes, masses = map(np.concatenate, zip(*self._kept, strict=True))
-            distinct, ranks = np.unique(bits, return_inverse=True)
-            groups = np.bincount(2 * ranks + classes, masses, 2 * len(distinct)).reshape(-1, 2)
-        negatives, positives = groups.T
+        """Return the AUC, which is None without both classes, and the most that it can be off by."""
+        by_score = self._weights_by_score() if self._bins is None else self._bins
+        negatives, positives = by_score.T
         pairs = float(negatives.sum() * positives.sum())
         if pairs == 0:
             return None, 0.0
-        tied = float((positives * negatives).sum()) / 2 / pairs
-        return float((positives * np.cumsum(negatives)).sum()) / pairs - tied, 0.0 if self._bins is None else tied
+        won_or_tied = float((positives * np.cumsum(negatives)).sum()) / pairs
+        half_tied = float((positives * negatives).sum()) / 2 / pairs
+        error = 0.0 if self._bins is None else half_tied
+        return won_or_tied - half_tied, error
+
+    def _move_to_bins(self) -> None:
+        if self._bins is None:
+            self._bins = np.zeros((_BINS, 2))
+        for bits, classes, weights in self._batches:
+            np.add.at(self._bins.reshape(-1), 2 * (bits >> _DROPPED_BITS) + classes, weights.astype(np.float64))
+        self._batches.clear()
+
+    def _weights_by_score(self) -> Array:
+        """Return [distinct scores, 2]: the weight of negatives and of positives, from the lowest score up."""
+        bits, classes, weights = (np.concatenate(arrays) for arrays in zip(*self._batches, strict=True))
+        distinct, ranks = np.unique(bits, return_inverse=True)
+        return np.bincount(2 * ranks + classes, weights, minlength=2 * len(distinct)).reshape(-1, 2)
 
 
 class GroupAuc:
     """The mean of each group's own AUC, by the weight of its examples. Groups with one class are left out."""
 
     def __init__(self) -> None:
-        self._kept: list[tuple[Ids, Floats, Array, Floats]] = []
+        self._batches: list[tuple[Ids, Floats, Array, Floats]] = []
 
     def add(self, groups: Ids, scores: Floats, labels: Floats, weights: Floats) -> None:
-        self._kept.append((groups, scores, labels.astype(np.uint8), weights))
+        self._batches.append((groups, scores, labels.astype(np.uint8), weights))
 
     def result(self) -> float | None:
-        groups, scores, classes, masses = map(np.concatenate, zip(*self._kept, strict=True))
+        by_tie, starts_group = self._weights_by_tie()
+        negatives, positives = by_tie.T
+        group_of_tie = np.cumsum(starts_group) - 1
+
+        # A positive beats its group's negatives with lower scores, and half of those that it ties with.
+        negatives_before = np.cumsum(negatives) - negatives
+        negatives_beaten = negatives_before - negatives_before[starts_group][group_of_tie] + negatives / 2
+
+        pairs_won = np.bincount(group_of_tie, positives * negatives_beaten)
+        group_negatives = np.bincount(group_of_tie, negatives)
+        group_positives = np.bincount(group_of_tie, positives)
+        has_both = (group_negatives > 0) & (group_positives > 0)
+        if not has_both.any():
+            return None
+        aucs = pairs_won[has_both] / (group_negatives * group_positives)[has_both]
+        return float(np.average(aucs, weights=(group_negatives + group_positives)[has_both]))
+
+    def _weights_by_tie(self) -> tuple[Array, Array]:
+        """Sort the examples into ties, which share a group and a score.
+
+        Return [ties, 2], with the weight of their negatives and positives, and [ties], whether each is a group's first.
+        """
+        groups, scores, classes, weights = (np.concatenate(arrays) for arrays in zip(*self._batches, strict=True))
         order = np.lexsort((scores, groups))
-        groups, scores = groups[order], scores[order]
-        new_group = np.concatenate([[True], groups[1:] != groups[:-1]])[: len(groups)]
-        new_tie = new_group | (scores != np.roll(scores, 1))
-        by_tie = np.bincount(2 * (np.cumsum(new_tie) - 1) + classes[order], masses[order], 2 * new_tie.sum())
-        (negatives, positives), starts = by_tie.reshape(-1, 2).T, new_group[new_tie]
-        group, before = np.cumsum(starts) - 1, np.cumsum(negatives) - negatives
-        below = before - before[starts][group] + negatives / 2
-        won, bad, good = (np.bincount(group, each) for each in (positives * below, negatives, positives))
-        both = (bad > 0) & (good > 0)
-        return float(np.average(won[both] / (bad * good)[both], weights=(bad + good)[both])) if both.any() else None
+        groups = groups[order]
+        scores = scores[order]
+
+        starts_group = np.ones(len(groups), bool)
+        starts_group[1:] = groups[1:] != groups[:-1]
+        starts_tie = starts_group | (scores != np.roll(scores, 1))
+        ties = np.cumsum(starts_tie) - 1
+        by_tie = np.bincount(2 * ties + classes[order], weights[order], minlength=2 * starts_tie.sum())
+        return by_tie.reshape(-1, 2), starts_group[starts_tie]
 
 
 def auc_of(scores: Array, labels: Array) -> float | None:
+    """Return the AUC of some probabilities, with every example counting the same."""
     auc = Auc()
     auc.add(scores.astype(np.float32), labels.astype(np.float32), np.ones(len(scores), np.float32))
-    return auc.result()[0]
+    value, _ = auc.result()
+    return value
 
 
-class Metrics:
-    """Adds up the scores of batches that come in order."""
-
-    def __init__(self, labels: Sequence[Label]) -> None:
-        self._labels, self.examples = labels, 0
-        self._aucs = {number: Auc() for number, label in enumerate(labels) if label.task == "binary"}
-        self._group_aucs: defaultdict[int, GroupAuc] = defaultdict(GroupAuc)
-        self._sums: TreeSum[NDArray[np.float64]] = TreeSum()
-
-    def add(
-        self, outputs: Floats, predictions: Floats, labels: Floats, weights: Floats, groups: Array | None = None
-    ) -> None:
-        sums = np.zeros((len(self._labels), 4))
-        for number in range(len(self._labels)):
-            known = ~np.isnan(labels[:, number])
-            output, label, weight = outputs[known, number].astype(np.float64), labels[known, number], weights[known]
-            prediction = predictions[known, number]
-            if number in self._aucs:
-                self._aucs[number].add(prediction, label, weight)
-                if groups is not None:
-                    given = groups["given"][known]
-                    grouped = (each[given] for each in (groups["id"][known], prediction, label, weight))
-                    self._group_aucs[number].add(*grouped)
-            losses = objective_of(self._labels[number]).losses(output, label)
-            exact = weight.astype(np.float64)
-            sums[number] = [(each * exact).sum() for each in (losses, label, prediction, 1)]
-        self._sums.add(sums)
-        self.examples += len(weights)
-
-    def _means(self) -> list[list[float | None]]:
-        """Of each label's losses, values and predictions."""
-        return [[float(each / weight) if weight else None for each in sums] for *sums, weight in self._sums.total()]
-
-    def scores(self) -> Scores:
-        scores: Scores = {"examples": self.examples}
-        for number, (label, (mean, truth, predicted)) in enumerate(zip(self._labels, self._means(), strict=True)):
-            if number in self._aucs:
-                auc, error = self._aucs[number].result()
-                own = {"auc": auc, "logloss": mean} | ({"auc_error": error} if error else {})
-                if number in self._group_aucs:
-                    own["gauc"] = self._group_aucs[number].result()
-                ratio = predicted / truth if truth and predicted is not None else None
-                own |= {"mean_label": truth, "mean_prediction": predicted, "calibration": ratio}
-            else:
-                own = {"rmse": None if mean is None else label.scale * math.sqrt(mean)}
-            scores |= {(f"{key}_{label.name}" if len(self._labels) > 1 else key): value for key, value in own.items()}
-        return scores
+def score_key(metric: str, label: str, num_labels: int) -> str:
+    """Return a metric's name in `Scores`: `auc`, or if the model has several labels, `auc_click`."""
+    return f"{metric}_{label}" if num_labels > 1 else metric
 
 
 def format_scores(scores: Scores) -> str:
-    def shown(value: float | None) -> str:
-        return "undefined" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
+    """Return the scores as one line, such as `examples 5,000  auc 0.78`."""
+    return "  ".join(f"{key} {_format_score(value)}" for key, value in scores.items())
 
-    return "  ".join(f"{key} {shown(value)}" for key, value in scores.items())
+
+def format_main_scores(scores: Scores) -> str:
+    """Return the line without the mean label and the mean prediction, whose ratio is there as calibration."""
+    return format_scores({key: value for key, value in scores.items() if not key.startswith("mean_")})
+
+
+def _format_score(value: float | None) -> str:
+    if value is None:
+        return "undefined"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.5g}"

@@ -1,54 +1,28 @@
-"""The loss that a model is judged by, and how it compares with always predicting the training rows' mean."""
+"""What a model is trained for and judged by: its labels' loss, predictions and metrics, as one `Objective`."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from sparseloom.arrays import Array, Floats
+from sparseloom.data.examples import Examples
 from sparseloom.data.schema import Label
-from sparseloom.runtime.base import Outputs
+from sparseloom.runtime.diagnostics import Curves
+from sparseloom.runtime.metrics import LabelBatch, Scores, score_key
+from sparseloom.runtime.tasks import TASKS, Task
 
 
-class Objective(Protocol):
-    """The built-in loss of one label. `raw` is logits or values, one for each example."""
+class Outputs(NamedTuple):
+    """What a model says of some examples."""
 
-    def losses(self, raw: Array, labels: Array) -> Array:
-        """Return each example's loss, as training has it."""
-
-    def excess_variance(self, raw: Array) -> Array:
-        """Return the variance of each example's loss less the constant's, were its label unrelated to its features."""
-
-
-class LogLoss:
-    def __init__(self, label: Label) -> None:
-        self._base_logit = label.offset
-
-    def losses(self, raw: Array, labels: Array) -> Array:
-        return np.asarray(np.logaddexp(0, np.where(labels == 1, -raw, raw)))
-
-    def excess_variance(self, raw: Array) -> Array:
-        base_rate = 1 / (1 + math.exp(-self._base_logit))
-        return (raw - self._base_logit) ** 2 * base_rate * (1 - base_rate)
-
-
-class SquaredError:
-    """In units of the label's variance, so that a constant scores about 1."""
-
-    def __init__(self, label: Label) -> None:
-        self._mean = label.offset
-        self._deviation = label.scale
-
-    def losses(self, raw: Array, labels: Array) -> Array:
-        return np.asarray(((raw - labels) / self._deviation) ** 2)
-
-    def excess_variance(self, raw: Array) -> Array:
-        return 4 * ((raw - self._mean) / self._deviation) ** 2
-
-
-def objective_of(label: Label) -> Objective:
-    return LogLoss(label) if label.task == "binary" else SquaredError(label)
+    raw: Floats
+    """[examples, labels]: logits or values."""
+    predictions: Floats
+    """[examples, labels]: probabilities or values."""
+    own_losses: Floats | None = None
+    """[examples, labels, 2]: a module's own loss, of its outputs and of a constant's, if it has one and was asked."""
 
 
 class LossEstimate(NamedTuple):
@@ -56,46 +30,112 @@ class LossEstimate(NamedTuple):
 
     loss: float
     constant_loss: float | None
-    """Of always predicting the training rows' mean. None if a module's own loss isn't defined for a constant."""
+    """Of always predicting the training examples' mean. None if a module's own loss isn't defined for a constant."""
     standard_error: float
     """Of the difference between the two."""
     own_loss: bool
     """Whether this is a module's own loss, and not the built-in one."""
 
 
+class Objective:
+    """A model's labels, each with its `Task`. The training step and the `Predictor` know labels only through this.
+
+    It needs no PyTorch, and is all that a fused model has. `torch_objective` extends it with the same loss for
+    autograd, and with a module's own.
+    """
+
+    def __init__(self, labels: Sequence[Label], weights: Sequence[float]) -> None:
+        self.tasks = [TASKS[label.task](label, weight) for label, weight in zip(labels, weights, strict=True)]
+
+    def clicks(self, labels: Floats) -> Array | None:
+        """Return which examples count as clicks of their ids: the first label's positives, if it has such a thing."""
+        if not self.tasks[0].predicts_probability:
+            return None
+        return np.asarray(labels[:, 0] == 1)
+
+    def sum_abs_output(self, outputs: Outputs) -> float:
+        """Return how far the examples' outputs are from the constant's, in all. Each is a mean over the labels."""
+        offsets = np.array([task.label.offset for task in self.tasks])
+        scales = np.array([task.label.scale for task in self.tasks])
+        return float((np.abs(outputs.raw - offsets) / scales).mean(axis=1).sum())
+
+    def new_metrics(self) -> "Metrics":
+        return Metrics(self.tasks)
+
+    def new_loss_meter(self) -> "LossMeter":
+        return LossMeter(self.tasks)
+
+    def new_curves(self) -> "DiagnosticsCollector":
+        return DiagnosticsCollector(self.tasks)
+
+
+class Metrics:
+    """Adds up every label's scores, over batches that come in order."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self.examples = 0
+        self._tasks = tasks
+        self._scorers = [task.new_scorer() for task in tasks]
+
+    def add(self, examples: Examples, outputs: Outputs) -> None:
+        for index, (task, scorer) in enumerate(zip(self._tasks, self._scorers, strict=True)):
+            batch = _label_batch(examples, outputs, index)
+            scorer.add(batch, task.losses(batch.raw.astype(np.float64), batch.labels))
+        self.examples += len(examples)
+
+    def scores(self) -> Scores:
+        scores: Scores = {"examples": self.examples}
+        for task, scorer in zip(self._tasks, self._scorers, strict=True):
+            for metric, value in scorer.scores().items():
+                scores[score_key(metric, task.label.name, len(self._tasks))] = value
+        return scores
+
+
+class DiagnosticsCollector:
+    """Adds up every label's curves over batches."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self._collectors = {task.label.name: task.new_curves() for task in tasks}
+
+    def add(self, examples: Examples, outputs: Outputs) -> None:
+        for index, collector in enumerate(self._collectors.values()):
+            collector.add(_label_batch(examples, outputs, index))
+
+    def result(self) -> dict[str, Curves]:
+        """Return the curves by label, without the labels that no example had."""
+        return {name: collector.curves() for name, collector in self._collectors.items() if collector.has_examples}
+
+
 class LossMeter:
     """Adds up a `LossEstimate` over batches."""
 
-    def __init__(self, labels: Sequence[Label], label_weights: Sequence[float]) -> None:
-        self._labels = labels
-        self._label_weights = label_weights
-        self._sums = [_LossSums() for _ in labels]
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self._sums = [(task, _LossSums()) for task in tasks]
         self._own_loss = False
 
     def add(self, outputs: Outputs, labels: Floats, weights: Floats) -> None:
-        """`labels` is [examples, labels], with NaN for a blank, and `weights` is [examples]."""
+        """Add a batch. `labels` is [examples, labels], with NaN for a blank, and `weights` is [examples]."""
         self._own_loss = outputs.own_losses is not None
-        for number, (label, sums) in enumerate(zip(self._labels, self._sums, strict=True)):
-            known = ~np.isnan(labels[:, number])
-            known_weights = weights[known].astype(np.float64)
-            if outputs.own_losses is not None:
-                of_model, of_constant = outputs.own_losses[known, number].astype(np.float64).T
-                sums.add(known_weights, of_model, of_constant, np.zeros(len(known_weights)))
-                continue
-            objective = objective_of(label)
-            raw = outputs.raw[known, number].astype(np.float64)
-            of_model = objective.losses(raw, labels[known, number])
-            of_constant = objective.losses(np.full_like(raw, label.offset), labels[known, number])
-            sums.add(known_weights, of_model, of_constant, objective.excess_variance(raw))
+        for index, (task, sums) in enumerate(self._sums):
+            known = ~np.isnan(labels[:, index])
+            if outputs.own_losses is None:
+                raw = outputs.raw[known, index].astype(np.float64)
+                losses = task.losses(raw, labels[known, index])
+                constant_losses = task.losses(np.full_like(raw, task.label.offset), labels[known, index])
+                excess_variances = task.excess_variance(raw)
+            else:
+                losses, constant_losses = outputs.own_losses[known, index].astype(np.float64).T
+                excess_variances = np.zeros(len(losses))
+            sums.add(weights[known].astype(np.float64), losses, constant_losses, excess_variances)
 
     def result(self) -> LossEstimate:
-        terms = [(weight, sums) for weight, sums in zip(self._label_weights, self._sums, strict=True) if sums.weight]
+        terms = [(task.weight, sums) for task, sums in self._sums if sums.weight]
         loss = math.fsum(weight * sums.loss / sums.weight for weight, sums in terms)
         constant_loss = sum(weight * sums.constant_loss / sums.weight for weight, sums in terms)
         if not math.isfinite(constant_loss):
-            return LossEstimate(loss, None, 0.0, self._own_loss)
+            return LossEstimate(loss, constant_loss=None, standard_error=0.0, own_loss=self._own_loss)
         variance = math.fsum(weight**2 * sums.variance_of_mean_excess() for weight, sums in terms)
-        return LossEstimate(loss, constant_loss, math.sqrt(variance), self._own_loss)
+        return LossEstimate(loss, constant_loss, standard_error=math.sqrt(variance), own_loss=self._own_loss)
 
 
 class _LossSums:
@@ -123,3 +163,14 @@ class _LossSums:
         observed = second - 2 * mean * first + mean**2 * zeroth
         # A sample that happens to hold no click shows almost no spread, and would seem to settle the matter.
         return float(max(observed, self._expected_variance)) / self.weight**2
+
+
+def _label_batch(examples: Examples, outputs: Outputs, index: int) -> LabelBatch:
+    known = ~np.isnan(examples.labels[:, index])
+    return LabelBatch(
+        raw=outputs.raw[known, index],
+        predictions=outputs.predictions[known, index],
+        labels=examples.labels[known, index],
+        weights=examples.weights[known],
+        groups=None if examples.groups is None else examples.groups[known],
+    )

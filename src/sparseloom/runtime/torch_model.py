@@ -12,8 +12,7 @@ import numpy as np
 import torch
 
 from sparseloom.arrays import Array, Floats
-from sparseloom.config.job import Job
-from sparseloom.data.schema import Schema
+from sparseloom.config.resolved import ModelConfig
 from sparseloom.errors import InputError
 from sparseloom.fs.files import checksum
 from sparseloom.kernels import parallel
@@ -23,11 +22,11 @@ from sparseloom.models.shapes import width
 from sparseloom.nn.norm import GlobalNorm, use_running_stats
 from sparseloom.repro import seeds
 from sparseloom.runtime import module_checks, rng
-from sparseloom.runtime.base import Gradients, Outputs, Slices, StatisticsSpec
+from sparseloom.runtime.base import Gradients, Slices, StatisticsSpec
 from sparseloom.runtime.devices import Cpu
-from sparseloom.runtime.inputs import Inputs
 from sparseloom.runtime.module_checks import RngIsolation
-from sparseloom.runtime.torch_objective import TorchObjective
+from sparseloom.runtime.objectives import Outputs
+from sparseloom.runtime.torch_objective import OwnLossObjective, TorchObjective, objective_of
 from sparseloom.store.running_stats import RunningStats
 from sparseloom.store.statistics import Moments
 
@@ -39,41 +38,42 @@ _TRIAL_ROWS = 8
 class TorchRuntime:
     """See `Computation`. The module is made on the CPU, so that it starts the same on any device."""
 
-    def __init__(self, job: Job, schema: Schema, own: ModelFn | None, device: Cpu | None = None) -> None:
-        self._inputs, self._labels, self._own = Inputs(job), len(schema.labels), own is not None
+    def __init__(self, config: ModelConfig, own: ModelFn | None, device: Cpu | None = None) -> None:
+        self.config = config
+        self._inputs, self._labels, self._own = config.inputs, len(config.labels), own is not None
         self._device, self._needs = device or Cpu(), RngIsolation.NOTHING
         self._whole = not (own or self._inputs.sequences)
-        with rng.exclusive_rng(int(seeds.stream(job.seed, "dense"))), _plain_torch(), _float32_by_default():
-            self.module = self._build(job, schema, own)
+        with rng.exclusive_rng(int(seeds.stream(config.seed, "dense"))), _plain_torch(), _float32_by_default():
+            self.module = self._build(config, own)
             module_checks.check_parts(self.module)
             norms = {name: part for name, part in self.module.named_modules() if isinstance(part, GlobalNorm)}
             self._tallies = {name: _SliceTally(norm) for name, norm in norms.items()}
-            head = partial(TorchObjective, job, schema, getattr(self.module, "loss", None))
+            head = partial(objective_of, config, self.module)
             if own:
                 trial = partial(self._trial, head(Cpu.place))
                 trial()  # Lazy modules make their parameters now.
                 self._needs = module_checks.dry_run(self.module, trial)
             self.module.to(self._device.place)
-            self._head = head(self._device.place)
+            self.objective = head(self._device.place)
         if self._device.one_at_a_time:
             self._needs = RngIsolation.EVERYTHING
         self._parameters = {name: each for name, each in self.module.named_parameters() if each.requires_grad}
 
-    def _build(self, job: Job, schema: Schema, own: ModelFn | None) -> torch.nn.Module:
+    def _build(self, config: ModelConfig, own: ModelFn | None) -> torch.nn.Module:
         shapes = dict(self._inputs.shapes)
-        if own and job.hidden is None:
+        if own and config.hidden is None:
             return own(shapes)
         if own:
             try:
-                inspect.signature(own).bind(shapes, job.hidden)
+                inspect.signature(own).bind(shapes, config.hidden)
             except TypeError:
                 raise InputError(
-                    f"{job.model} takes no second argument, so it can't use --hidden. Leave that out."
+                    f"{config.name} takes no second argument, so it can't use --hidden. Leave that out."
                 ) from None
-            return own(shapes, job.hidden)
-        numeric = [feature.name for feature in schema.features if feature.role == "numeric"]
-        blueprint = ModelContext(shapes, job.hidden or (), self._labels, numeric, self._inputs.table_of)
-        return BUILT_IN[job.model].build(blueprint)
+            return own(shapes, config.hidden)
+        numeric = config.numeric_columns
+        blueprint = ModelContext(shapes, config.hidden or (), self._labels, numeric, self._inputs.table_of)
+        return BUILT_IN[config.name].build(blueprint)
 
     def _trial(self, head: TorchObjective, seed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
         shape, lengths = (_TRIAL_ROWS, width(self._inputs.shapes)), list(self._inputs.sequences.values())
@@ -83,9 +83,9 @@ class TorchRuntime:
         return head.loss(outputs, labels, torch.ones(_TRIAL_ROWS)), inputs
 
     def check_trainable(self) -> None:
-        if self._head.has_own_loss:
+        if isinstance(self.objective, OwnLossObjective):
             with rng.exclusive_rng(0), _plain_torch(), _float32_by_default():
-                module_checks.check_loss_in_validation(self.module, lambda seed: self._trial(self._head, seed)[0])
+                module_checks.check_loss_in_validation(self.module, lambda seed: self._trial(self.objective, seed)[0])
 
     def weights(self) -> Mapping[str, Floats]:
         return {name: parameter.numpy(force=True) for name, parameter in self._parameters.items()}
@@ -118,13 +118,18 @@ class TorchRuntime:
         own, pooled = slice(*slices.ranges[number]), slices.lookup.pool(rows, slices.ranges[number])
 
         def compute(turn: AbstractContextManager[None]) -> tuple[Floats, list[Floats | None], Sequence[Moments | None]]:
-            arrays: list[Array] = [pooled, slices.lengths[own], slices.examples.labels[own].copy(), slices.shares[own]]
+            arrays: list[Array] = [
+                pooled,
+                slices.lengths[own],
+                slices.examples.labels[own].copy(),
+                slices.loss_weights[own],
+            ]
             inputs, lengths, labels, shares = self._device.send(arrays)
             for tally in self._tallies.values():
                 tally.clear()
             with turn:
                 outputs = self._forward(inputs.requires_grad_(), lengths)
-                loss = self._head.loss(outputs, labels, shares)
+                loss = self.objective.loss(outputs, labels, shares)
             moments = [tally.seen for tally in self._tallies.values()]
             # Not backward(), which would add into .grad in whatever order the threads arrive.
             found = torch.autograd.grad(loss, [inputs, *self._parameters.values()], allow_unused=True)
@@ -141,7 +146,7 @@ class TorchRuntime:
         return np.zeros_like(pooled) if found[0] is None else found[0], float(figures[0]), float(figures[1]), moments
 
     def outputs(self, rows: Floats, slices: Slices, with_losses: bool = False) -> Outputs:
-        of_slice = partial(self._outputs, rows, slices, with_losses and self._head.has_own_loss)
+        of_slice = partial(self._outputs, rows, slices, with_losses and isinstance(self.objective, OwnLossObjective))
         if len(slices.ranges) == 1:
             return Outputs(*of_slice(0))
         results = parallel.parallel_map(of_slice, range(len(slices.ranges)))
@@ -156,16 +161,16 @@ class TorchRuntime:
         ):  # For one row, the guards outlast the model.
             with torch.inference_mode():
                 outputs = self.module(Matrix(torch.from_numpy(pooled), self._inputs.shapes)).reshape(-1, self._labels)
-                return [each.numpy() for each in self._head.predict(outputs)]
+                return [each.numpy() for each in self.objective.predict(outputs)]
 
         def compute(turn: AbstractContextManager[None]) -> list[Floats]:
             arrays: list[Array] = [pooled, slices.lengths[examples], slices.examples.labels[examples]]
             inputs, lengths, labels = self._device.send(arrays)
             with turn, torch.no_grad():
                 outputs = self._forward(inputs, lengths)
-                results = list(self._head.predict(outputs))
-                if with_losses:
-                    results.append(self._head.beside_constant(outputs, labels))
+                results = list(self.objective.predict(outputs))
+                if with_losses and isinstance(self.objective, OwnLossObjective):
+                    results.append(self.objective.losses_beside_constant(outputs, labels))
                 return self._device.receive(results)
 
         return self._run(compute, partial(slices.seed, number))

@@ -1,53 +1,76 @@
-"""Between a module's outputs and the labels: the loss that training minimises, and predictions."""
+"""An `Objective` for autograd: from a module's outputs to the loss that training minimises, and to predictions.
+
+Outputs and labels here are [examples, labels], with NaN for a blank label.
+"""
 
 from collections.abc import Callable
 
 import torch
 
-from sparseloom.config.job import Job
-from sparseloom.data.schema import Schema
+from sparseloom.config.resolved import ModelConfig
 from sparseloom.errors import InputError
+from sparseloom.runtime.objectives import Objective
 
-OwnLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+LossFn = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""A module's `loss`: from logits or values, and labels, to a loss for each."""
 
 
-class TorchObjective:
-    """Outputs and labels are [rows, labels], with NaN for a blank label."""
+class TorchObjective(Objective):
+    """Each label's built-in loss, on one device."""
 
-    def __init__(self, job: Job, schema: Schema, own_loss: OwnLoss | None, place: torch.device) -> None:
-        self._labels = schema.labels
-        self._own_loss = own_loss
-        self.has_own_loss = own_loss is not None
-        by_label = [(each.offset, each.scale, job.labels[each.name].weight) for each in schema.labels]
-        self._offsets, self._scales, self._weights = torch.tensor(by_label, dtype=torch.float32, device=place).T
-        self._binary = torch.tensor([label.task == "binary" for label in schema.labels], device=place)
+    def __init__(self, config: ModelConfig, device: torch.device) -> None:
+        super().__init__(config.labels, config.label_weights)
+        by_label = [(task.label.offset, task.label.scale, task.weight) for task in self.tasks]
+        self._offsets, self._scales, self._weights = torch.tensor(by_label, dtype=torch.float32, device=device).T
+        self._is_probability = torch.tensor([task.predicts_probability for task in self.tasks], device=device)
 
     def predict(self, outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Logits or values, and probabilities or values."""
-        raw = self._offsets + self._scales * outputs
-        return raw, torch.where(self._binary, raw.sigmoid(), raw)
+        """Return logits or values, and probabilities or values."""
+        raw = self._raw(outputs)
+        return raw, torch.where(self._is_probability, raw.sigmoid(), raw)
 
-    def loss(self, outputs: torch.Tensor, labels: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        weights = ~labels.isnan() * self._weights
-        return torch.sum(self._each(outputs, labels.nan_to_num()) * weights * shares[:, None])
+    def loss(self, outputs: torch.Tensor, labels: torch.Tensor, loss_weights: torch.Tensor) -> torch.Tensor:
+        """Return the sum of the losses, each times its label's weight and its example's. A blank label adds nothing."""
+        label_weights = ~labels.isnan() * self._weights
+        return torch.sum(self._losses(outputs, labels.nan_to_num()) * label_weights * loss_weights[:, None])
 
-    def beside_constant(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """Return [rows, labels, 2]: each loss of the outputs, and of always predicting the training rows' mean."""
-        of_outputs = self._each(outputs, labels.nan_to_num())
-        of_constant = self._each(torch.zeros_like(outputs), labels.nan_to_num())
+    def _raw(self, outputs: torch.Tensor) -> torch.Tensor:
+        raw: torch.Tensor = self._offsets + self._scales * outputs
+        return raw
+
+    def _losses(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        columns = zip(self.tasks, outputs.unbind(1), labels.unbind(1), strict=True)
+        return torch.stack([task.torch_losses(output, label) for task, output, label in columns], dim=1)
+
+
+class OwnLossObjective(TorchObjective):
+    """The loss that a user's module defines. Predictions and metrics still go by each label's task."""
+
+    def __init__(self, config: ModelConfig, device: torch.device, loss_fn: LossFn) -> None:
+        super().__init__(config, device)
+        self._loss_fn = loss_fn
+
+    def losses_beside_constant(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Return `Outputs.own_losses`: each loss of the outputs, and of always predicting the training mean."""
+        of_outputs = self._losses(outputs, labels.nan_to_num())
+        of_constant = self._losses(torch.zeros_like(outputs), labels.nan_to_num())
         return torch.stack([of_outputs, of_constant], dim=2).float()
 
-    def _each(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        if self._own_loss is not None:
-            losses = self._own_loss(self._offsets + self._scales * outputs, labels)
-            if not isinstance(losses, torch.Tensor) or losses.shape != labels.shape:
-                found = list(losses.shape) if isinstance(losses, torch.Tensor) else type(losses).__name__
-                raise InputError(f"The model's loss must return [rows, labels] values, not {found}.")
-            return losses
-        columns = [
-            torch.nn.functional.binary_cross_entropy_with_logits(output + each.offset, label, reduction="none")
-            if each.task == "binary"
-            else (output - (label - each.offset) / each.scale) ** 2
-            for each, output, label in zip(self._labels, outputs.unbind(1), labels.unbind(1), strict=True)
-        ]
-        return torch.stack(columns, dim=1)
+    def _losses(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        losses = self._loss_fn(self._raw(outputs), labels)
+        if not isinstance(losses, torch.Tensor) or losses.shape != labels.shape:
+            raise InputError(f"The model's loss must return [rows, labels] values, not {shape_or_type(losses)}.")
+        return losses
+
+
+def objective_of(config: ModelConfig, module: torch.nn.Module, device: torch.device) -> TorchObjective:
+    """Return the objective that a module is trained for: its own `loss`, if it has one."""
+    loss_fn = getattr(module, "loss", None)
+    if loss_fn is None:
+        return TorchObjective(config, device)
+    return OwnLossObjective(config, device, loss_fn)
+
+
+def shape_or_type(value: object) -> str:
+    """Describe, for an error, what a user's code has returned in place of the right tensor."""
+    return str(list(value.shape)) if isinstance(value, torch.Tensor) else type(value).__name__

@@ -37,7 +37,7 @@ class LoadedModel:
         self._encoder = Encoder(record.encoding)
         self._reader = Reader(self._encoder.columns, self._encoder.optional_columns)
         self._outputs = output_names(record)
-        self._predictor = Predictor(record.job, record.encoding, model, rows)
+        self._predictor = Predictor(model, rows)
         self._predictor.load_weights()
         self._warm_up()
 

@@ -14,9 +14,9 @@ from sparseloom.errors import SparseloomError
 from sparseloom.fs.files import Location
 from sparseloom.models.catalog import ModelFn
 from sparseloom.remote.snapshots import ReadOnlyShards
-from sparseloom.runtime import factory
 from sparseloom.serving.model import LoadedModel
 from sparseloom.store.read_only import ReadOnlyBackend
+from sparseloom.training.model import saved_runtime
 from sparseloom.training.state import RunState
 
 _log = logging.getLogger("sparseloom")
@@ -44,7 +44,7 @@ class ModelReloader:
 
     def _load(self, manifest: Manifest, path: Location, earlier: ReadOnlyBackend | None = None) -> LoadedModel:
         record = RunState.of(manifest, self.folder.path)
-        model = factory.of_checkpoint(record, manifest, self._own, self.folder.path)
+        model = saved_runtime(record, manifest, self._own, self.folder.path)
         rows = self.shards.open(manifest, path) if self.shards else ReadOnlyBackend(manifest, path, earlier=earlier)
         return LoadedModel(record, model, rows)
 

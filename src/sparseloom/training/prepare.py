@@ -28,7 +28,7 @@ from sparseloom.data.spill import SpillFile
 from sparseloom.errors import InputError
 from sparseloom.fs.files import Location
 from sparseloom.notices import printable
-from sparseloom.report.progress import Progress
+from sparseloom.training.callbacks import Callbacks
 
 SANITY_ROWS = 1024
 
@@ -92,11 +92,11 @@ class DataPreparer:
             )
 
     @contextmanager
-    def survey(self, folder: Location, progress: Progress, streams: bool) -> Iterator[PreparedData]:
+    def survey(self, folder: Location, callbacks: Callbacks, streams: bool) -> Iterator[PreparedData]:
         """Any temporary copy of the data is in `folder` until the block ends."""
         job, source, roles = self._job, self.source, self.roles
         window_rows = sampler.window_rows(len(roles.features))
-        with closing(SpillFile(folder, progress.reading, shared=job.distributed)) as spool:
+        with closing(SpillFile(folder, callbacks.on_rows_read, shared=job.distributed)) as spool:
             shelf = (
                 None
                 if streams

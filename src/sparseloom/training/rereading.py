@@ -18,8 +18,8 @@ from sparseloom.data.source import Source
 from sparseloom.data.spill import SpillFile
 from sparseloom.errors import InputError
 from sparseloom.fs.files import Location
-from sparseloom.report.progress import Progress
 from sparseloom.training import prepare
+from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.prepare import PreparedData
 
 _ROWS_MATCHED = 1 << 14
@@ -31,11 +31,13 @@ def open_data(job: Job, schema: Schema, data: Any) -> Source:
 
 
 @contextmanager
-def indexed(job: Job, schema: Schema, source: Source, folder: Location, progress: Progress) -> Iterator[IndexedDataset]:
+def indexed(
+    job: Job, schema: Schema, source: Source, folder: Location, callbacks: Callbacks
+) -> Iterator[IndexedDataset]:
     """Yield all of a source's rows, bad ones included. Any temporary copy is in `folder` until the block ends."""
     schema.for_training(source)
     window_rows = None if job.no_shuffle else sampler.window_rows(len(schema.features))
-    with closing(SpillFile(folder, progress.reading, shared=job.distributed)) as spool:
+    with closing(SpillFile(folder, callbacks.on_rows_read, shared=job.distributed)) as spool:
         yield IndexedDataset.from_source(source, schema.columns, spool, window_rows)
 
 
@@ -51,7 +53,7 @@ def valid_rows(job: Job, schema: Schema, source: Source, shelf: IndexedDataset) 
 
 @contextmanager
 def reread(
-    job: Job, schema: Schema, source: Source, folder: Location, progress: Progress, streams: bool
+    job: Job, schema: Schema, source: Source, folder: Location, callbacks: Callbacks, streams: bool
 ) -> Iterator[PreparedData]:
     """Yield the rows of a run that is resumed. There is no survey, so nothing is guessed again."""
 
@@ -68,7 +70,7 @@ def reread(
         yield surveyed(None, IndexedDataset.head(source, schema.columns, defaults.HEAD_ROWS))
         source.report()
         return
-    with indexed(job, schema, source, folder, progress) as everything:
+    with indexed(job, schema, source, folder, callbacks) as everything:
         shelf = valid_rows(job, schema, source, everything)
         yield surveyed(shelf, shelf)
 

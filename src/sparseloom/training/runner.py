@@ -1,43 +1,59 @@
-"""Who takes the loop's steps: this process, or workers."""
+"""Who takes the trainer's steps: this process, or workers (`engines.driver.DistributedRunner`)."""
 
-from collections.abc import Mapping
-from itertools import count
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from sparseloom.training.segment import TrainingSegment
 from sparseloom.training.step import TrainStep
 
 
-class Step(NamedTuple):
-    rows: int
+class StepResult(NamedTuple):
+    """What the trainer hears of a step."""
+
+    examples: int
     loss: float
     ends_epoch: bool
-    settled: bool
+    store_is_current: bool
     """Whether the store holds this step's state and will until the next is asked for. Workers run ahead."""
 
 
 class StepRunner(Protocol):
-    def take(self, horizon: int) -> Step:
-        """The next step. No step beyond `horizon` may be begun, so that one is settled if none has been."""
+    """Takes the steps of one segment, in order."""
+
+    def take(self, next_sync_step: int) -> StepResult:
+        """Take the next step. None beyond `next_sync_step` may be begun, so the store is current after that one."""
 
     def seconds(self) -> Mapping[str, float]:
-        """That each phase of the steps has taken so far, on average over the workers."""
+        """Return how long each phase of the steps has taken so far, on average over the workers."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop reading ahead."""
+
+
+RunnerFactory = Callable[[TrainingSegment, int, int], StepRunner]
+"""Makes a runner from a segment, the store's step now, and the step that has the segment's first batch."""
 
 
 class LocalRunner:
-    def __init__(self, learner: TrainStep, stint: TrainingSegment, first: int, origin: int) -> None:
-        self._learner, self._full_size = learner, stint.full_size
-        self._numbers, self._batches = count(first), stint.feed.batches(first - origin)
+    """A `StepRunner` that takes each step in this process, when it is asked for."""
 
-    def take(self, horizon: int) -> Step:
-        with self._learner.clock("read"):
-            step, (examples, ends_epoch) = next(self._numbers), next(self._batches)
-        return Step(*self._learner.step(examples, self._full_size, step), ends_epoch, settled=True)
+    def __init__(
+        self, train_step: TrainStep, segment: TrainingSegment, first_step: int, segment_start_step: int
+    ) -> None:
+        self._train_step = train_step
+        self._nominal_batch_size = segment.nominal_batch_size
+        self._step = first_step
+        self._batches = segment.loader.batches(first_step - segment_start_step)
+
+    def take(self, next_sync_step: int) -> StepResult:
+        with self._train_step.clock("read"):
+            batch, ends_epoch = next(self._batches)
+        totals = self._train_step.run(batch, self._step, self._nominal_batch_size)
+        self._step += 1
+        return StepResult(totals.examples, totals.loss, ends_epoch, store_is_current=True)
 
     def seconds(self) -> Mapping[str, float]:
-        return self._learner.clock.seconds
+        return self._train_step.clock.seconds
 
     def close(self) -> None:
         self._batches.close()

@@ -1,11 +1,11 @@
-"""The rows that a stretch of steps is taken over: a run's, or one day's."""
+"""The examples that a stretch of steps is taken over: a run's, or one day's."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Self
 
-from sparseloom.config.job import Job
+from sparseloom.config.resolved import SamplingConfig
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.examples import Examples
 from sparseloom.data.formats.chunks import in_parts
@@ -18,91 +18,125 @@ from sparseloom.repro import seeds
 from sparseloom.training.prepare import SANITY_ROWS, PreparedData
 
 BatchFactory = Callable[[], Iterable[Examples]]
+"""Gives the same examples each time that it is called."""
 
-_ROWS_FOR_LIST_LENGTHS = 1 << 14
+_EXAMPLES_FOR_LIST_LENGTHS = 1 << 14
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainingSegment:
-    feed: DataLoader
-    full_size: int
-    """The rows in a batch, unless it is an epoch's last."""
-    probe: list[Examples]
-    """A few rows from all over."""
-    shelf: IndexedDataset | None = None
-    order: Sampler | None = None
-    """Like `shelf`, None for a stream."""
+    """A loader of training batches, with what the trainer and the workers need to know of its examples."""
+
+    loader: DataLoader
+    nominal_batch_size: int
+    """The examples in a batch, unless it is an epoch's last."""
+    sanity_sample: list[Examples]
+    """A few examples from all over, which are scored before each checkpoint."""
+    dataset: IndexedDataset | None = None
+    """None for a stream."""
+    sampler: Sampler | None = None
+    """None for a stream."""
     held_out: BatchFactory | None = None
 
     @classmethod
-    def of_run(cls, job: Job, schema: Schema, source: Source, found: PreparedData) -> Self:
-        """Return the rows of a run without --days, less any that are held out."""
-        assert job.batch_size is not None
-        shelf = found.dataset
-        probe = [schema.encode(each, source.locate) for each in found.sanity_sample]
-        if shelf is None:
-            return cls(StreamLoader(source, schema, job.batch_size), min(job.batch_size, found.surveyed_rows), probe)
+    def of_run(cls, config: SamplingConfig, schema: Schema, source: Source, prepared: PreparedData) -> Self:
+        """Return the examples of a run without --days, less any that are held out."""
+        dataset = prepared.dataset
+        sanity_sample = [schema.encode(chunk, source.locate) for chunk in prepared.sanity_sample]
+        if dataset is None:
+            return cls(
+                loader=StreamLoader(source, schema, config.batch_size),
+                nominal_batch_size=min(config.batch_size, prepared.surveyed_rows),
+                sanity_sample=sanity_sample,
+            )
 
-        count = min(max(round(job.holdout * len(shelf)), 1), len(shelf) - 1) if job.holdout else 0
-        if job.holdout and not count:
-            raise InputError(f"{source.name} has too few rows to hold any out. Give --epochs instead.")
-        window = _window_rows(job, schema, source, shelf, found.window_rows)
-        order = Sampler(
-            rows=len(shelf),
-            held_out=count,
-            batch_size=job.batch_size,
-            slice_size=job.slice_size,
+        num_held_out = _num_held_out(config.holdout, dataset, source)
+        window = _window_size(config, schema, source, dataset, prepared.window_rows)
+        sampler = Sampler(
+            rows=len(dataset),
+            held_out=num_held_out,
+            batch_size=config.batch_size,
+            slice_size=config.slice_size,
             window_rows=window,
-            shuffle=not job.no_shuffle,
-            seed=job.seed,
-            # Rows that are kept in order are in order of time, and validation must not see the future.
-            holds_out_last=job.no_shuffle if job.holdout_rows is None else job.holdout_rows == "last",
+            shuffle=config.shuffle,
+            seed=config.seed,
+            holds_out_last=config.holds_out_last,
         )
-        feed = SampledLoader(source.locate, shelf, schema, order)
-        if not count:
-            rows = found.surveyed_rows if job.no_shuffle else len(shelf)
-            return cls(feed, min(job.batch_size, rows), probe, shelf, order)
+        loader = SampledLoader(source.locate, dataset, schema, sampler)
 
-        def read_held_out() -> Iterator[Examples]:
-            return (feed.load(order.held_out_rows[at : at + window]) for at in range(0, count, window))
-
-        held_out: BatchFactory = cache(lambda: list(read_held_out())) if count <= window else read_held_out
-        return cls(feed, min(job.batch_size, len(shelf) - count), probe, shelf, order, held_out)
+        num_examples = len(dataset) - num_held_out
+        if not config.shuffle and not num_held_out:  # The same run as a stream would know only of these.
+            num_examples = prepared.surveyed_rows
+        return cls(
+            loader=loader,
+            nominal_batch_size=min(config.batch_size, num_examples),
+            sanity_sample=sanity_sample,
+            dataset=dataset,
+            sampler=sampler,
+            held_out=_held_out_batches(loader, sampler, num_held_out, window) if num_held_out else None,
+        )
 
     @classmethod
-    def of_day(cls, job: Job, schema: Schema, source: Source, shelf: IndexedDataset, day: str) -> Self:
-        """Return a day's rows. An example counts the same on a day that is shorter than a batch."""
-        assert job.batch_size is not None
-        rows = len(shelf)
-        seed = int(seeds.stream(job.seed, "day", day))
-        order = Sampler(
-            rows=rows,
+    def of_day(cls, config: SamplingConfig, schema: Schema, source: Source, dataset: IndexedDataset, day: str) -> Self:
+        """Return a day's examples. One counts the same on a day that is shorter than a batch."""
+        seed = int(seeds.stream(config.seed, "day", day))
+        sampler = Sampler(
+            rows=len(dataset),
             held_out=0,
-            batch_size=job.batch_size,
-            slice_size=job.slice_size,
-            window_rows=_window_rows(job, schema, source, shelf, window_rows(len(schema.features))),
-            shuffle=not job.no_shuffle,
+            batch_size=config.batch_size,
+            slice_size=config.slice_size,
+            window_rows=_window_size(config, schema, source, dataset, window_rows(len(schema.features))),
+            shuffle=config.shuffle,
             seed=seed,
         )
-        feed = SampledLoader(source.locate, shelf, schema, order)
-        probe = feed.load(stratified_sample(rows, min(rows, SANITY_ROWS), seed, "probe"))
-        return cls(feed, job.batch_size, [probe], shelf, order)
-
-
-def _window_rows(job: Job, schema: Schema, source: Source, shelf: IndexedDataset, usual: int) -> int:
-    """Return the rows in a window. Ids are counted as they are encoded, so the result is the same in any format."""
-    if job.window_rows is not None:
-        return job.window_rows
-    if all(feature.role in ("categorical", "numeric") for feature in schema.features):
-        return usual
-    sample = stratified_sample(len(shelf), min(len(shelf), _ROWS_FOR_LIST_LENGTHS), job.seed, "list lengths")
-    chunks = in_parts(shelf.take(sample, schema.columns), BLOCK_ROWS)
-    ids = sum(len(schema.encode(chunk, source.locate).ids) for chunk in chunks)
-    return window_rows_with_lists(usual, len(shelf), len(schema.features), ids / len(sample))
+        loader = SampledLoader(source.locate, dataset, schema, sampler)
+        sample = stratified_sample(len(dataset), min(len(dataset), SANITY_ROWS), seed, "probe")
+        return cls(
+            loader=loader,
+            nominal_batch_size=config.batch_size,
+            sanity_sample=[loader.load(sample)],
+            dataset=dataset,
+            sampler=sampler,
+        )
 
 
 def validation_on(source: Source, schema: Schema) -> BatchFactory:
+    """Return what reads the --valid data. It is read once now, so that a bad row shows before training begins."""
     schema = schema.for_validation(source)
-    if not sum(map(len, encode_all(source, schema))):  # A bad row should show now, not at the first validation.
+    if not sum(len(examples) for examples in encode_all(source, schema)):
         raise source.no_rows_error()
     return lambda: encode_all(source, schema)
+
+
+def _num_held_out(share: float, dataset: IndexedDataset, source: Source) -> int:
+    """Return how many examples --holdout takes. It takes at least one, and leaves at least one."""
+    if not share:
+        return 0
+    count = min(max(round(share * len(dataset)), 1), len(dataset) - 1)
+    if not count:
+        raise InputError(f"{source.name} has too few rows to hold any out. Give --epochs instead.")
+    return count
+
+
+def _held_out_batches(loader: SampledLoader, sampler: Sampler, count: int, window: int) -> BatchFactory:
+    """Return what reads the held-out examples, a window at a time. If they fit in one, they stay in memory."""
+
+    def read() -> Iterator[Examples]:
+        for start in range(0, count, window):
+            yield loader.load(sampler.held_out_rows[start : start + window])
+
+    if count <= window:
+        return cache(lambda: list(read()))
+    return read
+
+
+def _window_size(config: SamplingConfig, schema: Schema, source: Source, dataset: IndexedDataset, usual: int) -> int:
+    """Return the examples in a shuffle window. Ids are counted as they are encoded, so it is the same in any format."""
+    if config.window_rows is not None:
+        return config.window_rows
+    if all(feature.role in ("categorical", "numeric") for feature in schema.features):
+        return usual
+    sample = stratified_sample(len(dataset), min(len(dataset), _EXAMPLES_FOR_LIST_LENGTHS), config.seed, "list lengths")
+    chunks = in_parts(dataset.take(sample, schema.columns), BLOCK_ROWS)
+    num_ids = sum(len(schema.encode(chunk, source.locate).ids) for chunk in chunks)
+    return window_rows_with_lists(usual, len(dataset), len(schema.features), num_ids / len(sample))

@@ -8,18 +8,19 @@ from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.config import defaults, schedules
 from sparseloom.config.command import TrainCommand
 from sparseloom.config.job import Job
+from sparseloom.config.resolved import SamplingConfig, check_life_cycle
 from sparseloom.data.formats.dataframe import FrameReader
 from sparseloom.data.source import Source
 from sparseloom.errors import CheckpointError, InputError
 from sparseloom.fs import files
 from sparseloom.kernels import parallel
 from sparseloom.models.catalog import ModelFn
-from sparseloom.report.progress import Progress
-from sparseloom.runtime import factory, lifecycle
+from sparseloom.runtime import factory
 from sparseloom.store import checkpointing
 from sparseloom.store.spec import TableSpec, describe
 from sparseloom.store.store import backend_of
 from sparseloom.training import rereading
+from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.daily import past_days, settling
 from sparseloom.training.daily.calendar import Calendar, PlannedDay
 from sparseloom.training.daily.days import DailyPlan
@@ -33,14 +34,14 @@ from sparseloom.training.state import Guesses, RunState
 
 
 @contextmanager
-def plan(command: TrainCommand, progress: Progress) -> Iterator[Plan]:
+def plan(command: TrainCommand, callbacks: Callbacks) -> Iterator[Plan]:
     """Yield the plan for a command's flags. The folder's lock, and any copy of the data, last until the block ends."""
     own, folder = command.model_fn, command.folder
     with ExitStack() as stack:
         # A new run takes the lock later, so that a mistake in its command leaves no folder behind.
         if folder.head().latest is not None:
             stack.enter_context(folder.locked())
-        stack.enter_context(closing(progress))
+        stack.enter_context(closing(callbacks))
         request = request_of(command.flags, own, command.data, command.valid, folder)
         job = request.job
         if job.device == "cuda" and job.engine == "local":
@@ -48,9 +49,9 @@ def plan(command: TrainCommand, progress: Progress) -> Iterator[Plan]:
 
             require_gpu()
         stack.enter_context(parallel.limit(job.threads))
-        stack.enter_context(factory.in_use(job))
+        stack.enter_context(factory.in_use(job.model, job.device))
 
-        planner = _Planner(request, own, folder, progress, stack)
+        planner = _Planner(request, own, folder, callbacks, stack)
         if job.days:
             yield planner.days()
         elif request.previous:
@@ -61,12 +62,12 @@ def plan(command: TrainCommand, progress: Progress) -> Iterator[Plan]:
 
 class _Planner:
     def __init__(
-        self, request: Request, own: ModelFn | None, folder: CheckpointDirectory, progress: Progress, stack: ExitStack
+        self, request: Request, own: ModelFn | None, folder: CheckpointDirectory, callbacks: Callbacks, stack: ExitStack
     ) -> None:
         self._request = request
         self._own = own
         self._folder = folder
-        self._progress = progress
+        self._callbacks = callbacks
         self._stack = stack
         self._summary: list[str] = []
 
@@ -75,7 +76,7 @@ class _Planner:
         source, valid = intake.source, intake.valid
         identities = {"data": identify(source, self._folder), "valid": identify(valid, self._folder)}
         streams = _streams(self._request.job)
-        found = self._stack.enter_context(intake.survey(self._folder.path, self._progress, streams))
+        found = self._stack.enter_context(intake.survey(self._folder.path, self._callbacks, streams))
 
         rows = None if found.dataset is None else len(found.dataset)
         start = self._new_record(intake, found, found.job, rows).model_copy(update=identities)
@@ -92,7 +93,7 @@ class _Planner:
         identities = {"data": identify(source, self._folder), "valid": identify(valid, self._folder)}
         previous.check_input(identities["data"], identities["valid"], self._folder.path)
 
-        reading = rereading.reread(job, schema, source, self._folder.path, self._progress, _streams(job))
+        reading = rereading.reread(job, schema, source, self._folder.path, self._callbacks, _streams(job))
         found = self._stack.enter_context(reading)
         if found.dataset is not None:
             old_span = defaults.span_of(previous.job, len(found.dataset))
@@ -134,13 +135,13 @@ class _Planner:
         repeats_labels = bool(request.warm and job.counts and request.warm.has_counted(start, calendar, upcoming))
         specs = self._begin(start, request.paths, repeats_labels)
         return DailyPlan(
-            start, self._own, specs, self._folder, self._progress, validation, calendar, days, valid, joined, surveyed
+            start, self._own, specs, self._folder, self._callbacks, validation, calendar, days, valid, joined, surveyed
         )
 
     def _first_day(self, data: list[str]) -> RunState:
         job = self._request.job
         intake = self._open_new(data, None)
-        with intake.survey(self._folder.path, self._progress, streams=job.no_shuffle) as found:
+        with intake.survey(self._folder.path, self._callbacks, streams=job.no_shuffle) as found:
             once = {"epochs": 1, "decay": defaults.DECAY if job.decay is None else job.decay}
             return self._new_record(intake, found, found.job.model_copy(update=once), None)
 
@@ -199,18 +200,18 @@ class _Planner:
 
     def _epoch_plan(self, start: RunState, source: Source, valid: Source | None, found: PreparedData) -> Plan:
         job, schema = start.job, start.encoding
-        stint = TrainingSegment.of_run(job, schema, source, found)
+        stint = TrainingSegment.of_run(SamplingConfig.of(job), schema, source, found)
         validation = validation_on(valid, schema) if valid else stint.held_out
         held_out = f", {100 * job.holdout:.2g}% held out" if job.holdout else ""
         self._say("rows", "streamed" if found.dataset is None else f"{len(found.dataset):,}{held_out}")
         # Nothing can show that these rows, in whatever files or format, aren't among those that an old run counted.
         specs = self._begin(start, {"data": self._files(source), "valid": self._files(valid)}, repeats_labels=True)
-        return EpochPlan(start, self._own, specs, self._folder, self._progress, validation, stint)
+        return EpochPlan(start, self._own, specs, self._folder, self._callbacks, validation, stint)
 
     def _begin(self, start: RunState, paths: dict[str, list[str]], repeats_labels: bool) -> dict[str, TableSpec]:
         """Return the tables' settings. Whatever can't be made or resumed shows here, before anything is written."""
         job, folder, previous, warm = start.job, self._folder, self._request.previous, self._request.warm
-        lifecycle.check(job, has_rows=bool(previous or warm))
+        check_life_cycle(job, has_rows=bool(previous or warm))
         fresh, start.constants = untrained(start, self._own)
         specs = dict(backend_of(fresh).specs)
         if previous:
@@ -230,7 +231,7 @@ class _Planner:
         if previous and (command.keep is not None or "keep" in command.unset):
             folder.remember_keep(command.keep or "default")
         write_settings(start, {key: each for key, each in paths.items() if each}, folder)
-        self._progress.note("\n".join(self._summary))
+        self._callbacks.on_message("\n".join(self._summary))
         return specs
 
     def _say(self, title: str, text: str) -> None:

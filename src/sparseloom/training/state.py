@@ -15,6 +15,8 @@ from sparseloom.errors import CheckpointError, InputError
 from sparseloom.fs.files import Location
 from sparseloom.runtime.diagnostics import Diagnostics
 from sparseloom.runtime.metrics import Scores
+from sparseloom.runtime.objectives import LossEstimate
+from sparseloom.runtime.predictor import Examination
 
 Identity = list[dict[str, str]]
 
@@ -32,6 +34,24 @@ class Validation(BaseModel):
     scores: Scores
     insight: Diagnostics | None = None
     """Kept for the best and the final one only."""
+
+    @classmethod
+    def of(cls, examination: Examination, step: int, day: str | None) -> Self:
+        estimate = examination.estimate
+        return cls(
+            step=step,
+            day=day,
+            loss=estimate.loss,
+            constant_loss=estimate.constant_loss,
+            standard_error=estimate.standard_error,
+            own_loss=estimate.own_loss,
+            scores=examination.scores,
+            insight=examination.diagnostics,
+        )
+
+    @property
+    def estimate(self) -> LossEstimate:
+        return LossEstimate(self.loss, self.constant_loss, self.standard_error, self.own_loss)
 
     @property
     def checkpoint(self) -> str | int:
@@ -83,11 +103,23 @@ class TrainerState(BaseModel):
     unlogged: float = 0.0
     """The sum of the losses since the last entry."""
 
-    def log(self, step: int, loss: float) -> None:
+    def log_loss(self, step: int, loss: float) -> None:
+        """Take a step's loss into `losses`, which has every step up to 64, every second one up to 128, and so on."""
         self.unlogged += loss
-        if step % (1 << max(step.bit_length() - 6, 0)) == 0:
-            self.losses.append((step, self.unlogged / max(step - (self.losses[-1][0] if self.losses else 0), 1)))
+        interval = 1 << max(step.bit_length() - 6, 0)
+        if step % interval == 0:
+            num_steps = max(step - self.last_logged_step, 1)
+            self.losses.append((step, self.unlogged / num_steps))
             self.unlogged = 0.0
+
+    @property
+    def last_logged_step(self) -> int:
+        return self.losses[-1][0] if self.losses else 0
+
+    @property
+    def all_validations(self) -> list[Validation]:
+        """The scheduled validations, and then the final one."""
+        return [*self.validations, self.final] if self.final else self.validations
 
     @property
     def chosen(self) -> Validation | None:

@@ -1,278 +1,332 @@
-"""The step loop: train, validate, save, stop."""
+"""The training loop: step, validate, save, stop.
+
+Everything that changes the bits or publishes a model is decided here. `runner` takes the steps, and callbacks watch.
+"""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 
 from sparseloom import notices
-from sparseloom.checkpoint.directory import KEEP, CheckpointDirectory
+from sparseloom.arrays import ceil_div
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Ageing
+from sparseloom.config.resolved import TrainerConfig
 from sparseloom.data.examples import Examples
 from sparseloom.errors import NonFiniteError, RejectedModelError
-from sparseloom.report import reporter
-from sparseloom.report.events import TensorBoardWriter
-from sparseloom.report.page import HeadlineScores, Timing
-from sparseloom.report.progress import Progress
-from sparseloom.runtime.metrics import Scores, format_scores
-from sparseloom.runtime.objectives import LossEstimate
 from sparseloom.runtime.predictor import Examination, Predictor
 from sparseloom.store import checkpointing
-from sparseloom.store.store import Store, backend_of
+from sparseloom.store.backend import Backend
 from sparseloom.training import gate, signals
+from sparseloom.training.callbacks import Callbacks, CheckpointEvent, StepEvent, Timing
 from sparseloom.training.clock import Clock
-from sparseloom.training.runner import Step, StepRunner
+from sparseloom.training.runner import StepResult, StepRunner
 from sparseloom.training.segment import BatchFactory, TrainingSegment
 from sparseloom.training.state import Day, RunState, Validation
-from sparseloom.training.step import DIVERGED, diverged
+from sparseloom.training.step import check_not_diverged
 
-_VALIDATIONS_AN_EPOCH = 4
-_LEAST_GAIN = 1e-4  # Of the best loss.
-_MOST_EPOCHS = 100  # Without --epochs.
-_DAYS_KEPT = 8
+_MIN_IMPROVEMENT = 1e-4  # As a share of the best loss.
+_MAX_EPOCHS = 100  # Without --epochs.
 _AS_PUBLISHED = "best"
 """As the checkpoint to publish, this leaves the one that is published, if any."""
 
 
-def brief(scores: Scores) -> str:
-    return format_scores({key: value for key, value in scores.items() if not key.startswith("mean_")})
-
-
 class Trainer:
+    """Trains the model in a backend over one segment after another: a run's epochs, or its days."""
+
     def __init__(
         self,
-        record: RunState,
-        store: Store,
+        config: TrainerConfig,
+        *,
+        state: RunState,
+        backend: Backend,
         predictor: Predictor,
         validation: BatchFactory | None,
         folder: CheckpointDirectory,
-        progress: Progress,
+        callbacks: Callbacks,
     ) -> None:
-        self.record, self.store, self.predictor, self.validation = record, store, predictor, validation
-        self.folder, self.progress = folder, progress
-        self.step = backend_of(store).step
-        """How many have been taken."""
-        self._origin, self._saved_at = 0, time.monotonic()
-        self._length: int | None = None
-        self._probe: Sequence[Examples] = ()
-        self._first_step, self._clock = self.step, Clock()
-        self._steps: StepRunner | None = None
-        self._board = (
-            None if record.job.tensorboard is None else TensorBoardWriter(record.job.tensorboard, record, self.step)
-        )
+        self.state = state
+        self.backend = backend
+        self.step = backend.step
+        """How many steps have been taken."""
+        self._config = config
+        self._predictor = predictor
+        self._validation = validation
+        self._folder = folder
+        self._callbacks = callbacks
 
-    def close(self) -> None:
-        if self._board:
-            self._board.close()
+        self._first_step = self.step
+        self._clock = Clock()
+        self._saved_at = time.monotonic()
+        self._stopped_by_callback = False
 
-    def run_epochs(self, stint: TrainingSegment, steps: StepRunner) -> None:
-        position = self.record.position
-        if not (self._over() and position.ended):
-            position.ended, position.final = False, None
-            self._run(stint, steps, self._end)
+        # These belong to the segment in hand.
+        self._runner: StepRunner | None = None
+        self._segment_start_step = 0
+        self._steps_per_epoch: int | None = None
+        self._sanity_sample: Sequence[Examples] = ()
 
-    def run_day(self, stint: TrainingSegment, steps: StepRunner, day: Day, finish: Callable[[], None]) -> None:
-        """`finish` is called if the day's last step is taken, before any signal has its way."""
-        position, self._origin = self.record.position, day.first_step
-        self._run(stint, steps, lambda: finish() if position.epochs else self._save())
+    @property
+    def must_stop(self) -> bool:
+        """Whether this command may take no further step, by --max-steps or at a callback's request."""
+        max_steps = self._config.max_steps
+        return self._stopped_by_callback or (max_steps is not None and self.step >= max_steps)
+
+    def run_epochs(self, segment: TrainingSegment, runner: StepRunner) -> None:
+        """Train to the run's end, and publish its best model."""
+        position = self.state.position
+        if position.ended and self._is_done():
+            return
+        position.ended = False
+        position.final = None
+        self._run(segment, runner, self._end_run)
+
+    def run_day(self, segment: TrainingSegment, runner: StepRunner, day: Day, finish: Callable[[], None]) -> None:
+        """Train once on a day. `finish` is called if its last step is taken, before any signal has its way."""
+
+        def finish_or_save() -> None:
+            if self.state.position.epochs:
+                finish()
+            else:
+                self._save()
+
+        self._segment_start_step = day.first_step
+        self._run(segment, runner, finish_or_save)
 
     def end_day(self, day: Day) -> None:
         """Publish the day, whatever the days before it scored: a model that stops moving goes stale unnoticed."""
         if day.skipped or not day.rows:
-            has_rows = gate.objection(self.store, None, "") is None
-            self._write(None if has_rows else _AS_PUBLISHED, None, day.day)
+            publish = None if gate.has_rows(self.backend) else _AS_PUBLISHED
+            self._write_checkpoint(publish, sample=None, day=day.day)
             return
-        if self.validation:
-            self.record.position.best = self._validate(day.day)
+        if self._validation:
+            self.state.position.best = self._validate(day.day)
         self._save(finished=True, day=day.day)
 
-    def _run(self, stint: TrainingSegment, steps: StepRunner, end: Callable[[], None]) -> None:
-        self._length, self._probe, self._steps = stint.feed.steps_per_epoch, stint.probe, steps
+    def examine(self, chunks: Iterable[Examples]) -> Examination:
+        """Score the model, as it is now, on some labelled examples."""
+        with self._clock("scoring"):
+            return self._predictor.examine(chunks)
+
+    # The loop.
+
+    def _run(self, segment: TrainingSegment, runner: StepRunner, at_end: Callable[[], None]) -> None:
+        self._runner = runner
+        self._steps_per_epoch = segment.loader.steps_per_epoch
+        self._sanity_sample = segment.sanity_sample
         try:
-            with signals.deferred() as stop, closing(steps):
-                while not self._over():
-                    self._clear_counts_between_epochs()
-                    pausing = bool(stop) or self._save_is_due()
-                    taken = steps.take(self.step + 1 if pausing else self._horizon())
-                    self._count(taken)
-                    improved = self._validation_is_due(taken) and self._improves(self._validate())
-                    if self._over():
-                        break
-                    if taken.settled and (improved or stop or self._save_is_due() or self._is_checkpoint_step()):
-                        self._save()
-                        if stop:
-                            self.progress.note(f"Stopped and saved at step {self.step:,}. The same command resumes.")
-                            return
-                end()
+            with signals.deferred() as interrupts, closing(runner):
+                reached_end = self._loop(runner, interrupts)
+                if reached_end:
+                    at_end()
         except NonFiniteError as error:
-            fix = "for this day" if self.record.days else "with a new --out"
+            where = "for this day" if self.state.days else "with a new --out"
             raise NonFiniteError(
-                f"Training diverged after step {self.step:,}. {error} Lower --lr or --dense-lr, {fix}."
+                f"Training diverged after step {self.step:,}. {error} Lower --lr or --dense-lr, {where}."
             ) from None
 
+    def _loop(self, runner: StepRunner, interrupts: Sequence[int]) -> bool:
+        """Take steps until the segment is done, and return True; or until a signal, and then save and return False."""
+        while not self._is_done():
+            self._clear_counts_between_epochs()
+
+            wants_pause = bool(interrupts) or self._save_is_overdue() or self._callbacks.should_stop()
+            result = runner.take(self.step + 1 if wants_pause else self._next_sync_step())
+            self._record_step(result)
+
+            improved = False
+            if self._validation_is_due(result):
+                improved = self._update_early_stopping(self._validate())
+
+            if not result.store_is_current:  # Workers have run ahead, so there is no whole state to save.
+                continue
+            self._stopped_by_callback = self._callbacks.should_stop()
+            if self._is_done():
+                break
+
+            if improved or interrupts or self._save_is_overdue() or self._is_checkpoint_step():
+                self._save()
+                if interrupts:
+                    self._callbacks.on_message(f"Stopped and saved at step {self.step:,}. The same command resumes.")
+                    return False
+        return True
+
+    def _is_done(self) -> bool:
+        position = self.state.position
+        max_epochs = self._config.epochs or _MAX_EPOCHS
+        return self.must_stop or position.stopped_early or position.epochs >= max_epochs
+
     def _clear_counts_between_epochs(self) -> None:
-        """Under --counts an example would otherwise be shown counts that hold its own label, from the epoch before."""
-        job = self.record.job
-        if not job.counts or not self.record.position.epochs or (self.step - self._origin) % (self._length or 1):
+        """Zero the counts that are features, or an example would be shown counts that hold its own label."""
+        if not self._config.counted_tables or not self.state.position.epochs:
             return
-        tables = dict.fromkeys(job.columns[name].table or name for name in job.counts)
-        counted = [name for name in tables if not self.store[name].frozen]
-        backend_of(self.store).age(counted, Ageing(minutes=0, old=0.0, new=0.0))
+        steps_into_epoch = (self.step - self._segment_start_step) % (self._steps_per_epoch or 1)
+        if steps_into_epoch:
+            return
+        specs = self.backend.specs
+        tables = [name for name in self._config.counted_tables if not specs[name].frozen]
+        self.backend.age(tables, Ageing(minutes=0, old=0.0, new=0.0))
 
-    def _horizon(self) -> int:
-        """The next step at which the loop is bound to look at the store."""
-        job, length, done = self.record.job, self._length or 1, self.step - self._origin
-        parts = _VALIDATIONS_AN_EPOCH if self.validation and not job.no_shuffle else 1
-        stops = [self._origin - (-(done * parts // length + 1) * length // parts), job.max_steps]
-        stops.append(job.checkpoint_steps and (self.step // job.checkpoint_steps + 1) * job.checkpoint_steps)
-        return min(filter(None, stops))
+    def _next_sync_step(self) -> int:
+        """Return the next step after which the trainer may validate, save or stop.
 
-    @property
-    def at_max_steps(self) -> bool:
-        return self.step >= (self.record.job.max_steps or self.step + 1)
+        Workers run ahead of the trainer, but never past this step, so the store then holds exactly its state.
+        """
+        config = self._config
+        steps_per_epoch = self._steps_per_epoch or 1
+        checks_per_epoch = config.validations_per_epoch if self._validation else 1
 
-    def _over(self) -> bool:
-        position = self.record.position
-        return (
-            self.at_max_steps or position.stopped_early or position.epochs >= (self.record.job.epochs or _MOST_EPOCHS)
-        )
+        checks_done = (self.step - self._segment_start_step) * checks_per_epoch // steps_per_epoch
+        next_check = self._segment_start_step + ceil_div((checks_done + 1) * steps_per_epoch, checks_per_epoch)
 
-    def _count(self, taken: Step) -> None:
+        candidates = [next_check]
+        if config.max_steps is not None:
+            candidates.append(config.max_steps)
+        if config.checkpoint_steps is not None:
+            candidates.append((self.step // config.checkpoint_steps + 1) * config.checkpoint_steps)
+        return min(candidates)
+
+    def _record_step(self, result: StepResult) -> None:
+        position = self.state.position
+        epoch = position.epochs
         self.step += 1
-        job, position, today, span = self.record.job, self.record.position, self.record.today, None
-        title = today.day if today else f"epoch {position.epochs + 1}" + (f"/{job.epochs}" if job.epochs else "")
-        if self._length:  # Early stopping can't be foreseen, so without --epochs the bar spans one.
-            epochs = (0, job.epochs) if job.epochs else (position.epochs, position.epochs + 1)
-            first, last = (self._origin + each * self._length for each in epochs)
-            span = (first, min(last, job.max_steps or last))
-        self.progress.stepped(title, self.step, span, taken.rows, taken.loss)
-        position.log(self.step, taken.loss)
-        if self._board and position.losses[-1:] and position.losses[-1][0] == self.step:
-            self._board.update(self.record)
-        position.examples += taken.rows
-        position.epochs += taken.ends_epoch
+        position.log_loss(self.step, result.loss)
+        position.examples += result.examples
+        if result.ends_epoch:
+            position.epochs += 1
 
-    def _validation_is_due(self, taken: Step) -> bool:
-        if self.validation is None or self.record.today:
+        event = StepEvent(
+            state=self.state,
+            step=self.step,
+            epoch=epoch,
+            examples=result.examples,
+            loss=result.loss,
+            segment_start_step=self._segment_start_step,
+            steps_per_epoch=self._steps_per_epoch,
+        )
+        self._callbacks.on_step(event)
+
+    def _end_run(self) -> None:
+        position = self.state.position
+        is_validated = any(validation.step == self.step for validation in position.validations)
+        if self._validation is not None and not is_validated:
+            position.final = self._score_validation_examples()
+        position.ended = True
+        self._save(finished=True)
+
+    # Validation and early stopping.
+
+    def _validation_is_due(self, result: StepResult) -> bool:
+        if self._validation is None or self.state.today:  # A day is validated at its end, by `end_day`.
             return False
-        if taken.ends_epoch or self.record.job.no_shuffle:
-            return taken.ends_epoch  # A stream doesn't know where its quarters are.
-        length = self._length or 1
-        return self.step * _VALIDATIONS_AN_EPOCH // length > (self.step - 1) * _VALIDATIONS_AN_EPOCH // length
-
-    def examine(self, chunks: Iterable[Examples]) -> Examination:
-        with self._clock("scoring"):
-            return self.predictor.examine(chunks)
-
-    def _measure(self, day: str | None = None) -> Validation:
-        assert self.validation is not None
-        estimate, scores, insight, _ = self.examine(self.validation())
-        own_loss = f"  loss {estimate.loss:.5g}" if estimate.own_loss else ""
-        self.progress.note(f"step {self.step:,}  validation: {brief(scores)}{own_loss}")
-        self._forget_other_losses(estimate.own_loss)
-        return Validation(step=self.step, day=day, scores=scores, insight=insight, **estimate._asdict())
-
-    def _forget_other_losses(self, own_loss: bool) -> None:
-        """A run may be resumed with a module that has gained or lost its `loss`, and the two can't be compared."""
-        best = self.record.position.best
-        if best and best.own_loss != own_loss:
-            self.record.position.best = None
+        checks_per_epoch = self._config.validations_per_epoch
+        if result.ends_epoch or checks_per_epoch == 1:
+            return result.ends_epoch
+        steps_per_epoch = self._steps_per_epoch or 1
+        checks_before = (self.step - 1) * checks_per_epoch // steps_per_epoch
+        checks_now = self.step * checks_per_epoch // steps_per_epoch
+        return checks_now > checks_before
 
     def _validate(self, day: str | None = None) -> Validation:
-        """Take a scheduled validation, and log it."""
-        now = self._measure(day)
-        self.record.position.validations.append(now.model_copy(update={"insight": None}))
-        return now
+        """Take a scheduled validation, and add it to the run's history."""
+        validation = self._score_validation_examples(day)
+        self.state.position.validations.append(validation.model_copy(update={"insight": None}))
+        return validation
 
-    def _improves(self, now: Validation) -> bool:
+    def _score_validation_examples(self, day: str | None = None) -> Validation:
+        assert self._validation is not None
+        validation = Validation.of(self.examine(self._validation()), self.step, day)
+        self._callbacks.on_validation(validation)
+
+        # A run may be resumed with a module that has gained or lost its `loss`, and the two can't be compared.
+        position = self.state.position
+        if position.best and position.best.own_loss != validation.own_loss:
+            position.best = None
+        return validation
+
+    def _update_early_stopping(self, latest: Validation) -> bool:
         """Return whether this is the best validation so far, and stop early if it has been too long since that."""
-        job, position = self.record.job, self.record.position
-        if position.best is None or now.loss < position.best.loss - _LEAST_GAIN * abs(position.best.loss):
-            position.best = now
+        position = self.state.position
+        best = position.best
+        if best is None or latest.loss < best.loss - _MIN_IMPROVEMENT * abs(best.loss):
+            position.best = latest
             return True
-        since = sum(each.step > position.best.step for each in position.validations)
-        position.stopped_early = not job.epochs and position.epochs > 0 and since >= (job.patience or 1)
+
+        since_best = sum(validation.step > best.step for validation in position.validations)
+        may_stop = self._config.epochs is None and position.epochs > 0
+        position.stopped_early = may_stop and since_best >= self._config.patience
         return False
 
-    def _save_is_due(self) -> bool:
-        return time.monotonic() - self._saved_at >= self.record.job.checkpoint_secs
+    # Checkpoints and publishing.
+
+    def _save_is_overdue(self) -> bool:
+        return time.monotonic() - self._saved_at >= self._config.checkpoint_secs
 
     def _is_checkpoint_step(self) -> bool:
-        interval = self.record.job.checkpoint_steps
+        interval = self._config.checkpoint_steps
         return interval is not None and self.step % interval == 0
 
     def _save(self, finished: bool = False, day: str | None = None) -> None:
         """Save a checkpoint, and publish the run's best if the gate lets it. `finished` ends the run or the `day`."""
-        record = self.record
-        sample = self.examine(self._probe) if self._probe else None
-        if sample and sample.magnitude >= DIVERGED:
-            raise diverged(sample.estimate.loss, sample.magnitude)
-        if record.today and record.days:  # Half a day never replaces a whole one.
-            self._write(_AS_PUBLISHED, sample, None)
-            return
+        sample = None
+        if self._sanity_sample:
+            sample = self.examine(self._sanity_sample)
+            check_not_diverged(sample.estimate.loss, sample.mean_abs_output)
 
-        chosen = record.position.chosen
+        is_mid_day = bool(self.state.today and self.state.days)  # Half a day never replaces a whole one.
+        if is_mid_day or not self._passes_gate(sample, finished, day):
+            self._write_checkpoint(_AS_PUBLISHED, sample, day=None)
+            return
+        chosen = self.state.position.chosen
+        self._write_checkpoint(chosen.checkpoint if chosen else None, sample, day)
+
+    def _passes_gate(self, sample: Examination | None, finished: bool, day: str | None) -> bool:
+        """Return whether the run's best model may be published. Once it is `finished`, a refusal is an error."""
+        chosen = self.state.position.chosen
         if chosen:
-            estimate = LossEstimate(chosen.loss, chosen.constant_loss, chosen.standard_error, chosen.own_loss)
-            examples = "the validation rows"
+            evidence = gate.Evidence(chosen.estimate, held_out=True)
         else:
             assert sample is not None
-            estimate = sample.estimate
-            examples = "a sample of the training rows"
+            evidence = gate.Evidence(sample.estimate, held_out=False)
 
         model = f"The model of {day}" if day else "The model"
-        objection = None if record.job.publish_anyway else gate.objection(self.store, estimate, examples)
+        objection = None if self._config.publish_anyway else gate.objection(self.backend, evidence)
         if objection and finished:
             raise RejectedModelError(f"{model} was not published, as {objection}. {self._ways_past_gate(day)}")
         if objection:
-            self._write(_AS_PUBLISHED, sample, None)
-            return
-        if finished and (figures := gate.lack_of_gain(estimate, examples, held_out=chosen is not None)):
-            notices.note(f"{model} is no better than a constant. {figures}.")
-        self._write(chosen.checkpoint if chosen else None, sample, day)
+            return False
+
+        doubt = gate.doubt(evidence)
+        if doubt and finished:
+            notices.note(f"{model} {doubt}.")
+        return True
 
     def _ways_past_gate(self, day: str | None) -> str:
-        if self.record.job.admit_after or self.record.job.min_show:
-            suspects = "--lr, --admit-after and --min-show"
-        else:
-            suspects = "--lr and the data"
+        suspects = "--lr, --admit-after and --min-show" if self._config.withholds_rows else "--lr and the data"
         skip = f", leave the day out with --skip-days {day}" if day else ""
         return f"Check {suspects}{skip}, or give --publish-anyway."
 
-    def _write(self, publish: str | int | None, sample: Examination | None, day: str | None) -> None:
-        """Write the checkpoint and the report. `publish` names a checkpoint by its day or step, or is None for this."""
-        record = self.record
-        daily = record.job.days is not None
-        keep = record.job.keep or (_DAYS_KEPT if daily else KEEP)
-        others = [record.position.best.checkpoint] if record.position.best else []
-        run = record.model_dump()
+    def _write_checkpoint(self, publish: str | int | None, sample: Examination | None, day: str | None) -> None:
+        """Write a checkpoint. `publish` names the one to publish by its day or step, or is None for this one."""
+        best = self.state.position.best
+        also_kept = [best.checkpoint] if best else []
+        run = self.state.model_dump()
         with self._clock("saving"):
-            saved = checkpointing.save(
-                backend_of(self.store), self.folder, run, publish, others, keep=keep, incremental=daily, day=day
+            manifest = checkpointing.save(
+                self.backend,
+                self._folder,
+                run,
+                publish,
+                also_kept,
+                keep=self._config.keep,
+                incremental=self._config.incremental,
+                day=day,
             )
-        if self._board:
-            self._board.update(record)
-        if not record.job.no_report:
-            timing = Timing(
-                self.step - self._first_step, self._steps.seconds() if self._steps else {}, self._clock.seconds
-            )
-            reporter.publish(self.folder, saved, record, self._judged(sample), timing)
+
+        timing = Timing(
+            steps=self.step - self._first_step,
+            in_steps=self._runner.seconds() if self._runner else {},
+            between_steps=self._clock.seconds,
+        )
+        self._callbacks.on_checkpoint(CheckpointEvent(self.state, self._folder, manifest, sample, timing))
         self._saved_at = time.monotonic()
-
-    def _judged(self, sample: Examination | None) -> HeadlineScores | None:
-        chosen = self.record.position.chosen
-        if chosen and chosen.insight:
-            return HeadlineScores(f"validation rows, at step {chosen.step:,}", chosen.scores, chosen.insight)
-        for day in filter(None, (self.record.today, *reversed(self.record.days))):
-            if day.insight:
-                return HeadlineScores(f"rows of {day.day}, before training on them", day.scores, day.insight)
-        if sample is None:
-            return None
-        on = "of the training rows, which flatters the model. For a fair figure, give --valid or --holdout"
-        return HeadlineScores(on, sample.scores, sample.insight)
-
-    def _end(self) -> None:
-        position = self.record.position
-        if self.validation is not None and self.step not in (each.step for each in position.validations):
-            position.final = self._measure()
-        position.ended = True
-        self._save(finished=True)

@@ -11,11 +11,11 @@ from sparseloom.arrays import Array
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.row_files import Rows
 from sparseloom.config.job import ColumnSettings, Job, flag
+from sparseloom.config.resolved import InputConfig, ModelConfig
 from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
 from sparseloom.models.catalog import ModelFn
 from sparseloom.runtime.factory import on_cpu
-from sparseloom.runtime.inputs import Inputs
 from sparseloom.store.share import Share
 from sparseloom.store.spec import DENSE, RESERVED, WAITING, WIDE, TableSpec
 from sparseloom.store.store import Store, backend_of
@@ -137,7 +137,9 @@ class WarmStart:
         """Return the first rows of each dense parameter, and whether those from the old model are kept or refitted."""
         specs, old = backend_of(fresh).specs, self._old
         dense = {name: backend_of(fresh).export(name) for name in specs if name.startswith(DENSE)}
-        moves = _moves(Inputs(self.record.job).shapes, Inputs(start.job).shapes) if self.record else None
+        moves = (
+            _moves(InputConfig.of(self.record.job).shapes, InputConfig.of(start.job).shapes) if self.record else None
+        )
         grown = _shapes_with_another_column(start, own) if moves else {}
         outcomes = {}
         for arena in old.only(dense).read_ranges(1):
@@ -208,7 +210,10 @@ def _shapes_with_another_column(start: RunState, own: ModelFn | None) -> dict[st
     """The axes that grow are those over the columns. Sizes alone can't tell: a layer may be as wide as its input."""
     job = start.job.model_copy(update={"columns": {**start.job.columns, "\0": ColumnSettings(role="categorical")}})
     try:
-        return {DENSE + name: each.shape for name, each in on_cpu(job, start.encoding, own).weights().items()}
+        return {
+            DENSE + name: each.shape
+            for name, each in on_cpu(ModelConfig.of(job, start.encoding), own).weights().items()
+        }
     except Exception:  # A user's module that takes only its own columns.
         return {}
 

@@ -19,6 +19,7 @@ from sparseloom.data.formats import arrow, chunks
 from sparseloom.data.source import Source
 from sparseloom.data.spill import SpillFile
 from sparseloom.runtime import predictor
+from sparseloom.training.model import scorer_of
 from sparseloom.training.step import TrainStep
 
 PAIRS = [[(0, 1.0), (3, 0.5)], [(1, 2.0), (2, -1.0)], [], [], [(2, 4.0)]]
@@ -165,7 +166,7 @@ def test_batches_to_score_count_ids_however_the_rows_arrive(long_lists, monkeypa
     expected = model.predict(long_lists)
     monkeypatch.setattr(predictor, "rebatch", partial(examples.rebatch, most_ids=15_000))
     assert_same_bits(model.predict(long_lists), expected)
-    [encoded] = loader.encode_all(Source(long_lists), model._schema)
+    [encoded] = loader.encode_all(Source(long_lists), scorer_of(model).schema)
     for size in (7, 150, 3000):
         batches = examples.rebatch(encoded.split(size), 2048, 64, most_ids=15_000)
         assert list(map(len, batches)) == [192] * 15 + [120]

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from support import train
 
+from sparseloom.training.model import scorer_of
+
 SAMPLES = {
     "avazu.csv": ("text separated by commas", 1000, {}),
     "criteo-libffm.txt": ("libffm", 200, {}),
@@ -28,7 +30,7 @@ def test_every_sample_trains_and_predicts(name, real_data, capsys):
     predictions, scores = model.predict(path), model.evaluate(path)
     assert predictions.shape == (rows,)
     assert np.isfinite(predictions).all()
-    assert scores["auc"] > 0.75 if "auc" in scores else scores["rmse"] < 0.9 * model._schema.labels[0].scale
+    assert scores["auc"] > 0.75 if "auc" in scores else scores["rmse"] < 0.9 * scorer_of(model).schema.labels[0].scale
 
 
 def test_adult(real_data):

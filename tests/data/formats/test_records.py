@@ -16,6 +16,7 @@ import sparseloom as sl
 from sparseloom.data.formats.blocks import BlockReader
 from sparseloom.data.formats.options import Options
 from sparseloom.data.source import Source
+from sparseloom.training.model import scorer_of
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +69,7 @@ def test_nested_json_is_the_same_as_structs_and_a_key_may_come_late(save):
     rows.append({"label": 1, "user": {"id": 2, "tags": []}, "late": 2.5})
     table = pa.Table.from_struct_array(pa.array(rows))
     model = train(save(writers.json_lines(rows)), epochs=1)
-    assert [(each.name, each.role) for each in model._schema.features] == [
+    assert [(each.name, each.role) for each in scorer_of(model).schema.features] == [
         ("user.id", "categorical"),
         ("user.tags", "multi"),
         ("late", "numeric"),

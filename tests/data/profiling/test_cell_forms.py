@@ -17,6 +17,7 @@ import sparseloom as sl
 from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells import ids
 from sparseloom.data.formats.arrow_types import plain
+from sparseloom.training.model import scorer_of
 
 ROWS = 120
 rng = np.random.default_rng(0)
@@ -39,7 +40,7 @@ def assert_read_alike(messy, clean, **options):
 
 
 def role_of(column, **options):
-    return model_of(column, **options)._schema.features[-1].role
+    return scorer_of(model_of(column, **options)).schema.features[-1].role
 
 
 def every_fifth(column, cell):

@@ -7,22 +7,26 @@ from functools import partial
 from sparseloom import notices
 from sparseloom.config import schedules
 from sparseloom.config.job import Job
+from sparseloom.config.resolved import SamplingConfig, check_life_cycle
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
-from sparseloom.runtime import lifecycle
+from sparseloom.runtime.metrics import format_main_scores
+from sparseloom.store.backend import Backend
 from sparseloom.store.eviction import EvictionThreshold, ageing
+from sparseloom.store.reading import table_names
 from sparseloom.store.spec import DENSE, WAITING, WIDE
 from sparseloom.store.store import Store, backend_of
 from sparseloom.training import rereading
 from sparseloom.training.daily import past_days, settling
 from sparseloom.training.daily.calendar import Calendar, Period, PlannedDay
 from sparseloom.training.daily.contents import DayContents
-from sparseloom.training.plan import Plan, Stepper, untrained, write_settings
+from sparseloom.training.plan import Plan, untrained, write_settings
+from sparseloom.training.runner import RunnerFactory
 from sparseloom.training.segment import TrainingSegment, validation_on
 from sparseloom.training.state import Day, RunState
-from sparseloom.training.trainer import Trainer, brief
+from sparseloom.training.trainer import Trainer
 
 _FILES_LISTED = 10_000
 _COLUMNS_NAMED = 20
@@ -42,14 +46,14 @@ class DailyPlan(Plan):
     surveyed: Period | None
     """The day from which this command has just chosen the roles and the defaults."""
 
-    def _train(self, record: RunState, store: Store, workers: Stepper | None) -> None:
+    def _train(self, record: RunState, store: Store, workers: RunnerFactory | None) -> None:
         with ExitStack() as current:
-            loop, stepper = current.enter_context(self._loop(record, store, workers))
+            loop, stepper = current.enter_context(self._trainer(record, store, workers))
             for planned in self.days:
                 name = str(planned.period)
                 if record.days and name <= record.days[-1].day:  # Before a failure.
                     continue
-                if loop.at_max_steps:
+                if loop.must_stop:
                     return
                 if planned.skipped:
                     day = Day(day=name, first_step=loop.step, skipped=True, missing=planned.missing)
@@ -59,11 +63,11 @@ class DailyPlan(Plan):
                 # The stamp is taken first, so that a file which changes while it is read shows as changed.
                 stamp = past_days.stamp_of(self.calendar.files(planned.period))
                 source = rereading.open_data(record.job, record.encoding, planned.period.fill(self.calendar.patterns))
-                with rereading.indexed(record.job, record.encoding, source, self.folder.path, self.progress) as shelf:
+                with rereading.indexed(record.job, record.encoding, source, self.folder.path, self.callbacks) as shelf:
                     is_new = record.today is None and planned.period != self.surveyed
                     if is_new and len(shelf) and self._settle(record, store, source, shelf, name):
                         current.close()
-                        loop, stepper = current.enter_context(self._loop(record, store, workers))
+                        loop, stepper = current.enter_context(self._trainer(record, store, workers))
                     record.stamps[name] = stamp
                     sound = rereading.valid_rows(record.job, record.encoding, source, shelf)
                     self._train_on(planned, source, sound, loop, stepper)
@@ -88,8 +92,8 @@ class DailyPlan(Plan):
 
     def _remake(self, settled: RunState, day: str) -> None:
         """Make the tables' settings and the validation rows anew, unless the model's parameters would be others."""
-        lifecycle.check(settled.job, has_rows=True)
-        fresh, constants = untrained(settled, self.own)
+        check_life_cycle(settled.job, has_rows=True)
+        fresh, constants = untrained(settled, self.model_fn)
         specs = dict(backend_of(fresh).specs)
         has_same_rows = specs.keys() == self.specs.keys() and all(specs[n].same_rows(self.specs[n]) for n in specs)
         if not has_same_rows or constants != settled.constants:
@@ -103,9 +107,9 @@ class DailyPlan(Plan):
         self.validation = validation_on(self.valid, settled.encoding) if self.valid else None
 
     def _train_on(
-        self, planned: PlannedDay, source: Source, shelf: IndexedDataset, loop: Trainer, stepper: Stepper
+        self, planned: PlannedDay, source: Source, shelf: IndexedDataset, loop: Trainer, stepper: RunnerFactory
     ) -> None:
-        record, name = loop.record, str(planned.period)
+        record, name = loop.state, str(planned.period)
         files = source.identity()
         if record.today is None:
             schedules.check_not_spent(record.job, loop.step)
@@ -121,35 +125,35 @@ class DailyPlan(Plan):
         today = record.today
         finish = partial(self._finish, planned.period, today, loop)
         if len(shelf):
-            stint = TrainingSegment.of_day(record.job, record.encoding, source, shelf, name)
+            stint = TrainingSegment.of_day(SamplingConfig.of(record.job), record.encoding, source, shelf, name)
             loop.run_day(stint, stepper(stint, loop.step, today.first_step), today, finish)
         else:
             finish()
 
     def _begin(self, planned: PlannedDay, source: Source, shelf: IndexedDataset, loop: Trainer) -> Day:
         """Score a day before it is trained on. That reads every row, so a bad one shows before the model changes."""
-        schema = loop.record.encoding.for_training(source)
+        schema = loop.state.encoding.for_training(source)
         day = Day(day=str(planned.period), marked=list(planned.marked), first_step=loop.step, rows=len(shelf))
         if len(shelf):
             contents = DayContents(schema)
             examples = (schema.encode(chunk, source.locate) for chunk in shelf.scan(lambda: schema.columns))
             examination = loop.examine(contents.watch(examples))
             day.scores = examination.scores
-            day.insight = examination.insight
+            day.insight = examination.diagnostics
             day.examples_digest = contents.digest
             day.blank_columns = contents.blank_columns
-            if not loop.record.job.publish_anyway:
+            if not loop.state.job.publish_anyway:
                 _check_both_classes(schema, day, contents)
-            _warn_of_blank_columns(loop.record, day)
-        self.progress.note(f"{day.day}  before training: {brief(day.scores) or 'no rows'}")
+            _warn_of_blank_columns(loop.state, day)
+        self.callbacks.on_message(f"{day.day}  before training: {format_main_scores(day.scores) or 'no rows'}")
         return day
 
     def _finish(self, period: Period, day: Day, loop: Trainer) -> None:
         """End a day. One without data says nothing of which ids are still in use, so no row ages by it."""
-        record = loop.record
+        record = loop.state
         if day.rows:
-            day.evicted = _age_and_evict(loop.store, record.job, day, period)
-        day.table_rows = sum(len(loop.store[name]) for name in loop.store)
+            day.evicted = _age_and_evict(loop.backend, record.job, day, period)
+        day.table_rows = sum(loop.backend.size(name) for name in table_names(loop.backend))
         day.last_step = loop.step
         if day.insight:
             for earlier in record.days:
@@ -159,7 +163,9 @@ class DailyPlan(Plan):
         _forget_old_files(record)
         loop.end_day(day)
         trained = "skipped" if day.skipped else f"trained on {day.rows:,} rows of {day.file_count:,} file(s)"
-        self.progress.note(f"{period}  {trained}; the tables hold {day.table_rows:,} rows, {day.evicted:,} evicted")
+        self.callbacks.on_message(
+            f"{period}  {trained}; the tables hold {day.table_rows:,} rows, {day.evicted:,} evicted"
+        )
 
 
 def _check_both_classes(schema: Schema, day: Day, contents: DayContents) -> None:
@@ -194,9 +200,8 @@ def _idle_tables(job: Job, day: Day) -> set[str]:
     return idle | {table + WIDE for table in idle}
 
 
-def _age_and_evict(store: Store, job: Job, day: Day, period: Period) -> int:
+def _age_and_evict(backend: Backend, job: Job, day: Day, period: Period) -> int:
     """Let a day pass in the tables that it has used and that aren't frozen. Return how many rows that evicts."""
-    backend = backend_of(store)
     specs = backend.specs
     idle = _idle_tables(job, day)
     names = []
