@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Packages are compiled as they are first imported, which must then be kept: the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo fuzz test kernels lint wheel
+.PHONY: bench demo docs fuzz test test-quick kernels lint wheel
 
 demo: .venv/installed
 	$(BIN)/sparseloom demo --out runs/demo
@@ -27,6 +27,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build --strict
 
 wheel:
 	$(PYTHON) scripts/check_wheel.py

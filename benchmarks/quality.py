@@ -1,6 +1,6 @@
 """Scores with default settings on public data, over five seeds.
 
-The folder's layout is in docs/development.md.
+The folder's layout is in CONTRIBUTING.md.
 
 python benchmarks/quality.py "$SPARSELOOM_DATA" [criteo|movielens|amazon-beauty|async]... [--seeds N]
 """

@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,11 @@ from support import click_table, write_csv
 from support.services import Shards
 
 import sparseloom as sl
+
+
+def pytest_configure():
+    # A shell ignores Ctrl-C for what it starts in the background, and the tests of interrupts need it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """The manual's examples run, and what it names exists."""
 
+import ast
 import re
 import shutil
 from functools import reduce
@@ -40,7 +41,7 @@ def test_a_reader_can_follow(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(demo, "_TRAIN_ROWS", ROWS)
     monkeypatch.setattr(demo, "_TEST_ROWS", ROWS)
-    if page.stem != "first-steps":
+    if page.stem != "tutorial":
         write_click_log(tmp_path / "demo", ROWS, ROWS)
         shutil.copy("demo/test.csv", "clicks.csv")
     with Reader() as reader:
@@ -78,4 +79,14 @@ def test_links_and_paths_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert {page.name for page in PAGES[1:]} == set(re.findall(r"\| \[.*\]\(docs/(.*)\) \|", PAGES[0].read_text()))
+    pages = {page.name for page in (ROOT / "docs").glob("*.md")} - {"index.md"}
+    assert pages <= set(re.findall(r"\]\(docs/(\w+\.md)\)", PAGES[0].read_text().partition("## Manual")[2]))
+
+
+def test_the_messages_that_the_manual_explains_are_the_products():
+    trees = [ast.parse(path.read_text()) for path in (ROOT / "src").rglob("*.py")]
+    texts = [node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    source = "\n".join(text for text in texts if isinstance(text, str))
+    messages = re.findall(r'^\| "(.*?)" \|', (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    assert messages
+    assert [message for message in messages if message not in source] == []

@@ -78,7 +78,8 @@ def python(model):
 
 def tensornet():
     """From the source, as TensorFlow can't share a process with PyTorch."""
-    trees = {path.stem: ast.parse(path.read_text()) for path in (SOURCE / "tensornet").rglob("*.py")}
+    files = [*(SOURCE / "tensornet" / "_impl").glob("*.py"), *(SOURCE / "tensornet").glob("*.py")]
+    trees = {path.stem: ast.parse(path.read_text()) for path in files}
 
     def exported(module):
         [names] = (node.value for node in trees[module].body if ast.unparse(node).startswith("__all__"))

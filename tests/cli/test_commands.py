@@ -118,7 +118,7 @@ def test_a_config_and_a_model_of_your_own_in_the_current_folder(clicks_csv, tmp_
         (["train", "DATA", "--out", "DATA"], "is a file"),
         (["train", "DATA", "--out", "o", "--label", "item"], 'line 2: label "item"'),
         (["train", "DATA", "--out", "o", "--lr", "1e9", "--quiet"], "diverged"),
-        (["train", "DATA", "--out", "RUN"], "--model was fm"),
+        (["train", "DATA", "--out", "RUN", "--model", "deepfm"], "--model was fm"),
         (["eval", "nowhere", "DATA"], "nowhere doesn't exist"),
         (["inspect", "."], "holds no checkpoint"),
         (["predict", "RUN", "DATA", "--keep", "key"], 'no column "key"'),

@@ -70,7 +70,7 @@ def computed(shards, monkeypatch):
     ids=str,
 )
 def test_on_shards(options, data, computed):
-    options = {**OPTIONS, "dim": 4, **options}
+    options = {**OPTIONS, "dim": 1 if options["model"] == "lr" else 4, "publish_anyway": True, **options}
     assert train(data, **options, **LAYOUT, max_restarts=0).fingerprint == train(data, **options).fingerprint
     assert (computed["worker 0"], computed["worker 1"]) == (3, 3)
 

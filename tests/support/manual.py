@@ -13,8 +13,8 @@ from support import COMMAND, command
 from support.services import free_port, need, running
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FOR_MAINTAINERS = ("development", "performance")
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CONTRIBUTING.md"]
+FOR_MAINTAINERS = ("architecture", "performance", "CONTRIBUTING")
 
 
 def blocks(page):

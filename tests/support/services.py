@@ -112,7 +112,8 @@ def run_script(name, *arguments, isolated=True, **environment):
     """Run a script from tests/scripts, in a network namespace that holds only loopback where one can be made."""
     tests = Path(__file__).parents[1]
     command = [*(ISOLATED if isolated and can_isolate() else ()), sys.executable, tests / "scripts" / name, *arguments]
-    environment = {**os.environ, "PYTHONPATH": str(tests), **{key: str(value) for key, value in environment.items()}}
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(tests)]))
+    environment = {**os.environ, "PYTHONPATH": path, **{key: str(value) for key, value in environment.items()}}
     result = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
     return result

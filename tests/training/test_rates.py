@@ -40,7 +40,8 @@ def test_two_labels_need_no_settings_and_both_survive_a_negative_rate(log):
 
 @pytest.mark.parametrize("name", ["lr", "fm", "wide-deep"])
 def test_a_tenth_of_the_negatives_gives_the_true_rates(name, log):
-    model = train(log, model=name, label="click", ignore="buy", negative_rate=0.1, epochs=3, hidden="16")
+    hidden = "16" if name == "wide-deep" else None
+    model = train(log, model=name, label="click", ignore="buy", negative_rate=0.1, epochs=3, hidden=hidden)
     assert model.predict(GRID).mean() == pytest.approx(CLICKS.mean(), rel=0.06)
     np.testing.assert_allclose(model.predict(GRID), CLICKS, rtol=0.15, atol=0.015)
 
