@@ -198,9 +198,13 @@ def test_decimal_commas_are_no_lists(layout, caplog):
     assert "commas" not in caplog.text
 
 
-def test_commas_that_may_be_either_get_a_note(caplog):
-    cells = drawn(["1,5", "2", "3,5", "4,2"])
-    feature_of(cells, decimal=",")
+@pytest.mark.parametrize(
+    ("values", "flags"),
+    [(["1,5", "2", "3,5", "4,2"], {"decimal": ","}), (["300,250", "728,90", "160,600"], {"numeric": "x"})],
+)
+def test_commas_that_may_be_either_get_a_note(values, flags, caplog):
+    cells = drawn(values)
+    feature_of(cells, **flags)
     assert "commas" not in caplog.text
     assert feature_of(cells).role == "numeric"
     assert "name it in --multi" in caplog.text

@@ -62,7 +62,7 @@ def check_features(
         if feature.role == "categorical" and sample.has_text:
             _check_spellings(feature, sample.cells)
 
-    if schema.decimal is None:
+    if schema.decimal == profiler.decimal_separator(None):  # Or else a flag has said what commas are.
         _note_commas_that_may_join_ids(profiler, samples, guessed)
     _check_ids_recur(guessed_ids, profiler, samples, seed)
 
@@ -102,8 +102,8 @@ def _note_commas_that_may_join_ids(
         return
     for name in names:
         notices.note(
-            f'The commas in "{name}" are read as decimal marks. If they join ids, name it in --multi. If not, pass '
-            "--decimal , to say so."
+            f'The commas in "{name}" are read as decimal marks. If they join ids, name it in --multi. If not, name '
+            "it in --numeric, or pass --decimal , for every column."
         )
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -193,7 +194,7 @@ class Profiler:
         """Return the features with their bucket edges."""
         bucketed = [feature for feature in features if feature.transform == "buckets"]
         num_buckets = min(max(round(self.rows ** (1 / 3)), _MIN_BUCKETS), _MAX_BUCKETS)
-        changes: dict[str, dict[str, object]] = {}
+        changes: dict[str, dict[str, Any]] = {}
 
         scalars = [feature for feature in bucketed if not feature.vector_edges]
         for name, values in self._sample_numbers(scalars, SAMPLE_ROWS, decimal_separator, seed).items():
