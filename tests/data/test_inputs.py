@@ -315,3 +315,20 @@ def test_a_run_may_lie_in_its_data_folder(clicks, tmp_path):
 
 def test_options_after_an_s3_path_are_not_partitions():
     assert partition_values("s3://bucket/dt=1/part?endpoint_override=http://127.0.0.1:1/x&scheme=http") == {"dt": "1"}
+
+
+@pytest.mark.parametrize("first", ["a.csv", "a.jsonl"])
+def test_a_column_absent_from_one_of_several_files_is_refused_unless_chance_explains_it(first, tmp_path):
+    frame = pd.DataFrame({"label": [0, 1] * 100, "user": [1, 2, 3, 4] * 50, "coupon": ["spring", *[None] * 199]})
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    model = train(frame, model="lr", max_steps=2)
+
+    def predict_with(second):
+        second.to_json(tmp_path / "b.jsonl", orient="records", lines=True)
+        return model.predict([tmp_path / first, tmp_path / "b.jsonl"])
+
+    with pytest.raises(sl.InputError, match=r'b.jsonl has no column "user"'):
+        predict_with(frame.drop(columns="user"))
+    assert len(predict_with(frame.drop(columns="coupon"))) == 400
+    assert len(predict_with(frame.drop(columns="user")[:3])) == 203

@@ -2,20 +2,27 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparseloom import notices
 from sparseloom.data import discovery
 from sparseloom.data.bad_rows import BadRows, Locate
+from sparseloom.data.cells.numbers import is_text
+from sparseloom.data.formats.arrow_types import is_list
 from sparseloom.data.formats.base import Reader, Skipped, shared_legacy_encoding
 from sparseloom.data.formats.chunks import Chunk, regroup
 from sparseloom.data.formats.dataframe import FrameReader, is_frame
 from sparseloom.data.formats.detect import open_file
 from sparseloom.data.formats.options import Options
 from sparseloom.errors import InputError, choices
+
+_MAX_BLANKS_BY_CHANCE = 20
+"""A file that would have this many values in a column, going by the other files, doesn't lack them all by chance."""
 
 
 def _open_files(data: Any, options: Options) -> list[Reader]:
@@ -27,6 +34,14 @@ def _open_files(data: Any, options: Options) -> list[Reader]:
         opened.partitions = found.partitions
         inputs.append(opened)
     return inputs
+
+
+def _is_filled(cells: pa.Array) -> pa.Array:
+    if is_list(cells.type):
+        return pc.greater(pc.list_value_length(cells).fill_null(0), 0)
+    if is_text(cells.type):
+        return pc.greater(pc.binary_length(cells).fill_null(0), 0)
+    return cells.is_valid()
 
 
 def _advice(lacking: Reader, column: str) -> str:
@@ -91,20 +106,39 @@ class Source:
     def require(self, columns: Sequence[str], why: str, *, blank_will_do: bool = False) -> None:
         """Refuse data that lacks one of these columns.
 
-        Records that name their own columns may leave one out in any file, so long as some file has it. If
-        `blank_will_do`, a sparse format needs only one of the columns.
+        Args:
+            columns: Those that every file must have. Records that name their own columns may leave one out of a whole
+                file, if chance explains that or the format can't write a blank.
+            why: Ends the message, as in 'a.csv has no column "user", which the model was trained on'.
+            blank_will_do: Whether a sparse format needs only one of the columns.
         """
-        for each in self.readers:
-            if not all(map(each.has, columns)):
-                each.discover()
+        for reader in self.readers:
+            if not all(map(reader.has, columns)):
+                reader.discover()
         present = set(filter(self.has, columns))
-        for each in self.readers:
-            may_lack_any = each.sparse and blank_will_do and present
+        filled_share = cache(self._filled_share)
+
+        def may_lack(reader: Reader, column: str) -> bool:
+            if reader.sparse:
+                return column in present or (blank_will_do and bool(present))
+            return column in present and (reader.estimated_rows or 0) * filled_share(column) < _MAX_BLANKS_BY_CHANCE
+
+        for reader in self.readers:
             for column in columns:
-                if not (each.has(column) or (each.keyed and (column in present or may_lack_any))):
-                    raise InputError(f'{each.name} has no column "{column}", {why}. {_advice(each, column)}')
-        if absent := ", ".join(f'"{column}"' for column in columns if column not in present):
+                if not reader.has(column) and not (reader.keyed and may_lack(reader, column)):
+                    raise InputError(f'{reader.name} has no column "{column}", {why}. {_advice(reader, column)}')
+
+        absent = ", ".join(f'"{column}"' for column in columns if column not in present)
+        if absent:
             self.warn(f"No row of {self.name} has {absent}, {why}. That is read as blank.")
+
+    def _filled_share(self, column: str) -> float:
+        """Estimate the share of examples with a value in a column, from the start of the first file that has it."""
+        reader = next(reader for reader in self.readers if reader.has(column))
+        for batch in reader.batches([column]):
+            if batch.num_rows:
+                return float(np.mean(_is_filled(batch[0])))
+        return 0.0
 
     def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
         """Every row that isn't skipped, in order."""
