@@ -109,3 +109,25 @@ def test_a_failure_leaves_the_earlier_output(saved, tmp_path):
     (tmp_path / "p.tsv").write_text("yesterday's")
     assert "can't hold" in command("predict", run, data, "--keep", "tags", "--out", tmp_path / "p.tsv", code=2)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["yesterday's"]
+
+
+@pytest.mark.parametrize("target", ["logs/2026/01/01/a.csv", "valid.csv", "users.csv"])
+def test_an_output_never_replaces_the_data_that_the_run_was_trained_with(target, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "logs/2026/01/01").mkdir(parents=True)
+    for name in ("logs/2026/01/01/a.csv", "valid.csv", "new.csv", "old.csv"):
+        (tmp_path / name).write_text("label,user\n" + "1,7\n0,8\n" * 20)
+    (tmp_path / "users.csv").write_text("user,city\n7,Oslo\n8,Rome\n")
+    options = {"days": "2026-01-01", "valid": "valid.csv", "join": "users.csv:user"}
+    sl.train("logs/{day:%Y/%m/%d}/*.csv", out="run", model="lr", quiet=True, **options)
+    for arguments in (["predict", "run", "new.csv"], ["table", "export", "run", "--table", "user"]):
+        assert "the run was trained with" in command(*arguments, "--out", target, code=2)
+        command(*arguments, "--out", "old.csv")
+
+
+def test_a_resume_says_that_its_file_has_changed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.csv").write_text("label,user\n" + "1,7\n0,8\n" * 20)
+    command("train", "a.csv", "--out", "run", "--model", "lr", "--epochs", 1)
+    (tmp_path / "a.csv").write_text("label,user\n" + "1,7\n0,9\n" * 20)
+    assert "a.csv has changed" in command("train", "--out", "run", "--epochs", 2, code=2)

@@ -46,4 +46,5 @@ def predict(
 
     writer = PredictionWriter(out, inputs=data)
     loaded, kept = load(run, model=model, threads=threads), split_commas(join_repeats(keep) or "")
+    writer.spare_data_of(scorer_of(loaded).state.model_dump(include={"paths", "job"}))
     writer.write(scorer_of(loaded).predict(data, kept, job_flags(context)), loaded.labels, kept)

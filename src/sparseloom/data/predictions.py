@@ -1,18 +1,17 @@
 """Predictions to standard output or to a file."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
 from sparseloom.arrays import Floats
-from sparseloom.data import discovery, writers
+from sparseloom.data import writers
 from sparseloom.errors import InputError, writing
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
@@ -34,6 +33,11 @@ class PredictionWriter:
             self._format = writers.format_named_by(self._path) or "csv"
             with writing(str(self._path)):
                 _check_place(self._path, inputs)
+
+    def spare_data_of(self, run: Mapping[str, Any]) -> None:
+        """Refuse to write over the data of a run, which is as its manifest holds it."""
+        if self._path is not None:
+            writers.require_outside_run_data(self._path, run)
 
     def write(
         self, parts: Iterable[tuple[Floats, pa.Table | None]], labels: Sequence[str], keep: Sequence[str]
@@ -66,12 +70,6 @@ class PredictionWriter:
 def _check_place(path: Location, inputs: Sequence[str]) -> None:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file in --out.")
-    if path.exists() and any(_is_same_file(path, each.path) for each in discovery.find(inputs)):
+    if path.exists() and writers.is_among_files(path, inputs):
         raise InputError(f"{path} is the input. Choose another --out.")
     writers.require_outside_checkpoints(path)
-
-
-def _is_same_file(one: Location, other: Location) -> bool:
-    if isinstance(one, Path) or isinstance(other, Path):
-        return isinstance(one, Path) and isinstance(other, Path) and one.samefile(other)
-    return replace(one, query="") == replace(other, query="")

@@ -33,6 +33,7 @@ def export(uri: Uri, table: str, out: Uri, form: str | None, count: int, counts:
     targets = [path] if is_one_file else [path / f"part-{number:05d}.{form}" for number in range(count)]
 
     source = Checkpoint.open(uri)
+    writers.require_outside_run_data(path, source.manifest.run)
     schema = _as_table(source.require(table).no_rows(), counts).schema
     source = source.only([table])
     total = source.manifest.tables[table].rows

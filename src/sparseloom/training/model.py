@@ -114,7 +114,7 @@ class SourceScorer:
     ) -> None:
         self.job = state.job
         self.schema = state.encoding
-        self._state = state
+        self.state = state
         self._store = store
         self._threads = threads
         with factory.in_use(self.job.model, self.job.device):
@@ -188,7 +188,7 @@ class SourceScorer:
 
     def _encoded(self, source: Source, schema: Schema, keep: Sequence[str]) -> Iterator[tuple[Chunk, Examples]]:
         """Yield each chunk with its examples. At the end, say what was skipped, and warn of ids that look foreign."""
-        unseen = UnseenColumns(self._state, self._store)
+        unseen = UnseenColumns(self.state, self._store)
         for chunk in source.chunks(list(dict.fromkeys([*schema.columns, *keep]))):
             examples = schema.encode(chunk, source.locate)
             unseen.add(examples)

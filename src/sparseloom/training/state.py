@@ -223,7 +223,9 @@ class RunState(BaseModel):
                 old, new = next(
                     pair for pair in zip(before, now, strict=True) if pair[0]["digest"] != pair[1]["digest"]
                 )
-                change = f"{new['name']} " + ("has changed" if old["name"] == new["name"] else f"is not {old['name']}")
+                # A resume that names no data reads the stored path, which is absolute.
+                is_same_file = f"/{new['name']}".endswith(f"/{old['name'].removeprefix('./')}")
+                change = f"{new['name']} " + ("has changed" if is_same_file else f"is not {old['name']}")
             raise InputError(f"{folder} holds a run on other {what}: {change}. {_FIX}")
 
     def check_constants(self, constants: str, folder: Location) -> None:
