@@ -18,6 +18,7 @@ from sparseloom.data.formats.base import Reader, Skipped, shared_legacy_encoding
 from sparseloom.data.formats.chunks import Chunk, regroup
 from sparseloom.data.formats.dataframe import FrameReader, is_frame
 from sparseloom.data.formats.detect import open_file
+from sparseloom.data.formats.jsonl import JsonlReader
 from sparseloom.data.formats.options import Options
 from sparseloom.errors import InputError, choices
 
@@ -108,7 +109,7 @@ class Source:
 
         Args:
             columns: Those that every file must have. Records that name their own columns may leave one out of a whole
-                file, if chance explains that or the format can't write a blank.
+                file if another file has it. JSON has null for a blank, so there chance must explain the absence.
             why: Ends the message, as in 'a.csv has no column "user", which the model was trained on'.
             blank_will_do: Whether a sparse format needs only one of the columns.
         """
@@ -119,9 +120,11 @@ class Source:
         filled_share = cache(self._filled_share)
 
         def may_lack(reader: Reader, column: str) -> bool:
-            if reader.sparse:
-                return column in present or (blank_will_do and bool(present))
-            return column in present and (reader.estimated_rows or 0) * filled_share(column) < _MAX_BLANKS_BY_CHANCE
+            if column not in present:
+                return reader.sparse and blank_will_do and bool(present)
+            if isinstance(reader, JsonlReader):
+                return (reader.estimated_rows or 0) * filled_share(column) < _MAX_BLANKS_BY_CHANCE
+            return True
 
         for reader in self.readers:
             for column in columns:

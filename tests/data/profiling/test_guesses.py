@@ -11,6 +11,7 @@ from sparseloom.data.profiling.cell_forms import Form, guess_form
 from sparseloom.data.profiling.left_out import find_left_out
 from sparseloom.data.profiling.sample import ColumnSample
 from sparseloom.data.source import Source
+from sparseloom.training.model import scorer_of
 
 EXAMPLES = 1500
 COUNT = np.arange(EXAMPLES)
@@ -41,7 +42,7 @@ def form_of(cells, name="x", role=None):
 def feature_of(cells, name="x", **options):
     model = train({"label": COUNT % 2, "site": COUNT % 3, name: cells}, **QUICK, **options)
     assert name in model.store
-    return model._schema.features[-1]
+    return scorer_of(model).schema.features[-1]
 
 
 TEN_DIGITS = rng.integers(10**9, 2 * 10**9, EXAMPLES)

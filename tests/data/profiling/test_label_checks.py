@@ -5,6 +5,7 @@ import pytest
 from support import train
 
 import sparseloom as sl
+from sparseloom.training.model import scorer_of
 
 EXAMPLES = 2000
 QUICK = {"model": "lr", "max_steps": 2, "publish_anyway": True}
@@ -39,7 +40,7 @@ def test_a_binary_label_with_strays_is_refused_however_rare_its_ones(name, share
 
 @pytest.mark.parametrize("labels", [rng.poisson(0.5, EXAMPLES), rng.poisson(1.2, EXAMPLES), rng.zipf(2, EXAMPLES) - 1])
 def test_counts_are_a_regression_with_a_note(labels, caplog):
-    assert train_on(labels)._schema.labels[0].task == "regression"
+    assert scorer_of(train_on(labels)).schema.labels[0].task == "regression"
     assert "is read as counts" in caplog.text
 
 
@@ -52,7 +53,7 @@ def test_counts_are_a_regression_with_a_note(labels, caplog):
     ],
 )
 def test_ratings_are_a_regression(shares):
-    assert train_on(labels_with(shares))._schema.labels[0].task == "regression"
+    assert scorer_of(train_on(labels_with(shares))).schema.labels[0].task == "regression"
 
 
 @pytest.mark.parametrize(("value", "missing"), [(0, "positives"), (-1, "positives"), (1, "negatives")])
