@@ -43,7 +43,7 @@ from sparseloom.kernels.parse.csv import mark
 from sparseloom.serving import request_scanner
 from sparseloom.serving.encoding import Encoder
 from sparseloom.serving.requests import BadRequest, Instances, Limits
-from sparseloom.tools import vectors
+from sparseloom.tools import id_files, vectors
 
 TESTS = Path(__file__).parent.parent
 
@@ -172,7 +172,8 @@ def json_as_python_reads_it(rng, path):
 def vector_file(rng, path):
     header, line = rng.choice(VECTORS)
     saved(rng, path, damaged(rng, header + line * rng.choice([1, 3])))
-    return sum(len(lot.vectors) for lot in vectors.read_vectors(discovery.find(path)[0], None, vectors.IdReading()))
+    batches = vectors.read_vectors(discovery.find(path)[0], None, id_files.IdReading())
+    return sum(len(batch.vectors) for batch in batches)
 
 
 @cache

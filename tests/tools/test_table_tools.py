@@ -12,7 +12,7 @@ from support import assert_same_bits, command, oracles, stored, train
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.store.store import backend_of
-from sparseloom.tools import ranges, vectors
+from sparseloom.tools import id_files, npy, ranges
 
 IDS = np.array([0, 1, 2**63, 2**64 - 1, *range(10, 2000)], np.uint64)
 
@@ -20,7 +20,8 @@ IDS = np.array([0, 1, 2**63, 2**64 - 1, *range(10, 2000)], np.uint64)
 @pytest.fixture(autouse=True)
 def in_many_pieces(monkeypatch, tmp_path):
     monkeypatch.setattr(ranges, "RANGE_BYTES", 50_000)
-    monkeypatch.setattr(vectors, "_BYTES_AT_ONCE", 5000)
+    monkeypatch.setattr(id_files, "_BLOCK_BYTES", 5000)
+    monkeypatch.setattr(npy, "_CHUNK_BYTES", 5000)
     monkeypatch.chdir(tmp_path)
 
 

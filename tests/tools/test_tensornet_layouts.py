@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import sparseloom as sl
 from sparseloom.cli.main import app
 from sparseloom.tools import ranges
-from sparseloom.tools.tensornet import exporting, sparse
+from sparseloom.tools.tensornet import binary_blocks, exporting, text_blocks
 
 DIM = 3
 NAMES = {"adagrad": "AdaGrad", "adam": "Adam", "ftrl": "Ftrl"}
@@ -105,8 +105,9 @@ def test_text_without_a_header(form, tmp_path):
 @pytest.mark.parametrize("binary", [False, True])
 def test_streaming_in_small_pieces(binary, tmp_path, monkeypatch):
     monkeypatch.setattr(ranges, "RANGE_BYTES", 2000)
-    monkeypatch.setattr(sparse, "_CHUNK_BYTES", 100)
-    monkeypatch.setattr(exporting, "_LOT_BYTES", 500)
+    monkeypatch.setattr(binary_blocks, "_CHUNK_BYTES", 100)
+    monkeypatch.setattr(text_blocks, "_CHUNK_BYTES", 100)
+    monkeypatch.setattr(exporting, "_SPILL_BATCH_BYTES", 500)
     write(tmp_path / "tn", "adagrad with clicks", binary)
     check(imported(tmp_path / "tn", tmp_path / "a")["deep"], "adagrad with clicks")
     assert len(list((tmp_path / "a").rglob("*.arrow"))) > 4

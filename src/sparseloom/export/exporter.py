@@ -31,8 +31,7 @@ from sparseloom.store import checkpointing, read_only
 from sparseloom.store.read_only import ReadOnlyBackend
 from sparseloom.store.share import Share
 from sparseloom.store.spec import DENSE, TableSpec
-from sparseloom.tools.exporting import rows_in_hash_order
-from sparseloom.tools.ranges import ranges_for
+from sparseloom.tools.ranges import ranges_for, rows_in_hash_order
 from sparseloom.training.model import saved_runtime
 from sparseloom.training.state import RunState
 

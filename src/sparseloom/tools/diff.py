@@ -6,27 +6,34 @@ from typing import Any
 
 import numpy as np
 
+from sparseloom.arrays import Ids
+from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.fs.files import Uri
 from sparseloom.store.table_memory import TableMemory
 from sparseloom.tools.ranges import Checkpoint, ranges_for
 
-_EXAMPLES = 3
+_IDS_LISTED = 3
+_DIGEST_CHARACTERS = 8
 
 
 @dataclass
 class TableDifference:
+    """How one table differs between two checkpoints. The fields' names are those of `diff --json`."""
+
     only_first: int = 0
     only_second: int = 0
     changed: int = 0
     """Rows that both have, with other weights, optimizer state or counts."""
     largest: float = 0.0
-    """Of the differences between two weights."""
+    """The largest difference between two weights."""
     ids: list[int] = field(default_factory=list)
-    """The lowest of those that differ."""
+    """The lowest few ids whose rows differ or are missing from one."""
 
 
 @dataclass
 class Difference:
+    """How two checkpoints differ. Each pair has the first's value and then the second's."""
+
     identical: bool
     """Whether both have the same rows, bit for bit, and read data alike. Layouts and versions may differ."""
     fingerprints: tuple[str, str]
@@ -42,67 +49,105 @@ class Difference:
 
 
 def diff(first: Uri, second: Uri) -> Difference:
-    a, b = pair = Checkpoint.open(first), Checkpoint.open(second)
-    runs = [each.manifest.run or {} for each in pair]
-    fingerprints = a.manifest.fingerprint, b.manifest.fingerprint
-    same_rows = fingerprints[0] == fingerprints[1]
-    encodings = [run["encoding"] for run in runs] if all(runs) else [{}, {}]
-    encoding = [part for part, _ in _differences(*encodings)]
-    settings = dict(_differences(_settings(a), _settings(b)))
-    versions = dict(_differences(a.manifest.environment, b.manifest.environment))
-    logs = [dict(run.get("position", {}).get("losses", ())) for run in runs]
-    common = sorted(logs[0].keys() & logs[1].keys())
-    parted = next((step for step in common if logs[0][step] != logs[1][step]), None)
-    agreed = max((step for step in common if parted is None or step < parted), default=None)
+    """Compare the best checkpoints of two folders, or those that DIR@SELECTOR names.
+
+    Rows are read only if the fingerprints differ.
+    """
+    left = Checkpoint.open(first)
+    right = Checkpoint.open(second)
+    has_same_rows = left.manifest.fingerprint == right.manifest.fingerprint
+
+    encoding = []
+    if left.manifest.run and right.manifest.run:
+        encoding = [part for part, _ in _differences(left.manifest.run["encoding"], right.manifest.run["encoding"])]
+    agreed_to, parted_at = _compare_losses(left.manifest, right.manifest)
     return Difference(
-        identical=same_rows and not encoding,
-        fingerprints=fingerprints,
-        settings=settings,
-        versions=versions,
+        identical=has_same_rows and not encoding,
+        fingerprints=(left.manifest.fingerprint, right.manifest.fingerprint),
+        settings=dict(_differences(_settings(left.manifest), _settings(right.manifest))),
+        versions=dict(_differences(left.manifest.environment, right.manifest.environment)),
         encoding=encoding,
-        tables={} if same_rows else _tables(a, b),
-        parted_at=parted,
-        agreed_to=agreed,
+        tables={} if has_same_rows else _compare_tables(left, right),
+        parted_at=parted_at,
+        agreed_to=agreed_to,
     )
 
 
-def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    manifest, common = checkpoint.manifest, {"step": checkpoint.manifest.step, "seed": checkpoint.manifest.seed}
+def _settings(manifest: Manifest) -> dict[str, Any]:
+    """Return what decides a checkpoint's bits: a run's settings and data, or a store's tables' settings."""
+    settings: dict[str, Any] = {"step": manifest.step, "seed": manifest.seed}
     if manifest.run is None:
-        return {**common, "tables": {name: table.settings for name, table in manifest.tables.items()}}
-    inputs = {key: [each["digest"][:8] for each in manifest.run[key]] for key in ("data", "valid")}
-    days = {day["day"]: day["digest"][:8] for day in manifest.run.get("days", ())}
-    return {**common, **manifest.run["job"], **inputs, "day": days}
+        settings["tables"] = {name: table.settings for name, table in manifest.tables.items()}
+        return settings
+
+    settings.update(manifest.run["job"])
+    for key in ("data", "valid"):
+        settings[key] = [file["digest"][:_DIGEST_CHARACTERS] for file in manifest.run[key]]
+    settings["day"] = {day["day"]: day["digest"][:_DIGEST_CHARACTERS] for day in manifest.run.get("days", ())}
+    return settings
 
 
-def _differences(a: Any, b: Any, path: str = "") -> Iterator[tuple[str, tuple[Any, Any]]]:
-    if isinstance(a, Mapping) and isinstance(b, Mapping):
-        for key in {**a, **b}:
-            yield from _differences(a.get(key), b.get(key), f"{path}.{key}" if path else key)
-    elif a != b:
-        yield path, (a, b)
+def _differences(left: Any, right: Any, path: str = "") -> Iterator[tuple[str, tuple[Any, Any]]]:
+    """Yield the dotted path and both values of each place where two nested mappings differ."""
+    if isinstance(left, Mapping) and isinstance(right, Mapping):
+        for key in {**left, **right}:
+            yield from _differences(left.get(key), right.get(key), f"{path}.{key}" if path else key)
+    elif left != right:
+        yield path, (left, right)
 
 
-def _tables(a: Checkpoint, b: Checkpoint) -> dict[str, TableDifference]:
-    found = {name: TableDifference() for name in {**a.specs, **b.specs}}
-    count = ranges_for(a.size + b.size)
-    for first, second in zip(a.read_ranges(count), b.read_ranges(count), strict=True):
-        for name, difference in found.items():
-            _compare(name, first, second, difference)
-    return {name: each for name, each in found.items() if each.ids or (name in a.specs) != (name in b.specs)}
+def _compare_losses(left: Manifest, right: Manifest) -> tuple[int | None, int | None]:
+    """Return the step up to which the losses that both logged agree, and the first at which they don't."""
+    left_losses = _logged_losses(left)
+    right_losses = _logged_losses(right)
+    agreed_to = None
+    for step in sorted(left_losses.keys() & right_losses.keys()):
+        if left_losses[step] != right_losses[step]:
+            return agreed_to, step
+        agreed_to = step
+    return agreed_to, None
 
 
-def _compare(name: str, first: TableMemory, second: TableMemory, found: TableDifference) -> None:
-    mine, theirs = (each.ids(name) if name in each.specs else np.zeros(0, np.uint64) for each in (first, second))
-    shared, here, there = np.intersect1d(mine, theirs, assume_unique=True, return_indices=True)
-    found.only_first += len(mine) - len(shared)
-    found.only_second += len(theirs) - len(shared)
-    differing = [np.setxor1d(mine, theirs, assume_unique=True)]
-    if len(shared) and first.specs[name].columns != second.specs[name].columns:
-        differing.append(shared)
+def _logged_losses(manifest: Manifest) -> dict[int, float]:
+    run = manifest.run or {}
+    return dict(run.get("position", {}).get("losses", ()))
+
+
+def _compare_tables(left: Checkpoint, right: Checkpoint) -> dict[str, TableDifference]:
+    """Return the tables that have differing rows, or are in only one of the checkpoints."""
+    differences = {name: TableDifference() for name in {**left.specs, **right.specs}}
+    count = ranges_for(left.size + right.size)
+    for left_range, right_range in zip(left.read_ranges(count), right.read_ranges(count), strict=True):
+        for name, difference in differences.items():
+            _add_range(difference, name, left_range, right_range)
+
+    in_only_one = left.specs.keys() ^ right.specs.keys()
+    return {name: difference for name, difference in differences.items() if difference.ids or name in in_only_one}
+
+
+def _add_range(difference: TableDifference, name: str, left: TableMemory, right: TableMemory) -> None:
+    """Add to `difference` how one hash range of a table differs."""
+    left_ids = _ids(left, name)
+    right_ids = _ids(right, name)
+    shared, left_indices, right_indices = np.intersect1d(left_ids, right_ids, assume_unique=True, return_indices=True)
+    difference.only_first += len(left_ids) - len(shared)
+    difference.only_second += len(right_ids) - len(shared)
+
+    changed_ids = []
+    if len(shared) and left.specs[name].columns != right.specs[name].columns:
+        changed_ids.append(shared)
     elif len(shared):
-        for a, b in zip(first.chunks(name, here), second.chunks(name, there), strict=True):
-            differing.append(a.ids[a.differs(b)])
-            found.largest = max(found.largest, float(np.abs(a.weights.astype(np.float64) - b.weights).max()))
-    found.changed += sum(map(len, differing[1:]))
-    found.ids = sorted([*found.ids, *np.sort(np.concatenate(differing))[:_EXAMPLES].tolist()])[:_EXAMPLES]
+        pairs = zip(left.chunks(name, left_indices), right.chunks(name, right_indices), strict=True)
+        for left_rows, right_rows in pairs:
+            changed_ids.append(left_rows.ids[left_rows.differs(right_rows)])
+            gaps = np.abs(left_rows.weights.astype(np.float64) - right_rows.weights)
+            difference.largest = max(difference.largest, float(gaps.max()))
+    difference.changed += sum(map(len, changed_ids))
+
+    unshared = np.setxor1d(left_ids, right_ids, assume_unique=True)
+    lowest = np.sort(np.concatenate([unshared, *changed_ids]))[:_IDS_LISTED]
+    difference.ids = sorted(difference.ids + lowest.tolist())[:_IDS_LISTED]
+
+
+def _ids(memory: TableMemory, name: str) -> Ids:
+    return memory.ids(name) if name in memory.specs else np.zeros(0, np.uint64)

@@ -1,9 +1,14 @@
-"""Rows into a table: outside embeddings, or copies of its own rows under new ids."""
+"""`table import`, which sets a table's rows: to outside embeddings, or to copies of its own rows under new ids.
+
+The incoming rows go to a `Spill` first, and are then laid over the checkpoint a hash range at a time. Each carries its
+origin, a number that says where in the input it was, for the message if its id comes twice.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
-from typing import NamedTuple
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,18 +26,37 @@ from sparseloom.store.optimizers import Adagrad
 from sparseloom.store.share import Share
 from sparseloom.store.spec import WIDE, TableSpec, check_table_name
 from sparseloom.store.table_memory import TableMemory
-from sparseloom.tools import vectors
-from sparseloom.tools.ranges import Checkpoint, ranges_for, write_new
-from sparseloom.tools.spill import FINEST, Spill
+from sparseloom.tools.id_files import IdReading, Locate, read_map
+from sparseloom.tools.ranges import Checkpoint, write_new
+from sparseloom.tools.spill import Spill, spill_ranges_for
+from sparseloom.tools.vectors import read_vectors
 
-_PLACE_BITS = 40
-_SKIP = "Mend the file, or pass --skip-bad-ids."
+_ORIGINS_PER_FILE = 1 << 40
+_SKIP_ADVICE = "Mend the file, or pass --skip-bad-ids."
+
+_OnRepeat: TypeAlias = Callable[[int, int, int], None]
+"""Is told of an id that comes twice, and of its two origins. If it doesn't raise, the first one counts."""
+
+
+class ImportResult(NamedTuple):
+    imported: int
+    skipped: int
+    """Vectors with a blank or a repeated id."""
+    is_new_table: bool
+
+
+class CopyResult(NamedTuple):
+    copied: int
+    unknown: int
+    """Old ids that have no row."""
 
 
 class _Incoming(NamedTuple):
+    """The rows that are to be set in one table."""
+
     spec: TableSpec
     spill: Spill
-    """Rows, each with the number of the place that it came from."""
+    """The arrays of `Rows`, and then the origins."""
 
 
 def import_vectors(
@@ -43,73 +67,106 @@ def import_vectors(
     out: Uri,
     skip_bad_ids: bool,
     encoding: str | None = None,
-) -> tuple[int, int, bool]:
-    """As `Table.assign` would, in a copy of the checkpoint `into` or in an empty store.
+) -> ImportResult:
+    """Write a checkpoint in which a table has outside embeddings, as `Table.assign` would set them.
 
-    Returns how many were set and passed over, and whether the table is new.
+    Args:
+        paths: Files of vectors, or folders or globs of them.
+        ids: The file with the ids of a single npy file's rows.
+        table: The table, which is made if need be.
+        into: The checkpoint to start from a copy of. None starts from an empty store.
+        out: A new folder.
+        skip_bad_ids: Pass over blank ids and repeats of an id, which are otherwise refused.
+        encoding: Of text files. None goes by their content.
     """
-    base, inputs = None if into is None else Checkpoint.open(into), find(paths)
+    base = None if into is None else Checkpoint.open(into)
+    inputs = find(paths)
     if ids is not None and len(inputs) > 1:
         raise InputError(f"--ids goes with one npy file, not {len(inputs)}.")
     check_table_name(table)
-    known = spec = base.specs.get(table) if base else None
+    spec = base.specs.get(table) if base else None
+    is_new_table = spec is None
     ids_path = None if ids is None else files.locate(ids)
-    locators: dict[int, vectors.Locate] = {}
-    reading = vectors.IdReading(encoding, _rules_of(base, table))
-    total = 0
-    with closing(Spill()) as spill:
-        for number, file in enumerate(inputs):
-            for bags, values, rows, locate in vectors.read_vectors(file, ids_path, reading):
-                locators[number] = locate
-                spec = spec or TableSpec(values.shape[1], Adagrad(), Normal())
-                named, total = bags.lengths > 0, total + len(values)
-                if values.shape[1] != spec.dim:
-                    raise InputError(
-                        f'{file.path} has vectors of dim {values.shape[1]}, and table "{table}" has dim {spec.dim}.'
-                    )
-                if not (skip_bad_ids or named.all()):
-                    raise InputError(f"{locate(int(rows[~named][0]))} has no id. {_SKIP}")
-                spill.add(*spec.new_rows(bags.ids, values[named]).arrays, rows[named] + (number << _PLACE_BITS))
+    reading = IdReading(encoding, _cell_rules(base, table))
+    locators: dict[int, Locate] = {}
+
+    def locate(origin: int) -> str:
+        file_number, row = divmod(origin, _ORIGINS_PER_FILE)
+        return locators[file_number](row)
+
+    def on_repeat(repeated_id: int, first: int, second: int) -> None:
+        if not skip_bad_ids:
+            raise InputError(
+                f"The id {repeated_id} is given twice: at {locate(first)} and at {locate(second)}. {_SKIP_ADVICE}"
+            )
+
+    num_vectors = 0
+    with Spill() as spill:
+        for file_number, file in enumerate(inputs):
+            for batch in read_vectors(file, ids_path, reading):
+                locators[file_number] = batch.origins.locate
+                origins = batch.origins.row_numbers + file_number * _ORIGINS_PER_FILE
+                num_vectors += len(batch.vectors)
+
+                dim = batch.vectors.shape[1]
+                spec = spec or TableSpec(dim, Adagrad(), Normal())
+                if dim != spec.dim:
+                    raise InputError(f'{file.path} has vectors of dim {dim}, and table "{table}" has dim {spec.dim}.')
+                has_id = batch.bags.lengths > 0
+                if not skip_bad_ids and not has_id.all():
+                    raise InputError(f"{locate(int(origins[~has_id][0]))} has no id. {_SKIP_ADVICE}")
+                rows = spec.new_rows(batch.bags.ids, batch.vectors[has_id])
+                spill.add(*rows.arrays, origins[has_id])
+
         if spec is None or not spill.count:
             raise InputError(f"There are no vectors in {', '.join(paths)}.")
-
-        def repeated(key: int, *places: int) -> None:
-            if not skip_bad_ids:
-                first, again = (locators[n](row) for n, row in (divmod(each, 1 << _PLACE_BITS) for each in places))
-                raise InputError(f"The id {key} is given twice: at {first} and at {again}. {_SKIP}")
-
-        count = _write(base, {table: _Incoming(spec, spill)}, out, repeated, weights_only=True)
-        return count, total - count, known is None
+        imported = _write(base, {table: _Incoming(spec, spill)}, out, on_repeat, weights_only=True)
+    return ImportResult(imported, skipped=num_vectors - imported, is_new_table=is_new_table)
 
 
-def copy_rows(map_path: Uri, table: str, into: Uri, out: Uri, encoding: str | None = None) -> tuple[int, int]:
-    """Each new id gets all of its old id's row. Returns how many did, and how many old ids have no row."""
+def copy_rows(map_path: Uri, table: str, into: Uri, out: Uri, encoding: str | None = None) -> CopyResult:
+    """Write a checkpoint in which each new id has all of its old id's row, in the table and in its wide one.
+
+    Args:
+        map_path: A file with lines of OLD:NEW.
+        table: The table.
+        into: The checkpoint to start from a copy of.
+        out: A new folder.
+        encoding: Of the file. None goes by its content.
+    """
     base = Checkpoint.open(into)
-    base.require(table)
-    own = base.only(names := base.with_twins([table]))
+    spec = base.require(table)
+    names = base.with_wide_tables([table])
+    source = base.only(names)
+    reading = IdReading(encoding, _cell_rules(base, table))
 
-    def repeated(key: int, *places: int) -> None:
-        raise InputError(f"The new id {key} is given twice: on lines {' and '.join(map(str, places))} of {map_path}.")
+    def on_repeat(new_id: int, first: int, second: int) -> None:
+        raise InputError(f"The new id {new_id} is given twice: on lines {first} and {second} of {map_path}.")
 
     with ExitStack() as stack:
-        pairs = stack.enter_context(closing(Spill()))
-        copies = {name: _Incoming(base.specs[name], stack.enter_context(closing(Spill()))) for name in names}
-        reading = vectors.IdReading(encoding, _rules_of(base, table))
-        for lot in vectors.read_map(files.locate(map_path), table, reading):
-            pairs.add(*lot)
+        pairs = stack.enter_context(Spill())
+        for old_ids, new_ids, line_numbers in read_map(files.locate(map_path), table, reading):
+            pairs.add(old_ids, new_ids, line_numbers)
         if not pairs.count:
             raise InputError(f'{map_path} has no OLD:NEW lines for table "{table}".')
-        count = min(ranges_for(own.size + pairs.count * base.specs[table].stride), FINEST)
-        for number, arena in enumerate(own.read_ranges(count)):
-            old, new, lines = pairs.read(Share(number, count))
+
+        # The pairs are read by their old ids' ranges, and the copies are spilled again by their new ids'.
+        copies = {name: _Incoming(base.specs[name], stack.enter_context(Spill())) for name in names}
+        count = spill_ranges_for(source.size + pairs.count * spec.stride)
+        for number, memory in enumerate(source.read_ranges(count)):
+            old_ids, new_ids, line_numbers = pairs.read_range(Share(number, count))
             for name in names:
-                present = (found := arena.find(name, old)) != ABSENT
-                copies[name].spill.add(new[present], *arena.read(name, found[present]).arrays[1:], lines[present])
-        _write(base, copies, out, repeated, weights_only=False)
-        return copies[table].spill.count, pairs.count - copies[table].spill.count
+                row_indices = memory.find(name, old_ids)
+                has_row = row_indices != ABSENT
+                rows = replace(memory.read(name, row_indices[has_row]), ids=new_ids[has_row])
+                copies[name].spill.add(*rows.arrays, line_numbers[has_row])
+
+        _write(base, copies, out, on_repeat, weights_only=False)
+        copied = copies[table].spill.count
+        return CopyResult(copied, unknown=pairs.count - copied)
 
 
-def _rules_of(base: Checkpoint | None, table: str) -> CellRules:
+def _cell_rules(base: Checkpoint | None, table: str) -> CellRules:
     """Return the rules by which a run's model reads this table's ids, so that it will find the imported rows."""
     if base is None or base.manifest.run is None:
         return DEFAULT_RULES
@@ -117,42 +174,71 @@ def _rules_of(base: Checkpoint | None, table: str) -> CellRules:
     with interpreting(base.path):
         for feature in run["encoding"]["features"]:
             settings = run["job"]["columns"].get(feature["name"], {})
-            if (settings.get("table") or feature["name"]) == table.removesuffix(WIDE):
+            its_table = settings.get("table") or feature["name"]
+            if its_table == table.removesuffix(WIDE):
                 return CellRules.model_validate(feature["rules"])
     return DEFAULT_RULES
 
 
 def _write(
-    base: Checkpoint | None, tables: dict[str, _Incoming], out: Uri, repeated: Callable[..., None], weights_only: bool
+    base: Checkpoint | None, tables: dict[str, _Incoming], out: Uri, on_repeat: _OnRepeat, weights_only: bool
 ) -> int:
-    """`repeated` is told of an id that comes twice, and where from. If it doesn't raise, the first one counts."""
-    count = min(ranges_for(2 * sum(each.spill.size for each in tables.values()) + (base.size if base else 0)), FINEST)
-    sizes, written = Counter[str](), []
+    """Write `base` with the incoming rows laid over it, and return how many were set.
 
-    def arenas() -> Iterator[TableMemory]:
-        for number, arena in enumerate(base.read_ranges(count) if base else (TableMemory(0) for _ in range(count))):
+    With `weights_only`, a row that exists keeps its optimizer state and its counts.
+    """
+    incoming_size = sum(incoming.spill.size for incoming in tables.values())
+    count = spill_ranges_for(2 * incoming_size + (base.size if base else 0))
+    table_sizes: Counter[str] = Counter()
+    rows_set: Counter[str] = Counter()
+
+    def changed_ranges() -> Iterator[TableMemory]:
+        base_ranges = base.read_ranges(count) if base else (TableMemory(seed=0) for _ in range(count))
+        for number, memory in enumerate(base_ranges):
             for name, (spec, spill) in tables.items():
-                if name not in arena.specs:
-                    arena.add(name, spec)
-                *arrays, places = spill.read(Share(number, count))
-                order = np.lexsort((places, arrays[0]))
-                rows, places = Rows(*arrays)[order], places[order]
-                if len(again := np.flatnonzero(rows.ids[1:] == rows.ids[:-1])):
-                    repeated(rows.ids[again[0]], *places[again[0] : again[0] + 2].tolist())
-                    rows = rows[np.delete(np.arange(len(rows)), again + 1)]
+                if name not in memory.specs:
+                    memory.add(name, spec)
+                rows = _distinct_rows(spill, Share(number, count), on_repeat)
                 if weights_only:
-                    spread = base.manifest.tables[name].shows if base and spec.max_rows else []
-                    rows.counts[:, 0] = imported_show(spread)
-                    present = (found := arena.find(name, rows.ids)) != ABSENT
-                    existing = arena.read(name, found[present])
-                    rows.state[present], rows.counts[present] = existing.state, existing.counts
-                arena.write(name, rows)
-                written.append(len(rows))
-                sizes[name] += arena.size(name)
-                if sizes[name] > arena.row_limits.get(name, sizes[name]):
-                    raise InputError(f'Table "{name}" would have more than its max_rows, {spec.max_rows:,}.')
-            yield arena
+                    show_histogram = base.manifest.tables[name].shows if base and spec.max_rows else []
+                    rows.shows[:] = imported_show(show_histogram)
+                    _take_over_history(rows, memory, name)
+                memory.write(name, rows)
 
-    manifest = base.manifest if base else None
-    write_new(out, arenas(), count, *((manifest.step, manifest.run, manifest.day) if manifest else (0, None, None)))
-    return sum(written)
+                rows_set[name] += len(rows)
+                table_sizes[name] += memory.size(name)
+                if name in memory.row_limits and table_sizes[name] > memory.row_limits[name]:
+                    raise InputError(f'Table "{name}" would have more than its max_rows, {spec.max_rows:,}.')
+            yield memory
+
+    if base is None:
+        write_new(out, changed_ranges(), count, step=0, run=None)
+    else:
+        old = base.manifest
+        write_new(out, changed_ranges(), count, step=old.step, run=old.run, day=old.day)
+    return rows_set.total()
+
+
+def _distinct_rows(spill: Spill, share: Share, on_repeat: _OnRepeat) -> Rows:
+    """Return one range of the incoming rows in order of id, with only the first row of an id that has several."""
+    *arrays, origins = spill.read_range(share)
+    rows = Rows(*arrays)
+    order = np.lexsort((origins, rows.ids))
+    rows = rows[order]
+    origins = origins[order]
+
+    repeats = 1 + np.flatnonzero(rows.ids[1:] == rows.ids[:-1])
+    if not len(repeats):
+        return rows
+    repeat = repeats[0]
+    on_repeat(int(rows.ids[repeat]), int(origins[repeat - 1]), int(origins[repeat]))
+    return rows[np.delete(np.arange(len(rows)), repeats)]
+
+
+def _take_over_history(rows: Rows, memory: TableMemory, name: str) -> None:
+    """Give each row whose id the table already has that row's optimizer state and counts."""
+    row_indices = memory.find(name, rows.ids)
+    exists = row_indices != ABSENT
+    existing = memory.read(name, row_indices[exists])
+    rows.state[exists] = existing.state
+    rows.counts[exists] = existing.counts

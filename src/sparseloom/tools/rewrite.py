@@ -1,8 +1,8 @@
-"""`reshard`, `evict` and `merge`: checkpoints in, a new one out."""
+"""`table reshard`, `evict` and `merge`, which read checkpoints and write a new one."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,108 +21,157 @@ from sparseloom.tools.ranges import Checkpoint, ranges_for, write_new
 CONFLICT_RULES = ("last", "first", "most-shown", "error")
 
 
+class EvictionResult(NamedTuple):
+    manifest: Manifest
+    dropped: int
+    """How many rows went."""
+
+
+class MergeResult(NamedTuple):
+    manifest: Manifest
+    conflicts: int
+    """How many rows met a different one with their id."""
+
+
 def reshard(uri: Uri, shards: int, out: Uri) -> Manifest:
     """Write a full checkpoint in which no file holds ids of two of the shards."""
     source = Checkpoint.open(uri)
-    count = check_int("--shards", shards, 1, MOST_SHARDS) * ranges_for(source.size // shards)
-    return write_new(
-        out, source.read_ranges(count), count, source.manifest.step, source.manifest.run, source.manifest.day
-    )
+    shards = check_int("--shards", shards, 1, MOST_SHARDS)
+    count = shards * ranges_for(source.size // shards)
+    old = source.manifest
+    return write_new(out, source.read_ranges(count), count, step=old.step, run=old.run, day=old.day)
 
 
-def evict(uri: Uri, tables: Sequence[str], cutoff: EvictionThreshold, out: Uri) -> tuple[Manifest, int]:
-    """Evict from the named tables, or else from all that aren't frozen. Also return how many rows went."""
+def evict(uri: Uri, tables: Sequence[str], threshold: EvictionThreshold, out: Uri) -> EvictionResult:
+    """Write a checkpoint without the cold rows of the named tables, or else of all that aren't frozen."""
     source = Checkpoint.open(uri)
     for name in tables:
         source.require(name)
-    chosen = source.only(source.with_twins(tables) or [name for name in source.tables if not source.specs[name].frozen])
-    count, before = ranges_for(source.size), source.manifest
+    if tables:
+        chosen = source.only(source.with_wide_tables(tables))
+    else:
+        chosen = source.only([name for name in source.tables if not source.specs[name].frozen])
+    count = ranges_for(source.size)
 
-    def arenas() -> Iterator[TableMemory]:
-        for arena in source.read_ranges(count):
+    def evicted_ranges() -> Iterator[TableMemory]:
+        for memory in source.read_ranges(count):
             for name in chosen.specs:
-                arena.evict(name, cutoff)
-            yield arena
+                memory.evict(name, threshold)
+            yield memory
 
-    after = write_new(out, arenas(), count, before.step, before.run, before.day)
+    old = source.manifest
+    new = write_new(out, evicted_ranges(), count, step=old.step, run=old.run, day=old.day)
+
+    dropped = 0
     for name in chosen.tables:
-        if before.tables[name].rows and not after.tables[name].rows:
+        dropped += old.tables[name].rows - new.tables[name].rows
+        if old.tables[name].rows and not new.tables[name].rows:
             notices.warn(f"No row of {describe(name)} is left in {out}.")
-    return after, sum(before.tables[name].rows - after.tables[name].rows for name in chosen.tables)
+    return EvictionResult(new, dropped)
 
 
-def merge(uris: Sequence[Uri], tables: Sequence[str], rule: str, out: Uri) -> tuple[Manifest, int]:
-    """Merge the named tables, or else everything. Also return how many rows met a different one with their id."""
+def merge(uris: Sequence[Uri], tables: Sequence[str], rule: str, out: Uri) -> MergeResult:
+    """Write one checkpoint with the rows of several. It is a model only if they are whole runs that read data alike.
+
+    Args:
+        uris: The checkpoints, in the order that "first" and "last" go by.
+        tables: The tables to merge. With none, everything is merged, dense parameters too.
+        rule: Which to keep of two rows with one id: one of `CONFLICT_RULES`.
+        out: A new folder.
+    """
     if rule not in CONFLICT_RULES:
         raise InputError(f'There is no rule "{rule}" for conflicts. {choices(rule, CONFLICT_RULES)}')
-    sources = list(map(Checkpoint.open, uris))
-    known = [name for source in sources for name in source.tables]
-    for name in tables:
-        if name not in known:
-            raise InputError(f'None of the checkpoints has a table "{name}". {choices(name, dict.fromkeys(known))}')
-    sources = [source.only(source.with_twins(tables)) for source in sources] if tables else sources
-    # A run's record only fits its own tables' settings and seed, so those lead.
+    sources = _open_sources(uris, tables)
+    # A run's stored state only fits its own tables' settings and seed, so those lead.
     runs = [source for source in sources if source.manifest.run]
-    leader = (runs or sources)[0 if rule == "first" else -1]
-    specs, conflicts = _common_specs(sources, leader), Counter[str]()
+    candidates = runs or sources
+    leader = candidates[0] if rule == "first" else candidates[-1]
+    specs = _common_specs(sources, leader)
     count = ranges_for(sum(source.size for source in sources))
+    conflicts: Counter[str] = Counter()
 
-    def arenas() -> Iterator[TableMemory]:
+    def merged_ranges() -> Iterator[TableMemory]:
         streams = [source.read_ranges(count) for source in sources]
         for _ in range(count):
             merged = TableMemory.of(leader.manifest.seed, specs)
             for source, stream in zip(sources, streams, strict=True):
-                arena = next(stream)
+                memory = next(stream)
                 for name in source.specs:
-                    for rows in arena.chunks(name, np.arange(arena.size(name))):
-                        conflicts[name] += _add(merged, name, rows, rule, source)
-                arena.clear()
+                    for rows in memory.chunks(name, np.arange(memory.size(name))):
+                        conflicts[name] += _merge_rows(merged, name, rows, rule, source)
+                memory.clear()  # Now, so that only one source's range is in memory at a time.
             yield merged
             merged.clear()
 
     step = max(source.manifest.step for source in sources)
     run = leader.manifest.run if not tables and _read_alike(runs) else None
-    manifest = write_new(out, arenas(), count, step, run, leader.manifest.day if run else None)
-    return manifest, sum(number for name, number in conflicts.items() if not name.startswith(WAITING))
+    manifest = write_new(out, merged_ranges(), count, step=step, run=run, day=leader.manifest.day if run else None)
+    return MergeResult(manifest, sum(number for name, number in conflicts.items() if not name.startswith(WAITING)))
+
+
+def _open_sources(uris: Sequence[Uri], tables: Sequence[str]) -> list[Checkpoint]:
+    """Open the checkpoints to merge, with only the named tables if there are any."""
+    sources = [Checkpoint.open(uri) for uri in uris]
+    if not tables:
+        return sources
+    known = dict.fromkeys(name for source in sources for name in source.tables)
+    for name in tables:
+        if name not in known:
+            raise InputError(f'None of the checkpoints has a table "{name}". {choices(name, known)}')
+    return [source.only(source.with_wide_tables(tables)) for source in sources]
 
 
 def _common_specs(sources: Sequence[Checkpoint], leader: Checkpoint) -> dict[str, TableSpec]:
+    """Return each table's settings: the leader's, or else those of the first source that has it."""
     specs: dict[str, TableSpec] = {}
     for source in sources:
         for name, spec in source.specs.items():
-            if not specs.setdefault(name, spec).same_rows(spec):
+            first = specs.setdefault(name, spec)
+            if not first.same_rows(spec):
                 raise InputError(
-                    f"In {source.folder.path}, {describe(name)} has {spec.differences(specs[name])}. Rows of different "
+                    f"In {source.folder.path}, {describe(name)} has {spec.differences(first)}. Rows of different "
                     "kinds can't be merged: leave it out with --tables."
                 )
-    return specs | dict(leader.specs)
+    specs.update(leader.specs)
+    return specs
 
 
 def _read_alike(runs: Sequence[Checkpoint]) -> bool:
-    """Whether they make one model: a bucket's id means nothing under other edges."""
+    """Return whether the runs make one model: a bucket's id means nothing under other edges."""
 
-    def kind(source: Checkpoint) -> Any:
+    def signature(source: Checkpoint) -> Any:
         run = source.manifest.run or {}
         labels = [(label["name"], label["task"]) for label in run["encoding"]["labels"]]
         return run["job"]["model"], run["encoding"]["features"], labels
 
-    return all(kind(each) == kind(runs[0]) for each in runs)
+    return all(signature(source) == signature(runs[0]) for source in runs)
 
 
-def _add(merged: TableMemory, name: str, rows: Rows, rule: str, source: Checkpoint) -> int:
-    """A row is taken whole, with its optimizer state and counts. An id that has a row anywhere no longer waits."""
-    if name.startswith(WAITING):
+def _merge_rows(merged: TableMemory, name: str, rows: Rows, rule: str, source: Checkpoint) -> int:
+    """Add some of a source's rows to a table, and return how many met a different row with their id.
+
+    A row is taken whole, with its optimizer state and counts. An id that has a row anywhere no longer waits.
+    """
+    is_waiting = name.startswith(WAITING)
+    if is_waiting:
         rows = rows[merged.find(name.removeprefix(WAITING), rows.ids) == ABSENT]
-    numbers = merged.find(name, rows.ids)
-    taken, clashes = numbers == ABSENT, np.flatnonzero(numbers != ABSENT)
-    old, new = merged.read(name, numbers[clashes]), rows[clashes]
-    differ = new.differs(old)
-    if rule == "error" and differ.any() and not name.startswith(WAITING):
-        what = describe(name) if name.startswith(RESERVED) else f"id {new.ids[differ][0]} in {describe(name)}"
+
+    row_indices = merged.find(name, rows.ids)
+    clashes = np.flatnonzero(row_indices != ABSENT)
+    old = merged.read(name, row_indices[clashes])
+    new = rows[clashes]
+    differs = new.differs(old)
+    if rule == "error" and differs.any() and not is_waiting:
+        what = describe(name) if name.startswith(RESERVED) else f"id {new.ids[differs][0]} in {describe(name)}"
         raise InputError(
             f"{source.folder.path} has another value for {what} than a checkpoint before it, and merging would lose "
             "one of the two. Say which to keep with --on-conflict last, first or most-shown."
         )
-    taken[clashes] = new.shows >= old.shows if rule == "most-shown" else rule != "first"
-    merged.write(name, rows[taken])
-    return int(differ.sum())
+
+    is_taken = np.ones(len(rows), np.bool_)
+    if rule == "first":
+        is_taken[clashes] = False
+    elif rule == "most-shown":
+        is_taken[clashes] = new.shows >= old.shows
+    merged.write(name, rows[is_taken])
+    return int(differs.sum())

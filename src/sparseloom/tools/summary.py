@@ -4,73 +4,102 @@ from typing import Any
 
 from sparseloom.checkpoint.damage import interpreting
 from sparseloom.checkpoint.directory import CheckpointDirectory
-from sparseloom.checkpoint.manifest import Manifest, read_chain
+from sparseloom.checkpoint.head import Head
+from sparseloom.checkpoint.manifest import MANIFEST_FILE, Manifest, read_chain
 from sparseloom.checkpoint.row_files import check_size, read_verified
 from sparseloom.fs.files import Location, Uri
 from sparseloom.store.checkpointing import specs_of
-from sparseloom.store.spec import DENSE, RESERVED, WAITING
+from sparseloom.store.spec import DENSE, RESERVED, WAITING, TableSpec
 
-_VERIFIED_UP_TO = 1 << 30
+_MAX_BYTES_VERIFIED_UNASKED = 1 << 30
 
 
 def summarise(uri: Uri, verify: bool = False) -> dict[str, Any]:
-    """Describe a folder's best checkpoint, or its latest if none is published.
+    """Describe a folder's best checkpoint, or its latest if none is published, as `inspect --json` prints it.
 
     Its files' checksums are verified if that is quick, and else their sizes. With `verify`, every file of every
     checkpoint in the folder is read.
     """
     folder = CheckpointDirectory(uri)
-    summary = folder.read("best" if folder.head().best else "latest", _summarise)
+    summary = folder.read("best" if folder.head().best else "latest", _describe_checkpoint)
     head = folder.head()
     summary["published"] = summary["checkpoint"] == head.best
-    undone = head.undone
-    summary["checkpoints"] = [
-        {"id": name, "step": kept.step, "day": kept.day, "base": kept.base, "undone": name in undone}
-        | {pointer: name == getattr(head, pointer) for pointer in ("latest", "best")}
-        for name, kept in head.checkpoints.items()
-    ]
+    summary["checkpoints"] = _list_checkpoints(head)
     if verify:
-        wanted = head.with_bases([summary["checkpoint"]]) if folder.pin else head.checkpoints
-        folder.pin = None
-        summary["verified_files"] = sum(folder.read(name, _verify) for name in sorted(wanted, reverse=True))
+        names = head.with_bases([summary["checkpoint"]]) if folder.pin else head.checkpoints
+        folder.pin = None  # Or every read would be of the pinned one.
+        summary["verified_files"] = sum(folder.read(name, _verify) for name in sorted(names, reverse=True))
     return summary
 
 
+def _list_checkpoints(head: Head) -> list[dict[str, Any]]:
+    undone = head.undone
+    return [
+        {
+            "id": name,
+            "step": entry.step,
+            "day": entry.day,
+            "base": entry.base,
+            "undone": name in undone,
+            "latest": name == head.latest,
+            "best": name == head.best,
+        }
+        for name, entry in head.checkpoints.items()
+    ]
+
+
 def _verify(manifest: Manifest, path: Location) -> int:
+    """Verify a checkpoint's own files of rows, and return their number, with one for its manifest."""
     for part in manifest.parts:
         read_verified(path, part)
     return 1 + len(manifest.parts)
 
 
-def _summarise(manifest: Manifest, path: Location) -> dict[str, Any]:
-    links = read_chain(manifest, path)
-    size = sum(link.size for link, _ in links)
-    for link, folder in links:
-        for part in link.parts:
-            (read_verified if size <= _VERIFIED_UP_TO else check_size)(folder, part)
-    tables, dense = {}, {}
-    with interpreting(path / "manifest.json"):
-        model = {"model": manifest.run["job"]["model"]} if manifest.run else {}
-        days = [{key: day[key] for key in day if key != "insight"} for day in (manifest.run or {}).get("days", ())]
-    for name, spec in specs_of(manifest, path).items():
-        table, optimizer = manifest.tables[name], manifest.tables[name].settings["optimizer"]
-        if name.startswith(DENSE):
-            dense[name.removeprefix(DENSE)] = {"shape": table.settings["shape"], "optimizer": optimizer}
-        elif not name.startswith(RESERVED):
-            shows = {f"<{2**n}": rows for n, rows in enumerate(table.shows) if rows}
-            tables[name] = {"rows": table.rows, "bytes": table.rows * spec.stride, **table.settings, "shows": shows}
-            if waiting := manifest.tables.get(WAITING + name):
-                tables[name]["waiting"] = waiting.rows
-    return {
+def _describe_checkpoint(manifest: Manifest, path: Location) -> dict[str, Any]:
+    chain = read_chain(manifest, path)
+    size = sum(link.manifest.size for link in chain)
+    check = read_verified if size <= _MAX_BYTES_VERIFIED_UNASKED else check_size
+    for link in chain:
+        for part in link.manifest.parts:
+            check(link.folder, part)
+
+    summary: dict[str, Any] = {
         "format_version": manifest.format_version,
         "checkpoint": manifest.id,
         "created": manifest.created,
         "step": manifest.step,
-        **({"day": manifest.day} if manifest.day else {}),
-        "fingerprint": manifest.fingerprint,
-        "bytes": size,
-        **model,
-        **({"days": days} if days else {}),
-        "tables": tables,
-        "dense": dense,
     }
+    if manifest.day:
+        summary["day"] = manifest.day
+    summary["fingerprint"] = manifest.fingerprint
+    summary["bytes"] = size
+    if manifest.run:
+        with interpreting(path / MANIFEST_FILE):
+            summary.update(_describe_run(manifest.run))
+
+    summary["tables"] = {}
+    summary["dense"] = {}
+    for name, spec in specs_of(manifest, path).items():
+        settings = manifest.tables[name].settings
+        if name.startswith(DENSE):
+            summary["dense"][name.removeprefix(DENSE)] = {key: settings[key] for key in ("shape", "optimizer")}
+        elif not name.startswith(RESERVED):
+            summary["tables"][name] = _describe_table(manifest, name, spec)
+    return summary
+
+
+def _describe_run(run: dict[str, Any]) -> dict[str, Any]:
+    description = {"model": run["job"]["model"]}
+    days = [{key: day[key] for key in day if key != "insight"} for day in run.get("days", ())]
+    if days:
+        description["days"] = days
+    return description
+
+
+def _describe_table(manifest: Manifest, name: str, spec: TableSpec) -> dict[str, Any]:
+    table = manifest.tables[name]
+    shows = {f"<{2**power}": rows for power, rows in enumerate(table.shows) if rows}
+    description = {"rows": table.rows, "bytes": table.rows * spec.stride, **table.settings, "shows": shows}
+    if WAITING + name in manifest.tables:
+        description["waiting"] = manifest.tables[WAITING + name].rows
+    return description

@@ -19,98 +19,194 @@ from sparseloom.kernels.parse.tfrecord import is_sound
 
 PREFIX = "tf_checkpoint"
 
-_MAGIC, _FOOTER = bytes.fromhex("57fb808b247547db"), 48
-_TYPES = {1: "<f4", 2: "<f8", 3: "<i4", 9: "<i8"}
-_STRING = 7
-_GRAPH = b"_CHECKPOINTABLE_OBJECT_GRAPH"
+_GRAPH_KEY = b"_CHECKPOINTABLE_OBJECT_GRAPH"
+_NUMERIC_DTYPES = {1: "<f4", 2: "<f8", 3: "<i4", 9: "<i8"}  # By TensorFlow's DataType.
+_STRING_DTYPE = 7
 
-Fields = defaultdict[int, list[Any]]
+# The numbers of the fields that are read, by message.
+_HEADER_NUM_SHARDS = 1
+_ENTRY_DTYPE = 1
+_ENTRY_SHAPE = 2
+_ENTRY_SHARD = 3
+_ENTRY_OFFSET = 4
+_ENTRY_SIZE = 5
+_ENTRY_CHECKSUM = 6
+_ENTRY_SLICES = 7
+_SHAPE_DIMS = 2
+_DIM_SIZE = 1
+_GRAPH_NODES = 1
+_NODE_ATTRIBUTES = 2
+_ATTRIBUTE_FULL_NAME = 2
+_ATTRIBUTE_KEY = 3
+
+_WIRE_VARINT = 0
+_WIRE_BYTES = 2
+_WIRE_FIXED_SIZES = {1: 8, 5: 4}
+
+_TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
+_TABLE_FOOTER_BYTES = 48
+_CHECKSUM_BYTES = 4
 
 
-def read_variables(folder: Location, wanted: Callable[[str, str], bool]) -> list[tuple[str, Array]] | None:
-    """The numeric ones that `wanted(name, key)` accepts. None if the folder has no TensorFlow checkpoint."""
-    index = folder / f"{PREFIX}.index"
-    if not index.exists() and not files.matches(folder / f"{PREFIX}.data-*"):
-        return None
-    with reading(index):
-        data = index.read_bytes()
+def read_variables(folder: Location, is_wanted: Callable[[str, str], bool]) -> list[tuple[str, Array]]:
+    """Return the names and values of the numeric variables that `is_wanted(name, key)` accepts.
+
+    There are none if the folder has no TensorFlow checkpoint.
+    """
+    index_path = folder / f"{PREFIX}.index"
+    if not index_path.exists() and not files.matches(folder / f"{PREFIX}.data-*"):
+        return []
+    with reading(index_path):
+        index = index_path.read_bytes()
     try:
-        entries = {key: _fields(value) for key, value in _table(data)}
-        [shards] = entries[b""][1]
-
-        def content(entry: Fields) -> bytes:
-            shard, offset, size = (sum(entry[number]) for number in (3, 4, 5))
-            path = folder / f"{PREFIX}.data-{shard:05d}-of-{shards:05d}"
-            with reading(path), files.open_input(path) as file:
-                if file.size() < offset + size:
-                    raise damaged(path, "is cut off")
-                stored = bytes(file.read_at(size, offset))
-            if is_string := entry[1] == [_STRING]:
-                # It is a length, a checksum of that, and the bytes. The whole is summed with a length of four bytes.
-                length, at = _varint(stored, 0)
-                stored = (length % 2**32).to_bytes(4, "little") + stored[at:]
-            if not _ends_in_its_checksum(stored + b"".join(entry[6]).ljust(4, b"\0")):
-                raise damaged(path, f"has a wrong checksum for the bytes from {offset:,} on")
-            return stored[8:] if is_string else stored
-
-        found = []
-        for node in _fields(content(entries[_GRAPH]))[1]:
-            for attribute in map(_fields, _fields(node)[2]):
-                name, key = b"".join(attribute[2]).decode(), b"".join(attribute[3])
-                entry = entries[key]
-                if name and sum(entry[1]) in _TYPES and not entry[7] and wanted(name, key.decode()):
-                    shape = [sum(_fields(dim)[1]) for dim in _fields(b"".join(entry[2]))[2]]
-                    found.append((name, np.frombuffer(content(entry), _TYPES[sum(entry[1])]).reshape(shape)))
+        return list(_Bundle(folder, index).variables(is_wanted))
     except (ValueError, LookupError, TypeError, OverflowError, pa.ArrowException):
-        raise damaged(index, "and its data don't make a TensorFlow checkpoint") from None
-    return found
+        raise damaged(index_path, "and its data don't make a TensorFlow checkpoint") from None
+
+
+class _Bundle:
+    """A checkpoint's index, with the data files that it points into."""
+
+    def __init__(self, folder: Location, index: bytes) -> None:
+        self._folder = folder
+        self._entries = {key: _Message(value) for key, value in _table_items(index)}
+        [self._num_shards] = self._entries[b""].all(_HEADER_NUM_SHARDS)
+
+    def variables(self, is_wanted: Callable[[str, str], bool]) -> Iterator[tuple[str, Array]]:
+        for name, key in self._names_and_keys():
+            entry = self._entries[key]
+            dtype = _NUMERIC_DTYPES.get(entry.integer(_ENTRY_DTYPE))
+            is_partitioned = bool(entry.all(_ENTRY_SLICES))
+            if name and dtype and not is_partitioned and is_wanted(name, key.decode()):
+                dims = _Message(entry.content(_ENTRY_SHAPE)).messages(_SHAPE_DIMS)
+                shape = [dim.integer(_DIM_SIZE) for dim in dims]
+                yield name, np.frombuffer(self._read_tensor(entry), dtype).reshape(shape)
+
+    def _names_and_keys(self) -> Iterator[tuple[str, bytes]]:
+        graph = _Message(self._read_tensor(self._entries[_GRAPH_KEY]))
+        for node in graph.messages(_GRAPH_NODES):
+            for attribute in node.messages(_NODE_ATTRIBUTES):
+                yield attribute.content(_ATTRIBUTE_FULL_NAME).decode(), attribute.content(_ATTRIBUTE_KEY)
+
+    def _read_tensor(self, entry: "_Message") -> bytes:
+        """Return the verified bytes of a numeric tensor, or of a tensor that is one string."""
+        offset = entry.integer(_ENTRY_OFFSET)
+        size = entry.integer(_ENTRY_SIZE)
+        path = self._folder / f"{PREFIX}.data-{entry.integer(_ENTRY_SHARD):05d}-of-{self._num_shards:05d}"
+        with reading(path), files.open_input(path) as file:
+            if file.size() < offset + size:
+                raise damaged(path, "is cut off")
+            stored = bytes(file.read_at(size, offset))
+
+        content_start = 0
+        if entry.all(_ENTRY_DTYPE) == [_STRING_DTYPE]:
+            # It is a length, a checksum of that, and the bytes. The whole is summed with a length of four bytes.
+            length, after_length = _varint(stored, 0)
+            stored = (length % 2**32).to_bytes(4, "little") + stored[after_length:]
+            content_start = 4 + _CHECKSUM_BYTES
+        checksum = entry.content(_ENTRY_CHECKSUM).ljust(_CHECKSUM_BYTES, b"\0")
+        if not _ends_in_its_checksum(stored + checksum):
+            raise damaged(path, f"has a wrong checksum for the bytes from {offset:,} on")
+        return stored[content_start:]
 
 
 def _ends_in_its_checksum(data: bytes) -> bool:
-    return len(data) >= 4 and is_sound(np.frombuffer(data, np.uint8), 0, len(data) - 4)
+    """Return whether the last four bytes are the masked CRC-32C of the others, as in a TFRecord file."""
+    if len(data) < _CHECKSUM_BYTES:
+        return False
+    return is_sound(np.frombuffer(data, np.uint8), 0, len(data) - _CHECKSUM_BYTES)
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    value = shift = 0
+# Protocol buffers
+
+
+class _Message:
+    """The fields of a protocol buffer, by number. One that is left out is zero or empty."""
+
+    def __init__(self, data: bytes) -> None:
+        self._fields: defaultdict[int, list[Any]] = defaultdict(list)
+        position = 0
+        while position < len(data):
+            tag, position = _varint(data, position)
+            number, wire_type = divmod(tag, 8)
+            if wire_type == _WIRE_VARINT:
+                value, position = _varint(data, position)
+                self._fields[number].append(value)
+                continue
+            if wire_type == _WIRE_BYTES:
+                size, position = _varint(data, position)
+            else:
+                size = _WIRE_FIXED_SIZES[wire_type]
+            self._fields[number].append(data[position : position + size])
+            position += size
+
+    def all(self, number: int) -> list[Any]:
+        """Return each occurrence of a field: integers for a varint, and bytes for all else."""
+        return self._fields[number]
+
+    def integer(self, number: int) -> int:
+        return int(sum(self._fields[number]))
+
+    def content(self, number: int) -> bytes:
+        return b"".join(self._fields[number])
+
+    def messages(self, number: int) -> list["_Message"]:
+        return [_Message(data) for data in self._fields[number]]
+
+
+def _varint(data: bytes, position: int) -> tuple[int, int]:
+    """Return the variable-length integer at a position, and the position after it."""
+    value = 0
+    shift = 0
     while True:
-        value, shift, at = value | (data[at] & 127) << shift, shift + 7, at + 1
-        if data[at - 1] < 128:
-            return value, at
+        byte = data[position]
+        position += 1
+        value |= (byte & 0x7F) << shift
+        shift += 7
+        if byte < 0x80:
+            return value, position
 
 
-def _fields(message: bytes) -> Fields:
-    """By field number: integers, and bytes for all else."""
-    found: Fields = defaultdict(list)
-    at = 0
-    while at < len(message):
-        tag, at = _varint(message, at)
-        value, at = _varint(message, at) if tag & 7 in (0, 2) else ({1: 8, 5: 4}[tag & 7], at)
-        found[tag >> 3].append(message[at : at + value] if tag & 7 else value)
-        at += value if tag & 7 else 0
-    return found
+# LevelDB's table
 
 
-def _table(data: bytes) -> Iterator[tuple[bytes, bytes]]:
-    if not data.endswith(_MAGIC):
+def _table_items(table: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Yield a table's keys and values. Its footer points at a block whose values point at the blocks that hold them."""
+    if not table.endswith(_TABLE_MAGIC):
         raise ValueError("no footer")
-    footer = data[-_FOOTER:]
-    _, at = _varint(footer, _varint(footer, 0)[1])  # Past the place of the metadata, to that of the list of blocks.
-    for _, handle in _block(data, footer[at:]):
-        yield from _block(data, handle)
+    footer = table[-_TABLE_FOOTER_BYTES:]
+    _, position = _varint(footer, 0)  # The offset and the size of the metadata, which isn't needed.
+    _, position = _varint(footer, position)
+    for _, handle in _block_items(_read_block(table, footer[position:])):
+        yield from _block_items(_read_block(table, handle))
 
 
-def _block(data: bytes, handle: bytes) -> Iterator[tuple[bytes, bytes]]:
-    offset, at = _varint(handle, 0)
-    end = offset + _varint(handle, at)[0]
-    if not _ends_in_its_checksum(data[offset : end + 5]):  # It covers the byte that names the compression.
+def _read_block(table: bytes, handle: bytes) -> bytes:
+    """Return the verified, decompressed block at the offset and size that `handle` starts with."""
+    offset, position = _varint(handle, 0)
+    size, _ = _varint(handle, position)
+    end = offset + size
+    # After the block come a byte that names its compression, and a checksum of both.
+    if not _ends_in_its_checksum(table[offset : end + 1 + _CHECKSUM_BYTES]):
         raise ValueError("wrong checksum")
-    block = data[offset:end]
-    if data[end]:
-        block = pa.decompress(block, _varint(block, 0)[0], "snappy", asbytes=True)
-    key, at, end = b"", 0, len(block) - 4 - 4 * int.from_bytes(block[-4:], "little")
-    while at < end:
-        shared, at = _varint(block, at)
-        own, at = _varint(block, at)
-        size, at = _varint(block, at)
-        key, at = key[:shared] + block[at : at + own], at + own + size
-        yield key, block[at - size : at]
+    block = table[offset:end]
+    if table[end]:
+        full_size, _ = _varint(block, 0)
+        block = pa.decompress(block, full_size, "snappy", asbytes=True)
+    return block
+
+
+def _block_items(block: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Yield a block's keys and values. A key is stored without the prefix that it shares with the one before."""
+    num_restart_points = int.from_bytes(block[-4:], "little")
+    end = len(block) - 4 - 4 * num_restart_points
+    key = b""
+    position = 0
+    while position < end:
+        prefix_size, position = _varint(block, position)
+        suffix_size, position = _varint(block, position)
+        value_size, position = _varint(block, position)
+        key = key[:prefix_size] + block[position : position + suffix_size]
+        position += suffix_size
+        yield key, block[position : position + value_size]
+        position += value_size

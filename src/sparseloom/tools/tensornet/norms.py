@@ -15,35 +15,50 @@ from sparseloom.store.statistics import Moments
 from sparseloom.tools.tensornet import layout
 from sparseloom.tools.tensornet.layout import NORMS
 
-NAME = re.compile(rf"{NORMS}/([0-9]+)(/pctrdnn)?")
+NAME = re.compile(rf"{NORMS}/(?P<number>[0-9]+)(?P<pctrdnn>/pctrdnn)?")
+"""Matches what `name_of` returns."""
 
-_HEAD = struct.Struct("<?i")
+_HEADER = struct.Struct("<?i")  # Whether it is PCTRDNN's, and the number of features.
+_BYTES_PER_FEATURE = 3 * 8
 
 
 def name_of(number: int, pctrdnn: bool) -> str:
-    return f"{NORMS}/{number}{'/pctrdnn' * pctrdnn}"
+    """Return the name that a normalization table's statistics have in a store."""
+    return f"{NORMS}/{number}/pctrdnn" if pctrdnn else f"{NORMS}/{number}"
 
 
 def read(path: Location) -> tuple[Moments, bool]:
-    """Also returns whether they are PCTRDNN's."""
+    """Return a table's statistics, and whether they are PCTRDNN's."""
     with layout.unzipped(path) as file:
         data = file.read()
-    pctrdnn, features = _HEAD.unpack_from(data.ljust(_HEAD.size, b"\0"))
-    if features < 1 or len(data) < _HEAD.size + 24 * features:
+    pctrdnn, features = _HEADER.unpack_from(data.ljust(_HEADER.size, b"\0"))
+    if features < 1 or len(data) < _HEADER.size + _BYTES_PER_FEATURE * features:
         raise damaged(path, "is cut off")
-    totals = np.frombuffer(data, "<f8", 3 * features, _HEAD.size).reshape(-1, 3).T
-    if not np.isfinite(totals).all() or (totals[1:] < 0).any():
+
+    totals = np.frombuffer(data, "<f8", count=3 * features, offset=_HEADER.size).reshape(features, 3)
+    sums, sums_of_squares, counts = totals.T
+    if not np.isfinite(totals).all() or (sums_of_squares < 0).any() or (counts < 0).any():
         raise damaged(path, "has totals that are negative or not finite")
-    count = totals[2].copy()
-    mean, square = totals[:2] / np.where(count > 0, count, np.inf)
+
+    divisor = np.where(counts > 0, counts, np.inf)
+    mean = sums / divisor
+    mean_square = sums_of_squares / divisor
     if pctrdnn:
-        return Moments(np.tile(count, 2), np.concatenate([mean, square]), np.zeros(2 * features)), True
-    return Moments(count, mean, np.maximum(square - mean**2, 0)), False
+        moments = Moments(np.tile(counts, 2), mean=np.concatenate([mean, mean_square]), variance=np.zeros(2 * features))
+    else:
+        moments = Moments(counts.copy(), mean=mean, variance=np.maximum(mean_square - mean**2, 0))
+    return moments, pctrdnn
 
 
 def write(path: Location, moments: Moments, pctrdnn: bool) -> None:
-    mean, square = np.split(moments.mean, 2) if pctrdnn else (moments.mean, moments.variance + moments.mean**2)
-    count = moments.examples[: len(mean)]
+    """Write statistics as `read` takes them."""
+    if pctrdnn:
+        mean, mean_square = np.split(moments.mean, 2)
+    else:
+        mean = moments.mean
+        mean_square = moments.variance + moments.mean**2
+    counts = moments.examples[: len(mean)]
+    totals = np.stack([mean * counts, mean_square * counts, counts], axis=1)
     with layout.zipped(path) as file:
-        file.write(_HEAD.pack(pctrdnn, len(mean)))
-        file.write(np.stack([mean * count, square * count, count], axis=1).astype("<f8").tobytes())
+        file.write(_HEADER.pack(pctrdnn, len(mean)))
+        file.write(totals.astype("<f8").tobytes())

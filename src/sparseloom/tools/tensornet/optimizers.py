@@ -8,6 +8,9 @@ from sparseloom.store.initializers import Normal
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.store.spec import TableSpec
 
+NAMES = {"adagrad": "AdaGrad", "adam": "Adam", "ftrl": "Ftrl"}
+"""Each kind as TensorNet's files spell it."""
+
 _COMMON = {"learning_rate": 0.01, "show_decay_rate": 0.98, "initial_scale": 1.0}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "adagrad": {
@@ -23,28 +26,38 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "adam": {**_COMMON, "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8},
     "ftrl": {**_COMMON, "beta": 1.0, "lambda1": 0.1, "lambda2": 1.0, "show_threshold": 0.0},
 }
+"""Each kind's arguments, with TensorNet's defaults."""
 
 
 def optimizer_of(kind: str, given: Mapping[str, Any], dense: bool) -> Optimizer:
-    each = {**DEFAULTS[kind], **given}
-    lr = each["learning_rate"]
+    """Return the store's optimizer for a kind and the arguments given to it. Dense weights have rules of their own."""
+    settings = {**DEFAULTS[kind], **given}
+    lr = settings["learning_rate"]
     if kind == "ftrl":
-        return optimizers.Ftrl(ftrl_rate(lr), each["beta"], each["lambda1"], each["lambda2"])
+        return optimizers.Ftrl(lr=ftrl_rate(lr), beta=settings["beta"], l1=settings["lambda1"], l2=settings["lambda2"])
+
+    eps = settings["epsilon"]
     if kind == "adam":
         adam = optimizers.TensorNetDenseAdam if dense else optimizers.TensorNetAdam
-        return adam(lr, (each["beta1"], each["beta2"]), each["epsilon"])
-    shared = (lr, each["initial_g2sum"], each["epsilon"])
+        return adam(lr=lr, betas=(settings["beta1"], settings["beta2"]), eps=eps)
     if dense:
-        decays = (each["grad_decay_rate"], each["mom_decay_rate"])
-        return cast(Optimizer, optimizers.TensorNetDenseAdagrad(*shared, *decays))
-    return optimizers.Adagrad(*shared, rowwise=True)
+        adagrad = optimizers.TensorNetDenseAdagrad(
+            lr=lr,
+            initial_accumulator=settings["initial_g2sum"],
+            eps=eps,
+            grad_decay=settings["grad_decay_rate"],
+            momentum=settings["mom_decay_rate"],
+        )
+        return cast(Optimizer, adagrad)
+    return optimizers.Adagrad(lr=lr, initial_accumulator=settings["initial_g2sum"], eps=eps, rowwise=True)
 
 
 def ftrl_rate(lr: float) -> float:
-    """TensorNet multiplies by its rate where FTRL divides by alpha."""
+    """Return FTRL's alpha for TensorNet's learning rate, which multiplies where alpha divides."""
     return 1 / max(lr, 1e-29)
 
 
 def table_spec(kind: str, given: Mapping[str, Any], dim: int) -> TableSpec:
+    """Return the settings of a table whose rows start and train as they would in TensorNet."""
     scale = {**DEFAULTS[kind], **given}["initial_scale"]
     return TableSpec(dim, optimizer_of(kind, given, dense=False), Normal(scale / dim**0.5))

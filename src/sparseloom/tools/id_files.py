@@ -1,0 +1,115 @@
+"""Ids from outside, some thousands at a time: lists of them, and maps from old to new.
+
+Their text follows the rules for cells of data, so "sku-1" here is the id that "sku-1" is in a log.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparseloom.arrays import Array, Ids, Ints
+from sparseloom.data.cells.ids import BadCell, Bags, to_id
+from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
+from sparseloom.data.formats import decoding
+from sparseloom.data.formats.blocks import too_long, undecodable_lines
+from sparseloom.data.formats.file_reader import FileReader, LongLine
+from sparseloom.data.formats.options import Options
+from sparseloom.errors import InputError
+from sparseloom.fs.files import Location
+from sparseloom.tools import npy
+
+_BLOCK_BYTES = 8 << 20
+_MAP_LINE = r"^(?:(?P<table>[^,:]*),)?\s*(?P<old>[^,:]*?)\s*:\s*(?P<new>[^,:]*)$"
+
+Locate: TypeAlias = Callable[[int], str]
+"""Names the file and the line of a row, given its number from 0. It may have to read the file again."""
+
+
+class IdReading(NamedTuple):
+    """How the text in a file becomes ids."""
+
+    encoding: str | None = None
+    rules: CellRules = DEFAULT_RULES
+
+
+class Origins(NamedTuple):
+    """Where in a file some rows are, for messages about them."""
+
+    row_numbers: Ints
+    """From 0."""
+    locate: Locate
+
+    def name(self, position: int) -> str:
+        """Return the file and the line of the row at this position among these."""
+        return self.locate(int(self.row_numbers[position]))
+
+    def raise_if_any(self, is_bad: Array | np.bool_, fault: str) -> None:
+        """Refuse the first of the rows that `is_bad` marks. `fault` goes on from its name, as "has no id" does."""
+        if is_bad.any():
+            raise InputError(f"{self.name(int(is_bad.argmax()))} {fault}. Nothing was written.")
+
+
+def to_bags(cells: pa.Array, origins: Origins, rules: CellRules) -> Bags:
+    """Return the id of each cell, or none for a blank one."""
+    try:
+        return to_id(cells, rules)
+    except BadCell as error:
+        first_sentence = error.fault.split(".")[0]
+        raise InputError(f"{origins.name(error.position)} has an id that is {first_sentence}.") from None
+
+
+def read_list(path: Location, reading: IdReading) -> Iterator[Ids]:
+    """Yield the ids of an npy file, or of text with one a line."""
+    file = FileReader(path, Options(encoding=reading.encoding))
+    if npy.is_npy(file):
+        for ids in npy.read(file, ndim=1):
+            yield ids.astype(np.uint64)
+    else:
+        for lines, origins in _lines(file):
+            yield _to_ids(lines, origins, reading.rules)
+
+
+def read_map(path: Location, table: str, reading: IdReading) -> Iterator[tuple[Ids, Ids, Ints]]:
+    """Yield old ids, new ones and line numbers, from lines of OLD:NEW, or TABLE,OLD:NEW for this table."""
+    for lines, origins in _lines(FileReader(path, Options(encoding=reading.encoding))):
+        matches = pc.extract_regex(lines, _MAP_LINE)
+        origins.raise_if_any(np.asarray(matches.is_null()), "isn't OLD:NEW")
+
+        named_tables = pc.utf8_trim_whitespace(matches.field("table"))
+        is_for_table = np.asarray(pc.is_in(named_tables, pa.array(["", table])))
+        kept = Origins(origins.row_numbers[is_for_table], origins.locate)
+        old_ids = _to_ids(matches.field("old").filter(is_for_table), kept, reading.rules)
+        new_ids = _to_ids(matches.field("new").filter(is_for_table), kept, reading.rules)
+        yield old_ids, new_ids, kept.row_numbers + 1
+
+
+def _to_ids(cells: pa.Array, origins: Origins, rules: CellRules) -> Ids:
+    bags = to_bags(cells, origins, rules)
+    origins.raise_if_any(bags.lengths == 0, "has no id")
+    return bags.ids
+
+
+def _lines(file: FileReader) -> Iterator[tuple[pa.Array, Origins]]:
+    """Yield the lines that aren't blank, trimmed, a block at a time."""
+
+    def locate(row: int) -> str:
+        return f"{file.path} line {row + 1}"
+
+    file.note_encoding()
+    lines_read = 0
+    try:
+        for block in file.lines(_BLOCK_BYTES):
+            undecodable = undecodable_lines(block)
+            if len(undecodable):
+                raise InputError(f"{locate(lines_read + int(undecodable[0]))}{decoding.undecodable(file.encoding)}.")
+            text = pa.array([block[:-1]]).cast(pa.string())  # Without its last line feed.
+            lines = pc.ascii_trim_whitespace(pc.split_pattern(text, "\n").flatten())
+            filled = np.flatnonzero(np.asarray(pc.binary_length(lines)))
+            if len(filled):
+                yield lines.take(filled), Origins(lines_read + filled, locate)
+            lines_read += len(lines)
+    except LongLine:
+        raise too_long(locate(lines_read)) from None
