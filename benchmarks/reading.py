@@ -96,7 +96,7 @@ def best(run, repeats=3):
 
 def ours(path, sample):
     """A function that reads a file to `Examples`: ids hashed, numbers bucketed, labels checked."""
-    _, survey, schema = DataPreparer(Job(), sample, None).look(None)
+    _, survey, schema, _ = DataPreparer(Job(), sample, None).survey(None)
     schema = survey.fit(schema, 0)
     return lambda: sum(map(len, encode_all(Source(path), schema)))
 

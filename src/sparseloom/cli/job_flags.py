@@ -37,6 +37,8 @@ class _CommandWithJobFlags(TyperCommand):
 
     groups: ClassVar[tuple[str, ...] | None]
     """The names of the `Group`s whose flags it has, or None for all."""
+    _params: list[Any]
+    _has_job_flags: bool
 
     @property
     def params(self) -> list[Any]:
@@ -49,7 +51,7 @@ class _CommandWithJobFlags(TyperCommand):
     @params.setter
     def params(self, params: list[Any]) -> None:
         self._params = params
-        self._has_job_flags: bool = False
+        self._has_job_flags = False
 
     @cached_property
     def _flags(self) -> dict[str, _Flag]:

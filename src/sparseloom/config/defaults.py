@@ -1,11 +1,12 @@
 """The choices that a job leaves open. They follow from the data and the model, never from the machine."""
 
 import math
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, TypeAlias
 
+from sparseloom.arrays import ceil_div
 from sparseloom.config import schedules
-from sparseloom.config.job import Job, flag
+from sparseloom.config.job import ColumnSettings, Job, flag
 from sparseloom.config.resolved import kept_share
 from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
@@ -15,198 +16,299 @@ from sparseloom.store.settings import from_dict, to_dict
 
 DECAY = 0.98
 HEAD_ROWS = 1 << 18
-"""An unshuffled run goes by this many first rows, so that it gives the same model whether or not it can stream."""
+"""An unshuffled run goes by this many first examples, so that it gives the same model whether or not it can stream."""
 
+_EPOCHS_WITHOUT_VALIDATION = 10
 _TOO_FEW_TO_HOLD_OUT = 50
 _MOST_HELD_OUT = 1 << 17
-_GPU_SLICE = _LARGEST_BATCH = 4096
+_SMALLEST_BATCH = 32
+_LARGEST_BATCH = 4096
+_GPU_SLICE = 4096
+_MOST_GROWTH = 16
+
+_OptimizerDict: TypeAlias = dict[str, Any]
+"""An optimizer as a job stores it, such as `{"name": "sgd", "lr": 0.1}`."""
 
 
-def resolve(job: Job, schema: Schema, surveyed_rows: int, rows: int | None, has_valid: bool) -> Job:
-    """Return a new run's job with every choice made, in a form that resolves to itself. `rows` is None for a stream."""
+def resolve(job: Job, schema: Schema, surveyed_examples: int, examples: int | None, has_valid: bool) -> Job:
+    """Return a new run's job with every choice made, in a form that resolves to itself.
+
+    Args:
+        job: The job, with its columns' roles and its labels' tasks settled.
+        schema: How its data is encoded.
+        surveyed_examples: How many examples the survey went by.
+        examples: How many the data has. None for a stream.
+        has_valid: Whether the run has --valid.
+    """
+    job = job.model_copy(update={"model": _model_name(job, schema)})
+    job = job.model_copy(update=_model_settings(job))
+    job = job.model_copy(update=_batch_settings(job, schema, surveyed_examples))
+    job = job.model_copy(update=_stopping_settings(job, surveyed_examples, examples, has_valid))
+    job = job.model_copy(update=_optimizer_settings(job, schema, surveyed_examples))
+    return schedules.resolve(job, last_step=last_step(job, examples), previous=None)
+
+
+def _model_name(job: Job, schema: Schema) -> str:
     labels = len(schema.labels)
-    model = "mmoe" if labels > 1 and "model" not in job.model_fields_set else job.model
-    built_in = BUILT_IN.get(model)
-    if built_in and labels > 1 and not built_in.several_labels:
-        raise InputError(f"{model} predicts one label, and --label names {labels}. Use --model mmoe.")
-    thinning = _thinning(job, schema)
-    batch_size = job.batch_size or _default_batch_size(job.model_copy(update={"model": model}), schema, surveyed_rows)
+    if labels == 1:
+        return job.model
+    if "model" not in job.model_fields_set:
+        return "mmoe"
+    built_in = BUILT_IN.get(job.model)
+    if built_in and not built_in.several_labels:
+        raise InputError(f"{job.model} predicts one label, and --label names {labels}. Use --model mmoe.")
+    return job.model
+
+
+def _model_settings(job: Job) -> dict[str, Any]:
+    """Return the sizes and the first weights' spread of a built-in model. A user's own has only what was given."""
+    built_in = BUILT_IN.get(job.model)
+    if built_in is None:
+        return {}
+    settings: dict[str, Any] = {}
+    if job.hidden is None:
+        settings["hidden"] = built_in.hidden
+    if job.init_std is None:
+        settings["init_std"] = built_in.tuning.init_std
+    if built_in.dim:
+        settings["dim"] = built_in.dim
+        settings["columns"] = {name: column.model_copy(update={"dim": None}) for name, column in job.columns.items()}
+    return settings
+
+
+def _batch_settings(job: Job, schema: Schema, surveyed_examples: int) -> dict[str, Any]:
+    growth = _growth(job, schema)
     slice_size = job.slice_size
     if "slice_size" not in job.model_fields_set:
-        slice_size = thinning * (_GPU_SLICE if job.device == "cuda" else slice_size)
-    epochs, holdout = job.epochs, job.holdout
-    if holdout is None:
-        holdout = 0.0 if epochs or has_valid or rows is None else holdout_for(rows)
+        usual_size = _GPU_SLICE if job.device == "cuda" else job.slice_size
+        slice_size = growth * usual_size
+    return {
+        "batch_size": job.batch_size or _default_batch_size(job, schema, surveyed_examples),
+        "slice_size": slice_size,
+        "negative_rate": None if job.negative_rate == 1 else job.negative_rate,
+    }
+
+
+def _stopping_settings(job: Job, surveyed_examples: int, examples: int | None, has_valid: bool) -> dict[str, Any]:
+    """Return what is held out, and whether the run ends by validation or after a number of epochs."""
+    if job.holdout is not None:
+        holdout = job.holdout
+    elif job.epochs or has_valid or examples is None:
+        holdout = 0.0
+    else:
+        holdout = holdout_for(examples)
     if holdout and has_valid:
         raise InputError("Give either --valid or --holdout.")
+
+    epochs = job.epochs
     if not (epochs or holdout or has_valid):
         if job.holdout is not None:
             raise InputError("With --holdout 0, nothing says when to stop. Give --epochs or --valid.")
-        epochs = 10
-    patience = patience_for(surveyed_rows, job.no_shuffle)
+        epochs = _EPOCHS_WITHOUT_VALIDATION
+
+    patience = patience_for(surveyed_examples, job.no_shuffle)
     if job.epochs and job.patience not in (None, patience):  # A run's own settings.toml has the default.
         length = "--days trains on each day once" if job.days else "--epochs fixes how long the run is"
         raise InputError(f"--patience is for stopping early, but {length}. Leave one of them out.")
+    return {"epochs": epochs, "holdout": holdout, "patience": job.patience or patience}
 
-    hidden = built_in.hidden if built_in else None
-    fixed_dim = built_in.dim if built_in else None
-    linear = (fixed_dim or job.dim) == 1
-    tuning, examples = built_in.tuning if built_in else Tuning(), min(batch_size, surveyed_rows)
-    by_name = table_defaults(linear, len(schema.features), examples, tuning.lr_factor)
-    optimizer = _optimizer(job.optimizer, job.lr, "adagrad", by_name)
-    dense_optimizer = _optimizer(job.dense_optimizer, job.dense_lr, "adam", {"adam": {"lr": tuning.dense_lr}})
+
+def _optimizer_settings(job: Job, schema: Schema, surveyed_examples: int) -> dict[str, Any]:
+    """Return the penalty and each optimizer in full. This is where --lr and --dense-lr go into their optimizers."""
+    assert job.batch_size is not None
+    built_in = BUILT_IN.get(job.model)
+    tuning = _tuning(job)
+    is_linear = job.dim == 1
+    batch_size = min(job.batch_size, surveyed_examples)
+
+    for_tables = table_defaults(is_linear, len(schema.features), batch_size, tuning.lr_factor)
+    optimizer = _full_optimizer(job.optimizer, lr=job.lr, usual_name="adagrad", defaults=for_tables)
+
+    for_dense = {"adam": {"lr": tuning.dense_lr}}
+    dense_optimizer = _full_optimizer(job.dense_optimizer, lr=job.dense_lr, usual_name="adam", defaults=for_dense)
+
     wide_optimizer = None
     if built_in and built_in.wide:
-        for_wide = table_defaults(True, len(schema.features), examples)
-        wide_optimizer = _optimizer(job.wide_optimizer, None, "ftrl", for_wide)
-    if hidden and dense_optimizer["name"] == "ftrl":
+        for_wide = table_defaults(is_linear=True, features=len(schema.features), batch_size=batch_size)
+        wide_optimizer = _full_optimizer(job.wide_optimizer, lr=None, usual_name="ftrl", defaults=for_wide)
+
+    if built_in and built_in.hidden and dense_optimizer["name"] == "ftrl":
         raise InputError(
             "FTRL forgets a layer's first weights, and from zeros it can't learn. Change --dense-optimizer."
         )
-    columns = {}
-    for name, own in job.columns.items():
-        full = None
-        if own.optimizer is not None:
-            full = _optimizer(own.optimizer, None, optimizer["name"], by_name | {optimizer["name"]: optimizer})
-        columns[name] = own.model_copy(update={"optimizer": full} | ({"dim": None} if fixed_dim else {}))
-    folded_in: dict[str, Any] = dict.fromkeys(("lr", "dense_lr"))
-    chosen = {
-        "model": model,
-        "columns": columns,
-        "dim": fixed_dim or job.dim,
-        "hidden": hidden if job.hidden is None else job.hidden,
-        "l2": job.l2 if job.l2 is not None else 0.0 if linear else l2_for(schema, surveyed_rows, tuning.l2_factor),
+
+    l2 = job.l2
+    if l2 is None:
+        l2 = 0.0 if is_linear else l2_for(schema, surveyed_examples, tuning.l2_factor)
+    return {
+        "l2": l2,
+        "lr": None,
         "optimizer": optimizer,
+        "dense_lr": None,
         "dense_optimizer": dense_optimizer,
         "wide_optimizer": wide_optimizer,
-        "init_std": tuning.init_std if job.init_std is None else job.init_std,
-        "negative_rate": None if job.negative_rate == 1 else job.negative_rate,
-        "batch_size": batch_size,
-        "slice_size": slice_size,
-        "epochs": epochs,
-        "holdout": holdout,
-        "patience": job.patience or patience,
+        "columns": {name: _with_full_optimizer(column, optimizer, for_tables) for name, column in job.columns.items()},
     }
-    job = job.model_copy(update=folded_in | chosen)
-    return schedules.resolve(job, span_of(job, rows), None)
 
 
-def span_of(job: Job, rows: int | None) -> int | None:
-    """Return the step at which a resolved job is known to end, if any."""
+def _with_full_optimizer(
+    column: ColumnSettings, job_optimizer: _OptimizerDict, defaults: Mapping[str, _OptimizerDict]
+) -> ColumnSettings:
+    """Fill in a column's own optimizer, if it has one: from the job's if that is of the same kind."""
+    if column.optimizer is None:
+        return column
+    name = job_optimizer["name"]
+    optimizer = _full_optimizer(column.optimizer, lr=None, usual_name=name, defaults={**defaults, name: job_optimizer})
+    return column.model_copy(update={"optimizer": optimizer})
+
+
+def _full_optimizer(
+    given: _OptimizerDict | None, *, lr: float | None, usual_name: str, defaults: Mapping[str, _OptimizerDict]
+) -> _OptimizerDict:
+    """Return an optimizer with all its settings checked: `lr` over those given, over the `defaults` for its name."""
+    given = given or {}
+    name = str(given.get("name", usual_name)).lower()
+    settings = {**defaults.get(name, {}), **given, "name": name}
+    if lr is not None:
+        settings["lr"] = lr
+    return to_dict(from_dict(Optimizer, settings))
+
+
+def last_step(job: Job, examples: int | None) -> int | None:
+    """Return the step at which a resolved job is known to end, if any. `examples` is None for a stream."""
     if job.days:
         return None
-    if job.epochs and rows:
-        assert job.batch_size is not None
-        return job.epochs * math.ceil((rows - round((job.holdout or 0) * rows)) / job.batch_size)
-    return job.max_steps
+    if not (job.epochs and examples):
+        return job.max_steps
+    assert job.batch_size is not None
+    held_out = round((job.holdout or 0) * examples)
+    return job.epochs * ceil_div(examples - held_out, job.batch_size)
 
 
-def resized(job: Job, schema: Schema, old_rows: int, rows: int, given: Collection[str]) -> Job:
+def resized(job: Job, schema: Schema, old_examples: int, examples: int, given: Collection[str]) -> Job:
     """Return a resolved job with the defaults that follow from the data's size chosen again. What was given stays."""
     assert job.batch_size is not None
-    built_in = BUILT_IN.get(job.model)
-    tuning = built_in.tuning if built_in else Tuning()
-    linear = job.dim == 1
-    batch_size = job.batch_size if "batch_size" in given else _default_batch_size(job, schema, rows)
-    examples = (min(job.batch_size, old_rows), min(batch_size, rows))
+    tuning = _tuning(job)
+    is_linear = job.dim == 1
+    batch_size = job.batch_size if "batch_size" in given else _default_batch_size(job, schema, examples)
+    old_batch = min(job.batch_size, old_examples)
+    new_batch = min(batch_size, examples)
 
-    def rescaled(optimizer: dict[str, Any] | None, linear: bool, factor: float) -> dict[str, Any] | None:
+    def rescaled(optimizer: _OptimizerDict | None, is_linear: bool, lr_factor: float) -> _OptimizerDict | None:
+        """Give the new default to each setting that still has the old one."""
         if optimizer is None:
             return None
-        old, new = (table_defaults(linear, len(schema.features), each, factor)[optimizer["name"]] for each in examples)
+        old = table_defaults(is_linear, len(schema.features), old_batch, lr_factor).get(optimizer["name"], {})
+        new = table_defaults(is_linear, len(schema.features), new_batch, lr_factor).get(optimizer["name"], {})
         return optimizer | {key: new[key] for key in new if optimizer[key] == old[key]}
 
     columns = {
-        name: column.model_copy(update={"optimizer": rescaled(column.optimizer, linear, tuning.lr_factor)})
+        name: column.model_copy(update={"optimizer": rescaled(column.optimizer, is_linear, tuning.lr_factor)})
         for name, column in job.columns.items()
     }
-    chosen = {
+    settings: dict[str, Any] = {
         "batch_size": batch_size,
-        "l2": job.l2 if "l2" in given or linear else l2_for(schema, rows, tuning.l2_factor),
-        "optimizer": rescaled(job.optimizer, linear, tuning.lr_factor),
-        "wide_optimizer": rescaled(job.wide_optimizer, True, 1.0),
+        "optimizer": rescaled(job.optimizer, is_linear, tuning.lr_factor),
+        "wide_optimizer": rescaled(job.wide_optimizer, is_linear=True, lr_factor=1.0),
         "columns": columns,
     }
-    return job.model_copy(update=chosen)
+    if "l2" not in given and not is_linear:
+        settings["l2"] = l2_for(schema, examples, tuning.l2_factor)
+    return job.model_copy(update=settings)
 
 
-def refuse_unused(job: Job, command: Job) -> None:
-    """Refuse a flag of the command that the job's model has no use for."""
-    built_in = BUILT_IN.get(job.model)
-    reasons = {}
+def refuse_unused(model: str, flags: Job) -> None:
+    """Refuse a flag that the model has no use for."""
+    unused = next(_unused_flags(model, flags), None)
+    if unused is not None:
+        option, reason = unused
+        raise InputError(f"{model} {reason}, so it can't use {option}. Leave that out, or choose another --model.")
+
+
+def _unused_flags(model: str, flags: Job) -> Iterator[tuple[str, str]]:
+    """Yield each flag that the model can't use, with the reason."""
+    built_in = BUILT_IN.get(model)
     if built_in and built_in.dim:
-        if command.dim != built_in.dim and "dim" in command.model_fields_set:
-            reasons[flag("dim")] = f"always has dim {built_in.dim}"
-        for name, column in command.columns.items():
+        if "dim" in flags.model_fields_set and flags.dim != built_in.dim:
+            yield flag("dim"), f"always has dim {built_in.dim}"
+        for name, column in flags.columns.items():
             if column.dim not in (None, built_in.dim):
-                reasons[flag("columns", name, "dim")] = f"always has dim {built_in.dim}"
-        if command.init_std:
-            reasons[flag("init_std")] = "starts its rows at 0"
-    if command.hidden is not None and built_in and not built_in.hidden:
-        reasons[flag("hidden")] = "has no layers"
-    if command.wide_optimizer is not None and not (built_in and built_in.wide):
-        reasons[flag("wide_optimizer")] = "has no wide part"
-
-    if reasons:
-        option, reason = next(iter(reasons.items()))
-        raise InputError(f"{job.model} {reason}, so it can't use {option}. Leave that out, or choose another --model.")
+                yield flag("columns", name, "dim"), f"always has dim {built_in.dim}"
+        if flags.init_std:
+            yield flag("init_std"), "starts its rows at 0"
+    if flags.hidden is not None and built_in and not built_in.hidden:
+        yield flag("hidden"), "has no layers"
+    if flags.wide_optimizer is not None and not (built_in and built_in.wide):
+        yield flag("wide_optimizer"), "has no wide part"
 
 
-def _thinning(job: Job, schema: Schema) -> int:
-    """Return how many times batches and slices grow, so that --negative-rate leaves about the usual rows in them."""
-    return min(1 << round(-math.log2(kept_share(job, schema))), 16)
-
-
-def _default_batch_size(job: Job, schema: Schema, surveyed_rows: int) -> int:
+def _tuning(job: Job) -> Tuning:
     built_in = BUILT_IN.get(job.model)
-    thinning = _thinning(job, schema)
-    # An unshuffled run has seen only its first rows. Should few follow, large batches harm a model with layers alone.
-    if job.no_shuffle and surveyed_rows >= HEAD_ROWS and built_in and not built_in.hidden:
-        return thinning * _LARGEST_BATCH
-    return thinning * batch_size_for(math.ceil(surveyed_rows / thinning))
+    return built_in.tuning if built_in else Tuning()
 
 
-def batch_size_for(rows: int) -> int:
-    """The power of two nearest to 2 * sqrt(rows): 256 for 20 thousand rows, and 4096 from two million up."""
-    return min(max(1 << round(math.log2(2 * math.sqrt(rows))), 32), _LARGEST_BATCH)
+def _growth(job: Job, schema: Schema) -> int:
+    """Return how many times batches and slices grow, so that --negative-rate leaves about as many examples in them."""
+    doublings = round(-math.log2(kept_share(job, schema)))
+    return min(1 << doublings, _MOST_GROWTH)
 
 
-def holdout_for(rows: int) -> float:
-    if rows < _TOO_FEW_TO_HOLD_OUT:
+def _default_batch_size(job: Job, schema: Schema, surveyed_examples: int) -> int:
+    built_in = BUILT_IN.get(job.model)
+    growth = _growth(job, schema)
+    # An unshuffled run has seen only its first examples. Should few follow, large batches harm only models with layers.
+    if job.no_shuffle and surveyed_examples >= HEAD_ROWS and built_in and not built_in.hidden:
+        return growth * _LARGEST_BATCH
+    return growth * batch_size_for(ceil_div(surveyed_examples, growth))
+
+
+def batch_size_for(examples: int) -> int:
+    """Return the power of two nearest to 2 * sqrt(examples): 256 for 20 thousand, and 4096 from two million up."""
+    size = 1 << round(math.log2(2 * math.sqrt(examples)))
+    return min(max(size, _SMALLEST_BATCH), _LARGEST_BATCH)
+
+
+def holdout_for(examples: int) -> float:
+    """Return the share to validate on: a tenth of small data, a twentieth of more, and at most 131,072 examples."""
+    if examples < _TOO_FEW_TO_HOLD_OUT:
         return 0.0
-    return float(f"{min(0.1, max(0.05, 4096 / rows), _MOST_HELD_OUT / rows):.2g}")
+    share = min(max(4096 / examples, 0.05), 0.1)
+    return _two_digits(min(share, _MOST_HELD_OUT / examples))
 
 
-def patience_for(rows: int, no_shuffle: bool) -> int:
-    """In validations, of which a shuffled epoch has four and an unshuffled one has one."""
-    return 2 if no_shuffle else 3 if rows > 1_000_000 else 8
+def patience_for(examples: int, no_shuffle: bool) -> int:
+    """Return how many validations may pass without a gain. A shuffled epoch has four, and an unshuffled one has one."""
+    if no_shuffle:
+        return 2
+    return 3 if examples > 1_000_000 else 8
 
 
-def l2_for(schema: Schema, rows: int, factor: float = 1.0) -> float:
-    """Ten times as much for squared error, whose gradients are larger; and less as the data grows."""
-    small_data = 0.04 if all(label.task == "regression" for label in schema.labels) else 0.004
-    return float(f"{factor * small_data * min(1.0, math.sqrt(100_000 / rows)):.2g}")
+def l2_for(schema: Schema, examples: int, factor: float = 1.0) -> float:
+    """Return the penalty on rows. It falls as the data grows, and is higher for squared error's larger gradients."""
+    is_regression = all(label.task == "regression" for label in schema.labels)
+    for_small_data = 0.04 if is_regression else 0.004
+    return _two_digits(factor * for_small_data * min(1.0, math.sqrt(100_000 / examples)))
 
 
-def table_defaults(linear: bool, columns: int, examples: int, factor: float = 1.0) -> dict[str, dict[str, Any]]:
-    """By optimizer.
+def table_defaults(
+    is_linear: bool, features: int, batch_size: int, lr_factor: float = 1.0
+) -> dict[str, _OptimizerDict]:
+    """Return the default settings of the tables' optimizers, by name.
 
-    Every column's row moves the same output, so with more columns each takes smaller steps. The loss is a mean over a
-    batch, so one example's gradient is of the order 1 / `examples`. Adagrad's accumulator starts at its square: from 0,
-    an id seen once would move as far as one seen a thousand times.
+    Every feature's row moves the same output, so with more features each takes smaller steps. The loss is a mean over a
+    batch, so one example's gradient is of the order 1 / `batch_size`. Adagrad's accumulator starts at its square: from
+    0, an id seen once would move as far as one seen a thousand times.
     """
-    lr = float(f"{factor * (0.45 if linear else 0.16) / math.sqrt(columns + 4):.2g}")
+    base_lr = 0.45 if is_linear else 0.16
+    lr = _two_digits(lr_factor * base_lr / math.sqrt(features + 4))
     return {
-        "adagrad": {"lr": lr, "initial_accumulator": 1 / examples**2},
+        "adagrad": {"lr": lr, "initial_accumulator": 1 / batch_size**2},
         "adam": {"lr": lr / 10},
-        "ftrl": {"lr": lr, "beta": 1 / examples},
-        "sgd": {"lr": lr * math.sqrt(examples)},
+        "ftrl": {"lr": lr, "beta": 1 / batch_size},
+        "sgd": {"lr": lr * math.sqrt(batch_size)},
     }
 
 
-def _optimizer(
-    given: dict[str, Any] | None, lr: float | None, default: str, by_name: dict[str, dict[str, Any]]
-) -> dict[str, Any]:
-    settings = {**(given or {}), **({} if lr is None else {"lr": lr})}
-    name = str(settings.get("name", default)).lower()
-    return to_dict(from_dict(Optimizer, {**by_name.get(name, {}), **settings, "name": name}))
+def _two_digits(number: float) -> float:
+    """Round a default, since users read it in settings.toml and may type it again."""
+    return float(f"{number:.2g}")

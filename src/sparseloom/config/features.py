@@ -1,4 +1,4 @@
-"""From a job's settings and a survey of its rows to the features of a schema."""
+"""From a job's settings and a survey of its examples to the features of a schema."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from sparseloom.config.job import ColumnSettings, Job
 from sparseloom.data.cells.ids import SEPARATOR
 from sparseloom.data.cells.rules import MISSING, CellRules
 from sparseloom.data.dataset import IndexedDataset
-from sparseloom.data.options import DecimalSeparator, Role, Transform
+from sparseloom.data.options import Role, Transform
 from sparseloom.data.profiling.cell_forms import Form, guess_form
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.profiler import Profiler
@@ -16,6 +16,8 @@ from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 
 NO_PADDING = "none"
+LIST_ROLES = ("multi", "weighted", "sequence")
+PADDED_ROLES = ("multi", "sequence")
 _SEQUENCE_LENGTH = 50
 
 
@@ -33,23 +35,105 @@ def missing_words(job: Job) -> tuple[str, ...]:
     return tuple(dict.fromkeys(words))
 
 
+def column_section(job: Job, name: str) -> ColumnSettings:
+    """Return a column's `[columns.NAME]`, which is empty if the job has none."""
+    return job.columns.get(name, ColumnSettings())
+
+
 def declared_form(job: Job, name: str, role: Role | None, tables: Mapping[str, str]) -> Form:
-    """Return what the settings say of a column. `tables` has each feature's table."""
-    column = job.columns.get(name, ColumnSettings())
+    """Return what the settings say of a column's cells. `tables` has its table, and those of the folded columns."""
+    section = column_section(job, name)
     words = missing_words(job)
-    pad = column.pad or job.pad
+    pad = section.pad or job.pad
+    is_padded = pad is not None and pad.lower() != NO_PADDING
     rules = CellRules(
         missing_ids=words,
         missing_numbers=tuple(dict.fromkeys((*MISSING, *words))),
         # Columns that share a table must spell an id alike.
         fold=any(tables.get(folded) == tables[name] for folded in job.fold),
-        pad=None if pad is None or pad.lower() == NO_PADDING else pad,
+        pad=pad if is_padded else None,
     )
-    return Form(name, role, column.separator or job.separator, rules, guesses_padding=pad is None)
+    return Form(name, role, section.separator or job.separator, rules, guesses_padding=pad is None)
 
 
-def question(form: Form) -> ColumnStats | None:
-    """Return what is to be counted over all of a column's rows, if anything is."""
+class FeatureSurvey:
+    """The features that some examples give: first their forms, from a sample, and then their roles, from counts.
+
+    Args:
+        job: The settings.
+        declared: What those say of each feature.
+        profiler: The examples.
+        target_stats: Further statistics to collect in the same pass, by column.
+    """
+
+    def __init__(
+        self, job: Job, declared: Sequence[Form], profiler: Profiler, target_stats: Mapping[str, ColumnStats]
+    ) -> None:
+        self._job = job
+        self._profiler = profiler
+        self.samples = profiler.sample_columns([form.name for form in declared], job.seed)
+        self.forms = [guess_form(form, self.samples[form.name]) for form in declared]
+
+        feature_stats = {}
+        for form in self.forms:
+            stats = _stats_for(form)
+            if stats is not None:
+                feature_stats[form.name] = stats
+        profiler.collect_stats({**feature_stats, **target_stats})
+
+        self.decimal_separator = profiler.decimal_separator(job.decimal)
+        self.features = tuple(self._feature_of(form) for form in self.forms)
+        """They still lack their bucket edges."""
+
+    def varies(self, name: str) -> bool:
+        """Return whether a column has shown what it holds, which blanks and a single number don't."""
+        if name in self._profiler.stats:
+            return self._profiler.stats[name].varies
+        sample = self.samples[name]
+        return bool(len(sample.cells)) or sample.has_stored_lists
+
+    def _feature_of(self, form: Form) -> Feature:
+        section = column_section(self._job, form.name)
+        role = form.role or self._profiler.stats[form.name].role(self.decimal_separator)
+
+        rules = form.rules
+        if role not in PADDED_ROLES:
+            rules = rules.model_copy(update={"pad": None})
+        if role == "numeric":
+            rules = rules.model_copy(update={"missing_ids": (), "whole_numbers": False})
+
+        separator = SEPARATOR
+        if form.separator and (role in LIST_ROLES or form.vector_size):
+            separator = form.separator
+
+        length = None
+        if role == "sequence":
+            length = section.length or _SEQUENCE_LENGTH
+
+        return Feature(
+            name=form.name,
+            role=role,
+            transform=self._transform(form.name, role, section.transform),
+            vector_edges=((),) * form.vector_size,
+            length=length,
+            separator=separator,
+            rules=rules,
+        )
+
+    def _transform(self, name: str, role: Role, declared: Transform | None) -> Transform | None:
+        if role == "numeric":
+            return declared or "buckets"
+        if role != "weighted":
+            return None
+        if declared == "buckets":
+            raise InputError(f'[columns.{name}] transform must be "log" or "none" for weighted ids.')
+        if declared is not None:
+            return declared
+        return "log" if self._profiler.stats[name]["large weight"] else "none"
+
+
+def _stats_for(form: Form) -> ColumnStats | None:
+    """Return the empty statistics that are to be collected over all of a column's cells, if any are."""
     if form.role is None:
         return ColumnStats("undecided", rules=form.rules)
     if form.role == "weighted":
@@ -59,61 +143,10 @@ def question(form: Form) -> ColumnStats | None:
     return None
 
 
-def feature_of(job: Job, form: Form, facts: Mapping[str, ColumnStats], mark: DecimalSeparator | None) -> Feature:
-    """Return a column's feature, which still lacks its bucket edges."""
-    name, column = form.name, job.columns.get(form.name, ColumnSettings())
-    role = form.role or facts[name].role(mark)
-    transform: Transform | None = None
-    if role == "numeric":
-        transform = column.transform or "buckets"
-    elif role == "weighted":
-        if column.transform == "buckets":
-            raise InputError(f'[columns.{name}] transform must be "log" or "none" for weighted ids.')
-        transform = column.transform or ("log" if facts[name]["large weight"] else "none")
-
-    rules = form.rules
-    if role not in ("multi", "sequence"):
-        rules = rules.model_copy(update={"pad": None})
-    if role == "numeric":
-        rules = rules.model_copy(update={"missing_ids": (), "whole_numbers": False})
-    is_list = role in ("multi", "weighted", "sequence") or form.vector_size
-    return Feature(
-        name=name,
-        role=role,
-        transform=transform,
-        vector_edges=((),) * form.vector_size,
-        length=(column.length or _SEQUENCE_LENGTH) if role == "sequence" else None,
-        separator=(form.separator or SEPARATOR) if is_list else SEPARATOR,
-        rules=rules,
-    )
-
-
-class FeatureSurvey:
-    """The features that a survey's rows give: first their forms, from a sample, and then their roles, from counts."""
-
-    def __init__(
-        self, job: Job, declared: Sequence[Form], survey: Profiler, targets: Mapping[str, ColumnStats]
-    ) -> None:
-        """`targets` has what else is to be counted in the same pass."""
-        self._survey = survey
-        self.samples = survey.sample_columns([form.name for form in declared], job.seed)
-        self.forms = [guess_form(form, self.samples[form.name]) for form in declared]
-        questions = {form.name: facts for form in self.forms if (facts := question(form)) is not None}
-        survey.collect_stats({**questions, **targets})
-        self.mark = survey.decimal_separator(job.decimal)
-        self.features = tuple(feature_of(job, form, survey.stats, self.mark) for form in self.forms)
-
-    def varies(self, name: str) -> bool:
-        if name in self._survey.stats:
-            return self._survey.stats[name].varies
-        sample = self.samples[name]
-        return bool(len(sample.cells)) or sample.has_stored_lists
-
-
 def resurvey(
-    job: Job, schema: Schema, source: Source, shelf: IndexedDataset, names: Sequence[str]
+    job: Job, schema: Schema, source: Source, dataset: IndexedDataset, names: Sequence[str]
 ) -> dict[str, Finding]:
-    """Return what a first survey of these rows would make of some of a stored schema's features.
+    """Return what a first survey of these examples would make of some of a stored schema's features.
 
     A column whose role in `job.columns` is None has it guessed, and any other is only fitted. Nothing is said.
     """
@@ -123,7 +156,8 @@ def resurvey(
         role = job.columns[name].role
         assert role != "ignore"
         declared.append(declared_form(job, name, role, tables))
-    survey = Profiler(shelf, source.locate, schema.joins)
-    found = FeatureSurvey(job.model_copy(update={"decimal": schema.decimal}), declared, survey, {})
-    fitted = survey.fit_features(found.features, schema.decimal or found.mark, job.seed)
-    return {feature.name: Finding(feature, found.varies(feature.name)) for feature in fitted}
+
+    profiler = Profiler(dataset, source.locate, schema.joins)
+    survey = FeatureSurvey(job.model_copy(update={"decimal": schema.decimal}), declared, profiler, target_stats={})
+    fitted = profiler.fit_features(survey.features, schema.decimal or survey.decimal_separator, job.seed)
+    return {feature.name: Finding(feature, survey.varies(feature.name)) for feature in fitted}

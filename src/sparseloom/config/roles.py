@@ -1,161 +1,171 @@
-"""Which columns are labels and features, and of what kind: by the settings where they say, else by the data."""
+"""Which columns are labels and features, and in which role: by the settings where they say, else by the data."""
 
 import difflib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any, get_args
 
 from sparseloom import notices
-from sparseloom.config.features import NO_PADDING, declared_form, missing_words
-from sparseloom.config.job import ColumnSettings, Job, LabelSettings
+from sparseloom.config.features import NO_PADDING, PADDED_ROLES, column_section, declared_form
+from sparseloom.config.job import ColumnSettings, Job
+from sparseloom.config.labels import check_label_settings, find_label, label_of, settled_section, stats_for_label
+from sparseloom.config.reading import SequenceFlag, sequence_readings
 from sparseloom.data.cells.ids import SEPARATOR
-from sparseloom.data.cells.numbers import word
-from sparseloom.data.cells.rules import MISSING, CellRules, numbers_among
+from sparseloom.data.cells.rules import CellRules
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats import criteo
 from sparseloom.data.formats.base import LABEL_NAMES, UNNAMED
-from sparseloom.data.formats.options import Options
-from sparseloom.data.joins import Join, SideFile, parse_join
-from sparseloom.data.options import Role, Task
+from sparseloom.data.joins import Join, SideFile
+from sparseloom.data.options import Role
 from sparseloom.data.profiling.cell_forms import Form
 from sparseloom.data.profiling.column_names import plain_name
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.left_out import find_left_out
-from sparseloom.data.schema import Feature, Label, Schema
+from sparseloom.data.schema import Feature, Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
+
+ROLES: tuple[Role, ...] = get_args(Role)
+"""Each is also a setting, which lists the columns that have it."""
 
 _SECOND_LABEL = "a label's name"
 
 
-def options_of(job: Job) -> Options:
-    """How a job's files are opened."""
-    named = [*job.label, *job.labels, job.weight, job.group, *(job.features or ()), *job.ignore, *job.columns]
-    named += job.column_names or ()
-    named += [*job.categorical, *job.numeric, *job.multi, *job.weighted, *job.fold]
-    named += [column for given in job.sequence for column, _ in _cuts(given)]
-    named += [parse_join(each).key for each in job.join]
-    return Options(
-        format=job.format,
-        names=job.column_names,
-        known=list(filter(None, named)),
-        skip_bad_rows=job.on_bad_rows == "skip",
-        encoding=job.encoding,
-        legacy_encoding=job.legacy_encoding,
-        escape=job.escape,
-        file_order=job.file_order or "natural",
-        int96_unit=job.int96_unit or "us",
-    )
-
-
-def _cuts(given: str) -> list[tuple[str, str]]:
-    """Return each way to read COLUMN or COLUMN:TABLE, with the longest column first. Either name may have colons."""
-    colons = [place for place, letter in enumerate(given) if letter == ":"]
-    return [(given, ""), *((given[:place], given[place + 1 :]) for place in reversed(colons))]
-
-
-def _column_and_table(given: str, is_column: Callable[[str], bool]) -> tuple[str, str]:
-    cuts = _cuts(given)
-    return next((cut for cut in cuts if is_column(cut[0])), cuts[-1])
+def named_roles(flags: Mapping[str, Any]) -> dict[str, str]:
+    """Return the role of each column that the flags or a config's `[columns]` give one."""
+    roles = {name: section["role"] for name, section in flags.get("columns", {}).items() if section.get("role")}
+    for role in ROLES:
+        for text in flags.get(role, ()):
+            name = text.partition(":")[0] if role == "sequence" else text
+            roles[name] = role
+    return roles
 
 
 class Roles:
+    """The use of each column of a job's data and joined files, as far as their names and first examples tell.
+
+    With the columns click, user, price and ts, and the flag `--numeric price`:
+
+        labels      ["click"]               by its name
+        features    ["user", "price"]
+        declared    {"price": "numeric"}    so the survey decides only the role of user
+        left_out    {"ts": "timestamps"}
+    """
+
+    all_columns: list[str]
+    """The data's columns, and then the joined ones."""
+    labels: list[str]
+    weight: str | None
+    features: list[str]
+    declared: dict[str, Role]
+    """The roles that don't wait on the survey."""
+    left_out: dict[str, str]
+    """The columns that are no features only because nothing names them, each with what it holds."""
+
     def __init__(self, job: Job, source: Source, sides: Sequence[SideFile], needs_label: bool = True) -> None:
-        self._job, self._source, self._sides = job, source, sides
-        self.ignored = {*job.ignore, *(name for name, column in job.columns.items() if column.role == "ignore")}
+        self._job = job
+        self._source = source
+        self._sides = sides
+        self._ignored = {*job.ignore, *(name for name, section in job.columns.items() if section.role == "ignore")}
         self._joined = self._joined_columns()
-        self.everything = [*source.columns, *self._joined]
-        inputs = [each for owner in (*(side.source for side in sides), source) for each in owner.readers]
-        spelled = {name.casefold(): name for name in self.everything}
-        hints = {spelled.get(name.casefold(), name): role for each in inputs for name, role in each.roles.items()}
-        self._tables = source.readers[0].tables
+        self.all_columns = [*source.columns, *self._joined]
+        self._spellings = {name.casefold(): name for name in self.all_columns}
 
-        sequences = [_column_and_table(given, self._is_column) for given in job.sequence]
-        self._flagged: dict[Role, Sequence[str]] = {
-            "categorical": job.categorical,
-            "numeric": job.numeric,
-            "multi": job.multi,
-            "weighted": job.weighted,
-            "sequence": [name for name, _ in sequences],
-        }
-        self._shared_tables = {
-            name: table if table in self.everything else spelled.get(table.casefold(), table)
-            for name, table in sequences
-            if table
-        }
+        sequences = [self._read_sequence_flag(text) for text in job.sequence]
+        self._flagged: dict[Role, Sequence[str]] = {role: getattr(job, role) for role in ROLES}
+        self._flagged["sequence"] = [sequence.column for sequence in sequences]
+        self._shared_tables = {column: self._as_spelled(table) for column, table in sequences if table}
         """What follows each --sequence's colon. If that is a column, it is spelled as the column is."""
+        self._format_tables = source.readers[0].tables
 
-        self.labels = list(job.label or job.labels or self._find_label(needs_label))
-        flagged = {name: role for role, names in self._flagged.items() for name in names}
-        taken = {*self.ignored, *self.labels, *flagged, *(job.features or ())}
-        self.weight = job.weight or next((n for n, role in hints.items() if role == "weight" and n not in taken), None)
-        self.targets = [*self.labels, *filter(None, [self.weight])]
+        format_roles = self._format_roles()
+        self.labels = list(job.label or job.labels or find_label(source, needs_label))
+        self.weight = job.weight or self._find_weight(format_roles)
         self._check_names()
+        check_label_settings(job, self.labels)
 
-        self.given: dict[str, Role] = dict.fromkeys(criteo.counts_among(source.columns), "numeric")
-        """The roles that don't wait on the data."""
-        self.given |= {name: role for name, role in hints.items() if role != "ignore" and role != "weight"}
-        for name, column in job.columns.items():
-            if column.role != "ignore" and (column.role or (column.transform and name not in self.given)):
-                self.given[name] = column.role or "numeric"
-        self.given |= flagged
-        unwanted = {
-            *self.targets,
-            *(name for name, role in hints.items() if role == "ignore" and name not in self.given),
-        }
-        if self.labels or not source.readers[0].is_nameless:
-            unwanted |= {name for name in self.everything if name.startswith(UNNAMED)}
-        offered = [name for name in self.everything if name not in unwanted]
-        self.features = [n for n in (offered if job.features is None else job.features) if n not in self.ignored]
-        self.left_out: dict[str, str] = {}
-        """The columns that are no features only because nothing names them, each with what it holds."""
-        if self.labels:
-            self._leave_out({name: _SECOND_LABEL for name in self._unnamed() if plain_name(name) in LABEL_NAMES})
-        if not self.features:
-            raise InputError(f"{source.name} has no column left to learn from. {self._why_no_features()}")
-        self._require(self.features, f"which {source.readers[0].name} has")
-        self._require(self.labels, "which is the label")
-        self._check_shared_tables()
+        self.declared = self._declared_roles(format_roles)
+        self.features = self._wanted_features(format_roles)
+        self.left_out = {}
+        self._leave_out(self._second_labels())
+        self._check_features()
         self._leave_out(self._times_and_row_numbers())
 
-    def _is_column(self, name: str) -> bool:
-        return name in self._joined or self._source.has(name)
+    @property
+    def targets(self) -> list[str]:
+        """The labels and the weight."""
+        return [*self.labels, *_if_any(self.weight)]
 
-    def _why_no_features(self) -> str:
-        if self.left_out:
-            return f"To learn from {next(iter(self.left_out))}, though it has a label's name, name it in --features."
-        if any(name.startswith(UNNAMED) for name in self.everything) and self._job.features is None:
-            return "Columns without a name are left out: name them all with --columns."
-        return "Check --features and --ignore."
+    @property
+    def used_columns(self) -> list[str]:
+        """All that training reads, joined ones included."""
+        return list(dict.fromkeys([*self.features, *self.targets, *_if_any(self._job.group)]))
 
-    def _unnamed(self) -> list[str]:
-        """Return the features that no setting names."""
+    @property
+    def undecided(self) -> list[str]:
+        """The features whose role comes from the survey."""
+        return [name for name in self.features if name not in self.declared]
+
+    def brought_by(self, side: SideFile) -> list[str]:
+        """Return the columns of a joined file that are used, if only as another join's key."""
+        used = {*self.used_columns, *(other.key for other in self._sides)}
+        return [name for name in side.columns if name in used and name in self._joined]
+
+    # What a survey needs, and what is made of its results.
+
+    def declared_forms(self) -> list[Form]:
+        """Return what the settings say of each feature's cells."""
+        tables = self._tables_of(self.features)
+        return [declared_form(self._job, name, self.declared.get(name), tables) for name in self.features]
+
+    def key_rules(self, key: str) -> CellRules:
+        """Return the rules by which a join's keys are compared."""
+        form = declared_form(self._job, key, "categorical", self._tables_of([key]))
+        return form.rules.model_copy(update={"pad": None})
+
+    def target_stats(self) -> dict[str, ColumnStats]:
+        """Return the empty statistics that a survey is to collect of the labels and the weight."""
+        stats = {name: stats_for_label(self._job, name) for name in self.labels}
+        if self.weight:
+            stats[self.weight] = ColumnStats("numbers")
+        return stats
+
+    def schema(self, features: Sequence[Feature], stats: Mapping[str, ColumnStats], joins: Sequence[Join]) -> Schema:
+        """Return the schema of the surveyed features and labels. Nothing in it is fitted yet."""
+        return Schema(
+            features=tuple(features),
+            labels=tuple(label_of(self._job, name, stats[name]) for name in self.labels),
+            weight=self.weight,
+            group=self._job.group,
+            joins=tuple(joins),
+            decimal=self._job.decimal,
+            is_new=True,
+        )
+
+    def check_use_of_flags(self, schema: Schema, unsettled: Sequence[str]) -> None:
+        """Refuse a --fold or a --pad that no column would follow. An `unsettled` one may yet do so."""
         job = self._job
-        named = {*self.given, *job.columns, *job.fold, *job.counts, *job.frozen, *self._shared_tables.values()}
-        return [name for name in self.features if name not in named] if job.features is None else []
+        roles = {feature.name: feature.role for feature in schema.features}
+        keys = [join.key for join in schema.joins]
+        for name in job.fold:
+            holds_ids = name in keys or (name in roles and roles[name] != "numeric")
+            if not holds_ids:
+                use = "read as numbers" if name in roles else "no feature"
+                raise InputError(f'--fold names "{name}", which is {use}. Only ids can be folded.')
 
-    def _times_and_row_numbers(self) -> dict[str, str]:
-        """Go by the first rows, so that `peek` and every kind of run leave out the same columns.
-
-        A joined file's times and numbers belong to its keys, and so do come again.
-        """
-        names = [name for name in self._unnamed() if name not in self._joined]
-        if not names:
-            return {}
-        partitions = {name.casefold() for each in self._source.readers for name in each.partitions}
-        contents = find_left_out(partial(IndexedDataset.head, self._source), names, partitions)
-        # With nothing else to learn from, they must be meant.
-        return contents if len(contents) < len(self.features) else {}
-
-    def _leave_out(self, contents: Mapping[str, str]) -> None:
-        self.left_out |= contents
-        self.features = [name for name in self.features if name not in contents]
+        if unsettled:
+            return
+        is_padded = job.pad is not None and job.pad.lower() != NO_PADDING
+        if is_padded and not any(role in PADDED_ROLES for role in roles.values()):
+            raise InputError("--pad is given, but no column holds lists of ids. Name one in --multi or --sequence.")
 
     def note_choices(self) -> None:
         """Say which columns are left out, and which tables are new."""
         for name, content in self.left_out.items():
-            reason = f"it holds {content}, which later rows won't have"
             if content == _SECOND_LABEL:
                 reason = "it has a label's name, and may give the label away"
+            else:
+                reason = f"it holds {content}, which later rows won't have"
             notices.note(
                 f'"{name}" is left out, as {reason}. To learn from it, name it in --numeric, --categorical or '
                 "--features."
@@ -163,13 +173,192 @@ class Roles:
         for name, table in self._new_tables().items():
             notices.note(f'There is no column "{table}", so --sequence gives "{name}" a new table of that name.')
 
+    def settled_job(self, schema: Schema) -> Job:
+        """Return the job with all that the flags and the survey say of columns and labels moved into their sections."""
+        job = self._job
+        columns = {feature.name: self._settled_section(feature) for feature in schema.features}
+        labels = {label.name: settled_section(job, label) for label in schema.labels}
+        moved: dict[str, Any] = dict.fromkeys((*ROLES, "ignore"), ())
+        moved |= dict.fromkeys(("task", "positive", "separator"), None)
+        settled = {
+            "label": tuple(labels),
+            "labels": labels,
+            "features": tuple(columns),
+            "columns": columns,
+            "weight": self.weight,
+            "join": tuple(side.absolute for side in self._sides),
+            "on_bad_rows": "skip" if job.on_bad_rows == "skip" else None,
+        }
+        return job.model_copy(update=moved | settled)
+
+    def _settled_section(self, feature: Feature) -> ColumnSettings:
+        settled = {
+            "role": feature.role,
+            "transform": feature.transform,
+            "length": feature.length,
+            "table": self._table(feature.name),
+            "separator": None if feature.separator == SEPARATOR else feature.separator,
+        }
+        return column_section(self._job, feature.name).model_copy(update=settled)
+
+    # Choosing the columns.
+
+    def _joined_columns(self) -> list[str]:
+        joined: list[str] = []
+        for side in self._sides:
+            if side.key not in joined:
+                self._source.require([side.key], "which --join names")
+            for name in side.columns:
+                is_new = not self._source.has(name) and name not in joined
+                if is_new:
+                    joined.append(name)
+                elif self._may_be_feature(name) and not name.startswith(UNNAMED):
+                    raise InputError(
+                        f'{side.source.name} has a column "{name}", and so has the data. Rename one, or name it in '
+                        "--ignore."
+                    )
+        return joined
+
+    def _may_be_feature(self, name: str) -> bool:
+        return name not in self._ignored and (self._job.features is None or name in self._job.features)
+
+    def _is_column(self, name: str) -> bool:
+        return name in self._joined or self._source.has(name)
+
+    def _as_spelled(self, name: str) -> str:
+        """Return a name as the data spells it, if it is a column's in any case of letters."""
+        if name in self.all_columns:
+            return name
+        return self._spellings.get(name.casefold(), name)
+
+    def _read_sequence_flag(self, text: str) -> SequenceFlag:
+        readings = sequence_readings(text)
+        return next((reading for reading in readings if self._is_column(reading.column)), readings[-1])
+
+    def _format_roles(self) -> dict[str, Any]:
+        """Return what the formats say of columns: a role, "weight" or "ignore". The data's has the last word."""
+        roles = {}
+        for source in (*(side.source for side in self._sides), self._source):
+            for reader in source.readers:
+                for name, role in reader.roles.items():
+                    roles[self._spellings.get(name.casefold(), name)] = role
+        return roles
+
+    def _flagged_roles(self) -> dict[str, Role]:
+        return {name: role for role, names in self._flagged.items() for name in names}
+
+    def _find_weight(self, format_roles: Mapping[str, Any]) -> str | None:
+        """Return the column that the format has as a weight, unless a setting has another use for it."""
+        taken = {*self._ignored, *self.labels, *self._flagged_roles(), *(self._job.features or ())}
+        return next((name for name, role in format_roles.items() if role == "weight" and name not in taken), None)
+
+    def _declared_roles(self, format_roles: Mapping[str, Any]) -> dict[str, Role]:
+        """Return the roles by the flags, or else by `[columns]`, the format, or the names of Criteo's counts."""
+        roles: dict[str, Role] = dict.fromkeys(criteo.counts_among(self._source.columns), "numeric")
+        roles |= {name: role for name, role in format_roles.items() if role in ROLES}
+        for name, section in self._job.columns.items():
+            if section.role is None:
+                if section.transform:
+                    roles.setdefault(name, "numeric")
+            elif section.role != "ignore":
+                roles[name] = section.role
+        return roles | self._flagged_roles()
+
+    def _wanted_features(self, format_roles: Mapping[str, Any]) -> list[str]:
+        """Return those of --features, or else every column that has no other use, without the ignored ones."""
+        if self._job.features is not None:
+            return [name for name in self._job.features if name not in self._ignored]
+        unwanted = {*self._ignored, *self.targets}
+        unwanted |= {name for name, role in format_roles.items() if role == "ignore" and name not in self.declared}
+        if self.labels or not self._source.readers[0].is_nameless:
+            unwanted |= {name for name in self.all_columns if name.startswith(UNNAMED)}
+        return [name for name in self.all_columns if name not in unwanted]
+
+    # Leaving out the columns that would do harm.
+
+    def _leave_out(self, contents: Mapping[str, str]) -> None:
+        self.left_out |= contents
+        self.features = [name for name in self.features if name not in contents]
+
+    def _unmentioned_features(self) -> list[str]:
+        """Return the features that no setting names."""
+        job = self._job
+        if job.features is not None:
+            return []
+        named = {*self.declared, *job.columns, *job.fold, *job.counts, *job.frozen, *self._shared_tables.values()}
+        return [name for name in self.features if name not in named]
+
+    def _second_labels(self) -> dict[str, str]:
+        if not self.labels:
+            return {}
+        return {name: _SECOND_LABEL for name in self._unmentioned_features() if plain_name(name) in LABEL_NAMES}
+
+    def _times_and_row_numbers(self) -> dict[str, str]:
+        """Return what the features hold that say only when or where an example was logged.
+
+        A joined file's times and numbers belong to its keys, and so do come again.
+        """
+        names = [name for name in self._unmentioned_features() if name not in self._joined]
+        if not names:
+            return {}
+        partitions = {name.casefold() for reader in self._source.readers for name in reader.partitions}
+        contents = find_left_out(partial(IndexedDataset.head, self._source), names, partitions)
+        # With nothing else to learn from, they must be meant.
+        return contents if len(contents) < len(self.features) else {}
+
+    # Tables.
+
+    def _table(self, name: str) -> str | None:
+        """Return a feature's table, unless that is simply named after it."""
+        shared = self._shared_tables.get(name)
+        if shared:
+            return column_section(self._job, shared).table or shared
+        return column_section(self._job, name).table or self._format_tables.get(name)
+
+    def _tables_of(self, names: Sequence[str]) -> dict[str, str]:
+        """Return the tables of these columns, and of those that are folded."""
+        return {name: self._table(name) or name for name in (*names, *self._job.fold)}
+
     def _new_tables(self) -> dict[str, str]:
         """Return the tables that only --sequence names, by their columns."""
-        known = {*self.everything, *self._tables.values(), *(column.table for column in self._job.columns.values())}
+        known = {*self.all_columns, *self._format_tables.values()}
+        known |= {section.table for section in self._job.columns.values() if section.table}
         return {name: table for name, table in self._shared_tables.items() if table not in known}
 
+    # Checks.
+
+    def _check_names(self) -> None:
+        """Refuse a column that the flags give two uses, or that the data doesn't have."""
+        job = self._job
+        targets = {"--label": self.labels, "--weight": _if_any(self.weight)}
+        exclusive = {**targets, **{f"--{role}": names for role, names in self._flagged.items()}}
+        _check_each_once({**exclusive, "--ignore": job.ignore})
+        _check_each_once({**targets, "--features": job.features or ()})
+
+        others = {"--features": job.features or (), "--group": _if_any(job.group), "--fold": job.fold}
+        for option, names in {**exclusive, **others}.items():
+            self._require(names, f"which {option} names")
+        # It is enough that some file has these.
+        for option, names in {"--ignore": job.ignore, "[columns]": tuple(job.columns)}.items():
+            self._require([name for name in names if not self._source.has(name)], f"which {option} names")
+
+    def _check_features(self) -> None:
+        source = self._source
+        if not self.features:
+            raise InputError(f"{source.name} has no column left to learn from. {self._why_no_features()}")
+        self._require(self.features, f"which {source.readers[0].name} has")
+        self._require(self.labels, "which is the label")
+        self._check_shared_tables()
+
+    def _why_no_features(self) -> str:
+        if self.left_out:
+            return f"To learn from {next(iter(self.left_out))}, though it has a label's name, name it in --features."
+        if self._job.features is None and any(name.startswith(UNNAMED) for name in self.all_columns):
+            return "Columns without a name are left out: name them all with --columns."
+        return "Check --features and --ignore."
+
     def _check_shared_tables(self) -> None:
-        """A sequence may have a table of its own, but one that is nearly a column's is a slip."""
+        """Refuse a sequence's new table whose name is nearly a column's, since that is a slip."""
         others = [name for name in self.features if name not in self._flagged["sequence"]]
         for name, table in self._new_tables().items():
             near = difflib.get_close_matches(table, others, n=1, cutoff=0.6)
@@ -180,182 +369,25 @@ class Roles:
                     f'{name}:{near[0]}. For a new table of that name, set table = "{table}" under [columns.{name}].'
                 )
 
-    def _joined_columns(self) -> list[str]:
-        joined: list[str] = []
-        for side in self._sides:
-            if side.key not in joined:
-                self._source.require([side.key], "which --join names")
-            for name in side.columns:
-                wanted = name not in self.ignored and (self._job.features is None or name in self._job.features)
-                if not (self._source.has(name) or name in joined):
-                    joined.append(name)
-                elif wanted and not name.startswith(UNNAMED):
-                    raise InputError(
-                        f'{side.source.name} has a column "{name}", and so has the data. Rename one, or name it in '
-                        "--ignore."
-                    )
-        return joined
-
     def _require(self, names: Sequence[str], why: str) -> None:
+        """Refuse a name that is neither a joined column nor in every file of the data."""
         for name in names:
-            if self._joined and name not in self._joined and not self._source.has(name):
+            if self._joined and not self._is_column(name):
                 where = f"{self._source.name} and its --join files have"
-                raise InputError(f'{where} no column "{name}", {why}. {choices(name, self.everything)}')
+                raise InputError(f'{where} no column "{name}", {why}. {choices(name, self.all_columns)}')
         self._source.require([name for name in names if name not in self._joined], why)
 
-    def _find_label(self, needed: bool) -> list[str]:
-        source = self._source
-        named = [name for name in source.columns if plain_name(name) == "label"]
-        named = named or [name for name in source.columns if plain_name(name) in LABEL_NAMES]
-        if needed and source.readers[0].is_nameless:
-            raise InputError(f"{source.name} has no header. Name its columns with --columns, and one with --label.")
-        if needed and not named and len(source.columns) == 1:
-            raise InputError(
-                f"{source.name} reads as one column, so it has no --label to predict. Separate its cells with commas "
-                f"or tabs, or if it is libsvm or the like, pass --format. {choices('', source.columns)}"
-            )
-        if needed and len(named) != 1:
-            raise InputError(
-                f"Say which column of {source.name} to predict with --label, and if it has no header, name its columns "
-                f"with --columns. {choices('', source.columns)}"
-            )
-        return named if len(named) == 1 else []
 
-    def _check_names(self) -> None:
-        job, targets = self._job, {"--label": self.labels, "--weight": self.targets[len(self.labels) :]}
-        exclusive = {**targets, **{f"--{role}": names for role, names in self._flagged.items()}}
-        _each_once({**exclusive, "--ignore": job.ignore})
-        _each_once({**targets, "--features": job.features or ()})
-        others = {"--features": job.features or (), "--group": list(filter(None, [job.group])), "--fold": job.fold}
-        for option, names in {**exclusive, **others}.items():
-            self._require(names, f"which {option} names")
-        for option, names in {"--ignore": job.ignore, "[columns]": tuple(job.columns)}.items():
-            self._require([name for name in names if not self._source.has(name)], f"which {option} names")
-        for name in job.labels.keys() - self.labels:
-            raise InputError(f"[labels.{name}] is not among the labels. {choices(name, self.labels)}")
-        for name, label in job.labels.items():
-            if label.only_if is not None and label.only_if not in self.labels[: self.labels.index(name)]:
-                raise InputError(f'[labels.{name}] only_if is "{label.only_if}", which must come before it in --label.')
-        for name in self.labels:
-            if self._positive(name) is not None and self.declared_task(name) == "regression":
-                raise InputError(f'--positive makes the label "{name}" binary, so its --task can\'t be regression.')
-
-    @property
-    def columns(self) -> list[str]:
-        """All that are used, joined ones included."""
-        return list(dict.fromkeys([*self.features, *self.targets, *filter(None, [self._job.group])]))
-
-    def brought_by(self, side: SideFile) -> list[str]:
-        used = {*self.columns, *(each.key for each in self._sides)}
-        return [name for name in side.columns if name in used and name in self._joined]
-
-    @property
-    def undecided(self) -> list[str]:
-        """The features whose role comes from the data."""
-        return [name for name in self.features if name not in self.given]
-
-    def _column(self, name: str) -> ColumnSettings:
-        return self._job.columns.get(name, ColumnSettings())
-
-    def _label(self, name: str) -> LabelSettings:
-        return self._job.labels.get(name, LabelSettings())
-
-    def _positive(self, label: str) -> str | None:
-        given = self._job.positive or self._label(label).positive
-        return None if given is None else word(given)
-
-    def declared_task(self, label: str) -> Task | None:
-        return self._job.task or self._label(label).task
-
-    def _table(self, name: str) -> str | None:
-        """Return a feature's table, unless that is simply named after it."""
-        if shared := self._shared_tables.get(name):
-            return self._column(shared).table or shared
-        return self._column(name).table or self._tables.get(name)
-
-    def declared_forms(self) -> list[Form]:
-        tables = self._tables_of(self.features)
-        return [declared_form(self._job, name, self.given.get(name), tables) for name in self.features]
-
-    def key_rules(self, key: str) -> CellRules:
-        """Return the rules by which a join's keys are compared."""
-        rules = declared_form(self._job, key, "categorical", self._tables_of([key])).rules
-        return rules.model_copy(update={"pad": None})
-
-    def _tables_of(self, names: Sequence[str]) -> dict[str, str]:
-        """Return the tables of these columns, and of those that are folded."""
-        return {name: self._table(name) or name for name in (*names, *self._job.fold)}
-
-    def _label_rules(self) -> CellRules:
-        """A number in --missing, such as -1, is a value like any other in a label."""
-        words = missing_words(self._job)
-        return CellRules(missing_numbers=(*MISSING, *(each for each in words if each not in numbers_among(words))))
-
-    def target_questions(self) -> dict[str, ColumnStats]:
-        """Return what a survey is to find out about the labels and the weight."""
-        facts = {
-            name: ColumnStats("label" if self._positive(name) is None else "words", rules=self._label_rules())
-            for name in self.labels
-        }
-        return facts | ({self.weight: ColumnStats("numbers")} if self.weight else {})
-
-    def schema(self, features: Sequence[Feature], facts: Mapping[str, ColumnStats], joins: Sequence[Join]) -> Schema:
-        labels = [
-            Label(
-                name=name,
-                task=self.declared_task(name) or facts[name].task,
-                only_if=self._label(name).only_if,
-                positive=self._positive(name),
-                rules=self._label_rules(),
-            )
-            for name in self.labels
-        ]
-        return Schema(
-            features=tuple(features),
-            labels=tuple(labels),
-            weight=self.weight,
-            group=self._job.group,
-            joins=tuple(joins),
-            decimal=self._job.decimal,
-            is_new=True,
-        )
-
-    def check_use_of_flags(self, schema: Schema, unsettled: Sequence[str]) -> None:
-        """Refuse a --fold or a --pad that no column would follow. An `unsettled` one may yet do so."""
-        roles = {feature.name: feature.role for feature in schema.features}
-        keys = [join.key for join in schema.joins]
-        for name in self._job.fold:
-            if roles.get(name, "numeric") == "numeric" and name not in keys:
-                use = "read as numbers" if name in roles else "no feature"
-                raise InputError(f'--fold names "{name}", which is {use}. Only ids can be folded.')
-        has_lists = unsettled or {"multi", "sequence"} & set(roles.values())
-        if (self._job.pad or NO_PADDING).lower() != NO_PADDING and not has_lists:
-            raise InputError("--pad is given, but no column holds lists of ids. Name one in --multi or --sequence.")
-
-    def settle(self, schema: Schema) -> Job:
-        """The job with the flags and the data's verdicts folded into its columns and labels."""
-        job, columns = self._job, {}
-        for feature in schema.features:
-            found = feature.model_dump(include={"role", "transform", "length"})
-            found["table"] = self._table(feature.name)
-            found["separator"] = None if feature.separator == SEPARATOR else feature.separator
-            columns[feature.name] = self._column(feature.name).model_copy(update=found)
-        labels = {
-            label.name: self._label(label.name).model_copy(update=label.model_dump(include={"task", "positive"}))
-            for label in schema.labels
-        }
-        folded_in = dict.fromkeys((*self._flagged, "ignore"), ()) | dict.fromkeys(("task", "positive", "separator"))
-        chosen = {"label": tuple(labels), "labels": labels, "features": tuple(columns), "columns": columns}
-        read = {"weight": self.weight, "join": tuple(side.absolute for side in self._sides)}
-        read["on_bad_rows"] = "skip" if job.on_bad_rows == "skip" else None
-        return job.model_copy(update={**folded_in, **chosen, **read})
+def _if_any(name: str | None) -> list[str]:
+    return [name] if name else []
 
 
-def _each_once(lists: Mapping[str, Sequence[str]]) -> None:
-    owners: dict[str, str] = {}
+def _check_each_once(lists: Mapping[str, Sequence[str]]) -> None:
+    """Refuse a column that is named twice in these flags."""
+    options: dict[str, str] = {}
     for option, names in lists.items():
         for name in names:
-            if name in owners:
-                where = f"twice in {option}" if owners[name] == option else f"in both {owners[name]} and {option}"
+            if name in options:
+                where = f"twice in {option}" if options[name] == option else f"in both {options[name]} and {option}"
                 raise InputError(f'The column "{name}" is {where}. Name it once.')
-            owners[name] = option
+            options[name] = option

@@ -2,29 +2,37 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from sparseloom.arrays import Floats
-from sparseloom.config.job import Job, flag
+from sparseloom.config.job import SCHEDULES, Job, flag
 from sparseloom.errors import InputError, choices
 from sparseloom.store.settings import check_float, check_int
 
-Plain = Mapping[str, Any]
+ScheduleDict: TypeAlias = Mapping[str, Any]
+"""A schedule as a job stores it, such as `{"name": "cosine", "warmup": 100}`."""
+_Place: TypeAlias = tuple[str, ...]
+"""Where a schedule is in a job: `("dense_schedule",)`, or `("columns", "user", "schedule")`."""
 
 _DECAYS: dict[str, Callable[[float, float], float]] = {
     "linear": lambda done, final: 1 - (1 - final) * done,
     "cosine": lambda done, final: final + (1 - final) * (1 + math.cos(math.pi * done)) / 2,
     "exponential": lambda done, final: math.pow(final, done),
 }
+"""The factor, given the share of the decay that is done and the factor at its end."""
 _USUAL_FINAL = {"linear": 0.0, "cosine": 0.0, "exponential": 0.01}
-_ENDLESS = ("constant", "inverse-sqrt")
-_KEYS = ("schedule", "dense_schedule")
+_NAMES = (*_DECAYS, "constant", "inverse-sqrt")
+_INVERSE_SQRT_WARMUP = 1000
+_MOST_STEPS = 2**53
 
 
 class Schedule(NamedTuple):
-    """A factor that rises evenly to 1 over `warmup` steps. A decay then takes it to `final` by step `steps`."""
+    """A factor that rises evenly to 1 over `warmup` steps. A decay then takes it to `final` by step `steps`.
+
+    `Schedule("linear", warmup=2, steps=6, final=0.0)` gives 0.5, 1, 1, 0.75, 0.5, 0.25, 0, 0, and so on.
+    """
 
     name: str = "constant"
     warmup: int = 0
@@ -32,101 +40,128 @@ class Schedule(NamedTuple):
     final: float | None = None
 
     @classmethod
-    def of(cls, plain: Plain, where: str, span: int | None) -> Self:
-        name = _name(plain)
-        if name not in (*_DECAYS, *_ENDLESS):
-            raise InputError(f'{where}: there is no schedule "{name}". {choices(name, [*_DECAYS, *_ENDLESS])}')
-        known = cls._fields if name in _DECAYS else cls._fields[:2]
-        if unknown := sorted(plain.keys() - known):
-            raise InputError(f'{where}: {name} has no setting "{unknown[0]}". {choices(unknown[0], known[1:])}')
-        warmup = check_int(f"{where}: warmup", plain.get("warmup", 1000 if name == "inverse-sqrt" else 0), 0, 2**53)
-        if name in _ENDLESS:
+    def of(cls, settings: ScheduleDict, option: str, last_step: int | None) -> Self:
+        """Return the schedule with these settings, or refuse them in the name of `option`.
+
+        A decay without `steps` ends at `last_step`.
+        """
+        name = name_of(settings)
+        if name not in _NAMES:
+            raise InputError(f'{option}: there is no schedule "{name}". {choices(name, _NAMES)}')
+        known = ("warmup", "steps", "final") if name in _DECAYS else ("warmup",)
+        unknown = sorted(settings.keys() - {"name", *known})
+        if unknown:
+            raise InputError(f'{option}: {name} has no setting "{unknown[0]}". {choices(unknown[0], known)}')
+
+        usual_warmup = _INVERSE_SQRT_WARMUP if name == "inverse-sqrt" else 0
+        warmup = check_int(f"{option}: warmup", settings.get("warmup", usual_warmup), 0, _MOST_STEPS)
+        if name not in _DECAYS:
             return cls(name, warmup)
-        if (steps := plain.get("steps", span)) is None:
-            raise InputError(f"{where}: {name} must know when to end. Give --epochs, or as in {name},steps=10000.")
-        final = check_float(f"{where}: final", plain.get("final", _USUAL_FINAL[name]), below=1000)
-        return cls(name, warmup, check_int(f"{where}: steps, counting the warmup,", steps, warmup + 1, 2**53), final)
+
+        steps = settings.get("steps", last_step)
+        if steps is None:
+            raise InputError(f"{option}: {name} must know when to end. Give --epochs, or as in {name},steps=10000.")
+        final = check_float(f"{option}: final", settings.get("final", _USUAL_FINAL[name]), below=1000)
+        steps = check_int(f"{option}: steps, counting the warmup,", steps, warmup + 1, _MOST_STEPS)
+        return cls(name, warmup, steps, final)
 
     def factor(self, step: int) -> float:
-        """Steps count from 0."""
+        """Return what the learning rate is multiplied by in a step, counting from 0."""
         if step < self.warmup:
             return (step + 1) / self.warmup
+        if self.name == "inverse-sqrt":
+            return math.sqrt(max(self.warmup, 1) / (step + 1))
         if self.steps is None or self.final is None:
-            return math.sqrt(max(self.warmup, 1) / (step + 1)) if self.name == "inverse-sqrt" else 1.0
-        return _DECAYS[self.name](min((step - self.warmup) / (self.steps - self.warmup), 1), self.final)
+            return 1.0
+        done = min((step - self.warmup) / (self.steps - self.warmup), 1)
+        return _DECAYS[self.name](done, self.final)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in self._asdict().items() if value is not None}
 
 
 class LearningRates:
-    """The learning rates of one update's tables, from each one's base rate and settled schedule."""
+    """The learning rates of one update's tables, from each one's base rate and resolved schedule."""
 
-    def __init__(self, tables: Sequence[tuple[float, Plain | None]]) -> None:
-        self._tables = [(lr, Schedule(**(plain or {}))) for lr, plain in tables]
-        self._scheduled = any(plain for _, plain in tables)
+    def __init__(self, tables: Sequence[tuple[float, ScheduleDict | None]]) -> None:
+        self._tables = [(lr, Schedule(**(settings or {}))) for lr, settings in tables]
+        self._is_scheduled = any(settings for _, settings in tables)
 
     def at(self, step: int) -> Floats | None:
-        if not self._scheduled:
+        """Return each table's rate in a step. None means that they all keep their optimizers' own."""
+        if not self._is_scheduled:
             return None
         return np.array([lr * schedule.factor(step) for lr, schedule in self._tables], np.float32)
 
 
-def need_span(job: Job) -> bool:
-    """Whether some schedule leaves its last step to the size of the data."""
-    return any(_name(plain) in _DECAYS and "steps" not in plain for plain in _given(job).values())
+def name_of(settings: ScheduleDict) -> str:
+    """Return a schedule's name in its one stored spelling."""
+    return str(settings.get("name", "constant")).lower().replace("_", "-")
 
 
-def resolve(job: Job, span: int | None, previous: Job | None) -> Job:
-    """The job with its schedules checked and filled in. A decay ends where it did before, or else at step `span`."""
-    before, settled = _given(previous) if previous else {}, {}
-    for path, plain in _given(job).items():
-        schedule = Schedule.of(plain, flag(*path), before.get(path, {}).get("steps", span))
-        settled[path] = {key: value for key, value in schedule._asdict().items() if value is not None}
-    return _with_schedules(job, settled)
+def need_last_step(job: Job) -> bool:
+    """Return whether some schedule leaves its end to the size of the data."""
+    return any(name_of(settings) in _DECAYS and "steps" not in settings for settings in _schedules_of(job).values())
 
 
-def stretched(job: Job, old_span: int | None, span: int | None) -> Job:
+def resolve(job: Job, *, last_step: int | None, previous: Job | None) -> Job:
+    """Return the job with its schedules checked and filled in.
+
+    A decay without `steps` ends where it did in the `previous` job, or else at `last_step`.
+    """
+    earlier = _schedules_of(previous) if previous else {}
+    resolved = {}
+    for place, settings in _schedules_of(job).items():
+        end = earlier.get(place, {}).get("steps", last_step)
+        resolved[place] = Schedule.of(settings, flag(*place), end).to_dict()
+    return _with_schedules(job, resolved)
+
+
+def stretched(job: Job, old_last_step: int | None, last_step: int | None) -> Job:
     """Return the job of a run that has been made longer.
 
     A decay that was to die out with the run does so at its new end. One with a `final` of the user's own trains on at
     that rate.
     """
-    if old_span is None or span is None or span <= old_span:
+    if old_last_step is None or last_step is None or last_step <= old_last_step:
         return job
-    schedules = _given(job)
-    for path, plain in schedules.items():
-        if plain.get("steps") == old_span and plain["final"] == _USUAL_FINAL[plain["name"]]:
-            schedules[path] = {**plain, "steps": span}
+    schedules = _schedules_of(job)
+    for place, settings in schedules.items():
+        if settings.get("steps") == old_last_step and settings["final"] == _USUAL_FINAL[settings["name"]]:
+            schedules[place] = {**settings, "steps": last_step}
     return _with_schedules(job, schedules)
 
 
 def spent(job: Job, step: int) -> list[str]:
-    """Return the job's schedules, by key, that have fallen to 0 for good by this step."""
-    schedules = {key: getattr(job, key) or {} for key in _KEYS}
-    return [key for key, plain in schedules.items() if plain.get("final") == 0 and step >= plain["steps"]]
+    """Return the fields of the job's schedules that have fallen to 0 for good by this step."""
+    schedules = {name: getattr(job, name) or {} for name in SCHEDULES}
+    return [name for name, settings in schedules.items() if settings.get("final") == 0 and step >= settings["steps"]]
 
 
 def check_not_spent(job: Job, step: int) -> None:
-    """Refuse to take on further rows at a learning rate of 0."""
-    if keys := spent(job, step):
-        option, plain = flag(keys[0]), getattr(job, keys[0])
-        raise InputError(
-            f"{option} has been at 0 since step {plain['steps']:,}, so further steps would learn nothing. Give it a "
-            f"later end or a floor, as in {option} {plain['name']},final=0.1, or pass --unset {option[2:]}."
-        )
+    """Refuse to take on further examples at a learning rate of 0."""
+    names = spent(job, step)
+    if not names:
+        return
+    option = flag(names[0])
+    settings = getattr(job, names[0])
+    raise InputError(
+        f"{option} has been at 0 since step {settings['steps']:,}, so further steps would learn nothing. Give it a "
+        f"later end or a floor, as in {option} {settings['name']},final=0.1, or pass --unset {option[2:]}."
+    )
 
 
-def _with_schedules(job: Job, schedules: Mapping[tuple[str, ...], Plain]) -> Job:
-    columns = {
+def _schedules_of(job: Job) -> dict[_Place, ScheduleDict]:
+    schedules: dict[_Place, ScheduleDict | None] = {(name,): getattr(job, name) for name in SCHEDULES}
+    for name, column in job.columns.items():
+        schedules["columns", name, "schedule"] = column.schedule
+    return {place: settings for place, settings in schedules.items() if settings is not None}
+
+
+def _with_schedules(job: Job, schedules: Mapping[_Place, ScheduleDict]) -> Job:
+    settings: dict[str, Any] = {name: schedules.get((name,)) for name in SCHEDULES}
+    settings["columns"] = {
         name: column.model_copy(update={"schedule": schedules.get(("columns", name, "schedule"))})
         for name, column in job.columns.items()
     }
-    return job.model_copy(update={"columns": columns, **{key: schedules.get((key,)) for key in _KEYS}})
-
-
-def _given(job: Job) -> dict[tuple[str, ...], Plain]:
-    found: dict[tuple[str, ...], Plain | None] = {(key,): getattr(job, key) for key in _KEYS}
-    found |= {("columns", name, "schedule"): column.schedule for name, column in job.columns.items()}
-    return {path: plain for path, plain in found.items() if plain is not None}
-
-
-def _name(plain: Plain) -> str:
-    return str(plain.get("name", "constant")).lower().replace("_", "-")
+    return job.model_copy(update=settings)

@@ -1,5 +1,7 @@
 """What a run remembers of its input, so as to refuse a resume on other data."""
 
+from collections.abc import Iterator
+
 import pyarrow as pa
 import xxhash
 
@@ -7,27 +9,41 @@ from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.data.formats.chunks import CHUNK_ROWS
 from sparseloom.data.formats.dataframe import FrameReader
 from sparseloom.data.source import Source
+from sparseloom.training.input_paths import is_temporary_copy
 from sparseloom.training.state import Identity
 
 
 def identify(source: Source | None, folder: CheckpointDirectory) -> Identity:
-    """Files by their bytes, but an engine's copy of a frame by its rows: Spark never writes the same bytes twice."""
+    """Return a name and a digest for each of a source's files, joined ones included.
+
+    Files go by their bytes. An engine's copy of a frame goes by its content, since Spark never writes the same bytes
+    twice.
+    """
     if source is None:
         return []
-    if not source.readers[0].name.startswith(str(folder.scratch)):
+    if not is_temporary_copy(source.readers[0].name, folder):
         return source.identity()
-    digest, waiting = xxhash.xxh3_128(), None
+
+    digest = xxhash.xxh3_128()
+    for table in _equal_parts(source):
+        digest.update(FrameReader(table).digest().encode())
+    joined = [file for side in source.joined for file in side.identity()]
+    return [{"name": "the table", "digest": digest.hexdigest()}, *joined]
+
+
+def _equal_parts(source: Source) -> Iterator[pa.Table]:
+    """Yield the source in tables of `CHUNK_ROWS`, wherever its files end. The last may be shorter, or empty."""
+    rest = None
     for chunk in source.chunks(source.columns):
         table = pa.table(chunk.batch)
-        if waiting is not None and waiting.schema != table.schema:  # Ray's blocks needn't agree on types.
-            digest.update(FrameReader(waiting).digest().encode())
-        elif waiting is not None:
-            table = pa.concat_tables([waiting, table])
+        if rest is not None:
+            if rest.schema == table.schema:
+                table = pa.concat_tables([rest, table])
+            else:  # Ray's blocks needn't agree on types.
+                yield rest
         while len(table) >= CHUNK_ROWS:
-            digest.update(FrameReader(table[:CHUNK_ROWS]).digest().encode())
+            yield table[:CHUNK_ROWS]
             table = table[CHUNK_ROWS:]
-        waiting = table
-    if waiting is not None:
-        digest.update(FrameReader(waiting).digest().encode())
-    joined = (each for side in source.joined for each in side.identity())
-    return [{"name": "the table", "digest": digest.hexdigest()}, *joined]
+        rest = table
+    if rest is not None:
+        yield rest

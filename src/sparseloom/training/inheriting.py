@@ -1,123 +1,118 @@
-"""The settings of a run that starts from an old one: the old job's, with the flags that were given laid over them."""
+"""The settings of a run that starts from an old one: the old job's, with the flags that were given laid over them.
 
-from collections.abc import Collection, Sequence
-from typing import Any
+Most settings follow the `Inherit` that their field declares. The model, the optimizers, the labels and the columns have
+rules of their own here.
+"""
 
-from sparseloom.config.job import ColumnReading, ColumnSettings, Job
-from sparseloom.config.roles import options_of
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from sparseloom.config.about import Inherit
+from sparseloom.config.job import OPTIMIZERS, RATES, SETTINGS, ColumnReading, ColumnSettings, Job
+from sparseloom.config.reading import reader_options
+from sparseloom.config.roles import named_roles
 from sparseloom.data.joins import SideFile
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.models.catalog import BUILT_IN
-from sparseloom.training.resume import named_roles
 from sparseloom.training.state import RunState
 
-Plain = dict[str, Any]
+_Settings: TypeAlias = dict[str, Any]
 
-_READING = ("format", "encoding", "column_names", "on_bad_rows", "decimal", "join", "missing", "pad")
-_LIFE_OF_ROWS = ("dtype", "admit_after", "max_rows")
-_BY_DAY = ("decay", "average", "min_show", "max_idle_days", "evict_both", "keep", "require_success")
-_RATE_OF = {"optimizer": "lr", "dense_optimizer": "dense_lr", "wide_optimizer": None}
-_OF_THE_LOSS = ("l2", "init_std", "batch_size", "slice_size", "negative_rate", "no_shuffle")
-_UNLESS_DEFAULTED = ("legacy_encoding", "escape", "allow_unmatched")
-_ABOUT_COLUMNS = ("counts", "fold")
+_OF_A_COLUMNS_TABLE = ("dim", "dtype", "admit_after", "max_rows")
+"""What a column inherits whatever its new role."""
 
 
-def job_for(command: Job, unset: Collection[str], old: RunState) -> Job:
+def job_for(flags: Job, unset: Collection[str], old: RunState) -> Job:
     """Return the command's job, with the old run's value for each setting that is about no column in particular."""
     stored = old.job.to_dict()
-    inherited = {key: stored[key] for key in (*_READING, *_LIFE_OF_ROWS) if key in stored}
-    inherited |= {key: old.given[key] for key in _UNLESS_DEFAULTED if key in old.given}
+    inherited = _with_rule(Inherit.ALWAYS, stored) | _with_rule(Inherit.IF_GIVEN, old.given)
     if old.guesses.legacy_encoding:
         inherited["legacy_encoding"] = old.job.legacy_encoding
-    if command.days and old.job.days:
-        inherited |= {key: stored[key] for key in _BY_DAY if key in stored}
-    inherited |= _sizes(command, old.job)
-    if inherited.get("model", command.model) == old.job.model:
-        inherited |= _training(command, old)
-    return _under(command, unset, inherited)
+    if flags.days and old.job.days:
+        inherited |= _with_rule(Inherit.IF_DAILY, stored)
+
+    inherited |= _model_and_sizes(flags, old.job)
+    if inherited.get("model", flags.model) == old.job.model:
+        inherited |= _with_rule(Inherit.IF_GIVEN_AND_SAME_MODEL, old.given)
+        inherited |= _optimizers(flags, old)
+    return _filled_in(flags, unset, inherited)
 
 
-def flags_for(job: Job, old: RunState | None) -> Plain:
+def flags_for(job: Job, old: RunState) -> _Settings:
     """Return the old run's flags that hold in this job, so that they aren't taken for defaults and chosen anew."""
-    if old is None:
-        return {}
-    given = job.given()
-    told = {*old.given, *(key for key, rate in _RATE_OF.items() if rate in old.given)}
-    return {key: given[key] for key in (*_UNLESS_DEFAULTED, *_OF_THE_LOSS, *_RATE_OF) if key in told and key in given}
+    settings = job.given()
+    candidates = _with_rule(Inherit.IF_GIVEN, settings) | _with_rule(Inherit.IF_GIVEN_AND_SAME_MODEL, settings)
+    candidates |= {name: settings[name] for name in OPTIMIZERS if name in settings}
+    return {name: value for name, value in candidates.items() if name in old.given or RATES.get(name) in old.given}
 
 
 def with_columns(job: Job, unset: Collection[str], old: RunState, data: Any) -> Job:
     """Return the job with the old run's label, roles and choice of features, as far as the data has those columns."""
-    present = _columns_of(job, old, data)
-    job = _under(job, unset, _targets(job, old, present))
+    present = _columns_of(data, job, old)
+    job = _filled_in(job, unset, _targets(job, old, present))
     targets = {*job.label, *job.labels, job.weight}
 
     features = [name for name in old.job.columns if name in present and name not in (*job.ignore, *targets)]
     if job.features is not None:
         features = [name for name in features if name in job.features]
-    inherited: Plain = {key: [name for name in getattr(old.job, key) if name in features] for key in _ABOUT_COLUMNS}
-    settings = _under(job, unset, inherited).given()
+
+    old_lists = _with_rule(Inherit.FOR_SHARED_COLUMNS, dict(old.job))
+    shared_lists = {key: [name for name in names if name in features] for key, names in old_lists.items()}
+    settings = _filled_in(job, unset, shared_lists).given()
     settings["columns"] = settings.get("columns", {}) | {name: _column(job, old, name) for name in features}
 
     if _keeps_choice_of_features(job, unset, old):
         wanted = {*old.job.columns, *targets, *named_roles(settings)}
         # A run from before `known_columns` was stored may have left out any column.
-        left_out = [name for name in old.known_columns or present if name in present and name not in wanted]
+        old_columns = old.known_columns or present
+        left_out = [name for name in old_columns if name in present and name not in wanted]
         settings["ignore"] = list(dict.fromkeys([*job.ignore, *left_out]))
     return Job.of(settings)
 
 
-def _under(job: Job, unset: Collection[str], inherited: Plain) -> Job:
+def _with_rule(rule: Inherit, settings: Mapping[str, Any]) -> _Settings:
+    """Return those of the settings that are inherited by this rule."""
+    return {name: settings[name] for name, about in SETTINGS.items() if about.inherit is rule and name in settings}
+
+
+def _filled_in(job: Job, unset: Collection[str], inherited: _Settings) -> Job:
     """Return the job with the inherited settings that it neither gives nor unsets."""
-    return Job.of({key: value for key, value in inherited.items() if key not in unset} | job.given())
+    wanted = {name: value for name, value in inherited.items() if name not in unset}
+    return Job.of(wanted | job.given())
 
 
-def _targets(job: Job, old: RunState, present: Collection[str]) -> Plain:
-    """Return the old run's labels, weight and group, unless the command has other uses for those columns."""
-    inherited: Plain = {"group": old.job.group}
-    if old.job.weight not in (*job.ignore, *job.label, *(job.features or ()), *named_roles(job.given())):
-        inherited["weight"] = old.job.weight
-
-    labels = job.label or tuple(job.labels) or old.job.label
-    if labels != old.job.label or not all(name in present for name in labels):
-        return inherited
-    inherited["label"] = labels
-    if job.task is None and job.positive is None:
-        inherited["labels"] = {name: label.model_dump(exclude_none=True) for name, label in old.job.labels.items()}
-        for label in inherited["labels"].values():
-            if label["task"] == "binary":  # The data shows this, and naming it would turn off the checks on the label.
-                del label["task"]
-    return inherited
-
-
-def _sizes(command: Job, old: Job) -> Plain:
+def _model_and_sizes(flags: Job, old: Job) -> _Settings:
     """Return the old model's kind and sizes, as far as they apply to the new one."""
-    is_same_kind = command.model == old.model if "model" in command.model_fields_set else old.model in BUILT_IN
-    if is_same_kind:
-        sizes = {"model": old.model, "dim": old.dim, "hidden": old.hidden}
-    else:
-        sizes = {"dim": old.dim if old.dim > 1 else None}
-    return {key: value for key, value in sizes.items() if value is not None}
+    # What a checkpoint names is never imported, so only a built-in model is taken over unasked.
+    names_a_model = "model" in flags.model_fields_set
+    is_same_kind = flags.model == old.model if names_a_model else old.model in BUILT_IN
+    if not is_same_kind:
+        return {"dim": old.dim} if old.dim > 1 else {}
+    settings: _Settings = {"model": old.model, "dim": old.dim}
+    if old.hidden is not None:
+        settings["hidden"] = old.hidden
+    return settings
 
 
-def _training(command: Job, old: RunState) -> Plain:
-    """Return the optimizers and what the old run was told of its loss. Defaults are chosen anew, for the new data."""
-    inherited = {key: old.given[key] for key in _OF_THE_LOSS if key in old.given}
-    for key, rate in _RATE_OF.items():
-        stored, given = getattr(old.job, key), getattr(command, key)
-        if stored is None or given is not None:
+def _optimizers(flags: Job, old: RunState) -> _Settings:
+    """Return each old optimizer's kind, and what it was told. Its defaults are chosen anew, for the new data."""
+    inherited = {}
+    for name in OPTIMIZERS:
+        stored = getattr(old.job, name)
+        if stored is None or getattr(flags, name) is not None:
             continue
-        kind = {name: stored[name] for name in ("name", "rowwise") if name in stored}
-        inherited[key] = old.given.get(key, {}) | kind
-        if rate in old.given:
-            inherited[key]["lr"] = stored["lr"]
+        kind = {key: stored[key] for key in ("name", "rowwise") if key in stored}
+        optimizer = old.given.get(name, {}) | kind
+        if RATES.get(name) in old.given:
+            optimizer["lr"] = stored["lr"]
+        inherited[name] = optimizer
     return inherited
 
 
-def _columns_of(job: Job, old: RunState, data: Any) -> Sequence[str]:
+def _columns_of(data: Any, job: Job, old: RunState) -> Sequence[str]:
     """Return the columns of the data and its joined files, spelled as the old run spells them."""
-    options = options_of(job)
+    options = reader_options(job)
     options = options._replace(known=[*options.known, *old.known_columns, *old.job.columns, *old.job.label])
     source = Source(data, options)
     source.discover()
@@ -130,6 +125,27 @@ def _columns_of(job: Job, old: RunState, data: Any) -> Sequence[str]:
     return [*source.columns, *(name for side in sides for name in side.columns)]
 
 
+def _targets(job: Job, old: RunState, present: Collection[str]) -> _Settings:
+    """Return the old run's labels, weight and group, unless the command has other uses for those columns."""
+    inherited: _Settings = {"group": old.job.group}
+    used_otherwise = {*job.ignore, *job.label, *(job.features or ()), *named_roles(job.given())}
+    if old.job.weight not in used_otherwise:
+        inherited["weight"] = old.job.weight
+
+    labels = job.label or tuple(job.labels) or old.job.label
+    if labels != old.job.label or not all(name in present for name in labels):
+        return inherited
+    inherited["label"] = labels
+
+    if job.task is None and job.positive is None:
+        sections = {name: label.model_dump(exclude_none=True) for name, label in old.job.labels.items()}
+        for section in sections.values():
+            if section["task"] == "binary":  # The data shows this, and naming it would turn off the label's checks.
+                del section["task"]
+        inherited["labels"] = sections
+    return inherited
+
+
 def _keeps_choice_of_features(job: Job, unset: Collection[str], old: RunState) -> bool:
     """Return whether the columns that the old run left out stay out. A new `--ignore` replaces the old one."""
     if job.features is not None or "features" in unset or "ignore" in unset:
@@ -137,14 +153,17 @@ def _keeps_choice_of_features(job: Job, unset: Collection[str], old: RunState) -
     return "ignore" not in job.model_fields_set or "features" in old.given
 
 
-def _column(job: Job, old: RunState, name: str) -> Plain:
-    """Return a column's old settings under its new ones. With another role, it is read afresh."""
+def _column(job: Job, old: RunState, name: str) -> _Settings:
+    """Return a column's old settings with its new ones laid over them. With another role, it is read afresh."""
     stored = old.job.columns[name]
-    kept = {"dim", *_LIFE_OF_ROWS}
-    is_blank_guess = name in old.guesses.unsettled and name in old.guesses.roles
-    if named_roles(job.given()).get(name, stored.role) == stored.role and not is_blank_guess:
+    keeps_role = named_roles(job.given()).get(name, stored.role) == stored.role
+    was_blank_guess = name in old.guesses.unsettled and name in old.guesses.roles
+
+    kept = set(_OF_A_COLUMNS_TABLE)
+    if keeps_role and not was_blank_guess:
         kept |= ColumnReading.model_fields.keys()
     if job.separator is not None:
         kept.discard("separator")
+
     section = job.columns.get(name, ColumnSettings())
     return stored.model_dump(include=kept, exclude_none=True) | section.model_dump(exclude_none=True)

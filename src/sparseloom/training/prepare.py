@@ -1,28 +1,29 @@
-"""From a job's data to what training needs of it: the rows by number, and the schema that encodes them."""
+"""From a new job's data to what training needs of it: the examples by number, and the schema that encodes them."""
 
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple, get_args
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from sparseloom import notices
 from sparseloom.config import defaults
 from sparseloom.config.features import FeatureSurvey
 from sparseloom.config.job import Job
-from sparseloom.config.roles import Roles, options_of
+from sparseloom.config.labels import declared_task
+from sparseloom.config.reading import reader_options
+from sparseloom.config.roles import ROLES, Roles
 from sparseloom.data import sampler
 from sparseloom.data.bad_rows import column_errors
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats.base import shared_legacy_encoding
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.join_checks import check_matches
-from sparseloom.data.joins import SideFile, source_columns
-from sparseloom.data.options import Role
+from sparseloom.data.joins import Join, SideFile, source_columns
 from sparseloom.data.profiling.column_checks import LateFractions, check_features
 from sparseloom.data.profiling.label_checks import check_label
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler
-from sparseloom.data.schema import Label, Schema
+from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.data.source import Source
 from sparseloom.data.spill import SpillFile
 from sparseloom.errors import InputError
@@ -31,10 +32,13 @@ from sparseloom.notices import printable
 from sparseloom.training.callbacks import Callbacks
 
 SANITY_ROWS = 1024
+_MOST_SURVEYS = 3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PreparedData:
+    """A run's data, ready to be trained on."""
+
     job: Job
     """With every column's role and every label's task settled."""
     schema: Schema
@@ -43,197 +47,255 @@ class PreparedData:
     window_rows: int
     surveyed_rows: int
     sanity_sample: list[Chunk]
-    """A few rows from all over."""
-    notes: list[str]
-    """The roles, to be shown before training."""
-    guessed: list[str]
+    """A few examples from all over."""
+    guessed: list[str] = field(default_factory=list)
     """The features whose role came from the data."""
-    unsettled: list[str]
+    unsettled: list[str] = field(default_factory=list)
     """The features that show nothing yet: they are blank, or one number throughout."""
 
 
-class Look(NamedTuple):
-    """What training and `peek` both make of some rows."""
+class Survey(NamedTuple):
+    """What training and `peek` both make of some examples."""
 
-    seen: IndexedDataset
-    """The rows, without any that are skipped."""
-    survey: Profiler
+    dataset: IndexedDataset
+    """The examples, without any that are skipped."""
+    profiler: Profiler
     schema: Schema
     unsettled: list[str]
 
 
+class _JoinedFile(NamedTuple):
+    source: Source
+    join: Join
+    content: Chunk
+    """All of it, with the key as the first column."""
+
+
 class DataPreparer:
-    def __init__(self, job: Job, data: Any, valid: Any, *, glance: bool = False) -> None:
-        """Writes nothing, so a wrong name shows first. A `glance` needs no label, and reads only the first rows."""
-        self._job, self._glance, options = job, glance, options_of(job)
+    """Opens a new run's data and gives its columns their roles. That writes nothing, so a wrong name shows first.
+
+    With `preview_only` it needs no label, and reads only the first examples.
+    """
+
+    def __init__(self, job: Job, data: Any, valid: Any, *, preview_only: bool = False) -> None:
+        self._preview_only = preview_only
+        options = reader_options(job)
         self.source = Source(data, options)
-        if not glance or len(IndexedDataset.head(self.source, [], defaults.HEAD_ROWS)) < defaults.HEAD_ROWS:
+        if not preview_only or len(IndexedDataset.head(self.source, [], defaults.HEAD_ROWS)) < defaults.HEAD_ROWS:
             self.source.discover()
-        sides = [SideFile(each, options) for each in job.join]
+        sides = [SideFile(join, options) for join in job.join]
         self.source.joined = [side.source for side in sides]
+
+        self._job = self._with_legacy_encoding(job)
+        self.roles = Roles(self._job, self.source, sides, needs_label=not preview_only)
+        self._joined_files = self._read_joined_files(sides)
+        self._joins = [file.join for file in self._joined_files]
+        self._columns = source_columns(self._joins, self.roles.used_columns)
+        self.valid = None if valid is None else self._open_valid(valid)
+
+    def _with_legacy_encoding(self, job: Job) -> Job:
+        """A file with few characters beyond ASCII is easily misjudged, so have all later ones read as these were."""
         readers = [reader for source in (self.source, *self.source.joined) for reader in source.readers]
-        if legacy_encoding := shared_legacy_encoding(readers):
-            # A file with few such characters is easily misjudged, so all later ones are read as these were.
-            job = self._job = job.model_copy(update={"legacy_encoding": legacy_encoding})
-            options = options_of(job)
-        self.roles = roles = Roles(job, self.source, sides, needs_label=not glance)
-        self._sides = [
-            (side.source, *side.read(names, roles.key_rules(side.key)))
-            for side in sides
-            if (names := roles.brought_by(side))
-        ]
-        self._joins = [join for _, join, _ in self._sides]
-        self._columns = source_columns(self._joins, roles.columns)
-        self.valid = None if valid is None else Source(valid, options._replace(known=self._columns))
-        if self.valid:
-            self.valid.require(source_columns(self._joins, roles.labels), "which the training data has")
-            self.valid.require(
-                source_columns(self._joins, roles.features), "which the training data has", blank_will_do=True
-            )
+        encoding = shared_legacy_encoding(readers)
+        return job.model_copy(update={"legacy_encoding": encoding}) if encoding else job
+
+    def _read_joined_files(self, sides: list[SideFile]) -> list[_JoinedFile]:
+        files = []
+        for side in sides:
+            names = self.roles.brought_by(side)
+            if names:
+                join, content = side.read(names, self.roles.key_rules(side.key))
+                files.append(_JoinedFile(side.source, join, content))
+        return files
+
+    def _open_valid(self, valid: Any) -> Source:
+        source = Source(valid, reader_options(self._job)._replace(known=self._columns))
+        why = "which the training data has"
+        source.require(source_columns(self._joins, self.roles.labels), why)
+        source.require(source_columns(self._joins, self.roles.features), why, blank_will_do=True)
+        return source
 
     @contextmanager
-    def survey(self, folder: Location, callbacks: Callbacks, streams: bool) -> Iterator[PreparedData]:
-        """Any temporary copy of the data is in `folder` until the block ends."""
-        job, source, roles = self._job, self.source, self.roles
-        window_rows = sampler.window_rows(len(roles.features))
-        with closing(SpillFile(folder, callbacks.on_rows_read, shared=job.distributed)) as spool:
-            shelf = (
-                None
-                if streams
-                else IndexedDataset.from_source(source, self._columns, spool, None if job.no_shuffle else window_rows)
-            )
-            seen, survey, schema, unsettled = self.look(None if job.no_shuffle else shelf)
-            if shelf is not None and job.on_bad_rows == "skip":
-                shelf = shelf.without_bad_rows(source, self._columns) if job.no_shuffle else seen
-            rows = len(seen)
-            probe = list(
-                seen.take(sampler.stratified_sample(rows, min(rows, SANITY_ROWS), job.seed, "probe"), schema.columns)
-            )
-            notes = self._describe(schema)
-            if job.no_shuffle and (shelf is None or len(shelf) > rows):
-                self._watch_the_rest(LateFractions(source, survey, roles.undecided), shelf)
-            del seen, survey
+    def prepare(self, folder: Location, callbacks: Callbacks, streams: bool) -> Iterator[PreparedData]:
+        """Yield the data, surveyed and checked. Any temporary copy of it is in `folder` until the block ends."""
+        with closing(SpillFile(folder, callbacks.on_rows_read, shared=self._job.distributed)) as spill:
+            prepared = self._index_and_survey(spill, streams)
             if not streams:
-                source.report()
+                self.source.report()
             try:
-                yield PreparedData(
-                    job=roles.settle(schema),
-                    schema=schema,
-                    dataset=shelf,
-                    window_rows=window_rows,
-                    surveyed_rows=rows,
-                    sanity_sample=probe,
-                    notes=notes,
-                    guessed=roles.undecided,
-                    unsettled=unsettled,
-                )
+                yield prepared
             finally:
-                for each in filter(None, (source, self.valid)):
-                    each.report()
+                self.source.report()
+                if self.valid is not None:
+                    self.valid.report()
 
-    def look(self, shelf: IndexedDataset | None) -> Look:
-        """Survey a shelf, or else the first rows; refuse what would be misread, and say what was guessed.
+    def _index_and_survey(self, spill: SpillFile, streams: bool) -> PreparedData:
+        job = self._job
+        window_rows = sampler.window_rows(len(self.roles.features))
+        if job.no_shuffle:
+            survey, dataset = self._survey_in_order(spill, streams)
+        else:
+            survey = self.survey(IndexedDataset.from_source(self.source, self._columns, spill, window_rows))
+            dataset = survey.dataset
 
-        Which rows are bad depends on the roles, and the roles depend on the rows, so this goes on until they agree.
-        """
-        job, source, roles = self._job, self.source, self.roles
-        skips = job.on_bad_rows == "skip"
-        seen = IndexedDataset.head(source, self._columns, defaults.HEAD_ROWS) if shelf is None else shelf
-        for last_round in (False, False, True):
-            if not len(seen):
-                raise source.no_rows_error()
-            survey = Profiler(seen, source.locate, self._joins)
-            found = FeatureSurvey(job, roles.declared_forms(), survey, roles.target_questions())
-            schema = survey.complete(roles.schema(found.features, survey.stats, self._joins))
-            source.check_chunk = schema.encode
-            if not skips or last_round:
-                break
-            sound = (
-                IndexedDataset.head(source, self._columns, defaults.HEAD_ROWS)
-                if shelf is None
-                else shelf.without_bad_rows(source, self._columns)
-            )
-            if sound.has_same_rows(seen):
-                break
-            seen = sound
-        if not skips:
-            self._check_sides(schema)
+        surveyed_rows = len(survey.dataset)
+        sample = sanity_sample(survey.dataset, surveyed_rows, survey.schema, job.seed)
+        if dataset is None or len(dataset) > surveyed_rows:
+            self._check_the_rest(LateFractions(self.source, survey.profiler, self.roles.undecided), dataset)
+        return PreparedData(
+            job=self.roles.settled_job(survey.schema),
+            schema=survey.schema,
+            dataset=dataset,
+            window_rows=window_rows,
+            surveyed_rows=surveyed_rows,
+            sanity_sample=sample,
+            guessed=self.roles.undecided,
+            unsettled=survey.unsettled,
+        )
+
+    def _survey_in_order(self, spill: SpillFile, streams: bool) -> tuple[Survey, IndexedDataset | None]:
+        """Return a survey of an unshuffled run's first examples, and all its examples unless it streams."""
+        if streams:
+            return self.survey(None), None
+        dataset = IndexedDataset.from_source(self.source, self._columns, spill, None)
+        survey = self.survey(None)
+        if self._job.on_bad_rows == "skip":
+            dataset = dataset.without_bad_rows(self.source, self._columns)
+        return survey, dataset
+
+    def survey(self, dataset: IndexedDataset | None) -> Survey:
+        """Survey a dataset, or else the first examples. Refuse what would be misread, and say what was guessed."""
+        job = self._job
+        surveyed, profiler, features, schema = self._profile_until_stable(dataset)
+
+        if job.on_bad_rows != "skip":
+            self._check_joined_cells(schema)
         if not job.allow_unmatched:
-            self._check_matches(survey)
-        survey.check(schema)
-        self._check_labels(schema, survey, is_whole=shelf is not None or len(seen) < defaults.HEAD_ROWS)
-        unsettled = [name for name in roles.features if not found.varies(name)]
-        roles.check_use_of_flags(schema, unsettled)
+            self._check_matches(profiler)
+        profiler.check(schema)
+        self._check_labels(schema, profiler, is_whole=dataset is not None or len(surveyed) < defaults.HEAD_ROWS)
+        unsettled = [name for name in self.roles.features if not features.varies(name)]
+        self.roles.check_use_of_flags(schema, unsettled)
 
-        roles.note_choices()
-        for form in found.forms:
+        self.roles.note_choices()
+        for form in features.forms:
             for text in form.notes:
                 notices.note(text)
         # A daily run settles a column on the day that it first varies.
-        guessed = [name for name in roles.undecided if not (job.days and name in unsettled)]
-        check_features(schema, survey, found.samples, guessed, job.seed)
-        return Look(seen, survey, survey.fit(schema, job.seed) if schema.labels else schema, unsettled)
+        guessed = [name for name in self.roles.undecided if not (job.days and name in unsettled)]
+        check_features(schema, profiler, features.samples, guessed, job.seed)
 
-    def _check_labels(self, schema: Schema, survey: Profiler, is_whole: bool) -> None:
-        """A declared task says that the label is meant as it is."""
-        rows = f"{'all' if is_whole else 'the first'} {survey.rows:,} rows of {self.source.name}"
+        if schema.labels:
+            schema = profiler.fit(schema, job.seed)
+        return Survey(surveyed, profiler, schema, unsettled)
+
+    def _profile_until_stable(
+        self, dataset: IndexedDataset | None
+    ) -> tuple[IndexedDataset, Profiler, FeatureSurvey, Schema]:
+        """Return the examples that were profiled, their profile, and the features and the schema that it gives.
+
+        Which examples are bad depends on the roles, and the roles depend on the examples. So if bad ones are skipped,
+        this goes on until the two agree.
+        """
+        source = self.source
+        surveyed = self._first_examples() if dataset is None else dataset
+        for surveys_left in reversed(range(_MOST_SURVEYS)):
+            if not len(surveyed):
+                raise source.no_rows_error()
+            profiler = Profiler(surveyed, source.locate, self._joins)
+            features = FeatureSurvey(self._job, self.roles.declared_forms(), profiler, self.roles.target_stats())
+            schema = profiler.complete(self.roles.schema(features.features, profiler.stats, self._joins))
+            source.check_chunk = schema.encode
+            if self._job.on_bad_rows != "skip" or not surveys_left:
+                break
+
+            # The source now passes over what this schema can't encode.
+            valid = self._first_examples() if dataset is None else dataset.without_bad_rows(source, self._columns)
+            if valid.has_same_rows(surveyed):
+                break
+            surveyed = valid
+        return surveyed, profiler, features, schema
+
+    def _first_examples(self) -> IndexedDataset:
+        return IndexedDataset.head(self.source, self._columns, defaults.HEAD_ROWS)
+
+    def _check_labels(self, schema: Schema, profiler: Profiler, is_whole: bool) -> None:
+        """Refuse a label that looks like a mistake. A declared task says that it is meant as it is."""
+        extent = f"{'all' if is_whole else 'the first'} {profiler.rows:,} rows of {self.source.name}"
+        training_sees_more = self._preview_only and not is_whole and not self._job.no_shuffle
         for label in schema.labels:
-            if self.roles.declared_task(label.name) is not None:
+            if declared_task(self._job, label.name) is not None:
                 continue
             try:
-                check_label(label, survey.stats[label.name], rows, is_daily=bool(self._job.days))
+                check_label(label, profiler.stats[label.name], extent, is_daily=bool(self._job.days))
             except InputError as error:
-                if is_whole or not self._glance or self._job.no_shuffle:
+                if not training_sees_more:
                     raise
                 notices.warn(f"{error} Training goes by all the rows.")
 
-    def _check_matches(self, survey: Profiler) -> None:
-        for source, join, everything in self._sides:
-            sample = survey.sample([join.key], SAMPLE_ROWS, self._job.seed)
-            check_matches(join, source.name, everything.batch[0], (chunk.batch[join.key] for chunk in sample))
+    def _check_matches(self, profiler: Profiler) -> None:
+        for source, join, content in self._joined_files:
+            sample = profiler.sample([join.key], SAMPLE_ROWS, self._job.seed)
+            check_matches(join, source.name, content.batch[0], (chunk.batch[join.key] for chunk in sample))
 
-    def _check_sides(self, schema: Schema) -> None:
-        """A bad cell in a joined file is reported at its own line, even if no row needs it until prediction."""
-        for source, join, everything in self._sides:
+    def _check_joined_cells(self, schema: Schema) -> None:
+        """Refuse a bad cell in a joined file at its own line, even if no example needs it until prediction."""
+        for source, join, content in self._joined_files:
             for feature in schema.features:
                 if feature.name in join.columns:
-                    with column_errors("column", feature.name, everything, source.locate) as array:
-                        feature.encode(array, schema.decimal)
+                    with column_errors("column", feature.name, content, source.locate) as cells:
+                        feature.encode(cells, schema.decimal)
 
-    def _watch_the_rest(self, late: LateFractions, shelf: IndexedDataset | None) -> None:
-        """Of an unshuffled run's rows: now if they are on a shelf, or else as they stream."""
-        if shelf is None:
+    def _check_the_rest(self, late: LateFractions, dataset: IndexedDataset | None) -> None:
+        """Check an unshuffled run's examples beyond those surveyed: now if they are indexed, or else as they stream."""
+        if dataset is None:
             self.source.on_chunk = late.check
         elif late.columns:
-            for chunk in shelf.scan(lambda: late.columns):
+            for chunk in dataset.scan(lambda: late.columns):
                 late.check(chunk)
                 if not late.columns:
                     break
 
-    @property
-    def formats(self) -> str:
-        counts = Counter(each.format for each in self.source.readers)
-        return "; ".join(name if counts.total() == 1 else f"{name} ({count:,})" for name, count in counts.items())
+    def columns_of_any_file(self) -> list[str]:
+        """Return every column of the data and its joined files, in each spelling that a file has."""
+        in_files = [name for reader in self.source.readers for name in reader.columns]
+        return list(dict.fromkeys([*self.roles.all_columns, *in_files]))
 
-    def _describe(self, schema: Schema) -> list[str]:
+    def describe_formats(self) -> str:
+        """Return the data's format, with the number of files in each if there are several."""
+        counts = Counter(reader.format for reader in self.source.readers)
+        if counts.total() == 1:
+            return next(iter(counts))
+        return "; ".join(f"{name} ({count:,})" for name, count in counts.items())
+
+    def describe(self, schema: Schema) -> list[tuple[str, str]]:
+        """Return the titled lines that show the format and the roles before training."""
         lines = {
-            "format": self.formats,
-            "label": ", ".join(map(describe_label, schema.labels)),
+            "format": self.describe_formats(),
+            "label": ", ".join(map(_describe_label, schema.labels)),
             "weight": schema.weight,
         }
-        for role in get_args(Role):
-            lines[role] = ", ".join(
-                each.name + (" (log)" if each.role == "weighted" and each.transform == "log" else "")
-                for each in schema.features
-                if each.role == role
-            )
-        used = {name.casefold() for name in self.roles.columns}
-        everywhere = [*self.roles.everything, *(name for each in self.source.readers for name in each.columns)]
-        unused = {name.casefold(): name for name in everywhere if name.casefold() not in used}
+        for role in ROLES:
+            lines[role] = ", ".join(_describe_feature(feature) for feature in schema.features if feature.role == role)
+
+        used = {name.casefold() for name in self.roles.used_columns}
+        unused = {name.casefold(): name for name in self.columns_of_any_file() if name.casefold() not in used}
         lines["ignored"] = ", ".join(unused.values())
-        return [f"{title:12}{printable(text)}" for title, text in lines.items() if text]
+        return [(title, printable(text)) for title, text in lines.items() if text]
 
 
-def describe_label(label: Label) -> str:
-    words = "" if label.positive is None else f': "{label.positive}" against "{label.negative or "any other"}"'
-    return f"{label.name} ({label.task}{words})"
+def sanity_sample(dataset: IndexedDataset, rows: int, schema: Schema, seed: int) -> list[Chunk]:
+    """Return a few examples from all over the dataset's first `rows`."""
+    numbers = sampler.stratified_sample(rows, min(rows, SANITY_ROWS), seed, "probe")
+    return list(dataset.take(numbers, schema.columns))
+
+
+def _describe_label(label: Label) -> str:
+    if label.positive is None:
+        return f"{label.name} ({label.task})"
+    return f'{label.name} ({label.task}: "{label.positive}" against "{label.negative or "any other"}")'
+
+
+def _describe_feature(feature: Feature) -> str:
+    has_log_weights = feature.role == "weighted" and feature.transform == "log"
+    return f"{feature.name} (log)" if has_log_weights else feature.name

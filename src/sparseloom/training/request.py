@@ -5,131 +5,158 @@ from typing import Any
 
 from sparseloom import notices
 from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.config import defaults
+from sparseloom.config.command import TrainCommand
 from sparseloom.config.job import Job
 from sparseloom.data import discovery
 from sparseloom.errors import InputError
-from sparseloom.fs import files
-from sparseloom.models.catalog import BUILT_IN, ModelFn
+from sparseloom.models.catalog import BUILT_IN
 from sparseloom.repro import environment
-from sparseloom.training import inheriting, resume
-from sparseloom.training.daily.calendar import as_texts, names_days
+from sparseloom.training import input_paths, resume
+from sparseloom.training.daily.calendar import names_days
 from sparseloom.training.state import RunState
 from sparseloom.training.warm_start import WarmStart
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Request:
-    command: Job
-    """The flags that were given."""
+    """A command with its gaps filled in. No data has been read yet."""
+
+    command: TrainCommand
     job: Job
+    """The settings in force. A resumed run's are resolved, and a new run's are still open."""
     data: Any
     valid: Any
     given: dict[str, Any]
-    """As `RunState.given`."""
-    paths: dict[str, list[str]]
-    """As `RunState.paths`."""
-    previous: RunState | None
+    """The flags that the run's commands have given, this one's included."""
+    previous: RunState | None = None
     """The run that is resumed."""
-    step: int
+    step: int = 0
     """The step that it has come to."""
-    warm: WarmStart | None
+    warm_start: WarmStart | None = None
     """The model that a new run starts from."""
 
+    @property
+    def paths(self) -> dict[str, list[str]]:
+        """The paths of `data` and `valid`, as `RunState.paths` stores them."""
+        folder = self.command.folder
+        paths = {"data": input_paths.paths_of(self.data, folder), "valid": input_paths.paths_of(self.valid, folder)}
+        return {name: paths[name] for name in paths if paths[name]}
 
-def request_of(command: Job, own: ModelFn | None, data: Any, valid: Any, folder: CheckpointDirectory) -> Request:
-    """Return what to train. `command` has the flags that were given, and `data` and `valid` are None if left out."""
-    command.check_unset()
-    if valid is not None and "valid" in command.unset:
+
+def request_of(command: TrainCommand) -> Request:
+    """Return what a command is to train, or refuse it."""
+    command.flags.check_unset()
+    if command.valid is not None and "valid" in command.flags.unset:
         raise InputError("--valid is both given and named in --unset. Leave one out.")
 
-    previous, step = _stored_run(folder)
-    warm = None
-    if previous is not None:
-        _check_is_same_run(previous, command, own, data, folder)
-        job = resume.resumed_job(previous, step, command, folder.path)
-        job = _with_remembered_keep(job, command, folder)
-        given = resume.flags_so_far(previous.given, command)
-        if data is None:
-            data = previous.paths.get("data")
-        if valid is None and previous.valid and "valid" not in command.unset:
-            valid = _stored_valid(previous, folder)
+    if command.folder.head().latest is None:
+        request = _new_run(command)
     else:
-        given = resume.flags_so_far({}, command)
-        job = Job.of({key: value for key, value in command.given().items() if key != "unset"})
-        if command.init_from is not None:
-            warm = WarmStart(command.init_from, command.unset)
-            job = warm.job_for(job)
-            given = inheriting.flags_for(job, warm.record) | given
-        defaults.refuse_unused(job, command)
+        request = _resumed_run(command, command.folder.manifest("latest"))
 
-    if data is None:
+    if request.data is None:
         raise InputError("Give the data to train on.")
-    if job.days is None and names_days(data):
+    if request.job.days is None and names_days(request.data):
         raise InputError("The data's path holds {day}. Say which days to train on, with --days FIRST..LAST.")
-    job.check()
-    stored_paths = {"data": _absolute_paths(data, folder), "valid": _absolute_paths(valid, folder)}
-    stored_paths = {key: each for key, each in stored_paths.items() if each}
-    return Request(command, job, data, valid, given, stored_paths, previous, step, warm)
+    request.job.check()
+    return request
 
 
-def _stored_run(folder: CheckpointDirectory) -> tuple[RunState | None, int]:
-    """Return the folder's run, if any, and the step that it has come to."""
-    if folder.head().latest is None:
-        return None, 0
-    manifest = folder.manifest("latest")
-    record = RunState.of(manifest, folder.path)
-    if changes := environment.changes(manifest.environment):
+def _new_run(command: TrainCommand) -> Request:
+    flags = command.flags
+    job = Job.of({name: value for name, value in flags.given().items() if name != "unset"})
+    given = resume.flags_so_far({}, flags)
+
+    warm_start = None
+    if flags.init_from is not None:
+        warm_start = WarmStart(flags.init_from, flags.unset)
+        job = warm_start.job_for(job)
+        given = warm_start.flags_for(job) | given
+
+    defaults.refuse_unused(job.model, flags)
+    return Request(command=command, job=job, data=command.data, valid=command.valid, given=given, warm_start=warm_start)
+
+
+def _resumed_run(command: TrainCommand, latest: Manifest) -> Request:
+    flags = command.flags
+    folder = command.folder
+    previous = RunState.of(latest, folder.path)
+    changes = environment.changes(latest.environment)
+    if changes:
         notices.note(f"Since this run was saved, {', '.join(changes)}. Its bits may differ from an unbroken run's.")
-    return record, manifest.step
+    _check_is_same_run(command, previous.job)
+
+    job = resume.apply_overrides(previous, latest.step, flags, folder.path)
+    job = _with_remembered_keep(job, flags, folder)
+
+    data = command.data
+    if data is None:
+        data = previous.paths.get("data")
+    valid = command.valid
+    if valid is None and previous.valid and "valid" not in flags.unset:
+        valid = _stored_valid(previous, folder)
+
+    return Request(
+        command=command,
+        job=job,
+        data=data,
+        valid=valid,
+        given=resume.flags_so_far(previous.given, flags),
+        previous=previous,
+        step=latest.step,
+    )
 
 
-def _with_remembered_keep(job: Job, command: Job, folder: CheckpointDirectory) -> Job:
+def _check_is_same_run(command: TrainCommand, stored: Job) -> None:
+    """Refuse a command that is meant for another kind of run than the folder holds."""
+    flags = command.flags
+    path = command.folder.path
+    was_daily = stored.days is not None
+    if was_daily:
+        has_daily_data = command.data is None or names_days(command.data)
+        is_daily = (flags.days is not None or has_daily_data) and "days" not in flags.unset
+    else:
+        is_daily = flags.days is not None
+    if is_daily != was_daily:
+        raise InputError(
+            f"{path} holds a run {'with' if was_daily else 'without'} --days. To go on from its model, give it as "
+            "--init-from, with a new --out."
+        )
+
+    if flags.init_from not in (None, stored.init_from):
+        began = f"from {stored.init_from}" if stored.init_from else "afresh"
+        raise InputError(
+            f"{path} holds a run that began {began}. To start from {flags.init_from}, choose another --out."
+        )
+
+    # What a checkpoint names is never imported.
+    if command.model_fn is None and stored.model not in BUILT_IN and "model" not in flags.model_fields_set:
+        raise InputError(
+            f"{path} was trained with the model {stored.model}. Give that function again, as model= or --model."
+        )
+
+
+def _with_remembered_keep(job: Job, flags: Job, folder: CheckpointDirectory) -> Job:
     """Return the job with the folder's last --keep, which may be newer than its latest checkpoint's."""
     remembered = folder.head().keep
-    if remembered is None or command.keep is not None or "keep" in command.unset:
+    if remembered is None or flags.keep is not None or "keep" in flags.unset:
         return job
     return job.model_copy(update={"keep": None if remembered == "default" else remembered})
 
 
-def _check_is_same_run(
-    previous: RunState, command: Job, own: ModelFn | None, data: Any, folder: CheckpointDirectory
-) -> None:
-    stored = previous.job
-    was_daily = stored.days is not None
-    is_daily = command.days is not None or (was_daily and (data is None or names_days(data)))
-    if is_daily != was_daily or (was_daily and "days" in command.unset):
-        raise InputError(
-            f"{folder.path} holds a run {'with' if was_daily else 'without'} --days. To go on from its model, give it "
-            "as --init-from, with a new --out."
-        )
-    if command.init_from not in (None, stored.init_from):
-        began = f"from {stored.init_from}" if stored.init_from else "afresh"
-        raise InputError(
-            f"{folder.path} holds a run that began {began}. To start from {command.init_from}, choose another --out."
-        )
-    # What a checkpoint names is never imported.
-    if own is None and stored.model not in BUILT_IN and "model" not in command.model_fields_set:
-        raise InputError(
-            f"{folder.path} was trained with the model {stored.model}. Give that function again, as model= or --model."
-        )
-
-
 def _stored_valid(previous: RunState, folder: CheckpointDirectory) -> list[str]:
-    stored = previous.paths.get("valid")
-    ways_on = "Give --valid again" + (", or go on without it by --unset valid." if previous.job.days else ".")
-    if not stored:
-        raise InputError(f"The run in {folder.path} was validated on a table in memory. {ways_on}")
+    """Return the paths of the run's validation data, or refuse to go on without it."""
+    advice = "Give --valid again."
+    if previous.job.days:
+        advice = "Give --valid again, or go on without it by --unset valid."
+
+    paths = previous.paths.get("valid")
+    if not paths:
+        raise InputError(f"The run in {folder.path} was validated on a table in memory. {advice}")
     try:
-        discovery.find(stored)
+        discovery.find(paths)
     except discovery.NoFilesError:
-        raise InputError(f"The run in {folder.path} was validated on {stored[0]}, which is gone. {ways_on}") from None
-    return stored
-
-
-def _absolute_paths(data: Any, folder: CheckpointDirectory) -> list[str]:
-    """Return the data's paths, or nothing for a table in memory or an engine's temporary copy of one."""
-    texts = as_texts(data)
-    if not all(texts) or any(text.startswith(str(folder.scratch)) for text in texts):
-        return []
-    return [text if "://" in text else str(files.locate(text).absolute()) for text in texts]
+        raise InputError(f"The run in {folder.path} was validated on {paths[0]}, which is gone. {advice}") from None
+    return paths

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from sparseloom.config import defaults
 from sparseloom.config.job import Job
-from sparseloom.config.roles import options_of
+from sparseloom.config.reading import reader_options
 from sparseloom.data import sampler
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.join_checks import check_matches
@@ -18,66 +18,72 @@ from sparseloom.data.source import Source
 from sparseloom.data.spill import SpillFile
 from sparseloom.errors import InputError
 from sparseloom.fs.files import Location
-from sparseloom.training import prepare
 from sparseloom.training.callbacks import Callbacks
-from sparseloom.training.prepare import PreparedData
+from sparseloom.training.prepare import PreparedData, sanity_sample
 
-_ROWS_MATCHED = 1 << 14
+_EXAMPLES_MATCHED = 1 << 14
 
 
 def open_data(job: Job, schema: Schema, data: Any) -> Source:
-    """Open data whose columns are spelled as the schema's."""
-    return Source(data, options_of(job)._replace(known=schema.columns))
+    """Open data so that its columns are spelled as the schema's."""
+    return Source(data, reader_options(job)._replace(known=schema.columns))
 
 
 @contextmanager
 def indexed(
     job: Job, schema: Schema, source: Source, folder: Location, callbacks: Callbacks
 ) -> Iterator[IndexedDataset]:
-    """Yield all of a source's rows, bad ones included. Any temporary copy is in `folder` until the block ends."""
+    """Yield all of a source's examples, bad ones included. Any temporary copy is in `folder` until the block ends."""
     schema.for_training(source)
     window_rows = None if job.no_shuffle else sampler.window_rows(len(schema.features))
-    with closing(SpillFile(folder, callbacks.on_rows_read, shared=job.distributed)) as spool:
-        yield IndexedDataset.from_source(source, schema.columns, spool, window_rows)
+    with closing(SpillFile(folder, callbacks.on_rows_read, shared=job.distributed)) as spill:
+        yield IndexedDataset.from_source(source, schema.columns, spill, window_rows)
 
 
-def valid_rows(job: Job, schema: Schema, source: Source, shelf: IndexedDataset) -> IndexedDataset:
-    """Return the shelf without the bad rows that the job skips. If none is left, the fault is not in a few rows."""
+def valid_rows(job: Job, schema: Schema, source: Source, dataset: IndexedDataset) -> IndexedDataset:
+    """Return the dataset without the bad examples that the job skips. If none is left, the fault is not in a few."""
     schema.for_training(source)
-    sound = shelf.without_bad_rows(source, schema.columns) if job.on_bad_rows == "skip" else shelf
-    if len(shelf) and not len(sound):
+    valid = dataset
+    if job.on_bad_rows == "skip":
+        valid = dataset.without_bad_rows(source, schema.columns)
+    if len(dataset) and not len(valid):
         raise source.no_rows_error()
     source.report()
-    return sound
+    return valid
 
 
 @contextmanager
 def reread(
     job: Job, schema: Schema, source: Source, folder: Location, callbacks: Callbacks, streams: bool
 ) -> Iterator[PreparedData]:
-    """Yield the rows of a run that is resumed. There is no survey, so nothing is guessed again."""
-
-    def surveyed(shelf: IndexedDataset | None, seen: IndexedDataset) -> PreparedData:
-        rows = min(len(seen), defaults.HEAD_ROWS) if job.no_shuffle else len(seen)
-        probe = seen.take(
-            sampler.stratified_sample(rows, min(rows, prepare.SANITY_ROWS), job.seed, "probe"), schema.columns
-        )
-        window_rows = sampler.window_rows(len(schema.features))
-        return PreparedData(job, schema, shelf, window_rows, rows, list(probe), notes=[], guessed=[], unsettled=[])
-
+    """Yield the data of a run that is resumed. There is no survey, so nothing is guessed again."""
     if streams:
         schema.for_training(source)
-        yield surveyed(None, IndexedDataset.head(source, schema.columns, defaults.HEAD_ROWS))
+        yield _as_prepared(job, schema, IndexedDataset.head(source, schema.columns, defaults.HEAD_ROWS), streams=True)
         source.report()
-        return
-    with indexed(job, schema, source, folder, callbacks) as everything:
-        shelf = valid_rows(job, schema, source, everything)
-        yield surveyed(shelf, shelf)
+    else:
+        with indexed(job, schema, source, folder, callbacks) as dataset:
+            yield _as_prepared(job, schema, valid_rows(job, schema, source, dataset), streams=False)
+
+
+def _as_prepared(job: Job, schema: Schema, dataset: IndexedDataset, streams: bool) -> PreparedData:
+    """Return what the run's first command prepared. For a stream, `dataset` has only the first examples."""
+    surveyed_rows = min(len(dataset), defaults.HEAD_ROWS) if job.no_shuffle else len(dataset)
+    return PreparedData(
+        job=job,
+        schema=schema,
+        dataset=None if streams else dataset,
+        window_rows=sampler.window_rows(len(schema.features)),
+        surveyed_rows=surveyed_rows,
+        sanity_sample=sanity_sample(dataset, surveyed_rows, schema, job.seed),
+    )
 
 
 def joined_files(job: Job) -> list[SideFile]:
+    """Open the files that a stored job joins."""
+    options = reader_options(job)
     try:
-        return [SideFile(join, options_of(job)) for join in job.join]
+        return [SideFile(join, options) for join in job.join]
     except InputError as error:
         raise InputError(f"{error} The run joins that file. If it has moved, give --join again.") from None
 
@@ -93,22 +99,27 @@ class Rejoined(NamedTuple):
 def rejoined(schema: Schema, job: Job) -> list[Rejoined]:
     """Read the schema's joined files again, since new keys arrive with new days."""
     sides = joined_files(job)
-    result = []
-    for old in schema.joins:
-        names = {name.casefold() for name in old.columns}
-        alike = [side for side in sides if side.key.casefold() == old.key.casefold()]
-        side = max(alike, key=lambda each: len(names & {name.casefold() for name in each.columns}))
-        join, everything = side.read(old.columns, old.rules)
-        result.append(Rejoined(Join(**{**dict(old), "table": join.table}), side.source.name, everything.batch[0]))
-    return result
+    files = []
+    for stored in schema.joins:
+        side = _file_of(stored, sides)
+        current, content = side.read(stored.columns, stored.rules)
+        join = Join(**{**dict(stored), "table": current.table})
+        files.append(Rejoined(join, file_name=side.source.name, file_keys=content.batch[0]))
+    return files
 
 
-def check_joins(files: Sequence[Rejoined], source: Source, shelf: IndexedDataset) -> None:
-    """Refuse a day whose rows match none of a joined file's, or miss them by a slip of spelling."""
+def _file_of(join: Join, sides: Sequence[SideFile]) -> SideFile:
+    """Return the file that has the join's key and most of its columns. Its path may have changed."""
+    wanted = {name.casefold() for name in join.columns}
+    with_key = [side for side in sides if side.key.casefold() == join.key.casefold()]
+    return max(with_key, key=lambda side: len(wanted & {name.casefold() for name in side.columns}))
+
+
+def check_joins(files: Sequence[Rejoined], source: Source, dataset: IndexedDataset) -> None:
+    """Refuse a day whose examples match none of a joined file's keys, or miss them by a slip of spelling."""
     joins = [file.join for file in files]
-    sample = sampler.stratified_sample(len(shelf), min(len(shelf), _ROWS_MATCHED), 0, "sample")
+    sample = sampler.stratified_sample(len(dataset), min(len(dataset), _EXAMPLES_MATCHED), 0, "sample")
     for join, file_name, file_keys in files:
-        chunks = (
-            apply_joins(joins, chunk, source.locate) for chunk in shelf.take(sample, source_columns(joins, [join.key]))
-        )
-        check_matches(join, file_name, file_keys, (chunk.batch[join.key] for chunk in chunks))
+        chunks = dataset.take(sample, source_columns(joins, [join.key]))
+        keys = (apply_joins(joins, chunk, source.locate).batch[join.key] for chunk in chunks)
+        check_matches(join, file_name, file_keys, keys)

@@ -1,48 +1,45 @@
-"""Setting a run up, new or resumed: read the data, settle the settings, and make its plan."""
+"""Setting a run up, new or resumed: read the data, resolve the settings, and make its plan."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
-from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.config import defaults, schedules
 from sparseloom.config.command import TrainCommand
 from sparseloom.config.job import Job
 from sparseloom.config.resolved import SamplingConfig, check_life_cycle
-from sparseloom.data.formats.dataframe import FrameReader
+from sparseloom.config.roles import named_roles
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import CheckpointError, InputError
-from sparseloom.fs import files
 from sparseloom.kernels import parallel
-from sparseloom.models.catalog import ModelFn
 from sparseloom.runtime import factory
 from sparseloom.store import checkpointing
 from sparseloom.store.spec import TableSpec, describe
 from sparseloom.store.store import backend_of
-from sparseloom.training import rereading
+from sparseloom.training import input_paths, rereading
 from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.daily import past_days, settling
-from sparseloom.training.daily.calendar import Calendar, PlannedDay
+from sparseloom.training.daily.calendar import Calendar, Period, PlannedDay
 from sparseloom.training.daily.days import DailyPlan
 from sparseloom.training.identity import identify
 from sparseloom.training.plan import EpochPlan, Plan, untrained, write_settings
 from sparseloom.training.prepare import DataPreparer, PreparedData
 from sparseloom.training.request import Request, request_of
-from sparseloom.training.resume import named_roles
 from sparseloom.training.segment import TrainingSegment, validation_on
 from sparseloom.training.state import Guesses, RunState
 
 
 @contextmanager
 def plan(command: TrainCommand, callbacks: Callbacks) -> Iterator[Plan]:
-    """Yield the plan for a command's flags. The folder's lock, and any copy of the data, last until the block ends."""
-    own, folder = command.model_fn, command.folder
+    """Yield the plan for a command. The folder's lock, and any copy of the data, last until the block ends."""
     with ExitStack() as stack:
         # A new run takes the lock later, so that a mistake in its command leaves no folder behind.
-        if folder.head().latest is not None:
-            stack.enter_context(folder.locked())
+        if command.folder.head().latest is not None:
+            stack.enter_context(command.folder.locked())
         stack.enter_context(closing(callbacks))
-        request = request_of(command.flags, own, command.data, command.valid, folder)
+
+        request = request_of(command)
         job = request.job
         if job.device == "cuda" and job.engine == "local":
             from sparseloom.runtime.devices import require_gpu
@@ -51,204 +48,285 @@ def plan(command: TrainCommand, callbacks: Callbacks) -> Iterator[Plan]:
         stack.enter_context(parallel.limit(job.threads))
         stack.enter_context(factory.in_use(job.model, job.device))
 
-        planner = _Planner(request, own, folder, callbacks, stack)
         if job.days:
-            yield planner.days()
-        elif request.previous:
-            yield planner.resumed_epochs(request.previous)
+            yield _DailyPlanner(request, callbacks, stack).plan()
         else:
-            yield planner.new_epochs()
+            yield _EpochPlanner(request, callbacks, stack).plan()
 
 
 class _Planner:
-    def __init__(
-        self, request: Request, own: ModelFn | None, folder: CheckpointDirectory, callbacks: Callbacks, stack: ExitStack
-    ) -> None:
+    """The steps that both kinds of run share. What must last while the run trains is entered on `stack`."""
+
+    def __init__(self, request: Request, callbacks: Callbacks, stack: ExitStack) -> None:
         self._request = request
-        self._own = own
-        self._folder = folder
+        self._folder = request.command.folder
+        self._model_fn = request.command.model_fn
         self._callbacks = callbacks
         self._stack = stack
-        self._summary: list[str] = []
-
-    def new_epochs(self) -> Plan:
-        intake = self._open_new(self._request.data, self._request.valid)
-        source, valid = intake.source, intake.valid
-        identities = {"data": identify(source, self._folder), "valid": identify(valid, self._folder)}
-        streams = _streams(self._request.job)
-        found = self._stack.enter_context(intake.survey(self._folder.path, self._callbacks, streams))
-
-        rows = None if found.dataset is None else len(found.dataset)
-        start = self._new_record(intake, found, found.job, rows).model_copy(update=identities)
-        if self._request.warm and found.dataset is not None:
-            inherited = [name for name in start.guesses.roles if name not in found.guessed]
-            settling.check_guesses(start, inherited, source, found.dataset)
-        return self._epoch_plan(start, source, valid, found)
-
-    def resumed_epochs(self, previous: RunState) -> Plan:
-        request, job, schema = self._request, self._request.job, previous.encoding
-        source = rereading.open_data(job, schema, request.data)
-        source.joined = [side.source for side in rereading.joined_files(job)]
-        valid = None if request.valid is None else rereading.open_data(job, schema, request.valid)
-        identities = {"data": identify(source, self._folder), "valid": identify(valid, self._folder)}
-        previous.check_input(identities["data"], identities["valid"], self._folder.path)
-
-        reading = rereading.reread(job, schema, source, self._folder.path, self._callbacks, _streams(job))
-        found = self._stack.enter_context(reading)
-        if found.dataset is not None:
-            old_span = defaults.span_of(previous.job, len(found.dataset))
-            span = defaults.span_of(job, len(found.dataset))
-            job = schedules.stretched(job, old_span, span)
-            is_longer = old_span is not None and (span is None or span > old_span)
-            if is_longer and not previous.position.stopped_early:
-                schedules.check_not_spent(job, request.step)
-        return self._epoch_plan(self._resumed_record(previous, job).model_copy(update=identities), source, valid, found)
-
-    def days(self) -> Plan:
-        request, previous = self._request, self._request.previous
-        calendar = Calendar(request.job, request.data)
-        surveyed = None
-        if previous:
-            days = calendar.ahead(previous.days, previous.today)
-            start = self._later_days(previous, calendar, days)
-        else:
-            days = calendar.ahead([], None)
-            first = next((day.period for day in days if not day.skipped), None)
-            if first is None:
-                raise InputError(
-                    f"Every day of {request.job.days} is missing or skipped, so there is nothing to train on."
-                )
-            start = self._first_day(first.fill(calendar.patterns))
-            surveyed = None if request.warm else first
-
-        job = start.job
-        joined = rereading.rejoined(start.encoding, job) if any(day.period != surveyed for day in days) else []
-        if joined and previous and previous.today is None:
-            start.encoding = start.encoding.model_copy(update={"joins": tuple(file.join for file in joined)})
-        schema = start.encoding
-        valid = None if request.valid is None else rereading.open_data(job, schema, request.valid)
-        validation = validation_on(valid, schema) if valid else None
-        start.valid = identify(valid, self._folder)
-        self._say("days", f"{days[0].period} to {days[-1].period}" if days else "none that is new")
-        self._say("eviction", _eviction(job))
-        upcoming = [day.period for day in days if not day.skipped]
-        repeats_labels = bool(request.warm and job.counts and request.warm.has_counted(start, calendar, upcoming))
-        specs = self._begin(start, request.paths, repeats_labels)
-        return DailyPlan(
-            start, self._own, specs, self._folder, self._callbacks, validation, calendar, days, valid, joined, surveyed
-        )
-
-    def _first_day(self, data: list[str]) -> RunState:
-        job = self._request.job
-        intake = self._open_new(data, None)
-        with intake.survey(self._folder.path, self._callbacks, streams=job.no_shuffle) as found:
-            once = {"epochs": 1, "decay": defaults.DECAY if job.decay is None else job.decay}
-            return self._new_record(intake, found, found.job.model_copy(update=once), None)
-
-    def _later_days(self, previous: RunState, calendar: Calendar, days: list[PlannedDay]) -> RunState:
-        job = self._request.job
-        previous.check_day_in_hand(job, bool(days) and days[0].skipped, self._folder)
-        if not days and not self._request.command.skip_days:
-            past_days.check_asks_for_more_than_skipped_days(previous, calendar, self._folder)
-        start = self._resumed_record(previous, job)
-        start.stamps = past_days.check(previous, job, calendar, self._folder, has_new_days=bool(days))
-        return start
+        self._summary: list[tuple[str, str]] = []
+        """The titled lines that are shown before training."""
 
     def _open_new(self, data: Any, valid: Any) -> DataPreparer:
         """Open a new run's data, and only then make and lock its folder."""
-        job, warm = self._request.job, self._request.warm
-        intake = DataPreparer(warm.with_columns(job, data) if warm else job, data, valid)
+        job = self._request.job
+        if self._request.warm_start:
+            job = self._request.warm_start.with_columns(job, data)
+        preparer = DataPreparer(job, data, valid)
+
         self._stack.enter_context(self._folder.locked())
         if self._folder.head().latest is not None:
             raise CheckpointError(f"Another run has just saved to {self._folder.path}. Choose another folder.")
-        return intake
+        return preparer
 
-    def _new_record(self, intake: DataPreparer, found: PreparedData, job: Job, rows: int | None) -> RunState:
-        request, warm = self._request, self._request.warm
-        self._summary += found.notes
-        schema = found.schema
-        guesses = Guesses(roles=found.guessed, unsettled=found.unsettled, rows=found.surveyed_rows)
-        if warm:
-            schema = warm.adopt(schema, request.given)
-            guesses = warm.guesses_with(guesses, schema, named_roles(request.given))
+    def _open_valid(self, job: Job, schema: Schema) -> Source | None:
+        valid = self._request.valid
+        return None if valid is None else rereading.open_data(job, schema, valid)
+
+    def _new_state(self, job: Job, preparer: DataPreparer, prepared: PreparedData, examples: int | None) -> RunState:
+        """Return a new run's state, in which the job is resolved. `examples` is None if the data's size isn't known."""
+        request = self._request
+        self._summary += preparer.describe(prepared.schema)
+
+        schema = prepared.schema
+        guesses = Guesses(roles=prepared.guessed, unsettled=prepared.unsettled, rows=prepared.surveyed_rows)
+        if request.warm_start:
+            schema = request.warm_start.adopt(schema, request.given)
+            guesses = request.warm_start.guesses_with(guesses, schema, named_roles(request.given))
         guesses.legacy_encoding = job.legacy_encoding is not None and "legacy_encoding" not in request.given
-        job = defaults.resolve(job, schema, found.surveyed_rows, rows, has_valid=intake.valid is not None)
-        columns = [*intake.roles.everything, *(name for each in intake.source.readers for name in each.columns)]
+
+        job = defaults.resolve(job, schema, prepared.surveyed_rows, examples, has_valid=preparer.valid is not None)
+        return self._state(job, schema, guesses, known_columns=preparer.columns_of_any_file())
+
+    def _resumed_state(self, job: Job, previous: RunState) -> RunState:
+        """Return the stored state with this command's settings. Its history is read again as training begins."""
+        return self._state(job, previous.encoding, previous.guesses, previous.known_columns)
+
+    def _state(self, job: Job, schema: Schema, guesses: Guesses, known_columns: list[str]) -> RunState:
         return RunState(
             job=job,
             encoding=schema,
             data=[],
             valid=[],
-            given=request.given,
-            paths=request.paths,
-            guesses=guesses,
-            known_columns=list(dict.fromkeys(columns)),
-        )
-
-    def _resumed_record(self, previous: RunState, job: Job) -> RunState:
-        """Return the stored record with this command's settings. Its history is read again as training begins."""
-        return RunState(
-            job=job,
-            encoding=previous.encoding,
-            data=[],
-            valid=[],
             given=self._request.given,
             paths=self._request.paths,
-            guesses=previous.guesses,
-            known_columns=previous.known_columns,
+            guesses=guesses,
+            known_columns=known_columns,
         )
 
-    def _epoch_plan(self, start: RunState, source: Source, valid: Source | None, found: PreparedData) -> Plan:
-        job, schema = start.job, start.encoding
-        stint = TrainingSegment.of_run(SamplingConfig.of(job), schema, source, found)
-        validation = validation_on(valid, schema) if valid else stint.held_out
-        held_out = f", {100 * job.holdout:.2g}% held out" if job.holdout else ""
-        self._say("rows", "streamed" if found.dataset is None else f"{len(found.dataset):,}{held_out}")
-        # Nothing can show that these rows, in whatever files or format, aren't among those that an old run counted.
-        specs = self._begin(start, {"data": self._files(source), "valid": self._files(valid)}, repeats_labels=True)
-        return EpochPlan(start, self._own, specs, self._folder, self._callbacks, validation, stint)
+    def _begin(self, start: RunState, paths: Mapping[str, list[str]], repeats_labels: bool) -> dict[str, TableSpec]:
+        """Check that the model can be made or resumed, then write the run's first files, and return its tables' specs.
 
-    def _begin(self, start: RunState, paths: dict[str, list[str]], repeats_labels: bool) -> dict[str, TableSpec]:
-        """Return the tables' settings. Whatever can't be made or resumed shows here, before anything is written."""
-        job, folder, previous, warm = start.job, self._folder, self._request.previous, self._request.warm
-        check_life_cycle(job, has_rows=bool(previous or warm))
-        fresh, start.constants = untrained(start, self._own)
-        specs = dict(backend_of(fresh).specs)
+        Args:
+            start: The run's state.
+            paths: The `data` and `valid` for settings.toml.
+            repeats_labels: Whether the run that this one starts from may have counted the same examples.
+        """
+        job = start.job
+        previous = self._request.previous
+        warm_start = self._request.warm_start
+        check_life_cycle(job, has_rows=bool(previous or warm_start))
+        fresh_store, start.constants = untrained(start, self._model_fn)
+        specs = dict(backend_of(fresh_store).specs)
         if previous:
-            previous.check_constants(start.constants, folder.path)
-            for name, saved in folder.read("latest", checkpointing.specs_of).items():
-                if not saved.same_rows(specs.get(name, saved)):
-                    raise InputError(
-                        f"In {folder.path}, {describe(name)} has {saved.differences(specs[name])}. Use --init-from."
-                    )
+            previous.check_constants(start.constants, self._folder.path)
+            self._check_saved_tables(specs)
 
         self._say("model", f"{job.model}, dim {job.dim}, batches of {job.batch_size}")
         if job.negative_rate:
             self._say("negatives", f"{100 * job.negative_rate:g}% kept; predictions stay calibrated")
-        if warm:
-            self._summary += warm.write(start, self._own, fresh, folder, repeats_labels)
-        command = self._request.command
-        if previous and (command.keep is not None or "keep" in command.unset):
-            folder.remember_keep(command.keep or "default")
-        write_settings(start, {key: each for key, each in paths.items() if each}, folder)
-        self._callbacks.on_message("\n".join(self._summary))
+        if warm_start:
+            self._summary += warm_start.write(start, self._model_fn, fresh_store, self._folder, repeats_labels)
+
+        flags = self._request.command.flags
+        if previous and (flags.keep is not None or "keep" in flags.unset):
+            self._folder.remember_keep(flags.keep or "default")
+        write_settings(start, {name: paths[name] for name in paths if paths[name]}, self._folder)
+        self._callbacks.on_message("\n".join(f"{title:12}{text}" for title, text in self._summary))
         return specs
 
+    def _check_saved_tables(self, specs: Mapping[str, TableSpec]) -> None:
+        """Refuse a saved table whose rows aren't laid out as the model now needs them."""
+        for name, saved in self._folder.read("latest", checkpointing.specs_of).items():
+            if name in specs and not saved.same_rows(specs[name]):
+                differences = saved.differences(specs[name])
+                raise InputError(f"In {self._folder.path}, {describe(name)} has {differences}. Use --init-from.")
+
     def _say(self, title: str, text: str) -> None:
-        self._summary.append(f"{title:12}{text}")
-
-    def _files(self, source: Source | None) -> list[str]:
-        if source is None or source.name.startswith(str(self._folder.scratch)):
-            return []
-        return [str(files.locate(each.name).absolute()) for each in source.readers if not isinstance(each, FrameReader)]
+        self._summary.append((title, text))
 
 
-def _streams(job: Job) -> bool:
-    """Return whether the run can read its rows as it trains, with no need to count them or to come back to one."""
-    return job.no_shuffle and job.epochs == 1 and not (job.holdout or job.distributed or schedules.need_span(job))
+class _EpochPlanner(_Planner):
+    """Sets up a run that goes over the same data, epoch after epoch."""
+
+    def plan(self) -> EpochPlan:
+        previous = self._request.previous
+        return self._plan_new() if previous is None else self._plan_resumed(previous)
+
+    def _plan_new(self) -> EpochPlan:
+        request = self._request
+        preparer = self._open_new(request.data, request.valid)
+        data_identity = identify(preparer.source, self._folder)
+        valid_identity = identify(preparer.valid, self._folder)
+
+        preparing = preparer.prepare(self._folder.path, self._callbacks, streams=_can_stream(request.job))
+        prepared = self._stack.enter_context(preparing)
+        examples = None if prepared.dataset is None else len(prepared.dataset)
+        start = self._new_state(prepared.job, preparer, prepared, examples)
+        start.data = data_identity
+        start.valid = valid_identity
+
+        if request.warm_start and prepared.dataset is not None:
+            inherited = [name for name in start.guesses.roles if name not in prepared.guessed]
+            settling.check_guesses(start, inherited, preparer.source, prepared.dataset)
+        return self._epoch_plan(start, preparer.source, preparer.valid, prepared)
+
+    def _plan_resumed(self, previous: RunState) -> EpochPlan:
+        job = self._request.job
+        schema = previous.encoding
+        source = rereading.open_data(job, schema, self._request.data)
+        source.joined = [side.source for side in rereading.joined_files(job)]
+        valid = self._open_valid(job, schema)
+        data_identity = identify(source, self._folder)
+        valid_identity = identify(valid, self._folder)
+        previous.check_input(data_identity, valid_identity, self._folder.path)
+
+        reading = rereading.reread(job, schema, source, self._folder.path, self._callbacks, streams=_can_stream(job))
+        prepared = self._stack.enter_context(reading)
+        if prepared.dataset is not None:
+            job = self._with_schedules_stretched(job, previous, len(prepared.dataset))
+        start = self._resumed_state(job, previous)
+        start.data = data_identity
+        start.valid = valid_identity
+        return self._epoch_plan(start, source, valid, prepared)
+
+    def _with_schedules_stretched(self, job: Job, previous: RunState, examples: int) -> Job:
+        """Fit the schedules to a run that has been made longer, or refuse further steps that would learn nothing."""
+        old_last_step = defaults.last_step(previous.job, examples)
+        last_step = defaults.last_step(job, examples)
+        job = schedules.stretched(job, old_last_step, last_step)
+        is_longer = old_last_step is not None and (last_step is None or last_step > old_last_step)
+        if is_longer and not previous.position.stopped_early:
+            schedules.check_not_spent(job, self._request.step)
+        return job
+
+    def _epoch_plan(self, start: RunState, source: Source, valid: Source | None, prepared: PreparedData) -> EpochPlan:
+        job = start.job
+        segment = TrainingSegment.of_run(SamplingConfig.of(job), start.encoding, source, prepared)
+        validation = validation_on(valid, start.encoding) if valid else segment.held_out
+
+        if prepared.dataset is None:
+            self._say("rows", "streamed")
+        else:
+            held_out = f", {100 * job.holdout:.2g}% held out" if job.holdout else ""
+            self._say("rows", f"{len(prepared.dataset):,}{held_out}")
+
+        paths = {"data": input_paths.files_of(source, self._folder), "valid": input_paths.files_of(valid, self._folder)}
+        # Nothing can show that these examples, in whatever files or format, aren't among those that an old run counted.
+        specs = self._begin(start, paths, repeats_labels=True)
+        return EpochPlan(
+            start=start,
+            model_fn=self._model_fn,
+            specs=specs,
+            folder=self._folder,
+            callbacks=self._callbacks,
+            validation=validation,
+            segment=segment,
+        )
 
 
-def _eviction(job: Job) -> str:
-    tests = [f"show below {job.min_show:g}"] if job.min_show is not None else []
-    tests += [f"idle over {job.max_idle_days:g} days"] if job.max_idle_days is not None else []
-    return (" and " if job.evict_both else " or ").join(tests) or "none: see --min-show, --max-idle-days and --max-rows"
+class _DailyPlanner(_Planner):
+    """Sets up a run with --days."""
+
+    def plan(self) -> DailyPlan:
+        request = self._request
+        previous = request.previous
+        calendar = Calendar(request.job, request.data)
+        if previous:
+            days = calendar.ahead(previous.days, previous.today)
+            start = self._state_for_later_days(previous, calendar, days)
+            surveyed = None
+        else:
+            days = calendar.ahead([], None)
+            first = self._first_to_train_on(days)
+            start = self._state_from_first_day(first.fill(calendar.patterns))
+            surveyed = None if request.warm_start else first
+
+        joined = []
+        if any(day.period != surveyed for day in days):
+            joined = rereading.rejoined(start.encoding, start.job)
+        if (
+            joined and previous and previous.today is None
+        ):  # A day that is half done keeps the joins that it began with.
+            start.encoding = start.encoding.model_copy(update={"joins": tuple(file.join for file in joined)})
+
+        valid = self._open_valid(start.job, start.encoding)
+        validation = validation_on(valid, start.encoding) if valid else None
+        start.valid = identify(valid, self._folder)
+
+        self._say("days", f"{days[0].period} to {days[-1].period}" if days else "none that is new")
+        self._say("eviction", _describe_eviction(start.job))
+        specs = self._begin(start, request.paths, self._repeats_labels(start, calendar, days))
+        return DailyPlan(
+            start=start,
+            model_fn=self._model_fn,
+            specs=specs,
+            folder=self._folder,
+            callbacks=self._callbacks,
+            validation=validation,
+            calendar=calendar,
+            days=days,
+            valid=valid,
+            joined=joined,
+            surveyed=surveyed,
+        )
+
+    def _first_to_train_on(self, days: list[PlannedDay]) -> Period:
+        for day in days:
+            if not day.skipped:
+                return day.period
+        raise InputError(
+            f"Every day of {self._request.job.days} is missing or skipped, so there is nothing to train on."
+        )
+
+    def _state_from_first_day(self, paths: list[str]) -> RunState:
+        """Return a new run's state, with the roles and the defaults that its first day suggests."""
+        preparer = self._open_new(paths, valid=None)
+        with preparer.prepare(self._folder.path, self._callbacks, streams=self._request.job.no_shuffle) as prepared:
+            decay = defaults.DECAY if prepared.job.decay is None else prepared.job.decay
+            job = prepared.job.model_copy(update={"epochs": 1, "decay": decay})
+            return self._new_state(job, preparer, prepared, examples=None)
+
+    def _state_for_later_days(self, previous: RunState, calendar: Calendar, days: list[PlannedDay]) -> RunState:
+        job = self._request.job
+        skips_next_day = bool(days) and days[0].skipped
+        previous.check_day_in_hand(job, skips_next_day, self._folder)
+        if not days and not self._request.command.flags.skip_days:
+            past_days.check_asks_for_more_than_skipped_days(previous, calendar, self._folder)
+        start = self._resumed_state(job, previous)
+        start.stamps = past_days.check(previous, job, calendar, self._folder, has_new_days=bool(days))
+        return start
+
+    def _repeats_labels(self, start: RunState, calendar: Calendar, days: list[PlannedDay]) -> bool:
+        """Return whether --counts would show the model counts that hold the labels of these days."""
+        warm_start = self._request.warm_start
+        if warm_start is None or not start.job.counts:
+            return False
+        return warm_start.has_counted(start, calendar, [day.period for day in days if not day.skipped])
+
+
+def _can_stream(job: Job) -> bool:
+    """Return whether the run can read its examples as it trains, with no need to count them or come back to one."""
+    is_one_pass_in_order = job.no_shuffle and job.epochs == 1
+    return is_one_pass_in_order and not (job.holdout or job.distributed or schedules.need_last_step(job))
+
+
+def _describe_eviction(job: Job) -> str:
+    tests = []
+    if job.min_show is not None:
+        tests.append(f"show below {job.min_show:g}")
+    if job.max_idle_days is not None:
+        tests.append(f"idle over {job.max_idle_days:g} days")
+    if not tests:
+        return "none: see --min-show, --max-idle-days and --max-rows"
+    conjunction = " and " if job.evict_both else " or "
+    return conjunction.join(tests)

@@ -15,6 +15,7 @@ from sparseloom.arrays import Ids
 from sparseloom.config import defaults
 from sparseloom.config.features import NO_PADDING, Finding, resurvey
 from sparseloom.config.job import Job
+from sparseloom.config.roles import named_roles
 from sparseloom.data.bad_rows import BadCell, shown
 from sparseloom.data.cells.ids import SEPARATOR
 from sparseloom.data.dataset import IndexedDataset
@@ -26,7 +27,6 @@ from sparseloom.errors import InputError
 from sparseloom.store.backend import Backend
 from sparseloom.store.spec import WAITING, WIDE
 from sparseloom.training import prepare
-from sparseloom.training.resume import named_roles
 from sparseloom.training.state import Guesses, RunState
 
 _GROWTH = 4
