@@ -7,7 +7,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from sparseloom.remote.address import Address
-from sparseloom.runtime.torch_model import one_torch_thread
+from sparseloom.runtime.torch_modes import one_torch_thread
 from sparseloom.serving.server import Server, Settings
 
 NEVER = 1e6

@@ -23,7 +23,7 @@ def latest(folder):
 
 @pytest.mark.parametrize("model", ["lr", "fm", "deepfm", "dcnv2"])
 def test_any_number_of_threads_gives_the_same_bits(model, clicks, monkeypatch):
-    workers, gradients, compute = set(), TorchRuntime._gradients, fm.compute
+    workers, gradients, compute = set(), TorchRuntime._slice_gradients, fm.compute
 
     def recorded(*arguments):
         workers.add(threading.get_ident())
@@ -33,7 +33,7 @@ def test_any_number_of_threads_gives_the_same_bits(model, clicks, monkeypatch):
         workers.update(range(seats))
         compute(board, seats, *arguments)
 
-    monkeypatch.setattr(TorchRuntime, "_gradients", recorded)
+    monkeypatch.setattr(TorchRuntime, "_slice_gradients", recorded)
     monkeypatch.setattr(fm, "compute", offered)
     monkeypatch.setattr("sparseloom.kernels.parallel._GRAIN", 4)
     models = []

@@ -26,7 +26,8 @@ from sparseloom.fs import files
 from sparseloom.fs.files import Location, Uri
 from sparseloom.models.catalog import ModelFn
 from sparseloom.runtime.predictor import Predictor
-from sparseloom.runtime.torch_model import TorchRuntime, one_torch_thread
+from sparseloom.runtime.torch_model import TorchRuntime
+from sparseloom.runtime.torch_modes import one_torch_thread
 from sparseloom.store import checkpointing, read_only
 from sparseloom.store.read_only import ReadOnlyBackend
 from sparseloom.store.share import Share

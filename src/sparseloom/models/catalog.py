@@ -20,10 +20,9 @@ class ModelContext(NamedTuple):
 
     shapes: Shapes
     hidden: tuple[int, ...]
-    labels: int
-    numeric: Sequence[str]
-    tables: Mapping[str, str]
-    """By column."""
+    labels: int  # How many.
+    numeric: Sequence[str]  # The names of the numeric columns.
+    tables: Mapping[str, str]  # The table that each column reads.
 
 
 class Tuning(NamedTuple):
@@ -36,6 +35,8 @@ class Tuning(NamedTuple):
 
 
 class BuiltIn(NamedTuple):
+    """What is known of a built-in model without loading PyTorch. To add a model, add its file and its entry below."""
+
     module: str
     """Its file and its class, which is imported only when it is built."""
     takes: tuple[str, ...] = ()
@@ -53,31 +54,36 @@ class BuiltIn(NamedTuple):
     """Whether `runtime.fused` computes it on a CPU."""
     tuning: Tuning = Tuning()
 
-    def build(self, blueprint: ModelContext) -> "Module":
-        file, name = self.module.split(".")
-        kind: Callable[..., Module] = getattr(importlib.import_module(f"{__package__}.{file}"), name)
-        return kind(blueprint.shapes, *(getattr(blueprint, each) for each in self.takes))
+    def build(self, context: ModelContext) -> "Module":
+        file_name, class_name = self.module.split(".")
+        file = importlib.import_module(f"{__package__}.{file_name}")
+        model_class: Callable[..., Module] = getattr(file, class_name)
+        arguments = {name: getattr(context, name) for name in self.takes}
+        return model_class(context.shapes, **arguments)
 
 
 BUILT_IN = {
     "lr": BuiltIn("lr.Linear", dim=1, fused=True),
     "fm": BuiltIn("fm.FactorizationMachine", fused=True),
-    "wide-deep": BuiltIn("wide_deep.WideAndDeep", ("hidden",), hidden=(256, 128), wide=True),
-    "deepfm": BuiltIn("deepfm.DeepFM", ("hidden",), hidden=(256, 128), fused=True),
-    "dcnv2": BuiltIn("dcnv2.DeepAndCross", ("hidden",), hidden=(256, 128), tuning=Tuning(lr_factor=0.5)),
-    "dlrm": BuiltIn("dlrm.DLRM", ("hidden", "numeric"), hidden=(256, 128), tuning=Tuning(lr_factor=0.6, dense_lr=5e-4)),
+    "wide-deep": BuiltIn("wide_deep.WideAndDeep", takes=("hidden",), hidden=(256, 128), wide=True),
+    "deepfm": BuiltIn("deepfm.DeepFM", takes=("hidden",), hidden=(256, 128), fused=True),
+    "dcnv2": BuiltIn("dcnv2.DeepAndCross", takes=("hidden",), hidden=(256, 128), tuning=Tuning(lr_factor=0.5)),
+    "dlrm": BuiltIn(
+        "dlrm.DLRM", takes=("hidden", "numeric"), hidden=(256, 128), tuning=Tuning(lr_factor=0.6, dense_lr=5e-4)
+    ),
     "din": BuiltIn(
         "din.DeepInterest",
-        ("hidden", "tables"),
+        takes=("hidden", "tables"),
         hidden=(128, 64),
         padded=True,
         tuning=Tuning(lr_factor=5, l2_factor=0.5, init_std=0.03),
     ),
-    "mmoe": BuiltIn("mmoe.MixtureOfExperts", ("hidden", "labels"), hidden=(128, 64), several_labels=True),
+    "mmoe": BuiltIn("mmoe.MixtureOfExperts", takes=("hidden", "labels"), hidden=(128, 64), several_labels=True),
 }
 
 
 def name_of(model: str | ModelFn) -> str:
+    """Return what a job stores as its model: the name that was given, or for a function, `pkg.module:function`."""
     if isinstance(model, str):
         return model
     from torch.nn import Module
@@ -85,11 +91,12 @@ def name_of(model: str | ModelFn) -> str:
     if not callable(model) or isinstance(model, Module):
         raise InputError("model must be a name, or a function that takes the features' shapes and returns a module.")
     named: Any = getattr(model, "func", model)  # A functools.partial has no name of its own.
-    return f"{named.__module__}:{getattr(named, '__qualname__', type(named).__qualname__)}"
+    qualified_name = getattr(named, "__qualname__", type(named).__qualname__)
+    return f"{named.__module__}:{qualified_name}"
 
 
 def find(model: str | ModelFn) -> ModelFn | None:
-    """The user's own function, given as itself or as `pkg.module:function`. None for a built-in model."""
+    """Return the user's own function, given as itself or as `pkg.module:function`, or None for a built-in model."""
     if not isinstance(model, str):
         return model
     if model in BUILT_IN:
@@ -101,11 +108,11 @@ def find(model: str | ModelFn) -> ModelFn | None:
         )
     sys.path.append("")  # A console script doesn't look in the current folder, as `python -m` does.
     try:
-        builder: ModelFn = getattr(importlib.import_module(module), function)
+        model_fn: ModelFn = getattr(importlib.import_module(module), function)
     except (ImportError, AttributeError) as error:
         raise InputError(f'Can\'t import the model "{model}": {error}.') from None
     finally:
         sys.path.remove("")
-    if not callable(builder):
+    if not callable(model_fn):
         raise InputError(f'The model "{model}" is not a function.')
-    return builder
+    return model_fn

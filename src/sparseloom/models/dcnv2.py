@@ -8,7 +8,8 @@ from sparseloom.models.features import Features, concat_features
 from sparseloom.models.layers import perceptron
 from sparseloom.models.shapes import Shapes, width
 
-_CROSSES, _RANK = 3, 64
+_CROSSES = 3
+_RANK = 64
 
 
 class DeepAndCross(torch.nn.Module):
@@ -26,10 +27,12 @@ class DeepAndCross(torch.nn.Module):
             for _ in range(_CROSSES)
         )
         self.deep = perceptron(size, hidden, None)
-        self.top = torch.nn.Linear(size + [size, *hidden][-1], 1)
+        deep_size = hidden[-1] if hidden else size
+        self.top = torch.nn.Linear(size + deep_size, 1)
 
     def forward(self, features: Features) -> torch.Tensor:
-        crossed = rows = concat_features(features)
+        rows = concat_features(features)
+        crossed = rows
         for cross in self.crosses:
             crossed = rows * cross(crossed) + crossed
         output: torch.Tensor = self.top(torch.cat([crossed, self.deep(rows)], dim=1))[:, 0]

@@ -9,6 +9,7 @@ import torch
 from sparseloom.models.shapes import Shapes
 
 Features: TypeAlias = Mapping[str, torch.Tensor]
+"""The embedded columns by name, each [examples, dim], or for a sequence, [examples, length, dim]."""
 
 
 class Columns(dict[str, torch.Tensor]):
@@ -20,20 +21,24 @@ class Columns(dict[str, torch.Tensor]):
             self[name] = torch.unflatten(part, 1, shape) if len(shape) > 1 else part
         self.matrix = matrix
         self.lengths = lengths or {}
-        """How many ids each sequence has, as int64 [rows]."""
+        """How many ids each sequence has, as int64 [examples]."""
 
 
 class Matrix(Columns):
-    """The same for a built-in model without sequences. Most take the whole matrix, and never ask for a column."""
+    """`Columns` that are cut only once one is asked for. Most built-in models take the whole matrix, and never ask."""
 
     def __init__(self, matrix: torch.Tensor, shapes: Shapes) -> None:
-        self.matrix, self._shapes = matrix, shapes
+        self.matrix = matrix
+        self._shapes = shapes
 
     def __missing__(self, name: str) -> torch.Tensor:
-        self.update(columns := Columns(self.matrix, self._shapes))
+        columns = Columns(self.matrix, self._shapes)
+        self.update(columns)
         return columns[name]
 
 
 def concat_features(features: Features) -> torch.Tensor:
-    """All the columns side by side, as [rows, their dims added up]."""
-    return features.matrix if isinstance(features, Columns) else torch.cat(list(features.values()), dim=1)
+    """Return all the columns side by side, as [examples, their dims added up]."""
+    if isinstance(features, Columns):
+        return features.matrix
+    return torch.cat(list(features.values()), dim=1)

@@ -19,5 +19,7 @@ class FactorizationMachine(torch.nn.Module):
 
     def forward(self, features: Features) -> torch.Tensor:
         rows = torch.unflatten(concat_features(features), 1, (-1, self.dim))  # [examples, columns, dim]
-        sums, squares = rows.sum(dim=1), (rows * rows).sum(dim=1)
+        sums = rows.sum(dim=1)
+        squares = (rows * rows).sum(dim=1)
+        # The sum over pairs is half of (the square of the sum, less the sum of the squares).
         return self.bias + sums[:, 0] + 0.5 * (sums * sums - squares)[:, 1:].sum(dim=1)

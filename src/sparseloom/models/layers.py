@@ -7,7 +7,15 @@ import torch
 
 
 def perceptron(inputs: int, hidden: Sequence[int], outputs: int | None, bias: bool = True) -> torch.nn.Sequential:
-    """Linear layers that each end in a ReLU; then, with a number of `outputs`, one that doesn't."""
+    """Return linear layers that each end in a ReLU; then, with a number of `outputs`, one that doesn't.
+
+    `bias` says whether that last one has a bias. The others always do.
+    """
     sizes = [inputs, *hidden]
-    layers = [part for pair in pairwise(sizes) for part in (torch.nn.Linear(*pair), torch.nn.ReLU(inplace=True))]
-    return torch.nn.Sequential(*layers, *([torch.nn.Linear(sizes[-1], outputs, bias)] if outputs else []))
+    layers: list[torch.nn.Module] = []
+    for size_in, size_out in pairwise(sizes):
+        layers.append(torch.nn.Linear(size_in, size_out))
+        layers.append(torch.nn.ReLU(inplace=True))
+    if outputs:
+        layers.append(torch.nn.Linear(sizes[-1], outputs, bias))
+    return torch.nn.Sequential(*layers)

@@ -8,7 +8,8 @@ from sparseloom.models.features import Features, concat_features
 from sparseloom.models.layers import perceptron
 from sparseloom.models.shapes import Shapes, width
 
-_EXPERTS, _TOWER = 4, 32
+_EXPERTS = 4
+_TOWER_SIZE = 32
 
 
 class MixtureOfExperts(torch.nn.Module):
@@ -19,10 +20,12 @@ class MixtureOfExperts(torch.nn.Module):
         size = width(shapes)
         self.experts = torch.nn.ModuleList(perceptron(size, hidden, None) for _ in range(_EXPERTS))
         self.gates = torch.nn.Linear(size, labels * _EXPERTS)
-        self.towers = torch.nn.ModuleList(perceptron([size, *hidden][-1], [_TOWER], 1) for _ in range(labels))
+        expert_size = hidden[-1] if hidden else size
+        self.towers = torch.nn.ModuleList(perceptron(expert_size, [_TOWER_SIZE], 1) for _ in range(labels))
 
     def forward(self, features: Features) -> torch.Tensor:
         rows = concat_features(features)
-        experts = torch.stack([expert(rows) for expert in self.experts], dim=1)  # [rows, experts, size]
-        mixed = torch.unflatten(self.gates(rows), 1, (-1, _EXPERTS)).softmax(dim=2) @ experts  # [rows, labels, size]
-        return torch.cat([tower(each) for tower, each in zip(self.towers, mixed.unbind(1), strict=True)], dim=1)
+        experts = torch.stack([expert(rows) for expert in self.experts], dim=1)  # [examples, experts, size]
+        gates = torch.unflatten(self.gates(rows), 1, (-1, _EXPERTS)).softmax(dim=2)  # [examples, labels, experts]
+        mixtures = (gates @ experts).unbind(1)  # For each label, [examples, size].
+        return torch.cat([tower(mixture) for tower, mixture in zip(self.towers, mixtures, strict=True)], dim=1)

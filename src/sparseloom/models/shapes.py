@@ -11,11 +11,12 @@ Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 
 def width(shapes: Shapes) -> int:
-    """Of the joined columns."""
+    """Return how many values an example has, with its columns side by side."""
     return sum(map(math.prod, shapes.values()))
 
 
 def common_dim(shapes: Shapes, model: str) -> int:
+    """Return the dim that all columns have. Refuse any other shapes, in the name of `model`."""
     dims = {dim for (dim,) in shapes.values()}
     if len(dims) > 1 or min(dims) < 2:
         raise InputError(f"{model} needs one --dim of at least 2 for all columns, not {sorted(dims)}.")

@@ -17,10 +17,11 @@ class WideAndDeep(torch.nn.Module):
 
     def __init__(self, shapes: Shapes, hidden: Sequence[int]) -> None:
         super().__init__()
-        self.sizes = [width(shapes) - len(shapes) // 2, len(shapes) // 2]
-        self.deep = perceptron(self.sizes[0], hidden, 1)
+        self.wide_size = len(shapes) // 2
+        self.deep_size = width(shapes) - self.wide_size
+        self.deep = perceptron(self.deep_size, hidden, 1)
 
     def forward(self, features: Features) -> torch.Tensor:
-        rows, weights = concat_features(features).split_with_sizes(self.sizes, 1)
+        rows, weights = concat_features(features).split_with_sizes([self.deep_size, self.wide_size], 1)
         output: torch.Tensor = weights.sum(dim=1) + self.deep(rows)[:, 0]
         return output

@@ -31,7 +31,7 @@ def in_use(model: str, device: str) -> AbstractContextManager[None]:
     """Return a context for all use of a model, after which the caller's PyTorch settings are as they were."""
     if _is_fused(model) and device == "cpu":
         return nullcontext()
-    from sparseloom.runtime.torch_model import one_torch_thread
+    from sparseloom.runtime.torch_modes import one_torch_thread
 
     return one_torch_thread()
 

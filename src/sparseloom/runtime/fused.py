@@ -1,7 +1,8 @@
-"""`lr`, `fm` and `deepfm` as the step loop sees them. One kernel computes a slice, and PyTorch is never loaded."""
+"""`lr`, `fm` and `deepfm` as a `ModelRuntime`. One kernel computes a slice, and PyTorch is never loaded."""
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,36 +16,61 @@ from sparseloom.runtime.base import Gradients, Slices, StatisticsSpec
 from sparseloom.runtime.objectives import Objective, Outputs
 from sparseloom.store.statistics import Moments
 
-_NONE: Floats = np.zeros(0, np.float32)
+_EMPTY: Floats = np.zeros(0, np.float32)
+
+
+class _KernelResults(NamedTuple):
+    """What `fm.compute` writes: the first and the last in training, and otherwise the second."""
+
+    grad_pooled: Floats  # [examples, width]
+    outputs: Floats  # [2, examples]: logits or values, and predictions.
+    stats: Array  # [slices, 3]: the loss, the sum of the outputs' sizes, and the bias's gradient.
 
 
 class FusedRuntime:
-    """See `Computation`. It has the parameters of the PyTorch modules in `models`, which a GPU and export use."""
+    """A factorization machine, with a network beside it for `deepfm`.
+
+    Its parameters have the names, shapes and order of those of the PyTorch modules in `models`, which a GPU and export
+    use: the bias, and then each layer's weight and bias. The last layer has no bias.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
         self.objective = Objective(config.labels, config.label_weights)
-        shapes, [task] = config.inputs.shapes, self.objective.tasks
-        dim = 1 if config.name == "lr" else common_dim(shapes, "A factorization machine")
-        self._seed, self._factors = config.seed, fm.factors_of(dim)
-        self._layers, self._workspace = mlp.lay_out(
-            [width(shapes), *([] if config.hidden is None else [*config.hidden, 1])]
+        [task] = self.objective.tasks
+        self._target = fm.Target(
+            binary=task.predicts_probability,
+            offset=float(task.label.offset),
+            scale=float(task.label.scale),
+            weight=float(task.weight),
         )
-        block = mlp.BLOCK * width(shapes) if len(self._layers) else 0
-        self._scratch = (self._workspace + block + dim | memory.FLOATS_PER_LINE - 1) + 1
-        numbers = map(float, (task.label.offset, task.label.scale, task.weight))
-        self._target = fm.Target(task.predicts_probability, *numbers)
-        self._loaded: list[Floats] = []
+
+        shapes = config.inputs.shapes
+        dim = 1 if config.name == "lr" else common_dim(shapes, "A factorization machine")
+        self._factors = fm.factors_of(dim)
+
+        self._is_deep = config.hidden is not None
+        layer_sizes = [width(shapes)]
+        if config.hidden is not None:
+            layer_sizes += [*config.hidden, 1]
+        self._layers, self._workspace_floats = mlp.lay_out(layer_sizes)
+
+        # A thread's scratch has the layers' workspace, a block of pooled examples and one vector, in whole cache lines.
+        block_floats = mlp.BLOCK * width(shapes) if self._is_deep else 0
+        scratch_lines = (self._workspace_floats + block_floats + dim) // memory.FLOATS_PER_LINE + 1
+        self._scratch_floats = scratch_lines * memory.FLOATS_PER_LINE
+
+        self._bias = _EMPTY
+        self._layer_arrays: list[Floats] = []
 
     def weights(self) -> Mapping[str, Floats]:
-        """A layer's are uniform within 1 / sqrt(inputs), as PyTorch's are."""
-        found = {"fm.bias" if len(self._layers) else "bias": np.zeros(1, np.float32)}
-        for n, (inputs, outputs) in enumerate(self._layers[["inputs", "outputs"]].tolist()):
-            shapes = {"weight": (outputs, inputs), **({"bias": (outputs,)} if n < len(self._layers) - 1 else {})}
-            for kind, shape in shapes.items():
-                draws = seeds.uniform(math.prod(shape), seeds.stream(self._seed, "dense", n, kind)).reshape(shape)
-                found[f"deep.{2 * n}.{kind}"] = ((2 * draws - 1) / math.sqrt(inputs)).astype(np.float32)
-        return found
+        weights = {"fm.bias" if self._is_deep else "bias": np.zeros(1, np.float32)}
+        for layer, (inputs, outputs) in enumerate(self._layers[["inputs", "outputs"]].tolist()):
+            prefix = f"deep.{2 * layer}"  # In the module, every other part is a ReLU.
+            weights[f"{prefix}.weight"] = self._initial_values(layer, "weight", (outputs, inputs), fan_in=inputs)
+            if layer < len(self._layers) - 1:
+                weights[f"{prefix}.bias"] = self._initial_values(layer, "bias", (outputs,), fan_in=inputs)
+        return weights
 
     def statistics(self) -> Mapping[str, StatisticsSpec]:
         return {}
@@ -56,36 +82,88 @@ class FusedRuntime:
         pass
 
     def load(self, weights: Sequence[Floats], moments: Sequence[Moments], training: bool) -> None:
-        own = [np.require(each, np.float32, ("C", "W")) for each in weights]
-        transposed = [each.T.copy() for each in own[1::2]]
-        self._loaded = [*own, *transposed]  # The layers only point at them.
-        for field, arrays in (("weight", own[1::2]), ("bias", own[2::2]), ("transposed", transposed)):
-            self._layers[field][: len(arrays)] = list(map(memory.address, arrays))
+        self._bias, *of_layers = (np.require(array, np.float32, ("C", "W")) for array in weights)
+        layer_weights = of_layers[0::2]
+        layer_biases = of_layers[1::2]
+        transposed = [weight.T.copy() for weight in layer_weights]
+        self._layer_arrays = [*of_layers, *transposed]  # The layers only have their addresses.
+        self._point_layers_at("weight", layer_weights)
+        self._point_layers_at("bias", layer_biases)
+        self._point_layers_at("transposed", transposed)
 
-    def gradients(self, rows: Floats, slices: Slices, dense: Sequence[Floats]) -> Gradients:
-        for field, arrays in (("of_weight", dense[1::2]), ("of_bias", dense[2::2])):
-            self._layers[field][: len(arrays)] = [memory.address(each[0]) for each in arrays]
-        labels, apart = slices.examples.labels.reshape(-1), dense[0].strides[0]
-        matrix, _, figures = self._compute(rows, slices, labels, slices.loss_weights, apart)
+    def gradients(self, rows: Floats, slices: Slices, grad_dense: Sequence[Floats]) -> Gradients:
+        grad_bias, *grad_layers = grad_dense
+        of_first_slice = [gradient[0] for gradient in grad_layers]
+        self._point_layers_at("of_weight", of_first_slice[0::2])
+        self._point_layers_at("of_bias", of_first_slice[1::2])
+
+        results = self._compute(
+            rows,
+            slices,
+            labels=slices.examples.labels.reshape(-1),
+            loss_weights=slices.loss_weights,
+            slice_stride_bytes=grad_bias.strides[0],
+        )
         with np.errstate(over="ignore"):  # The push refuses what isn't finite, by name.
-            dense[0][:, 0] = figures[:, fm.OF_BIAS]
-        losses, magnitudes = figures[:, fm.LOSS].tolist(), figures[:, fm.MAGNITUDE].tolist()
-        return Gradients([matrix[first:last] for first, last in slices.ranges], losses, magnitudes, [])
+            grad_bias[:, 0] = results.stats[:, fm.OF_BIAS]
+        return Gradients(
+            pooled=[results.grad_pooled[start:stop] for start, stop in slices.ranges],
+            losses=results.stats[:, fm.LOSS].tolist(),
+            sum_abs_outputs=results.stats[:, fm.MAGNITUDE].tolist(),
+            moments=[],
+        )
 
     def outputs(self, rows: Floats, slices: Slices, with_losses: bool = False) -> Outputs:
-        raw, predictions = self._compute(rows, slices, _NONE, _NONE, 0)[1]
+        results = self._compute(rows, slices, labels=_EMPTY, loss_weights=_EMPTY, slice_stride_bytes=0)
+        raw, predictions = results.outputs
         return Outputs(raw[:, None], predictions[:, None])
 
+    def _initial_values(self, layer: int, kind: str, shape: tuple[int, ...], fan_in: int) -> Floats:
+        """Draw a layer's weight or bias uniformly within 1 / sqrt(fan_in), as PyTorch does."""
+        draws = seeds.uniform(math.prod(shape), seeds.stream(self.config.seed, "dense", layer, kind)).reshape(shape)
+        return np.asarray((2 * draws - 1) / math.sqrt(fan_in), np.float32)
+
+    def _point_layers_at(self, field: str, arrays: Sequence[Floats]) -> None:
+        self._layers[field][: len(arrays)] = [memory.address(array) for array in arrays]
+
     def _compute(
-        self, rows: Floats, slices: Slices, labels: Floats, shares: Floats, apart: int
-    ) -> tuple[Floats, Floats, Array]:
-        lookup, count = slices.lookup, len(slices.ranges)
-        seats = min(parallel.count() if len(self._layers) else parallel.threads_for(len(lookup.inverse_indices)), count)
-        cuts = np.array([0, *(last for _, last in slices.ranges)])
-        scratch = memory.empty((seats, self._scratch), np.float32), self._workspace
-        results = memory.empty(lookup.shape, np.float32), np.empty((2, cuts[-1]), np.float32), np.empty((count, 3))
-        pooling = (lookup.unique_ids.static_dim, lookup.bag_index, lookup.weights, lookup.one_hot, rows)
-        network = mlp.entry(self._layers) if len(self._layers) else 0
-        model = (self._loaded[0], self._factors, network, self._layers, apart, self._target)
-        parallel.parallel_for(fm.compute, seats, count, *pooling, *model, cuts, labels, shares, *scratch, *results)
+        self, rows: Floats, slices: Slices, labels: Floats, loss_weights: Floats, slice_stride_bytes: int
+    ) -> _KernelResults:
+        """Run the kernel on each slice. Without `loss_weights`, it only goes forwards."""
+        lookup = slices.lookup
+        num_slices = len(slices.ranges)
+        useful_threads = parallel.count() if self._is_deep else parallel.threads_for(len(lookup.inverse_indices))
+        num_threads = min(useful_threads, num_slices)
+
+        slice_offsets = np.array([0, *(stop for _, stop in slices.ranges)])
+        scratch = memory.empty((num_threads, self._scratch_floats), np.float32)
+        results = _KernelResults(
+            grad_pooled=memory.empty(lookup.shape, np.float32),
+            outputs=np.empty((2, slice_offsets[-1]), np.float32),
+            stats=np.empty((num_slices, 3)),
+        )
+        parallel.parallel_for(
+            fm.compute,
+            num_threads,
+            num_slices,
+            lookup.unique_ids.static_dim,
+            lookup.bag_index,
+            lookup.weights,
+            lookup.one_hot,
+            rows,
+            self._bias,
+            self._factors,
+            mlp.entry(self._layers) if self._is_deep else 0,
+            self._layers,
+            slice_stride_bytes,
+            self._target,
+            slice_offsets,
+            labels,
+            loss_weights,
+            scratch,
+            self._workspace_floats,
+            results.grad_pooled,
+            results.outputs,
+            results.stats,
+        )
         return results

@@ -1,8 +1,8 @@
 """A trial of a user's module: what it needs to give the same bits on any layout, or why it can't."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +12,8 @@ from sparseloom.errors import InputError
 from sparseloom.nn.layer import TableLayer
 from sparseloom.runtime import rng
 
-_INSTEAD = "Use sl.nn.GlobalNorm for running statistics, or torch.nn.LayerNorm."
-_IN_BOTH = "Validation goes by that loss too, so make it work in both modes, or test self.training in it."
+_USE_GLOBAL_NORM = "Use sl.nn.GlobalNorm for running statistics, or torch.nn.LayerNorm."
+_WORK_IN_BOTH_MODES = "Validation goes by that loss too, so make it work in both modes, or test self.training in it."
 
 
 class RngIsolation(IntEnum):
@@ -24,88 +24,131 @@ class RngIsolation(IntEnum):
     EVERYTHING = 2
 
 
+class Trial(NamedTuple):
+    """A forward pass over a slice of made-up examples."""
+
+    loss: torch.Tensor
+    inputs: torch.Tensor
+
+
 def check_parts(module: Any) -> None:
-    """Leaves it in training mode."""
+    """Refuse what isn't a module, or has a part that a run can't train. This leaves it in training mode."""
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"The model function must return a torch.nn.Module, not {type(module).__name__}.")
     module.train()
     for name, part in module.named_modules():
-        kind = f'"{name}" ({type(part).__name__})'
+        described = f'"{name}" ({type(part).__name__})'
         if isinstance(part, TableLayer):
             raise InputError(
-                f"The model's {kind} reads a store of its own, which the run wouldn't train or save. Columns arrive "
-                "already embedded; to share a table, set `table` in [columns.NAME]."
+                f"The model's {described} reads a store of its own, which the run wouldn't train or save. Columns "
+                "arrive already embedded; to share a table, set `table` in [columns.NAME]."
             )
         if getattr(part, "track_running_stats", False) and part.training:
-            raise InputError(f"The model's {kind} keeps statistics that would depend on the layout. {_INSTEAD}")
+            raise InputError(
+                f"The model's {described} keeps statistics that would depend on the layout. {_USE_GLOBAL_NORM}"
+            )
 
 
-def dry_run(module: torch.nn.Module, forward: Callable[[], tuple[torch.Tensor, torch.Tensor]]) -> RngIsolation:
-    """`forward` gives the loss of one fixed slice, and its inputs. The caller has the generators to itself."""
+def dry_run(module: torch.nn.Module, run_trial: Callable[[], Trial]) -> RngIsolation:
+    """Run the same slice twice. Refuse a module that remembers the first, and return how its slices must be isolated.
+
+    The caller must have the random generators to itself.
+    """
     for name, parameter in module.named_parameters():
         if parameter.dtype != torch.float32 or not parameter.is_cpu:
             raise InputError(f'The parameter "{name}" must be float32 and on the CPU. --device moves the model.')
-    tensors = {name: each.detach().clone() for name, each in _tensors(module).items()}
+
+    tensors = {name: tensor.detach().clone() for name, tensor in _tensors(module).items()}
     attributes = _attributes(module)
     rng.reseed(0)
-    untouched = rng.state()
-    first, _ = forward()
-    draws = rng.state() != untouched
-    for name, tensor in _tensors(module).items():
-        if name not in tensors or not _same(tensor, tensors[name]):
-            raise InputError(f'The model changes "{name}" as it runs, which would depend on the layout. {_INSTEAD}')
+    undrawn = rng.state()
+    first = run_trial()
+    draws = rng.state() != undrawn
+    _check_same_tensors(module, tensors)
     # Such as a gate's output, left on the module for its loss to read.
-    keeps_notes = any(key not in attributes or attributes[key] is not each for key, each in _attributes(module).items())
+    sets_attributes = any(
+        name not in attributes or attributes[name] is not value for name, value in _attributes(module).items()
+    )
 
     numbers = _numbers(module)
     rng.reseed(0)
-    loss, inputs = forward()
-    for name, value in _numbers(module).items():
-        if name in numbers and not _same(value, numbers[name]):
-            raise InputError(f'The model changes "{name}" with each call, which would depend on the layout. {_INSTEAD}')
-    if not _same(first, loss):
+    second = run_trial()
+    _check_same_numbers(module, numbers)
+    if not _same(first.loss, second.loss):
         raise InputError(
             "The model gives other outputs for the same inputs and seed, so runs wouldn't repeat. Keep no counters or "
             "generators in it, and draw with torch.rand, torch.nn.Dropout and the like, which are seeded for it."
         )
-    if not (draws or keeps_notes):
+
+    if not (draws or sets_attributes):
         return RngIsolation.NOTHING
-    with _Watch() as watch:
-        if loss.requires_grad:
-            trained = [each for each in module.parameters() if each.requires_grad]
-            torch.autograd.grad(loss, [inputs, *trained], allow_unused=True)
-    return RngIsolation.EVERYTHING if watch.disturbed or rng.state() != watch.state else RngIsolation.FORWARD
+    if _backward_uses_generators(module, second):
+        return RngIsolation.EVERYTHING
+    return RngIsolation.FORWARD
 
 
-def check_loss_in_validation(module: torch.nn.Module, loss_of: Callable[[int], torch.Tensor]) -> None:
-    """Refuse a loss that reads what only a training pass leaves on the module. `loss_of` takes the seed of a slice."""
-    losses = []
-    for training_seed in (1, 2):
+def check_loss_in_validation(module: torch.nn.Module, run_trial: Callable[[int], Trial]) -> None:
+    """Refuse a loss that reads what only a training pass leaves on the module. `run_trial` takes a slice's seed."""
+
+    def validation_loss_after(training_seed: int) -> torch.Tensor:
         module.train()
-        loss_of(training_seed)
+        run_trial(training_seed)
         module.eval()
         rng.reseed(0)
         try:
             with torch.no_grad():
-                losses.append(loss_of(0))
+                return run_trial(0).loss
         except Exception as error:
-            raise InputError(f"The model's loss fails under eval() and no_grad(): {error!r}. {_IN_BOTH}") from error
+            raise InputError(
+                f"The model's loss fails under eval() and no_grad(): {error!r}. {_WORK_IN_BOTH_MODES}"
+            ) from error
+
+    first = validation_loss_after(training_seed=1)
+    second = validation_loss_after(training_seed=2)
     module.train()
-    if not _same(*losses):
-        raise InputError(f"Under eval(), the model's loss reads what the last training pass left behind. {_IN_BOTH}")
+    if not _same(first, second):
+        raise InputError(
+            f"Under eval(), the model's loss reads what the last training pass left behind. {_WORK_IN_BOTH_MODES}"
+        )
 
 
-class _Watch(TorchDispatchMode):
-    """Sees a backward pass use the generators even if it puts them back, as `torch.utils.checkpoint` does."""
+def _check_same_tensors(module: torch.nn.Module, before: Mapping[str, torch.Tensor]) -> None:
+    for name, tensor in _tensors(module).items():
+        if name not in before or not _same(tensor, before[name]):
+            raise InputError(
+                f'The model changes "{name}" as it runs, which would depend on the layout. {_USE_GLOBAL_NORM}'
+            )
+
+
+def _check_same_numbers(module: torch.nn.Module, before: Mapping[str, torch.Tensor]) -> None:
+    for name, value in _numbers(module).items():
+        if name in before and not _same(value, before[name]):
+            raise InputError(
+                f'The model changes "{name}" with each call, which would depend on the layout. {_USE_GLOBAL_NORM}'
+            )
+
+
+def _backward_uses_generators(module: torch.nn.Module, trial: Trial) -> bool:
+    rng.reseed(1)
+    undrawn = rng.state()
+    with _GeneratorWatch() as watch:
+        if trial.loss.requires_grad:
+            trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+            torch.autograd.grad(trial.loss, [trial.inputs, *trained], allow_unused=True)
+    return watch.saw_change or rng.state() != undrawn
+
+
+class _GeneratorWatch(TorchDispatchMode):
+    """Sees a backward pass use PyTorch's generator even if it puts it back, as `torch.utils.checkpoint` does."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        rng.reseed(1)
-        self.state, self.disturbed = rng.state(), False
-        self._of_torch = torch.get_rng_state()
+        self.saw_change = False
+        self._first_state = torch.get_rng_state()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.disturbed |= not torch.equal(torch.get_rng_state(), self._of_torch)
+        if not torch.equal(torch.get_rng_state(), self._first_state):
+            self.saw_change = True
         return function(*args, **(kwargs or {}))
 
 
@@ -114,12 +157,16 @@ def _tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _attributes(module: torch.nn.Module) -> dict[str, Any]:
-    parts = module.named_modules()
-    return {f"{name}.{key}".lstrip("."): value for name, part in parts for key, value in vars(part).items()}
+    """Return the plain attributes of the module and of all its parts, by their dotted names."""
+    attributes = {}
+    for part_name, part in module.named_modules():
+        for name, value in vars(part).items():
+            attributes[f"{part_name}.{name}".lstrip(".")] = value
+    return attributes
 
 
 def _numbers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Copies of the attributes in which it could keep a count or an average."""
+    """Return copies of the attributes in which the module could keep a count or an average."""
     numbers = {}
     for name, value in _attributes(module).items():
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
@@ -130,4 +177,7 @@ def _numbers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())
+    """Return whether two tensors are equal, with NaN equal to NaN."""
+    if one.shape != other.shape:
+        return False
+    return bool(((one == other) | (one.isnan() & other.isnan())).all())

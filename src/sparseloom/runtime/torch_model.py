@@ -1,17 +1,16 @@
-"""A PyTorch module as the step loop sees it: arrays in, arrays out, and safe to call from several threads."""
+"""A PyTorch module as a `ModelRuntime`: arrays in, arrays out, and safe to call from several threads."""
 
 import inspect
-import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from sparseloom.arrays import Array, Floats
+from sparseloom.arrays import Floats
 from sparseloom.config.resolved import ModelConfig
 from sparseloom.errors import InputError
 from sparseloom.fs.files import checksum
@@ -24,257 +23,280 @@ from sparseloom.repro import seeds
 from sparseloom.runtime import module_checks, rng
 from sparseloom.runtime.base import Gradients, Slices, StatisticsSpec
 from sparseloom.runtime.devices import Cpu
-from sparseloom.runtime.module_checks import RngIsolation
+from sparseloom.runtime.module_checks import RngIsolation, Trial
 from sparseloom.runtime.objectives import Outputs
-from sparseloom.runtime.torch_objective import OwnLossObjective, TorchObjective, objective_of
+from sparseloom.runtime.torch_modes import float32_by_default, is_plain, plain_torch
+from sparseloom.runtime.torch_objective import OwnLossObjective, TorchObjective, objective_of, shape_or_type
 from sparseloom.store.running_stats import RunningStats
 from sparseloom.store.statistics import Moments
 
 Result = TypeVar("Result")
+Guard = AbstractContextManager[None]
 
-_TRIAL_ROWS = 8
+_TRIAL_EXAMPLES = 8
+
+
+class _SliceGradients(NamedTuple):
+    """One slice's backward pass. A gradient is None where the loss doesn't depend on the tensor."""
+
+    loss: float
+    sum_abs_output: float
+    grad_pooled: Floats | None
+    grad_parameters: Sequence[Floats | None]
+    moments: Sequence[Moments | None]
 
 
 class TorchRuntime:
-    """See `Computation`. The module is made on the CPU, so that it starts the same on any device."""
+    """A built-in module, or a user's own. It is made on the CPU, so that it starts the same on any device."""
 
-    def __init__(self, config: ModelConfig, own: ModelFn | None, device: Cpu | None = None) -> None:
+    def __init__(self, config: ModelConfig, model_fn: ModelFn | None, device: Cpu | None = None) -> None:
         self.config = config
-        self._inputs, self._labels, self._own = config.inputs, len(config.labels), own is not None
-        self._device, self._needs = device or Cpu(), RngIsolation.NOTHING
-        self._whole = not (own or self._inputs.sequences)
-        with rng.exclusive_rng(int(seeds.stream(config.seed, "dense"))), _plain_torch(), _float32_by_default():
-            self.module = self._build(config, own)
+        self._device = device or Cpu()
+        self._is_built_in = model_fn is None
+        self._takes_matrix = self._is_built_in and not config.inputs.sequences
+        self._isolation = RngIsolation.NOTHING
+
+        with rng.exclusive_rng(int(seeds.stream(config.seed, "dense"))), plain_torch(), float32_by_default():
+            self.module = _build_module(config, model_fn)
             module_checks.check_parts(self.module)
-            norms = {name: part for name, part in self.module.named_modules() if isinstance(part, GlobalNorm)}
-            self._tallies = {name: _SliceTally(norm) for name, norm in norms.items()}
-            head = partial(objective_of, config, self.module)
-            if own:
-                trial = partial(self._trial, head(Cpu.place))
+            self._norms = {
+                name: _SliceRunningStats(part)
+                for name, part in self.module.named_modules()
+                if isinstance(part, GlobalNorm)
+            }
+            if not self._is_built_in:
+                trial = partial(self._trial, objective_of(config, self.module, Cpu.torch_device))
                 trial()  # Lazy modules make their parameters now.
-                self._needs = module_checks.dry_run(self.module, trial)
-            self.module.to(self._device.place)
-            self.objective = head(self._device.place)
+                self._isolation = module_checks.dry_run(self.module, trial)
+            self.module.to(self._device.torch_device)
+            self.objective = objective_of(config, self.module, self._device.torch_device)
+
         if self._device.one_at_a_time:
-            self._needs = RngIsolation.EVERYTHING
-        self._parameters = {name: each for name, each in self.module.named_parameters() if each.requires_grad}
-
-    def _build(self, config: ModelConfig, own: ModelFn | None) -> torch.nn.Module:
-        shapes = dict(self._inputs.shapes)
-        if own and config.hidden is None:
-            return own(shapes)
-        if own:
-            try:
-                inspect.signature(own).bind(shapes, config.hidden)
-            except TypeError:
-                raise InputError(
-                    f"{config.name} takes no second argument, so it can't use --hidden. Leave that out."
-                ) from None
-            return own(shapes, config.hidden)
-        numeric = config.numeric_columns
-        blueprint = ModelContext(shapes, config.hidden or (), self._labels, numeric, self._inputs.table_of)
-        return BUILT_IN[config.name].build(blueprint)
-
-    def _trial(self, head: TorchObjective, seed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
-        shape, lengths = (_TRIAL_ROWS, width(self._inputs.shapes)), list(self._inputs.sequences.values())
-        inputs = torch.rand(shape, generator=torch.Generator().manual_seed(seed), requires_grad=True)
-        outputs = self._forward(inputs, torch.tensor([lengths] * _TRIAL_ROWS))
-        labels = (torch.arange(_TRIAL_ROWS) % 2.0)[:, None].repeat(1, self._labels)
-        return head.loss(outputs, labels, torch.ones(_TRIAL_ROWS)), inputs
-
-    def check_trainable(self) -> None:
-        if isinstance(self.objective, OwnLossObjective):
-            with rng.exclusive_rng(0), _plain_torch(), _float32_by_default():
-                module_checks.check_loss_in_validation(self.module, lambda seed: self._trial(self.objective, seed)[0])
+            self._isolation = RngIsolation.EVERYTHING
+        self._parameters = {name: tensor for name, tensor in self.module.named_parameters() if tensor.requires_grad}
 
     def weights(self) -> Mapping[str, Floats]:
         return {name: parameter.numpy(force=True) for name, parameter in self._parameters.items()}
 
     def statistics(self) -> Mapping[str, StatisticsSpec]:
-        return {name: tally.watched for name, tally in self._tallies.items()}
+        return {name: norm.spec for name, norm in self._norms.items()}
 
     def constants(self) -> str:
-        frozen = [pair for pair in self.module.named_parameters() if not pair[1].requires_grad]
-        tensors = [each.detach().contiguous().reshape(-1) for _, each in [*frozen, *self.module.named_buffers()]]
-        return "".join(checksum(each.view(torch.uint8).numpy(force=True))[:8] for each in tensors)
+        frozen = [parameter for parameter in self.module.parameters() if not parameter.requires_grad]
+        digests = []
+        for tensor in (*frozen, *self.module.buffers()):
+            as_bytes = tensor.detach().contiguous().reshape(-1).view(torch.uint8)
+            digests.append(checksum(as_bytes.numpy(force=True))[:8])
+        return "".join(digests)
+
+    def check_trainable(self) -> None:
+        if isinstance(self.objective, OwnLossObjective):
+            with rng.exclusive_rng(0), plain_torch(), float32_by_default():
+                module_checks.check_loss_in_validation(self.module, partial(self._trial, self.objective))
 
     def load(self, weights: Sequence[Floats], moments: Sequence[Moments], training: bool) -> None:
-        with _plain_torch():
-            for mine, value in zip(self._parameters.values(), self._device.send(weights), strict=True):
-                mine.data.copy_(value)
-        for tally, stored in zip(self._tallies.values(), moments, strict=True):
-            tally.assign(stored)
+        with plain_torch():
+            for parameter, value in zip(self._parameters.values(), self._device.send(weights), strict=True):
+                parameter.data.copy_(value)
+        for norm, stored in zip(self._norms.values(), moments, strict=True):
+            norm.assign(stored)
         if self.module.training != training:
             self.module.train(training)
 
-    def gradients(self, rows: Floats, slices: Slices, dense: Sequence[Floats]) -> Gradients:
-        results = parallel.parallel_map(partial(self._gradients, rows, slices, dense), range(len(slices.ranges)))
-        pooled, losses, magnitudes, moments = zip(*results, strict=True)
-        return Gradients(pooled, losses, magnitudes, list(zip(*moments, strict=True)))
-
-    def _gradients(
-        self, rows: Floats, slices: Slices, dense: Sequence[Floats], number: int
-    ) -> tuple[Floats, float, float, Sequence[Moments | None]]:
-        own, pooled = slice(*slices.ranges[number]), slices.lookup.pool(rows, slices.ranges[number])
-
-        def compute(turn: AbstractContextManager[None]) -> tuple[Floats, list[Floats | None], Sequence[Moments | None]]:
-            arrays: list[Array] = [
-                pooled,
-                slices.lengths[own],
-                slices.examples.labels[own].copy(),
-                slices.loss_weights[own],
-            ]
-            inputs, lengths, labels, shares = self._device.send(arrays)
-            for tally in self._tallies.values():
-                tally.clear()
-            with turn:
-                outputs = self._forward(inputs.requires_grad_(), lengths)
-                loss = self.objective.loss(outputs, labels, shares)
-            moments = [tally.seen for tally in self._tallies.values()]
-            # Not backward(), which would add into .grad in whatever order the threads arrive.
-            found = torch.autograd.grad(loss, [inputs, *self._parameters.values()], allow_unused=True)
-            figures = torch.stack([loss.detach().float(), outputs.detach().abs().sum()])
-            received = iter(self._device.receive([figures, *(each.to_dense() for each in found if each is not None)]))
-            return next(received), [None if each is None else next(received) for each in found], moments
-
-        if len(pooled):
-            figures, found, moments = self._run(compute, partial(slices.seed, number))
-        else:  # It had only negatives, and none was kept.
-            figures, found, moments = np.zeros(2, np.float32), [None] * (1 + len(dense)), [None] * len(self._tallies)
-        for target, gradient in zip(dense, found[1:], strict=True):
-            target[number] = 0 if gradient is None else gradient
-        return np.zeros_like(pooled) if found[0] is None else found[0], float(figures[0]), float(figures[1]), moments
+    def gradients(self, rows: Floats, slices: Slices, grad_dense: Sequence[Floats]) -> Gradients:
+        of_slice = partial(self._slice_gradients, rows, slices, grad_dense)
+        results = parallel.parallel_map(of_slice, range(len(slices.ranges)))
+        return Gradients(
+            pooled=[grad_pooled for grad_pooled, _ in results],
+            losses=[result.loss for _, result in results],
+            sum_abs_outputs=[result.sum_abs_output for _, result in results],
+            moments=list(zip(*(result.moments for _, result in results), strict=True)),
+        )
 
     def outputs(self, rows: Floats, slices: Slices, with_losses: bool = False) -> Outputs:
-        of_slice = partial(self._outputs, rows, slices, with_losses and isinstance(self.objective, OwnLossObjective))
+        of_slice = partial(self._slice_outputs, rows, slices, with_losses)
         if len(slices.ranges) == 1:
-            return Outputs(*of_slice(0))
-        results = parallel.parallel_map(of_slice, range(len(slices.ranges)))
-        return Outputs(*map(np.concatenate, zip(*results, strict=True)))
+            return of_slice(0)
+        parts = parallel.parallel_map(of_slice, range(len(slices.ranges)))
+        own_losses = [part.own_losses for part in parts if part.own_losses is not None]
+        return Outputs(
+            raw=np.concatenate([part.raw for part in parts]),
+            predictions=np.concatenate([part.predictions for part in parts]),
+            own_losses=np.concatenate(own_losses) if own_losses else None,
+        )
 
-    def _outputs(self, rows: Floats, slices: Slices, with_losses: bool, number: int) -> list[Floats]:
-        """Return the fields of one slice's `Outputs`."""
-        examples = slice(*slices.ranges[number])
-        pooled = slices.lookup.pool(rows, slices.ranges[number])
-        if (
-            self._whole and self._needs == RngIsolation.NOTHING and _is_plain()
-        ):  # For one row, the guards outlast the model.
-            with torch.inference_mode():
-                outputs = self.module(Matrix(torch.from_numpy(pooled), self._inputs.shapes)).reshape(-1, self._labels)
-                return [each.numpy() for each in self.objective.predict(outputs)]
+    def _slice_gradients(
+        self, rows: Floats, slices: Slices, grad_dense: Sequence[Floats], index: int
+    ) -> tuple[Floats, _SliceGradients]:
+        """Fill in one slice's part of `grad_dense`, and return its pooled matrix's gradient with the rest."""
+        pooled = slices.lookup.pool(rows, slices.ranges[index])
+        if len(pooled):
+            result = self._isolated(partial(self._backward, pooled, slices, index), partial(slices.seed, index))
+        else:  # It had only negatives, and none was kept.
+            result = _SliceGradients(
+                loss=0.0,
+                sum_abs_output=0.0,
+                grad_pooled=None,
+                grad_parameters=[None] * len(grad_dense),
+                moments=[None] * len(self._norms),
+            )
 
-        def compute(turn: AbstractContextManager[None]) -> list[Floats]:
-            arrays: list[Array] = [pooled, slices.lengths[examples], slices.examples.labels[examples]]
-            inputs, lengths, labels = self._device.send(arrays)
-            with turn, torch.no_grad():
+        for by_slice, gradient in zip(grad_dense, result.grad_parameters, strict=True):
+            by_slice[index] = 0 if gradient is None else gradient
+        grad_pooled = np.zeros_like(pooled) if result.grad_pooled is None else result.grad_pooled
+        return grad_pooled, result
+
+    def _backward(self, pooled: Floats, slices: Slices, index: int, forward_guard: Guard) -> _SliceGradients:
+        examples = slice(*slices.ranges[index])
+        inputs, lengths, labels, loss_weights = self._device.send(
+            [pooled, slices.lengths[examples], slices.examples.labels[examples].copy(), slices.loss_weights[examples]]
+        )
+        for norm in self._norms.values():
+            norm.begin_slice()
+        with forward_guard:
+            outputs = self._forward(inputs.requires_grad_(), lengths)
+            loss = self.objective.loss(outputs, labels, loss_weights)
+        moments = [norm.of_slice for norm in self._norms.values()]
+
+        # Not backward(), which would add into .grad in whatever order the threads arrive.
+        gradients = torch.autograd.grad(loss, [inputs, *self._parameters.values()], allow_unused=True)
+
+        # Everything leaves the device in one copy.
+        totals = torch.stack([loss.detach().float(), outputs.detach().abs().sum()])
+        present = [gradient.to_dense() for gradient in gradients if gradient is not None]
+        received = iter(self._device.receive([totals, *present]))
+        loss_value, sum_abs_output = next(received).tolist()
+        grad_pooled, *grad_parameters = (None if gradient is None else next(received) for gradient in gradients)
+        return _SliceGradients(loss_value, sum_abs_output, grad_pooled, grad_parameters, moments)
+
+    def _slice_outputs(self, rows: Floats, slices: Slices, with_losses: bool, index: int) -> Outputs:
+        pooled = slices.lookup.pool(rows, slices.ranges[index])
+        if self._takes_matrix and self._isolation == RngIsolation.NOTHING and is_plain():
+            return self._unguarded_outputs(pooled)
+
+        def forward(guard: Guard) -> Outputs:
+            examples = slice(*slices.ranges[index])
+            inputs, lengths, labels = self._device.send(
+                [pooled, slices.lengths[examples], slices.examples.labels[examples]]
+            )
+            with guard, torch.no_grad():
                 outputs = self._forward(inputs, lengths)
-                results = list(self.objective.predict(outputs))
+                fields = list(self.objective.predict(outputs))
                 if with_losses and isinstance(self.objective, OwnLossObjective):
-                    results.append(self.objective.losses_beside_constant(outputs, labels))
-                return self._device.receive(results)
+                    fields.append(self.objective.losses_beside_constant(outputs, labels))
+                return Outputs(*self._device.receive(fields))
 
-        return self._run(compute, partial(slices.seed, number))
+        return self._isolated(forward, partial(slices.seed, index))
 
-    def _run(self, compute: Callable[[AbstractContextManager[None]], Result], seed: Callable[[], int]) -> Result:
-        """A slice, beside others as far as the module allows. `compute` is given what guards its forward pass."""
-        with _plain_torch():
-            if self._needs == RngIsolation.FORWARD:
+    def _unguarded_outputs(self, pooled: Floats) -> Outputs:
+        """Run a built-in model bare. For a request of one example, the guards would take longer than the model."""
+        with torch.inference_mode():
+            outputs = self.module(Matrix(torch.from_numpy(pooled), self.config.inputs.shapes))
+            raw, predictions = self.objective.predict(outputs.reshape(-1, len(self.config.labels)))
+            return Outputs(raw.numpy(), predictions.numpy())
+
+    def _isolated(self, compute: Callable[[Guard], Result], seed: Callable[[], int]) -> Result:
+        """Compute a slice, beside others as far as the module allows. `compute` is given its forward pass's guard."""
+        with plain_torch():
+            if self._isolation == RngIsolation.FORWARD:
                 return compute(rng.exclusive_rng(seed()))
-            if self._needs == RngIsolation.NOTHING:
-                if not self._own:
+
+            if self._isolation == RngIsolation.NOTHING:
+                if self._is_built_in:
                     return compute(nullcontext())
                 with rng.shared_rng():
-                    before, result = rng.state(), compute(nullcontext())
+                    before = rng.state()
+                    result = compute(nullcontext())
                     if rng.state() == before:
                         return result
-                self._needs = RngIsolation.EVERYTHING  # It draws after all, which it didn't in its trial.
+                self._isolation = RngIsolation.EVERYTHING  # It draws after all, which it didn't in its trial.
+
             with rng.exclusive_rng(seed()), self._device.computing(seed()):
                 return compute(nullcontext())
 
     def _forward(self, inputs: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-        by_name = {name: lengths[:, n].long() for n, name in enumerate(self._inputs.sequences)}
-        features = Matrix(inputs, self._inputs.shapes) if self._whole else Columns(inputs, self._inputs.shapes, by_name)
-        if not self._own and inputs.is_cpu:  # The built-in models take any length, and padding costs them time.
-            features.update({name: features[name][:, : max(int(each.max()), 1)] for name, each in by_name.items()})
-        outputs, shape = self.module(features), (len(inputs), self._labels)
-        if not isinstance(outputs, torch.Tensor) or tuple(outputs.shape) not in (shape, shape[:1] * (shape[1] == 1)):
-            found = list(outputs.shape) if isinstance(outputs, torch.Tensor) else type(outputs).__name__
-            raise InputError(f"The model must return one output a label, [rows, {shape[1]}], not {found}.")
-        return outputs.reshape(shape).float()
+        """Return [examples, labels], from the pooled matrix and the sequences' lengths, [examples, sequences]."""
+        outputs = self.module(self._features(inputs, lengths))
+        num_labels = len(self.config.labels)
+        allowed_shapes: list[tuple[int, ...]] = [(len(inputs), num_labels)]
+        if num_labels == 1:
+            allowed_shapes.append((len(inputs),))
+        if not isinstance(outputs, torch.Tensor) or tuple(outputs.shape) not in allowed_shapes:
+            raise InputError(
+                f"The model must return one output a label, [rows, {num_labels}], not {shape_or_type(outputs)}."
+            )
+        return outputs.reshape(len(inputs), num_labels).float()
+
+    def _features(self, inputs: torch.Tensor, lengths: torch.Tensor) -> Columns:
+        config = self.config.inputs
+        if self._takes_matrix:
+            return Matrix(inputs, config.shapes)
+        lengths_by_name = {name: lengths[:, index].long() for index, name in enumerate(config.sequences)}
+        features = Columns(inputs, config.shapes, lengths_by_name)
+        if self._is_built_in and inputs.is_cpu:  # The built-in models take any length, and padding costs them time.
+            for name, sequence_lengths in lengths_by_name.items():
+                longest = max(int(sequence_lengths.max()), 1)
+                features[name] = features[name][:, :longest]
+        return features
+
+    def _trial(self, objective: TorchObjective, seed: int = 0) -> Trial:
+        """Take the loss of a few made-up examples, which are the same for the same seed."""
+        config = self.config.inputs
+        generator = torch.Generator().manual_seed(seed)
+        inputs = torch.rand((_TRIAL_EXAMPLES, width(config.shapes)), generator=generator, requires_grad=True)
+        lengths = torch.tensor([list(config.sequences.values())] * _TRIAL_EXAMPLES)
+        outputs = self._forward(inputs, lengths)
+        labels = (torch.arange(_TRIAL_EXAMPLES) % 2.0)[:, None].repeat(1, len(self.config.labels))
+        return Trial(objective.loss(outputs, labels, torch.ones(_TRIAL_EXAMPLES)), inputs)
 
 
-class _SliceTally(RunningStats):
-    """Takes the place of a GlobalNorm's own. A slice sees the store's statistics and itself, never another slice."""
+def _build_module(config: ModelConfig, model_fn: ModelFn | None) -> torch.nn.Module:
+    shapes = dict(config.inputs.shapes)
+    if model_fn is None:
+        context = ModelContext(
+            shapes=shapes,
+            hidden=config.hidden or (),
+            labels=len(config.labels),
+            numeric=config.numeric_columns,
+            tables=config.inputs.table_of,
+        )
+        return BUILT_IN[config.name].build(context)
+
+    if config.hidden is None:
+        return model_fn(shapes)
+    try:
+        inspect.signature(model_fn).bind(shapes, config.hidden)
+    except TypeError:
+        raise InputError(f"{config.name} takes no second argument, so it can't use --hidden. Leave that out.") from None
+    return model_fn(shapes, config.hidden)
+
+
+class _SliceRunningStats(RunningStats):
+    """Takes the place of a `GlobalNorm`'s own. A slice sees the store's statistics and itself, never another slice."""
 
     def __init__(self, norm: GlobalNorm) -> None:
-        super().__init__(norm.num_features, 1, norm.max_count, None)
-        self.watched, self._local = StatisticsSpec(norm.num_features, norm.max_count), threading.local()
+        super().__init__(norm.num_features, sync_every=1, max_count=norm.max_count, stored=None)
+        self.spec = StatisticsSpec(norm.num_features, norm.max_count)
+        self._no_moments = Moments.none(norm.num_features)
+        self._store_moments = self._no_moments
+        self._thread = threading.local()
         use_running_stats(norm, self)
 
     @property
-    def seen(self) -> Moments:
-        """By this thread, since it last cleared."""
-        return getattr(self._local, "seen", self._unsent)
+    def of_slice(self) -> Moments:
+        """What this thread has observed since `begin_slice`."""
+        return getattr(self._thread, "observed", self._no_moments)
 
-    def clear(self) -> None:
-        self._local.seen = self._unsent
+    def begin_slice(self) -> None:
+        self._thread.observed = self._no_moments
+
+    def assign(self, moments: Moments) -> None:
+        super().assign(moments)
+        self._store_moments = moments
 
     def observe(self, batch: Moments, gather: Any = None) -> Moments:
-        self._local.seen = self.seen.merged(batch)
-        return self._synced.merged(batch, self._max_count)
+        self._thread.observed = self.of_slice.merged(batch)
+        return self._store_moments.merged(batch, self.spec.max_count)
 
     def sync(self, gather: Any = None) -> None:
-        pass
-
-
-class _TorchThreads:
-    """The caller's setting, which is read when the first use of a network begins, as later ones would read 1."""
-
-    lock = threading.Lock()
-    users = 0
-    of_caller = 1
-
-    @classmethod
-    def renew_lock(cls) -> None:
-        cls.lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_TorchThreads.renew_lock)
-
-
-@contextmanager
-def one_torch_thread() -> Iterator[None]:
-    """Around all use of a network, as `_plain_torch` changes the setting that new threads start with."""
-    with _TorchThreads.lock:
-        if not _TorchThreads.users:
-            _TorchThreads.of_caller = torch.get_num_threads()
-        _TorchThreads.users += 1
-    try:
-        yield
-    finally:
-        with _TorchThreads.lock:
-            _TorchThreads.users -= 1
-            torch.set_num_threads(_TorchThreads.of_caller)
-
-
-def _is_plain() -> bool:
-    return torch.get_num_threads() == 1 and not torch.is_autocast_enabled("cpu")
-
-
-@contextmanager
-def _plain_torch() -> Iterator[None]:
-    """The same modes on every thread, whatever the caller's are."""
-    if torch.get_num_threads() != 1:
-        torch.set_num_threads(1)
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        yield
-
-
-@contextmanager
-def _float32_by_default() -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float32)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
+        """Do nothing, as the training step sends the slices' moments to the store."""

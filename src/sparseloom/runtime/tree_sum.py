@@ -3,17 +3,20 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from sparseloom.arrays import Floats
+from sparseloom.arrays import Floats, ceil_div
 from sparseloom.kernels import parallel
 from sparseloom.kernels.embedding import packed_rows
 
-_FLOATS_A_PIECE = 4096
+_FLOATS_PER_TASK = 4096
 
 Value = TypeVar("Value", bound=Any)
 
 
 class TreeSum(Generic[Value]):
-    """((0 + 1) + (2 + 3)) + (4 + 5), and so on, holding one partial sum a level. It may add into the values given."""
+    """A running sum in a fixed binary tree: ((0 + 1) + (2 + 3)) + (4 + 5), and so on.
+
+    It holds one partial sum for each level, and may add into the values that it is given.
+    """
 
     def __init__(self, values: Iterable[Value] = ()) -> None:
         self._subtrees: list[Value] = []
@@ -24,7 +27,8 @@ class TreeSum(Generic[Value]):
     def add(self, value: Value) -> None:
         self._subtrees.append(value)
         self._count += 1
-        for _ in range((self._count & -self._count).bit_length() - 1):
+        # The 4th value completes a pair and a subtree of four: as many as the count has zeros at its end, in binary.
+        for _ in range(_lowest_bit(self._count).bit_length() - 1):
             right = self._subtrees.pop()
             self._subtrees[-1] += right
 
@@ -36,17 +40,29 @@ class TreeSum(Generic[Value]):
 
 
 def sum_of_rows(matrix: Floats) -> Floats:
-    """The same tree over a contiguous matrix, which is overwritten."""
-    pieces = -(-matrix.shape[1] // _FLOATS_A_PIECE)
-    parallel.parallel_for(packed_rows.fold, parallel.threads_for(matrix.size // 16), pieces, _FLOATS_A_PIECE, matrix)
+    """Return the `TreeSum` of a contiguous matrix's rows. The matrix is overwritten."""
+    num_tasks = ceil_div(matrix.shape[1], _FLOATS_PER_TASK)
+    num_threads = parallel.threads_for(matrix.size // 16)
+    parallel.parallel_for(packed_rows.fold, num_threads, num_tasks, _FLOATS_PER_TASK, matrix)
     return matrix[0]  # type: ignore[no-any-return]
 
 
 def subtrees(first: int, stop: int, to_the_end: bool) -> Iterator[range]:
-    """The fewest whole subtrees that cover some leaves. If no leaves follow, the last needn't be full."""
+    """Yield the fewest whole subtrees that cover some leaves. If no leaves follow, the last needn't be full.
+
+    >>> list(subtrees(1, 7, to_the_end=False))
+    [range(1, 2), range(2, 4), range(4, 6), range(6, 7)]
+    >>> list(subtrees(1, 7, to_the_end=True))
+    [range(1, 2), range(2, 4), range(4, 7)]
+    """
     while first < stop:
-        size = first & -first or 1 << stop.bit_length()
+        # A subtree starts at a multiple of its size, so one of any size starts at 0.
+        size = _lowest_bit(first) if first else 1 << stop.bit_length()
         while first + size > stop and not to_the_end:
             size //= 2
         yield range(first, min(first + size, stop))
         first += size
+
+
+def _lowest_bit(number: int) -> int:
+    return number & -number

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 
 class Clock:
+    """Adds up seconds by phase, as in `with clock("saving"): ...`."""
+
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
 

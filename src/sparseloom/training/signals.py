@@ -11,9 +11,9 @@ from sparseloom.errors import ShardError
 
 @contextmanager
 def deferred() -> Iterator[list[int]]:
-    """Yields the signals received so far. After the block, Ctrl-C raises KeyboardInterrupt and SIGTERM SystemExit.
+    """Put off Ctrl-C and SIGTERM, and yield the list of those received so far.
 
-    A second Ctrl-C doesn't wait.
+    After the block, Ctrl-C raises KeyboardInterrupt and SIGTERM SystemExit. A second Ctrl-C doesn't wait.
     """
     received: list[int] = []
 
@@ -22,15 +22,21 @@ def deferred() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handle) for number in numbers}
+    earlier_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            earlier_handlers[number] = signal.signal(number, handle)
     try:
         yield received
     except ShardError:  # The signal may have reached the shards too, and it still means stop, not recover.
         if not received:
             raise
     finally:
-        for number, handler in before.items():
+        for number, handler in earlier_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-    if received:
-        raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
+
+    if not received:
+        return
+    if received[0] == signal.SIGINT:
+        raise KeyboardInterrupt
+    raise SystemExit(128 + received[0])  # What a shell reports for a process that the signal has killed.

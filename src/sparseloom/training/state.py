@@ -1,4 +1,7 @@
-"""What a run keeps in each checkpoint beside the store's rows, and whether a job may resume from it."""
+"""What a run keeps in each checkpoint beside the store's rows, and whether a job may resume from it.
+
+The fields of these models are stored by their names, so a renamed one could not be read from older checkpoints.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
@@ -19,9 +22,15 @@ from sparseloom.runtime.objectives import LossEstimate
 from sparseloom.runtime.predictor import Examination
 
 Identity = list[dict[str, str]]
+"""Some files, in their order, each as `{"name": ..., "digest": ...}`. The digest is of its content."""
+
+_CHANGES_NAMED = 6
+_COLUMNS_NAMED = 8
 
 
 class Validation(BaseModel):
+    """How the model of one step did on the validation examples."""
+
     step: int
     day: str | None = None
     loss: float
@@ -55,11 +64,13 @@ class Validation(BaseModel):
 
     @property
     def checkpoint(self) -> str | int:
-        """A skipped day has the step of the day before, so a step alone won't do."""
+        """The name of its checkpoint. A skipped day has the step of the day before, so a step alone won't do."""
         return self.day or self.step
 
 
 class Day(BaseModel):
+    """One day, or hour, of a run with --days."""
+
     day: str
     skipped: bool = False
     missing: bool = False
@@ -123,8 +134,9 @@ class TrainerState(BaseModel):
 
     @property
     def chosen(self) -> Validation | None:
-        """The one whose checkpoint `best` points at."""
-        return min(filter(None, (self.best, self.final)), key=lambda each: each.loss, default=None)
+        """The validation whose checkpoint is to be published: the better of `best` and `final`."""
+        candidates = [validation for validation in (self.best, self.final) if validation]
+        return min(candidates, key=lambda validation: validation.loss, default=None)
 
 
 class Guesses(BaseModel):
@@ -141,6 +153,8 @@ class Guesses(BaseModel):
 
 
 class RunState(BaseModel):
+    """A run's settings, its data's identity and its history. Every checkpoint's manifest has it, as `run`."""
+
     job: Job
     encoding: Schema
     data: Identity
@@ -163,32 +177,38 @@ class RunState(BaseModel):
 
     @classmethod
     def of(cls, manifest: Manifest, folder: Location) -> Self:
+        """Read the run from a checkpoint's manifest. `folder` is for the errors."""
         if manifest.run is None:
             raise CheckpointError(
                 f"{folder} holds tables alone, not a training run. To train from them, use --init-from."
             )
         try:
-            record = cls.model_validate(manifest.run)
+            state = cls.model_validate(manifest.run)
         except ValidationError as error:
             raise damaged(folder, f"has a run that can't be read ({error.errors()[0]['msg']})") from None
-        features = [feature.name for feature in record.encoding.features]
-        labels = [label.name for label in record.encoding.labels]
-        if not (features and labels) or (features, labels) != (list(record.job.columns), list(record.job.labels)):
+
+        features = [feature.name for feature in state.encoding.features]
+        labels = [label.name for label in state.encoding.labels]
+        if not features or not labels or features != list(state.job.columns) or labels != list(state.job.labels):
             raise damaged(folder, "has a run whose settings name other columns than its model reads")
-        return record
+        return state
 
     def continue_from(self, saved: Self, head: Head) -> None:
-        self.position, self.days, self.today = saved.position, saved.days, saved.today
+        """Take over the history of the run's latest checkpoint, and keep this command's settings."""
+        self.position = saved.position
+        self.days = saved.days
+        self.today = saved.today
         self.stamps = saved.stamps | self.stamps
         self.known_columns = list(dict.fromkeys([*saved.known_columns, *self.known_columns]))
-        best, digests = self.position.best, ([each["digest"] for each in record.valid] for record in (self, saved))
+
         # A tool's copy of a run has just one of its checkpoints, and a daily run's --valid may change.
-        if best and (head.find(best.checkpoint) is None or next(digests) != next(digests)):
+        best = self.position.best
+        if best and (head.find(best.checkpoint) is None or _digests(self.valid) != _digests(saved.valid)):
             self.position.best = None
 
     def undoing(self, day: str, folder: CheckpointDirectory) -> str:
         """Return a sentence that says how to go back to before a day, so that it can be trained on afresh."""
-        earlier = [each.day for each in self.days if each.day < day]
+        earlier = [done.day for done in self.days if done.day < day]
         if not earlier:
             return f"To train on {day} afresh, start a new run with another --out."
         if folder.head().find(earlier[-1]) is None:
@@ -203,55 +223,73 @@ class RunState(BaseModel):
         """Refuse to finish a day otherwise than it was begun."""
         if self.today is None:
             return
-        before, now = (
-            {key: value for key, value in each.to_dict().items() if key not in FREE_ON_RESUME}
-            for each in (self.job, job)
-        )
-        changes = list(differences(before, now))
+        changes = list(differences(_fixed_settings(self.job), _fixed_settings(job)))
         if now_skipped:
             changes.append("it is now skipped")
         if changes:
             day = self.today.day
-            raise InputError(f"{day} is half done, and {'; '.join(changes[:6])}. {self.undoing(day, folder)}")
+            named = "; ".join(changes[:_CHANGES_NAMED])
+            raise InputError(f"{day} is half done, and {named}. {self.undoing(day, folder)}")
 
     def check_input(self, data: Identity, valid: Identity, folder: Location) -> None:
-        for what, before, now in (("training data", self.data, data), ("validation data (--valid)", self.valid, valid)):
-            if [each["digest"] for each in before] == [each["digest"] for each in now]:
-                continue
-            change = f"it had {len(before)} file(s) and now has {len(now)}"
-            if len(before) == len(now):
-                old, new = next(
-                    pair for pair in zip(before, now, strict=True) if pair[0]["digest"] != pair[1]["digest"]
-                )
-                # A resume that names no data reads the stored path, which is absolute.
-                is_same_file = f"/{new['name']}".endswith(f"/{old['name'].removeprefix('./')}")
-                change = f"{new['name']} " + ("has changed" if is_same_file else f"is not {old['name']}")
-            raise InputError(f"{folder} holds a run on other {what}: {change}. {_FIX}")
+        """Refuse to resume on other files than the run's."""
+        _check_same_files("training data", self.data, data, folder)
+        _check_same_files("validation data (--valid)", self.valid, valid, folder)
 
     def check_constants(self, constants: str, folder: Location) -> None:
+        """Refuse a module whose untrained tensors have another digest than the run's."""
         if constants != self.constants:
             raise InputError(f"The model's buffers or frozen parameters aren't those that {folder} was trained with.")
 
 
-_FIX = "To resume it, repeat its command. To start afresh, choose another --out."
-
-
 def differences(before: Any, now: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
-    """Yield a phrase for each setting in which two plain jobs differ."""
+    """Yield a phrase for each setting in which two jobs differ. They are given as `Job.to_dict` gives them."""
     if isinstance(before, Mapping) and isinstance(now, Mapping):
-        # A column or label that only one side has shows in the lists of features and labels.
-        keys = [key for key in before if key in now] if path in (("columns",), ("labels",)) else {**before, **now}
+        keys = list({**before, **now})
+        if path in (("columns",), ("labels",)):  # One that only one side has shows in the lists of features and labels.
+            keys = [key for key in before if key in now]
         for key in keys:
             yield from differences(before.get(key), now.get(key), (*path, key))
+    elif path == ("features",) and set(before) != set(now):
+        names = sorted(set(before) ^ set(now))
+        yield f"{flag(*path)} differs in {', '.join(names[:_COLUMNS_NAMED])}"
     elif before != now:
-        if path == ("features",) and set(before) != set(now):
-            yield f"{flag(*path)} differs in {', '.join(sorted(set(before) ^ set(now))[:8])}"
-        else:
-            yield f"{flag(*path)} was {shown(before)} and is now {shown(now)}"
+        yield f"{flag(*path)} was {shown(before)} and is now {shown(now)}"
 
 
 def shown(value: Any) -> str:
     """Return a setting's value as it is written in a flag."""
     if value is None or value == []:
         return "unset"
-    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return str(value)
+
+
+def _fixed_settings(job: Job) -> dict[str, Any]:
+    return {key: value for key, value in job.to_dict().items() if key not in FREE_ON_RESUME}
+
+
+def _digests(files: Identity) -> list[str]:
+    return [file["digest"] for file in files]
+
+
+def _check_same_files(what: str, before: Identity, now: Identity, folder: Location) -> None:
+    change = _first_change(before, now)
+    if change:
+        raise InputError(
+            f"{folder} holds a run on other {what}: {change}. To resume it, repeat its command. To start afresh, "
+            "choose another --out."
+        )
+
+
+def _first_change(before: Identity, now: Identity) -> str | None:
+    if len(before) != len(now):
+        return f"it had {len(before)} file(s) and now has {len(now)}"
+    for old, new in zip(before, now, strict=True):
+        if old["digest"] == new["digest"]:
+            continue
+        if old["name"] == new["name"]:
+            return f"{new['name']} has changed"
+        return f"{new['name']} is not {old['name']}"
+    return None

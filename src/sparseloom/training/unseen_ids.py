@@ -9,14 +9,15 @@ from sparseloom.data.examples import Examples
 from sparseloom.store.store import Store, Table
 from sparseloom.training.state import RunState
 
-_EXAMPLES_SAMPLED = 1024
-"""Of each chunk."""
+_EXAMPLES_SAMPLED = 1024  # Of each chunk.
 _FEWEST_IDS = 20
 _LEAST_SEEN_SHARE = 0.05
 
 
 @dataclass
 class _Suspect:
+    """A column that no chunk has cleared yet."""
+
     field: int
     table: Table
     sampled_ids: int = 0
@@ -25,20 +26,22 @@ class _Suspect:
 class UnseenColumns:
     """Watches the chunks of one file. A column is cleared by the first chunk that gives no cause for doubt."""
 
-    def __init__(self, record: RunState, store: Store) -> None:
-        examples_per_epoch = record.position.examples / max(record.position.epochs, 1)
+    def __init__(self, state: RunState, store: Store) -> None:
+        examples_per_epoch = state.position.examples / max(state.position.epochs, 1)
         self._suspects: dict[str, _Suspect] = {}
-        for field, feature in enumerate(record.encoding.features):
-            table = store[record.job.columns[feature.name].table or feature.name]
+        for field, feature in enumerate(state.encoding.features):
+            table = store[state.job.columns[feature.name].table or feature.name]
             # Ids that seldom came twice in training, such as a request's, are expected to be new.
-            seldom_repeats = feature.role == "categorical" and len(table) > examples_per_epoch / 2 > 0
+            has_many_ids = examples_per_epoch > 0 and len(table) > examples_per_epoch / 2
+            seldom_repeats = feature.role == "categorical" and has_many_ids
             if feature.role != "numeric" and not seldom_repeats:
                 self._suspects[feature.name] = _Suspect(field, table)
 
     def add(self, examples: Examples) -> None:
         if not self._suspects or not len(examples):
             return
-        sample = examples.take(np.arange(0, len(examples), max(len(examples) // _EXAMPLES_SAMPLED, 1)))
+        stride = max(len(examples) // _EXAMPLES_SAMPLED, 1)
+        sample = examples.take(np.arange(0, len(examples), stride))
         for name, suspect in list(self._suspects.items()):
             ids = _ids_of_field(sample, suspect.field)
             suspect.sampled_ids += len(ids)
@@ -48,10 +51,12 @@ class UnseenColumns:
                 del self._suspects[name]
 
     def names(self) -> list[str]:
+        """Return the columns that had enough ids to tell by, and almost none that the model knows."""
         return [name for name, suspect in self._suspects.items() if suspect.sampled_ids >= _FEWEST_IDS]
 
 
 def _ids_of_field(examples: Examples, field: int) -> Ids:
+    """Return the ids in one field of every example, in order."""
     starts = examples.offsets[field : -1 : examples.fields].astype(np.int64)
     lengths = examples.offsets[field + 1 :: examples.fields] - starts
     firsts_in_result = np.cumsum(lengths) - lengths
@@ -60,14 +65,15 @@ def _ids_of_field(examples: Examples, field: int) -> Ids:
 
 
 def _seen_share(table: Table, ids: Ids) -> float:
-    """An imported row has no shows and FTRL leaves rows at zero, so either shows or weights will do."""
+    """Return the share of the ids that have a row."""
+    # An imported row has no shows and FTRL leaves rows at zero, so either shows or weights will do.
     has_weights = table.pull(ids, train=False).any(axis=1)
     has_shows = table.counts(ids)[0] > 0
     return float((has_weights | has_shows).mean())
 
 
 def _comes_in_runs(examples: Examples, field: int) -> bool:
-    """Whether each id fills one stretch of examples, as an hour or a session does in a log. Later ones are new."""
+    """Return whether each id fills one stretch of examples, as an hour does in a log. Later ones are then new."""
     ids = _ids_of_field(examples, field)
     runs = 1 + np.count_nonzero(ids[1:] != ids[:-1])
     return bool(runs < len(ids) and runs == len(np.unique(ids)))
