@@ -31,7 +31,7 @@ def empty_server():
     from fastapi import FastAPI, Request
 
     from sparseloom.remote.address import Address
-    from sparseloom.serving.server import bind, configured
+    from sparseloom.serving.server import bind, uvicorn_config
 
     app = FastAPI()
 
@@ -47,7 +47,7 @@ def empty_server():
     listener = bind(Address("127.0.0.1", 0))
     listener.listen()
     print(f"listening on 127.0.0.1:{listener.getsockname()[1]}", flush=True)
-    uvicorn.Server(configured(app)).run([listener])
+    uvicorn.Server(uvicorn_config(app)).run([listener])
 
 
 @contextmanager

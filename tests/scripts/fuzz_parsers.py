@@ -42,7 +42,7 @@ from sparseloom.kernels.parse import libsvm
 from sparseloom.kernels.parse.csv import mark
 from sparseloom.serving import request_scanner
 from sparseloom.serving.encoding import Encoder
-from sparseloom.serving.requests import BadRequest, Instances, Limits
+from sparseloom.serving.requests import BadRequest, Limits, ParsedInstances
 from sparseloom.tools import id_files, vectors
 
 TESTS = Path(__file__).parent.parent
@@ -186,8 +186,8 @@ def request_readers():
         Feature(name="bag", role="weighted"),
     ]
     encoder = Encoder(Schema(features=features, labels=[Label(name="y", task="binary")]))
-    request_scanner.SMALLEST = 0
-    return encoder, request_scanner.Reader(encoder.columns)
+    request_scanner.MIN_SCANNED_BYTES = 0
+    return encoder, request_scanner.RequestReader(encoder.columns)
 
 
 def request(rng, path):
@@ -209,7 +209,7 @@ def request(rng, path):
     content = {"instances": [row() for _ in range(rng.randrange(6))], "context": row()}
     body = damaged(rng, json.dumps(content, ensure_ascii=False).encode())
     path.write_bytes(body)
-    expected = outcome(partial(Instances, body, reader.columns, limits))
+    expected = outcome(partial(ParsedInstances, body, reader.columns, limits))
     assert outcome(partial(reader.read, body, limits)) == expected
     if isinstance(expected, str):
         raise InputError(expected)

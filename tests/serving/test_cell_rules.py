@@ -12,8 +12,8 @@ import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.serving.limits import BadRequest, Limits
 from sparseloom.serving.reloader import ModelReloader
-from sparseloom.serving.request_scanner import SMALLEST, Scanned
-from sparseloom.serving.requests import Instances
+from sparseloom.serving.request_scanner import MIN_SCANNED_BYTES, ScannedInstances
+from sparseloom.serving.requests import ParsedInstances
 
 CLEAN = {"user": 3, "city": "paris", "shop": "Café", "mass": "2.5 kg", "history": "4|8", "movie": 1}
 MOVIES = pa.table(
@@ -53,14 +53,14 @@ def served(run):
     return ModelReloader(CheckpointDirectory(run)).current
 
 
-@pytest.fixture(params=[Instances, Scanned])
+@pytest.fixture(params=[ParsedInstances, ScannedInstances])
 def ask(request, served):
     """Sends instances by one of the two ways, as far as that way takes them, and returns the predictions."""
 
     def predictions(instances, context=None):
         body = json.dumps({"instances": instances, "context": context or {}}, ensure_ascii=False).encode()
-        if request.param is Scanned:
-            body = body.ljust(SMALLEST)
+        if request.param is ScannedInstances:
+            body = body.ljust(MIN_SCANNED_BYTES)
         if not context and not any(isinstance(value, list) for row in instances for value in row.values()):
             assert type(served._reader.read(body, Limits())) is request.param
         return np.float32(served.predict(body, Limits())["predictions"])

@@ -169,7 +169,7 @@ def test_the_model_is_described_and_has_no_optimizer_state(client, run):
     assert about["checkpoint"] == json.loads((run / "head.json").read_text())["best"]
     assert (set(about["columns"]), about["tables"]["user.id"]) == (set(ROW), {"rows": 3, "dim": 16})
     assert backend_of(model.store).export("item").state.size
-    held = client.follower.current.rows
+    held = client.reloader.current.rows
     assert not any(held.export(name).state.size for name in held.specs)
 
     described = client.get("/openapi.json").json()

@@ -135,15 +135,15 @@ def test_damage_leaves_the_old_model_serving_until_it_is_mended(history, where, 
 
 def test_it_follows_jumps_and_rollbacks_and_frees_the_old_rows(history):
     with serving(history.path, poll_secs=NEVER) as client, serving(f"{history.path}@best", poll_secs=NEVER) as pinned:
-        old = weakref.ref(client.follower.current.rows)
+        old = weakref.ref(client.reloader.current.rows)
         for number in (6, 2):
             history.publish(number)
             for each in (client, pinned):
-                each.follower.refresh()
+                each.reloader.refresh()
             assert (history.checked(client), history.checked(pinned)) == (history.ids[number], history.ids[0])
         assert old() is None
         command("rollback", f"{history.path}@2026-01-02")
-        client.follower.refresh()
+        client.reloader.refresh()
         assert history.checked(client) == history.ids[1]
 
 
@@ -152,7 +152,7 @@ def test_an_increment_is_taken_up_without_reading_its_base_again(history):
     with serving(history.path, poll_secs=NEVER) as client:
         history.rows_file(0).unlink()
         history.publish(1)
-        client.follower.refresh()
+        client.reloader.refresh()
         assert history.checked(client) == history.ids[1]
 
 
@@ -162,8 +162,8 @@ def test_shards_hold_a_checkpoint_while_any_server_needs_it(history, shards):
     with serving(history.path, **settings) as one, serving(history.path, **settings) as other:
         history.publish(1)
         for client, checkpoints in ((one, 2), (other, 1)):
-            client.follower.refresh()
-            client.follower.watch_shards()
+            client.reloader.refresh()
+            client.reloader.watch_shards()
             assert [len(each.contents()[1]) for each in held] == [checkpoints] * 2
             assert history.checked(one) == history.ids[1]
             assert history.checked(other) == history.ids[client is other]

@@ -18,7 +18,7 @@ from support.services import running, wait_until
 import sparseloom as sl
 from sparseloom.serving import connections, lanes
 from sparseloom.serving.limits import Limits
-from sparseloom.serving.request_scanner import SMALLEST
+from sparseloom.serving.request_scanner import MIN_SCANNED_BYTES
 
 ROW = {"item": "item-3", "tags": "a|b"}
 HEAD = b"POST /v1/predict HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n"
@@ -105,7 +105,7 @@ def test_blank_cells_count_as_ids(run):
     with serving(run, limits=Limits(ids=100)) as client:
         for count, status in ((50, 200), (51, 413)):
             body = {"context": dict.fromkeys(ROW), "instances": [{}] * count}
-            assert client.post("/v1/predict", content=json.dumps(body).ljust(SMALLEST)).status_code == status
+            assert client.post("/v1/predict", content=json.dumps(body).ljust(MIN_SCANNED_BYTES)).status_code == status
 
 
 def test_a_body_of_too_many_values_is_refused_before_it_is_parsed(client):
@@ -152,7 +152,7 @@ def test_stalled_connections_are_dropped_and_an_idle_one_is_kept(client, connect
     body = json.dumps({"instances": [ROW]}).encode()
     request = HEAD % len(body) + body
     with monkeypatch.context() as patch:
-        patch.setattr(connections, "PATIENCE_SECONDS", 0.3)
+        patch.setattr(connections, "MAX_STALL_SECONDS", 0.3)
         patch.setattr(connections, "_CHECK_SECONDS", 0.1)
         idle = connect(client, request)
         stalled = [connect(client, request[:end]) for end in (0, 20, -1) for _ in range(20)]
@@ -163,8 +163,8 @@ def test_stalled_connections_are_dropped_and_an_idle_one_is_kept(client, connect
 
 
 def test_a_new_connection_displaces_the_quietest(run, connect, monkeypatch):
-    monkeypatch.setattr(connections, "MOST_CONNECTIONS", 3)
-    monkeypatch.setattr(connections, "PATIENCE_SECONDS", 1000)
+    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 3)
+    monkeypatch.setattr(connections, "MAX_STALL_SECONDS", 1000)
     with serving(run) as client:
         stalled = [connect(client, b"") for _ in range(10)]
         assert client.get("/health").status_code == 200

@@ -8,7 +8,7 @@ from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.serving import request_scanner
 from sparseloom.serving.encoding import Encoder
 from sparseloom.serving.limits import BadRequest, Limits
-from sparseloom.serving.requests import Instances
+from sparseloom.serving.requests import ParsedInstances
 
 FEATURES = [
     Feature(name="id", role="categorical"),
@@ -34,10 +34,10 @@ def outcome(encoder, read):
 
 
 def test_on_generated_requests_whole_and_damaged(monkeypatch):
-    monkeypatch.setattr(request_scanner, "SMALLEST", 0)
+    monkeypatch.setattr(request_scanner, "MIN_SCANNED_BYTES", 0)
     rng, limits, tally = random.Random(0), Limits(instances=4), Counter()
     encoder = Encoder(Schema(features=FEATURES, labels=[Label(name="y", task="binary")]))
-    reader = request_scanner.Reader(encoder.columns)
+    reader = request_scanner.RequestReader(encoder.columns)
 
     def row(share):
         names = [name for name in encoder.columns if rng.random() < share]
@@ -54,8 +54,8 @@ def test_on_generated_requests_whole_and_damaged(monkeypatch):
                 [b"", *(bytes([b]) for b in b'{}[]",:\\\n\0\xff0.eE-+')]
             )
         body = bytes(body)
-        expected = outcome(encoder, lambda body=body: Instances(body, reader.columns, limits))
+        expected = outcome(encoder, lambda body=body: ParsedInstances(body, reader.columns, limits))
         assert outcome(encoder, lambda body=body: reader.read(body, limits)) == expected, body
         if not isinstance(expected, str):
             tally[type(reader.read(body, limits))] += 1
-    assert min(tally[request_scanner.Scanned], tally[Instances]) > 200
+    assert min(tally[request_scanner.ScannedInstances], tally[ParsedInstances]) > 200

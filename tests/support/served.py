@@ -15,17 +15,17 @@ NEVER = 1e6
 
 
 @contextmanager
-def serving(run, own=None, **settings):
-    """A client, whose `follower` is the server's."""
+def serving(run, model_fn=None, **settings):
+    """A client, whose `reloader` is the server's."""
     ready = threading.Event()
     with one_torch_thread():
-        server = Server(str(run), own, Settings(Address("127.0.0.1", 0), **settings), lambda _: ready.set())
+        server = Server(str(run), model_fn, Settings(Address("127.0.0.1", 0), **settings), lambda _: ready.set())
         thread = threading.Thread(target=server.answer)
         thread.start()
         try:
             assert ready.wait(60)
             with client_of(server.address) as client:
-                client.follower = server.follower
+                client.reloader = server.reloader
                 yield client
         finally:
             server.should_exit = True

@@ -1,10 +1,11 @@
-"""Instances to ids, by training's own functions.
+"""A request's instances as ids, by training's own functions.
 
-`Schema.encode` takes a column at a time, which for a few rows is nearly all overhead. Here the columns that are read
-alike go through as one array.
+`Schema.encode` takes a column at a time, which for a few examples is nearly all overhead. Here the columns that are
+read alike go through as one array.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,70 +13,150 @@ import pyarrow.compute as pc
 
 from sparseloom.arrays import Array, Floats, Indices, Ints
 from sparseloom.data.bad_rows import BadCell
-from sparseloom.data.cells.ids import Bags, to_id
-from sparseloom.data.cells.rules import CellRules
+from sparseloom.data.cells.ids import Bags
 from sparseloom.data.examples import Examples, interleave
 from sparseloom.data.joins import Join, source_columns
-from sparseloom.data.schema import Schema
+from sparseloom.data.schema import Feature, Schema
 from sparseloom.kernels import memory
 from sparseloom.kernels.parse.encode import bucketize_columns
 from sparseloom.serving.limits import BadRequest, bad_cell
 from sparseloom.serving.requests import Instances
 
 
-class _Group:
-    """Columns that are read alike, by their numbers among the features."""
+class _ColumnGroup:
+    """Columns that are read alike, so that the first one's feature can stand for all."""
 
-    def __init__(self, schema: Schema, fields: Sequence[int]) -> None:
-        features = [schema.features[field] for field in fields]
-        self.first, self.names = features[0], [feature.name for feature in features]
+    def __init__(self, features: Sequence[Feature]) -> None:
+        self.feature = features[0]
+        self.names = [feature.name for feature in features]
+        # Numeric column c has the bucket edges `edges[edge_offsets[c] : edge_offsets[c + 1]]`.
         self.edges: Floats = np.concatenate([feature._edges for feature in features])
-        self.bounds: Ints = np.cumsum([0, *(len(feature.edges) for feature in features)])
+        self.edge_offsets: Ints = np.cumsum([0, *(len(feature.edges) for feature in features)])
+
+
+class _EncodedGroup(NamedTuple):
+    """A group's bags, with all instances' for one column before those for the next."""
+
+    bags: Bags
+    id_weights: Floats | None
+
+    def weights_or_ones(self) -> Floats:
+        if self.id_weights is None:
+            return np.ones(len(self.bags.ids), np.float32)
+        return self.id_weights
 
 
 class Encoder:
+    """Turns `Instances` into the `Examples` that a model's schema would make of the same cells in a file."""
+
     def __init__(self, schema: Schema) -> None:
-        self._schema, self.columns = schema, schema.feature_columns
-        used = {*(feature.name for feature in schema.features), *(join.key for join in schema.joins)}
-        self.optional_columns = [name for join in schema.joins for name in join.columns if name in used]
+        self._schema = schema
+        self.columns = schema.feature_columns
+        """The columns that a request needs."""
+        self._feature_names = [feature.name for feature in schema.features]
+        used = {*self._feature_names, *(join.key for join in schema.joins)}
+        joined_columns = [name for join in schema.joins for name in join.columns]
+        self.optional_columns = [name for name in joined_columns if name in used]
         """Those that joined files bring. A value that a request sends for one is newer than the file's, and wins."""
-        self._overlays = {name: schema.overlay_of(name) for join in schema.joins for name in join.columns}
+
+        self._overlays = {name: schema.overlay_of(name) for name in joined_columns}
         self._list_features = {feature.name: feature for feature in schema.features if feature.is_list}
-        self._weighted = any(feature.weighted for feature in schema.features)
+        self._is_weighted = any(feature.weighted for feature in schema.features)
+
+        grouped_fields = self._group_fields()
+        self._groups = [_ColumnGroup([schema.features[field] for field in fields]) for fields in grouped_fields]
+        self._field_positions = np.argsort([field for fields in grouped_fields for field in fields])
+        """For each field of the schema, its position when the groups' columns are laid end to end."""
+
+    def _group_fields(self) -> list[list[int]]:
+        """Return the numbers of the schema's fields, in groups. A list or a joined column is a group by itself."""
         groups: dict[object, list[int]] = {}
-        for field, feature in enumerate(schema.features):
-            alike = feature.name in self.columns and not feature.is_list
-            groups.setdefault((feature.role, feature.transform, feature.rules) if alike else field, []).append(field)
-        self._groups = [_Group(schema, fields) for fields in groups.values()]
-        self._places = np.argsort([field for fields in groups.values() for field in fields])
-        """Each field's place in the groups' order."""
+        for field, feature in enumerate(self._schema.features):
+            key: object = field
+            if feature.name in self.columns and not feature.is_list:
+                key = (feature.role, feature.transform, feature.rules)
+            groups.setdefault(key, []).append(field)
+        return list(groups.values())
 
     def encode(self, instances: Instances) -> Examples:
-        instances.ids.add(len(instances) * len(self._places))
+        """Return the instances as examples without labels, or raise `BadRequest`."""
+        instances.id_budget.spend(len(instances) * len(self._feature_names))
         joins = [join for join in self._schema.joins if not self._is_replaced(join, instances)]
-        joined = self._joined(joins, instances)
-        parts = [self._encode(group, instances, joined) for group in self._groups]
-        is_plain = len(joins) == len(self._schema.joins)
-        instances.require(
-            self.columns if is_plain else source_columns(joins, [each.name for each in self._schema.features])
+        joined = self._joined_columns(joins, instances)
+        encoded = [self._encode_group(group, instances, joined) for group in self._groups]
+
+        if len(joins) == len(self._schema.joins):
+            instances.require(self.columns)
+        else:
+            instances.require(source_columns(joins, self._feature_names))
+        return self._to_examples(encoded, len(instances))
+
+    def _encode_group(self, group: _ColumnGroup, instances: Instances, joined: dict[str, pa.Array]) -> _EncodedGroup:
+        feature = group.feature
+        if feature.name in joined:
+            cells = joined[feature.name]
+        elif feature.is_list:
+            cells = instances.lists(feature)
+        else:
+            cells = instances.cells(group.names)
+
+        if feature.vector_edges:  # A blank vector has as many ids as any other.
+            uncounted = len(cells) * len(feature.vector_edges) - len(cells.values)
+            instances.id_budget.spend(max(uncounted, 0))
+        try:
+            if feature.role == "numeric" and not feature.is_list:
+                return self._encode_numbers(group, cells)
+            bags, id_weights = feature.encode(cells, self._schema.decimal)
+        except BadCell as error:
+            raise self._refusal(error, cells, group.names, instances) from None
+        return _EncodedGroup(bags, id_weights)
+
+    def _encode_numbers(self, group: _ColumnGroup, cells: pa.Array) -> _EncodedGroup:
+        """Encode numeric columns. They are parsed together, but each has its own buckets."""
+        feature = group.feature
+        values = feature.numbers(cells, self._schema.decimal)
+        bags = Bags(lengths=np.ones(len(values), np.uint32), ids=np.empty(len(values), np.uint64))
+        bucketize_columns(values, group.edges, group.edge_offsets, bags.ids)
+        if not feature.weighted:
+            return _EncodedGroup(bags, None)
+        return _EncodedGroup(bags, np.nan_to_num(feature._transformed(values), nan=1))
+
+    def _to_examples(self, encoded: Sequence[_EncodedGroup], num_examples: int) -> Examples:
+        """Rearrange bags that lie column by column, in the groups' order, to lie example by example."""
+        num_fields = len(self._feature_names)
+        lengths = np.concatenate([group.bags.lengths for group in encoded], dtype=np.uint32)
+        lengths = lengths.reshape(num_fields, num_examples)
+        length_addresses = memory.address(lengths) + lengths.itemsize * num_examples * self._field_positions
+        ids_per_column = lengths.sum(axis=1, dtype=np.int64)
+        field_starts = (ids_per_column.cumsum() - ids_per_column)[self._field_positions]
+
+        def by_example(values_by_group: Sequence[Array]) -> tuple[Array, Indices]:
+            values = np.concatenate(values_by_group)
+            value_addresses = memory.address(values) + values.itemsize * field_starts
+            return interleave(length_addresses, value_addresses, num_examples, len(values), values.dtype.type)
+
+        id_weights = None
+        if self._is_weighted:
+            id_weights, _ = by_example([group.weights_or_ones() for group in encoded])
+        ids, offsets = by_example([group.bags.ids for group in encoded])
+        return Examples(
+            fields=num_fields,
+            ids=ids,
+            offsets=offsets,
+            id_weights=id_weights,
+            labels=np.empty((num_examples, 0), np.float32),
+            weights=np.ones(num_examples, np.float32),
         )
 
-        rows, fields = len(instances), len(self._places)
-        lengths = np.concatenate([bags.lengths for bags, _ in parts], dtype=np.uint32).reshape(fields, rows)
-        sizes = lengths.sum(axis=1, dtype=np.int64)
-        starts, at = (sizes.cumsum() - sizes)[self._places], memory.address(lengths) + 4 * rows * self._places
+    def _refusal(self, error: BadCell, cells: pa.Array, names: list[str], instances: Instances) -> BadRequest:
+        """Return the refusal of a bad cell in a group. A joined file's cell is blamed on the request's key."""
+        column, instance = divmod(error.position, len(instances))
+        name = names[column]
+        if not instances.has(name):
+            name = source_columns(self._schema.joins, [name])[0]
+        return bad_cell(error, cells, instances.field(name, instance))
 
-        def by_row(by_group: Sequence[Array]) -> tuple[Array, Indices]:
-            values = np.concatenate(by_group)
-            return interleave(
-                at, memory.address(values) + values.itemsize * starts, rows, len(values), values.dtype.type
-            )
-
-        weights = None
-        if self._weighted:
-            weights, _ = by_row([np.ones(len(bags.ids), np.float32) if w is None else w for bags, w in parts])
-        ids, offsets = by_row([bags.ids for bags, _ in parts])
-        return Examples(fields, ids, offsets, weights, np.empty((rows, 0), np.float32), np.ones(rows, np.float32))
+    # Joined files
 
     def _is_replaced(self, join: Join, instances: Instances) -> bool:
         """Return whether the request has all that a file would bring, and so can do without its key."""
@@ -83,61 +164,48 @@ class Encoder:
             return False
         return all(instances.has(name) for name in join.columns if name in self.optional_columns)
 
-    def _joined(self, joins: Sequence[Join], instances: Instances) -> dict[str, pa.Array]:
+    def _joined_columns(self, joins: Sequence[Join], instances: Instances) -> dict[str, pa.Array]:
         """Return the columns that files bring, with the request's own values where it has any."""
-        columns: dict[str, pa.Array] = {}
+        joined: dict[str, pa.Array] = {}
         for join in joins:
             names = [name for name in join.columns if name in self.optional_columns]
-            if not names or not (join.key in columns or join.key in self.columns or join.key in self.optional_columns):
+            if not names:
                 continue
-            keys = columns[join.key] if join.key in columns else instances.cells([join.key])
+            if join.key in joined:
+                keys = joined[join.key]
+            elif join.key in self.columns or join.key in self.optional_columns:
+                keys = instances.cells([join.key])
+            else:
+                continue
+
             try:
-                places = join.match_keys(keys)
+                matches = join.match_keys(keys)
             except BadCell as error:
                 raise self._refusal(error, keys, [join.key], instances) from None
             for name in names:
-                columns[name] = self._joined_column(name, join._index.batch[name], places, instances)
-        return columns
+                joined[name] = self._joined_column(name, join._index.batch[name], matches, instances)
+        return joined
 
-    def _joined_column(self, name: str, in_file: pa.Array, places: pa.Array, instances: Instances) -> pa.Array:
+    def _joined_column(self, name: str, file_column: pa.Array, matches: pa.Array, instances: Instances) -> pa.Array:
+        """Return one joined column. `matches` has each instance's line in the file, or null."""
         feature = self._list_features.get(name)
         if feature is None:
-            cells = in_file.take(places)
-            return self._overlays[name].apply(instances.cells([name]), cells) if instances.has(name) else cells
-
-        # One key can bring a long list to every instance, so the lists are counted before they are repeated.
-        distinct = places.dictionary_encode()
-        lists = feature.split(in_file.take(distinct.dictionary))
-        instances.ids.add(pc.sum(pc.list_value_length(lists).take(distinct.indices)).as_py() or 0)
-        cells = lists.take(distinct.indices)
-        return self._overlays[name].apply(instances.lists(feature), cells) if instances.has(name) else cells
-
-    def _encode(self, group: _Group, instances: Instances, joined: dict[str, pa.Array]) -> tuple[Bags, Floats | None]:
-        first, mark = group.first, self._schema.decimal
-        if first.name in joined:
-            array = joined[first.name]
+            cells = file_column.take(matches)
         else:
-            array = instances.lists(first) if first.is_list else instances.cells(group.names)
-        if first.vector_edges:  # A blank one has as many ids as any other.
-            instances.ids.add(max(len(array) * len(first.vector_edges) - len(array.values), 0))
-        try:
-            if first.role != "numeric" or first.is_list:
-                return first.encode(array, mark)
-            values = first.numbers(array, mark)
-        except BadCell as error:
-            raise self._refusal(error, array, group.names, instances) from None
-        bags = Bags(np.ones(len(values), np.uint32), np.empty(len(values), np.uint64))
-        bucketize_columns(values, group.edges, group.bounds, bags.ids)
-        return bags, np.nan_to_num(first._transformed(values), nan=1) if first.weighted else None
-
-    def _refusal(self, error: BadCell, array: pa.Array, names: list[str], instances: Instances) -> BadRequest:
-        column, row = divmod(error.position, len(instances))
-        name = names[column] if instances.has(names[column]) else source_columns(self._schema.joins, [names[column]])[0]
-        return bad_cell(error, array, instances.field(name, row))
+            cells = _joined_lists(feature, file_column, matches, instances)
+        if not instances.has(name):
+            return cells
+        sent = instances.cells([name]) if feature is None else instances.lists(feature)
+        return self._overlays[name].apply(sent, cells)
 
 
-def ids_of(array: pa.Array, field: str, rules: CellRules) -> Bags:
-    try:
-        return to_id(array, rules)
-    except BadCell as error:
-        raise bad_cell(error, array, f"{field}[{error.position}]") from None
+def _joined_lists(feature: Feature, file_column: pa.Array, matches: pa.Array, instances: Instances) -> pa.Array:
+    """Return a file's lists for the instances.
+
+    One key can bring a long list to every instance, so the lists are counted before they are repeated.
+    """
+    distinct = matches.dictionary_encode()
+    lists = feature.split(file_column.take(distinct.dictionary))
+    lengths = pc.list_value_length(lists).take(distinct.indices)
+    instances.id_budget.spend(pc.sum(lengths).as_py() or 0)
+    return lists.take(distinct.indices)

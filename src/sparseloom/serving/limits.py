@@ -7,8 +7,13 @@ import pyarrow as pa
 from sparseloom.data.bad_rows import BadCell, shown
 from sparseloom.errors import InputError
 
+TOO_LARGE = 413
+"""The HTTP status of a request that is beyond a limit."""
+
 
 class Limits(NamedTuple):
+    """The most that one request may have. /v1/model publishes these."""
+
     body_bytes: int = 16 << 20
     instances: int = 10_000
     ids: int = 2_000_000
@@ -16,26 +21,47 @@ class Limits(NamedTuple):
 
 
 class BadRequest(InputError):
+    """A fault of a request, which is answered with an HTTP status of 4xx.
+
+    Args:
+        field: The part of the request that is at fault, such as "instances[3].price".
+        fault: The rest of a sentence that begins with the field, such as "is missing".
+        status: The HTTP status.
+    """
+
     def __init__(self, field: str, fault: str, status: int = 422) -> None:
-        sentence = f"{field} {fault}" + "." * (not fault.endswith((".", "?")))
-        super().__init__(sentence.encode(errors="replace").decode())
-        self.field, self.status = field.encode(errors="replace").decode(), status
+        sentence = f"{field} {fault}"
+        if not fault.endswith((".", "?")):
+            sentence += "."
+        super().__init__(without_surrogates(sentence))
+        self.field = without_surrogates(field)
+        self.status = status
 
 
-def bad_cell(error: BadCell, array: pa.Array, field: str) -> BadRequest:
+def without_surrogates(text: str) -> str:
+    """Return the text with "?" for each half of a surrogate pair, which JSON can hold and UTF-8 can't."""
+    return text.encode(errors="replace").decode()
+
+
+def bad_cell(error: BadCell, cells: pa.Array, field: str) -> BadRequest:
     """Return a cell's fault without the advice that follows it, which is about files and flags."""
-    return BadRequest(field, f'is "{shown(array[error.position])}", {error.fault.partition(". ")[0]}')
+    fault, _, _ = error.fault.partition(". ")
+    return BadRequest(field, f'is "{shown(cells[error.position])}", {fault}')
 
 
-class IdCount:
+class IdBudget:
     """A request's ids so far. They are counted before they are made, so too many are refused before they take room."""
 
     def __init__(self, limits: Limits) -> None:
-        self._most = limits.ids
-        self._count = 0
+        self._max_ids = limits.ids
+        self._spent = 0
 
-    def add(self, count: int) -> None:
-        self._count += count
-        if self._count > self._most:
-            fault = f"come to more than the limit of {self._most:,} ids, with the context counted for each"
-            raise BadRequest("instances", f"{fault}. Send fewer in one request", 413)
+    def spend(self, num_ids: int) -> None:
+        """Count some more ids, and refuse the request if it now has too many."""
+        self._spent += num_ids
+        if self._spent > self._max_ids:
+            fault = (
+                f"come to more than the limit of {self._max_ids:,} ids, with the context counted for each. "
+                "Send fewer in one request"
+            )
+            raise BadRequest("instances", fault, TOO_LARGE)

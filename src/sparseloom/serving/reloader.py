@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from collections import Counter
+from functools import partial
 
 from sparseloom import notices
 from sparseloom.checkpoint.directory import CheckpointDirectory
@@ -21,72 +22,105 @@ from sparseloom.training.state import RunState
 
 _log = logging.getLogger("sparseloom")
 
-_LONGEST_TICK = 5.0
-"""Seconds. Well within the shards' lease."""
-_LONGEST_PAUSE = 60.0
+_MAX_TICK_SECONDS = 5.0
+"""The shards' lease is renewed at each tick, so this is well within it."""
+_FIRST_BACKOFF_SECONDS = 0.5
+_MAX_BACKOFF_SECONDS = 60.0
 
 
 class ModelReloader:
-    """A request takes `current` once and keeps it. A new model is loaded and tried beside it, and then put in place."""
+    """Keeps a run's best checkpoint loaded as `current`.
+
+    A request takes `current` once and keeps it. A new model is loaded and tried beside it, and then put in place.
+
+    Args:
+        folder: The run's folder. If it is pinned to a checkpoint, no other is ever loaded.
+        model_fn: The user's own model, if the run has one.
+        shards: Read-only shards that have the rows. Without them, the rows are loaded into this process.
+    """
 
     def __init__(
-        self, folder: CheckpointDirectory, own: ModelFn | None = None, shards: ReadOnlyShards | None = None
+        self, folder: CheckpointDirectory, model_fn: ModelFn | None = None, shards: ReadOnlyShards | None = None
     ) -> None:
-        self.folder, self.shards, self._own = folder, shards, own
+        self.folder = folder
+        self.shards = shards
+        self._model_fn = model_fn
+
         self.reloads = Counter({"ok": 0, "failed": 0})
         self.reload_error: str | None = None
         """Why the best checkpoint isn't the one being served."""
         self.shard_error: str | None = None
-        self._failed: str | None = None
-        self._pause = self._retry_at = 0.0
+        """Why the shards didn't hold the checkpoint when they were last asked to."""
+
+        self._failed_checkpoint: str | None = None
+        self._backoff_seconds = 0.0
+        self._retry_at = 0.0
         self._retired = weakref.WeakSet[LoadedModel]()
         self.current = folder.read("best", self._load)
 
     def _load(self, manifest: Manifest, path: Location, earlier: ReadOnlyBackend | None = None) -> LoadedModel:
-        record = RunState.of(manifest, self.folder.path)
-        model = saved_runtime(record, manifest, self._own, self.folder.path)
-        rows = self.shards.open(manifest, path) if self.shards else ReadOnlyBackend(manifest, path, earlier=earlier)
-        return LoadedModel(record, model, rows)
+        """Load a checkpoint. If it rests on the `earlier` rows, only the increments since then are read."""
+        state = RunState.of(manifest, self.folder.path)
+        runtime = saved_runtime(state, manifest, self._model_fn, self.folder.path)
+        if self.shards:
+            return LoadedModel(state, runtime, self.shards.open(manifest, path))
+        return LoadedModel(state, runtime, ReadOnlyBackend(manifest, path, earlier=earlier))
 
-    def follow(self, seconds: float, stop: threading.Event) -> None:
-        due = time.monotonic() + seconds
-        while not stop.wait(min(seconds, _LONGEST_TICK)):
+    def follow(self, poll_secs: float, stop: threading.Event) -> None:
+        """Look for a new best checkpoint this often, and keep the shards' lease, until `stop` is set."""
+        next_poll = time.monotonic() + poll_secs
+        while not stop.wait(min(poll_secs, _MAX_TICK_SECONDS)):
             if self._retired:  # Held by a request in hand, or by the traceback of one that failed.
                 gc.collect()
-            if time.monotonic() >= due:
+            if time.monotonic() >= next_poll:
                 self.refresh()
-                due = time.monotonic() + seconds
+                next_poll = time.monotonic() + poll_secs
             self.watch_shards()
 
     def refresh(self) -> None:
         """Take up the best checkpoint, if it is another. Whatever goes wrong, the old one goes on being served."""
         if self.folder.pin:
             return
-        best, started = None, time.monotonic()
+        started = time.monotonic()
+        best = None
         try:
             best = self.folder.head().best
             if best == self.current.manifest.id:
-                self.reload_error = self._failed = None
+                self._clear_failure()
                 return
-            if best and best == self._failed and started < self._retry_at:
+            is_backing_off = best and best == self._failed_checkpoint and started < self._retry_at
+            if is_backing_off:
                 return
             earlier = self.current.rows if isinstance(self.current.rows, ReadOnlyBackend) else None
-            new = self.folder.read("best", lambda manifest, path: self._load(manifest, path, earlier))
+            model = self.folder.read("best", partial(self._load, earlier=earlier))
         except Exception as error:
-            self._fail(_explained(error), best, time.monotonic() - started)
+            self._note_failure(_explain(error), best, seconds_taken=time.monotonic() - started)
             return
+
         self._retired.add(self.current)
-        self.current, self.reload_error, self._failed = new, None, None
+        self.current = model
+        self._clear_failure()
         self.reloads["ok"] += 1
         self.announce()
 
     def announce(self) -> None:
-        _log.info("Serving checkpoint %s, of step %s.", self.current.manifest.id, f"{self.current.manifest.step:,}")
+        """Log which checkpoint is being served."""
+        manifest = self.current.manifest
+        _log.info("Serving checkpoint %s, of step %s.", manifest.id, f"{manifest.step:,}")
 
-    def _fail(self, cause: str, checkpoint: str | None, took: float) -> None:
-        """It is tried again, ever less often, since a file may be put back or a file server return."""
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE) if checkpoint == self._failed and self._pause else 0.5
-        self._failed, self._retry_at = checkpoint, time.monotonic() + max(self._pause, 2 * took)
+    def _clear_failure(self) -> None:
+        self.reload_error = None
+        self._failed_checkpoint = None
+
+    def _note_failure(self, cause: str, checkpoint: str | None, seconds_taken: float) -> None:
+        """Warn once, and have later polls try ever less often, since a file may be put back or a file server return."""
+        if checkpoint == self._failed_checkpoint and self._backoff_seconds:
+            self._backoff_seconds = min(2 * self._backoff_seconds, _MAX_BACKOFF_SECONDS)
+        else:
+            self._backoff_seconds = _FIRST_BACKOFF_SECONDS
+        self._failed_checkpoint = checkpoint
+        self._retry_at = time.monotonic() + max(self._backoff_seconds, 2 * seconds_taken)
+
         if cause != self.reload_error:
             notices.warn(f"{cause} Still serving checkpoint {self.current.manifest.id}.")
         self.reloads["failed"] += 1
@@ -99,15 +133,21 @@ class ModelReloader:
         return self.shard_error is None and self.shards.can_answer(self.current.manifest)
 
     def watch_shards(self) -> None:
-        if self.shards:
-            try:
-                self.shards.hold(self.current.manifest)
-                self.shard_error = None
-            except Exception as error:
-                if _explained(error) != self.shard_error:
-                    notices.warn(_explained(error))
-                self.shard_error = _explained(error)
+        """Renew the shards' lease on the checkpoint being served, and warn once if that fails."""
+        if self.shards is None:
+            return
+        try:
+            self.shards.hold(self.current.manifest)
+        except Exception as error:
+            cause = _explain(error)
+            if cause != self.shard_error:
+                notices.warn(cause)
+            self.shard_error = cause
+        else:
+            self.shard_error = None
 
 
-def _explained(error: Exception) -> str:
-    return str(error) if isinstance(error, SparseloomError) else f"{error!r}."
+def _explain(error: Exception) -> str:
+    if isinstance(error, SparseloomError):
+        return str(error)
+    return f"{error!r}."

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,93 +13,141 @@ import pyarrow as pa
 from sparseloom.arrays import Array
 from sparseloom.data.formats.blocks import gather
 from sparseloom.kernels.parse.request_json import PADDING, Names, scan
-from sparseloom.serving.limits import BadRequest, IdCount, Limits
-from sparseloom.serving.requests import Instances, check_context, parse, spellings_of
+from sparseloom.serving.limits import BadRequest, Limits
+from sparseloom.serving.requests import Instances, ParsedInstances, check_context, needs_respelling, parse_body
 from sparseloom.serving.values import ListReader, as_text
 
-SMALLEST = 3000
-"""Bytes. Below this, the full parser is quicker."""
-_LIST = re.compile(rb'"instances"[ \t\r\n]*:[ \t\r\n]*\[')
-_MARK = secrets.token_hex(16)
+MIN_SCANNED_BYTES = 3000
+"""Below this size, the full parser is quicker."""
+
+_START_OF_INSTANCES = re.compile(rb'"instances"[ \t\r\n]*:[ \t\r\n]*\[')
+_PLACEHOLDER = secrets.token_hex(16)
 """It takes the list's place while the rest is parsed, which shows that the list was the request's own."""
 
 
-class _Unusual(Exception):
-    pass
+class _UnusualRequest(Exception):
+    """The request may be good or bad, but only the full parser can tell."""
 
 
-class Reader:
+class RequestReader:
+    """Reads the bodies of one model's requests for predictions.
+
+    Args:
+        required: The columns that a request must have.
+        optional: Those that it may have too.
+    """
+
     def __init__(self, required: Sequence[str], optional: Sequence[str] = ()) -> None:
         columns = [*required, *optional]
         self.required = frozenset(required)
         self.columns = frozenset(columns)
-        self.names = Names.of(columns)
-        self.numbers = {name: number for number, name in enumerate(columns)}
+        self.column_numbers = {name: number for number, name in enumerate(columns)}
+        self.name_table = Names.of(columns)
 
     def read(self, body: bytes, limits: Limits) -> Instances:
-        if len(body) >= SMALLEST:
-            with suppress(_Unusual, BadRequest, UnicodeError):
-                return Scanned(body, self, limits)
-        return Instances(body, self.columns, limits)
+        """Return a body's instances. Every refusal is left to the full parser, so that it is worded in one way."""
+        if len(body) >= MIN_SCANNED_BYTES:
+            with suppress(_UnusualRequest, BadRequest, UnicodeError):
+                return ScannedInstances(body, self, limits)
+        return ParsedInstances(body, self.columns, limits)
 
 
-class Scanned(Instances):
-    def __init__(self, body: bytes, reader: Reader, limits: Limits) -> None:
-        numbers, match = reader.numbers, _LIST.search(body)
-        self._data, self._numbers = np.frombuffer(body + PADDING, np.uint8), numbers
-        most = min(int(np.count_nonzero(self._data == ord("{"))), limits.instances, limits.ids // len(numbers))
-        starts, sizes = np.zeros((2, len(numbers), most), np.uint32)
-        rows, end = scan(self._data, match.end(), reader.names, starts, sizes) if match else (0, 0)
-        if not (match and rows and (body.isascii() or body.decode())):
-            raise _Unusual
-        content = parse(body[: match.end() - 1] + f'"{_MARK}"'.encode() + body[end:], ("instances", "context"), limits)
-        context = content.get("context", {})
-        if content.get("instances") != _MARK or not isinstance(context, dict):
-            raise _Unusual
-        if spellings_of(context.keys() - reader.columns, reader.columns):
-            raise _Unusual
-        check_context(context, len(body), rows, limits)
-        self._starts, self._sizes, self._context = starts[:, :rows], sizes[:, :rows], context
-        self.ids = IdCount(limits)
-        self._own = self._starts > 0
-        self._named = set(compress(numbers, np.ravel(self._own.any(axis=1))))
-        if not reader.required <= self._named.union(context):
-            raise _Unusual
-        self._fill()
+class ScannedInstances(Instances):
+    """Instances whose values are left where they are in the body.
 
-    def _fill(self) -> None:
-        """Point the values that instances leave out at the context's, which go after the body."""
-        added, self._listed = bytearray(), set[str]()
-        for name in self._context.keys() & self._numbers:
-            value, number = self._context[name], self._numbers[name]
+    A kernel finds them: column c of instance i is the `_sizes[c, i]` bytes of `_text` from `_starts[c, i]`.
+    """
+
+    def __init__(self, body: bytes, reader: RequestReader, limits: Limits) -> None:
+        self._column_numbers = reader.column_numbers
+        self._text = np.frombuffer(body + PADDING, np.uint8)
+        list_start, list_end = self._scan(body, reader, limits)
+
+        context = _parse_context(body, list_start, list_end, limits)
+        if needs_respelling(context.keys() - reader.columns, reader.columns):
+            raise _UnusualRequest
+        check_context(context, len(body), len(self), limits)
+
+        self._is_in_instance = self._starts > 0  # [columns, instances]. No value starts at the body's first byte.
+        instance_columns = set(compress(self._column_numbers, np.ravel(self._is_in_instance.any(axis=1))))
+        if not reader.required <= instance_columns.union(context):
+            raise _UnusualRequest
+        super().__init__(context, instance_columns, reader.columns, limits)
+        self._fill_from_context()
+
+    def _scan(self, body: bytes, reader: RequestReader, limits: Limits) -> tuple[int, int]:
+        """Find every instance's values, and return where the list of instances starts and ends in the body."""
+        match = _START_OF_INSTANCES.search(body)
+        if not match:
+            raise _UnusualRequest
+        num_columns = len(self._column_numbers)
+        num_objects = int(np.count_nonzero(self._text == ord("{")))
+        capacity = min(num_objects, limits.instances, limits.ids // num_columns)
+        starts, sizes = np.zeros((2, num_columns, capacity), np.uint32)
+
+        num_instances, list_end = scan(self._text, match.end(), reader.name_table, starts, sizes)
+        if not num_instances:
+            raise _UnusualRequest
+        if not body.isascii():
+            body.decode()  # The kernel doesn't check that it is UTF-8.
+        self._starts = starts[:, :num_instances]
+        self._sizes = sizes[:, :num_instances]
+        return match.end() - 1, list_end
+
+    def _fill_from_context(self) -> None:
+        """Point the values that instances leave out at the context's, which are added after the body."""
+        added = bytearray()
+        self._lists_in_context: set[str] = set()
+        for name in self._context.keys() & self._column_numbers:
+            value = self._context[name]
             if isinstance(value, list | dict):
-                if name in self._named:
-                    raise _Unusual
-                self._listed.add(name)
-            else:
-                text, absent = (as_text(value, name) or "").encode(), ~self._own[number]
-                self._starts[number, absent], self._sizes[number, absent] = len(self._data) + len(added), len(text)
-                added += text
+                if name in self._instance_columns:
+                    raise _UnusualRequest
+                self._lists_in_context.add(name)
+                continue
+            text = (as_text(value, name) or "").encode()
+            column = self._column_numbers[name]
+            left_out = ~self._is_in_instance[column]
+            self._starts[column, left_out] = len(self._text) + len(added)
+            self._sizes[column, left_out] = len(text)
+            added += text
         if added:
-            self._data = np.frombuffer(self._data.tobytes() + added, np.uint8)
+            self._text = np.frombuffer(self._text.tobytes() + added, np.uint8)
 
     def __len__(self) -> int:
         return int(self._starts.shape[1])
 
-    def field(self, name: str, row: int) -> str:
-        return f"instances[{row}].{name}" if self._own[self._numbers[name], row] else f"context.{name}"
-
     def cells(self, names: Sequence[str]) -> pa.Array:
-        if listed := [name for name in names if name in self._listed]:  # A list of one value will do.
-            self._context = self._context | {name: as_text(self._context[name], f"context.{name}") for name in listed}
-            self._fill()
-        numbers = [self._numbers[name] for name in names]
-        return gather(self._data, self._starts[numbers].reshape(-1), self._sizes[numbers].reshape(-1), pa.string())
+        # Where one value is needed, a list of one value will do.
+        unwrapped = {
+            name: as_text(self._context[name], f"context.{name}") for name in names if name in self._lists_in_context
+        }
+        if unwrapped:
+            self._context = self._context | unwrapped
+            self._fill_from_context()
+        columns = [self._column_numbers[name] for name in names]
+        starts = self._starts[columns].reshape(-1)
+        sizes = self._sizes[columns].reshape(-1)
+        return gather(self._text, starts, sizes, pa.string())
 
-    def _own_lists(self, name: str, reader: ListReader) -> pa.Array:
-        number = self._numbers[name]
-        sizes = self._sizes[number] * self._own[number]
-        return reader.of_text(gather(self._data, np.ascontiguousarray(self._starts[number]), sizes, pa.string()))
+    def instance_has(self, name: str, instance: int) -> bool:
+        return bool(self._is_in_instance[self._column_numbers[name], instance])
 
-    def _has_own(self, name: str) -> Array:
-        return np.asarray(self._own[self._numbers[name]])
+    def instances_having(self, name: str) -> Array:
+        return np.asarray(self._is_in_instance[self._column_numbers[name]])
+
+    def lists_in_instances(self, name: str, reader: ListReader) -> pa.Array:
+        column = self._column_numbers[name]
+        starts = np.ascontiguousarray(self._starts[column])
+        sizes = self._sizes[column] * self._is_in_instance[column]  # Without those that the context filled in.
+        return reader.from_text(gather(self._text, starts, sizes, pa.string()))
+
+
+def _parse_context(body: bytes, list_start: int, list_end: int, limits: Limits) -> dict[str, Any]:
+    """Parse what is around the list of instances, and return the context."""
+    rest = body[:list_start] + f'"{_PLACEHOLDER}"'.encode() + body[list_end:]
+    content = parse_body(rest, ("instances", "context"), limits)
+    context = content.get("context", {})
+    if content.get("instances") != _PLACEHOLDER or not isinstance(context, dict):
+        raise _UnusualRequest
+    return context

@@ -1,6 +1,7 @@
 """A request's JSON as Arrow columns of text. As in JSON Lines, a number keeps its digits and never meets a float."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from itertools import repeat
@@ -12,156 +13,259 @@ import pyarrow as pa
 from sparseloom.arrays import Array
 from sparseloom.data.schema import Feature
 from sparseloom.errors import choices
-from sparseloom.serving.limits import BadRequest, IdCount, Limits
+from sparseloom.serving.limits import TOO_LARGE, BadRequest, IdBudget, Limits
 from sparseloom.serving.values import NOT_TEXT, TEXT, ListReader, as_text, choose
 
 CONTEXT_FACTOR = 8
 """A context, repeated for each instance, may come to this many times the limit on a body."""
 CONTEXT_BYTES_PER_ID = 32
-"""And to this many bytes for each id that a request may have, since a long id takes the room of several."""
+"""A context may also come to at most this many bytes for each id allowed, since a long id takes the room of several."""
+MAX_QUOTED_LENGTH = 60
+"""How much of a name that a client made up is repeated in a refusal."""
 
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+_NOT_AN_OBJECT = "must be an object of columns and their values"
 
 
-def parse(body: bytes, fields: Sequence[str], limits: Limits) -> dict[str, Any]:
-    """Return the body's object, which may have these fields."""
+def parse_body(body: bytes, fields: Sequence[str], limits: Limits) -> dict[str, Any]:
+    """Return the body's object, which may have only these fields. Its numbers are left as text."""
     # Each key and value becomes a Python object of up to 90 bytes, and no other thread runs meanwhile. One of these
     # marks comes before each of them.
     if len(body) > limits.ids and sum(map(body.count, b"[{,:")) > limits.ids:
-        raise BadRequest("body", f"has more keys and values than the limit of {limits.ids:,}. Split it", 413)
+        raise BadRequest("body", f"has more keys and values than the limit of {limits.ids:,}. Split it", TOO_LARGE)
     try:
         content = _DECODER.decode(body.decode("utf-8-sig"))
     except ValueError as error:
         raise BadRequest("body", f"is not JSON in UTF-8: {error}", 400) from None
     except RecursionError:
         raise BadRequest("body", "is nested too deeply", 400) from None
+
     if not isinstance(content, dict):
         raise BadRequest("body", f'must be an object with "{fields[0]}"')
     for key in content:
         if key not in fields:
-            raise BadRequest(key[:60], f"is no field of this request. {choices(key[:60], fields)}")
+            quoted = key[:MAX_QUOTED_LENGTH]
+            raise BadRequest(quoted, f"is no field of this request. {choices(quoted, fields)}")
     return content
 
 
-def listed(content: dict[str, Any], field: str, of: str, limits: Limits) -> list[Any]:
-    items = content.get(field)
+def list_field(content: dict[str, Any], field: str, item_kind: str, limits: Limits) -> list[Any]:
+    """Return a field that must be a list of at most `limits.instances` items. `item_kind` is for its refusal."""
+    if field not in content:
+        raise BadRequest(field, f"is missing. It must be a list of {item_kind}")
+    items = content[field]
     if not isinstance(items, list):
-        raise BadRequest(field, f"{'must' if field in content else 'is missing. It must'} be a list of {of}")
+        raise BadRequest(field, f"must be a list of {item_kind}")
     if len(items) > limits.instances:
-        raise BadRequest(field, f"has {len(items):,} items, and the limit is {limits.instances:,}. Split it", 413)
+        fault = f"has {len(items):,} items, and the limit is {limits.instances:,}. Split it"
+        raise BadRequest(field, fault, TOO_LARGE)
     return items
 
 
-class Instances:
-    """A prediction request. An instance's own value comes before the context's, and one that neither has is blank."""
+def check_context(context: dict[str, Any], body_bytes: int, num_instances: int, limits: Limits) -> None:
+    """Refuse a context that would take too much memory once it is repeated for each instance."""
+    max_bytes = min(CONTEXT_FACTOR * limits.body_bytes, CONTEXT_BYTES_PER_ID * limits.ids)
+    if body_bytes * num_instances <= max_bytes:  # The usual case, which needs no measuring.
+        return
+    try:
+        context_bytes = len(json.dumps(context))
+    except RecursionError:
+        raise BadRequest("context", "is nested too deeply") from None
+    if context_bytes * num_instances > max_bytes:
+        fault = f"comes to over {max_bytes:,} bytes for all instances, the limit. Send fewer"
+        raise BadRequest("context", fault, TOO_LARGE)
 
-    def __init__(self, body: bytes, columns: frozenset[str], limits: Limits) -> None:
-        content = parse(body, ("instances", "context"), limits)
-        rows, context = listed(content, "instances", "objects", limits), content.get("context")
-        if not set(map(type, rows)) <= {dict}:
-            number = [type(row) is dict for row in rows].index(False)
-            raise BadRequest(f"instances[{number}]", "must be an object of columns and their values")
-        if not isinstance(context, dict | None):
-            raise BadRequest("context", "must be an object of columns and their values")
-        self._rows, self._context = rows, context or {}
-        self.ids = IdCount(limits)
-        self._named = set().union(*rows)
-        self._strangers = self._named.union(self._context) - columns
-        if self._strangers and (spellings := spellings_of(self._strangers, columns)):
-            self._context, *self._rows = (_respelt(each, spellings, columns) for each in (self._context, *rows))
-            self._named = set().union(*self._rows)
-        check_context(self._context, len(body), len(rows), limits)
 
+class Instances(ABC):
+    """A request for predictions, read by column.
+
+    An instance's own value comes before the context's, and one that neither has is blank:
+
+        {"context": {"user": 7}, "instances": [{"item": "a"}, {"user": 8}]}
+
+        cells(["user", "item"])   ["7", "8", "a", ""]
+
+    Args:
+        context: The context's values, by column.
+        instance_columns: The names that any instance has.
+        model_columns: The columns that the model reads.
+        limits: The limits on the request.
+    """
+
+    def __init__(
+        self, context: dict[str, Any], instance_columns: set[str], model_columns: frozenset[str], limits: Limits
+    ) -> None:
+        self._context = context
+        self._instance_columns = instance_columns
+        self._model_columns = model_columns
+        self.id_budget = IdBudget(limits)
+
+    @abstractmethod
     def __len__(self) -> int:
-        return len(self._rows)
+        """Return the number of instances."""
+
+    @abstractmethod
+    def cells(self, names: Sequence[str]) -> pa.Array:
+        """Return columns of single values as text, one column after another."""
+
+    @abstractmethod
+    def instance_has(self, name: str, instance: int) -> bool:
+        """Return whether an instance has its own value for a column."""
+
+    @abstractmethod
+    def instances_having(self, name: str) -> Array:
+        """Return `instance_has` for every instance."""
+
+    @abstractmethod
+    def lists_in_instances(self, name: str, reader: ListReader) -> pa.Array:
+        """Return the instances' own lists for a column, with blanks where they have none."""
 
     def has(self, name: str) -> bool:
         """Return whether any instance or the context has this column, even as a blank."""
-        return name in self._named or name in self._context
+        return name in self._instance_columns or name in self._context
+
+    def field(self, name: str, instance: int) -> str:
+        """Return the place in the request that an instance's value comes from, for a refusal."""
+        if self.instance_has(name, instance):
+            return f"instances[{instance}].{name}"
+        return f"context.{name}"
 
     def require(self, columns: Sequence[str]) -> None:
-        """A column that is nowhere in a request has more likely been forgotten or misspelt than found blank."""
+        """Refuse a request that has one of these nowhere: it has more likely been forgotten or misspelt than blank."""
         for name in columns:
             if not self.has(name):
-                near = choices(name, sorted(self._strangers)[:100])
-                near = f" Is it {near.removeprefix('Did you mean ')}" if near.startswith("Did") else ""
-                fault = f"is missing, and no other instance has it, nor the context.{near} For a blank, send null"
+                hint = self._spelling_hint(name)
+                fault = f"is missing, and no other instance has it, nor the context.{hint} For a blank, send null"
                 raise BadRequest(f"instances[0].{name}", fault)
 
-    def field(self, name: str, row: int) -> str:
-        return f"instances[{row}].{name}" if name in self._rows[row] else f"context.{name}"
+    def _spelling_hint(self, name: str) -> str:
+        suggestion = choices(name, sorted(self.unknown_columns())[:100])
+        if not suggestion.startswith("Did you mean "):
+            return ""
+        return f" Is it {suggestion.removeprefix('Did you mean ')}"
 
-    def _values(self, names: Sequence[str]) -> list[Any]:
-        if len(self._rows) == 1:
-            return list(map((self._context | self._rows[0]).get, names))
-        values: list[Any] = []
-        for name in names:
-            values += map(dict.get, self._rows, repeat(name), repeat(self._context.get(name)))
-        return values
-
-    def cells(self, names: Sequence[str]) -> pa.Array:
-        """Columns of single values, one after another."""
-        values = self._values(names)
-        try:
-            # A null's text is empty, which means the same, and without the bitmap Arrow needn't fill it in.
-            return pa.Array.from_buffers(TEXT, len(values), [None, *pa.array(values, TEXT).buffers()[1:]])
-        except NOT_TEXT:
-            fields = (self.field(name, row) for name in names for row in range(len(self)))
-            return pa.array(list(map(as_text, values, fields)), TEXT)
+    def unknown_columns(self) -> set[str]:
+        """Return the names in the request that the model doesn't read."""
+        return self._instance_columns.union(self._context) - self._model_columns
 
     def lists(self, feature: Feature) -> pa.Array:
-        """Return a column that has several values a cell, and count them."""
+        """Return a column that has several values a cell, and count them against the budget."""
         name = feature.name
-        if name not in self._named:
-            return pa.repeat(self._list_in_context(feature, len(self))[0], len(self))
-        lists = self._own_lists(name, ListReader(feature, partial(self.field, name), self.ids.add))
+        if name not in self._instance_columns:
+            [shared] = self._list_in_context(feature, repeats=len(self))
+            return pa.repeat(shared, len(self))
+
+        reader = ListReader(feature, field_of=partial(self.field, name), count_ids=self.id_budget.spend)
+        lists = self.lists_in_instances(name, reader)
         if self._context.get(name) is None:
             return lists
-        has_own = self._has_own(name)
-        if has_own.all():
+        has_own_list = self.instances_having(name)
+        num_without = int(np.count_nonzero(~has_own_list))
+        if not num_without:
             return lists
-        return choose(has_own, lists, self._list_in_context(feature, int(np.count_nonzero(~has_own))))
+        return choose(has_own_list, lists, self._list_in_context(feature, repeats=num_without))
 
     def _list_in_context(self, feature: Feature, repeats: int) -> pa.Array:
         """Return an array of the context's one cell, which is read once however many instances take it."""
-        reader = ListReader(feature, lambda _: f"context.{feature.name}", lambda count: self.ids.add(count * repeats))
-        return reader.of_values([self._context.get(feature.name)])
-
-    def _own_lists(self, name: str, reader: ListReader) -> pa.Array:
-        return reader.of_values([row.get(name) for row in self._rows])
-
-    def _has_own(self, name: str) -> Array:
-        return np.array([name in row for row in self._rows])
+        reader = ListReader(
+            feature,
+            field_of=lambda _: f"context.{feature.name}",
+            count_ids=lambda count: self.id_budget.spend(count * repeats),
+        )
+        return reader.from_values([self._context.get(feature.name)])
 
 
-def spellings_of(strangers: set[str], columns: frozenset[str]) -> dict[str, str]:
-    """By their folded names, the columns and the objects that hold some. Empty if no stranger is one of those."""
-    folded = _folded(columns)
-    return folded if any(name.casefold() in folded for name in strangers) else {}
+class ParsedInstances(Instances):
+    """Instances as Python's JSON parser gives them. This reads any request, and finds every fault of a bad one."""
+
+    def __init__(self, body: bytes, model_columns: frozenset[str], limits: Limits) -> None:
+        content = parse_body(body, ("instances", "context"), limits)
+        self._objects = list_field(content, "instances", "objects", limits)
+        if not set(map(type, self._objects)) <= {dict}:
+            number = [type(instance) is dict for instance in self._objects].index(False)
+            raise BadRequest(f"instances[{number}]", _NOT_AN_OBJECT)
+        context = content.get("context")
+        if not isinstance(context, dict | None):
+            raise BadRequest("context", _NOT_AN_OBJECT)
+        super().__init__(context or {}, set().union(*self._objects), model_columns, limits)
+
+        self._unknown_as_sent = super().unknown_columns()
+        if self._unknown_as_sent and needs_respelling(self._unknown_as_sent, model_columns):
+            self._context = _respell(self._context, model_columns)
+            self._objects = [_respell(instance, model_columns) for instance in self._objects]
+            self._instance_columns = set().union(*self._objects)
+        check_context(self._context, len(body), len(self._objects), limits)
+
+    def __len__(self) -> int:
+        return len(self._objects)
+
+    def unknown_columns(self) -> set[str]:
+        return self._unknown_as_sent
+
+    def cells(self, names: Sequence[str]) -> pa.Array:
+        values = self._values(names)
+        try:
+            _, offsets, text = pa.array(values, TEXT).buffers()
+        except NOT_TEXT:
+            fields = (self.field(name, instance) for name in names for instance in range(len(self)))
+            return pa.array(list(map(as_text, values, fields)), TEXT)
+        # A null's text is empty, which means the same, and without the bitmap Arrow needn't fill it in.
+        return pa.Array.from_buffers(TEXT, len(values), [None, offsets, text])
+
+    def _values(self, names: Sequence[str]) -> list[Any]:
+        # `map` keeps both loops out of Python.
+        if len(self._objects) == 1:
+            merged = self._context | self._objects[0]
+            return list(map(merged.get, names))
+        values: list[Any] = []
+        for name in names:
+            default = self._context.get(name)
+            values += map(dict.get, self._objects, repeat(name), repeat(default))
+        return values
+
+    def instance_has(self, name: str, instance: int) -> bool:
+        return name in self._objects[instance]
+
+    def instances_having(self, name: str) -> Array:
+        return np.array([name in instance for instance in self._objects])
+
+    def lists_in_instances(self, name: str, reader: ListReader) -> pa.Array:
+        return reader.from_values([instance.get(name) for instance in self._objects])
+
+
+def needs_respelling(unknown_columns: set[str], model_columns: frozenset[str]) -> bool:
+    """Return whether any of a request's unknown names is a column in another letter case, or an object with some."""
+    spellings = _spellings(model_columns)
+    return any(name.casefold() in spellings for name in unknown_columns)
 
 
 @lru_cache(maxsize=4)
-def _folded(columns: frozenset[str]) -> dict[str, str]:
-    names = [name[:end] for name in sorted(columns) for end, letter in enumerate(name + ".") if letter == "."]
-    return {name.casefold(): name for name in names}
+def _spellings(model_columns: frozenset[str]) -> dict[str, str]:
+    """Return the columns and the objects that hold some, by their folded names: User.Id gives User and User.Id."""
+    spellings = {}
+    for column in sorted(model_columns):
+        parts = column.split(".")
+        for depth in range(1, len(parts) + 1):
+            name = ".".join(parts[:depth])
+            spellings[name.casefold()] = name
+    return spellings
 
 
-def _respelt(row: dict[str, Any], spellings: dict[str, str], columns: frozenset[str], at: str = "") -> dict[str, Any]:
-    """As in files, letter case doesn't matter, and {"user": {"id": 7}} has the column user.id."""
-    found = {}
-    for key, value in row.items():
-        name = at + key if at + key in columns else spellings.get((at + key).casefold())
-        if name in columns and (name == at + key or name not in found):
-            found[name] = value
-        elif name and name not in columns and isinstance(value, dict):
-            found |= _respelt(value, spellings, columns, name + ".")
-    return found
+def _respell(values: dict[str, Any], model_columns: frozenset[str], prefix: str = "") -> dict[str, Any]:
+    """Return an object's values under the model's own names.
 
-
-def check_context(context: dict[str, Any], body_bytes: int, instances: int, limits: Limits) -> None:
-    most = min(CONTEXT_FACTOR * limits.body_bytes, CONTEXT_BYTES_PER_ID * limits.ids)
-    try:
-        if body_bytes * instances > most and len(json.dumps(context)) * instances > most:
-            raise BadRequest("context", f"comes to over {most:,} bytes for all instances, the limit. Send fewer", 413)
-    except RecursionError:
-        raise BadRequest("context", "is nested too deeply") from None
+    As in files, letter case doesn't matter, and {"user": {"id": 7}} has the column user.id.
+    """
+    spellings = _spellings(model_columns)
+    respelt = {}
+    for key, value in values.items():
+        path = prefix + key
+        if path in model_columns:  # The exact spelling wins over any other.
+            respelt[path] = value
+            continue
+        name = spellings.get(path.casefold())
+        if name in model_columns:
+            respelt.setdefault(name, value)
+        elif name and isinstance(value, dict):
+            respelt |= _respell(value, model_columns, name + ".")
+    return respelt

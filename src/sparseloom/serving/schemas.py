@@ -1,18 +1,30 @@
-"""The requests and answers, as OpenAPI describes them. `bodies` reads requests itself, to keep ids exact."""
+"""The requests and responses, as /openapi.json describes them. The classes' names are published there.
+
+Nothing is validated by these: `requests` reads a body itself, to keep ids exact.
+"""
 
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 _Cell = int | float | str | bool | None
-_Row = dict[str, _Cell | list[Any] | dict[str, Any]]
+_Instance = dict[str, _Cell | list[Any] | dict[str, Any]]
+
+_REFUSAL_REASONS = {
+    400: "Not JSON",
+    401: "No valid token",
+    403: "Another job's token",
+    413: "Past a limit",
+    422: "A bad field",
+    503: "A shard is down, or the server is busy",
+}
 
 
 class PredictRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    instances: list[_Row] = Field(description="Raw values by column, as in the training data. See /v1/model.")
-    context: _Row | None = Field(None, description="Values for every instance that doesn't have its own.")
+    instances: list[_Instance] = Field(description="Raw values by column, as in the training data. See /v1/model.")
+    context: _Instance | None = Field(None, description="Values for every instance that doesn't have its own.")
 
 
 class Predictions(BaseModel):
@@ -56,19 +68,8 @@ class Refusal(BaseModel):
     field: str | None = Field(description="The part of the request that is at fault, such as instances[3].price.")
 
 
-def posting(request: type[BaseModel], answer: type[BaseModel]) -> dict[str, Any]:
-    """The settings of a route."""
-    reasons = {
-        400: "Not JSON",
-        401: "No valid token",
-        403: "Another job's token",
-        413: "Past a limit",
-        422: "A bad field",
-        503: "A shard is down, or the server is busy",
-    }
+def post_route(request: type[BaseModel], response: type[BaseModel]) -> dict[str, Any]:
+    """Return the keywords that describe a POST route to FastAPI, without having it parse the body."""
+    refusals = {status: {"model": Refusal, "description": reason} for status, reason in _REFUSAL_REASONS.items()}
     body = {"required": True, "content": {"application/json": {"schema": request.model_json_schema()}}}
-    return {
-        "response_model": answer,
-        "responses": {status: {"model": Refusal, "description": text} for status, text in reasons.items()},
-        "openapi_extra": {"requestBody": body},
-    }
+    return {"response_model": response, "responses": refusals, "openapi_extra": {"requestBody": body}}

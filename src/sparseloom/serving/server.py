@@ -1,4 +1,4 @@
-"""The server as a process: bind, load, announce, and answer until a signal comes."""
+"""`sparseloom serve` as a process: it binds, loads, announces its address, and answers until a signal comes."""
 
 import gc
 import logging
@@ -35,6 +35,8 @@ _SECONDS_IDLE = 75
 
 @dataclass(frozen=True)
 class Settings:
+    """The flags of `sparseloom serve`, with their files read."""
+
     listen: Address
     access: ServerAccess = field(default_factory=ServerAccess)
     """Its token is the one for scoring."""
@@ -44,40 +46,61 @@ class Settings:
     poll_secs: float = 1.0
     threads: int | None = None
     shards: str | None = None
+    """The addresses of read-only shards that have the rows. Without them, the rows are loaded here."""
     shard_access: ClientAccess = field(default_factory=ClientAccess)
 
 
-class Server(uvicorn.Server):
-    """It has its model and its port once it is made, and takes connections once `announce` is called."""
+def serve(run: str, model_fn: ModelFn | None, settings: Settings, announce: Callable[[str], None]) -> None:
+    """Make this process a `Server`, until SIGINT or SIGTERM."""
+    _log_to_stderr()
+    gc.freeze()  # Else every full collection holds up requests while it walks through all that PyTorch has imported.
+    Server(run, model_fn, settings, announce).answer()
 
-    def __init__(self, run: str, own: ModelFn | None, settings: Settings, announce: Callable[[str], None]) -> None:
-        listen, self._settings, self._announce = settings.listen, settings, announce
-        _check_access(listen, settings.access)
+
+class Server(uvicorn.Server):
+    """An HTTP server that has its model and its port once it is made, and takes connections during `answer`.
+
+    Args:
+        run: The run's folder, which may be pinned to one checkpoint.
+        model_fn: The user's own model, if the run has one.
+        settings: All the rest.
+        announce: Is given "listening on HOST:PORT" once connections are taken.
+    """
+
+    def __init__(self, run: str, model_fn: ModelFn | None, settings: Settings, announce: Callable[[str], None]) -> None:
+        self._poll_secs = settings.poll_secs
+        self._announce = announce
+        _check_access(settings.listen, settings.access)
         tls = tls_context(settings.access)
+
         with ExitStack() as stack:
-            self._socket = stack.enter_context(bind(listen))
-            shards = None if settings.shards is None else ReadOnlyShards(settings.shards, settings.shard_access)
-            if shards:
+            self._socket = stack.enter_context(bind(settings.listen))
+            shards = None
+            if settings.shards is not None:
+                shards = ReadOnlyShards(settings.shards, settings.shard_access)
                 stack.callback(shards.close)
-            self.follower = ModelReloader(CheckpointDirectory(run), own, shards)
-            self._held = stack.pop_all()
-        self.address = Address(listen.host, self._socket.getsockname()[1])
-        tokens = Tokens(settings.access.token, settings.embeddings_token, settings.metrics_token)
-        config = configured(make_app(self.follower, settings.limits, tokens, settings.threads))
+            self.reloader = ModelReloader(CheckpointDirectory(run), model_fn, shards)
+            self._resources = stack.pop_all()
+        self.address = Address(settings.listen.host, self._socket.getsockname()[1])
+
+        tokens = Tokens(
+            scoring=settings.access.token, embeddings=settings.embeddings_token, metrics=settings.metrics_token
+        )
+        config = uvicorn_config(make_app(self.reloader, settings.limits, tokens, settings.threads))
         config.ssl = tls
         super().__init__(config)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._announce(f"listening on {self.address}")
-        self.follower.announce()
+        self.reloader.announce()
 
     def answer(self) -> None:
-        """Until SIGINT or SIGTERM, after which the requests in hand are finished."""
+        """Answer requests and follow the run until SIGINT or SIGTERM, and then finish the requests in hand."""
         stop = threading.Event()
-        threading.Thread(target=self.follower.follow, args=(self._settings.poll_secs, stop), daemon=True).start()
-        with self._held:
-            self._held.callback(stop.set)
+        threading.Thread(target=self.reloader.follow, args=(self._poll_secs, stop), daemon=True).start()
+        with self._resources:
+            self._resources.callback(stop.set)
             self.run([self._socket])
 
 
@@ -96,19 +119,14 @@ def _check_access(listen: Address, access: ServerAccess) -> None:
         )
 
 
-def serve(run: str, own: ModelFn | None, settings: Settings, say: Callable[[str], None]) -> None:
-    _log_to_stderr()
-    gc.freeze()  # Else every full collection holds up requests while it walks through all that PyTorch has imported.
-    Server(run, own, settings, say).answer()
-
-
 def _log_to_stderr() -> None:
     log = logging.getLogger("sparseloom")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
 
 
-def configured(app: Callable[..., object]) -> uvicorn.Config:
+def uvicorn_config(app: Callable[..., object]) -> uvicorn.Config:
+    """Return uvicorn's settings for an application, already loaded."""
     config = uvicorn.Config(
         app,
         http=Connection,
@@ -126,12 +144,12 @@ def configured(app: Callable[..., object]) -> uvicorn.Config:
 
 
 def bind(address: Address) -> socket.socket:
-    """Not yet listening, so that nothing connects before there is a model."""
+    """Return a socket that has the port but doesn't listen yet, so that nothing connects before there is a model."""
     # asyncio turns Nagle's delay off only for a socket that names its protocol.
-    bound = socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    bound = socket.socket(address.family, proto=socket.IPPROTO_TCP)
     try:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        bound.bind(tuple(address))
+        bound.bind((address.host, address.port))
     except OSError as error:
         bound.close()
         raise InputError(f"Can't listen on {address}: {error.strerror}. Choose another --listen.") from None
