@@ -134,7 +134,7 @@ def test_predict_serve_and_the_export_agree(case, job, tmp_path):
     scale = np.maximum(np.abs(expected), 1)
     assert (np.abs(np.ravel(alone) - expected[22]) / scale[22]).max() < 1e-5
 
-    export(tmp_path / "run", tmp_path / "out", own=own)
+    export(tmp_path / "run", tmp_path / "out", model_fn=own)
     exported = Exported(tmp_path / "out")
     assert (np.abs(exported.predict(rows) - expected) / scale).max() < 1e-5
     assert (np.abs(exported.predict(rows[:1]) - expected[:1]) / scale[:1]).max() < 1e-5
@@ -212,7 +212,7 @@ def test_a_failed_export_says_why_and_leaves_nothing(run, clicks, tmp_path):
     train(clicks[:500], model=Branching, out=tmp_path / "own", epochs=1)
     assert "Give that function again" in command("export", tmp_path / "own", "--out", out, code=2)
     with pytest.raises(sl.InputError, match="Branching can't be written as ONNX"):
-        export(tmp_path / "own", out, own=Branching)
+        export(tmp_path / "own", out, model_fn=Branching)
 
     pq.write_table(pa.table({"id": [1], "embedding": [[1e6] * 16]}), tmp_path / "large.parquet")
     command("table", "import", tmp_path / "large.parquet", "--table=item", "--into", run, "--out", tmp_path / "large")

@@ -8,12 +8,13 @@ from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.config.resolved import InputConfig
 from sparseloom.data.cells import lists, spellings
 from sparseloom.data.predictions import prediction_names
-from sparseloom.data.schema import IDS_PER_POSITION, Feature
+from sparseloom.data.schema import IDS_PER_POSITION, Feature, Schema
 from sparseloom.store.spec import WIDE
 from sparseloom.training.state import RunState
 
 EXPORT_VERSION = 2
 
+# These are written into every export, for whoever writes a reader in another language.
 RULES = {
     "names": "A column's name matches in any letter case, and the field b of an object or struct a is the column a.b.",
     "rules": "Each column and each join has its own `rules`, which the entries below go by. Words are compared with a "
@@ -70,65 +71,52 @@ _PATTERNS = {
 }
 
 
-def describe(record: RunState, manifest: Manifest, dtype: str) -> dict[str, Any]:
-    schema, job, inputs = record.encoding, record.job, InputConfig.of(record.job)
-    columns = inputs.columns
-    placed, start = [], 0
-    for name, shape in inputs.shapes.items():
-        column = name if name in columns else name.removesuffix(WIDE)
-        length = inputs.sequences.get(name)
-        placed.append({"column": column, "table": inputs.table_of[name], "start": start, "length": length})
-        start += math.prod(shape)
+def describe(state: RunState, manifest: Manifest, dtype: str) -> dict[str, Any]:
+    """Return the content of model.json for a checkpoint whose tables are written as `dtype`."""
+    schema = state.encoding
+    inputs = InputConfig.of(state.job)
     return {
         "export_version": EXPORT_VERSION,
         "checkpoint": manifest.id,
         "step": manifest.step,
         "day": manifest.day,
         "fingerprint": manifest.fingerprint,
-        "model": job.model,
+        "model": state.job.model,
         "graph": "model.onnx",
         "needs": schema.feature_columns,
         "decimal": schema.decimal,
-        "joins": [
-            {
-                **join.model_dump(mode="json", include={"key", "columns", "rules"}),
-                "file": _file("joins", number, join.key),
-            }
-            for number, join in enumerate(schema.joins)
-        ],
-        "columns": list(map(_column, schema.features)),
+        "joins": _joins(schema),
+        "columns": [_column(feature) for feature in schema.features],
         "counts": [
             {"column": name, "table": inputs.table_of[name], "show": f"{name}:show", "rate": f"{name}:rate"}
-            for name in job.counts
+            for name in state.job.counts
         ],
-        "tables": {
-            name: {
-                "file": _file("tables", number, name),
-                "rows": manifest.tables[name].rows,
-                "dim": table.dim,
-                "dtype": dtype,
-            }
-            for number, (name, table) in enumerate(inputs.tables.items())
-        },
-        "width": start,
-        "inputs": placed,
-        "outputs": [
-            {"name": name, "label": label.name, "task": label.task}
-            for name, label in zip(
-                prediction_names([label.name for label in schema.labels]), schema.labels, strict=True
-            )
-        ],
+        "tables": _tables(inputs, manifest, dtype),
+        "width": sum(math.prod(shape) for shape in inputs.shapes.values()),
+        "inputs": _inputs(inputs),
+        "outputs": _outputs(schema),
         "patterns": _PATTERNS,
         "rules": RULES,
     }
 
 
+def _joins(schema: Schema) -> list[dict[str, Any]]:
+    entries = []
+    for number, join in enumerate(schema.joins):
+        entry = join.model_dump(mode="json", include={"key", "columns", "rules"})
+        entry["file"] = _file_name("joins", number, join.key)
+        entries.append(entry)
+    return entries
+
+
 def _column(feature: Feature) -> dict[str, Any]:
+    """Return those of a feature's settings that its role has any use for."""
     keys = {"name", "role", "rules"}
     if feature.is_list:
         keys.add("separator")
     if feature.role == "numeric":
-        keys |= {"transform", "vector_edges" if feature.vector_edges else "edges"}
+        keys.add("transform")
+        keys.add("vector_edges" if feature.vector_edges else "edges")
     elif feature.role == "weighted":
         keys.add("transform")
     elif feature.is_list:
@@ -136,6 +124,40 @@ def _column(feature: Feature) -> dict[str, Any]:
     return feature.model_dump(mode="json", include=keys)
 
 
-def _file(folder: str, number: int, name: str) -> str:
-    """A column's name may be anything, so the number keeps files apart."""
-    return f"{folder}/{number:03d}-{re.sub(r'[^A-Za-z0-9_]+', '-', name)[:40]}.parquet"
+def _tables(inputs: InputConfig, manifest: Manifest, dtype: str) -> dict[str, Any]:
+    entries = {}
+    for number, (name, table) in enumerate(inputs.tables.items()):
+        entries[name] = {
+            "file": _file_name("tables", number, name),
+            "rows": manifest.tables[name].rows,
+            "dim": table.dim,
+            "dtype": dtype,
+        }
+    return entries
+
+
+def _inputs(inputs: InputConfig) -> list[dict[str, Any]]:
+    """Return where each column's rows go in the graph's input `embedded`."""
+    entries = []
+    start = 0
+    for name, shape in inputs.shapes.items():
+        column = name if name in inputs.columns else name.removesuffix(WIDE)
+        entries.append(
+            {"column": column, "table": inputs.table_of[name], "start": start, "length": inputs.sequences.get(name)}
+        )
+        start += math.prod(shape)
+    return entries
+
+
+def _outputs(schema: Schema) -> list[dict[str, Any]]:
+    names = prediction_names([label.name for label in schema.labels])
+    return [
+        {"name": name, "label": label.name, "task": label.task}
+        for name, label in zip(names, schema.labels, strict=True)
+    ]
+
+
+def _file_name(folder: str, number: int, name: str) -> str:
+    """Return a safe path for a table or a join. A column's name may be anything, so the number keeps files apart."""
+    safe_name = re.sub(r"[^A-Za-z0-9_]+", "-", name)[:40]
+    return f"{folder}/{number:03d}-{safe_name}.parquet"
