@@ -9,8 +9,9 @@ import pytest
 from support import SLICED, click_table, own_models, train
 
 import sparseloom as sl
-from sparseloom.engines import driver, process
-from sparseloom.engines.local import Local
+from sparseloom.engines import driver
+from sparseloom.engines.coordinator import CoordinatorClient
+from sparseloom.engines.local import LocalEngine
 from sparseloom.engines.worker import work
 from sparseloom.kernels import parallel
 from sparseloom.models.catalog import BUILT_IN
@@ -32,29 +33,29 @@ def computed(shards, monkeypatch):
     """Runs the real workers and shards on threads, which spares loading PyTorch. Has the slices that each computed."""
     counts, compute = {}, TrainStep.compute
 
-    def counted(self, fetched, *arguments, **options):
-        counts.setdefault(threading.current_thread().name, sum(len(each.slices.ranges) for each in fetched.subtrees))
-        return compute(self, fetched, *arguments, **options)
+    def counted(self, pulled, *arguments, **options):
+        counts.setdefault(threading.current_thread().name, sum(len(each.slices.ranges) for each in pulled.subtrees))
+        return compute(self, pulled, *arguments, **options)
 
-    def run(ticket):
-        line = process.CoordinatorClient(ticket)
+    def run(spec):
+        coordinator = CoordinatorClient(spec)
         with suppress(sl.ShardError), parallel.limit(1):
-            if ticket.role == "shard":
-                return line.call("enter", address=shards.thread(access=ticket.secret.server))
+            if spec.role == "shard":
+                return coordinator.call("register", address=shards.thread(access=spec.secret.server))
             try:
-                work(ticket, line)
+                work(spec, coordinator)
             except Exception as error:
-                line.call("lost", how=repr(error))
+                coordinator.call("lost", how=repr(error))
 
-    class Threads(Local):
-        def start(self, tickets):
-            for ticket in tickets:
-                threading.Thread(target=run, args=(ticket,), name=ticket.name, daemon=True).start()
+    class Threads(LocalEngine):
+        def start(self, specs):
+            for spec in specs:
+                threading.Thread(target=run, args=(spec,), name=spec.name, daemon=True).start()
             return self
 
         ended = stop = lambda self: None
 
-    monkeypatch.setattr(driver, "Local", Threads)
+    monkeypatch.setattr(driver, "LocalEngine", Threads)
     monkeypatch.setattr(TrainStep, "compute", counted)
     return counts
 

@@ -5,8 +5,8 @@ import pytest
 from support import oracles
 
 from sparseloom.engines.coordinator import Coordinator, ProcessLostError
+from sparseloom.engines.layout import slices_of
 from sparseloom.engines.scheduler import AsyncSchedule, Schedule
-from sparseloom.engines.worker import slices_of
 from sparseloom.runtime.tree_sum import TreeSum, subtrees
 
 
@@ -43,9 +43,9 @@ def test_async_steps_are_applied_once_and_fresh_enough_though_a_worker_is_stuck(
 
 
 def test_a_step_that_never_ends_counts_as_a_loss():
-    control, schedule = Coordinator(["worker 0"], timeout=0.01), Schedule(0, 1)
-    control.hand_out({}, schedule)
+    coordinator, schedule = Coordinator(["worker 0"], timeout=0.01), Schedule(0, 1)
+    coordinator.hand_out({}, schedule)
     schedule.report(0, "worker 0", 0, [])
-    control.finish(0, 2)
+    coordinator.wait_for_step(0, 2)
     with pytest.raises(ProcessLostError, match="step 2 hasn't ended"):
-        control.finish(1, 2)
+        coordinator.wait_for_step(1, 2)

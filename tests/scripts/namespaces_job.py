@@ -43,7 +43,7 @@ class OnItsHost(subprocess.Popen):
         super().__init__([*prefix, *command], *arguments, **options)
 
 
-subprocess.Popen, local.Local.host, local.Local.tls = OnItsHost, "10.77.0.1", True
+subprocess.Popen, local.LocalEngine.host, local.LocalEngine.tls = OnItsHost, "10.77.0.1", True
 
 
 def cut():

@@ -8,17 +8,28 @@ from typing import Any, Literal, Protocol, Self
 from sparseloom.fs.files import Location
 from sparseloom.remote.auth import JobSecret
 
+ProcessRole = Literal["shard", "worker"]
 
-@dataclass(frozen=True)
+
+def process_name(role: ProcessRole, number: int) -> str:
+    """Return what a process is called in messages and by the coordinator, such as "worker 0"."""
+    return f"{role} {number}"
+
+
+@dataclass(frozen=True, kw_only=True)
 class LaunchSpec:
     """All that a process needs to join a job. It holds the job's secret, so it never goes on a command line."""
 
-    role: Literal["shard", "worker"]
+    role: ProcessRole
     number: int
-    control: str
+    """Its number among the processes of its role."""
+    coordinator: str
+    """The address of the driver's `Coordinator`."""
     secret: JobSecret
     timeout: float
+    """Seconds of silence after which another process counts as lost."""
     threads: int | None
+    """How many it may compute on. The engine chooses if this is None."""
     gpu: bool = False
     """Whether the job's workers each need one."""
     roots: Sequence[str] = ()
@@ -26,32 +37,43 @@ class LaunchSpec:
 
     @property
     def name(self) -> str:
-        return f"{self.role} {self.number}"
+        return process_name(self.role, self.number)
 
-    def encode(self) -> str:
+    def to_json(self) -> str:
         return json.dumps(asdict(self))
 
     @classmethod
-    def decode(cls, text: str) -> Self:
+    def from_json(cls, text: str) -> Self:
         fields = json.loads(text)
-        return cls(**{**fields, "secret": JobSecret(**fields["secret"])})
+        fields["secret"] = JobSecret(**fields["secret"])
+        return cls(**fields)
+
+
+def count_workers(specs: Sequence[LaunchSpec]) -> int:
+    """Return how many of a job's processes are workers."""
+    return sum(spec.role == "worker" for spec in specs)
 
 
 class Processes(Protocol):
+    """The processes that an engine has started for one attempt at a job."""
+
     def ended(self) -> str | None:
-        """How one of them has ended, if any has."""
+        """Return how one of them has ended, as in "worker 0 exited with 1", or None while all run."""
 
     def stop(self) -> None:
-        """End them all, however they are stuck. May be called again, and from any thread."""
+        """End them all, however they are stuck. This may be called again, and from any thread."""
 
 
 class Engine(Protocol):
+    """A way to start a job's processes: on this machine, on Ray or on Spark."""
+
     host: str
     """Where the processes can reach this one."""
     tls: bool
+    """Whether their traffic may leave this machine, and so needs TLS."""
 
-    def start(self, tickets: Sequence[LaunchSpec]) -> Processes:
-        """Run `node.run(ticket)` for each, in a process of its own."""
+    def start(self, specs: Sequence[LaunchSpec]) -> Processes:
+        """Run `process.run(spec)` for each, in a process of its own."""
 
     def write_frame(self, data: Any, folder: Location) -> bool:
-        """If `data` is this engine's kind of frame, write its rows in order to Parquet files in a new folder."""
+        """Write `data` in order to Parquet files in a new folder, and return True, if it is this engine's own frame."""

@@ -9,32 +9,57 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sparseloom.engines.base import LaunchSpec
+from sparseloom.engines.base import LaunchSpec, count_workers
 from sparseloom.fs.files import Location
 from sparseloom.kernels import parallel
 
 
+class LocalEngine:
+    """An `Engine` on this machine, whose cores it divides among the workers."""
+
+    host = "127.0.0.1"
+    tls = False
+
+    def start(self, specs: Sequence[LaunchSpec]) -> "Subprocesses":
+        threads_per_worker = max(1, parallel.count() // count_workers(specs))
+        return Subprocesses([replace(spec, threads=spec.threads or threads_per_worker) for spec in specs])
+
+    def write_frame(self, data: Any, folder: Location) -> bool:
+        return False
+
+
 class Subprocesses:
-    def __init__(self, tickets: Sequence[LaunchSpec]) -> None:
+    """`Processes` that are children of this one. Each reads its spec from its standard input."""
+
+    def __init__(self, specs: Sequence[LaunchSpec]) -> None:
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         try:
-            for ticket in tickets:
-                # The name is only for whoever reads `ps`. In its own session, a child is spared the terminal's Ctrl-C.
-                command = [sys.executable, "-P", "-m", "sparseloom.engines.process", *ticket.name.split()]
-                child = subprocess.Popen(command, 0, stdin=subprocess.PIPE, start_new_session=True)
-                self._children[ticket.name] = child
-                assert child.stdin is not None
-                with suppress(BrokenPipeError):  # It has died already, as `ended` will say.
-                    child.stdin.write(json.dumps([ticket.encode(), sys.path]).encode() + b"\n")
+            for spec in specs:
+                self._start(spec)
         except BaseException:
             self.stop()
             raise
 
+    def _start(self, spec: LaunchSpec) -> None:
+        # The role and the number are only for whoever reads `ps`.
+        command = [sys.executable, "-P", "-m", "sparseloom.engines.process", spec.role, str(spec.number)]
+        # In its own session, a child is spared the terminal's Ctrl-C.
+        child = subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True)
+        self._children[spec.name] = child
+        assert child.stdin is not None
+        with suppress(BrokenPipeError):  # It has died already, as `ended` will say.
+            child.stdin.write(json.dumps([spec.to_json(), sys.path]).encode() + b"\n")
+
     def ended(self) -> str | None:
-        codes = {name: code for name, child in self._children.items() if (code := child.poll()) is not None}
-        for name, code in sorted(codes.items(), key=lambda pair: pair[1]):
-            return f"{name} was killed by {signal.Signals(-code).name}" if code < 0 else f"{name} exited with {code}"
-        return None
+        exit_codes = {name: child.returncode for name, child in self._children.items() if child.poll() is not None}
+        if not exit_codes:
+            return None
+        # A signal gives a negative code, and is the likelier cause of the other exits.
+        name = min(exit_codes, key=exit_codes.__getitem__)
+        code = exit_codes[name]
+        if code < 0:
+            return f"{name} was killed by {signal.Signals(-code).name}"
+        return f"{name} exited with {code}"
 
     def stop(self) -> None:
         for child in self._children.values():
@@ -43,14 +68,3 @@ class Subprocesses:
             child.wait()
             if child.stdin:
                 child.stdin.close()
-
-
-class Local:
-    host, tls = "127.0.0.1", False
-
-    def start(self, tickets: Sequence[LaunchSpec]) -> Subprocesses:
-        each = max(1, parallel.count() // sum(ticket.role == "worker" for ticket in tickets))
-        return Subprocesses([replace(ticket, threads=ticket.threads or each) for ticket in tickets])
-
-    def write_frame(self, data: Any, folder: Location) -> bool:
-        return False

@@ -9,87 +9,95 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from typing import Any
 
 from sparseloom.engines import startup
 from sparseloom.engines.base import LaunchSpec
+from sparseloom.engines.coordinator import CoordinatorClient
 from sparseloom.errors import JobError, ShardError, SparseloomError
 from sparseloom.kernels import parallel
 from sparseloom.remote import wire
 from sparseloom.remote.address import Address
 from sparseloom.remote.roots import Roots
-from sparseloom.remote.rpc_client import RpcClient
 from sparseloom.remote.server import Server
 from sparseloom.remote.shard import Shard
-from sparseloom.remote.wire import Message
 
-_SECONDS_A_BEAT = 0.25
-
-
-class CoordinatorClient:
-    """To the driver's `Control`. A call isn't tried again: if one fails, the job recovers as from a lost process."""
-
-    def __init__(self, ticket: LaunchSpec) -> None:
-        self._ticket, self._link = ticket, RpcClient(Address.parse(ticket.control), ticket.secret.client)
-
-    def call(self, call: str, **header: Any) -> dict[str, Any]:
-        request = Message({"call": call, "name": self._ticket.name, **header})
-        while (reply := self._link.call(request, self._ticket.timeout).header).get("pending"):
-            request = Message({**request.header, "again": True})
-        return reply
+_HEARTBEAT_SECONDS = 0.25
+_PR_SET_PDEATHSIG = 1
 
 
-def run(ticket: LaunchSpec) -> None:
-    line = CoordinatorClient(ticket)
+def run(spec: LaunchSpec) -> None:
+    """Be a job's shard or worker. This returns only after a failure, which it first reports to the driver."""
+    coordinator = CoordinatorClient(spec)
     try:
-        address = None
-        if ticket.role == "shard":
-            os.environ["OMP_NUM_THREADS"] = str(ticket.threads or 1)  # Flight's threads have no limit of their own.
-            host = Address.parse(ticket.control).local_host()
-            server = Server(Shard(roots=Roots(ticket.roots)).answer, Address(host, 0), ticket.secret.server)
-            address = str(server.address)
-        line.call("enter", address=address)
-        heart = threading.Thread(target=_beat, args=(line,), daemon=True)
-        heart.start()
-        if ticket.role == "worker":
-            from sparseloom.engines.worker import work  # Only now, as PyTorch is slow to load and shards need none.
-
-            with parallel.limit(ticket.threads):
-                work(ticket, line)
-        heart.join()
-    except Exception as error:
-        known = error if isinstance(error, SparseloomError | MemoryError) else JobError(traceback.format_exc())
-        with suppress(ShardError):
-            line.call("failed", **wire.error_reply(known).header)
+        if spec.role == "shard":
+            _run_shard(spec, coordinator)
+        else:
+            _run_worker(spec, coordinator)
+    except (SparseloomError, MemoryError) as error:
+        _report_failure(coordinator, error)
+    except Exception:
+        _report_failure(coordinator, JobError(traceback.format_exc()))
 
 
-def _beat(line: CoordinatorClient) -> None:
+def _run_shard(spec: LaunchSpec, coordinator: CoordinatorClient) -> None:
+    os.environ["OMP_NUM_THREADS"] = str(spec.threads or 1)  # Flight's threads have no limit of their own.
+    shard = Shard(roots=Roots(spec.roots))
+    host = Address.parse(spec.coordinator).local_host()
+    server = Server(shard.answer, Address(host, 0), spec.secret.server)
+    heartbeats = _register(coordinator, address=str(server.address))
+    heartbeats.join()
+
+
+def _run_worker(spec: LaunchSpec, coordinator: CoordinatorClient) -> None:
+    _register(coordinator, address=None)
+    from sparseloom.engines.worker import work  # Only now, as PyTorch is slow to load and shards need none.
+
+    with parallel.limit(spec.threads):
+        work(spec, coordinator)
+
+
+def _register(coordinator: CoordinatorClient, address: str | None) -> threading.Thread:
+    """Tell the driver that this process has started, and return the thread that goes on saying that it is alive."""
+    coordinator.call("register", address=address)
+    heartbeats = threading.Thread(target=_send_heartbeats, args=(coordinator,), daemon=True)
+    heartbeats.start()
+    return heartbeats
+
+
+def _send_heartbeats(coordinator: CoordinatorClient) -> None:
     with suppress(ShardError):
-        while not line.call("beat")["stop"]:
-            time.sleep(_SECONDS_A_BEAT)
+        while not coordinator.call("heartbeat")["stop"]:
+            time.sleep(_HEARTBEAT_SECONDS)
     os._exit(0)  # The main thread may be anywhere, and there is nothing here to save.
 
 
+def _report_failure(coordinator: CoordinatorClient, error: Exception) -> None:
+    with suppress(ShardError):
+        coordinator.call("failed", **wire.error_reply(error).header)
+
+
 def _main() -> None:
-    """As a subprocess, whose first line of input has its ticket and its parent's import path."""
-    if sys.platform == "linux":  # PR_SET_PDEATHSIG, which unlike the pipe also ends a process that is stopped.
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)
+    """Run as one of `local.Subprocesses`, whose first line of input has its spec and its parent's import path."""
+    if sys.platform == "linux":  # Unlike the pipe, this also ends a process that is stopped.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     for number in (signal.SIGINT, signal.SIGTERM):  # The driver gets these too, and needs its processes to save.
         signal.signal(number, signal.SIG_IGN)
-    os.dup2(2, 1)  # Standard output is for results.
+    os.dup2(2, 1)  # Standard output is for the driver's results.
     startup.speed_up_imports()
-    first = sys.stdin.buffer.readline()
-    if not first:
+
+    first_line = sys.stdin.buffer.readline()
+    if not first_line:
         return
-    ticket, sys.path[:] = json.loads(first)
-
-    def follow_parent() -> None:
-        os.read(0, 1)
-        os._exit(0)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
-    run(LaunchSpec.decode(ticket))
+    spec, import_path = json.loads(first_line)
+    sys.path[:] = import_path
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    run(LaunchSpec.from_json(spec))
     os._exit(1)
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)  # The parent writes no more, so this returns when its end of the pipe is closed.
+    os._exit(0)
 
 
 if __name__ == "__main__":

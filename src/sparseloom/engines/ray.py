@@ -1,4 +1,4 @@
-"""The `ray` engine: one actor a process."""
+"""The `ray` engine: one actor for each process."""
 
 import os
 from collections.abc import Sequence
@@ -10,80 +10,103 @@ from typing import Any
 import pyarrow.parquet as pq
 import ray
 
+from sparseloom.arrays import ceil_div
 from sparseloom.data.sampler import BLOCK_ROWS
-from sparseloom.engines.base import LaunchSpec
-from sparseloom.engines.process import run
+from sparseloom.engines import process
+from sparseloom.engines.base import LaunchSpec, count_workers
 from sparseloom.errors import InputError
 from sparseloom.fs.files import Location, create
 
-
-class Node:
-    def run(self, ticket: str) -> None:
-        run(LaunchSpec.decode(ticket))
+_PARTS_OF_A_GPU = 10_000  # Ray counts in ten-thousandths.
+_SHARED_CPU = 0.01
 
 
-class Actors:
-    def __init__(self, tickets: Sequence[LaunchSpec]) -> None:
-        workers = sum(ticket.role == "worker" for ticket in tickets)
-        # With more workers than CPUs they share. One that waited for a CPU would hold up all the others for good.
-        cpus = ray.cluster_resources().get("CPU", 1) / workers
-        gpus = _share_of_a_gpu(workers) if tickets[0].gpu else 0
-        self._actors, self._running = [], {}
-        for ticket in tickets:
-            wanted = {"num_cpus": min(ticket.threads or 1, int(cpus) or 0.01), "num_gpus": gpus}
-            wanted = wanted if ticket.role == "worker" else {"num_cpus": 0}
-            actor = ray.remote(Node).options(**wanted, scheduling_strategy="SPREAD").remote()
-            self._actors.append(actor)
-            self._running[actor.run.remote(replace(ticket, threads=ticket.threads or 1).encode())] = ticket.name
+class RayEngine:
+    """An `Engine` on the program's Ray if it has started one, else RAY_ADDRESS or a running cluster, else a new one."""
 
-    def ended(self) -> str | None:
-        for done in ray.wait(list(self._running), timeout=0)[0]:
-            try:
-                ray.get(done)
-            except ray.exceptions.RayError as error:
-                return f"{self._running[done]} died ({str(error).strip().splitlines()[-1]})"
-            return f"{self._running[done]} ended"
-        return None
-
-    def stop(self) -> None:
-        for actor in self._actors:
-            ray.kill(actor)
-        with suppress(ray.exceptions.RayError):
-            ray.wait(list(self._running), num_returns=len(self._running), timeout=10)
-
-
-def _share_of_a_gpu(workers: int) -> float:
-    if not (gpus := int(ray.cluster_resources().get("GPU", 0))):
-        raise InputError("--device cuda needs a GPU, and this Ray cluster has none. Use --device cpu.")
-    return 10_000 // -(-workers // gpus) / 10_000  # Ray counts in ten-thousandths.
-
-
-class Ray:
     tls = True
 
     def __init__(self) -> None:
-        """Uses the program's Ray if it has started one, else RAY_ADDRESS or a running cluster, else a new local one."""
         if not ray.is_initialized():
             os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
             ray.init(include_dashboard=False, logging_level="error")
         self.host: str = ray.util.get_node_ip_address()
 
-    def start(self, tickets: Sequence[LaunchSpec]) -> Actors:
-        return Actors(tickets)
+    def start(self, specs: Sequence[LaunchSpec]) -> "Actors":
+        return Actors(specs)
 
     def write_frame(self, data: Any, folder: Location) -> bool:
         if not type(data).__module__.startswith("ray.data"):
             return False
-        ordered = data.map_batches(_unchanged, batch_format="pyarrow", batch_size=None)  # Its settings are its own.
+        # A derived dataset has settings of its own, so the caller's stay as they are.
+        ordered = data.map_batches(_unchanged, batch_format="pyarrow", batch_size=None)
         ordered.context.execution_options.preserve_order = True
         folder.mkdir(parents=True)
+
         tables = ordered.iter_batches(batch_size=4 * BLOCK_ROWS, batch_format="pyarrow")
-        by_schema = groupby(tables, lambda table: table.schema)  # Ray's blocks may differ.
-        for number, (schema, alike) in enumerate(by_schema):
+        runs_by_schema = groupby(tables, lambda table: table.schema)  # Ray's blocks may differ.
+        for number, (schema, run) in enumerate(runs_by_schema):
             with create(folder / f"part-{number:09d}.parquet") as file, pq.ParquetWriter(file, schema) as writer:
-                for table in alike:
+                for table in run:
                     writer.write_table(table.combine_chunks())
         return True
+
+
+class Node:
+    """The actor that is one of a job's processes."""
+
+    def run(self, spec: str) -> None:
+        process.run(LaunchSpec.from_json(spec))
+
+
+class Actors:
+    """`Processes` that are Ray's actors, spread over its machines."""
+
+    def __init__(self, specs: Sequence[LaunchSpec]) -> None:
+        num_workers = count_workers(specs)
+        # With more workers than CPUs they share. One that waited for a CPU would hold up all the others for good.
+        cpus_per_worker = int(ray.cluster_resources().get("CPU", 1) / num_workers) or _SHARED_CPU
+        gpus_per_worker = _share_of_a_gpu(num_workers) if specs[0].gpu else 0
+
+        self._actors = []
+        self._name_by_call = {}
+        for spec in specs:
+            threads = spec.threads or 1
+            resources: dict[str, float] = {"num_cpus": 0}
+            if spec.role == "worker":
+                resources = {"num_cpus": min(threads, cpus_per_worker), "num_gpus": gpus_per_worker}
+            actor = ray.remote(Node).options(**resources, scheduling_strategy="SPREAD").remote()
+            self._actors.append(actor)
+            call = actor.run.remote(replace(spec, threads=threads).to_json())
+            self._name_by_call[call] = spec.name
+
+    def ended(self) -> str | None:
+        finished_calls, _ = ray.wait(list(self._name_by_call), timeout=0)
+        if not finished_calls:
+            return None
+        name = self._name_by_call[finished_calls[0]]
+        try:
+            ray.get(finished_calls[0])
+        except ray.exceptions.RayError as error:
+            last_line = str(error).strip().splitlines()[-1]
+            return f"{name} died ({last_line})"
+        return f"{name} ended"
+
+    def stop(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+        calls = list(self._name_by_call)
+        with suppress(ray.exceptions.RayError):
+            ray.wait(calls, num_returns=len(calls), timeout=10)
+
+
+def _share_of_a_gpu(num_workers: int) -> float:
+    """Return the largest share of a GPU that every worker can have."""
+    num_gpus = int(ray.cluster_resources().get("GPU", 0))
+    if not num_gpus:
+        raise InputError("--device cuda needs a GPU, and this Ray cluster has none. Use --device cpu.")
+    parts_per_worker = _PARTS_OF_A_GPU // ceil_div(num_workers, num_gpus)
+    return parts_per_worker / _PARTS_OF_A_GPU
 
 
 def _unchanged(table: Any) -> Any:

@@ -3,32 +3,42 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-Reports = list[Any]
+
+class _WorkersPart(NamedTuple):
+    """What one worker has reported of a step."""
+
+    first_slice: int
+    stats: list[Any]
 
 
 class Schedule:
-    def __init__(self, first: int, workers: int) -> None:
-        self.limit = first
-        """No step from this one on may be begun."""
-        self._workers, self.has_begun = workers, False
-        self._reports: defaultdict[int, dict[str, tuple[int, Reports]]] = defaultdict(dict)
+    """The steps of sync mode, each of which is done when every worker has reported its slices."""
 
-    def report(self, step: int, worker: str, first_slice: int, reports: Reports) -> None:
-        self._reports[step][worker] = (first_slice, reports)
+    def __init__(self, first_step: int, num_workers: int) -> None:
+        self.limit = first_step
+        """No step from this one on may be begun."""
+        self.has_begun = False
+        """Whether a step has been finished. The first may take long, as workers load and compile."""
+        self._parts_per_step = num_workers
+        self._parts: defaultdict[int, dict[str, _WorkersPart]] = defaultdict(dict)  # By step, and then by worker.
+
+    def report(self, step: int, worker: str, first_slice: int, stats: list[Any]) -> None:
+        """Note that a worker's slices of a step have been applied. `stats` has an item for each."""
+        self._parts[step][worker] = _WorkersPart(first_slice, stats)
 
     def is_done(self, step: int) -> bool:
-        return len(self._reports.get(step, ())) == self._workers
+        return len(self._parts.get(step, ())) == self._parts_per_step
 
     def collect(self, step: int) -> Sequence[Any]:
-        """The step's slices' reports, in order."""
-        parts = sorted(self._reports.pop(step).values(), key=lambda part: part[0])
-        return [report for _, reports in parts for report in reports]
+        """Return the stats of a finished step's slices, in their order, and forget the step."""
+        parts = sorted(self._parts.pop(step).values(), key=lambda part: part.first_slice)
+        return [slice_stats for part in parts for slice_stats in part.stats]
 
 
 class AsyncSchedule(Schedule):
-    """Each step is one worker's, and is applied exactly once.
+    """The steps of async mode, each of which is one worker's, and is applied exactly once.
 
     A worker asks before it pushes. If more than `staleness` updates have been let through since those that its pull is
     sure to have seen, the step goes back to be computed afresh. An idle worker also takes over a step that another is
@@ -38,36 +48,53 @@ class AsyncSchedule(Schedule):
     are large a delay makes them swing. Adagrad's steps shrink as 1 / sqrt(t), and the allowance grows to match.
     """
 
-    def __init__(self, first: int, staleness: int) -> None:
-        super().__init__(first, workers=1)
-        self._staleness, self._next = staleness, first
-        self._open: dict[int, set[str]] = {}  # The workers on each step that has been handed out and not let through.
-        self._granted = self._applied = 0
+    def __init__(self, first_step: int, staleness: int) -> None:
+        super().__init__(first_step, num_workers=1)
+        self._max_staleness = staleness
+        self._next_step = first_step
+        self._open_steps: dict[int, set[str]] = {}  # Handed out and not yet let through, with the workers on each.
+        self._num_granted = 0
+        self._num_applied = 0
 
     @property
-    def _allowed(self) -> int:
-        return min(self._staleness, math.isqrt(self._next) // 6)
+    def _allowed_staleness(self) -> int:
+        return min(self._max_staleness, math.isqrt(self._next_step) // 6)
 
     def claim(self, worker: str) -> dict[str, int] | None:
-        step = next((step for step, workers in self._open.items() if not workers), None)
-        in_flight = len(self._open) + self._granted - self._applied
-        if step is None and self._next < self.limit and in_flight <= self._allowed:
-            step, self._next = self._next, self._next + 1
-        if step is None and not any(worker in workers for workers in self._open.values()):
-            step = min(self._open, key=lambda each: (len(self._open[each]), each), default=None)
+        """Give a worker a step to compute, with the number of updates that its pull will have `seen`, or else None."""
+        step = self._choose_step(worker)
         if step is None:
             return None
-        self._open.setdefault(step, set()).add(worker)
-        return {"step": step, "seen": self._applied}
+        self._open_steps.setdefault(step, set()).add(worker)
+        return {"step": step, "seen": self._num_applied}
+
+    def _choose_step(self, worker: str) -> int | None:
+        """Return a step that was sent back, or else a new one, or else for an idle worker one that others are on."""
+        for step, workers in self._open_steps.items():
+            if not workers:
+                return step
+
+        in_flight = len(self._open_steps) + self._num_granted - self._num_applied
+        if self._next_step < self.limit and in_flight <= self._allowed_staleness:
+            self._next_step += 1
+            return self._next_step - 1
+
+        is_busy = any(worker in workers for workers in self._open_steps.values())
+        if is_busy:
+            return None
+        return min(self._open_steps, key=lambda step: (len(self._open_steps[step]), step), default=None)
 
     def commit(self, worker: str, step: int, seen: int) -> bool:
-        if step in self._open and self._granted - seen <= self._allowed:
-            del self._open[step]
-            self._granted += 1
-            return True
-        self._open.get(step, set()).discard(worker)
-        return False
+        """Return whether a worker may push the step that it has computed."""
+        if step not in self._open_steps:  # Another worker was first.
+            return False
+        if self._num_granted - seen > self._allowed_staleness:
+            self._open_steps[step].discard(worker)
+            return False
+        del self._open_steps[step]
+        self._num_granted += 1
+        return True
 
-    def report(self, step: int, worker: str, first_slice: int, reports: Reports) -> None:
-        super().report(step, worker, first_slice, reports)
-        self._applied += 1
+    def report(self, step: int, worker: str, first_slice: int, stats: list[Any]) -> None:
+        super().report(step, worker, first_slice, stats)
+        self._num_applied += 1

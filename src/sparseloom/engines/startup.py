@@ -8,24 +8,32 @@ from sparseloom.repro.frameworks import when_loaded
 
 
 def speed_up_imports() -> None:
+    """Make the large packages cheaper to import. It changes the whole process, so the library never calls it."""
     when_loaded("pyarrow", "no pandas", _without_pandas)
     for package in ("numba", "torch"):  # What they make stays for good, so the collector needn't ever walk it.
         when_loaded(package, "freeze", lambda _: gc.freeze())
 
 
 def _without_pandas(pyarrow: Any) -> None:
-    """Arrow imports pandas, if it is installed, only to ask whether a value is a Series. It looks for it once."""
-    if "pandas" not in sys.modules:
-        sys.meta_path.insert(0, hidden := _NoPandas())
-        try:
-            pyarrow.array([])
-        finally:
-            sys.meta_path.remove(hidden)
-        # A model of the user's may import it after all. A conversion makes Arrow look again.
-        when_loaded("pandas", "for Arrow", lambda _: pyarrow.array([]).to_pandas())
+    """Have Arrow believe that pandas isn't installed.
+
+    Arrow would import it only to ask whether a value is a Series, and it looks for it just once.
+    """
+    if "pandas" in sys.modules:
+        return
+    finder = _NoPandas()
+    sys.meta_path.insert(0, finder)
+    try:
+        pyarrow.array([])
+    finally:
+        sys.meta_path.remove(finder)
+    # A model of the user's may import it after all. A conversion makes Arrow look again.
+    when_loaded("pandas", "for Arrow", lambda _: pyarrow.array([]).to_pandas())
 
 
 class _NoPandas:
+    """An import finder that fails for pandas, and leaves all else to the next finder."""
+
     def find_spec(self, name: str, path: object, target: object = None) -> None:
         if name == "pandas":
             raise ImportError(name)

@@ -1,15 +1,16 @@
-"""A worker: it reads its rows, pulls, computes and pushes, and keeps no state that a checkpoint would need."""
+"""A worker: it reads its examples, pulls, computes and pushes, and keeps no state that a checkpoint would need."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from importlib import metadata
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from sparseloom.arrays import ceil_div
 from sparseloom.config.job import Job
 from sparseloom.config.resolved import ModelConfig, StepConfig
 from sparseloom.data.dataset import IndexedDataset
@@ -19,7 +20,8 @@ from sparseloom.data.sampler import Sampler
 from sparseloom.data.schema import Schema
 from sparseloom.data.spill import SpillFile
 from sparseloom.engines.base import LaunchSpec
-from sparseloom.engines.process import CoordinatorClient
+from sparseloom.engines.coordinator import CoordinatorClient
+from sparseloom.engines.layout import slices_of
 from sparseloom.errors import InputError
 from sparseloom.fs.files import locate
 from sparseloom.kernels import parallel
@@ -27,117 +29,154 @@ from sparseloom.models import catalog
 from sparseloom.remote.backend import ShardedBackend
 from sparseloom.remote.cluster import Cluster
 from sparseloom.remote.discovery import StaticDiscovery
+from sparseloom.remote.wire import Header
 from sparseloom.repro import environment
 from sparseloom.runtime import factory
-from sparseloom.store.unique_ids import SparseGradients
-from sparseloom.training.step import PulledBatch, SliceStats, TrainStep
+from sparseloom.training.step import PulledBatch, StepGradients, TrainStep
 
-Ask = Callable[..., dict[str, Any]]
-
-_FOR_EVER = 1e9  # It is the driver that notices a lost worker.
+_NO_TIMEOUT = 1e9  # It is the driver that notices a lost worker.
 
 
 class Task(BaseModel):
+    """A segment of training, as the driver sends it to every worker. A run is one, and a daily run one a day."""
+
     job: Job
-    encoding: Schema
-    order: Sampler
-    recipe: list[dict[str, Any]]
+    data_schema: Schema
+    sampler: Sampler
+    dataset: list[dict[str, Any]]
+    """The `descriptor` from which a worker reopens the dataset."""
     folder: str
     shards: list[str]
-    workers: int
-    full_size: int
+    num_workers: int
+    nominal_batch_size: int
     first_step: int
-    origin: int
-    """The store's step that has the order's first batch."""
+    """The store's step now."""
+    segment_start_step: int
+    """The store's step that has the sampler's first batch."""
 
 
-def slices_of(worker: int, workers: int, slices: int) -> range:
-    """Consecutive ones, so that a worker reads few blocks and can add up whole subtrees before sending."""
-    return range(slices * worker // workers, slices * (worker + 1) // workers)
-
-
-def work(ticket: LaunchSpec, line: CoordinatorClient) -> None:
-    versions = {"torch": metadata.version("torch"), **environment.describe()}  # The task says whether to load it.
-    given = line.call("task", done=0, environment=versions)
-    task = Task.model_validate(given["task"])
+def work(spec: LaunchSpec, coordinator: CoordinatorClient) -> None:
+    """Do the driver's tasks one after another, for as long as this process lives."""
+    # PyTorch's version is read without importing it, as the task may not need it.
+    versions = {"torch": metadata.version("torch"), **environment.describe()}
+    assignment = coordinator.call("task", done=0, environment=versions)
+    task = Task.model_validate(assignment["task"])
     if not locate(task.folder).is_dir():
-        raise InputError(f"{ticket.name} can't see {task.folder}. All machines must share --out and the data.")
-    backend = ShardedBackend(Cluster(StaticDiscovery(task.shards), ticket.secret.client, None, ticket.timeout), None)
+        raise InputError(f"{spec.name} can't see {task.folder}. All machines must share --out and the data.")
+    backend = ShardedBackend(Cluster(StaticDiscovery(task.shards), spec.secret.client, seed=None, timeout=spec.timeout))
+    train_step = _new_train_step(task, backend, spec.number)
 
-    def new_learner(task: Task) -> TrainStep:
-        model = factory.on_device(ModelConfig.of(task.job, task.encoding), catalog.find(task.job.model), ticket.number)
-        return TrainStep(StepConfig.of(task.job, task.encoding), model, backend)
-
-    learner = new_learner(task)
     while True:
-        ask = partial(line.call, task=given["number"])
+        call = partial(coordinator.call, task=assignment["number"])
         try:
-            _work_on(task, ask, learner, backend, ticket.number)
+            _TaskRun(task, spec.number, call, train_step, backend).run()
         except Exception:
-            if not ask("watch").get("over"):  # A slow async worker may find a finished day's files gone.
+            if not call("watch").get("over"):  # A slow async worker may find a finished day's files gone.
                 raise
-        before = given["task"]
-        given = line.call("task", done=given["number"])
-        task = Task.model_validate(given["task"])
-        if any(given["task"][key] != before[key] for key in ("job", "encoding")):  # A daily run may settle these late.
-            learner = new_learner(task)
+
+        previous = assignment["task"]
+        assignment = coordinator.call("task", done=assignment["number"])
+        task = Task.model_validate(assignment["task"])
+        # A daily run may settle these late.
+        if any(assignment["task"][key] != previous[key] for key in ("job", "data_schema")):
+            train_step = _new_train_step(task, backend, spec.number)
 
 
-def _work_on(task: Task, ask: Ask, learner: TrainStep, backend: ShardedBackend, number: int) -> None:
-    shelf = IndexedDataset.reopen(task.recipe, SpillFile(locate(task.folder), print, shared=True))
-    own = slices_of(number, task.workers, task.order.slices) if task.job.mode == "sync" else None
-    feed = SampledLoader(lambda row: f"Row {row + 1:,} of the data", shelf, task.encoding, task.order, own)
-    if own is None:
-        _run_async(task, ask, feed, learner, backend)
-    else:
-        with closing(feed.iter_steps(task.first_step - task.origin)) as batches:
-            _run_sync(task, ask, batches, learner, backend, number, own)
+def _new_train_step(task: Task, backend: ShardedBackend, worker: int) -> TrainStep:
+    model = factory.on_device(ModelConfig.of(task.job, task.data_schema), catalog.find(task.job.model), worker)
+    return TrainStep(StepConfig.of(task.job, task.data_schema), model, backend)
 
 
-def _run_sync(
-    task: Task,
-    ask: Ask,
-    batches: Iterator[Examples | None],
-    learner: TrainStep,
-    backend: ShardedBackend,
-    number: int,
-    own: range,
-) -> None:
-    """Sync mode: this worker's slices of every batch."""
-    reports: list[SliceStats] | None = None
-    for step in count(task.first_step):
-        if ask("turn", step=step, reports=reports, first=own.start, seconds=learner.clock.seconds).get("over"):
-            return
-        with learner.clock("read"):
-            examples = next(batches)
-        slices = -(-task.order.batch_size_at(step - task.origin) // task.order.slice_size)
-        leaves: list[tuple[int, SparseGradients]] = []
-        reports = []
-        if examples is not None:
-            fetched = learner.pull(examples, step, task.full_size, own.start, ends_batch=own.stop >= slices)
-            leaves, reports = learner.compute(fetched)
-        with learner.clock("wait and update"):
-            backend.push_part(leaves, number, task.workers, _FOR_EVER)
+class _ClaimedBatch(NamedTuple):
+    """A batch that an async worker has been given, and has pulled the rows for."""
+
+    pulled: PulledBatch
+    updates_seen: int
 
 
-def _run_async(task: Task, ask: Ask, feed: SampledLoader, learner: TrainStep, backend: ShardedBackend) -> None:
-    """Async mode: whole batches as the driver hands them out, the next being pulled while this one is computed."""
+class _TaskRun:
+    """One worker's steps in one task, which go on until the coordinator says that the task is over."""
 
-    def fetch() -> tuple[dict[str, Any], PulledBatch] | None:
-        if (claim := ask("claim")).get("over"):
+    def __init__(
+        self, task: Task, worker: int, call: Callable[..., Header], train_step: TrainStep, backend: ShardedBackend
+    ) -> None:
+        self._task = task
+        self._worker = worker
+        self._call = call
+        self._train_step = train_step
+        self._clock = train_step.clock
+        self._backend = backend
+
+    def run(self) -> None:
+        task = self._task
+        if task.job.mode == "sync":
+            self._run_sync(slices_of(self._worker, task.num_workers, task.sampler.slices))
+        else:
+            self._run_async()
+
+    def _open_loader(self, slices: range | None) -> SampledLoader:
+        """Return a loader of these slices of each batch or, for None, of whole batches."""
+        task = self._task
+        dataset = IndexedDataset.reopen(task.dataset, SpillFile(locate(task.folder), print, shared=True))
+        return SampledLoader(_name_example, dataset, task.data_schema, task.sampler, slices)
+
+    def _run_sync(self, slices: range) -> None:
+        """Compute this worker's slices of every batch. The shards apply a step once every worker's part has come."""
+        task = self._task
+        loader = self._open_loader(slices)
+        last_stats = None
+        with closing(loader.iter_steps(task.first_step - task.segment_start_step)) as batches:
+            for step in count(task.first_step):
+                reply = self._call(
+                    "begin_step", step=step, stats=last_stats, first_slice=slices.start, seconds=self._clock.seconds
+                )
+                if reply.get("over"):
+                    return
+                with self._clock("read"):
+                    examples = next(batches)
+                gradients = self._compute_slices(examples, step, slices)
+                with self._clock("wait and update"):
+                    self._backend.push_part(gradients.leaves, self._worker, task.num_workers, _NO_TIMEOUT)
+                last_stats = gradients.stats
+
+    def _compute_slices(self, examples: Examples | None, step: int, slices: range) -> StepGradients:
+        if examples is None:  # The batch ends before this worker's slices, or it has none.
+            return StepGradients(leaves=[], stats=[])
+        task = self._task
+        batch_size = task.sampler.batch_size_at(step - task.segment_start_step)
+        ends_batch = slices.stop >= ceil_div(batch_size, task.sampler.slice_size)
+        pulled = self._train_step.pull(
+            examples, step, task.nominal_batch_size, first_slice=slices.start, ends_batch=ends_batch
+        )
+        return self._train_step.compute(pulled)
+
+    def _run_async(self) -> None:
+        """Compute whole batches as the driver hands them out, the next being pulled while this one is computed."""
+        claim_batch = partial(self._claim_batch, self._open_loader(None))
+        prefetcher = ThreadPoolExecutor(1)
+        next_batch = prefetcher.submit(claim_batch)
+        while batch := next_batch.result():
+            next_batch = prefetcher.submit(claim_batch)
+            gradients = self._train_step.compute(batch.pulled)
+            step = batch.pulled.step
+            if self._call("commit", step=step, seen=batch.updates_seen).get("granted"):
+                with self._clock("update"):
+                    self._backend.push(gradients.updates)
+                # A copy of the seconds, as the prefetcher adds to them meanwhile.
+                self._call("pushed", step=step, stats=gradients.stats, seconds=dict(self._clock.seconds))
+
+    def _claim_batch(self, loader: SampledLoader) -> _ClaimedBatch | None:
+        """Ask for a step, and read and pull its batch. Return None when the task is over."""
+        claim = self._call("claim")
+        if claim.get("over"):
             return None
-        with learner.clock("read"):
-            examples = feed.examples_at(claim["step"] - task.origin)
+        with self._clock("read"):
+            examples = loader.examples_at(claim["step"] - self._task.segment_start_step)
         assert examples is not None
         with parallel.limit(1):
-            return claim, learner.pull(examples, claim["step"], task.full_size)
+            pulled = self._train_step.pull(examples, claim["step"], self._task.nominal_batch_size)
+        return _ClaimedBatch(pulled, updates_seen=claim["seen"])
 
-    helper = ThreadPoolExecutor(1)
-    ahead = helper.submit(fetch)
-    while found := ahead.result():
-        (claim, fetched), ahead = found, helper.submit(fetch)
-        leaves, reports = learner.compute(fetched)
-        if ask("commit", **claim).get("granted"):
-            with learner.clock("update"):
-                backend.push([update for _, update in leaves])
-            ask("pushed", step=claim["step"], reports=reports, seconds=dict(learner.clock.seconds))
+
+def _name_example(number: int) -> str:
+    return f"Row {number + 1:,} of the data"

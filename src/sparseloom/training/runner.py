@@ -1,4 +1,4 @@
-"""Who takes the trainer's steps: this process, or workers (`engines.driver.DistributedRunner`)."""
+"""Who takes the trainer's steps: this process, or workers (`engines.runner.DistributedRunner`)."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol

@@ -1,0 +1,98 @@
+"""How the driver's trainer has workers take its steps."""
+
+from collections.abc import Mapping
+
+from sparseloom import notices
+from sparseloom.engines.coordinator import Coordinator
+from sparseloom.engines.layout import LayoutConfig
+from sparseloom.engines.scheduler import AsyncSchedule, Schedule
+from sparseloom.engines.worker import Task
+from sparseloom.repro import environment
+from sparseloom.training.plan import Plan
+from sparseloom.training.runner import StepResult
+from sparseloom.training.segment import TrainingSegment
+from sparseloom.training.step import SliceStats, totals_of
+
+_SYNC_STEPS_AHEAD = 4
+_ASYNC_STEPS_AHEAD_PER_WORKER = 8
+
+
+class DistributedRunner:
+    """A `StepRunner` that hands a segment to the workers, and then follows their steps.
+
+    The workers run a few steps ahead of the trainer, but never past its next sync step.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        layout: LayoutConfig,
+        coordinator: Coordinator,
+        segment: TrainingSegment,
+        first_step: int,
+        segment_start_step: int,
+    ) -> None:
+        assert segment.sampler is not None
+        assert segment.dataset is not None
+        self._coordinator = coordinator
+        self._step = first_step
+        self._segment_start_step = segment_start_step
+        self._steps_per_epoch = segment.sampler.steps_per_epoch
+        self._nominal_batch_size = segment.nominal_batch_size
+        self._num_labels = len(plan.start.encoding.labels)
+        if not coordinator.num_tasks:
+            _announce(plan, layout, segment.sampler.slices)
+
+        if layout.mode == "sync":
+            schedule = Schedule(first_step, layout.num_workers)
+            self._steps_ahead = _SYNC_STEPS_AHEAD
+        else:
+            schedule = AsyncSchedule(first_step, layout.staleness)
+            self._steps_ahead = _ASYNC_STEPS_AHEAD_PER_WORKER * layout.num_workers
+
+        task = Task(
+            job=plan.start.job,
+            data_schema=plan.start.encoding,
+            sampler=segment.sampler,
+            dataset=list(segment.dataset.descriptor),
+            folder=str(plan.folder.path.absolute()),
+            shards=[str(address) for address in coordinator.shard_addresses()],
+            num_workers=layout.num_workers,
+            nominal_batch_size=segment.nominal_batch_size,
+            first_step=first_step,
+            segment_start_step=segment_start_step,
+        )
+        coordinator.hand_out(task.model_dump(mode="json"), schedule)
+
+    def take(self, next_sync_step: int) -> StepResult:
+        step = self._step
+        self._step += 1
+        finished = self._coordinator.wait_for_step(step, limit=min(next_sync_step, step + self._steps_ahead))
+        self._warn_of_other_environments()
+
+        stats = [SliceStats(*fields) for fields in finished.stats]
+        totals = totals_of(stats, self._nominal_batch_size, self._num_labels)
+        ends_epoch = (self._step - self._segment_start_step) % self._steps_per_epoch == 0
+        return StepResult(totals.examples, totals.loss, ends_epoch, store_is_current=finished.is_last_allowed)
+
+    def _warn_of_other_environments(self) -> None:
+        environments = self._coordinator.environments
+        for worker in list(environments):
+            changes = environment.changes(environments.pop(worker))
+            if changes:
+                notices.warn(f"From {worker} to here, {', '.join(changes)}. The bits may depend on the layout.")
+
+    def seconds(self) -> Mapping[str, float]:
+        by_worker = list(self._coordinator.phase_seconds.values())
+        phases = max(by_worker, key=len, default={})  # An idle worker has fewer.
+        return {phase: sum(seconds.get(phase, 0) for seconds in by_worker) / len(by_worker) for phase in phases}
+
+    def close(self) -> None:
+        """Do nothing: the workers wait for the next segment, or end with the job."""
+
+
+def _announce(plan: Plan, layout: LayoutConfig, num_slices: int) -> None:
+    plan.callbacks.on_message(layout.describe(num_slices))
+    num_idle = layout.num_workers - num_slices
+    if layout.mode == "sync" and num_idle > 0:
+        notices.warn(f"{num_idle} worker(s) will be idle. Raise --batch-size or lower --slice-size.")
