@@ -10,6 +10,7 @@ from support import assert_same_bits, click_table, own_models, train
 
 import sparseloom as sl
 from sparseloom.runtime import counts
+from sparseloom.store.reading import read_counts
 
 
 @pytest.mark.parametrize("model", ["deepfm", "dcnv2", own_models.Regularised])
@@ -62,10 +63,10 @@ def test_counts_never_hold_an_examples_own_label(monkeypatch):
     data = pa.table({"click": np.arange(300) % 2, "user": [f"u{number}" for number in range(300)]})
     shows, add_counts = [], counts.with_count_features
 
-    def watched(examples, counted, store):
+    def watched(examples, counted, reader):
         if len(examples) == 100:  # A training batch, and not the sample that is scored at the end.
-            shows.append(store["user"].counts(examples.ids)[0].max())
-        return add_counts(examples, counted, store)
+            shows.append(read_counts(reader, "user", examples.ids).show.max())
+        return add_counts(examples, counted, reader)
 
     monkeypatch.setattr(counts, "with_count_features", watched)
     train(data, features="user", counts="user", epochs=3, batch_size=100)
