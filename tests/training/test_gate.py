@@ -64,6 +64,15 @@ def test_a_model_that_is_merely_no_better_is_a_result(examples, caplog):
     assert "no better than a constant" in caplog.text
 
 
+def test_a_gain_on_a_handful_of_validation_rows_is_not_called_no_better(clicks, caplog):
+    valid = click_table(12, seed=1)
+    scores = train(clicks, valid=valid, epochs=2).evaluate(valid)
+    constant = np.full(len(valid), clicks["click"].to_numpy().mean())
+    assert scores["logloss"] < 0.95 * log_loss(valid["click"].to_numpy(), constant)
+    assert "too few validation rows to tell it from a constant" in caplog.text
+    assert "no better" not in caplog.text
+
+
 def test_a_good_model_draws_no_remark(clicks, caplog):
     train(clicks)
     assert "constant" not in caplog.text

@@ -14,6 +14,8 @@ _BEYOND_DOUBT = 2.0
 """An excess in the built-in loss, where a constant scores 1 at most. Wild outputs have a wild standard error too."""
 _REAL_GAIN = 2
 """In standard errors."""
+_SLIGHT_GAIN = 0.02
+"""As a share of the constant's loss. A larger gain that is within chance says more of the sample than of the model."""
 
 
 class Evidence(NamedTuple):
@@ -63,4 +65,6 @@ def doubt(evidence: Evidence) -> str | None:
     least_gain = _REAL_GAIN * estimate.standard_error if evidence.held_out else 0.0
     if gain > least_gain:
         return None
+    if gain > _SLIGHT_GAIN * abs(estimate.constant_loss):
+        return f"has too few validation rows to tell it from a constant. {evidence}"
     return f"is no better than a constant. {evidence}"
