@@ -24,6 +24,17 @@ def test_threads_that_share_a_model_get_the_same_predictions(model, clicks):
         assert pool.submit(torch.get_num_threads).result() == torch_threads
 
 
+def test_the_default_model_for_several_labels_puts_pytorchs_threads_back(clicks):
+    callers_threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        data = clicks.append_column("buy", pa.array(np.arange(len(clicks)) % 2))
+        sl.train(data, label="click,buy", max_steps=2, quiet=True)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(callers_threads)
+
+
 class Quantile(torch.nn.Module):
     def __init__(self, shapes):
         super().__init__()

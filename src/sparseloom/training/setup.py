@@ -95,6 +95,8 @@ class _Planner:
         guesses.legacy_encoding = job.legacy_encoding is not None and "legacy_encoding" not in request.given
 
         job = defaults.resolve(job, schema, prepared.surveyed_rows, examples, has_valid=preparer.valid is not None)
+        # Several labels may only now have chosen a model that needs PyTorch.
+        self._stack.enter_context(factory.in_use(job.model, job.device))
         return self._state(job, schema, guesses, known_columns=preparer.columns_of_any_file())
 
     def _resumed_state(self, job: Job, previous: RunState) -> RunState:
