@@ -50,13 +50,13 @@ def test_no_command_passes_a_names_escape_codes_to_the_terminal():
 
 
 def test_a_tool_that_fails_leaves_what_others_wrote_meanwhile(tmp_path):
-    def arenas():
+    def hash_ranges():
         (tmp_path / "out/notes.txt").write_text("mine")
         raise MemoryError
         yield
 
     with pytest.raises(MemoryError):
-        ranges.write_new("out", arenas(), count=1, step=0, run=None)
+        ranges.write_new("out", hash_ranges(), count=1, step=0, run=None)
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["notes.txt"]
 
 
