@@ -140,6 +140,7 @@ class SourceScorer:
                 yield outputs.predictions, kept.take(len(batch))
 
     def evaluate(self, data: Any, ignore: Sequence[str], reading: dict[str, Any]) -> Scores:
+        """Return the scores on labelled data, doing without the weight or group columns in `ignore`."""
         source, schema = self._open(data, reading, partial(Schema.for_evaluation, ignore=ignore), self.job.on_bad_rows)
         with self._scoring():
             metrics = self.predictor.evaluate(examples for _, examples in self._encoded(source, schema, ()))
@@ -175,11 +176,12 @@ class SourceScorer:
 
     def _reading_options(self, given: Job, skips_bad_rows: bool) -> Options:
         job = self.job
-        targets = self.schema.columns[len(self.schema.feature_columns) :]
-        options = Options(
-            given.format, given.column_names or job.column_names, targets, self.schema.columns, skips_bad_rows
-        )
-        return options._replace(
+        return Options(
+            format=given.format,
+            names=given.column_names or job.column_names,
+            targets=self.schema.columns[len(self.schema.feature_columns) :],
+            known=self.schema.columns,
+            skip_bad_rows=skips_bad_rows,
             encoding=given.encoding,
             legacy_encoding=job.encoding or job.legacy_encoding,
             escape=given.escape or job.escape,

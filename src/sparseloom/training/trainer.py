@@ -309,15 +309,13 @@ class Trainer:
     def _write_checkpoint(self, publish: str | int | None, sample: Examination | None, day: str | None) -> None:
         """Write a checkpoint. `publish` names the one to publish by its day or step, or is None for this one."""
         best = self.state.position.best
-        also_kept = [best.checkpoint] if best else []
-        run = self.state.model_dump()
         with self._clock("saving"):
             manifest = checkpointing.save(
                 self.backend,
                 self._folder,
-                run,
-                publish,
-                also_kept,
+                run=self.state.model_dump(),
+                best=publish,
+                others=[best.checkpoint] if best else [],
                 keep=self._config.keep,
                 incremental=self._config.incremental,
                 day=day,
