@@ -15,10 +15,13 @@ from sparseloom.fs.files import Location
 from sparseloom.training.state import Day
 
 _PLACEHOLDER = re.compile(r"\{(day|hour)(?::([^{}]*))?\}")
-_MOST = 100_000
+_DEFAULT_LAYOUTS = {"day": "%Y-%m-%d", "hour": "%H"}
+_MOST_PERIODS = 100_000
 
 
 class Period(NamedTuple):
+    """One day, written 2026-01-31, or one hour, written 2026-01-31T23."""
+
     start: datetime
     hourly: bool
 
@@ -32,14 +35,15 @@ class Period(NamedTuple):
             raise InputError(f'"{text}" is not a day: {error}.') from None
 
     def __str__(self) -> str:
-        return self.start.isoformat()[: 13 if self.hourly else 10]
+        return self.start.isoformat(timespec="hours") if self.hourly else self.start.date().isoformat()
 
     @property
     def days(self) -> float:
+        """The period's length, in days."""
         return 1 / 24 if self.hourly else 1.0
 
     def following(self) -> "Period":
-        return self._replace(start=self.start + (timedelta(hours=1) if self.hourly else timedelta(days=1)))
+        return self._replace(start=self.start + timedelta(days=self.days))
 
     def preceding(self) -> "Period":
         return self._replace(start=self.start - timedelta(days=self.days))
@@ -51,28 +55,35 @@ class Period(NamedTuple):
             period = period.following()
 
     def fill(self, patterns: Sequence[str]) -> list[str]:
+        """Return the paths with this period in place of `{day}` and `{hour}`."""
+
         def value(match: re.Match[str]) -> str:
-            return self.start.strftime(match[2] or ("%Y-%m-%d" if match[1] == "day" else "%H"))
+            kind, layout = match.groups()
+            return self.start.strftime(layout or _DEFAULT_LAYOUTS[kind])
 
         return [_PLACEHOLDER.sub(value, pattern) for pattern in patterns]
 
 
 def span(text: str, hourly: bool) -> tuple[Period, Period]:
-    """Of FIRST..LAST or a single one. Where the files are by the hour, a day stands for all its hours."""
-    first, last = (Period.parse(each.strip()) for each in (text.partition("..")[0], text.rpartition("..")[2]))
+    """Return the ends of FIRST..LAST, or of a single period. In an hourly run, a day stands for all its hours."""
+    first = Period.parse(text.partition("..")[0].strip())
+    last = Period.parse(text.rpartition("..")[2].strip())
     if not hourly and (first.hourly or last.hourly):
         raise InputError(f'"{text}" names hours, so the data\'s path needs {{hour}} as well as {{day}}.')
     if hourly:
-        first, last = first._replace(hourly=True), Period(last.start + timedelta(hours=23 * (not last.hourly)), True)
-    if not 0 <= (last.start - first.start).total_seconds() / 86400 / first.days < _MOST:
-        raise InputError(f'"{text}" must go forwards, over at most {_MOST:,} days or hours.')
+        last_hour = last.start if last.hourly else last.start + timedelta(hours=23)
+        first = Period(first.start, hourly=True)
+        last = Period(last_hour, hourly=True)
+    periods = (last.start - first.start) / timedelta(days=first.days)
+    if not 0 <= periods < _MOST_PERIODS:
+        raise InputError(f'"{text}" must go forwards, over at most {_MOST_PERIODS:,} days or hours.')
     return first, last
 
 
 def as_texts(data: Any) -> list[str]:
-    """The paths, with nothing for whatever isn't one."""
+    """Return the data's paths, with an empty text for whatever isn't one."""
     given = data if isinstance(data, list | tuple) else [data]
-    return [os.fspath(each) if isinstance(each, str | os.PathLike) else "" for each in given]
+    return [os.fspath(path) if isinstance(path, str | os.PathLike) else "" for path in given]
 
 
 def names_days(data: Any) -> bool:
@@ -105,25 +116,21 @@ class Calendar:
 
     def __init__(self, job: Job, data: Any) -> None:
         self.patterns = as_texts(data)
-        found = [_PLACEHOLDER.findall(pattern) for pattern in self.patterns]
-        if not all(any(kind == "day" for kind, _ in each) for each in found):
-            raise InputError("With --days, each path of the data must hold {day}, as in 'logs/{day}/part-*'.")
-        hourly, *others = {any(kind == "hour" or "%H" in form for kind, form in each) for each in found}
-        if others:
-            raise InputError("Either every path of the data holds {hour}, or none does.")
-        self._job, (self._first, self._last) = job, span(job.days or "", hourly)
+        self._job = job
+        hourly = _is_hourly(self.patterns)
+        self._first, self._last = span(job.days or "", hourly)
         if job.max_idle_days is not None and job.max_idle_days < self._first.days and not job.evict_both:
             raise InputError(
                 f"Rows are aged before they are evicted, so --max-idle-days {job.max_idle_days:g} would leave none."
             )
-        self._skipped = [span(each, hourly) for each in job.skip_days]
+        self._skipped = [span(days, hourly) for days in job.skip_days]
 
     def ahead(self, done: Sequence[Day], begun: Day | None) -> list[PlannedDay]:
         """Return the days after those that are done, up to the last that the command names.
 
         Days that are missing at the end aren't skipped but left, as they may yet arrive.
         """
-        history = [*done, *filter(None, [begun])]
+        history = [*done, begun] if begun else list(done)
         first = self._first
         if history:
             self._check_against(history)
@@ -131,12 +138,13 @@ class Calendar:
 
         expected = self._markers_before(first, done)
         days: list[PlannedDay] = []
-        left = 0
-        waiting = None
+        trailing = 0  # The last planned days, from the first missing one on.
+        unfinished_fault = None
         for period in first.up_to(self._last):
             if self.is_skipped(period):
                 days.append(PlannedDay(period, skipped=True))
-                left = left + 1 if left else 0
+                if trailing:
+                    trailing += 1
                 continue
 
             listings = self._listings(period)
@@ -149,20 +157,20 @@ class Calendar:
                 if not self._job.skip_missing:
                     raise InputError(fault)
                 if has_files and self._job.require_success is None:
-                    waiting = waiting or fault
+                    unfinished_fault = unfinished_fault or fault
                 days.append(PlannedDay(period, skipped=True, missing=True))
-                left += 1
+                trailing += 1
                 continue
 
-            if waiting:  # Days go in order, so this one can't pass a day that is still being written.
-                raise InputError(waiting)
+            if unfinished_fault:  # Days go in order, so this one can't pass a day that is still being written.
+                raise InputError(unfinished_fault)
             expected = _marked(listings)
             days.append(PlannedDay(period, marked=expected))
-            left = 0
+            trailing = 0
 
-        if left:
-            notices.note(f"{days[-left].period} is missing or unfinished, so it is left for a later command.")
-        return days[: len(days) - left]
+        if trailing:
+            notices.note(f"{days[-trailing].period} is missing or unfinished, so it is left for a later command.")
+        return days[: len(days) - trailing]
 
     def names(self, period: Period) -> bool:
         """Return whether the command's `--days` takes in this one."""
@@ -217,14 +225,28 @@ class Calendar:
         return [_listing(pattern, period) for pattern in self.patterns]
 
 
+def _is_hourly(patterns: Sequence[str]) -> bool:
+    """Return whether the paths go by the hour. Refuse any without `{day}`, or a mix of the two kinds."""
+    answers = set()
+    for pattern in patterns:
+        placeholders = _PLACEHOLDER.findall(pattern)
+        if not any(kind == "day" for kind, _ in placeholders):
+            raise InputError("With --days, each path of the data must hold {day}, as in 'logs/{day}/part-*'.")
+        answers.add(any(kind == "hour" or "%H" in layout for kind, layout in placeholders))
+    if len(answers) > 1:
+        raise InputError("Either every path of the data holds {hour}, or none does.")
+    return answers.pop()
+
+
 def _files_at(path: str) -> list[Location]:
     try:
-        return [found.path for found in discovery.find(path)]
+        return [file.path for file in discovery.find(path)]
     except discovery.NoFilesError:
         return []
 
 
 def _marked(listings: Sequence[_Listing]) -> tuple[int, ...]:
+    """Return the places of the paths whose day has a folder of its own with `_SUCCESS`."""
     return tuple(place for place, listing in enumerate(listings) if listing.has_own_folder and listing.unmarked is None)
 
 
@@ -240,7 +262,7 @@ def _listing(pattern: str, period: Period) -> _Listing:
     for folder in dict.fromkeys(file.parent for file in files):
         covering = _folders_up_to(folder, own_name)
         has_own_folder = bool(covering)
-        if not any((each / "_SUCCESS").exists() for each in covering or [folder]):
+        if not any((parent / "_SUCCESS").exists() for parent in covering or [folder]):
             return _Listing(path, files, folder, has_own_folder)
     return _Listing(path, files, None, has_own_folder)
 

@@ -35,33 +35,38 @@ _GROWTH = 4
 _READ_AS = {"categorical": "ids", "numeric": "numbers", "multi": "lists of ids", "weighted": "weighted ids"}
 
 
-def settled(record: RunState, source: Source, shelf: IndexedDataset, day: str) -> RunState:
-    """Return the record with the job, schema and guesses under which this day is to be trained on."""
-    job, schema, guesses = record.job, record.encoding, record.guesses
-    rows = min(len(shelf), defaults.HEAD_ROWS) if job.no_shuffle else len(shelf)
+def settled(state: RunState, source: Source, dataset: IndexedDataset, day: str) -> RunState:
+    """Return the state with the job, schema and guesses under which this day is to be trained on."""
+    job = state.job
+    schema = state.encoding
+    guesses = state.guesses
+    rows = min(len(dataset), defaults.HEAD_ROWS) if job.no_shuffle else len(dataset)
     has_grown = guesses.rows is not None and rows >= _GROWTH * guesses.rows
-    named = named_roles(record.given)
+    named = named_roles(state.given)
 
     still_guessed = [name for name in guesses.roles if name not in named]
-    _check_numbers(schema, still_guessed, shelf, source, day)
-    _check_times(record, [name for name in still_guessed if has_grown or name in guesses.unsettled], source, shelf, day)
-    questions = _questions(record, named, has_grown)
+    _check_numbers(schema, still_guessed, dataset, source, day)
+    _check_times(
+        state, [name for name in still_guessed if has_grown or name in guesses.unsettled], source, dataset, day
+    )
+    questions = _questions(state, named, has_grown)
     only_checked = [name for name, role in questions.items() if role is None and name not in guesses.unsettled]
-    for name in _typed_as_integers(only_checked, source, shelf):
+    for name in _typed_as_integers(only_checked, source, dataset):
         del questions[name]
-    findings = _findings(job, schema, source, shelf, questions)
+    findings = _findings(job, schema, source, dataset, questions)
     features = []
     for feature in schema.features:
-        finding = findings.get(feature.name)
-        now = feature if finding is None else _feature_after(finding, feature, record, feature.name in named, day)
+        now = feature
+        if feature.name in findings:
+            now = _feature_after(findings[feature.name], feature, state, feature.name in named, day)
         if now is not feature:
             job = _with_feature(job, now)
         features.append(now)
 
     if has_grown:
         assert guesses.rows is not None
-        job = defaults.resized(job, schema, guesses.rows, rows, record.given)
-        if job.batch_size != record.job.batch_size:
+        job = defaults.resized(job, schema, guesses.rows, rows, state.given)
+        if job.batch_size != state.job.batch_size:
             notices.note(
                 f"{day} is much larger than the days before, so from now on a batch is {job.batch_size:,} rows."
             )
@@ -77,13 +82,13 @@ def settled(record: RunState, source: Source, shelf: IndexedDataset, day: str) -
         legacy_encoding=guesses.legacy_encoding or shows_encoding,
     )
     schema = schema.model_copy(update={"features": tuple(features)})
-    return record.model_copy(update={"job": job, "encoding": schema, "guesses": still_open})
+    return state.model_copy(update={"job": job, "encoding": schema, "guesses": still_open})
 
 
-def check_guesses(record: RunState, inherited: Sequence[str], source: Source, shelf: IndexedDataset) -> None:
+def check_guesses(state: RunState, inherited: Sequence[str], source: Source, dataset: IndexedDataset) -> None:
     """Refuse data that contradicts a role which an old run guessed, and this one has taken over."""
-    guessed_ids = [name for name in inherited if record.job.columns[name].role == "categorical"]
-    findings = _findings(record.job, record.encoding, source, shelf, dict.fromkeys(guessed_ids))
+    guessed_ids = [name for name in inherited if state.job.columns[name].role == "categorical"]
+    findings = _findings(state.job, state.encoding, source, dataset, dict.fromkeys(guessed_ids))
     for finding in findings.values():
         if finding.feature.role != "categorical":
             raise _contradiction(finding.feature, source.name)
@@ -104,17 +109,17 @@ def carry_rows(backend: Backend, job: Job, before: Schema, after: Schema) -> Non
                 _move_rows(backend, name, sources)
 
 
-def _questions(record: RunState, named: Mapping[str, str], has_grown: bool) -> dict[str, str | None]:
+def _questions(state: RunState, named: Mapping[str, str], has_grown: bool) -> dict[str, str | None]:
     """Return the features to look at again, each with the role to fit it to, or None to guess that afresh."""
     questions: dict[str, str | None] = {}
-    for feature in record.encoding.features:
+    for feature in state.encoding.features:
         name = feature.name
-        is_guess = name in record.guesses.roles
+        is_guess = name in state.guesses.roles
         if is_guess and named.get(name, feature.role) != feature.role:
             questions[name] = named[name]
         elif is_guess and name not in named and feature.role == "categorical":
             questions[name] = None
-        elif name in record.guesses.unsettled or (has_grown and feature.edges) or _padding_may_change(record, feature):
+        elif name in state.guesses.unsettled or (has_grown and feature.edges) or _padding_may_change(state, feature):
             questions[name] = feature.role
     return questions
 
@@ -123,14 +128,14 @@ def _declared_padding(job: Job, name: str) -> str | None:
     return job.columns[name].pad or job.pad
 
 
-def _padding_may_change(record: RunState, feature: Feature) -> bool:
+def _padding_may_change(state: RunState, feature: Feature) -> bool:
     """Return whether a list column follows a flag, or has shown no padding yet in a run that goes on guessing."""
     if feature.role not in ("multi", "sequence"):
         return False
-    declared = _declared_padding(record.job, feature.name)
+    declared = _declared_padding(state.job, feature.name)
     if declared is not None:
         return feature.rules.pad != (None if declared.lower() == NO_PADDING else declared)
-    return feature.rules.pad is None and record.guesses.rows is not None
+    return feature.rules.pad is None and state.guesses.rows is not None
 
 
 def _note_padding(before: Feature, after: Feature, day: str) -> None:
@@ -140,14 +145,14 @@ def _note_padding(before: Feature, after: Feature, day: str) -> None:
         )
 
 
-def _check_times(record: RunState, names: Sequence[str], source: Source, shelf: IndexedDataset, day: str) -> None:
+def _check_times(state: RunState, names: Sequence[str], source: Source, dataset: IndexedDataset, day: str) -> None:
     """Refuse a day that shows a feature to hold what a first day would have left out, such as timestamps."""
-    names = [name for name in names if all(each.has(name) for each in source.readers)]
-    if not names or "features" in record.given:
+    names = [name for name in names if all(reader.has(name) for reader in source.readers)]
+    if not names or "features" in state.given:
         return
-    contents = find_left_out(lambda columns, count: shelf, names)
+    contents = find_left_out(lambda columns, count: dataset, names)
     useless = list(contents)
-    if useless and len(useless) < len(record.encoding.features):
+    if useless and len(useless) < len(state.encoding.features):
         name = useless[0]
         raise InputError(
             f'{day} shows that "{name}" holds {contents[name]}, which later rows won\'t have. To leave it out, start a '
@@ -155,35 +160,36 @@ def _check_times(record: RunState, names: Sequence[str], source: Source, shelf: 
         )
 
 
-def _typed_as_integers(names: Sequence[str], source: Source, shelf: IndexedDataset) -> list[str]:
+def _typed_as_integers(names: Sequence[str], source: Source, dataset: IndexedDataset) -> list[str]:
     """Return the columns that have an integer type in every file. Those hold ids, and needn't be read to tell."""
-    names = [name for name in names if all(not each.keyed and each.has(name) for each in source.readers)]
+    names = [name for name in names if all(not reader.keyed and reader.has(name) for reader in source.readers)]
     if not names:
         return []
-    first_rows = np.unique([start for start in source.starts if start < len(shelf)])
-    schemas = [chunk.batch.schema for chunk in shelf.take(first_rows, names)]
+    first_rows = np.unique([start for start in source.starts if start < len(dataset)])
+    schemas = [chunk.batch.schema for chunk in dataset.take(first_rows, names)]
     return [name for name in names if all(pa.types.is_integer(schema.field(name).type) for schema in schemas)]
 
 
 def _findings(
-    job: Job, schema: Schema, source: Source, shelf: IndexedDataset, questions: Mapping[str, str | None]
+    job: Job, schema: Schema, source: Source, dataset: IndexedDataset, questions: Mapping[str, str | None]
 ) -> dict[str, Finding]:
+    """Profile the columns of `questions` in these rows, each under the role that it is asked for."""
     if not questions:
         return {}
     columns = dict(job.columns)
     for name, role in questions.items():
         if role != columns[name].role:
             columns[name] = columns[name].model_copy(update={"role": role, "transform": None})
-    return resurvey(job.model_copy(update={"columns": columns}), schema, source, shelf, list(questions))
+    return resurvey(job.model_copy(update={"columns": columns}), schema, source, dataset, list(questions))
 
 
-def _check_numbers(schema: Schema, guessed: Sequence[str], shelf: IndexedDataset, source: Source, day: str) -> None:
+def _check_numbers(schema: Schema, guessed: Sequence[str], dataset: IndexedDataset, source: Source, day: str) -> None:
     """Refuse a day on which a column that was taken for numbers is mostly text. A few such cells are just bad rows."""
-    features = [each for each in schema.features if each.name in guessed and _is_numeric(each)]
+    features = [feature for feature in schema.features if feature.name in guessed and _is_numeric(feature)]
     if not features:
         return
-    first_rows = np.arange(min(len(shelf), prepare.SANITY_ROWS))
-    chunk = next(shelf.take(first_rows, source_columns(schema.joins, [each.name for each in features])))
+    first_rows = np.arange(min(len(dataset), prepare.SANITY_ROWS))
+    chunk = next(dataset.take(first_rows, source_columns(schema.joins, [feature.name for feature in features])))
     batch = apply_joins(schema.joins, chunk, source.locate).batch
     for feature in features:
         name = feature.name
@@ -198,52 +204,54 @@ def _check_numbers(schema: Schema, guessed: Sequence[str], shelf: IndexedDataset
                 ) from None
 
 
-def _feature_after(finding: Finding, feature: Feature, record: RunState, is_named: bool, day: str) -> Feature:
+def _feature_after(finding: Finding, feature: Feature, state: RunState, is_named: bool, day: str) -> Feature:
     """Return the feature as it is to be read from this day on, and say if that changes. Refuse a contradiction."""
-    name, found = feature.name, finding.feature
-    is_unsettled = name in record.guesses.unsettled
-    has_own_rows = _has_own_rows(record.job, name)
+    name = feature.name
+    surveyed = finding.feature
+    is_unsettled = name in state.guesses.unsettled
+    has_own_rows = _has_own_rows(state.job, name)
 
-    if found.role == feature.role:
+    if surveyed.role == feature.role:
         if is_unsettled and finding.varies and not _is_numeric(feature):
-            _note_padding(feature, found, day)
-            return found
-        if _padding_may_change(record, feature) and found.rules.pad != feature.rules.pad:
-            _note_padding(feature, found, day)
-            return Feature(**{**dict(feature), "rules": feature.rules.model_copy(update={"pad": found.rules.pad})})
+            _note_padding(feature, surveyed, day)
+            return surveyed
+        if _padding_may_change(state, feature) and surveyed.rules.pad != feature.rules.pad:
+            _note_padding(feature, surveyed, day)
+            return Feature(**{**dict(feature), "rules": feature.rules.model_copy(update={"pad": surveyed.rules.pad})})
         if not (has_own_rows and finding.varies and _is_numeric(feature)):
             return feature
         if is_unsettled:
-            return found
-        if len(found.edges) > len(feature.edges):
-            return Feature(**{**dict(feature), "edges": found.edges})
+            return surveyed
+        if len(surveyed.edges) > len(feature.edges):
+            return Feature(**{**dict(feature), "edges": surveyed.edges})
         return feature
 
     if not (is_named or is_unsettled):
-        raise _contradiction(found, day)
+        raise _contradiction(surveyed, day)
     if not has_own_rows:
         raise InputError(
-            f'"{name}" can\'t become {found.role} on {day}, as its table is shared or frozen. Name it in '
-            f"--{feature.role}, or start a new run with --init-from and --{found.role}."
+            f'"{name}" can\'t become {surveyed.role} on {day}, as its table is shared or frozen. Name it in '
+            f"--{feature.role}, or start a new run with --init-from and --{surveyed.role}."
         )
-    why = f"as --{found.role} says" if is_named else "as it showed nothing before"
-    notices.note(f'From {day} on, "{name}" is read as {_READ_AS.get(found.role, found.role)}, {why}.')
-    return found
+    why = f"as --{surveyed.role} says" if is_named else "as it showed nothing before"
+    notices.note(f'From {day} on, "{name}" is read as {_READ_AS.get(surveyed.role, surveyed.role)}, {why}.')
+    return surveyed
 
 
-def _contradiction(found: Feature, where: str) -> InputError:
-    name, read_as = found.name, _READ_AS.get(found.role, found.role)
-    held = "fractions" if found.role == "numeric" else read_as
+def _contradiction(surveyed: Feature, where: str) -> InputError:
+    name = surveyed.name
+    read_as = _READ_AS.get(surveyed.role, surveyed.role)
+    held = "fractions" if surveyed.role == "numeric" else read_as
     return InputError(
         f'"{name}" was taken for ids, but in {where} it holds {held}. To read it as {read_as} from there on, pass '
-        f"--{found.role} {name}. To go on reading ids, pass --categorical {name}."
+        f"--{surveyed.role} {name}. To go on reading ids, pass --categorical {name}."
     )
 
 
 def _has_own_rows(job: Job, name: str) -> bool:
     """Return whether the column's table may be changed for its sake."""
     column = job.columns[name]
-    readers = [other for other, each in job.columns.items() if (each.table or other) == (column.table or name)]
+    readers = [other for other, settings in job.columns.items() if (settings.table or other) == (column.table or name)]
     return readers == [name] and not column.frozen and name not in job.frozen
 
 
