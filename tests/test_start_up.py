@@ -16,7 +16,7 @@ def test_arrow_loads_no_pandas_until_someone_asks_for_it(later):
     script = f"""
 import gc, sys
 from sparseloom.engines import startup
-startup.hasten()
+startup.speed_up_imports()
 import pyarrow as pa
 assert pa.array([1, 2]).filter([True, False]).to_numpy() == [1] and "pandas" not in sys.modules
 {WITH_PANDAS[later]}
