@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from sparseloom.cli.options import OwnModel, Run
+from sparseloom.cli.options import OwnModel, Run, option
 
 
 def export(
     run: Run,
-    out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.", show_default=False)],
+    out: Annotated[str, option("DIR", "A new or empty folder.")],
     dtype: Annotated[str, typer.Option(metavar="TYPE", help="Of the tables: float32, float16 or int8.")] = "float32",
     model: OwnModel = None,
 ) -> None:
@@ -17,6 +17,8 @@ def export(
     from sparseloom.export import exporter
     from sparseloom.models import catalog
 
-    about = exporter.export(run, out, dtype, None if model is None else catalog.find(model))
-    rows = sum(table["rows"] for table in about["tables"].values())
-    print(f"Wrote checkpoint {about['checkpoint']} to {out}: {rows:,} rows in {len(about['tables'])} table(s).")
+    model_fn = None if model is None else catalog.find(model)
+    description = exporter.export(run, out, dtype, model_fn)
+    tables = description["tables"]
+    rows = sum(table["rows"] for table in tables.values())
+    print(f"Wrote checkpoint {description['checkpoint']} to {out}: {rows:,} rows in {len(tables)} table(s).")

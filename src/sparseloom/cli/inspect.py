@@ -2,19 +2,21 @@
 
 import json
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
-import typer
-
-from sparseloom.cli.options import AsJson, Saved
+from sparseloom.cli.options import AsJson, Saved, switch
 from sparseloom.notices import printable
+
+_Entry: TypeAlias = dict[str, Any]
+"""A table, a dense parameter, a day or a checkpoint, as `inspect --json` has it."""
+
+_DAYS_SHOWN = 14
 
 
 def inspect(
     run: Saved,
     as_json: AsJson = False,
-    verify: Annotated[bool, typer.Option("--verify", help="Check every file of every checkpoint.")] = False,
+    verify: Annotated[bool, switch("--verify", "Check every file of every checkpoint.")] = False,
 ) -> None:
     """Describe the best checkpoint of a run or a saved store, or else its latest, without loading it."""
     from sparseloom.tools.summary import summarise
@@ -23,63 +25,74 @@ def inspect(
     if as_json:
         print(json.dumps(summary))
         return
-    tables, dense, checkpoints, days = (summary.pop(key, []) for key in ("tables", "dense", "checkpoints", "days"))
+
     summary["published"] = "yes" if summary["published"] else "no"
     for key, value in summary.items():
-        print(printable(f"{key.replace('_', ' '):16}{value}"))
-    _print_table(
+        if key not in ("tables", "dense", "days", "checkpoints"):
+            print(printable(f"{key.replace('_', ' '):16}{value}"))
+    _print_grid(
         ["table", "rows", "dim", "bytes", "waiting", "shows: half", "90%", "all", "optimizer"],
-        [
-            [name, each["rows"], each["dim"], each["bytes"], each.get("waiting", ""), *_spread(each), _optimizer(each)]
-            for name, each in tables.items()
-        ],
+        [_table_line(name, table) for name, table in summary["tables"].items()],
     )
-    _print_table(
+    _print_grid(
         ["dense", "shape", "optimizer"],
-        [[name, " x ".join(map(str, each["shape"])), _optimizer(each)] for name, each in dense.items()],
+        [_dense_line(name, parameter) for name, parameter in summary["dense"].items()],
     )
-    _print_table(
+    _print_grid(
         ["day", "files", "rows", "evicted", "scores before training"],
-        [[each["day"], each["file_count"], each["rows"], each["evicted"], _scores(each)] for each in days[-14:]],
+        [_day_line(day) for day in summary.get("days", [])[-_DAYS_SHOWN:]],
     )
-    _print_table(
+    _print_grid(
         ["checkpoint", "step", "day", "kind", ""],
-        [
-            [each["id"], each["step"], each["day"] or "", "increment" if each["base"] else "full", _marks(each)]
-            for each in checkpoints
-        ],
+        [_checkpoint_line(checkpoint) for checkpoint in summary.get("checkpoints", [])],
     )
 
 
-def _optimizer(entry: dict[str, Any]) -> str:
+def _table_line(name: str, table: _Entry) -> list[Any]:
+    shows = [_bound_on_shows(table, share) for share in (0.5, 0.9, 1)]
+    return [name, table["rows"], table["dim"], table["bytes"], table.get("waiting", ""), *shows, _optimizer(table)]
+
+
+def _bound_on_shows(table: _Entry, share: float) -> str:
+    """Return the lowest bound in the table's histogram of shows that this share of its rows is within."""
+    rows_within = 0
+    for bound, rows in table["shows"].items():
+        rows_within += rows
+        if rows_within >= share * table["rows"]:
+            return str(bound)
+    return ""
+
+
+def _dense_line(name: str, parameter: _Entry) -> list[Any]:
+    return [name, " x ".join(map(str, parameter["shape"])), _optimizer(parameter)]
+
+
+def _optimizer(entry: _Entry) -> str:
     return "frozen" if entry.get("frozen") else str(entry["optimizer"]["name"])
 
 
-def _marks(checkpoint: dict[str, Any]) -> str:
-    return ", ".join(mark for mark in ("latest", "best", "undone") if checkpoint[mark])
+def _day_line(day: _Entry) -> list[Any]:
+    scores = "  ".join(f"{name} {value:.4g}" for name, value in day["scores"].items() if isinstance(value, float))
+    return [day["day"], day["file_count"], day["rows"], day["evicted"], "skipped" if day["skipped"] else scores]
 
 
-def _scores(day: dict[str, Any]) -> str:
-    shown = {key: value for key, value in day["scores"].items() if isinstance(value, float)}
-    return "skipped" if day["skipped"] else "  ".join(f"{key} {value:.4g}" for key, value in shown.items())
+def _checkpoint_line(checkpoint: _Entry) -> list[Any]:
+    kind = "increment" if checkpoint["base"] else "full"
+    marks = ", ".join(mark for mark in ("latest", "best", "undone") if checkpoint[mark])
+    return [checkpoint["id"], checkpoint["step"], checkpoint["day"] or "", kind, marks]
 
 
-def _spread(table: dict[str, Any]) -> list[str]:
-    """Bounds on the shows of some shares of the rows."""
-    running = list(zip(table["shows"], accumulate(table["shows"].values()), strict=True))
-    return [next((bound for bound, rows in running if rows >= share * table["rows"]), "") for share in (0.5, 0.9, 1)]
+def _print_grid(titles: Sequence[str], lines: Sequence[Sequence[Any]]) -> None:
+    """Print lines under their titles, if there are any. The first and last columns are text, and the rest numbers."""
+    if not lines:
+        return
+    cells = [[_cell(value) for value in line] for line in (titles, *lines)]
+    first_width, *middle_widths, _ = (max(map(len, column)) for column in zip(*cells, strict=True))
+    print()
+    for first, *middle, last in cells:
+        aligned = map(str.rjust, middle, middle_widths)
+        print("  ".join([first.ljust(first_width), *aligned, last]).rstrip())
 
 
 def _cell(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else printable(str(value))
-
-
-def _print_table(titles: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    """The first and last columns are text, and the rest are aligned as numbers."""
-    if rows:
-        cells = [list(map(_cell, row)) for row in (titles, *rows)]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        print()
-        for first, *middle, last in cells:
-            aligned = (cell.rjust(width) for cell, width in zip(middle, widths[1:], strict=False))
-            print("  ".join([first.ljust(widths[0]), *aligned, last]).rstrip())

@@ -1,6 +1,7 @@
 """The `sparseloom` command."""
 
 import os
+import signal
 import sys
 from contextlib import suppress
 from typing import Annotated, TextIO
@@ -26,6 +27,9 @@ from sparseloom.cli import (
 from sparseloom.cli.job_flags import WithAllFlags, WithDataFlags, WithFileFlags
 from sparseloom.errors import RejectedModelError, SparseloomError
 from sparseloom.version import __version__
+
+_EXIT_ERROR = 2
+_EXIT_REJECTED = 3
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("demo")(demo.demo)
@@ -59,16 +63,18 @@ def _options(
 
 
 def main() -> None:
+    """Run the command line. A mistake that the user can mend is one line on standard error, with no traceback."""
     process.take_over()
     try:
         app(prog_name="sparseloom")
     except BrokenPipeError:  # As under `| head`.
         _discard(sys.stdout)
-        sys.exit(141)
+        sys.exit(128 + signal.SIGPIPE)
     except (SparseloomError, OSError, MemoryError) as error:
+        message = notices.printable_lines(str(error)) or "Out of memory."
         with suppress(OSError):
-            print(f"error: {notices.printable_lines(str(error)) or 'Out of memory.'}", file=sys.stderr)
-        sys.exit(3 if isinstance(error, RejectedModelError) else 2)
+            print(f"error: {message}", file=sys.stderr)
+        sys.exit(_EXIT_REJECTED if isinstance(error, RejectedModelError) else _EXIT_ERROR)
     finally:
         _flush_or_discard(sys.stderr)
 
@@ -83,5 +89,5 @@ def _flush_or_discard(stream: TextIO | None) -> None:
 
 
 def _discard(stream: TextIO) -> None:
-    """Python flushes once more as it exits, and a failure there would change the exit code."""
+    """Send a stream nowhere. Python flushes once more as it exits, and a failure there would change the exit code."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -12,6 +12,7 @@ from sparseloom.engines import startup
 
 
 def take_over() -> None:
+    """Set the process up for the command: it exits on a signal, and neither starts nor ends with needless work."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     atexit.register(gc.freeze)  # Or Python spends a fifth of a second collecting what the imports made.
@@ -19,7 +20,13 @@ def take_over() -> None:
 
 
 def _stop(number: int, frame: FrameType | None) -> None:
-    # An exception in the middle of importing a compiled package may be swallowed, or may crash it.
-    if any(each.f_code.co_filename.startswith("<frozen importlib") for each, _ in traceback.walk_stack(frame)):
-        os._exit(128 + number)
-    sys.exit(128 + number)
+    exit_code = 128 + number
+    if _is_importing(frame):
+        # An exception in the middle of importing a compiled package may be swallowed, or may crash it.
+        os._exit(exit_code)
+    sys.exit(exit_code)
+
+
+def _is_importing(frame: FrameType | None) -> bool:
+    callers = (caller for caller, _ in traceback.walk_stack(frame))
+    return any(caller.f_code.co_filename.startswith("<frozen importlib") for caller in callers)

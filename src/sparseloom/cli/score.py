@@ -32,9 +32,7 @@ def predict(
     run: Run,
     data: Data,
     keep: Annotated[list[str] | None, option("COLS", "Columns to copy through, such as a key.")] = None,
-    out: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write a .csv, .tsv, .jsonl, .parquet or .arrow file.")
-    ] = None,
+    out: Annotated[str | None, option("FILE", "Write a .csv, .tsv, .jsonl, .parquet or .arrow file.")] = None,
     model: OwnModel = None,
     threads: Threads = None,
 ) -> None:
@@ -45,6 +43,8 @@ def predict(
     from sparseloom.training.model import scorer_of
 
     writer = PredictionWriter(out, inputs=data)
-    loaded, kept = load(run, model=model, threads=threads), split_commas(join_repeats(keep) or "")
-    writer.spare_data_of(scorer_of(loaded).state.model_dump(include={"paths", "job"}))
-    writer.write(scorer_of(loaded).predict(data, kept, job_flags(context)), loaded.labels, kept)
+    trained = load(run, model=model, threads=threads)
+    scorer = scorer_of(trained)
+    writer.spare_data_of(scorer.state.model_dump(include={"paths", "job"}))
+    kept_columns = split_commas(join_repeats(keep) or "")
+    writer.write(scorer.predict(data, kept_columns, job_flags(context)), trained.labels, kept_columns)

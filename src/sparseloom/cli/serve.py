@@ -52,7 +52,7 @@ def serve(
     shard_addresses = join_repeats(shards)
     if shard_addresses is None and (shard_token_file or shard_tls_ca or shard_tls_name or shard_insecure):
         raise InputError("--shard-token-file, --shard-tls-ca, --shard-tls-name and --shard-insecure go with --shards.")
-    own_access = auth.ServerAccess(
+    access = auth.ServerAccess(
         token=auth.read_token(token_file),
         certificate=auth.read_file(tls_cert),
         key=auth.read_file(tls_key),
@@ -73,7 +73,7 @@ def serve(
     )
     settings = server.Settings(
         listen=Address.parse(listen),
-        access=own_access,
+        access=access,
         embeddings_token=auth.read_dedicated_token(embeddings_token_file),
         metrics_token=auth.read_dedicated_token(metrics_token_file),
         limits=limits,
@@ -82,4 +82,5 @@ def serve(
         shards=shard_addresses,
         shard_access=shard_access,
     )
-    server.serve(run, None if model is None else catalog.find(model), settings, partial(print, flush=True))
+    model_fn = None if model is None else catalog.find(model)
+    server.serve(run, model_fn, settings, partial(print, flush=True))

@@ -4,9 +4,7 @@ import os
 from functools import partial
 from typing import Annotated
 
-import typer
-
-from sparseloom.cli.options import option
+from sparseloom.cli.options import option, switch
 
 
 def shard(
@@ -23,7 +21,7 @@ def shard(
     token_file: Annotated[
         str | None, option("FILE", "The token that clients must give. Default: SPARSELOOM_TOKEN.")
     ] = None,
-    insecure: Annotated[bool, typer.Option("--insecure", help="Listen off loopback without TLS and a token.")] = False,
+    insecure: Annotated[bool, switch("--insecure", "Listen off loopback without TLS and a token.")] = False,
     root: Annotated[
         list[str] | None, option("DIR", "Checkpoints must be under this. Repeat it for more. Default: this folder.")
     ] = None,
@@ -42,11 +40,15 @@ def shard(
     from sparseloom.remote import auth
     from sparseloom.remote.service import ShardSettings, serve
 
-    token = auth.read_token(token_file)
-    credentials = auth.ServerAccess(token, auth.read_file(tls_cert), auth.read_file(tls_key), insecure)
+    access = auth.ServerAccess(
+        token=auth.read_token(token_file),
+        certificate=auth.read_file(tls_cert),
+        key=auth.read_file(tls_key),
+        insecure=insecure,
+    )
     settings = ShardSettings(
         listen=listen,
-        access=credentials,
+        access=access,
         etcd=etcd,
         shards=shards,
         advertise=advertise,

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from sparseloom.cli.options import NewFolder, Saved, join_repeats, option
+from sparseloom.cli.options import NewFolder, Saved, join_repeats, option, switch
 from sparseloom.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, help="Export, import, merge, reshard or evict. None changes its input.")
@@ -18,16 +18,15 @@ def export(
     saved: Saved,
     table: Name,
     out: Annotated[str, option("PATH", "A .parquet, .arrow, .tsv, .csv or .jsonl file, or a new folder.")],
-    form: Annotated[
-        str | None, typer.Option("--format", metavar="F", help="Of a folder's files. Default: parquet.")
-    ] = None,
+    file_format: Annotated[str | None, option("F", "Of a folder's files. Default: parquet.", flag="--format")] = None,
     files: Annotated[int, typer.Option(metavar="N", help="How many files to write into the folder.")] = 1,
-    counts: Annotated[bool, typer.Option("--counts", help="Add the columns show, click and idle_days.")] = False,
+    counts: Annotated[bool, switch("--counts", "Add the columns show, click and idle_days.")] = False,
 ) -> None:
     """Write one table as the columns id and embedding."""
     from sparseloom.tools import exporting
 
-    print(f"Wrote {exporting.export(saved, table, out, form, files, counts):,} rows to {out}.")
+    rows = exporting.export(saved, table, out, file_format=file_format, num_files=files, with_counts=counts)
+    print(f"Wrote {rows:,} rows to {out}.")
 
 
 @app.command("import")
@@ -37,21 +36,22 @@ def import_(
     vectors: Annotated[list[str] | None, typer.Argument(metavar="FILE...", help="Parquet, npy or text.")] = None,
     into: Annotated[str | None, option("DIR", "Start from a copy of this run or store, not from an empty one.")] = None,
     ids: Annotated[str | None, option("FILE", "An npy file's ids, as npy or text. Default: its rows' numbers.")] = None,
-    id_map: Annotated[str | None, typer.Option("--map", metavar="FILE", help="Copy rows by lines of OLD:NEW.")] = None,
-    skip_bad_ids: Annotated[
-        bool, typer.Option("--skip-bad-ids", help="Pass over blank ids, and repeats of an id.")
-    ] = False,
+    id_map: Annotated[str | None, option("FILE", "Copy rows by lines of OLD:NEW.", flag="--map")] = None,
+    skip_bad_ids: Annotated[bool, switch("--skip-bad-ids", "Pass over blank ids, and repeats of an id.")] = False,
     encoding: Annotated[str | None, option("NAME", "Of text files, such as utf-8 or gbk. Default: by content.")] = None,
 ) -> None:
     """Set rows from outside embeddings, or copy rows to new ids."""
     from sparseloom.tools import importing
 
     if vectors and id_map is None:
-        count, skipped, is_new = importing.import_vectors(vectors, ids, table, into, out, skip_bad_ids, encoding)
-        passed = f" Passed over {skipped:,}." if skipped else ""
-        print(f'Imported {count:,} rows into {"the new " * is_new}table "{table}" in {out}.{passed}')
+        result = importing.import_vectors(
+            vectors, ids=ids, table=table, into=into, out=out, skip_bad_ids=skip_bad_ids, encoding=encoding
+        )
+        target = f'the new table "{table}"' if result.is_new_table else f'table "{table}"'
+        passed_over = f" Passed over {result.skipped:,}." if result.skipped else ""
+        print(f"Imported {result.imported:,} rows into {target} in {out}.{passed_over}")
     elif id_map is not None and into is not None and not vectors and ids is None:
-        copied, unknown = importing.copy_rows(id_map, table, into, out, encoding)
+        copied, unknown = importing.copy_rows(id_map, table=table, into=into, out=out, encoding=encoding)
         print(f"Copied {copied:,} rows into {out}. {unknown:,} old ids have no row.")
     else:
         raise InputError("Give either files of vectors, or --map with --into.")
@@ -70,7 +70,7 @@ def merge(
     """Join the tables and rows of several checkpoints."""
     from sparseloom.tools import rewrite
 
-    manifest, conflicts = rewrite.merge(saved, _split(join_repeats(tables)), on_conflict, out)
+    manifest, conflicts = rewrite.merge(saved, _table_names(tables), on_conflict, out)
     kind = "model" if manifest.run else "store (not a model: that takes whole runs that read their columns alike)"
     settled = f' {conflicts:,} rows conflicted, and went by the rule "{on_conflict}".' if conflicts else ""
     print(f"Wrote the merged {kind} to {out}.{settled}")
@@ -81,7 +81,8 @@ def reshard(saved: Saved, shards: Annotated[int, option("N", "How many.")], out:
     """Write one full checkpoint, cut so that each shard reads only its own rows."""
     from sparseloom.tools import rewrite
 
-    print(f"Wrote {len(rewrite.reshard(saved, shards, out).parts):,} files for {shards:,} shard(s) to {out}.")
+    manifest = rewrite.reshard(saved, shards, out)
+    print(f"Wrote {len(manifest.parts):,} files for {shards:,} shard(s) to {out}.")
 
 
 @app.command("evict")
@@ -90,7 +91,7 @@ def evict(
     out: NewFolder,
     min_show: Annotated[float | None, option("X", "Drop rows with a lower show.")] = None,
     max_idle_days: Annotated[float | None, option("N", "Drop rows that have been idle for longer.")] = None,
-    both: Annotated[bool, typer.Option("--both", help="Drop only rows that fail both tests.")] = False,
+    both: Annotated[bool, switch("--both", "Drop only rows that fail both tests.")] = False,
     tables: Names = None,
 ) -> None:
     """Drop rare or idle rows."""
@@ -99,14 +100,17 @@ def evict(
 
     if min_show is None and max_idle_days is None:
         raise InputError("Give --min-show, --max-idle-days or both.")
-    dropped = rewrite.evict(
-        saved, _split(join_repeats(tables)), EvictionThreshold.of(min_show, max_idle_days, both), out
-    )[1]
-    print(f"Dropped {dropped:,} rows. The rest are in {out}.")
+    names = _table_names(tables)
+    result = rewrite.evict(saved, names, EvictionThreshold.of(min_show, max_idle_days, both), out)
+    print(f"Dropped {result.dropped:,} rows. The rest are in {out}.")
 
 
-def _split(names: str | None) -> list[str]:
-    tables = [name.strip() for name in (names or "").split(",") if name.strip()]
-    if names is not None and not tables:  # As from an unset variable, which mustn't come to mean every table.
+def _table_names(tables: list[str] | None) -> list[str]:
+    """Return the names in --tables. If it was left out there are none, which means all the tables."""
+    text = join_repeats(tables)
+    if text is None:
+        return []
+    names = [name.strip() for name in text.split(",") if name.strip()]
+    if not names:  # As from an unset variable, which mustn't come to mean every table.
         raise InputError("--tables names no table. Leave it out to mean all of them.")
-    return tables
+    return names

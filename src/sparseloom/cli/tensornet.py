@@ -24,9 +24,12 @@ def import_(
     from sparseloom.store.spec import RESERVED
     from sparseloom.tools.tensornet.importing import import_checkpoint
 
-    kinds = {table: kind.lower() for table, _, kind in (each.rpartition("=") for each in optimizer or ())}
-    tables = import_checkpoint(source, out, kinds, ranks=ranks, learning_rate=learning_rate).tables
-    rows = [table.rows for name, table in tables.items() if not name.startswith(RESERVED)]
+    optimizers = {}
+    for text in optimizer or ():
+        table, _, kind = text.rpartition("=")  # Without a table's name, it is for them all.
+        optimizers[table] = kind.lower()
+    manifest = import_checkpoint(source, out, optimizers, ranks=ranks, learning_rate=learning_rate)
+    rows = [entry.rows for name, entry in manifest.tables.items() if not name.startswith(RESERVED)]
     print(f"Imported {sum(rows):,} rows in {len(rows):,} table(s) into {out}.")
 
 
