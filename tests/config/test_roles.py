@@ -144,3 +144,10 @@ def test_peek_shows_values_that_python_has_no_object_for(tmp_path):
     shown = command("peek", tmp_path / "a.parquet", "--ignore", "zone,nested")
     assert all(name in shown for name in odd)
     assert "\x1b" not in shown
+
+
+def test_a_separator_that_no_column_follows_is_refused():
+    with pytest.raises(sl.InputError, match=r"--separator is given, but no column holds lists.*--multi"):
+        train(TABLE, separator=";", **QUICK)
+    with_lists = {**TABLE, "tags": ["a;b", "c;a"] * (ROWS // 2)}
+    assert len(train(with_lists, separator=";", **QUICK).store["tags"]) == 3

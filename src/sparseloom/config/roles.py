@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, get_args
 
 from sparseloom import notices
-from sparseloom.config.features import NO_PADDING, PADDED_ROLES, column_section, declared_form
+from sparseloom.config.features import LIST_ROLES, NO_PADDING, PADDED_ROLES, column_section, declared_form
 from sparseloom.config.job import ColumnSettings, Job
 from sparseloom.config.labels import check_label_settings, find_label, label_of, settled_section, stats_for_label
 from sparseloom.config.reading import SequenceFlag, sequence_readings
@@ -143,7 +143,7 @@ class Roles:
         )
 
     def check_use_of_flags(self, schema: Schema, unsettled: Sequence[str]) -> None:
-        """Refuse a --fold or a --pad that no column would follow. An `unsettled` one may yet do so."""
+        """Refuse a --fold, --pad or --separator that no column would follow. An `unsettled` one may yet do so."""
         job = self._job
         roles = {feature.name: feature.role for feature in schema.features}
         keys = [join.key for join in schema.joins]
@@ -158,6 +158,12 @@ class Roles:
         is_padded = job.pad is not None and job.pad.lower() != NO_PADDING
         if is_padded and not any(role in PADDED_ROLES for role in roles.values()):
             raise InputError("--pad is given, but no column holds lists of ids. Name one in --multi or --sequence.")
+        has_lists = any(feature.role in LIST_ROLES or feature.vector_edges for feature in schema.features)
+        if job.separator is not None and not has_lists:
+            raise InputError(
+                "--separator is given, but no column holds lists. Name one in --multi, --weighted or --sequence. What "
+                "separates a file's columns is told from its content."
+            )
 
     def note_choices(self) -> None:
         """Say which columns are left out, and which tables are new."""
