@@ -151,3 +151,38 @@ def test_a_separator_that_no_column_follows_is_refused():
         train(TABLE, separator=";", **QUICK)
     with_lists = {**TABLE, "tags": ["a;b", "c;a"] * (ROWS // 2)}
     assert len(train(with_lists, separator=";", **QUICK).store["tags"]) == 3
+
+
+LABEL = TABLE["label"]
+AMOUNTS = rng.normal(size=ROWS).round(3)
+
+
+@pytest.mark.parametrize(
+    ("label", "name", "cells"),
+    [
+        (LABEL, "was_opened", LABEL),
+        (LABEL, "skipped", 1.0 - LABEL),
+        (LABEL, "outcome", np.where(LABEL, "bought", "")),
+        (LABEL, "label_y", rng.integers(2, size=ROWS)),
+        (LABEL, "label.1", rng.integers(2, size=ROWS)),
+        (AMOUNTS, "paid", AMOUNTS),
+    ],
+)
+def test_a_copy_of_the_label_is_left_out_unless_it_is_named(label, name, cells, caplog):
+    table = {**TABLE, "label": label, name: cells}
+    assert set(train(table, **QUICK).store) == {"item"}
+    assert f'"{name}" is left out' in caplog.text
+    assert set(train(table, features=["item", name], **QUICK).store) == {"item", name}
+
+
+@pytest.mark.parametrize(
+    ("label", "cells"),
+    [
+        (LABEL, np.where(np.arange(ROWS) < 3, 1 - LABEL, LABEL)),
+        (np.arange(ROWS) == 7, np.arange(ROWS) == 7),
+        (np.arange(ROWS) * 1.5, [f"user {number}" for number in range(ROWS)]),
+    ],
+    ids=["a strong feature", "too few positives to tell", "a key beside a label without repeats"],
+)
+def test_a_feature_that_only_resembles_the_label_stays(label, cells):
+    assert "x" in train({**TABLE, "label": label, "x": cells}, **QUICK).store

@@ -2,23 +2,22 @@
 
 import difflib
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, get_args
 
 from sparseloom import notices
 from sparseloom.config.features import LIST_ROLES, NO_PADDING, PADDED_ROLES, column_section, declared_form
 from sparseloom.config.job import ColumnSettings, Job
+from sparseloom.config.label_copies import find_copies, has_a_labels_name
 from sparseloom.config.labels import check_label_settings, find_label, label_of, settled_section, stats_for_label
 from sparseloom.config.reading import SequenceFlag, sequence_readings
 from sparseloom.data.cells.ids import SEPARATOR
 from sparseloom.data.cells.rules import CellRules
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats import criteo
-from sparseloom.data.formats.base import LABEL_NAMES, UNNAMED
+from sparseloom.data.formats.base import UNNAMED
 from sparseloom.data.joins import Join, SideFile
 from sparseloom.data.options import Role
 from sparseloom.data.profiling.cell_forms import Form
-from sparseloom.data.profiling.column_names import plain_name
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.left_out import find_left_out
 from sparseloom.data.schema import Feature, Schema
@@ -28,7 +27,13 @@ from sparseloom.errors import InputError, choices
 ROLES: tuple[Role, ...] = get_args(Role)
 """Each is also a setting, which lists the columns that have it."""
 
+_FIRST_EXAMPLES = 2048
 _SECOND_LABEL = "a label's name"
+_COPY_OF_LABEL = "a copy of the label"
+_REASONS = {
+    _SECOND_LABEL: "it has a label's name, and may give the label away",
+    _COPY_OF_LABEL: "it says just what the label says in the first rows, and so gives the label away",
+}
 
 
 def named_roles(flags: Mapping[str, Any]) -> dict[str, str]:
@@ -89,7 +94,7 @@ class Roles:
         self.left_out = {}
         self._leave_out(self._second_labels())
         self._check_features()
-        self._leave_out(self._times_and_row_numbers())
+        self._leave_out_by_content()
 
     @property
     def targets(self) -> list[str]:
@@ -168,10 +173,7 @@ class Roles:
     def note_choices(self) -> None:
         """Say which columns are left out, and which tables are new."""
         for name, content in self.left_out.items():
-            if content == _SECOND_LABEL:
-                reason = "it has a label's name, and may give the label away"
-            else:
-                reason = f"it holds {content}, which later rows won't have"
+            reason = _REASONS.get(content, f"it holds {content}, which later rows won't have")
             notices.note(
                 f'"{name}" is left out, as {reason}. To learn from it, name it in --numeric, --categorical or '
                 "--features."
@@ -297,19 +299,32 @@ class Roles:
     def _second_labels(self) -> dict[str, str]:
         if not self.labels:
             return {}
-        return {name: _SECOND_LABEL for name in self._unmentioned_features() if plain_name(name) in LABEL_NAMES}
+        return {name: _SECOND_LABEL for name in self._unmentioned_features() if has_a_labels_name(name, self.labels)}
 
-    def _times_and_row_numbers(self) -> dict[str, str]:
-        """Return what the features hold that say only when or where an example was logged.
+    def _leave_out_by_content(self) -> None:
+        """Leave out the copies of a label, and the columns that say only when or where an example was logged.
 
-        A joined file's times and numbers belong to its keys, and so do come again.
+        It goes by the first examples, so that `peek` and every kind of run leave out the same columns. A joined file's
+        times and numbers belong to its keys, and so do come again.
         """
         names = [name for name in self._unmentioned_features() if name not in self._joined]
+        labels = [name for name in self.labels if name not in self._joined]
         if not names:
-            return {}
+            return
+        first_examples = IndexedDataset.head(self._source, [*labels, *names], _FIRST_EXAMPLES)
+        copies = find_copies(first_examples, names, labels)
+        self._leave_out(self._unless_all(dict.fromkeys(copies, _COPY_OF_LABEL)))
+
+        def head(columns: Sequence[str], count: int) -> IndexedDataset:
+            return first_examples if count == _FIRST_EXAMPLES else IndexedDataset.head(self._source, columns, count)
+
+        remaining = [name for name in names if name not in self.left_out]
         partitions = {name.casefold() for reader in self._source.readers for name in reader.partitions}
-        contents = find_left_out(partial(IndexedDataset.head, self._source), names, partitions)
-        # With nothing else to learn from, they must be meant.
+        if remaining:
+            self._leave_out(self._unless_all(find_left_out(head, remaining, partitions)))
+
+    def _unless_all(self, contents: dict[str, str]) -> dict[str, str]:
+        """Return the columns to leave out, or none if nothing else is there to learn from: then they must be meant."""
         return contents if len(contents) < len(self.features) else {}
 
     # Tables.

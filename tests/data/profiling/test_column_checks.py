@@ -41,7 +41,12 @@ def test_a_sequence_may_have_a_table_of_its_own(tmp_path, caplog):
     ],
 )
 def test_what_only_the_user_can_judge_draws_a_warning_even_in_a_quiet_run(cells, options, warning, caplog):
-    train({"label": [0, 1] * 100, "x": cells, "y": [1, 2] * 100}, **QUICK, **options)
+    train(
+        {"label": [0, 1] * 100, "x": cells, "y": [1, 2] * 100},
+        columns={"y": {"role": "categorical"}},
+        **QUICK,
+        **options,
+    )
     [message] = caplog.messages
     assert message.startswith("Warning")
     assert warning in message

@@ -1,0 +1,70 @@
+"""Columns that give a label away by being the label again. A model would learn that, and nothing else."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from sparseloom.arrays import Array
+from sparseloom.data.bad_rows import BadCell
+from sparseloom.data.cells.numbers import as_large_text, to_numbers
+from sparseloom.data.dataset import IndexedDataset
+from sparseloom.data.formats.base import LABEL_NAMES
+from sparseloom.data.formats.chunks import Chunk
+from sparseloom.data.profiling.column_names import plain_name
+
+# With so many examples, and so many of a second value, a column has less than 1 chance in 10^7 to match by luck.
+_FEWEST_EXAMPLES = 100
+_FEWEST_OF_A_SECOND_VALUE = 5
+_REPEAT_SUFFIX = re.compile(r"(_x|_y|_right|\.\d+)$")
+"""What pandas and Polars add to a name that occurs twice, in a join or in a header."""
+
+
+def has_a_labels_name(name: str, labels: Sequence[str]) -> bool:
+    """Return whether a column has a usual name for a label, or repeats a label's own, as `click_y` does `click`."""
+    name = plain_name(name)
+    return name in LABEL_NAMES or _REPEAT_SUFFIX.sub("", name) in map(plain_name, labels)
+
+
+def find_copies(head: IndexedDataset, names: Sequence[str], labels: Sequence[str]) -> list[str]:
+    """Return those of the columns that say just what a label says, in any spelling, in the data's first examples."""
+    if not labels or len(head) < _FEWEST_EXAMPLES:
+        return []
+    chunks = list(head.take(np.arange(len(head)), [*labels, *names]))
+    label_texts = [_text_of(chunks, label) for label in labels]
+    copies = []
+    for name in names:
+        text = _text_of(chunks, name)
+        if any(_is_copy(text, label_text) for label_text in label_texts):
+            copies.append(name)
+    return copies
+
+
+def _text_of(chunks: Sequence[Chunk], name: str) -> pa.Array | None:
+    """Return a column's cells as text, which is the same in any format. None for lists and the like."""
+    try:
+        return pa.concat_arrays([as_large_text(chunk.batch[name]) for chunk in chunks])
+    except BadCell:
+        return None
+
+
+def _is_copy(column: pa.Array | None, label: pa.Array | None) -> bool:
+    if column is None or label is None:
+        return False
+    label_codes = _codes(label)
+    counts = np.sort(np.bincount(label_codes))
+    if len(label) - counts[-1] < _FEWEST_OF_A_SECOND_VALUE:
+        return False
+
+    if not np.array_equal(_codes(column), label_codes):
+        return False
+    if counts[-2] >= _FEWEST_OF_A_SECOND_VALUE:
+        return True
+    # Where the label's values hardly repeat, any key maps to them one to one. Only the same numbers are a copy.
+    return np.array_equal(to_numbers(column).values, to_numbers(label).values, equal_nan=True)
+
+
+def _codes(text: pa.Array) -> Array:
+    """Number the distinct cells in order of first occurrence. Columns that map one to one get the same numbers."""
+    return np.asarray(text.dictionary_encode().indices)
