@@ -10,11 +10,12 @@ from sparseloom.config import defaults
 from sparseloom.config.command import TrainCommand
 from sparseloom.config.job import Job
 from sparseloom.data import discovery
+from sparseloom.data.joins import parse_join
 from sparseloom.errors import InputError
 from sparseloom.models.catalog import BUILT_IN
 from sparseloom.repro import environment
 from sparseloom.training import input_paths, resume
-from sparseloom.training.daily.calendar import names_days
+from sparseloom.training.daily.calendar import as_texts, names_days
 from sparseloom.training.state import RunState
 from sparseloom.training.warm_start import WarmStart
 
@@ -30,6 +31,8 @@ class Request:
     valid: Any
     given: dict[str, Any]
     """The flags that the run's commands have given, this one's included."""
+    relative_paths: dict[str, str]
+    """As `RunState.relative_paths`."""
     previous: RunState | None = None
     """The run that is resumed."""
     step: int = 0
@@ -76,7 +79,15 @@ def _new_run(command: TrainCommand) -> Request:
         given = warm_start.flags_for(job) | given
 
     defaults.refuse_unused(job.model, flags)
-    return Request(command=command, job=job, data=command.data, valid=command.valid, given=given, warm_start=warm_start)
+    return Request(
+        command=command,
+        job=job,
+        data=command.data,
+        valid=command.valid,
+        given=given,
+        relative_paths=_relative_paths(command),
+        warm_start=warm_start,
+    )
 
 
 def _resumed_run(command: TrainCommand, latest: Manifest) -> Request:
@@ -91,12 +102,15 @@ def _resumed_run(command: TrainCommand, latest: Manifest) -> Request:
     job = resume.apply_overrides(previous, latest.step, flags, folder.path)
     job = _with_remembered_keep(job, flags, folder)
 
+    stored_paths = input_paths.StoredPaths(previous.relative_paths, folder)
+    if "join" not in flags.given():
+        job = job.model_copy(update={"join": tuple(map(stored_paths.follow_join, job.join))})
     data = command.data
-    if data is None:
-        data = previous.paths.get("data")
+    if data is None and "data" in previous.paths:
+        data = [stored_paths.follow(path) for path in previous.paths["data"]]
     valid = command.valid
     if valid is None and previous.valid and "valid" not in flags.unset:
-        valid = _stored_valid(previous, folder)
+        valid = _stored_valid(previous, stored_paths, folder)
 
     return Request(
         command=command,
@@ -104,9 +118,15 @@ def _resumed_run(command: TrainCommand, latest: Manifest) -> Request:
         data=data,
         valid=valid,
         given=resume.flags_so_far(previous.given, flags),
+        relative_paths=stored_paths.ways | _relative_paths(command),
         previous=previous,
         step=latest.step,
     )
+
+
+def _relative_paths(command: TrainCommand) -> dict[str, str]:
+    joined = [parse_join(join).path for join in command.flags.join]
+    return input_paths.from_run_folder([*as_texts(command.data), *as_texts(command.valid), *joined], command.folder)
 
 
 def _check_is_same_run(command: TrainCommand, stored: Job) -> None:
@@ -146,13 +166,13 @@ def _with_remembered_keep(job: Job, flags: Job, folder: CheckpointDirectory) -> 
     return job.model_copy(update={"keep": None if remembered == "default" else remembered})
 
 
-def _stored_valid(previous: RunState, folder: CheckpointDirectory) -> list[str]:
+def _stored_valid(previous: RunState, stored_paths: input_paths.StoredPaths, folder: CheckpointDirectory) -> list[str]:
     """Return the paths of the run's validation data, or refuse to go on without it."""
     advice = "Give --valid again."
     if previous.job.days:
         advice = "Give --valid again, or go on without it by --unset valid."
 
-    paths = previous.paths.get("valid")
+    paths = [stored_paths.follow(path) for path in previous.paths.get("valid", ())]
     if not paths:
         raise InputError(f"The run in {folder.path} was validated on a table in memory. {advice}")
     try:

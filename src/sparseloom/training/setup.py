@@ -13,6 +13,7 @@ from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import CheckpointError, InputError
 from sparseloom.kernels import parallel
+from sparseloom.notices import printable
 from sparseloom.runtime import factory
 from sparseloom.store import checkpointing
 from sparseloom.store.spec import TableSpec, describe
@@ -101,6 +102,8 @@ class _Planner:
 
     def _resumed_state(self, job: Job, previous: RunState) -> RunState:
         """Return the stored state with this command's settings. Its history is read again as training begins."""
+        if self._request.command.data is None:
+            self._say("data", printable(", ".join(self._request.data)))
         return self._state(job, previous.encoding, previous.guesses, previous.known_columns)
 
     def _state(self, job: Job, schema: Schema, guesses: Guesses, known_columns: list[str]) -> RunState:
@@ -111,6 +114,7 @@ class _Planner:
             valid=[],
             given=self._request.given,
             paths=self._request.paths,
+            relative_paths=self._request.relative_paths,
             guesses=guesses,
             known_columns=known_columns,
         )

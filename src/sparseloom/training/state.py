@@ -166,6 +166,8 @@ class RunState(BaseModel):
     """The flags that the run's commands have given, each with its newest value."""
     paths: dict[str, list[str]] = {}
     """Of `data` and `valid`, as they were given. A table in memory has none."""
+    relative_paths: dict[str, str] = {}
+    """For each of those, and each joined file, that was written as relative: the way to it from the run's folder."""
     guesses: Guesses = Guesses()
     known_columns: list[str] = []
     """Every column that the data has had, whether or not the model reads it."""
