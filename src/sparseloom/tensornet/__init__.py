@@ -7,8 +7,10 @@ from sparseloom.errors import InputError, missing_extra
 
 if not (find_spec("tensorflow") and find_spec("keras")):
     raise missing_extra("sparseloom.tensornet", "tensornet")
-if (_backend := os.environ.setdefault("KERAS_BACKEND", "tensorflow")) != "tensorflow":
-    raise InputError(f'sparseloom.tensornet runs on TensorFlow, and KERAS_BACKEND is "{_backend}". Unset it.')
+if os.environ.setdefault("KERAS_BACKEND", "tensorflow") != "tensorflow":
+    raise InputError(
+        f'sparseloom.tensornet runs on TensorFlow, and KERAS_BACKEND is "{os.environ["KERAS_BACKEND"]}". Unset it.'
+    )
 
 from sparseloom.tensornet import callbacks, core, data, distribute, feature_column, layers, metric, model, optimizer
 

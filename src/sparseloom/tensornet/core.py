@@ -1,6 +1,6 @@
 """`tn.core`: optimizers' settings, the ranks, and one table at a time in TensorNet's own files."""
 
-from sparseloom.tensornet._impl import ranks
+from sparseloom.tensornet._impl import rank_group, tables
 from sparseloom.tensornet._impl.optimizer_settings import AdaGrad, Adam, Ftrl
 from sparseloom.tensornet._impl.table_files import (
     load_bn_table,
@@ -10,7 +10,6 @@ from sparseloom.tensornet._impl.table_files import (
     save_dense_table,
     save_sparse_table,
 )
-from sparseloom.tensornet._impl.tables import Table
 
 __all__ = [
     "AdaGrad",
@@ -31,26 +30,35 @@ __all__ = [
 
 
 def shard_num() -> int:
-    """How many ranks there are."""
-    return ranks.current().ranks
+    """Return how many ranks there are."""
+    return rank_group.current().num_ranks
 
 
 def self_shard_id() -> int:
-    """This rank's number, from 0."""
-    return ranks.current().rank
+    """Return this rank's number, from 0.
+
+    Example:
+        ```python
+        files_of_this_rank = files.shard(tn.core.shard_num(), tn.core.self_shard_id())
+        ```
+    """
+    return rank_group.current().rank
 
 
 def barrier() -> None:
     """Wait until every rank has called this."""
-    ranks.current().barrier()
+    rank_group.current().barrier()
 
 
-def show_decay(table_handle: Table, delta_days: float = 0) -> None:
-    """As `Model.show_decay`, for a layer's `sparse_table_handle`."""
-    with ranks.current().pause() as first:
-        if first:
-            table_handle.decay(delta_days)
+def show_decay(table_handle: tables.Table, delta_days: float = 0) -> None:
+    """Decay one table's shows and clicks once, as `Model.show_decay` does for all. Every rank calls this.
+
+    Args:
+        table_handle: A layer's `sparse_table_handle`.
+        delta_days: What is added to each row's idle days.
+    """
+    tables.decay_all([table_handle], delta_days)
 
 
 def reset_balance_dataset() -> None:
-    """TensorNet needs this between passes. Here each pass over a `BalanceDataset` is already on its own."""
+    """Do nothing. TensorNet needs this between passes, and here each pass over a `BalanceDataset` is on its own."""

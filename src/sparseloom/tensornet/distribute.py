@@ -1,4 +1,4 @@
-"""`tn.distribute`."""
+"""`tn.distribute`: where a model's rows live."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Self
 import tensorflow as tf
 
 from sparseloom.store.settings import check_float, checked_seed
-from sparseloom.tensornet._impl import model_store, ranks
+from sparseloom.tensornet._impl import model_store, rank_group
 
 __all__ = ["PsStrategy"]
 
@@ -15,21 +15,30 @@ __all__ = ["PsStrategy"]
 class PsStrategy:
     """Makes this process a rank: one of those that `mpirun` started, each with a shard, or else the only one.
 
-    With `shards`, as `sl.connect` takes them, the rows live on those running shards instead. New rows follow from
-    `seed`, by default TensorFlow's global one. A rank waits up to `timeout` seconds for the others at a barrier.
+    Args:
+        shards: Running shards to keep the rows on instead, as `sl.connect` takes them.
+        seed: What new rows follow from. By default it is TensorFlow's global seed.
+        timeout: The seconds that a rank waits for the others at a barrier. By default it is a day.
+
+    Example:
+        ```python
+        with tn.distribute.PsStrategy(seed=0).scope():
+            model = build_model()
+            model.fit(data)
+        ```
     """
 
     def __init__(
-        self, *, shards: str | Sequence[str] | None = None, seed: int | None = None, timeout: float = ranks.PATIENCE
+        self, *, shards: str | Sequence[str] | None = None, seed: int | None = None, timeout: float = 86400.0
     ) -> None:
-        own = ranks.current()
-        own.seed = None if seed is None else checked_seed(seed)
-        own.patience = check_float("timeout", timeout, least=0.1)
-        own.join(shards)
+        ranks = rank_group.current()
+        ranks.seed = None if seed is None else checked_seed(seed)
+        ranks.timeout_secs = check_float("timeout", timeout, least=0.1)
+        ranks.use_shards(shards)
         model_store.forget_shares()
 
     @contextmanager
     def scope(self) -> Iterator[Self]:
-        """Keeps the model on the CPU, where its rows are."""
+        """Keep the model on the CPU, where its rows are, in a `with` block."""
         with tf.device("/CPU:0"):
             yield self

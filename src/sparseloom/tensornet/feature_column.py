@@ -12,6 +12,8 @@ __all__ = ["category_column", "sequence_category_column"]
 
 @dataclass(frozen=True)
 class CategoryColumn:
+    """A feature of raw ids, with what `tf.feature_column` asks of a categorical column."""
+
     key: str
     bucket_size: int
 
@@ -29,14 +31,33 @@ class CategoryColumn:
 
 
 def category_column(key: str, bucket_size: int = 1024) -> CategoryColumn:
-    """The feature `key`, whose 64-bit values are ids as they are. `bucket_size` limits nothing."""
+    """Return the column of a feature whose 64-bit values are ids as they are.
+
+    Args:
+        key: The feature's name.
+        bucket_size: TensorNet's limit on a batch's distinct ids. Here it limits nothing.
+
+    Example:
+        ```python
+        column = tf.feature_column.embedding_column(tn.feature_column.category_column("user"), dimension=8)
+        ```
+    """
     if not isinstance(key, str) or not key:
         raise InputError(f"A column's key must be text and not empty, not {key!r}.")
     return CategoryColumn(key, bucket_size)
 
 
 def sequence_category_column(categorical_column: CategoryColumn) -> CategoryColumn:
-    """The same feature for `SequenceEmbeddingFeatures`, which doesn't pool it."""
+    """Return the same feature's column for `SequenceEmbeddingFeatures`, which doesn't pool it.
+
+    Args:
+        categorical_column: A `category_column`.
+
+    Example:
+        ```python
+        seen = tn.feature_column.sequence_category_column(tn.feature_column.category_column("seen"))
+        ```
+    """
     if not isinstance(categorical_column, CategoryColumn):
         raise InputError(f"sequence_category_column takes a category_column, not {categorical_column!r}.")
     return categorical_column

@@ -1,4 +1,4 @@
-"""`tn.layers`."""
+"""`tn.layers`: embeddings in a store, and normalization over all ranks."""
 
 from sparseloom.tensornet._impl.embedding import EmbeddingFeatures, SequenceEmbeddingFeatures
 from sparseloom.tensornet._impl.normalization import (

@@ -24,8 +24,8 @@ def sparse(bags):
 def table_of(layer):
     """As `sl.Table`."""
     handle = layer.sparse_table_handle
-    handle.opened()
-    return handle.home.store[handle.name]
+    handle.declare()
+    return handle.model_store.store[handle.name]
 
 
 def set_rows(layer, ids, weights):

@@ -1,4 +1,3 @@
-import os
 import sys
 from pathlib import Path
 
@@ -17,10 +16,3 @@ def strategy():
     with tn.distribute.PsStrategy().scope():
         yield
     assert "torch" not in sys.modules
-
-
-@pytest.fixture(scope="session")
-def real_data():
-    if not os.environ.get("SPARSELOOM_DATA"):
-        pytest.skip("SPARSELOOM_DATA doesn't name a folder of real data")
-    return Path(os.environ["SPARSELOOM_DATA"]).resolve()

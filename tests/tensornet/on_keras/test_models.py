@@ -163,7 +163,7 @@ def test_threads_that_are_first_to_use_a_model_share_one_store_and_count_every_b
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: model(features, training=True), range(8)))
     [norm] = (layer.bn_table_handle for layer in model.layers if hasattr(layer, "bn_table_handle"))
-    assert norm.opened().read().examples[0] == 8 * 32
+    assert norm.declare().read().examples[0] == 8 * 32
 
 
 def test_a_changed_model_keeps_what_fits(tmp_path):

@@ -12,14 +12,15 @@ from building import clicks, fit, restored, table_of, wide_deep
 
 import sparseloom as sl
 import sparseloom.tensornet as tn
-from sparseloom.tensornet._impl import mpi, ranks
+from sparseloom.tensornet._impl import mpi, rank_group
 
-folder, (rank, _) = Path(sys.argv[1]), mpi.place()
+folder = Path(sys.argv[1])
+rank, _ = mpi.rank_and_size()
 socket.gethostname = lambda: f"127.0.0.{rank + 1}"  # As two machines, whose route to each other is loopback.
 tn.distribute.PsStrategy(seed=0)
 assert (tn.core.shard_num(), tn.core.self_shard_id()) == (2, rank)
-assert ranks.current().peers._access.ca_certificate
-assert ranks.current().peers._access.token
+assert rank_group.current().servers.secret.client.ca_certificate
+assert rank_group.current().servers.secret.client.token
 
 
 def everyones(value):

@@ -10,87 +10,149 @@ from sparseloom.arrays import Floats, Ids, Indices, Ints
 from sparseloom.errors import InputError, choices
 from sparseloom.tensornet._impl.graph import Tensor
 
+COMBINER_POWERS = {"sum": 0.0, "sqrtn": 0.5, "mean": 1.0}
+"""The power of a bag's size by which each combiner divides the bag's sum."""
 
-class Entries(NamedTuple):
-    """Some columns' ids as flat tensors."""
+
+class FlatFeatures(NamedTuple):
+    """Some columns' ids, end to end. They are tensors in the graph, and arrays inside a `graph.call`.
+
+    Two examples with a = [7, 8], [] and b = [3], [9] give:
+
+        ids        [7, 8,   3, 9]
+        indices    [[0, 0], [0, 1],   [0, 0], [1, 0]]
+        sizes      [2, 2]
+        shapes     [[2, 2], [2, 1]]
+    """
 
     ids: Tensor
-    indices: Tensor  # [ids, 2]: each one's example, and its place there.
+    indices: Tensor  # [ids, 2]: each one's example, and its position there.
     sizes: Tensor  # [columns]: how many of the ids each has.
-    shapes: Tensor  # [columns, 2]
+    shapes: Tensor  # [columns, 2]: the dense shape of each.
 
     @classmethod
-    def of(cls, features: Any, keys: Sequence[str], layer: str) -> Self:
-        columns = [as_sparse(feature(features, key, layer), key) for key in keys]
+    def of(cls, features: Any, keys: Sequence[str], layer_name: str) -> Self:
+        columns = [as_sparse(get_feature(features, key, layer_name), key) for key in keys]
         values = [column.values for column in columns]
-        sizes = tf.concat(tf.shape_n(values, tf.int64), 0)
-        indices = tf.concat([column.indices for column in columns], 0)
-        return cls(tf.concat(values, 0), indices, sizes, tf.stack([column.dense_shape for column in columns]))
+        return cls(
+            ids=tf.concat(values, 0),
+            indices=tf.concat([column.indices for column in columns], 0),
+            sizes=tf.concat(tf.shape_n(values, tf.int64), 0),
+            shapes=tf.stack([column.dense_shape for column in columns]),
+        )
+
+    @property
+    def num_examples(self) -> Tensor:
+        return self.shapes[0, 0]
+
+    @property
+    def example_indices(self) -> Tensor:
+        return self.indices[:, 0]
+
+    def split_by_column(self, per_id: Tensor) -> list[Tensor]:
+        """Cut a tensor with an entry for each id into one for each column."""
+        return list(tf.split(per_id, self.sizes, num=self.shapes.shape[0]))
 
 
-def feature(features: Any, key: str, layer: str) -> Tensor:
+def get_feature(features: Any, key: str, layer_name: str) -> Tensor:
     if not isinstance(features, Mapping):
-        raise InputError(f'Layer "{layer}" takes a dict of features, not {type(features).__name__}.')
+        raise InputError(f'Layer "{layer_name}" takes a dict of features, not {type(features).__name__}.')
     if key not in features:
-        raise InputError(f'Layer "{layer}" needs the feature "{key}". {choices(key, map(str, features))}')
+        raise InputError(f'Layer "{layer_name}" needs the feature "{key}". {choices(key, map(str, features))}')
     return features[key]
 
 
 def check_ids(value: Tensor, key: str) -> None:
-    if not (kind := tf.as_dtype(value.dtype)).is_integer:
-        raise InputError(f'The feature "{key}" must hold integer ids, not {kind.name}. Give its Input dtype="int64".')
+    """Refuse a feature whose type or shape can't be that of ids."""
+    dtype = tf.as_dtype(value.dtype)
+    if not dtype.is_integer:
+        raise InputError(f'The feature "{key}" must hold integer ids, not {dtype.name}. Give its Input dtype="int64".')
     if value.shape is not None and len(value.shape) not in (1, 2):
         raise InputError(f'The feature "{key}" must have the shape [batch, ids], not {list(value.shape)}.')
 
 
 def as_sparse(value: Tensor, key: str) -> Tensor:
-    """[batch, ids] of int64. Every value of a dense tensor is an id: none stands for padding."""
+    """Return a feature as a sparse [batch, ids] of int64. Every value of a dense tensor is an id: none is padding."""
     if not isinstance(value, tf.SparseTensor | tf.RaggedTensor):
         value = tf.convert_to_tensor(value)
     if value.shape.rank is not None:
         check_ids(value, key)
     if isinstance(value, tf.Tensor):
-        value = tf.RaggedTensor.from_tensor(value[:, None] if value.shape.rank == 1 else value)
+        if value.shape.rank == 1:
+            value = value[:, None]
+        value = tf.RaggedTensor.from_tensor(value)
     if isinstance(value, tf.RaggedTensor):
         value = value.to_sparse()
     if value.shape.rank == 1:
         value = tf.sparse.expand_dims(value, 1)
-    return value if value.dtype == tf.int64 else value.with_values(tf.cast(value.values, tf.int64))
+    if value.dtype != tf.int64:
+        value = value.with_values(tf.cast(value.values, tf.int64))
+    return value
 
 
 class Bags(NamedTuple):
-    """As `Lookup` takes them. With no offsets, each holds one id."""
+    """Bags as `Lookup` takes them. The features that `FlatFeatures` shows give the offsets [0, 2, 2, 3, 4]."""
 
     ids: Ids
     offsets: Indices | None
-    examples: int
+    """Where each bag starts and the last one ends, or None if each holds one id."""
+    num_examples: int
 
     @classmethod
-    def of(cls, keys: Sequence[str], ids: Ints, indices: Ints, sizes: Ints, shapes: Ints) -> Self:
-        examples, rows = int(shapes[0, 0]), indices[:, 0]
-        for column in np.flatnonzero(shapes[:, 0] != examples)[:1]:
-            raise InputError(f'"{keys[0]}" has {examples} examples, and "{keys[column]}" has {shapes[column, 0]}.')
-        unsigned = np.require(ids.view(np.uint64), requirements=("C", "A", "W"))
-        if len(rows) != len(ids):
-            raise InputError(f"The features {', '.join(keys)} have {len(rows)} indices for {len(ids)} values.")
-        if (sizes == examples).all() and (rows.reshape(len(keys), examples) == np.arange(examples)).all():
-            return cls(unsigned, None, examples)
-        if len(rows) and not 0 <= rows.min() <= rows.max() < examples:
-            raise InputError(f"One of the features {', '.join(keys)} has an index beyond its {examples} examples.")
-        bags = rows + np.repeat(np.arange(len(keys)) * examples, sizes)
-        if (bags[1:] < bags[:-1]).any():
-            unsigned = unsigned[np.argsort(bags, kind="stable")]
-        offsets = np.zeros(len(keys) * examples + 1, np.uint32)
-        offsets[1:] = np.bincount(bags, minlength=len(offsets) - 1).cumsum()
-        return cls(unsigned, offsets, examples)
+    def of(cls, keys: Sequence[str], flat: FlatFeatures) -> Self:
+        """Return the bags of features that are arrays. This checks all that the kernels rely on."""
+        num_examples = int(flat.num_examples)
+        example_indices = flat.example_indices
+        _check_sizes(keys, flat)
+        ids = _as_unsigned(flat.ids)
+        if _is_one_hot(flat):
+            return cls(ids, None, num_examples)
+
+        if len(ids) and not 0 <= example_indices.min() <= example_indices.max() < num_examples:
+            raise InputError(f"One of the features {', '.join(keys)} has an index beyond its {num_examples} examples.")
+        bag_indices = example_indices + np.repeat(np.arange(len(keys)) * num_examples, flat.sizes)
+        if (bag_indices[1:] < bag_indices[:-1]).any():
+            ids = ids[np.argsort(bag_indices, kind="stable")]
+        num_bags = len(keys) * num_examples
+        offsets = np.zeros(num_bags + 1, np.uint32)
+        offsets[1:] = np.bincount(bag_indices, minlength=num_bags).cumsum()
+        return cls(ids, offsets, num_examples)
+
+    @classmethod
+    def one_per_id(cls, ids: Ints) -> Self:
+        """Return a bag for each id, whose pooled row is the id's own."""
+        return cls(_as_unsigned(ids), None, len(ids))
 
     def weights(self, combiners: Sequence[str]) -> Floats | None:
-        """Each id's part in its bag. None if all are 1."""
-        if self.offsets is None or (sizes := np.diff(self.offsets)).max(initial=0) <= 1:
+        """Return each id's weight in its bag, given each column's combiner, or None if no bag has two ids."""
+        if self.offsets is None:
             return None
-        powers = np.repeat([POWERS[combiner] for combiner in combiners], self.examples)
-        return np.repeat((np.maximum(sizes, 1) ** -powers).astype(np.float32), sizes)
+        sizes = np.diff(self.offsets)
+        if sizes.max(initial=0) <= 1:
+            return None
+        powers = np.repeat([COMBINER_POWERS[combiner] for combiner in combiners], self.num_examples)
+        bag_weights = (np.maximum(sizes, 1) ** -powers).astype(np.float32)
+        return np.repeat(bag_weights, sizes)
 
 
-POWERS = {"sum": 0.0, "sqrtn": 0.5, "mean": 1.0}
-"""Of a bag's size, by which each combiner divides its sum."""
+def _check_sizes(keys: Sequence[str], flat: FlatFeatures) -> None:
+    differs = flat.shapes[:, 0] != flat.num_examples
+    if differs.any():
+        column = differs.argmax()
+        raise InputError(
+            f'"{keys[0]}" has {flat.num_examples} examples, and "{keys[column]}" has {flat.shapes[column, 0]}.'
+        )
+    if len(flat.indices) != len(flat.ids):
+        raise InputError(f"The features {', '.join(keys)} have {len(flat.indices)} indices for {len(flat.ids)} values.")
+
+
+def _is_one_hot(flat: FlatFeatures) -> bool:
+    """Return whether every column has one id for each example, in their order."""
+    if (flat.sizes != flat.num_examples).any():
+        return False
+    by_column = flat.example_indices.reshape(len(flat.sizes), flat.num_examples)
+    return bool((by_column == np.arange(flat.num_examples)).all())
+
+
+def _as_unsigned(ids: Ints) -> Ids:
+    return np.require(ids.view(np.uint64), requirements=("C", "A", "W"))

@@ -11,18 +11,19 @@ import tensorflow as tf
 
 from sparseloom.remote.wire import Message
 from sparseloom.tensornet._impl.graph import Tensor
-from sparseloom.tensornet._impl.rank_servers import Peers
+from sparseloom.tensornet._impl.rank_servers import RankServers
 
 _SECONDS_TO_BEGIN = 5.0
 """How long a rank waits for another to begin the same pass. It may never: one rank can look at a batch on its own."""
+_POLL_SECS = 0.02
 
-_numbers = count()
+_dataset_numbers = count()
 
 
-def balanced(dataset: Any, peers: Peers, ranks: int) -> Any:
-    """Each batch travels as the bytes of one string."""
-    spec = dataset.element_spec
-    parts = tf.nest.flatten(spec, expand_composites=True)
+def balanced(dataset: Any, servers: RankServers) -> Any:
+    """Return a dataset of this rank's batches and then of other ranks'. Each travels as the bytes of one string."""
+    element_spec = dataset.element_spec
+    tensor_specs = tf.nest.flatten(element_spec, expand_composites=True)
 
     def pack(*batch: Tensor) -> Tensor:
         tensors = tf.nest.flatten(batch, expand_composites=True)
@@ -30,62 +31,82 @@ def balanced(dataset: Any, peers: Peers, ranks: int) -> Any:
 
     def unpack(packed: Tensor) -> Any:
         strings = tf.io.parse_tensor(packed, tf.string)
-        tensors = [tf.ensure_shape(tf.io.parse_tensor(strings[n], it.dtype), it.shape) for n, it in enumerate(parts)]
-        return tf.nest.pack_sequence_as(spec, tensors, expand_composites=True)
+        tensors = [
+            tf.ensure_shape(tf.io.parse_tensor(strings[index], spec.dtype), spec.shape)
+            for index, spec in enumerate(tensor_specs)
+        ]
+        return tf.nest.pack_sequence_as(element_spec, tensors, expand_composites=True)
 
-    source = _Source(dataset.map(pack).prefetch(2), peers, ranks)
-    return tf.data.Dataset.from_generator(source.batches, output_signature=tf.TensorSpec((), tf.string)).map(unpack)
+    source = _SharedBatches(dataset.map(pack).prefetch(2), servers)
+    return tf.data.Dataset.from_generator(source.one_pass, output_signature=tf.TensorSpec((), tf.string)).map(unpack)
 
 
-class _Source:
+class _SharedBatches:
     """One dataset in one rank. Its own loop and other ranks draw from the same iterator, so no batch comes twice."""
 
-    def __init__(self, packed: Any, peers: Peers, ranks: int) -> None:
-        self._packed, self._peers, self._service = packed, peers, f"batches {next(_numbers)}"
-        self._others = [(peers.rank + step) % ranks for step in range(1, ranks)]
-        self._lock, self._passes = threading.Lock(), 0
-        self._iterator: Iterator[Tensor] = iter(())
-        peers.services[self._service] = self._lend
+    def __init__(self, packed_dataset: Any, servers: RankServers) -> None:
+        self._packed_dataset = packed_dataset
+        self._servers = servers
+        self._service = f"batches {next(_dataset_numbers)}"
+        self._lock = threading.Lock()
+        self._pass_number = 0
+        self._iterator: Iterator[Any] = iter(())
+        servers.services[self._service] = self._lend
 
-    def batches(self) -> Iterator[bytes]:
+    def one_pass(self) -> Iterator[bytes]:
+        """Yield this rank's batches, and then what the other ranks have left of the same pass."""
         with self._lock:
-            self._passes, self._iterator = self._passes + 1, self._read()
-            number, iterator = self._passes, self._iterator
+            self._pass_number += 1
+            self._iterator = self._batches_or_error()
+            pass_number = self._pass_number
+            iterator = self._iterator
         try:
-            while (batch := self._draw(iterator)) is not None:
-                yield batch
+            yield from self._draw(iterator)
         finally:
             with self._lock:
-                if self._passes == number:
+                if self._pass_number == pass_number:
                     self._iterator = iter(())
-        deadline, lenders = time.monotonic() + _SECONDS_TO_BEGIN, list(self._others)
+        yield from self._borrow(pass_number)
+
+    def _batches_or_error(self) -> Iterator[Any]:
+        """Yield an error as an item, so that this rank meets it even if it comes up in a batch drawn for another."""
+        try:
+            yield from self._packed_dataset.as_numpy_iterator()
+        except tf.errors.OpError as error:
+            while True:
+                yield error
+
+    def _draw(self, iterator: Iterator[Any]) -> Iterator[bytes]:
+        while True:
+            with self._lock:
+                batch = next(iterator, None)
+            if batch is None:
+                return
+            if isinstance(batch, Exception):
+                raise batch
+            yield batch
+
+    def _borrow(self, pass_number: int) -> Iterator[bytes]:
+        """Yield batches from the other ranks in turn, until none has any."""
+        deadline = time.monotonic() + _SECONDS_TO_BEGIN
+        num_ranks = self._servers.num_ranks
+        lenders = [(self._servers.rank + distance) % num_ranks for distance in range(1, num_ranks)]
         while lenders:
-            reply = self._peers.ask(rank := lenders.pop(0), self._service, number=number)
+            rank = lenders.pop(0)
+            reply = self._servers.call(rank, self._service, number=pass_number)
             if reply.arrays:
                 lenders.append(rank)
                 yield reply.arrays[0].tobytes()
             elif reply.header.get("pending") and time.monotonic() < deadline:
                 lenders.append(rank)
-                time.sleep(0.02)
-
-    def _read(self) -> Iterator[Any]:
-        """An error is an item, so that this rank meets it even if it comes up in a batch drawn for another."""
-        try:
-            yield from self._packed.as_numpy_iterator()
-        except tf.errors.OpError as error:
-            while True:
-                yield error
-
-    def _draw(self, iterator: Iterator[Any]) -> bytes | None:
-        with self._lock:
-            batch = next(iterator, None)
-        if isinstance(batch, Exception):
-            raise batch
-        return batch
+                time.sleep(_POLL_SECS)
 
     def _lend(self, request: Message) -> Message:
+        wanted_pass = request.header["number"]
         with self._lock:
-            if self._passes != request.header["number"]:
-                return Message({"pending": self._passes < request.header["number"]})
+            if self._pass_number != wanted_pass:
+                return Message({"pending": self._pass_number < wanted_pass})
             batch = next(self._iterator, None)
-        return Message({}, [np.frombuffer(batch, np.uint8)] if isinstance(batch, bytes) else [])
+        if not isinstance(batch, bytes):
+            return Message({})
+        return Message({}, [np.frombuffer(batch, np.uint8)])

@@ -7,18 +7,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from sparseloom.arrays import Array, Floats, Ints
+from sparseloom.arrays import Array
 from sparseloom.errors import InputError, choices
 from sparseloom.store.settings import check_int
-from sparseloom.tensornet import core
-from sparseloom.tensornet._impl import optimizer_settings
-from sparseloom.tensornet._impl.bags import POWERS, Bags, Entries, check_ids, feature
+from sparseloom.tensornet._impl import dense_weights, optimizer_settings, table_files, tables
+from sparseloom.tensornet._impl.bags import COMBINER_POWERS, Bags, FlatFeatures, check_ids, get_feature
 from sparseloom.tensornet._impl.graph import Tensor
-from sparseloom.tensornet._impl.tables import Prepare, Table
+from sparseloom.tensornet._impl.tables import MakeRequest, PoolRequest, Table
 from sparseloom.tensornet.feature_column import CategoryColumn
 
 
 class Column(NamedTuple):
+    """What is read of a `tf.feature_column.embedding_column`."""
+
     key: str
     dim: int
     combiner: str
@@ -27,49 +28,93 @@ class Column(NamedTuple):
 
 
 class TableLayer(keras.layers.Layer):  # type: ignore[misc]
+    """A layer whose columns read one table."""
+
     def __init__(
         self, feature_columns: Iterable[Any], sparse_opt: Any, name: str | None, share: str | None, **kwargs: Any
     ) -> None:
         super().__init__(name=name, autocast=False, **kwargs)
-        self.supports_jit, self._convert_input_args, self._allow_non_tensor_positional_args = False, False, True
-        columns = tuple(map(_column, feature_columns))
-        if len(dims := {column.dim for column in columns}) != 1:
+        self.supports_jit = False
+        # The features are a dict that may hold anything, such as text that this layer doesn't read.
+        self._convert_input_args = False
+        self._allow_non_tensor_positional_args = True
+
+        columns = tuple(_read_column(column) for column in feature_columns)
+        dims = {column.dim for column in columns}
+        if len(dims) != 1:
             raise InputError(f'Layer "{self.name}" needs columns that all have one dimension, not {sorted(dims)}.')
         keys = tuple(column.key for column in columns)
         table = Table(
-            optimizer_settings.checked("sparse_opt", sparse_opt), dims.pop(), name, share, (type(self).__name__, keys)
+            optimizer_settings.checked("sparse_opt", sparse_opt),
+            dim=dims.pop(),
+            layer_name=name,
+            share=share,
+            layer_signature=(type(self).__name__, keys),
         )
-        self.sparse_table_handle, self._columns, self._keys = table, columns, keys
+        self.sparse_table_handle = table
+        self._columns = columns
+        self._keys = keys
         self._anchor = self.add_weight(shape=(0, table.dim), initializer="zeros", dtype="float32", name="rows")
-        self._anchor._member = table
+        dense_weights.set_state(self._anchor, table)
         self.built = True
 
     def save_sparse_table(self, filepath: str, mode: str = "txt") -> None:
-        core.save_sparse_table(self.sparse_table_handle, filepath, mode)
+        """Write this layer's table in TensorNet's files, as `tn.core.save_sparse_table` does."""
+        table_files.save_sparse_table(self.sparse_table_handle, filepath, mode)
 
     def load_sparse_table(self, filepath: str, mode: str = "txt") -> None:
-        core.load_sparse_table(self.sparse_table_handle, filepath, mode)
+        """Replace this layer's table from TensorNet's files, as `tn.core.load_sparse_table` does."""
+        table_files.load_sparse_table(self.sparse_table_handle, filepath, mode)
 
     def show_decay(self, delta_days: float = 0) -> None:
-        core.show_decay(self.sparse_table_handle, delta_days)
+        """Decay this layer's table, as `Model.show_decay` does all."""
+        tables.decay_all([self.sparse_table_handle], delta_days)
 
     def _pool(
-        self, prepare: Prepare, inputs: list[Tensor], training: bool | None, counted: bool = False, learns: bool = True
+        self,
+        make_request: MakeRequest,
+        inputs: list[Tensor],
+        training: bool | None,
+        *,
+        with_counts: bool = False,
+        stop_gradient: bool = False,
     ) -> list[Tensor]:
-        anchor = self._anchor if learns and self.trainable and training is not False else None
-        return self.sparse_table_handle.pool(prepare, inputs, anchor, bool(training) and self.trainable, counted)
+        has_gradient = self.trainable and training is not False and not stop_gradient
+        return self.sparse_table_handle.pool(
+            make_request,
+            inputs,
+            anchor=self._anchor if has_gradient else None,
+            training=bool(training) and self.trainable,
+            with_counts=with_counts,
+        )
 
-    def _batch_size(self, features: Any) -> int | None:
+    def _checked_batch_size(self, features: Any) -> int | None:
+        """Check symbolic features, and return their batch size if it is known."""
         for key in self._keys:
-            check_ids(feature(features, key, self.name), key)
+            check_ids(get_feature(features, key, self.name), key)
         return features[self._keys[0]].shape[0]  # type: ignore[no-any-return]
 
 
 class EmbeddingFeatures(TableLayer):
-    """From a dict of sparse, ragged or dense ids to each column's pooled rows: a list of [batch, dim], or one concat.
+    """Pools each column's rows, from a dict of sparse, ragged or dense ids. The columns share one table.
 
-    The columns share one table, as do layers with the same `embedding_share`. With `target_columns=[label]` the table
-    counts clicks, and each column gets two more outputs: show, and ln(click + 1) - ln(show + 1).
+    Args:
+        feature_columns: Each a `tf.feature_column.embedding_column` of a `tn.feature_column.category_column`. All must
+            have one dimension.
+        sparse_opt: `tn.core.AdaGrad`, `Adam` or `Ftrl`, for the rows.
+        trainable: Whether the rows are updated.
+        name: The layer's name, and the table's.
+        is_concat: Whether to return one tensor of the columns side by side, in place of a list of [batch, dim].
+        target_columns: A list with the label's key. The table then counts clicks, and each column gets two more
+            outputs: show, and `ln(click + 1) - ln(show + 1)`.
+        embedding_share: Layers that give the same text here share one table.
+
+    Example:
+        ```python
+        inputs = {"user": keras.Input((None,), dtype="int64", sparse=True)}
+        column = tf.feature_column.embedding_column(tn.feature_column.category_column("user"), dimension=8)
+        [user] = tn.layers.EmbeddingFeatures([column], tn.core.AdaGrad(), name="deep")(inputs)  # [batch, 8]
+        ```
     """
 
     def __init__(
@@ -84,68 +129,115 @@ class EmbeddingFeatures(TableLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(feature_columns, sparse_opt, name, embedding_share, trainable=trainable, **kwargs)
-        targets = [target_columns] if isinstance(target_columns, str) else list(target_columns or ())
-        if len(targets) > 1:
-            raise InputError(f"target_columns takes one label, not {targets}.")
-        self.is_concat, self._target = is_concat, targets[0] if targets else None
+        if isinstance(target_columns, str):
+            target_columns = [target_columns]
+        label_keys = list(target_columns or ())
+        if len(label_keys) > 1:
+            raise InputError(f"target_columns takes one label, not {label_keys}.")
+        self.is_concat = is_concat
+        self._label_key = label_keys[0] if label_keys else None
 
     def compute_output_spec(self, features: Any, training: bool | None = None) -> Any:
-        batch, width = self._batch_size(features), self.sparse_table_handle.dim + 2 * bool(self._target)
-        if self._target:
-            feature(features, self._target, self.name)
+        batch_size = self._checked_batch_size(features)
+        width = self.sparse_table_handle.dim
+        if self._label_key:
+            get_feature(features, self._label_key, self.name)
+            width += 2
         if self.is_concat:
-            return keras.KerasTensor((batch, width * len(self._keys)))
-        return [keras.KerasTensor((batch, width)) for _ in self._keys]
+            return keras.KerasTensor((batch_size, width * len(self._keys)))
+        return [keras.KerasTensor((batch_size, width)) for _ in self._keys]
 
     def call(self, features: Any, training: bool | None = None) -> Any:
-        entries, counted = Entries.of(features, self._keys, self.name), bool(self._target)
-        inputs = list(entries)
-        if self._target and training is not False:
-            labels = feature(features, self._target, self.name)
-            inputs.append(tf.sparse.to_dense(labels) if isinstance(labels, tf.SparseTensor) else labels)
+        flat = FlatFeatures.of(features, self._keys, self.name)
+        inputs = list(flat)
+        if self._label_key and training is not False:
+            labels = get_feature(features, self._label_key, self.name)
+            if isinstance(labels, tf.SparseTensor):
+                labels = tf.sparse.to_dense(labels)
+            inputs.append(labels)
+
         if any(column.max_norm for column in self._columns):
-            outputs = self._pool_clipped(entries, inputs, training, counted)
+            pooled = self._pool_in_graph(flat, inputs, training)
         else:
-            pooled = tf.concat(self._pool(self._bags, inputs, training, counted), 1)
-            outputs = tf.unstack(tf.reshape(pooled, [len(self._keys), entries.shapes[0, 0], pooled.shape[1]]))
-        outputs = [
-            each if it.trainable else tf.stop_gradient(each) for each, it in zip(outputs, self._columns, strict=True)
-        ]
+            pooled = self._pool_in_store(flat, inputs, training)
+        outputs = [_unless_frozen(values, column) for values, column in zip(pooled, self._columns, strict=True)]
         return tf.concat(outputs, 1) if self.is_concat else outputs
 
-    def _bags(self, *arrays: Array) -> tuple[Bags, Floats | None, Array | None]:
-        bags = Bags.of(self._keys, *arrays[:4])
-        clicked = np.tile(self._clicked(arrays[4], bags.examples), len(self._keys)) if arrays[4:] else None
-        return bags, bags.weights([column.combiner for column in self._columns]), clicked
+    def _pool_in_store(self, flat: FlatFeatures, inputs: list[Tensor], training: bool | None) -> list[Tensor]:
+        parts = self._pool(self._request_bags, inputs, training, with_counts=bool(self._label_key))
+        pooled = tf.concat(parts, 1)
+        by_column = tf.reshape(pooled, [len(self._keys), flat.num_examples, pooled.shape[1]])
+        return list(tf.unstack(by_column))
 
-    def _clicked(self, labels: Array, examples: int) -> Array:
-        if labels.size != examples:
+    def _pool_in_graph(self, flat: FlatFeatures, inputs: list[Tensor], training: bool | None) -> list[Tensor]:
+        """Pool with `max_norm`, which acts on each row before the sum."""
+        rows, *counts = self._pool(self._request_single_rows, inputs, training, with_counts=bool(self._label_key))
+        rows_by_column = flat.split_by_column(rows)
+        counts_by_column = flat.split_by_column(counts[0]) if counts else None
+        examples_by_column = flat.split_by_column(flat.example_indices)
+
+        outputs = []
+        for index, column in enumerate(self._columns):
+            values = _clip(rows_by_column[index], column)
+            if counts_by_column is not None:
+                values = tf.concat([values, counts_by_column[index]], 1)
+            example_indices = examples_by_column[index]
+            sums = tf.math.unsorted_segment_sum(values, example_indices, flat.num_examples)
+            sizes = tf.math.unsorted_segment_sum(tf.ones_like(values[:, :1]), example_indices, flat.num_examples)
+            outputs.append(sums / tf.maximum(sizes, 1) ** COMBINER_POWERS[column.combiner])
+        return outputs
+
+    def _request_bags(
+        self, ids: Array, indices: Array, sizes: Array, shapes: Array, labels: Array | None = None
+    ) -> PoolRequest:
+        bags = Bags.of(self._keys, FlatFeatures(ids, indices, sizes, shapes))
+        clicks = None
+        if labels is not None:
+            clicks = np.tile(self._clicks(labels, bags.num_examples), len(self._keys))
+        weights = bags.weights([column.combiner for column in self._columns])
+        return PoolRequest(bags, weights, clicks)
+
+    def _request_single_rows(
+        self, ids: Array, indices: Array, sizes: Array, shapes: Array, labels: Array | None = None
+    ) -> PoolRequest:
+        flat = FlatFeatures(ids, indices, sizes, shapes)
+        num_examples = Bags.of(self._keys, flat).num_examples  # Which also checks the indices.
+        clicks = None
+        if labels is not None:
+            clicks = self._clicks(labels, num_examples)[flat.example_indices]
+        return PoolRequest(Bags.one_per_id(ids), clicks=clicks)
+
+    def _clicks(self, labels: Array, num_examples: int) -> Array:
+        """Return whether each example was a click."""
+        if labels.size != num_examples:
             raise InputError(
-                f'"{self._target}" must have one label for each of {examples} examples, not {labels.size}.'
+                f'"{self._label_key}" must have one label for each of {num_examples} examples, not {labels.size}.'
             )
         return labels.reshape(-1) > 0
 
-    def _pool_clipped(self, entries: Entries, inputs: list[Tensor], training: bool | None, counted: bool) -> Any:
-        """`max_norm` acts on each row, so here the graph does the pooling."""
-
-        def prepare(*arrays: Array) -> tuple[Bags, None, Array | None]:
-            examples = Bags.of(self._keys, *arrays[:4]).examples
-            return _singly(arrays[0]), None, self._clicked(arrays[4], examples)[arrays[1][:, 0]] if arrays[4:] else None
-
-        pulled = (*self._pool(prepare, inputs, training, counted), entries.indices[:, 0])
-        outputs, batch = [], entries.shapes[0, 0]
-        for column, rows, *counts, owners in zip(self._columns, *self._split(pulled, entries), strict=True):
-            sums = tf.math.unsorted_segment_sum(tf.concat([_clip(rows, column), *counts], 1), owners, batch)
-            sizes = tf.math.unsorted_segment_sum(tf.ones_like(rows[:, :1]), owners, batch)
-            outputs.append(sums / tf.maximum(sizes, 1) ** POWERS[column.combiner])
-        return outputs
-
-    def _split(self, tensors: Iterable[Tensor], entries: Entries) -> list[list[Tensor]]:
-        return [tf.split(tensor, entries.sizes, num=len(self._keys)) for tensor in tensors]
-
 
 class SequenceEmbeddingFeatures(TableLayer):
-    """From a dict of ids to ([batch, steps, the columns' dims together], padded with zeros; lengths [batch])."""
+    """Looks up sequences of ids without pooling them. An example's sequences must all have one length.
+
+    It returns the rows, [batch, steps, the columns' dims together] and padded with zeros, and the lengths, [batch].
+
+    Args:
+        feature_columns: Each a `tf.feature_column.embedding_column` of a `tn.feature_column.sequence_category_column`.
+            All must have one dimension.
+        sparse_opt: `tn.core.AdaGrad`, `Adam` or `Ftrl`, for the rows.
+        trainable: Whether the rows are updated.
+        name: The layer's name, and the table's.
+        embedding_share: Layers that give the same text here share one table.
+        need_stop_gradient: Whether to only read the rows, as of a table that another layer trains.
+
+    Example:
+        ```python
+        inputs = {"seen": keras.Input((None,), dtype="int64", sparse=True)}
+        seen = tn.feature_column.sequence_category_column(tn.feature_column.category_column("seen"))
+        column = tf.feature_column.embedding_column(seen, dimension=8)
+        rows, lengths = tn.layers.SequenceEmbeddingFeatures([column], tn.core.AdaGrad())(inputs)
+        ```
+    """
 
     def __init__(
         self,
@@ -160,51 +252,73 @@ class SequenceEmbeddingFeatures(TableLayer):
         super().__init__(feature_columns, sparse_opt, name, embedding_share, trainable=trainable, **kwargs)
         self.need_stop_gradient = need_stop_gradient
         if embedding_share is not None:  # TensorNet saves a shared table under the other kind of layer's name.
-            self.sparse_table_handle.order = (1, self.sparse_table_handle.order[1])
+            self.sparse_table_handle.joins_last = True
 
     def compute_output_spec(self, features: Any, training: bool | None = None) -> Any:
-        batch, width = self._batch_size(features), self.sparse_table_handle.dim * len(self._keys)
-        return keras.KerasTensor((batch, None, width)), keras.KerasTensor((batch,), "int64")
+        batch_size = self._checked_batch_size(features)
+        width = self.sparse_table_handle.dim * len(self._keys)
+        return keras.KerasTensor((batch_size, None, width)), keras.KerasTensor((batch_size,), "int64")
 
     def call(self, features: Any, training: bool | None = None) -> tuple[Tensor, Tensor]:
-        entries, count = Entries.of(features, self._keys, self.name), len(self._keys)
-        [rows] = self._pool(self._steps, list(entries), training, learns=not self.need_stop_gradient)
+        flat = FlatFeatures.of(features, self._keys, self.name)
+        [rows] = self._pool(self._request_steps, list(flat), training, stop_gradient=self.need_stop_gradient)
         with tf.control_dependencies([rows]):  # By then the indices have been checked.
-            places = tf.split(entries.indices, entries.sizes, num=count)
-        shape = tf.concat([tf.reduce_max(entries.shapes, 0), [self.sparse_table_handle.dim]], 0)
+            indices_by_column = flat.split_by_column(flat.indices)
+
+        dim = self.sparse_table_handle.dim
+        padded_shape = tf.concat([tf.reduce_max(flat.shapes, 0), [dim]], 0)
         outputs = []
-        for column, own, at in zip(self._columns, tf.split(rows, entries.sizes, num=count), places, strict=True):
-            outputs.append(tf.scatter_nd(at, _clip(own if column.trainable else tf.stop_gradient(own), column), shape))
-        lengths = tf.maximum(tf.math.unsorted_segment_max(places[0][:, 1] + 1, places[0][:, 0], shape[0]), 0)
-        padded = tf.ensure_shape(tf.concat(outputs, 2), [None, None, count * self.sparse_table_handle.dim])
+        for column, values, indices in zip(self._columns, flat.split_by_column(rows), indices_by_column, strict=True):
+            clipped = _clip(_unless_frozen(values, column), column)
+            outputs.append(tf.scatter_nd(indices, clipped, padded_shape))
+        padded = tf.ensure_shape(tf.concat(outputs, 2), [None, None, len(self._keys) * dim])
+
+        example_indices = indices_by_column[0][:, 0]
+        positions = indices_by_column[0][:, 1]
+        ends = tf.math.unsorted_segment_max(positions + 1, example_indices, padded_shape[0])
+        lengths = tf.maximum(ends, 0)  # The maximum of nothing is the lowest integer.
         return padded, tf.ensure_shape(lengths, [None])
 
-    def _steps(self, ids: Ints, indices: Ints, sizes: Ints, shapes: Ints) -> tuple[Bags, None, None]:
-        lengths = np.zeros((len(self._keys), Bags.of(self._keys, ids, indices, sizes, shapes).examples), np.int64)
-        np.maximum.at(lengths, (np.repeat(np.arange(len(sizes)), sizes), indices[:, 0]), indices[:, 1] + 1)
-        for column, example in np.argwhere(lengths != lengths[0])[:1]:
+    def _request_steps(self, ids: Array, indices: Array, sizes: Array, shapes: Array) -> PoolRequest:
+        flat = FlatFeatures(ids, indices, sizes, shapes)
+        num_examples = Bags.of(self._keys, flat).num_examples  # Which also checks the indices.
+        lengths = np.zeros((len(self._keys), num_examples), np.int64)
+        column_indices = np.repeat(np.arange(len(sizes)), sizes)
+        np.maximum.at(lengths, (column_indices, flat.example_indices), indices[:, 1] + 1)
+
+        mismatches = np.argwhere(lengths != lengths[0])
+        if len(mismatches):
+            column, example = mismatches[0]
             raise InputError(
                 f'The sequences of layer "{self.name}" must have one length, and in example {example}, '
                 f'"{self._keys[0]}" has {lengths[0, example]} and "{self._keys[column]}" {lengths[column, example]}.'
             )
-        return _singly(ids), None, None
+        return PoolRequest(Bags.one_per_id(ids))
 
 
-def _singly(ids: Ints) -> Bags:
-    return Bags(np.require(ids.view(np.uint64), requirements=("C", "A", "W")), None, len(ids))
+def _unless_frozen(values: Tensor, column: Column) -> Tensor:
+    """Return the values, which pass no gradient on unless their column is trainable."""
+    return values if column.trainable else tf.stop_gradient(values)
 
 
 def _clip(rows: Tensor, column: Column) -> Tensor:
     return tf.clip_by_norm(rows, column.max_norm, axes=[1]) if column.max_norm else rows
 
 
-def _column(given: Any) -> Column:
-    if not isinstance(getattr(given, "categorical_column", None), CategoryColumn) or not hasattr(given, "dimension"):
+def _read_column(embedding_column: Any) -> Column:
+    category = getattr(embedding_column, "categorical_column", None)
+    if not isinstance(category, CategoryColumn) or not hasattr(embedding_column, "dimension"):
         raise InputError(
             "A column must be tf.feature_column.embedding_column(tn.feature_column.category_column(key), dimension), "
-            f"not {given!r}."
+            f"not {embedding_column!r}."
         )
-    if (combiner := given.combiner or "mean") not in POWERS:
-        raise InputError(f'There is no combiner "{combiner}". {choices(combiner, POWERS)}')
-    dim = check_int("dimension", given.dimension, 1, 1 << 16)
-    return Column(given.categorical_column.key, dim, combiner, given.max_norm, given.trainable)
+    combiner = embedding_column.combiner or "mean"
+    if combiner not in COMBINER_POWERS:
+        raise InputError(f'There is no combiner "{combiner}". {choices(combiner, COMBINER_POWERS)}')
+    return Column(
+        key=category.key,
+        dim=check_int("dimension", embedding_column.dimension, 1, 1 << 16),
+        combiner=combiner,
+        max_norm=embedding_column.max_norm,
+        trainable=embedding_column.trainable,
+    )

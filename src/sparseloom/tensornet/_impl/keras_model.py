@@ -1,9 +1,9 @@
 """`tn.model.Model`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import keras
 import numpy as np
@@ -11,64 +11,87 @@ import tensorflow as tf
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.models import Functional
 
-from sparseloom.errors import CheckpointError, InputError
+from sparseloom.errors import InputError
 from sparseloom.fs import files
 from sparseloom.fs.files import Uri
-from sparseloom.tensornet import optimizer
-from sparseloom.tensornet._impl import graph, loading, ranks, saving
-from sparseloom.tensornet._impl.dense_weights import Weight
+from sparseloom.tensornet._impl import folders, graph, loading, rank_group, saving, step, tables
+from sparseloom.tensornet._impl.dense_weights import TrainedWeights, Weight, is_dense, state_of
 from sparseloom.tensornet._impl.graph import Tensor
 from sparseloom.tensornet._impl.model_state import ModelState
 from sparseloom.tensornet._impl.optimizer_settings import Settings
 from sparseloom.tensornet._impl.table_files import check_mode
+from sparseloom.tensornet.optimizer import Optimizer
 from sparseloom.tools.tensornet import layout
+
+GradientFunction: TypeAlias = Callable[[Any, Sequence[Any]], list[tuple[Tensor, Any]]]
+"""A function from a tape and the variables to (gradient, variable) pairs."""
 
 
 @keras.saving.register_keras_serializable("sparseloom")
 class Model(keras.Model):  # type: ignore[misc]
     """A Keras model, functional or subclassed, whose tables train, save and load with it.
 
-    With several ranks, all call `fit`, `save_weights`, `load_weights` and `show_decay` together.
+    Its arguments are those of `keras.Model`. With several ranks, all call `fit`, `save_weights`, `load_weights` and
+    `show_decay` together.
+
+    Example:
+        ```python
+        model = tn.model.Model(inputs, prediction)
+        model.compile(tn.optimizer.Optimizer(tn.core.Adam()), "binary_crossentropy")
+        model.fit(data)
+        model.save_weights("model", dt="2026-01-01")
+        ```
     """
 
     _SEVERAL_BACKWARD_PASSES = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        if len(args) + len({"inputs", "outputs"} & kwargs.keys()) >= 2:
+        has_inputs_and_outputs = len(args) + len({"inputs", "outputs"} & kwargs.keys()) >= 2
+        if has_inputs_and_outputs:
             # Keras would make `Functional` a base of this class for good, and so of every subclassed model.
-            self.__class__ = _functional(cast(type, type(self)))
+            self.__class__ = _functional_subclass(cast(type, type(self)))
         super().__init__(*args, **kwargs)
-        self.is_loaded_from_checkpoint = self._has_trained = self.supports_jit = False
-        self._unfinished_load: loading.Load | None = None
+        self.supports_jit = False
+        self.is_loaded_from_checkpoint = False
+        self._has_trained = False
+        self._unfinished_load: loading.Loader | None = None
         self._loaded_iterations = 0
 
-    @graph.as_written
+    @graph.no_autograph
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(self, Functional):
-            args = (self._conformed(args[0]), *args[1:])
-        if in_stateless_scope() or any(isinstance(it, keras.KerasTensor) for it in keras.tree.flatten((args, kwargs))):
+            args = (self._conform_inputs(args[0]), *args[1:])
+        if in_stateless_scope() or _has_symbolic_tensors((args, kwargs)):
             return super().__call__(*args, **kwargs)
+
         ModelState.of(self)
         if self._unfinished_load and tf.executing_eagerly():
-            super().__call__(*args, **{**kwargs, "training": False})
+            super().__call__(*args, **{**kwargs, "training": False})  # Makes the variables that wait to be loaded.
             self._finish_load()
         outputs = super().__call__(*args, **kwargs)
         ModelState.of(self)  # The call may have made variables.
         self._finish_load()
         return outputs
 
-    def _conformed(self, inputs: Any) -> Any:
-        """As Keras 2 took a parsed example: with features to spare, and a label of one axis for an input of two."""
+    def _conform_inputs(self, inputs: Any) -> Any:
+        """Take a parsed example as Keras 2 did: with features to spare, and a label of one axis for an input of two."""
         if not isinstance(inputs, Mapping):
             return inputs
-        wanted = self.input if isinstance(self.input, Mapping) else {it.name: it for it in self.inputs}
-        kept = {key: value for key, value in inputs.items() if key in wanted} or inputs
-        ranks = {key: len(getattr(it, "shape", ())) for key, it in wanted.items()}
-        return {key: _widened(value) if ranks.get(key) == 2 else value for key, value in kept.items()}
+        declared = self.input
+        if not isinstance(declared, Mapping):
+            declared = {tensor.name: tensor for tensor in self.inputs}
+
+        conformed = {}
+        for key, value in inputs.items():
+            if key in declared:
+                has_two_axes = len(getattr(declared[key], "shape", ())) == 2
+                conformed[key] = _as_column(value) if has_two_axes else value
+        return conformed or dict(inputs)
 
     # Training
 
     def compile(self, optimizer: Any = "rmsprop", *args: Any, **kwargs: Any) -> None:
+        """Configure training, as in Keras. With several ranks, `optimizer` must be a `tn.optimizer.Optimizer`."""
         if isinstance(optimizer, Settings):
             raise InputError(f"Give compile tn.optimizer.Optimizer(tn.core.{type(optimizer).__name__}(...)).")
         super().compile(optimizer, *args, **kwargs)
@@ -79,122 +102,140 @@ class Model(keras.Model):  # type: ignore[misc]
         self.compile(**keras.saving.deserialize_keras_object(config))
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
-        own, contents = getattr(self, "optimizer", None), ModelState.of(self)
-        if ranks.current().ranks > 1 and not isinstance(own, optimizer.Optimizer):
+        """Train, as in Keras. Ranks begin and end with the same variables, and train asynchronously in between."""
+        model_store = ModelState.of(self).model_store
+        ranks = rank_group.current()
+        if ranks.num_ranks > 1 and not isinstance(self._optimizer_if_any(), Optimizer):
             raise InputError("Ranks share dense weights through tn.optimizer.Optimizer. Compile the model with that.")
-        contents.home.open()
-        with ranks.current().pause():
-            if trained := self._give_weights():
-                trained.attached()
-        with graph.plain_errors(), contents.home.overlapping():
+        model_store.open()
+        with ranks.rank_zero_section():
+            trained = self._give_weights_to_optimizer()
+            if trained is not None:
+                trained.attach()
+        with graph.plain_errors(), model_store.overlap_pushes():
             history = super().fit(*args, **kwargs)
         self._has_trained = True
-        ModelState.of(self).settle()
+        ModelState.of(self).synchronize()
         return history
 
-    def _give_weights(self) -> Any:
-        """To the optimizer before its first step, so that ranks start alike, even one that never takes a step."""
-        if trained := getattr(getattr(self, "optimizer", None), "dense_table_handle", None):
-            trained.add(
-                it for it in map(Weight.of, self.trainable_variables) if isinstance(it, Weight) and all(it.shape)
-            )
+    def _optimizer_if_any(self) -> Any:
+        return getattr(self, "optimizer", None)
+
+    def _give_weights_to_optimizer(self) -> TrainedWeights | None:
+        """Name the weights before the first step, so that ranks start alike, even one that never takes a step."""
+        trained: TrainedWeights | None = getattr(self._optimizer_if_any(), "dense_table_handle", None)
+        if trained is not None:
+            states = [state_of(variable) for variable in self.trainable_variables]
+            trained.add(state for state in states if isinstance(state, Weight) and state.has_values)
         return trained
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
-        """Keras takes a first epoch's number of batches for that of all. With `BalanceDataset` it isn't."""
-        if iterator is not None and ranks.current().peers and iterator.data_adapter.num_batches is None:
+        # Keras takes a first epoch's number of batches for that of all. With `BalanceDataset` it isn't.
+        if iterator is not None and rank_group.current().servers and iterator.data_adapter.num_batches is None:
             iterator.data_adapter.on_epoch_end = lambda: setattr(iterator, "_num_batches", None)
         super()._maybe_symbolic_build(iterator, data_batch)
 
     def _make_function(self, step_function: Any) -> Any:
-        """Keras takes each batch apart in Python, which for dozens of sparse features takes milliseconds."""
-        usual = super()._make_function(step_function)
+        # Keras takes each batch apart in Python, which for dozens of sparse features takes milliseconds.
+        keras_function = super()._make_function(step_function)
         if self.run_eagerly or self.steps_per_execution != 1:
-            return usual
+            return keras_function
         in_graph = tf.function(lambda batch: step_function(batch.get_value()), autograph=False, reduce_retracing=True)
 
-        def function(iterator: Any) -> Any:
+        def run_step(iterator: Any) -> Any:
             if not isinstance(iterator, tf.data.Iterator):
-                return usual(iterator)
-            if not (batch := iterator.get_next_as_optional()).has_value():
+                return keras_function(iterator)
+            batch = iterator.get_next_as_optional()
+            if not batch.has_value():
                 raise StopIteration
             return in_graph(batch)
 
-        return function
+        return run_step
 
-    @graph.as_written
+    @graph.no_autograph
     def train_step(self, data: Any) -> Any:
         x, y, sample_weight = self._unpack(data)
         with tf.GradientTape(persistent=self._SEVERAL_BACKWARD_PASSES) as tape:
             y_pred = self(x, training=True)
-            loss, gradients_of = self._objective(x, y, y_pred, sample_weight)
-        self._loss_tracker.update_state(loss, sample_weight=tf.shape(keras.tree.flatten(y_pred)[0])[0])
-        pairs = gradients_of(tape, self.trainable_variables)
-        if isinstance(self.optimizer, optimizer.Optimizer):
-            self.optimizer.apply_gradients(pairs)
-        else:
-            self.backwards(pairs)
-            if dense := [pair for pair in pairs if isinstance(Weight.of(pair[1]), Weight)]:
+            loss, compute_gradients = self._objective(x, y, y_pred, sample_weight)
+        batch_size = tf.shape(keras.tree.flatten(y_pred)[0])[0]
+        self._loss_tracker.update_state(loss, sample_weight=batch_size)
+
+        grads_and_vars = compute_gradients(tape, self.trainable_variables)
+        if isinstance(self.optimizer, Optimizer):
+            self.optimizer.apply_gradients(grads_and_vars)
+        else:  # One of Keras's, which can only take the dense weights.
+            self.backwards(grads_and_vars)
+            dense = [(gradient, variable) for gradient, variable in grads_and_vars if is_dense(variable)]
+            if dense:
                 self.optimizer.apply_gradients(dense)
         self._has_trained = True
         return self.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
 
-    def _objective(self, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, Any]:
-        """The loss, and a function from the tape and the variables to (gradient, variable) pairs."""
+    def _objective(self, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> tuple[Tensor, GradientFunction]:
+        """Return the loss, and the function that gives its gradients."""
         loss = self._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, training=True)
-        return loss, lambda tape, variables: list(zip(tape.gradient(loss, variables), variables, strict=True))
 
-    @graph.as_written
+        def compute_gradients(tape: Any, variables: Sequence[Any]) -> list[tuple[Tensor, Any]]:
+            return list(zip(tape.gradient(loss, variables), variables, strict=True))
+
+        return loss, compute_gradients
+
+    @graph.no_autograph
     def backwards(self, grads_and_vars: Any) -> None:
         """Update the tables in a step of your own. This does nothing with `tn.optimizer.Optimizer`, which has."""
-        own = getattr(self, "optimizer", None)
-        if not isinstance(own, optimizer.Optimizer):
-            rows, _ = optimizer.split(*zip(*grads_and_vars, strict=True))
-            if rows:
-                optimizer.step(rows, 0 if own is None else own.iterations)
+        optimizer = self._optimizer_if_any()
+        if isinstance(optimizer, Optimizer):
+            return
+        grads, variables = zip(*grads_and_vars, strict=True)
+        gradients = step.sort_gradients(grads, variables)
+        if gradients.tables:
+            step.apply(gradients, iterations=0 if optimizer is None else optimizer.iterations)
 
-    @graph.as_written
+    @graph.no_autograph
     def test_step(self, data: Any) -> Any:
         return super().test_step(self._unpack(data))
 
-    @graph.as_written
+    @graph.no_autograph
     def predict_step(self, data: Any) -> Any:
-        """(labels, predictions), or the predictions alone if the data has no labels."""
         x, y, _ = self._unpack(data)
         y_pred = self(x, training=False)
         return y_pred if y is None else (y, y_pred)
 
     def _unpack(self, data: Any) -> tuple[Any, Any, Any]:
-        """As in Keras 2, a tensor of one axis becomes a column."""
+        """Return a batch's features, labels and weights. As in Keras 2, a tensor of one axis becomes a column."""
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        x = x if isinstance(self, Functional) else tf.nest.map_structure(_widened, x)
-        return x, tf.nest.map_structure(_widened, y), sample_weight
+        if not isinstance(self, Functional):
+            x = tf.nest.map_structure(_as_column, x)
+        return x, tf.nest.map_structure(_as_column, y), sample_weight
 
     def get_metrics_result(self) -> dict[str, Any]:
-        """A rank that has had no batch has no metrics yet."""
-        return dict(super().get_metrics_result()) if getattr(self._compile_metrics, "built", True) else {}
+        if not getattr(self._compile_metrics, "built", True):  # This rank has had no batch yet.
+            return {}
+        return dict(super().get_metrics_result())
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        ModelState.of(self).home.open()
+        """Return the loss and metrics of this rank's examples, as in Keras."""
+        ModelState.of(self).model_store.open()
         with graph.plain_errors():
             return super().evaluate(*args, **kwargs)
 
     def predict(
         self, x: Any, batch_size: int | None = None, verbose: Any = "auto", steps: Any = None, callbacks: Any = None
     ) -> Any:
-        ModelState.of(self).home.open()
+        """Return (labels, predictions), or the predictions alone if the data has no labels. No rows are made."""
+        ModelState.of(self).model_store.open()
         try:
             with graph.plain_errors():
                 return super().predict(x, batch_size, verbose, steps, callbacks)
         except UnboundLocalError as error:  # How Keras ends when there has been no batch, after all the callbacks.
             if "batch_outputs" not in str(error) or not isinstance(x, tf.data.Dataset):
                 raise
-        specs = tf.function(self.predict_step).get_concrete_function(x.element_spec).structured_outputs
-        return tf.nest.map_structure(
-            lambda it: np.zeros([0, *(size or 0 for size in it.shape[1:])], it.dtype.as_numpy_dtype), specs
-        )
+        outputs = tf.function(self.predict_step).get_concrete_function(x.element_spec).structured_outputs
+        return tf.nest.map_structure(_empty_like, outputs)
 
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        """Take one step, as in Keras."""
         with graph.plain_errors():
             return super().train_on_batch(*args, **kwargs)
 
@@ -202,11 +243,9 @@ class Model(keras.Model):  # type: ignore[misc]
 
     def show_decay(self, delta_days: float = 0) -> None:
         """Multiply shows and clicks by `show_decay_rate`, once, and add `delta_days` to each row's idle days."""
-        contents = ModelState.of(self)
-        contents.home.open()
-        with ranks.current().pause() as first:
-            for table in contents.tables if first else ():
-                table.decay(delta_days)
+        state = ModelState.of(self)
+        state.model_store.open()
+        tables.decay_all(state.tables, delta_days)
 
     def save_weights(
         self,
@@ -219,15 +258,26 @@ class Model(keras.Model):  # type: ignore[misc]
     ) -> None:
         """Drop the rows that the optimizers' thresholds rule out, and save all else in `filepath/dt`, exactly.
 
-        That is a Sparseloom checkpoint whatever the `mode`. `sparseloom tensornet export` gives TensorNet's layout.
-
-        A folder that holds another model's checkpoints is refused unless `overwrite` is True. If it is False, so is a
-        folder that holds any.
+        Args:
+            filepath: The folder of days.
+            overwrite: Unless it is True, a folder that holds another model's checkpoints is refused. If it is False, so
+                is a folder that holds any.
+            save_format: Ignored.
+            dt: The day.
+            root: Ignored.
+            mode: "txt" or "bin". Both give a Sparseloom checkpoint, and `sparseloom tensornet export` gives TensorNet's
+                layout.
         """
         check_mode(mode)
-        own = getattr(self, "optimizer", None)
-        iterations = self._loaded_iterations if own is None else int(own.iterations.numpy())
-        saving.save(ModelState.of(self), iterations, files.locate(filepath), layout.checked_day(dt), overwrite)
+        optimizer = self._optimizer_if_any()
+        iterations = self._loaded_iterations if optimizer is None else int(optimizer.iterations.numpy())
+        saving.save(
+            ModelState.of(self),
+            iterations=iterations,
+            root=files.locate(filepath),
+            day=layout.checked_day(dt),
+            overwrite=overwrite,
+        )
         self.is_loaded_from_checkpoint = True
 
     def load_weights(
@@ -239,77 +289,108 @@ class Model(keras.Model):  # type: ignore[misc]
         root: bool = True,
         mode: str = "txt",
     ) -> None:
-        """The last day saved in `filepath`, by this class or by TensorNet, or with `include_dt` that very folder.
+        """Load the last day that was saved in `filepath`, by this class or by TensorNet.
 
-        With `by_name`, tables and variables that it lacks are left to start afresh; with `skip_mismatch`, also
-        variables that it has in another shape.
+        Args:
+            filepath: The folder of days.
+            by_name: Whether tables and variables that the checkpoint lacks are left to start afresh.
+            skip_mismatch: The same, and also for variables that it has in another shape.
+            include_dt: Whether `filepath` is itself the day's folder.
+            root: Ignored.
+            mode: "txt" or "bin". Either reads both.
         """
         check_mode(mode)
-        load = loading.Load(_found(filepath, include_dt), by_name or skip_mismatch, skip_mismatch)
-        ready = all(layer.built for layer in self._flatten_layers()) or (self.built and self._called)
-        load.restore(ModelState.of(self), with_variables=ready)
-        self._unfinished_load, self.is_loaded_from_checkpoint = load, True
-        with ranks.current().pause():
-            if ready:
+        loader = _loader(filepath, by_name=by_name, skip_mismatch=skip_mismatch, include_dt=include_dt)
+        has_variables = all(layer.built for layer in self._flatten_layers()) or (self.built and self._called)
+        loader.restore_store(ModelState.of(self), check_variables=has_variables)
+        self._unfinished_load = loader
+        self.is_loaded_from_checkpoint = True
+        with rank_group.current().rank_zero_section():
+            if has_variables:
                 self._finish_load()
 
     def load_sparse_weights(
         self, filepath: Uri, by_name: bool = False, skip_mismatch: bool = False, include_dt: bool = False
     ) -> None:
-        """As `load_weights`, but the variables stay as they are."""
-        contents = ModelState.of(self)
-        loading.Load(_found(filepath, include_dt), by_name or skip_mismatch, skip_mismatch).restore(contents, False)
-        with ranks.current().pause() as first:
-            if first:
-                loading.retire(contents)
+        """Load the tables as `load_weights` does, and leave the variables as they are."""
+        state = ModelState.of(self)
+        loader = _loader(filepath, by_name=by_name, skip_mismatch=skip_mismatch, include_dt=include_dt)
+        loader.restore_store(state, check_variables=False)
+        with rank_group.current().rank_zero_section() as is_rank_zero:
+            if is_rank_zero:
+                loading.freeze_unclaimed(state)
         self.is_loaded_from_checkpoint = True
 
     def _finish_load(self) -> None:
-        if (load := self._unfinished_load) is not None:
-            with tf.init_scope():
-                self._loaded_iterations, self._unfinished_load = load.assign(ModelState.of(self)), None
-                self._resume_optimizer()
+        loader = self._unfinished_load
+        if loader is None:
+            return
+        with tf.init_scope():
+            self._loaded_iterations = loader.assign_variables(ModelState.of(self))
+            self._unfinished_load = None
+            self._resume_optimizer()
 
     def _resume_optimizer(self) -> None:
-        if self._give_weights() and self._loaded_iterations:
+        """Give the optimizer its weights and a loaded number of steps, whichever of compiling and loading came last."""
+        trained = self._give_weights_to_optimizer()
+        if trained is not None and self._loaded_iterations:
             self.optimizer.iterations.assign(self._loaded_iterations)
             self._loaded_iterations = 0
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        """As in Keras 2, a path that isn't a .keras or .h5 file gets a SavedModel."""
+        """Save a model that has no tables. As in Keras 2, a path that isn't a .keras or .h5 file gets a SavedModel."""
         self._refuse_tables()
         if os.fspath(filepath).endswith((".keras", ".h5", ".hdf5")):
             return super().save(filepath, *args, **kwargs)
         return self.export(os.fspath(filepath), verbose=False)
 
     def export(self, *args: Any, **kwargs: Any) -> Any:
+        """Export a model that has no tables, as in Keras."""
         self._refuse_tables()
         return super().export(*args, **kwargs)
 
     def _refuse_tables(self) -> None:
-        for layer in (layer for layer in self._flatten_layers() if hasattr(layer, "sparse_table_handle")):
-            raise InputError(
-                f'The rows of layer "{layer.name}" are in a store, which a model file can\'t hold. Export the dense '
-                "sub-model alone, and save the tables with save_weights."
-            )
+        for layer in self._flatten_layers():
+            if hasattr(layer, "sparse_table_handle"):
+                raise InputError(
+                    f'The rows of layer "{layer.name}" are in a store, which a model file can\'t hold. Export the '
+                    "dense sub-model alone, and save the tables with save_weights."
+                )
+
+
+def has_trained(model: Model) -> bool:
+    """Return whether a model has been trained in this process."""
+    return model._has_trained
+
+
+def _loader(filepath: Uri, *, by_name: bool, skip_mismatch: bool, include_dt: bool) -> loading.Loader:
+    folder = folders.require(filepath, include_dt)
+    return loading.Loader(folder, skip_missing=by_name or skip_mismatch, skip_mismatch=skip_mismatch)
 
 
 @cache
-def _functional(kind: type) -> type:
-    if issubclass(kind, Functional):
-        return kind
-    made = type(kind.__name__, (kind, Functional), {"__module__": kind.__module__})
-    package, registered, name = keras.saving.get_registered_name(kind).partition(">")
-    if registered:
-        keras.saving.register_keras_serializable(package, name)(made)
-    return made
+def _functional_subclass(model_class: type) -> type:
+    """Return a subclass that is also a `Functional`, and that Keras saves and loads under the same name."""
+    if issubclass(model_class, Functional):
+        return model_class
+    subclass = type(model_class.__name__, (model_class, Functional), {"__module__": model_class.__module__})
+    package, is_registered, name = keras.saving.get_registered_name(model_class).partition(">")
+    if is_registered:
+        keras.saving.register_keras_serializable(package, name)(subclass)
+    return subclass
 
 
-def _widened(value: Any) -> Any:
-    return value[:, None] if isinstance(value, tf.Tensor | np.ndarray) and value.ndim == 1 else value
+def _has_symbolic_tensors(structure: Any) -> bool:
+    return any(isinstance(value, keras.KerasTensor) for value in keras.tree.flatten(structure))
 
 
-def _found(filepath: Uri, include_dt: bool) -> files.Location:
-    if (folder := saving.find(root := files.locate(filepath), include_dt)) is None:
-        raise CheckpointError(f"{root} holds no checkpoint. Give the folder that was saved to.")
-    return folder
+def _as_column(value: Any) -> Any:
+    if isinstance(value, tf.Tensor | np.ndarray) and value.ndim == 1:
+        return value[:, None]
+    return value
+
+
+def _empty_like(output: Tensor) -> Any:
+    """Return the array of no examples that has an output's type, and its other axes where they are known."""
+    other_axes = [size or 0 for size in output.shape[1:]]
+    return np.zeros([0, *other_axes], output.dtype.as_numpy_dtype)

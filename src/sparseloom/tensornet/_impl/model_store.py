@@ -1,7 +1,8 @@
 """Which store a layer's state is in.
 
 TensorNet gives every layer a table of its own, whatever its name, and a checkpoint is one store. So each model gets a
-store, and since layers are made before their model, they are given their places only when first used.
+store, and since layers are made before their model, they are placed in one only when first used. When two models
+become parts of a third, the state of one moves to the other's store.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -17,77 +18,92 @@ from sparseloom.store.backend import Backend
 from sparseloom.store.spec import TableSpec
 from sparseloom.store.store import Store, backend_of
 from sparseloom.store.unique_ids import SparseGradients
-from sparseloom.tensornet._impl import ranks
+from sparseloom.tensornet._impl import rank_group
 
 Result = TypeVar("Result")
 
-_ages = count()
-_by_share: dict[str, "ModelStore"] = {}
-_gathering = guards.Lock()
+_serial_numbers = count()
+_store_by_share: dict[str, "ModelStore"] = {}
+_placing_lock = guards.Lock()
 
 
 class StoredState:
-    """Something of a model's that a store holds."""
+    """Something of a model's that a store holds: a table, a dense weight or a normalization layer's statistics."""
 
     share: str | None = None
-    """Members with the same one want the same home."""
+    """A layer's `embedding_share`. States with the same one go to the same store if they can."""
 
     def __init__(self) -> None:
-        self.home: ModelStore | None = None
+        self.model_store: ModelStore | None = None
         self.name = ""
-        self.order: tuple[int, int] = (0, next(_ages))
+        self.joins_last = False
+        self._serial_number = next(_serial_numbers)
+
+    @property
+    def order(self) -> tuple[bool, int]:
+        """The key of the order in which states join a store and take their names: by age, unless `joins_last`."""
+        return self.joins_last, self._serial_number
 
     @property
     def signature(self) -> Hashable:
-        """Equal for a member and its twin in a model that has been built again."""
+        """What is equal for a state and its twin in a model that has been built again."""
         return self
 
-    def fits(self, home: "ModelStore") -> bool:
-        return all(self.signature != other.signature for other in home.members)
+    def can_join(self, model_store: "ModelStore") -> bool:
+        """Return whether to go to a store for the sake of a `share`. One that has its twin is an earlier model's."""
+        return all(self.signature != other.signature for other in model_store.states)
 
-    def enter(self, home: "ModelStore") -> None:
-        """Take a name there. `self.home` is still the old one."""
+    def join(self, model_store: "ModelStore") -> None:
+        """Take a name in a store, and bring any rows along. `self.model_store` is still the old one."""
 
-    def forget(self) -> None:
-        """The store has become a checkpoint, or is another."""
+    def reset(self) -> None:
+        """Forget what was known of the store, which has been restored from a checkpoint or is another."""
 
-    def settled(self) -> "ModelStore":
-        return self.home or gather([self])
+    def place(self) -> "ModelStore":
+        """Return this state's store, giving it one if it has none."""
+        return self.model_store or place_together([self])
 
 
 class ModelStore:
+    """A model's store, which is made when it is first needed, and the states that are in it."""
+
     def __init__(self) -> None:
-        self.members: list[StoredState] = []
+        self.states: list[StoredState] = []
         self.roots: set[str] = set()
         """The folders of days that the model has been loaded from or saved to."""
         self.lock = guards.Lock()
-        """It guards the members' state. Never wait for a graph with it, as the graph's threads may need it."""
+        """It guards the states. Never wait for a graph with it, as the graph's threads may need it."""
         self._store: Store | None = None
         self._pusher: ThreadPoolExecutor | None = None
-        self._pushing: Future[None] | None = None
+        self._push_in_flight: Future[None] | None = None
 
     @guards.locked
     def open(self) -> Store:
-        """Ranks find each other's stores by the order in which they open them."""
+        """Return the store, once any push has ended. Ranks match their stores by the order in which they open them."""
         if self._store is None:
-            self._store = ranks.current().new_store()
-        if pushing := self._pushing:
-            wait([pushing])
-            self._pushing = None
-            pushing.result()
+            self._store = rank_group.current().new_store()
+        push = self._push_in_flight
+        if push is not None:
+            wait([push])  # First, so that an interrupt leaves it in flight, and its error is raised only once.
+            self._push_in_flight = None
+            push.result()
         return self._store
+
+    @property
+    def is_open(self) -> bool:
+        return self._store is not None
 
     @property
     def store(self) -> Store:
         return self.open()
 
     @property
-    def is_open(self) -> bool:
-        return self._store is not None
+    def backend(self) -> Backend:
+        return backend_of(self.open())
 
     @contextmanager
-    def overlapping(self) -> Iterator[None]:
-        """In the block, rows are updated while the next batch is fetched. Reading `store` waits for that."""
+    def overlap_pushes(self) -> Iterator[None]:
+        """In the block, update rows while the next batch is fetched. Reading `store` or `backend` waits for that."""
         with ThreadPoolExecutor(1, "sparseloom-push") as pusher:
             try:
                 self._pusher = pusher
@@ -98,69 +114,97 @@ class ModelStore:
         self.open()
 
     @guards.locked
-    def step(
-        self, rows: Sequence[SparseGradients], dense: Sequence[SparseGradients], receive: Callable[[], Result]
+    def push(
+        self,
+        table_gradients: Sequence[SparseGradients],
+        dense_gradients: Sequence[SparseGradients],
+        pull_dense: Callable[[], Result],
     ) -> Result:
-        """If any gradient isn't finite, nothing changes."""
-        backend = backend_of(self.store)
-        if self._pusher is None or not rows:
-            backend.push([*rows, *dense])
-            return receive()
-        for update in rows:
-            update.check()
-        backend.push(dense)
+        """Take a step, and return what `pull_dense` then gives. If any gradient isn't finite, nothing changes."""
+        backend = self.backend
+        if self._pusher is None or not table_gradients:
+            backend.push([*table_gradients, *dense_gradients])
+            return pull_dense()
+        for gradients in table_gradients:
+            gradients.check()
+        backend.push(dense_gradients)
         try:
-            return receive()
+            return pull_dense()
         finally:  # Also on Ctrl-C, as the dense weights have taken their step.
-            self._pushing = self._pusher.submit(backend.push, rows)
+            self._push_in_flight = self._pusher.submit(backend.push, table_gradients)
 
-    def declare(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> None:
+    def declare(self, specs: Mapping[str, TableSpec], first_values: Mapping[str, Floats]) -> None:
         """Make these tables. Those that exist, as after loading, keep their rows and take these settings."""
-        _declare(backend_of(self.store), specs, values)
+        _declare(self.backend, specs, first_values)
 
-    def put(self, name: str, spec: TableSpec, rows: Rows) -> None:
+    def replace_table(self, name: str, spec: TableSpec, rows: Rows) -> None:
+        """Give a table these settings and rows, whether or not it exists."""
         self.declare({name: spec}, {name: rows.weights})
-        guards.uninterrupted(backend_of(self.store).replace)(name, rows)
+        guards.uninterrupted(self.backend.replace)(name, rows)
 
-    def copy(self, source: "ModelStore", old: str, new: str) -> None:
-        if source.is_open and source.store is not self.store and old in (backend := backend_of(source.store)).specs:
-            self.put(new, backend.specs[old], backend.export(old))
+    def copy_table(self, source: "ModelStore", old_name: str, new_name: str) -> None:
+        """Copy a table from another model's store, if that has it."""
+        if not source.is_open or source.store is self.store:
+            return
+        specs = source.backend.specs
+        if old_name in specs:
+            self.replace_table(new_name, specs[old_name], source.backend.export(old_name))
 
 
 @guards.uninterrupted
-def _declare(backend: Backend, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> None:
+def _declare(backend: Backend, specs: Mapping[str, TableSpec], first_values: Mapping[str, Floats]) -> None:
     with backend.lock:
-        known = backend.specs
-        if changed := {name: spec for name, spec in specs.items() if known.get(name, spec) != spec}:
+        existing = backend.specs
+        changed = {name: spec for name, spec in specs.items() if name in existing and existing[name] != spec}
+        if changed:
             backend.configure(changed)
-        if new := {name: spec for name, spec in specs.items() if name not in known}:
-            backend.create(new, {name: values[name] for name in new if name in values})
+        new = {name: spec for name, spec in specs.items() if name not in existing}
+        if new:
+            backend.create(new, {name: first_values[name] for name in new if name in first_values})
 
 
-def gather(members: Iterable[StoredState]) -> ModelStore:
-    """Bring the members into one home, along with all that they already live with."""
-    with _gathering:
-        return _gather(members)
+def in_order(states: Iterable[StoredState]) -> list[StoredState]:
+    """Return the states in the order in which they join a store."""
+    return sorted(states, key=lambda state: state.order)
 
 
-def _gather(members: Iterable[StoredState]) -> ModelStore:
-    wanted = sorted(set(members), key=lambda member: member.order)
-    homes = list(dict.fromkeys(member.home for member in wanted if member.home))
-    new = [member for member in wanted if member.home is None]
-    for shared in [_by_share[member.share] for member in new if member.share in _by_share]:
-        if shared not in homes and all(member.fits(shared) for member in new):
-            homes.append(shared)
-    home = next((each for each in homes if each.is_open), homes[0] if homes else ModelStore())
-    moving = [member for other in homes if other is not home for member in other.members]
-    for member in sorted([*moving, *new], key=lambda member: member.order):
-        member.enter(home)
-        member.forget()
-        home.members.append(member)
-        member.home = home
-        if member.share is not None:
-            _by_share[member.share] = home
-    return home
+def place_together(states: Iterable[StoredState]) -> ModelStore:
+    """Bring states into one store, along with all that they already share a store with, and return it."""
+    with _placing_lock:
+        ordered = in_order(set(states))
+        unplaced = [state for state in ordered if state.model_store is None]
+        stores = _stores_to_merge(ordered, unplaced)
+        target = _choose_target(stores)
+
+        moving = [state for store in stores if store is not target for state in store.states]
+        for state in in_order([*moving, *unplaced]):
+            state.join(target)
+            state.reset()
+            target.states.append(state)
+            state.model_store = target
+            if state.share is not None:
+                _store_by_share[state.share] = target
+        return target
+
+
+def _stores_to_merge(states: Sequence[StoredState], unplaced: Sequence[StoredState]) -> list[ModelStore]:
+    """Return the stores that the states are in, and then those that the unplaced ones share a table with."""
+    stores = list(dict.fromkeys(state.model_store for state in states if state.model_store is not None))
+    shared_stores = [_store_by_share[state.share] for state in unplaced if state.share in _store_by_share]
+    for shared in shared_stores:
+        if shared not in stores and all(state.can_join(shared) for state in unplaced):
+            stores.append(shared)
+    return stores
+
+
+def _choose_target(stores: Sequence[ModelStore]) -> ModelStore:
+    """Return the store that the others' states should move to. An open one may have rows, which then needn't move."""
+    for store in stores:
+        if store.is_open:
+            return store
+    return stores[0] if stores else ModelStore()
 
 
 def forget_shares() -> None:
-    _by_share.clear()
+    """Let no layer from now on share a table with an earlier one."""
+    _store_by_share.clear()

@@ -1,20 +1,23 @@
 """How the ranks that Open MPI's `mpirun` starts first hear of each other. All else goes over the shards' protocol."""
 
-import ctypes
-import ctypes.util
 import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
-from sparseloom.errors import JobError
+import numpy as np
 
-_SLOT = 4096
+from sparseloom.errors import JobError, missing_extra
+
+AllGather: TypeAlias = Callable[[Any], list[Any]]
+"""A function that every rank calls with a value, and that returns them all, in the order of the ranks."""
+
+_JSON_BYTES = 4096  # Every rank must send as many, and a job's secret fits.
 
 
-def place() -> tuple[int, int]:
-    """This process's rank and the number of ranks, which are 0 and 1 without `mpirun`."""
+def rank_and_size() -> tuple[int, int]:
+    """Return this process's rank and the number of ranks, which are 0 and 1 without `mpirun`."""
     if "OMPI_COMM_WORLD_SIZE" not in os.environ and int(os.environ.get("PMI_SIZE") or 1) > 1:
         raise JobError(
             "These ranks were started by another MPI. Use Open MPI's mpirun, or join them to running shards."
@@ -23,34 +26,38 @@ def place() -> tuple[int, int]:
 
 
 @contextmanager
-def gathering(ranks: int) -> Iterator[Callable[[Any], list[Any]]]:
-    """A function that every rank calls with a value, and that returns them all. A process can have it only once."""
-    if os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(ranks):
+def session(num_ranks: int) -> Iterator[AllGather]:
+    """Start MPI for a block, unless the program has. MPI can't be started twice in a process."""
+    if os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(num_ranks):
         os.environ.setdefault("OMPI_MCA_btl", "^tcp")  # Or it would listen on every interface.
-    library = _library()
-    world, byte = (
-        ctypes.byref(ctypes.c_char.in_dll(library, name)) for name in ("ompi_mpi_comm_world", "ompi_mpi_byte")
-    )
-    started = ctypes.c_int()
-    library.MPI_Initialized(ctypes.byref(started))
+    mpi = _import_mpi()
 
-    def gather(value: Any) -> list[Any]:
-        everyones = ctypes.create_string_buffer(_SLOT * ranks)
-        # By default MPI ends the job on any error, so there is no result to check.
-        library.MPI_Allgather(json.dumps(value).encode().ljust(_SLOT), _SLOT, byte, everyones, _SLOT, byte, world)
-        return [json.loads(everyones.raw[rank * _SLOT : (rank + 1) * _SLOT]) for rank in range(ranks)]
+    def all_gather(value: Any) -> list[Any]:
+        # As JSON, since mpi4py's own way with objects is to unpickle them.
+        received = np.empty((num_ranks, _JSON_BYTES), np.uint8)
+        mpi.COMM_WORLD.Allgather(json.dumps(value).encode().ljust(_JSON_BYTES), received)
+        return [json.loads(padded.tobytes()) for padded in received]
 
-    if not started:
-        library.MPI_Init(None, None)
-    yield gather
-    if not started:  # Not after an error, as this waits for ranks that are waiting for this one.
-        library.MPI_Finalize()
+    started_here = not mpi.Is_initialized()
+    if started_here:
+        mpi.Init()
+    yield all_gather
+    if started_here:  # Not after an error, as this waits for ranks that are waiting for this one.
+        mpi.Finalize()
 
 
-def _library() -> ctypes.CDLL:
+def _import_mpi() -> Any:
+    """Return `mpi4py.MPI`, which loads the MPI library. A machine without `mpirun` has none."""
     try:
-        return ctypes.CDLL("libmpi.so.40", ctypes.RTLD_GLOBAL)
-    except OSError:
-        if name := ctypes.util.find_library("mpi"):
-            return ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
-    raise JobError("Can't find Open MPI's libmpi. Add its folder to LD_LIBRARY_PATH, with mpirun -x LD_LIBRARY_PATH.")
+        import mpi4py
+    except ImportError:
+        raise missing_extra("Running under mpirun", "tensornet") from None
+    os.environ.setdefault("MPI4PY_MPIABI", "openmpi")  # Or it would take the first MPI library that it finds.
+    mpi4py.rc.initialize = False  # Or it would finalize at exit, where a rank that has failed would wait for the rest.
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise JobError(
+            "Can't find Open MPI's libmpi. Add its folder to LD_LIBRARY_PATH, with mpirun -x LD_LIBRARY_PATH."
+        ) from error
+    return MPI

@@ -10,83 +10,152 @@ from sparseloom.store.settings import check_float
 from sparseloom.store.spec import TableSpec
 from sparseloom.tools.tensornet.optimizers import DEFAULTS, ftrl_rate, optimizer_of, table_spec
 
-_MOST = {"show_decay_rate": 1, "grad_decay_rate": 1, "mom_decay_rate": 1, "elimination_logic": 1}
+_AT_MOST_ONE = ("show_decay_rate", "grad_decay_rate", "mom_decay_rate")
 
 
 class Settings:
+    """The keyword arguments of one of TensorNet's optimizers, checked. Each can be read as an attribute."""
+
     kind: ClassVar[str]
 
     def __init__(self, **given: Any) -> None:
-        name, defaults = type(self).__name__, DEFAULTS[self.kind]
+        class_name = type(self).__name__
+        defaults = DEFAULTS[self.kind]
         for key in sorted(given.keys() - defaults.keys()):
-            notices.warn(f'{name} ignores "{key}", as it does in TensorNet. {choices(key, defaults)}')
-        self.schedule = given.pop("learning_rate") if callable(given.get("learning_rate")) else None
-        self.values = {}
-        for key, default in defaults.items():
-            value = given.get(key, default)
-            # Thresholds below 0 are a way to keep every row.
-            self.values[key] = check_float(f"{name}'s {key}", value, least=-1e30 if key == "show_threshold" else 0)
-            if value > _MOST.get(key, value) or (key == "elimination_logic" and value % 1):
-                raise InputError(f"{name}'s {key} must be {'0 or' if default == 0 else 'at most'} 1, not {value!r}.")
-        self._for_dense()  # Refuses what the store would.
+            notices.warn(f'{class_name} ignores "{key}", as it does in TensorNet. {choices(key, defaults)}')
+
+        self.schedule = None
+        if callable(given.get("learning_rate")):
+            self.schedule = given.pop("learning_rate")
+        self.values = {
+            key: _checked_value(class_name, key, given.get(key, default)) for key, default in defaults.items()
+        }
+        dense_optimizer(self)  # Refuses what the store would.
 
     def __getattr__(self, key: str) -> Any:
         if key not in vars(self).get("values", ()):
             raise AttributeError(key)
-        return self.schedule if key == "learning_rate" and self.schedule else self.values[key]
+        if key == "learning_rate" and self.schedule:
+            return self.schedule
+        return self.values[key]
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{key}={getattr(self, key)!r}' for key in self.values)})"
-
-    def _for_rows(self, dim: int) -> TableSpec:
-        return table_spec(self.kind, self.values, dim)
-
-    def _for_dense(self) -> Optimizer:
-        return optimizer_of(self.kind, self.values, dense=True)
-
-    def _rate(self, learning_rate: float) -> float:
-        """As the store's rule takes it."""
-        checked = check_float("The learning rate", float(learning_rate))
-        return ftrl_rate(checked) if self.kind == "ftrl" else checked
-
-    def _cutoff(self) -> EvictionThreshold | None:
-        if "show_threshold" not in self.values:
-            return None
-        both = bool(self.values.get("elimination_logic"))
-        return EvictionThreshold.of(max(self.values["show_threshold"], 0), self.values.get("no_show_days"), both)
+        arguments = ", ".join(f"{key}={getattr(self, key)!r}" for key in self.values)
+        return f"{type(self).__name__}({arguments})"
 
 
 class AdaGrad(Settings):
-    """AdaGrad(learning_rate=0.01, show_decay_rate=0.98, initial_scale=1.0, initial_g2sum=0, epsilon=1e-8,
-    grad_decay_rate=1.0, mom_decay_rate=1.0, show_threshold=0.0, no_show_days=1000, elimination_logic=0)
+    """TensorNet's AdaGrad. A row has one accumulator: `G += mean(g ** 2)`, and `w -= lr * g / (epsilon + sqrt(G))`.
 
-    A row has one G: G += mean(g ** 2); w -= lr * g / (epsilon + sqrt(G)). For dense weights, see
-    `store.optimizers.TensorNetDenseAdagrad`.
+    Dense weights follow `store.optimizers.TensorNetDenseAdagrad`.
+
+    Keyword Args:
+        learning_rate (float): 0.01 by default, or a Keras schedule.
+        show_decay_rate (float): What `show_decay` multiplies shows and clicks by. 0.98 by default.
+        initial_scale (float): A new row's values have the deviation `initial_scale / sqrt(dim)`. 1 by default.
+        initial_g2sum (float): The accumulator's first value. 0 by default.
+        epsilon (float): 1e-8 by default.
+        grad_decay_rate (float): For dense weights, the accumulator's decay. 1 by default.
+        mom_decay_rate (float): For dense weights, the momentum's decay. With the default of 1 they never change.
+        show_threshold (float): Saving drops rows with fewer shows than this. 0 by default.
+        no_show_days (float): Saving drops rows that have been idle this long. 1000 by default.
+        elimination_logic (int): With 0, the default, either threshold drops a row. With 1, it takes both.
+
+    Example:
+        ```python
+        sparse_opt = tn.core.AdaGrad(learning_rate=0.1, initial_scale=0.1)
+        ```
     """
 
     kind = "adagrad"
 
 
 class Adam(Settings):
-    """Adam(learning_rate=0.01, show_decay_rate=0.98, initial_scale=1.0, beta1=0.9, beta2=0.999, epsilon=1e-8)
+    """TensorNet's Adam. Only dense weights get bias correction.
 
-    Only dense weights get bias correction.
+    Keyword Args:
+        learning_rate (float): 0.01 by default, or a Keras schedule.
+        show_decay_rate (float): What `show_decay` multiplies shows and clicks by. 0.98 by default.
+        initial_scale (float): A new row's values have the deviation `initial_scale / sqrt(dim)`. 1 by default.
+        beta1 (float): 0.9 by default.
+        beta2 (float): 0.999 by default.
+        epsilon (float): 1e-8 by default.
+
+    Example:
+        ```python
+        optimizer = tn.optimizer.Optimizer(tn.core.Adam(learning_rate=0.001))
+        ```
     """
 
     kind = "adam"
 
 
 class Ftrl(Settings):
-    """Ftrl(learning_rate=0.01, show_decay_rate=0.98, initial_scale=1.0, beta=1, lambda1=0.1, lambda2=1,
-    show_threshold=0.0)
+    """FTRL-Proximal with `alpha = 1 / learning_rate`, as in TensorNet, so a smaller rate takes larger steps.
 
-    FTRL-Proximal with alpha = 1 / learning_rate, so a smaller rate takes larger steps.
+    Keyword Args:
+        learning_rate (float): 0.01 by default, or a Keras schedule.
+        show_decay_rate (float): What `show_decay` multiplies shows and clicks by. 0.98 by default.
+        initial_scale (float): A new row's values have the deviation `initial_scale / sqrt(dim)`. 1 by default.
+        beta (float): 1 by default.
+        lambda1 (float): The L1 penalty. 0.1 by default.
+        lambda2 (float): The L2 penalty. 1 by default.
+        show_threshold (float): Saving drops rows with fewer shows than this. 0 by default.
+
+    Example:
+        ```python
+        sparse_opt = tn.core.Ftrl(learning_rate=10, lambda1=0.01)
+        ```
     """
 
     kind = "ftrl"
 
 
-def checked(what: str, settings: Any) -> Settings:
+def _checked_value(class_name: str, key: str, value: Any) -> float:
+    what = f"{class_name}'s {key}"
+    if key == "show_threshold":  # One below 0 is a way to keep every row.
+        return check_float(what, value, least=-1e30)
+    number = check_float(what, value)
+    if key in _AT_MOST_ONE and number > 1:
+        raise InputError(f"{what} must be at most 1, not {value!r}.")
+    if key == "elimination_logic" and number not in (0, 1):
+        raise InputError(f"{what} must be 0 or 1, not {value!r}.")
+    return number
+
+
+def checked(argument_name: str, settings: Any) -> Settings:
+    """Return an argument that must be one of these optimizers."""
     if not isinstance(settings, Settings):
-        raise InputError(f"{what} must be tn.core.AdaGrad(), tn.core.Adam() or tn.core.Ftrl(), not {settings!r}.")
+        raise InputError(
+            f"{argument_name} must be tn.core.AdaGrad(), tn.core.Adam() or tn.core.Ftrl(), not {settings!r}."
+        )
     return settings
+
+
+# These are functions because every plain method of the settings is public for good.
+
+
+def sparse_table_spec(settings: Settings, dim: int) -> TableSpec:
+    """Return the spec of a table whose rows these settings train."""
+    return table_spec(settings.kind, settings.values, dim)
+
+
+def dense_optimizer(settings: Settings) -> Optimizer:
+    """Return the store's optimizer for dense weights that these settings train."""
+    return optimizer_of(settings.kind, settings.values, dense=True)
+
+
+def store_learning_rate(settings: Settings, learning_rate: float) -> float:
+    """Return one of TensorNet's learning rates as the store's optimizer takes it."""
+    rate = check_float("The learning rate", learning_rate)
+    return ftrl_rate(rate) if settings.kind == "ftrl" else rate
+
+
+def eviction_threshold(settings: Settings) -> EvictionThreshold | None:
+    """Return which rows saving drops, or None if it drops none."""
+    values = settings.values
+    if "show_threshold" not in values:
+        return None
+    min_shows = max(values["show_threshold"], 0)
+    needs_both = bool(values.get("elimination_logic"))
+    return EvictionThreshold.of(min_shows, values.get("no_show_days"), needs_both)

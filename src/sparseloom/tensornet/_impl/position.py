@@ -14,7 +14,18 @@ from sparseloom.tensornet._impl.graph import Tensor
 
 @keras.saving.register_keras_serializable("sparseloom")
 class PositionMappingLayer(keras.layers.Layer):  # type: ignore[misc]
-    """In training, the one-hot of each example's value among `position_array`. Otherwise, always that of the first."""
+    """Gives the one-hot of each example's position in training, and otherwise always that of the first position.
+
+    Args:
+        position_array: The ids that a position may have, each once.
+
+    Example:
+        ```python
+        layer = tn.layers.PositionMappingLayer([7, 5, 9])
+        layer(tf.constant([9, 5]), training=True)  # [[0, 0, 1], [0, 1, 0]]
+        layer(tf.constant([9, 5]))  # [[1, 0, 0], [1, 0, 0]]
+        ```
+    """
 
     def __init__(self, position_array: Iterable[int], **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -27,15 +38,18 @@ class PositionMappingLayer(keras.layers.Layer):  # type: ignore[misc]
         return input_shape[0], len(self._positions)
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        given, count = as_sparse(inputs, self.name), len(self._positions)
-        examples = given.dense_shape[0]
+        ids = as_sparse(inputs, self.name)
+        num_examples = ids.dense_shape[0]
         if not training:
-            return tf.one_hot(tf.zeros([examples], tf.int64), count, dtype=self.compute_dtype)
-        matches = tf.cast(given.values[:, None] == tf.constant(self._positions, tf.int64), self.compute_dtype)
-        one_hot = tf.math.unsorted_segment_sum(matches, given.indices[:, 0], examples)
-        sound = tf.reduce_all(tf.reduce_sum(one_hot, 1) == 1) & (tf.size(given.values, tf.int64) == examples)
+            return tf.one_hot(tf.zeros([num_examples], tf.int64), len(self._positions), dtype=self.compute_dtype)
+
+        matches = ids.values[:, None] == tf.constant(self._positions, tf.int64)
+        one_hot = tf.math.unsorted_segment_sum(tf.cast(matches, self.compute_dtype), ids.indices[:, 0], num_examples)
+        has_one_match_each = tf.reduce_all(tf.reduce_sum(one_hot, 1) == 1)
+        has_no_other_ids = tf.size(ids.values, tf.int64) == num_examples
         message = f'Layer "{self.name}" needs one value of its position_array for each example. The values are:'
-        with tf.control_dependencies([tf.debugging.Assert(sound, [message, given.values], summarize=32)]):
+        check = tf.debugging.Assert(has_one_match_each & has_no_other_ids, [message, ids.values], summarize=32)
+        with tf.control_dependencies([check]):
             return tf.identity(one_hot)
 
     def get_config(self) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """An embedding layer's table, and the way of its gradients.
 
 Nothing happens in a backward pass, which a model may take several times. The pooled rows' gradient only travels to the
-layer's anchor, a weight of no size, as `tf.IndexedSlices` whose indices are the lookup's ticket. The optimizer that is
-handed it takes the step.
+layer's anchor, a weight of no size, as `tf.IndexedSlices` whose indices all hold the lookup's serial number. The
+optimizer that is handed it finds the lookup by that number, and takes the step.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import count
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import count, pairwise
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -18,138 +18,211 @@ from sparseloom.store import guards
 from sparseloom.store.eviction import ageing
 from sparseloom.store.lookup import FieldLayout, Lookup
 from sparseloom.store.spec import check_table_name
-from sparseloom.store.store import backend_of
 from sparseloom.store.unique_ids import SparseGradients
-from sparseloom.tensornet._impl import graph
+from sparseloom.tensornet._impl import graph, rank_group
 from sparseloom.tensornet._impl.bags import Bags
 from sparseloom.tensornet._impl.graph import Tensor
-from sparseloom.tensornet._impl.model_store import ModelStore, StoredState
-from sparseloom.tensornet._impl.optimizer_settings import Settings
+from sparseloom.tensornet._impl.model_store import ModelStore, StoredState, in_order
+from sparseloom.tensornet._impl.optimizer_settings import Settings, eviction_threshold, sparse_table_spec
 from sparseloom.tools.tensornet.dense import unique_name
 
-_OPEN_TICKETS = 64
+_MAX_OPEN_LOOKUPS = 64
+"""A lookup whose gradient hasn't come after this many more is dropped."""
+_LOOKUP_NUMBERS = 2**31  # They travel as int32.
 
-Prepare = Callable[..., tuple[Bags, Floats | None, Array | None]]
-"""From a layer's arrays to its bags, their ids' weights, and which bags are clicks."""
+
+class PoolRequest(NamedTuple):
+    """What a layer wants pooled."""
+
+    bags: Bags
+    weights: Floats | None = None  # [ids]
+    clicks: Array | None = None  # [bags]: whether each bag's example was a click.
+
+
+MakeRequest: TypeAlias = Callable[..., PoolRequest]
+"""A function of a layer's inputs, as arrays."""
 
 
 class Table(StoredState):
-    def __init__(self, settings: Settings, dim: int, name: str | None, share: str | None, keys: Hashable) -> None:
+    """One layer's handle on a table. Layers with one `share` each have their own, under one name."""
+
+    def __init__(
+        self, settings: Settings, *, dim: int, layer_name: str | None, share: str | None, layer_signature: Hashable
+    ) -> None:
         super().__init__()
-        if name is not None:
-            check_table_name(name)
-        self.settings, self.dim, self.share, self._given, self._keys = settings, dim, share, name, keys
+        if layer_name is not None:
+            check_table_name(layer_name)
+        self.settings = settings
+        self.dim = dim
+        self.share = share
+        self._layer_name = layer_name
+        self._layer_signature = layer_signature
         self._layout: FieldLayout | None = None
-        self._lookups, self._tickets = dict[int, Lookup](), count()
+        self._open_lookups: dict[int, Lookup] = {}
+        self._lookup_numbers = count()
+
+    # Its place in a store
 
     @property
     def signature(self) -> Hashable:
-        return self._given, self._keys
+        return self._layer_name, self._layer_signature
 
-    def _owner_in(self, home: ModelStore) -> "Table | None":
-        tables = (other for other in home.members if isinstance(other, Table))
-        return next((other for other in tables if self.share is not None and other.share == self.share), None)
+    def can_join(self, model_store: ModelStore) -> bool:
+        owner = self._owner_of_share(model_store)
+        return super().can_join(model_store) and (owner is None or self._has_same_rows(owner))
 
-    def _is_like(self, other: "Table") -> bool:
-        return (self.dim, self.settings.kind) == (other.dim, other.settings.kind)
-
-    def fits(self, home: ModelStore) -> bool:
-        return super().fits(home) and self._is_like(self._owner_in(home) or self)
-
-    def enter(self, home: ModelStore) -> None:
-        if owner := self._owner_in(home):
-            if not self._is_like(owner):
+    def join(self, model_store: ModelStore) -> None:
+        owner = self._owner_of_share(model_store)
+        if owner is not None:
+            if not self._has_same_rows(owner):
                 raise InputError(f'The layers with embedding_share="{self.share}" must have one dim and optimizer.')
-            self.name, self.settings = owner.name, owner.settings
+            self.name = owner.name
+            self.settings = owner.settings
             return
-        taken = {other.name for other in home.members if isinstance(other, Table)}
-        old, self.name = self.name, unique_name(self._given or str(len(taken)), taken)
-        if self.home:
-            home.copy(self.home, old, self.name)
 
-    def forget(self) -> None:
+        taken = {other.name for other in model_store.states if isinstance(other, Table)}
+        old_name = self.name
+        self.name = unique_name(self._layer_name or str(len(taken)), taken)
+        if self.model_store is not None:
+            model_store.copy_table(self.model_store, old_name, self.name)
+
+    def reset(self) -> None:
         self._layout = None
 
-    def opened(self) -> FieldLayout:
-        if (layout := self._layout) is None:
-            home = self.settled()
-            home.declare({self.name: self.settings._for_rows(self.dim)}, {})
-            layout = self._layout = FieldLayout([(self.name, self.dim)])
+    def _owner_of_share(self, model_store: ModelStore) -> "Table | None":
+        """Return the first handle in a store that has this one's `share`."""
+        if self.share is None:
+            return None
+        for other in model_store.states:
+            if isinstance(other, Table) and other.share == self.share:
+                return other
+        return None
+
+    def _has_same_rows(self, other: "Table") -> bool:
+        return self.dim == other.dim and self.settings.kind == other.settings.kind
+
+    def declare(self) -> FieldLayout:
+        """Make the table in its store unless it is there, and return the layout that a lookup in it takes."""
+        layout = self._layout
+        if layout is None:
+            model_store = self.place()
+            model_store.declare({self.name: sparse_table_spec(self.settings, self.dim)}, {})
+            layout = FieldLayout([(self.name, self.dim)])
+            self._layout = layout
         return layout
 
+    # Between steps
+
     def decay(self, days: float) -> None:
-        """Once, however many days have passed."""
-        self.opened()
-        once = ageing(days, 1.0)._replace(old=self.settings.show_decay_rate)
-        guards.uninterrupted(backend_of(self.settled().store).age)([self.name], once)
+        """Add to the rows' idle days, and decay their counts once, however many days have passed."""
+        self.declare()
+        decay_once = ageing(days, 1.0)._replace(old=self.settings.show_decay_rate)
+        guards.uninterrupted(self.place().backend.age)([self.name], decay_once)
 
     def evict(self) -> None:
-        self.opened()
-        if cutoff := self.settings._cutoff():
-            guards.uninterrupted(backend_of(self.settled().store).evict)([self.name], cutoff)
+        """Drop the rows that the optimizer's thresholds rule out."""
+        self.declare()
+        threshold = eviction_threshold(self.settings)
+        if threshold:
+            guards.uninterrupted(self.place().backend.evict)([self.name], threshold)
 
     # A step
 
     def pool(
-        self, prepare: Prepare, inputs: Sequence[Tensor], anchor: Tensor, training: bool, counted: bool
+        self, make_request: MakeRequest, inputs: Sequence[Tensor], *, anchor: Tensor, training: bool, with_counts: bool
     ) -> list[Tensor]:
-        """[bags, dim], and if `counted`, [bags, 2] of show and log click rate. No anchor, no gradient."""
+        """Return the pooled rows, [bags, dim], and `with_counts` also the pooled show and log click rate, [bags, 2].
+
+        The rows' gradient goes to `anchor`. If that is None, they have none.
+        """
 
         def pull(*arrays: Array) -> list[Any]:
-            bags, weights, clicked = prepare(*arrays)
-            lookup, ticket = Lookup(self.opened(), bags.ids, bags.offsets, weights), next(self._tickets) % 2**31
-            if anchor is not None:
-                if clicked is not None:
-                    lookup.count_clicks(clicked)
-                self._lookups[ticket] = lookup
-                self._lookups.pop((ticket - _OPEN_TICKETS) % 2**31, None)
-            requests = [lookup.unique_ids, lookup.unique_ids.for_counts()] if counted else [lookup.unique_ids]
-            values, *counts = backend_of(self.settled().store).pull(requests, training)
-            results = [np.int32(ticket), lookup.pool(values)]
-            if counted:
-                show, click, _ = requests[1].rows(counts[0], 0).view(np.float64).T
-                results.append(_pool_pairs(lookup, bags, weights, show, np.log1p(click) - np.log1p(show)))
-            return results
+            request = make_request(*arrays)
+            return self._pull(request, expects_gradient=anchor is not None, training=training, with_counts=with_counts)
 
-        ticket, pooled, *counts = graph.call(pull, inputs, [tf.int32, tf.float32, *[tf.float32] * counted])
+        output_types = [tf.int32, tf.float32]
+        if with_counts:
+            output_types.append(tf.float32)
+        lookup_number, pooled, *counts = graph.call(pull, inputs, output_types)
         pooled = tf.ensure_shape(pooled, [None, self.dim])
+        if anchor is not None:
+            pooled = self._send_gradient_to(anchor, pooled, lookup_number)
+        if with_counts:
+            return [pooled, tf.ensure_shape(counts[0], [None, 2])]
+        return [pooled]
 
-        def attach(weight: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-            def backward(gradient: Tensor) -> Tensor:
-                dense = tf.convert_to_tensor(gradient)
-                return tf.IndexedSlices(dense, tf.fill(tf.shape(dense)[:1], ticket), tf.constant([0, self.dim]))
+    def _pull(self, request: PoolRequest, *, expects_gradient: bool, training: bool, with_counts: bool) -> list[Any]:
+        """Return the lookup's number, and the arrays that `pool` does."""
+        lookup = Lookup(self.declare(), request.bags.ids, request.bags.offsets, request.weights)
+        number = next(self._lookup_numbers) % _LOOKUP_NUMBERS
+        if expects_gradient:
+            if request.clicks is not None:
+                lookup.count_clicks(request.clicks)
+            self._open_lookups[number] = lookup
+            self._open_lookups.pop((number - _MAX_OPEN_LOOKUPS) % _LOOKUP_NUMBERS, None)
 
+        backend = self.place().backend
+        if not with_counts:
+            [rows] = backend.pull([lookup.unique_ids], training)
+            return [np.int32(number), lookup.pool(rows)]
+        count_ids = lookup.unique_ids.for_counts()
+        rows, counts = backend.pull([lookup.unique_ids, count_ids], training)
+        shows, clicks, _ = count_ids.rows(counts, 0).view(np.float64).T
+        return [np.int32(number), lookup.pool(rows), _pool_counts(lookup, request, shows, clicks)]
+
+    def _send_gradient_to(self, anchor: Tensor, pooled: Tensor, lookup_number: Tensor) -> Tensor:
+        """Return `pooled`, as though it had been computed from the anchor."""
+
+        def backward(gradient: Tensor) -> Tensor:
+            values = tf.convert_to_tensor(gradient)
+            indices = tf.fill(tf.shape(values)[:1], lookup_number)
+            return tf.IndexedSlices(values, indices, dense_shape=tf.constant([0, self.dim]))
+
+        def forward(_: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
             return tf.identity(pooled), backward
 
-        attached = pooled if anchor is None else tf.custom_gradient(attach)(tf.convert_to_tensor(anchor))
-        return [attached, *(tf.ensure_shape(each, [None, 2]) for each in counts)]
+        return tf.custom_gradient(forward)(tf.convert_to_tensor(anchor))
 
-    def updates(self, tickets: Array, gradients: Floats) -> Iterator[SparseGradients]:
-        """From the anchor's gradient, in which those of all the layer's calls follow each other."""
-        starts = [0, *(np.flatnonzero(tickets[1:] != tickets[:-1]) + 1)] if len(tickets) else []
+    def backward(self, lookup_numbers: Array, grad_pooled: Floats) -> list[SparseGradients]:
+        """Return the rows' gradients from the anchor's, in which those of all the layer's calls follow each other."""
+        if not len(lookup_numbers):
+            return []
+        changes = np.flatnonzero(lookup_numbers[1:] != lookup_numbers[:-1]) + 1
         sums: dict[int, Floats] = {}
-        for start, stop in zip(starts, [*starts[1:], len(tickets)], strict=False):
-            if (ticket := int(tickets[start])) not in self._lookups:
+        for start, stop in pairwise([0, *changes, len(lookup_numbers)]):
+            number = int(lookup_numbers[start])
+            if number not in self._open_lookups:
                 raise InputError(f'A gradient for table "{self.name}" has been applied already, or is from long ago.')
-            # Gradients that were added up, as for several losses, repeat a ticket.
-            for part in gradients[start:stop].reshape(-1, *self._lookups[ticket].shape):
-                sums[ticket] = sums[ticket] + part if ticket in sums else part
-        for ticket, pooled in sums.items():
-            lookup = self._lookups.pop(ticket)
-            yield lookup.backward(pooled)
+            # Gradients that were added up, as for several losses, repeat a number.
+            for term in grad_pooled[start:stop].reshape(-1, *self._open_lookups[number].shape):
+                sums[number] = sums[number] + term if number in sums else term
+        return [self._open_lookups.pop(number).backward(gradient) for number, gradient in sums.items()]
 
 
-def distinct(members: Sequence[StoredState]) -> list[Table]:
-    """One for each table in the store."""
-    ordered = sorted(members, key=lambda member: member.order)
-    return list({member.name: member for member in ordered if isinstance(member, Table)}.values())
+def distinct(states: Iterable[StoredState]) -> list[Table]:
+    """Return one handle for each table that these states have in the store."""
+    by_name = {state.name: state for state in in_order(states) if isinstance(state, Table)}
+    return list(by_name.values())
 
 
-def _pool_pairs(lookup: Lookup, bags: Bags, weights: Floats | None, *pair: Array) -> Floats:
-    """Two numbers for each of the lookup's keys, pooled as its rows are."""
-    each = np.stack(pair, axis=1).astype(np.float32).take(lookup.inverse_indices, axis=0)
-    if bags.offsets is None:
-        return each
-    sizes = np.diff(bags.offsets)
-    owners, terms = np.repeat(np.arange(len(sizes)), sizes), each.T if weights is None else each.T * weights
-    return np.stack([np.bincount(owners, term, len(sizes)) for term in terms], axis=1).astype(np.float32)
+def decay_all(tables: Iterable[Table], days: float) -> None:
+    """Decay tables. Every rank calls this."""
+    with rank_group.current().rank_zero_section() as is_rank_zero:
+        if is_rank_zero:
+            for table in tables:
+                table.decay(days)
+
+
+def _pool_counts(lookup: Lookup, request: PoolRequest, shows: Array, clicks: Array) -> Floats:
+    """Return the show and log click rate of the lookup's unique ids, pooled as their rows are: [bags, 2]."""
+    log_click_rates = np.log1p(clicks) - np.log1p(shows)
+    per_unique_id = np.stack([shows, log_click_rates], axis=1).astype(np.float32)
+    per_id = per_unique_id.take(lookup.inverse_indices, axis=0)
+    if request.bags.offsets is None:
+        return per_id
+
+    sizes = np.diff(request.bags.offsets)
+    bag_of_id = np.repeat(np.arange(len(sizes)), sizes)
+    columns = per_id.T if request.weights is None else per_id.T * request.weights
+    sums = [np.bincount(bag_of_id, weights=column, minlength=len(sizes)) for column in columns]
+    return np.stack(sums, axis=1).astype(np.float32)
