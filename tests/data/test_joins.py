@@ -8,7 +8,7 @@ import pytest
 from support import SLICED, assert_same_bits, train, write_csv
 
 import sparseloom as sl
-from sparseloom.data import joins
+from sparseloom.data import join_files
 from sparseloom.data.formats.options import Options
 from sparseloom.training.model import scorer_of
 
@@ -82,7 +82,7 @@ def test_a_side_table_has_a_limit_and_keys_that_miss_draw_a_warning(clicks, tmp_
     join = f"{write_csv(ITEMS[:8], tmp_path / 'items.csv')}:item"
     train(clicks, join=join, max_steps=1)
     assert 'Most rows have no match for "item"' in caplog.text
-    monkeypatch.setattr(joins, "MOST_BYTES", 100)
+    monkeypatch.setattr(join_files, "MOST_BYTES", 100)
     with pytest.raises(sl.InputError, match="too large to keep with the model"):
         train(clicks, join=join)
 
@@ -119,9 +119,9 @@ def test_paths_and_names_may_hold_colons(with_styles, tmp_path):
     "path", ["hdfs://namenode:8020/a.csv", "s3://b/a.csv?endpoint_override=http://127.0.0.1:9000", "C:\\a.csv"]
 )
 def test_a_port_or_a_drive_is_part_of_the_path(path):
-    assert joins.parse_join(f"{path}:id=band") == (path, "id", "band", None)
+    assert join_files.parse_join(f"{path}:id=band") == (path, "id", "band", None)
     with pytest.raises(sl.InputError, match="must be FILE:KEY"):
-        joins.parse_join(path)
+        join_files.parse_join(path)
 
 
 def test_exact_repeats_of_a_row_count_once(with_styles, tmp_path):
@@ -130,7 +130,7 @@ def test_exact_repeats_of_a_row_count_once(with_styles, tmp_path):
     def read(**last):
         row = {"band": 1, "size": float("nan"), "none": None, "tags": [{"id": "a", "weight": 0.5}]}
         pq.write_table(pa.Table.from_pylist([row, row | {"band": 2, "tags": []}, row, row | last]), tmp_path / "a")
-        return joins.SideFile(f"{tmp_path / 'a'}:band", Options()).read(["size", "none", "tags"])[0]
+        return join_files.SideFile(f"{tmp_path / 'a'}:band", Options()).read(["size", "none", "tags"])[0]
 
     assert read().match_keys(pa.array([2, 1])).to_pylist() == [1, 0]
     for last in ({"size": 1.0}, {"none": "x"}, {"tags": []}, {"tags": [{"id": "a", "weight": 1.0}]}):

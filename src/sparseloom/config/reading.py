@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from sparseloom.config.job import Job
 from sparseloom.data.formats.options import Options
-from sparseloom.data.joins import parse_join
+from sparseloom.data.join_files import parse_join
 
 
 class SequenceFlag(NamedTuple):

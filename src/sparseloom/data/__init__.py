@@ -1,5 +1,13 @@
-"""Files and frames to batches.
+"""From files and frames to batches of examples.
 
-`formats` opens a file as an `Input`, which gives Arrow batches, and a `Source` joins inputs into one run of numbered
-rows. A `Schema` encodes rows as `Examples`, and a feed deals those out in the `Order` of training.
+    discovery   finds the files that a user's paths mean
+    formats     opens each as a `Reader`, which gives Arrow batches
+    source      joins the readers into one run of numbered examples
+    profiling   guesses what each column holds, which gives a `Schema`
+    dataset     reads examples by number, through a `SpillFile` for formats that can't
+    sampler     says which examples make up each batch
+    schema      encodes them as `Examples`, by the rules in `cells` and with the side tables of `joins`
+    loader      does those last three ahead of the trainer
+
+`predictions` and `writers` go the other way, from results to files.
 """

@@ -16,10 +16,10 @@ from sparseloom.fs import files
 from sparseloom.fs.files import Location
 from sparseloom.fs.remote import RemotePath
 
-_MARK_OF_A_RUN = re.compile(r"head(\.\d+)?\.json|settings\.toml")
+_FILE_OF_A_RUN = re.compile(r"head(\.\d+)?\.json|settings\.toml")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _TABLE_FILE_SUFFIXES = (".parquet", ".orc", ".avro", ".bin")
-_MOST_DIGITS = 40
+_MAX_DIGITS = 40
 
 
 class NoFilesError(InputError):
@@ -37,37 +37,45 @@ class DataFile(NamedTuple):
 
 
 def find(data: Any, order: FileOrder = "natural") -> list[DataFile]:
-    """Return the files of one path or several: in the order given, and by name within each."""
+    """Return the files that some paths mean: in the order given, and by name within each.
+
+    Args:
+        data: A file, a folder or a glob such as "logs/*/part-*", or a list of those.
+        order: Whether `part-2` comes before `part-10`, or after it.
+    """
     given = list(data) if isinstance(data, list | tuple) else [data]
-    if not all(isinstance(each, str | os.PathLike | RemotePath) for each in given):
+    if not all(isinstance(path, str | os.PathLike | RemotePath) for path in given):
         raise InputError(f"Data must be paths, or a pandas, Polars or Arrow table, not {type(data).__name__}.")
     if not given:
         raise InputError("No data was given.")
 
     lister = _Lister(order)
-    found = []
+    data_files = []
     for path in map(files.locate, given):
         try:
-            found += lister.expand(path)
+            data_files += lister.expand(path)
         except SparseloomError:
             raise
         except OSError as error:
             raise storage_error(f"read {error.filename or path}", error) from error
-    if not found:
+    if not data_files:
         raise NoFilesError(
             f"{given[0]} lies in a Delta Lake table whose log lists no rows there. Name the table's folder, or to read "
             "files that it has removed, copy them elsewhere."
         )
-    return found
+    return data_files
 
 
 def natural_order(name: str) -> tuple[str, str]:
     """Return a sort key by which numbers in names compare as numbers, so that `part-2` comes before `part-10`."""
-    return re.sub(r"[0-9]+", lambda number: number[0].zfill(_MOST_DIGITS), name), name
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(_MAX_DIGITS), name), name
 
 
 class _Lister:
-    """Lists the paths of one command. It reads each table's log once, so that all see one version."""
+    """Lists the paths of one command. It reads each table's log once, so that all see one version.
+
+    A `root` is the start of a given path up to any wildcard. Folders such as `day=1/` below it count as columns.
+    """
 
     def __init__(self, order: FileOrder) -> None:
         self._order = order
@@ -87,20 +95,22 @@ class _Lister:
                 raise NoFilesError(f"{path}: no such file or folder.")
             matches = list(filter(is_visible, matches))
 
-        found = [each for match in matches for each in self._files_of(match, root)]
+        data_files = [file for match in matches for file in self._files_of(match, root)]
         # The shell turns a pattern into paths, and some of those may be files that a table has removed.
-        if not found and not (matches == [path] and self._log_above(path)):
+        if not data_files and not (matches == [path] and self._log_above(path)):
             raise NoFilesError(f"There are no data files in {path}.")
-        return found
+        return data_files
 
     def _files_of(self, path: Location, root: str) -> Iterator[DataFile]:
         log = self._log_above(path)
-        return self._walk(path, root) if log is None else self._live_files(log, path, root)
+        if log is None:
+            return self._walk(path, root)
+        return self._live_files(log, path, root)
 
     def _log_above(self, path: Location) -> DeltaLog | None:
         """Return the log of the table that the path is, or is a part of."""
         if path.suffix.lower() in _TABLE_FILE_SUFFIXES or path.is_dir():
-            return self._tables.above(_real(path))
+            return self._tables.above(_resolve_folders(path))
         return None
 
     def _walk(self, path: Location, root: str) -> Iterator[DataFile]:
@@ -110,19 +120,24 @@ class _Lister:
         children = files.children(path)
         if is_run(children):
             return
-        if log := self._tables.at(path, children):
+        log = self._tables.at(path, children)
+        if log is not None:
             yield from self._live_files(log, path, root)
             return
         for child in self._sorted(list(filter(is_visible, children))):
-            is_link = isinstance(child, Path) and child.is_symlink()
-            yield from self._files_of(child, root) if is_link else self._walk(child, root)
+            if isinstance(child, Path) and child.is_symlink():  # It may lead into a table.
+                yield from self._files_of(child, root)
+            else:
+                yield from self._walk(child, root)
 
     def _live_files(self, log: DeltaLog, path: Location, root: str) -> Iterator[DataFile]:
-        outer_partitions = _partitions_below(root, path / "_" if path.is_dir() else path)
-        fixed = partition_values(f"{files.locate(root or '.').absolute()}/")
-        for file in self._in_order_of_writing(log.files_under(_real(path))):
-            own_partitions = [name for name in file.partition_values if name not in fixed]
-            yield DataFile(file.path, list(dict.fromkeys([*outer_partitions, *own_partitions])), file)
+        """Yield the files at or under the path that a Delta Lake table's log still lists."""
+        any_file = path / "_" if path.is_dir() else path
+        outer_partitions = _partitions_below(root, any_file)
+        in_root = partition_values(f"{files.locate(root or '.').absolute()}/")
+        for file in self._in_order_of_writing(log.files_under(_resolve_folders(path))):
+            table_partitions = [name for name in file.partition_values if name not in in_root]
+            yield DataFile(file.path, list(dict.fromkeys([*outer_partitions, *table_partitions])), file)
 
     def _in_order_of_writing(self, live: list[DeltaFile]) -> Iterator[DeltaFile]:
         """Yield a table's files by folder. One write numbers its files, but several can only be told apart by time."""
@@ -130,21 +145,21 @@ class _Lister:
         for file in live:
             folders.setdefault(file.path.parent, []).append(file)
         for folder in self._sorted(list(folders)):
-            siblings = sorted(folders[folder], key=lambda file: self._key(file.path))
+            siblings = sorted(folders[folder], key=lambda file: self._sort_key(file.path))
             part_numbers = {tuple(file.path.name.split("-")[:2]) for file in siblings}
             if self._order == "natural" and len(part_numbers) < len(siblings):
                 siblings.sort(key=lambda file: file.written_at)
             yield from siblings
 
     def _sorted(self, paths: list[Location]) -> list[Location]:
-        return sorted(paths, key=self._key)
+        return sorted(paths, key=self._sort_key)
 
-    def _key(self, path: Location) -> tuple[str, ...]:
+    def _sort_key(self, path: Location) -> tuple[str, ...]:
         text = _without_options(str(path))
         return natural_order(text) if self._order == "natural" else (text,)
 
 
-def _real(path: Location) -> Location:
+def _resolve_folders(path: Location) -> Location:
     """Return the path without links among its folders. A table's file may itself be a link, as in a download cache."""
     return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
 
@@ -154,14 +169,22 @@ def _partitions_below(root: str, file: Location) -> list[str]:
 
 
 def _without_options(path: str) -> str:
-    location = files.locate(path) if "://" in path else None
-    return str(replace(location, query="")) if isinstance(location, RemotePath) else path
+    """Return a path without the query in which a URI may give its server's options."""
+    if "://" in path:
+        location = files.locate(path)
+        if isinstance(location, RemotePath):
+            return str(replace(location, query=""))
+    return path
 
 
 def partition_values(path: str) -> dict[str, str]:
-    """Return the columns in a path's folders, as Hive and Spark write them: `day=2026-01-01/`."""
-    pairs = (folder.partition("=") for folder in re.split(r"[/\\]", _without_options(path))[:-1])
-    return {unquote(key): "" if value == _HIVE_NULL else unquote(value) for key, sign, value in pairs if key and sign}
+    """Return the columns in a path's folders, as Hive and Spark write them: `day=1/a.csv` gives {"day": "1"}."""
+    values = {}
+    for folder in re.split(r"[/\\]", _without_options(path))[:-1]:
+        column, equals_sign, value = folder.partition("=")
+        if column and equals_sign:
+            values[unquote(column)] = "" if value == _HIVE_NULL else unquote(value)
+    return values
 
 
 def is_visible(path: Location) -> bool:
@@ -172,4 +195,4 @@ def is_visible(path: Location) -> bool:
 
 def is_run(children: list[Location]) -> bool:
     """Say whether a folder with these children is a run's, which may lie among its data."""
-    return any(_MARK_OF_A_RUN.fullmatch(each.name) for each in children)
+    return any(_FILE_OF_A_RUN.fullmatch(child.name) for child in children)

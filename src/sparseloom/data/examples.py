@@ -1,132 +1,177 @@
-"""Encoded rows: what a model is trained on."""
+"""Encoded examples: what a model is trained on."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from sparseloom.arrays import Array, Floats, Ids, Indices, Ints
+from sparseloom.arrays import Array, Floats, Ids, Indices, Ints, ceil_div
 from sparseloom.errors import InputError
 from sparseloom.kernels import memory
 from sparseloom.kernels.parse import encode
 
 MOST_BATCH_IDS = 1 << 22
 GROUP = np.dtype([("id", np.uint64), ("given", bool)])
-"""No id is free to stand for a blank."""
+"""An example's group for GAUC. It has a flag because no id is free to stand for a blank."""
 
 
 @dataclass(frozen=True)
 class Examples:
-    """A grid of bags, row by row: bag `row * fields + field` is `ids[offsets[bag] : offsets[bag + 1]]`."""
+    """Some examples, each with a bag of ids for every field.
+
+    Two examples with user = 7, 8 and tags = [3, 9], [] give:
+
+        fields      2
+        ids         [7, 3, 9, 8]
+        offsets     [0, 1, 3, 4, 4]      bag b = example * fields + field has ids[offsets[b] : offsets[b + 1]]
+        id_weights  [1, 0.5, 0.5, 1]     so that a bag's weighted sum is its mean
+    """
 
     fields: int
-    ids: Ids
-    offsets: Indices
-    id_weights: Floats | None
-    labels: Floats  # [rows, labels], NaN for a blank
-    weights: Floats  # [rows]
-    groups: Array | None = None  # [rows] of GROUP, for GAUC
+    ids: Ids  # [ids]
+    offsets: Indices  # [examples * fields + 1]
+    id_weights: Floats | None  # [ids], or None if all are 1
+    labels: Floats  # [examples, labels], NaN for a blank
+    weights: Floats  # [examples]
+    groups: Array | None = None  # [examples] of GROUP
 
     def __len__(self) -> int:
         return len(self.weights)
 
     def part(self, start: int, stop: int) -> Self:
+        """Return the examples from `start` up to `stop`, which may lie beyond the end. Only the offsets are copied."""
         if start == 0 and stop >= len(self):
             return self
         stop = min(stop, len(self))
         offsets = self.offsets[start * self.fields : stop * self.fields + 1]
-        ids = slice(offsets[0], offsets[-1])
-        id_weights = None if self.id_weights is None else self.id_weights[ids]
-        rows = slice(start, stop)
-        groups = None if self.groups is None else self.groups[rows]
+        id_range = slice(offsets[0], offsets[-1])
         return type(self)(
-            self.fields, self.ids[ids], offsets - offsets[0], id_weights, self.labels[rows], self.weights[rows], groups
+            fields=self.fields,
+            ids=self.ids[id_range],
+            offsets=offsets - offsets[0],
+            id_weights=None if self.id_weights is None else self.id_weights[id_range],
+            labels=self.labels[start:stop],
+            weights=self.weights[start:stop],
+            groups=None if self.groups is None else self.groups[start:stop],
         )
 
     def split(self, size: int) -> list[Self]:
+        """Return the examples in parts of this size, of which the last may be shorter."""
         return [self.part(start, start + size) for start in range(0, len(self), size)]
 
-    def take(self, rows: Ints) -> Self:
-        labels, weights = self.labels[rows], self.weights[rows]  # First, as these check the numbers.
-        offsets = memory.empty(len(rows) * self.fields + 1, np.uint32)
-        count = encode.take_offsets(self.offsets, self.fields, rows, offsets)
+    def take(self, indices: Ints) -> Self:
+        """Return a copy of the examples at these indices, in their order."""
+        labels = self.labels[indices]  # First, as NumPy checks the indices and the kernels don't.
+        offsets = memory.empty(len(indices) * self.fields + 1, np.uint32)
+        num_ids = encode.take_offsets(self.offsets, self.fields, indices, offsets)
 
-        def values(of: Array) -> Array:
-            taken = memory.empty(count, of.dtype)
-            encode.take_values(of, self.offsets, self.fields, rows, taken)
+        def take_values(values: Array) -> Array:
+            taken = memory.empty(num_ids, values.dtype)
+            encode.take_values(values, self.offsets, self.fields, indices, taken)
             return taken
 
-        id_weights = None if self.id_weights is None else values(self.id_weights)
-        groups = None if self.groups is None else self.groups[rows]
-        return type(self)(self.fields, values(self.ids), offsets, id_weights, labels, weights, groups)
+        return type(self)(
+            fields=self.fields,
+            ids=take_values(self.ids),
+            offsets=offsets,
+            id_weights=None if self.id_weights is None else take_values(self.id_weights),
+            labels=labels,
+            weights=self.weights[indices],
+            groups=None if self.groups is None else self.groups[indices],
+        )
 
 
-def check_size(ids: int) -> None:
-    if ids >= 2**32:
-        raise InputError(f"The rows in memory at one time hold {ids:,} ids, and the limit is 2**32. Shorten the lists.")
+def interleave(
+    length_addresses: Ints, value_addresses: Ints, num_examples: int, num_values: int, dtype: type[np.generic]
+) -> tuple[Array, Indices]:
+    """Turn bags that are stored field by field into the values and offsets of `Examples`.
 
-
-def interleave(lengths: Ints, values: Ints, rows: int, count: int, kind: type[np.generic]) -> tuple[Array, Indices]:
-    """A grid's `count` values and its offsets, from the addresses of each field's uint32 lengths and of its values."""
-    check_size(count)
-    dealt, offsets = memory.empty(count + 1, kind), memory.empty(rows * len(lengths) + 1, np.uint32)
-    encode.interleave(lengths, values, offsets, dealt)
-    return dealt[:count], offsets
+    Args:
+        length_addresses: [fields]. Where each field's uint32 bag lengths lie in memory.
+        value_addresses: [fields]. Where its values lie. The kernel uses these up as its cursors.
+        num_examples: The bags in each field.
+        num_values: The values in all fields.
+        dtype: That of the values: uint64 for ids, or float32 for their weights.
+    """
+    _check_offsets_fit(num_values)
+    values = memory.empty(num_values + 1, dtype)  # The kernel may write one beyond the end.
+    offsets = memory.empty(num_examples * len(length_addresses) + 1, np.uint32)
+    encode.interleave(length_addresses, value_addresses, offsets, values)
+    return values[:num_values], offsets
 
 
 def join(parts: list[Examples]) -> Examples:
-    """The parts as one. They are taken out of the list as they are copied, so that memory doesn't double."""
+    """Return the parts as one. They are taken out of the list as they are copied, so that memory doesn't double."""
     if len(parts) == 1:
         return parts.pop()
-    first, count = parts[0], sum(len(part.ids) for part in parts)
-    check_size(count)
-    labels, weights = np.concatenate([part.labels for part in parts]), np.concatenate([part.weights for part in parts])
-    fields, ids, offsets = (
-        first.fields,
-        np.empty(count, np.uint64),
-        np.zeros(len(weights) * first.fields + 1, np.uint32),
+    num_ids = sum(len(part.ids) for part in parts)
+    _check_offsets_fit(num_ids)
+
+    fields = parts[0].fields
+    weights = np.concatenate([part.weights for part in parts])
+    groups = [part.groups for part in parts if part.groups is not None]
+    joined = Examples(
+        fields=fields,
+        ids=np.empty(num_ids, np.uint64),
+        offsets=np.zeros(len(weights) * fields + 1, np.uint32),
+        id_weights=None if parts[0].id_weights is None else np.empty(num_ids, np.float32),
+        labels=np.concatenate([part.labels for part in parts]),
+        weights=weights,
+        groups=np.concatenate(groups) if groups else None,
     )
-    id_weights = None if first.id_weights is None else np.empty(count, np.float32)
-    groups = None if first.groups is None else np.concatenate([p.groups for p in parts if p.groups is not None])
-    at = bag = 0
+
+    first_id = 0
+    first_bag = 0
     while parts:
         part = parts.pop(0)
-        ids[at : at + len(part.ids)] = part.ids
-        if id_weights is not None:
-            id_weights[at : at + len(part.ids)] = part.id_weights
-        offsets[bag : bag + len(part.offsets)] = part.offsets + np.uint32(at)
-        at, bag = at + len(part.ids), bag + len(part.offsets) - 1
-    return Examples(fields, ids, offsets, id_weights, labels, weights, groups)
+        id_range = slice(first_id, first_id + len(part.ids))
+        joined.ids[id_range] = part.ids
+        if joined.id_weights is not None:
+            joined.id_weights[id_range] = part.id_weights
+        joined.offsets[first_bag : first_bag + len(part.offsets)] = part.offsets + np.uint32(first_id)
+        first_id += len(part.ids)
+        first_bag += len(part.offsets) - 1
+    return joined
 
 
 def rebatch(
     chunks: Iterable[Examples], size: int, slice_size: int | None = None, most_ids: int = MOST_BATCH_IDS
 ) -> Iterator[Examples]:
-    """Yield the same rows in batches of exactly `size`, but for the last.
+    """Yield the same examples in batches of exactly `size`, but for the last.
 
     With a `slice_size`, a batch of long lists ends sooner: with the slice that takes it past `most_ids`.
     """
-    waiting: list[Examples] = []
-    rows = ids = 0
-    wanted = size
+    pending: list[Examples] = []
+    pending_examples = 0
+    pending_ids = 0
+    batch_size = size
     for chunk in chunks:
         start = 0
         while start < len(chunk):
-            part = chunk.part(start, start + wanted - rows)
-            if slice_size and ids <= most_ids < ids + len(part.ids):
-                ids_before_row = part.offsets[:: part.fields]
-                rows_to_pass = rows + int(np.searchsorted(ids_before_row, most_ids - ids, side="right"))
-                wanted = min(math.ceil(rows_to_pass / slice_size) * slice_size, size)
-                part = part.part(0, wanted - rows)
-            waiting.append(part)
+            part = chunk.part(start, start + batch_size - pending_examples)
+            if slice_size and pending_ids <= most_ids < pending_ids + len(part.ids):
+                ids_before_example = part.offsets[:: part.fields]
+                examples_to_pass = int(np.searchsorted(ids_before_example, most_ids - pending_ids, side="right"))
+                num_slices = ceil_div(pending_examples + examples_to_pass, slice_size)
+                batch_size = min(num_slices * slice_size, size)
+                part = part.part(0, batch_size - pending_examples)
+
+            pending.append(part)
             start += len(part)
-            rows += len(part)
-            ids += len(part.ids)
-            if rows == wanted:
-                yield join(waiting)
-                rows = ids = 0
-                wanted = size
-    if waiting:
-        yield join(waiting)
+            pending_examples += len(part)
+            pending_ids += len(part.ids)
+            if pending_examples == batch_size:
+                yield join(pending)  # That empties the list.
+                pending_examples = 0
+                pending_ids = 0
+                batch_size = size
+    if pending:
+        yield join(pending)
+
+
+def _check_offsets_fit(num_ids: int) -> None:
+    if num_ids >= 2**32:
+        raise InputError(
+            f"The rows in memory at one time hold {num_ids:,} ids, and the limit is 2**32. Shorten the lists."
+        )

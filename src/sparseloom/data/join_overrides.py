@@ -7,15 +7,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparseloom.arrays import Array
-from sparseloom.data.cells.ids import SEPARATOR, as_lists, items_of
-from sparseloom.data.cells.numbers import as_text, is_text
+from sparseloom.data.cells.arrow_text import as_large_text, as_lists, as_text, is_text, list_lengths
+from sparseloom.data.cells.ids import SEPARATOR, items_of
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
 from sparseloom.data.cells.spellings import is_among
 from sparseloom.data.formats.arrow_types import is_list
 
 
 class Overlay(NamedTuple):
-    """Lays the values that were sent for one joined column over the stored ones."""
+    """Lays the values that were sent for one joined column over the stored ones.
+
+    The prices [null, 5.0] over the stored [2.0, 3.0] give [2.0, 5.0].
+    """
 
     name: str
     rules: CellRules = DEFAULT_RULES
@@ -30,15 +33,17 @@ class Overlay(NamedTuple):
             return sent
         if not is_given.any():
             return stored
+
         if sent.type != stored.type:  # They meet as text, which means the same.
-            convert = self._as_lists_of_text if is_list(sent.type) or is_list(stored.type) else _as_large_text
-            sent, stored = convert(sent), convert(stored)
-        rows = np.arange(len(sent))
-        return pa.concat_arrays([sent, stored]).take(np.where(is_given, rows, len(sent) + rows))
+            convert = self._as_lists_of_text if is_list(sent.type) or is_list(stored.type) else as_large_text
+            sent = convert(sent)
+            stored = convert(stored)
+        indices = np.arange(len(sent))
+        return pa.concat_arrays([sent, stored]).take(np.where(is_given, indices, len(sent) + indices))
 
     def _is_given(self, cells: pa.Array) -> Array:
         if is_list(cells.type):
-            return np.asarray(pc.list_value_length(cells).fill_null(0)) > 0
+            return list_lengths(cells) > 0
         if not is_text(cells.type):
             return ~np.asarray(cells.is_null(nan_is_null=True))
         missing = self.rules.missing_numbers if self.is_numeric else self.rules.missing_ids
@@ -48,14 +53,12 @@ class Overlay(NamedTuple):
 
     def _as_lists_of_text(self, cells: pa.Array) -> pa.Array:
         if self.separator is None and not is_list(cells.type):
-            lengths, items = np.ones(len(cells), np.int64), cells
+            lengths = np.ones(len(cells), np.int64)
+            items = cells
         else:
             lengths, items = items_of(cells, self.separator or SEPARATOR, self.rules)
         if pa.types.is_struct(items.type) and items.type.num_fields == 2:
+            ids, weights = items.flatten()
             colon = pa.scalar(":", pa.large_string())
-            items = pc.binary_join_element_wise(*map(_as_large_text, items.flatten()), colon)
-        return as_lists(lengths, _as_large_text(items))
-
-
-def _as_large_text(cells: pa.Array) -> pa.Array:
-    return as_text(cells).cast(pa.large_binary()).view(pa.large_string())
+            items = pc.binary_join_element_wise(as_large_text(ids), as_large_text(weights), colon)
+        return as_lists(lengths, as_large_text(items))

@@ -1,6 +1,6 @@
 """Training's batches, from any step on."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import count, islice
@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from sparseloom.arrays import Ints
+from sparseloom.arrays import Ints, ceil_div
+from sparseloom.data.bad_rows import Locate
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.examples import Examples, join, rebatch
 from sparseloom.data.formats.chunks import CHUNK_ROWS, in_parts
@@ -18,122 +19,162 @@ from sparseloom.data.source import Source
 from sparseloom.kernels import parallel
 
 _CHUNKS_AHEAD = 4
-_MOST_READERS = 4  # Of one window. Each may have to decode the same row group up to its own rows.
+_MAX_THREADS_PER_WINDOW = 4  # Each may have to decode the same row group up to its own examples.
 
 
 class Batch(NamedTuple):
+    """The examples of one training step."""
+
     examples: Examples
     ends_epoch: bool
 
 
 class DataLoader(Protocol):
+    """What a trainer takes its batches from."""
+
     @property
     def steps_per_epoch(self) -> int | None:
-        """A stream can only estimate this."""
+        """The batches in an epoch. A stream can only estimate this, if that."""
 
     def batches(self, first_step: int) -> Generator[Batch, None, None]:
-        """Another thread reads ahead, until this is closed."""
+        """Yield the batches from a step on, counting from 0. Another thread reads ahead, until this is closed."""
 
 
 def encode_all(source: Source, schema: Schema) -> Iterator[Examples]:
+    """Return all of a source's examples in their order, a chunk at a time."""
     return (schema.encode(chunk, source.locate) for chunk in source.chunks(schema.columns))
 
 
 class _Window(NamedTuple):
+    """One of the sampler's windows, read and encoded.
+
+    For the batches [7, 2] and [5, 9], `numbers` is [2, 5, 7, 9] and `batch_order` is [2, 0, 1, 3].
+    """
+
     epoch: int
-    number: int
-    rows: Ints
-    positions: Ints
-    """In `rows`, batch after batch."""
+    index_in_epoch: int
+    numbers: Ints
+    batch_order: Ints
     examples: Examples | None
+    """Those with the `numbers`, if there are any."""
 
 
 class SampledLoader:
-    """Epoch after epoch in an `Sampler`, a window at a time; or of that, only what some slices need."""
+    """Loads epoch after epoch in a sampler's order, a window at a time.
+
+    Args:
+        locate: Says where a bad example is in the user's files.
+        dataset: The examples.
+        schema: Encodes them.
+        sampler: Orders them.
+        slices: The slices of each batch that are loaded. A worker needs only its own, and by default all are.
+    """
 
     def __init__(
-        self,
-        locate: Callable[[int], str],
-        shelf: IndexedDataset,
-        schema: Schema,
-        order: Sampler,
-        slices: range | None = None,
+        self, locate: Locate, dataset: IndexedDataset, schema: Schema, sampler: Sampler, slices: range | None = None
     ) -> None:
-        self._locate, self._shelf, self._schema, self._order = locate, shelf, schema, order
-        self.steps_per_epoch = order.steps_per_epoch
-        slices = range(order.slices) if slices is None else slices
-        self._own = range(order.batch_size)[slices.start * order.slice_size : slices.stop * order.slice_size]
-        self._held: _Window | None = None
-        # A join can bring long lists that the readers never saw, but the window's size allows for them.
-        self._most_chunk_rows = max(order.window_rows // 8, BLOCK_ROWS) if schema.joins else order.window_rows
+        self.steps_per_epoch = sampler.steps_per_epoch
+        self._locate = locate
+        self._dataset = dataset
+        self._schema = schema
+        self._sampler = sampler
+        self._window: _Window | None = None
 
-    def load(self, rows: Ints) -> Examples:
-        """The rows with these numbers, which ascend."""
-        shares = np.array_split(rows, min(parallel.count(), len(rows) // CHUNK_ROWS + 1, _MOST_READERS))
-        return join([part for parts in parallel.parallel_map(self._encode, shares) for part in parts])
+        if slices is None:
+            slices = range(sampler.slices)
+        first_position = slices.start * sampler.slice_size
+        self._batch_positions = range(first_position, min(slices.stop * sampler.slice_size, sampler.batch_size))
 
-    def _encode(self, rows: Ints) -> list[Examples]:
-        chunks = in_parts(self._shelf.take(rows, self._schema.columns), self._most_chunk_rows)
-        return [self._schema.encode(chunk, self._locate) for chunk in parallel.while_wanted(chunks)]
-
-    def examples_at(self, step: int) -> Examples | None:
-        """This feed's rows of a step's batch, counting steps from 0. None if a short batch has none for it."""
-        epoch, within = divmod(step, self.steps_per_epoch)
-        number, batch = divmod(within, self._order.steps_per_window)
-        if self._held is None or self._held[:2] != (epoch, number):
-            self._make_room()
-            self._held = self._read(epoch, number)
-        positions, examples = self._held.positions[batch * len(self._own) :][: len(self._own)], self._held.examples
-        return examples.take(positions) if examples is not None and len(positions) else None
-
-    def _make_room(self) -> None:
-        """Data of one window is read only once."""
-        if self._order.steps_per_window < self.steps_per_epoch:
-            self._held = None
-
-    def _read(self, epoch: int, number: int) -> _Window:
-        window, held = self._order.window(epoch, number), self._held
-        if len(self._own) < self._order.batch_size:
-            places = np.arange(len(window)) % self._order.batch_size
-            window = window[(places >= self._own.start) & (places < self._own.stop)]
-        rows, positions = np.unique(window, return_inverse=True)
-        if held and np.array_equal(held.rows, rows):
-            return _Window(epoch, number, rows, positions, held.examples)
-        return _Window(epoch, number, rows, positions, self.load(rows) if len(rows) else None)
-
-    def iter_steps(self, first_step: int) -> Generator[Examples | None, None, None]:
-        """`at` every step from one on. The epoch's next window is read meanwhile."""
-        length, size = self.steps_per_epoch, self._order.steps_per_window
-        first_epoch, start = divmod(first_step, length)
-        for epoch in count(first_epoch):
-            numbers = range(start // size, -(-length // size))
-            with closing(parallel.prefetch(map(partial(self._read, epoch), numbers), 1)) as windows:
-                for number in numbers:
-                    self._make_room()
-                    self._held = next(windows)
-                    for within in range(max(start, number * size), min((number + 1) * size, length)):
-                        yield self.examples_at(epoch * length + within)
-            start = 0
+        self._max_chunk_rows = sampler.window_rows
+        if schema.joins:  # They can bring long lists that the readers never saw, but the window's size allows for them.
+            self._max_chunk_rows = max(sampler.window_rows // 8, BLOCK_ROWS)
 
     def batches(self, first_step: int) -> Generator[Batch, None, None]:
-        with closing(self.iter_steps(first_step)) as each:
-            for step, examples in enumerate(each, first_step):
+        """Yield whole batches from a step on, without end."""
+        with closing(self.iter_steps(first_step)) as steps:
+            for step, examples in enumerate(steps, first_step):
                 assert examples is not None
-                yield Batch(examples, (step + 1) % self.steps_per_epoch == 0)
+                yield Batch(examples, ends_epoch=(step + 1) % self.steps_per_epoch == 0)
+
+    def iter_steps(self, first_step: int) -> Generator[Examples | None, None, None]:
+        """Yield `examples_at` every step from one on. The epoch's next window is read meanwhile."""
+        steps_per_window = self._sampler.steps_per_window
+        first_epoch, first_batch = divmod(first_step, self.steps_per_epoch)
+        for epoch in count(first_epoch):
+            indices = range(first_batch // steps_per_window, self._sampler.windows_per_epoch)
+            with closing(parallel.prefetch(map(partial(self._read_window, epoch), indices), depth=1)) as windows:
+                for index in indices:
+                    self._release_window()
+                    self._window = next(windows)
+                    start = max(first_batch, index * steps_per_window)
+                    stop = min((index + 1) * steps_per_window, self.steps_per_epoch)
+                    for batch_index in range(start, stop):
+                        yield self.examples_at(epoch * self.steps_per_epoch + batch_index)
+            first_batch = 0
+
+    def examples_at(self, step: int) -> Examples | None:
+        """Return this loader's slices of a step's batch, counting steps from 0, or None if a short batch has none."""
+        epoch, batch_in_epoch = divmod(step, self.steps_per_epoch)
+        index, batch_in_window = divmod(batch_in_epoch, self._sampler.steps_per_window)
+        if self._window is None or self._window.epoch != epoch or self._window.index_in_epoch != index:
+            self._release_window()
+            self._window = self._read_window(epoch, index)
+
+        size = len(self._batch_positions)
+        positions = self._window.batch_order[batch_in_window * size : (batch_in_window + 1) * size]
+        if self._window.examples is None or not len(positions):
+            return None
+        return self._window.examples.take(positions)
+
+    def load(self, numbers: Ints) -> Examples:
+        """Read and encode the examples with these numbers, which ascend."""
+        num_threads = min(parallel.count(), len(numbers) // CHUNK_ROWS + 1, _MAX_THREADS_PER_WINDOW)
+        shares = np.array_split(numbers, num_threads)
+        # Only `join` may hold the parts, so that it can free each as it is copied.
+        return join([part for parts in parallel.parallel_map(self._encode, shares) for part in parts])
+
+    def _encode(self, numbers: Ints) -> list[Examples]:
+        chunks = in_parts(self._dataset.take(numbers, self._schema.columns), self._max_chunk_rows)
+        return [self._schema.encode(chunk, self._locate) for chunk in parallel.while_wanted(chunks)]
+
+    def _release_window(self) -> None:
+        """Free the window before the next one comes, unless it is all the data, which then is read only once."""
+        if self._sampler.windows_per_epoch > 1:
+            self._window = None
+
+    def _read_window(self, epoch: int, index: int) -> _Window:
+        in_batch_order = self._sampler.window(epoch, index)
+        previous = self._window  # Read once, as another thread may release it.
+        wanted = self._batch_positions
+        if len(wanted) < self._sampler.batch_size:
+            positions = np.arange(len(in_batch_order)) % self._sampler.batch_size
+            in_batch_order = in_batch_order[(positions >= wanted.start) & (positions < wanted.stop)]
+
+        numbers, batch_order = np.unique(in_batch_order, return_inverse=True)
+        examples = None
+        if previous is not None and np.array_equal(previous.numbers, numbers):
+            examples = previous.examples
+        elif len(numbers):
+            examples = self.load(numbers)
+        return _Window(epoch, index, numbers, batch_order, examples)
 
 
 class StreamLoader:
-    """One pass in the data's own order, straight from the files."""
+    """Loads one pass in the data's own order, straight from the files."""
 
     def __init__(self, source: Source, schema: Schema, batch_size: int) -> None:
-        self._source, self._schema, self._batch_size = source, schema, batch_size
-        self.steps_per_epoch = source.estimated_rows and -(-source.estimated_rows // batch_size)
+        self._source = source
+        self._schema = schema
+        self._batch_size = batch_size
+        estimated_rows = source.estimated_rows
+        self.steps_per_epoch = None if estimated_rows is None else ceil_div(estimated_rows, batch_size)
 
     def batches(self, first_step: int) -> Generator[Batch, None, None]:
+        """Yield the batches from a step on. Those before it are read and thrown away."""
         with closing(parallel.prefetch(encode_all(self._source, self._schema), _CHUNKS_AHEAD)) as chunks:
-            rest = islice(rebatch(chunks, self._batch_size), first_step, None)
-            current = next(rest, None)
+            remaining = islice(rebatch(chunks, self._batch_size), first_step, None)
+            current = next(remaining, None)
             while current is not None:
-                following = next(rest, None)
-                yield Batch(current, following is None)
+                following = next(remaining, None)
+                yield Batch(current, ends_epoch=following is None)
                 current = following

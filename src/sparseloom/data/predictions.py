@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom.arrays import Floats
-from sparseloom.data import writers
+from sparseloom.data import output_checks, writers
 from sparseloom.errors import InputError, writing
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
@@ -32,27 +32,32 @@ class PredictionWriter:
         if self._path is not None:
             self._format = writers.format_named_by(self._path) or "csv"
             with writing(str(self._path)):
-                _check_place(self._path, inputs)
+                _check_destination(self._path, inputs)
 
     def spare_data_of(self, run: Mapping[str, Any]) -> None:
         """Refuse to write over the data of a run, which is as its manifest holds it."""
         if self._path is not None:
-            writers.require_outside_run_data(self._path, run)
+            output_checks.require_outside_run_data(self._path, run)
 
     def write(
         self, parts: Iterable[tuple[Floats, pa.Table | None]], labels: Sequence[str], keep: Sequence[str]
     ) -> None:
-        """Write each part's predictions, after the `keep` columns that it brings."""
+        """Write all predictions.
+
+        Args:
+            parts: Each has some examples' predictions, [examples, labels], and their `keep` columns if there are any.
+            labels: The model's labels.
+            keep: The columns that are copied through, before the predictions.
+        """
         names = [*keep, *prediction_names(labels)]
         if len(set(names)) < len(names):
             raise InputError(f"The output would have a column twice: {', '.join(names)}. Change --keep.")
-        tables = (
-            pa.table([*(kept.columns if kept else ()), *np.ascontiguousarray(values.T)], names)
-            for values, kept in parts
-        )
-        # The first rows are scored before anything is written, so that most errors leave no output.
-        empty = pa.table([pa.array([], pa.string() if name in keep else pa.float32()) for name in names], names)
-        first = next(tables, empty)
+        tables = (_as_table(predictions, kept, names) for predictions, kept in parts)
+
+        # The first examples are scored before anything is written, so that most errors leave no output.
+        first = next(tables, None)
+        if first is None:
+            first = pa.schema([(name, pa.string() if name in keep else pa.float32()) for name in names]).empty_table()
         with writing(str(self._path or "the predictions")), self._open() as file:
             writers.write(file, self._format, first.schema, chain([first], tables))
             file.flush()
@@ -67,9 +72,15 @@ class PredictionWriter:
         return files.replace(path.resolve())
 
 
-def _check_place(path: Location, inputs: Sequence[str]) -> None:
+def _as_table(predictions: Floats, kept: pa.Table | None, names: list[str]) -> pa.Table:
+    kept_columns = [] if kept is None else kept.columns
+    by_label = np.ascontiguousarray(predictions.T)
+    return pa.table([*kept_columns, *by_label], names)
+
+
+def _check_destination(path: Location, inputs: Sequence[str]) -> None:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file in --out.")
-    if path.exists() and writers.is_among_files(path, inputs):
+    if path.exists() and output_checks.is_among_files(path, inputs):
         raise InputError(f"{path} is the input. Choose another --out.")
-    writers.require_outside_checkpoints(path)
+    output_checks.require_outside_checkpoints(path)

@@ -1,9 +1,18 @@
-"""Which rows make up each batch: a function of the number of rows, the settings and the seed, and nothing else.
+"""Which examples make up each batch: a function of their number, the settings and the seed, and nothing else.
 
-Rows are cut into blocks, and an epoch into windows that fit in memory. The data is divided into as many stretches as
-a window has blocks, and each window takes one block from every stretch, so it is a fair sample even of a file sorted
-by label. Within a window, slice n of every batch draws at random from the same few blocks, its lane. A batch mixes all
-the lanes, yet whoever computes a slice needs to read only that slice's blocks.
+Examples are cut into *blocks* of 1,024, and an epoch into *windows* that fit in memory. The data is divided into as
+many *strata* as a window has blocks, and each window takes one block from every stratum, so it is a fair sample even
+of a file sorted by label. With twelve blocks and three windows:
+
+    strata    [0 1 2] [3 4 5] [6 7 8] [9 10 11]
+    window 0   7  2 10  3
+    window 1   6  0  9  5
+    window 2   8  1 11  4
+
+Within a window, slice n of every batch draws at random from the same few blocks, its *shuffle group*. A batch mixes all
+the groups, yet whoever computes a slice needs to read only that slice's blocks.
+
+The words that name the random streams ("lane", "stretches" and the others) are hashed into every model's bits.
 """
 
 from dataclasses import dataclass
@@ -11,25 +20,33 @@ from functools import cached_property
 
 import numpy as np
 
-from sparseloom.arrays import Ints
+from sparseloom.arrays import Ints, ceil_div
 from sparseloom.repro import seeds
 
 BLOCK_ROWS = 1024
 WINDOW_IDS = 1 << 24
-"""Encoded, they take 200 MB."""
-_MOST_BLOCKS_SAMPLED = 2048
+"""The ids in a window. Encoded, they take 200 MB."""
+_MIN_WINDOW_ROWS = 1 << 16
+_MAX_WINDOW_ROWS = 1 << 20
+_BLOCKS_SAMPLED = 2048
 
 
 def window_rows(columns: int) -> int:
-    """Return the rows in a window of data that has one id a cell."""
-    return min(max(WINDOW_IDS // columns, 1 << 16), 1 << 20)
+    """Return the examples in a window of data that has one id a cell."""
+    return min(max(WINDOW_IDS // columns, _MIN_WINDOW_ROWS), _MAX_WINDOW_ROWS)
 
 
 def window_rows_with_lists(window: int, rows: int, columns: int, ids_per_row: float) -> int:
-    """Return the rows in a window once the ids in lists are counted.
+    """Return the examples in a window once the ids in lists are counted.
 
-    Lists that at most double a window leave it alone. Otherwise it shrinks to about `WINDOW_IDS`: with 1,000 ids a row,
-    from a million rows to 16,777.
+    Lists that at most double a window leave it alone. Otherwise it shrinks to about `WINDOW_IDS`: with 1,000 ids an
+    example, from a million examples to 16,777.
+
+    Args:
+        window: What `window_rows` gives.
+        rows: The examples in the data.
+        columns: The number of features.
+        ids_per_row: The mean number of ids in an example.
     """
     usual_ids = max(WINDOW_IDS, window * columns)
     if min(window, rows) * ids_per_row <= 2 * usual_ids:
@@ -38,85 +55,121 @@ def window_rows_with_lists(window: int, rows: int, columns: int, ids_per_row: fl
 
 
 def stratified_sample(rows: int, count: int, seed: int, purpose: str) -> Ints:
-    """`count` row numbers, ascending, spread over the whole data but from few enough blocks to be quick to read."""
-    blocks = max(_MOST_BLOCKS_SAMPLED, 2 * count // BLOCK_ROWS)
-    key = seeds.stream(seed, purpose, "rows")
-    if rows <= blocks * BLOCK_ROWS:
-        return seeds.one_from_each_stratum(rows, count, key)
-    chosen = seeds.one_from_each_stratum(rows // BLOCK_ROWS, blocks, seeds.stream(seed, purpose, "blocks"))
-    block, within = np.divmod(seeds.one_from_each_stratum(blocks * BLOCK_ROWS, count, key), BLOCK_ROWS)
-    return np.asarray(chosen[block] * BLOCK_ROWS + within)
+    """Return `count` of the numbers below `rows`, ascending: from all over, but from few enough blocks to read quickly.
+
+    Each `purpose`, such as "held out", gives another sample for the same seed.
+    """
+    num_blocks = max(_BLOCKS_SAMPLED, 2 * count // BLOCK_ROWS)
+    examples_key = seeds.stream(seed, purpose, "rows")
+    if rows <= num_blocks * BLOCK_ROWS:
+        return seeds.one_from_each_stratum(rows, count, examples_key)
+
+    blocks = seeds.one_from_each_stratum(rows // BLOCK_ROWS, num_blocks, seeds.stream(seed, purpose, "blocks"))
+    positions = seeds.one_from_each_stratum(num_blocks * BLOCK_ROWS, count, examples_key)
+    block_indices, within_block = np.divmod(positions, BLOCK_ROWS)
+    return np.asarray(blocks[block_indices] * BLOCK_ROWS + within_block)
 
 
 @dataclass(frozen=True)
 class Sampler:
+    """The order of training. It holds no state, so any process can work out any step's examples."""
+
     rows: int
+    """The examples in the data, with those that are held out."""
     held_out: int
-    """How many rows are kept for validation."""
+    """How many examples are kept for validation."""
     batch_size: int
     slice_size: int
     window_rows: int
     shuffle: bool
     seed: int
     holds_out_last: bool = False
-    """Otherwise single rows from all over are held out, as whole blocks of a sorted file would be whole users."""
+    """Otherwise single examples from all over are held out, as whole blocks of a sorted file would be whole users."""
 
     @cached_property
     def held_out_rows(self) -> Ints:
+        """The numbers of the examples that are kept for validation, ascending."""
         if self.holds_out_last:
-            return np.arange(self.rows - self.held_out, self.rows)
+            return np.arange(self._training_rows, self.rows)
         return stratified_sample(self.rows, self.held_out, self.seed, "held out")
 
     @property
-    def steps_per_epoch(self) -> int:
-        return -(-(self.rows - self.held_out) // self.batch_size)
+    def _training_rows(self) -> int:
+        return self.rows - self.held_out
 
     @property
-    def slices(self) -> int:
-        """In a full batch."""
-        return -(-min(self.batch_size, self.rows - self.held_out) // self.slice_size)
-
-    def batch_size_at(self, step: int) -> int:
-        """The size of a step's batch, counting steps from 0."""
-        return min(self.batch_size, self.rows - self.held_out - step % self.steps_per_epoch * self.batch_size)
+    def steps_per_epoch(self) -> int:
+        """The batches in an epoch, of which the last may be short."""
+        return ceil_div(self._training_rows, self.batch_size)
 
     @property
     def steps_per_window(self) -> int:
-        windows = -(-(self.rows - self.held_out) // self.window_rows)
-        return -(-self.steps_per_epoch // windows)
+        """The batches in a window, except for an epoch's last. The windows are as even as can be."""
+        return ceil_div(self.steps_per_epoch, ceil_div(self._training_rows, self.window_rows))
 
-    def window(self, epoch: int, number: int) -> Ints:
-        """The numbers of the rows of an epoch's `number`th window, batch after batch."""
-        blocks = self._blocks(epoch)
-        starts = blocks * BLOCK_ROWS
-        stops = np.minimum(starts + BLOCK_ROWS, self.rows)
-        sizes = (
-            stops - starts - np.searchsorted(self.held_out_rows, stops) + np.searchsorted(self.held_out_rows, starts)
-        )
-        ends, size = np.cumsum(sizes), self.steps_per_window * self.batch_size
-        first, last = np.searchsorted(ends, [number * size, (number + 1) * size - 1], side="right")
-        rows = (starts[first : last + 1, None] + np.arange(BLOCK_ROWS)).reshape(-1)
-        rows = rows[(rows < self.rows) & ~np.isin(rows, self.held_out_rows, assume_unique=True)]
-        skip = number * size - (ends[first] - sizes[first])
-        rows = rows[skip : skip + size]
-        return self._deal(rows, epoch, number) if self.shuffle else rows
+    @property
+    def windows_per_epoch(self) -> int:
+        """The windows in an epoch, which is also the number of blocks in a stratum."""
+        return ceil_div(self.steps_per_epoch, self.steps_per_window)
 
-    def _blocks(self, epoch: int) -> Ints:
-        blocks = np.arange(-(-self.rows // BLOCK_ROWS))
+    @property
+    def slices(self) -> int:
+        """The number of slices in a full batch."""
+        return ceil_div(min(self.batch_size, self._training_rows), self.slice_size)
+
+    def batch_size_at(self, step: int) -> int:
+        """Return the size of a step's batch, counting steps from 0."""
+        examples_done = step % self.steps_per_epoch * self.batch_size
+        return min(self.batch_size, self._training_rows - examples_done)
+
+    def window(self, epoch: int, index: int) -> Ints:
+        """Return the numbers of the examples in one of an epoch's windows, batch after batch."""
+        block_starts = self._block_order(epoch) * BLOCK_ROWS
+        block_sizes = self._count_training_rows(block_starts)
+        block_ends = np.cumsum(block_sizes)
+
+        # The window is a stretch of the epoch's examples, and may begin or end within a block.
+        window_size = self.steps_per_window * self.batch_size
+        window_start = index * window_size
+        first, last = np.searchsorted(block_ends, [window_start, window_start + window_size - 1], side="right")
+        examples = (block_starts[first : last + 1, None] + np.arange(BLOCK_ROWS)).reshape(-1)
+        is_held_out = np.isin(examples, self.held_out_rows, assume_unique=True)
+        examples = examples[(examples < self.rows) & ~is_held_out]
+        in_earlier_window = window_start - (block_ends[first] - block_sizes[first])
+        examples = examples[in_earlier_window : in_earlier_window + window_size]
+
+        if not self.shuffle:
+            return examples
+        return self._shuffle_within_groups(examples, epoch, index)
+
+    def _count_training_rows(self, block_starts: Ints) -> Ints:
+        block_stops = np.minimum(block_starts + BLOCK_ROWS, self.rows)
+        held_out = np.searchsorted(self.held_out_rows, block_stops) - np.searchsorted(self.held_out_rows, block_starts)
+        return np.asarray(block_stops - block_starts - held_out)
+
+    def _block_order(self, epoch: int) -> Ints:
+        """Return the blocks in the epoch's order: one from each stratum, then another from each, and so on."""
+        blocks = np.arange(ceil_div(self.rows, BLOCK_ROWS))
         if not self.shuffle:
             return blocks
-        length = -(-self.steps_per_epoch // self.steps_per_window)  # Of a stretch: one block for each window.
-        mixed = seeds.shuffled(blocks, seeds.stream(self.seed, "blocks", epoch))
-        mixed = mixed[np.argsort(mixed // length, kind="stable")]  # Each stretch in place, shuffled within.
-        stretches = seeds.shuffled(np.arange(blocks[-1] // length + 1), seeds.stream(self.seed, "stretches", epoch))
-        return mixed[np.lexsort((stretches[blocks // length], blocks % length))]
 
-    def _deal(self, rows: Ints, epoch: int, number: int) -> Ints:
-        lanes = np.arange(len(rows)) % self.batch_size // self.slice_size
-        shares = np.split(rows, np.cumsum(np.bincount(lanes))[:-1])
-        mixed = [
-            seeds.shuffled(share, seeds.stream(self.seed, "lane", epoch, number, n)) for n, share in enumerate(shares)
+        stratum_size = self.windows_per_epoch
+        shuffled = seeds.shuffled(blocks, seeds.stream(self.seed, "blocks", epoch))
+        shuffled_within_strata = shuffled[np.argsort(shuffled // stratum_size, kind="stable")]
+
+        strata = np.arange(ceil_div(len(blocks), stratum_size))
+        stratum_ranks = seeds.shuffled(strata, seeds.stream(self.seed, "stretches", epoch))
+        stratum_of_position, window_of_position = np.divmod(blocks, stratum_size)
+        return shuffled_within_strata[np.lexsort((stratum_ranks[stratum_of_position], window_of_position))]
+
+    def _shuffle_within_groups(self, examples: Ints, epoch: int, window_index: int) -> Ints:
+        """Give slice n of every batch the nth run of the window's examples, in a random order."""
+        group_of_position = np.arange(len(examples)) % self.batch_size // self.slice_size
+        groups = np.split(examples, np.cumsum(np.bincount(group_of_position))[:-1])
+        shuffled_groups = [
+            seeds.shuffled(group, seeds.stream(self.seed, "lane", epoch, window_index, group_index))
+            for group_index, group in enumerate(groups)
         ]
-        dealt = np.empty_like(rows)
-        dealt[np.argsort(lanes, kind="stable")] = np.concatenate(mixed)
-        return dealt
+        in_batch_order = np.empty_like(examples)
+        in_batch_order[np.argsort(group_of_position, kind="stable")] = np.concatenate(shuffled_groups)
+        return in_batch_order

@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparseloom import notices
+from sparseloom.arrays import Array
 from sparseloom.data import discovery
 from sparseloom.data.bad_rows import BadRows, Locate
-from sparseloom.data.cells.numbers import is_text
+from sparseloom.data.cells.arrow_text import is_text, list_lengths
 from sparseloom.data.formats.arrow_types import is_list
 from sparseloom.data.formats.base import Reader, Skipped, shared_legacy_encoding
 from sparseloom.data.formats.chunks import Chunk, regroup
@@ -26,47 +27,35 @@ _MAX_BLANKS_BY_CHANCE = 20
 """A file that would have this many values in a column, going by the other files, doesn't lack them all by chance."""
 
 
-def _open_files(data: Any, options: Options) -> list[Reader]:
-    inputs = []
-    for found in discovery.find(data, options.file_order):
-        opened = open_file(found.path, options)
-        if found.delta is not None:
-            opened = found.delta.apply(opened)
-        opened.partitions = found.partitions
-        inputs.append(opened)
-    return inputs
-
-
-def _is_filled(cells: pa.Array) -> pa.Array:
-    if is_list(cells.type):
-        return pc.greater(pc.list_value_length(cells).fill_null(0), 0)
-    if is_text(cells.type):
-        return pc.greater(pc.binary_length(cells).fill_null(0), 0)
-    return cells.is_valid()
-
-
-def _advice(lacking: Reader, column: str) -> str:
-    if lacking.is_nameless:
-        return "It has no header: name its columns with --columns."
-    if lacking.keyed and not lacking.sparse:
-        return f"{choices(column, lacking.columns)} If it is blank in every row, give it a null or empty value in one."
-    return choices(column, lacking.columns)
-
-
 class Source:
+    """The files or the frame that a user gave, read in order. Its rows are numbered from 0 across all files.
+
+    For example, `Source("logs/*.csv").chunks(["user", "click"])` yields those two columns of every file.
+
+    Args:
+        data: A frame, or paths of files, folders or globs.
+        options: How to open the files.
+    """
+
     def __init__(self, data: Any, options: Options = Options()) -> None:  # noqa: B008
-        """`data` is a frame, or paths of files, folders or globs."""
-        inputs: list[Reader] = [FrameReader(data)] if is_frame(data) else _open_files(data, options)
-        self.name = inputs[0].name + (f" and {len(inputs) - 1} more" if len(inputs) > 1 else "")
-        self.readers, self._opened, self._options = [each for each in inputs if each.stored_columns], inputs, options
+        self._options = options
+        self._all_readers: list[Reader] = [FrameReader(data)] if is_frame(data) else _open_files(data, options)
+        self.name = self._all_readers[0].name
+        if len(self._all_readers) > 1:
+            self.name += f" and {len(self._all_readers) - 1} more"
+
+        self.readers = [reader for reader in self._all_readers if reader.stored_columns]
+        """One for each file that isn't empty."""
         self.legacy_encoding = shared_legacy_encoding(self.readers)
         self.starts = [0]
-        """The number of each input's first row, as far as reading has got."""
+        """The number of each reader's first row, as far as reading has got."""
         self.joined: list[Source] = []
+        """The sources of the files that are joined to this one."""
         self.check_chunk: Callable[[Chunk, Locate], object] | None = None
         """If bad rows are skipped, `chunks` leaves out those that this refuses."""
         self.on_chunk: Callable[[Chunk], None] | None = None
-        """Is shown every chunk that `sift` lets through."""
+        """Is shown every chunk that `drop_bad_rows` lets through."""
+
         self._refused = Skipped()
         self._warnings: list[str] = []
         self._reported: set[str] = set()
@@ -75,34 +64,44 @@ class Source:
 
     @property
     def columns(self) -> list[str]:
-        """The first file's. If records name their own columns, all that any file has."""
-        lists = [each.columns for each in self.readers if each.keyed] if self.readers[0].keyed else []
-        names = (max(lists, key=len) if lists else self.readers[0].columns).copy()
-        for columns in lists:
+        """The first file's columns, or if records name their own, all that any file has.
+
+        One that the settings name in another case is spelled as they spell it.
+        """
+        names = self._names_in_files()
+        known = self._options.known
+        spelled_as_known = {name.casefold() for name in names if name in known}
+        respellings = {name.casefold(): name for name in known if name.casefold() not in spelled_as_known}
+        return list(dict.fromkeys(respellings.get(name.casefold(), name) for name in names))
+
+    def _names_in_files(self) -> list[str]:
+        if not self.readers[0].keyed:
+            return self.readers[0].columns
+        column_lists = [reader.columns for reader in self.readers if reader.keyed]
+        names = max(column_lists, key=len).copy()
+        for columns in column_lists:
             seen = {name.casefold() for name in names}
             names += [name for name in columns if name.casefold() not in seen]
-        spellings = {name.casefold(): name for name in self._options.known if name not in names}
-        clashing = {name.casefold() for name in names if name in self._options.known}
-        return list(
-            dict.fromkeys(
-                name if name.casefold() in clashing else spellings.get(name.casefold(), name) for name in names
-            )
-        )
+        return names
 
     @property
     def estimated_rows(self) -> int | None:
-        estimates = [each.estimated_rows for each in self.readers]
-        return None if None in estimates else sum(filter(None, estimates))
+        """About how many rows there are, or None if some file can't tell."""
+        total = 0
+        for reader in self.readers:
+            if reader.estimated_rows is None:
+                return None
+            total += reader.estimated_rows
+        return total
 
     def discover(self) -> None:
-        for each in self.readers:
-            each.discover()
-
-    def no_rows_error(self) -> InputError:
-        return InputError(f"There are no rows in {self.name}. {self._skips()}".strip())
+        """Read through the files whose records name their own columns, so that `columns` is complete."""
+        for reader in self.readers:
+            reader.discover()
 
     def has(self, column: str) -> bool:
-        return any(each.has(column) for each in self.readers)
+        """Return whether any file is known to have the column."""
+        return any(reader.has(column) for reader in self.readers)
 
     def require(self, columns: Sequence[str], why: str, *, blank_will_do: bool = False) -> None:
         """Refuse data that lacks one of these columns.
@@ -133,7 +132,7 @@ class Source:
 
         absent = ", ".join(f'"{column}"' for column in columns if column not in present)
         if absent:
-            self.warn(f"No row of {self.name} has {absent}, {why}. That is read as blank.")
+            self._warnings.append(f"No row of {self.name} has {absent}, {why}. That is read as blank.")
 
     def _filled_share(self, column: str) -> float:
         """Estimate the share of examples with a value in a column, from the start of the first file that has it."""
@@ -144,65 +143,103 @@ class Source:
         return 0.0
 
     def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
-        """Every row that isn't skipped, in order."""
-        return self.sift(self.unsifted(columns))
+        """Return every row that isn't skipped, in order."""
+        return self.drop_bad_rows(self.all_chunks(columns))
 
-    def unsifted(self, columns: Sequence[str]) -> Iterator[Chunk]:
-        return regroup(self._chunks(columns))
+    def all_chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        """Return every row that the readers give, in order, even those that `check_chunk` would refuse."""
+        return regroup(self._numbered_batches(columns))
 
-    def _chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
-        end = 0
-        for number, each in enumerate(self.readers):
-            self.starts[number : number + 1] = [end]
-            for batch in each.batches(columns):
+    def _numbered_batches(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        next_row = 0
+        for index, reader in enumerate(self.readers):
+            self.starts[index : index + 1] = [next_row]  # The first pass appends, and a later one replaces.
+            for batch in reader.batches(columns):
                 if batch.num_rows:
-                    yield Chunk(batch, np.arange(end, end + batch.num_rows))
-                    end += batch.num_rows
+                    yield Chunk(batch, np.arange(next_row, next_row + batch.num_rows))
+                    next_row += batch.num_rows
 
-    def sift(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        """One pass over this source's rows, without those that are to be skipped. The others keep their numbers."""
-        count = 0
+    def drop_bad_rows(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """Yield one pass over this source's chunks without the rows to be skipped. The others keep their numbers."""
+        num_dropped = 0
         for chunk in chunks:
             while self.check_chunk and self._options.skip_bad_rows and len(chunk.rows):
                 try:
                     self.check_chunk(chunk, lambda row: "")  # Finding a line is slow.
                     break
                 except BadRows as error:
-                    if error.wrong is None:
+                    if error.wrong is None:  # It can't be skipped, so raise it again with its line.
                         self.check_chunk(chunk, self.locate)
                         raise
-                    count += int(error.wrong.sum())
-                    self._refused.note(count, partial(self._place, int(chunk.rows[error.wrong.argmax()]), error.cause))
-                    chunk = Chunk(chunk.batch.filter(~error.wrong), chunk.rows[~error.wrong])
+                    num_dropped += int(error.wrong.sum())
+                    first_row = int(chunk.rows[error.wrong.argmax()])
+                    self._refused.note(num_dropped, partial(self._describe_fault, first_row, error.cause))
+                    chunk = error.without_them(chunk)
             if len(chunk.rows):
                 if self.on_chunk:
                     self.on_chunk(chunk)
                 yield chunk
 
-    def _place(self, row: int, cause: str) -> str:
+    def _describe_fault(self, row: int, cause: str) -> str:
         return self.locate(row) + cause
 
     def locate(self, row: int) -> str:
-        number = bisect_right(self.starts, row) - 1
-        return self.readers[number].locate(row - self.starts[number])
+        """Return where a user would find a row that has been read, such as "b.csv line 12"."""
+        index = bisect_right(self.starts, row) - 1
+        return self.readers[index].locate(row - self.starts[index])
 
     def identity(self) -> list[dict[str, str]]:
-        own = [{"name": each.name, "digest": each.digest()} for each in self.readers]
-        return [*own, *(each for side in self.joined for each in side.identity())]
+        """Return the name and a digest of each file, and then of each joined one."""
+        identities = [{"name": reader.name, "digest": reader.digest()} for reader in self.readers]
+        for side in self.joined:
+            identities += side.identity()
+        return identities
 
-    def warn(self, text: str) -> None:
-        self._warnings.append(text)
+    def no_rows_error(self) -> InputError:
+        """Return the error for data without a usable row, which says how many were skipped."""
+        return InputError(f"There are no rows in {self.name}. {self._describe_skips()}".strip())
 
     def report(self) -> None:
-        """Log what reading has passed over or doubted since the last call. Even a quiet run says this much."""
-        for text in filter(None, (*self._warnings, self._skips())):
-            if text not in self._reported:
+        """Warn of what reading has passed over or doubted since the last call. Even a quiet run says this much."""
+        for text in (*self._warnings, self._describe_skips()):
+            if text and text not in self._reported:
                 self._reported.add(text)
                 notices.warn(text)
         for side in self.joined:
             side.report()
 
-    def _skips(self) -> str:
-        tallies = [each for each in (*(opened.skipped for opened in self._opened), self._refused) if each.count]
-        count = sum(each.count for each in tallies)
-        return f"Skipped {count:,} bad row(s) of {self.name}, such as {tallies[0].first}" if count else ""
+    def _describe_skips(self) -> str:
+        tallies = [*(reader.skipped for reader in self._all_readers), self._refused]
+        tallies = [tally for tally in tallies if tally.count]
+        if not tallies:
+            return ""
+        count = sum(tally.count for tally in tallies)
+        return f"Skipped {count:,} bad row(s) of {self.name}, such as {tallies[0].first}"
+
+
+def _open_files(data: Any, options: Options) -> list[Reader]:
+    readers = []
+    for file in discovery.find(data, options.file_order):
+        reader = open_file(file.path, options)
+        if file.delta is not None:
+            reader = file.delta.apply(reader)
+        reader.partitions = file.partitions
+        readers.append(reader)
+    return readers
+
+
+def _is_filled(cells: pa.Array) -> Array:
+    if is_list(cells.type):
+        return list_lengths(cells) > 0
+    if is_text(cells.type):
+        return np.asarray(pc.binary_length(cells).fill_null(0)) > 0
+    return np.asarray(cells.is_valid())
+
+
+def _advice(reader: Reader, absent_column: str) -> str:
+    if reader.is_nameless:
+        return "It has no header: name its columns with --columns."
+    advice = choices(absent_column, reader.columns)
+    if reader.keyed and not reader.sparse:
+        advice += " If it is blank in every row, give it a null or empty value in one."
+    return advice

@@ -105,7 +105,7 @@ def _cast(table: TableFile, weights: Array) -> Array:
 
 def write_join(join: Join, schema: Schema, path: Location) -> None:
     """Write a joined file with its cells as ids and numbers, so that a reader needs no rules for the types it had."""
-    batch = join._index.batch
+    batch = join.batch
     chunk = Chunk(batch, np.arange(len(batch)))
     columns = {join.key: batch.column(0)}
     for name in join.columns:

@@ -30,7 +30,7 @@ class _ColumnGroup:
         self.feature = features[0]
         self.names = [feature.name for feature in features]
         # Numeric column c has the bucket edges `edges[edge_offsets[c] : edge_offsets[c + 1]]`.
-        self.edges: Floats = np.concatenate([feature._edges for feature in features])
+        self.edges: Floats = np.concatenate([feature.edge_array for feature in features])
         self.edge_offsets: Ints = np.cumsum([0, *(len(feature.edges) for feature in features)])
 
 
@@ -119,7 +119,7 @@ class Encoder:
         bucketize_columns(values, group.edges, group.edge_offsets, bags.ids)
         if not feature.weighted:
             return _EncodedGroup(bags, None)
-        return _EncodedGroup(bags, np.nan_to_num(feature._transformed(values), nan=1))
+        return _EncodedGroup(bags, np.nan_to_num(feature.transform_values(values), nan=1))
 
     def _to_examples(self, encoded: Sequence[_EncodedGroup], num_examples: int) -> Examples:
         """Rearrange bags that lie column by column, in the groups' order, to lie example by example."""
@@ -183,7 +183,7 @@ class Encoder:
             except BadCell as error:
                 raise self._refusal(error, keys, [join.key], instances) from None
             for name in names:
-                joined[name] = self._joined_column(name, join._index.batch[name], matches, instances)
+                joined[name] = self._joined_column(name, join.batch[name], matches, instances)
         return joined
 
     def _joined_column(self, name: str, file_column: pa.Array, matches: pa.Array, instances: Instances) -> pa.Array:

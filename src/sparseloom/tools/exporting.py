@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from sparseloom.arrays import ceil_div
 from sparseloom.checkpoint.row_files import Rows, as_arrow
-from sparseloom.data import writers
+from sparseloom.data import output_checks, writers
 from sparseloom.errors import InputError, choices, writing
 from sparseloom.fs import files
 from sparseloom.fs.files import Location, Uri
@@ -39,11 +39,11 @@ def export(uri: Uri, table: str, out: Uri, file_format: str | None, num_files: i
     is_one_file = num_files == 1 and named_format is not None
     if is_one_file and path.is_dir():
         raise InputError(f"{path} is a folder. Choose another --out.")
-    writers.require_outside_checkpoints(path)
+    output_checks.require_outside_checkpoints(path)
     targets = [path] if is_one_file else [path / f"part-{number:05d}.{file_format}" for number in range(num_files)]
 
     source = Checkpoint.open(uri)
-    writers.require_outside_run_data(path, source.manifest.run)
+    output_checks.require_outside_run_data(path, source.manifest.run)
     schema = _as_table(source.require(table).no_rows(), with_counts).schema
     num_rows = source.manifest.tables[table].rows
     chunks = _with_file_breaks(source.read_table(table), rows_per_file=ceil_div(num_rows, num_files))

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparseloom.arrays import Array, Ids, Ints
-from sparseloom.data.cells.ids import BadCell, Bags, to_id
+from sparseloom.data.bad_rows import BadCell
+from sparseloom.data.cells.ids import Bags, to_id
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
 from sparseloom.data.formats import decoding
 from sparseloom.data.formats.blocks import too_long, undecodable_lines

@@ -11,7 +11,7 @@ from sparseloom.config.about import Inherit
 from sparseloom.config.job import OPTIMIZERS, RATES, SETTINGS, ColumnReading, ColumnSettings, Job
 from sparseloom.config.reading import reader_options
 from sparseloom.config.roles import named_roles
-from sparseloom.data.joins import SideFile
+from sparseloom.data.join_files import SideFile
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.models.catalog import BUILT_IN

@@ -19,7 +19,8 @@ from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats.base import shared_legacy_encoding
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.join_checks import check_matches
-from sparseloom.data.joins import Join, SideFile, source_columns
+from sparseloom.data.join_files import SideFile
+from sparseloom.data.joins import Join, source_columns
 from sparseloom.data.profiling.column_checks import LateFractions, check_features
 from sparseloom.data.profiling.label_checks import check_label
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler

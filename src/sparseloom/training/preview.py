@@ -9,7 +9,8 @@ from sparseloom import notices
 from sparseloom.config import defaults
 from sparseloom.config.job import Job
 from sparseloom.data.bad_rows import column_errors, shown
-from sparseloom.data.cells.ids import as_lists, items_of, to_bags, to_id
+from sparseloom.data.cells.arrow_text import as_lists
+from sparseloom.data.cells.ids import items_of, to_bags, to_id
 from sparseloom.data.cells.numbers import numbers
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.joins import apply_joins

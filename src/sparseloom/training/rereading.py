@@ -12,7 +12,8 @@ from sparseloom.config.reading import reader_options
 from sparseloom.data import sampler
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.join_checks import check_matches
-from sparseloom.data.joins import Join, SideFile, apply_joins, source_columns
+from sparseloom.data.join_files import SideFile
+from sparseloom.data.joins import Join, apply_joins, source_columns
 from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.data.spill import SpillFile

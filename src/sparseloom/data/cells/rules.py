@@ -11,7 +11,10 @@ MISSING = ("", "?", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "na", "n/a", "#n/a"
 
 
 class CellRules(BaseModel):
-    """What training, `predict`, `serve` and an export all apply to one column."""
+    """What training, `predict`, `serve` and an export all apply to one column.
+
+    A checkpoint's manifest stores these fields by name.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -42,5 +45,7 @@ def numbers_among(words: tuple[str, ...]) -> dict[str, float]:
     values = {}
     for word in words:
         with suppress(ValueError):
-            values[word] = float(word)
-    return {word: value for word, value in values.items() if not isnan(value)}
+            value = float(word)
+            if not isnan(value):
+                values[word] = value
+    return values

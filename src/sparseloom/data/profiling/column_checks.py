@@ -14,8 +14,9 @@ from sparseloom import notices
 from sparseloom.arrays import Ids
 from sparseloom.data.bad_rows import column_errors, without_bad_cells
 from sparseloom.data.cells import numbers
+from sparseloom.data.cells.arrow_text import all_bytes, is_text
 from sparseloom.data.cells.ids import to_id
-from sparseloom.data.cells.numbers import buffers, is_text, to_numbers
+from sparseloom.data.cells.numbers import to_numbers
 from sparseloom.data.cells.spellings import fold, has_only_digits
 from sparseloom.data.formats.arrow_types import is_list
 from sparseloom.data.formats.chunks import Chunk
@@ -264,6 +265,5 @@ def _may_have_fractions(cells: pa.Array) -> bool:
     """Rule out most columns much more quickly than reading their numbers would."""
     if not is_text(cells.type):
         return bool(pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type) or is_list(cells.type))
-    content, offsets = buffers(cells)
-    text = content[offsets[0] : offsets[-1]].tobytes()
+    text = all_bytes(cells).tobytes()
     return any(character in text for character in (b".", b",", b"e", b"E"))

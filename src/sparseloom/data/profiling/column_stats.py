@@ -7,13 +7,13 @@ from typing import Literal
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from sparseloom.arrays import Array, Ints
 from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells import numbers
+from sparseloom.data.cells.arrow_text import as_text, matches
 from sparseloom.data.cells.ids import SEPARATOR, to_id, to_weighted
-from sparseloom.data.cells.numbers import LARGEST_NUMBER, as_text, to_numbers, to_words
+from sparseloom.data.cells.numbers import LARGEST_NUMBER, to_numbers, to_words
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
 from sparseloom.data.formats.arrow_types import is_list
 from sparseloom.data.options import DecimalSeparator, Role, Task
@@ -187,7 +187,7 @@ def _add_styles(masks: dict[str, Array], cells: pa.Array, styles: Array) -> None
     masks["missing"] &= ~masks["text"]
     masks["fraction"] &= ~masks["unclear"]
     if masks["decimal comma"].any() and not is_list(cells.type):
-        masks["thousands point"] = np.asarray(pc.match_substring_regex(as_text(cells), r"^-?[1-9]\d{0,2}\.\d{3}$"))
+        masks["thousands point"] = matches(as_text(cells), r"^-?[1-9]\d{0,2}\.\d{3}$")
         masks["decimal point"] = masks["fraction"] & (styles == numbers.PLAIN) & ~masks["thousands point"]
 
 

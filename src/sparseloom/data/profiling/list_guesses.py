@@ -8,9 +8,10 @@ import pyarrow.compute as pc
 
 from sparseloom.arrays import Ints
 from sparseloom.data.cells import numbers
+from sparseloom.data.cells.arrow_text import matches
 from sparseloom.data.cells.lists import NESTED, is_printed
 from sparseloom.data.cells.rules import CellRules
-from sparseloom.data.profiling.sample import ColumnSample, Lists, count_distinct, matches, share
+from sparseloom.data.profiling.sample import ColumnSample, Lists, count_distinct, share
 
 SEPARATORS = ("|", "\x02", "^", ";", ",", " ")
 """The separators of items, in the order in which they are tried. Hive joins an array's items with Ctrl-B."""

@@ -4,8 +4,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from sparseloom.arrays import Array, Ints
+from sparseloom.data.cells.arrow_text import matches
 from sparseloom.data.cells.numbers import to_numbers
-from sparseloom.data.profiling.sample import Lists, commonest, count_distinct, matches
+from sparseloom.data.profiling.sample import Lists, commonest, count_distinct
 
 _USUAL_PADDING = r"(?i)^((0|-1)(\.0+)?|[<\[]?pad[>\]]?)$"
 _FEWEST_LONG_RUNS = 5

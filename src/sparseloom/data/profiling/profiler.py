@@ -83,7 +83,7 @@ class Profiler:
                     if error.wrong is None or error.wrong.all():
                         raise
                     self._examples_with_bad_keys.append(int(chunk.rows[error.wrong.argmax()]))
-                    chunk = Chunk(chunk.batch.filter(~error.wrong), chunk.rows[~error.wrong])
+                    chunk = error.without_them(chunk)
 
     def decimal_separator(self, given: DecimalSeparator | None) -> DecimalSeparator | None:
         """Return the given separator, or else the one that the columns of numbers imply, if a cell needs one."""

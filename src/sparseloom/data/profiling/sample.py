@@ -8,12 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from sparseloom.arrays import Ints
 from sparseloom.data.bad_rows import BadCell, without_bad_cells
+from sparseloom.data.cells.arrow_text import as_large_text, is_text, matches
 from sparseloom.data.cells.ids import items_of
-from sparseloom.data.cells.numbers import as_large_text, is_text
 from sparseloom.data.cells.rules import CellRules
 from sparseloom.data.cells.spellings import is_among
 from sparseloom.data.formats.arrow_types import is_list
@@ -121,11 +120,6 @@ class ColumnSample:
         for part in self.parts:
             for start in range(0, len(part), _CELLS_SPLIT_AT_ONCE):
                 yield part.slice(start, _CELLS_SPLIT_AT_ONCE)
-
-
-def matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:
-    """Mark the cells in which a regular expression, in RE2's syntax, is found."""
-    return np.asarray(pc.match_substring_regex(text, pattern))
 
 
 def share(text: pa.Array, pattern: str) -> float:

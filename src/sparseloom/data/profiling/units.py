@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparseloom.data.cells.numbers import GAP, lower_case, to_numbers
+from sparseloom.data.cells.arrow_text import lower_case, matches
+from sparseloom.data.cells.numbers import GAP, to_numbers
 from sparseloom.data.profiling.column_names import names_a_version
-from sparseloom.data.profiling.sample import commonest, count_distinct, matches, quoted, share, without_words
+from sparseloom.data.profiling.sample import commonest, count_distinct, quoted, share, without_words
 from sparseloom.errors import InputError
 
 _AMOUNT = r"[-+]?(?:\d[\d.,]*|\.\d+)"
