@@ -291,7 +291,8 @@ def _first_change(before: Identity, now: Identity) -> str | None:
     for old, new in zip(before, now, strict=True):
         if old["digest"] == new["digest"]:
             continue
-        if old["name"] == new["name"]:
+        # A resume that names no data reads the stored path, which is absolute.
+        if f"/{new['name']}".endswith(f"/{old['name'].removeprefix('./')}"):
             return f"{new['name']} has changed"
         return f"{new['name']} is not {old['name']}"
     return None
