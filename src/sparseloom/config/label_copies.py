@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from sparseloom.arrays import Array
 from sparseloom.data.bad_rows import BadCell
-from sparseloom.data.cells.numbers import as_large_text, to_numbers
+from sparseloom.data.cells.arrow_text import as_large_text
+from sparseloom.data.cells.numbers import to_numbers
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats.base import LABEL_NAMES
 from sparseloom.data.formats.chunks import Chunk

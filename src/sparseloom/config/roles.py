@@ -15,7 +15,8 @@ from sparseloom.data.cells.rules import CellRules
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats import criteo
 from sparseloom.data.formats.base import UNNAMED
-from sparseloom.data.joins import Join, SideFile
+from sparseloom.data.join_files import SideFile
+from sparseloom.data.joins import Join
 from sparseloom.data.options import Role
 from sparseloom.data.profiling.cell_forms import Form
 from sparseloom.data.profiling.column_stats import ColumnStats

@@ -10,7 +10,7 @@ from sparseloom.config import defaults
 from sparseloom.config.command import TrainCommand
 from sparseloom.config.job import Job
 from sparseloom.data import discovery
-from sparseloom.data.joins import parse_join
+from sparseloom.data.join_files import parse_join
 from sparseloom.errors import InputError
 from sparseloom.models.catalog import BUILT_IN
 from sparseloom.repro import environment
