@@ -39,7 +39,7 @@ from sparseloom.errors import InputError, SparseloomError
 from sparseloom.fs import files
 from sparseloom.kernels import memory
 from sparseloom.kernels.parse import libsvm
-from sparseloom.kernels.parse.csv import mark
+from sparseloom.kernels.parse.csv import find_marks
 from sparseloom.serving import request_scanner
 from sparseloom.serving.encoding import Encoder
 from sparseloom.serving.requests import BadRequest, Limits, ParsedInstances
@@ -266,8 +266,8 @@ def has_bounds_checks():
     unended = ParsedRecords(np.frombuffer(b"1 2:3", np.uint8), libsvm.FIXED_COLUMNS)
     caught = 0
     for call in (
-        lambda: libsvm.parse_pairs(unended.data, False, False, unended.out),
-        lambda: mark(np.frombuffer(b",,,", np.uint8), ord(","), memory.empty(64, np.uint32)[:1]),
+        lambda: libsvm.parse(unended.data, has_fields=False, has_weights=False, out=unended.out),
+        lambda: find_marks(np.frombuffer(b",,,", np.uint8), ord(","), memory.empty(64, np.uint32)[:1]),
     ):
         try:
             call()

@@ -14,7 +14,7 @@ from sparseloom.arrays import Array
 from sparseloom.data.bad_rows import shown
 from sparseloom.data.formats.arrow_types import is_list
 from sparseloom.data.formats.base import UNNAMED, Reader
-from sparseloom.data.formats.csv_dialect import ENDS_WITH_VALUE, FRACTION
+from sparseloom.data.formats.csv_vectors import ENDS_WITH_VALUE, FRACTION
 from sparseloom.errors import InputError, choices
 from sparseloom.tools.id_files import Origins
 

@@ -9,166 +9,197 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sparseloom.data.formats.arrow_types import flat_names, leaf_names, select
-from sparseloom.data.formats.base import Reader, RowGroup
+from sparseloom.data.formats.base import RowGroup
 from sparseloom.data.formats.chunks import CHUNK_BYTES, CHUNK_ROWS, SHORT_CELL_BYTES, split_long
 from sparseloom.data.formats.file_reader import LONGEST_RECORD, FileReader
+from sparseloom.data.formats.format_reader import FileHead, FormatReader
 from sparseloom.data.formats.options import Options
 from sparseloom.errors import InputError
 from sparseloom.kernels.parse.records import LONGEST_LIST
 
-PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+_PARQUET_MARK = b"PAR1"
+_ARROW_FILE_MARK = b"ARROW1"
+_ARROW_STREAM_MARK = b"\xff\xff\xff\xff"
 
 _ID_BYTES = 8
 _UNCHECKED_BYTES = 128 << 20
-"""A row group's column up to this size is decoded whatever it holds, so that a bad cell is reported at its row."""
+"""A row group's column up to this size is decoded whatever it holds, so that a bad cell is reported at its place."""
 _MOST_IDS_PER_BYTE = 1024
-"""Before compression. Only runs of thousands of one id are stored so tightly."""
+"""The limit for a byte before compression. Only runs of thousands of one id are stored so tightly."""
 
 
-class ParquetReader(Reader):
+class ParquetReader(FormatReader):
+    """A Parquet file. Its footer is read once, and says how many examples fit in memory at a time."""
+
     format = "Parquet"
+    is_binary = True
 
-    def __init__(self, content: FileReader, options: Options) -> None:
-        super().__init__(content.name)
-        self._content = content
-        self._int96_unit = options.int96_unit
-        with content.seekable() as stream, pq.ParquetFile(stream) as file:
-            self._metadata, schema = file.metadata, file.schema_arrow
+    @classmethod
+    def recognizes(cls, head: FileHead, options: Options) -> bool:
+        return head.start.startswith(_PARQUET_MARK)
+
+    def __init__(self, file: FileReader, options: Options, head: FileHead) -> None:
+        super().__init__(file, options, head)
+        with file.seekable() as stream, pq.ParquetFile(stream) as parquet:
+            self._metadata = parquet.metadata
+            schema = parquet.schema_arrow
         self._take_columns_from(schema)
         self.estimated_rows = self._metadata.num_rows
 
-        self._owners = {name: field.name for field in schema for name in (*flat_names([field]), *leaf_names([field]))}
+        self._field_of: dict[str, str] = {}
         """The top-level field that holds each column."""
-        self._leaves: dict[str, range] = {}
+        self._leaves_of: dict[str, range] = {}
         """The numbers of each top-level field's column chunks."""
-        first = 0
+        first_leaf = 0
         for field in schema:
-            self._leaves[field.name] = range(first, first + _count_leaves(field.type))
-            first = self._leaves[field.name].stop
+            for name in (*flat_names([field]), *leaf_names([field])):
+                self._field_of[name] = field.name
+            num_leaves = _count_leaves(field.type)
+            self._leaves_of[field.name] = range(first_leaf, first_leaf + num_leaves)
+            first_leaf += num_leaves
 
     def origin(self) -> dict[str, Any]:
-        """Return what another process needs to read the same rows, as JSON."""
+        """Return what another process needs to read the same examples, as JSON."""
         return {
-            "path": str(self._content.path.absolute()),
-            "version": self._content.version,
+            "path": str(self._file.path.absolute()),
+            "version": self._file.version,
             "constants": self.constants,
-            "int96_unit": self._int96_unit,
+            "int96_unit": self._options.int96_unit,
         }
 
-    def _batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        return self._read(range(self._metadata.num_row_groups), columns)
+    def _read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        return self._read_groups(range(self._metadata.num_row_groups), columns)
 
-    def _pieces(self) -> list[RowGroup] | None:
-        groups = range(self._metadata.num_row_groups)
-        pieces = [RowGroup(self._metadata.row_group(group).num_rows, partial(self._read, [group])) for group in groups]
-        return None if self._content.compression else pieces
+    def _row_groups(self) -> list[RowGroup] | None:
+        if self._file.compression:
+            return None
+        return [
+            RowGroup(rows=self._metadata.row_group(group).num_rows, read=partial(self._read_groups, [group]))
+            for group in range(self._metadata.num_row_groups)
+        ]
 
-    def _read(self, groups: Sequence[int], columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        owners = self._owners_of(columns)
-        with self._content.seekable() as stream:
-            file = pq.ParquetFile(
+    def _read_groups(self, groups: Sequence[int], columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        fields = self._fields_holding(columns)
+        with self._file.seekable() as stream:
+            parquet = pq.ParquetFile(
                 stream,
                 metadata=self._metadata,
                 buffer_size=1 << 18,  # So pages are read as they are needed, however large the row group.
                 pre_buffer=False,
                 page_checksum_verification=True,
-                coerce_int96_timestamp_unit=self._int96_unit,
+                coerce_int96_timestamp_unit=self._options.int96_unit,
             )
             for group in groups:
                 with _within_memory(self.name):
-                    batches = file.iter_batches(self._batch_rows(group, owners), [group], owners, use_threads=False)
-                    for batch in self._content.unchanged(batches):
+                    batches = parquet.iter_batches(
+                        batch_size=self._batch_size(group, fields),
+                        row_groups=[group],
+                        columns=fields,
+                        use_threads=False,
+                    )
+                    for batch in self._file.unchanged(batches):
                         yield from split_long(select(batch, columns))
 
-    def _owners_of(self, columns: Sequence[str]) -> list[str]:
-        return list(dict.fromkeys(self._owners[name] for name in columns))
+    def _fields_holding(self, columns: Sequence[str]) -> list[str]:
+        return list(dict.fromkeys(self._field_of[name] for name in columns))
 
-    def _batch_rows(self, group: int, owners: Sequence[str]) -> int:
-        """Return how many of a row group's rows to decode at a time."""
-        rows: int = self._metadata.row_group(group).num_rows
-        size = self._long_cell_bytes(group, owners)
-        return CHUNK_ROWS if size <= CHUNK_BYTES else max(min(rows * CHUNK_BYTES // size, CHUNK_ROWS), 1)
+    def _batch_size(self, group: int, fields: Sequence[str]) -> int:
+        """Return how many of a row group's examples to decode at a time."""
+        long_cell_bytes = self._estimate_long_cells(group, fields)
+        if long_cell_bytes <= CHUNK_BYTES:
+            return CHUNK_ROWS
+        num_examples: int = self._metadata.row_group(group).num_rows
+        fitting = num_examples * CHUNK_BYTES // long_cell_bytes
+        return max(min(fitting, CHUNK_ROWS), 1)
 
     def long_cell_bytes(self, columns: Sequence[str]) -> list[int]:
-        owners = self._owners_of(list(filter(None, map(self._find, columns))))
-        return [self._long_cell_bytes(group, owners) for group in range(self._metadata.num_row_groups)]
+        stored_names = [self._stored_name(column) for column in columns]
+        fields = self._fields_holding([name for name in stored_names if name])
+        return [self._estimate_long_cells(group, fields) for group in range(self._metadata.num_row_groups)]
 
-    def _long_cell_bytes(self, group: int, owners: Sequence[str]) -> int:
-        """Go by the footer, and refuse cells that it shows to be too long: a few bytes can decode to gigabytes."""
+    def _estimate_long_cells(self, group: int, fields: Sequence[str]) -> int:
+        """Return the bytes of a row group's long cells, as the footer has them.
+
+        Cells that it shows to be too long are refused here, since a few bytes can decode to gigabytes.
+        """
         row_group = self._metadata.row_group(group)
-        rows = row_group.num_rows
+        num_examples = row_group.num_rows
         total = 0
-        for owner in owners:
-            for leaf in self._leaves[owner]:
-                chunk = row_group.column(leaf)
-                ids, stored_bytes = chunk.num_values, chunk.total_uncompressed_size
-                size = max(_ID_BYTES * ids, stored_bytes)
-                if size > _UNCHECKED_BYTES and (fault := _oversize(rows, ids, stored_bytes)):
+        for field in fields:
+            for leaf in self._leaves_of[field]:
+                column_chunk = row_group.column(leaf)
+                num_ids = column_chunk.num_values
+                stored_bytes = column_chunk.total_uncompressed_size
+                decoded_bytes = max(_ID_BYTES * num_ids, stored_bytes)
+                if decoded_bytes > _UNCHECKED_BYTES and (excess := _beyond_limit(num_examples, num_ids, stored_bytes)):
                     raise InputError(
-                        f'{self.name} row group {group + 1}: column "{owner}" {fault}. Shorten its cells, or name it '
+                        f'{self.name} row group {group + 1}: column "{field}" {excess}. Shorten its cells, or name it '
                         "in --ignore."
                     )
-                total += max(size - SHORT_CELL_BYTES * rows, 0)
+                total += max(decoded_bytes - SHORT_CELL_BYTES * num_examples, 0)
         return total
 
-    def digest(self) -> str:
-        return self._content.digest()
 
-
-def _oversize(rows: int, ids: int, stored_bytes: int) -> str | None:
-    """Return the limit that one column of a row group is beyond, if any."""
-    if ids > rows * LONGEST_LIST:
-        return f"has {ids:,} ids in {rows:,} row(s), and the limit for a list is {LONGEST_LIST:,}"
-    if ids > rows * _MOST_IDS_PER_BYTE and ids > stored_bytes * _MOST_IDS_PER_BYTE:
-        return f"has lists of {ids:,} ids in {stored_bytes:,} bytes, and the limit is {_MOST_IDS_PER_BYTE:,} a byte"
-    if stored_bytes > rows * LONGEST_RECORD:
-        return f"has {stored_bytes:,} bytes in {rows:,} row(s), and the limit for a cell is {LONGEST_RECORD:,}"
+def _beyond_limit(num_examples: int, num_ids: int, stored_bytes: int) -> str | None:
+    """Describe the limit that one column of a row group is beyond, if any."""
+    if num_ids > num_examples * LONGEST_LIST:
+        return f"has {num_ids:,} ids in {num_examples:,} row(s), and the limit for a list is {LONGEST_LIST:,}"
+    if num_ids > num_examples * _MOST_IDS_PER_BYTE and num_ids > stored_bytes * _MOST_IDS_PER_BYTE:
+        return f"has lists of {num_ids:,} ids in {stored_bytes:,} bytes, and the limit is {_MOST_IDS_PER_BYTE:,} a byte"
+    if stored_bytes > num_examples * LONGEST_RECORD:
+        return f"has {stored_bytes:,} bytes in {num_examples:,} row(s), and the limit for a cell is {LONGEST_RECORD:,}"
     return None
 
 
-def _count_leaves(kind: pa.DataType) -> int:
+def _count_leaves(arrow_type: pa.DataType) -> int:
     """Return the number of Parquet's own columns in which a type is stored."""
-    if isinstance(kind, pa.BaseExtensionType):
-        return _count_leaves(kind.storage_type)
-    return sum(_count_leaves(kind.field(number).type) for number in range(kind.num_fields)) or 1
+    if isinstance(arrow_type, pa.BaseExtensionType):
+        return _count_leaves(arrow_type.storage_type)
+    if not arrow_type.num_fields:
+        return 1
+    return sum(_count_leaves(arrow_type.field(number).type) for number in range(arrow_type.num_fields))
 
 
 @contextmanager
-def _within_memory(name: str) -> Iterator[None]:
+def _within_memory(file_name: str) -> Iterator[None]:
     try:
         yield
     except MemoryError:
         raise InputError(
-            f"There isn't memory to decode one batch of {name}. Write it in smaller batches, and check that no list "
-            f"has more than the limit of {LONGEST_LIST:,} ids."
+            f"There isn't memory to decode one batch of {file_name}. Write it in smaller batches, and check that no "
+            f"list has more than the limit of {LONGEST_LIST:,} ids."
         ) from None
 
 
-class ArrowReader(Reader):
-    format = "Arrow"
+class ArrowReader(FormatReader):
+    """An Arrow IPC file, which is also Feather 2, or an IPC stream."""
 
-    def __init__(self, content: FileReader, options: Options) -> None:
-        super().__init__(content.name)
-        self._content, self._is_file = content, content.start().startswith(ARROW_FILE)
+    format = "Arrow"
+    is_binary = True
+
+    @classmethod
+    def recognizes(cls, head: FileHead, options: Options) -> bool:
+        return head.start.startswith((_ARROW_FILE_MARK, _ARROW_STREAM_MARK))
+
+    def __init__(self, file: FileReader, options: Options, head: FileHead) -> None:
+        super().__init__(file, options, head)
+        self._is_stream = head.start.startswith(_ARROW_STREAM_MARK)
         with self._open() as (schema, _):
             self._take_columns_from(schema)
 
     @contextmanager
     def _open(self) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
-        with self._content.seekable() as stream:
-            if self._is_file:
-                file = pa.ipc.open_file(stream)
-                yield file.schema, map(file.get_batch, range(file.num_record_batches))
+        with self._file.seekable() as stream:
+            if self._is_stream:
+                ipc_stream = pa.ipc.open_stream(stream)
+                yield ipc_stream.schema, iter(ipc_stream)
             else:
-                reader = pa.ipc.open_stream(stream)
-                yield reader.schema, iter(reader)
+                ipc_file = pa.ipc.open_file(stream)
+                yield ipc_file.schema, map(ipc_file.get_batch, range(ipc_file.num_record_batches))
 
-    def _batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    def _read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         with self._open() as (_, batches), _within_memory(self.name):
-            for batch in self._content.unchanged(batches):
+            for batch in self._file.unchanged(batches):
                 batch.validate(full=True)  # Arrow trusts a file's offsets, and so do the kernels.
                 for start in range(0, batch.num_rows, CHUNK_ROWS):
                     yield from split_long(select(batch.slice(start, CHUNK_ROWS), columns))
-
-    def digest(self) -> str:
-        return self._content.digest()

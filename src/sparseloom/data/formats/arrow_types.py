@@ -1,4 +1,4 @@
-"""Arrow's types as columns."""
+"""Arrow's many types as the few that the rest of the package reads: flat columns of plain values or lists."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -8,10 +8,22 @@ import pyarrow.compute as pc
 
 from sparseloom.data.formats.spark_vectors import is_vector, to_weighted_ids
 
+_PANDAS_INDEX = "__index_level_"
 
-def is_record(kind: pa.DataType) -> bool:
-    """Say whether this is a struct whose fields are columns of their own, such as `user.id`."""
-    return bool(pa.types.is_struct(kind)) and not is_vector(kind)
+
+def is_list(arrow_type: pa.DataType) -> bool:
+    """Tell whether this is a list of any size. Views don't count, as `plain` leaves none."""
+    types = pa.types
+    return bool(types.is_list(arrow_type) or types.is_large_list(arrow_type) or types.is_fixed_size_list(arrow_type))
+
+
+def _is_list_view(arrow_type: pa.DataType) -> bool:
+    return bool(pa.types.is_list_view(arrow_type) or pa.types.is_large_list_view(arrow_type))
+
+
+def is_record(arrow_type: pa.DataType) -> bool:
+    """Tell whether this is a struct whose fields are columns of their own, such as `user.id`."""
+    return bool(pa.types.is_struct(arrow_type)) and not is_vector(arrow_type)
 
 
 def flat_names(fields: Iterable[pa.Field]) -> list[str]:
@@ -24,66 +36,74 @@ def leaf_names(fields: Iterable[pa.Field]) -> list[str]:
     return _names(fields, pa.types.is_struct)
 
 
-def _names(fields: Iterable[pa.Field], has_columns: Callable[[pa.DataType], bool]) -> list[str]:
+def _names(fields: Iterable[pa.Field], holds_columns: Callable[[pa.DataType], bool]) -> list[str]:
     names = []
     for field in fields:
-        if has_columns(field.type):
-            names += _names(field.flatten(), has_columns)
-        elif not field.name.startswith("__index_level_"):  # From pandas.
+        if holds_columns(field.type):
+            names += _names(field.flatten(), holds_columns)
+        elif not field.name.startswith(_PANDAS_INDEX):
             names.append(field.name)
     return names
 
 
 def select(batch: pa.RecordBatch, columns: Sequence[str]) -> pa.RecordBatch:
-    """Return some of the `flat_names` or `leaf_names`, in `plain` types."""
-    arrays = dict(_with_fields(batch.schema, batch.columns))
-    chosen = [to_weighted_ids(arrays[name]) if is_vector(arrays[name].type) else arrays[name] for name in columns]
-    return plain(pa.record_batch(chosen, list(columns)))
+    """Return some of a batch's `flat_names` or `leaf_names`, in `plain` types."""
+    arrays = dict(_flatten(batch.schema, batch.columns))
+    selected = []
+    for name in columns:
+        array = arrays[name]
+        if is_vector(array.type):
+            array = to_weighted_ids(array)
+        selected.append(array)
+    return plain(pa.record_batch(selected, list(columns)))
 
 
-def _with_fields(fields: Iterable[pa.Field], arrays: Iterable[pa.Array]) -> Iterator[tuple[str, pa.Array]]:
+def _flatten(fields: Iterable[pa.Field], arrays: Iterable[pa.Array]) -> Iterator[tuple[str, pa.Array]]:
+    """Yield every column that can be named. A Spark vector comes both whole and as its fields."""
     for field, array in zip(fields, arrays, strict=True):
         if not is_record(field.type):
             yield field.name, array
         if pa.types.is_struct(field.type):
-            yield from _with_fields(field.flatten(), array.flatten())
+            yield from _flatten(field.flatten(), array.flatten())
 
 
 def plain(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """The batch without dictionaries, views or extension types, which are ways of storing and not kinds of value."""
+    """Return a batch without dictionaries, views or extension types. They are ways of storing, not kinds of value."""
     schema = pa.schema([(field.name, _plain_type(field.type)) for field in batch.schema])
     if batch.schema.types == schema.types:
         return batch
-    return pa.record_batch([_decode(*pair) for pair in zip(batch.columns, schema.types, strict=True)], schema=schema)
+    arrays = [_cast(array, field.type) for array, field in zip(batch.columns, schema, strict=True)]
+    return pa.record_batch(arrays, schema=schema)
 
 
-def _decode(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    if array.type == kind:
+def _plain_type(arrow_type: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(arrow_type):
+        return _plain_type(arrow_type.value_type)
+    if isinstance(arrow_type, pa.BaseExtensionType) and arrow_type != pa.uuid():  # A UUID's id is that of its text.
+        return _plain_type(arrow_type.storage_type)
+    if pa.types.is_string_view(arrow_type):
+        return pa.large_string()
+    if pa.types.is_binary_view(arrow_type) or pa.types.is_fixed_size_binary(arrow_type):
+        return pa.large_binary()
+    if pa.types.is_map(arrow_type):
+        pair = pa.struct([arrow_type.key_field, arrow_type.item_field])
+        return _plain_type(pa.list_(pair))
+    if pa.types.is_struct(arrow_type):
+        return pa.struct([(field.name, _plain_type(field.type)) for field in arrow_type])
+    if is_list(arrow_type) or _is_list_view(arrow_type):
+        return pa.large_list(_plain_type(arrow_type.value_type))
+    return arrow_type
+
+
+def _cast(array: pa.Array, plain_type: pa.DataType) -> pa.Array:
+    if array.type == plain_type:
         return array
     if pa.types.is_dictionary(array.type):
-        return _decode(array.dictionary, kind).take(array.indices)
-    if pa.types.is_list_view(array.type) or pa.types.is_large_list_view(array.type):
-        ends = np.append(0, np.cumsum(pc.list_value_length(array).fill_null(0)))
-        return pa.LargeListArray.from_arrays(ends, _decode(array.flatten(), kind.value_type))
-    return _decode(array.storage, kind) if isinstance(array, pa.ExtensionArray) else array.cast(kind)
-
-
-def _plain_type(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_dictionary(kind):
-        return _plain_type(kind.value_type)
-    if isinstance(kind, pa.BaseExtensionType) and kind != pa.uuid():  # A UUID's id is that of its text.
-        return _plain_type(kind.storage_type)
-    if pa.types.is_string_view(kind):
-        return pa.large_string()
-    if pa.types.is_binary_view(kind) or pa.types.is_fixed_size_binary(kind):
-        return pa.large_binary()
-    if pa.types.is_map(kind):
-        return _plain_type(pa.list_(pa.struct([kind.key_field, kind.item_field])))
-    if pa.types.is_struct(kind):
-        return pa.struct([(field.name, _plain_type(field.type)) for field in kind])
-    listed = is_list(kind) or pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind)
-    return pa.large_list(_plain_type(kind.value_type)) if listed else kind
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+        return _cast(array.dictionary, plain_type).take(array.indices)
+    if _is_list_view(array.type):
+        lengths = pc.list_value_length(array).fill_null(0)
+        offsets = np.append(0, np.cumsum(lengths))
+        return pa.LargeListArray.from_arrays(offsets, _cast(array.flatten(), plain_type.value_type))
+    if isinstance(array, pa.ExtensionArray):
+        return _cast(array.storage, plain_type)
+    return array.cast(plain_type)

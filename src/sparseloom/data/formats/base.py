@@ -1,9 +1,9 @@
-"""What every format provides, and the chunks in which rows travel."""
+"""`Reader`: what every input provides, whether it is a file of some format or a table in memory."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
@@ -13,30 +13,43 @@ from sparseloom.errors import InputError
 
 LABEL_NAMES = ("label", "click", "clicked", "is_click", "clk", "target", "rating")
 UNNAMED = "unnamed column "
+"""A column without a name is called this and its number."""
 MAY_SKIP = "To pass over such rows, use --on-bad-rows skip."
+
+ReadColumns: TypeAlias = Callable[[Sequence[str]], Iterable[pa.RecordBatch]]
+"""A function from the names of some columns to their batches."""
 
 
 class RowGroup(NamedTuple):
-    """Consecutive rows that can be read without reading those before them."""
+    """Consecutive examples that can be read without reading those before them."""
 
     rows: int
-    read: Callable[[Sequence[str]], Iterable[pa.RecordBatch]]
+    read: ReadColumns
 
 
 class Skipped:
-    """The bad rows that were passed over. Data is read several times, so the longest pass counts."""
+    """The bad examples that were passed over. Data is read several times, so the longest pass counts."""
 
     def __init__(self) -> None:
-        self.count, self.first = 0, ""
+        self.count = 0
+        self.first = ""
 
     def note(self, so_far: int, first: Callable[[], str]) -> None:
-        self.count, self.first = max(self.count, so_far), self.first or first()
+        """Take a pass's count so far. `first` describes a bad example, and is called only once, as that is slow."""
+        self.count = max(self.count, so_far)
+        if not self.first:
+            self.first = first()
 
 
 class Reader(ABC):
-    """One file or frame. A format sets `stored` and gives those columns' batches."""
+    """One file or table, as batches of named columns.
+
+    A subclass sets `stored_columns`, and gives those columns' batches from `_read` under the names that the input
+    itself uses. This class matches names without regard to case, and adds the constant and the blank columns.
+    """
 
     format: str
+    """The format in a user's words."""
     keyed = False
     """Whether each record names its own columns, so that one which is absent is blank."""
     sparse = False
@@ -58,20 +71,43 @@ class Reader(ABC):
         self.roles: dict[str, Role | Literal["weight", "ignore"]] = {}
         self.tables: dict[str, str] = {}
 
+    @abstractmethod
+    def _read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """Yield all examples in order, with these stored columns in this order."""
+
+    def _row_groups(self) -> list[RowGroup] | None:
+        """Return row groups that read as `_read` does, if the format has them."""
+        return None
+
+    @abstractmethod
+    def digest(self) -> str:
+        """Return a digest that changes when the content does."""
+
+    def discover(self) -> None:  # noqa: B027
+        """Read a keyed input through, since a column may first appear on its last line."""
+
+    def long_cell_bytes(self, columns: Sequence[str]) -> list[int]:
+        """Estimate for each row group what these columns take beyond `SHORT_CELL_BYTES` a cell, if that is known."""
+        return []
+
+    def locate(self, row: int) -> str:
+        """Return where a user would find the example with this number, counted from 0."""
+        return f"{self.name} row {row + 1}"
+
     @property
     def stored_columns(self) -> list[str]:
-        """Empty if the input is."""
-        return self._stored
+        """The columns that the input itself holds. An empty input has none."""
+        return self._stored_columns
 
     @stored_columns.setter
     def stored_columns(self, names: list[str]) -> None:
-        self._stored = names
+        self._stored_columns = names
         self._spellings: dict[str, list[str]] = {}
         for name in names:
             self._spellings.setdefault(name.casefold(), []).append(name)
 
     def _take_columns_from(self, schema: pa.Schema) -> None:
-        """Set `stored` from an Arrow schema. The fields of a Spark vector are there for whoever names them."""
+        """Set `stored_columns` from an Arrow schema. The fields of a Spark vector are there for whoever names them."""
         self.stored_columns = flat_names(schema)
         check_names(self.name, self.stored_columns)
         for name in leaf_names(schema):
@@ -79,68 +115,80 @@ class Reader(ABC):
 
     @property
     def columns(self) -> list[str]:
-        return [*self.stored_columns, *(name for name in self.partitions if self._find(name) is None)]
-
-    def _find(self, column: str) -> str | None:
-        """The stored column of this name, or else the only one that differs in case."""
-        alike = self._spellings.get(column.casefold(), [])
-        return column if column in alike else alike[0] if len(alike) == 1 else None
-
-    def _constant(self, column: str) -> str | None:
-        return next((value for name, value in self.constants.items() if name.casefold() == column.casefold()), None)
+        """The stored columns, and then the partitions."""
+        partitions = [name for name in self.partitions if self._stored_name(name) is None]
+        return [*self.stored_columns, *partitions]
 
     @property
     def is_nameless(self) -> bool:
+        """Whether no column has a name, as in a file without a header."""
         return all(name.startswith(UNNAMED) for name in self.stored_columns)
 
     def has(self, column: str) -> bool:
-        return self._find(column) is not None or self._constant(column) is not None
+        """Tell whether this is a stored column or a constant, in any case of its letters."""
+        return self._stored_name(column) is not None or self._constant(column) is not None
 
-    def discover(self) -> None:  # noqa: B027
-        """Read a keyed input through, since a column may first appear on its last line."""
-
-    def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        """All rows in order, with these columns in this order. One that the input lacks is blank."""
-        return self._named(self._batches, columns)
-
-    def row_groups(self) -> list[RowGroup] | None:
-        """None if the rows can only be read from the start."""
-        pieces = self._pieces()
-        return None if pieces is None else [RowGroup(rows, partial(self._named, read)) for rows, read in pieces]
-
-    def _named(
-        self, read: Callable[[Sequence[str]], Iterable[pa.RecordBatch]], columns: Sequence[str]
-    ) -> Iterator[pa.RecordBatch]:
-        found = {name: self._find(name) for name in columns}
-        constants = {name: value for name in columns if not found[name] and (value := self._constant(name)) is not None}
-        own = {name: found[name] or name for name in columns if name not in constants and (found[name] or self.keyed)}
-        wanted = list(dict.fromkeys(own.values())) or self.stored_columns[:1]
-        for batch in read(wanted):
-            if wanted == list(columns) == list(own):
-                yield batch
-                continue
-            arrays = [
-                batch[own[name]] if name in own else pa.repeat(constants.get(name), len(batch)) for name in columns
-            ]
-            yield pa.record_batch(arrays, list(columns)) if columns else batch.select([])
-
-    @abstractmethod
-    def _batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]: ...
-
-    def _pieces(self) -> list[RowGroup] | None:
+    def _stored_name(self, column: str) -> str | None:
+        """Return the stored column of this name, or else the only one that differs in case."""
+        spellings = self._spellings.get(column.casefold(), [])
+        if column in spellings:
+            return column
+        if len(spellings) == 1:
+            return spellings[0]
         return None
 
-    def long_cell_bytes(self, columns: Sequence[str]) -> list[int]:
-        """Estimate for each piece what these columns take beyond `SHORT_CELL_BYTES` a cell, if that is known."""
-        return []
+    def _constant(self, column: str) -> str | None:
+        for name, value in self.constants.items():
+            if name.casefold() == column.casefold():
+                return value
+        return None
 
-    def locate(self, row: int) -> str:
-        """Where a user would find the row with this number, counted from 0."""
-        return f"{self.name} row {row + 1}"
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """Yield all examples in order, with these columns in this order. One that the input lacks is blank."""
+        return self._read_as_named(self._read, columns)
 
-    @abstractmethod
-    def digest(self) -> str:
-        """Changes when the content does."""
+    def row_groups(self) -> list[RowGroup] | None:
+        """Return the input's row groups, or None if it can only be read from its start."""
+        row_groups = self._row_groups()
+        if row_groups is None:
+            return None
+        return [RowGroup(group.rows, partial(self._read_as_named, group.read)) for group in row_groups]
+
+    def _read_as_named(self, read: ReadColumns, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """Read the stored columns behind these names, and yield batches of exactly the named columns."""
+        stored_names = {}
+        constants = {}
+        for name in columns:
+            if stored_name := self._stored_name(name):
+                stored_names[name] = stored_name
+            elif (constant := self._constant(name)) is not None:
+                constants[name] = constant
+            elif self.keyed:  # A later record may have it.
+                stored_names[name] = name
+
+        # With nothing else to read, one column still has to give the number of examples.
+        wanted = list(dict.fromkeys(stored_names.values())) or self.stored_columns[:1]
+        is_as_stored = wanted == list(columns) == list(stored_names)
+        for batch in read(wanted):
+            if is_as_stored:
+                yield batch
+            elif not columns:
+                yield batch.select([])
+            else:
+                arrays = [
+                    batch[stored_names[name]] if name in stored_names else pa.repeat(constants.get(name), len(batch))
+                    for name in columns
+                ]
+                yield pa.record_batch(arrays, list(columns))
+
+
+def check_names(input_name: str, columns: Sequence[str], hint: str = "") -> None:
+    """Refuse an input with two columns of one name. `hint` ends the message's advice."""
+    seen: set[str] = set()
+    for column in columns:
+        if column in seen:
+            raise InputError(f'{input_name} has two columns named "{column}". Rename one{hint}.')
+        seen.add(column)
 
 
 def shared_legacy_encoding(readers: Iterable[Reader]) -> str | None:
@@ -159,11 +207,3 @@ def shared_legacy_encoding(readers: Iterable[Reader]) -> str | None:
                 "If the files have one encoding, name it with --encoding. Otherwise save them as UTF-8."
             )
     return first.legacy_encoding
-
-
-def check_names(name: str, columns: Sequence[str], hint: str = "") -> None:
-    seen: set[str] = set()
-    for column in columns:
-        if column in seen:
-            raise InputError(f'{name} has two columns named "{column}". Rename one{hint}.')
-        seen.add(column)

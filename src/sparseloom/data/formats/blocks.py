@@ -1,4 +1,4 @@
-"""The formats that kernels parse, a block at a time: their places, their bad rows and their text."""
+"""The formats that kernels parse, a block at a time: the loop over blocks, bad records, and their places."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -11,117 +11,128 @@ import pyarrow as pa
 
 from sparseloom.arrays import Array, Indices, Ints
 from sparseloom.data.formats import decoding
-from sparseloom.data.formats.base import MAY_SKIP, Reader
-from sparseloom.data.formats.file_reader import LONGEST_RECORD, FileReader, LongLine
-from sparseloom.data.formats.options import Options
+from sparseloom.data.formats.base import MAY_SKIP
+from sparseloom.data.formats.file_reader import LONGEST_RECORD, LongLine
+from sparseloom.data.formats.format_reader import FormatReader
 from sparseloom.errors import InputError
 from sparseloom.kernels.parse import encode
-from sparseloom.kernels.parse.lexing import NEWLINE
+from sparseloom.kernels.parse.lexing import NEWLINE, NO_FAULT, SPARE_BYTES
 
-Found = TypeVar("Found")
+Parsed = TypeVar("Parsed")
 
 _LARGE_RECORD = 2 << 20
 
 UNDECODABLE_LINE = 101
-"""A fault beside the kernels' own."""
+"""A fault beside the kernels' own: a line has bytes that don't fit the file's encoding."""
 
 
-class Block(NamedTuple, Generic[Found]):
-    found: Found
-    records: Array
-    used: int
+class FatalFault(NamedTuple):
+    """Damage that can't be passed over, as nothing after it can be read."""
+
+    line: int
+    """Its line, counted from the start of the block."""
+    reason: str
+    """What follows its place in a message."""
+
+
+class Block(NamedTuple, Generic[Parsed]):
+    """What a parser made of some bytes."""
+
+    parsed: Parsed
+    """The values of the good records, in the parser's own form."""
+    records: Array  # [records] of lexing.RECORD, good and bad
+    num_bytes: int
     """The bytes that were read. The others start the next block."""
-    lines: int
-    fatal: tuple[int, str] | None = None
-    """For what can't be passed over: its line in the block, and what follows its place in a message."""
+    num_lines: int
+    fatal: FatalFault | None = None
 
 
-class BlockReader(Reader, Generic[Found]):
-    _unit = "line"
+class BlockReader(FormatReader, Generic[Parsed]):
+    """A format whose subclass parses a block of bytes, turns that into columns, and explains its own faults."""
+
+    _line_word = "line"
+    """What messages call a place in the file."""
     _block_size = 2 << 20
     _first_line = 1
 
-    def __init__(self, content: FileReader, options: Options) -> None:
-        super().__init__(content.name)
-        self._content, self._options = content, options
+    @abstractmethod
+    def _parse(self, data: bytes, is_last: bool) -> Block[Parsed]:
+        """Parse the whole records among these bytes. After the last block, no more bytes can complete one."""
 
     @abstractmethod
-    def _parse(self, data: bytes, final: bool) -> Block[Found]: ...
+    def _columns(self, parsed: Parsed, names: Sequence[str]) -> list[pa.Array]:
+        """Return these columns of a block's good records."""
 
     @abstractmethod
-    def _columns(self, found: Found, names: Sequence[str]) -> list[pa.Array]: ...
-
-    @abstractmethod
-    def _explain(self, found: Found, fault: int, detail: int) -> str:
-        """What follows a bad record's place in a message."""
+    def _explain(self, parsed: Parsed, fault: int, detail: int) -> str:
+        """Return what follows a bad record's place in a message."""
 
     def _data(self, size: int) -> Iterator[bytes]:
-        return self._content.lines(size)
+        """Yield the bytes to parse, about `size` at a time."""
+        return self._file.lines(size)
 
-    def _blocks(self, size: int) -> Iterator[tuple[int, Block[Found]]]:
-        """Yield each block with the number of its first line."""
-        line = self._first_line
-        rest = b""
-        try:
-            for more in chain(filter(None, self._data(size)), [b""]):
-                data = rest + more
-                # A record that is already large, as after an open quote, is next tried at the limit of its length.
-                if more and len(rest) > _LARGE_RECORD and len(data) <= LONGEST_RECORD:
-                    rest = data
-                elif data:
-                    block = self._parse(data, final=not more)
-                    yield line, block
-                    line += block.lines
-                    rest = data[block.used :]
-        except LongLine:
-            raise too_long(self._place(line + rest.count(b"\n"))) from None
-
-    def _checked(self) -> Iterator[Block[Found]]:
-        """One pass, which stops at a bad row or counts it."""
-        skipped = 0
-        for line, block in self._blocks(self._block_size):
-            faults = block.records[block.records["fault"] != 0]
-            if block.fatal and (self._options.skip_bad_rows or not len(faults) or block.fatal[0] <= faults[0]["line"]):
-                raise InputError(f"{self._place(line + block.fatal[0])}{block.fatal[1]}.")
-            if len(faults):
-                first = partial(self._fault, line, block, *faults[0].item())
-                if not self._options.skip_bad_rows:
-                    raise InputError(f"{first()} {MAY_SKIP}")
-                skipped += len(faults)
-                self.skipped.note(skipped, first)
-            yield block
-
-    def _fault(self, first_line: int, block: Block[Found], line: int, fault: int, detail: int) -> str:
-        if fault == UNDECODABLE_LINE:
-            reason = decoding.undecodable(self._content.encoding)
-        else:
-            reason = self._explain(block.found, fault, detail)
-        return f"{self._place(first_line + line)}{reason}."
-
-    def _place(self, line: int) -> str:
-        return f"{self.name} {self._unit} {line}"
-
-    def _batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        for block in self._checked():
-            yield pa.record_batch(self._columns(block.found, columns), list(columns))
+    def _read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        for block in self._checked_blocks():
+            yield pa.record_batch(self._columns(block.parsed, columns), list(columns))
 
     def locate(self, row: int) -> str:
-        """By reading the file again, so that no pass has to remember lines."""
-        left = row
-        for line, block in self._blocks(self._block_size):
-            lines = block.records["line"][block.records["fault"] == 0]
-            if left < len(lines):
-                return self._place(line + int(lines[left]))
-            left -= len(lines)
+        """Find an example's line by reading the file again, so that no pass has to remember lines."""
+        remaining = row
+        for first_line, block in self._blocks(self._block_size):
+            lines = block.records["line"][block.records["fault"] == NO_FAULT]
+            if remaining < len(lines):
+                return self._place(first_line + int(lines[remaining]))
+            remaining -= len(lines)
         return super().locate(row)
 
-    def digest(self) -> str:
-        return self._content.digest()
+    def _blocks(self, size: int) -> Iterator[tuple[int, Block[Parsed]]]:
+        """Yield each block after the number of its first line."""
+        line = self._first_line
+        unparsed = b""
+        try:
+            for new_bytes in chain(filter(None, self._data(size)), [b""]):
+                is_last = not new_bytes
+                data = unparsed + new_bytes
+                # A record that is already large, as after an open quote, is next tried at the limit of its length.
+                if not is_last and len(unparsed) > _LARGE_RECORD and len(data) <= LONGEST_RECORD:
+                    unparsed = data
+                elif data:
+                    block = self._parse(data, is_last)
+                    yield line, block
+                    line += block.num_lines
+                    unparsed = data[block.num_bytes :]
+        except LongLine:
+            raise too_long(self._place(line + unparsed.count(b"\n"))) from None
 
+    def _checked_blocks(self) -> Iterator[Block[Parsed]]:
+        """Yield the blocks of one pass, which stops at a bad record, or counts it if those are skipped."""
+        skips = self._options.skip_bad_rows
+        num_skipped = 0
+        for first_line, block in self._blocks(self._block_size):
+            bad_records = block.records[block.records["fault"] != NO_FAULT]
+            fatal = block.fatal
+            if fatal and (skips or not len(bad_records) or fatal.line <= bad_records[0]["line"]):
+                raise InputError(f"{self._place(first_line + fatal.line)}{fatal.reason}.")
+            if len(bad_records):
+                describe_first = partial(self._describe, bad_records[0], block.parsed, first_line)
+                if not skips:
+                    raise InputError(f"{describe_first()} {MAY_SKIP}")
+                num_skipped += len(bad_records)
+                self.skipped.note(num_skipped, describe_first)
+            yield block
 
-def most_lines(data: bytes) -> int:
-    """Return a bound on a block's lines. Counting them pays only where a long record has swollen the block."""
-    return (data.count(b"\n") if len(data) > LONGEST_RECORD // 3 else len(data)) + 1
+    def _describe(self, bad_record: np.void, parsed: Parsed, first_line: int) -> str:
+        """Return a sentence that says where a bad record is, and what is wrong with it."""
+        fault = int(bad_record["fault"])
+        if fault == UNDECODABLE_LINE:
+            reason = decoding.undecodable(self._file.encoding)
+        else:
+            reason = self._explain(parsed, fault, int(bad_record["detail"]))
+        place = self._place(first_line + int(bad_record["line"]))
+        return f"{place}{reason}."
+
+    def _place(self, line: int) -> str:
+        return f"{self.name} {self._line_word} {line}"
 
 
 def undecodable_lines(data: bytes) -> Ints:
@@ -129,16 +140,18 @@ def undecodable_lines(data: bytes) -> Ints:
     if decoding.UNDECODABLE not in data:
         return np.empty(0, np.int64)
     text = np.frombuffer(data, np.uint8)
-    starts = np.append(0, np.flatnonzero(text[:-1] == NEWLINE) + 1)
-    return np.flatnonzero(np.logical_or.reduceat(text == ord(decoding.UNDECODABLE), starts))
+    line_starts = np.append(0, np.flatnonzero(text[:-1] == NEWLINE) + 1)
+    return np.flatnonzero(np.logical_or.reduceat(text == ord(decoding.UNDECODABLE), line_starts))
 
 
 def too_long(place: str) -> InputError:
+    """Return the error for a line beyond `LONGEST_RECORD`."""
     return InputError(f"{place} is longer than the limit of {LONGEST_RECORD:,} bytes. Shorten or remove it.")
 
 
-def gather(data: Array, starts: Indices, sizes: Indices, kind: pa.DataType) -> pa.Array:
-    """The pieces of `data` that a parser has found, as strings or binary."""
-    offsets, text = np.empty(len(starts) + 1, np.int32), np.empty(int(sizes.sum(dtype=np.uint32)) + 8, np.uint8)
+def gather(data: Array, starts: Indices, sizes: Indices, text_type: pa.DataType) -> pa.Array:
+    """Return the cells that a parser has found in `data`, as an array of `pa.string()` or `pa.binary()`."""
+    offsets = np.empty(len(starts) + 1, np.int32)
+    text = np.empty(int(sizes.sum(dtype=np.uint32)) + SPARE_BYTES, np.uint8)
     encode.gather(data, starts, sizes, offsets, text)
-    return pa.Array.from_buffers(kind, len(starts), [None, pa.py_buffer(offsets), pa.py_buffer(text)])
+    return pa.Array.from_buffers(text_type, len(starts), [None, pa.py_buffer(offsets), pa.py_buffer(text)])

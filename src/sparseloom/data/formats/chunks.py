@@ -1,4 +1,4 @@
-"""The chunks in which examples travel."""
+"""The chunks in which examples travel from a reader to the schema that encodes them, and the limits on their size."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -11,39 +11,49 @@ from sparseloom.arrays import Ints
 CHUNK_ROWS = 1 << 15
 CHUNK_BYTES = 16 << 20
 SHORT_CELL_BYTES = 64
-"""A chunk's rows bound its short cells. What lists and long text take beyond this counts against `CHUNK_BYTES`."""
+"""`CHUNK_ROWS` bounds a chunk's short cells. What lists and long text take beyond this counts against `CHUNK_BYTES`."""
 
 
 class Chunk(NamedTuple):
+    """Some examples as they were read, with the numbers by which a message can find each one's line.
+
+    If the second of a source's first three examples is skipped, the batch has two and `rows` is [0, 2].
+    """
+
     batch: pa.RecordBatch
-    rows: Ints
-    """Each row's number in its source."""
+    rows: Ints  # [examples]
 
 
 def regroup(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
     """Join small chunks, since each costs some Python for every column."""
     waiting: list[Chunk] = []
-    rows = size = 0
+    num_examples = 0
+    num_bytes = 0
     for chunk in chunks:
-        if waiting and (
-            rows >= CHUNK_ROWS // 4 or size >= CHUNK_BYTES or chunk.batch.schema != waiting[0].batch.schema
-        ):
-            yield _join(waiting)
-            waiting, rows, size = [], 0, 0
+        is_full = num_examples >= CHUNK_ROWS // 4 or num_bytes >= CHUNK_BYTES
+        if waiting and (is_full or chunk.batch.schema != waiting[0].batch.schema):
+            yield _concatenate(waiting)
+            waiting = []
+            num_examples = 0
+            num_bytes = 0
         waiting.append(chunk)
-        rows, size = rows + len(chunk.rows), size + chunk.batch.get_total_buffer_size()
+        num_examples += len(chunk.rows)
+        num_bytes += chunk.batch.get_total_buffer_size()
     if waiting:
-        yield _join(waiting)
+        yield _concatenate(waiting)
 
 
-def _join(chunks: list[Chunk]) -> Chunk:
+def _concatenate(chunks: list[Chunk]) -> Chunk:
     if len(chunks) == 1:
         return chunks[0]
-    return Chunk(pa.concat_batches([chunk.batch for chunk in chunks]), np.concatenate([chunk.rows for chunk in chunks]))
+    return Chunk(
+        batch=pa.concat_batches([chunk.batch for chunk in chunks]),
+        rows=np.concatenate([chunk.rows for chunk in chunks]),
+    )
 
 
 def in_parts(chunks: Iterable[Chunk], most_rows: int) -> Iterator[Chunk]:
-    """Yield the same rows in chunks of at most this many."""
+    """Yield the same examples in chunks of at most `most_rows`."""
     for batch, rows in chunks:
         for start in range(0, len(rows), most_rows):
             yield Chunk(batch.slice(start, most_rows), rows[start : start + most_rows])
@@ -51,11 +61,14 @@ def in_parts(chunks: Iterable[Chunk], most_rows: int) -> Iterator[Chunk]:
 
 def split_long(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     """Yield a batch in parts whose lists and long text take at most about `CHUNK_BYTES`."""
-    short = SHORT_CELL_BYTES * len(batch)
-    fits = batch.nbytes <= CHUNK_BYTES or sum(max(each.nbytes - short, 0) for each in batch.columns) <= CHUNK_BYTES
-    if fits or len(batch) == 1:
+    if len(batch) == 1 or batch.nbytes <= CHUNK_BYTES or _long_cell_bytes(batch) <= CHUNK_BYTES:
         yield batch
         return
     middle = len(batch) // 2
     yield from split_long(batch[:middle])
     yield from split_long(batch[middle:])
+
+
+def _long_cell_bytes(batch: pa.RecordBatch) -> int:
+    allowance = SHORT_CELL_BYTES * len(batch)
+    return sum(max(int(column.nbytes) - allowance, 0) for column in batch.columns)

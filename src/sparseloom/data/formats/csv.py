@@ -9,95 +9,125 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparseloom.arrays import Array, Indices
+from sparseloom.arrays import Array, Ints
 from sparseloom.data.formats import decoding
 from sparseloom.data.formats.base import UNNAMED
-from sparseloom.data.formats.blocks import UNDECODABLE_LINE, Block, BlockReader, most_lines, undecodable_lines
-from sparseloom.data.formats.csv_dialect import ALIGNED, DELIMITERS, find_layout
+from sparseloom.data.formats.blocks import UNDECODABLE_LINE, Block, BlockReader, undecodable_lines
+from sparseloom.data.formats.csv_dialect import find_dialect
+from sparseloom.data.formats.csv_head import ALIGNED, DELIMITERS, DOUBLED
 from sparseloom.data.formats.file_reader import LONGEST_RECORD, FileReader, LongLine
+from sparseloom.data.formats.format_reader import FileHead
 from sparseloom.data.formats.options import Options
 from sparseloom.errors import InputError
 from sparseloom.kernels import memory
 from sparseloom.kernels.parse import csv
-from sparseloom.kernels.parse.lexing import QUOTE, RECORD
+from sparseloom.kernels.parse.lexing import NO_FAULT, QUOTE, RECORD, SPARE_BYTES
 
-_HEADER_AGAIN = 100
+_REPEATED_HEADER = 100
 """A fault beside the kernel's own."""
 
 
-class _Cells(NamedTuple):
-    text: Array
-    starts: Indices  # [rows, columns]
-    sizes: Indices  # [rows, columns]
-    quoted: Array  # [columns]
+class _ParsedCells(NamedTuple):
+    """One block's text, and where the cells of its good records are."""
+
+    data: Array
+    cells: csv.Cells
     backslashes: bool
+    """Whether it was read with backslashes as escapes."""
     misquoted: int
     """How many cells start with a quote but aren't quoted."""
 
 
-class CsvReader(BlockReader[_Cells]):
+class CsvReader(BlockReader[_ParsedCells]):
+    """Text with any of the `DELIMITERS`. `find_dialect` tells which, and where the header is."""
+
     _block_size = 4 << 20
 
-    def __init__(self, content: FileReader, options: Options, head: str) -> None:
-        super().__init__(content, options)
-        self._layout = layout = find_layout(self.name, head, options)
-        if any(decoding.is_undecodable(name) for name in layout.columns):
-            raise InputError(f"{self._place(layout.lines_before_rows)}{decoding.undecodable(content.encoding)}.")
-        self.stored_columns, self._first_line = layout.columns, layout.lines_before_rows + 1
-        self._numbers = {name: number for number, name in enumerate(self.stored_columns)}
-        named = self._numbers.items() if layout.has_header else ()
-        self._header = {number: name.encode() for name, number in named if not name.startswith(UNNAMED)}
-        self.format = f"text separated by {DELIMITERS[layout.delimiter]}, {layout.remark}"
-        if not content.compression:
-            self.estimated_rows = content.size * head.count("\n") // (len(head) or 1)
+    @classmethod
+    def recognizes(cls, head: FileHead, options: Options) -> bool:
+        return True
+
+    def __init__(self, file: FileReader, options: Options, head: FileHead) -> None:
+        super().__init__(file, options, head)
+        dialect = find_dialect(self.name, head.text, options)
+        if any(decoding.is_undecodable(name) for name in dialect.columns):
+            raise InputError(f"{self._place(dialect.lines_before_examples)}{decoding.undecodable(file.encoding)}.")
+
+        self._dialect = dialect
+        self._first_line = dialect.lines_before_examples + 1
+        self._column_numbers = {name: number for number, name in enumerate(dialect.columns)}
+        self._header_cells = {
+            number: name.encode()
+            for number, name in enumerate(dialect.columns)
+            if dialect.has_header and not name.startswith(UNNAMED)
+        }
+        self.stored_columns = dialect.columns
+        self.format = f"text separated by {DELIMITERS[dialect.delimiter]}, {dialect.description}"
+        if not file.compression:
+            self.estimated_rows = file.size * head.text.count("\n") // max(len(head.text), 1)
 
     def _data(self, size: int) -> Iterator[bytes]:
-        left = self._layout.lines_before_rows
-        for block in super()._data(size) if self.stored_columns else ():
-            *before, rows = block.split(b"\n", left)
-            left -= len(before)
-            yield rows
+        """Yield the lines below the title and the header."""
+        if not self.stored_columns:
+            return
+        lines_to_skip = self._dialect.lines_before_examples
+        for block in super()._data(size):
+            *skipped, rest = block.split(b"\n", lines_to_skip)
+            lines_to_skip -= len(skipped)
+            yield rest
 
-    def _parse(self, data: bytes, final: bool) -> Block[_Cells]:
+    def _parse(self, data: bytes, is_last: bool) -> Block[_ParsedCells]:
         backslashes = b"\\" in data and b'"' in data and self._has_backslash_escapes
-        block = self._split(data, final, backslashes)
-        undecodable = undecodable_lines(data)
-        undecodable = undecodable[undecodable < block.lines]
-        if len(undecodable):
-            records = np.searchsorted(block.records["line"], undecodable, side="right") - 1
-            block = _with_fault(block, records, UNDECODABLE_LINE)
-        if len(again := self._headers_among(block.found)):
-            block = _with_fault(block, np.flatnonzero(block.records["fault"] == 0)[again], _HEADER_AGAIN)
+        block = self._split(data, is_last=is_last, backslashes=backslashes)
+
+        bad_lines = undecodable_lines(data)
+        bad_lines = bad_lines[bad_lines < block.num_lines]
+        if len(bad_lines):
+            bad_records = np.searchsorted(block.records["line"], bad_lines, side="right") - 1
+            block = _with_fault(block, bad_records, UNDECODABLE_LINE)
+
+        headers = self._repeated_headers(block.parsed)
+        if len(headers):
+            good_records = np.flatnonzero(block.records["fault"] == NO_FAULT)
+            block = _with_fault(block, good_records[headers], _REPEATED_HEADER)
         return block
 
-    def _split(self, data: bytes, final: bool, backslashes: bool) -> Block[_Cells]:
+    def _split(self, data: bytes, *, is_last: bool, backslashes: bool) -> Block[_ParsedCells]:
         text = np.frombuffer(data, np.uint8)
         width = len(self.stored_columns)
-        delimiter = self._layout.delimiter
-        dialect = csv.Dialect(
-            delimiter=ord(delimiter[0]),
-            doubled=delimiter == "::",
-            aligned=delimiter == ALIGNED,
+        syntax = csv.Syntax(
+            delimiter=ord(self._dialect.delimiter[0]),
+            doubled=self._dialect.delimiter == DOUBLED,
+            aligned=self._dialect.delimiter == ALIGNED,
             backslashes=backslashes,
-            multiline=self._layout.multiline,
-            keep_empty=self._layout.keeps_empty_rows,
+            multiline=self._dialect.multiline,
+            keep_empty=self._dialect.keeps_empty_records,
         )
         marks = memory.empty(len(text) + csv.SPARE_MARKS, np.uint32)
-        marks = marks[: csv.mark(text, dialect.delimiter, marks)]
+        num_marks = csv.find_marks(text, syntax.delimiter, marks)
 
-        most_records = min(most_lines(data), len(marks))
-        most_rows = min(most_records, len(marks) // width)
-        starts, sizes = (memory.empty((most_rows + 1, width), np.uint32) for _ in range(2))
-        quoted = np.zeros(width, bool)
+        most_records = min(_most_lines(data), num_marks)
+        most_examples = min(most_records, num_marks // width)
         records = memory.empty(most_records, RECORD)
-        has_blanks = b" " in data or b"\r" in data
-        settled = len(data) if final else len(data) - LONGEST_RECORD
-        count, used, lines, misquoted = csv.split(
-            text, marks, dialect, has_blanks, settled, starts, sizes, quoted, records
+        cells = csv.Cells(
+            starts=memory.empty((most_examples + 1, width), np.uint32),
+            sizes=memory.empty((most_examples + 1, width), np.uint32),
+            may_have_escapes=np.zeros(width, bool),
         )
-        records = records[:count]
-        rows = count - np.count_nonzero(records["fault"])
-        return Block(_Cells(text, starts[:rows], sizes[:rows], quoted, backslashes, misquoted), records, used, lines)
+        num_records, num_bytes, num_lines, misquoted = csv.split(
+            data=text,
+            marks=marks[:num_marks],
+            syntax=syntax,
+            has_blanks=b" " in data or b"\r" in data,
+            settle_before=len(data) if is_last else len(data) - LONGEST_RECORD,
+            cells=cells,
+            records=records,
+        )
+
+        records = records[:num_records]
+        num_examples = num_records - np.count_nonzero(records["fault"])
+        parsed = _ParsedCells(text, _take(cells, slice(num_examples)), backslashes, misquoted)
+        return Block(parsed, records, num_bytes, num_lines)
 
     @cached_property
     def _has_backslash_escapes(self) -> bool:
@@ -107,48 +137,61 @@ class CsvReader(BlockReader[_Cells]):
         """
         if self._options.escape is not None:
             return self._options.escape == "backslash"
-
-        def misfits(data: bytes, backslashes: bool) -> int:
-            block = self._split(data, True, backslashes)
-            return block.found.misquoted + int(np.count_nonzero(block.records["fault"]))
-
         with suppress(LongLine):  # The pass that meets it says where.
             for data in self._data(self._block_size):
-                if b'\\"' in data and (gain := misfits(data, False) - misfits(data, True)):
-                    return gain > 0
+                if b'\\"' not in data:
+                    continue
+                misfits_without = self._count_misfits(data, backslashes=False)
+                misfits_with = self._count_misfits(data, backslashes=True)
+                if misfits_with != misfits_without:
+                    return misfits_with < misfits_without
         return False
 
-    def _headers_among(self, found: _Cells) -> Array:
-        """Files joined by `cat` have several, and among ids without a label nothing else would give them away."""
-        rows = np.arange(len(found.starts) if len(self._header) > 1 else 0)
-        for number, name in self._header.items():
-            rows = rows[found.sizes[rows, number] == len(name)]
-            if not len(rows):
-                break
-            cells = found.text[found.starts[rows, number, None] + np.arange(len(name))]
-            rows = rows[(cells == np.frombuffer(name, np.uint8)).all(axis=1)]
-        return np.asarray(rows)
+    def _count_misfits(self, data: bytes, *, backslashes: bool) -> int:
+        block = self._split(data, is_last=True, backslashes=backslashes)
+        return block.parsed.misquoted + int(np.count_nonzero(block.records["fault"]))
 
-    def _columns(self, found: _Cells, names: Sequence[str]) -> list[pa.Array]:
-        wanted, totals = (
-            np.array([self._numbers[name] for name in names]),
-            np.zeros(len(self.stored_columns), np.uint32),
-        )
-        csv.measure(found.sizes, totals)
-        rows, ends = len(found.starts), np.append(0, np.cumsum(totals[wanted] + 8, dtype=np.int64))
-        offsets, text = memory.empty((len(names), rows + 1), np.int32), memory.empty(int(ends[-1]), np.uint8)
-        csv.gather(found.text, found.starts, found.sizes, wanted, ends, offsets, text)
+    def _repeated_headers(self, parsed: _ParsedCells) -> Ints:
+        """Return the examples that are the header again.
+
+        Files joined by `cat` have several, and among ids without a label nothing else would give them away.
+        """
+        if len(self._header_cells) <= 1:
+            return np.empty(0, np.int64)
+        candidates: Ints = np.arange(len(parsed.cells.starts))
+        for column, name in self._header_cells.items():
+            candidates = candidates[parsed.cells.sizes[candidates, column] == len(name)]
+            if not len(candidates):
+                break
+            positions = parsed.cells.starts[candidates, column, None] + np.arange(len(name))
+            is_name = (parsed.data[positions] == np.frombuffer(name, np.uint8)).all(axis=1)
+            candidates = candidates[is_name]
+        return candidates
+
+    def _columns(self, parsed: _ParsedCells, names: Sequence[str]) -> list[pa.Array]:
+        cells = parsed.cells
+        num_examples = len(cells.starts)
+        columns = np.array([self._column_numbers[name] for name in names])
+        column_bytes = np.zeros(len(self.stored_columns), np.uint32)
+        csv.measure(cells.sizes, column_bytes)
+
+        text_starts = np.append(0, np.cumsum(column_bytes[columns] + SPARE_BYTES, dtype=np.int64))
+        offsets = memory.empty((len(names), num_examples + 1), np.int32)
+        text = memory.empty(int(text_starts[-1]), np.uint8)
+        csv.gather(data=parsed.data, cells=cells, columns=columns, text_starts=text_starts, offsets=offsets, text=text)
+
         arrays = []
-        for number, bounds, first, last in zip(wanted, offsets, ends, ends[1:], strict=False):
-            cells = pa.Array.from_buffers(pa.string(), rows, [None, *map(pa.py_buffer, (bounds, text[first:last]))])
-            if found.quoted[number]:
-                in_quotes = found.text[found.starts[:, number].astype(np.int64) - 1] == QUOTE
-                cells = pc.if_else(in_quotes, _unescaped(cells, found.backslashes), cells)
-            arrays.append(cells)
+        for n, column in enumerate(columns):
+            buffers = [None, pa.py_buffer(offsets[n]), pa.py_buffer(text[text_starts[n] : text_starts[n + 1]])]
+            array = pa.Array.from_buffers(pa.string(), num_examples, buffers)
+            if cells.may_have_escapes[column]:
+                is_quoted = parsed.data[cells.starts[:, column].astype(np.int64) - 1] == QUOTE
+                array = pc.if_else(is_quoted, _unescape(array, parsed.backslashes), array)
+            arrays.append(array)
         return arrays
 
-    def _explain(self, found: _Cells, fault: int, detail: int) -> str:
-        if fault == _HEADER_AGAIN:
+    def _explain(self, parsed: _ParsedCells, fault: int, detail: int) -> str:
+        if fault == _REPEATED_HEADER:
             return " repeats the header, as when files are joined. Remove it, or give the files separately"
         if fault == csv.OPEN_QUOTE:
             return f" has a quote that is never closed, or a cell of over {LONGEST_RECORD:,} bytes. Fix the row"
@@ -157,24 +200,41 @@ class CsvReader(BlockReader[_Cells]):
                 f" has a stray quote, which takes in the next {detail} line(s). Remove it, or put the cell in quotes "
                 "and double those inside"
             )
-        missing = f'ends before the column "{self.stored_columns[detail]}"' if detail < len(self.stored_columns) else ""
-        where = missing or f'goes on after the column "{self.stored_columns[-1]}"'
-        fix = "Fix or remove the row"
-        if not found.backslashes and self._options.escape and b'\\"' in found.text.tobytes():
-            fix += ', or if \\" stands for a quote, pass --escape backslash'
-        return f" has {detail} cells, not {len(self.stored_columns)}: it {where}. {fix}"
+        return self._explain_width(parsed, num_cells=detail)
+
+    def _explain_width(self, parsed: _ParsedCells, num_cells: int) -> str:
+        columns = self.stored_columns
+        if num_cells < len(columns):
+            where = f'ends before the column "{columns[num_cells]}"'
+        else:
+            where = f'goes on after the column "{columns[-1]}"'
+        advice = "Fix or remove the row"
+        if not parsed.backslashes and self._options.escape and b'\\"' in parsed.data.tobytes():
+            advice += ', or if \\" stands for a quote, pass --escape backslash'
+        return f" has {num_cells} cells, not {len(columns)}: it {where}. {advice}"
 
 
-def _with_fault(block: Block[_Cells], records: Array, fault: int) -> Block[_Cells]:
+def _most_lines(data: bytes) -> int:
+    """Return a bound on a block's lines. Counting them pays only where a long record has swollen the block."""
+    if len(data) > LONGEST_RECORD // 3:
+        return data.count(b"\n") + 1
+    return len(data) + 1
+
+
+def _take(cells: csv.Cells, examples: slice | Array) -> csv.Cells:
+    return cells._replace(starts=cells.starts[examples], sizes=cells.sizes[examples])
+
+
+def _with_fault(block: Block[_ParsedCells], records: Array, fault: int) -> Block[_ParsedCells]:
     """Give the records with these numbers a fault, and take their cells out."""
-    were_rows = block.records["fault"] == 0
-    block.records["fault"][records] = fault
-    kept = block.records["fault"][were_rows] == 0
-    cells = block.found
-    return block._replace(found=cells._replace(starts=cells.starts[kept], sizes=cells.sizes[kept]))
+    faults = block.records["fault"]
+    were_good = faults == NO_FAULT
+    faults[records] = fault
+    cells = _take(block.parsed.cells, faults[were_good] == NO_FAULT)
+    return block._replace(parsed=block.parsed._replace(cells=cells))
 
 
-def _unescaped(cells: pa.Array, backslashes: bool) -> pa.Array:
+def _unescape(cells: pa.Array, backslashes: bool) -> pa.Array:
     if backslashes:
         return pc.replace_substring_regex(cells, r'\\(["\\])|"(")', r"\1\2")
     return pc.replace_substring(cells, '""', '"')

@@ -3,6 +3,7 @@
 import numbers
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,61 +17,77 @@ from sparseloom.data.formats.base import Reader, RowGroup
 from sparseloom.data.formats.chunks import CHUNK_ROWS, split_long
 from sparseloom.errors import InputError
 
-_REFUSALS = (pa.ArrowException, ValueError, TypeError, OverflowError)
+_CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
 def is_frame(data: Any) -> bool:
+    """Tell whether a user's data is a table in memory, and not paths."""
     return isinstance(data, dict) or hasattr(data, "__arrow_c_stream__")
 
 
 class FrameReader(Reader):
+    """A table in memory, which is converted to Arrow once. A column that can't be is an error only if it is used."""
+
     format = "table in memory"
 
     def __init__(self, data: Any) -> None:
         super().__init__("the table")
         self._unreadable: dict[str, str] = {}
-        pandas = sys.modules.get("pandas")
+        """The columns that couldn't be converted, with the reason."""
         try:
-            if isinstance(data, dict) or (pandas and isinstance(data, pandas.DataFrame)):
-                columns = [(str(name), self._convert(str(name), values)) for name, values in data.items()]
-                self._table = pa.table([array for _, array in columns], [name for name, _ in columns])
-            else:
-                self._table = pa.table(data)
-        except _REFUSALS as error:
+            self._table = self._to_table(data)
+        except _CONVERSION_ERRORS as error:
             raise InputError(f"The table can't be read: {'; '.join(map(str, error.args))}") from None
         self._take_columns_from(self._table.schema)
         self.estimated_rows = self._table.num_rows
 
-    def _convert(self, name: str, values: Any) -> Any:
-        """Mixed numbers and text become text, which means the same. Other objects are an error only if used."""
+    def _to_table(self, data: Any) -> pa.Table:
+        pandas = sys.modules.get("pandas")
+        is_pandas = pandas is not None and isinstance(data, pandas.DataFrame)
+        if not (is_pandas or isinstance(data, dict)):
+            return pa.table(data)
+
+        names = []
+        arrays = []
+        for key, values in data.items():
+            name = str(key)
+            names.append(name)
+            arrays.append(self._to_array(name, values))
+        return pa.table(arrays, names)
+
+    def _to_array(self, name: str, values: Any) -> pa.Array | pa.ChunkedArray:
+        """Convert one column. Mixed numbers and text become text, which means the same."""
         if isinstance(values, pa.Array | pa.ChunkedArray):
             return values
         if _holds_intervals(values):
             # The categories keep their own type. With a blank among the values, (0, 30] would become (0.0, 30.0].
             values = sys.modules["pandas"].Categorical(values).rename_categories(str)
+
+        with suppress(*_CONVERSION_ERRORS):
+            if spark_vectors.are_objects(values):
+                return spark_vectors.from_objects(values)
+            return pa.array(values)
         try:
-            return spark_vectors.from_objects(values) if spark_vectors.are_objects(values) else pa.array(values)
-        except _REFUSALS:
-            try:
-                return pa.array([_as_text(value) for value in values])
-            except _REFUSALS as error:
-                self._unreadable[name] = str(error)
-                return pa.nulls(len(values))
+            return pa.array([_as_text(value) for value in values])
+        except _CONVERSION_ERRORS as error:
+            self._unreadable[name] = str(error)
+            return pa.nulls(len(values))
 
-    def _batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        for piece in self._pieces():
-            yield from piece.read(columns)
+    def _read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        for row_group in self._row_groups():
+            yield from row_group.read(columns)
 
-    def _pieces(self) -> list[RowGroup]:
+    def _row_groups(self) -> list[RowGroup]:
         parts = (self._table.slice(start, CHUNK_ROWS) for start in range(0, self._table.num_rows, CHUNK_ROWS))
-        return [RowGroup(part.num_rows, partial(self._read, part)) for part in parts]
+        return [RowGroup(rows=part.num_rows, read=partial(self._read_part, part)) for part in parts]
 
-    def _read(self, table: pa.Table, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        for name in self._unreadable.keys() & columns:
-            raise InputError(
-                f"The table's column \"{name}\" can't be read: {self._unreadable[name]}. Name it in --ignore."
-            )
-        for batch in table.to_batches():
+    def _read_part(self, part: pa.Table, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        for name in columns:
+            if name in self._unreadable:
+                raise InputError(
+                    f"The table's column \"{name}\" can't be read: {self._unreadable[name]}. Name it in --ignore."
+                )
+        for batch in part.to_batches():
             if batch.num_rows:
                 yield from split_long(select(batch, columns))
 
@@ -80,13 +97,13 @@ class FrameReader(Reader):
     def digest(self) -> str:
         columns = [name for name in leaf_names(self._table.schema) if name not in self._unreadable]
         digest = xxhash.xxh3_128(repr(columns).encode())
-        for piece in self._pieces():
+        for row_group in self._row_groups():
             # Joining and filtering leave only the values: not how they were chunked, or what lay under the nulls.
-            batch = pa.concat_batches(list(piece.read(columns)))
+            batch = pa.concat_batches(list(row_group.read(columns)))
             for column in batch.columns:
-                values = column.filter(column.is_valid())
-                for array in (np.asarray(column.is_valid()).tobytes(), pa.record_batch([values], ["_"]).serialize()):
-                    digest.update(array)
+                is_valid = column.is_valid()
+                digest.update(np.asarray(is_valid).tobytes())
+                digest.update(pa.record_batch([column.filter(is_valid)], ["_"]).serialize())
         return digest.hexdigest()
 
 
@@ -102,10 +119,12 @@ def _holds_intervals(values: Any) -> bool:
 
 
 def _as_text(value: Any) -> Any:
+    """Return a cell as text, a list of text, or None. pandas' types go by their names, as it may not be installed."""
     if isinstance(value, list | tuple | np.ndarray):
-        return [_as_text(each) for each in value]
-    if value is None or type(value).__name__ in ("NAType", "NaTType") or value != value:
+        return [_as_text(item) for item in value]
+    type_name = type(value).__name__
+    if value is None or type_name in ("NAType", "NaTType") or value != value:
         return None
-    if isinstance(value, str | numbers.Number | np.bool_) or type(value).__name__ == "Interval":
+    if isinstance(value, str | numbers.Number | np.bool_) or type_name == "Interval":
         return str(value)
-    raise TypeError(f"it holds a {type(value).__name__}")
+    raise TypeError(f"it holds a {type_name}")

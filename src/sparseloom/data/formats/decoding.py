@@ -12,15 +12,15 @@ _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "
 # Only one code page of single bytes is offered, since ids and names are too little text to tell two of them apart.
 _LEGACY = ("cp1252", "gb18030", "big5", "cp932", "cp949")
 
-_MARKING = "sparseloom.mark"
-_MARK = UNDECODABLE.decode(errors="surrogateescape")
-codecs.register_error(_MARKING, lambda error: (_MARK, error.end))
+_ERROR_HANDLER = "sparseloom.mark"
+_UNDECODABLE_TEXT = UNDECODABLE.decode(errors="surrogateescape")
+codecs.register_error(_ERROR_HANDLER, lambda error: (_UNDECODABLE_TEXT, error.end))
 
 
 def codec_name(encoding: str) -> str:
     """Return Python's name for an encoding that a user has named."""
     try:
-        "a".encode(encoding)
+        "a".encode(encoding)  # `codecs.lookup` alone would also accept base64 and its like.
     except (LookupError, ValueError):
         raise InputError(f'--encoding is "{encoding}", which is unknown. Try utf-8, cp1252, gbk or cp932.') from None
     return codecs.lookup(encoding).name
@@ -31,22 +31,30 @@ def detect(head: bytes, legacy_encoding: str | None = None) -> str:
     import chardet  # It takes a while to load, and Parquet doesn't need it.
 
     offered = _UNICODE if legacy_encoding else (*_UNICODE, *_LEGACY)
-    found = chardet.detect(head, include_encodings=offered, no_match_encoding=None, compat_names=False)
-    encoding = found["encoding"] or legacy_encoding or "utf-8"
+    detected = chardet.detect(head, include_encodings=offered, no_match_encoding=None, compat_names=False)
+    encoding = detected["encoding"] or legacy_encoding or "utf-8"
     if encoding.startswith("utf"):
         return codec_name(encoding)
     # chardet rules out UTF-8 for one damaged byte, which would change every other accent in the file.
+    if _is_mostly_utf8(head):
+        return "utf-8"
+    return codec_name(encoding)
+
+
+def _is_mostly_utf8(head: bytes) -> bool:
+    """Tell whether at least half of the characters beyond ASCII are valid UTF-8."""
     text = head.decode(errors="replace")
     damaged = text.count("\N{REPLACEMENT CHARACTER}")
     beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    return "utf-8" if 2 * damaged <= beyond_ascii else codec_name(encoding)
+    return 2 * damaged <= beyond_ascii
 
 
 def to_utf8(blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
     """Decode blocks that may end within a character. Bytes that don't fit become `UNDECODABLE`."""
-    decoder = codecs.getincrementaldecoder(encoding)(_MARKING)
+    decoder = codecs.getincrementaldecoder(encoding)(_ERROR_HANDLER)
     for block in blocks:
-        if encoding == "utf-8" and block.isascii() and not decoder.getstate()[0]:
+        pending_bytes, _ = decoder.getstate()
+        if encoding == "utf-8" and block.isascii() and not pending_bytes:
             yield block  # This spares most logs two copies.
         else:
             yield decoder.decode(block).encode(errors="surrogateescape")
@@ -55,7 +63,7 @@ def to_utf8(blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
 
 def is_undecodable(text: str) -> bool:
     """Tell whether text that was decoded with `surrogateescape` holds `UNDECODABLE`."""
-    return _MARK in text
+    return _UNDECODABLE_TEXT in text
 
 
 def undecodable(encoding: str) -> str:

@@ -1,4 +1,4 @@
-"""Delta Lake tables."""
+"""Delta Lake tables: which Parquet files the current version has, and what its log changes in each."""
 
 import json
 import os
@@ -31,15 +31,16 @@ class DeltaFile(NamedTuple):
     physical_names: dict[str, str]
     """The table's other columns, in its order, and what its files call them."""
     deleted_rows: Ints
-    """The ascending numbers of the rows that a deletion vector takes out."""
+    """The ascending numbers of the examples that a deletion vector takes out."""
 
     def apply(self, parquet: Reader) -> Reader:
         """Return the opened file as the table has it."""
         parquet.constants |= self.partition_values
-        has_the_tables_columns = (
-            parquet.stored_columns == list(self.physical_names) == list(self.physical_names.values())
-        )
-        return parquet if has_the_tables_columns and not len(self.deleted_rows) else _AmendedReader(parquet, self)
+        has_renamed_columns = any(name != physical for name, physical in self.physical_names.items())
+        has_other_columns = parquet.stored_columns != list(self.physical_names)
+        if has_renamed_columns or has_other_columns or len(self.deleted_rows):
+            return _AmendedReader(parquet, self)
+        return parquet
 
 
 class DeltaLog:
@@ -55,23 +56,23 @@ class DeltaLog:
         self._root = root
         try:
             table = DeltaTable(_uri(root), storage_options=_storage_options(root))
-            live = list(self._read(table))
+            live_files = list(self._live_files(table))
         except (DeltaError, OSError) as error:
             cause = " ".join(str(error).split())[:300].rstrip(".")
             raise InputError(f"Can't read the log of the Delta Lake table {root}: {cause}.") from None
         notices.note(f"{root} is a Delta Lake table, so its log says which rows are read: those of its last version.")
 
         self._files_under: dict[Location, list[DeltaFile]] = {}
-        for file in live:
+        for file in live_files:
             # A shallow clone's files lie in another table's folder.
-            for path in {root, *lineage(file.path)}:
+            for path in {root, *path_and_parents(file.path)}:
                 self._files_under.setdefault(path, []).append(file)
 
     def files_under(self, path: Location) -> list[DeltaFile]:
         """Return the live files of the table's folder, of a folder within it, or of one file."""
         return self._files_under.get(path, [])
 
-    def _read(self, table: Any) -> Iterator[DeltaFile]:
+    def _live_files(self, table: Any) -> Iterator[DeltaFile]:
         partition_columns = table.metadata().partition_columns
         fields = [field for field in pa.schema(table.schema().to_arrow()) if field.name not in partition_columns]
         physical_names = dict(_physical_names(fields))
@@ -83,12 +84,18 @@ class DeltaLog:
         partitions = _partition_values(actions, partition_columns)
         for uri, written_at, partition_values in zip(uris, times, partitions, strict=True):
             path = self._locate(uri)
-            deleted = deleted_rows.pop(path, np.empty(0, np.int64))
-            yield DeltaFile(path, written_at, partition_values, physical_names, deleted)
+            yield DeltaFile(
+                path=path,
+                written_at=written_at,
+                partition_values=partition_values,
+                physical_names=physical_names,
+                deleted_rows=deleted_rows.pop(path, np.empty(0, np.int64)),
+            )
         if deleted_rows:
             raise InputError(f"{self._root} has deletion vectors that fit none of its files. Export it as Parquet.")
 
     def _deleted_rows(self, table: Any) -> dict[Location, Ints]:
+        """Return the numbers of the deleted examples, for each file that has a deletion vector."""
         if "deletionVectors" not in (table.protocol().reader_features or ()):
             return {}
         deleted_rows = {}
@@ -104,11 +111,12 @@ class DeltaLog:
             return Path("/" + text.removeprefix("file:").lstrip("/"))
         if "://" not in uri:
             return self._root / text
-        query = self._root.query if isinstance(self._root, RemotePath) else ""
-        return files.locate(f"{text}?{query}" if query else text)
+        if isinstance(self._root, RemotePath) and self._root.query:
+            text += f"?{self._root.query}"
+        return files.locate(text)
 
 
-def lineage(path: Location) -> Iterator[Location]:
+def path_and_parents(path: Location) -> Iterator[Location]:
     """Yield the path, and then each folder above it."""
     yield path
     while path.parent != path:
@@ -117,7 +125,9 @@ def lineage(path: Location) -> Iterator[Location]:
 
 
 def _uri(root: Location) -> str:
-    return str(root) if isinstance(root, Path) else f"{root.scheme}://{root.host}/{quote(root.key, safe='/=')}"
+    if isinstance(root, Path):
+        return str(root)
+    return f"{root.scheme}://{root.host}/{quote(root.key, safe='/=')}"
 
 
 def _storage_options(root: Location) -> dict[str, str]:
@@ -125,18 +135,23 @@ def _storage_options(root: Location) -> dict[str, str]:
     if not isinstance(root, RemotePath) or root.scheme != "s3":
         return {}
     given = dict(parse_qsl(root.query))
-    options = {"aws_region": given["region"]} if "region" in given else {}
+    options = {}
+    if "region" in given:
+        options["aws_region"] = given["region"]
     endpoint = given.get("endpoint_override") or os.getenv("AWS_ENDPOINT_URL_S3") or os.getenv("AWS_ENDPOINT_URL")
     if endpoint:
-        url = endpoint if "://" in endpoint else f"{given.get('scheme', 'https')}://{endpoint}"
-        options |= {"aws_endpoint_url": url, "allow_http": str(url.startswith("http://")).lower()}
+        if "://" not in endpoint:
+            endpoint = f"{given.get('scheme', 'https')}://{endpoint}"
+        options["aws_endpoint_url"] = endpoint
+        options["allow_http"] = "true" if endpoint.startswith("http://") else "false"
     return options
 
 
 def _physical_names(fields: Iterable[pa.Field]) -> Iterator[tuple[str, str]]:
     """Yield each column's name and its name in the files, which differ if the table allows renaming."""
     for field in fields:
-        physical = (field.metadata or {}).get(_PHYSICAL_NAME, field.name.encode()).decode()
+        metadata = field.metadata or {}
+        physical = metadata.get(_PHYSICAL_NAME, field.name.encode()).decode()
         if not is_record(field.type):
             yield field.name, physical
             continue
@@ -154,7 +169,7 @@ def _partition_values(actions: pa.Table, columns: Sequence[str]) -> list[dict[st
 
 
 class _AmendedReader(Reader):
-    """A Parquet file with the columns that its table has now, and without the rows that were deleted since."""
+    """A Parquet file with the columns that its table has now, and without the examples that were deleted since."""
 
     def __init__(self, parquet: Reader, file: DeltaFile) -> None:
         super().__init__(parquet.name)
@@ -170,17 +185,18 @@ class _AmendedReader(Reader):
             if physical in structs and not parquet.has(physical):
                 raise InputError(f'{self.name} stores "{name}" under other names. Export the table as Parquet.')
 
-    def _batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    def _read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         physical = [self._file.physical_names.get(name, name) for name in columns]
         deleted = self._file.deleted_rows
         start = 0
         for batch in self._parquet.batches(physical):
             first, last = np.searchsorted(deleted, [start, start + len(batch)])
-            kept = np.ones(len(batch), bool)
-            kept[deleted[first:last] - start] = False
+            is_kept = np.ones(len(batch), bool)
+            is_kept[deleted[first:last] - start] = False
             start += len(batch)
-            yield batch.rename_columns(list(columns)).filter(kept)
+            yield batch.rename_columns(list(columns)).filter(is_kept)
 
     def digest(self) -> str:
         names = json.dumps(self._file.physical_names)
-        return files.checksum((self._parquet.digest() + names).encode() + self._file.deleted_rows.tobytes())
+        content = (self._parquet.digest() + names).encode() + self._file.deleted_rows.tobytes()
+        return files.checksum(content)

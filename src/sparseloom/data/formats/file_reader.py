@@ -19,8 +19,10 @@ from sparseloom.errors import InputError, SparseloomError, StorageError, storage
 from sparseloom.fs import files
 
 LONGEST_RECORD = 16 << 20
-HEAD = 1 << 17
-_START = 4096
+HEAD_BYTES = 1 << 17
+"""A text file's encoding and layout are told from about this much of it."""
+_START_BYTES = 4096
+"""A binary format and a compression are told from this much."""
 
 # Logs shrink by a factor of 3 to 30. One byte over and over shrinks by 1,000 in gzip, and by more in the others.
 _MOST_EXPANSION = 800
@@ -31,7 +33,9 @@ _COMPRESSIONS = {
     "zstd": (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"),
     "bz2": tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)),
 }
-_ZERO_WIDTH = "\N{ZERO WIDTH NO-BREAK SPACE}".encode()
+_BYTE_ORDER_MARK = "\N{ZERO WIDTH NO-BREAK SPACE}".encode()
+_END_OF_FILE_MARK = b"\x1a"
+"""What `copy a+b` leaves at the end of a file on Windows."""
 
 Item = TypeVar("Item")
 
@@ -61,7 +65,7 @@ class FileReader:
         options: Options = Options(),  # noqa: B008
         version: Version | None = None,
     ) -> None:
-        """With the `version` that another process has opened, any other is refused."""
+        """Open a file. With the `version` that another process has opened, any other is refused."""
         self.path = path
         self.name = str(path)
         self._options = options
@@ -71,26 +75,24 @@ class FileReader:
             self._stamp = version["stamp"] if version else _stamp(path)
             with files.open_input(path) as file:
                 self.size: int = file.size()
-                self.raw_start: bytes = file.read(_START)
+                self.raw_start: bytes = file.read(_START_BYTES)
         except OSError as error:
             raise storage_error(f"read {path}", error) from None
-        self._digest = version["digest"] if version else None
+        self._digest: str | None = None
         if version:
+            self._digest = version["digest"]
             self.verify()
         self.compression = _compression(self.raw_start)
 
     @property
     def version(self) -> Version:
+        """What another process needs in order to open this same file, and no other."""
         return Version(stamp=self._stamp, digest=self._digest)
 
     def verify(self) -> None:
         """Raise an error unless the file is still the one that was opened."""
         try:
-            stamp = _stamp(self.path)
-            if stamp == self._stamp:
-                return
-            if self._digest is not None and self._hash() == self._digest and _stamp(self.path) == stamp:
-                self._stamp = stamp
+            if self._is_unchanged():
                 return
             change = "changed or replaced"
         except FileNotFoundError:
@@ -99,6 +101,17 @@ class FileReader:
             raise storage_error(f"read {self.name}", error) from None
         raise InputError(f"{self.name} was {change} while it was in use. Run this again once the file is complete.")
 
+    def _is_unchanged(self) -> bool:
+        stamp = _stamp(self.path)
+        if stamp == self._stamp:
+            return True
+        if self._digest is None or self._hash() != self._digest:
+            return False
+        if _stamp(self.path) != stamp:  # It changed again while it was hashed.
+            return False
+        self._stamp = stamp
+        return True
+
     def unchanged(self, items: Iterable[Item]) -> Iterator[Item]:
         """Hand on each thing that is read from the file, once it is known to be from the one that was opened."""
         for item in items:
@@ -106,8 +119,10 @@ class FileReader:
             yield item
 
     def start(self) -> bytes:
-        """Return enough bytes to tell the format by."""
-        return next(self.blocks(_START), b"") if self.compression else self.raw_start
+        """Return enough bytes to tell the format by, without their compression."""
+        if not self.compression:
+            return self.raw_start
+        return next(self.blocks(_START_BYTES), b"")
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -125,13 +140,13 @@ class FileReader:
         self.verify()
 
     def blocks(self, size: int) -> Iterator[bytes]:
-        """Yield the bytes without their compression."""
+        """Yield the bytes without their compression, `size` at a time."""
         with self.reading(), files.open_input(self.path) as file:
             stream = pa.CompressedInputStream(file, self.compression) if self.compression else file
-            total = 0
+            expanded = 0
             for block in self.unchanged(iter(lambda: stream.read(size), b"")):
-                total += len(block)
-                if total > _ALWAYS_EXPANDED and total > _MOST_EXPANSION * file.tell():
+                expanded += len(block)
+                if expanded > _ALWAYS_EXPANDED and expanded > _MOST_EXPANSION * file.tell():
                     raise InputError(
                         f"{self.name} expands to more than the limit of {_MOST_EXPANSION} times its size. If that is "
                         "meant, unpack it first."
@@ -157,7 +172,7 @@ class FileReader:
         """Return a digest of the file's bytes as they are stored."""
         with self.reading():
             digest = self._digest or self._hash()
-        self._digest = digest
+        self._digest = digest  # Only now, as the end of the block has shown that it is of the file that was opened.
         return digest
 
     def _hash(self) -> str:
@@ -172,7 +187,8 @@ class FileReader:
         """The encoding that the user has named, or else the one that the file's head shows."""
         if self._options.encoding:
             return decoding.codec_name(self._options.encoding)
-        return decoding.detect(next(self.blocks(HEAD), b""), self._options.legacy_encoding)
+        head = next(self.blocks(HEAD_BYTES), b"")
+        return decoding.detect(head, self._options.legacy_encoding)
 
     @property
     def legacy_encoding(self) -> str | None:
@@ -191,17 +207,25 @@ class FileReader:
 
         A line with bytes that don't fit the encoding has `decoding.UNDECODABLE` in their place.
         """
-        rest = end = b""
+        line_end = b""
+        unfinished = b""
         for block in filter(None, self._decoded(size)):
-            end = end or (b"\r" if block.count(b"\r", 0, HEAD) > 2 * block.count(b"\n", 0, HEAD) else b"\n")
-            cut = block.rfind(end) + 1
-            if len(rest) + (block.find(end) if cut else len(block)) > LONGEST_RECORD:
+            if not line_end:
+                line_end = _line_end_of(block)
+            whole_bytes = block.rfind(line_end) + 1
+            finishing_bytes = block.find(line_end) if whole_bytes else len(block)
+            if len(unfinished) + finishing_bytes > LONGEST_RECORD:
                 raise LongLine
-            if cut:
-                yield _tidy(b"".join((rest, memoryview(block)[:cut])), end)
-            rest = block[cut:] if cut else rest + block
-        if rest := rest.removesuffix(b"\x1a"):  # Which `copy a+b` leaves on Windows.
-            yield _tidy(rest + end, end)
+            if whole_bytes:
+                lines = b"".join((unfinished, memoryview(block)[:whole_bytes]))
+                yield _tidy(lines, line_end)
+                unfinished = block[whole_bytes:]
+            else:
+                unfinished += block
+
+        last_line = unfinished.removesuffix(_END_OF_FILE_MARK)
+        if last_line:
+            yield _tidy(last_line + line_end, line_end)
 
     def _decoded(self, size: int) -> Iterator[bytes]:
         try:
@@ -211,6 +235,7 @@ class FileReader:
 
 
 def _stamp(path: files.Location) -> list[str]:
+    """Return what the file system says of a file that changes when the file does."""
     if not isinstance(path, Path):
         return path.stamp()
     status = path.stat()
@@ -230,13 +255,22 @@ def _compression(start: bytes) -> str | None:
         trial.decompress(start)
     except zlib.error:
         return None
-    return "gzip" if trial.eof or re.search(rb"[\x00\x03-\x08]", start) else None
+    if trial.eof or re.search(rb"[\x00\x03-\x08]", start):
+        return "gzip"  # Arrow's codec of that name also reads zlib.
+    return None
 
 
-def _tidy(text: bytes, end: bytes) -> bytes:
+def _line_end_of(block: bytes) -> bytes:
+    """Return the byte that ends a file's lines: a line feed, unless most end in a carriage return alone."""
+    carriage_returns = block.count(b"\r", 0, HEAD_BYTES)
+    line_feeds = block.count(b"\n", 0, HEAD_BYTES)
+    return b"\r" if carriage_returns > 2 * line_feeds else b"\n"
+
+
+def _tidy(text: bytes, line_end: bytes) -> bytes:
     """Return whole lines with line feeds, and without the mark that each of several files joined by `cat` may have."""
     if b"\r" in text:
-        text = text.replace(b"\r\n", b"\n").replace(end, b"\n")
-    if _ZERO_WIDTH[:1] in text:
-        text = text.removeprefix(_ZERO_WIDTH).replace(b"\n" + _ZERO_WIDTH, b"\n")
+        text = text.replace(b"\r\n", b"\n").replace(line_end, b"\n")
+    if _BYTE_ORDER_MARK[:1] in text:  # A search for one byte is much the quicker.
+        text = text.removeprefix(_BYTE_ORDER_MARK).replace(b"\n" + _BYTE_ORDER_MARK, b"\n")
     return text

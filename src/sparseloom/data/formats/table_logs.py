@@ -6,12 +6,17 @@ Such a folder keeps the files of earlier versions, so reading all of them would 
 from collections.abc import Iterable
 from contextlib import suppress
 
-from sparseloom.data.formats.delta import DeltaLog, lineage
+from sparseloom.data.formats.delta import DeltaLog, path_and_parents
 from sparseloom.errors import InputError
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
 
-_DELTA, _HUDI, _ICEBERG = "_delta_log", ".hoodie", "metadata"
+# The folder in which each format keeps its log.
+_DELTA = "_delta_log"
+_HUDI = ".hoodie"
+_ICEBERG = "metadata"
+_LOG_FOLDERS = {_DELTA, _HUDI, _ICEBERG}
+
 _ICEBERG_FILES = (".metadata.json", ".metadata.json.gz", "version-hint.text")
 
 
@@ -23,39 +28,45 @@ class TableFinder:
 
     def at(self, folder: Location, children: Iterable[Location]) -> DeltaLog | None:
         """Return the log of the table whose own folder this is."""
-        marks = {child.name for child in children} & {_DELTA, _HUDI, _ICEBERG}
-        if not marks:
+        log_folders = {child.name for child in children} & _LOG_FOLDERS
+        if not log_folders:
             return None
         folder = folder.resolve()
         if folder not in self._logs:
-            self._logs[folder] = _open(folder, marks)
+            self._logs[folder] = _open_log(folder, log_folders)
         return self._logs[folder]
 
     def above(self, path: Location) -> DeltaLog | None:
         """Return the log of the nearest table that holds this path, which has no links among its folders."""
-        for folder in lineage(path if path.is_dir() else path.parent):
+        nearest_folder = path if path.is_dir() else path.parent
+        for folder in path_and_parents(nearest_folder):
             if folder not in self._logs:
-                self._logs[folder] = _open(folder, _marks_in(folder))
+                self._logs[folder] = _open_log(folder, _log_folders_in(folder))
             if log := self._logs[folder]:
                 return log
         return None
 
 
-def _marks_in(folder: Location) -> set[str]:
+def _log_folders_in(folder: Location) -> set[str]:
     # A user's rights may end below this folder, as with a prefix on S3.
     with suppress(PermissionError):
-        return {name for name in (_DELTA, _HUDI, _ICEBERG) if (folder / name).is_dir()}
+        return {name for name in _LOG_FOLDERS if (folder / name).is_dir()}
     return set()
 
 
-def _open(folder: Location, marks: set[str]) -> DeltaLog | None:
-    if _DELTA in marks:  # First, as a Delta Lake table may also keep the others' metadata.
+def _open_log(folder: Location, log_folders: set[str]) -> DeltaLog | None:
+    if _DELTA in log_folders:  # First, as a Delta Lake table may also keep the others' metadata.
         return DeltaLog(folder)
-    if _HUDI in marks:
+    if _HUDI in log_folders:
         raise _unsupported(folder, "Hudi")
-    if _ICEBERG in marks and any(each.name.endswith(_ICEBERG_FILES) for each in files.children(folder / _ICEBERG)):
+    if _ICEBERG in log_folders and _has_iceberg_files(folder / _ICEBERG):
         raise _unsupported(folder, "Iceberg")
     return None
+
+
+def _has_iceberg_files(folder: Location) -> bool:
+    """Tell whether a folder named `metadata` is Iceberg's, as anyone may use that name."""
+    return any(child.name.endswith(_ICEBERG_FILES) for child in files.children(folder))
 
 
 def _unsupported(folder: Location, table_format: str) -> InputError:

@@ -1,4 +1,8 @@
-"""Where the cells of delimited text are. The text ends with a line end, and has no other kind of them."""
+"""Where the cells of delimited text are. The text ends with a line feed, and has no other kind of line end.
+
+`find_marks` lists the delimiters, quotes and line ends. `split` walks from mark to mark and notes each cell's place,
+and `gather` copies the wanted columns out.
+"""
 
 from typing import NamedTuple
 
@@ -6,16 +10,35 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from sparseloom.arrays import Array, Indices, Ints
 from sparseloom.kernels.jit import i64, inline, kernel, u64
-from sparseloom.kernels.parse.lexing import NEWLINE, QUOTE, SPACE, copy_cell, line_end, report, trim
+from sparseloom.kernels.parse.lexing import (
+    BACKSLASH,
+    NEWLINE,
+    NO_FAULT,
+    QUOTE,
+    RETURN,
+    SPACE,
+    copy_cell,
+    line_end,
+    report,
+    trim,
+)
 from sparseloom.kernels.simd import matches
 
-WRONG_WIDTH, OPEN_QUOTE, STRAY_QUOTE = range(1, 4)
-_RETURN, _BACKSLASH = b"\r\\"
+WRONG_WIDTH = 1
+"""A fault whose detail is the record's number of cells."""
+OPEN_QUOTE = 2
+STRAY_QUOTE = 3
+"""A fault whose detail is the number of line ends that the quote takes in."""
+
+# What a quote at the start of a cell turns out to be, if it isn't one of those faults.
+_QUOTED = 4
+_PART_OF_TEXT = 5
+
 SPARE_MARKS = 8
-_ROWS_AT_ONCE = 128
+_EXAMPLES_AT_ONCE = 128
 
 
-class Dialect(NamedTuple):
+class Syntax(NamedTuple):
     """How cells are separated and quoted."""
 
     delimiter: int
@@ -28,32 +51,61 @@ class Dialect(NamedTuple):
     multiline: bool
     """Whether a quoted cell may hold line ends. If not, a quote that its line doesn't close is text."""
     keep_empty: bool
-    """Whether a row of blank cells counts."""
+    """Whether a record of blank cells is an example."""
+
+
+class Cells(NamedTuple):
+    """Each cell's place in the text, without the blanks and quotes around it.
+
+    The two lines `1,ab` and `0, "c"` give starts [[0, 2], [5, 9]] and sizes [[1, 2], [1, 1]].
+    """
+
+    starts: Indices  # [examples, columns]
+    sizes: Indices  # [examples, columns]
+    may_have_escapes: Array  # [columns], bool
+
+
+class _Record(NamedTuple):
+    """What reading one record has shown."""
+
+    fault: int
+    end: int
+    next_mark: int
+    num_cells: int
+    cell_bytes: int
+    line_breaks: int
+    """The line ends within its quotes."""
+    misquoted: int
+    """The cells that start with a quote but aren't quoted."""
 
 
 @kernel
-def mark(data: Array, delimiter: int, marks: Indices) -> int:
-    """List the bytes that may end a cell or quote one, testing 64 at once. Returns their number.
+def find_marks(data: Array, delimiter: int, marks: Indices) -> int:
+    """List the positions of the bytes that may end a cell or quote one, and return their number.
 
-    `marks` needs room for `SPARE_MARKS` more than there are bytes.
+    marks: [len(data) + SPARE_MARKS], written.
     """
-    count, whole = 0, len(data) - len(data) % 64
-    for at in range(0, whole, 64):
-        found = matches(data, at, delimiter, NEWLINE, QUOTE)
-        while found:
+    count = 0
+    vectors_end = len(data) - len(data) % 64
+    for at in range(0, vectors_end, 64):
+        bits = matches(data, at, delimiter, NEWLINE, QUOTE)
+        while bits:
             for _ in range(SPARE_MARKS):  # Writing some too many costs less than a mispredicted end.
-                marks[u64(count)] = at + i64(trailing_zeros(found))
-                count, found = count + (found != 0), found & (found - u64(1))
-    for at in range(whole, len(data)):
+                marks[u64(count)] = at + i64(trailing_zeros(bits))
+                count += bits != 0
+                bits &= bits - u64(1)
+    for at in range(vectors_end, len(data)):
         marks[u64(count)] = at
         count += (data[at] == delimiter) | (data[at] == NEWLINE) | (data[at] == QUOTE)
     return count
 
 
 @inline
-def _ends_cell(data: Array, at: int, delimiter: int, doubled: bool) -> bool:
+def _ends_cell(data: Array, at: int, syntax: Syntax) -> bool:
     byte = data[u64(at)]
-    return bool(byte == NEWLINE or (byte == delimiter and (not doubled or data[u64(at + 1)] == delimiter)))
+    if byte == NEWLINE:
+        return True
+    return bool(byte == syntax.delimiter and (not syntax.doubled or data[u64(at + 1)] == syntax.delimiter))
 
 
 @inline
@@ -64,48 +116,152 @@ def _only_blanks(data: Array, start: int, stop: int) -> bool:
 
 @inline
 def _is_escaped(data: Array, at: int) -> bool:
-    """Whether an odd number of backslashes comes before this byte of a quoted cell."""
+    """Tell whether an odd number of backslashes comes before this byte of a quoted cell."""
     first = at
-    while data[u64(first - 1)] == _BACKSLASH:  # The opening quote ends this.
+    while data[u64(first - 1)] == BACKSLASH:  # The opening quote ends this.
         first -= 1
     return (at - first) % 2 == 1
 
 
 @inline
-def _closing_quote(data: Array, marks: Indices, k: int, dialect: Dialect) -> tuple[int, int]:
-    """From the mark after an opening quote: the closing one's mark or else the number of marks, and the line ends."""
-    breaks = 0
-    while k < len(marks):
-        at = i64(marks[u64(k)])
-        if data[u64(at)] == QUOTE and not (dialect.backslashes and _is_escaped(data, at)):
+def _closing_quote(data: Array, marks: Indices, opening: int, syntax: Syntax) -> tuple[int, int]:
+    """Return the mark of the quote that closes this one, or else `len(marks)`; and the line ends between them."""
+    line_breaks = 0
+    mark = opening + 1
+    while mark < len(marks):
+        at = i64(marks[u64(mark)])
+        if data[u64(at)] == QUOTE and not (syntax.backslashes and _is_escaped(data, at)):
             if data[u64(at + 1)] != QUOTE:
                 break
-            k += 1
+            mark += 1
         if data[u64(at)] == NEWLINE:
-            if not dialect.multiline:
+            if not syntax.multiline:
                 return len(marks), 0
-            breaks += 1
-        k += 1
-    return k, breaks
+            line_breaks += 1
+        mark += 1
+    return mark, line_breaks
 
 
 @inline
-def _past_spaces(data: Array, at: int, k: int) -> tuple[int, int]:
+def _judge_quote(data: Array, marks: Indices, opening: int, syntax: Syntax) -> tuple[int, int, int]:
+    """Return what the quote at the start of a cell is, the mark that closes it, and the line ends between them."""
+    closing, line_breaks = _closing_quote(data, marks, opening, syntax)
+    if closing >= len(marks):
+        verdict = OPEN_QUOTE if syntax.multiline else _PART_OF_TEXT
+        return verdict, closing, 0
+
+    after_quote = i64(marks[u64(closing)]) + 1
+    following = i64(marks[u64(closing + 1)])
+    if _ends_cell(data, following, syntax) and _only_blanks(data, after_quote, following):
+        return _QUOTED, closing, line_breaks
+    verdict = STRAY_QUOTE if line_breaks else _PART_OF_TEXT
+    return verdict, closing, line_breaks
+
+
+@inline
+def _past_spaces(data: Array, at: int, mark: int) -> tuple[int, int]:
     """Return the position and the mark after a run of spaces, where each space has a mark."""
     while data[u64(at)] == SPACE:
         at += 1
-        k += 1
-    return at, k
+        mark += 1
+    return at, mark
 
 
 @inline
-def _are_rows(data: Array, start: int, stop: int, delimiter: int, per_row: int) -> bool:
-    """Whether every line has as many delimiters as a row."""
-    count = 0
-    for at in range(start, stop):
-        count += data[u64(at)] == delimiter
+def _put(cells: Cells, example: int, column: int, start: int, stop: int) -> None:
+    cells.starts[u64(example), u64(column)] = start
+    cells.sizes[u64(example), u64(column)] = stop - start
+
+
+@inline
+def _read_record(
+    data: Array, marks: Indices, at: int, mark: int, syntax: Syntax, is_plain: bool, cells: Cells, example: int
+) -> _Record:
+    """Note the cells of the record at this position and mark as those of `example`. Any too many are only counted."""
+    width = cells.starts.shape[1]
+    fault = NO_FAULT
+    column = 0
+    cell_bytes = 0
+    line_breaks = 0
+    misquoted = 0
+    if syntax.aligned:
+        at, mark = _past_spaces(data, at, mark)
+
+    # Most cells need none of the tests in the loop below this one.
+    while is_plain and column < width and data[u64(marks[u64(mark)])] == syntax.delimiter:
+        stop = i64(marks[u64(mark)])
+        _put(cells, example, column, at, stop)
+        column += 1
+        cell_bytes += stop - at
+        at = stop + 1
+        mark += 1
+
+    while True:
+        start = at
+        stop = i64(marks[u64(mark)])
+        if data[u64(stop)] == QUOTE or syntax.doubled:  # Then the next mark needn't end the cell.
+            verdict = _PART_OF_TEXT
+            closing = mark
+            if data[u64(stop)] == QUOTE and _only_blanks(data, start, stop):
+                verdict, closing, breaks_inside = _judge_quote(data, marks, mark, syntax)
+                line_breaks += breaks_inside
+                misquoted += verdict == _PART_OF_TEXT
+            if verdict == _QUOTED:
+                if column < width:
+                    cells.may_have_escapes[u64(column)] |= syntax.backslashes or closing > mark + 1
+                start = stop + 1
+                stop = i64(marks[u64(closing)])
+                mark = closing + 1
+            elif verdict == _PART_OF_TEXT:
+                while not _ends_cell(data, i64(marks[u64(mark)]), syntax):
+                    mark += 1
+                start, stop = trim(data, start, i64(marks[u64(mark)]))
+            else:
+                fault = verdict
+                break
+        else:
+            last_byte = data[u64(max(stop - 1, 0))]
+            if (data[u64(start)] == SPACE) | (last_byte == SPACE) | (last_byte == RETURN):
+                start, stop = trim(data, start, stop)
+
+        if column < width:
+            _put(cells, example, column, start, stop)
+        column += 1
+        cell_bytes += stop - start
+
+        at = i64(marks[u64(mark)])
+        if syntax.aligned:
+            at, mark = _past_spaces(data, at, mark)
         if data[u64(at)] == NEWLINE:
-            if count != per_row:
+            at += 1
+            mark += 1
+            break
+        if not syntax.aligned:
+            at += 1 + syntax.doubled
+            mark += 1 + syntax.doubled
+
+    return _Record(
+        fault=fault,
+        end=at,
+        next_mark=mark,
+        num_cells=column,
+        cell_bytes=cell_bytes,
+        line_breaks=line_breaks,
+        misquoted=misquoted,
+    )
+
+
+@inline
+def _swallows_examples(data: Array, start: int, record: _Record, width: int, syntax: Syntax) -> bool:
+    """Tell whether a record's lines each have the delimiters of an example, so that two stray quotes have met."""
+    if record.line_breaks == 0 or width == 1 or record.line_breaks + width <= 3:  # Too few to tell by.
+        return False
+    expected = (width - 1) * (1 + syntax.doubled)
+    count = 0
+    for at in range(start, record.end):
+        count += data[u64(at)] == syntax.delimiter
+        if data[u64(at)] == NEWLINE:
+            if count != expected:
                 return False
             count = 0
     return True
@@ -113,116 +269,89 @@ def _are_rows(data: Array, start: int, stop: int, delimiter: int, per_row: int) 
 
 @kernel
 def split(
-    data: Array,
-    marks: Indices,
-    dialect: Dialect,
-    has_blanks: bool,
-    settle_before: int,
-    starts: Indices,
-    sizes: Indices,
-    quoted: Array,
-    records: Array,
+    data: Array, marks: Indices, syntax: Syntax, has_blanks: bool, settle_before: int, cells: Cells, records: Array
 ) -> tuple[int, int, int, int]:
-    """Fill in `starts[row, column]` and `sizes`, and note in `quoted[column]` whether any cell may hold an escape.
+    """Cut the text into records, and the good records into cells.
 
-    A record with an open quote is left for the next block, unless it starts before `settle_before`. Returns the numbers
-    of records, bytes and lines that were read, and of cells that start with a quote but aren't quoted.
+    marks:          [marks], from `find_marks`.
+    has_blanks:     whether the text has any space or carriage return.
+    settle_before:  a record with an open quote is left for the next block, unless it starts before this position.
+    cells:          written, with room for one example too many. Its `may_have_escapes` starts as False.
+    records:        [most records] of `RECORD`, written.
+
+    Returns the numbers of records, bytes and lines that were read, and of cells that start with a quote but aren't
+    quoted.
     """
-    width = starts.shape[1]
-    delimiter, doubled = dialect.delimiter, dialect.doubled
-    is_plain = not (doubled or dialect.aligned or has_blanks)
-    at = k = line = found = row = misquoted = 0
-    while k < len(marks):
-        begin, first_mark = at, k
-        if dialect.aligned:
-            at, k = _past_spaces(data, at, k)
-        cells = filled = breaks = fault = 0
-        while is_plain and cells < width and data[u64(marks[u64(k)])] == delimiter:  # For speed.
-            stop = i64(marks[u64(k)])
-            starts[u64(row), u64(cells)], sizes[u64(row), u64(cells)] = at, stop - at
-            cells, filled, at, k = cells + 1, filled + stop - at, stop + 1, k + 1
-        while True:
-            start, stop = at, i64(marks[u64(k)])
-            if data[u64(stop)] == QUOTE or doubled:
-                in_quotes = False
-                if data[u64(stop)] == QUOTE and _only_blanks(data, start, stop):
-                    closing, inside = _closing_quote(data, marks, k + 1, dialect)
-                    if closing < len(marks):
-                        last, after = i64(marks[u64(closing)]), i64(marks[u64(closing + 1)])
-                        in_quotes = _ends_cell(data, after, delimiter, doubled) and _only_blanks(data, last + 1, after)
-                        breaks += inside
-                        if in_quotes:
-                            if cells < width:
-                                quoted[u64(cells)] |= dialect.backslashes or closing > k + 1
-                            start, stop, k = stop + 1, last, closing + 1
-                        elif inside:
-                            fault = STRAY_QUOTE
-                            break
-                    elif dialect.multiline:
-                        fault = OPEN_QUOTE
-                        break
-                    misquoted += not in_quotes
-                if not in_quotes:  # Its quotes are part of its text.
-                    while not _ends_cell(data, i64(marks[u64(k)]), delimiter, doubled):
-                        k += 1
-                    start, stop = trim(data, start, i64(marks[u64(k)]))
-            else:
-                last_byte = data[u64(max(stop - 1, 0))]
-                if (data[u64(start)] == SPACE) | (last_byte == SPACE) | (last_byte == _RETURN):
-                    start, stop = trim(data, start, stop)
-            if cells < width:
-                starts[u64(row), u64(cells)], sizes[u64(row), u64(cells)] = start, stop - start
-            cells, filled, at = cells + 1, filled + stop - start, i64(marks[u64(k)])
-            if dialect.aligned:
-                at, k = _past_spaces(data, at, k)
-            if data[u64(at)] == NEWLINE:
-                at, k = at + 1, k + 1
-                break
-            if not dialect.aligned:
-                at, k = at + 1 + doubled, k + 1 + doubled
-
-        if fault == OPEN_QUOTE and begin >= settle_before:
-            return found, begin, line, misquoted
-        wide = not fault and breaks > 0 and width > 1 and breaks + width > 3
-        if wide and _are_rows(data, begin, at, delimiter, (width - 1) * (1 + doubled)):
+    width = cells.starts.shape[1]
+    is_plain = not (syntax.doubled or syntax.aligned or has_blanks)
+    at = 0
+    mark = 0
+    line = 0
+    num_records = 0
+    num_examples = 0
+    misquoted = 0
+    while mark < len(marks):
+        record = _read_record(data, marks, at, mark, syntax, is_plain, cells, num_examples)
+        misquoted += record.misquoted
+        fault = record.fault
+        if fault == OPEN_QUOTE and at >= settle_before:
+            break
+        if not fault and _swallows_examples(data, at, record, width, syntax):
             fault = STRAY_QUOTE
-        detail = breaks
+
+        first_line = line
+        detail = record.line_breaks
         if fault:  # Only the line with the quote is lost.
-            at, k, breaks = line_end(data, begin) + 1, first_mark, 0
-            while k < len(marks) and marks[u64(k)] < at:
-                k += 1
-        elif cells != width:
-            fault, detail = WRONG_WIDTH, cells
-        if filled or fault > WRONG_WIDTH or (dialect.keep_empty and not fault):
-            report(records, found, line, fault, detail)
-            found, row = found + 1, row + (not fault)
-        line += 1 + breaks
-    return found, at, line, misquoted
+            is_reported = True
+            at = line_end(data, at) + 1
+            while mark < len(marks) and marks[u64(mark)] < at:
+                mark += 1
+            line += 1
+        else:
+            if record.num_cells != width:
+                fault = WRONG_WIDTH
+                detail = record.num_cells
+            is_reported = record.cell_bytes > 0 or (syntax.keep_empty and not fault)
+            at = record.end
+            mark = record.next_mark
+            line += 1 + record.line_breaks
+
+        if is_reported:
+            report(records, num_records, first_line, fault, detail)
+            num_records += 1
+            num_examples += not fault
+    return num_records, at, line, misquoted
 
 
 @kernel
 def measure(sizes: Indices, totals: Indices) -> None:
-    """Add each column's bytes to `totals`."""
-    for row in range(len(sizes)):
+    """Add each column's bytes in `sizes` [examples, columns] to `totals` [columns]."""
+    for example in range(len(sizes)):
         for column in range(len(totals)):
-            totals[column] += sizes[row, column]
+            totals[column] += sizes[example, column]
 
 
 @kernel
-def gather(
-    data: Array, starts: Indices, sizes: Indices, wanted: Ints, firsts: Ints, offsets: Array, text: Array
-) -> None:
-    """Some columns as Arrow holds them, the nth in `offsets[n]` and from `text[firsts[n]]`, with eight bytes to spare.
+def gather(data: Array, cells: Cells, columns: Ints, text_starts: Ints, offsets: Array, text: Array) -> None:
+    """Copy some columns into the form in which Arrow holds strings.
 
-    It takes a few rows at a time, so that their text is fetched once for all the columns.
+    columns:      [wanted], their numbers.
+    text_starts:  [wanted], where each one's bytes go in `text`. Each needs SPARE_BYTES after it.
+    offsets:      [wanted, examples + 1] int32, written. They count from the column's own start.
+    text:         uint8, written.
+
+    It takes a few examples at a time, so that their text is fetched once for all the columns.
     """
-    for n in range(len(wanted)):
+    num_examples = len(cells.starts)
+    for n in range(len(columns)):
         offsets[n, 0] = 0
-    for top in range(0, len(starts), _ROWS_AT_ONCE):
-        for n in range(len(wanted)):
-            column, first, end = u64(wanted[n]), firsts[n], i64(offsets[n, top])
-            for row in range(top, min(top + _ROWS_AT_ONCE, len(starts))):
-                size = i64(sizes[u64(row), column])
-                copy_cell(data, i64(starts[u64(row), column]), size, text, first + end)
+    for first in range(0, num_examples, _EXAMPLES_AT_ONCE):
+        for n in range(len(columns)):
+            column = u64(columns[n])
+            text_start = text_starts[n]
+            end = i64(offsets[n, first])
+            for example in range(first, min(first + _EXAMPLES_AT_ONCE, num_examples)):
+                size = i64(cells.sizes[u64(example), column])
+                copy_cell(data, i64(cells.starts[u64(example), column]), size, text, text_start + end)
                 end += size
-                offsets[n, u64(row + 1)] = end
+                offsets[n, u64(example + 1)] = end

@@ -1,6 +1,7 @@
-"""Text cells to ids and numbers, and columns of ids to a grid of bags.
+"""Text cells to ids and numbers, numbers to buckets, and columns of ids to a grid of bags.
 
-Text comes as Arrow holds it: cell i is the bytes `data[offsets[i] : offsets[i + 1]]`.
+Text comes as Arrow holds it: cell i is the bytes `data[offsets[i] : offsets[i + 1]]`. A grid has a bag for each field
+of each example, and bag `example * fields + field` is `values[offsets[bag] : offsets[bag + 1]]`.
 """
 
 import numpy as np
@@ -11,7 +12,9 @@ from sparseloom.kernels.jit import Native, i64, inline, kernel, u64
 from sparseloom.kernels.parse.lexing import (
     EVERY_BYTE,
     EXACT,
+    NO_NUMBER,
     ROUNDED,
+    ZERO,
     copy_cell,
     decimal,
     eight_bytes,
@@ -23,179 +26,257 @@ from sparseloom.kernels.parse.lexing import (
 from sparseloom.kernels.simd import like_at, look_up, prefetch, uint32s_at
 from sparseloom.kernels.table.hashing import xxh64
 
-_ZERO = ord("0")
-_ROWS_AHEAD = 8
-_BOOLEANS = tuple(
+_EXAMPLES_AHEAD = 8
+_BOOLEAN_HASHES = tuple(
     (u64(xxh64_intdigest(word)), u64(xxh64_intdigest(word.lower()))) for word in (b"True", b"TRUE", b"False", b"FALSE")
 )
+"""Each spelling's hash, with that of its lower case. pandas writes True, spreadsheets TRUE and others true."""
+_NAN_HASHES = tuple(u64(xxh64_intdigest(word)) for word in (b"nan", b"NaN"))
 _NAN_IF_TRUE = np.array([0, np.nan])
-_NANS = tuple(u64(xxh64_intdigest(word)) for word in (b"nan", b"NaN"))
 
 
 @inline
 def _is_token(word: Native) -> bool:
-    """Whether eight bytes hold a letter and no space, sign or point, as most hashed tokens do."""
-    tops = EVERY_BYTE * u64(0x80)
-    none_below_zero = ((word | tops) - EVERY_BYTE * u64(0x30)) & tops == tops
-    return bool(none_below_zero & (word & (EVERY_BYTE * u64(0x40)) != 0))
+    """Tell whether eight bytes hold a letter and no space, sign or point, as most hashed tokens do."""
+    top_bits = EVERY_BYTE * u64(0x80)
+    none_below_zero = ((word | top_bits) - EVERY_BYTE * u64(ZERO)) & top_bits == top_bits
+    has_letter = word & (EVERY_BYTE * u64(0x40)) != 0
+    return bool(none_below_zero & has_letter)
 
 
 @inline
-def _id(data: Array, start: int, stop: int) -> tuple[int, Native]:
-    """How many ids a cell has, or ROUNDED; and the id."""
+def _cell_to_id(data: Array, start: int, stop: int) -> tuple[int, Native]:
+    """Return how many ids a cell has, which is 0, 1 or the mark ROUNDED; and the id."""
     start, stop = trim(data, start, stop)
     if start == stop:
         return 0, u64(0)
-    plain, value = plain_integer(data, start, stop)
-    if plain:
+    is_integer, value = plain_integer(data, start, stop)
+    if is_integer:
         return 1, value
     verdict, value = scientific(data, start, stop)
-    if verdict:
-        return verdict, value
+    if verdict == ROUNDED:
+        return ROUNDED, value
+    if verdict != NO_NUMBER:
+        return 1, value
+
     value = xxh64(data, start, stop)
-    for spelling, meaning in _BOOLEANS:  # pandas writes True, spreadsheets TRUE and others true.
-        value = meaning if value == spelling else value
-    return i64((value != _NANS[0]) & (value != _NANS[1])), value
+    for spelling, meaning in _BOOLEAN_HASHES:
+        if value == spelling:
+            value = meaning
+    is_nan = (value == _NAN_HASHES[0]) | (value == _NAN_HASHES[1])
+    return i64(not is_nan), value
 
 
 @kernel
 def text_to_ids(data: Array, offsets: Array, ids: Ids, lengths: Indices) -> tuple[int, bool]:
-    """A whole number is that id, other text is its XXH64, and a blank has none.
+    """Turn cells into ids: a whole number is that id, other text is its XXH64, and a blank has none.
 
-    The ids are written without gaps. Returns their number, and whether any cell's length is the mark ROUNDED.
+    offsets:  [cells + 1]
+    ids:      [cells], written without gaps for the blanks.
+    lengths:  [cells], written: 0, 1, or the mark ROUNDED for a number that has lost digits.
+
+    Returns the number of ids, and whether any cell is ROUNDED.
     """
-    count, rounded = 0, False
-    for i in range(len(lengths)):
-        start, stop = i64(offsets[i]), i64(offsets[i + 1])
+    count = 0
+    any_rounded = False
+    for cell in range(len(lengths)):
+        start = i64(offsets[cell])
+        stop = i64(offsets[cell + 1])
         size = stop - start
         if size <= 8 and start + 8 <= len(data):  # Most cells, with no branch on whether they are blank.
             word = eight_bytes(data, start)
             if (size == 0) | ((size == 8) & _is_token(word)):
-                lengths[i], ids[u64(count)] = size >> 3, xxh64(data, start, start + 8)
-                count += size >> 3
+                length = size >> 3
+                ids[u64(count)] = xxh64(data, start, start + 8)
+                lengths[cell] = length
+                count += length
                 continue
             all_digits, number = short_integer(word, size)
-            if all_digits & ((size == 1) | (data[u64(start)] != _ZERO)):
-                lengths[i], ids[u64(count)] = 1, number
+            if all_digits & ((size == 1) | (data[u64(start)] != ZERO)):
+                ids[u64(count)] = number
+                lengths[cell] = 1
                 count += 1
                 continue
-        length, value = _id(data, start, stop)
-        lengths[i], ids[u64(count)] = length, value
+        length, value = _cell_to_id(data, start, stop)
+        ids[u64(count)] = value
+        lengths[cell] = length
         count += length == 1
-        rounded |= length == ROUNDED
-    return count, rounded
+        any_rounded |= length == ROUNDED
+    return count, any_rounded
 
 
 @kernel
 def text_to_numbers(data: Array, offsets: Array, values: Array, unread: Array) -> int:
-    """Read blanks, as NaN, and the short decimals that most numbers in logs are. Returns how many are left unread."""
-    left = 0
-    for i in range(len(values)):
-        start, stop = i64(offsets[i]), i64(offsets[i + 1])
-        values[i], unread[i] = float("nan"), False
+    """Read blanks, as NaN, and the short decimals that most numbers in logs are. Return how many cells are left.
+
+    offsets:  [cells + 1]
+    values:   [cells] float64, written.
+    unread:   [cells] bool, written: the cells that are left for a full parser.
+    """
+    num_unread = 0
+    for cell in range(len(values)):
+        start = i64(offsets[cell])
+        stop = i64(offsets[cell + 1])
+        values[cell] = float("nan")
+        unread[cell] = False
         if stop - start <= 8 and start + 8 <= len(data):
             all_digits, number = short_integer(eight_bytes(data, start), stop - start)
-            if all_digits:
-                values[i] = i64(number) + _NAN_IF_TRUE[u64(stop == start)]
+            if all_digits:  # Or blank, which takes no branch of its own.
+                values[cell] = i64(number) + _NAN_IF_TRUE[u64(stop == start)]
                 continue
         if stop > start:
-            verdict, values[i] = decimal(data, start, stop)
-            unread[i] = verdict != EXACT
-            left += verdict != EXACT
-    return left
+            verdict, value = decimal(data, start, stop)
+            values[cell] = value
+            unread[cell] = verdict != EXACT
+            num_unread += verdict != EXACT
+    return num_unread
 
 
 @kernel
 def gather(data: Array, starts: Indices, sizes: Indices, offsets: Array, text: Array) -> None:
-    """Copy pieces of `data` one after another. `text` has room for them and for eight bytes more."""
-    end = offsets[0] = 0
-    for i in range(len(starts)):
-        copy_cell(data, i64(starts[i]), i64(sizes[i]), text, end)
-        end += i64(sizes[i])
-        offsets[i + 1] = end
+    """Copy cells that lie anywhere in `data` into the form in which Arrow holds strings.
+
+    starts, sizes:  [cells]
+    offsets:        [cells + 1], written.
+    text:           [sum(sizes) + SPARE_BYTES] uint8, written.
+    """
+    end = 0
+    offsets[0] = 0
+    for cell in range(len(starts)):
+        size = i64(sizes[cell])
+        copy_cell(data, i64(starts[cell]), size, text, end)
+        end += size
+        offsets[cell + 1] = end
 
 
 @kernel
 def bucketize(values: Floats, edges: Floats, ids: Ids) -> None:
-    """0 for NaN, and otherwise one more than the number of edges below the value."""
+    """Give each value its bucket: 0 for NaN, and otherwise one more than the number of edges below the value.
+
+    values:  [examples]
+    edges:   ascending.
+    ids:     [examples], written.
+
+    The binary search finds one bit at a time for all values, so that none waits for a branch or a load. It sees the
+    last edge repeated up to a power of two.
+    """
     for i in range(len(values)):
         ids[i] = 0
-    # A binary search that finds one bit at a time for all values, so that none waits for a branch or a load. It sees
-    # the last edge repeated up to a power of two.
-    span, most = u64(1), u64(len(edges))
-    while span <= most:
+    num_edges = u64(len(edges))
+    span = u64(1)
+    while span <= num_edges:
         span <<= u64(1)
+
     while span > 1:
         span >>= u64(1)
         for i in range(len(values)):
-            twice = ids[i] << u64(1)
-            ids[i] = twice + u64(look_up(edges, min(twice * span + span, most) - u64(1)) < values[i])
+            known_bits = ids[i] << u64(1)
+            middle = min(known_bits * span + span, num_edges) - u64(1)
+            ids[i] = known_bits + u64(look_up(edges, middle) < values[i])
+
     for i in range(len(values)):
-        ids[i] = (min(ids[i], most) + u64(1)) * u64(values[i] == values[i])
+        is_number = values[i] == values[i]
+        ids[i] = (min(ids[i], num_edges) + u64(1)) * u64(is_number)
 
 
 @kernel
-def bucketize_columns(values: Floats, edges: Floats, bounds: Ints, ids: Ids) -> None:
-    """The columns follow each other in `values`, and column n has `edges[bounds[n] : bounds[n + 1]]`."""
-    rows = len(values) // (len(bounds) - 1)
-    for n in range(len(bounds) - 1):
-        start, stop = n * rows, (n + 1) * rows
-        bucketize(values[start:stop], edges[bounds[n] : bounds[n + 1]], ids[start:stop])
+def bucketize_columns(values: Floats, edges: Floats, edge_offsets: Ints, ids: Ids) -> None:
+    """Bucketize several columns in one call, since a request has too few examples to pay for a call each.
 
-
-@kernel
-def interleave(lengths: Ints, cursors: Ints, offsets: Indices, by_row: Array) -> None:
-    """Deal columns out into a grid of bags, and fill in its offsets. `by_row` has room for one value too many.
-
-    Field f's lengths are at the address `lengths[f]`, and its values from the address `cursors[f]` on.
+    values:        [columns * examples], one column after another.
+    edge_offsets:  [columns + 1]. Column c has `edges[edge_offsets[c] : edge_offsets[c + 1]]`.
+    ids:           like `values`, written.
     """
-    fields, end, anywhere = len(cursors), 0, i64(by_row.ctypes.data)
+    num_columns = len(edge_offsets) - 1
+    num_examples = len(values) // num_columns
+    for column in range(num_columns):
+        start = column * num_examples
+        stop = start + num_examples
+        column_edges = edges[edge_offsets[column] : edge_offsets[column + 1]]
+        bucketize(values[start:stop], column_edges, ids[start:stop])
+
+
+@kernel
+def interleave(length_addresses: Ints, value_addresses: Ints, offsets: Indices, grid_values: Array) -> None:
+    """Deal columns of bags out into a grid.
+
+    length_addresses:  [fields], the address of each field's uint32 [examples] lengths.
+    value_addresses:   [fields], the address of each field's values. They move on as the values are taken.
+    offsets:           [examples * fields + 1], written.
+    grid_values:       [values + 1] ids or weights, written. The last is scratch.
+    """
+    num_fields = len(value_addresses)
+    safe_address = i64(grid_values.ctypes.data)
+    end = 0
     offsets[0] = 0
-    for row in range((len(offsets) - 1) // fields):
-        for field in range(fields):
-            sizes, cursor = uint32s_at(lengths[field]), cursors[field]
-            if (row + field) & 7 == 0:  # There are more streams than the processor can follow.
-                prefetch(sizes, row + 32)
-                prefetch(like_at(by_row, cursor), 32)
-            size = i64(sizes[row])
+    for example in range((len(offsets) - 1) // num_fields):
+        for field in range(num_fields):
+            lengths = uint32s_at(length_addresses[field])
+            address = value_addresses[field]
+            if (example + field) & 7 == 0:  # There are more streams than the processor can follow.
+                prefetch(lengths, example + 32)
+                prefetch(like_at(grid_values, address), 32)
+            length = i64(lengths[example])
+
             # An empty bag copies a value too, which the next one overwrites. A branch on blanks would cost more.
-            values = like_at(by_row, cursor + ((anywhere - cursor) & ((size - 1) >> 63)))
-            by_row[u64(end)] = values[0]
-            if size > 1:
-                for i in range(1, size):
-                    by_row[u64(end + i)] = values[i]
-            end += size
-            offsets[u64(row * fields + field + 1)], cursors[field] = end, cursor + size * by_row.itemsize
+            ones_if_empty = (length - 1) >> 63
+            values = like_at(grid_values, address + ((safe_address - address) & ones_if_empty))
+            grid_values[u64(end)] = values[0]
+            if length > 1:
+                for i in range(1, length):
+                    grid_values[u64(end + i)] = values[i]
+
+            end += length
+            offsets[u64(example * num_fields + field + 1)] = end
+            value_addresses[field] = address + length * grid_values.itemsize
 
 
 @inline
-def _prefetch_part(values: Array, start: int, stop: int) -> None:
+def _prefetch_slice(values: Array, start: int, stop: int) -> None:
+    """Prefetch the first 64 values of a slice, and its last."""
     for at in range(start, min(stop, start + 64), 8):
         prefetch(values, at)
     prefetch(values, stop - 1)
 
 
+@inline
+def _example_ahead(examples: Ints, n: int) -> int:
+    """Return the example that is worth prefetching while the nth is taken."""
+    example: int = examples[min(n + _EXAMPLES_AHEAD, len(examples) - 1)]
+    return example
+
+
 @kernel
-def take_offsets(offsets: Indices, fields: int, rows: Ints, taken: Indices) -> int:
-    """The offsets of the grid that some rows of a grid make. Returns its number of ids."""
-    end = taken[0] = 0
-    for n in range(len(rows)):
-        source, coming = offsets[rows[n] * fields :], rows[min(n + _ROWS_AHEAD, len(rows) - 1)] * fields
-        _prefetch_part(offsets, coming, coming + fields + 1)
-        for field in range(fields):
-            taken[u64(n * fields + field + 1)] = end + i64(source[field + 1]) - i64(source[0])
-        end += i64(source[fields]) - i64(source[0])
+def take_offsets(offsets: Indices, num_fields: int, examples: Ints, taken: Indices) -> int:
+    """Make the offsets of the grid that some examples of a grid make, and return its number of values.
+
+    offsets:   [all examples * fields + 1]
+    examples:  [taken examples], their numbers in any order.
+    taken:     [taken examples * fields + 1], written.
+    """
+    end = 0
+    taken[0] = 0
+    for n in range(len(examples)):
+        bag_ahead = _example_ahead(examples, n) * num_fields
+        _prefetch_slice(offsets, bag_ahead, bag_ahead + num_fields + 1)
+
+        source = offsets[examples[n] * num_fields :]
+        for field in range(num_fields):
+            taken[u64(n * num_fields + field + 1)] = end + i64(source[field + 1]) - i64(source[0])
+        end += i64(source[num_fields]) - i64(source[0])
     return end
 
 
 @kernel
-def take_values(values: Array, offsets: Indices, fields: int, rows: Ints, taken: Array) -> None:
-    """The ids or weights of some rows of a grid."""
+def take_values(values: Array, offsets: Indices, num_fields: int, examples: Ints, taken: Array) -> None:
+    """Copy the ids or weights of some examples of a grid to `taken`, whose size `take_offsets` has returned."""
     end = u64(0)
-    for n, row in enumerate(rows):
-        coming = rows[min(n + _ROWS_AHEAD, len(rows) - 1)] * fields
-        _prefetch_part(values, i64(offsets[coming]), i64(offsets[coming + fields]))
-        start, size = u64(offsets[row * fields]), i64(offsets[(row + 1) * fields]) - i64(offsets[row * fields])
+    for n, example in enumerate(examples):
+        bag_ahead = _example_ahead(examples, n) * num_fields
+        _prefetch_slice(values, i64(offsets[bag_ahead]), i64(offsets[bag_ahead + num_fields]))
+
+        start = u64(offsets[example * num_fields])
+        size = i64(offsets[(example + 1) * num_fields]) - i64(start)
         for i in range(size):
             taken[end + u64(i)] = values[start + u64(i)]
         end += u64(size)

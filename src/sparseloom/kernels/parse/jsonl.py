@@ -7,10 +7,22 @@ import numpy as np
 
 from sparseloom.arrays import Array, Ints
 from sparseloom.kernels.jit import i64, inline, kernel, u64
-from sparseloom.kernels.parse.lexing import COLON, COMMA, NEWLINE, QUOTE, decimal, line_end, past_blanks
+from sparseloom.kernels.parse.lexing import (
+    BACKSLASH,
+    COLON,
+    COMMA,
+    NEWLINE,
+    NO_FAULT,
+    NO_NUMBER,
+    QUOTE,
+    decimal,
+    line_end,
+    past_blanks,
+)
 from sparseloom.kernels.parse.records import (
     FIRST_FAULT,
     LIST,
+    NO_PARENT,
     NOTHING,
     REPEATED_NAME,
     TEXT,
@@ -21,143 +33,214 @@ from sparseloom.kernels.parse.records import (
 )
 
 DEEPEST = 64
-NOT_JSON, NOT_AN_OBJECT, TOO_DEEP = range(FIRST_FAULT, FIRST_FAULT + 3)
 
-_OBJECT, _ARRAY, _BACKSLASH, _U = b"{[\\u"
-_CLOSES = 2  # } and ] come this far after { and [.
+NOT_JSON = FIRST_FAULT
+NOT_AN_OBJECT = FIRST_FAULT + 1
+TOO_DEEP = FIRST_FAULT + 2
+
+_OPEN_OBJECT = ord("{")
+_OPEN_ARRAY = ord("[")
+_TO_CLOSING = 2
+"""In ASCII, } and ] come this far after { and [."""
+_SMALL_U = ord("u")
+
+_HIGH_SURROGATES = 0xD800
+_LOW_SURROGATES = 0xDC00
+_SURROGATES_END = 0xE000
+_REPLACEMENT_CHARACTER = 0xFFFD
 
 
-def _table(pairs: dict[int, int]) -> Array:
-    return np.array([pairs.get(byte, -1) for byte in range(256)], np.int16)
+def _byte_table(values: dict[int, int]) -> Array:
+    """Return a value for each of the 256 bytes, which is -1 unless it is given."""
+    return np.array([values.get(byte, -1) for byte in range(256)], np.int16)
 
 
-_ESCAPES = _table(dict(zip(b'"\\/bfnrt', b'"\\/\b\f\n\r\t', strict=True)))
-_HEX = _table({ord(digit): int(digit, 16) for digit in "0123456789abcdefABCDEF"})
-_IN_WORD = _table({byte: 1 for byte in range(128) if chr(byte).isalnum() or byte in b"+-."})
-# By their last eight bytes. Python writes the last three.
-_NULL, *_OTHERS = (u64(int.from_bytes(word)) for word in (b"null", b"true", b"false", b"NaN", b"Infinity"))
-_WORDS = tuple(_OTHERS)
+_ESCAPES = _byte_table(dict(zip(b'"\\/bfnrt', b'"\\/\b\f\n\r\t', strict=True)))
+_HEX_DIGITS = _byte_table({ord(digit): int(digit, 16) for digit in "0123456789abcdefABCDEF"})
+_IN_WORD = _byte_table({byte: 1 for byte in range(128) if chr(byte).isalnum() or byte in b"+-."})
+
+# Words are known by their last eight bytes, so Infinity also stands for -Infinity. Python writes those two and NaN.
+_NULL = u64(int.from_bytes(b"null"))
+_OTHER_WORDS = tuple(u64(int.from_bytes(word)) for word in (b"true", b"false", b"NaN", b"Infinity"))
+_LONGEST_WORD = len("-Infinity")
 
 
 @inline
 def _code_unit(data: Array, at: int) -> int:
-    """The value of the \\uXXXX at this place, or -1."""
-    if data[u64(at)] != _BACKSLASH or data[u64(at + 1)] != _U:
+    """Return the value of the \\uXXXX at this position, or -1."""
+    if data[u64(at)] != BACKSLASH or data[u64(at + 1)] != _SMALL_U:
         return -1
     unit = 0
     for k in range(at + 2, at + 6):
-        if _HEX[data[u64(k)]] < 0:
+        digit = i64(_HEX_DIGITS[data[u64(k)]])
+        if digit < 0:
             return -1
-        unit = 16 * unit + i64(_HEX[data[u64(k)]])
+        unit = 16 * unit + digit
     return unit
 
 
 @inline
+def _code_point(data: Array, at: int) -> tuple[int, int]:
+    """Return the character of a \\uXXXX or of a pair of surrogates, or -1; and how far it was read."""
+    code = _code_unit(data, at)
+    if code < 0:
+        return -1, at
+    low = _code_unit(data, at + 6)
+    if _HIGH_SURROGATES <= code < _LOW_SURROGATES and _LOW_SURROGATES <= low < _SURROGATES_END:
+        return 0x10000 + ((code - _HIGH_SURROGATES) << 10) + low - _LOW_SURROGATES, at + 12
+    if _HIGH_SURROGATES <= code < _SURROGATES_END:
+        return _REPLACEMENT_CHARACTER, at + 6
+    return code, at + 6
+
+
+@inline
 def _write_utf8(data: Array, at: int, code: int) -> int:
-    more = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
-    data[u64(at)] = ((0xFF80 >> more) & 0xFF if more else 0) | code >> 6 * more
-    for k in range(1, more + 1):
-        data[u64(at + k)] = 0x80 | (code >> 6 * (more - k)) & 0x3F
-    return at + more + 1
+    """Write a character, and return the position after it."""
+    continuations = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
+    length_bits = (0xFF80 >> continuations) & 0xFF if continuations else 0
+    data[u64(at)] = length_bits | (code >> 6 * continuations)
+    for k in range(1, continuations + 1):
+        data[u64(at + k)] = 0x80 | ((code >> 6 * (continuations - k)) & 0x3F)
+    return at + continuations + 1
 
 
 @inline
 def _string(data: Array, at: int) -> tuple[int, int]:
-    """From a string's first byte: where its text now ends, or -1 at a fault, and how far it was read."""
-    end = at
+    """Unescape a string from its first byte. Return where its text now stops, or -1; and how far it was read."""
+    stop = at
     while data[u64(at)] != QUOTE:
         byte = data[u64(at)]
         if byte == NEWLINE:
             return -1, at
-        if byte != _BACKSLASH:
-            data[u64(end)], end, at = byte, end + 1, at + 1
+        if byte != BACKSLASH:
+            data[u64(stop)] = byte
+            stop += 1
+            at += 1
         elif _ESCAPES[data[u64(at + 1)]] >= 0:
-            data[u64(end)], end, at = _ESCAPES[data[u64(at + 1)]], end + 1, at + 2
+            data[u64(stop)] = _ESCAPES[data[u64(at + 1)]]
+            stop += 1
+            at += 2
         else:
-            code = _code_unit(data, at)
+            code, at = _code_point(data, at)
             if code < 0:
                 return -1, at
-            at += 6
-            low = _code_unit(data, at)
-            if 0xD800 <= code < 0xDC00 and 0xDC00 <= low < 0xE000:
-                code, at = 0x10000 + ((code - 0xD800) << 10) + low - 0xDC00, at + 6
-            end = _write_utf8(data, end, 0xFFFD if 0xD800 <= code < 0xE000 else code)
-    return end, at + 1
+            stop = _write_utf8(data, stop, code)
+    return stop, at + 1
 
 
 @inline
-def _scalar(data: Array, start: int, column: int, in_list: int, out: Output) -> tuple[bool, int]:
+def _scalar(data: Array, start: int, column: int, list_bit: int, out: Output) -> tuple[bool, int]:
+    """Add a string, number or word to a column. Return whether it is valid, and how far it was read."""
     if data[u64(start)] == QUOTE:
-        end, at = _string(data, start + 1)
-        if end >= 0:
-            add(out, column, TEXT | in_list, u64(start + 1), end - start - 1, 1.0)
-        return end >= 0, at
-    at, word = start, u64(0)
+        stop, at = _string(data, start + 1)
+        if stop < 0:
+            return False, at
+        add(out, column, TEXT | list_bit, u64(start + 1), stop - start - 1, 1.0)
+        return True, at
+
+    at = start
+    word = u64(0)
     while _IN_WORD[data[u64(at)]] > 0:
-        word, at = word << u64(8) | u64(data[u64(at)]), at + 1
-    known = word == _NULL
-    for each in _WORDS:
-        known |= word == each
-    if not ((known and at - start <= 9) or decimal(data, start, at)[0]):
-        return False, start
-    add(out, column, (NOTHING if word == _NULL else TEXT) | in_list, u64(start), at - start, 1.0)
+        word = word << u64(8) | u64(data[u64(at)])
+        at += 1
+    is_word = word == _NULL
+    for other in _OTHER_WORDS:
+        is_word |= word == other
+    if not (is_word and at - start <= _LONGEST_WORD):
+        verdict, _ = decimal(data, start, at)
+        if verdict == NO_NUMBER:
+            return False, start
+    kind = NOTHING if word == _NULL else TEXT
+    add(out, column, kind | list_bit, u64(start), at - start, 1.0)
     return True, at
 
 
 @inline
+def _key(data: Array, at: int) -> tuple[int, int]:
+    """Read `"name":` from its first quote. Return where the name stops, or -1; and the colon's or fault's position."""
+    if data[u64(at)] != QUOTE:
+        return -1, at
+    stop, at = _string(data, at + 1)
+    at = past_blanks(data, at)
+    if data[u64(at)] != COLON:
+        return -1, at
+    return stop, at
+
+
+@inline
+def _innermost(stack: Ints, depth: int) -> tuple[int, int]:
+    """Return the innermost open bracket, and the column that it belongs to."""
+    packed = stack[u64(depth - 1)]
+    return packed & 0xFF, packed >> 8
+
+
+@inline
 def _object(data: Array, at: int, stack: Ints, out: Output) -> tuple[int, int]:
-    """A line's fault and how far it was read. `stack` has each open bracket, and the column that it belongs to."""
-    if data[u64(at)] != _OBJECT:
+    """Add the values of one line's object. Return its fault, and how far it was read."""
+    if data[u64(at)] != _OPEN_OBJECT:
         return NOT_AN_OBJECT, at
-    depth, arrays, column = 0, 0, -1
-    while True:  # At a value.
-        byte, opened = i64(data[u64(at)]), False
-        if byte in (_OBJECT, _ARRAY):
+    depth = 0
+    open_arrays = 0
+    column = NO_PARENT
+    while True:  # Each round starts at a value.
+        byte = i64(data[u64(at)])
+        if byte in (_OPEN_OBJECT, _OPEN_ARRAY):
             if depth == DEEPEST:
                 return TOO_DEEP, at
-            stack[u64(depth)], depth = column << 8 | byte, depth + 1
-            if byte == _ARRAY:
-                arrays += 1
+            stack[u64(depth)] = column << 8 | byte
+            depth += 1
+            if byte == _OPEN_ARRAY:
+                open_arrays += 1
                 add(out, column, LIST, u64(0), 0, 1.0)
             at = past_blanks(data, at + 1)
-            opened = data[u64(at)] != byte + _CLOSES
+            has_ended = data[u64(at)] == byte + _TO_CLOSING
         else:
-            good, at = _scalar(data, at, column, LIST if arrays else 0, out)
-            if not good:
+            is_valid, at = _scalar(data, at, column, LIST if open_arrays else 0, out)
+            if not is_valid:
                 return NOT_JSON, at
-        if not opened:
             at = past_blanks(data, at)
-            while data[u64(at)] == (stack[u64(depth - 1)] & 0xFF) + _CLOSES:
-                depth, at = depth - 1, past_blanks(data, at + 1)
-                arrays -= stack[u64(depth)] & 0xFF == _ARRAY
+            has_ended = True
+
+        # After a value come any closing brackets, and then a comma or the line's end.
+        bracket, column = _innermost(stack, depth)
+        if has_ended:
+            while data[u64(at)] == bracket + _TO_CLOSING:
+                depth -= 1
+                open_arrays -= bracket == _OPEN_ARRAY
+                at = past_blanks(data, at + 1)
                 if depth == 0:
-                    return 0 if data[u64(at)] == NEWLINE else NOT_JSON, at
+                    fault = NO_FAULT if data[u64(at)] == NEWLINE else NOT_JSON
+                    return fault, at
+                bracket, column = _innermost(stack, depth)
             if data[u64(at)] != COMMA:
                 return NOT_JSON, at
             at = past_blanks(data, at + 1)
-        column = stack[u64(depth - 1)] >> 8
-        if stack[u64(depth - 1)] & 0xFF == _OBJECT:
-            if data[u64(at)] != QUOTE:
+
+        if bracket == _OPEN_OBJECT:
+            name_start = at + 1
+            name_stop, at = _key(data, at)
+            if name_stop < 0:
                 return NOT_JSON, at
-            start = at + 1
-            end, at = _string(data, start)
-            at = past_blanks(data, at)
-            if end < 0 or data[u64(at)] != COLON:
-                return NOT_JSON, at
-            column, repeated = column_of(out, data, start, end, column)
-            if repeated and not arrays:
+            column, is_repeated = column_of(out, data, name_start, name_stop, column)
+            if is_repeated and not open_arrays:
                 return REPEATED_NAME, at
             at = past_blanks(data, at + 1)
 
 
 @kernel
 def parse(data: Array, stack: Ints, out: Output) -> int:
-    """Returns the number of lines."""
-    at = line = 0
+    """Add a record to `out` for each line that isn't blank, and return the number of lines.
+
+    stack: [DEEPEST], scratch for the open brackets and their columns.
+    """
+    at = 0
+    line = 0
     while at < len(data):
-        begin, at = at, past_blanks(data, at)
+        line_start = at
+        at = past_blanks(data, at)
         if data[u64(at)] != NEWLINE:
             fault, at = _object(data, at, stack, out)
-            finish(out, line, fault, at - begin)
-        at, line = line_end(data, at) + 1, line + 1
+            finish(out, line, fault, at - line_start)
+        at = line_end(data, at) + 1
+        line += 1
     return line

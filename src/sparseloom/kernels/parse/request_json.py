@@ -1,7 +1,7 @@
 """A request's list of instances, when they hold only single values written without escapes.
 
 The kernel only finds where each column's values are. At anything else, good or bad, it gives up, and the request is
-left to a full parser. The text ends with a zero byte, at which every loop stops.
+left to a full parser. The text ends with `PADDING`, at whose first zero byte every loop stops.
 """
 
 from collections.abc import Sequence
@@ -10,44 +10,85 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from sparseloom.arrays import Array, Ids, Ints
-from sparseloom.kernels.jit import Native, i64, inline, kernel, u64
-from sparseloom.kernels.parse.lexing import COLON, COMMA, NEWLINE, QUOTE, SPACE, eight_bytes, is_blank
+from sparseloom.kernels.jit import Native, inline, kernel, u64
+from sparseloom.kernels.parse.lexing import (
+    BACKSLASH,
+    COLON,
+    COMMA,
+    LOWER_CASE_BIT,
+    MINUS,
+    NEWLINE,
+    POINT,
+    QUOTE,
+    SPACE,
+    ZERO,
+    eight_bytes,
+    is_blank,
+    is_sign,
+)
 
 PADDING = bytes(8)
-_OBJECT, _OBJECT_END, _ARRAY_END, _BACKSLASH, _MINUS, _PLUS, _POINT, _ZERO, _E = b"{}]\\-+.0e"
-_NULL, _TRUE, _FALSE = (u64(int.from_bytes(word, "little")) for word in (b"null", b"true", b"false"))
-_SEED, _PRIME = 0xCBF29CE484222325, 0x100000001B3  # FNV-1a's.
-_CASE = 0x20
+
+_OPEN_OBJECT = ord("{")
+_CLOSE_OBJECT = ord("}")
+_CLOSE_ARRAY = ord("]")
+_SMALL_E = ord("e")
+_NULL = u64(int.from_bytes(b"null", "little"))
+_TRUE = u64(int.from_bytes(b"true", "little"))
+_FALSE = u64(int.from_bytes(b"false", "little"))
+
+_FNV_SEED = 0xCBF29CE484222325
+_FNV_PRIME = 0x100000001B3
+
+_GIVE_UP = -1
+"""Stands for a position."""
+
+# These stand for a key's column.
+_UNKNOWN = -1
+_UNCLEAR = -2
 
 
 class Names(NamedTuple):
     """A hash table that finds a column whatever the case of its letters, and the names to check that against."""
 
-    hashes: Ids
-    columns: Ints
-    text: Array
-    bounds: Ints
+    hashes: Ids  # [slots]
+    columns: Ints  # [slots], or -1 in a free slot
+    text: Array  # The names in UTF-8, one after another.
+    text_offsets: Ints  # [columns + 1]
 
     @classmethod
     def of(cls, names: Sequence[str]) -> Self:
-        size, encoded = 8 << len(names).bit_length(), [name.encode() for name in names]
-        hashes, columns = np.zeros(size, np.uint64), np.full(size, -1, np.int64)
-        for column, spelling in (*enumerate(encoded), *enumerate(name.casefold().encode() for name in names)):
-            hashed = _SEED
-            for byte in spelling:
-                hashed = (hashed ^ (byte | _CASE)) * _PRIME % 2**64
-            slot = hashed % size
+        """Return the table for the columns with these names."""
+        encoded = [name.encode() for name in names]
+        folded = [name.casefold().encode() for name in names]
+        num_slots = 8 << len(names).bit_length()
+        hashes = np.zeros(num_slots, np.uint64)
+        columns = np.full(num_slots, -1, np.int64)
+        for column, spelling in (*enumerate(encoded), *enumerate(folded)):
+            hashed = _hash_without_case(spelling)
+            slot = hashed % num_slots
             while columns[slot] >= 0:
-                slot = (slot + 1) % size
-            hashes[slot], columns[slot] = hashed, column
-        return cls(hashes, columns, np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)]))
+                slot = (slot + 1) % num_slots
+            hashes[slot] = hashed
+            columns[slot] = column
+        return cls(
+            hashes=hashes,
+            columns=columns,
+            text=np.frombuffer(b"".join(encoded), np.uint8),
+            text_offsets=np.cumsum([0, *map(len, encoded)]),
+        )
 
 
-_STRANGER, _UNCLEAR = -1, -2
+def _hash_without_case(name: bytes) -> int:
+    """Return the FNV-1a hash that `_key` computes."""
+    hashed = _FNV_SEED
+    for byte in name:
+        hashed = (hashed ^ (byte | LOWER_CASE_BIT)) * _FNV_PRIME % 2**64
+    return hashed
 
 
 @inline
-def _skip(data: Array, at: int) -> int:
+def _past_whitespace(data: Array, at: int) -> int:
     while is_blank(data[u64(at)]) or data[u64(at)] == NEWLINE:
         at += 1
     return at
@@ -55,101 +96,139 @@ def _skip(data: Array, at: int) -> int:
 
 @inline
 def _is_plain(byte: Native) -> bool:
-    return bool((byte != QUOTE) & (byte != _BACKSLASH) & (byte >= SPACE))
+    """Tell whether a byte of a string stands for itself."""
+    return bool((byte != QUOTE) & (byte != BACKSLASH) & (byte >= SPACE))
+
+
+@inline
+def _is_name_of(names: Names, column: int, data: Array, start: int, stop: int) -> bool:
+    """Tell whether the text is this column's name, byte for byte."""
+    name_start = names.text_offsets[u64(column)]
+    size = stop - start
+    if names.text_offsets[u64(column + 1)] - name_start != size:
+        return False
+    same = 0
+    while same < size and names.text[u64(name_start + same)] == data[u64(start + same)]:
+        same += 1
+    return same == size
 
 
 @inline
 def _key(data: Array, start: int, names: Names) -> tuple[int, int]:
-    """Where it ends, and its column. It is unclear if it may be another spelling of one."""
-    at, hashed, bits = start, u64(_SEED), 0
+    """Return where a key stops, and its column. That is _UNCLEAR if it may be another spelling of a column's name."""
+    at = start
+    hashed = u64(_FNV_SEED)
+    all_bits = 0
     while _is_plain(data[u64(at)]):
-        hashed, bits, at = (hashed ^ u64(data[u64(at)] | _CASE)) * u64(_PRIME), bits | data[u64(at)], at + 1
+        hashed = (hashed ^ u64(data[u64(at)] | LOWER_CASE_BIT)) * u64(_FNV_PRIME)
+        all_bits |= data[u64(at)]
+        at += 1
+
+    # Beyond ASCII, the hash doesn't bring a letter's two cases together.
+    verdict = _UNCLEAR if all_bits >= 0x80 else _UNKNOWN
     mask = u64(len(names.hashes) - 1)
-    slot, found = hashed & mask, _UNCLEAR if bits >= 0x80 else _STRANGER
+    slot = hashed & mask
     while names.columns[slot] >= 0:
         if names.hashes[slot] == hashed:
-            column, found = names.columns[slot], _UNCLEAR
-            first, same = names.bounds[u64(column)], 0
-            if names.bounds[u64(column + 1)] - first == at - start:
-                while same < at - start and names.text[u64(first + same)] == data[u64(start + same)]:
-                    same += 1
-                if same == at - start:
-                    return at, column
+            column = names.columns[slot]
+            if _is_name_of(names, column, data, start, at):
+                return at, column
+            verdict = _UNCLEAR
         slot = (slot + u64(1)) & mask
-    return at, found
+    return at, verdict
 
 
 @inline
-def _digits(data: Array, start: int) -> int:
-    """Where they end, or -1 if there are none."""
+def _digits_end(data: Array, start: int) -> int:
+    """Return where a run of digits ends, or _GIVE_UP if there are none."""
     at = start
-    while u64(data[u64(at)]) - u64(_ZERO) <= u64(9):
+    while u64(data[u64(at)]) - u64(ZERO) <= u64(9):
         at += 1
-    return at if at > start else -1
+    return at if at > start else _GIVE_UP
 
 
 @inline
-def _number(data: Array, at: int) -> int:
-    at += data[u64(at)] == _MINUS
-    at = at + 1 if data[u64(at)] == _ZERO else _digits(data, at)
-    if at >= 0 and data[u64(at)] == _POINT:
-        at = _digits(data, at + 1)
-    if at >= 0 and data[u64(at)] | _CASE == _E:
-        at = _digits(data, at + 1 + ((data[u64(at + 1)] == _MINUS) | (data[u64(at + 1)] == _PLUS)))
+def _number_end(data: Array, at: int) -> int:
+    """Return where a number in JSON's form ends, or _GIVE_UP."""
+    at += data[u64(at)] == MINUS
+    at = at + 1 if data[u64(at)] == ZERO else _digits_end(data, at)
+    if at >= 0 and data[u64(at)] == POINT:
+        at = _digits_end(data, at + 1)
+    if at >= 0 and data[u64(at)] | LOWER_CASE_BIT == _SMALL_E:
+        at = _digits_end(data, at + 1 + is_sign(data[u64(at + 1)]))
     return at
 
 
 @inline
 def _value(data: Array, start: int) -> tuple[int, int, int]:
-    """Where its text starts and stops, and where it ends itself, or -1."""
+    """Return where a value's text starts and stops, and the position after the value or _GIVE_UP. null has no text."""
     if data[u64(start)] == QUOTE:
-        at = start + 1
-        while _is_plain(data[u64(at)]):
-            at += 1
-        return start + 1, at, at + 1 if data[u64(at)] == QUOTE else -1
+        stop = start + 1
+        while _is_plain(data[u64(stop)]):
+            stop += 1
+        end = stop + 1 if data[u64(stop)] == QUOTE else _GIVE_UP
+        return start + 1, stop, end
+
     word = eight_bytes(data, start)
     if word & u64(0xFFFFFFFF) == _NULL:
         return start, start, start + 4
     if word & u64(0xFFFFFFFF) == _TRUE:
         return start, start + 4, start + 4
-    end = start + 5 if word & u64(0xFFFFFFFFFF) == _FALSE else _number(data, start)
+    if word & u64(0xFFFFFFFFFF) == _FALSE:
+        return start, start + 5, start + 5
+    end = _number_end(data, start)
     return start, end, end
+
+
+@inline
+def _instance(data: Array, at: int, names: Names, starts: Array, sizes: Array, instance: int) -> int:
+    """Note where one object's values are, and return the position after it or _GIVE_UP."""
+    if data[u64(at)] != _OPEN_OBJECT:
+        return _GIVE_UP
+    at = _past_whitespace(data, at + 1)
+    has_more = data[u64(at)] != _CLOSE_OBJECT
+    while has_more:
+        if data[u64(at)] != QUOTE:
+            return _GIVE_UP
+        at, column = _key(data, at + 1, names)
+        if column == _UNCLEAR or data[u64(at)] != QUOTE:
+            return _GIVE_UP
+        at = _past_whitespace(data, at + 1)
+        if data[u64(at)] != COLON:
+            return _GIVE_UP
+
+        start, stop, at = _value(data, _past_whitespace(data, at + 1))
+        if at < 0:
+            return _GIVE_UP
+        if column >= 0:
+            starts[u64(column), u64(instance)] = start
+            sizes[u64(column), u64(instance)] = stop - start
+
+        at = _past_whitespace(data, at)
+        has_more = data[u64(at)] == COMMA
+        if has_more:
+            at = _past_whitespace(data, at + 1)
+    if data[u64(at)] != _CLOSE_OBJECT:
+        return _GIVE_UP
+    return at + 1
 
 
 @kernel
 def scan(data: Array, at: int, names: Names, starts: Array, sizes: Array) -> tuple[int, int]:
-    """From just inside a list of objects: their number, or 0 to give up, and where the list ends.
+    """Find the values in a list of objects, from just inside its bracket.
 
-    `starts` and `sizes` are [columns, most rows] and begin as zeros, so a value that is left out starts at 0.
+    starts, sizes: [columns, most instances] uint32, zeros that are written over. A value that is left out starts at 0.
+
+    Returns the number of instances and the position after the list, or 0 and 0 if it gives up.
     """
-    for row in range(starts.shape[1]):
-        at = _skip(data, at)
-        if data[u64(at)] != _OBJECT:
+    for instance in range(starts.shape[1]):
+        at = _instance(data, _past_whitespace(data, at), names, starts, sizes, instance)
+        if at < 0:
             break
-        at = _skip(data, at + 1)
-        more = data[u64(at)] != _OBJECT_END
-        while more:
-            if data[u64(at)] != QUOTE:
-                return 0, at
-            at, column = _key(data, at + 1, names)
-            if column == _UNCLEAR or data[u64(at)] != QUOTE:
-                return 0, at
-            at = _skip(data, at + 1)
-            if data[u64(at)] != COLON:
-                return 0, at
-            start, stop, at = _value(data, _skip(data, at + 1))
-            if at < 0:
-                return 0, at
-            if column >= 0:
-                starts[u64(column), u64(row)], sizes[u64(column), u64(row)] = start, stop - start
-            at = _skip(data, at)
-            more = data[u64(at)] == COMMA
-            if more:
-                at = _skip(data, at + 1)
-        if data[u64(at)] != _OBJECT_END:
-            break
-        at = _skip(data, at + 1)
+        at = _past_whitespace(data, at)
+        if data[u64(at)] == _CLOSE_ARRAY:
+            return instance + 1, at + 1
         if data[u64(at)] != COMMA:
-            return row + 1 if data[u64(at)] == _ARRAY_END else 0, i64(at + 1)
+            break
         at += 1
-    return 0, at
+    return 0, 0

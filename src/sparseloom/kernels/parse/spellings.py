@@ -2,10 +2,15 @@
 
 from sparseloom.arrays import Array
 from sparseloom.kernels.jit import kernel, u64
+from sparseloom.kernels.parse.lexing import COLON, COMMA, MINUS, SPACE
 
-NOT_ASCII, TIME_OF_DAY, NEGATIVE_EXPONENT, THOUSANDS_MARK = 1, 2, 4, 8
+NOT_ASCII = 1
+TIME_OF_DAY = 2
+NEGATIVE_EXPONENT = 4
+THOUSANDS_MARK = 8
 
-_COLON, _CAPITAL_E, _MINUS, _COMMA, _APOSTROPHE, _SPACE = b":E-,' "
+_CAPITAL_E = ord("E")
+_APOSTROPHE = ord("'")
 
 
 @kernel
@@ -14,14 +19,24 @@ def find_spellings(data: Array) -> int:
 
     No loop has a branch, so each runs on vectors.
     """
-    not_ascii = time_of_day = negative_exponent = thousands_mark = False
+    not_ascii = False
+    thousands_mark = False
     for i in range(len(data)):
         byte = data[u64(i)]
         not_ascii |= byte >= 128
-        thousands_mark |= (byte == _COMMA) | (byte == _APOSTROPHE) | (byte == _SPACE)
+        thousands_mark |= (byte == COMMA) | (byte == _APOSTROPHE) | (byte == SPACE)
+
+    time_of_day = False
     for i in range(len(data) - 3):
-        time_of_day |= (data[u64(i)] == _COLON) & (data[u64(i + 3)] == _COLON)
+        time_of_day |= (data[u64(i)] == COLON) & (data[u64(i + 3)] == COLON)
+
+    negative_exponent = False
     for i in range(len(data) - 1):
-        negative_exponent |= (data[u64(i)] == _CAPITAL_E) & (data[u64(i + 1)] == _MINUS)
-    kinds = NOT_ASCII * not_ascii + TIME_OF_DAY * time_of_day
-    return kinds + NEGATIVE_EXPONENT * negative_exponent + THOUSANDS_MARK * thousands_mark
+        negative_exponent |= (data[u64(i)] == _CAPITAL_E) & (data[u64(i + 1)] == MINUS)
+
+    return (
+        NOT_ASCII * not_ascii
+        + TIME_OF_DAY * time_of_day
+        + NEGATIVE_EXPONENT * negative_exponent
+        + THOUSANDS_MARK * thousands_mark
+    )
