@@ -82,7 +82,7 @@ from sparseloom.repro import environment
 sizes = []
 for wide in (True, False):
     binding.get_host_cpu_features = lambda: binding.targets.FeatureMap(avx512f=wide)
-    sizes.append(importlib.reload(gemm).SCRATCH)
+    sizes.append(importlib.reload(gemm).SCRATCH_FLOATS)
 print(json.dumps([sizes, environment.describe()]))
 """
     output = subprocess.check_output([sys.executable, "-c", script], env={**os.environ, "NUMBA_CPU_NAME": "generic"})

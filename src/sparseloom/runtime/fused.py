@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from sparseloom.arrays import Array, Floats
+from sparseloom.arrays import Floats
 from sparseloom.config.resolved import ModelConfig
 from sparseloom.kernels import memory, parallel
 from sparseloom.kernels.dense import fm, mlp
@@ -17,14 +16,6 @@ from sparseloom.runtime.objectives import Objective, Outputs
 from sparseloom.store.statistics import Moments
 
 _EMPTY: Floats = np.zeros(0, np.float32)
-
-
-class _KernelResults(NamedTuple):
-    """What `fm.compute` writes: the first and the last in training, and otherwise the second."""
-
-    grad_pooled: Floats  # [examples, width]
-    outputs: Floats  # [2, examples]: logits or values, and predictions.
-    stats: Array  # [slices, 3]: the loss, the sum of the outputs' sizes, and the bias's gradient.
 
 
 class FusedRuntime:
@@ -47,7 +38,7 @@ class FusedRuntime:
 
         shapes = config.inputs.shapes
         dim = 1 if config.name == "lr" else common_dim(shapes, "A factorization machine")
-        self._factors = fm.factors_of(dim)
+        self._factor_mask = fm.factor_mask(dim)
 
         self._is_deep = config.hidden is not None
         layer_sizes = [width(shapes)]
@@ -56,7 +47,7 @@ class FusedRuntime:
         self._layers, self._workspace_floats = mlp.lay_out(layer_sizes)
 
         # A thread's scratch has the layers' workspace, a block of pooled examples and one vector, in whole cache lines.
-        block_floats = mlp.BLOCK * width(shapes) if self._is_deep else 0
+        block_floats = mlp.BLOCK_SIZE * width(shapes) if self._is_deep else 0
         scratch_lines = (self._workspace_floats + block_floats + dim) // memory.FLOATS_PER_LINE + 1
         self._scratch_floats = scratch_lines * memory.FLOATS_PER_LINE
 
@@ -94,8 +85,8 @@ class FusedRuntime:
     def gradients(self, rows: Floats, slices: Slices, grad_dense: Sequence[Floats]) -> Gradients:
         grad_bias, *grad_layers = grad_dense
         of_first_slice = [gradient[0] for gradient in grad_layers]
-        self._point_layers_at("of_weight", of_first_slice[0::2])
-        self._point_layers_at("of_bias", of_first_slice[1::2])
+        self._point_layers_at("grad_weight", of_first_slice[0::2])
+        self._point_layers_at("grad_bias", of_first_slice[1::2])
 
         results = self._compute(
             rows,
@@ -105,11 +96,11 @@ class FusedRuntime:
             slice_stride_bytes=grad_bias.strides[0],
         )
         with np.errstate(over="ignore"):  # The push refuses what isn't finite, by name.
-            grad_bias[:, 0] = results.stats[:, fm.OF_BIAS]
+            grad_bias[:, 0] = results.stats[:, fm.GRAD_BIAS]
         return Gradients(
             pooled=[results.grad_pooled[start:stop] for start, stop in slices.ranges],
             losses=results.stats[:, fm.LOSS].tolist(),
-            sum_abs_outputs=results.stats[:, fm.MAGNITUDE].tolist(),
+            sum_abs_outputs=results.stats[:, fm.SUM_ABS_OUTPUT].tolist(),
             moments=[],
         )
 
@@ -128,7 +119,7 @@ class FusedRuntime:
 
     def _compute(
         self, rows: Floats, slices: Slices, labels: Floats, loss_weights: Floats, slice_stride_bytes: int
-    ) -> _KernelResults:
+    ) -> fm.Results:
         """Run the kernel on each slice. Without `loss_weights`, it only goes forwards."""
         lookup = slices.lookup
         num_slices = len(slices.ranges)
@@ -137,33 +128,29 @@ class FusedRuntime:
 
         slice_offsets = np.array([0, *(stop for _, stop in slices.ranges)])
         scratch = memory.empty((num_threads, self._scratch_floats), np.float32)
-        results = _KernelResults(
+        model = fm.Model(
+            bias=self._bias,
+            factor_mask=self._factor_mask,
+            layers=self._layers,
+            mlp_entry=mlp.entry(self._layers) if self._is_deep else 0,
+            workspace_floats=self._workspace_floats,
+            target=self._target,
+        )
+        batch = fm.Batch(
+            static_dim=lookup.unique_ids.static_dim,
+            bag_index=lookup.bag_index,
+            id_weights=lookup.weights,
+            one_hot=lookup.one_hot,
+            rows=rows,
+            slice_offsets=slice_offsets,
+            labels=labels,
+            loss_weights=loss_weights,
+        )
+        results = fm.Results(
             grad_pooled=memory.empty(lookup.shape, np.float32),
-            outputs=np.empty((2, slice_offsets[-1]), np.float32),
             stats=np.empty((num_slices, 3)),
+            outputs=np.empty((2, slice_offsets[-1]), np.float32),
+            slice_stride_bytes=slice_stride_bytes,
         )
-        parallel.parallel_for(
-            fm.compute,
-            num_threads,
-            num_slices,
-            lookup.unique_ids.static_dim,
-            lookup.bag_index,
-            lookup.weights,
-            lookup.one_hot,
-            rows,
-            self._bias,
-            self._factors,
-            mlp.entry(self._layers) if self._is_deep else 0,
-            self._layers,
-            slice_stride_bytes,
-            self._target,
-            slice_offsets,
-            labels,
-            loss_weights,
-            scratch,
-            self._workspace_floats,
-            results.grad_pooled,
-            results.outputs,
-            results.stats,
-        )
+        parallel.parallel_for(fm.compute, num_threads, num_slices, model, batch, results, scratch)
         return results
