@@ -65,7 +65,7 @@ def test_pooling_and_its_gradient(fields, kind, rows):
     table, pooled, sums, counts = by_key(lookup.unique_ids, values), np.zeros_like(upstream), {}, {}
     for bag in range(rows * len(fields)):
         row, field = divmod(bag, len(fields))
-        columns = slice(*layout.columns[field : field + 2])
+        columns = slice(*layout.column_offsets[field : field + 2])
         for i in range(offsets[bag], offsets[bag + 1]):
             key, weight = (fields[field][0], int(ids[i])), np.float32(1 if weights is None else weights[i])
             pooled[row, columns] += table[key] * weight
@@ -97,9 +97,11 @@ def test_slices_are_added_in_their_tree_with_a_penalty_for_each_occurrence(field
     for bag in range(len(offsets) - 1):
         (row, field), own = divmod(bag, len(fields)), range(offsets[bag], offsets[bag + 1])
         for key, weight in (((fields[field][0], int(ids[i])), weights[i]) for i in own):
-            term = upstream[row, slice(*layout.columns[field : field + 2])] * weight
+            term = upstream[row, slice(*layout.column_offsets[field : field + 2])] * weight
             by_leaf = terms.setdefault(key, {})
-            by_leaf[leaves[row]] = by_leaf.get(leaves[row], 0) + (term + table[key] * factors[layout.table_of[field]])
+            by_leaf[leaves[row]] = by_leaf.get(leaves[row], 0) + (
+                term + table[key] * factors[layout.table_of_field[field]]
+            )
 
     slices = [each.copy() for each in np.split(upstream, np.cumsum(sizes)[:-1])]
     for key, total in by_key(lookup.unique_ids, lookup.sum_slices(slices, (factors, values))).items():

@@ -1,4 +1,10 @@
-"""The line between a store's interface and the place where its rows live."""
+"""The line between the code that uses rows and the place where they live.
+
+    RowReader  reads rows                  `read_only.ReadOnlyBackend`, and `remote.snapshots` on shards
+    Backend    also changes and saves them  `local.LocalBackend`, and `remote.backend` on shards
+
+Code takes the one that it needs. `store.backend_of` gives that of a user's `Store`.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
@@ -20,15 +26,20 @@ class Digest(NamedTuple):
     """A table's content in a few numbers. Those of its parts add up to the whole's, modulo 2**64."""
 
     rows: int
-    first: int
-    second: int
-    spread: list[int]
-    """As `TableEntry.shows`."""
+    first_sum: int
+    second_sum: int
+    show_histogram: list[int]
+    """How many rows have a show below 1, 2, 4 and so on, as in `TableEntry.shows`."""
 
     @classmethod
     def total(cls, parts: Sequence[Self]) -> Self:
-        rows, first, second = (sum(part[n] for part in parts) % 2**64 for n in range(3))  # type: ignore[misc]
-        return cls(rows, first, second, list(map(sum, zip_longest(*(part.spread for part in parts), fillvalue=0))))
+        bins = zip_longest(*(part.show_histogram for part in parts), fillvalue=0)
+        return cls(
+            rows=sum(part.rows for part in parts),
+            first_sum=sum(part.first_sum for part in parts) % 2**64,
+            second_sum=sum(part.second_sum for part in parts) % 2**64,
+            show_histogram=[sum(counts) for counts in bins],
+        )
 
 
 class Saved(NamedTuple):
@@ -37,19 +48,26 @@ class Saved(NamedTuple):
     parts: list[PartEntry]
     digests: dict[str, Digest]
     ageing: dict[str, list[Ageing]]
+    """For an increment, how each table has aged since its base."""
     step: int
 
     @classmethod
     def total(cls, shares: Sequence[Self]) -> Self:
+        """Put together what each shard has saved."""
         first = shares[0]
-        if any(each.digests.keys() != first.digests.keys() or each.ageing != first.ageing for each in shares):
+        if any(share.digests.keys() != first.digests.keys() or share.ageing != first.ageing for share in shares):
             raise CheckpointError("Another client was making or ageing a table during the save. Save again.")
-        digests = {name: Digest.total([each.digests[name] for each in shares]) for name in first.digests}
-        parts = [part for each in shares for part in each.parts]
-        return cls(parts, digests, first.ageing, max(each.step for each in shares))
+        return cls(
+            parts=[part for share in shares for part in share.parts],
+            digests={name: Digest.total([share.digests[name] for share in shares]) for name in first.digests},
+            ageing=first.ageing,
+            step=max(share.step for share in shares),
+        )
 
 
 class Lineage(NamedTuple):
+    """The checkpoints that a backend's rows know of."""
+
     seen: Mapping[str, str]
     """By folder, the most recent last: its latest checkpoint when these rows were last saved or restored there."""
     parent: str | None
@@ -62,16 +80,21 @@ class RowReader(Protocol):
     """Reads rows, wherever they are. Any thread may call it, and each call covers any number of tables."""
 
     @property
-    def specs(self) -> Mapping[str, TableSpec]: ...
+    def specs(self) -> Mapping[str, TableSpec]:
+        """The settings of every table, including those under the prefixes of `spec.RESERVED`."""
 
-    def pull(self, requests: Sequence[UniqueIds], train: bool) -> list[Floats]: ...
+    def pull(self, requests: Sequence[UniqueIds], train: bool) -> list[Floats]:
+        """Return the flat array of each request's rows.
+
+        An id without a row reads as zeros, or with `train` as the row that a push would make for it.
+        """
 
     def pool(self, lookup: Lookup, train: bool) -> Floats:
-        """`lookup.pool` of a pull of its keys."""
+        """Return `lookup.pool` of a pull of its ids, which may be done without copying the rows."""
 
 
 class Backend(RowReader, Protocol):
-    """Holds rows. Each call covers any number of tables, and one that refuses its arguments has changed nothing."""
+    """Holds rows, and changes and saves them. A call that refuses its arguments has changed nothing."""
 
     @property
     def lock(self) -> guards.Lock:
@@ -84,13 +107,10 @@ class Backend(RowReader, Protocol):
     def step(self) -> int:
         """How many pushes have been applied."""
 
-    @property
-    def lineage(self) -> Lineage: ...
-
-    def remember(self, folder: str, latest: str | None, parent: str | None) -> None: ...
-
     def set_clock(self, seed: int, step: int) -> None:
         """Take the seed and the step of the store that the rows were copied from. Random draws follow from the two."""
+
+    # Tables
 
     def create(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> list[str]:
         """Add the tables that don't exist yet, and return their names. The others must have these settings.
@@ -101,26 +121,37 @@ class Backend(RowReader, Protocol):
     def configure(self, specs: Mapping[str, TableSpec]) -> None:
         """Give tables other settings that suit the same rows."""
 
-    def push(self, updates: Sequence[SparseGradients]) -> None:
-        """One step. No table may be in two of the updates. Tables that it takes beyond `max_rows` are cut back."""
-
-    def assign(self, keys: UniqueIds, values: Floats) -> None:
-        """Set the rows' weights. Those that have no shows yet start with `keys.counts`."""
-
-    def age(self, names: Sequence[str], ageing: Ageing) -> None: ...
-
-    def evict(self, names: Sequence[str], cutoff: EvictionThreshold) -> list[int]:
-        """Returns how many rows each table lost."""
-
-    def size(self, name: str) -> int: ...
+    def size(self, name: str) -> int:
+        """Return how many rows a table has, or raise InputError if there is no such table."""
 
     def digest(self, name: str) -> Digest: ...
 
     def export(self, name: str) -> Rows:
-        """A copy of all of a table's rows."""
+        """Return a copy of all of a table's rows."""
 
     def replace(self, name: str, rows: Rows) -> None:
         """Make these a table's only rows."""
+
+    # Rows
+
+    def push(self, updates: Sequence[SparseGradients]) -> None:
+        """Take one step. No table may be in two of the updates. Tables that it takes beyond `max_rows` are cut back."""
+
+    def assign(self, unique_ids: UniqueIds, values: Floats, /) -> None:
+        """Set the rows' weights. Those that have no shows yet start with `unique_ids.counts`."""
+
+    def age(self, names: Sequence[str], ageing: Ageing) -> None: ...
+
+    def evict(self, names: Sequence[str], threshold: EvictionThreshold, /) -> list[int]:
+        """Drop the rows that fail a threshold, and return how many each table lost."""
+
+    # Checkpoints
+
+    @property
+    def lineage(self) -> Lineage: ...
+
+    def remember(self, folder: str, latest: str | None, parent: str | None) -> None:
+        """Set the lineage's `seen[folder]`, which None removes, and its `parent`."""
 
     def check_folder(self, folder: Location) -> None:
         """Refuse a folder of checkpoints that these rows may not be saved to."""
@@ -129,6 +160,6 @@ class Backend(RowReader, Protocol):
         """Write the rows into a checkpoint's folder: all, or those changed since `base`, which is the baseline."""
 
     def restore(self, manifest: Manifest, folder: Location, specs: Mapping[str, TableSpec]) -> None:
-        """Become the checkpoint."""
+        """Replace all tables with the checkpoint's."""
 
     def close(self) -> None: ...

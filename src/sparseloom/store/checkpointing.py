@@ -1,4 +1,4 @@
-"""A backend to and from a folder of checkpoints."""
+"""Saving a backend to a folder of checkpoints, and restoring it from one."""
 
 import hashlib
 import json
@@ -24,8 +24,12 @@ MOST_INCREMENTS = 15
 
 
 def fingerprint(specs: Mapping[str, TableSpec], digests: Mapping[str, Digest]) -> str:
-    tables = sorted([name.casefold(), specs[name].dim, *digests[name][:3]] for name in digests)
-    return hashlib.sha256(json.dumps(tables).encode()).hexdigest()[:32]
+    """Return a store's fingerprint from its tables' digests. This is part of the stored format."""
+    tables = [
+        [name.casefold(), specs[name].dim, digest.rows, digest.first_sum, digest.second_sum]
+        for name, digest in digests.items()
+    ]
+    return hashlib.sha256(json.dumps(sorted(tables)).encode()).hexdigest()[:32]
 
 
 @guards.uninterrupted
@@ -41,39 +45,60 @@ def save(
     day: str | None = None,
     overwrite: bool = False,
 ) -> Manifest:
-    """Write and publish a checkpoint. Without `overwrite`, it may only follow one that these rows know of."""
+    """Write and publish a checkpoint, and return its manifest.
+
+    Args:
+        backend: The rows.
+        folder: Where it goes.
+        run: The state of the training run that saves it, if one does.
+        best: The checkpoint to mark as the best. This, `others` and `keep` make up the folder's `Retention`.
+        others: Further checkpoints that must not be deleted.
+        keep: How many of the latest to keep.
+        incremental: Whether to write only the changes, if there is a checkpoint here that they can rest on.
+        day: The day of a daily run that it ends.
+        overwrite: Whether it may follow a checkpoint that these rows know nothing of.
+    """
     backend.check_folder(folder.path)
-    place = str(folder.path.resolve())
     with backend.lock, folder.locked():
-        history = backend.lineage
+        lineage = backend.lineage
         head = folder.head()
-        folder.require_current(head, history.seen.get(place))
+        folder.require_current(head, lineage.seen.get(_lineage_key(folder)))
         if run is None and _holds_a_run(folder):
             raise CheckpointError(f"{folder.path} holds a training run, which this would replace. Save elsewhere.")
         if not overwrite:
-            check_ownership(history, folder, head.latest)
+            check_ownership(lineage, folder, head.latest)
 
-        with folder.begin_checkpoint() as draft:
-            base = _base(folder, history.baseline) if incremental else None
-            saved = backend.save(draft.path, base.id if base else None)
-            lineage = {"parent": history.parent, "base": base, "day": day}
-            manifest = manifest_of(draft, saved, backend.specs, backend.seed, run).model_copy(update=lineage)
+        with folder.begin_checkpoint() as pending:
+            base = _increment_base(folder, lineage.baseline) if incremental else None
+            saved = backend.save(pending.path, base.id if base else None)
+            manifest = manifest_of(pending, saved, backend.specs, backend.seed, run)
+            manifest = manifest.model_copy(update={"parent": lineage.parent, "base": base, "day": day})
             try:
-                folder.publish(draft, manifest, Retention(keep, best, others))
+                folder.publish(pending, manifest, Retention(keep, best, others))
             except BaseException:
-                backend.remember(place, draft.id, history.parent)  # It may have been published all the same.
-                with suppress(OSError, CheckpointError):
-                    if folder.head().latest != draft.id:
-                        backend.remember(place, history.seen.get(place), history.parent)
+                _remember_failed_save(backend, lineage, folder, pending.id)
                 raise
-            backend.remember(place, draft.id, draft.id)
+            backend.remember(_lineage_key(folder), latest=pending.id, parent=pending.id)
     return manifest
 
 
-def check_ownership(history: Lineage, folder: CheckpointDirectory, latest: str | None) -> None:
+def _lineage_key(folder: CheckpointDirectory) -> str:
+    return str(folder.path.resolve())
+
+
+def _remember_failed_save(backend: Backend, before: Lineage, folder: CheckpointDirectory, checkpoint_id: str) -> None:
+    """The checkpoint may have been published all the same, so count it as seen unless the folder shows otherwise."""
+    key = _lineage_key(folder)
+    backend.remember(key, latest=checkpoint_id, parent=before.parent)
+    with suppress(OSError, CheckpointError):
+        if folder.head().latest != checkpoint_id:
+            backend.remember(key, latest=before.seen.get(key), parent=before.parent)
+
+
+def check_ownership(lineage: Lineage, folder: CheckpointDirectory, latest: str | None) -> None:
     """Refuse to save after a checkpoint that these rows know nothing of, as it and those before it would be deleted."""
-    seen = history.seen.get(str(folder.path.resolve()))
-    if latest in (None, seen, history.parent):
+    seen = lineage.seen.get(_lineage_key(folder))
+    if latest in (None, seen, lineage.parent):
         return
     if seen is None:
         cause = f"{folder.path} holds the checkpoints of another store, which saving here would delete."
@@ -89,36 +114,40 @@ def _holds_a_run(folder: CheckpointDirectory) -> bool:
         return False
 
 
-def _base(folder: CheckpointDirectory, baseline: str | None) -> Base | None:
-    """What an increment can rest on. None when it is time to compact: the increments are many or large."""
+def _increment_base(folder: CheckpointDirectory, baseline: str | None) -> Base | None:
+    """Return what an increment can rest on. It is None if nothing can, or if the increments are many or large."""
     head = folder.head()
     if baseline is None or baseline not in head.checkpoints:
         return None
     try:
-        links = folder.read(baseline, read_chain)
-        for link, path in links:
+        chain = folder.read(baseline, read_chain)
+        for link, path in chain:
             for part in link.parts:
                 check_size(path, part)
     except CheckpointError:  # The rows are whole in memory, and a full save makes them safe again.
         return None
-    full, *increments = (link.size for link, _ in links)
-    if len(increments) >= MOST_INCREMENTS or sum(increments) >= full:
+    full_size, *increment_sizes = (link.size for link, _ in chain)
+    if len(increment_sizes) >= MOST_INCREMENTS or sum(increment_sizes) >= full_size:
         return None
     return Base(id=baseline, checksum=head.checkpoints[baseline].checksum)
 
 
 def manifest_of(
-    draft: PendingCheckpoint, saved: Saved, specs: Mapping[str, TableSpec], seed: int, run: dict[str, Any] | None
+    pending: PendingCheckpoint, saved: Saved, specs: Mapping[str, TableSpec], seed: int, run: dict[str, Any] | None
 ) -> Manifest:
+    """Return the manifest of a checkpoint whose files have been written, as if it had no parent."""
     tables = {
         name: TableEntry(
-            rows=digest.rows, settings=specs[name].to_dict(), shows=digest.spread, ageing=saved.ageing.get(name, [])
+            rows=digest.rows,
+            settings=specs[name].to_dict(),
+            shows=digest.show_histogram,
+            ageing=saved.ageing.get(name, []),
         )
         for name, digest in saved.digests.items()
     }
     return Manifest(
         format_version=FORMAT_VERSION,
-        id=draft.id,
+        id=pending.id,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         environment=environment.describe(),
         step=saved.step,
@@ -134,32 +163,52 @@ def manifest_of(
 def restore(
     backend: Backend, folder: CheckpointDirectory, which: str, declared: Mapping[str, Mapping[str, Any]] | None = None
 ) -> Manifest:
-    """Become a checkpoint. `declared` has, by table, the settings that hold in place of those that were saved."""
+    """Replace a backend's tables with a checkpoint's, and return its manifest.
+
+    Args:
+        backend: The rows to replace.
+        folder: Where the checkpoint is.
+        which: "latest", "best" or a checkpoint's id.
+        declared: By table, the settings that hold in place of those that were saved.
+    """
 
     def load(manifest: Manifest, path: Location) -> Manifest:
-        saved = specs_of(manifest, path)
-        revised = {}
-        for name, present in backend.specs.items():
-            if name not in saved:
-                continue
-            if not saved[name].same_rows(present):
-                raise CheckpointError(
-                    f"In {path}, {describe(name)} has {saved[name].differences(present)}. "
-                    "Declare it as it was saved, or restore into a new store."
-                )
-            spec = replace(saved[name], **(declared or {}).get(name, {}))
-            if spec != saved[name]:
-                revised[name] = spec
-        backend.restore(manifest, path, saved)
+        saved_specs = specs_of(manifest, path)
+        revised = _revised_specs(saved_specs, backend.specs, declared or {}, path)
+        backend.restore(manifest, path, saved_specs)
         revise(backend, revised)
         return manifest
 
     with backend.lock:
         latest = folder.head().latest
         manifest = folder.read(which, load)
-        seen = latest if folder.pin or which != "latest" else manifest.id
-        backend.remember(str(folder.path.resolve()), seen, manifest.id)
+        if which == "latest" and not folder.pin:
+            latest = manifest.id  # A writer may have published it since the head was read.
+        backend.remember(_lineage_key(folder), latest=latest, parent=manifest.id)
     return manifest
+
+
+def _revised_specs(
+    saved_specs: Mapping[str, TableSpec],
+    present_specs: Mapping[str, TableSpec],
+    declared: Mapping[str, Mapping[str, Any]],
+    path: Location,
+) -> dict[str, TableSpec]:
+    """Return the saved settings that the declared ones change. Refuse saved rows that don't suit a present table."""
+    revised = {}
+    for name, present in present_specs.items():
+        saved = saved_specs.get(name)
+        if saved is None:
+            continue
+        if not saved.same_rows(present):
+            raise CheckpointError(
+                f"In {path}, {describe(name)} has {saved.differences(present)}. "
+                "Declare it as it was saved, or restore into a new store."
+            )
+        spec = replace(saved, **declared.get(name, {}))
+        if spec != saved:
+            revised[name] = spec
+    return revised
 
 
 def revise(backend: Backend, declared: Mapping[str, TableSpec]) -> None:
@@ -173,6 +222,7 @@ def revise(backend: Backend, declared: Mapping[str, TableSpec]) -> None:
 
 
 def specs_of(manifest: Manifest, path: Location) -> dict[str, TableSpec]:
+    """Return the settings of a checkpoint's tables."""
     try:
         return {name: TableSpec.from_dict(table.settings) for name, table in manifest.tables.items()}
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
@@ -180,6 +230,7 @@ def specs_of(manifest: Manifest, path: Location) -> dict[str, TableSpec]:
 
 
 def check_sizes(manifest: Manifest, path: Location, sizes: Mapping[str, int]) -> None:
+    """Refuse a checkpoint from which other numbers of rows were read than its manifest states."""
     for name, size in sizes.items():
         if size != manifest.tables[name].rows:
             raise damaged(path, f"has {size:,} of the {manifest.tables[name].rows:,} rows of {describe(name)}")

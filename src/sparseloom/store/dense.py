@@ -1,4 +1,4 @@
-"""Dense parameters: arrays of a fixed shape that the store holds and updates as tables of their rows."""
+"""How dense parameters are held: each as a table, with a row for each index of its first axis."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -15,18 +15,24 @@ from sparseloom.store.unique_ids import UniqueIds
 
 
 def as_rows(shape: tuple[int, ...]) -> tuple[int, int]:
-    """How many rows a dense parameter is held as, and their dim."""
-    return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
+    """Return how many rows a dense parameter is held as, and their dim. A vector or a scalar is one row."""
+    if len(shape) > 1:
+        return shape[0], math.prod(shape[1:])
+    return 1, math.prod(shape)
 
 
 def first_rows(name: str, spec: TableSpec, values: Floats | None) -> Rows:
-    """A new dense parameter's rows."""
-    count, dim = as_rows(spec.shape or ())
-    if values is None or dim != spec.dim or values.shape != (count, dim):
-        raise InputError(f"The store has no {describe(name)}. Give its first value to make it.")
-    rows = spec.new_rows(np.arange(count, dtype=np.uint64), values)
+    """Return a new dense parameter's rows, from its first values [rows, dim]."""
+    num_rows, dim = as_rows(spec.shape or ())
+    if values is None or dim != spec.dim or values.shape != (num_rows, dim):
+        raise _missing(name)
+    rows = spec.new_rows(np.arange(num_rows, dtype=np.uint64), values)
     spec.check(name, rows)
     return rows
+
+
+def _missing(table: str) -> InputError:
+    return InputError(f"The store has no {describe(table)}. Give its first value to make it.")
 
 
 class DenseShape(NamedTuple):
@@ -34,7 +40,9 @@ class DenseShape(NamedTuple):
     shape: tuple[int, ...]
 
 
-class _Shaped(Protocol):
+class _NamedAndShaped(Protocol):
+    """A `DenseShape` or a `DenseParameter`."""
+
     @property
     def name(self) -> str: ...
 
@@ -43,38 +51,46 @@ class _Shaped(Protocol):
 
 
 class DenseGroup:
-    """Several dense parameters as one request, with their values in one flat array."""
+    """Several dense parameters as one request, `unique_ids`, with their values in one flat array."""
 
-    def __init__(self, parameters: Sequence[_Shaped]) -> None:
+    def __init__(self, parameters: Sequence[_NamedAndShaped]) -> None:
         self._shapes = [parameter.shape for parameter in parameters]
-        counts, dims = np.array([as_rows(shape) for shape in self._shapes], np.int64).reshape(-1, 2).T.copy()
-        bounds = np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
-        ids = (np.arange(bounds[-1]) - np.repeat(bounds[:-1], counts)).astype(np.uint64)
-        names = tuple(DENSE + parameter.name for parameter in parameters)
+        row_counts = np.array([as_rows(shape)[0] for shape in self._shapes], np.int64)
+        id_offsets = np.concatenate([[0], np.cumsum(row_counts)]).astype(np.int64)
+        ids = np.arange(id_offsets[-1]) - np.repeat(id_offsets[:-1], row_counts)  # Each table's count from 0.
         self.unique_ids = UniqueIds(
-            names, dims, bounds, ids, np.zeros(len(ids), np.uint32)
-        )  # Nothing counts their shows.
-        starts = zip(self.unique_ids.value_offsets.tolist(), self._shapes, strict=False)
-        self._places = [(slice(start, start + math.prod(shape)), shape) for start, shape in starts]
+            tables=tuple(DENSE + parameter.name for parameter in parameters),
+            dims=np.array([as_rows(shape)[1] for shape in self._shapes], np.int64),
+            id_offsets=id_offsets,
+            ids=ids.astype(np.uint64),
+            counts=np.zeros(len(ids), np.uint32),  # Nothing counts their shows.
+        )
+        starts = self.unique_ids.value_offsets[:-1].tolist()
+        self._spans = [
+            slice(start, start + math.prod(shape)) for start, shape in zip(starts, self._shapes, strict=True)
+        ]
 
     @classmethod
     def stored(cls, rows: RowReader, names: Iterable[str]) -> Self:
-        """Return the group of parameters that exist already."""
+        """Return the group of some parameters that exist already."""
         specs = rows.specs
         shapes = []
         for name in names:
             if DENSE + name not in specs:
-                raise InputError(f"The store has no {describe(DENSE + name)}. Give its first value to make it.")
+                raise _missing(DENSE + name)
             shapes.append(DenseShape(name, specs[DENSE + name].shape or ()))
         return cls(shapes)
 
     def split(self, values: Floats) -> list[Floats]:
-        """Views of the flat array, or of several that are stacked."""
-        return [values[..., own].reshape(values.shape[:-1] + shape) for own, shape in self._places]
+        """Return each parameter's view of the flat array, or of several that are stacked."""
+        stacked = values.shape[:-1]
+        return [
+            values[..., span].reshape(stacked + shape) for span, shape in zip(self._spans, self._shapes, strict=True)
+        ]
 
     def join(self, arrays: Sequence[Floats]) -> Floats:
-        """The flat array of the parameters' values."""
+        """Return the flat array of the parameters' values or gradients."""
         values = self.unique_ids.new_values()
-        for (own, _), array in zip(self._places, arrays, strict=True):
-            values[own] = array.reshape(-1)
+        for span, array in zip(self._spans, arrays, strict=True):
+            values[span] = array.reshape(-1)
         return self.unique_ids.zero_padding(values)

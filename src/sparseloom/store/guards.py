@@ -76,7 +76,7 @@ def uninterrupted(function: Callable[Arguments, Result]) -> Callable[Arguments, 
     @functools.wraps(function)
     def on_helper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         # A signal handler may have been called in the middle of a push. A helper would wait for that push for ever.
-        if _local.is_helper or any(map(Lock._is_owned, _live_locks())):  # type: ignore[attr-defined]
+        if _local.is_helper or _holds_a_lock():
             return function(*args, **kwargs)
         return _run_on_helper(functools.partial(function, *args, **kwargs))
 
@@ -110,11 +110,11 @@ def completion(change: Callable[[], None]) -> None:
 
 
 class KernelCall:
-    """A call of `threads.parallel_for` that takes effect once, however often it is run."""
+    """A call of `parallel.parallel_for` that takes effect once, however often it is run."""
 
-    def __init__(self, kernel: Callable[..., None], num_threads: int, pieces: int, *arguments: Any) -> None:
+    def __init__(self, kernel: Callable[..., None], num_threads: int, num_tasks: int, *arguments: Any) -> None:
         self._kernel = kernel
-        self._arguments = (num_threads, pieces, *arguments)
+        self._arguments = (num_threads, num_tasks, *arguments)
         self._returned: list[None] = []
 
     def run(self) -> None:
@@ -127,20 +127,27 @@ class KernelCall:
 
 
 def _live_locks() -> list[Lock]:
-    return [lock for reference in _locks.copy() if (lock := reference()) is not None]
+    locks = [reference() for reference in _locks.copy()]
+    return [lock for lock in locks if lock is not None]
+
+
+def _holds_a_lock() -> bool:
+    return any(map(Lock._is_owned, _live_locks()))  # type: ignore[attr-defined]
 
 
 def _hold_all_locks() -> None:
     """Take every lock. A thread that has one may need another before it lets go, so give all back if one is busy."""
-    while True:
-        for lock in _live_locks():
-            if not lock.acquire(timeout=_SECONDS_FOR_A_LOCK):
-                break
-            _local.held_for_fork += (lock,)
-        else:
-            return
+    while not _try_to_hold_all_locks():
         _release_all_locks()
         time.sleep(_SECONDS_FOR_A_LOCK / 10)
+
+
+def _try_to_hold_all_locks() -> bool:
+    for lock in _live_locks():
+        if not lock.acquire(timeout=_SECONDS_FOR_A_LOCK):
+            return False
+        _local.held_for_fork += (lock,)
+    return True
 
 
 def _release_all_locks() -> None:

@@ -1,7 +1,8 @@
-"""The backend that holds its rows in this process."""
+"""The reader and the backend whose rows are in this process."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from sparseloom.errors import CheckpointError, InputError
 from sparseloom.fs.files import Location
 from sparseloom.kernels import memory, parallel
 from sparseloom.kernels.embedding import pool_from_table
-from sparseloom.kernels.table import gather_update, hash_index
+from sparseloom.kernels.table import gather_update
+from sparseloom.kernels.table.hash_index import ABSENT
 from sparseloom.store import guards, row_io
 from sparseloom.store.backend import Digest, Lineage, Saved
 from sparseloom.store.change_log import ChangeLog
@@ -21,33 +23,41 @@ from sparseloom.store.checkpointing import check_sizes
 from sparseloom.store.dense import first_rows
 from sparseloom.store.eviction import EvictionThreshold, coldest
 from sparseloom.store.lookup import Lookup
+from sparseloom.store.optimizer_step import apply_gradients
 from sparseloom.store.share import Share
 from sparseloom.store.spec import WAITING, TableSpec, describe, with_waiting
 from sparseloom.store.table_memory import TableMemory
 from sparseloom.store.unique_ids import SparseGradients, UniqueIds
 
 
-class _Found(NamedTuple):
-    """What a pull learnt of its keys."""
+class _LookupCache(NamedTuple):
+    """What a pull learnt of its ids."""
 
-    era: object
-    rows: Ints
-    absent: Ints
+    generation: object
+    row_indices: Ints  # [distinct ids]
+    num_absent: Ints
     """At most how many ids had no row, in equally many counts for each table."""
 
 
-class _Located(NamedTuple):
-    """Where a change to some keys goes."""
+class _LocatedRows(NamedTuple):
+    """Where a change to some ids goes."""
 
-    table_numbers: Ints
-    row_numbers: Ints
-    claim: guards.KernelCall | None
-    """It adds the rows that are missing, and fills in their numbers. There is room for them."""
+    table_indices: Ints  # [tables]
+    row_indices: Ints  # [distinct ids]
+    insertion: guards.KernelCall | None
+    """It adds the rows that are missing, and fills in their indices. There is room for them."""
 
 
 class LocalReader:
-    def __init__(self, memory: TableMemory, share: Share, step: int) -> None:
-        self.memory, self.share, self.step = memory, share, step
+    """A `RowReader` over a `TableMemory`. Kernels run without the GIL, so a lock keeps users' threads apart.
+
+    With a `share` of the ids it is one shard's, and callers bring only those ids.
+    """
+
+    def __init__(self, table_memory: TableMemory, share: Share, step: int) -> None:
+        self.memory = table_memory
+        self.share = share
+        self.step = step
         self.lock = guards.Lock()
 
     @property
@@ -56,57 +66,92 @@ class LocalReader:
 
     def pull(self, requests: Sequence[UniqueIds], train: bool) -> list[Floats]:
         with self.lock:
-            return [self._gather(keys, bool(train)) for keys in requests]
+            return [
+                self._gather_counts(request) if request.asks_for_counts else self._gather(request, train)
+                for request in requests
+            ]
 
-    def _gather(self, keys: UniqueIds, train: bool) -> Floats:
-        arena, count = self.memory, len(keys.ids)
-        found, values = memory.empty(count, np.int64), keys.new_values()
-        request = (arena.which(keys), keys.ids, keys.id_offsets, keys.value_offsets)
-        if keys.asks_for_counts:
-            gather_update.gather_counts(arena.records, *request, values.view(np.float64))
-            return values
-        lanes = keys.tasks_per_table
-        absent = np.empty(len(keys.tables) * lanes, np.int64)
-        outputs = (found, absent, values)
-        parallel.parallel_for(
-            gather_update.gather,
-            keys.num_threads,
-            len(absent),
-            lanes,
-            keys.static_dim,
-            arena.records,
-            *request,
-            train,
-            *outputs,
+    def _gather(self, unique_ids: UniqueIds, train: bool) -> Floats:
+        tasks_per_table = unique_ids.tasks_per_table
+        num_tasks = len(unique_ids.tables) * tasks_per_table
+        arguments = gather_update.GatherArguments(
+            tables=self.memory.tables,
+            table_indices=self.memory.table_indices(unique_ids),
+            ids=unique_ids.ids,
+            id_offsets=unique_ids.id_offsets,
+            value_offsets=unique_ids.value_offsets,
+            static_dim=unique_ids.static_dim,
+            tasks_per_table=tasks_per_table,
+            train=bool(train),
+            row_indices=memory.empty(len(unique_ids.ids), np.int64),
+            num_absent=np.empty(num_tasks, np.int64),
+            values=unique_ids.new_values(),
         )
-        keys.lookup_cache = _Found(arena.era, found, absent)
+        parallel.parallel_for(gather_update.gather, unique_ids.num_threads, num_tasks, arguments)
+        unique_ids.lookup_cache = _LookupCache(self.memory.generation, arguments.row_indices, arguments.num_absent)
+        return arguments.values
+
+    def _gather_counts(self, unique_ids: UniqueIds) -> Floats:
+        values = unique_ids.new_values()
+        gather_update.gather_counts(
+            tables=self.memory.tables,
+            table_indices=self.memory.table_indices(unique_ids),
+            ids=unique_ids.ids,
+            id_offsets=unique_ids.id_offsets,
+            value_offsets=unique_ids.value_offsets,
+            counts=values.view(np.float64),
+        )
         return values
 
     def pool(self, lookup: Lookup, train: bool) -> Floats:
         with self.lock:
-            keys, arena = lookup.unique_ids, self.memory
-            if arena.widest_half or not lookup.layout.cache_line_aligned:
-                return lookup.pool(self._gather(keys, bool(train)))
-            seats, lanes, pooled = lookup.num_threads, keys.tasks_per_table, memory.empty(lookup.shape, np.float32)
-            found, absent = memory.empty(len(keys.ids), np.int64), np.empty(len(keys.tables) * lanes, np.int64)
-            request = (len(absent), lanes, arena.records, arena.which(keys), keys.ids, keys.id_offsets, found, absent)
-            parallel.parallel_for(pool_from_table.guess, seats, *request)
-            bags = (keys.static_dim, lookup.bag_index, lookup.weights, lookup.one_hot)
-            scratch = np.empty((seats, lookup.layout.row_stride), np.float32)
-            parallel.parallel_for(pool_from_table.pool, seats, *request, *bags, bool(train), scratch, pooled)
-            keys.lookup_cache = _Found(arena.era, found, absent)
-            return pooled
+            any_float16 = self.memory.float16_scratch_size > 0
+            if any_float16 or not lookup.layout.cache_line_aligned:
+                return lookup.pool(self._gather(lookup.unique_ids, train))
+            return self._pool_from_tables(lookup, train)
+
+    def _pool_from_tables(self, lookup: Lookup, train: bool) -> Floats:
+        unique_ids = lookup.unique_ids
+        tasks_per_table = unique_ids.tasks_per_table
+        num_tasks = len(unique_ids.tables) * tasks_per_table
+        search = pool_from_table.RowSearch(
+            tables=self.memory.tables,
+            table_indices=self.memory.table_indices(unique_ids),
+            ids=unique_ids.ids,
+            id_offsets=unique_ids.id_offsets,
+            tasks_per_table=tasks_per_table,
+            row_indices=memory.empty(len(unique_ids.ids), np.int64),
+            num_absent=np.empty(num_tasks, np.int64),
+        )
+        parallel.parallel_for(pool_from_table.guess, lookup.num_threads, num_tasks, search)
+
+        scratch = np.empty((lookup.num_threads, lookup.layout.row_stride), np.float32)
+        pooled = memory.empty(lookup.shape, np.float32)
+        parallel.parallel_for(
+            pool_from_table.pool,
+            lookup.num_threads,
+            num_tasks,
+            search,
+            unique_ids.static_dim,
+            lookup.bag_index,
+            lookup.weights,
+            lookup.one_hot,
+            bool(train),
+            scratch,
+            pooled,
+        )
+        unique_ids.lookup_cache = _LookupCache(self.memory.generation, search.row_indices, search.num_absent)
+        return pooled
 
 
 class LocalBackend(LocalReader):
-    """See `Backend`. Kernels run without the GIL, so a lock keeps users' threads out of each other's way.
+    """The `Backend` of this process, or with a `share` of one shard, which restores only that share's rows.
 
     Ctrl-C leaves `push` and `assign` whole or absent. Callers make the other changes under `guards.uninterrupted`.
     """
 
     def __init__(self, seed: int, share: Share | None = None) -> None:
-        """With a `share`, it is one shard's: callers bring only its ids, and it restores only its rows."""
-        super().__init__(TableMemory(seed), share or Share(), 0)
+        super().__init__(TableMemory(seed), share or Share(), step=0)
         self.changes = ChangeLog()
         self._seen: dict[str, str] = {}
         self._parent: str | None = None
@@ -115,55 +160,23 @@ class LocalBackend(LocalReader):
     def seed(self) -> int:
         return self.memory.seed
 
-    @property
-    def lineage(self) -> Lineage:
-        return Lineage(self._seen, self._parent, self.changes.baseline)
-
-    def remember(self, folder: str, latest: str | None, parent: str | None) -> None:
-        others = {key: each for key, each in self._seen.items() if key != folder}
-        self._seen, self._parent = others if latest is None else {**others, folder: latest}, parent
-
     def set_clock(self, seed: int, step: int) -> None:
         with self.lock:
             self.memory.reseed(seed)
             self.step = step
 
-    def create(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> list[str]:
-        specs = with_waiting(specs)
-        with self.lock:
-            for name, spec in specs.items():
-                if self.specs.get(name, spec) != spec:
-                    raise InputError(f"The {describe(name)} exists with {self.specs[name].differences(spec)}.")
-            new = {name: spec for name, spec in specs.items() if name not in self.specs}
-            first = {
-                name: first_rows(name, spec, values.get(name)) for name, spec in new.items() if spec.shape is not None
-            }
-            for name, spec in new.items():
-                self.memory.add(name, spec)
-                if name in first:
-                    self.memory.write(name, self.share.filter(first[name]))
-            return list(new)
-
-    def configure(self, specs: Mapping[str, TableSpec]) -> None:
-        with self.lock:
-            for name, spec in specs.items():
-                self.memory.number(name)
-                if not spec.same_rows(self.specs[name]):
-                    raise InputError(f"The {describe(name)} exists with {self.specs[name].differences(spec)}.")
-            self.create({name: spec for name, spec in with_waiting(specs).items() if name not in specs}, {})
-            for name, spec in specs.items():
-                self.memory.configure(name, spec)
-            self._cut_back()
+    # A step
 
     def push(self, updates: Sequence[SparseGradients]) -> None:
+        # All that may fail comes first, and changes no row.
         for update in updates:
             update.check()
         with self.lock:
             calls = []
             for update in updates:
                 located = self._locate(update.unique_ids, force=False)
-                if located.claim:
-                    calls.append(located.claim)
+                if located.insertion:
+                    calls.append(located.insertion)
                 calls.append(self._optimizer_step(update, located))
             next_step = self.step + 1
 
@@ -171,116 +184,143 @@ class LocalBackend(LocalReader):
                 for call in calls:
                     call.run()
                 self.step = next_step
-                self._cut_back()
+                self._enforce_max_rows()
 
             guards.completion(apply)
 
-    def _optimizer_step(self, update: SparseGradients, located: _Located) -> guards.KernelCall:
+    def _optimizer_step(self, update: SparseGradients, located: _LocatedRows) -> guards.KernelCall:
         """Prepare one optimizer step on each located row, which also adds to its show and click counts."""
-        keys, arena = update.unique_ids, self.memory
-        rates = arena.rates[located.table_numbers] if update.learning_rates is None else update.learning_rates
-        num_threads, lanes = keys.num_threads, keys.tasks_per_table
-        return guards.KernelCall(
-            gather_update.update,
-            num_threads,
-            len(keys.tables) * lanes,
-            lanes,
-            keys.static_dim,
-            arena.records,
-            located.table_numbers,
-            located.row_numbers,
-            keys.counts,
-            keys.clicks,
-            keys.id_offsets,
-            keys.value_offsets,
-            rates,
-            update.values,
-            update.gradient_indices,
-            self.step,  # Seeds float16's stochastic rounding.
-            np.empty((num_threads, arena.widest_half), np.float32),
-        )
+        unique_ids = update.unique_ids
+        learning_rates = update.learning_rates
+        if learning_rates is None:
+            learning_rates = self.memory.learning_rates[located.table_indices]
 
-    def assign(self, keys: UniqueIds, values: Floats) -> None:
-        keys.check_values(values, self.specs)
+        num_threads = unique_ids.num_threads
+        tasks_per_table = unique_ids.tasks_per_table
+        arguments = gather_update.UpdateArguments(
+            tables=self.memory.tables,
+            table_indices=located.table_indices,
+            row_indices=located.row_indices,
+            id_offsets=unique_ids.id_offsets,
+            value_offsets=unique_ids.value_offsets,
+            static_dim=unique_ids.static_dim,
+            tasks_per_table=tasks_per_table,
+            counts=unique_ids.counts,
+            clicks=unique_ids.clicks,
+            gradients=update.values,
+            gradient_indices=update.gradient_indices,
+            learning_rates=learning_rates,
+            step=self.step,
+            scratch=np.empty((num_threads, self.memory.float16_scratch_size), np.float32),
+        )
+        return guards.KernelCall(apply_gradients, num_threads, len(unique_ids.tables) * tasks_per_table, arguments)
+
+    def assign(self, unique_ids: UniqueIds, values: Floats) -> None:
+        unique_ids.check_values(values, self.specs)
         with self.lock:
-            table_numbers, row_numbers, claim = self._locate(keys, force=True)
-            records = self.memory.records
+            located = self._locate(unique_ids, force=True)
             written = False
 
             def apply() -> None:
                 nonlocal written
-                if claim:
-                    claim.run()
-                if not written:  # Once cutting back has begun, the row numbers no longer hold.
+                if located.insertion:
+                    located.insertion.run()
+                if not written:  # Once rows are being evicted, their indices no longer hold.
                     gather_update.overwrite(
-                        records, table_numbers, row_numbers, keys.counts, keys.id_offsets, keys.value_offsets, values
+                        tables=self.memory.tables,
+                        table_indices=located.table_indices,
+                        row_indices=located.row_indices,
+                        shows=unique_ids.counts,
+                        id_offsets=unique_ids.id_offsets,
+                        value_offsets=unique_ids.value_offsets,
+                        values=values,
                     )
                     written = True
-                self._cut_back()
+                self._enforce_max_rows()
 
             guards.completion(apply)
 
-    def _locate(self, keys: UniqueIds, force: bool) -> _Located:
-        """Find what a pull has learnt of the keys' rows, and make room for the missing ones. No row changes yet."""
-        if keys.asks_for_counts:
+    def _locate(self, unique_ids: UniqueIds, force: bool) -> _LocatedRows:
+        """Take what a pull has learnt of the ids' rows, and make room for the missing ones. No row changes yet.
+
+        With `force`, an id will get a row even if its table is frozen or wouldn't yet admit it.
+        """
+        if unique_ids.asks_for_counts:
             raise InputError("Counts can only be read.")
-        arena = self.memory
-        which = arena.which(keys)
-        memo = keys.lookup_cache
-        if not (isinstance(memo, _Found) and memo.era is arena.era):
-            memo = _Found(arena.era, np.full(len(keys.ids), hash_index.ABSENT, np.int64), np.diff(keys.id_offsets))
-        if not np.count_nonzero(memo.absent):
-            return _Located(which, memo.rows, None)
+        table_indices = self.memory.table_indices(unique_ids)
+        cache = unique_ids.lookup_cache
+        if isinstance(cache, _LookupCache) and cache.generation is self.memory.generation:
+            row_indices = cache.row_indices
+            num_absent = cache.num_absent
+        else:
+            row_indices = np.full(len(unique_ids.ids), ABSENT, np.int64)
+            num_absent = np.diff(unique_ids.id_offsets)
+        if not np.count_nonzero(num_absent):
+            return _LocatedRows(table_indices, row_indices, insertion=None)
 
-        absent = memo.absent.reshape(len(which), -1).sum(axis=1)
-        arena.reserve(which, absent)
-        waiting = arena.records["waiting"][which]
-        admitting = waiting != hash_index.ABSENT
-        if np.count_nonzero(admitting):
-            arena.reserve(waiting[admitting], absent[admitting])
-        asked = (keys.ids, keys.counts, keys.clicks, keys.id_offsets)
-        claim = guards.KernelCall(
-            gather_update.claim, keys.num_threads, len(which), arena.records, which, *asked, force, memo.rows
+        self._reserve(table_indices, num_absent.reshape(len(table_indices), -1).sum(axis=1))
+        arguments = gather_update.InsertArguments(
+            tables=self.memory.tables,
+            table_indices=table_indices,
+            ids=unique_ids.ids,
+            id_offsets=unique_ids.id_offsets,
+            counts=unique_ids.counts,
+            clicks=unique_ids.clicks,
+            force=force,
+            row_indices=row_indices,
         )
-        return _Located(which, memo.rows, claim)
+        insertion = guards.KernelCall(
+            gather_update.find_or_insert, unique_ids.num_threads, len(table_indices), arguments
+        )
+        return _LocatedRows(table_indices, row_indices, insertion)
 
-    def age(self, names: Sequence[str], ageing: Ageing) -> None:
+    def _reserve(self, table_indices: Ints, num_new_ids: Ints) -> None:
+        """Make room for new ids in some tables, and in those where they may have to wait."""
+        self.memory.reserve(table_indices, num_new_ids)
+        waiting_tables = self.memory.tables["waiting_table"][table_indices]
+        has_waiting = waiting_tables != ABSENT
+        if np.count_nonzero(has_waiting):
+            self.memory.reserve(waiting_tables[has_waiting], num_new_ids[has_waiting])
+
+    # Tables
+
+    def create(self, specs: Mapping[str, TableSpec], values: Mapping[str, Floats]) -> list[str]:
+        specs = with_waiting(specs)
         with self.lock:
-            for name in names:
-                self.memory.number(name)
-            with self.changes.unsettled():
-                parallel.parallel_map(lambda name: self.memory.age(name, ageing), names)
-                for name in names:
-                    self.changes.ageing[name].append(ageing)
-            self.changes.bound(int(self.memory.records["count"].sum()))
+            for name, spec in specs.items():
+                if self.specs.get(name, spec) != spec:
+                    raise self._conflict(name, spec)
+            new_specs = {name: spec for name, spec in specs.items() if name not in self.specs}
+            dense_rows = {
+                name: first_rows(name, spec, values.get(name))
+                for name, spec in new_specs.items()
+                if spec.shape is not None
+            }
 
-    def evict(self, names: Sequence[str], cutoff: EvictionThreshold) -> list[int]:
+            for name, spec in new_specs.items():
+                self.memory.add(name, spec)
+                if name in dense_rows:
+                    self.memory.write(name, self.share.filter(dense_rows[name]))
+            return list(new_specs)
+
+    def configure(self, specs: Mapping[str, TableSpec]) -> None:
         with self.lock:
-            before = [self.memory.size(name) for name in names]
-            with self.changes.unsettled():
-                for name in names:
-                    self.changes.add_removed(name, self.memory.evict(name, cutoff))
-                    if fading := cutoff.fading(self.specs[name].admit_after):
-                        self.changes.add_fading(name, fading)
-            self.changes.bound(int(self.memory.records["count"].sum()))
-            return [size - self.memory.size(name) for name, size in zip(names, before, strict=True)]
+            for name, spec in specs.items():
+                self._require(name)
+                if not spec.same_rows(self.specs[name]):
+                    raise self._conflict(name, spec)
+            waiting_specs = {name: spec for name, spec in with_waiting(specs).items() if name not in specs}
+            self.create(waiting_specs, {})
+            for name, spec in specs.items():
+                self.memory.configure(name, spec)
+            self._enforce_max_rows()
 
-    def bounded(self) -> dict[str, tuple[int, int]]:
-        """Return the size and the bound of each table that has one."""
-        with self.lock:
-            return {name: (self.memory.size(name), most) for name, most in self.memory.row_limits.items()}
+    def _require(self, name: str) -> None:
+        """Refuse a table that doesn't exist."""
+        self.memory.index_of(name)
 
-    def rank_histogram(self, name: str, prefix: int, digits: int, listing: bool) -> Array:
-        with self.lock:
-            return self.memory.census(name, prefix, digits, listing)
-
-    def _cut_back(self) -> None:
-        """One of several shards can't tell which rows are the whole table's coldest, so it leaves that to a client."""
-        if not self.memory.row_limits or self.share.of > 1:
-            return
-        for name, (size, most) in self.bounded().items():
-            if size > most:
-                self.evict([name], coldest(size, most, lambda *asked, name=name: [self.rank_histogram(name, *asked)]))
+    def _conflict(self, name: str, spec: TableSpec) -> InputError:
+        return InputError(f"The {describe(name)} exists with {self.specs[name].differences(spec)}.")
 
     def size(self, name: str) -> int:
         with self.lock:
@@ -296,39 +336,103 @@ class LocalBackend(LocalReader):
 
     def replace(self, name: str, rows: Rows) -> None:
         with self.lock:
-            self.memory.number(name)
-            fresh = TableMemory.of(self.seed, {name: self.specs[name]})
-            fresh.write(name, rows)
+            self._require(name)
+            replacement = TableMemory.of(self.seed, {name: self.specs[name]})
+            replacement.write(name, rows)
             self.changes = ChangeLog()
-            self.memory.adopt(name, fresh)
-            if WAITING + (owner := name.removeprefix(WAITING)) in self.specs:
+            self.memory.adopt(name, replacement)
+
+            owner = name.removeprefix(WAITING)
+            if WAITING + owner in self.specs:  # An id that has a row doesn't wait as well.
                 self.memory.remove(WAITING + owner, self.memory.ids(owner))
 
+    # Ageing and eviction
+
+    def age(self, names: Sequence[str], ageing: Ageing) -> None:
+        with self.lock:
+            for name in names:
+                self._require(name)
+            with self.changes.recording():
+                parallel.parallel_map(lambda name: self.memory.age(name, ageing), names)
+                for name in names:
+                    self.changes.ageing[name].append(ageing)
+            self.changes.give_up_if_large(self.memory.total_rows)
+
+    def evict(self, names: Sequence[str], threshold: EvictionThreshold) -> list[int]:
+        with self.lock:
+            sizes_before = [self.memory.size(name) for name in names]
+            with self.changes.recording():
+                for name in names:
+                    self.changes.add_removed(name, self.memory.evict(name, threshold))
+                    fading = threshold.fading(self.specs[name].admit_after)
+                    if fading:
+                        self.changes.add_fading(name, fading)
+            self.changes.give_up_if_large(self.memory.total_rows)
+            return [size - self.memory.size(name) for name, size in zip(names, sizes_before, strict=True)]
+
+    def bounded(self) -> dict[str, tuple[int, int]]:
+        """Return the size and the limit of each table whose rows have one."""
+        with self.lock:
+            return {name: (self.memory.size(name), limit) for name, limit in self.memory.row_limits.items()}
+
+    def rank_histogram(self, name: str, prefix: int, digits: int, listing: bool) -> Array:
+        with self.lock:
+            return self.memory.rank_histogram(name, prefix, digits, listing)
+
+    def _enforce_max_rows(self) -> None:
+        # One of several shards can't tell which rows are the whole table's coldest, so it leaves that to a client.
+        if not self.memory.row_limits or self.share.of > 1:
+            return
+
+        def rank_histograms(name: str, prefix: int, digits: int, listing: bool) -> list[Array]:
+            return [self.rank_histogram(name, prefix, digits, listing)]
+
+        for name, (size, limit) in self.bounded().items():
+            if size > limit:
+                self.evict([name], coldest(size, limit, partial(rank_histograms, name)))
+
+    # Checkpoints
+
+    @property
+    def lineage(self) -> Lineage:
+        return Lineage(seen=self._seen, parent=self._parent, baseline=self.changes.baseline)
+
+    def remember(self, folder: str, latest: str | None, parent: str | None) -> None:
+        seen = dict(self._seen)  # A copy, as other threads may be reading it.
+        seen.pop(folder, None)
+        if latest is not None:
+            seen[folder] = latest
+        self._seen = seen
+        self._parent = parent
+
     def check_folder(self, folder: Location) -> None:
-        pass
+        """Any folder will do, unlike for a shard."""
 
     def save(self, folder: Location, base: str | None) -> Saved:
         with self.lock:
             if base not in (None, self.changes.baseline):
                 raise CheckpointError("Another client has just saved or restored these rows. Save again.")
-            changes, self.changes = self.changes, ChangeLog()  # Writing clears the marks, whether or not it succeeds.
+            increment = self.changes if base else None
+            self.changes = ChangeLog()  # Writing clears the rows' marks, whether or not it succeeds.
             with ThreadPoolExecutor(1) as helper:  # The digests are worked out while the files wait for the disk.
-                summing = helper.submit(lambda: {name: self.memory.digest(name) for name in self.specs})
-                parts, digests = (
-                    row_io.write(self.memory, self.share, folder, changes if base else None),
-                    summing.result(),
-                )
-            self.changes = ChangeLog(folder.name)
-            return Saved(parts, digests, dict(changes.ageing) if base else {}, self.step)
+                digesting = helper.submit(lambda: {name: self.memory.digest(name) for name in self.specs})
+                parts = row_io.write(self.memory, self.share, folder, increment)
+                digests = digesting.result()
+            self.changes = ChangeLog(baseline=folder.name)
+            return Saved(parts, digests, ageing=dict(increment.ageing) if increment else {}, step=self.step)
 
     def restore(self, manifest: Manifest, folder: Location, specs: Mapping[str, TableSpec]) -> None:
-        arena = row_io.read(manifest, folder, specs, self.share)
-        check_sizes(manifest, folder, {name: arena.size(name) for name in specs})
-        self.swap_in(arena, manifest)
+        restored = row_io.read(manifest, folder, specs, self.share)
+        check_sizes(manifest, folder, {name: restored.size(name) for name in specs})
+        self.swap_in(restored, manifest)
 
-    def swap_in(self, arena: TableMemory, manifest: Manifest) -> None:
+    def swap_in(self, restored: TableMemory, manifest: Manifest) -> None:
+        """Replace all tables with those that `row_io.read` has read from a checkpoint."""
+        changes = ChangeLog(baseline=manifest.id)
         with self.lock:
-            self.memory, self.step, self.changes = arena, manifest.step, ChangeLog(manifest.id)
+            self.memory = restored
+            self.step = manifest.step
+            self.changes = changes
 
     def close(self) -> None:
-        pass
+        """There is no connection to let go of."""

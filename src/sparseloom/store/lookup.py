@@ -1,4 +1,10 @@
-"""Between a batch's bags of ids and the distinct rows that they need. None of this touches a store."""
+"""Between a batch's bags of ids and the distinct rows that they need. None of this touches a store.
+
+lookup = Lookup(layout, ids, offsets)
+[rows] = backend.pull([lookup.unique_ids], train=True)
+pooled = lookup.pool(rows)
+backend.push([lookup.backward(grad_pooled)])
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -6,175 +12,319 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from sparseloom.arrays import Floats, Ids, Indices, Ints
+from sparseloom.arrays import Floats, Ids, Indices, Ints, ceil_div
 from sparseloom.errors import InputError
 from sparseloom.kernels import memory, parallel
 from sparseloom.kernels.embedding import merge_gradients, pool, pool_one_hot, shared_gradients, unique
 from sparseloom.store.unique_ids import SparseGradients, UniqueIds
 
-_ROWS_A_BLOCK = 256
-_GAP = 16  # Words between two threads' scratch.
-_SHORT, _LONG = np.zeros(0, np.uint16), np.zeros(0, np.uint32)
+_EXAMPLES_PER_TASK = 256
+_SCRATCH_GAP = 16  # Words between two threads' scratch.
+_SHORT_SLOTS = np.zeros(0, np.uint16)
+_LONG_SLOTS = np.zeros(0, np.uint32)
 
 
 class FieldLayout:
-    """Which table each field of a batch reads, and where its values go in the pooled matrix."""
+    """Which table each field of a batch reads, and where its vector goes in the pooled matrix.
+
+    The fields [("item", 4), ("user", 2), ("item", 4)], each a table and that table's dim, give:
+
+        tables           ("item", "user")
+        dims             [4, 2]
+        table_of_field   [0, 1, 0]
+        fields_by_table  [0, 2,  1]
+        field_offsets    [0, 2, 3]       table t is read by fields_by_table[field_offsets[t] : field_offsets[t + 1]]
+        column_offsets   [0, 4, 6, 10]   each field's columns in the pooled matrix, whose row_stride is 10
+    """
 
     def __init__(self, fields: Sequence[tuple[str, int]]) -> None:
-        """`fields` has each field's table and that table's dim."""
         dims = dict(fields)
-        numbers = {name: t for t, name in enumerate(dims)}
+        table_indices = {name: t for t, name in enumerate(dims)}
         self.tables = tuple(dims)
         self.dims: Ints = np.array(list(dims.values()), np.int64)
-        self.table_of: Ints = np.array([numbers[name] for name, _ in fields], np.int64)
-        self.by_table: Ints = np.argsort(self.table_of, kind="stable")
-        self.table_bounds: Ints = _running_total(np.bincount(self.table_of))
-        self.columns: Ints = _running_total(self.dims[self.table_of])
-        self.row_stride, self.shift = int(self.columns[-1]), (len(fields) - 1).bit_length()
-        self.most_fields = int(np.diff(self.table_bounds).max(initial=0))
-        self.uniform_one_hot = 1 < len(dims) == len(fields) <= pool_one_hot.MOST_FIELDS and len(set(dims.values())) == 1
-        self.cache_line_aligned = not (4 * self.dims % memory.ALIGNMENT).any()
+        self.table_of_field: Ints = np.array([table_indices[name] for name, _ in fields], np.int64)
+        self.fields_by_table: Ints = np.argsort(self.table_of_field, kind="stable")
+        self.field_offsets = _offsets_of(np.bincount(self.table_of_field))
+        self.column_offsets = _offsets_of(self.dims[self.table_of_field])
+        self.row_stride = int(self.column_offsets[-1])
+        self.num_fields = len(fields)
+        self.field_bits = (self.num_fields - 1).bit_length()
+        self.max_fields_per_table = int(np.diff(self.field_offsets).max(initial=0))
+
+        self.has_table_per_field = len(dims) == self.num_fields
+        has_one_dim = len(set(dims.values())) == 1
+        self.uniform_one_hot = self.has_table_per_field and has_one_dim and 1 < len(dims) <= pool_one_hot.MAX_FIELDS
+        """Whether a one-hot batch can use the kernels of `pool_one_hot`."""
+        self.cache_line_aligned = not (self.dims % memory.FLOATS_PER_LINE).any()
         """Whether threads can write different tables' columns without sharing a cache line."""
 
 
 class Lookup:
-    """A grid of bags, deduplicated: bag `row * fields + field` is `ids[offsets[bag] : offsets[bag + 1]]`.
+    """A batch's ids, deduplicated. `UniqueIds` and `pool.BagIndex` show its two halves with numbers.
 
-    Without offsets, every bag holds one id. The caller vouches that offsets ascend from 0 to `len(ids)`.
+    Args:
+        layout: The batch's fields.
+        ids: [occurrences]. Bag `example * fields + field` is `ids[offsets[bag] : offsets[bag + 1]]`.
+        offsets: [bags + 1], or None for one id a bag. The caller vouches that they ascend from 0 to `len(ids)`.
+        weights: [occurrences], or None for all ones.
     """
-
-    inverse_indices: Indices
-    """Each id's place among its table's keys, table by table in input order."""
 
     def __init__(
         self, layout: FieldLayout, ids: Ids, offsets: Indices | None = None, weights: Floats | None = None
     ) -> None:
-        count, tables, fields = len(ids), len(layout.tables), len(layout.table_of)
-        rows = (count if offsets is None else len(offsets) - 1) // fields
-        if max(count, rows << layout.shift >> 1) >= 2**31:
-            raise InputError(f"{count:,} ids in {rows * fields:,} bags are too many for one call. Split it.")
-        if offsets is None:
-            regions, most = layout.table_bounds * rows, layout.most_fields * rows
-        else:
-            regions = np.zeros(tables + 1, np.int64)
-            most = unique.measure(offsets, layout.table_of, np.zeros(fields, np.uint32), regions)
-        self.layout, self.shape, self.num_threads = layout, (rows, layout.row_stride), parallel.threads_for(count)
+        num_bags = len(ids) if offsets is None else len(offsets) - 1
+        num_examples = num_bags // layout.num_fields
+        if len(ids) >= 2**31 or num_examples << layout.field_bits >= 2**32:
+            raise InputError(f"{len(ids):,} ids in {num_bags:,} bags are too many for one call. Split it.")
+        self.layout = layout
+        self.shape = (num_examples, layout.row_stride)
+        """That of the pooled matrix."""
+        self.num_threads = parallel.threads_for(len(ids))
         self.one_hot = offsets is None and weights is None
-        self.weights = None if weights is None else memory.empty(count, np.float32)
+        self.weights = None if weights is None else memory.empty(len(ids), np.float32)
+        """[occurrences], grouped by table."""
 
-        seats, sizes, bounds = min(self.num_threads, tables), np.empty(tables, np.int64), np.empty(tables + 1, np.int64)
-        work = memory.empty(unique.workspace(count, seats, most), np.uint64)
-        grid = (
-            ids,
-            offsets,
-            weights,
-            rows,
-            layout.shift,
-            layout.table_of,
-            layout.by_table,
-            layout.table_bounds,
-            regions,
+        occurrence_offsets, id_offsets, deduped = self._dedupe(ids, offsets, weights)
+        self.inverse_indices = deduped.inverse_indices
+        """[occurrences], grouped by table: each one's place among its table's distinct ids."""
+        self.unique_ids = UniqueIds(layout.tables, layout.dims, id_offsets, deduped.ids, deduped.counts)
+
+        bag_positions = deduped.bag_positions
+        if self.one_hot and layout.has_table_per_field:
+            bag_positions = _one_hot_positions(num_examples, layout.num_fields, layout.field_bits)
+        self.bag_index = pool.BagIndex(
+            inverse_indices=self.inverse_indices,
+            bag_positions=bag_positions,
+            occurrence_offsets=occurrence_offsets,
+            field_bits=layout.field_bits,
+            column_offsets=layout.column_offsets,
+            fields_by_table=layout.fields_by_table,
+            field_offsets=layout.field_offsets,
+            dims=layout.dims,
+            value_offsets=self.unique_ids.value_offsets,
         )
-        scratch = (most, _SHORT if most < 2**16 else _LONG, np.empty((seats, tables + _GAP), np.int64), work)
-        parallel.parallel_for(unique.dedupe, seats, seats, seats, *grid, *scratch, self.weights, sizes)
-        parallel.parallel_for(unique.close_gaps, seats, tables, regions, sizes, work, bounds)
-        self.inverse_indices, spots, own_ids, counts = unique.results(work, count, int(bounds[-1]))
-        self.unique_ids = UniqueIds(layout.tables, layout.dims, bounds, own_ids, counts)
-        if self.one_hot and tables == fields:
-            spots = _spots_of_columns(rows, fields, layout.shift)
-        fixed = (layout.shift, layout.columns, layout.by_table, layout.table_bounds, layout.dims)
-        self.bag_index = pool.BagIndex(self.inverse_indices, spots, regions, *fixed, self.unique_ids.value_offsets)
+
+    def _dedupe(self, ids: Ids, offsets: Indices | None, weights: Floats | None) -> tuple[Ints, Ints, unique.Deduped]:
+        """Return the offsets of each table's occurrences and of its distinct ids, and those themselves."""
+        layout = self.layout
+        num_examples = self.shape[0]
+        num_tables = len(layout.tables)
+        if offsets is None:
+            occurrence_offsets = layout.field_offsets * num_examples
+            max_occurrences = layout.max_fields_per_table * num_examples
+        else:
+            occurrence_offsets = np.zeros(num_tables + 1, np.int64)
+            field_sizes = np.zeros(layout.num_fields, np.uint32)
+            max_occurrences = unique.count_occurrences(offsets, layout.table_of_field, field_sizes, occurrence_offsets)
+
+        num_threads = min(self.num_threads, num_tables)
+        workspace = memory.empty(unique.workspace_size(len(ids), num_threads, max_occurrences), np.uint64)
+        num_distinct = np.empty(num_tables, np.int64)
+        arguments = unique.DedupeArguments(
+            ids=ids,
+            offsets=offsets,
+            weights=weights,
+            num_examples=num_examples,
+            field_bits=layout.field_bits,
+            table_of_field=layout.table_of_field,
+            fields_by_table=layout.fields_by_table,
+            field_offsets=layout.field_offsets,
+            occurrence_offsets=occurrence_offsets,
+            max_occurrences=max_occurrences,
+            num_tasks=num_threads,
+            slot_type=_SHORT_SLOTS if max_occurrences < 2**16 else _LONG_SLOTS,
+            cursors=np.empty((num_threads, num_tables + _SCRATCH_GAP), np.int64),
+            workspace=workspace,
+            grouped_weights=self.weights,
+            num_distinct=num_distinct,
+        )
+        parallel.parallel_for(unique.dedupe, num_threads, num_threads, arguments)
+
+        id_offsets = np.empty(num_tables + 1, np.int64)
+        parallel.parallel_for(
+            unique.close_gaps, num_threads, num_tables, occurrence_offsets, num_distinct, workspace, id_offsets
+        )
+        return occurrence_offsets, id_offsets, unique.results(workspace, len(ids), int(id_offsets[-1]))
 
     def count_clicks(self, clicked: NDArray[np.bool_]) -> None:
-        """Have a push of these keys add to the click counts of the ids in some rows of the grid."""
+        """Have a push of these ids add to their click counts, for their occurrences in `clicked` [examples]."""
         if clicked.shape != self.shape[:1]:
             raise InputError(f"Expected a click or none for each of {self.shape[0]} rows, not {list(clicked.shape)}.")
-        keys, clicks = self.unique_ids, memory.empty(len(self.unique_ids.ids), np.uint32)
-        arguments = (*self.bag_index[:4], clicked.astype(np.uint8), keys.id_offsets, clicks)
-        parallel.parallel_for(unique.tally_clicks, self.num_threads, len(keys.tables), *arguments)
-        keys.clicks, keys.lookup_cache = clicks, None
+        unique_ids = self.unique_ids
+        clicks = memory.empty(len(unique_ids.ids), np.uint32)
+        parallel.parallel_for(
+            unique.count_clicks,
+            self.num_threads,
+            len(unique_ids.tables),
+            self.bag_index,
+            clicked.astype(np.uint8),
+            unique_ids.id_offsets,
+            clicks,
+        )
+        unique_ids.clicks = clicks
+        unique_ids.lookup_cache = None  # A route to shards has copies of the counts.
 
-    def pool(self, values: Floats, rows: tuple[int, int] | None = None) -> Floats:
-        """Each bag's weighted sum of the keys' rows, as [rows, the fields' dims added up]. For all rows, or a range."""
-        layout, tables = self.layout, len(self.layout.tables)
-        own, seats = ((0, self.shape[0]), self.num_threads) if rows is None else (rows, 1)
-        pooled = memory.empty((own[1] - own[0], layout.row_stride), np.float32)
-        if self.one_hot and layout.uniform_one_hot:
-            source = (self.unique_ids.static_dim, self.inverse_indices, self.unique_ids.value_offsets, values, own[0])
-            pieces = len(pooled) // _ROWS_A_BLOCK or 1
-            parallel.parallel_for(pool_one_hot.pool, seats, pieces, pieces, *source, pooled)
-            return pooled
-        together, blocks = 1 if layout.cache_line_aligned else tables, len(pooled) // _ROWS_A_BLOCK + 1
-        arguments = (
+    def pool(self, values: Floats, examples: tuple[int, int] | None = None) -> Floats:
+        """Return each bag's weighted sum of its ids' rows, as [examples, the fields' dims added up].
+
+        Args:
+            values: The flat array of the distinct ids' rows.
+            examples: A (start, end) range to pool on this thread alone. By default, all are pooled on several.
+        """
+        first_example, last_example = (0, self.shape[0]) if examples is None else examples
+        num_threads = self.num_threads if examples is None else 1
+        pooled = memory.empty((last_example - first_example, self.layout.row_stride), np.float32)
+        if self.one_hot and self.layout.uniform_one_hot:
+            self._pool_one_hot(values, first_example, num_threads, pooled)
+        else:
+            self._pool_bags(values, first_example, num_threads, pooled)
+        return pooled
+
+    def _pool_one_hot(self, values: Floats, first_example: int, num_threads: int, pooled: Floats) -> None:
+        num_tasks = max(len(pooled) // _EXAMPLES_PER_TASK, 1)
+        parallel.parallel_for(
+            pool_one_hot.pool,
+            num_threads,
+            num_tasks,
+            num_tasks,
+            self.unique_ids.static_dim,
+            self.inverse_indices,
+            self.unique_ids.value_offsets,
+            values,
+            first_example,
+            pooled,
+        )
+
+    def _pool_bags(self, values: Floats, first_example: int, num_threads: int, pooled: Floats) -> None:
+        num_tables = len(self.layout.tables)
+        tables_per_task = 1 if self.layout.cache_line_aligned else num_tables
+        num_blocks = len(pooled) // _EXAMPLES_PER_TASK + 1
+        parallel.parallel_for(
+            pool.pool,
+            num_threads,
+            num_tables // tables_per_task * num_blocks,
             self.unique_ids.static_dim,
             self.bag_index,
             self.weights,
             self.one_hot,
             values,
-            own,
-            blocks,
-            together,
+            first_example,
+            num_blocks,
+            tables_per_task,
             pooled,
         )
-        parallel.parallel_for(pool.pool, seats, tables // together * blocks, *arguments)
-        return pooled
 
-    def backward(self, pooled: Floats) -> SparseGradients:
-        """With the keys' gradients, from that of the pooled matrix."""
-        keys, bags = self.unique_ids, self.shape[0] * len(self.layout.table_of)
-        matrix = _ready(pooled.reshape(self.shape))
+    def backward(self, grad_pooled: Floats) -> SparseGradients:
+        """Return the distinct ids' gradients, from that of the whole pooled matrix as one slice."""
+        grad_pooled = _for_kernels(grad_pooled.reshape(self.shape))
         if self.one_hot and self.layout.uniform_one_hot:
-            sums, sizes = keys.new_values(), np.empty(min(self.num_threads, len(keys.tables)), np.float32)
-            arguments = (keys.static_dim, self.inverse_indices, keys.value_offsets, matrix, sums, sizes)
-            parallel.parallel_for(pool_one_hot.sum_gradients, self.num_threads, len(sizes), *arguments)
-            return SparseGradients(keys, sums, max_abs_gradient=self._ceiling(sizes))
-        if len(keys.tables) > 1 or self.weights is not None or len(keys.ids) <= 2 * bags:
-            return SparseGradients(keys, self.sum_slices([matrix]))
-        lanes = 1 << self.num_threads.bit_length() - 1
-        places, sizes = memory.empty(len(keys.ids) + lanes * memory.FLOATS_PER_LINE, np.uint32), np.empty(lanes, "f4")
-        values = memory.empty(shared_gradients.place(keys.counts, bags, places) * int(keys.dims[0]), np.float32)
-        given = (keys.static_dim, self.bag_index, keys.counts, matrix)
-        parallel.parallel_for(shared_gradients.sum_gradients, lanes, lanes, lanes, *given, places, values, sizes)
-        return SparseGradients(keys, values, None, places[: len(keys.ids)], self._ceiling(sizes))
+            return self._backward_one_hot(grad_pooled)
+        num_bags = self.shape[0] * self.layout.num_fields
+        if len(self.layout.tables) == 1 and self.weights is None and len(self.unique_ids.ids) > 2 * num_bags:
+            return self._backward_shared(grad_pooled, num_bags)
+        return SparseGradients(self.unique_ids, self.sum_slices([grad_pooled]))
 
-    def _ceiling(self, sizes: Floats) -> float:
-        """Of a sum of terms, none larger than all these. Rounding can at most double what a term adds."""
-        return float(2 * sum(sizes.tolist()) * len(self.inverse_indices))
+    def _backward_one_hot(self, grad_pooled: Floats) -> SparseGradients:
+        unique_ids = self.unique_ids
+        num_tasks = min(self.num_threads, len(unique_ids.tables))
+        sums = unique_ids.new_values()
+        abs_sums = np.empty(num_tasks, np.float32)
+        parallel.parallel_for(
+            pool_one_hot.sum_gradients,
+            self.num_threads,
+            num_tasks,
+            unique_ids.static_dim,
+            self.inverse_indices,
+            unique_ids.value_offsets,
+            grad_pooled,
+            sums,
+            abs_sums,
+        )
+        return SparseGradients(unique_ids, sums, max_abs_gradient=self._gradient_bound(abs_sums))
+
+    def _backward_shared(self, grad_pooled: Floats, num_bags: int) -> SparseGradients:
+        """Do `backward` for long bags, where most ids occur once and can share their bag's gradient."""
+        unique_ids = self.unique_ids
+        num_ids = len(unique_ids.ids)
+        num_tasks = 1 << (self.num_threads.bit_length() - 1)
+        gradient_indices = memory.empty(num_ids + num_tasks * memory.FLOATS_PER_LINE, np.uint32)
+        num_vectors = shared_gradients.assign_vectors(unique_ids.counts, num_bags, gradient_indices)
+        vectors = memory.empty(num_vectors * int(unique_ids.dims[0]), np.float32)
+        abs_sums = np.empty(num_tasks, np.float32)
+        parallel.parallel_for(
+            shared_gradients.sum_gradients,
+            num_tasks,
+            num_tasks,
+            unique_ids.static_dim,
+            self.bag_index,
+            unique_ids.counts,
+            grad_pooled,
+            gradient_indices,
+            vectors,
+            abs_sums,
+        )
+        return SparseGradients(
+            unique_ids,
+            vectors,
+            gradient_indices=gradient_indices[:num_ids],
+            max_abs_gradient=self._gradient_bound(abs_sums),
+        )
+
+    def _gradient_bound(self, abs_sums: Floats) -> float:
+        """Return a bound on any id's gradient, which has at most a term for each occurrence.
+
+        No term is larger than all of `abs_sums` together, and rounding can at most double what a term adds.
+        """
+        return float(2 * sum(abs_sums.tolist()) * len(self.inverse_indices))
 
     def sum_slices(self, slices: Sequence[Floats], penalty: tuple[Floats, Floats] | None = None) -> Floats:
-        """The keys' gradients from consecutive slices of the pooled matrix's, added in the tree over their numbers.
+        """Return the flat array of the distinct ids' gradients, added in the binary tree over the slices' numbers.
 
-        A `penalty` is a factor for each table and the keys' rows. Each occurrence of an id adds their product.
+        Args:
+            slices: The gradient of the pooled matrix, cut into consecutive ranges of examples.
+            penalty: A factor for each table, and the flat array of the rows. Each occurrence adds their product.
         """
-        keys, tables, cuts = self.unique_ids, len(self.unique_ids.tables), [0]
-        slices = list(map(_ready, slices))
-        for each in slices:
-            if each.shape[1:] != self.shape[1:]:
-                raise InputError(f"Expected gradients of {self.shape[1]} columns, not {list(each.shape)}.")
-            cuts.append(cuts[-1] + len(each))
-        if cuts[-1] != self.shape[0] or not slices:
-            raise InputError(f"Expected gradients for {self.shape[0]} rows, not {cuts[-1]}.")
-        levels, lanes = len(slices).bit_length() - 1, -(-self.num_threads // tables)
-        largest = int((keys.value_offsets[1:] - keys.value_offsets[:-1]).max()) if levels else 0
-        scratch, sums = memory.empty((self.num_threads, levels * largest), np.float32), keys.new_values()
-        sources = np.array(list(map(memory.address, slices))), np.array(cuts)
-        arguments = (
-            keys.static_dim,
-            self.bag_index,
-            self.weights,
-            penalty,
-            *sources,
-            lanes,
-            keys.id_offsets,
-            scratch,
-            sums,
+        unique_ids = self.unique_ids
+        slices = [_for_kernels(gradient) for gradient in slices]
+        slice_offsets = self._slice_offsets(slices)
+
+        scratch_floats = 0
+        scratch_levels = len(slices).bit_length() - 1  # The tree's first level is the result.
+        if scratch_levels:
+            table_floats = unique_ids.value_offsets[1:] - unique_ids.value_offsets[:-1]
+            scratch_floats = scratch_levels * int(table_floats.max())
+
+        num_tables = len(unique_ids.tables)
+        tasks_per_table = ceil_div(self.num_threads, num_tables)
+        arguments = pool.SumArguments(
+            id_offsets=unique_ids.id_offsets,
+            static_dim=unique_ids.static_dim,
+            tasks_per_table=tasks_per_table,
+            weights=self.weights,
+            penalty=penalty,
+            slice_offsets=slice_offsets,
+            slice_addresses=np.array([memory.address(gradient) for gradient in slices]),
+            scratch=memory.empty((self.num_threads, scratch_floats), np.float32),
+            sums=unique_ids.new_values(),
         )
-        parallel.parallel_for(pool.sum_gradients, self.num_threads, tables * lanes, *arguments)
-        return sums
+        num_tasks = num_tables * tasks_per_table
+        parallel.parallel_for(pool.sum_gradients, self.num_threads, num_tasks, self.bag_index, arguments)
+        return arguments.sums
+
+    def _slice_offsets(self, slices: Sequence[Floats]) -> Ints:
+        """Return where each slice's examples start, or refuse slices that don't make up the pooled matrix."""
+        offsets = [0]
+        for gradient in slices:
+            if gradient.shape[1:] != self.shape[1:]:
+                raise InputError(f"Expected gradients of {self.shape[1]} columns, not {list(gradient.shape)}.")
+            offsets.append(offsets[-1] + len(gradient))
+        if offsets[-1] != self.shape[0] or not slices:
+            raise InputError(f"Expected gradients for {self.shape[0]} rows, not {offsets[-1]}.")
+        return np.array(offsets)
 
 
 class GradientMerger:
-    """The ids of several `UniqueIds` together, such as those of several workers.
+    """The union of several `UniqueIds`, such as those of several workers, and the sum of their gradients.
 
     The parts are the leaves of a fixed binary tree, numbered from 0 unless `leaves` gives ascending numbers. Gradients
     are added in that tree, so the sum of a whole subtree, under the number of its first leaf, can stand in for its
@@ -187,76 +337,88 @@ class GradientMerger:
         if len(parts) == 1:
             self.unique_ids = parts[0]
             return
-        # Each part's ids for each of its tables are one run, and the runs are the bags of a grid with a single row.
-        self._runs = _layout_of(tuple((part.tables, part.dims.tobytes()) for part in parts))
-        self._offsets = _running_total(np.concatenate([np.diff(part.id_offsets) for part in parts])).astype(np.uint32)
-        self._lookup = Lookup(self._runs, np.concatenate([part.ids for part in parts]), self._offsets)
-        self.unique_ids = self._lookup.unique_ids
-        self.unique_ids.counts = self._total([part.counts for part in parts])
-        if any(len(part.clicks) for part in parts):
-            self.unique_ids.clicks = self._total(
-                [p.clicks if len(p.clicks) else np.zeros_like(p.counts) for p in parts]
-            )
 
-    def _total(self, counts: list[Indices]) -> Indices:
-        totals, runs = np.zeros(len(self.unique_ids.ids), np.uint32), (self._runs.by_table, self._runs.table_bounds)
-        merge_gradients.add_counts(
-            np.concatenate(counts),
-            self._lookup.inverse_indices,
-            self._offsets,
-            *runs,
-            self.unique_ids.id_offsets,
-            totals,
-        )
+        # Each part's ids for each of its tables are one run, and the runs are the bags of a batch of one example.
+        layout = _layout_of_runs(tuple((part.tables, part.dims.tobytes()) for part in parts))
+        run_sizes = np.concatenate([np.diff(part.id_offsets) for part in parts])
+        self._run_offsets = _offsets_of(run_sizes).astype(np.uint32)
+        lookup = Lookup(layout, np.concatenate([part.ids for part in parts]), self._run_offsets)
+        self._runs = lookup.bag_index
+
+        self.unique_ids = lookup.unique_ids
+        self.unique_ids.counts = self._add_counts([part.counts for part in parts])
+        if any(len(part.clicks) for part in parts):
+            clicks = [part.clicks if len(part.clicks) else np.zeros_like(part.counts) for part in parts]
+            self.unique_ids.clicks = self._add_counts(clicks)
+
+    def _add_counts(self, counts: list[Indices]) -> Indices:
+        totals = np.zeros(len(self.unique_ids.ids), np.uint32)
+        id_offsets = self.unique_ids.id_offsets
+        merge_gradients.add_counts(self._runs, self._run_offsets, np.concatenate(counts), id_offsets, totals)
         return totals
 
     def sum(self, gradients: Sequence[Floats]) -> Floats:
-        """The parts' gradients, added up for each id of the union."""
-        if [len(each) for each in gradients] != [part.size for part in self._parts]:
+        """Return the union's flat array of gradients, from that of each part."""
+        parts = self._parts
+        part_sizes = [part.size for part in parts]
+        if [len(values) for values in gradients] != part_sizes:
             raise InputError("Each part needs one gradient for each of its keys.")
-        if len(self._parts) == 1:
+        if len(parts) == 1:
             return gradients[0]
-        origins = _running_total([part.size for part in self._parts])
-        terms = np.concatenate(gradients, out=memory.empty(int(origins[-1]), np.float32))
-        run_starts = np.concatenate(
-            [origin + part.value_offsets[:-1] for origin, part in zip(origins, self._parts, strict=False)]
+
+        part_offsets = _offsets_of(part_sizes)
+        term_offsets = [start + part.value_offsets[:-1] for start, part in zip(part_offsets[:-1], parts, strict=True)]
+        unique_ids = self.unique_ids
+        num_terms = len(self._runs.inverse_indices)
+        arguments = merge_gradients.TreeSumArguments(
+            run_offsets=self._run_offsets,
+            run_leaves=np.repeat(self._leaves, [len(part.tables) for part in parts]),
+            term_offsets=np.concatenate(term_offsets),
+            terms=np.concatenate(gradients, out=memory.empty(int(part_offsets[-1]), np.float32)),
+            id_offsets=unique_ids.id_offsets,
+            static_dim=unique_ids.static_dim,
+            stack_tops=memory.empty(len(unique_ids.ids), np.int64),
+            nodes=memory.empty(merge_gradients.NODE_WORDS * num_terms, np.int64),
+            sums=unique_ids.new_values(),
         )
-        run_leaves = np.repeat(self._leaves, [len(part.tables) for part in self._parts])
-        keys, numbers, sums = self.unique_ids, self._lookup.inverse_indices, self.unique_ids.new_values()
-        entries = (terms, numbers, self._lookup.bag_index.regions)
-        runs = (self._offsets, run_starts, run_leaves, self._runs.by_table, self._runs.table_bounds)
-        scratch = (memory.empty(len(keys.ids), np.int64), memory.empty(3 * len(numbers), np.int64))
-        arguments = (keys.static_dim, *entries, *runs, keys.id_offsets, keys.dims, keys.value_offsets, *scratch, sums)
-        parallel.parallel_for(
-            merge_gradients.tree_sum, parallel.threads_for(len(numbers)), len(keys.tables), *arguments
-        )
-        return sums
+        num_threads = parallel.threads_for(num_terms)
+        parallel.parallel_for(merge_gradients.tree_sum, num_threads, len(unique_ids.tables), self._runs, arguments)
+        return arguments.sums
 
 
-def merged(updates: Sequence[SparseGradients], rates: Floats | None = None) -> SparseGradients:
-    """As one, so that an id gets one step however many of them it is in."""
-    joint = GradientMerger([update.unique_ids for update in updates])
-    return SparseGradients(joint.unique_ids, joint.sum([update.gradients for update in updates]), rates)
+def merged(updates: Sequence[SparseGradients], learning_rates: Floats | None = None) -> SparseGradients:
+    """Return several updates as one, so that an id gets one step however many of them it is in."""
+    merger = GradientMerger([update.unique_ids for update in updates])
+    return SparseGradients(merger.unique_ids, merger.sum([update.gradients for update in updates]), learning_rates)
 
 
-def _ready(array: Floats) -> Floats:
-    return array if array.flags.carray and array.dtype == np.float32 else np.array(array, np.float32, order="C")
+def _for_kernels(array: Floats) -> Floats:
+    """Return the array if it is contiguous, aligned, writable and float32, and else a copy that is."""
+    if array.flags.carray and array.dtype == np.float32:
+        return array
+    return np.array(array, np.float32, order="C")
 
 
 @lru_cache(maxsize=8)
-def _spots_of_columns(rows: int, fields: int, shift: int) -> Indices:
-    return np.array(np.arange(rows) << shift | np.arange(fields)[:, None], np.uint32).reshape(-1)
+def _one_hot_positions(num_examples: int, num_fields: int, field_bits: int) -> Indices:
+    """Return the bag positions of a batch with one id a bag and a table for each field."""
+    positions = np.arange(num_examples) << field_bits | np.arange(num_fields)[:, None]
+    return np.array(positions, np.uint32).reshape(-1)
 
 
 @lru_cache(maxsize=64)
-def _layout_of(parts: tuple[tuple[tuple[str, ...], bytes], ...]) -> FieldLayout:
-    fields = [pair for tables, dims in parts for pair in zip(tables, np.frombuffer(dims, np.int64), strict=True)]
+def _layout_of_runs(parts: tuple[tuple[tuple[str, ...], bytes], ...]) -> FieldLayout:
+    """Return the layout with a field for each table of each part. A part is its tables and the bytes of their dims."""
+    fields: list[tuple[str, int]] = []
+    for tables, dims in parts:
+        fields += zip(tables, np.frombuffer(dims, np.int64), strict=True)
     if len(set(fields)) != len(dict(fields)):
         raise InputError("Gradients of two different dims were given for one table.")
     return FieldLayout(fields)
 
 
-def _running_total(sizes: Sequence[int] | Ints) -> Ints:
-    totals = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=totals[1:])
-    return totals
+def _offsets_of(sizes: Sequence[int] | Ints) -> Ints:
+    """Return 0 and then the running totals."""
+    offsets = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=offsets[1:])
+    return offsets

@@ -18,15 +18,27 @@ from sparseloom.store.spec import WAITING, TableSpec
 
 
 def specs_of(manifest: Manifest, path: Location) -> dict[str, TableSpec]:
-    """As if they had been trained by plain SGD, which keeps nothing beside a row's weights."""
-    return {
-        name: replace(spec, optimizer=SGD() if spec.rule.state_size else spec.optimizer, admit_after=1, max_rows=None)
-        for name, spec in checkpointing.specs_of(manifest, path).items()
-        if not name.startswith(WAITING)
-    }
+    """Return a checkpoint's settings as if plain SGD had trained it, which keeps nothing beside a row's weights."""
+    specs = {}
+    for name, spec in checkpointing.specs_of(manifest, path).items():
+        if not name.startswith(WAITING):
+            optimizer = SGD() if spec.rule.state_size else spec.optimizer
+            specs[name] = replace(spec, optimizer=optimizer, admit_after=1, max_rows=None)
+    return specs
 
 
 class ReadOnlyBackend(LocalReader):
+    """A `RowReader` of one checkpoint, which it reads into this process.
+
+    Args:
+        manifest: The checkpoint's manifest.
+        path: Its folder.
+        share: The ids to read. By default, all.
+        earlier: A reader of the same share. If the checkpoint rests on that one's, its rows are copied, and only the
+            increments since then are read.
+        specs: The tables to read, from `specs_of`. By default, all.
+    """
+
     def __init__(
         self,
         manifest: Manifest,
@@ -35,27 +47,32 @@ class ReadOnlyBackend(LocalReader):
         earlier: "ReadOnlyBackend | None" = None,
         specs: Mapping[str, TableSpec] | None = None,
     ) -> None:
-        """Of all tables, or those in `specs`. If the checkpoint rests on an `earlier` snapshot of the same share, its
-        rows are copied, and only the increments since then are read."""
-        self.manifest: Manifest = manifest
-        specs = specs_of(manifest, path) if specs is None else specs
-        links = read_chain(manifest, path)
         share = share or Share()
+        if specs is None:
+            specs = specs_of(manifest, path)
+        chain = read_chain(manifest, path)
         super().__init__(row_io.room_for(manifest, specs, share), share, manifest.step)
-        if earlier and earlier.manifest in (manifests := [link for link, _ in links]):
-            links = links[manifests.index(earlier.manifest) + 1 :]
-            for name in specs.keys() & earlier.specs:
-                for rows in earlier.memory.chunks(name, np.arange(earlier.memory.size(name), dtype=np.uint32)):
-                    self.memory.write(name, rows)
-        for link, folder in links:
-            row_io.apply(self.memory, link, folder, self.share, with_state=False)
-        if self.share.of == 1:
+        self.manifest: Manifest = manifest
+
+        manifests = [link for link, _ in chain]
+        if earlier and earlier.manifest in manifests:
+            self._copy_rows(earlier)
+            chain = chain[manifests.index(earlier.manifest) + 1 :]
+        for link, folder in chain:
+            row_io.apply(self.memory, link, folder, share, with_state=False)
+        if share.of == 1:
             checkpointing.check_sizes(manifest, path, self.sizes)
+
+    def _copy_rows(self, source: "ReadOnlyBackend") -> None:
+        for name in self.specs.keys() & source.specs:
+            for rows in source.memory.chunks(name, np.arange(source.memory.size(name), dtype=np.uint32)):
+                self.memory.write(name, rows)
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {name: self.memory.size(name) for name in self.memory.specs}
+        """How many rows each table has here."""
+        return {name: self.memory.size(name) for name in self.specs}
 
     def has(self, name: str, ids: Ids) -> NDArray[np.bool_]:
-        """Which of the ids have rows."""
+        """Return whether each id has a row."""
         return np.asarray(self.memory.find(name, ids) != ABSENT)

@@ -1,6 +1,8 @@
-"""The flat arrays in which several tables' rows travel.
+"""The flat float32 arrays in which several tables' rows travel. `store.unique_ids.UniqueIds` shows one.
 
-Table t has `bounds[t + 1] - bounds[t]` rows, from `starts[t]` on.
+id_offsets     [tables + 1]  table t has `id_offsets[t + 1] - id_offsets[t]` rows,
+dims           [tables]      each of `dims[t]` floats,
+value_offsets  [tables + 1]  one after another from `value_offsets[t]` on
 """
 
 from sparseloom.arrays import Array, Floats, Indices, Ints
@@ -11,41 +13,47 @@ from sparseloom.kernels.work_queue import parallel_kernel
 
 
 @inline
-def piece_of(piece: int, lanes: int, bounds: Ints) -> tuple[int, int, int]:
-    """With each table cut into `lanes` pieces: a piece's table, and its range within `bounds`."""
-    t, lane = divmod(piece, lanes)
-    count = bounds[t + 1] - bounds[t]
-    return t, bounds[t] + count * lane // lanes, bounds[t] + count * (lane + 1) // lanes
+def task_range(task: int, tasks_per_table: int, id_offsets: Ints) -> tuple[int, int, int]:
+    """Return a task's table, and the start and end of its range of the ids."""
+    t, part = divmod(task, tasks_per_table)
+    num_ids = id_offsets[t + 1] - id_offsets[t]
+    first = id_offsets[t] + num_ids * part // tasks_per_table
+    last = id_offsets[t] + num_ids * (part + 1) // tasks_per_table
+    return t, first, last
 
 
 @kernel
-def lay_out(bounds: Ints, dims: Ints, line: int, starts: Ints) -> int:
-    """Start each table's rows on a multiple of `line`. Returns the array's length."""
-    starts[0] = 0
+def lay_out(id_offsets: Ints, dims: Ints, alignment: int, value_offsets: Ints) -> int:
+    """Fill `value_offsets` so that each table starts on a multiple of `alignment` floats. Return the array's length."""
+    value_offsets[0] = 0
     for t in range(len(dims)):
-        starts[t + 1] = starts[t] + -(-(bounds[t + 1] - bounds[t]) * dims[t] // line) * line
-    return int(starts[len(dims)])
+        num_floats = (id_offsets[t + 1] - id_offsets[t]) * dims[t]
+        padded = (num_floats + alignment - 1) // alignment * alignment
+        value_offsets[t + 1] = value_offsets[t] + padded
+    return int(value_offsets[len(dims)])
 
 
 @kernel
 def move_rows(
-    width: StaticDim,
+    static_dim: StaticDim,
     whole: Floats,
     positions: Indices,
-    bounds: Ints,
+    id_offsets: Ints,
     dims: Ints,
     origins: Ints,
-    starts: Ints,
+    value_offsets: Ints,
     part: Floats,
     back: bool,
 ) -> None:
-    """Copy some rows out of `whole` into `part`, or back.
+    """Copy some rows out of the flat array `whole` into the flat array `part`, or back.
 
-    Table t's lie one after another from `part[starts[t]]`, and each at `whole[origins[t] + dims[t] * position]`.
+    The offsets are the part's. Its id i, of table t, has its row at `whole[origins[t] + dims[t] * positions[i]]`.
     """
     for t in range(len(dims)):
-        dim, origin, at = known_dim(width, dims[t]), origins[t], starts[t]
-        for position in positions[bounds[t] : bounds[t + 1]]:
+        dim = known_dim(static_dim, dims[t])
+        origin = origins[t]
+        at = value_offsets[t]
+        for position in positions[id_offsets[t] : id_offsets[t + 1]]:
             if back:
                 copy_row(whole, origin + dim * position, part, at, dim)
             else:
@@ -55,22 +63,36 @@ def move_rows(
 
 @parallel_kernel
 def find_beyond(
-    piece: int, seat: int, lanes: int, bits: Indices, limit: int, bounds: Ints, dims: Ints, starts: Ints, found: Array
+    task: int,
+    thread_id: int,
+    tasks_per_table: int,
+    value_bits: Indices,
+    limit_bits: int,
+    id_offsets: Ints,
+    dims: Ints,
+    value_offsets: Ints,
+    is_beyond: Array,
 ) -> None:
-    """Whether a piece has a value that is NaN or larger in size than a limit. Floats are given as their bits."""
-    t, first, last = piece_of(piece, lanes, bounds)
-    at, largest = starts[t] + dims[t] * (first - bounds[t]), u32(0)
+    """Write to `is_beyond` [tasks] whether a task has a value that is NaN, or larger in size than a limit.
+
+    Without their signs, floats sort as their bits do, and NaN comes last.
+    """
+    t, first, last = task_range(task, tasks_per_table, id_offsets)
+    at = value_offsets[t] + dims[t] * (first - id_offsets[t])
+    largest = u32(0)
     for i in range(dims[t] * (last - first)):
-        largest = max(largest, u32(bits[u64(at + i)] & u32(0x7FFFFFFF)))
-    found[piece] = largest > limit
+        largest = max(largest, u32(value_bits[u64(at + i)] & u32(0x7FFFFFFF)))
+    is_beyond[task] = largest > limit_bits
 
 
 @parallel_kernel
-def fold(piece: int, seat: int, size: int, arrays: Floats) -> None:
-    """Add `size` values of some stacked arrays into the first, in the binary tree over their numbers."""
-    (count, length), span = arrays.shape, 1
-    first, size = piece * size, min(size, length - piece * size)
-    while span < count:
-        for left in range(0, count - span, 2 * span):
-            add_row(arrays, left * length + first, arrays, (left + span) * length + first, size)
+def fold(task: int, thread_id: int, floats_per_task: int, arrays: Floats) -> None:
+    """Add `arrays` [arrays, length] into the first, in the binary tree over their numbers, some columns a task."""
+    num_arrays, length = arrays.shape
+    first = task * floats_per_task
+    num_floats = min(floats_per_task, length - first)
+    span = 1
+    while span < num_arrays:
+        for left in range(0, num_arrays - span, 2 * span):
+            add_row(arrays, left * length + first, arrays, (left + span) * length + first, num_floats)
         span *= 2

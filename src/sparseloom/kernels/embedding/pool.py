@@ -1,7 +1,7 @@
-"""Between distinct rows and a batch's bags: pooling forwards, summing gradients backwards.
+"""Between distinct rows and a batch's bags: pooling forwards, and summing gradients backwards.
 
-The entries are those of `dedupe`. Table t's distinct rows lie one after another from `values[starts[t]]`. In the pooled
-matrix, field f has the columns `columns[f]` to `columns[f + 1]`.
+`values` is a flat array of the distinct ids' rows, as in `packed_rows`. `pooled` is [examples, row_stride], with the
+fields' vectors side by side. `weights` is [occurrences], grouped by table as in `unique`, or None for all ones.
 """
 
 from typing import NamedTuple
@@ -13,36 +13,62 @@ from sparseloom.kernels.simd import LANES, add_row, clear_row, copy_row, floats_
 from sparseloom.kernels.static_dims import StaticDim, known_dim
 from sparseloom.kernels.work_queue import parallel_kernel
 
-_AHEAD = 24  # Entries. No processor's own prefetcher follows a column of a matrix.
+_AHEAD = 24  # Occurrences. No processor's own prefetcher follows a column of a matrix.
 
 
 class BagIndex(NamedTuple):
-    numbers: Indices
-    spots: Indices
-    regions: Ints
-    shift: int
-    columns: Ints
-    by_table: Ints
-    table_bounds: Ints
-    dims: Ints
-    starts: Ints
+    """For each occurrence of an id in a batch, which row it reads and which bag it is in.
+
+    Three examples with user (dim 2) = 7, 7, 8 and item (dim 4) = 3, 9, 3 give:
+
+        occurrence_offsets  [0, 3, 6]            user's occurrences, and then item's
+        inverse_indices     [0, 0, 1,  0, 1, 0]  among user's distinct ids [7, 8], and item's [3, 9]
+        bag_positions       [0, 2, 4,  1, 3, 5]  example << field_bits | field, where field_bits is 1
+        column_offsets      [0, 2, 6]            each field's columns in the pooled matrix
+    """
+
+    inverse_indices: Indices  # [occurrences]
+    bag_positions: Indices  # [occurrences]
+    occurrence_offsets: Ints  # [tables + 1]
+    field_bits: int
+    column_offsets: Ints  # [fields + 1]
+    fields_by_table: Ints  # [fields]: table t is read by `fields_by_table[field_offsets[t] : field_offsets[t + 1]]`.
+    field_offsets: Ints  # [tables + 1]
+    dims: Ints  # [tables]
+    value_offsets: Ints  # [tables + 1]
 
 
 @inline
-def first_entry(grid: BagIndex, t: int, row: int) -> int:
-    """Of a table, in this row or a later one."""
-    low, high = grid.regions[t], grid.regions[t + 1]
+def _row_stride(bags: BagIndex) -> Native:
+    return bags.column_offsets[len(bags.column_offsets) - 1]
+
+
+@inline
+def _inverse_index(bags: BagIndex, occurrence: int) -> Native:
+    return i64(bags.inverse_indices[u64(occurrence)])  # Unsigned, or Numba tests every index for a negative value.
+
+
+@inline
+def first_occurrence(bags: BagIndex, t: int, example: int) -> int:
+    """Return table t's first occurrence in this example or a later one."""
+    low = bags.occurrence_offsets[t]
+    high = bags.occurrence_offsets[t + 1]
     while low < high:
         middle = (low + high) >> 1
-        low, high = (middle + 1, high) if grid.spots[u64(middle)] >> grid.shift < row else (low, middle)
+        if bags.bag_positions[u64(middle)] >> bags.field_bits < example:
+            low = middle + 1
+        else:
+            high = middle
     return int(low)
 
 
 @inline
-def cell_of(grid: BagIndex, pitch: int, e: int) -> int:
-    """Where an entry's bag starts in the pooled matrix."""
-    spot = i64(grid.spots[u64(e)])
-    return int((spot >> grid.shift) * pitch + grid.columns[u64(spot & ((1 << grid.shift) - 1))])
+def pooled_offset(bags: BagIndex, row_stride: int, occurrence: int) -> int:
+    """Return where the vector of an occurrence's bag starts in the flattened pooled matrix."""
+    position = i64(bags.bag_positions[u64(occurrence)])
+    example = position >> bags.field_bits
+    field = position & ((1 << bags.field_bits) - 1)
+    return int(example * row_stride + bags.column_offsets[u64(field)])
 
 
 @inline
@@ -53,83 +79,108 @@ def prefetch_values(source: Native, at: int, dim: int) -> None:
 
 
 @inline
-def _scaled(vector: Native, weights: Floats | None, e: int) -> Native:
+def _weighted(vector: Native, weights: Floats | None, occurrence: int) -> Native:
     if weights is None:
         return vector
-    return vector * weights[u64(e)]
+    return vector * weights[u64(occurrence)]
 
 
 @inline
-def clear_bags(grid: BagIndex, t: int, dim: int, rows: int, pooled: Native) -> None:
-    pitch = grid.columns[len(grid.columns) - 1]
-    for field in grid.by_table[grid.table_bounds[t] : grid.table_bounds[t + 1]]:
-        for to in range(grid.columns[field], rows * pitch, pitch):
+def clear_bags(bags: BagIndex, t: int, dim: int, num_examples: int, pooled: Native) -> None:
+    """Zero the columns of the fields that read table t."""
+    row_stride = _row_stride(bags)
+    for field in bags.fields_by_table[bags.field_offsets[t] : bags.field_offsets[t + 1]]:
+        for to in range(bags.column_offsets[field], num_examples * row_stride, row_stride):
             clear_row(pooled, to, dim)
 
 
 @inline
-def add_entry(pooled: Native, to: int, source: Native, at: int, dim: int, weights: Floats | None, e: int) -> None:
+def add_weighted_row(
+    pooled: Native, to: int, source: Native, at: int, dim: int, weights: Floats | None, occurrence: int
+) -> None:
+    """Add `source[at : at + dim]`, times an occurrence's weight, to `pooled[to : to + dim]`."""
     for k in range(0, dim, LANES):
-        term = _scaled(load(source, at + k, dim - k), weights, e)
+        term = _weighted(load(source, at + k, dim - k), weights, occurrence)
         save(pooled, to + k, dim - k, load(pooled, to + k, dim - k) + term)
 
 
 @inline
 def pool_table(
-    width: StaticDim,
-    grid: BagIndex,
+    static_dim: StaticDim,
+    bags: BagIndex,
     weights: Floats | None,
-    single: bool,
+    one_hot: bool,
     values: Floats,
     t: int,
-    rows: Native,
+    examples: Native,
     pooled: Native,
 ) -> None:
-    """Each of a table's bags in the rows from `rows[0]` to `rows[1]`: the weighted sum of its rows, in input order.
+    """Write each of table t's bags, in a (start, end) range of examples: its rows' weighted sum, in input order.
 
-    `pooled` starts at the first of those rows. If `single`, every bag has one id and there are no weights. If not,
+    `pooled` starts at the first of those examples. If `one_hot`, every bag has one id and there are no weights. If not,
     the bags must have been cleared.
     """
-    dim, pitch, origin = known_dim(width, grid.dims[t]), grid.columns[len(grid.columns) - 1], grid.starts[t]
-    first, last, corner = first_entry(grid, t, rows[0]), first_entry(grid, t, rows[1]), rows[0] * pitch
-    if single:
-        for e in range(first, last):
-            to = cell_of(grid, pitch, e) - corner
-            prefetch_values(pooled, to + _AHEAD * pitch, dim)
-            copy_row(pooled, to, values, origin + dim * i64(grid.numbers[u64(e)]), dim)
+    dim = known_dim(static_dim, bags.dims[t])
+    row_stride = _row_stride(bags)
+    origin = bags.value_offsets[t]
+    first = first_occurrence(bags, t, examples[0])
+    last = first_occurrence(bags, t, examples[1])
+    skipped = examples[0] * row_stride
+
+    if one_hot:
+        for occurrence in range(first, last):
+            to = pooled_offset(bags, row_stride, occurrence) - skipped
+            prefetch_values(pooled, to + _AHEAD * row_stride, dim)
+            copy_row(pooled, to, values, origin + dim * _inverse_index(bags, occurrence), dim)
         return
-    for e in range(first, last):
-        prefetch_values(values, origin + dim * i64(grid.numbers[u64(min(e + _AHEAD, last - 1))]), dim)
-        to, at = cell_of(grid, pitch, e) - corner, origin + dim * i64(grid.numbers[u64(e)])
-        add_entry(pooled, to, values, at, dim, weights, e)
+
+    for occurrence in range(first, last):
+        prefetch_values(values, origin + dim * _inverse_index(bags, min(occurrence + _AHEAD, last - 1)), dim)
+        to = pooled_offset(bags, row_stride, occurrence) - skipped
+        at = origin + dim * _inverse_index(bags, occurrence)
+        add_weighted_row(pooled, to, values, at, dim, weights, occurrence)
 
 
 @parallel_kernel
 def pool(
-    piece: int,
-    seat: int,
-    width: StaticDim,
-    grid: BagIndex,
+    task: int,
+    thread_id: int,
+    static_dim: StaticDim,
+    bags: BagIndex,
     weights: Floats | None,
-    single: bool,
+    one_hot: bool,
     values: Floats,
-    rows: Native,
-    blocks: int,
-    together: int,
+    first_example: int,
+    num_blocks: int,
+    tables_per_task: int,
     pooled: Floats,
 ) -> None:
-    """A piece is one of the `blocks` into which the rows are cut, of so many tables `together`."""
-    group, block = divmod(piece, blocks)
-    first, last = (rows[1] - rows[0]) * block // blocks, (rows[1] - rows[0]) * (block + 1) // blocks
-    own = floats_at(i64(pooled.ctypes.data) + 4 * first * grid.columns[len(grid.columns) - 1])
-    for t in range(group * together, (group + 1) * together):
-        if not single:
-            clear_bags(grid, t, known_dim(width, grid.dims[t]), last - first, own)
-        pool_table(width, grid, weights, single, values, t, (rows[0] + first, rows[0] + last), own)
+    """Fill `pooled` with the examples from `first_example` on. A task is one block of them, for some of the tables."""
+    group, block = divmod(task, num_blocks)
+    first = len(pooled) * block // num_blocks
+    last = len(pooled) * (block + 1) // num_blocks
+    examples = (first_example + first, first_example + last)
+    pooled_block = floats_at(i64(pooled.ctypes.data) + 4 * first * _row_stride(bags))
+    for t in range(group * tables_per_task, (group + 1) * tables_per_task):
+        if not one_hot:
+            clear_bags(bags, t, known_dim(static_dim, bags.dims[t]), last - first, pooled_block)
+        pool_table(static_dim, bags, weights, one_hot, values, t, examples, pooled_block)
+
+
+class SumArguments(NamedTuple):
+    id_offsets: Ints  # [tables + 1]
+    static_dim: StaticDim
+    tasks_per_table: int  # A task is a range of one table's distinct ids.
+    weights: Floats | None
+    penalty: Native  # None, or (factors [tables], values): each occurrence also adds its row times its table's factor.
+    slice_offsets: Ints  # [slices + 1]: slice s has the examples from `slice_offsets[s]` to `slice_offsets[s + 1]`.
+    slice_addresses: Ints  # [slices]: where each one's gradient [its examples, row_stride] is.
+    scratch: Floats  # [threads, (tree levels - 1) * the floats of the largest table]
+    sums: Floats  # A flat array like `values`, written.
 
 
 @inline
-def _penalised(term: Native, penalty: Native, t: int, at: int, left: int) -> Native:
+def _with_penalty(term: Native, penalty: Native, t: int, at: int, left: int) -> Native:
     if penalty is None:
         return term
     factors, values = penalty
@@ -137,80 +188,94 @@ def _penalised(term: Native, penalty: Native, t: int, at: int, left: int) -> Nat
 
 
 @inline
-def _merge(numbers: Indices, first: int, last: int, lane: Native, dim: int, left: Native, right: Native) -> None:
-    """Add the sums of the entries from `first` to `last` into those before them, and leave zeros in their place."""
-    low, high = lane
-    if high - low <= last - first:
+def _add_slice(
+    bags: BagIndex, args: SumArguments, t: int, s: int, occurrences: Native, id_range: Native, dim: int, sums: Native
+) -> None:
+    """Add slice s's terms, for table t's occurrences and distinct ids in two (start, end) ranges, in input order."""
+    first, last = occurrences
+    low, high = id_range
+    row_stride = _row_stride(bags)
+    origin = bags.value_offsets[t]
+    gradient = floats_at(args.slice_addresses[s] - 4 * row_stride * args.slice_offsets[s])  # As if from example 0.
+    for occurrence in range(first, last):
+        index = _inverse_index(bags, occurrence)
+        at = pooled_offset(bags, row_stride, occurrence)
+        if low <= index < high:
+            prefetch_values(gradient, at + _AHEAD * row_stride, dim)
+            prefetch_values(sums, dim * _inverse_index(bags, min(occurrence + _AHEAD, last - 1)), dim)
+            to = dim * index
+            for k in range(0, dim, LANES):
+                term = _weighted(load(gradient, at + k, dim - k), args.weights, occurrence)
+                term = _with_penalty(term, args.penalty, t, origin + to + k, dim - k)
+                save(sums, to + k, dim - k, load(sums, to + k, dim - k) + term)
+
+
+@inline
+def _join_subtrees(
+    bags: BagIndex, occurrences: Native, id_range: Native, dim: int, left: Native, right: Native
+) -> None:
+    """Add the sums `right`, which are those of a range of occurrences, into `left`, and leave zeros in their place."""
+    first, last = occurrences
+    low, high = id_range
+    if high - low <= last - first:  # It is less work to go through all the ids.
         add_row(left, dim * low, right, dim * low, dim * (high - low))
         clear_row(right, dim * low, dim * (high - low))
         return
-    for e in range(first, last):
-        number = i64(numbers[u64(e)])
-        if low <= number < high:  # A second occurrence adds zeros.
-            add_row(left, dim * number, right, dim * number, dim)
-            clear_row(right, dim * number, dim)
+    for occurrence in range(first, last):
+        index = _inverse_index(bags, occurrence)
+        if low <= index < high:  # An id's second occurrence adds zeros.
+            add_row(left, dim * index, right, dim * index, dim)
+            clear_row(right, dim * index, dim)
+
+
+@inline
+def _sums_at(depth: int, result_address: int, scratch_address: int, level_bytes: int) -> Native:
+    """Point to the sums at a depth of the stack of subtrees. The bottom one is the result itself."""
+    if depth == 0:
+        return floats_at(result_address)
+    return floats_at(scratch_address + level_bytes * (depth - 1))
 
 
 @parallel_kernel
-def sum_gradients(
-    piece: int,
-    seat: int,
-    width: StaticDim,
-    grid: BagIndex,
-    weights: Floats | None,
-    penalty: Native,
-    sources: Ints,
-    cuts: Ints,
-    lanes: int,
-    bounds: Ints,
-    scratch: Floats,
-    sums: Floats,
-) -> None:
-    """The transpose of `pool`, for one of the `lanes` into which a table's distinct ids are cut.
+def sum_gradients(task: int, thread_id: int, bags: BagIndex, args: SumArguments) -> None:
+    """Add up each distinct id's gradient from those of its bags. This is the transpose of `pool`.
 
-    Slice s has the rows from `cuts[s]` to `cuts[s + 1]`, and its gradient is at the address `sources[s]`. Terms are
-    added in input order within a slice, and the slices in their binary tree. A sum that starts from zero is never -0,
-    so adding a slice that lacks an id changes no bit. `scratch[seat]` holds a table's sums for each level of the tree
-    but the first.
-
-    With a `penalty` of (factors, values), each occurrence also adds its row times `factors[t]`.
+    Terms are added in input order within a slice, and the slices in their binary tree. A sum that starts from zero is
+    never -0, so adding a slice that lacks an id changes no bit.
     """
-    t, lane = divmod(piece, lanes)
-    dim, pitch, origin = known_dim(width, grid.dims[t]), grid.columns[len(grid.columns) - 1], grid.starts[t]
-    count, slices = bounds[t + 1] - bounds[t], len(sources)
-    low, high = count * lane // lanes, count * (lane + 1) // lanes
-    base, spare, size = (
-        i64(sums.ctypes.data) + 4 * origin,
-        i64(scratch[seat].ctypes.data),
-        4 * grid.starts[t + 1] - 4 * origin,
-    )
-    depth = cleared = 0
-    last = grid.regions[t]
-    for s in range(slices):
-        own = floats_at(spare + size * (depth - 1) if depth else base)
-        if depth == cleared:
-            clear_row(own, dim * low, dim * (high - low))
-            cleared += 1
-        first, last = last, first_entry(grid, t, cuts[s + 1])
-        gradient = floats_at(sources[s] - 4 * pitch * cuts[s])
-        for e in range(first, last):
-            number, at = i64(grid.numbers[u64(e)]), cell_of(grid, pitch, e)
-            if low <= number < high:
-                prefetch_values(gradient, at + _AHEAD * pitch, dim)
-                prefetch_values(own, dim * i64(grid.numbers[u64(min(e + _AHEAD, last - 1))]), dim)
-                to = dim * number
-                for k in range(0, dim, LANES):
-                    term = _scaled(load(gradient, at + k, dim - k), weights, e)
-                    term = _penalised(term, penalty, t, origin + to + k, dim - k)
-                    save(own, to + k, dim - k, load(own, to + k, dim - k) + term)
+    t, part = divmod(task, args.tasks_per_table)
+    dim = known_dim(args.static_dim, bags.dims[t])
+    num_ids = args.id_offsets[t + 1] - args.id_offsets[t]
+    low = num_ids * part // args.tasks_per_table
+    high = num_ids * (part + 1) // args.tasks_per_table
+    num_slices = len(args.slice_addresses)
+
+    result_address = i64(args.sums.ctypes.data) + 4 * bags.value_offsets[t]
+    scratch_address = i64(args.scratch[thread_id].ctypes.data)
+    level_bytes = 4 * (bags.value_offsets[t + 1] - bags.value_offsets[t])
+
+    depth = 0
+    levels_cleared = 0
+    last = bags.occurrence_offsets[t]
+    for s in range(num_slices):
+        sums = _sums_at(depth, result_address, scratch_address, level_bytes)
+        if depth == levels_cleared:  # After its first use, `_join_subtrees` leaves a level clear.
+            clear_row(sums, dim * low, dim * (high - low))
+            levels_cleared += 1
+        first = last
+        last = first_occurrence(bags, t, args.slice_offsets[s + 1])
+        _add_slice(bags, args, t, s, (first, last), (low, high), dim, sums)
+
         # The stack has a subtree for each bit of s. Join those that this slice completes, and at the end all.
-        begun, span = s, 1
-        while begun and (begun & span or s == slices - 1):
-            if begun & span:
-                right = floats_at(spare + size * (depth - 1))
+        subtree_start = s
+        span = 1
+        while subtree_start and (subtree_start & span or s == num_slices - 1):
+            if subtree_start & span:
+                right = _sums_at(depth, result_address, scratch_address, level_bytes)
                 depth -= 1
-                left = floats_at(spare + size * (depth - 1) if depth else base)
-                _merge(grid.numbers, first_entry(grid, t, cuts[begun]), last, (low, high), dim, left, right)
-                begun -= span
+                left = _sums_at(depth, result_address, scratch_address, level_bytes)
+                joined_from = first_occurrence(bags, t, args.slice_offsets[subtree_start])
+                _join_subtrees(bags, (joined_from, last), (low, high), dim, left, right)
+                subtree_start -= span
             span <<= 1
         depth += 1

@@ -1,12 +1,21 @@
 """From a batch's ids to each table's distinct ids, without sorting.
 
-A batch is a grid of bags, row by row: bag `row * fields + field` holds `ids[offsets[bag] : offsets[bag + 1]]`, or just
-`ids[bag]` when `offsets` is None. Table t is read by the fields `by_table[table_bounds[t] : table_bounds[t + 1]]`.
+A batch has a bag of ids for each example and field. Bag `example * fields + field` holds
+`ids[offsets[bag] : offsets[bag + 1]]`, or just `ids[bag]` when `offsets` is None. Several fields may read one table:
 
-All later kernels go table by table, so that one table's rows stay in the cache and threads share nothing. Table t has
-the entries `regions[t]` to `regions[t + 1]`, one for each occurrence, in input order. An entry's `number` counts the
-table's distinct ids in the order of their first occurrence, and its `spot` is `row << shift | field`.
+    table_of_field   [fields]
+    fields_by_table  [fields]      table t is read by `fields_by_table[field_offsets[t] : field_offsets[t + 1]]`
+    field_offsets    [tables + 1]
+
+All later kernels go table by table, so that one table's rows stay in the cache and threads share nothing. So the ids'
+occurrences are grouped by table, each table's in input order:
+
+    occurrence_offsets  [tables + 1]   table t has the occurrences from `occurrence_offsets[t]` on
+    inverse_indices     [occurrences]  which of its table's distinct ids it is, in the order that they first occur
+    bag_positions       [occurrences]  its bag, as `example << field_bits | field`
 """
+
+from typing import NamedTuple
 
 from sparseloom.arrays import Array, Floats, Ids, Indices, Ints
 from sparseloom.kernels.jit import Native, i64, inline, kernel, u32, u64
@@ -18,202 +27,265 @@ _SLOTS_PER_ID = 8
 _CACHED_BITS = 16  # More slots than this counts leave the cache, so they are fewer for each id, and prefetched.
 _AHEAD = 32
 
-# One allocation holds all arrays, as Python is slow between kernels that have emptied the cache. It has room for every
-# entry in each of these, counted in 32-bit words; then each seat has its slots.
-_NUMBERS, _SPOTS, _IDS, _COUNTS, _LOOSE_COUNTS, _LOOSE_IDS, _SEATS = 0, 1, 2, 4, 5, 6, 8
+# One workspace holds all the arrays, as Python is slow between kernels that have emptied the cache. These are their
+# starts, in 32-bit words for each occurrence.
+_INVERSE_INDICES = 0
+_BAG_POSITIONS = 1
+_IDS = 2
+_COUNTS = 4
+_GAPPED_COUNTS = 5  # `dedupe` leaves a table's counts and distinct ids where its occurrences start.
+_GAPPED_IDS = 6
+_SLOTS = 8  # A hash table for each thread.
 
 
-def workspace(entries: int, seats: int, most: int) -> int:
-    """Its length as uint64s."""
-    return _SEATS * (entries + 1 >> 1) + seats * most * _SLOTS_PER_ID // 2
+class Deduped(NamedTuple):
+    """Views of a workspace that `dedupe` and `close_gaps` have filled."""
+
+    inverse_indices: Indices  # [occurrences]
+    bag_positions: Indices  # [occurrences]
+    ids: Ids  # [distinct ids]
+    counts: Indices  # [distinct ids]
 
 
-def results(work: Ids, entries: int, found: int) -> tuple[Indices, Indices, Ids, Indices]:
-    """The entries' numbers and spots, and the distinct ids with their counts."""
-    words, room = work.view(u32), entries + 1 & -2
-    numbers, spots, counts = _NUMBERS * room, _SPOTS * room, _COUNTS * room
-    ids = work[_IDS * room // 2 :][:found]
-    return words[numbers : numbers + entries], words[spots : spots + entries], ids, words[counts : counts + found]
+def workspace_size(num_occurrences: int, num_threads: int, max_occurrences: int) -> int:
+    """Return the workspace's length in uint64s. `max_occurrences` is that of any one table."""
+    room = (num_occurrences + 1) & -2
+    return (_SLOTS * room + num_threads * max_occurrences * _SLOTS_PER_ID) // 2
+
+
+def results(workspace: Ids, num_occurrences: int, num_distinct: int) -> Deduped:
+    words = workspace.view(u32)
+    room = (num_occurrences + 1) & -2
+    return Deduped(
+        words[_INVERSE_INDICES * room : _INVERSE_INDICES * room + num_occurrences],
+        words[_BAG_POSITIONS * room : _BAG_POSITIONS * room + num_occurrences],
+        workspace[_IDS * room // 2 : _IDS * room // 2 + num_distinct],
+        words[_COUNTS * room : _COUNTS * room + num_distinct],
+    )
 
 
 @inline
-def _address(work: Ids, regions: Ints, array: int) -> int:
-    return int(i64(work.ctypes.data) + 4 * array * (regions[len(regions) - 1] + 1 & -2))
+def _address_of(array: int, workspace: Ids, occurrence_offsets: Ints) -> int:
+    num_occurrences = occurrence_offsets[len(occurrence_offsets) - 1]
+    room = (num_occurrences + 1) & -2  # Even, so that the uint64s are aligned.
+    return int(i64(workspace.ctypes.data) + 4 * array * room)
 
 
 @kernel
-def measure(offsets: Indices, table_of: Ints, sizes: Indices, regions: Ints) -> int:
-    """`sizes` has a zero for each field, and `regions` is all zeros. Returns the length of the largest region."""
-    fields = len(sizes)
-    for first in range(0, len(offsets) - 1, fields):
-        for field in range(fields):
-            sizes[field] += offsets[u64(first + field + 1)] - offsets[u64(first + field)]
-    for field in range(fields):
-        regions[table_of[field] + 1] += sizes[field]
-    most = 0
-    for t in range(1, len(regions)):
-        most = max(most, regions[t])
-        regions[t] += regions[t - 1]
-    return most
+def count_occurrences(offsets: Indices, table_of_field: Ints, field_sizes: Indices, occurrence_offsets: Ints) -> int:
+    """Fill `occurrence_offsets`, and return the most that one table has. It and `field_sizes` [fields] start as 0s."""
+    num_fields = len(field_sizes)
+    for first_bag in range(0, len(offsets) - 1, num_fields):
+        for field in range(num_fields):
+            field_sizes[field] += offsets[u64(first_bag + field + 1)] - offsets[u64(first_bag + field)]
+    for field in range(num_fields):
+        occurrence_offsets[table_of_field[field] + 1] += field_sizes[field]
+
+    max_occurrences = 0
+    for t in range(1, len(occurrence_offsets)):
+        max_occurrences = max(max_occurrences, occurrence_offsets[t])
+        occurrence_offsets[t] += occurrence_offsets[t - 1]
+    return max_occurrences
+
+
+class DedupeArguments(NamedTuple):
+    ids: Ids  # [occurrences], in input order.
+    offsets: Indices | None  # [bags + 1]
+    weights: Floats | None  # [occurrences], in input order.
+    num_examples: int
+    field_bits: int
+    table_of_field: Ints
+    fields_by_table: Ints
+    field_offsets: Ints
+    occurrence_offsets: Ints
+    max_occurrences: int  # Of any one table.
+    num_tasks: int  # A task is a range of the tables.
+    slot_type: Array  # An array of an unsigned type that can count to `max_occurrences`.
+    cursors: Ints  # [threads, tables or more]: scratch.
+    workspace: Ids  # Written.
+    grouped_weights: Floats | None  # [occurrences], written: `weights`, grouped by table.
+    num_distinct: Ints  # [tables], written.
 
 
 @inline
-def _collect(
-    ids: Ids,
-    offsets: Indices | None,
-    rows: int,
-    shift: int,
-    table_of: Ints,
-    own: Ints,
-    ends: Ints,
-    cursors: Ints,
-    out: Native,
-) -> None:
-    """Write the ids and spots of some fields, in which each table's are in order, from `cursors[t]` to `ends[t]`."""
-    keys, spots = out
-    for row in range(rows):
-        for field in own:
-            t = u64(table_of[u64(field)])
-            e, (start, size) = cursors[t], _bag(offsets, row * len(table_of) + field)
-            if e < ends[t]:
-                # An empty bag writes an entry too, which the next one overwrites. A branch on blanks would cost more.
-                keys[e], spots[e], cursors[t] = ids[u64(start)], row << shift | field, e + size
-                if size > 1:
-                    for i in range(1, size):
-                        keys[e + i], spots[e + i] = ids[u64(start + i)], row << shift | field
-
-
-@inline
-def _bag(offsets: Indices | None, bag: int) -> tuple[int, int]:
-    """Its start and size."""
+def _bag_range(offsets: Indices | None, bag: int) -> tuple[int, int]:
+    """Return a bag's start and size."""
     if offsets is None:
         return bag, 1
-    return i64(offsets[u64(bag)]), i64(offsets[u64(bag + 1)]) - i64(offsets[u64(bag)])
+    start = i64(offsets[u64(bag)])
+    return start, i64(offsets[u64(bag + 1)]) - start
 
 
 @inline
-def _sort_weights(
-    given: Floats | None, offsets: Indices | None, fields: int, shift: int, spots: Native, span: Native, weights: Native
-) -> None:
-    if given is None:
+def _group_by_table(args: DedupeArguments, fields: Ints, cursors: Ints, keys: Native, bag_positions: Native) -> None:
+    """Write the id and the bag position of each occurrence in some fields. Table t's go from `cursors[t]` on."""
+    num_fields = len(args.table_of_field)
+    ends = args.occurrence_offsets[1:]
+    for example in range(args.num_examples):
+        for field in fields:
+            t = u64(args.table_of_field[u64(field)])
+            cursor = cursors[t]
+            start, size = _bag_range(args.offsets, example * num_fields + field)
+            if cursor < ends[t]:
+                # An empty bag writes an occurrence too, which the next overwrites. A branch on blanks would cost more.
+                position = example << args.field_bits | field
+                keys[cursor] = args.ids[u64(start)]
+                bag_positions[cursor] = position
+                cursors[t] = cursor + size
+                if size > 1:
+                    for i in range(1, size):
+                        keys[cursor + i] = args.ids[u64(start + i)]
+                        bag_positions[cursor + i] = position
+
+
+@inline
+def _group_weights(args: DedupeArguments, weights: Floats | None, t: int, bag_positions: Native) -> None:
+    """Copy table t's weights into `grouped_weights`. They are an argument so that Numba drops all this for None."""
+    if weights is None:
         return
-    last = at = -1
-    for e in range(span[0], span[1]):
-        bag = (i64(spots[e]) >> shift) * fields + (i64(spots[e]) & ((1 << shift) - 1))
-        at = at + 1 if bag == last else _bag(offsets, bag)[0]
-        weights[u64(e)], last = given[u64(at)], bag
+    grouped_weights: Native = args.grouped_weights
+    num_fields = len(args.table_of_field)
+    previous_bag = -1
+    source = -1
+    for occurrence in range(args.occurrence_offsets[t], args.occurrence_offsets[t + 1]):
+        position = i64(bag_positions[occurrence])
+        bag = (position >> args.field_bits) * num_fields + (position & ((1 << args.field_bits) - 1))
+        if bag == previous_bag:
+            source += 1
+        else:
+            source, _ = _bag_range(args.offsets, bag)
+        grouped_weights[u64(occurrence)] = weights[u64(source)]
+        previous_bag = bag
 
 
 @inline
-def _home(key: Native, shift: Native) -> Native:
+def _home_slot(key: Native, shift: Native) -> Native:
     return ((key ^ (key >> u64(32))) * GOLDEN) >> shift
 
 
 @inline
-def _number(ids: Native, step: int, count: int, slots: Native, keys: Native, counts: Native, numbers: Native) -> int:
-    """Of every `step`th id. The distinct ones go to `keys`, which may be the same memory."""
+def _slot_bits(num_ids: int) -> int:
+    """Return the logarithm of the number of slots to use for this many occurrences."""
     bits = 1
-    while 2 << bits <= _SLOTS_PER_ID * count and (bits < _CACHED_BITS or 1 << bits < 3 * count):
+    while 2 << bits <= _SLOTS_PER_ID * num_ids and (bits < _CACHED_BITS or 1 << bits < 3 * num_ids):
         bits += 1
-    for slot in range(1 << bits):
-        slots[slot] = 0
-    shift, mask, found = u64(64 - bits), u64((1 << bits) - 1), u64(0)
-    for e in range(count):
+    return bits
+
+
+@inline
+def _dedupe_table(
+    ids: Native, step: int, num_ids: int, slots: Native, distinct: Native, counts: Native, inverse_indices: Native
+) -> int:
+    """Deduplicate `ids[::step][:num_ids]`, and return how many are distinct. `distinct` may be the same memory."""
+    bits = _slot_bits(num_ids)
+    for i in range(1 << bits):
+        slots[i] = 0
+    shift = u64(64 - bits)
+    mask = u64((1 << bits) - 1)
+
+    num_distinct = u64(0)
+    for occurrence in range(num_ids):
+        prefetch(ids, (occurrence + _AHEAD) * step)
+        if bits > _CACHED_BITS:
+            prefetch(slots, _home_slot(ids[min(occurrence + _AHEAD // 2, num_ids - 1) * step], shift))
+
         # Whether an id is new can't be predicted, so it isn't branched on: the id is written to the next free place
         # regardless, and an empty slot points there.
-        prefetch(ids, (e + _AHEAD) * step)
-        if bits > _CACHED_BITS:
-            prefetch(slots, _home(ids[min(e + _AHEAD // 2, count - 1) * step], shift))
-        key = keys[found] = ids[e * step]
-        counts[found] = 0
-        at = _home(key, shift)
-        number = min(u64(slots[at]) - u64(1), found)
-        while keys[number] != key:
-            at = (at + u64(1)) & mask
-            number = min(u64(slots[at]) - u64(1), found)
-        slots[at], numbers[e] = number + u64(1), number
-        counts[number] += u32(1)
-        found += u64(number == found)
-    return int(i64(found))
+        key = ids[occurrence * step]
+        distinct[num_distinct] = key
+        counts[num_distinct] = 0
+        slot = _home_slot(key, shift)
+        index = min(u64(slots[slot]) - u64(1), num_distinct)
+        while distinct[index] != key:
+            slot = (slot + u64(1)) & mask
+            index = min(u64(slots[slot]) - u64(1), num_distinct)
+
+        slots[slot] = index + u64(1)
+        inverse_indices[occurrence] = index
+        counts[index] += u32(1)
+        num_distinct += u64(index == num_distinct)
+    return int(i64(num_distinct))
+
+
+@inline
+def _is_one_hot(offsets: Indices | None, weights: Floats | None) -> bool:
+    return offsets is None and weights is None
 
 
 @parallel_kernel
-def dedupe(
-    group: int,
-    seat: int,
-    groups: int,
-    ids: Ids,
-    offsets: Indices | None,
-    given: Floats | None,
-    rows: int,
-    shift: int,
-    table_of: Ints,
-    by_table: Ints,
-    table_bounds: Ints,
-    regions: Ints,
-    most: int,
-    slot: Array,
-    scratch: Ints,
-    work: Ids,
-    weights: Floats | None,
-    sizes: Ints,
-) -> None:
-    """A group of tables' entries, with any weights that are `given` in the order of `ids`, and their distinct ids.
+def dedupe(task: int, thread_id: int, args: DedupeArguments) -> None:
+    """Group some tables' occurrences, and find their distinct ids.
 
-    Table t gets `sizes[t]` of those. `slot` is an array of a type that can count to `most`, the largest region's
-    length, and `scratch[seat]` has a word for each table. With one id a bag, no weights and a table for each field, the
-    spots are the same for every batch, and aren't written.
+    With one id a bag, no weights and a table for each field, the bag positions are the same for every batch, and
+    aren't written.
     """
-    tables, fields = len(regions) - 1, len(by_table)
-    first, last = tables * group // groups, tables * (group + 1) // groups
-    keys, spots = _address(work, regions, _LOOSE_IDS), _address(work, regions, _SPOTS)
-    counts, numbers = _address(work, regions, _LOOSE_COUNTS), _address(work, regions, _NUMBERS)
-    slots = like_at(slot, _address(work, regions, _SEATS) + 4 * _SLOTS_PER_ID * most * seat)
-    in_place = offsets is None and given is None and tables == fields  # Each table's ids are a column of the grid.
-    if not in_place:
-        for t in range(first, last):
-            scratch[seat, t] = regions[t]
-        own, out = by_table[table_bounds[first] : table_bounds[last]], (uint64s_at(keys), uint32s_at(spots))
-        _collect(ids, offsets, rows, shift, table_of, own, regions[1:], scratch[seat], out)
-    for t in range(first, last):
-        at, count = regions[t], regions[t + 1] - regions[t]
-        _sort_weights(given, offsets, fields, shift, uint32s_at(spots), (at, at + count), weights)
-        source, step = (i64(ids.ctypes.data) + 8 * t, fields) if in_place else (keys + 8 * at, 1)
-        own_keys, own_counts, own_numbers = (
-            uint64s_at(keys + 8 * at),
-            uint32s_at(counts + 4 * at),
-            uint32s_at(numbers + 4 * at),
-        )
-        sizes[t] = _number(uint64s_at(source), step, count, slots, own_keys, own_counts, own_numbers) if count else 0
+    occurrence_offsets = args.occurrence_offsets
+    num_tables = len(occurrence_offsets) - 1
+    num_fields = len(args.fields_by_table)
+    first_table = num_tables * task // args.num_tasks
+    last_table = num_tables * (task + 1) // args.num_tasks
+
+    ids_address = _address_of(_GAPPED_IDS, args.workspace, occurrence_offsets)
+    counts_address = _address_of(_GAPPED_COUNTS, args.workspace, occurrence_offsets)
+    inverse_address = _address_of(_INVERSE_INDICES, args.workspace, occurrence_offsets)
+    bag_positions = uint32s_at(_address_of(_BAG_POSITIONS, args.workspace, occurrence_offsets))
+    slots_address = _address_of(_SLOTS, args.workspace, occurrence_offsets)
+    slots = like_at(args.slot_type, slots_address + 4 * _SLOTS_PER_ID * args.max_occurrences * thread_id)
+
+    ids_are_columns = _is_one_hot(args.offsets, args.weights) and num_tables == num_fields
+    if not ids_are_columns:
+        cursors = args.cursors[thread_id]
+        for t in range(first_table, last_table):
+            cursors[t] = occurrence_offsets[t]
+        fields = args.fields_by_table[args.field_offsets[first_table] : args.field_offsets[last_table]]
+        _group_by_table(args, fields, cursors, uint64s_at(ids_address), bag_positions)
+
+    for t in range(first_table, last_table):
+        start = occurrence_offsets[t]
+        num_ids = occurrence_offsets[t + 1] - start
+        if num_ids == 0:
+            args.num_distinct[t] = 0
+            continue
+        _group_weights(args, args.weights, t, bag_positions)
+
+        distinct = uint64s_at(ids_address + 8 * start)
+        counts = uint32s_at(counts_address + 4 * start)
+        inverse_indices = uint32s_at(inverse_address + 4 * start)
+        if ids_are_columns:
+            source = uint64s_at(i64(args.ids.ctypes.data) + 8 * t)
+            step = num_fields
+        else:
+            source = distinct
+            step = 1
+        args.num_distinct[t] = _dedupe_table(source, step, num_ids, slots, distinct, counts, inverse_indices)
 
 
 @parallel_kernel
-def close_gaps(t: int, seat: int, regions: Ints, sizes: Ints, work: Ids, bounds: Ints) -> None:
-    """Move a table's distinct ids and their counts from the start of its region to `bounds[t]` to `bounds[t + 1]`."""
-    before = bounds[0] = 0
-    for earlier in range(t):
-        before += sizes[earlier]
-    bounds[t + 1] = before + sizes[t]
-    for target, source, size in ((_IDS, _LOOSE_IDS, 8), (_COUNTS, _LOOSE_COUNTS, 4)):
-        to, at = _address(work, regions, target) + size * before, _address(work, regions, source) + size * regions[t]
-        copy_bytes(to, at, size * sizes[t])
-
-
-@parallel_kernel
-def tally_clicks(
-    t: int,
-    seat: int,
-    numbers: Indices,
-    spots: Indices,
-    regions: Ints,
-    shift: int,
-    clicked: Array,
-    bounds: Ints,
-    clicks: Indices,
+def close_gaps(
+    t: int, thread_id: int, occurrence_offsets: Ints, num_distinct: Ints, workspace: Ids, id_offsets: Ints
 ) -> None:
-    """Count each of a table's distinct ids' occurrences in the rows that were clicked."""
-    own = clicks[bounds[t] : bounds[t + 1]]
-    for i in range(len(own)):
-        own[i] = 0
-    for e in range(u64(regions[t]), u64(regions[t + 1])):
-        own[numbers[e]] += u32(clicked[u64(spots[e] >> shift)])
+    """Move table t's distinct ids and counts to just after those of the tables before it, and fill `id_offsets`."""
+    id_offsets[0] = 0
+    start = 0
+    for earlier in range(t):
+        start += num_distinct[earlier]
+    id_offsets[t + 1] = start + num_distinct[t]
+
+    for packed, gapped, item_bytes in ((_IDS, _GAPPED_IDS, 8), (_COUNTS, _GAPPED_COUNTS, 4)):
+        target = _address_of(packed, workspace, occurrence_offsets) + item_bytes * start
+        source = _address_of(gapped, workspace, occurrence_offsets) + item_bytes * occurrence_offsets[t]
+        copy_bytes(target, source, item_bytes * num_distinct[t])
+
+
+@parallel_kernel
+def count_clicks(t: int, thread_id: int, bags: Native, clicked: Array, id_offsets: Ints, clicks: Indices) -> None:
+    """Count, in `clicks` [distinct ids], each of table t's ids' occurrences in the examples that were clicked.
+
+    `bags` is a `pool.BagIndex`, and `clicked` [examples] has zeros and ones.
+    """
+    table_clicks = clicks[id_offsets[t] : id_offsets[t + 1]]
+    for i in range(len(table_clicks)):
+        table_clicks[i] = 0
+    for occurrence in range(u64(bags.occurrence_offsets[t]), u64(bags.occurrence_offsets[t + 1])):
+        example = u64(bags.bag_positions[occurrence] >> bags.field_bits)
+        table_clicks[bags.inverse_indices[occurrence]] += u32(clicked[example])

@@ -1,9 +1,11 @@
-"""Rows growing old and leaving.
+"""Rows growing old and leaving. A kernel works on `tables[table_index]`, a `hash_index.TABLE` descriptor.
 
 A full table drops the rows of lowest rank. A row's rank is the 128 bits of its faded show and its id; shows aren't
-negative, so they sort as their bits do. Every `FADINGS_A_HALVING` steps of fading halve a show, for the rank alone.
+negative, so they sort as their bits do. Every `FADINGS_PER_HALVING` steps of fading halve a show, for the rank alone.
 A row's next occurrence ends its fading.
 """
+
+from typing import NamedTuple
 
 from sparseloom.arrays import Array, Ids, Ints
 from sparseloom.kernels.jit import Native, i64, inline, kernel, u64
@@ -22,21 +24,36 @@ from sparseloom.kernels.table.hash_index import (
     show_of,
 )
 
-DIGIT_BITS, DIGITS = 16, 8
-FADINGS_A_HALVING = 4
-MOST_FADING = IDLE >> FADING_SHIFT
-_FADING_STEP = (1 << 52) // FADINGS_A_HALVING  # Taking 1 << 52 from a float64's bits halves it.
+# A rank is searched for a digit at a time.
+DIGIT_BITS = 16
+DIGITS = 8
+_DIGITS_PER_WORD = 4
+
+FADINGS_PER_HALVING = 4
+MAX_FADING = IDLE >> FADING_SHIFT
+_FADING_STEP = (1 << 52) // FADINGS_PER_HALVING  # Taking 1 << 52 from a float64's bits halves it.
+
+
+class ColdTest(NamedTuple):
+    """A row is cold if it ranks below (`show_bits`, `key`), or has been idle for more than `idle_minutes`."""
+
+    show_bits: Native  # uint64
+    key: Native  # uint64
+    idle_minutes: int
+    both: bool  # Whether it must fail both tests.
+    faded: bool  # Whether it ranks by its faded show.
 
 
 @kernel
-def age(tables: Array, number: int, minutes: int, old: float, new: float) -> None:
-    """Counts become `old` times what they were. In a table of averages, what came since last time is taken `new` times.
+def age(tables: Array, table_index: int, minutes: int, old: float, new: float) -> None:
+    """Multiply the counts by `old`. In a table of averages, what came since last time is multiplied by `new` instead.
 
     No row is marked as changed: an increment records the arguments instead.
     """
-    table = tables[number]
-    for row in range(table.count):
-        show, click, idle = show_of(table, row), click_of(table, row), idle_of(table, row)
+    table = tables[table_index]
+    for row in range(table.num_rows):
+        show = show_of(table, row)
+        click = click_of(table, row)
         if table.averaged:
             past = past_of(table, row)
             past[0] = show[0] = old * past[0] + new * (show[0] - past[0])
@@ -44,99 +61,103 @@ def age(tables: Array, number: int, minutes: int, old: float, new: float) -> Non
         else:
             show[0] *= old
             click[0] *= old
-        idle[0] = (idle[0] & ~MINUTES) | min((idle[0] & MINUTES) + minutes, MINUTES)
+
+        idle = idle_of(table, row)
+        idle_minutes = min((idle[0] & MINUTES) + minutes, MINUTES)
+        idle[0] = (idle[0] & ~MINUTES) | idle_minutes
 
 
-@kernel
-def fade(tables: Array, number: int, steps: int) -> None:
-    """Add to every row's fading. As in `age`, no row is marked as changed."""
-    table = tables[number]
-    for row in range(table.count):
-        _fade_row(table, row, steps)
+@inline
+def _fading_of(table: Native, row: int) -> int:
+    return int((i64(idle_of(table, row)[0]) & IDLE) >> FADING_SHIFT)
 
 
 @inline
 def _fade_row(table: Native, row: int, steps: int) -> None:
     idle = idle_of(table, row)
-    fading = min(_fading(table, row) + steps, MOST_FADING)
+    fading = min(_fading_of(table, row) + steps, MAX_FADING)
     idle[0] = (idle[0] & (CHANGED | MINUTES)) | fading << FADING_SHIFT
 
 
-@inline
-def _fading(table: Native, row: int) -> int:
-    return int((i64(idle_of(table, row)[0]) & IDLE) >> FADING_SHIFT)
+@kernel
+def fade(tables: Array, table_index: int, steps: int) -> None:
+    """Add to every row's fading. As in `age`, no row is marked as changed."""
+    table = tables[table_index]
+    for row in range(table.num_rows):
+        _fade_row(table, row, steps)
 
 
 @inline
 def _faded_show_bits(table: Native, row: int) -> Native:
-    return u64(max(i64(show_bits(table, row)) - _fading(table, row) * _FADING_STEP, 0))
+    return u64(max(i64(show_bits(table, row)) - _fading_of(table, row) * _FADING_STEP, 0))
 
 
 @inline
-def _is_cold(table: Native, row: int, show: Native, key: Native, idle: int, both: bool, faded: bool) -> bool:
-    row_show = _faded_show_bits(table, row) if faded else show_bits(table, row)
-    rare = row_show < show or (row_show == show and id_of(table, row)[0] < key)
-    stale = (idle_of(table, row)[0] & MINUTES) > idle
-    return bool((rare and stale) if both else (rare or stale))
+def _is_cold(table: Native, row: int, test: ColdTest) -> bool:
+    show = _faded_show_bits(table, row) if test.faded else show_bits(table, row)
+    rare = show < test.show_bits or (show == test.show_bits and id_of(table, row)[0] < test.key)
+    stale = (idle_of(table, row)[0] & MINUTES) > test.idle_minutes
+    if test.both:
+        return bool(rare and stale)
+    return bool(rare or stale)
 
 
 @kernel
-def list_cold(
-    tables: Array, number: int, show: Native, key: Native, idle: int, both: bool, faded: bool, ids: Ids
-) -> int:
-    """Count the rows that rank below (show, key) or, or with `both` and, are idle for longer. `ids` gets what fits."""
-    table, count = tables[number], 0
-    for row in range(table.count):
-        if _is_cold(table, row, show, key, idle, both, faded):
-            if count < len(ids):
-                ids[count] = id_of(table, row)[0]
-            count += 1
-    return count
+def list_cold(tables: Array, table_index: int, test: ColdTest, ids: Ids) -> int:
+    """Return how many rows are cold, and write as many of their ids to `ids` as fit."""
+    table = tables[table_index]
+    num_cold = 0
+    for row in range(table.num_rows):
+        if _is_cold(table, row, test):
+            if num_cold < len(ids):
+                ids[num_cold] = id_of(table, row)[0]
+            num_cold += 1
+    return num_cold
 
 
 @kernel
-def drop_cold(
-    tables: Array,
-    number: int,
-    show: Native,
-    key: Native,
-    idle: int,
-    both: bool,
-    faded: bool,
-    fading: int,
-    address: int,
-    size: int,
-) -> None:
+def drop_cold(tables: Array, table_index: int, test: ColdTest, fading: int, slots_address: int, num_slots: int) -> None:
     """Close the rows up over the cold ones, add to their fading, and move to a new index as `reindex` does."""
-    table, kept = tables[number], 0
-    for row in range(table.count):
-        if not _is_cold(table, row, show, key, idle, both, faded):
-            hash_index.move_row(table, kept, row)
-            _fade_row(table, kept, fading)
-            kept += 1
-    table.count = kept
-    hash_index.reindex(tables, number, address, size)
+    table = tables[table_index]
+    num_kept = 0
+    for row in range(table.num_rows):
+        if not _is_cold(table, row, test):
+            hash_index.move_row(table, num_kept, row)
+            _fade_row(table, num_kept, fading)
+            num_kept += 1
+    table.num_rows = num_kept
+    hash_index.reindex(tables, table_index, slots_address, num_slots)
 
 
 @kernel
-def remove(tables: Array, number: int, ids: Ids) -> None:
-    table = tables[number]
+def remove(tables: Array, table_index: int, ids: Ids) -> None:
+    """Take out the rows that these ids have."""
+    table = tables[table_index]
     for i in range(len(ids)):
         hash_index.prefetch_slot(table, ids[min(i + AHEAD, len(ids) - 1)])
         hash_index.remove(table, ids[i])
 
 
 @kernel
-def rank_histogram(tables: Array, number: int, prefix: Ids, mask: Ids, digit: int, bins: Ints, ranks: Ids) -> int:
-    """Count the rows whose rank has a prefix, in `bins` by a digit. `ranks` gets what fits of theirs, in pairs."""
-    table, count = tables[number], 0
-    shift = u64(64 - DIGIT_BITS * (digit % 4 + 1))
-    for row in range(table.count):
-        show, key = _faded_show_bits(table, row), id_of(table, row)[0]
-        if show & mask[0] == prefix[0] and key & mask[1] == prefix[1]:
-            if len(bins):
-                bins[i64((show if digit < 4 else key) >> shift) & (len(bins) - 1)] += 1
-            if 2 * count < len(ranks):
-                ranks[2 * count], ranks[2 * count + 1] = show, key
-            count += 1
-    return count
+def rank_histogram(tables: Array, table_index: int, prefix: Ids, mask: Ids, digit: int, bins: Ints, ranks: Ids) -> int:
+    """Return how many rows have a rank that, under `mask` [2], is `prefix` [2].
+
+    `bins` [2 ** DIGIT_BITS, or empty] counts those rows by their digit number `digit`. `ranks` gets as many of their
+    ranks as fit, as pairs of show bits and id.
+    """
+    table = tables[table_index]
+    shift = u64(64 - DIGIT_BITS * (digit % _DIGITS_PER_WORD + 1))
+    num_matches = 0
+    for row in range(table.num_rows):
+        show = _faded_show_bits(table, row)
+        key = id_of(table, row)[0]
+        if show & mask[0] != prefix[0] or key & mask[1] != prefix[1]:
+            continue
+        if len(bins):
+            word = show if digit < _DIGITS_PER_WORD else key
+            bins[i64(word >> shift) & (len(bins) - 1)] += 1
+        if 2 * num_matches < len(ranks):
+            ranks[2 * num_matches] = show
+            ranks[2 * num_matches + 1] = key
+        num_matches += 1
+    return num_matches

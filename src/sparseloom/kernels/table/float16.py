@@ -1,45 +1,59 @@
-"""float16 weights, converted by integer arithmetic so that every processor gives the same bits."""
+"""float16 weights, converted by integer arithmetic so that every processor gives the same bits.
+
+A "half" is the 16 bits of a float16, as an integer.
+"""
 
 from sparseloom.kernels.jit import Native, f32, i64, inline, u32, u64
 from sparseloom.kernels.table.hashing import draw
 
-LARGEST = 65504.0
-
-_LARGEST_BITS, _LEAST_NORMAL_BITS = 0x477FE000, 0x38800000  # As float32.
-_DROPPED = 13  # Bits of a float32's fraction.
-_NOISE = (1 << _DROPPED) - 1
-_REBIAS = (127 - 15) << 10
+_SIGN = 0x8000
+_LEAST_NORMAL_HALF = 0x400
+_LARGEST_BITS = 0x477FE000  # 65504, as a float32.
+_LEAST_NORMAL_BITS = 0x38800000  # 2 ** -14, as a float32.
+_DROPPED_BITS = 13  # Of a float32's fraction.
+_DROPPED_MASK = (1 << _DROPPED_BITS) - 1
+_REBIAS = (127 - 15) << 10  # The difference between the two exponents' biases, where a half has its exponent.
 
 
 @inline
 def widen(half: Native) -> Native:
-    size = i64(half) & 0x7FFF
-    value = f32(size) * f32(2.0**-24) if size < 0x400 else u32((size + _REBIAS) << _DROPPED).view(f32)
-    return -value if half & 0x8000 else value
+    """Return the float32 of the same value."""
+    magnitude = i64(half) & 0x7FFF
+    if magnitude < _LEAST_NORMAL_HALF:
+        value = f32(magnitude) * f32(2.0**-24)
+    else:
+        value = u32((magnitude + _REBIAS) << _DROPPED_BITS).view(f32)
+    return -value if half & _SIGN else value
 
 
 @inline
-def _fixed(value: Native) -> tuple[int, int]:
-    """The sign bit of a half, and the rest with `_DROPPED` more bits. It saturates at `LARGEST`."""
+def _unrounded(value: Native) -> tuple[int, int]:
+    """Return a half's sign bit, and its other bits with `_DROPPED_BITS` more below them. It saturates at 65504."""
     bits = i64(f32(value).view(u32))
-    sign, size = bits >> 16 & 0x8000, min(bits & 0x7FFFFFFF, _LARGEST_BITS)
-    if size >= _LEAST_NORMAL_BITS:
-        return sign, size - (_REBIAS << _DROPPED)
-    scaled = abs(value) * 2.0**37
-    return sign, i64(scaled) | (scaled != i64(scaled))
+    sign = (bits >> 16) & _SIGN
+    magnitude = min(bits & 0x7FFFFFFF, _LARGEST_BITS)
+    if magnitude >= _LEAST_NORMAL_BITS:
+        return sign, magnitude - (_REBIAS << _DROPPED_BITS)
+    scaled = abs(value) * 2.0**37  # A subnormal half counts in units of 2 ** -24.
+    inexact = scaled != i64(scaled)  # Kept in the last bit, so that it breaks a tie.
+    return sign, i64(scaled) | inexact
 
 
 @inline
 def nearest(value: Native) -> int:
-    """Ties go to even, as in NumPy."""
-    sign, fixed = _fixed(value)
-    return int(sign | (fixed + (_NOISE >> 1) + (fixed >> _DROPPED & 1)) >> _DROPPED)
+    """Return the nearest half. Ties go to even, as in NumPy."""
+    sign, unrounded = _unrounded(value)
+    is_odd = (unrounded >> _DROPPED_BITS) & 1
+    return int(sign | (unrounded + (_DROPPED_MASK >> 1) + is_odd) >> _DROPPED_BITS)
 
 
 @inline
 def round_row(floats: Native, halves: Native, dim: int, stream: Native) -> None:
-    """Round up with the probability of the part that is lost, so that steps too small for float16 still add up."""
+    """Round `floats` [dim] into `halves` [dim], up with the probability of the part that is lost.
+
+    That way, steps too small for float16 still add up.
+    """
     for k in range(dim):
-        sign, fixed = _fixed(floats[k])
-        noise = i64(draw(stream, k >> 2) >> u64(16 * (k & 3))) & _NOISE
-        halves[k] = sign | (fixed + noise) >> _DROPPED
+        sign, unrounded = _unrounded(floats[k])
+        noise = i64(draw(stream, k >> 2) >> u64(16 * (k & 3))) & _DROPPED_MASK  # One draw serves four weights.
+        halves[k] = sign | (unrounded + noise) >> _DROPPED_BITS

@@ -1,13 +1,21 @@
 """A step's reads and writes of rows, over many tables at once.
 
-The call's table t is `tables[which[t]]`. Its distinct ids are `ids[bounds[t] : bounds[t + 1]]`, and their rows of
-values lie one after another from `values[starts[t]]`. `found` holds each id's row number.
+The kernels share these arrays, most of which are those of a `UniqueIds`:
 
-A table's ids are cut into `lanes` pieces.
+    tables         [all tables]    the `hash_index.TABLE` descriptors of the whole store
+    table_indices  [tables]        the call's table t is `tables[table_indices[t]]`
+    ids            [distinct ids]  table t has `ids[id_offsets[t] : id_offsets[t + 1]]`
+    id_offsets     [tables + 1]
+    value_offsets  [tables + 1]    table t's vectors lie one after another from `values[value_offsets[t]]`
+    row_indices    [distinct ids]  each id's row in its table, or ABSENT
+
+Most cut each table's ids into `tasks_per_table` tasks.
 """
 
+from typing import NamedTuple
+
 from sparseloom.arrays import Array, Floats, Ids, Indices, Ints
-from sparseloom.kernels.embedding.packed_rows import piece_of
+from sparseloom.kernels.embedding.packed_rows import task_range
 from sparseloom.kernels.jit import Native, i64, inline, kernel, u64
 from sparseloom.kernels.memory import PREFETCH_FLOATS
 from sparseloom.kernels.simd import clear_row, copy_row, floats_at, prefetch
@@ -23,6 +31,7 @@ from sparseloom.kernels.table.hash_index import (
     halves_of,
     id_of,
     idle_of,
+    past_of,
     prefetch_row,
     prefetch_slot,
     show_of,
@@ -30,140 +39,166 @@ from sparseloom.kernels.table.hash_index import (
     weights_of,
 )
 from sparseloom.kernels.table.hashing import draw
-from sparseloom.kernels.table.optimizers import apply_rule
 from sparseloom.kernels.work_queue import parallel_kernel
 
 MINUTES_A_DAY = 1440
 
 
 @inline
-def _widen_row(table: Native, row: int, values: Native, at: int) -> None:
+def _widen_row(table: Native, row: int, floats: Native, at: int) -> None:
+    """Write a float16 row's weights to `floats[at : at + dim]`."""
     for k in range(table.dim):
-        values[u64(at + k)] = float16.widen(halves_of(table, row)[k])
+        floats[u64(at + k)] = float16.widen(halves_of(table, row)[k])
 
 
 @inline
-def guess_rows(table: Native, ids: Ids, first: int, last: int, found: Ints) -> int:
-    """See `index.guess`. Returns how many of the ids are certain to be absent.
+def guess_rows(table: Native, ids: Ids, first: int, last: int, row_indices: Ints) -> int:
+    """Fill `row_indices[first:last]` by `hash_index.guess`, and return how many of those ids are certainly absent.
 
     An id misses the cache in the index and again in the rows. A pass for each overlaps the most misses.
     """
-    missing = 0
-    for top in bursts(first, last):
-        coming, due = burst(top, first, last)
-        for i in coming:
-            prefetch_slot(table, ids[u64(i)])
-        for i in due:
-            row = found[u64(i)] = hash_index.guess(table, ids[u64(i)])
-            missing += row == ABSENT
-    return missing
+    num_absent = 0
+    for start in bursts(first, last):
+        upcoming, current = burst(start, first, last)
+        for i in upcoming:
+            prefetch_slot(table, ids[u64(i)])  # Unsigned, or Numba tests every index for a negative value.
+        for i in current:
+            row = hash_index.guess(table, ids[u64(i)])
+            row_indices[u64(i)] = row
+            num_absent += row == ABSENT
+    return num_absent
 
 
 @inline
-def read_absent(record: Native, key: Native, train: bool, values: Native, at: int) -> None:
-    """An id without a row reads as its initial row if training is about to make that, else as zeros."""
-    if train and record.admit_after == 1 and not record.frozen:
-        hash_index.initial_weights(record, key, values, at, None)
+def read_absent(descriptor: Native, key: Native, train: bool, values: Native, at: int) -> None:
+    """Write what an id without a row reads as: its initial row if training is about to make that, else zeros."""
+    if train and descriptor.admit_after == 1 and not descriptor.frozen:
+        hash_index.initial_weights(descriptor, key, values, at, None)
     else:
-        clear_row(values, at, record.dim)
+        clear_row(values, at, descriptor.dim)
+
+
+class GatherArguments(NamedTuple):
+    tables: Array
+    table_indices: Ints
+    ids: Ids
+    id_offsets: Ints
+    value_offsets: Ints
+    static_dim: StaticDim
+    tasks_per_table: int
+    train: bool
+    row_indices: Ints  # Written.
+    num_absent: Ints  # [tasks], written: how many of a task's ids have no row.
+    values: Floats  # [value_offsets[-1]], written: the weights.
 
 
 @parallel_kernel
-def gather(
-    piece: int,
-    seat: int,
-    lanes: int,
-    width: StaticDim,
-    tables: Array,
-    which: Ints,
-    ids: Ids,
-    bounds: Ints,
-    starts: Ints,
-    train: bool,
-    found: Ints,
-    absent: Ints,
-    values: Floats,
-) -> None:
-    """Read the ids' weights, and count those that are absent in `absent[piece]`."""
-    t, first, last = piece_of(piece, lanes, bounds)
-    absent[piece] = 0
+def gather(task: int, thread_id: int, args: GatherArguments) -> None:
+    """Copy the ids' weights out of their tables."""
+    t, first, last = task_range(task, args.tasks_per_table, args.id_offsets)
+    args.num_absent[task] = 0
     if first == last:
         return
-    record = tables[which[t]]
-    table, missing = hash_index.snapshot(record, width), 0
-    dim, origin = table.dim, starts[t] - table.dim * bounds[t]
-    half = record.half
-    guess_rows(table, ids, first, last, found)
-    for top in bursts(first, last):
-        coming, due = burst(top, first, last)
-        for i in coming:
-            prefetch_row(table, found[u64(i)])
-        for i in due:
-            key, row, at = ids[u64(i)], found[u64(i)], origin + dim * i
-            if row != ABSENT and id_of(table, row)[0] != key:
-                row = found[u64(i)] = hash_index.find(table, key)
-            missing += row == ABSENT
-            if row != ABSENT and half:
-                _widen_row(table, row, values, at)
+    ids = args.ids
+    row_indices = args.row_indices
+    descriptor = args.tables[args.table_indices[t]]
+    table = hash_index.view_of(descriptor, args.static_dim)
+    is_float16 = descriptor.is_float16
+    origin = args.value_offsets[t] - table.dim * args.id_offsets[t]
+
+    guess_rows(table, ids, first, last, row_indices)
+    num_absent = 0
+    for start in bursts(first, last):
+        upcoming, current = burst(start, first, last)
+        for i in upcoming:
+            prefetch_row(table, row_indices[u64(i)])
+        for i in current:
+            key = ids[u64(i)]
+            row = row_indices[u64(i)]
+            if row != ABSENT and id_of(table, row)[0] != key:  # The guess was wrong.
+                row = hash_index.find(table, key)
+                row_indices[u64(i)] = row
+            num_absent += row == ABSENT
+
+            at = origin + table.dim * i
+            if row != ABSENT and is_float16:
+                _widen_row(table, row, args.values, at)
             elif row != ABSENT:
-                copy_row(values, at, weights_of(table, row), 0, dim)
+                copy_row(args.values, at, weights_of(table, row), 0, table.dim)
             else:
-                read_absent(record, key, train, values, at)
-    absent[piece] = missing
+                read_absent(descriptor, key, args.train, args.values, at)
+    args.num_absent[task] = num_absent
 
 
 @kernel
-def gather_counts(tables: Array, which: Ints, ids: Ids, bounds: Ints, starts: Ints, counts: Array) -> None:
-    """Each id's show, click and idle days, as float64, in which `starts` still counts float32s. Zeros without a row."""
-    for t in range(len(which)):
-        table, last = tables[which[t]], bounds[t + 1] - 1
-        for i in range(bounds[t], last + 1):
+def gather_counts(
+    tables: Array, table_indices: Ints, ids: Ids, id_offsets: Ints, value_offsets: Ints, counts: Array
+) -> None:
+    """Write each id's show, click and idle days, or zeros if it has no row.
+
+    `counts` is the flat array viewed as float64, while `value_offsets` still counts float32s.
+    """
+    for t in range(len(table_indices)):
+        table = tables[table_indices[t]]
+        last = id_offsets[t + 1] - 1
+        for i in range(id_offsets[t], last + 1):
             prefetch_slot(table, ids[min(i + AHEAD, last)])
-            row, at = hash_index.find(table, ids[i]), starts[t] // 2 + 3 * (i - bounds[t])
-            counts[at] = counts[at + 1] = counts[at + 2] = 0
-            if row != ABSENT:
-                counts[at], counts[at + 1] = show_of(table, row)[0], click_of(table, row)[0]
+            row = hash_index.find(table, ids[i])
+            at = value_offsets[t] // 2 + 3 * (i - id_offsets[t])
+            if row == ABSENT:
+                counts[at] = counts[at + 1] = counts[at + 2] = 0
+            else:
+                counts[at] = show_of(table, row)[0]
+                counts[at + 1] = click_of(table, row)[0]
                 counts[at + 2] = (idle_of(table, row)[0] & hash_index.MINUTES) / MINUTES_A_DAY
 
 
 @inline
-def _find_or_start(table: Native, key: Native) -> int:
-    before = table.count
+def _find_or_initialize(table: Native, key: Native) -> int:
+    """Return the id's row. A new one gets its initial weights and state, and zeros for its counts."""
+    num_rows_before = table.num_rows
     row = hash_index.find_or_add(table, key)
-    if row == before:
+    if row == num_rows_before:
         floats = weights_of(table, row)
-        for k in range(table.state_at // 4 - 1, table.stride // 4 - 2):
+        # From the weights' last word, which an odd number of float16s only half fills, up to the id.
+        for k in range(table.state_offset // 4 - 1, table.stride // 4 - 2):
             floats[k] = 0
         hash_index.initial_weights(table, key, floats, 0, halves_of(table, row))
         for k in range(table.state_size):
-            state_of(table, row)[k] = table.state_start
+            state_of(table, row)[k] = table.initial_state
     return row
+
+
+@inline
+def _add_counts(table: Native, row: int, shows: int, clicks: int) -> None:
+    """Count a row's occurrences, which ends its idle time and its fading."""
+    show_of(table, row)[0] += shows
+    click_of(table, row)[0] += clicks
+    idle_of(table, row)[0] = CHANGED
 
 
 @inline
 def _admit(table: Native, waiting: Native, key: Native, shows: int, clicks: int, force: bool) -> int:
-    """The id's row, or ABSENT if it must wait on. A waiting id's one weight is its exact number of occurrences."""
+    """Return the id's row, or ABSENT if it must wait on. A waiting id's one weight is its number of occurrences."""
     row = hash_index.find(table, key)
     if row != ABSENT:
         return row
-    place = _find_or_start(waiting, key)
-    if not force and i64(weights_of(waiting, place)[0]) + shows < table.admit_after:
-        weights_of(waiting, place)[0] += shows
-        _count(waiting, place, shows, clicks)
+
+    waiting_row = _find_or_initialize(waiting, key)
+    occurrences = weights_of(waiting, waiting_row)
+    if not force and i64(occurrences[0]) + shows < table.admit_after:
+        occurrences[0] += shows
+        _add_counts(waiting, waiting_row, shows, clicks)
         return ABSENT
-    row = _find_or_start(table, key)
-    show_of(table, row)[0], click_of(table, row)[0] = show_of(waiting, place)[0], click_of(waiting, place)[0]
-    for k in range(2 * table.averaged):
-        hash_index.past_of(table, row)[k] = hash_index.past_of(waiting, place)[k]
+
+    row = _find_or_initialize(table, key)
+    show_of(table, row)[0] = show_of(waiting, waiting_row)[0]
+    click_of(table, row)[0] = click_of(waiting, waiting_row)[0]
+    if table.averaged:
+        past_of(table, row)[0] = past_of(waiting, waiting_row)[0]
+        past_of(table, row)[1] = past_of(waiting, waiting_row)[1]
     hash_index.remove(waiting, key)
     return row
-
-
-@inline
-def _count(table: Native, row: int, shows: int, clicks: int) -> None:
-    show_of(table, row)[0] += shows
-    click_of(table, row)[0] += clicks
-    idle_of(table, row)[0] = CHANGED
 
 
 @inline
@@ -171,99 +206,123 @@ def _clicks_at(clicks: Indices, i: int) -> int:
     return int(i64(clicks[u64(i)])) if len(clicks) else 0
 
 
+class InsertArguments(NamedTuple):
+    tables: Array
+    table_indices: Ints
+    ids: Ids
+    id_offsets: Ints
+    counts: Indices  # [distinct ids]: occurrences.
+    clicks: Indices  # [distinct ids], or empty.
+    force: bool
+    row_indices: Ints  # Those that are ABSENT are filled in.
+
+
 @parallel_kernel
-def claim(
-    t: int,
-    seat: int,
-    tables: Array,
-    which: Ints,
-    ids: Ids,
-    counts: Indices,
-    clicks: Indices,
-    bounds: Ints,
-    force: bool,
-    found: Ints,
-) -> None:
-    """Find or make the rows of one table that `found` lacks. There must be room.
+def find_or_insert(t: int, thread_id: int, args: InsertArguments) -> None:
+    """Find or make the rows of table t that `row_indices` lacks. There must be room for them.
 
     Unless by `force`, a frozen table gets none, and ids that aren't yet admitted are only counted.
     """
-    table, last = tables[which[t]], bounds[t + 1] - 1
-    if table.frozen and not force:
+    table = args.tables[args.table_indices[t]]
+    if table.frozen and not args.force:
         return
-    for i in range(bounds[t], last + 1):
-        ahead, key = u64(min(i + AHEAD, last)), ids[u64(i)]
-        if found[ahead] == ABSENT:
+    ids = args.ids
+    row_indices = args.row_indices
+    last = args.id_offsets[t + 1] - 1
+    for i in range(args.id_offsets[t], last + 1):
+        ahead = u64(min(i + AHEAD, last))
+        if row_indices[ahead] == ABSENT:
             prefetch_slot(table, ids[ahead])
-        if found[u64(i)] != ABSENT:
+        if row_indices[u64(i)] != ABSENT:
             continue
-        if table.waiting == ABSENT:
-            found[u64(i)] = _find_or_start(table, key)
+        key = ids[u64(i)]
+        if table.waiting_table == ABSENT:
+            row_indices[u64(i)] = _find_or_initialize(table, key)
         else:
-            prefetch_slot(tables[table.waiting], ids[ahead])
-            shows = 0 if force else i64(counts[u64(i)])
-            found[u64(i)] = _admit(table, tables[table.waiting], key, shows, _clicks_at(clicks, i), force)
+            waiting = args.tables[table.waiting_table]
+            prefetch_slot(waiting, ids[ahead])
+            shows = 0 if args.force else i64(args.counts[u64(i)])
+            row_indices[u64(i)] = _admit(table, waiting, key, shows, _clicks_at(args.clicks, i), args.force)
 
 
-@parallel_kernel
-def update(
-    piece: int,
-    seat: int,
-    lanes: int,
-    width: StaticDim,
-    tables: Array,
-    which: Ints,
-    found: Ints,
-    counts: Indices,
-    clicks: Indices,
-    bounds: Ints,
-    starts: Ints,
-    rates: Floats,
-    gradients: Floats,
-    places: Indices,
-    step: int,
-    scratch: Floats,
-) -> None:
-    """One optimizer step for each row, and its occurrences and any clicks added to its counts.
+class UpdateArguments(NamedTuple):
+    tables: Array
+    table_indices: Ints
+    row_indices: Ints  # An id that is ABSENT is skipped.
+    id_offsets: Ints
+    value_offsets: Ints
+    static_dim: StaticDim
+    tasks_per_table: int
+    counts: Indices  # [distinct ids]: occurrences.
+    clicks: Indices  # [distinct ids], or empty.
+    gradients: Floats  # [value_offsets[-1]], or [vectors * dim] if there are `gradient_indices`.
+    gradient_indices: Indices  # [distinct ids]: which vector is each id's gradient. Or empty.
+    learning_rates: Floats  # [tables]
+    step: int  # Seeds float16's stochastic rounding.
+    scratch: Floats  # [threads, dim + state_size or more]: a float16 row is updated here, as float32.
 
-    Any `places` say which vector of `gradients` is each id's. A float16 row is updated in `scratch[seat]`.
+
+@inline
+def update_rows(task: int, thread_id: int, args: UpdateArguments, apply_rule: Native) -> None:
+    """Take one optimizer step on each row, and add the id's occurrences and clicks to its counts.
+
+    `store.optimizer_step` makes the kernel of this, with an `apply_rule` that knows every optimizer.
     """
-    t, first, last = piece_of(piece, lanes, bounds)
-    record = tables[which[t]]
-    if record.frozen or first == last:
+    t, first, last = task_range(task, args.tasks_per_table, args.id_offsets)
+    descriptor = args.tables[args.table_indices[t]]
+    if descriptor.frozen or first == last:
         return
-    table, half, wide = hash_index.snapshot(record, width), record.half, floats_at(i64(scratch[seat].ctypes.data))
-    rate, origin = rates[t], starts[t] - table.dim * bounds[t]
-    for top in bursts(first, last):
-        coming, due = burst(top, first, last)
-        for i in coming:
-            prefetch_row(table, found[u64(i)])
-        for i in due:
-            if found[u64(i)] == ABSENT:
+    row_indices = args.row_indices
+    table = hash_index.view_of(descriptor, args.static_dim)
+    is_float16 = descriptor.is_float16
+    widened = floats_at(i64(args.scratch[thread_id].ctypes.data))
+    lr = args.learning_rates[t]
+    origin = args.value_offsets[t] - table.dim * args.id_offsets[t]
+
+    for start in bursts(first, last):
+        upcoming, current = burst(start, first, last)
+        for i in upcoming:
+            prefetch_row(table, row_indices[u64(i)])
+        for i in current:
+            row = row_indices[u64(i)]
+            if row == ABSENT:
                 continue
-            row, at = found[u64(i)], table.dim * i64(places[u64(i)]) if len(places) else origin + table.dim * i
-            prefetch(gradients, at + PREFETCH_FLOATS)
-            if half:
-                _widen_row(table, row, wide, 0)
-                copy_row(wide, table.dim, state_of(record, row), 0, record.state_size)
-            apply_rule(table, rate, wide if half else weights_of(table, row), gradients, at)
-            if half:
-                stream = draw(~hash_index.row_stream(record, id_of(table, row)[0]), step)
-                float16.round_row(wide, halves_of(table, row), table.dim, stream)
-                copy_row(state_of(record, row), 0, wide, table.dim, record.state_size)
-            _count(table, row, i64(counts[u64(i)]), _clicks_at(clicks, i))
+            if len(args.gradient_indices):
+                at = table.dim * i64(args.gradient_indices[u64(i)])
+            else:
+                at = origin + table.dim * i
+            gradient = floats_at(i64(args.gradients.ctypes.data) + 4 * at)
+            prefetch(gradient, PREFETCH_FLOATS)
+
+            if is_float16:
+                _widen_row(table, row, widened, 0)
+                copy_row(widened, table.dim, state_of(descriptor, row), 0, descriptor.state_size)
+            floats = widened if is_float16 else weights_of(table, row)
+            apply_rule(table.rule, floats, gradient, table.dim, lr, table.settings)
+            if is_float16:
+                stream = draw(~hash_index.row_stream(descriptor, id_of(table, row)[0]), args.step)
+                float16.round_row(widened, halves_of(table, row), table.dim, stream)
+                copy_row(state_of(descriptor, row), 0, widened, table.dim, descriptor.state_size)
+            _add_counts(table, row, i64(args.counts[u64(i)]), _clicks_at(args.clicks, i))
 
 
 @kernel
 def overwrite(
-    tables: Array, which: Ints, found: Ints, shows: Indices, bounds: Ints, starts: Ints, values: Floats
+    tables: Array,
+    table_indices: Ints,
+    row_indices: Ints,
+    shows: Indices,
+    id_offsets: Ints,
+    value_offsets: Ints,
+    values: Floats,
 ) -> None:
-    """Set the rows' weights and end their idle time. A row that has no shows yet is given its id's `shows`."""
-    for t in range(len(which)):
-        table = tables[which[t]]
-        for i in range(bounds[t], bounds[t + 1]):
-            row, at = found[i], starts[t] + table.dim * (i - bounds[t])
-            if table.half:
+    """Set the rows' weights and end their idle time. A row with no shows yet gets its id's `shows` [distinct ids]."""
+    for t in range(len(table_indices)):
+        table = tables[table_indices[t]]
+        for i in range(id_offsets[t], id_offsets[t + 1]):
+            row = row_indices[i]
+            at = value_offsets[t] + table.dim * (i - id_offsets[t])
+            if table.is_float16:
                 for k in range(table.dim):
                     halves_of(table, row)[k] = float16.nearest(values[at + k])
             else:

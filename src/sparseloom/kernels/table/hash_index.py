@@ -1,19 +1,24 @@
 """A table's memory, and how an id finds its row in it.
 
-Rows lie one after another, each `[weights, optimizer state, padding, idle time, click, show, id]`; a table of moving
-averages has the two counts' past values before the idle time. The index over the rows is an open-addressing table of
-32-bit slots, with 0 for an empty one. A slot's low bits hold the row's number plus one, and the bits that the number
-doesn't need hold more of the id's hash, so that a probe seldom visits a wrong row. The id in the row has the last word:
-no two ids ever collide, and no id is reserved.
+Rows lie one after another, `stride` bytes apart. A row's values are at its start and its counts at its end:
 
-Kernels reach any number of tables in one call through an array of `TABLE` records.
+    [weights | optimizer state | padding | past show, past click | idle word | click | show | id]
+     dim       state_size                  2 float64s, only in     uint32      float64s       uint64
+     floats    float32s                    a table of averages
+
+The index over the rows is an open-addressing table of 32-bit slots, with 0 for an empty one. A slot's low bits hold the
+row's index plus one, and the bits that this doesn't need hold more of the id's hash, so that a probe seldom visits a
+wrong row. The id in the row has the last word: no two ids ever collide, and no id is reserved.
+
+Kernels reach any number of tables in one call through `tables`, an array of `TABLE` descriptors. An id is called `key`
+here, as `id` is Python's.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from sparseloom.arrays import Array
+from sparseloom.arrays import Array, ceil_div
 from sparseloom.kernels.jit import Native, i64, inline, kernel, u32, u64
 from sparseloom.kernels.simd import (
     LANES,
@@ -32,29 +37,32 @@ from sparseloom.kernels.simd import (
 )
 from sparseloom.kernels.static_dims import StaticDim, known_dim
 from sparseloom.kernels.table import float16
-from sparseloom.kernels.table.hashing import AT_ONCE, draw, mix, normals, uniform
+from sparseloom.kernels.table.hashing import NORMALS_AT_ONCE, draw, mix, normals, uniform
+
+NUM_SETTINGS = 5
+"""How many numbers, beside the learning rate, an optimizer can pass to its update rule."""
 
 TABLE = np.dtype(
     [
         ("rows", np.int64),  # The address of row 0.
         ("slots", np.int64),  # The address of the index.
-        ("mask", np.int64),  # The number of slots, less one.
-        ("count", np.int64),
+        ("slot_mask", np.int64),  # The number of slots, less one.
+        ("num_rows", np.int64),
         ("stride", np.int64),  # Bytes a row.
         ("dim", np.int64),
         ("weight_bytes", np.int64),
-        ("state_at", np.int64),  # Bytes from a row's start.
+        ("state_offset", np.int64),  # Bytes from a row's start to its optimizer state.
         ("state_size", np.int64),  # Floats of optimizer state a row.
-        ("stream", np.uint64),  # From the seed and the table's name.
-        ("init", np.int32),
+        ("stream", np.uint64),  # The key of its random numbers, from the seed and the table's name.
+        ("init", np.int32),  # CONSTANT, UNIFORM or NORMAL.
         ("init_shift", np.float32),
         ("init_scale", np.float32),
-        ("state_start", np.float32),
-        ("rule", np.int32),
-        ("settings", np.float32, (5,)),  # The rule's own, in the order that it reads them.
+        ("initial_state", np.float32),  # Every float of a new row's optimizer state.
+        ("rule", np.int32),  # The code of the optimizer's update rule.
+        ("settings", np.float32, (NUM_SETTINGS,)),  # The rule's own, in the order that it reads them.
         ("admit_after", np.int32),
-        ("waiting", np.int32),  # The table of ids that wait to be admitted, or ABSENT.
-        ("half", np.bool_),
+        ("waiting_table", np.int32),  # The index of the table of ids that wait to be admitted, or ABSENT.
+        ("is_float16", np.bool_),
         ("frozen", np.bool_),
         ("averaged", np.bool_),
     ],
@@ -62,20 +70,30 @@ TABLE = np.dtype(
 )
 CONSTANT, UNIFORM, NORMAL = range(3)
 ABSENT = -1
-# A row's idle word has its idle minutes, then its fading (see `life`), and last whether it has changed since a save.
+AHEAD = 64
+"""Ids between asking for a cache line and using it."""
+
+# From its low bits up, a row's idle word has its idle minutes, its fading (see `eviction`), and whether the row has
+# changed since the last save.
 FADING_SHIFT = 23
 MINUTES = (1 << FADING_SHIFT) - 1
 CHANGED = 1 << 31
 IDLE = CHANGED - 1  # The bits that are saved.
-AHEAD = 64  # Ids between asking for a cache line and using it.
+
+# Bytes from each field to its row's end.
+_ID_FROM_END = 8
+_SHOW_FROM_END = 16
+_CLICK_FROM_END = 24
+_IDLE_FROM_END = 28
+_PAST_FROM_END = 48
 
 
 class TableView(NamedTuple):
-    """What a hot loop needs of a record. Held in registers, where the record would be read again after each store."""
+    """What a hot loop needs of a descriptor. It stays in registers, where the descriptor is reread after each store."""
 
     rows: int
     slots: int
-    mask: int
+    slot_mask: int
     stride: int
     dim: int
     rule: int
@@ -83,122 +101,141 @@ class TableView(NamedTuple):
 
 
 @inline
-def snapshot(record: Native, width: StaticDim) -> TableView:
-    each = record.settings
-    settings = (each[0], each[1], each[2], each[3], each[4])
+def view_of(descriptor: Native, static_dim: StaticDim) -> TableView:
+    settings = descriptor.settings
     return TableView(
-        record.rows, record.slots, record.mask, record.stride, known_dim(width, record.dim), record.rule, settings
+        descriptor.rows,
+        descriptor.slots,
+        descriptor.slot_mask,
+        descriptor.stride,
+        known_dim(static_dim, descriptor.dim),
+        descriptor.rule,
+        (settings[0], settings[1], settings[2], settings[3], settings[4]),
     )
 
 
-def stride_for(values: int, averaged: bool) -> int:
-    """Bytes a row, from those of its values. Wide rows are padded so that no vector straddles two cache lines."""
-    size = values + (48 if averaged else 28)
-    unit = 32 if size > 64 else 8
-    return -(-size // unit) * unit
+def stride_for(value_bytes: int, averaged: bool) -> int:
+    """Return the bytes of a whole row, from those of its weights and optimizer state."""
+    count_bytes = _PAST_FROM_END if averaged else _IDLE_FROM_END
+    size = value_bytes + count_bytes
+    unit = 32 if size > 64 else 8  # Wide rows are padded so that no vector straddles two cache lines.
+    return ceil_div(size, unit) * unit
 
 
 @inline
 def weights_of(table: Native, row: int) -> Native:
-    """The row's weights, followed by its optimizer state."""
+    """Point to a float32 row's weights, which its optimizer state follows."""
     return floats_at(table.rows + row * table.stride)
 
 
 @inline
 def halves_of(table: Native, row: int) -> Native:
+    """Point to the bits of a float16 row's weights."""
     return uint16s_at(table.rows + row * table.stride)
 
 
 @inline
 def state_of(table: Native, row: int) -> Native:
-    return floats_at(table.rows + row * table.stride + table.state_at)
+    return floats_at(table.rows + row * table.stride + table.state_offset)
+
+
+@inline
+def _end_of(table: Native, row: int) -> Native:
+    return table.rows + (row + 1) * table.stride
 
 
 @inline
 def past_of(table: Native, row: int) -> Native:
-    """The show and the click as they were after the last ageing."""
-    return doubles_at(table.rows + (row + 1) * table.stride - 48)
+    """Point to the show and the click as they were after the last ageing."""
+    return doubles_at(_end_of(table, row) - _PAST_FROM_END)
 
 
 @inline
 def idle_of(table: Native, row: int) -> Native:
-    return uint32s_at(table.rows + (row + 1) * table.stride - 28)
+    return uint32s_at(_end_of(table, row) - _IDLE_FROM_END)
 
 
 @inline
 def click_of(table: Native, row: int) -> Native:
-    return doubles_at(table.rows + (row + 1) * table.stride - 24)
-
-
-@inline
-def show_bits(table: Native, row: int) -> Native:
-    return uint64s_at(table.rows + (row + 1) * table.stride - 16)[0]
+    return doubles_at(_end_of(table, row) - _CLICK_FROM_END)
 
 
 @inline
 def show_of(table: Native, row: int) -> Native:
-    return doubles_at(table.rows + (row + 1) * table.stride - 16)
+    return doubles_at(_end_of(table, row) - _SHOW_FROM_END)
+
+
+@inline
+def show_bits(table: Native, row: int) -> Native:
+    """Return the bits of a row's show. No show is negative, so shows sort as their bits do."""
+    return uint64s_at(_end_of(table, row) - _SHOW_FROM_END)[0]
 
 
 @inline
 def id_of(table: Native, row: int) -> Native:
-    return uint64s_at(table.rows + (row + 1) * table.stride - 8)
+    return uint64s_at(_end_of(table, row) - _ID_FROM_END)
 
 
 @inline
 def bursts(first: int, last: int) -> range:
-    """The tops for `burst`. With many prefetches in a row, the processor looks up their pages at the same time."""
+    """Return the starts to give `burst`, for the ids from `first` to `last`.
+
+    With many prefetches in a row, the processor looks up their pages at the same time.
+    """
     return range(first - AHEAD, last, AHEAD)
 
 
 @inline
-def burst(top: int, first: int, last: int) -> tuple[range, range]:
-    """The ids to prefetch for, and then those to work on."""
-    return range(top + AHEAD, min(top + 2 * AHEAD, last)), range(max(top, first), min(top + AHEAD, last))
+def burst(start: int, first: int, last: int) -> tuple[range, range]:
+    """Return the ids to prefetch for, and then those to work on."""
+    upcoming = range(start + AHEAD, min(start + 2 * AHEAD, last))
+    current = range(max(start, first), min(start + AHEAD, last))
+    return upcoming, current
 
 
 @inline
 def prefetch_slot(table: Native, key: Native) -> None:
-    prefetch_far(uint32s_at(table.slots), i64(mix(key)) & table.mask)
+    prefetch_far(uint32s_at(table.slots), i64(mix(key)) & table.slot_mask)
 
 
 @inline
 def prefetch_row(table: Native, row: int) -> None:
-    floats = table.stride >> 2
+    num_floats = table.stride >> 2
     prefetch_far(weights_of(table, row), 0)
-    prefetch_far(weights_of(table, row), floats - 1)
+    prefetch_far(weights_of(table, row), num_floats - 1)
     k = 16
-    while k < min(floats - 8, 128):  # The processor's own prefetcher takes over on longer rows.
+    while k < min(num_floats - 8, 128):  # The processor's own prefetcher takes over on longer rows.
         prefetch_far(weights_of(table, row), k)
         k += 16
 
 
 @inline
-def _probe(table: Native, hashed: int, at: int) -> int:
-    """The first slot from `at` on that is empty or agrees with the hash. Eight at a time, to spare the branches."""
+def _probe(table: Native, hashed: int, slot: int) -> int:
+    """Return the first slot from `slot` on that is empty or agrees with the hash."""
     while True:
-        group = at & table.mask & -LANES
-        lane = first_candidate(uint32s_at(table.slots), group, at & (LANES - 1), hashed, table.mask)
+        group = slot & table.slot_mask & -LANES  # Eight slots are tested at a time, to spare the branches.
+        lane = first_candidate(uint32s_at(table.slots), group, slot & (LANES - 1), hashed, table.slot_mask)
         if lane < LANES:
             return int(group + lane)
-        at = group + LANES
+        slot = group + LANES
 
 
 @inline
 def _row_in(table: Native, slot: int) -> int:
-    return int((uint32s_at(table.slots)[slot] & table.mask) - 1)
+    """Return the row that a slot points to, or ABSENT if it is empty."""
+    return int((uint32s_at(table.slots)[slot] & table.slot_mask) - 1)
 
 
 @inline
 def guess(table: Native, key: Native) -> int:
-    """The first row whose slot matches the id, without touching any row. ABSENT is certain; a row is very likely."""
+    """Return the first row whose slot matches the id, without touching a row. ABSENT is certain; a row is likely."""
     hashed = i64(mix(key))
     return _row_in(table, _probe(table, hashed, hashed))
 
 
 @inline
 def _slot_for(table: Native, key: Native) -> int:
-    """The slot that holds the id, or else the empty one where it belongs."""
+    """Return the slot that holds the id, or else the empty one where it belongs."""
     hashed = i64(mix(key))
     slot = _probe(table, hashed, hashed)
     while _row_in(table, slot) != ABSENT and id_of(table, _row_in(table, slot))[0] != key:
@@ -207,96 +244,116 @@ def _slot_for(table: Native, key: Native) -> int:
 
 
 @inline
-def _point(table: Native, slot: int, key: Native, row: int) -> None:
-    uint32s_at(table.slots)[slot] = (i64(u32(mix(key))) & ~table.mask) | (row + 1)
+def _set_slot(table: Native, slot: int, key: Native, row: int) -> None:
+    hash_bits = i64(u32(mix(key))) & ~table.slot_mask
+    uint32s_at(table.slots)[slot] = hash_bits | (row + 1)
 
 
 @inline
 def find(table: Native, key: Native) -> int:
+    """Return the id's row, or ABSENT."""
     return _row_in(table, _slot_for(table, key))
 
 
 @inline
 def find_or_add(table: Native, key: Native) -> int:
-    """The id's row. A new one has only its id set, and there must be room for it."""
+    """Return the id's row. A new one has only its id set, and there must be room for it."""
     slot = _slot_for(table, key)
     row = _row_in(table, slot)
     if row == ABSENT:
-        row = table.count
-        table.count = row + 1
-        _point(table, slot, key, row)
+        row = table.num_rows
+        table.num_rows = row + 1
+        _set_slot(table, slot, key, row)
         id_of(table, row)[0] = key
     return row
 
 
 @inline
-def move_row(table: Native, to: int, row: int) -> None:
-    if to != row:
-        copy_bytes(table.rows + to * table.stride, table.rows + row * table.stride, table.stride)
+def move_row(table: Native, target: int, source: int) -> None:
+    """Copy one row over another. The index is the caller's to mend."""
+    if target != source:
+        copy_bytes(table.rows + target * table.stride, table.rows + source * table.stride, table.stride)
+
+
+@inline
+def _empty_slot(table: Native, hole: int) -> None:
+    """Empty a slot. A later one moves into the hole if its probe passes there, so that no probe stops short."""
+    slots = uint32s_at(table.slots)
+    slot = (hole + 1) & table.slot_mask
+    while slots[slot] != 0:
+        home = i64(mix(id_of(table, _row_in(table, slot))[0]))
+        if (slot - home) & table.slot_mask >= (slot - hole) & table.slot_mask:
+            slots[hole] = slots[slot]
+            hole = slot
+        slot = (slot + 1) & table.slot_mask
+    slots[hole] = 0
 
 
 @inline
 def remove(table: Native, key: Native) -> None:
-    """Take out the id's row, if it has one. The last row takes its number."""
-    hole, slots = _slot_for(table, key), uint32s_at(table.slots)
-    row = _row_in(table, hole)
+    """Take out the id's row, if it has one. The table's last row moves into its place."""
+    slot = _slot_for(table, key)
+    row = _row_in(table, slot)
     if row == ABSENT:
         return
-    at = (hole + 1) & table.mask
-    while slots[at] != 0:  # A slot moves into the hole if its probe passes there, so no probe stops short.
-        home = i64(mix(id_of(table, _row_in(table, at))[0]))
-        if (at - home) & table.mask >= (at - hole) & table.mask:
-            slots[hole], hole = slots[at], at
-        at = (at + 1) & table.mask
-    slots[hole] = 0
-    table.count -= 1
-    if row != table.count:
-        last = id_of(table, table.count)[0]
-        _point(table, _slot_for(table, last), last, row)
-        move_row(table, row, table.count)
+    _empty_slot(table, slot)
+    table.num_rows -= 1
+    if row != table.num_rows:
+        last_key = id_of(table, table.num_rows)[0]
+        _set_slot(table, _slot_for(table, last_key), last_key, row)
+        move_row(table, row, table.num_rows)
 
 
 @inline
 def row_stream(table: Native, key: Native) -> Native:
+    """Return the key of one row's random numbers."""
     return mix(mix(key) ^ table.stream)
 
 
 @inline
-def initial_weights(table: Native, key: Native, out: Native, at: int, packed: Native) -> None:
-    """A new row's weights: a function of the table's stream and the id alone.
+def initial_weights(table: Native, key: Native, floats: Native, at: int, halves: Native) -> None:
+    """Write a new row's weights, which are a function of the table's stream and the id alone.
 
-    They go to `out[at:]`, but a float16 table's go to `packed` if there is one.
+    They go to `floats[at : at + dim]`. A float16 table's go to `halves[:dim]` instead, unless that is None.
     """
-    stream, drawn, shift, scale = row_stream(table, key), stack_floats(AT_ONCE), table.init_shift, table.init_scale
-    for first in range(0, table.dim, AT_ONCE):
-        count = min(AT_ONCE, table.dim - first)
+    stream = row_stream(table, key)
+    drawn = stack_floats(NORMALS_AT_ONCE)
+    shift = table.init_shift
+    scale = table.init_scale
+    for first in range(0, table.dim, NORMALS_AT_ONCE):
+        count = min(NORMALS_AT_ONCE, table.dim - first)
         if table.init == NORMAL:
             normals(stream, first, count, drawn)
-        for k in range(count * (table.init == UNIFORM)):
-            drawn[k] = uniform(draw(stream, first + k))
+        elif table.init == UNIFORM:
+            for k in range(count):
+                drawn[k] = uniform(draw(stream, first + k))
+
         for k in range(0, count, LANES):
-            value = broadcast(shift) if table.init == CONSTANT else shift + scale * load(drawn, k, count - k)
-            if table.half:
-                save(drawn, k, LANES, value)
+            weights = broadcast(shift) if table.init == CONSTANT else shift + scale * load(drawn, k, count - k)
+            if table.is_float16:
+                save(drawn, k, LANES, weights)
             else:
-                save(out, at + first + k, count - k, value)
-        for k in range(count * table.half):
-            if packed is None:
-                out[u64(at + first + k)] = float16.widen(float16.nearest(drawn[k]))
-            else:
-                packed[first + k] = float16.nearest(drawn[k])
+                save(floats, at + first + k, count - k, weights)
+
+        if table.is_float16:
+            for k in range(count):
+                if halves is None:
+                    floats[u64(at + first + k)] = float16.widen(float16.nearest(drawn[k]))
+                else:
+                    halves[first + k] = float16.nearest(drawn[k])
 
 
 @kernel
-def reindex(tables: Array, number: int, address: int, size: int) -> None:
-    """Move to a new, empty index of `size` slots, and fill it from the rows."""
-    table = tables[number]
-    table.slots, table.mask = address, size - 1
-    slots = uint32s_at(address)
-    for row in range(table.count):
-        prefetch_slot(table, id_of(table, min(row + AHEAD, table.count - 1))[0])
+def reindex(tables: Array, table_index: int, slots_address: int, num_slots: int) -> None:
+    """Move a table to a new, empty index, and fill that from the rows. `num_slots` is a power of two."""
+    table = tables[table_index]
+    table.slots = slots_address
+    table.slot_mask = num_slots - 1
+    slots = uint32s_at(slots_address)
+    for row in range(table.num_rows):
+        prefetch_slot(table, id_of(table, min(row + AHEAD, table.num_rows - 1))[0])
         key = id_of(table, row)[0]
-        at = i64(mix(key)) & table.mask
-        while slots[at] != 0:
-            at = (at + 1) & table.mask
-        _point(table, at, key, row)
+        slot = i64(mix(key)) & table.slot_mask
+        while slots[slot] != 0:
+            slot = (slot + 1) & table.slot_mask
+        _set_slot(table, slot, key, row)

@@ -1,4 +1,7 @@
-"""Hashes and counter-based random numbers. All of them are part of the stored format."""
+"""Hashes and counter-based random numbers. All of them are part of the stored format.
+
+A stream is a uint64 key. Its draws are a function of that key and their number alone, so any thread can make any one.
+"""
 
 from statistics import NormalDist
 
@@ -9,21 +12,25 @@ from sparseloom.kernels.jit import Native, f32, i64, inline, kernel, u64
 from sparseloom.kernels.simd import look_up, stack_words
 
 GOLDEN = u64(0x9E3779B97F4A7C15)
-AT_ONCE = 64
+NORMALS_AT_ONCE = 64
 
-_P1, _P2, _P3 = u64(0x9E3779B185EBCA87), u64(0xC2B2AE3D27D4EB4F), u64(0x165667B19E3779F9)
-_P4, _P5 = u64(0x85EBCA77C2B2AE63), u64(0x27D4EB2F165667C5)
+# XXH64's primes.
+_P1 = u64(0x9E3779B185EBCA87)
+_P2 = u64(0xC2B2AE3D27D4EB4F)
+_P3 = u64(0x165667B19E3779F9)
+_P4 = u64(0x85EBCA77C2B2AE63)
+_P5 = u64(0x27D4EB2F165667C5)
 
 # The normal distribution's quantiles, rounded so that no maths library's last bit shows. Ending at 4 gives the
-# outermost pieces the mean of the tails that they stand for.
-_KNOTS: Floats = np.array(
+# outermost intervals the mean of the tails that they stand for.
+_QUANTILES: Floats = np.array(
     [-4.0, *(round(NormalDist().inv_cdf(k / 4096) * 65536) / 65536 for k in range(1, 4096)), 4.0], np.float32
 )
 
 
 @inline
 def mix(word: Native) -> Native:
-    """SplitMix64's finaliser: a bijection in which every bit of the input reaches every bit of the output."""
+    """Apply SplitMix64's finaliser, a bijection in which every bit of the input reaches every bit of the output."""
     word = (word ^ (word >> u64(30))) * u64(0xBF58476D1CE4E5B9)
     word = (word ^ (word >> u64(27))) * u64(0x94D049BB133111EB)
     return word ^ (word >> u64(31))
@@ -31,37 +38,43 @@ def mix(word: Native) -> Native:
 
 @inline
 def draw(stream: Native, counter: int) -> Native:
-    """The `counter`th 64 random bits of a stream."""
+    """Return the 64 random bits of a stream's draw number `counter`."""
     return mix(stream + u64(counter + 1) * GOLDEN)
 
 
 @inline
 def uniform(bits: Native) -> Native:
-    """A float32 in [0, 1) from 64 random bits."""
+    """Return a float32 in [0, 1) from 64 random bits."""
     return f32(np.int32(bits >> u64(40))) * f32(2.0**-24)
 
 
 @inline
 def normals(stream: Native, first: int, count: int, out: Native) -> None:
-    """Standard normal float32s from up to `AT_ONCE` draws of a stream, with no call to a maths library."""
-    pieces = stack_words(AT_ONCE)
+    """Write standard normal float32s to `out[:count]`, from draw number `first` on. `count <= NORMALS_AT_ONCE`.
+
+    Each lies evenly between two of the distribution's quantiles, which takes no call to a maths library.
+    """
+    intervals = stack_words(NORMALS_AT_ONCE)
     for k in range(count):  # Apart from the look-ups, this is vectorised.
         bits = draw(stream, first + k)
-        pieces[k], out[k] = bits >> u64(52), uniform(bits << u64(12))
+        intervals[k] = bits >> u64(52)
+        out[k] = uniform(bits << u64(12))
     for k in range(count):
-        low, high = look_up(_KNOTS, pieces[k]), look_up(_KNOTS, pieces[k] + 1)
+        low = look_up(_QUANTILES, intervals[k])
+        high = look_up(_QUANTILES, intervals[k] + 1)
         out[k] = low + (high - low) * out[k]
 
 
 @kernel
 def draws(stream: Native, out: Ids) -> None:
+    """Fill `out` with a stream's first draws."""
     for i in range(len(out)):
         out[i] = draw(stream, i)
 
 
 @kernel
 def shuffle(stream: Native, values: Ints) -> None:
-    """Fisher and Yates's shuffle, in place."""
+    """Shuffle `values` in place, by Fisher and Yates's method."""
     for i in range(1, len(values)):
         j = i64(draw(stream, i) % u64(i + 1))
         values[i], values[j] = values[j], values[i]
@@ -87,10 +100,14 @@ def _absorb(state: Native, word: Native) -> Native:
 
 @inline
 def xxh64(data: Array, start: int, stop: int) -> Native:
-    """XXH64 of `data[start:stop]` with seed 0."""
-    at, state = start, _P5
+    """Return XXH64 of the bytes `data[start:stop]`, with seed 0."""
+    at = start
+    state = _P5
     if stop - start >= 32:
-        a, b, c, d = _P1 + _P2, _P2, u64(0), u64(0) - _P1
+        a = _P1 + _P2
+        b = _P2
+        c = u64(0)
+        d = u64(0) - _P1
         while at + 32 <= stop:
             a = _absorb(a, _little_endian(data, at, 8))
             b = _absorb(b, _little_endian(data, at + 8, 8))
@@ -98,9 +115,10 @@ def xxh64(data: Array, start: int, stop: int) -> Native:
             d = _absorb(d, _little_endian(data, at + 24, 8))
             at += 32
         state = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
-        for lane in (a, b, c, d):
-            state = (state ^ _absorb(u64(0), lane)) * _P1 + _P4
+        for accumulator in (a, b, c, d):
+            state = (state ^ _absorb(u64(0), accumulator)) * _P1 + _P4
     state += u64(stop - start)
+
     while at + 8 <= stop:
         state = _rotate(state ^ _absorb(u64(0), _little_endian(data, at, 8)), 27) * _P1 + _P4
         at += 8
@@ -110,6 +128,7 @@ def xxh64(data: Array, start: int, stop: int) -> Native:
     while at < stop:
         state = _rotate(state ^ (_little_endian(data, at, 1) * _P5), 11) * _P1
         at += 1
+
     state = (state ^ (state >> u64(33))) * _P2
     state = (state ^ (state >> u64(29))) * _P3
     return state ^ (state >> u64(32))

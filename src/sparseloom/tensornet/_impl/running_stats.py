@@ -1,13 +1,13 @@
 """A normalization layer's running statistics."""
 
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from sparseloom.arrays import Array, Floats
 from sparseloom.store import guards
-from sparseloom.store.optimizers import Merge, Optimizer
+from sparseloom.store.optimizers import Merge
 from sparseloom.store.running_stats import Statistics
 from sparseloom.store.spec import DENSE
 from sparseloom.store.statistics import Moments
@@ -69,7 +69,7 @@ class NormStats(StoredState):
             cap = self._max_count + 1 if self._max_count else 0  # One beyond, to show that it has been passed.
             spec = model_store.backend.specs.get(DENSE + self.name)
             if spec is not None:
-                model_store.declare({DENSE + self.name: replace(spec, optimizer=cast(Optimizer, Merge(cap)))}, {})
+                model_store.declare({DENSE + self.name: replace(spec, optimizer=Merge(cap))}, {})
             self._stored = Statistics(model_store.store, self.name, self.num_stored_features, cap)
             self._start_from(self._stored.read())
         return self._stored

@@ -13,8 +13,8 @@ from sparseloom.checkpoint.row_files import Rows
 from sparseloom.errors import InputError, writing
 from sparseloom.fs import files
 from sparseloom.fs.files import Location, Uri
-from sparseloom.kernels.table import optimizers
 from sparseloom.kernels.table.gather_update import MINUTES_A_DAY
+from sparseloom.store.optimizers import adagrad, adam, ftrl, sgd, tensornet
 from sparseloom.store.running_stats import Statistics
 from sparseloom.store.settings import check_int
 from sparseloom.store.spec import DENSE, TableSpec, describe
@@ -27,12 +27,12 @@ from sparseloom.tools.tensornet.optimizers import NAMES
 
 # TensorNet's kinds, by the codes of the store's optimizers that keep the same state.
 _SPARSE_KINDS = {
-    optimizers.ADAM: "adam",
-    optimizers.TENSORNET_ADAM: "adam",
-    optimizers.FTRL: "ftrl",
-    optimizers.ROWWISE_ADAGRAD: "adagrad",
+    adam.CODE: "adam",
+    tensornet.ADAM_CODE: "adam",
+    ftrl.CODE: "ftrl",
+    adagrad.ROWWISE_CODE: "adagrad",
 }
-_DENSE_KINDS = {optimizers.TENSORNET_DENSE_ADAM: "adam", optimizers.TENSORNET_DENSE_ADAGRAD: "adagrad"}
+_DENSE_KINDS = {tensornet.DENSE_ADAM_CODE: "adam", tensornet.DENSE_ADAGRAD_CODE: "adagrad"}
 
 _MAX_RANKS = 65536
 _SPILL_BATCH_BYTES = 32 << 20
@@ -139,7 +139,7 @@ def _adam_or_ftrl_lines(rows: Rows, dim: int) -> bytes:
 def _adagrad_lines(rows: Rows, spec: TableSpec, has_clicks: bool) -> bytes:
     """Return rows with one sum of squares each: the mean of an Adagrad's, or zero for any other optimizer."""
     sum_of_squares = np.zeros(len(rows), np.float32)
-    if spec.rule.code in (optimizers.ADAGRAD, optimizers.ROWWISE_ADAGRAD):
+    if spec.rule.code in (adagrad.CODE, adagrad.ROWWISE_CODE):
         sum_of_squares[:] = rows.state.mean(axis=1, dtype=np.float64)
     dims = np.full(len(rows), spec.dim)
     weights = rows.weights.astype(np.float32)
@@ -207,7 +207,7 @@ def _write_listing(
     others = {}
     for name, rows in stored.items():
         variable = name.removeprefix(DENSE)
-        if specs[name].rule.code == optimizers.SGD and variable not in shapes:
+        if specs[name].rule.code == sgd.CODE and variable not in shapes:
             others[variable] = rows.weights[np.argsort(rows.ids)].reshape(specs[name].shape).tolist()
     with files.create(folder / variables.LISTING) as file:
         file.write(json.dumps({"shapes": shapes, "others": others}).encode())

@@ -1,7 +1,7 @@
 """TensorNet's optimizers, by its names for their arguments, as the store's."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 from sparseloom.store import optimizers
 from sparseloom.store.initializers import Normal
@@ -41,14 +41,13 @@ def optimizer_of(kind: str, given: Mapping[str, Any], dense: bool) -> Optimizer:
         adam = optimizers.TensorNetDenseAdam if dense else optimizers.TensorNetAdam
         return adam(lr=lr, betas=(settings["beta1"], settings["beta2"]), eps=eps)
     if dense:
-        adagrad = optimizers.TensorNetDenseAdagrad(
+        return optimizers.TensorNetDenseAdagrad(
             lr=lr,
             initial_accumulator=settings["initial_g2sum"],
             eps=eps,
             grad_decay=settings["grad_decay_rate"],
             momentum=settings["mom_decay_rate"],
         )
-        return cast(Optimizer, adagrad)
     return optimizers.Adagrad(lr=lr, initial_accumulator=settings["initial_g2sum"], eps=eps, rowwise=True)
 
 
