@@ -85,11 +85,11 @@ def test_more_data_is_read_by_the_stored_schema(clicks, dirty, tmp_path):
     source = rereading.open_data(job, schema, dirty)
     with (
         rereading.indexed(job, schema, source, tmp_path, Callbacks()) as everything,
-        closing(SpillFile(tmp_path, print, shared=True)) as spool,
+        closing(SpillFile(tmp_path, print, shared=True)) as spill,
     ):
-        shelf = rereading.valid_rows(job, schema, source, everything)
-        for each in (shelf, IndexedDataset.reopen(shelf.descriptor, spool)):
-            labels = [schema.encode(chunk, source.locate).labels for chunk in each.take(rows, schema.columns)]
-            assert len(each) == len(rows)
+        dataset = rereading.valid_rows(job, schema, source, everything)
+        for opened in (dataset, IndexedDataset.reopen(dataset.descriptor, spill)):
+            labels = [schema.encode(chunk, source.locate).labels for chunk in opened.take(rows, schema.columns)]
+            assert len(opened) == len(rows)
             assert_same_bits(np.concatenate(labels)[:, 0], np.float32(clicks["click"]))
     assert not list(tmp_path.iterdir())

@@ -31,7 +31,7 @@ def test_an_epoch_is_every_row_that_is_not_held_out_once(seed):
     )
     order = Sampler(rows, held_out, batch, part, window, shuffle=seed % 4 > 0, seed=seed)
     parts = windows(order, epoch=seed % 3)
-    assert all(len(each) == order.steps_per_window * batch < window + batch for each in parts[:-1])
+    assert all(len(part) == order.steps_per_window * batch < window + batch for part in parts[:-1])
     trained = np.concatenate(parts)
     assert sorted([*trained, *order.held_out_rows]) == list(range(rows))
     assert order.shuffle or (np.diff(trained) > 0).all()
@@ -109,8 +109,8 @@ FORMS = {
 
 def numbers_in(batches):
     examples = [batch.examples for batch in batches]
-    assert all((each.ids - 10**12 == each.labels[:, 0]).all() for each in examples)
-    return np.concatenate([each.labels[:, 0] for each in examples]).astype(int)
+    assert all((batch.ids - 10**12 == batch.labels[:, 0]).all() for batch in examples)
+    return np.concatenate([batch.labels[:, 0] for batch in examples]).astype(int)
 
 
 @pytest.mark.parametrize(("make", "spooled"), FORMS.values(), ids=FORMS)
@@ -118,13 +118,13 @@ def test_feeds_give_the_planned_rows_from_any_step_in_any_form(make, spooled, tm
     monkeypatch.setattr("sparseloom.data.loader.CHUNK_ROWS", 1000)  # So that several threads share a window.
     source, order, copied = Source(make(tmp_path)), Sampler(ROWS, 500, 256, 50, 4096, True, seed=1), []
     planned = np.concatenate(windows(order, 0) + windows(order, 1))
-    with closing(SpillFile(tmp_path, copied.append)) as spool:
-        feed = SampledLoader(
-            source.locate, IndexedDataset.from_source(source, SCHEMA.columns, spool, order.window_rows), SCHEMA, order
+    with closing(SpillFile(tmp_path, copied.append)) as spill:
+        loader = SampledLoader(
+            source.locate, IndexedDataset.from_source(source, SCHEMA.columns, spill, order.window_rows), SCHEMA, order
         )
         for first, count in ((0, 1), (0, 3), (37, 3)):
             with parallel.limit(count):
-                batches = list(islice(feed.batches(first), 2 * order.steps_per_epoch - first))
+                batches = list(islice(loader.batches(first), 2 * order.steps_per_epoch - first))
             np.testing.assert_array_equal(numbers_in(batches), planned[first * 256 :])
             assert [len(batch.examples) for batch in batches if batch.ends_epoch] == [(ROWS - 500) % 256] * 2
     assert bool(copied) == spooled
