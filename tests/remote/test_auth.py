@@ -93,7 +93,7 @@ def test_mistakes_in_starting_a_shard(arguments, variables, message):
 
 @pytest.fixture
 def recorded(shards):
-    """A table on two shards, one of those shards' link, and a real request of each kind that it was sent."""
+    """A table on two shards, a client of one of those shards, and a real request of each kind that it was sent."""
     requests, shard = {}, Shard()
 
     def answer(request):
@@ -115,7 +115,7 @@ def recorded(shards):
 
 
 def test_requests_that_would_misdirect_a_kernel_are_refused(recorded):
-    table, link, requests = recorded
+    table, client, requests = recorded
     before, (header, (dims, bounds, ids, counts, clicks, gradients)) = stored(table), requests["push"]
     for number, (change, arrays) in enumerate(
         [
@@ -135,12 +135,12 @@ def test_requests_that_would_misdirect_a_kernel_are_refused(recorded):
         ]
     ):
         with pytest.raises(sl.SparseloomError):
-            link.call(Message({**header, "client": f"other {number}", **change}, arrays), 60)
+            client.call(Message({**header, "client": f"other {number}", **change}, arrays), 60)
     assert stored(table) == before
 
 
 def test_a_shard_survives_mutated_requests(recorded):
-    table, link, requests = recorded
+    table, client, requests = recorded
     rng, refused = random.Random(0), 0
     junk = [None, -1, 2**70, "", "x", [], [[]], [["t", "t"]], {}, {"t": 1}, 1.5]
     for number in range(400):
@@ -153,7 +153,7 @@ def test_a_shard_survives_mutated_requests(recorded):
         else:
             header[rng.choice(list(header))] = rng.choice(junk)
         try:
-            link.call(Message(header, arrays), 60)
+            client.call(Message(header, arrays), 60)
         except sl.SparseloomError:
             refused += 1
     assert refused > 200
@@ -175,19 +175,19 @@ def test_what_is_not_a_message_at_all(batch, shards):
 
 
 def test_a_request_whose_header_is_too_long_is_refused_before_it_is_parsed(shards):
-    link = RpcClient(Address.parse(shards.thread()), ClientAccess())
+    client = RpcClient(Address.parse(shards.thread()), ClientAccess())
     with pytest.raises(sl.InputError, match="names and settings can take 8,388,608 bytes"):
-        link.call(Message({"call": "hello", "tables": "t" * (8 << 20)}), 60)
-    assert link.call(Message({"call": "hello"}), 60).header["member"] is None
+        client.call(Message({"call": "hello", "tables": "t" * (8 << 20)}), 60)
+    assert client.call(Message({"call": "hello"}), 60).header["member"] is None
 
 
 def test_a_shard_answers_with_a_bounded_number_of_rows_and_the_client_asks_in_parts(recorded, monkeypatch):
-    table, link, requests = recorded
+    table, client, requests = recorded
     ids = np.arange(1000)
     expected = table.pull(ids)
     monkeypatch.setattr(wire, "MAX_PULL_BYTES", 100)
     with pytest.raises(sl.InputError, match="One answer can hold 100 bytes"):
-        link.call(requests["pull"], 60)
+        client.call(requests["pull"], 60)
     monkeypatch.setattr(wire, "MAX_PULL_BYTES", 1000)
     np.testing.assert_array_equal(table.pull(ids), expected)
 

@@ -96,11 +96,11 @@ def test_a_step_is_one_pull_and_one_push_of_distinct_ids_to_all_shards_at_once(s
 def test_a_push_whose_answer_is_lost_is_sent_again_and_applied_once(shards, monkeypatch):
     table, call, pushes = unit_table(sl.optim.SGD(lr=1), store=sl.connect(shards.threads(2))), RpcClient.call, []
 
-    def lossy(link, request, seconds):
-        reply = call(link, request, seconds)
+    def lossy(client, request, seconds):
+        reply = call(client, request, seconds)
         if request.header["call"] == "push":
-            pushes.append(link.address)
-            if pushes.count(link.address) < 3:
+            pushes.append(client.address)
+            if pushes.count(client.address) < 3:
                 raise RetryableError("lost")
         return reply
 

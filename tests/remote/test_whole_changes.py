@@ -81,10 +81,10 @@ def test_a_push_that_a_silent_shard_missed_is_finished_when_it_is_back(shards, m
     table = counting_table(sl.connect(addresses))
     table.push(IDS, ONES)
 
-    def cut_off(link, request, seconds):
-        if str(link.address) == addresses[1]:
+    def cut_off(client, request, seconds):
+        if str(client.address) == addresses[1]:
             raise RetryableError("It doesn't answer.")
-        return call(link, request, 60)
+        return call(client, request, 60)
 
     with monkeypatch.context() as patch:
         patch.setattr(RpcClient, "call", cut_off)
