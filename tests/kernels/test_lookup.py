@@ -26,7 +26,7 @@ def _threads(request, monkeypatch):
         yield
 
 
-def random_grid(rng, fields, rows, ragged):
+def random_batch(rng, fields, rows, ragged):
     lengths = rng.integers(4, size=rows * len(fields)) if ragged else np.ones(rows * len(fields), int)
     vocabulary = np.concatenate([rng.integers(2**64, size=30, dtype=np.uint64), np.array([0, 2**64 - 1], np.uint64)])
     ids = rng.choice(vocabulary, lengths.sum())
@@ -34,19 +34,21 @@ def random_grid(rng, fields, rows, ragged):
     return ids, offsets, rng.normal(size=len(ids)).astype(np.float32)
 
 
-def by_key(keys, values):
+def by_key(unique_ids, values):
     return {
         (name, key): row
-        for t, name in enumerate(keys.tables)
+        for t, name in enumerate(unique_ids.tables)
         for key, row in zip(
-            keys.ids[keys.id_offsets[t] : keys.id_offsets[t + 1]].tolist(), keys.rows(values, t), strict=True
+            unique_ids.ids[unique_ids.id_offsets[t] : unique_ids.id_offsets[t + 1]].tolist(),
+            unique_ids.rows(values, t),
+            strict=True,
         )
     }
 
 
-def counts_by_key(keys):
-    names = np.repeat(keys.tables, np.diff(keys.id_offsets)).tolist()
-    return dict(zip(zip(names, keys.ids.tolist(), strict=True), keys.counts.tolist(), strict=True))
+def counts_by_key(unique_ids):
+    names = np.repeat(unique_ids.tables, np.diff(unique_ids.id_offsets)).tolist()
+    return dict(zip(zip(names, unique_ids.ids.tolist(), strict=True), unique_ids.counts.tolist(), strict=True))
 
 
 @pytest.mark.usefixtures("_threads")
@@ -55,7 +57,7 @@ def counts_by_key(keys):
 @pytest.mark.parametrize("rows", [0, 1, 600])
 def test_pooling_and_its_gradient(fields, kind, rows):
     rng = np.random.default_rng(rows)
-    ids, offsets, weights = random_grid(rng, fields, rows, ragged="one" not in kind)
+    ids, offsets, weights = random_batch(rng, fields, rows, ragged="one" not in kind)
     weights = weights if "weighted" in kind else None
     layout = FieldLayout(fields)
     lookup = Lookup(layout, ids, None if "one" in kind else offsets, weights)
@@ -85,7 +87,7 @@ def test_pooling_and_its_gradient(fields, kind, rows):
 @pytest.mark.parametrize("sizes", [[9], [4, 4], [5, 0, 5], [2] * 7, [40, 40, 40, 40, 3], [1] * 13, [3] * 16])
 def test_slices_are_added_in_their_tree_with_a_penalty_for_each_occurrence(fields, sizes):
     rng = np.random.default_rng(len(sizes))
-    ids, offsets, weights = random_grid(rng, fields, sum(sizes), ragged=True)
+    ids, offsets, weights = random_batch(rng, fields, sum(sizes), ragged=True)
     lookup = Lookup(layout := FieldLayout(fields), ids, offsets, weights)
     values, factors = (
         rng.normal(size=lookup.unique_ids.size).astype(np.float32),
@@ -95,15 +97,15 @@ def test_slices_are_added_in_their_tree_with_a_penalty_for_each_occurrence(field
 
     table, terms, leaves = by_key(lookup.unique_ids, values), {}, np.repeat(np.arange(len(sizes)), sizes).tolist()
     for bag in range(len(offsets) - 1):
-        (row, field), own = divmod(bag, len(fields)), range(offsets[bag], offsets[bag + 1])
-        for key, weight in (((fields[field][0], int(ids[i])), weights[i]) for i in own):
+        (row, field), occurrences = divmod(bag, len(fields)), range(offsets[bag], offsets[bag + 1])
+        for key, weight in (((fields[field][0], int(ids[i])), weights[i]) for i in occurrences):
             term = upstream[row, slice(*layout.column_offsets[field : field + 2])] * weight
             by_leaf = terms.setdefault(key, {})
             by_leaf[leaves[row]] = by_leaf.get(leaves[row], 0) + (
                 term + table[key] * factors[layout.table_of_field[field]]
             )
 
-    slices = [each.copy() for each in np.split(upstream, np.cumsum(sizes)[:-1])]
+    slices = [part.copy() for part in np.split(upstream, np.cumsum(sizes)[:-1])]
     for key, total in by_key(lookup.unique_ids, lookup.sum_slices(slices, (factors, values))).items():
         assert_same_bits(total, oracles.tree_sum(terms[key]))
 
@@ -143,17 +145,17 @@ def test_a_ceiling_lets_no_bad_sum_pass(fields, size, bad):
 @pytest.mark.parametrize("rows", [0, 1, 600])
 def test_pooling_straight_from_the_tables_reads_and_trains_as_a_pull_does(fields, kind, rows):
     rng = np.random.default_rng(rows)
-    ids, offsets, weights = random_grid(rng, fields, rows, ragged="one" not in kind)
+    ids, offsets, weights = random_batch(rng, fields, rows, ragged="one" not in kind)
     colliding = np.array([oracles.unmix(n << 32 | 5) for n in range(1500)], np.uint64)  # The index mistakes them all.
     ids = np.where(rng.random(len(ids)) < 0.7, rng.choice(colliding, len(ids)), ids)
-    grid = (FieldLayout(fields), ids, None if "one" in kind else offsets, weights if kind == "weighted" else None)
+    batch = (FieldLayout(fields), ids, None if "one" in kind else offsets, weights if kind == "weighted" else None)
     stores = [sl.Store(), sl.Store()]
     for store in stores:
         for (name, dim), admit_after in zip(dict(fields).items(), (1, 2), strict=True):
             table = store.table(name, dim, admit_after=admit_after)
             table.assign(colliding[:20], np.arange(20 * dim).reshape(20, dim))
     for train in (False, True, True):
-        ours, theirs = Lookup(*grid), Lookup(*grid)
+        ours, theirs = Lookup(*batch), Lookup(*batch)
         pooled = backend_of(stores[0]).pool(ours, train)
         assert_same_bits(pooled, theirs.pool(*backend_of(stores[1]).pull([theirs.unique_ids], train)))
         for store, lookup in zip(stores, (ours, theirs), strict=True):
@@ -187,14 +189,21 @@ def random_parts(rng, fields, count):
     """Keys with gradients, some of which lack a table or have no ids at all."""
     parts = []
     for _ in range(count):
-        own = fields[rng.integers(2) :]
-        keys = Lookup(FieldLayout(own), *random_grid(rng, own, rng.integers(12), ragged=True)[:2]).unique_ids
-        parts.append((keys, (rng.normal(size=keys.size) * 10.0 ** rng.integers(-3, 4, keys.size)).astype(np.float32)))
+        part_fields = fields[rng.integers(2) :]
+        unique_ids = Lookup(
+            FieldLayout(part_fields), *random_batch(rng, part_fields, rng.integers(12), ragged=True)[:2]
+        ).unique_ids
+        parts.append(
+            (
+                unique_ids,
+                (rng.normal(size=unique_ids.size) * 10.0 ** rng.integers(-3, 4, unique_ids.size)).astype(np.float32),
+            )
+        )
     return parts
 
 
 def total_of(parts, leaves=None):
-    union = GradientMerger([keys for keys, _ in parts], leaves)
+    union = GradientMerger([unique_ids for unique_ids, _ in parts], leaves)
     return union.unique_ids, union.sum([gradients for _, gradients in parts])
 
 
@@ -204,13 +213,13 @@ def total_of(parts, leaves=None):
 def test_a_union_adds_in_the_tree_over_slice_numbers(fields, count):
     parts = random_parts(np.random.default_rng(count), fields, count)
     terms, counts = {}, {}
-    for leaf, (keys, gradients) in enumerate(parts):
-        for key, row in by_key(keys, gradients).items():
+    for leaf, (unique_ids, gradients) in enumerate(parts):
+        for key, row in by_key(unique_ids, gradients).items():
             terms.setdefault(key, {})[leaf] = row.copy()
-            counts[key] = counts.get(key, 0) + counts_by_key(keys)[key]
-    keys, sums = total_of(parts)
-    assert counts_by_key(keys) == counts
-    for key, row in by_key(keys, sums).items():
+            counts[key] = counts.get(key, 0) + counts_by_key(unique_ids)[key]
+    unique_ids, sums = total_of(parts)
+    assert counts_by_key(unique_ids) == counts
+    for key, row in by_key(unique_ids, sums).items():
         assert_same_bits(row, oracles.tree_sum(terms[key]))
 
 
@@ -232,7 +241,7 @@ def test_dense_sums_use_the_same_tree(count):
 def test_gradients_of_the_wrong_size_never_reach_a_kernel():
     parts = random_parts(np.random.default_rng(0), LAYOUTS["one dim"], 2)
     with pytest.raises(sl.InputError, match="one gradient for each"):
-        GradientMerger([keys for keys, _ in parts]).sum([parts[0][1], np.zeros(1, np.float32)])
+        GradientMerger([unique_ids for unique_ids, _ in parts]).sum([parts[0][1], np.zeros(1, np.float32)])
     lookup = Lookup(FieldLayout([("t", 2)]), np.arange(4, dtype=np.uint64))
     for shape in ((3, 2), (4, 1)):
         with pytest.raises(sl.InputError, match="Expected gradients"):

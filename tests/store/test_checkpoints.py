@@ -49,7 +49,7 @@ def test_a_store_comes_back_whole(store, tmp_path, monkeypatch, part_bytes):
 def test_the_files_are_plain_arrow_cut_by_hash_range(store, tmp_path, monkeypatch):
     monkeypatch.setattr(row_io, "PART_BYTES", 5000)
     folder = tmp_path / "checkpoints" / store.save(tmp_path)
-    parts, found = json.loads((folder / "manifest.json").read_text())["parts"], {}
+    parts, in_files = json.loads((folder / "manifest.json").read_text())["parts"], {}
     assert len(parts) > 4
     for part in parts:
         assert xxhash.xxh3_128_hexdigest((folder / part["name"]).read_bytes()) == part["checksum"]
@@ -62,8 +62,8 @@ def test_the_files_are_plain_arrow_cut_by_hash_range(store, tmp_path, monkeypatc
             ]
             for key, (show, _), weights, state in zip(cells["ids"], *columns, strict=True):
                 assert (oracles.mix(key) >> 32) * part["ranges"] >> 32 == part["range"]
-                found.setdefault(metadata[b"table"].decode(), {})[key] = [show, weights, state]
-    assert found["a/../ü"] == stored(store["a/../ü"])
+                in_files.setdefault(metadata[b"table"].decode(), {})[key] = [show, weights, state]
+    assert in_files["a/../ü"] == stored(store["a/../ü"])
 
 
 def test_restoring_rolls_back_and_tables_in_hand_follow(store, tmp_path):

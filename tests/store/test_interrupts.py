@@ -86,13 +86,13 @@ def test_an_interrupted_change_is_whole_or_absent(name, tmp_path, monkeypatch):
             store, folder = trained(**settings), tmp_path / str(at)
             store.save(folder)
         interrupted = interrupt(lambda store=store, folder=folder: change(store, folder), at)
-        found = outcome(store)
-        assert found in allowed, at
-        if not interrupted or found != absent or name == "save":
+        actual = outcome(store)
+        assert actual in allowed, at
+        if not interrupted or actual != absent or name == "save":
             store.save(folder, incremental=True)
             again = sl.Store()
             again.restore(folder)
-            assert again.fingerprint() == found[0], at
+            assert again.fingerprint() == actual[0], at
             store = None
         if not interrupted:
             break

@@ -44,12 +44,12 @@ class Plain:
 
     def push(self, ids, gradients, clicks):
         for key in set(ids.tolist()):
-            own = ids == key
+            is_key = ids == key
             fresh = {"weight": 0.0, "seen": 0, "counts": np.zeros(2), "past": np.zeros(2)}
             row = self.rows.get(key) or self.waiting.pop(key, fresh)
-            row.update(seen=row["seen"] + own.sum(), idle=0, fading=0)
-            row["counts"] = row["counts"] + [own.sum(), clicks[own].sum()]
-            row["weight"] -= gradients[own].sum() * (row["seen"] >= self.admit_after)
+            row.update(seen=row["seen"] + is_key.sum(), idle=0, fading=0)
+            row["counts"] = row["counts"] + [is_key.sum(), clicks[is_key].sum()]
+            row["weight"] -= gradients[is_key].sum() * (row["seen"] >= self.admit_after)
             (self.rows if row["seen"] >= self.admit_after else self.waiting)[key] = row
         if self.max_rows:
             self.rows = cut_back(self.rows, self.max_rows, self.admit_after)
@@ -69,7 +69,7 @@ class Plain:
 
         before = len(self.rows)
         self.rows, self.waiting = (
-            {k: row for k, row in each.items() if stays(row)} for each in (self.rows, self.waiting)
+            {k: row for k, row in rows.items() if stays(row)} for rows in (self.rows, self.waiting)
         )
         return before - len(self.rows)
 

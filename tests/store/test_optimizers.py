@@ -67,8 +67,8 @@ def test_a_restored_row_goes_on_as_if_it_had_never_been_saved(optimizer, tmp_pat
     store.table("t", 3, optimizer).push([1, 2, 3, 4], first)
     store.save(tmp_path)
     restored.restore(tmp_path)
-    for each in (store, restored):
-        each["t"].push([3, 4, 5, 6], second)
+    for twin in (store, restored):
+        twin["t"].push([3, 4, 5, 6], second)
     assert stored(restored["t"]) == stored(store["t"])
     assert restored["t"].optimizer == optimizer
 

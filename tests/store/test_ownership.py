@@ -120,15 +120,15 @@ def test_rows_are_freed_with_the_last_reference_to_their_store(without_the_colle
 
 
 def test_training_lets_go_of_its_rows_before_it_loads_the_model(without_the_collector, monkeypatch):
-    arenas, rows_held = weakref.WeakSet(), []
+    memories, rows_held = weakref.WeakSet(), []
     add, read = TableMemory.add, row_io.read
 
-    def watched_add(arena, *arguments):
-        arenas.add(arena)
-        add(arena, *arguments)
+    def watched_add(memory, *arguments):
+        memories.add(memory)
+        add(memory, *arguments)
 
     def watched_read(*arguments):
-        rows_held.append(sum(arena.size("user") for arena in arenas if "user" in arena.specs))
+        rows_held.append(sum(memory.size("user") for memory in memories if "user" in memory.specs))
         return read(*arguments)
 
     monkeypatch.setattr(TableMemory, "add", watched_add)

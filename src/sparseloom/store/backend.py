@@ -1,6 +1,6 @@
 """The line between the code that uses rows and the place where they live.
 
-    RowReader  reads rows                  `read_only.ReadOnlyBackend`, and `remote.snapshots` on shards
+    RowReader  reads rows                   `read_only.ReadOnlyBackend`, and `remote.snapshots` on shards
     Backend    also changes and saves them  `local.LocalBackend`, and `remote.backend` on shards
 
 Code takes the one that it needs. `store.backend_of` gives that of a user's `Store`.
