@@ -49,7 +49,8 @@ class Unset(Enum):
 class Inherit(Enum):
     """When a run that starts with `--init-from` takes the old run's value for a setting that it leaves out."""
 
-    NEVER = auto()
+    NO_RULE = auto()
+    """It isn't taken, unless `training/inheriting.py` has a function for it, as for the model and the columns."""
     ALWAYS = auto()
     IF_DAILY = auto()
     """If both runs go day by day."""
@@ -58,8 +59,6 @@ class Inherit(Enum):
     IF_GIVEN_AND_SAME_MODEL = auto()
     FOR_SHARED_COLUMNS = auto()
     """It lists columns, and those that are features of both runs stay listed."""
-    BY_ITS_OWN_RULE = auto()
-    """`training/inheriting.py` has a function for it."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ class About:
     _: KW_ONLY
     resume: Resume = Resume.NEVER
     unset: Unset = Unset.RESETS
-    inherit: Inherit = Inherit.NEVER
+    inherit: Inherit = Inherit.NO_RULE
     flag: str | None = None
     """The flag, if it isn't the field's name with dashes. `--on/--off` gives a switch an opposite."""
     has_flag: bool = True

@@ -98,36 +98,17 @@ class Job(_Settings):
             "COLS",
             "What to predict. Default: a column called label, click or the like.",
             unset=Unset.KEEPS,
-            inherit=Inherit.BY_ITS_OWN_RULE,
         ),
     ] = ()
-    weight: Annotated[
-        str | None,
-        About(Group.LABELS, "COL", "Example weights, for the loss and the metrics.", inherit=Inherit.BY_ITS_OWN_RULE),
-    ] = None
+    weight: Annotated[str | None, About(Group.LABELS, "COL", "Example weights, for the loss and the metrics.")] = None
     group: Annotated[
-        str | None,
-        About(
-            Group.LABELS,
-            "COL",
-            "Also report GAUC: the AUC within each value of this column.",
-            inherit=Inherit.BY_ITS_OWN_RULE,
-        ),
+        str | None, About(Group.LABELS, "COL", "Also report GAUC: the AUC within each value of this column.")
     ] = None
     task: Annotated[
-        Task | None,
-        About(
-            Group.LABELS,
-            "TASK",
-            "binary or regression. Default: by the label's values.",
-            inherit=Inherit.BY_ITS_OWN_RULE,
-        ),
+        Task | None, About(Group.LABELS, "TASK", "binary or regression. Default: by the label's values.")
     ] = None
     positive: Annotated[
-        Word | None,
-        About(
-            Group.LABELS, "VALUE", "Of a label's two words, the one that counts as 1.", inherit=Inherit.BY_ITS_OWN_RULE
-        ),
+        Word | None, About(Group.LABELS, "VALUE", "Of a label's two words, the one that counts as 1.")
     ] = None
 
     # How files and their cells are read.
@@ -189,13 +170,7 @@ class Job(_Settings):
         ),
     ] = None
     separator: Annotated[
-        NonEmpty | None,
-        About(
-            Group.FEATURES,
-            "TEXT",
-            "What joins the ids in a cell. Default: by the cells.",
-            inherit=Inherit.BY_ITS_OWN_RULE,
-        ),
+        NonEmpty | None, About(Group.FEATURES, "TEXT", "What joins the ids in a cell. Default: by the cells.")
     ] = None
     missing: Annotated[
         Words,
@@ -270,53 +245,20 @@ class Job(_Settings):
 
     # Which columns are features, and in which role.
     features: Annotated[
-        Names | None,
-        About(
-            Group.FEATURES, "COLS", "Learn from only these columns.", unset=Unset.KEEPS, inherit=Inherit.BY_ITS_OWN_RULE
-        ),
+        Names | None, About(Group.FEATURES, "COLS", "Learn from only these columns.", unset=Unset.KEEPS)
     ] = None
     categorical: Annotated[
-        Names,
-        About(
-            Group.FEATURES,
-            "COLS",
-            "Read as ids. Text and whole numbers are by default.",
-            inherit=Inherit.BY_ITS_OWN_RULE,
-        ),
+        Names, About(Group.FEATURES, "COLS", "Read as ids. Text and whole numbers are by default.")
     ] = ()
     numeric: Annotated[
-        Names,
-        About(
-            Group.FEATURES,
-            "COLS",
-            "Read as quantities. Fractional numbers are by default.",
-            inherit=Inherit.BY_ITS_OWN_RULE,
-        ),
+        Names, About(Group.FEATURES, "COLS", "Read as quantities. Fractional numbers are by default.")
     ] = ()
-    multi: Annotated[
-        Names,
-        About(
-            Group.FEATURES, "COLS", "Read as several ids a cell. Lists are by default.", inherit=Inherit.BY_ITS_OWN_RULE
-        ),
-    ] = ()
-    weighted: Annotated[
-        Names,
-        About(
-            Group.FEATURES, "COLS", "Read as several ids with weights: red:0.5|blue:2.", inherit=Inherit.BY_ITS_OWN_RULE
-        ),
-    ] = ()
+    multi: Annotated[Names, About(Group.FEATURES, "COLS", "Read as several ids a cell. Lists are by default.")] = ()
+    weighted: Annotated[Names, About(Group.FEATURES, "COLS", "Read as several ids with weights: red:0.5|blue:2.")] = ()
     sequence: Annotated[
-        Names,
-        About(
-            Group.FEATURES,
-            "COL:TABLE",
-            "Read as a history, oldest first, in another column's table.",
-            inherit=Inherit.BY_ITS_OWN_RULE,
-        ),
+        Names, About(Group.FEATURES, "COL:TABLE", "Read as a history, oldest first, in another column's table.")
     ] = ()
-    ignore: Annotated[
-        Names, About(Group.FEATURES, "COLS", "Leave these columns out.", inherit=Inherit.BY_ITS_OWN_RULE)
-    ] = ()
+    ignore: Annotated[Names, About(Group.FEATURES, "COLS", "Leave these columns out.")] = ()
 
     # The model and its optimizers.
     model: Annotated[
@@ -326,16 +268,11 @@ class Job(_Settings):
             "NAME",
             "lr, fm, wide-deep, deepfm (the default), dcnv2, dlrm, din, mmoe (the default for several labels), "
             "or pkg.module:function.",
-            inherit=Inherit.BY_ITS_OWN_RULE,
         ),
     ] = "deepfm"
-    dim: Annotated[
-        Dim,
-        About(Group.MODEL, "N", "Weights a row. Default: 16, and always 1 for lr.", inherit=Inherit.BY_ITS_OWN_RULE),
-    ] = 16
+    dim: Annotated[Dim, About(Group.MODEL, "N", "Weights a row. Default: 16, and always 1 for lr.")] = 16
     hidden: Annotated[
-        LayerSizes | None,
-        About(Group.MODEL, "N,N", "The sizes of the model's layers, such as 256,128.", inherit=Inherit.BY_ITS_OWN_RULE),
+        LayerSizes | None, About(Group.MODEL, "N,N", "The sizes of the model's layers, such as 256,128.")
     ] = None
     l2: Annotated[
         Amount | None,
@@ -350,14 +287,7 @@ class Job(_Settings):
     ] = None
     lr: Annotated[
         Amount | None,
-        About(
-            Group.OPTIMIZERS,
-            "X",
-            "The tables' learning rate.",
-            resume=Resume.BETWEEN_DAYS,
-            unset=Unset.REFUSED,
-            inherit=Inherit.BY_ITS_OWN_RULE,
-        ),
+        About(Group.OPTIMIZERS, "X", "The tables' learning rate.", resume=Resume.BETWEEN_DAYS, unset=Unset.REFUSED),
     ] = None
     optimizer: Annotated[
         Named | None,
@@ -367,7 +297,6 @@ class Job(_Settings):
             "For tables: adagrad (the default), adam, ftrl or sgd. Settings may follow: ftrl,l1=0.01.",
             resume=Resume.BETWEEN_DAYS,
             unset=Unset.REFUSED,
-            inherit=Inherit.BY_ITS_OWN_RULE,
         ),
     ] = None
     schedule: Annotated[
@@ -387,7 +316,6 @@ class Job(_Settings):
             "For the wide part of wide-deep. Default: ftrl.",
             resume=Resume.BETWEEN_DAYS,
             unset=Unset.REFUSED,
-            inherit=Inherit.BY_ITS_OWN_RULE,
         ),
     ] = None
     dense_lr: Annotated[
@@ -398,7 +326,6 @@ class Job(_Settings):
             "The dense parameters' learning rate.",
             resume=Resume.BETWEEN_DAYS,
             unset=Unset.REFUSED,
-            inherit=Inherit.BY_ITS_OWN_RULE,
         ),
     ] = None
     dense_optimizer: Annotated[
@@ -409,7 +336,6 @@ class Job(_Settings):
             "For dense parameters. Default: adam.",
             resume=Resume.BETWEEN_DAYS,
             unset=Unset.REFUSED,
-            inherit=Inherit.BY_ITS_OWN_RULE,
         ),
     ] = None
     dense_schedule: Annotated[
@@ -749,13 +675,7 @@ class Job(_Settings):
     # A config's sections.
     columns: Annotated[
         dict[str, ColumnSettings],
-        About(
-            Group.FEATURES,
-            None,
-            "One column's own settings, in a section [columns.NAME].",
-            inherit=Inherit.BY_ITS_OWN_RULE,
-            has_flag=False,
-        ),
+        About(Group.FEATURES, None, "One column's own settings, in a section [columns.NAME].", has_flag=False),
     ] = {}
     labels: Annotated[
         dict[str, LabelSettings],
@@ -764,7 +684,6 @@ class Job(_Settings):
             None,
             "One label's own settings, in a section [labels.NAME].",
             unset=Unset.KEEPS,
-            inherit=Inherit.BY_ITS_OWN_RULE,
             has_flag=False,
         ),
     ] = {}
