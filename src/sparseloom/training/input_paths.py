@@ -1,7 +1,6 @@
 """The paths of a run's input, as one command stores them for the next."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,7 @@ from sparseloom.data.formats.dataframe import FrameReader
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.fs import files
-from sparseloom.training.daily.calendar import as_texts
-
-_PLACEHOLDER = re.compile(r"\{(day|hour)(:(?P<format>[^{}]*))?\}")
-_DATE_FIELDS = re.compile(r"(%-?.)+")
+from sparseloom.training.daily.calendar import as_texts, for_any_day
 
 
 def absolute(path: str) -> str:
@@ -93,12 +89,8 @@ class StoredPaths:
 
 def _has_files(path: str) -> bool:
     """Return whether a path or a glob has any file, on any day if it holds `{day}`."""
-
-    def for_any_day(placeholder: re.Match[str]) -> str:
-        return _DATE_FIELDS.sub("*", placeholder["format"]) if placeholder["format"] else "*"
-
     try:
-        discovery.find([_PLACEHOLDER.sub(for_any_day, path)])
+        discovery.find([for_any_day(path)])
     except InputError:
         return False
     return True

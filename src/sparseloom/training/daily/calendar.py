@@ -86,6 +86,16 @@ def as_texts(data: Any) -> list[str]:
     return [os.fspath(path) if isinstance(path, str | os.PathLike) else "" for path in given]
 
 
+def for_any_day(pattern: str) -> str:
+    """Return the glob that matches a path on every day: `logs/{day:%Y/%m%d}/a.csv` gives `logs/*/*/a.csv`."""
+
+    def wildcards(placeholder: re.Match[str]) -> str:
+        layout = placeholder[2]
+        return re.sub(r"(%-?.)+", "*", layout) if layout else "*"
+
+    return _PLACEHOLDER.sub(wildcards, pattern)
+
+
 def names_days(data: Any) -> bool:
     """Return whether any of the data's paths holds `{day}`."""
     return any("{day}" in path or "{day:" in path for path in as_texts(data))
