@@ -162,7 +162,7 @@ def test_input_is_known_by_its_content(clicks, tmp_path):
     moved = path.rename(tmp_path / "b.csv")
     assert train(moved, out=tmp_path / "run", epochs=1, max_steps=3).step == 3
     moved.write_bytes(moved.read_bytes().replace(b"item-7", b"item-8", 1))
-    with pytest.raises(sl.InputError, match=r"b\.csv has changed"):
+    with pytest.raises(sl.InputError, match=r"b\.csv has changed.*the data that it began with"):
         train(moved, out=tmp_path / "run", epochs=1)
 
 

@@ -280,8 +280,8 @@ def _check_same_files(what: str, before: Identity, now: Identity, folder: Locati
     change = _first_change(before, now)
     if change:
         raise InputError(
-            f"{folder} holds a run on other {what}: {change}. To resume it, repeat its command. To start afresh, "
-            "choose another --out."
+            f"{folder} holds a run on other {what}: {change}. To resume it, give it the data that it began with. To "
+            "start afresh, choose another --out."
         )
 
 
