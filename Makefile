@@ -11,8 +11,16 @@ demo: .venv/installed
 	$(BIN)/sparseloom demo --out runs/demo
 
 # The tests run more processes than there are cores, so the libraries' idle threads mustn't spin.
+PYTEST := OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest
+
+# TensorFlow can't share a process with PyTorch, so its tests are a run of their own.
 test: kernels
-	OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 3 --dist loadgroup --durations 10
+	$(PYTEST) --numprocesses 3 --dist loadgroup --durations 10
+	$(PYTEST) --numprocesses 2 tests/tensornet
+
+test-quick: kernels
+	$(PYTEST) --numprocesses 2 @tests/quick.txt
+	$(PYTEST) tests/tensornet/on_keras/test_layers.py
 
 kernels: .venv/installed-dev
 	PYTHONPATH=tests $(BIN)/python tests/scripts/compile_kernels.py

@@ -163,6 +163,7 @@ AMOUNTS = rng.normal(size=ROWS).round(3)
         (LABEL, "was_opened", LABEL),
         (LABEL, "skipped", 1.0 - LABEL),
         (LABEL, "outcome", np.where(LABEL, "bought", "")),
+        (LABEL, "event", np.where(LABEL, "click", "view")),
         (LABEL, "label_y", rng.integers(2, size=ROWS)),
         (LABEL, "label.1", rng.integers(2, size=ROWS)),
         (AMOUNTS, "paid", AMOUNTS),
@@ -186,3 +187,8 @@ def test_a_copy_of_the_label_is_left_out_unless_it_is_named(label, name, cells, 
 )
 def test_a_feature_that_only_resembles_the_label_stays(label, cells):
     assert "x" in train({**TABLE, "label": label, "x": cells}, **QUICK).store
+
+
+def test_a_feature_that_tells_the_label_in_words_of_its_own_stays_with_a_warning(caplog):
+    assert "colour" in train({**TABLE, "label": LABEL, "colour": np.where(LABEL, "red", "blue")}, **QUICK).store
+    assert '"colour" tells "label" without fail' in caplog.text
