@@ -3,8 +3,10 @@
     sparseloom export runs/a --out exported
     python onnx_predict.py exported rows.csv
 
-The rows may be CSV or TSV with a header, JSON Lines or Parquet. This works for any model, as it follows the rules in
-model.json. It goes a row at a time to be easy to port, and trusts its input more than `sparseloom serve` does.
+The rows may be CSV or TSV with a header, JSON Lines or Parquet. This works for any model, as it follows the `rules` in
+model.json. It goes an example at a time to be easy to port, and trusts its input more than `sparseloom serve` does.
+
+`Encoder` turns each cell into a bag: a list of (id, weight). `Model` pools the bags' rows and runs the ONNX graph.
 """
 
 import ast
@@ -26,42 +28,71 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+BATCH_SIZE = 1024
+IDS_PER_POSITION = 1000  # Of a vector column.
+
+NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)")
+INTEGER = re.compile(r"(-?(0|[1-9][0-9]{0,19}))(\.0+|,00?)?")
+SCIENTIFIC = re.compile(r"-?[0-9]([.,][0-9]+[eE]\+?|[.,]?[eE]\+)[0-9]{1,3}")
+COMMAS_AS_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+AMBIGUOUS_COMMA = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+TRAILING_ZEROS_OF_SECONDS = re.compile(r"(?:\.0+|(\.\d*[1-9])0+)(\D.*)?$")
+
 
 def to_text(cell):
+    """Return a cell of any type as a CSV file would have it."""
     if isinstance(cell, list):
         [cell] = cell or [None]
+    if cell is None:
+        return ""
     if isinstance(cell, datetime | time):
-        cell = re.sub(r"(?:\.0+|(\.\d*[1-9])0+)(\D.*)?$", r"\1\2", pa.scalar(cell).cast(pa.string()).as_py())
-    elif isinstance(cell, float) and cell == cell:
-        cell = pa.scalar(cell).cast(pa.string()).as_py()
+        text = TRAILING_ZEROS_OF_SECONDS.sub(r"\1\2", pa.scalar(cell).cast(pa.string()).as_py())
+    elif isinstance(cell, float) and not math.isnan(cell):
+        text = pa.scalar(cell).cast(pa.string()).as_py()
     elif isinstance(cell, bytes):
-        cell = cell.decode(errors="surrogateescape")
-    return "" if cell is None else str(cell).strip(" \t\r")
+        text = cell.decode(errors="surrogateescape")
+    else:
+        text = str(cell)
+    return text.strip(" \t\r")
 
 
 def to_word(cell):
-    """The cell as it is compared with the words for a missing value."""
+    """Return a cell as it is compared with the words for a missing value. As bytes, only ASCII changes its case."""
     return to_text(cell).encode(errors="surrogateescape").strip().lower().decode(errors="surrogateescape")
 
 
+def to_pair(item):
+    """Return the id and the weight of an item of a weighted column."""
+    if isinstance(item, dict):
+        return tuple(item.values())
+    if isinstance(item, list | tuple):
+        return item
+    if ":" in to_text(item):
+        return to_text(item).rsplit(":", 1)
+    return item, None
+
+
 def numbers_among(words):
-    return [word for word in words if re.fullmatch(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)", word)]
+    return [word for word in words if NUMBER.fullmatch(word)]
 
 
-def unquoted(literal):
-    for read in (json.loads, ast.literal_eval) if "\\" in literal else ():
-        with suppress(ValueError, SyntaxError):
-            return read(literal)
+def unquote(literal):
+    """Return the text of a string literal of JSON or Python."""
+    if "\\" in literal:
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError):
+                return parse(literal)
     return literal[1:-1]
 
 
-def hashed(text):
-    """The id of text that has its one spelling, or None for a blank."""
+def text_to_id(text):
+    """Return the id of text that has its one spelling, or None for a blank."""
     if text in ("", "nan", "NaN"):
         return None
-    if (plain := re.fullmatch(r"(-?(0|[1-9][0-9]{0,19}))(\.0+|,00?)?", text)) and -(2**63) <= int(plain[1]) < 2**64:
-        return int(plain[1]) % 2**64
-    if re.fullmatch(r"-?[0-9]([.,][0-9]+[eE]\+?|[.,]?[eE]\+)[0-9]{1,3}", text):
+    integer = INTEGER.fullmatch(text)
+    if integer and -(2**63) <= int(integer[1]) < 2**64:
+        return int(integer[1]) % 2**64
+    if SCIENTIFIC.fullmatch(text):
         value = Decimal(text.replace(",", "."))
         if abs(value) > 2**53:
             raise ValueError(f"The id {text} has been rounded.")
@@ -72,64 +103,86 @@ def hashed(text):
     return xxhash.xxh64_intdigest(text.encode(errors="surrogateescape"))
 
 
-def named(row, names, prefix=""):
-    """The cells of the columns in `names`, which has each under its folded name."""
-    found = {}
-    for key, cell in row.items():
-        if name := names.get((prefix + key).casefold()):
-            found[name] = cell
-        elif isinstance(cell, dict):
-            found |= named(cell, names, f"{prefix}{key}.")
-    return found
+def transform(value, column):
+    if column["transform"] == "log":
+        return math.copysign(math.log1p(abs(value)), value)
+    return value
 
 
-def transformed(value, column):
-    return math.copysign(math.log1p(abs(value)), value) if column["transform"] == "log" else value
-
-
-def bucket(value, parts):
+def log_bucket(value, parts):
+    """Return the bucket of a count, where each doubling has so many parts."""
     fraction, exponent = math.frexp(max(value, 1))
     return int(parts * (exponent - 1) + parts * (2 * fraction - 1))
 
 
-class Table:
-    def __init__(self, path, dim):
-        stored = pq.read_table(path).sort_by("id")
-        self.ids, self.dim = stored["id"].to_numpy(), dim
-        rows = stored["embedding"].combine_chunks().flatten().to_numpy().astype(np.float32).reshape(-1, dim)
-        if "scale" in stored.column_names:
-            rows *= stored["scale"].to_numpy()[:, None]
-        # Ids that the table doesn't have read one more row, of zeros.
-        self.rows = np.vstack([rows, np.zeros((1, dim), np.float32)])
-        self.counts = {key: np.append(stored[key], 0) for key in ("show", "click") if key in stored.column_names}
+class Encoder:
+    """Turns cells into ids. `rules` are always those of the cell's column or join."""
 
-    def find(self, ids):
-        ids = np.array(ids, np.uint64)
-        places, beyond = self.ids.searchsorted(ids), self.ids.searchsorted(ids, "right")
-        return np.where(places < beyond, places, -1)
+    def __init__(self, description):
+        self.decimal_separator = description["decimal"]
+        self.patterns = {name: re.compile(text, re.ASCII | re.DOTALL) for name, text in description["patterns"].items()}
 
+    def to_bag(self, cell, column):
+        """Return a cell's ids, each with its weight."""
+        rules = column["rules"]
+        if column["role"] == "categorical":
+            cell_id = self.to_id(cell, rules)
+            return [] if cell_id is None else [(cell_id, 1)]
+        if "edges" in column:
+            return [self.to_bucket(cell, column, column["edges"])]
 
-class Model:
-    def __init__(self, folder):
-        folder = Path(folder)
-        self.about = about = json.loads((folder / "model.json").read_text())
-        if about["export_version"] != 2:
-            raise ValueError(f"This reads exports of version 2, not {about['export_version']}.")
-        self.patterns = {name: re.compile(each, re.ASCII | re.DOTALL) for name, each in about["patterns"].items()}
-        self.names = {name.casefold(): name for name in about["needs"]}
-        self.session = onnxruntime.InferenceSession(folder / about["graph"], providers=["CPUExecutionProvider"])
-        self.tables = {name: Table(folder / each["file"], each["dim"]) for name, each in about["tables"].items()}
-        self.joins = [
-            (join, {line.pop(join["key"]): line for line in pq.read_table(folder / join["file"]).to_pylist()})
-            for join in about["joins"]
-        ]
+        items = self.to_items(cell, column)
+        if "vector_edges" in column:
+            return self.vector_bag(items, column)
+        if column["role"] == "weighted":
+            return self.weighted_bag(items, column)
+        return self.mean_bag(items, column)
 
-    def spelled(self, cell, rules):
+    def vector_bag(self, items, column):
+        size = len(column["vector_edges"])
+        if len(items) != size:
+            items = [None] * size
+        bag = []
+        for position, edges in enumerate(column["vector_edges"]):
+            bucket, weight = self.to_bucket(items[position], column, edges)
+            bag.append((IDS_PER_POSITION * position + bucket, weight / math.sqrt(size)))
+        return bag
+
+    def weighted_bag(self, items, column):
+        bag = []
+        for id_cell, weight_cell in map(to_pair, items):
+            item_id = self.to_id(id_cell, column["rules"])
+            weight = self.to_number(weight_cell, column["rules"])
+            if item_id is not None:
+                bag.append((item_id, transform(1 if weight is None else weight, column)))
+        return bag
+
+    def mean_bag(self, items, column):
+        ids = [self.to_id(item, column["rules"]) for item in items]
+        ids = [item_id for item_id in ids if item_id is not None]
+        if column["length"]:
+            ids = ids[-column["length"] :]
+        return [(item_id, 1 / len(ids)) for item_id in ids]
+
+    def to_id(self, cell, rules):
+        """Return a cell's id, or None if it has none."""
+        if isinstance(cell, uuid.UUID) and not rules["normalize"]:
+            cell = cell.bytes
+        if to_word(cell) in rules["missing_ids"]:
+            return None
+        cell_id = text_to_id(self.spell(cell, rules))
+        dropped_words = [*numbers_among(rules["missing_ids"]), rules["pad"]]
+        dropped_ids = [text_to_id(self.spell(word, rules)) for word in dropped_words]
+        return None if cell_id in dropped_ids else cell_id
+
+    def spell(self, cell, rules):
+        """Return the one spelling of a cell's text."""
         text = to_text(cell)
         if rules["normalize"]:
             text = self.patterns["timestamp"].sub(r"\1 \2\3\4\5", text)
             text = self.patterns["decimal_zero"].sub("0", text)
-            text = unicodedata.normalize("NFC", re.sub("[\xa0\u202f]", " ", text)).strip(" ")
+            text = re.sub("[\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]", " ", text)
+            text = unicodedata.normalize("NFC", text).strip(" ")
         if rules["whole_numbers"] and self.patterns["thousands"].match(text):
             text = re.sub(r"[^-0-9]", "", text)
         if rules["fold"]:
@@ -137,115 +190,160 @@ class Model:
             text = text.rstrip(" .,;:!?") or text
         return text
 
-    def id(self, cell, rules):
-        """None for a blank."""
-        if isinstance(cell, uuid.UUID) and not rules["normalize"]:
-            cell = cell.bytes
-        if to_word(cell) in rules["missing_ids"]:
-            return None
-        key = hashed(self.spelled(cell, rules))
-        dropped = [hashed(self.spelled(word, rules)) for word in (*numbers_among(rules["missing_ids"]), rules["pad"])]
-        return None if key in dropped else key
-
-    def items(self, cell, column):
+    def to_items(self, cell, column):
+        """Return the items of a cell that holds a list."""
         if isinstance(cell, dict):
             return list(cell.items())
         if isinstance(cell, list):
             return cell
-        text, brackets = to_text(cell).strip(), column["rules"]["brackets"]
-        if len(text) < 2 or text[0] + text[-1] != brackets:
-            return to_text(cell).split(column["separator"])
-        if self.patterns["numbers"].fullmatch(text[1:-1]):
-            return [item.removesuffix(".") for item in text[1:-1].replace(",", " ").split()]
-        return [
-            unquoted(literal) if literal else scalar or (None if bare.rstrip() in ("None", "null", "NULL") else bare)
-            for literal, scalar, bare in self.patterns["item"].findall(text[1:-1])
-        ]
+        text = to_text(cell).strip()
+        if len(text) >= 2 and text[0] + text[-1] == column["rules"]["brackets"]:
+            return self.printed_items(text[1:-1])
+        return to_text(cell).split(column["separator"])
 
-    def number(self, cell, rules):
-        """None if it is missing."""
+    def printed_items(self, inside):
+        """Return the items between the brackets of a list that a program has printed."""
+        if self.patterns["numbers"].fullmatch(inside):
+            return [item.removesuffix(".") for item in inside.replace(",", " ").split()]
+        items = []
+        for literal, scalar, bare in self.patterns["item"].findall(inside):
+            if literal:
+                items.append(unquote(literal))
+            elif scalar:
+                items.append(scalar)
+            elif bare.rstrip() in ("None", "null", "NULL"):
+                items.append(None)
+            else:
+                items.append(bare)
+        return items
+
+    def to_number(self, cell, rules):
+        """Return a cell as a float32, or None if it is missing."""
         text = to_word(cell)
         if text in rules["missing_numbers"]:
             return None
-        if unit := "|".join(map(re.escape, rules["units"])):
-            text = re.sub(rf"^([+-]?)(?:{unit})\s?|\s?(?:{unit})$", r"\1", text)
-        text = re.sub("[ ']", "", unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-"))
-        unclear = re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text)
-        if re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text) and not (unclear and self.about["decimal"] == ","):
+        units = "|".join(map(re.escape, rules["units"]))
+        if units:
+            text = re.sub(rf"^([+-]?)(?:{units})\s?|\s?(?:{units})$", r"\1", text)
+        text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+        text = re.sub("[ ']", "", text)
+
+        could_be_decimal = self.decimal_separator == "," and AMBIGUOUS_COMMA.fullmatch(text)
+        if COMMAS_AS_THOUSANDS.fullmatch(text) and not could_be_decimal:
             text = text.replace(",", "")
         elif "," in text:
             text = text.replace(".", "").replace(",", ".")
+
         value = np.float32(float(text))
-        return None if value in np.float32(numbers_among(rules["missing_numbers"])) else value
+        if value in np.float32(numbers_among(rules["missing_numbers"])):
+            return None
+        return value
 
-    def bucketed(self, cell, column, edges):
-        """A number's id and weight."""
-        if (value := self.number(cell, column["rules"])) is None:
+    def to_bucket(self, cell, column, edges):
+        """Return a number's id and weight."""
+        value = self.to_number(cell, column["rules"])
+        if value is None:
             return 0, 1
-        key = 1 + int(np.array(edges, np.float32).searchsorted(value))
-        return key, 1 if column["transform"] == "buckets" else transformed(value, column)
+        bucket = 1 + int(np.array(edges, np.float32).searchsorted(value))
+        weight = 1 if column["transform"] == "buckets" else transform(value, column)
+        return bucket, weight
 
-    def vector(self, items, column):
-        size, bag = len(column["vector_edges"]), []
-        for position, edges in enumerate(column["vector_edges"]):
-            key, weight = self.bucketed(items[position] if len(items) == size else None, column, edges)
-            bag.append((1000 * position + key, weight / math.sqrt(size)))
-        return bag
 
-    def bag(self, cell, column):
-        """A cell's ids, each with its weight."""
-        rules = column["rules"]
-        if column["role"] == "categorical":
-            return [] if (key := self.id(cell, rules)) is None else [(key, 1)]
-        if "edges" in column:
-            return [self.bucketed(cell, column, column["edges"])]
-        items = self.items(cell, column)
-        if "vector_edges" in column:
-            return self.vector(items, column)
-        if column["role"] == "weighted":
-            pairs = [(self.id(key, rules), self.number(weight, rules)) for key, weight in map(to_pair, items)]
-            return [(key, transformed(1 if w is None else w, column)) for key, w in pairs if key is not None]
-        ids = [key for item in items if (key := self.id(item, rules)) is not None][-(column["length"] or 0) :]
-        return [(key, 1 / len(ids)) for key in ids]
+class Table:
+    """An embedding table, sorted by id. It has one more row, of zeros, for the ids that it lacks."""
 
-    def bags(self, row):
-        row = named(row, self.names)
-        for join, lines in self.joins:
-            row |= lines.get(self.id(row.get(join["key"]), join["rules"])) or dict.fromkeys(join["columns"])
-        bags = {column["name"]: self.bag(row.get(column["name"]), column) for column in self.about["columns"]}
-        for each in self.about["counts"]:
-            table = self.tables[each["table"]]
-            places = table.find([key for key, _ in bags[each["column"]]])
-            show, click = (table.counts[key][places].sum() for key in ("show", "click"))
-            bags[each["show"]] = [(bucket(show + 1, 2), 1)]
-            bags[each["rate"]] = [(bucket((show + 2) / (click + 1), 4), 1)]
+    def __init__(self, path, dim):
+        stored = pq.read_table(path).sort_by("id")
+        self.ids = stored["id"].to_numpy()
+        rows = stored["embedding"].combine_chunks().flatten().to_numpy().astype(np.float32).reshape(-1, dim)
+        if "scale" in stored.column_names:
+            rows *= stored["scale"].to_numpy()[:, None]
+        self.rows = np.vstack([rows, np.zeros((1, dim), np.float32)])
+        self.counts = {name: np.append(stored[name], 0) for name in ("show", "click") if name in stored.column_names}
+
+    def find(self, bag):
+        """Return the index of the row of each id in a bag, or -1 for the row of zeros."""
+        ids = np.array([bag_id for bag_id, _ in bag], np.uint64)
+        indices = self.ids.searchsorted(ids)
+        is_present = indices < self.ids.searchsorted(ids, "right")
+        return np.where(is_present, indices, -1)
+
+
+class Model:
+    """The folder that `sparseloom export` wrote."""
+
+    def __init__(self, folder):
+        folder = Path(folder)
+        description = json.loads((folder / "model.json").read_text())
+        if description["export_version"] != 2:
+            raise ValueError(f"This reads exports of version 2, not {description['export_version']}.")
+        self.description = description
+        self.encoder = Encoder(description)
+        self.columns_by_folded_name = {name.casefold(): name for name in description["needs"]}
+        self.session = onnxruntime.InferenceSession(folder / description["graph"], providers=["CPUExecutionProvider"])
+        self.tables = {
+            name: Table(folder / entry["file"], entry["dim"]) for name, entry in description["tables"].items()
+        }
+        self.joins = []
+        for join in description["joins"]:
+            lines = pq.read_table(folder / join["file"]).to_pylist()
+            self.joins.append((join, {line.pop(join["key"]): line for line in lines}))
+
+    def predict(self, examples):
+        """Return the predictions, [examples, outputs], for a list of dicts of raw values."""
+        embedded = np.zeros((len(examples), self.description["width"]), np.float32)
+        lengths = []
+        for index, example in enumerate(examples):
+            bags = self.to_bags(example)
+            for entry in self.description["inputs"]:
+                bag = bags[entry["column"]]
+                table = self.tables[entry["table"]]
+                values = table.rows[table.find(bag)]
+                if entry["length"] is None:
+                    weights = np.array([weight for _, weight in bag], np.float32)
+                    values = weights @ values
+                else:  # A sequence, which isn't pooled.
+                    lengths.append(len(bag))
+                embedded[index, entry["start"] : entry["start"] + values.size] = values.reshape(-1)
+
+        inputs = {"embedded": embedded}
+        if lengths:
+            inputs["lengths"] = np.array(lengths, np.int64).reshape(len(examples), -1)
+        [predictions] = self.session.run(["predictions"], inputs)
+        return predictions
+
+    def to_bags(self, example):
+        """Return the bag of each column: the example's own, those of joined files, and those of counts."""
+        cells = self.needed_cells(example)
+        for join, lines_by_id in self.joins:
+            key = self.encoder.to_id(cells.get(join["key"]), join["rules"])
+            cells |= lines_by_id.get(key) or dict.fromkeys(join["columns"])
+
+        bags = {}
+        for column in self.description["columns"]:
+            bags[column["name"]] = self.encoder.to_bag(cells.get(column["name"]), column)
+        for entry in self.description["counts"]:
+            table = self.tables[entry["table"]]
+            indices = table.find(bags[entry["column"]])
+            shows = table.counts["show"][indices].sum()
+            clicks = table.counts["click"][indices].sum()
+            bags[entry["show"]] = [(log_bucket(shows + 1, parts=2), 1)]
+            bags[entry["rate"]] = [(log_bucket((shows + 2) / (clicks + 1), parts=4), 1)]
         return bags
 
-    def predict(self, rows):
-        """From a list of dicts of raw values to [rows, outputs]."""
-        embedded, lengths = np.zeros((len(rows), self.about["width"]), np.float32), []
-        for target, bags in zip(embedded, map(self.bags, rows), strict=True):
-            for each in self.about["inputs"]:
-                table, bag = self.tables[each["table"]], bags[each["column"]]
-                values = table.rows[table.find([key for key, _ in bag])]
-                if each["length"] is None:
-                    values = np.array([weight for _, weight in bag], np.float32) @ values
-                else:
-                    lengths.append(len(bag))
-                target[each["start"] : each["start"] + values.size] = values.reshape(-1)
-        feed = {"lengths": np.array(lengths, np.int64).reshape(len(rows), -1)} if lengths else {}
-        return self.session.run(["predictions"], {"embedded": embedded, **feed})[0]
+    def needed_cells(self, example, prefix=""):
+        """Return the cells that the model reads, by its names for them. Field b of an object a is the column a.b."""
+        cells = {}
+        for key, cell in example.items():
+            name = self.columns_by_folded_name.get((prefix + key).casefold())
+            if name:
+                cells[name] = cell
+            elif isinstance(cell, dict):
+                cells |= self.needed_cells(cell, f"{prefix}{key}.")
+        return cells
 
 
-def to_pair(item):
-    if isinstance(item, dict):
-        return tuple(item.values())
-    if isinstance(item, list | tuple):
-        return item
-    return to_text(item).rsplit(":", 1) if ":" in to_text(item) else (item, None)
-
-
-def read(path):
+def read_examples(path):
     if path.suffix == ".parquet":
         return pq.read_table(path).to_pylist()
     with path.open(newline="", encoding="utf-8-sig") as file:
@@ -255,13 +353,18 @@ def read(path):
 
 
 def main(folder, data):
-    model, rows = Model(folder), read(Path(data))
-    if absent := set(model.about["needs"]).difference(*(named(row, model.names) for row in rows)):
+    model = Model(folder)
+    examples = read_examples(Path(data))
+    absent = set(model.description["needs"])
+    for example in examples:
+        absent -= model.needed_cells(example).keys()
+    if absent:
         sys.exit(f"{data} has no column {', '.join(sorted(absent))}.")
+
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(output["name"] for output in model.about["outputs"])
-    for start in range(0, len(rows), 1024):
-        writer.writerows(model.predict(rows[start : start + 1024]))
+    writer.writerow(output["name"] for output in model.description["outputs"])
+    for start in range(0, len(examples), BATCH_SIZE):
+        writer.writerows(model.predict(examples[start : start + BATCH_SIZE]))
 
 
 if __name__ == "__main__":

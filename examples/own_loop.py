@@ -20,18 +20,28 @@ class Ranker(torch.nn.Module):
     def forward(self, item, history, offsets, price):
         rows, lengths = self.history(history, offsets)  # [batch, 5, 8] and [batch]
         taste = rows.sum(dim=1) / lengths.clamp(min=1)[:, None]
-        return self.top(torch.cat([taste * self.candidate(item), self.norm(price)], dim=1))[:, 0]
+        features = torch.cat([taste * self.candidate(item), self.norm(price)], dim=1)
+        return self.top(features)[:, 0]
 
 
-def batch(size=256):
-    """Users click on the kind of item that they have seen before, unless it is dear. Ids are any 64-bit numbers."""
-    liked, offered, lengths = torch.randint(3, [size]), torch.randint(3, [size]), torch.randint(1, 9, [size])
-    item, history = (
-        (kinds << 60) + torch.randint(20, kinds.shape) for kinds in (offered, liked.repeat_interleave(lengths))
-    )
+def random_items(kinds):
+    """Return one of 20 items of each kind. Ids are any 64-bit numbers."""
+    return (kinds << 60) + torch.randint(20, kinds.shape)
+
+
+def random_batch(size=256):
+    """Return inputs and clicks. Users click on the kind of item that they have seen before, unless it is dear."""
+    liked_kind = torch.randint(3, [size])
+    offered_kind = torch.randint(3, [size])
+    history_lengths = torch.randint(1, 9, [size])
+    item = random_items(offered_kind)
+    history = random_items(liked_kind.repeat_interleave(history_lengths))
+    offsets = history_lengths.cumsum(0) - history_lengths
     price = 1e6 + torch.randn(size, 1)
-    clicks = torch.bernoulli(torch.sigmoid(4.0 * (liked == offered) - 2 - (price[:, 0] - 1e6)))
-    return (item, history, lengths.cumsum(0) - lengths, price), clicks
+
+    logits = 4.0 * (liked_kind == offered_kind) - 2 - (price[:, 0] - 1e6)
+    clicks = torch.bernoulli(torch.sigmoid(logits))
+    return (item, history, offsets, price), clicks
 
 
 def train(model, seeder):
@@ -39,25 +49,28 @@ def train(model, seeder):
     for epoch in range(3):
         seeder.reseed("train", epoch)
         for _ in range(40):
-            inputs, clicks = batch()
+            inputs, clicks = random_batch()
             for optimizer in optimizers:
                 optimizer.zero_grad()
-            torch.nn.functional.binary_cross_entropy_with_logits(model(*inputs), clicks).backward()
+            loss = torch.nn.functional.binary_cross_entropy_with_logits(model(*inputs), clicks)
+            loss.backward()
             for optimizer in optimizers:
                 optimizer.step()
 
 
 def report(model, store, seeder):
     seeder.reseed("test", shared=True)
-    inputs, clicks = batch(5000)
+    inputs, clicks = random_batch(5000)
+    model.eval()
     with torch.no_grad():
-        loss = torch.nn.functional.binary_cross_entropy_with_logits(model.eval()(*inputs), clicks)
+        loss = torch.nn.functional.binary_cross_entropy_with_logits(model(*inputs), clicks)
     print(f"logloss {loss:.4f}  rows {len(store['item'])}  fingerprint {store.fingerprint()}", flush=True)
 
 
 if __name__ == "__main__":
     sl.enable_determinism()
-    seeder, store = sl.Seeder(0), sl.Store(seed=0)
+    seeder = sl.Seeder(0)
+    store = sl.Store(seed=0)
     seeder.reseed("init")
     model = Ranker(store)
     train(model, seeder)

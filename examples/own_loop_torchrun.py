@@ -11,7 +11,8 @@ import sparseloom as sl
 
 sl.enable_determinism()
 dist.init_process_group("gloo")
-seeder, store = sl.Seeder(0, worker=dist.get_rank()), sl.nn.connect_ranks(seed=0)
+seeder = sl.Seeder(0, worker=dist.get_rank())
+store = sl.nn.connect_ranks(seed=0)
 seeder.reseed("init", shared=True)
 model = Ranker(store)
 train(torch.nn.parallel.DistributedDataParallel(model), seeder)

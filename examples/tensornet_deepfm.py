@@ -11,7 +11,9 @@ from tensornet_days import main, mlp
 
 def deepfm(wide, deep):
     vectors = ops.stack(deep, axis=1)[:, :, :8]  # Without the counts that --cvm adds.
-    pairs = 0.5 * ops.sum(ops.square(ops.sum(vectors, axis=1)) - ops.sum(ops.square(vectors), axis=1), 1, keepdims=True)
+    square_of_sum = ops.square(ops.sum(vectors, axis=1))
+    sum_of_squares = ops.sum(ops.square(vectors), axis=1)
+    pairs = 0.5 * ops.sum(square_of_sum - sum_of_squares, axis=1, keepdims=True)
     everything = keras.layers.concatenate([*wide, pairs, mlp(deep)])
     return keras.layers.Dense(1, activation="sigmoid", name="prediction")(everything)
 

@@ -45,8 +45,8 @@ def test_the_number_of_threads_follows_the_quota(monkeypatch, quota, expected):
 
 
 @work_queue.parallel_kernel
-def visit(piece, seat, visits):
-    visits[piece] += 1
+def visit(task, thread_id, visits):
+    visits[task] += 1
 
 
 def use_the_pool():
@@ -57,7 +57,7 @@ def use_the_pool():
     assert list(parallel.prefetch(range(3), 1)) == [0, 1, 2]
 
 
-def assert_helpers_come():
+def assert_workers_come():
     together = threading.Barrier(3, timeout=60)
     assert sorted(parallel.parallel_map(lambda _: together.wait(), range(3))) == [0, 1, 2]
 
@@ -94,11 +94,11 @@ def test_an_interrupt_at_any_call_leaves_no_work_running_and_the_pool_whole():
             finally:
                 sys.settrace(None)
             assert parallel.count() == 3
-            assert_helpers_come()
+            assert_workers_come()
     assert number > 20
 
 
-def test_an_exit_on_a_helper_is_raised_and_not_taken_for_a_result():
+def test_an_exit_on_a_worker_is_raised_and_not_taken_for_a_result():
     together = threading.Barrier(2, timeout=60)
 
     def work(item):
@@ -148,7 +148,7 @@ def test_a_child_that_is_forked_while_other_threads_work_has_a_pool_of_its_own()
     def in_child():
         with parallel.limit(3), global_compiler_lock:
             use_the_pool()
-            assert_helpers_come()
+            assert_workers_come()
         with pytest.raises(SparseloomError, match="forked"):
             list(reader)
 

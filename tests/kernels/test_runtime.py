@@ -28,7 +28,7 @@ def test_a_buffer_is_reused_only_after_its_last_view_has_gone():
     assert memory.empty((700, 1000), np.float32).ctypes.data == address
 
 
-def test_each_uses_every_thread_and_keeps_the_order():
+def test_parallel_map_uses_every_thread_and_keeps_the_order():
     together = threading.Barrier(3, timeout=60)
 
     def work(item):
@@ -39,7 +39,7 @@ def test_each_uses_every_thread_and_keeps_the_order():
         assert parallel.parallel_map(work, range(6)) == [(item, 1) for item in range(6)]
 
 
-def test_each_raises_the_first_items_error():
+def test_parallel_map_raises_the_first_items_error():
     def work(item):
         if item >= 2:
             raise ValueError(f"item {item}")
@@ -49,25 +49,28 @@ def test_each_raises_the_first_items_error():
 
 
 @work_queue.parallel_kernel
-def meet(piece, seat, visits, seats, spins):
+def meet(task, thread_id, visits, thread_ids, spins):
     for _ in range(spins):
-        work_queue.atomic_add(visits, piece, 1)
-    seats[piece] = seat
+        work_queue.atomic_add(visits, task, 1)
+    thread_ids[task] = thread_id
 
 
-def test_a_kernels_pieces_are_each_run_once_whoever_else_is_leading():
+def test_a_kernels_tasks_are_each_run_once_whoever_else_is_leading():
     def lead(number):
-        rng, helped = np.random.default_rng(number), set()
+        rng = np.random.default_rng(number)
+        threads_seen = set()
         for turn in count():
-            if turn >= 300 and len(helped) > 1:
+            if turn >= 300 and len(threads_seen) > 1:
                 return
-            pieces, most, spins = int(rng.integers(40)), int(rng.integers(1, 6)), int(rng.choice([1, 5000]))
-            visits, seats = np.zeros((2, pieces), np.int64)
-            parallel.parallel_for(meet, most, pieces, visits, seats, spins)
+            num_tasks = int(rng.integers(40))
+            num_threads = int(rng.integers(1, 6))
+            spins = int(rng.choice([1, 5000]))
+            visits, thread_ids = np.zeros((2, num_tasks), np.int64)
+            parallel.parallel_for(meet, num_threads, num_tasks, visits, thread_ids, spins)
             assert (visits == spins).all()
-            assert (seats < most).all()
-            assert turn < 100_000, "No helper ever came."
-            helped |= set(seats.tolist())
+            assert (thread_ids < num_threads).all()
+            assert turn < 100_000, "No worker ever came."
+            threads_seen |= set(thread_ids.tolist())
 
     with ThreadPoolExecutor(2) as leaders:
         list(leaders.map(lead, range(2)))
