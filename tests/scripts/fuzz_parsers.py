@@ -100,8 +100,8 @@ VALUES = [
     {},
     {"a": 1},
 ]
-PIECES = [
-    *(bytes([each]) for each in b"\"'\\,:|{}[]#\n\r\t .-+eE0\0\x7f\x80\xff"),
+FRAGMENTS = [
+    *(bytes([byte]) for byte in b"\"'\\,:|{}[]#\n\r\t .-+eE0\0\x7f\x80\xff"),
     b"\\u",
     b"\\ud83d",
     b"9" * 25,
@@ -110,10 +110,12 @@ PIECES = [
 
 
 def damaged(rng, data):
+    """Return the bytes with up to six stretches replaced, which may be empty or reach to the end."""
     for _ in range(rng.choice([0, 1, 1, 2, 6])):
-        at, size = rng.randint(0, len(data)), rng.choice([0, 1, 1, 4, len(data)])
-        new = rng.choice([b"", rng.choice(PIECES), rng.choice(PIECES) * 70, rng.randbytes(1), data[at // 2 : at]])
-        data = data[:at] + new + data[at + size :]
+        at = rng.randint(0, len(data))
+        size = rng.choice([0, 1, 1, 4, len(data)])
+        replacements = [b"", rng.choice(FRAGMENTS), rng.choice(FRAGMENTS) * 70, rng.randbytes(1), data[at // 2 : at]]
+        data = data[:at] + rng.choice(replacements) + data[at + size :]
     return data
 
 
@@ -129,9 +131,10 @@ def saved(rng, path, data):
 
 
 def data_file(kind, rng, path):
+    """Read a damaged file of examples, and convert each column in every way."""
     lines = [damaged(rng, rng.choice(LINES[kind])) for _ in range(rng.choice([1, 3, 25]))]
     if kind == "tfrecord":  # With good checksums, or the damage would never reach the protocol buffer's parser.
-        lines = [writers.record(each) for each in lines]
+        lines = [writers.record(line) for line in lines]
     saved(rng, path, HEADERS.get(kind, b"") + b"".join(lines))
     options = Options(
         format=None if rng.random() < 0.2 else FORMAT_NAMES.get(kind, kind),
@@ -170,6 +173,7 @@ def json_as_python_reads_it(rng, path):
 
 
 def vector_file(rng, path):
+    """Read a damaged file of ids and vectors, as `import` does."""
     header, line = rng.choice(VECTORS)
     saved(rng, path, damaged(rng, header + line * rng.choice([1, 3])))
     batches = vectors.read_vectors(discovery.find(path)[0], None, id_files.IdReading())
@@ -298,7 +302,9 @@ def main():
     path = arguments.folder / "case"
     (arguments.folder / "failures").mkdir(parents=True, exist_ok=True)
 
-    rows, refusals, failures = Counter(), Counter(), Counter()
+    rows = Counter()
+    refusals = Counter()
+    failures = Counter()
     for target in arguments.targets:
         for case in range(arguments.cases):
             name = f"{target}-{arguments.seed}-{case}"

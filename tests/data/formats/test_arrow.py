@@ -43,7 +43,7 @@ def as_spark_stores(vectors):
     from pyspark.ml.linalg import VectorUDT
     from pyspark.sql.pandas.types import to_arrow_type
 
-    stored = [None if each is None else VectorUDT().serialize(each) for each in vectors]
+    stored = [None if vector is None else VectorUDT().serialize(vector) for vector in vectors]
     return pa.table({"label": LABELS, "features": pa.array(stored, to_arrow_type(VectorUDT.sqlType()))})
 
 

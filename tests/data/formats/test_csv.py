@@ -59,8 +59,8 @@ def test_any_mix_of_habits_gives_the_same_cells(header, tmp_path, monkeypatch):
         monkeypatch.setattr(CsvReader, "_block_size", rng.choice([256, 1001, 1 << 20]))
         rows = random_rows(rng, rng.choice([1, 2, 60]))
         (tmp_path / "a").write_bytes(saved(rng, rows, header))
-        columns, found = rows_of(tmp_path / "a", names=None if header else NAMES)
-        assert (columns[:4], [row[:4] for row in found]) == (NAMES, rows), seed
+        columns, parsed = rows_of(tmp_path / "a", names=None if header else NAMES)
+        assert (columns[:4], [row[:4] for row in parsed]) == (NAMES, rows), seed
 
 
 def test_well_formed_text_is_split_as_python_and_arrow_split_it(tmp_path):

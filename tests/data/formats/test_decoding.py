@@ -33,7 +33,7 @@ def column(path, name="city", **options):
 @pytest.mark.parametrize(
     ("words", "encoding"),
     [
-        *((WESTERN, each) for each in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")),
+        *((WESTERN, name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")),
         (CHINESE, "gbk"),
         (JAPANESE, "shift_jis"),
     ],
@@ -99,8 +99,9 @@ def test_a_wrong_encoding_is_named(content, encoding, message, tmp_path):
 
 def test_every_command_takes_the_encoding(tmp_path):
     side = "city,kind\n" + "".join(f"{word},{word[:2]}\n" for word in RUSSIAN)
-    clean, other = (save(tmp_path / f"{each}.csv", csv_text(RUSSIAN).encode(each)) for each in ("utf-8", "cp1251"))
-    joins = [f"{save(tmp_path / each, side.encode(each))}:city" for each in ("utf-8", "cp1251")]
+    clean = save(tmp_path / "utf-8.csv", csv_text(RUSSIAN).encode())
+    other = save(tmp_path / "cp1251.csv", csv_text(RUSSIAN).encode("cp1251"))
+    joins = [f"{save(tmp_path / name, side.encode(name))}:city" for name in ("utf-8", "cp1251")]
     expected = train(clean, join=joins[0], epochs=1)
     model = train(other, join=joins[1], encoding="cp1251", epochs=1, out=tmp_path / "run")
     assert model.fingerprint == expected.fingerprint

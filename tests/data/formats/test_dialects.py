@@ -154,9 +154,9 @@ def test_xgboost_s_label_and_weight(save):
 
     unlabelled = save("".join(f"{features}\n" for _, _, features in rows), "b")
     plain = save("".join(f"{label} {features}\n" for label, _, features in rows), "c")
-    for each in (model, train(plain, epochs=1)):
+    for trained in (model, train(plain, epochs=1)):
         for path in (weighted, unlabelled):
-            assert_same_bits(each.predict(path), each.predict(plain))
+            assert_same_bits(trained.predict(path), trained.predict(plain))
 
 
 def test_a_first_pair_that_may_be_a_rating_and_its_weight_must_be_named(save):

@@ -69,7 +69,7 @@ def test_nested_json_is_the_same_as_structs_and_a_key_may_come_late(save):
     rows.append({"label": 1, "user": {"id": 2, "tags": []}, "late": 2.5})
     table = pa.Table.from_struct_array(pa.array(rows))
     model = train(save(writers.json_lines(rows)), epochs=1)
-    assert [(each.name, each.role) for each in scorer_of(model).schema.features] == [
+    assert [(feature.name, feature.role) for feature in scorer_of(model).schema.features] == [
         ("user.id", "categorical"),
         ("user.tags", "multi"),
         ("late", "numeric"),
