@@ -296,7 +296,7 @@ def main():
 
     assert has_bounds_checks(), "Run this with NUMBA_BOUNDSCHECK=1 and a NUMBA_CACHE_DIR of its own."
     faulthandler.enable()
-    warnings.filterwarnings("ignore", "Cannot cache compiled function")
+    warnings.filterwarnings("ignore", ".*Cannot cache compiled function")  # It may start with a colour.
     logging.getLogger("sparseloom").setLevel(logging.ERROR)
     pa.set_cpu_count(1)
     path = arguments.folder / "case"

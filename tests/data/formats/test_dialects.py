@@ -19,15 +19,6 @@ from sparseloom.data.formats.options import Options
 from sparseloom.data.source import Source
 
 
-@pytest.fixture
-def save(tmp_path):
-    def saved(content, name="a"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return saved
-
-
 def rows_of(path, columns=None, **options):
     source = Source(path, Options(**options))
     source.discover()

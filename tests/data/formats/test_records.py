@@ -24,15 +24,6 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(BlockReader, "_block_size", 3001)
 
 
-@pytest.fixture
-def save(tmp_path):
-    def saved(content, name="a"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return saved
-
-
 def read(path, columns=None, **options):
     source = Source(path, Options(**options))
     source.discover()
