@@ -76,6 +76,9 @@ def test_links_and_paths_lead_somewhere(page):
         assert not anchor or anchor in headings
     for path in re.findall(r"`((?:benchmarks|examples|scripts|src|tests)/[\w./]*)`", page.read_text()):
         assert (ROOT / path).exists()
+    if page.stem in FOR_MAINTAINERS:
+        for path in re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", page.read_text().partition("## Public data")[0]):
+            assert (ROOT / path).exists() or (ROOT / "src/sparseloom" / path).exists()
 
 
 def test_the_readme_lists_every_page():
