@@ -1,5 +1,6 @@
 """The sparse step (look up, backward, update) beside FBGEMM's."""
 
+import re
 import statistics
 import sys
 from collections import Counter
@@ -119,12 +120,14 @@ def by_kernel(one_pass):
     """Milliseconds a step in each kernel, and outside them."""
     from sparseloom.kernels import parallel
 
-    spent, split = Counter(), parallel.parallel_for
+    spent = Counter()
+    parallel_for = parallel.parallel_for
 
     def timed(kernel, *arguments):
-        spent[kernel.py_func.__qualname__.split("_", 1)[1].rpartition("_")[0]] += seconds(split, kernel, *arguments)
+        name = re.sub(r"(_[0-9a-f]{8})+$", "", kernel.py_func.__qualname__)  # Without its sources' digests.
+        spent[name] += seconds(parallel_for, kernel, *arguments)
 
-    with patch.object(parallel, "split", timed):
+    with patch.object(parallel, "parallel_for", timed):
         whole = seconds(one_pass)
     spent["Python and PyTorch"] = whole - spent.total()
     return {name: 1000 * each / STEPS for name, each in spent.items()}

@@ -43,11 +43,10 @@ def plot(figures, path):
     shown = [each for each in reversed(figures) if each.unit == "x" and not each.at_most]
     style = pygal.style.Style(background="white", colors=("#1f6feb", "#c9d1d9"), label_font_size=13, value_font_size=12)
     chart = pygal.HorizontalBar(
-        style=style, js=[], width=860, height=80 + 46 * len(shown), print_values=True, legend_at_bottom=True
+        style=style, js=[], width=860, height=80 + 46 * len(shown), print_values=True, show_legend=False
     )
     chart.x_title, chart.x_labels = "Times the peer's speed", [each.name for each in shown]
     chart.add("Measured", [round(each.value, 1) for each in shown])
-    chart.add("Target", [each.target for each in shown])
     path.write_bytes(chart.render())
 
 

@@ -8,8 +8,7 @@ hashed, pooled, summed or checked. Its rate is what faster arithmetic and leaner
 import numpy as np
 import torch
 
-from sparseloom.kernels import memory
-from sparseloom.kernels import parallel as threads
+from sparseloom.kernels import memory, parallel
 from sparseloom.kernels.jit import u64
 from sparseloom.kernels.memory import FLOATS_PER_LINE, PREFETCH_FLOATS, STREAMING_FLOATS
 from sparseloom.kernels.simd import LANES, broadcast, load, prefetch, prefetch_far, save, stream, sum_lanes
@@ -51,7 +50,7 @@ def sweep(piece, seat, values, write, results):
 
 
 def run(kernel, *arguments):
-    threads.parallel_for(kernel, torch.get_num_threads(), PIECES, *arguments, np.empty(PIECES))
+    parallel.parallel_for(kernel, torch.get_num_threads(), PIECES, *arguments, np.empty(PIECES))
 
 
 def side(batches, gradient):
