@@ -44,6 +44,7 @@ def test_a_reader_can_follow(page, tmp_path, monkeypatch):
     if page.stem != "tutorial":
         write_click_log(tmp_path / "demo", ROWS, ROWS)
         shutil.copy("demo/test.csv", "clicks.csv")
+        shutil.copy("demo/train.csv", "later.csv")
     with Reader() as reader:
         reader.follow(page)
         for names in reader.programs:

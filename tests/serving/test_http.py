@@ -170,7 +170,7 @@ def test_the_model_is_described_and_has_no_optimizer_state(client, run):
     assert (set(about["columns"]), about["tables"]["user.id"]) == (set(ROW), {"rows": 3, "dim": 16})
     assert backend_of(model.store).export("item").state.size
     held = client.reloader.current.rows
-    assert not any(held.memory.read(name).state.size for name in held.specs)
+    assert not any(held.table_memory.read(name).state.size for name in held.specs)
 
     described = client.get("/openapi.json").json()
     assert set(described["paths"]) == {"/v1/predict", "/v1/embeddings", "/v1/model", "/health", "/metrics"}

@@ -114,7 +114,7 @@ def test_rows_are_freed_with_the_last_reference_to_their_store(without_the_colle
     model(torch.tensor([1, 2])).sum().backward()
     sl.nn.TableOptimizer(model).step()
     assert store["t"] is model[0].table
-    rows = weakref.ref(backend_of(store).memory)
+    rows = weakref.ref(backend_of(store).table_memory)
     del store, model
     assert rows() is None
 

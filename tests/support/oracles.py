@@ -58,6 +58,7 @@ class Row:
             self.second = beta2 * self.second + (1 - beta2) * g**2
             self.w -= o.lr * self.first / (1 - beta1**self.t) / (np.sqrt(self.second / (1 - beta2**self.t)) + o.eps)
         else:
+            assert isinstance(o, sl.optim.Ftrl), "Add this optimizer's formula."
             self.first += g - (np.sqrt(self.second + g**2) - np.sqrt(self.second)) / o.lr * self.w
             self.second += g**2
             shrunk = -(self.first - np.sign(self.first) * o.l1) / ((o.beta + np.sqrt(self.second)) / o.lr + o.l2)

@@ -17,7 +17,7 @@ from sparseloom.config.values import (
     Count,
     Dim,
     Dtype,
-    Examples,
+    ExampleCount,
     FieldNames,
     LayerSizes,
     Named,
@@ -287,14 +287,20 @@ class Job(_Settings):
     ] = None
     lr: Annotated[
         Amount | None,
-        About(Group.OPTIMIZERS, "X", "The tables' learning rate.", resume=Resume.BETWEEN_DAYS, unset=Unset.REFUSED),
+        About(
+            Group.OPTIMIZERS,
+            "X",
+            "The learning rate of --optimizer. A wide part has its own.",
+            resume=Resume.BETWEEN_DAYS,
+            unset=Unset.REFUSED,
+        ),
     ] = None
     optimizer: Annotated[
         Named | None,
         About(
             Group.OPTIMIZERS,
             "NAME",
-            "For tables: adagrad (the default), adam, ftrl or sgd. Settings may follow: ftrl,l1=0.01.",
+            "For tables: adagrad (the default), or another of sl.optim, such as adam, ftrl,l1=0.01 or sgd.",
             resume=Resume.BETWEEN_DAYS,
             unset=Unset.REFUSED,
         ),
@@ -522,7 +528,7 @@ class Job(_Settings):
         About(
             Group.TRAINING,
             "N",
-            "How many rows are shuffled together. Default: by the number of features.",
+            "How many rows are shuffled together. Default: by the ids in a row.",
             has_flag=False,
         ),
     ] = None
@@ -530,7 +536,7 @@ class Job(_Settings):
         Count | None, About(Group.TRAINING, "N", "Stop after this many validations without a gain.")
     ] = None
     batch_size: Annotated[
-        Examples | None,
+        ExampleCount | None,
         About(
             Group.TRAINING,
             "N",
@@ -541,7 +547,7 @@ class Job(_Settings):
         ),
     ] = None
     slice_size: Annotated[
-        Examples,
+        ExampleCount,
         About(
             Group.TRAINING,
             "N",
@@ -660,7 +666,10 @@ class Job(_Settings):
     staleness: Annotated[
         Annotated[int, Field(ge=0)] | None,
         About(
-            Group.LAYOUT, "N", "In async mode, the most updates that a gradient may miss.", resume=Resume.NOT_REMEMBERED
+            Group.LAYOUT,
+            "N",
+            "In async mode, the most updates that a gradient may miss. Default: four a worker.",
+            resume=Resume.NOT_REMEMBERED,
         ),
     ] = None
     max_restarts: Annotated[

@@ -101,7 +101,7 @@ def interleave(
     return values[:num_values], offsets
 
 
-def join(parts: list[Examples]) -> Examples:
+def concatenate(parts: list[Examples]) -> Examples:
     """Return the parts as one. They are taken out of the list as they are copied, so that memory doesn't double."""
     if len(parts) == 1:
         return parts.pop()
@@ -162,12 +162,12 @@ def rebatch(
             pending_examples += len(part)
             pending_ids += len(part.ids)
             if pending_examples == batch_size:
-                yield join(pending)  # That empties the list.
+                yield concatenate(pending)  # That empties the list.
                 pending_examples = 0
                 pending_ids = 0
                 batch_size = size
     if pending:
-        yield join(pending)
+        yield concatenate(pending)
 
 
 def _check_offsets_fit(num_ids: int) -> None:

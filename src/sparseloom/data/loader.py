@@ -11,7 +11,7 @@ import numpy as np
 from sparseloom.arrays import Ints, ceil_div
 from sparseloom.data.bad_rows import Locate
 from sparseloom.data.dataset import IndexedDataset
-from sparseloom.data.examples import Examples, join, rebatch
+from sparseloom.data.examples import Examples, concatenate, rebatch
 from sparseloom.data.formats.chunks import CHUNK_ROWS, in_parts
 from sparseloom.data.sampler import BLOCK_ROWS, Sampler
 from sparseloom.data.schema import Schema
@@ -131,7 +131,7 @@ class SampledLoader:
         num_threads = min(parallel.count(), len(numbers) // CHUNK_ROWS + 1, _MAX_THREADS_PER_WINDOW)
         shares = np.array_split(numbers, num_threads)
         # Only `join` may hold the parts, so that it can free each as it is copied.
-        return join([part for parts in parallel.parallel_map(self._encode, shares) for part in parts])
+        return concatenate([part for parts in parallel.parallel_map(self._encode, shares) for part in parts])
 
     def _encode(self, numbers: Ints) -> list[Examples]:
         chunks = in_parts(self._dataset.take(numbers, self._schema.columns), self._max_chunk_rows)

@@ -60,7 +60,7 @@ def _write_side_by_side(manifest: Manifest, checkpoint: Location, tables: Sequen
             writers.append(stack.enter_context(_open_writer(table.path, schema)))
 
         for number in range(num_ranges):
-            memory = ReadOnlyBackend(manifest, checkpoint, Share(number, num_ranges), specs=specs).memory
+            memory = ReadOnlyBackend(manifest, checkpoint, Share(number, num_ranges), specs=specs).table_memory
             for table, writer in zip(tables, writers, strict=True):
                 rows_written[table.name] += memory.size(table.name)
                 for rows in rows_in_hash_order(memory, table.name):

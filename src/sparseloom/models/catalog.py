@@ -51,7 +51,7 @@ class BuiltIn(NamedTuple):
     """Whether it takes a sequence's rows one by one, and not their mean."""
     several_labels: bool = False
     fused: bool = False
-    """Whether `runtime.fused` computes it on a CPU."""
+    """Whether `runtime.fused` computes it on a CPU. That knows only `lr`, `fm` and `deepfm`."""
     tuning: Tuning = Tuning()
 
     def build(self, context: ModelContext) -> "Module":

@@ -1,4 +1,7 @@
-"""DeepFM (Guo and others, 2017)."""
+"""DeepFM (Guo and others, 2017).
+
+On a CPU, `runtime.fused` computes this instead. This module serves a GPU and export, so change both.
+"""
 
 from collections.abc import Sequence
 

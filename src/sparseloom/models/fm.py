@@ -1,4 +1,7 @@
-"""The factorization machine (Rendle, 2010)."""
+"""The factorization machine (Rendle, 2010).
+
+On a CPU, `runtime.fused` computes this instead. This module serves a GPU and export, so change both.
+"""
 
 import torch
 

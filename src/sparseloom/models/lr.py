@@ -1,4 +1,7 @@
-"""Linear and logistic regression."""
+"""Linear and logistic regression.
+
+On a CPU, `runtime.fused` computes this instead. This module serves a GPU and export, so change both.
+"""
 
 import torch
 

@@ -74,7 +74,7 @@ class ReadOnlyShard:
         """Return the step of the checkpoint that it loaded last, and the rows of each that it holds, for metrics."""
         loaded = self._loaded()
         step = loaded[-1].step if loaded else 0
-        return step, [rows.memory for rows in loaded]
+        return step, [rows.table_memory for rows in loaded]
 
     def _loaded(self) -> list[ReadOnlyBackend]:
         loads = list(self._held.values())

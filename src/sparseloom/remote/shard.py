@@ -151,7 +151,7 @@ class Shard:
 
     def contents(self) -> tuple[int, list[TableMemory]]:
         """Return its step and its rows, for metrics. No lock is taken, so a save doesn't hold up a scrape."""
-        return self._backend.step, [self._backend.memory]
+        return self._backend.step, [self._backend.table_memory]
 
     # Membership
 

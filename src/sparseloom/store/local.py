@@ -55,14 +55,14 @@ class LocalReader:
     """
 
     def __init__(self, table_memory: TableMemory, share: Share, step: int) -> None:
-        self.memory = table_memory
+        self.table_memory = table_memory
         self.share = share
         self.step = step
         self.lock = guards.Lock()
 
     @property
     def specs(self) -> Mapping[str, TableSpec]:
-        return self.memory.specs
+        return self.table_memory.specs
 
     def pull(self, requests: Sequence[UniqueIds], train: bool) -> list[Floats]:
         with self.lock:
@@ -75,8 +75,8 @@ class LocalReader:
         tasks_per_table = unique_ids.tasks_per_table
         num_tasks = len(unique_ids.tables) * tasks_per_table
         arguments = gather_update.GatherArguments(
-            tables=self.memory.tables,
-            table_indices=self.memory.table_indices(unique_ids),
+            tables=self.table_memory.tables,
+            table_indices=self.table_memory.table_indices(unique_ids),
             ids=unique_ids.ids,
             id_offsets=unique_ids.id_offsets,
             value_offsets=unique_ids.value_offsets,
@@ -88,14 +88,16 @@ class LocalReader:
             values=unique_ids.new_values(),
         )
         parallel.parallel_for(gather_update.gather, unique_ids.num_threads, num_tasks, arguments)
-        unique_ids.lookup_cache = _LookupCache(self.memory.generation, arguments.row_indices, arguments.num_absent)
+        unique_ids.lookup_cache = _LookupCache(
+            self.table_memory.generation, arguments.row_indices, arguments.num_absent
+        )
         return arguments.values
 
     def _gather_counts(self, unique_ids: UniqueIds) -> Floats:
         values = unique_ids.new_values()
         gather_update.gather_counts(
-            tables=self.memory.tables,
-            table_indices=self.memory.table_indices(unique_ids),
+            tables=self.table_memory.tables,
+            table_indices=self.table_memory.table_indices(unique_ids),
             ids=unique_ids.ids,
             id_offsets=unique_ids.id_offsets,
             value_offsets=unique_ids.value_offsets,
@@ -105,7 +107,7 @@ class LocalReader:
 
     def pool(self, lookup: Lookup, train: bool) -> Floats:
         with self.lock:
-            any_float16 = self.memory.float16_scratch_size > 0
+            any_float16 = self.table_memory.float16_scratch_size > 0
             if any_float16 or not lookup.layout.cache_line_aligned:
                 return lookup.pool(self._gather(lookup.unique_ids, train))
             return self._pool_from_tables(lookup, train)
@@ -115,8 +117,8 @@ class LocalReader:
         tasks_per_table = unique_ids.tasks_per_table
         num_tasks = len(unique_ids.tables) * tasks_per_table
         search = pool_from_table.RowSearch(
-            tables=self.memory.tables,
-            table_indices=self.memory.table_indices(unique_ids),
+            tables=self.table_memory.tables,
+            table_indices=self.table_memory.table_indices(unique_ids),
             ids=unique_ids.ids,
             id_offsets=unique_ids.id_offsets,
             tasks_per_table=tasks_per_table,
@@ -140,7 +142,7 @@ class LocalReader:
             scratch,
             pooled,
         )
-        unique_ids.lookup_cache = _LookupCache(self.memory.generation, search.row_indices, search.num_absent)
+        unique_ids.lookup_cache = _LookupCache(self.table_memory.generation, search.row_indices, search.num_absent)
         return pooled
 
 
@@ -158,11 +160,11 @@ class LocalBackend(LocalReader):
 
     @property
     def seed(self) -> int:
-        return self.memory.seed
+        return self.table_memory.seed
 
     def set_clock(self, seed: int, step: int) -> None:
         with self.lock:
-            self.memory.reseed(seed)
+            self.table_memory.reseed(seed)
             self.step = step
 
     # A step
@@ -193,12 +195,12 @@ class LocalBackend(LocalReader):
         unique_ids = update.unique_ids
         learning_rates = update.learning_rates
         if learning_rates is None:
-            learning_rates = self.memory.learning_rates[located.table_indices]
+            learning_rates = self.table_memory.learning_rates[located.table_indices]
 
         num_threads = unique_ids.num_threads
         tasks_per_table = unique_ids.tasks_per_table
         arguments = gather_update.UpdateArguments(
-            tables=self.memory.tables,
+            tables=self.table_memory.tables,
             table_indices=located.table_indices,
             row_indices=located.row_indices,
             id_offsets=unique_ids.id_offsets,
@@ -211,7 +213,7 @@ class LocalBackend(LocalReader):
             gradient_indices=update.gradient_indices,
             learning_rates=learning_rates,
             step=self.step,
-            scratch=np.empty((num_threads, self.memory.float16_scratch_size), np.float32),
+            scratch=np.empty((num_threads, self.table_memory.float16_scratch_size), np.float32),
         )
         return guards.KernelCall(apply_gradients, num_threads, len(unique_ids.tables) * tasks_per_table, arguments)
 
@@ -227,7 +229,7 @@ class LocalBackend(LocalReader):
                     located.insertion.run()
                 if not written:  # Once rows are being evicted, their indices no longer hold.
                     gather_update.overwrite(
-                        tables=self.memory.tables,
+                        tables=self.table_memory.tables,
                         table_indices=located.table_indices,
                         row_indices=located.row_indices,
                         shows=unique_ids.counts,
@@ -247,9 +249,9 @@ class LocalBackend(LocalReader):
         """
         if unique_ids.asks_for_counts:
             raise InputError("Counts can only be read.")
-        table_indices = self.memory.table_indices(unique_ids)
+        table_indices = self.table_memory.table_indices(unique_ids)
         cache = unique_ids.lookup_cache
-        if isinstance(cache, _LookupCache) and cache.generation is self.memory.generation:
+        if isinstance(cache, _LookupCache) and cache.generation is self.table_memory.generation:
             row_indices = cache.row_indices
             num_absent = cache.num_absent
         else:
@@ -260,7 +262,7 @@ class LocalBackend(LocalReader):
 
         self._reserve(table_indices, num_absent.reshape(len(table_indices), -1).sum(axis=1))
         arguments = gather_update.InsertArguments(
-            tables=self.memory.tables,
+            tables=self.table_memory.tables,
             table_indices=table_indices,
             ids=unique_ids.ids,
             id_offsets=unique_ids.id_offsets,
@@ -276,11 +278,11 @@ class LocalBackend(LocalReader):
 
     def _reserve(self, table_indices: Ints, num_new_ids: Ints) -> None:
         """Make room for new ids in some tables, and in those where they may have to wait."""
-        self.memory.reserve(table_indices, num_new_ids)
-        waiting_tables = self.memory.tables["waiting_table"][table_indices]
+        self.table_memory.reserve(table_indices, num_new_ids)
+        waiting_tables = self.table_memory.tables["waiting_table"][table_indices]
         has_waiting = waiting_tables != ABSENT
         if np.count_nonzero(has_waiting):
-            self.memory.reserve(waiting_tables[has_waiting], num_new_ids[has_waiting])
+            self.table_memory.reserve(waiting_tables[has_waiting], num_new_ids[has_waiting])
 
     # Tables
 
@@ -298,9 +300,9 @@ class LocalBackend(LocalReader):
             }
 
             for name, spec in new_specs.items():
-                self.memory.add(name, spec)
+                self.table_memory.add(name, spec)
                 if name in dense_rows:
-                    self.memory.write(name, self.share.filter(dense_rows[name]))
+                    self.table_memory.write(name, self.share.filter(dense_rows[name]))
             return list(new_specs)
 
     def configure(self, specs: Mapping[str, TableSpec]) -> None:
@@ -312,27 +314,27 @@ class LocalBackend(LocalReader):
             waiting_specs = {name: spec for name, spec in with_waiting(specs).items() if name not in specs}
             self.create(waiting_specs, {})
             for name, spec in specs.items():
-                self.memory.configure(name, spec)
+                self.table_memory.configure(name, spec)
             self._enforce_max_rows()
 
     def _require(self, name: str) -> None:
         """Refuse a table that doesn't exist."""
-        self.memory.index_of(name)
+        self.table_memory.index_of(name)
 
     def _conflict(self, name: str, spec: TableSpec) -> InputError:
         return InputError(f"The {describe(name)} exists with {self.specs[name].differences(spec)}.")
 
     def size(self, name: str) -> int:
         with self.lock:
-            return self.memory.size(name)
+            return self.table_memory.size(name)
 
     def digest(self, name: str) -> Digest:
         with self.lock:
-            return self.memory.digest(name)
+            return self.table_memory.digest(name)
 
     def export(self, name: str) -> Rows:
         with self.lock:
-            return self.memory.read(name)
+            return self.table_memory.read(name)
 
     def replace(self, name: str, rows: Rows) -> None:
         with self.lock:
@@ -340,11 +342,11 @@ class LocalBackend(LocalReader):
             replacement = TableMemory.of(self.seed, {name: self.specs[name]})
             replacement.write(name, rows)
             self.changes = ChangeLog()
-            self.memory.adopt(name, replacement)
+            self.table_memory.adopt(name, replacement)
 
             owner = name.removeprefix(WAITING)
             if WAITING + owner in self.specs:  # An id that has a row doesn't wait as well.
-                self.memory.remove(WAITING + owner, self.memory.ids(owner))
+                self.table_memory.remove(WAITING + owner, self.table_memory.ids(owner))
 
     # Ageing and eviction
 
@@ -353,35 +355,35 @@ class LocalBackend(LocalReader):
             for name in names:
                 self._require(name)
             with self.changes.recording():
-                parallel.parallel_map(lambda name: self.memory.age(name, ageing), names)
+                parallel.parallel_map(lambda name: self.table_memory.age(name, ageing), names)
                 for name in names:
                     self.changes.ageing[name].append(ageing)
-            self.changes.give_up_if_large(self.memory.total_rows)
+            self.changes.give_up_if_large(self.table_memory.total_rows)
 
     def evict(self, names: Sequence[str], threshold: EvictionThreshold) -> list[int]:
         with self.lock:
-            sizes_before = [self.memory.size(name) for name in names]
+            sizes_before = [self.table_memory.size(name) for name in names]
             with self.changes.recording():
                 for name in names:
-                    self.changes.add_removed(name, self.memory.evict(name, threshold))
+                    self.changes.add_removed(name, self.table_memory.evict(name, threshold))
                     fading = threshold.fading(self.specs[name].admit_after)
                     if fading:
                         self.changes.add_fading(name, fading)
-            self.changes.give_up_if_large(self.memory.total_rows)
-            return [size - self.memory.size(name) for name, size in zip(names, sizes_before, strict=True)]
+            self.changes.give_up_if_large(self.table_memory.total_rows)
+            return [size - self.table_memory.size(name) for name, size in zip(names, sizes_before, strict=True)]
 
     def bounded(self) -> dict[str, tuple[int, int]]:
         """Return the size and the limit of each table whose rows have one."""
         with self.lock:
-            return {name: (self.memory.size(name), limit) for name, limit in self.memory.row_limits.items()}
+            return {name: (self.table_memory.size(name), limit) for name, limit in self.table_memory.row_limits.items()}
 
     def rank_histogram(self, name: str, prefix: int, digits: int, listing: bool) -> Array:
         with self.lock:
-            return self.memory.rank_histogram(name, prefix, digits, listing)
+            return self.table_memory.rank_histogram(name, prefix, digits, listing)
 
     def _enforce_max_rows(self) -> None:
         # One of several shards can't tell which rows are the whole table's coldest, so it leaves that to a client.
-        if not self.memory.row_limits or self.share.of > 1:
+        if not self.table_memory.row_limits or self.share.of > 1:
             return
 
         def rank_histograms(name: str, prefix: int, digits: int, listing: bool) -> list[Array]:
@@ -415,8 +417,8 @@ class LocalBackend(LocalReader):
             increment = self.changes if base else None
             self.changes = ChangeLog()  # Writing clears the rows' marks, whether or not it succeeds.
             with ThreadPoolExecutor(1) as helper:  # The digests are worked out while the files wait for the disk.
-                digesting = helper.submit(lambda: {name: self.memory.digest(name) for name in self.specs})
-                parts = row_io.write(self.memory, self.share, folder, increment)
+                digesting = helper.submit(lambda: {name: self.table_memory.digest(name) for name in self.specs})
+                parts = row_io.write(self.table_memory, self.share, folder, increment)
                 digests = digesting.result()
             self.changes = ChangeLog(baseline=folder.name)
             return Saved(parts, digests, ageing=dict(increment.ageing) if increment else {}, step=self.step)
@@ -430,7 +432,7 @@ class LocalBackend(LocalReader):
         """Replace all tables with those that `row_io.read` has read from a checkpoint."""
         changes = ChangeLog(baseline=manifest.id)
         with self.lock:
-            self.memory = restored
+            self.table_memory = restored
             self.step = manifest.step
             self.changes = changes
 

@@ -1,9 +1,13 @@
 """Between a batch's bags of ids and the distinct rows that they need. None of this touches a store.
 
-lookup = Lookup(layout, ids, offsets)
-[rows] = backend.pull([lookup.unique_ids], train=True)
-pooled = lookup.pool(rows)
-backend.push([lookup.backward(grad_pooled)])
+A PyTorch layer goes this way:
+
+    lookup = Lookup(layout, ids, offsets)
+    [rows] = backend.pull([lookup.unique_ids], train=True)
+    pooled = lookup.pool(rows)
+    backend.push([lookup.backward(grad_pooled)])
+
+`TrainStep` calls `sum_slices` in place of `backward`, and `runtime.fused` pools in its own kernel.
 """
 
 from collections.abc import Sequence

@@ -59,20 +59,20 @@ class ReadOnlyBackend(LocalReader):
             self._copy_rows(earlier)
             chain = chain[manifests.index(earlier.manifest) + 1 :]
         for link, folder in chain:
-            row_io.apply(self.memory, link, folder, share, with_state=False)
+            row_io.apply(self.table_memory, link, folder, share, with_state=False)
         if share.of == 1:
             checkpointing.check_sizes(manifest, path, self.sizes)
 
     def _copy_rows(self, source: "ReadOnlyBackend") -> None:
         for name in self.specs.keys() & source.specs:
-            for rows in source.memory.chunks(name, np.arange(source.memory.size(name), dtype=np.uint32)):
-                self.memory.write(name, rows)
+            for rows in source.table_memory.chunks(name, np.arange(source.table_memory.size(name), dtype=np.uint32)):
+                self.table_memory.write(name, rows)
 
     @property
     def sizes(self) -> dict[str, int]:
         """How many rows each table has here."""
-        return {name: self.memory.size(name) for name in self.specs}
+        return {name: self.table_memory.size(name) for name in self.specs}
 
     def has(self, name: str, ids: Ids) -> NDArray[np.bool_]:
         """Return whether each id has a row."""
-        return np.asarray(self.memory.find(name, ids) != ABSENT)
+        return np.asarray(self.table_memory.find(name, ids) != ABSENT)

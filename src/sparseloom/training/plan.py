@@ -39,8 +39,8 @@ class Plan(ABC):
     callbacks: Callbacks
     validation: BatchFactory | None
 
-    def train(self, store: Store, workers: RunnerFactory | None = None) -> RunState:
-        """Train in an empty store, from the latest checkpoint if there is one. Without `workers`, in this process."""
+    def train(self, store: Store, worker_runners: RunnerFactory | None = None) -> RunState:
+        """Train in an empty store, from any latest checkpoint. Without `worker_runners`, do so in this process."""
         state = self.start.model_copy(deep=True)
         head = self.folder.head()
         if head.latest:
@@ -50,11 +50,11 @@ class Plan(ABC):
             self._fit_tables(store, saved.encoding)
             if manifest.step:
                 self.callbacks.on_message(f"Resuming from step {manifest.step:,}.")
-        self._train(state, store, workers)
+        self._train(state, store, worker_runners)
         return state
 
     @abstractmethod
-    def _train(self, state: RunState, store: Store, workers: RunnerFactory | None) -> None:
+    def _train(self, state: RunState, store: Store, worker_runners: RunnerFactory | None) -> None:
         """Train on from this state, which the store is in, and keep the state up to date."""
 
     def _fit_tables(self, store: Store, trained_under: Schema) -> None:
@@ -67,16 +67,16 @@ class Plan(ABC):
 
     @contextmanager
     def _trainer(
-        self, state: RunState, store: Store, workers: RunnerFactory | None
+        self, state: RunState, store: Store, worker_runners: RunnerFactory | None
     ) -> Iterator[tuple[Trainer, RunnerFactory]]:
-        """Resolve the job, and yield a trainer with what makes the runners of its steps."""
+        """Cut the job into its configs, and yield a trainer with what makes the runners of its steps."""
         backend = backend_of(store)
         model_config = ModelConfig.of(state.job, state.encoding)
 
         # Scoring is always on the CPU, so it has the same bits here, on a driver without a GPU, and in eval.
         scoring_model = factory.on_cpu(model_config, self.model_fn)
         training_model = scoring_model
-        if model_config.device == "cuda" and workers is None:
+        if model_config.device == "cuda" and worker_runners is None:
             training_model = factory.on_device(model_config, self.model_fn)
         train_step = TrainStep(StepConfig.of(state.job, state.encoding), training_model, backend)
 
@@ -91,7 +91,7 @@ class Plan(ABC):
         )
         self.callbacks.on_train_begin(state, trainer.step)
         try:
-            yield trainer, workers or partial(LocalRunner, train_step)
+            yield trainer, worker_runners or partial(LocalRunner, train_step)
         finally:
             self.callbacks.on_train_end()
 
@@ -102,8 +102,8 @@ class EpochPlan(Plan):
 
     segment: TrainingSegment
 
-    def _train(self, state: RunState, store: Store, workers: RunnerFactory | None) -> None:
-        with self._trainer(state, store, workers) as (trainer, new_runner):
+    def _train(self, state: RunState, store: Store, worker_runners: RunnerFactory | None) -> None:
+        with self._trainer(state, store, worker_runners) as (trainer, new_runner):
             trainer.run_epochs(self.segment, new_runner(self.segment, trainer.step, 0))
 
 

@@ -152,6 +152,7 @@ class _Overlay:
     def _apply_optimizers(self, remaining: _Settings) -> None:
         """Place the optimizers and the schedules, and then --lr and --dense-lr, each in its optimizer."""
         settings = self.settings
+        stored_optimizer = settings["optimizer"]
         for name in OPTIMIZERS:
             if name in remaining:
                 settings[name] = _merged_optimizer(settings.get(name), remaining.pop(name))
@@ -161,6 +162,19 @@ class _Overlay:
         for name, rate in RATES.items():
             if rate in remaining:
                 settings[name] = _merged_optimizer(settings[name], {"lr": remaining.pop(rate)})
+        self._pass_rate_to_columns(stored_optimizer)
+
+    def _pass_rate_to_columns(self, stored_optimizer: _Settings) -> None:
+        """Give the job's rate to each column whose own optimizer took its rate from the job's."""
+        job_optimizer = self.settings["optimizer"]
+        for name, column in self.settings["columns"].items():
+            optimizer = column["optimizer"]
+            section = self._previous.given.get("columns", {}).get(name, {})
+            if optimizer is None or "lr" in section.get("optimizer", {}):
+                continue
+            is_same_kind = optimizer["name"] == stored_optimizer["name"] == job_optimizer["name"]
+            if is_same_kind and optimizer["lr"] == stored_optimizer["lr"]:
+                optimizer["lr"] = job_optimizer["lr"]
 
     def _apply_columns(self, remaining: _Settings) -> None:
         columns = self.settings["columns"]

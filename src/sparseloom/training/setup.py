@@ -260,9 +260,8 @@ class _DailyPlanner(_Planner):
         joined = []
         if any(day.period != surveyed for day in days):
             joined = rereading.rejoined(start.encoding, start.job)
-        if (
-            joined and previous and previous.today is None
-        ):  # A day that is half done keeps the joins that it began with.
+        # A day that is half done keeps the joins that it began with.
+        if joined and previous and previous.today is None:
             start.encoding = start.encoding.model_copy(update={"joins": tuple(file.join for file in joined)})
 
         valid = self._open_valid(start.job, start.encoding)

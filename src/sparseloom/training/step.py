@@ -13,7 +13,7 @@ import numpy as np
 from sparseloom.arrays import Floats, ceil_div
 from sparseloom.config.resolved import StepConfig
 from sparseloom.config.schedules import LearningRates
-from sparseloom.data.examples import Examples, join
+from sparseloom.data.examples import Examples, concatenate
 from sparseloom.errors import NonFiniteError
 from sparseloom.kernels import memory
 from sparseloom.repro import seeds
@@ -154,7 +154,9 @@ class TrainStep:
         lookup = subtree.slices.lookup
         penalty = None
         if self._l2 is not None:
-            penalty = ((2 * self._l2 / pulled.nominal_batch_size).astype(np.float32), rows)
+            # The gradient of l2 * |row|^2, in a mean over the batch, is the row times this.
+            l2_factors = (2 * self._l2 / pulled.nominal_batch_size).astype(np.float32)
+            penalty = (l2_factors, rows)
         grad_rows = lookup.sum_slices(by_slice.pooled, penalty)
 
         summed = [
@@ -190,7 +192,7 @@ class TrainStep:
                 for index, part in enumerate(examples.split(self._slice_size))
             ]
             sizes = [len(part) for part in kept]
-            examples = join(kept)
+            examples = concatenate(kept)
 
         batch_weight = self._config.mean_weight * nominal_batch_size
         loss_weights = (examples.weights.astype(np.float64) / batch_weight).astype(np.float32)

@@ -9,7 +9,7 @@ import xxhash
 
 from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells import ids, numbers
-from sparseloom.data.examples import join, rebatch
+from sparseloom.data.examples import concatenate, rebatch
 from sparseloom.data.formats.arrow_types import plain
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.profiling import profiler
@@ -192,7 +192,7 @@ def test_encoded_rows_keep_their_bags_through_taking_cutting_and_joining():
     picks = rng.integers(50, size=80)
     batches = list(rebatch(examples.take(picks).split(7), 30))
     assert [len(batch) for batch in batches] == [30, 30, 20]
-    result = join(batches)
+    result = concatenate(batches)
     assert result.labels[:, 0].tolist() == picks.tolist()
     bags = [bag for n in picks for bag in ([] if n % 7 == 0 else [n], tags[n], [1])]
     weights = [

@@ -352,3 +352,12 @@ def test_a_column_that_turns_out_to_hold_timestamps_is_refused():
     with pytest.raises(sl.InputError, match=r'"ts" holds timestamps.*--ignore ts.*--categorical ts'):
         days(1, 2)
     assert len(days(1, 2, categorical="ts").store["ts"]) >= 200
+
+
+def test_a_later_rate_reaches_the_columns_that_had_the_jobs():
+    columns = {"user": {"optimizer": {"rowwise": True}}, "item": {"optimizer": {"lr": 0.05}}}
+    write(1)
+    write(2)
+    days(1, 1, lr=0.05, columns=columns)
+    store = days(1, 2, lr=0.01).store
+    assert [store[name].optimizer.lr for name in ("user", "item", "site")] == [0.01, 0.05, 0.01]

@@ -52,7 +52,7 @@ class FormatReader(Reader):
     """
 
     is_binary = False
-    """Whether the format is told by `FileHead.start`, and not by its text."""
+    """Whether the format is told by `FileHead.start`, and not by its text. It is then asked only of a binary start."""
 
     def __init__(self, file: FileReader, options: Options, head: FileHead) -> None:
         super().__init__(file.name)

@@ -2,7 +2,8 @@
 
 To add one, copy `adagrad.py`, give its `@update_rule` a free code, and export the class from `sparseloom.optim`.
 Every module here is imported below, so checkpoints, shards and `--optimizer` know the class by its name in lower case,
-and `store.optimizer_step` compiles its rule into the step.
+and `store.optimizer_step` compiles its rule into the step. Subclass `Optimizer` directly. `train` uses the class's own
+defaults, unless `config.defaults.table_defaults` has some that follow from the data.
 """
 
 import importlib

@@ -40,9 +40,9 @@ class DailyPlan(Plan):
     surveyed: Period | None
     """The day from which this command has just chosen the roles and the defaults."""
 
-    def _train(self, state: RunState, store: Store, workers: RunnerFactory | None) -> None:
+    def _train(self, state: RunState, store: Store, worker_runners: RunnerFactory | None) -> None:
         with ExitStack() as open_trainer:
-            trainer, new_runner = open_trainer.enter_context(self._trainer(state, store, workers))
+            trainer, new_runner = open_trainer.enter_context(self._trainer(state, store, worker_runners))
             for planned in self.days:
                 name = str(planned.period)
                 if state.days and name <= state.days[-1].day:  # It was finished before a restart.
@@ -62,7 +62,7 @@ class DailyPlan(Plan):
                     is_new = state.today is None and planned.period != self.surveyed
                     if is_new and len(dataset) and self._settle(state, store, source, dataset, name):
                         open_trainer.close()  # It was made for the old settings.
-                        trainer, new_runner = open_trainer.enter_context(self._trainer(state, store, workers))
+                        trainer, new_runner = open_trainer.enter_context(self._trainer(state, store, worker_runners))
                     state.stamps[name] = stamp
                     valid_examples = rereading.valid_rows(state.job, state.encoding, source, dataset)
                     self._train_on(planned, source, valid_examples, trainer, new_runner)
