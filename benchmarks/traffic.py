@@ -19,9 +19,9 @@ PIECES = 16
 
 
 @parallel_kernel
-def touch(piece, seat, values, starts, size, write, results):
+def touch(task, thread_id, values, starts, size, write, results):
     """A word in each cache line of the `size` words from each start."""
-    first, last, seen = len(starts) * piece // PIECES, len(starts) * (piece + 1) // PIECES, np.uint32(0)
+    first, last, seen = len(starts) * task // PIECES, len(starts) * (task + 1) // PIECES, np.uint32(0)
     for top in hash_index.bursts(first, last):
         coming, due = hash_index.burst(top, first, last)
         for i in coming:
@@ -32,13 +32,13 @@ def touch(piece, seat, values, starts, size, write, results):
                 seen ^= values[u64(starts[u64(i)] + k)]
                 if write:
                     values[u64(starts[u64(i)] + k)] = i
-    results[piece] = seen
+    results[task] = seen
 
 
 @parallel_kernel
-def sweep(piece, seat, values, write, results):
+def sweep(task, thread_id, values, write, results):
     sums = broadcast(0)
-    for at in range(len(values) * piece // PIECES, len(values) * (piece + 1) // PIECES, LANES):
+    for at in range(len(values) * task // PIECES, len(values) * (task + 1) // PIECES, LANES):
         if not write:
             prefetch(values, at + PREFETCH_FLOATS)
             sums = sums + load(values, at, LANES)
@@ -46,7 +46,7 @@ def sweep(piece, seat, values, write, results):
             stream(values, at, sums)
         else:
             save(values, at, LANES, sums)
-    results[piece] = sum_lanes(sums)
+    results[task] = sum_lanes(sums)
 
 
 def run(kernel, *arguments):

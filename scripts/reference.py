@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from itertools import groupby
+from textwrap import dedent
 from typing import Any
 
 import typer
@@ -14,6 +15,8 @@ from sparseloom.cli.main import app
 from sparseloom.config.reference import list_settings
 
 _MADE_BY_THE_LIBRARY = (sl.Model, sl.Table, sl.DenseParameter)
+_SECTION = re.compile(r"^([A-Z]\w+):\n((?:(?: {4}.*)?(?:\n|\Z))+)", re.MULTILINE)
+"""A docstring's heading, such as `Args:`, and the indented lines under it."""
 _DOCTEST = re.compile(r"^>>> .*(?:\n.+)*", re.MULTILINE)
 
 
@@ -27,7 +30,7 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
 def commands_page() -> Iterator[str]:
     """Yield the paragraphs for every command. The flags that are a job's settings come last, by topic."""
     settings = list_settings()
-    setting_flags = {entry.flag.split()[0] for entry in settings if entry.flag}
+    setting_flags = {re.split("[ /]", entry.flag)[0] for entry in settings if entry.flag}
     for name, command in _commands("sparseloom", typer.main.get_command(app)):
         context = command.context_class(command, info_name=name)
         yield f"## {name}"
@@ -99,5 +102,20 @@ def _described(name: str, value: Any) -> Iterator[str]:
     elif callable(value) and value not in _MADE_BY_THE_LIBRARY:
         parameters = inspect.signature(value).parameters.values()
         bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters if parameter.name != "self"]
-        yield f"```text\n{name}{inspect.Signature(bare)}\n```"
-    yield _DOCTEST.sub(lambda example: f"```text\n{example[0]}\n```", inspect.cleandoc(value.__doc__ or ""))
+        yield _fenced(f"{name}{inspect.Signature(bare)}")
+    docstring = inspect.cleandoc(value.__doc__ or "")
+    yield _SECTION.sub(_section, _DOCTEST.sub(lambda example: _fenced(example[0]), docstring))
+
+
+def _section(match: re.Match[str]) -> str:
+    title = match[1]
+    body = dedent(match[2]).strip()
+    if title.startswith("Example") and "```" not in body:
+        body = _fenced(body)
+    elif title in ("Args", "Attributes", "Raises"):
+        body = re.sub(r"^(\S[^:\n]*):", r"- `\1`:", body, flags=re.MULTILINE)
+    return f"**{title}**\n\n{body}\n\n"
+
+
+def _fenced(code: str) -> str:
+    return f"```text\n{code}\n```"
