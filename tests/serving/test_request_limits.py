@@ -136,11 +136,13 @@ def test_more_large_bodies_than_there_is_room_for_are_answered_in_turn(run):
 
 
 def test_bodies_are_not_read_while_the_room_for_them_is_full(run, connect, monkeypatch):
-    monkeypatch.setattr(lanes, "QUEUE_SECONDS", 0.2)
     size = 1 << 20
     body = json.dumps({"instances": [ROW]}).encode().ljust(size)
     with serving(run, limits=Limits(body_bytes=size)) as client:
         stalled = [connect(client, HEAD % size + body[:-1]) for _ in range(2)]
+        # Only once those are being read, or they could time out themselves and leave the room empty.
+        predict(client, [ROW])
+        monkeypatch.setattr(lanes, "QUEUE_SECONDS", 0.2)
         wait_until(lambda: client.post("/v1/predict", content=body).status_code == 503)
         assert len(predict(client, [ROW])["predictions"]) == 1
         for connection in stalled:
