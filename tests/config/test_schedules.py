@@ -74,7 +74,7 @@ def test_a_schedule_with_a_floor_trains_on_at_that_rate(clicks, tmp_path):
         ({"schedule": "linear,steps=5,warmup=5"}, "counting the warmup"),
         ({"columns": {"user": {"schedule": "constant,warmop=5"}}}, r'\[columns.user\] schedule.*Did you mean "warmup"'),
         ({"schedule": "linear,steps=9,final=nan"}, "finite"),
-        ({"optimizer": "merge"}, "There are: sgd, adagrad, adam, ftrl."),
+        ({"optimizer": "merge"}, "There are: adagrad, adam, ftrl, sgd."),
     ],
 )
 def test_mistakes(options, message, clicks):

@@ -256,7 +256,7 @@ def test_the_tools_load_no_framework():
 
 
 def test_tensornets_rules_are_not_offered_by_name(clicks_csv):
-    with pytest.raises(sl.InputError, match="There are: sgd, adagrad, adam, ftrl\\."):
+    with pytest.raises(sl.InputError, match="There are: adagrad, adam, ftrl, sgd\\."):
         sl.train(clicks_csv, optimizer={"name": "tensornetadam"}, quiet=True)
 
 
