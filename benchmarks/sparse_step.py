@@ -13,8 +13,6 @@ import workloads
 from harness import KEEP_PAGES, Figure, Side, alternate, answer, seconds, show
 from workloads import BAG_DIM, BATCH, DIM, FIELDS, LR, STEPS
 
-from sparseloom.store.store import backend_of
-
 SLICE = 512
 TARGETS = {"skewed": (3, 4.5), "uniform": (2, 3), "bags": (1.5, 1.5)}
 OURS, SLICED, TRAFFIC = "Sparseloom", "Sparseloom, slices of 512", "Its memory traffic alone"
@@ -56,6 +54,7 @@ def sliced(batches, gradient):
     import sparseloom as sl
     from sparseloom.kernels import parallel
     from sparseloom.store.lookup import Lookup
+    from sparseloom.store.store import backend_of
     from sparseloom.store.unique_ids import SparseGradients
 
     layer = sl.nn.EmbeddingFields(tables())
