@@ -123,7 +123,9 @@ def by_kernel(one_pass):
     parallel_for = parallel.parallel_for
 
     def timed(kernel, *arguments):
-        name = re.sub(r"(_[0-9a-f]{8})+$", "", kernel.py_func.__qualname__)  # Without its sources' digests.
+        name = "update"  # That kernel is called through a guard against Ctrl-C.
+        if hasattr(kernel, "py_func"):
+            name = re.sub(r"(_[0-9a-f]{8})+$", "", kernel.py_func.__qualname__)  # Without its sources' digests.
         spent[name] += seconds(parallel_for, kernel, *arguments)
 
     with patch.object(parallel, "parallel_for", timed):
