@@ -1,6 +1,5 @@
 """The sparse step (look up, backward, update) beside FBGEMM's."""
 
-import re
 import statistics
 import sys
 from collections import Counter
@@ -123,9 +122,9 @@ def by_kernel(one_pass):
     parallel_for = parallel.parallel_for
 
     def timed(kernel, *arguments):
-        name = "update"  # That kernel is called through a guard against Ctrl-C.
+        name = "insert and update"  # Those kernels are called through a guard against Ctrl-C.
         if hasattr(kernel, "py_func"):
-            name = re.sub(r"(_[0-9a-f]{8})+$", "", kernel.py_func.__qualname__)  # Without its sources' digests.
+            name = kernel.py_func.__qualname__.rpartition("_")[0]  # Without its sources' digest.
         spent[name] += seconds(parallel_for, kernel, *arguments)
 
     with patch.object(parallel, "parallel_for", timed):

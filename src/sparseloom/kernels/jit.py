@@ -57,8 +57,8 @@ def kernel(function: Function, sources: Sequence[str] = ()) -> Function:
             `sparseloom.kernels` is followed, and needn't be listed.
     """
     # Numba's cache misses an edit to a callee in another file, but it does go by the function's name.
-    for source in sources or [function.__code__.co_filename]:
-        function.__qualname__ += f"_{source_digest(Path(source))}"
+    digests = "".join(source_digest(Path(source)) for source in sources or [function.__code__.co_filename])
+    function.__qualname__ += f"_{hashlib.sha256(digests.encode()).hexdigest()[:8]}"
     compiled = numba.njit(function, **_OPTIONS)
     with suppress(RuntimeError):  # Neither the package's folder nor the user's cache folder can be written.
         compiled._cache = KernelCache(function)
