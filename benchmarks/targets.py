@@ -1,6 +1,6 @@
 """Every speed and memory target, measured side by side. The method is in docs/performance.md.
 
-python benchmarks/targets.py [PART]... [--runs N] [--plot FILE.svg]
+python benchmarks/targets.py [PART]... [--runs N]
 """
 
 import argparse
@@ -9,7 +9,6 @@ from pathlib import Path
 
 import deepfm
 import one_pass
-import pygal
 import scale
 import sparse_step
 import start_up
@@ -38,24 +37,11 @@ def print_table(figures):
         print(f"{each.name:56}{written(each, each.value):>10}{target:>12}{'' if each.margin >= 1 else '   missed'}")
 
 
-def plot(figures, path):
-    """The figures that are against a peer."""
-    shown = [each for each in reversed(figures) if each.unit == "x" and not each.at_most]
-    style = pygal.style.Style(background="white", colors=("#1f6feb", "#c9d1d9"), label_font_size=13, value_font_size=12)
-    chart = pygal.HorizontalBar(
-        style=style, js=[], width=860, height=80 + 46 * len(shown), print_values=True, show_legend=False
-    )
-    chart.x_title, chart.x_labels = "Times the peer's speed", [each.name for each in shown]
-    chart.add("Measured", [round(each.value, 1) for each in shown])
-    path.write_bytes(chart.render())
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"Of {', '.join(PARTS)}. Default: all.")
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="A Python that has the peers.")
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--plot", type=Path)
     given, found = parser.parse_args(), []
     for unknown in set(given.parts) - set(PARTS):
         parser.error(f"There is no part {unknown}.")
@@ -66,5 +52,3 @@ if __name__ == "__main__":
         stolen, used = (now - then for now, then in zip(ticks(), before, strict=True))
         print(f"  The host took {stolen / (stolen + used):.0%} of the processor time that was asked for.", flush=True)
     print_table(found)
-    if given.plot:
-        plot(found, given.plot)
