@@ -20,6 +20,7 @@ BOUND_BY_MODES = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 
 """Root writes to a read-only folder unless it gives up this right."""
 
 NEEDING_AN_EXTRA = [
+    ("delta", "peek delta-table"),
     ("etcd", "shard --etcd etcd://{address}/job --shards 1"),
     ("export", "export demo/model --out exported"),
     ("hdfs", "inspect hdfs://{address}/run"),
@@ -118,6 +119,10 @@ def check_demo(user: User, version: str) -> None:
 def check_extras(user: User, extras: list[str]) -> None:
     tried = {extra for extra, _ in NEEDING_AN_EXTRA} | {"tensornet"}
     check(tried == set(extras) - {"dev"}, "every extra is tried without its packages", extras)
+    delta_log = user.folder / "delta-table/_delta_log"
+    delta_log.mkdir(parents=True)
+    (delta_log / f"{0:020}.json").write_text("{}")
+    (delta_log.parent / "part-0.parquet").write_text("PAR1")
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         for extra, line in NEEDING_AN_EXTRA:
