@@ -4,6 +4,7 @@ from sparseloom import notices
 from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
+from sparseloom.runtime.metrics import score_key
 from sparseloom.training.daily.contents import DayContents
 from sparseloom.training.state import Day, RunState
 
@@ -17,9 +18,8 @@ _ENOUGH_TO_DOUBT = 100
 def check_both_classes(schema: Schema, day: Day, contents: DayContents) -> None:
     """Refuse a day without positives, or without negatives, where the model expects many. A log has failed."""
     for label, labelled in zip(schema.labels, contents.labelled, strict=True):
-        suffix = f"_{label.name}" if len(schema.labels) > 1 else ""
-        mean_label = day.scores.get(f"mean_label{suffix}")
-        mean_prediction = day.scores.get(f"mean_prediction{suffix}")
+        mean_label = day.scores.get(score_key("mean_label", label.name, len(schema.labels)))
+        mean_prediction = day.scores.get(score_key("mean_prediction", label.name, len(schema.labels)))
         if mean_label not in (0, 1) or mean_prediction is None:
             continue
         expected = labelled * abs(mean_prediction - mean_label)
