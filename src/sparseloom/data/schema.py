@@ -34,6 +34,7 @@ from sparseloom.data.join_overrides import Overlay
 from sparseloom.data.joins import Join, apply_joins, joins_still_needed, source_columns, with_sent_columns
 from sparseloom.data.one_hot import OneHotFields
 from sparseloom.data.options import DecimalSeparator, Role, Task, Transform
+from sparseloom.data.retrieval import Retrieval
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.kernels.parse.buckets import bucketize, bucketize_columns
@@ -250,6 +251,8 @@ class Schema(_Stored):
     """The column of GAUC's groups."""
     joins: tuple[Join, ...] = ()
     decimal: DecimalSeparator | None = None
+    retrieval: Retrieval | None = None
+    """For a two-tower model, which has no labels."""
     is_new: bool = Field(default=False, exclude=True)
     """Whether the flags in hand made this schema, so that an error may advise other flags."""
 

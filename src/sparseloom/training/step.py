@@ -18,6 +18,7 @@ from sparseloom.arrays import Floats, ceil_div
 from sparseloom.config.resolved import StepConfig
 from sparseloom.config.schedules import LearningRates
 from sparseloom.data.examples import Examples, concatenate
+from sparseloom.data.retrieval import ItemCounts
 from sparseloom.errors import NonFiniteError
 from sparseloom.repro import seeds
 from sparseloom.runtime import counts
@@ -91,6 +92,8 @@ class TrainStep:
 
     def __init__(self, config: StepConfig, model: ModelRuntime, backend: Backend) -> None:
         self.clock = Clock()
+        self.item_counts: ItemCounts | None = None
+        """For a two-tower model, those of the segment in hand. Whoever takes its steps sets them."""
         self._config = config
         self._model = model
         self._backend = backend
@@ -186,13 +189,15 @@ class TrainStep:
         def stream(purpose: str, index: int) -> np.uint64:
             return seeds.stream(self._model.config.seed, purpose, step, first_slice + index)
 
+        def kept_of(part: Examples, index: int) -> Examples:
+            if self.item_counts is not None:
+                return self.item_counts.events_among(part)
+            return negatives.downsample(part, self._config.negative_rate, stream("negatives", index))
+
         sizes_before_sampling = slice_sizes(len(examples), self._slice_size)
         sizes = sizes_before_sampling
-        if self._config.negative_rate < 1:
-            kept = [
-                negatives.downsample(part, self._config.negative_rate, stream("negatives", index))
-                for index, part in enumerate(examples.split(self._slice_size))
-            ]
+        if self._config.negative_rate < 1 or self.item_counts is not None:
+            kept = [kept_of(part, index) for index, part in enumerate(examples.split(self._slice_size))]
             sizes = [len(part) for part in kept]
             examples = concatenate(kept)
 
@@ -239,7 +244,7 @@ def totals_of(stats: Sequence[SliceStats], nominal_batch_size: int, num_labels: 
     sum_abs_output = TreeSum(slice_stats.sum_abs_output for slice_stats in stats).total()
 
     loss = weighted_loss * nominal_batch_size / examples_before_sampling
-    check_not_diverged(loss, sum_abs_output / (max(examples, 1) * num_labels))
+    check_not_diverged(loss, sum_abs_output / max(examples * num_labels, 1))
     return StepTotals(examples, loss)
 
 
