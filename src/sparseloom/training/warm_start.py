@@ -19,7 +19,7 @@ from sparseloom.store.table_memory import TableMemory
 from sparseloom.tools.ranges import Checkpoint, ranges_for, write_first
 from sparseloom.training import inheriting
 from sparseloom.training.daily.calendar import Calendar, Period
-from sparseloom.training.refitting import Refitter
+from sparseloom.training.rearranging import Rearranger
 from sparseloom.training.rereading import open_data
 from sparseloom.training.state import Guesses, RunState
 
@@ -32,7 +32,7 @@ class _DenseStart(NamedTuple):
 
     rows: dict[str, Rows]
     kept: list[str]
-    refitted: list[str]
+    rearranged: list[str]
 
 
 class WarmStart:
@@ -137,7 +137,7 @@ class WarmStart:
         specs = dict(backend_of(fresh).specs)
         tables = [name for name in specs if self._carries_over(name, specs[name], start)]
         dense = self._dense_start(start, model_fn, fresh)
-        if not (tables or dense.kept or dense.refitted):
+        if not (tables or dense.kept or dense.rearranged):
             raise InputError(f"{self._path} has no table or parameter that this run has. Check --init-from.")
 
         counted = {job.columns[name].table or name for name in job.counts}
@@ -153,7 +153,7 @@ class WarmStart:
                 "these very examples."
             )
         self._note_end_of_eviction(job)
-        return self._summary(specs, kept={*tables, *dense.kept}, refitted=dense.refitted)
+        return self._summary(specs, kept={*tables, *dense.kept}, rearranged=dense.rearranged)
 
     def _carries_over(self, name: str, spec: TableSpec, start: RunState) -> bool:
         """Return whether a table takes the old rows, or refuse one that would but has another dim."""
@@ -172,23 +172,23 @@ class WarmStart:
     def _dense_start(self, start: RunState, model_fn: ModelFn | None, fresh: Store) -> _DenseStart:
         backend = backend_of(fresh)
         rows = {name: backend.export(name) for name in backend.specs if name.startswith(DENSE)}
-        refitter = Refitter(self._old, start, model_fn)
+        rearranger = Rearranger(self._old, start, model_fn)
         kept = []
-        refitted = []
+        rearranged = []
         for name, saved in self._saved_dense(list(rows)):
             old_spec = self._checkpoint.specs[name]
             spec = backend.specs[name]
             old_weights = saved.weights.reshape(old_spec.shape or ())
             fresh_weights = rows[name].weights.reshape(spec.shape or ())
-            if refitter.fits_as_it_is(name, old_weights.shape, fresh_weights.shape):
+            if rearranger.fits_as_it_is(name, old_weights.shape, fresh_weights.shape):
                 rows[name] = _converted(saved, old_spec, spec)
                 kept.append(name)
                 continue
-            weights = refitter.refit(name, old_weights, fresh_weights)
+            weights = rearranger.rearrange(name, old_weights, fresh_weights)
             if weights is not None:
                 rows[name] = spec.new_rows(rows[name].ids, weights.reshape(rows[name].weights.shape))
-                refitted.append(name)
-        return _DenseStart(rows, kept, refitted)
+                rearranged.append(name)
+        return _DenseStart(rows, kept, rearranged)
 
     def _saved_dense(self, names: Sequence[str]) -> Iterator[tuple[str, Rows]]:
         """Yield those of the dense parameters that the old model has, each with its rows in order."""
@@ -205,15 +205,15 @@ class WarmStart:
             notices.note(f"Without --days nothing is evicted, so the old run's {' and '.join(unused)} ends here.")
 
     def _summary(
-        self, specs: Mapping[str, TableSpec], kept: Collection[str], refitted: Collection[str]
+        self, specs: Mapping[str, TableSpec], kept: Collection[str], rearranged: Collection[str]
     ) -> list[tuple[str, str]]:
         old_specs = self._checkpoint.specs
         names = [name for name in specs if not name.startswith(WAITING)]
         outcomes = {
             "kept": [name for name in names if name in kept],
             "new state": [name for name in names if name in kept and not _same_optimizer(old_specs[name], specs[name])],
-            "refitted": [name for name in names if name in refitted],
-            "fresh": [name for name in names if name not in kept and name not in refitted],
+            "rearranged": [name for name in names if name in rearranged],
+            "fresh": [name for name in names if name not in kept and name not in rearranged],
             "dropped": [name for name in old_specs if name not in specs and not name.startswith(WAITING)],
         }
         lines = [("init from", f"{self._path}, step {self._checkpoint.manifest.step:,}")]

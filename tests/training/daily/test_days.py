@@ -188,7 +188,7 @@ def test_init_from_keeps_tables_by_name_and_moves_each_columns_weights(capsys):
     np.testing.assert_allclose(new.predict(data), old.predict(data), atol=1e-6)
     report = dict(line.split(maxsplit=1) for line in capsys.readouterr().err.splitlines())
     assert report["kept"].startswith("price, user")
-    assert (report["fresh"], report["dropped"], report["refitted"]) == ("item", "site", "deep.0.weight")
+    assert (report["fresh"], report["dropped"], report["rearranged"]) == ("item", "site", "deep.0.weight")
     with pytest.raises(sl.InputError, match="began from old"):
         sl.train(data, out="new", init_from="other")
     shutil.rmtree("old")

@@ -30,7 +30,7 @@ class _Moves(NamedTuple):
     new_positions: Array
 
 
-class Refitter:
+class Rearranger:
     """Moves each common column's weights to its new place, along the axes that run over the columns side by side."""
 
     def __init__(self, old: RunState | None, new: RunState, model_fn: ModelFn | None) -> None:
@@ -49,7 +49,7 @@ class Refitter:
         """Return whether a parameter has kept its shape, and has no axis whose columns have changed."""
         return old_shape == new_shape and self._grown_shapes.get(name, new_shape) == new_shape
 
-    def refit(self, name: str, old: Array, fresh: Array) -> Array | None:
+    def rearrange(self, name: str, old: Array, fresh: Array) -> Array | None:
         """Return a parameter's fresh weights with the old ones in their new places, or None if they have none."""
         grown_shape = self._grown_shapes.get(name)
         if self._moves is None or grown_shape is None or not old.ndim == fresh.ndim == len(grown_shape):
