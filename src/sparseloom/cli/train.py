@@ -49,6 +49,8 @@ def _train(options: dict[str, Any], quiet: bool) -> None:
     validation = state.position.chosen
     if validation is not None:
         title = "Validation" if state.job.days else "Best validation"
+        if state.position.refit:
+            title += " of the first fit, before the refit"
         print(f"{title}, at step {validation.step:,}: {format_scores(validation.scores)}")
 
 

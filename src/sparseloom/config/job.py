@@ -535,6 +535,25 @@ class Job(_Settings):
     patience: Annotated[
         Count | None, About(Group.TRAINING, "N", "Stop after this many validations without a gain.")
     ] = None
+    best_by: Annotated[
+        NonEmpty | None,
+        About(
+            Group.TRAINING,
+            "METRIC",
+            "What early stopping and the best model go by: loss (the default), auc, logloss, gauc, rmse and so on.",
+        ),
+    ] = None
+    refit: Annotated[
+        bool | None,
+        About(
+            Group.TRAINING,
+            None,
+            "Then train afresh with the held-out rows too, for as long as validation found best.",
+            resume=Resume.ANY_TIME,
+            flag="--refit/--no-refit",
+            false_is_a_choice=True,
+        ),
+    ] = None
     batch_size: Annotated[
         ExampleCount | None,
         About(
@@ -734,6 +753,8 @@ class Job(_Settings):
             raise InputError(
                 "With --days, each day is scored and then trained on once. Leave out --epochs and --holdout."
             )
+        elif self.best_by is not None:
+            raise InputError("With --days, each day's model is published whatever it scores. Leave out --best-by.")
 
     def given(self) -> dict[str, Any]:
         """Return only the settings that were set, as JSON's types."""

@@ -226,6 +226,8 @@ class TrainerConfig:
     checkpoint_steps: int | None
     checkpoint_secs: float
     keep: int
+    keeps_first_checkpoint: bool
+    """Whether a refit is to begin with the rows that --init-from gave."""
     incremental: bool
     publish_anyway: bool
     counted_tables: tuple[str, ...]
@@ -245,6 +247,7 @@ class TrainerConfig:
             checkpoint_steps=job.checkpoint_steps,
             checkpoint_secs=job.checkpoint_secs,
             keep=job.keep or (_DAYS_KEPT if daily else KEEP),
+            keeps_first_checkpoint=bool(job.refit and job.init_from),
             incremental=daily,
             publish_anyway=job.publish_anyway,
             counted_tables=tuple(dict.fromkeys(job.columns[name].table or name for name in job.counts)),

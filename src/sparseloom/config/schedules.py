@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from sparseloom.arrays import Floats
+from sparseloom.arrays import Floats, ceil_div
 from sparseloom.config.job import SCHEDULES, Job, flag
 from sparseloom.errors import InputError, choices
 from sparseloom.store.settings import check_float, check_int
@@ -38,6 +38,8 @@ class Schedule(NamedTuple):
     warmup: int = 0
     steps: int | None = None
     final: float | None = None
+    start: int | None = None
+    """The run's step from which `warmup` and `steps` count, if not 0. Only a refit has one."""
 
     @classmethod
     def of(cls, settings: ScheduleDict, option: str, last_step: int | None) -> Self:
@@ -67,6 +69,7 @@ class Schedule(NamedTuple):
 
     def factor(self, step: int) -> float:
         """Return what the learning rate is multiplied by in a step, counting from 0."""
+        step -= self.start or 0
         if step < self.warmup:
             return (step + 1) / self.warmup
         if self.name == "inverse-sqrt":
@@ -129,6 +132,20 @@ def stretched(job: Job, old_last_step: int | None, last_step: int | None) -> Job
     for place, settings in schedules.items():
         if settings.get("steps") == old_last_step and settings["final"] == _USUAL_FINAL[settings["name"]]:
             schedules[place] = {**settings, "steps": last_step}
+    return _with_schedules(job, schedules)
+
+
+def restarted(job: Job, start: int, old_steps_per_epoch: int, steps_per_epoch: int) -> Job:
+    """Return the job with schedules that begin again at a step, and take as many of the longer epochs as before."""
+
+    def scaled(steps: int) -> int:
+        return ceil_div(steps * steps_per_epoch, old_steps_per_epoch)
+
+    schedules = {}
+    for place, settings in _schedules_of(job).items():
+        old = Schedule(**settings)
+        steps = None if old.steps is None else scaled(old.steps)
+        schedules[place] = old._replace(warmup=scaled(old.warmup), steps=steps, start=start).to_dict()
     return _with_schedules(job, schedules)
 
 

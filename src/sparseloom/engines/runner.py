@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from sparseloom import notices
+from sparseloom.config.job import Job
 from sparseloom.data import packing
 from sparseloom.data.sampler import Sampler
 from sparseloom.engines.base import process_name
@@ -36,6 +37,7 @@ class DistributedRunner:
         self,
         plan: Plan,
         pool: WorkerPool,
+        job: Job,
         segment: TrainingSegment,
         first_step: int,
         segment_start_step: int,
@@ -60,12 +62,15 @@ class DistributedRunner:
             self._fewest_steps_ahead = _SYNC_STEPS_AHEAD
         else:
             schedule = AsyncSchedule(
-                first_step, layout.staleness, _ownership(segment.sampler, layout, segment_start_step)
+                first_step,
+                layout.staleness,
+                _ownership(segment.sampler, layout, segment_start_step),
+                untrained_at=0 if job.days else segment_start_step,
             )
             self._fewest_steps_ahead = _ASYNC_STEPS_AHEAD_PER_WORKER * layout.num_workers
 
         order = SegmentOrder(
-            job=plan.start.job,
+            job=job,
             data_schema=plan.start.encoding,
             sampler=segment.sampler,
             dataset=base64.b64encode(packing.pack(segment.dataset)),

@@ -88,6 +88,7 @@ class AsyncSchedule(Schedule):
         staleness: The most updates that a gradient may miss.
         is_own: Says whether a step is among a worker's own.
         clock: Gives the time in seconds.
+        untrained_at: The step at which the model had its first weights. A refit has them again.
     """
 
     def __init__(
@@ -96,10 +97,11 @@ class AsyncSchedule(Schedule):
         staleness: int,
         is_own: Callable[[str, int], bool],
         clock: Callable[[], float] = time.monotonic,
+        untrained_at: int = 0,
     ) -> None:
         super().__init__(first_step, num_workers=1)
         self._max_staleness = staleness
-        self._first_step = first_step
+        self._steps_trained = first_step - untrained_at
         self._next_step = first_step
         self._is_own = is_own
         self._clock = clock
@@ -111,7 +113,8 @@ class AsyncSchedule(Schedule):
 
     @property
     def _allowed_staleness(self) -> int:
-        return min(self._max_staleness, math.isqrt(self._first_step + self._num_granted + len(self._open_steps)) // 6)
+        steps = self._steps_trained + self._num_granted + len(self._open_steps)
+        return min(self._max_staleness, math.isqrt(steps) // 6)
 
     def lets_begin(self, step: int) -> bool:
         return True  # It is in `claim` that an async worker waits.

@@ -107,7 +107,10 @@ def _headline_scores(state: RunState, sample: Examination | None) -> HeadlineSco
     """Return the fairest scores that there are: the validation's, the last day's, or else the training sample's."""
     chosen = state.position.chosen
     if chosen and chosen.insight:
-        return HeadlineScores(f"validation rows, at step {chosen.step:,}", chosen.scores, chosen.insight)
+        on = f"validation rows, at step {chosen.step:,}"
+        if state.position.refit:
+            on += f" of the first fit. The refit, from step {state.position.refit.first_step:,}, trains on them too"
+        return HeadlineScores(on, chosen.scores, chosen.insight)
     for day in (state.today, *reversed(state.days)):
         if day and day.insight:
             return HeadlineScores(f"rows of {day.day}, before training on them", day.scores, day.insight)

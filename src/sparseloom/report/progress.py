@@ -138,6 +138,8 @@ class Progress(Callback):
 def _title(event: StepEvent) -> str:
     if event.state.today:
         return event.state.today.day
+    if event.state.position.refit:
+        return "refit"
     epochs = event.state.job.epochs
     return f"epoch {event.epoch + 1}/{epochs}" if epochs else f"epoch {event.epoch + 1}"
 
@@ -145,7 +147,11 @@ def _title(event: StepEvent) -> str:
 def _bar_ends(event: StepEvent, steps_per_epoch: int) -> tuple[int, int]:
     """Return the steps at which the bar is empty and full."""
     job = event.state.job
-    if job.epochs:
+    refit = event.state.position.refit
+    if refit:
+        first = refit.first_step
+        last = refit.last_step
+    elif job.epochs:
         first = event.segment_start_step
         last = first + job.epochs * steps_per_epoch
     else:  # Early stopping can't be foreseen, so the bar spans one epoch.

@@ -2,16 +2,18 @@
 
 from typing import Any
 
-from sparseloom.training.state import Day, RunState, Validation
+from sparseloom.training.state import Day, Refit, RunState, Validation
 
 Event = dict[str, Any]
 """A line of metrics.jsonl, such as `{"kind": "train", "step": 64, "loss": 0.52}`."""
 
 
 def events_of(state: RunState) -> list[Event]:
-    """Return the run's training losses, validations and days, in the order of their steps."""
+    """Return the run's training losses, validations, refit and days, in the order of their steps."""
     events = [training_event(step, loss) for step, loss in state.position.losses]
     events += map(validation_event, state.position.all_validations)
+    if state.position.refit:
+        events.append(refit_event(state.position.refit))
     events += map(day_event, state.days)
     return sorted(events, key=lambda event: event["step"])
 
@@ -22,6 +24,10 @@ def training_event(step: int, loss: float) -> Event:
 
 def validation_event(validation: Validation) -> Event:
     return {"kind": "validation", "step": validation.step, "loss": validation.loss, **validation.scores}
+
+
+def refit_event(refit: Refit) -> Event:
+    return {"kind": "refit", "step": refit.first_step, "last_step": refit.last_step}
 
 
 def day_event(day: Day) -> Event:

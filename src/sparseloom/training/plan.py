@@ -1,12 +1,15 @@
 """A run that is ready to train, in this process or on any layout, and again after a failure."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from sparseloom import notices
 from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.config import schedules
+from sparseloom.config.job import Job
 from sparseloom.config.resolved import ModelConfig, StepConfig, TrainerConfig
 from sparseloom.data.schema import Schema
 from sparseloom.data.selection import Selection
@@ -17,14 +20,19 @@ from sparseloom.runtime import factory
 from sparseloom.store import checkpointing
 from sparseloom.store.spec import TableSpec
 from sparseloom.store.store import Store, backend_of
+from sparseloom.training import refit
+from sparseloom.training.best_by import Criterion
 from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.daily import settling
-from sparseloom.training.runner import LocalRunner, RunnerFactory
+from sparseloom.training.runner import LocalRunner, RunnerFactory, StepRunner
 from sparseloom.training.scoring import Scorer
 from sparseloom.training.segment import TrainingSegment
 from sparseloom.training.state import RunState
 from sparseloom.training.step import TrainStep, declare_parameters
 from sparseloom.training.trainer import Trainer
+
+WorkerRunners = Callable[[Job, TrainingSegment, int, int], StepRunner]
+"""As a `RunnerFactory`, after the job that the workers are to train by."""
 
 
 @dataclass
@@ -40,7 +48,7 @@ class Plan(ABC):
     callbacks: Callbacks
     validation: Selection | None
 
-    def train(self, store: Store, worker_runners: RunnerFactory | None = None) -> RunState:
+    def train(self, store: Store, worker_runners: WorkerRunners | None = None) -> RunState:
         """Train in an empty store, from any latest checkpoint. Without `worker_runners`, do so in this process."""
         state = self.start.model_copy(deep=True)
         head = self.folder.head()
@@ -55,7 +63,7 @@ class Plan(ABC):
         return state
 
     @abstractmethod
-    def _train(self, state: RunState, store: Store, worker_runners: RunnerFactory | None) -> None:
+    def _train(self, state: RunState, store: Store, worker_runners: WorkerRunners | None) -> None:
         """Train on from this state, which the store is in, and keep the state up to date."""
 
     def _fit_tables(self, store: Store, trained_under: Schema) -> None:
@@ -68,31 +76,36 @@ class Plan(ABC):
 
     @contextmanager
     def _trainer(
-        self, state: RunState, store: Store, worker_runners: RunnerFactory | None
+        self, state: RunState, store: Store, worker_runners: WorkerRunners | None, refit_job: Job | None = None
     ) -> Iterator[tuple[Trainer, RunnerFactory]]:
-        """Cut the job into its configs, and yield a trainer with what makes the runners of its steps."""
+        """Cut the job into its configs, and yield a trainer with what makes the runners of its steps.
+
+        A refit has a job of its own, with other schedules, and no validation.
+        """
+        job = refit_job or state.job
         backend = backend_of(store)
-        model_config = ModelConfig.of(state.job, state.encoding)
+        model_config = ModelConfig.of(job, state.encoding)
 
         # Scoring is always on the CPU, so it has the same bits here, on a worker without a GPU, and in eval.
         scoring_model = factory.on_cpu(model_config, self.model_fn)
         training_model = scoring_model
         if model_config.device == "cuda" and worker_runners is None:
             training_model = factory.on_device(model_config, self.model_fn)
-        train_step = TrainStep(StepConfig.of(state.job, state.encoding), training_model, backend)
+        train_step = TrainStep(StepConfig.of(job, state.encoding), training_model, backend)
 
         trainer = Trainer(
-            TrainerConfig.of(state.job),
+            TrainerConfig.of(job),
             state=state,
             backend=backend,
             scorer=Scorer(state.job, state.encoding, scoring_model, store),
-            validation=self.validation,
+            validation=None if refit_job else self.validation,
+            criterion=Criterion.of(job),
             folder=self.folder,
             callbacks=self.callbacks,
         )
         self.callbacks.on_train_begin(state, trainer.step)
         try:
-            yield trainer, worker_runners or partial(LocalRunner, train_step)
+            yield trainer, partial(worker_runners, job) if worker_runners else partial(LocalRunner, train_step)
         finally:
             self.callbacks.on_train_end()
 
@@ -103,9 +116,45 @@ class EpochPlan(Plan):
 
     segment: TrainingSegment
 
-    def _train(self, state: RunState, store: Store, worker_runners: RunnerFactory | None) -> None:
-        with self._trainer(state, store, worker_runners) as (trainer, new_runner):
-            trainer.run_epochs(self.segment, new_runner(self.segment, trainer.step, 0))
+    def _train(self, state: RunState, store: Store, worker_runners: WorkerRunners | None) -> None:
+        if state.position.refit is None:
+            with self._trainer(state, store, worker_runners) as (trainer, new_runner):
+                trainer.run_epochs(self.segment, new_runner(self.segment, trainer.step, 0))
+            if not state.job.refit or self.segment.held_out is None:
+                return
+            if trainer.must_stop:
+                notices.note(f"The run stopped at step {trainer.step:,}, before its refit. Resume it to go on.")
+                return
+        self._refit(state, store, worker_runners)
+
+    def _refit(self, state: RunState, store: Store, worker_runners: WorkerRunners | None) -> None:
+        """Begin the refit, or go on with it."""
+        segment = self.segment.with_held_out(state.encoding)
+        epoch_lengths = (self.segment.steps_per_epoch, segment.steps_per_epoch)
+        position = state.position
+        if position.refit is None:
+            position.refit = refit.after(position, backend_of(store).step, *epoch_lengths)
+            self.callbacks.on_message(f"Refitting with the held-out rows, up to step {position.refit.last_step:,}.")
+            self._reset(state, store)
+
+        first_step = position.refit.first_step
+        job = schedules.restarted(state.job, first_step, *epoch_lengths)
+        with self._trainer(state, store, worker_runners, job) as (trainer, new_runner):
+            trainer.run_refit(segment, new_runner(segment, trainer.step, first_step))
+        if not trainer.has_finished:
+            notices.note(
+                f"The refit stopped at step {trainer.step:,} of {position.refit.last_step:,}, so the first fit's model "
+                "stays published. Resume the run to finish it."
+            )
+
+    def _reset(self, state: RunState, store: Store) -> None:
+        """Put the store's rows back to what they were before the run's first step."""
+        if state.job.init_from:
+            refit.reset_to_first_checkpoint(backend_of(store), self.folder)
+            self._fit_tables(store, state.encoding)
+        else:
+            fresh, _ = untrained(state, self.model_fn)
+            refit.reset_to_untrained(backend_of(store), backend_of(fresh))
 
 
 def untrained(state: RunState, model_fn: ModelFn | None) -> tuple[Store, str]:

@@ -14,7 +14,7 @@ from sparseloom.data.join_files import parse_join
 from sparseloom.errors import InputError
 from sparseloom.models.catalog import BUILT_IN
 from sparseloom.repro import environment
-from sparseloom.training import input_paths, resume
+from sparseloom.training import input_paths, refit, resume
 from sparseloom.training.daily.calendar import as_texts, names_days
 from sparseloom.training.state import RunState
 from sparseloom.training.warm_start import WarmStart
@@ -64,6 +64,9 @@ def request_of(command: TrainCommand) -> Request:
     if request.job.days is None and names_days(request.data):
         raise InputError("The data's path holds {day}. Say which days to train on, with --days FIRST..LAST.")
     request.job.check()
+    refit.check(request.job, has_valid=request.valid is not None)
+    if request.previous:
+        refit.check_can_begin(request.job, request.previous.position, command.folder)
     return request
 
 

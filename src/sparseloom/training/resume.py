@@ -39,6 +39,8 @@ def apply_overrides(previous: RunState, step: int, flags: Job, folder: Location)
     """
     stored = previous.job
     changeable = FREE_ON_RESUME | _changeable_now(previous, step, flags)
+    if previous.position.refit:  # Its length follows from the first fit, whose last weights are gone.
+        changeable = FREE_ON_RESUME - {"epochs", "refit"}
     given = _without_repeats(flags.given(), previous.given, always_kept=changeable if stored.days else FREE_ON_RESUME)
 
     overlay = _Overlay(previous)
@@ -48,8 +50,9 @@ def apply_overrides(previous: RunState, step: int, flags: Job, folder: Location)
 
     refused = [*overlay.refused, *_fixed_changes(stored, job, changeable)]
     if refused:
+        run = "a run that has begun its --refit," if previous.position.refit else "a run"
         raise InputError(
-            f"{folder} holds a run with other settings: {'; '.join(refused[:6])}. To resume it, leave those out. To go "
+            f"{folder} holds {run} with other settings: {'; '.join(refused[:6])}. To resume it, leave those out. To go "
             "on from its model with them, give it as --init-from, with another --out."
         )
     return job

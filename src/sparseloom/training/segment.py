@@ -1,6 +1,6 @@
 """The examples that a stretch of steps is taken over: a run's, or one day's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from sparseloom.arrays import Ints
@@ -93,6 +93,25 @@ class TrainingSegment:
             sanity_sample=spread.run(_sample_of_day, dataset, schema, seed),
             dataset=dataset,
             sampler=sampler,
+        )
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The batches in an epoch. A stream doesn't know."""
+        assert self.sampler is not None
+        return self.sampler.steps_per_epoch
+
+    def with_held_out(self, schema: Schema) -> Self:
+        """Return the segment that trains on the held-out examples too."""
+        assert self.dataset is not None
+        assert self.sampler is not None
+        sampler = replace(self.sampler, held_out=0)
+        return replace(
+            self,
+            loader=SampledLoader(self.dataset.source.locate, self.dataset, schema, sampler),
+            nominal_batch_size=min(sampler.batch_size, len(self.dataset)),
+            sampler=sampler,
+            held_out=None,
         )
 
 

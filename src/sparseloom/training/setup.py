@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+from sparseloom import notices
 from sparseloom.config import defaults, schedules
 from sparseloom.config.command import TrainCommand
 from sparseloom.config.job import Job
@@ -21,7 +22,7 @@ from sparseloom.runtime import factory
 from sparseloom.store import checkpointing
 from sparseloom.store.spec import TableSpec, describe
 from sparseloom.store.store import backend_of
-from sparseloom.training import input_paths, rereading
+from sparseloom.training import best_by, input_paths, rereading
 from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.daily import archive, past_days, settling
 from sparseloom.training.daily.calendar import Calendar, Period, PlannedDay
@@ -261,6 +262,10 @@ class _EpochPlanner(_Planner):
     ) -> EpochPlan:
         job = start.job
         segment = TrainingSegment.of_run(SamplingConfig.of(job), start.encoding, source, prepared)
+        validation = validation or segment.held_out
+        best_by.check(job, has_validation=validation is not None)
+        if job.refit and segment.held_out is None:
+            notices.note("No row is held out, so the run trains on them all and --refit has nothing to add.")
 
         if prepared.dataset is None:
             self._say("rows", "streamed")
@@ -277,7 +282,7 @@ class _EpochPlanner(_Planner):
             specs=specs,
             folder=self._folder,
             callbacks=self._callbacks,
-            validation=validation or segment.held_out,
+            validation=validation,
             segment=segment,
         )
 

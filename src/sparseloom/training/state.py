@@ -19,6 +19,7 @@ from sparseloom.fs.files import Location
 from sparseloom.runtime.diagnostics import Diagnostics
 from sparseloom.runtime.metrics import Scores
 from sparseloom.runtime.objectives import LossEstimate
+from sparseloom.training.best_by import Criterion
 from sparseloom.training.scoring import Examination
 
 Identity = list[dict[str, str]]
@@ -41,11 +42,13 @@ class Validation(BaseModel):
     own_loss: bool = False
     """Whether `loss` is the one that the user's module defines."""
     scores: Scores
+    best_by_cost: float | None = None
+    """The metric of --best-by, negated if higher is better."""
     insight: Diagnostics | None = None
     """Kept for the best and the final one only."""
 
     @classmethod
-    def of(cls, examination: Examination, step: int, day: str | None) -> Self:
+    def of(cls, examination: Examination, step: int, day: str | None, criterion: Criterion | None) -> Self:
         estimate = examination.estimate
         return cls(
             step=step,
@@ -55,8 +58,14 @@ class Validation(BaseModel):
             standard_error=estimate.standard_error,
             own_loss=estimate.own_loss,
             scores=examination.scores,
+            best_by_cost=criterion.cost(examination.scores) if criterion else None,
             insight=examination.diagnostics,
         )
+
+    @property
+    def cost(self) -> float:
+        """What a run's validations are compared by. Lower is better."""
+        return self.loss if self.best_by_cost is None else self.best_by_cost
 
     @property
     def estimate(self) -> LossEstimate:
@@ -120,6 +129,14 @@ class Archive(BaseModel):
     """A few of them, evenly spaced."""
 
 
+class Refit(BaseModel):
+    """The steps of a run's second fit, which has the held-out examples too."""
+
+    first_step: int
+    """How many steps the first fit took."""
+    last_step: int
+
+
 class TrainerState(BaseModel):
     """How far the run has come. The step itself is the store's, and it fixes the place in the data."""
 
@@ -132,6 +149,8 @@ class TrainerState(BaseModel):
     final: Validation | None = None
     """Of the step at which the run last came to an end. A run that goes on from there forgets it."""
     ended: bool = False
+    refit: Refit | None = None
+    """Once a refit has begun. The validations are all the first fit's, while `epochs` and `examples` count both."""
     losses: list[tuple[int, float]] = []
     """The mean training loss since the entry before, at 32 steps for each doubling of the step."""
     unlogged: float = 0.0
@@ -157,9 +176,9 @@ class TrainerState(BaseModel):
 
     @property
     def chosen(self) -> Validation | None:
-        """The validation whose checkpoint is to be published: the better of `best` and `final`."""
+        """The better of `best` and `final`. Its checkpoint is the one to publish, until a refit has ended."""
         candidates = [validation for validation in (self.best, self.final) if validation]
-        return min(candidates, key=lambda validation: validation.loss, default=None)
+        return min(candidates, key=lambda validation: validation.cost, default=None)
 
 
 class Guesses(BaseModel):

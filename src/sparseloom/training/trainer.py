@@ -17,22 +17,24 @@ from sparseloom.errors import NonFiniteError, RejectedModelError
 from sparseloom.store import checkpointing
 from sparseloom.store.backend import Backend
 from sparseloom.training import gate, signals
+from sparseloom.training.best_by import Criterion
 from sparseloom.training.callbacks import Callbacks, CheckpointEvent, StepEvent, Timing
 from sparseloom.training.clock import Clock, SecondsByWorker
+from sparseloom.training.refit import FIRST_CHECKPOINT
 from sparseloom.training.runner import StepResult, StepRunner
 from sparseloom.training.scoring import Examination, Scorer
 from sparseloom.training.segment import TrainingSegment
 from sparseloom.training.state import Day, RunState, Validation
 from sparseloom.training.step import check_not_diverged
 
-_MIN_IMPROVEMENT = 1e-4  # As a share of the best loss.
+_MIN_IMPROVEMENT = 1e-4  # As a share of the best loss, or of the metric of --best-by.
 _MAX_EPOCHS = 100  # Without --epochs.
 _AS_PUBLISHED = "best"
 """As the checkpoint to publish, this leaves the one that is published, if any."""
 
 
 class Trainer:
-    """Trains the model in a backend over one segment after another: a run's epochs, or its days."""
+    """Trains the model in a backend over one segment after another: a run's epochs, its refit, or its days."""
 
     def __init__(
         self,
@@ -42,6 +44,7 @@ class Trainer:
         backend: Backend,
         scorer: Scorer,
         validation: Selection | None,
+        criterion: Criterion | None,
         folder: CheckpointDirectory,
         callbacks: Callbacks,
     ) -> None:
@@ -52,6 +55,7 @@ class Trainer:
         self._config = config
         self._scorer = scorer
         self._validation = validation
+        self._criterion = criterion
         self._folder = folder
         self._callbacks = callbacks
 
@@ -73,6 +77,14 @@ class Trainer:
         max_steps = self._config.max_steps
         return self._stopped_by_callback or (max_steps is not None and self.step >= max_steps)
 
+    @property
+    def has_finished(self) -> bool:
+        """Whether the fit in hand has come to its own end, so that no later command would take it further."""
+        position = self.state.position
+        if position.refit:
+            return self.step >= position.refit.last_step
+        return position.stopped_early or position.epochs >= (self._config.epochs or _MAX_EPOCHS)
+
     def run_epochs(self, segment: TrainingSegment, runner: StepRunner) -> None:
         """Train to the run's end, and publish its best model."""
         position = self.state.position
@@ -80,7 +92,18 @@ class Trainer:
             return
         position.ended = False
         position.final = None
+        if self._criterion and self._validation and not position.validations:
+            self._criterion.cost(self.examine(self._validation).scores)  # It refuses a metric that is undefined.
         self._run(segment, runner, self._end_run)
+
+    def run_refit(self, segment: TrainingSegment, runner: StepRunner) -> None:
+        """Take the refit's steps. The first fit's model stays published until the last of them is taken."""
+        refit = self.state.position.refit
+        assert refit is not None
+        if self._is_done():
+            return
+        self._segment_start_step = refit.first_step
+        self._run(segment, runner, lambda: self._save(finished=self.has_finished))
 
     def run_day(self, segment: TrainingSegment, runner: StepRunner, day: Day, finish: Callable[[], None]) -> None:
         """Train once on a day. `finish` is called if its last step is taken, before any signal has its way."""
@@ -158,9 +181,7 @@ class Trainer:
         return True
 
     def _is_done(self) -> bool:
-        position = self.state.position
-        max_epochs = self._config.epochs or _MAX_EPOCHS
-        return self.must_stop or position.stopped_early or position.epochs >= max_epochs
+        return self.must_stop or self.has_finished
 
     def _clear_counts_between_epochs(self) -> None:
         """Zero the counts that are features, or an example would be shown counts that hold its own label."""
@@ -186,6 +207,8 @@ class Trainer:
         next_check = self._segment_start_step + ceil_div((checks_done + 1) * steps_per_epoch, checks_per_epoch)
 
         candidates = [next_check]
+        if self.state.position.refit:
+            candidates.append(self.state.position.refit.last_step)
         if config.max_steps is not None:
             candidates.append(config.max_steps)
         if config.checkpoint_steps is not None:
@@ -243,7 +266,7 @@ class Trainer:
 
     def _score_validation_examples(self, day: str | None = None) -> Validation:
         assert self._validation is not None
-        validation = Validation.of(self.examine(self._validation), self.step, day)
+        validation = Validation.of(self.examine(self._validation), self.step, day, self._criterion)
         self._callbacks.on_validation(validation)
 
         # A run may be resumed with a module that has gained or lost its `loss`, and the two can't be compared.
@@ -256,7 +279,7 @@ class Trainer:
         """Return whether this is the best validation so far, and stop early if it has been too long since that."""
         position = self.state.position
         best = position.best
-        if best is None or latest.loss < best.loss - _MIN_IMPROVEMENT * abs(best.loss):
+        if best is None or latest.cost < best.cost - _MIN_IMPROVEMENT * abs(best.cost):
             position.best = latest
             return True
 
@@ -281,16 +304,20 @@ class Trainer:
             sample = self.examine(self._sanity_sample)
             check_not_diverged(sample.estimate.loss, sample.mean_abs_output)
 
-        is_mid_day = bool(self.state.today and self.state.days)  # Half a day never replaces a whole one.
-        if is_mid_day or not self._passes_gate(sample, finished, day):
+        # Half a day or half a refit never replaces a whole model.
+        position = self.state.position
+        is_mid_day = bool(self.state.today and self.state.days)
+        is_mid_refit = position.refit is not None and not finished
+        chosen = None if position.refit else position.chosen
+        if is_mid_day or is_mid_refit or not self._passes_gate(chosen, sample, finished, day):
             self._write_checkpoint(_AS_PUBLISHED, sample, day=None)
             return
-        chosen = self.state.position.chosen
         self._write_checkpoint(chosen.checkpoint if chosen else None, sample, day)
 
-    def _passes_gate(self, sample: Examination | None, finished: bool, day: str | None) -> bool:
-        """Return whether the run's best model may be published. Once it is `finished`, a refusal is an error."""
-        chosen = self.state.position.chosen
+    def _passes_gate(
+        self, chosen: Validation | None, sample: Examination | None, finished: bool, day: str | None
+    ) -> bool:
+        """Return whether the `chosen` model, or else this one, may be published. If `finished`, a refusal raises."""
         if chosen:
             evidence = gate.Evidence(chosen.estimate, held_out=True)
         else:
@@ -298,6 +325,8 @@ class Trainer:
             evidence = gate.Evidence(sample.estimate, held_out=False)
 
         model = f"The model of {day}" if day else "The model"
+        if self.state.position.refit:
+            model = "The refitted model"
         objection = None if self._config.publish_anyway else gate.objection(self.backend, evidence)
         if objection and finished:
             raise RejectedModelError(f"{model} was not published, as {objection}. {self._ways_past_gate(day)}")
@@ -316,14 +345,17 @@ class Trainer:
 
     def _write_checkpoint(self, publish: str | int | None, sample: Examination | None, day: str | None) -> None:
         """Write a checkpoint. `publish` names the one to publish by its day or step, or is None for this one."""
-        best = self.state.position.best
+        position = self.state.position
+        others = [position.best.checkpoint] if position.best else []
+        if self._config.keeps_first_checkpoint and position.refit is None:
+            others.append(FIRST_CHECKPOINT)
         with self._clock("saving"):
             manifest = checkpointing.save(
                 self.backend,
                 self._folder,
                 run=self.state.model_dump(),
                 best=publish,
-                others=[best.checkpoint] if best else [],
+                others=others,
                 keep=self._config.keep,
                 incremental=self._config.incremental,
                 day=day,

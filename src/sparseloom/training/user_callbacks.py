@@ -52,7 +52,7 @@ class Callback:
     """
 
     def on_train_begin(self, step: int) -> None:
-        """Hear that training starts after so many steps. It starts again if a job goes back to a checkpoint."""
+        """Hear that training starts after so many steps. It starts again for a refit, or from a checkpoint."""
 
     def on_step(self, event: StepEvent) -> None:
         """Hear of a step: its `step` (from 1), `epoch` (from 0), `examples` and `loss`. The next one waits."""
@@ -104,6 +104,9 @@ class UserCallbacks(internal.Callback):
     def on_train_begin(self, state: RunState, step: int) -> None:
         self._last_day = state.days[-1].day if state.days else None
         self._tell(lambda callback: callback.on_train_begin(step))
+        refit = state.position.refit
+        if refit and refit.first_step == step:
+            self._log(history.refit_event(refit))
 
     def on_step(self, event: internal.StepEvent) -> None:
         step = StepEvent(event.step, event.epoch, event.examples, float(event.loss))

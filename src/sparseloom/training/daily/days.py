@@ -20,7 +20,7 @@ from sparseloom.training.daily import archive, checks, past_days, settling
 from sparseloom.training.daily.ageing import age_and_evict
 from sparseloom.training.daily.calendar import Period, PlannedDay
 from sparseloom.training.daily.day_reader import DayReader
-from sparseloom.training.plan import Plan, untrained, write_settings
+from sparseloom.training.plan import Plan, WorkerRunners, untrained, write_settings
 from sparseloom.training.runner import RunnerFactory
 from sparseloom.training.segment import TrainingSegment, validation_on
 from sparseloom.training.state import Day, Identity, RunState
@@ -40,7 +40,7 @@ class DailyPlan(Plan):
     surveyed: Period | None
     """The day from which this command has just chosen the roles and the defaults."""
 
-    def _train(self, state: RunState, store: Store, worker_runners: RunnerFactory | None) -> None:
+    def _train(self, state: RunState, store: Store, worker_runners: WorkerRunners | None) -> None:
         with ExitStack() as open_trainer:
             trainer, new_runner = open_trainer.enter_context(self._trainer(state, store, worker_runners))
             for planned in self.days:
