@@ -1,5 +1,6 @@
 """A joined column, where the data to be scored has values of its own. Those are the newer ones, and they win."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,20 +29,27 @@ class Overlay(NamedTuple):
 
     def apply(self, sent: pa.Array, stored: pa.Array) -> pa.Array:
         """Return the cells that were sent, and the stored ones where those are blank."""
-        is_given = self._is_given(sent)
+        is_given = self.is_given(sent)
         if is_given.all():
             return sent
         if not is_given.any():
             return stored
 
-        if sent.type != stored.type:  # They meet as text, which means the same.
-            convert = self._as_lists_of_text if is_list(sent.type) or is_list(stored.type) else as_large_text
-            sent = convert(sent)
-            stored = convert(stored)
         indices = np.arange(len(sent))
-        return pa.concat_arrays([sent, stored]).take(np.where(is_given, indices, len(sent) + indices))
+        return self.concatenate([sent, stored]).take(np.where(is_given, indices, len(sent) + indices))
 
-    def _is_given(self, cells: pa.Array) -> Array:
+    def concatenate(self, parts: Sequence[pa.Array]) -> pa.Array:
+        """Return some of the column's cells as one array. Different types meet as text, which means the same."""
+        types = {part.type for part in parts} - {pa.null()}
+        if len(types) <= 1:
+            shared_type = types.pop() if types else pa.null()
+            filled = [part if part.type == shared_type else pa.nulls(len(part), shared_type) for part in parts]
+            return pa.concat_arrays([pa.nulls(0, shared_type), *filled])
+        convert = self._as_lists_of_text if any(map(is_list, types)) else as_large_text
+        return pa.concat_arrays([convert(part) for part in parts])
+
+    def is_given(self, cells: pa.Array) -> Array:
+        """Mark the cells that aren't blank."""
         if is_list(cells.type):
             return list_lengths(cells) > 0
         if not is_text(cells.type):

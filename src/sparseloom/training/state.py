@@ -16,6 +16,7 @@ from sparseloom.config.job import FREE_ON_RESUME, Job, flag
 from sparseloom.data.schema import Schema
 from sparseloom.errors import CheckpointError, InputError
 from sparseloom.fs.files import Location
+from sparseloom.retrieval.catalogue import Catalogue
 from sparseloom.runtime.diagnostics import Diagnostics
 from sparseloom.runtime.metrics import Scores
 from sparseloom.runtime.objectives import LossEstimate
@@ -223,6 +224,10 @@ class RunState(BaseModel):
     """The finished days that aren't in the `archive`."""
     today: Day | None = None
     """The day that has been begun and not finished."""
+    catalogue: Catalogue | None = None
+    """The items that a two-tower model can recommend."""
+    user_profiles: Catalogue | None = None
+    """Likewise its users, if the log has columns of its own for their tower."""
     later_events: list[dict[str, Any]] = []
     """Of a model that Python has saved: what its run did after this step, and then each of its updates."""
 
@@ -255,6 +260,8 @@ class RunState(BaseModel):
         self.archive = saved.archive
         self.days = saved.days
         self.today = saved.today
+        self.catalogue = saved.catalogue or self.catalogue
+        self.user_profiles = saved.user_profiles or self.user_profiles
         self.stamps = saved.stamps | self.stamps
         self.known_columns = list(dict.fromkeys([*saved.known_columns, *self.known_columns]))
 

@@ -1,0 +1,1 @@
+"""Finding items with a trained two-tower model: the catalogue, the search over its vectors, and ranking metrics."""
