@@ -7,10 +7,13 @@ from sparseloom.config.job import ColumnSettings, Job
 from sparseloom.data.cells.ids import SEPARATOR
 from sparseloom.data.cells.rules import MISSING, CellRules
 from sparseloom.data.dataset import IndexedDataset
+from sparseloom.data.features.positions import Positions
+from sparseloom.data.features.vectors import VectorScaling
 from sparseloom.data.options import Role, Transform
 from sparseloom.data.profiling.cell_forms import Form, guess_form
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.profiler import Profiler
+from sparseloom.data.profiling.transforms import fit_transforms
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.errors import InputError
 
@@ -98,7 +101,7 @@ class FeatureSurvey:
         rules = form.rules
         if role not in PADDED_ROLES:
             rules = rules.model_copy(update={"pad": None})
-        if role == "numeric":
+        if role in ("numeric", "vector"):
             rules = rules.model_copy(update={"missing_ids": (), "whole_numbers": False})
 
         separator = SEPARATOR
@@ -113,7 +116,9 @@ class FeatureSurvey:
             name=form.name,
             role=role,
             transform=self._transform(form.name, role, section.transform),
-            vector_edges=((),) * form.vector_size,
+            vector_edges=((),) * form.vector_size if role == "numeric" else (),
+            scaling=VectorScaling.unfitted(form.vector_size) if role == "vector" else None,
+            positions=Positions() if role == "position" else None,
             length=length,
             separator=separator,
             rules=rules,
@@ -156,5 +161,7 @@ def resurvey(job: Job, schema: Schema, dataset: IndexedDataset, names: Sequence[
 
     profiler = Profiler(dataset, schema.joins)
     survey = FeatureSurvey(job.model_copy(update={"decimal": schema.decimal}), declared, profiler, target_stats={})
-    fitted = profiler.fit_features(survey.features, schema.decimal or survey.decimal_separator, job.seed)
+    decimal_separator = schema.decimal or survey.decimal_separator
+    fitted = profiler.fit_features(survey.features, decimal_separator, job.seed)
+    fitted = fit_transforms(fitted, profiler, decimal_separator, job.seed)
     return {feature.name: Finding(feature, survey.varies(feature.name)) for feature in fitted}

@@ -15,6 +15,7 @@ from sparseloom.config.about import About, Group, Inherit, Resume, Unset, about
 from sparseloom.config.values import (
     Amount,
     Count,
+    Crosses,
     Dim,
     Dtype,
     ExampleCount,
@@ -30,7 +31,17 @@ from sparseloom.config.values import (
     Word,
     Words,
 )
-from sparseloom.data.options import DecimalSeparator, Escape, FileOrder, Format, Int96Unit, Role, Task, Transform
+from sparseloom.data.options import (
+    DateOrder,
+    DecimalSeparator,
+    Escape,
+    FileOrder,
+    Format,
+    Int96Unit,
+    Role,
+    Task,
+    Transform,
+)
 from sparseloom.errors import InputError, choices, missing_extra
 from sparseloom.store.settings import MOST_SHARDS
 
@@ -43,7 +54,7 @@ class ColumnReading(_Settings):
     """The settings that say how one column's cells are read."""
 
     role: Role | Literal["ignore"] | None = Field(
-        default=None, description="categorical, numeric, multi, weighted, sequence or ignore."
+        default=None, description="categorical, numeric, multi, weighted, sequence, text, vector, position or ignore."
     )
     transform: Transform | None = Field(
         default=None, description="For a quantity or the weights of ids: buckets, log or none."
@@ -258,7 +269,33 @@ class Job(_Settings):
     sequence: Annotated[
         Names, About(Group.FEATURES, "COL:TABLE", "Read as a history, oldest first, in another column's table.")
     ] = ()
+    text: Annotated[Names, About(Group.FEATURES, "COLS", "Read as words and pairs of words, in any case.")] = ()
+    vector: Annotated[Names, About(Group.FEATURES, "COLS", "Read as pretrained embeddings: [0.1, -0.3, ...].")] = ()
+    position: Annotated[
+        Names, About(Group.FEATURES, "COL", "Where the item was shown: a bias in training, and left out in scoring.")
+    ] = ()
     ignore: Annotated[Names, About(Group.FEATURES, "COLS", "Leave these columns out.")] = ()
+
+    # Features that are made from others.
+    time: Annotated[
+        NonEmpty | None,
+        About(
+            Group.FEATURES, "COL", "When each row happened. Holds out the newest, and adds COL:hour and COL:weekday."
+        ),
+    ] = None
+    date_order: Annotated[
+        DateOrder | None,
+        About(Group.FEATURES, "ORDER", "dmy, mdy or ymd, for a --time such as 03/04/26. Default: by the dates."),
+    ] = None
+    cross: Annotated[
+        Crosses,
+        About(
+            Group.FEATURES,
+            "A,B[,C]",
+            "Add an id for each combination of these features. Repeat it for each cross.",
+            splits_commas=False,
+        ),
+    ] = ()
 
     # The model and its optimizers.
     model: Annotated[
@@ -743,6 +780,8 @@ class Job(_Settings):
         """Refuse what can't be trained, before any data is read."""
         if self.tensorboard is not None and find_spec("tensorboardX") is None:
             raise missing_extra("--tensorboard", "tensorboard")
+        if self.date_order is not None and self.time is None:
+            raise InputError("--date-order goes with --time.")
         if self.staleness is not None and self.mode != "async":
             raise InputError("--staleness goes with --mode async.")
         if self.days is None:

@@ -47,6 +47,7 @@ def _named_columns(job: Job) -> list[str]:
     names = [*job.label, *job.labels, job.weight, job.group, *(job.features or ()), *job.ignore, *job.columns]
     names += job.column_names or ()
     names += [*job.categorical, *job.numeric, *job.multi, *job.weighted, *job.fold]
+    names += [job.time, *job.text, *job.vector, *job.position, *(name for cross in job.cross for name in cross)]
     names += [reading.column for text in job.sequence for reading in sequence_readings(text)]
     names += [parse_join(join).key for join in job.join]
     return [name for name in names if name]

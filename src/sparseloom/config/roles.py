@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 from sparseloom import notices
+from sparseloom.config.derived import derived_names
 from sparseloom.config.features import LIST_ROLES, NO_PADDING, PADDED_ROLES, column_section, declared_form
 from sparseloom.config.job import ColumnSettings, Job
 from sparseloom.config.label_copies import find_copies, has_a_labels_name
@@ -78,6 +79,9 @@ class Roles(Portable):
         self.all_columns = [*source.columns, *self._joined]
         self._spellings = {name.casefold(): name for name in self.all_columns}
 
+        self._derived = derived_names(job)
+        """The features that settings may name, though they are no columns."""
+
         sequences = [self._read_sequence_flag(text) for text in job.sequence]
         self._flagged: dict[Role, Sequence[str]] = {role: getattr(job, role) for role in ROLES}
         self._flagged["sequence"] = [sequence.column for sequence in sequences]
@@ -106,7 +110,7 @@ class Roles(Portable):
     @property
     def used_columns(self) -> list[str]:
         """All that training reads, joined ones included."""
-        return list(dict.fromkeys([*self.features, *self.targets, *_if_any(self._job.group)]))
+        return list(dict.fromkeys([*self.features, *self.targets, *_if_any(self._job.group), *_if_any(self._job.time)]))
 
     @property
     def undecided(self) -> list[str]:
@@ -165,7 +169,7 @@ class Roles(Portable):
         is_padded = job.pad is not None and job.pad.lower() != NO_PADDING
         if is_padded and not any(role in PADDED_ROLES for role in roles.values()):
             raise InputError("--pad is given, but no column holds lists of ids. Name one in --multi or --sequence.")
-        has_lists = any(feature.role in LIST_ROLES or feature.vector_edges for feature in schema.features)
+        has_lists = any(feature.role in LIST_ROLES or feature.vector_size for feature in schema.features)
         if job.separator is not None and not has_lists:
             raise InputError(
                 "--separator is given, but no column holds lists. Name one in --multi, --weighted or --sequence. What "
@@ -277,8 +281,11 @@ class Roles(Portable):
     def _wanted_features(self, format_roles: Mapping[str, Any]) -> list[str]:
         """Return those of --features, or else every column that has no other use, without the ignored ones."""
         if self._job.features is not None:
-            return [name for name in self._job.features if name not in self._ignored]
+            positions = [name for name, role in self.declared.items() if role == "position"]
+            wanted = dict.fromkeys([*self._job.features, *positions])
+            return [name for name in wanted if name not in self._ignored and name not in self._derived]
         unwanted = {*self._ignored, *self.targets}
+        unwanted |= {name for name in _if_any(self._job.time) if name not in self._flagged_roles()}
         unwanted |= {name for name, role in format_roles.items() if role == "ignore" and name not in self.declared}
         if self.labels or not self._source.readers[0].is_nameless:
             unwanted |= {name for name in self.all_columns if name.startswith(UNNAMED)}
@@ -296,6 +303,7 @@ class Roles(Portable):
         if job.features is not None:
             return []
         named = {*self.declared, *job.columns, *job.fold, *job.counts, *job.frozen, *self._shared_tables.values()}
+        named |= {name for cross in job.cross for name in cross}
         return [name for name in self.features if name not in named]
 
     def _second_labels(self) -> dict[str, str]:
@@ -357,17 +365,28 @@ class Roles(Portable):
         exclusive = {**targets, **{f"--{role}": names for role, names in self._flagged.items()}}
         _check_each_once({**exclusive, "--ignore": job.ignore})
         _check_each_once({**targets, "--features": job.features or ()})
+        _check_each_once({**targets, "--time": _if_any(job.time)})
+        self._check_derived_names()
 
         others = {"--features": job.features or (), "--group": _if_any(job.group), "--fold": job.fold}
+        others["--time"] = _if_any(job.time)
         for option, names in {**exclusive, **others}.items():
             self._require(names, f"which {option} names")
         # It is enough that some file has these.
         for option, names in {"--ignore": job.ignore, "[columns]": tuple(job.columns)}.items():
             self._require([name for name in names if not self._source.has(name)], f"which {option} names")
 
+    def _check_derived_names(self) -> None:
+        flagged = self._flagged_roles()
+        for name in self._derived:
+            if self._is_column(name) and name not in self._ignored:
+                raise InputError(f'--time or --cross needs the name "{name}" for itself. Rename that column.')
+            if name in flagged:
+                raise InputError(f'--{flagged[name]} names "{name}", which is made from other columns. Leave it out.')
+
     def _check_features(self) -> None:
         source = self._source
-        if not self.features:
+        if all(self.declared.get(name) == "position" for name in self.features):
             raise InputError(f"{source.name} has no column left to learn from. {self._why_no_features()}")
         self._require(self.features, f"which {source.readers[0].name} has")
         self._require(self.labels, "which is the label")
@@ -393,7 +412,8 @@ class Roles(Portable):
                 )
 
     def _require(self, names: Sequence[str], why: str) -> None:
-        """Refuse a name that is neither a joined column nor in every file of the data."""
+        """Refuse a name that is neither derived, nor a joined column, nor in every file of the data."""
+        names = [name for name in names if name not in self._derived]
         for name in names:
             if self._joined and not self._is_column(name):
                 where = f"{self._source.name} and its --join files have"

@@ -59,6 +59,20 @@ def _to_field_names(value: Any) -> Any:
     return ["column_names" if name == "columns" else name for name in names]
 
 
+def _to_crosses(value: Any) -> Any:
+    """Return each cross as a list of names. `"a,b"`, `["a", "b"]`, `["a,b"]` and `[["a", "b"]]` are all one cross."""
+    if isinstance(value, str):
+        value = [value]
+    if not isinstance(value, list | tuple):
+        return value
+    are_names = len(value) > 1 and all(isinstance(item, str) and "," not in item for item in value)
+    crosses = [value] if are_names else [split_commas(item) for item in value]
+    for names in crosses:
+        if isinstance(names, list | tuple) and not 2 <= len(set(map(str, names))) == len(names):
+            raise ValueError("a cross names two or more different features, as in user,item")
+    return crosses
+
+
 def _to_named(value: Any) -> Any:
     """Return an optimizer or a schedule as a dict. It may be an object, a mapping, or text as in a flag."""
     if isinstance(value, Setting):
@@ -104,6 +118,7 @@ Word = Annotated[str, Field(min_length=1), BeforeValidator(_to_word)]
 """What a cell may say. A number stands for its text."""
 Words = Annotated[tuple[Word, ...], BeforeValidator(_to_words)]
 Names = Annotated[tuple[str, ...], BeforeValidator(split_commas)]
+Crosses = Annotated[tuple[tuple[str, ...], ...], BeforeValidator(_to_crosses)]
 FieldNames = Annotated[tuple[str, ...], BeforeValidator(_to_field_names)]
 Paths = Annotated[tuple[str, ...], BeforeValidator(_to_paths)]
 """These are never split, as a path may hold a comma."""

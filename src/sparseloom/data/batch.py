@@ -53,7 +53,7 @@ class Batch:
         self._weights = None
         if examples.bag_fields:
             self._values = convert(np.concatenate([examples.field(field).ids for field in fields.values()]))
-            self._weights = convert(np.concatenate([self._weights_of(field) for field in fields.values()]))
+            self._weights = convert(np.concatenate([examples.id_weights(field) for field in fields.values()]))
         else:
             self._values = convert(
                 examples.ids.reshape(-1) if examples.present.all() else examples.ids[examples.present]
@@ -99,7 +99,7 @@ class Batch:
         field = self._field(name)
         lengths, ids = self._examples.field(field)
         offsets = np.cumsum(lengths, dtype=np.int64) - lengths
-        weights = convert(self._weights_of(field)) if self._examples.is_bag[field] else None
+        weights = convert(self._examples.id_weights(field)) if self._examples.is_bag[field] else None
         return Bag(convert(ids), convert(offsets), weights)
 
     def ids(self, *names: str, blank: int | None = None) -> Any:
@@ -153,15 +153,6 @@ class Batch:
         if name not in self._fields:
             raise InputError(f"There is no feature {name!r}. {choices(str(name), self._fields)}")
         return self._fields[name]
-
-    def _weights_of(self, field: int) -> Array:
-        examples = self._examples
-        bags_before = int(np.count_nonzero(examples.is_bag[:field]))
-        if not examples.is_bag[field]:
-            return np.ones(np.count_nonzero(examples.present[field - bags_before]), np.float32)
-        start = examples.bag_offsets[bags_before * len(examples)]
-        stop = examples.bag_offsets[(bags_before + 1) * len(examples)]
-        return examples.bag_weights[start:stop]
 
     def __repr__(self) -> str:
         return f"Batch({len(self):,} examples, features={self.keys()})"

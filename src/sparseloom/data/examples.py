@@ -84,6 +84,15 @@ class Examples:
         offsets = self.bag_offsets[bags_before * len(self) : (bags_before + 1) * len(self) + 1]
         return Bags(np.diff(offsets), self.bag_ids[offsets[0] : offsets[-1]])
 
+    def id_weights(self, field: int) -> Floats:
+        """Return the weight of each id that `field` gives. In a one-hot field it is 1."""
+        bags_before = int(np.count_nonzero(self.is_bag[:field]))
+        if not self.is_bag[field]:
+            return np.ones(np.count_nonzero(self.present[field - bags_before]), np.float32)
+        start = self.bag_offsets[bags_before * len(self)]
+        stop = self.bag_offsets[(bags_before + 1) * len(self)]
+        return self.bag_weights[start:stop]
+
     def hashes(self) -> Ids:
         """Return a hash of each example's ids in their places, their weights, its labels and its weight."""
         hashes = np.zeros(len(self), np.uint64)
@@ -152,7 +161,7 @@ def join_bag_fields(fields: Sequence[tuple[Bags, Floats]]) -> tuple[Indices, Ids
     """Return the `bag_offsets`, `bag_ids` and `bag_weights` of `Examples`, from each field's bags and their weights."""
     if not fields:
         return np.zeros(1, np.uint32), np.empty(0, np.uint64), np.empty(0, np.float32)
-    _check_offsets_fit(sum(len(bags.ids) for bags, _ in fields))
+    check_offsets_fit(sum(len(bags.ids) for bags, _ in fields))
     offsets = np.concatenate([np.zeros(1, np.uint32), *(bags.lengths for bags, _ in fields)], dtype=np.uint32)
     ids = np.concatenate([bags.ids for bags, _ in fields])
     weights = np.concatenate([weights for _, weights in fields], dtype=np.float32)
@@ -245,7 +254,7 @@ def bag_columns(examples: Examples) -> BagColumns:
 
 def empty_bags(offsets: Indices, num_examples: int, num_ids: int) -> BagColumns:
     """Return bags with these offsets, whose ids and weights are uninitialised."""
-    _check_offsets_fit(num_ids)
+    check_offsets_fit(num_ids)
     if not num_ids:
         return BagColumns(num_examples, offsets, np.empty(0, np.uint64), np.empty(0, np.float32))
     return BagColumns(num_examples, offsets, memory.empty(num_ids, np.uint64), memory.empty(num_ids, np.float32))
@@ -296,7 +305,8 @@ def _examples_to_pass(span: _Span, num_ids: int) -> int:
     return int(np.searchsorted(ids_by_example.cumsum(), num_ids, side="right")) + 1
 
 
-def _check_offsets_fit(num_ids: int) -> None:
+def check_offsets_fit(num_ids: int) -> None:
+    """Refuse more ids than the 32-bit offsets of bags can count."""
     if num_ids >= 2**32:
         raise InputError(
             f"The rows in memory at one time hold {num_ids:,} ids, and the limit is 2**32. Shorten the lists."

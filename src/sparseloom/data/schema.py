@@ -1,7 +1,7 @@
 """How a model reads columns. A schema is stored with its model, and training and prediction share this code."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import NoReturn, Self
@@ -25,9 +25,14 @@ from sparseloom.data.cells.ids import (
     to_weighted,
     write_ids,
 )
-from sparseloom.data.cells.numbers import numbers, to_words
+from sparseloom.data.cells.numbers import LARGEST_NUMBER, numbers, to_numbers, to_words
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules, numbers_among
 from sparseloom.data.examples import GROUP, Examples, PartlyEncoded, join_bag_fields
+from sparseloom.data.features.crosses import append_crosses, cross_name
+from sparseloom.data.features.positions import Positions
+from sparseloom.data.features.text import to_words_and_pairs
+from sparseloom.data.features.time import TimeColumn, TimePart, write_part
+from sparseloom.data.features.vectors import VectorScaling
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.formats.projection import Projection
 from sparseloom.data.join_overrides import Overlay
@@ -51,7 +56,7 @@ class _Stored(BaseModel):
 
 
 class Feature(_Stored):
-    """The transform from one column to bags of ids.
+    """The transform from one column, or for a cross from other features, to bags of ids.
 
     `Feature(name="price", role="numeric", transform="buckets", edges=(10, 50))` gives the id 1 for a price of 5, 2 for
     20, 3 for 99, and 0 for a missing one, so that a model learns what missing means.
@@ -59,6 +64,8 @@ class Feature(_Stored):
 
     name: str
     role: Role
+    source: str | None = None
+    """The column that it is made from, if that has another name. One column may so give several features."""
     transform: Transform | None = None
     edges: tuple[float, ...] = ()
     """The bucket edges of a numeric column."""
@@ -69,21 +76,48 @@ class Feature(_Stored):
     separator: str = SEPARATOR
     """What joins the items of a list that is written as text."""
     rules: CellRules = DEFAULT_RULES
+    scaling: VectorScaling | None = None
+    positions: Positions | None = None
+    time_part: TimePart | None = None
+    """What it takes from the schema's `time`, which is its source."""
+    crossed: tuple[str, ...] = ()
+    """The features of which it is the cross. It then has no column."""
+
+    @classmethod
+    def cross_of(cls, parts: Sequence["Feature"]) -> Self:
+        """Return the cross of some features. It has one id an example unless one of them is a bag."""
+        names = tuple(part.name for part in parts)
+        role: Role = "multi" if any(part.weighted for part in parts) else "categorical"
+        return cls(name=cross_name(names), role=role, crossed=names)
+
+    @property
+    def column(self) -> str:
+        """The column that it reads."""
+        return self.source or self.name
+
+    @property
+    def vector_size(self) -> int:
+        """How many numbers a cell holds, or 0 if it is no list of numbers."""
+        return self.scaling.size if self.scaling else len(self.vector_edges)
 
     @property
     def is_list(self) -> bool:
         """Whether a cell holds several values."""
-        return self.role in ("multi", "weighted", "sequence") or bool(self.vector_edges)
+        return self.role in ("multi", "weighted", "sequence") or bool(self.vector_size)
 
     @property
     def weighted(self) -> bool:
         """Whether `encode` gives the ids weights."""
-        return self.is_list or self.transform in ("log", "none")
+        return self.is_list or self.role == "text" or self.transform in ("log", "none")
+
+    @property
+    def may_be_crossed(self) -> bool:
+        return not (self.crossed or self.vector_size or self.role == "position")
 
     @property
     def use(self) -> Use | None:
         """What a reader may turn the column's plain cells into, if anything."""
-        if self.is_list:
+        if self.is_list or self.role == "text" or self.source is not None:
             return None
         if self.role == "numeric":
             return Use.NUMBER
@@ -113,9 +147,15 @@ class Feature(_Stored):
         return as_lists(lengths, items)
 
     def numbers(self, cells: pa.Array, decimal_separator: DecimalSeparator | None) -> Floats:
-        """Return a numeric column's values, with NaN for the missing: [examples], or for vectors [examples, size]."""
-        if self.vector_edges:
-            return to_vectors(cells, len(self.vector_edges), self.separator, decimal_separator, self.rules)
+        """Return a numeric column's values, with NaN for the missing: [examples], or for vectors [examples, size].
+
+        With a `source`, a cell that is no number is missing, as it may be a valid id to that column's own feature.
+        """
+        if self.vector_size:
+            return to_vectors(cells, self.vector_size, self.separator, decimal_separator, self.rules)
+        if self.source is not None:
+            values = to_numbers(cells, rules=self.rules).values
+            return np.where(np.abs(values) <= LARGEST_NUMBER, values, np.nan).astype(np.float32)
         unit = f' in "{self.rules.units[0]}"' if self.rules.units else ""
         return numbers(
             cells,
@@ -127,8 +167,12 @@ class Feature(_Stored):
 
     def encode(self, cells: pa.Array, decimal_separator: DecimalSeparator | None = None) -> tuple[Bags, Floats | None]:
         """Return the column's bags, with their ids' weights if it is `weighted`."""
-        if self.role == "categorical":
+        if self.role in ("categorical", "position"):
             return to_id(cells, self.rules), None
+        if self.role == "text":
+            return to_words_and_pairs(cells, self.rules)
+        if self.scaling is not None:
+            return self.scaling.encode(self.numbers(cells, decimal_separator))
         if self.role in ("multi", "sequence"):
             return self._encode_lists(cells)
         if self.role == "weighted":
@@ -139,9 +183,12 @@ class Feature(_Stored):
         return self._encode_numbers(self.numbers(cells, decimal_separator))
 
     def write_column(self, cells: pa.Array, decimal_separator: DecimalSeparator | None, out: IdColumn) -> None:
-        """Write the ids that `encode` gives for a column that isn't `weighted`."""
+        """Write the ids of a column that isn't `weighted`. A position's is the slot of its bias."""
         if self.role == "categorical":
             write_ids(cells, self.rules, out)
+        elif self.positions is not None:
+            write_ids(cells, self.rules, out)
+            self.positions.to_slots(out)
         else:
             bucketize(self.numbers(cells, decimal_separator), self.edge_array, out.ids)
             out.present[:] = True
@@ -243,41 +290,73 @@ class Schema(_Stored):
     """
 
     features: tuple[Feature, ...]
+    """One for each field of the examples. The crosses come last."""
     labels: tuple[Label, ...]
     weight: str | None = None
     """The column of the examples' weights."""
     mean_weight: float = 1.0
     group: str | None = None
     """The column of GAUC's groups."""
+    time: TimeColumn | None = None
     joins: tuple[Join, ...] = ()
     decimal: DecimalSeparator | None = None
     retrieval: Retrieval | None = None
     """For a two-tower model, which has no labels."""
     is_new: bool = Field(default=False, exclude=True)
     """Whether the flags in hand made this schema, so that an error may advise other flags."""
+    reads_positions: bool = Field(default=True, exclude=True)
+    """Otherwise a position is blank in every example, and needs no column."""
+
+    @property
+    def column_features(self) -> list[Feature]:
+        """The features that are read from a column, which are all but the crosses."""
+        return [feature for feature in self.features if not feature.crossed]
+
+    @property
+    def crosses(self) -> list[list[int]]:
+        """The fields of each cross, as `append_crosses` takes them."""
+        names = [feature.name for feature in self.features]
+        return [[names.index(name) for name in feature.crossed] for feature in self.features if feature.crossed]
 
     @property
     def columns(self) -> list[str]:
         """The columns that the data must have, features first. A join's key stands for the columns that it brings."""
-        names = [feature.name for feature in self.features]
-        names += [label.name for label in self.labels]
-        names += self._optional_columns.values()
+        names = [*self._scored_columns, *(label.name for label in self.labels)]
+        names += [*self._optional_columns.values(), *self._positions, *self._time_column]
         return source_columns(self.joins, names)
 
     @property
     def projection(self) -> Projection:
         """The `columns`, for chunks that are only to be encoded. Readers may then convert some of them early."""
-        transforms: list[Feature | Label] = [*self.features, *self.labels]
-        purposes = Counter([*(transform.name for transform in transforms), *self._optional_columns.values()])
+        uses = [(feature.column, feature.use) for feature in self.column_features]
+        uses += [(label.name, label.use) for label in self.labels]
+        purposes = Counter([*(name for name, _ in uses), *self._optional_columns.values(), *self._time_column])
         for join in self.joins:
             purposes.update([join.key, *join.columns])
-        uses = {transform.name: transform.use for transform in transforms if purposes[transform.name] == 1}
-        return Projection(self.columns, {name: use for name, use in uses.items() if use is not None})
+        return Projection(self.columns, {name: use for name, use in uses if use is not None and purposes[name] == 1})
 
     @property
     def feature_columns(self) -> list[str]:
         """Those of the `columns` that a prediction needs."""
-        return source_columns(self.joins, [feature.name for feature in self.features])
+        return source_columns(self.joins, self._scored_columns)
+
+    @property
+    def _scored_columns(self) -> list[str]:
+        return [feature.column for feature in self.column_features if feature.role != "position"]
+
+    @property
+    def _positions(self) -> list[str]:
+        """The columns of positions that are read."""
+        return [feature.column for feature in self.features if feature.role == "position" and self.reads_positions]
+
+    @property
+    def _time_column(self) -> list[str]:
+        return [self.time.name] if self.time else []
+
+    @property
+    def _time_for_scoring(self) -> TimeColumn | None:
+        """The time, if a prediction depends on it."""
+        return self.time if any(feature.time_part for feature in self.features) else None
 
     @property
     def _optional_columns(self) -> dict[str, str]:
@@ -291,9 +370,17 @@ class Schema(_Stored):
 
     def for_prediction(self, source: Source) -> Self:
         """Return the schema for data that needs only the features."""
-        return self._bound_to(source, joins=joins_still_needed(self.joins, source), labels=(), weight=None, group=None)
+        return self._bound_to(
+            source,
+            joins=joins_still_needed(self.joins, source),
+            labels=(),
+            weight=None,
+            group=None,
+            time=self._time_for_scoring,
+            reads_positions=False,
+        )
 
-    def for_evaluation(self, source: Source, ignore: Collection[str] = ()) -> Self:
+    def for_evaluation(self, source: Source, ignore: Collection[str] = (), reads_positions: bool = False) -> Self:
         """Return the schema for data to be scored. It is weighted and grouped as in training, unless `ignore` says."""
         unknown = sorted(set(ignore) - set(self._optional_columns.values()))
         if unknown:
@@ -309,17 +396,26 @@ class Schema(_Stored):
             joins=joins_still_needed(self.joins, source),
             weight=None if self.weight in ignore else self.weight,
             group=None if self.group in ignore else self.group,
+            time=self._time_for_scoring,
+            reads_positions=reads_positions,
         )
 
     def for_validation(self, source: Source) -> Self:
-        """Return the schema for --valid. A new run needs the weight and the group; one that began without goes on."""
+        """Return the schema for --valid. A new run needs the weight and the group; one that began without goes on.
+
+        Positions are read if the data has them. Without their bias, a model that takes a position's effect for the
+        item's would look the best.
+        """
         absent = self._optional_columns_absent_from(source)
         for purpose, name in absent.items():
             fault = f'{source.name} has no column "{name}", which --{purpose} names'
             if self.is_new:
                 raise InputError(f"{fault}. Add it, as validation is scored with the same {purpose}s as training.")
             notices.warn(f"{fault}, so validation is scored without a {purpose}.")
-        return self.for_evaluation(source, ignore=absent.values())
+        positions = source_columns(self.joins, self._positions)
+        if not all(map(source.has, positions)):
+            source.discover()
+        return self.for_evaluation(source, absent.values(), reads_positions=all(map(source.has, positions)))
 
     def _optional_columns_absent_from(self, source: Source) -> dict[str, str]:
         joins = joins_still_needed(self.joins, source)
@@ -337,7 +433,8 @@ class Schema(_Stored):
         label_names = [label.name for label in schema.labels]
         source.require(schema.feature_columns, "which the model was trained on", blank_will_do=True)
         source.require(source_columns(schema.joins, label_names), "which is the label")
-        source.require(source_columns(schema.joins, schema._optional_columns.values()), "which training had")
+        others = [*schema._optional_columns.values(), *schema._positions, *schema._time_column]
+        source.require(source_columns(schema.joins, others), "which training had")
 
         schema = schema.model_copy(update={"joins": with_sent_columns(schema.joins, source, self.overlay_of)})
         source.encoder = schema
@@ -360,10 +457,20 @@ class Schema(_Stored):
 
     def encode(self, chunk: Chunk, locate: Locate) -> Examples:
         """Encode a chunk that has the `columns`. A bad cell raises `BadRows`, with the place that `locate` gives."""
-        return self.partly_encode(chunk, locate).finish()
+        examples = self._encode_columns(chunk, locate).finish()
+        return append_crosses(examples, self.crosses) if self.features[-1].crossed else examples
 
-    def partly_encode(self, chunk: Chunk, locate: Locate) -> PartlyEncoded:
+    def partly_encode(self, chunk: Chunk, locate: Locate) -> PartlyEncoded | Examples:
         """Begin to `encode` a chunk that `rebatch` will cut up, which saves a copy. That may raise `BadRows` too."""
+        return self.encode(chunk, locate) if self.features[-1].crossed else self._encode_columns(chunk, locate)
+
+    def instants(self, chunk: Chunk, locate: Locate) -> Ints:
+        """Return each example's time, as `TimeColumn.instants` gives it. Any joins must have been applied."""
+        assert self.time is not None
+        with self._fitting_advice(), column_errors("time", self.time.name, chunk, locate) as cells:
+            return self.time.instants(cells)
+
+    def _encode_columns(self, chunk: Chunk, locate: Locate) -> PartlyEncoded:
         with self._fitting_advice():
             chunk = apply_joins(self.joins, chunk, locate)
             labels = self._encode_labels(chunk, locate)
@@ -423,31 +530,42 @@ class Schema(_Stored):
 
     def _encode_features(self, chunk: Chunk, locate: Locate) -> tuple[Array, OneHotFields, list[tuple[Bags, Floats]]]:
         """Return which fields are bags, the others, and each bag field's ids and weights."""
-        is_bag = [feature.weighted for feature in self.features]
+        features = self.column_features
+        is_bag = [feature.weighted for feature in features]
         one_hot = OneHotFields(is_bag.count(False), len(chunk.rows))
         bag_fields = []
         columns = dict(zip(chunk.batch.schema.names, chunk.batch.columns, strict=True))
-        for feature, is_bag_field in zip(self.features, is_bag, strict=True):
-            if not is_bag_field and not feature.drops_values:
-                stored = columns[feature.name]
-                if feature.role == "numeric":
-                    refuse = partial(self._refuse_numbers, feature, stored, chunk.rows, locate)
-                    is_added = one_hot.add_numbers(stored, feature.edge_array, refuse)
-                else:
-                    is_added = one_hot.add_ids(stored)
-                if is_added:
-                    continue
-            with column_errors("column", feature.name, chunk, locate) as cells:
-                if is_bag_field:
+        instants = self.instants(chunk, locate) if self.time else np.empty(0, np.int64)
+        for feature, is_bag_field in zip(features, is_bag, strict=True):
+            if is_bag_field:
+                with column_errors("column", feature.column, chunk, locate) as cells:
                     bags, id_weights = feature.encode(cells, self.decimal)
-                    assert id_weights is not None
-                    bag_fields.append((bags, id_weights))
-                else:
+                assert id_weights is not None
+                bag_fields.append((bags, id_weights))
+            elif feature.time_part is not None:
+                write_part(instants, feature.time_part, one_hot.add_encoded())
+            elif feature.role == "position" and not self.reads_positions:
+                one_hot.add_encoded().drop(np.ones(len(chunk.rows), bool))
+            elif not self._add_as_stored(feature, columns[feature.column], one_hot, chunk.rows, locate):
+                with column_errors("column", feature.column, chunk, locate) as cells:
                     feature.write_column(cells, self.decimal, one_hot.add_encoded())
         return np.array(is_bag), one_hot, bag_fields
 
+    def _add_as_stored(
+        self, feature: Feature, stored: pa.Array, one_hot: OneHotFields, rows: Ints, locate: Locate
+    ) -> bool:
+        """Add a one-hot field if a kernel can encode it from where it lies, and return whether it can."""
+        if feature.drops_values or feature.role == "position":
+            return False
+        if feature.role != "numeric":
+            return one_hot.add_ids(stored)
+        if feature.source is not None and not pa.types.is_integer(stored.type):  # The kernel refuses a huge float.
+            return False
+        refuse = partial(self._refuse_numbers, feature, stored, rows, locate)
+        return one_hot.add_numbers(stored, feature.edge_array, refuse)
+
     def _refuse_numbers(self, feature: Feature, stored: pa.Array, rows: Ints, locate: Locate) -> NoReturn:
-        chunk = Chunk(pa.record_batch([stored], [feature.name]), rows)
-        with self._fitting_advice(), column_errors("column", feature.name, chunk, locate) as cells:
+        chunk = Chunk(pa.record_batch([stored], [feature.column]), rows)
+        with self._fitting_advice(), column_errors("column", feature.column, chunk, locate) as cells:
             feature.numbers(cells, self.decimal)
         raise AssertionError(f'"{feature.name}" has no bad number after all.')

@@ -14,6 +14,9 @@ from sparseloom.arrays import Floats, Ints
 from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells.ids import Bags, IdColumn, write_ids
 from sparseloom.data.examples import Examples, join_bag_fields
+from sparseloom.data.features.crosses import append_crosses, count_pairs
+from sparseloom.data.features.text import count_words_and_pairs
+from sparseloom.data.features.time import write_part
 from sparseloom.data.joins import Join, source_columns
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.kernels.parse.buckets import bucketize_columns
@@ -28,7 +31,7 @@ class _ColumnGroup:
         self.feature = features[0]
         self.places = places
         """Each column's place among the fields of its kind, which is one-hot or bag."""
-        self.names = [feature.name for feature in features]
+        self.names = [feature.column for feature in features]
         # Numeric column c has the bucket edges `edges[edge_offsets[c] : edge_offsets[c + 1]]`.
         self.edges: Floats = np.concatenate([feature.edge_array for feature in features])
         self.edge_offsets: Ints = np.cumsum([0, *(len(feature.edges) for feature in features)])
@@ -41,48 +44,51 @@ class Encoder:
         self._schema = schema
         self.columns = schema.feature_columns
         """The columns that a request needs."""
-        self._feature_names = [feature.name for feature in schema.features]
-        used = {*self._feature_names, *(join.key for join in schema.joins)}
+        self._features = schema.column_features
+        self._crosses = schema.crosses
+        self._scored_columns = [feature.column for feature in self._features if feature.role != "position"]
+        used = {*self._scored_columns, *(join.key for join in schema.joins)}
         joined_columns = [name for join in schema.joins for name in join.columns]
         self.optional_columns = [name for name in joined_columns if name in used]
         """Those that joined files bring. A value that a request sends for one is newer than the file's, and wins."""
 
         self._overlays = {name: schema.overlay_of(name) for name in joined_columns}
-        self._list_features = {feature.name: feature for feature in schema.features if feature.is_list}
-        self._is_bag = np.array([feature.weighted for feature in schema.features])
+        self._list_features = {feature.column: feature for feature in self._features if feature.is_list}
+        self._is_bag = np.array([feature.weighted for feature in self._features])
 
         self._bag_fields = int(self._is_bag.sum())
         places = np.where(self._is_bag, self._is_bag.cumsum(), (~self._is_bag).cumsum()) - 1
         self._groups = [
-            _ColumnGroup([schema.features[field] for field in fields], places[fields])
-            for fields in self._group_fields()
+            _ColumnGroup([self._features[field] for field in fields], places[fields]) for fields in self._group_fields()
         ]
 
     def _group_fields(self) -> list[list[int]]:
-        """Return the numbers of the schema's fields, in groups. A list or a joined column is a group by itself."""
+        """Return the numbers of the fields that are read, in groups. A list, a text or a joined column is alone."""
         groups: dict[object, list[int]] = {}
-        for field, feature in enumerate(self._schema.features):
+        for field, feature in enumerate(self._features):
             key: object = field
-            if feature.name in self.columns and not feature.is_list:
-                key = (feature.role, feature.transform, feature.rules)
-            groups.setdefault(key, []).append(field)
+            if feature.column in self.columns and not feature.is_list and feature.role != "text":
+                key = (feature.role, feature.transform, feature.rules, feature.source is None, feature.time_part)
+            if feature.role != "position":
+                groups.setdefault(key, []).append(field)
         return list(groups.values())
 
     def encode(self, instances: Instances) -> Examples:
         """Return the instances as examples without labels, or raise `BadRequest`."""
-        instances.id_budget.spend(len(instances) * len(self._feature_names))
+        instances.id_budget.spend(len(instances) * len(self._schema.features))
         joins = [join for join in self._schema.joins if not self._is_replaced(join, instances)]
         joined = self._joined_columns(joins, instances)
 
         shape = (len(self._is_bag) - self._bag_fields, len(instances))
-        ids = np.empty(shape, np.uint64)
-        present = np.empty(shape, bool)
+        ids = np.zeros(shape, np.uint64)
+        present = np.zeros(shape, bool)  # A position stays blank.
         bag_fields: dict[int, tuple[Bags, Floats]] = {}
         for group in self._groups:
             cells = self._cells(group, instances, joined)
             try:
                 if group.feature.weighted:
-                    bag_fields.update(zip(group.places.tolist(), self._encode_bags(group, cells), strict=True))
+                    encoded = self._encode_bags(group, cells, instances)
+                    bag_fields.update(zip(group.places.tolist(), encoded, strict=True))
                 else:
                     column = self._encode_one_hot(group, cells)
                     ids[group.places] = column.ids.reshape(-1, len(instances))
@@ -93,10 +99,10 @@ class Encoder:
         if len(joins) == len(self._schema.joins):
             instances.require(self.columns)
         else:
-            instances.require(source_columns(joins, self._feature_names))
+            instances.require(source_columns(joins, self._scored_columns))
 
         bag_offsets, bag_ids, bag_weights = join_bag_fields([bag_fields[place] for place in range(self._bag_fields)])
-        return Examples(
+        examples = Examples(
             is_bag=self._is_bag,
             ids=ids,
             present=present,
@@ -106,25 +112,31 @@ class Encoder:
             labels=np.empty((len(instances), 0), np.float32),
             weights=np.ones(len(instances), np.float32),
         )
+        for fields in self._crosses:
+            instances.id_budget.spend(count_pairs(examples, fields))
+        return append_crosses(examples, self._crosses) if self._crosses else examples
 
     def _cells(self, group: _ColumnGroup, instances: Instances, joined: dict[str, pa.Array]) -> pa.Array:
         """Return a group's cells, with all instances' for one column before those for the next."""
         feature = group.feature
-        if feature.name in joined:
-            cells = joined[feature.name]
+        if feature.column in joined:
+            cells = joined[feature.column]
         elif feature.is_list:
             cells = instances.lists(feature)
         else:
             cells = instances.cells(group.names)
 
-        if feature.vector_edges:  # A blank vector has as many ids as any other.
-            uncounted = len(cells) * len(feature.vector_edges) - len(cells.values)
+        if feature.vector_size:  # A blank vector takes as much room as any other.
+            uncounted = len(cells) * feature.vector_size - len(cells.values)
             instances.id_budget.spend(max(uncounted, 0))
         return cells
 
     def _encode_one_hot(self, group: _ColumnGroup, cells: pa.Array) -> IdColumn:
         column = IdColumn(np.empty(len(cells), np.uint64), np.empty(len(cells), bool))
-        if group.feature.role == "categorical":
+        if group.feature.time_part is not None:
+            assert self._schema.time is not None
+            write_part(self._schema.time.instants(cells), group.feature.time_part, column)
+        elif group.feature.role == "categorical":
             write_ids(cells, group.feature.rules, column)
         else:  # The numbers are parsed together, but each column has its own buckets.
             values = group.feature.numbers(cells, self._schema.decimal)
@@ -132,10 +144,12 @@ class Encoder:
             column.present.fill(True)
         return column
 
-    def _encode_bags(self, group: _ColumnGroup, cells: pa.Array) -> list[tuple[Bags, Floats]]:
+    def _encode_bags(self, group: _ColumnGroup, cells: pa.Array, instances: Instances) -> list[tuple[Bags, Floats]]:
         """Return each column's bags and weights. Only numbers, which have one id a cell, are grouped with others."""
         feature = group.feature
-        if feature.is_list:
+        if feature.role == "text":  # A joined file's text may come in every instance.
+            instances.id_budget.spend(count_words_and_pairs(cells, feature.rules))
+        if feature.is_list or feature.role == "text":
             bags, id_weights = feature.encode(cells, self._schema.decimal)
             assert id_weights is not None
             return [(bags, id_weights)]

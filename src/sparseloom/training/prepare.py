@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sparseloom import notices
-from sparseloom.config import defaults
+from sparseloom.config import defaults, derived
 from sparseloom.config.features import FeatureSurvey
 from sparseloom.config.job import Job
 from sparseloom.config.labels import declared_task
@@ -25,6 +25,7 @@ from sparseloom.data.packing import Portable
 from sparseloom.data.profiling.column_checks import LateFractions, check_features
 from sparseloom.data.profiling.label_checks import check_label
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler
+from sparseloom.data.profiling.transforms import fit_transforms
 from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.data.source import Source
 from sparseloom.data.spill import Spill
@@ -110,7 +111,8 @@ class DataPreparer(Portable):
         source = Source(valid, reader_options(self._job)._replace(known=self._columns))
         why = "which the training data has"
         source.require(source_columns(self._joins, self.roles.labels), why)
-        source.require(source_columns(self._joins, self.roles.features), why, blank_will_do=True)
+        features = [name for name in self.roles.features if self.roles.declared.get(name) != "position"]
+        source.require(source_columns(self._joins, features), why, blank_will_do=True)
         return source
 
     @contextmanager
@@ -182,6 +184,8 @@ class DataPreparer(Portable):
         elif not self._preview_only:
             fitted = profiler.fit_features(schema.features, schema.decimal, job.seed)
             schema = schema.model_copy(update={"features": fitted})
+        fitted = fit_transforms(schema.features, profiler, schema.decimal, job.seed)
+        schema = derived.crossed(schema.model_copy(update={"features": fitted}), job.cross)
         return Survey(surveyed, profiler, schema, unsettled)
 
     def _profile_until_stable(
@@ -200,6 +204,7 @@ class DataPreparer(Portable):
             profiler = Profiler(surveyed, self._joins)
             features = FeatureSurvey(self._job, self.roles.declared_forms(), profiler, self.roles.target_stats())
             schema = profiler.complete(self.roles.schema(features.features, profiler.stats, self._joins))
+            schema = derived.with_time(self._job, schema, profiler)
             source.encoder = schema
             if self._job.on_bad_rows != "skip" or not surveys_left:
                 break
@@ -266,6 +271,7 @@ class DataPreparer(Portable):
             "format": self.describe_formats(),
             "label": ", ".join(map(_describe_label, schema.labels)),
             "weight": schema.weight,
+            "time": self._job.time,
         }
         for role in ROLES:
             lines[role] = ", ".join(_describe_feature(feature) for feature in schema.features if feature.role == role)

@@ -34,7 +34,9 @@ class UnseenColumns:
             # Ids that seldom came twice in training, such as a request's, are expected to be new.
             has_many_ids = examples_per_epoch > 0 and len(table) > examples_per_epoch / 2
             seldom_repeats = feature.role == "categorical" and has_many_ids
-            if feature.role != "numeric" and not seldom_repeats:
+            # A later hour or a new combination of known ids is no sign of another spelling.
+            holds_ids = feature.role not in ("numeric", "vector", "position") and not feature.time_part
+            if holds_ids and not feature.crossed and not seldom_repeats:
                 self._suspects[feature.name] = _Suspect(field, table)
 
     @property

@@ -113,7 +113,7 @@ def implied_decimal_separator(has_decimal_commas: bool, has_thousands_commas: bo
 
 def to_numbers(cells: pa.Array, *, truths: bool = False, rules: CellRules = DEFAULT_RULES) -> Numbers:
     """Read the cells that are numbers, and mark the others. The arguments are those of `numbers`."""
-    values, styles = _read(_single_values(cells), truths, rules)
+    values, styles = _read(single_values(cells), truths, rules)
     sentinels = numbers_among(rules.missing_numbers)
     if sentinels:
         with np.errstate(over="ignore"):  # In float32, a stored value and its text compare equal.
@@ -206,7 +206,7 @@ def without_thousands_marks(text: pa.Array, pattern: str) -> pa.Array:
     return pc.replace_with_mask(text, is_grouped, ungrouped)
 
 
-def _single_values(cells: pa.Array) -> pa.Array:
+def single_values(cells: pa.Array) -> pa.Array:
     """Return a list of one value as that value, and an empty one as a null."""
     if not is_list(cells.type):
         return cells
@@ -217,7 +217,7 @@ def _single_values(cells: pa.Array) -> pa.Array:
 
 def to_words(cells: pa.Array) -> tuple[list[str], Array]:
     """Return the `word` of each distinct cell, and the index among those of each cell."""
-    distinct = as_text(_single_values(cells)).cast(pa.large_binary()).dictionary_encode()
+    distinct = as_text(single_values(cells)).cast(pa.large_binary()).dictionary_encode()
     words = [word(cell.decode(errors="replace")) for cell in distinct.dictionary.to_pylist()]
     return words, np.asarray(distinct.indices)
 

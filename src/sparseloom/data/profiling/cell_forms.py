@@ -53,6 +53,12 @@ def guess_form(declared: Form, sample: ColumnSample) -> Form:
 
     For `Form("tags")`, cells such as `4;8;2` give the role "multi", the separator ";" and a note that says so.
     """
+    if declared.role == "text":
+        return declared
+    if declared.role == "position":
+        return _with_null_words(declared, sample.cells)
+    if declared.role == "vector":
+        return _as_vector(declared, sample)
     form = declared
     may_be_text = sample.has_text and not has_only_digits(sample.cells)
     may_be_lists = may_be_text or sample.has_stored_lists or form.role in _LIST_ROLES
@@ -69,6 +75,18 @@ def guess_form(declared: Form, sample: ColumnSample) -> Form:
     if form.role == "numeric":
         return form
     return _with_null_words(form, sample.cells)
+
+
+def _as_vector(declared: Form, sample: ColumnSample) -> Form:
+    """Return the form of a column of --vector, which is written as a numeric column's lists are."""
+    form = guess_form(replace(declared, role="numeric"), sample)
+    if not form.vector_size:
+        holds = f"has cells such as {quoted(commonest(sample.cells, 1))}" if len(sample.cells) else "has none"
+        raise InputError(
+            f'--vector needs lists of two or more numbers, such as [0.1, 0.2], and "{declared.name}" {holds}. Name a '
+            "column of single numbers in --numeric."
+        )
+    return replace(form, role="vector")
 
 
 def _as_lists(form: Form, sample: ColumnSample, cells: pa.Array) -> Form | None:

@@ -52,6 +52,8 @@ def check_features(
     """
     guessed_ids = []
     for feature in schema.features:
+        if feature.name not in samples:  # It is made from another column.
+            continue
         sample = samples[feature.name]
         is_guessed = feature.name in guessed
         if feature.role in ("multi", "sequence"):
