@@ -12,7 +12,6 @@ from sparseloom.data.cells import ids, numbers
 from sparseloom.data.examples import concatenate, rebatch
 from sparseloom.data.formats.arrow_types import plain
 from sparseloom.data.formats.chunks import Chunk
-from sparseloom.data.profiling import profiler
 from sparseloom.data.schema import Feature, Label, Schema
 
 
@@ -167,11 +166,6 @@ def test_buckets_agree_with_searchsorted(count):
     feature = Feature(name="x", role="numeric", transform="buckets", edges=edges.tolist())
     bags, _ = feature.encode(pa.array([*values.tolist(), None]))
     assert bags.ids.tolist() == [*(np.searchsorted(edges, values) + 1), 0]
-
-
-@pytest.mark.parametrize("values", [[0] * 999 + [5], [0] + [5] * 999], ids=["rare top", "rare bottom"])
-def test_a_common_value_gets_a_bucket_to_itself(values):
-    assert profiler.bucket_edges(np.array(values, np.float32), 10) == (0,)
 
 
 @pytest.mark.parametrize("count", [3, 50, 20_000])

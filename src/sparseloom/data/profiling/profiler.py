@@ -15,6 +15,7 @@ from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.joins import Join, source_columns
 from sparseloom.data.options import DecimalSeparator
+from sparseloom.data.profiling.buckets import MIN_BUCKETS, bucket_edges, num_buckets_for
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.label_checks import check_weighted_label
 from sparseloom.data.profiling.sample import ColumnSample
@@ -27,8 +28,6 @@ SAMPLE_ROWS = 1 << 17
 _SMALL_SAMPLE = 4096
 _SMALLEST_SAMPLE = 512
 _SMALL_SAMPLE_CELLS = 1 << 18
-_MIN_BUCKETS = 8
-_MAX_BUCKETS = 256
 _MAX_BUCKETS_PER_VECTOR = 2048
 
 
@@ -179,7 +178,7 @@ class Profiler:
         sample: Iterable[Chunk] | None = None,
     ) -> tuple[Feature, ...]:
         """Return the features with their bucket edges. A `sample` of `SAMPLE_ROWS` may have been taken already."""
-        num_buckets = min(max(round(self.rows ** (1 / 3)), _MIN_BUCKETS), _MAX_BUCKETS)
+        num_buckets = num_buckets_for(self.rows)
         changes: dict[str, dict[str, Any]] = {}
 
         scalars = _bucketed_scalars(features)
@@ -192,7 +191,7 @@ class Profiler:
         vectors = [feature for feature in features if feature.transform == "buckets" and feature.vector_edges]
         small_sample = self._sample_of(vectors, _SMALL_SAMPLE, seed)
         for name, values in self._numbers_in(small_sample, vectors, decimal_separator).items():
-            per_position = min(num_buckets, max(_MAX_BUCKETS_PER_VECTOR // values.shape[1], _MIN_BUCKETS))
+            per_position = min(num_buckets, max(_MAX_BUCKETS_PER_VECTOR // values.shape[1], MIN_BUCKETS))
             changes[name] = {"vector_edges": tuple(bucket_edges(position, per_position) for position in values.T)}
 
         # Built anew, since a copy would keep the edges that the feature has cached.
@@ -220,23 +219,6 @@ def _bucketed_scalars(features: Sequence[Feature]) -> list[Feature]:
 def _target_names(schema: Schema) -> list[str]:
     names = [label.name for label in schema.labels]
     return [*names, schema.weight] if schema.weight else names
-
-
-def bucket_edges(values: Floats, num_buckets: int) -> tuple[float, ...]:
-    """Return quantiles that lie closer together towards both ends, where a heavy tail's values differ most.
-
-    The values 0 to 99 in four buckets give (15, 50, 84).
-    """
-    known = np.sort(values[~np.isnan(values)])
-    if not len(known):
-        return ()
-    even = np.arange(1, num_buckets) / num_buckets
-    quantiles = even * even * (3 - 2 * even)
-    edges = np.unique(known[(quantiles * len(known)).astype(np.int64)])
-    if edges[-1] == known[-1]:  # Nothing would fall above it, so put the edge just below: the top value is common.
-        next_highest = known[known < known[-1]][-1:]
-        edges = np.unique(np.append(edges[:-1], next_highest))
-    return tuple((edges + 0).tolist())  # Adding 0 makes -0.0 into 0.0.
 
 
 def _with_scale(label: Label, values: Floats, weights: Array) -> Label:
