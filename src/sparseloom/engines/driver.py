@@ -1,6 +1,6 @@
 """A distributed run: start the processes, and train with them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -22,6 +22,7 @@ from sparseloom.fs.files import Location
 from sparseloom.models import catalog
 from sparseloom.models.catalog import ModelFn
 from sparseloom.training.callbacks import Callbacks
+from sparseloom.training.plan import Plan
 from sparseloom.training.request import request_of
 from sparseloom.training.setup import plan
 from sparseloom.training.state import RunState
@@ -29,35 +30,58 @@ from sparseloom.training.state import RunState
 
 def train(command: TrainCommand, callbacks: Callbacks) -> RunState:
     """Carry out a `train` command on workers and shards, and return the run's state at its end."""
+    return as_the_driver(command, partial(_drive, command, callbacks))
+
+
+def as_the_driver(command: TrainCommand, drive: Callable[[], RunState]) -> RunState:
+    """Return the state that `drive` leaves the run in. Of a launcher's ranks, the first calls it and the rest serve."""
     if command.flags.engine != "launcher":
-        return _drive(command, callbacks)
+        return drive()
     from sparseloom.engines.launcher import FailedElsewhere, launch
 
     try:
         with launch(command.folder.path, command.flags.timeout) as is_rank_zero:
             if is_rank_zero:
-                return _drive(command, callbacks)
+                return drive()
     except FailedElsewhere as failure:
         raise failure.as_on_rank_zero() from None
     return RunState.of(command.folder.manifest("latest"), command.folder.path)
 
 
 def _drive(command: TrainCommand, callbacks: Callbacks) -> RunState:
+    with (
+        with_processes(command) as (command, pool),
+        plan(command, Callbacks([callbacks, ProgressWatcher(pool)])) as planned,
+    ):
+        return train_on(pool, planned)
+
+
+def train_on(pool: WorkerPool, planned: Plan) -> RunState:
+    """Carry out a plan on blank shards, and go back to its last checkpoint after each loss."""
+    runners = partial(DistributedRunner, planned, pool)
+    return pool.with_recovery(lambda store: planned.train(store, runners), seed=planned.start.job.seed)
+
+
+@contextmanager
+def with_processes(command: TrainCommand, trials: Location | None = None) -> Iterator[tuple[TrainCommand, WorkerPool]]:
+    """Start a command's workers and shards, and yield them after the command as workers can read its data.
+
+    For a search, `trials` is the folder under which its trials are saved.
+    """
     job = command.flags
     if command.model_fn is not None:
         check_importable(job.model, command.model_fn)
     engine = open_engine(job.engine)
-    roots = [str((command.folder.path / "checkpoints").resolve())]
+    roots = [str(folder.resolve()) for folder in (command.folder.path / "checkpoints", trials) if folder is not None]
     with ExitStack() as stack:
         if job.engine != "local" or is_frame(command.data) or is_frame(command.valid):
             stack.enter_context(command.folder.locked())
             command = stack.enter_context(_with_frames_as_files(command, engine))
-        pool = WorkerPool(LayoutConfig.of(request_of(command).job), engine, roots=roots, max_restarts=job.max_restarts)
+        layout = LayoutConfig.of(request_of(command, is_search=trials is not None).job)
+        pool = WorkerPool(layout, engine, roots=roots, max_restarts=job.max_restarts)
         stack.enter_context(pool)
         stack.enter_context(spread.on(pool.workers))
-        planned = stack.enter_context(plan(command, Callbacks([callbacks, ProgressWatcher(pool)])))
-        runners = partial(DistributedRunner, planned, pool)
-        return pool.with_recovery(lambda store: planned.train(store, runners), seed=planned.start.job.seed)
+        yield command, pool
 
 
 def check_importable(name: str, model_fn: ModelFn) -> None:

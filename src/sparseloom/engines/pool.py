@@ -156,6 +156,12 @@ class WorkerPool:
         finally:
             self._shards_are_in_use = False
 
+    def clear(self) -> None:
+        """Get ready for another run: blank the shards, and replace any process that the last one has ended."""
+        self._furthest_step = 0
+        if not self._roll_back_in_place():
+            self._start_anew()
+
     # Recovery
 
     def note_progress(self) -> None:
@@ -182,10 +188,13 @@ class WorkerPool:
         notices.note(f"{loss}. Restart {self._num_restarts} of {self._max_restarts}{from_where}.")
         if not self._roll_back_in_place():
             notices.note(f"The {self.layout.engine} engine can't replace that process alone, so all start anew.")
-            self._running.close()
-            for name in self._specs:
-                self._board.requeue(name)
-            self._start()
+            self._start_anew()
+
+    def _start_anew(self) -> None:
+        self._running.close()
+        for name in self._specs:
+            self._board.requeue(name)
+        self._start()
 
     def _roll_back_in_place(self) -> bool:
         """Replace the processes that are lost or don't roll back in time. Return False if the engine can't."""

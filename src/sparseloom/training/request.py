@@ -1,6 +1,6 @@
 """What a command asks for, once what it leaves out has been filled in from the run that it resumes or starts from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sparseloom import notices
@@ -39,6 +39,8 @@ class Request:
     """The step that it has come to."""
     warm_start: WarmStart | None = None
     """The model that a new run starts from."""
+    is_search: bool = False
+    """Whether it stands for the trials of `tune`. They are new runs whatever the folder holds, and share their data."""
 
     @property
     def paths(self) -> dict[str, list[str]]:
@@ -48,14 +50,14 @@ class Request:
         return {name: paths[name] for name in paths if paths[name]}
 
 
-def request_of(command: TrainCommand) -> Request:
+def request_of(command: TrainCommand, *, is_search: bool = False) -> Request:
     """Return what a command is to train, or refuse it."""
     command.flags.check_unset()
     if command.valid is not None and "valid" in command.flags.unset:
         raise InputError("--valid is both given and named in --unset. Leave one out.")
 
-    if command.folder.head().latest is None:
-        request = _new_run(command)
+    if is_search or command.folder.head().latest is None:
+        request = replace(_new_run(command), is_search=is_search)
     else:
         request = _resumed_run(command, command.folder.manifest("latest"))
 

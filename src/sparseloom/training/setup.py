@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from sparseloom import notices
 from sparseloom.config import defaults, schedules
@@ -33,7 +33,7 @@ from sparseloom.training.plan import EpochPlan, Plan, untrained, write_settings
 from sparseloom.training.prepare import DataPreparer, PreparedData
 from sparseloom.training.request import Request, request_of
 from sparseloom.training.segment import TrainingSegment, validation_on
-from sparseloom.training.state import Guesses, RunState, are_the_same_files
+from sparseloom.training.state import Guesses, Identity, RunState, are_the_same_files
 
 
 @contextmanager
@@ -46,20 +46,37 @@ def plan(command: TrainCommand, callbacks: Callbacks) -> Iterator[Plan]:
         stack.enter_context(closing(callbacks))
 
         request = request_of(command)
-        job = request.job
-        if job.device == "cuda" and job.engine == "local":
-            from sparseloom.runtime.devices import require_gpu
+        stack.enter_context(ready_for(request.job))
+        if request.job.days:
+            yield _DailyPlanner(request, callbacks, stack).plan()
+        else:
+            yield EpochPlanner(request, callbacks, stack).plan()
 
-            require_gpu()
+
+@contextmanager
+def ready_for(job: Job) -> Iterator[None]:
+    """Give this process the threads and the device that a job asks for, until the block ends."""
+    if job.device == "cuda" and job.engine == "local":
+        from sparseloom.runtime.devices import require_gpu
+
+        require_gpu()
+    with ExitStack() as stack:
         if not job.distributed:  # It may have been started by a callback of a run that is.
             stack.enter_context(spread.on(None))
         stack.enter_context(parallel.limit(job.threads))
         stack.enter_context(factory.in_use(job.model, job.device))
+        yield
 
-        if job.days:
-            yield _DailyPlanner(request, callbacks, stack).plan()
-        else:
-            yield _EpochPlanner(request, callbacks, stack).plan()
+
+class RunData(NamedTuple):
+    """A new run's data, read and surveyed. A search plans all its trials on one."""
+
+    preparer: DataPreparer
+    prepared: PreparedData
+    identity: Identity
+    valid_identity: Identity
+    digest: str = ""
+    """Of the encoded examples, if an earlier trial has taken it."""
 
 
 class _Planner:
@@ -82,7 +99,7 @@ class _Planner:
         preparer = DataPreparer(job, data, valid)
 
         self._stack.enter_context(self._folder.locked())
-        if self._folder.head().latest is not None:
+        if self._folder.head().latest is not None and not self._request.is_search:
             raise CheckpointError(f"Another run has just saved to {self._folder.path}. Choose another folder.")
         return preparer
 
@@ -175,31 +192,39 @@ class _Planner:
         self._summary.append((title, text))
 
 
-class _EpochPlanner(_Planner):
+class EpochPlanner(_Planner):
     """Sets up a run that goes over the same data, epoch after epoch."""
 
     def plan(self) -> EpochPlan:
         previous = self._request.previous
-        return self._plan_new() if previous is None else self._plan_resumed(previous)
+        return self.plan_new(self.read()) if previous is None else self._plan_resumed(previous)
 
-    def _plan_new(self) -> EpochPlan:
+    def read(self) -> RunData:
+        """Lock a new run's folder, and read its data."""
         request = self._request
         preparer = self._open_new(request.data, request.valid)
         data_identity = identify(preparer.source, self._folder)
         valid_identity = identify(preparer.valid, self._folder)
 
-        preparing = preparer.prepare(self._folder.path, self._callbacks, streams=_can_stream(request.job))
-        prepared = self._stack.enter_context(preparing)
+        streams = _can_stream(request.job) and not request.is_search
+        preparing = preparer.prepare(self._folder.path, self._callbacks, streams)
+        return RunData(preparer, self._stack.enter_context(preparing), data_identity, valid_identity)
+
+    def plan_new(self, data: RunData) -> EpochPlan:
+        """Return the plan of a new run on data that has been read."""
+        request = self._request
+        preparer = data.preparer
+        prepared = data.prepared
         dataset = prepared.dataset
         start = self._new_state(prepared.job, preparer, prepared, None if dataset is None else len(dataset))
-        start.data = data_identity
-        start.valid = valid_identity
+        start.data = data.identity
+        start.valid = data.valid_identity
 
         if request.warm_start and dataset is not None:
             inherited = [name for name in start.guesses.roles if name not in prepared.guessed]
             spread.run(settling.check_guesses, start, inherited, dataset)
         if dataset is not None:
-            start.data_digest = contents_of(AllExamples(dataset, start.encoding)).digest
+            start.data_digest = data.digest or contents_of(AllExamples(dataset, start.encoding)).digest
         validation = self._validation(start, preparer.valid)
         return self._epoch_plan(start, preparer.source, preparer.valid, prepared, validation)
 
