@@ -122,6 +122,31 @@ class Job(_Settings):
         Word | None, About(Group.LABELS, "VALUE", "Of a label's two words, the one that counts as 1.")
     ] = None
 
+    # A log without labels.
+    user: Annotated[
+        NonEmpty | None,
+        About(Group.LABELS, "COL", "With --item, for a log without labels: learn to recommend items to these."),
+    ] = None
+    item: Annotated[NonEmpty | None, About(Group.LABELS, "COL", "What each --user did something with.")] = None
+    user_features: Annotated[
+        Names,
+        About(
+            Group.FEATURES,
+            "COLS",
+            "Feed these to the tower of users. Default: by the log.",
+            inherit=Inherit.FOR_SHARED_COLUMNS,
+        ),
+    ] = ()
+    item_features: Annotated[
+        Names,
+        About(
+            Group.FEATURES,
+            "COLS",
+            "Feed these to the tower of items. Default: by the log.",
+            inherit=Inherit.FOR_SHARED_COLUMNS,
+        ),
+    ] = ()
+
     # How files and their cells are read.
     format: Annotated[
         Format | None,
@@ -294,6 +319,15 @@ class Job(_Settings):
             "A,B[,C]",
             "Add an id for each combination of these features. Repeat it for each cross.",
             splits_commas=False,
+        ),
+    ] = ()
+    history: Annotated[
+        Names,
+        About(
+            Group.FEATURES,
+            "ITEM:USER",
+            "Add ITEM:history: the items of each row's user in earlier rows, by --time or else the rows' order.",
+            inherit=Inherit.IF_GIVEN,
         ),
     ] = ()
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from sparseloom.config.job import Job
 from sparseloom.data.formats.options import Options
 from sparseloom.data.join_files import parse_join
+from sparseloom.errors import InputError
 
 
 class SequenceFlag(NamedTuple):
@@ -13,6 +14,13 @@ class SequenceFlag(NamedTuple):
     column: str
     table: str
     """Empty if it names none."""
+
+
+class HistoryFlag(NamedTuple):
+    """The columns of a `--history ITEM:USER`."""
+
+    item: str
+    user: str
 
 
 def reader_options(job: Job) -> Options:
@@ -42,6 +50,23 @@ def sequence_readings(text: str) -> list[SequenceFlag]:
     return readings
 
 
+def history_flags(job: Job) -> list[HistoryFlag]:
+    """Return the job's --history flags. Names may have colons if both have as many, or are its --item and --user."""
+    flags: list[HistoryFlag] = []
+    for text in job.history:
+        parts = text.split(":")
+        middle = len(parts) // 2
+        flag = HistoryFlag(":".join(parts[:middle]), ":".join(parts[middle:]))
+        if job.item and job.user and text == f"{job.item}:{job.user}":
+            flag = HistoryFlag(job.item, job.user)
+        elif len(parts) % 2 or not all(flag) or flag.item.casefold() == flag.user.casefold():
+            raise InputError(f'--history is "{text}". Give two columns, as in --history movie:user.')
+        if any(earlier.item.casefold() == flag.item.casefold() for earlier in flags):
+            raise InputError(f'--history names "{flag.item}" twice, and there is only one "{flag.item}:history".')
+        flags.append(flag)
+    return flags
+
+
 def _named_columns(job: Job) -> list[str]:
     """Return every column that a setting names. A file's columns then take these spellings."""
     names = [*job.label, *job.labels, job.weight, job.group, *(job.features or ()), *job.ignore, *job.columns]
@@ -49,5 +74,7 @@ def _named_columns(job: Job) -> list[str]:
     names += [*job.categorical, *job.numeric, *job.multi, *job.weighted, *job.fold]
     names += [job.time, *job.text, *job.vector, *job.position, *(name for cross in job.cross for name in cross)]
     names += [reading.column for text in job.sequence for reading in sequence_readings(text)]
+    names += [job.user, job.item, *job.user_features, *job.item_features]
+    names += [name for flag in history_flags(job) for name in flag]
     names += [parse_join(join).key for join in job.join]
     return [name for name in names if name]
