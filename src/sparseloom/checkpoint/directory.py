@@ -6,6 +6,7 @@
       checkpoints/
         000002-9c41d2e0/         manifest.json, rows-00000-of-00001.arrow, and any attachments
         000003-51aa07bc/
+      attachments/               the files that checkpoints share
 
 A save locks the folder, writes the rows and then the manifest into a new subfolder, replaces the head, and only then
 removes what the new head leaves out. Wherever it is killed, the head names whole checkpoints alone.
@@ -20,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from sparseloom.checkpoint import attachments
+from sparseloom.checkpoint import attachments, shared_files
 from sparseloom.checkpoint.damage import DAMAGED, damaged, reading
 from sparseloom.checkpoint.head import NO_CHECKPOINTS, SELECTOR, Head, HeadEntry, Keep, number_of
 from sparseloom.checkpoint.head_files import HeadFile, HeadWriter, Listing, RemoteHeadWriter, in_use
@@ -241,9 +242,10 @@ class CheckpointDirectory:
 
         If its parent is an older checkpoint, those in between count as undone.
         """
-        checksum = self._write_manifest(pending, manifest)
-
         head = self.head()
+        detached, shared_names = attachments.write(manifest, pending.path, head.files)
+        checksum = self._write_manifest(pending, detached)
+
         previous_best = head.best
         if manifest.parent in head.checkpoints:
             head = head.rolled_back_to(manifest.parent)
@@ -253,6 +255,7 @@ class CheckpointDirectory:
             day=manifest.day,
             base=manifest.base.id if manifest.base else None,
             checksum=checksum,
+            files=tuple(shared_names),
         )
         head = head.with_checkpoint(pending.id, entry)
 
@@ -317,7 +320,8 @@ class CheckpointDirectory:
             for name in (*heads, *listing.claims, _LOCK_FILE):
                 (self.path / name).unlink(missing_ok=True)
 
-            folders = [self._checkpoints] if keep_folder else [self._checkpoints, self.path]
+            subfolders = [self._checkpoints, self.path / shared_files.FOLDER]
+            folders = subfolders if keep_folder else [*subfolders, self.path]
             for folder in folders:
                 if not files.children(folder):
                     files.remove_tree(folder)
@@ -336,7 +340,7 @@ class CheckpointDirectory:
 
     def _write_manifest(self, pending: PendingCheckpoint, manifest: Manifest) -> str:
         """Make the whole checkpoint durable, so that a head may name it. Return its manifest's checksum."""
-        data = attachments.write(manifest, pending.path).encode()
+        data = manifest.encode()
         with files.create(pending.path / MANIFEST_FILE) as file:
             file.write(data)
         for folder in (pending.path, self._checkpoints, self.path):
@@ -361,9 +365,13 @@ class CheckpointDirectory:
         head = self._settled_head()
         self.require_current(head)
         unwanted = [path for path in self._on_disk() if path.name not in head.checkpoints]
-        self._writer.remove_superseded()  # It checks the term after that listing, so nothing in it is a later writer's.
+        needed_files = head.files
+        unwanted_files = [path for path in shared_files.on_disk(self.path) if path.name not in needed_files]
+        self._writer.remove_superseded()  # It checks the term after the listings, so nothing there is a later writer's.
         for path in unwanted:
             files.remove_tree(path)
+        for path in unwanted_files:
+            path.unlink(missing_ok=True)
 
 
 def _split_pin(path: Location) -> tuple[Location, str | None]:

@@ -33,6 +33,15 @@ class HeadEntry(Entry):
     """The checkpoint that it is an increment on, if it is one."""
     checksum: str
     """Of its manifest."""
+    files: tuple[str, ...] = ()
+    """The names of the shared files that it needs."""
+
+    @model_serializer(mode="wrap")
+    def _without_absent_files(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        content = serialize(self)
+        if not self.files:
+            del content["files"]
+        return content
 
 
 class Head(Document):
@@ -85,6 +94,11 @@ class Head(Document):
     def undone(self) -> set[str]:
         """The checkpoints that a rollback has left aside."""
         return self.checkpoints.keys() - self.lineage(self.latest)
+
+    @property
+    def files(self) -> set[str]:
+        """The names of the shared files that any checkpoint needs."""
+        return {name for entry in self.checkpoints.values() for name in entry.files}
 
     def lineage(self, name: str | None) -> Iterator[str]:
         """Yield a checkpoint and then its ancestors, nearest first."""

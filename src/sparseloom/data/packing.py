@@ -22,6 +22,7 @@ from numpy.lib import format as npy
 from pydantic import BaseModel
 
 from sparseloom.arrays import ceil_div
+from sparseloom.checkpoint.shared_files import SharedFile
 
 _ALIGNMENT = 64
 _LENGTH_BYTES = 8
@@ -83,6 +84,8 @@ class _Packer:
             return {"bytes": self._add(value)}
         if isinstance(value, Path):
             return {"path": str(value)}
+        if isinstance(value, SharedFile):
+            return {"file": self.node(value.path), "size": value.size, "checksum": value.checksum}
         if isinstance(value, np.generic):
             return value.item()
         if isinstance(value, np.ndarray):
@@ -150,6 +153,8 @@ class _Unpacker:
                 return bytes(self._buffer(extent))
             case {"path": text}:
                 return Path(text)
+            case {"file": path, "size": size, "checksum": checksum}:
+                return SharedFile(self.value(path), size, checksum)
             case {"array": extent, "dtype": dtype, "shape": shape}:
                 return np.frombuffer(self._buffer(extent), npy.descr_to_dtype(dtype)).reshape(shape).copy()
             case {"batch": extent}:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from sparseloom.checkpoint import attachments
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest, read_chain
 from sparseloom.checkpoint.row_files import read_verified
@@ -40,4 +41,6 @@ def _verified(manifest: Manifest, path: Location) -> Manifest:
     for link in read_chain(manifest, path):
         for part in link.manifest.parts:
             read_verified(link.folder, part)
+    for shared in attachments.shared_files_of(manifest):
+        shared.verify()
     return manifest

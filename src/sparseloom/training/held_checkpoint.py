@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
+from sparseloom.checkpoint import attachments
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.head_files import HeadFile
 from sparseloom.checkpoint.manifest import Manifest, read_chain
@@ -40,6 +41,9 @@ class HeldCheckpoint:
         for link in chain:
             for part in link.manifest.parts:
                 check_size(link.folder, part)
+        if isinstance(path, Path):
+            for shared in attachments.shared_files_of(manifest):
+                shared.open()
 
         self.release()
         self._head = self.folder.head()
