@@ -20,7 +20,7 @@ from sparseloom.errors import InputError
 NO_PADDING = "none"
 LIST_ROLES = ("multi", "weighted", "sequence")
 PADDED_ROLES = ("multi", "sequence")
-_SEQUENCE_LENGTH = 50
+SEQUENCE_LENGTH = 50
 
 
 class Finding(NamedTuple):
@@ -110,7 +110,7 @@ class FeatureSurvey:
 
         length = None
         if role == "sequence":
-            length = section.length or _SEQUENCE_LENGTH
+            length = section.length or SEQUENCE_LENGTH
 
         return Feature(
             name=form.name,

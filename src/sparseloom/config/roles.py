@@ -7,10 +7,11 @@ from typing import Any, get_args
 from sparseloom import notices
 from sparseloom.config.derived import derived_names
 from sparseloom.config.features import LIST_ROLES, NO_PADDING, PADDED_ROLES, column_section, declared_form
+from sparseloom.config.histories import items_by_history
 from sparseloom.config.job import ColumnSettings, Job
 from sparseloom.config.label_copies import find_copies, has_a_labels_name
 from sparseloom.config.labels import check_label_settings, find_label, label_of, settled_section, stats_for_label
-from sparseloom.config.reading import SequenceFlag, sequence_readings
+from sparseloom.config.reading import SequenceFlag, history_flags, sequence_readings
 from sparseloom.data.cells.ids import SEPARATOR
 from sparseloom.data.cells.rules import CellRules
 from sparseloom.data.dataset import IndexedDataset
@@ -92,6 +93,11 @@ class Roles(Portable):
         format_roles = self._format_roles()
         self.labels = list(job.label or job.labels or find_label(source, needs_label))
         self.weight = job.weight or self._find_weight(format_roles)
+        self._history_columns = [name for flag in history_flags(job) for name in flag]
+        for name, item in items_by_history(job, self.labels).items():
+            self._derived.append(name)
+            if column_section(job, name).table is None:
+                self._shared_tables[name] = item
         self._check_names()
         check_label_settings(job, self.labels)
 
@@ -110,7 +116,8 @@ class Roles(Portable):
     @property
     def used_columns(self) -> list[str]:
         """All that training reads, joined ones included."""
-        return list(dict.fromkeys([*self.features, *self.targets, *_if_any(self._job.group), *_if_any(self._job.time)]))
+        others = [*_if_any(self._job.group), *_if_any(self._job.time), *self._history_columns]
+        return list(dict.fromkeys([*self.features, *self.targets, *others]))
 
     @property
     def undecided(self) -> list[str]:
@@ -130,7 +137,7 @@ class Roles(Portable):
         return [declared_form(self._job, name, self.declared.get(name), tables) for name in self.features]
 
     def key_rules(self, key: str) -> CellRules:
-        """Return the rules by which a join's keys are compared."""
+        """Return the rules by which a join's keys are compared, or the ids of another column that is no feature."""
         form = declared_form(self._job, key, "categorical", self._tables_of([key]))
         return form.rules.model_copy(update={"pad": None})
 
@@ -157,7 +164,7 @@ class Roles(Portable):
         """Refuse a --fold, --pad or --separator that no column would follow. An `unsettled` one may yet do so."""
         job = self._job
         roles = {feature.name: feature.role for feature in schema.features}
-        keys = [join.key for join in schema.joins]
+        keys = [*(join.key for join in schema.joins), *self._history_columns]
         for name in job.fold:
             holds_ids = name in keys or (name in roles and roles[name] != "numeric")
             if not holds_ids:
@@ -270,6 +277,7 @@ class Roles(Portable):
         """Return the roles by the flags, or else by `[columns]`, the format, or the names of Criteo's counts."""
         roles: dict[str, Role] = dict.fromkeys(criteo.counts_among(self._source.columns), "numeric")
         roles |= {name: role for name, role in format_roles.items() if role in ROLES}
+        roles |= dict.fromkeys(self._history_columns, "categorical")
         for name, section in self._job.columns.items():
             if section.role is None:
                 if section.transform:
@@ -366,10 +374,12 @@ class Roles(Portable):
         _check_each_once({**exclusive, "--ignore": job.ignore})
         _check_each_once({**targets, "--features": job.features or ()})
         _check_each_once({**targets, "--time": _if_any(job.time)})
+        _check_each_once({**targets, "--time": _if_any(job.time), "--history": sorted(set(self._history_columns))})
         self._check_derived_names()
 
         others = {"--features": job.features or (), "--group": _if_any(job.group), "--fold": job.fold}
         others["--time"] = _if_any(job.time)
+        others["--history"] = self._history_columns
         for option, names in {**exclusive, **others}.items():
             self._require(names, f"which {option} names")
         # It is enough that some file has these.
@@ -380,7 +390,9 @@ class Roles(Portable):
         flagged = self._flagged_roles()
         for name in self._derived:
             if self._is_column(name) and name not in self._ignored:
-                raise InputError(f'--time or --cross needs the name "{name}" for itself. Rename that column.')
+                raise InputError(
+                    f'--time, --cross or --history needs the name "{name}" for itself. Rename that column.'
+                )
             if name in flagged:
                 raise InputError(f'--{flagged[name]} names "{name}", which is made from other columns. Leave it out.')
 
@@ -391,6 +403,9 @@ class Roles(Portable):
         self._require(self.features, f"which {source.readers[0].name} has")
         self._require(self.labels, "which is the label")
         self._check_shared_tables()
+        for name in self._history_columns:
+            if self.declared[name] != "categorical":
+                raise InputError(f'--history needs one id a row in "{name}", which is given as {self.declared[name]}.')
 
     def _why_no_features(self) -> str:
         if self.left_out:

@@ -72,6 +72,11 @@ class IndexedDataset(Portable):
     def __len__(self) -> int:
         return int(self._offsets[-1]) - len(self._gaps)
 
+    @property
+    def num_source_rows(self) -> int:
+        """How many rows the source has, with those that are skipped."""
+        return int(self._offsets[-1])
+
     def has_same_rows(self, other: Self) -> bool:
         """Return whether another dataset of the same source keeps the same rows."""
         return len(self) == len(other) and np.array_equal(self._gaps, other._gaps)

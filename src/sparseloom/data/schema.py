@@ -35,6 +35,7 @@ from sparseloom.data.features.time import TimeColumn, TimePart, write_part
 from sparseloom.data.features.vectors import VectorScaling
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.formats.projection import Projection
+from sparseloom.data.histories.history import History
 from sparseloom.data.join_overrides import Overlay
 from sparseloom.data.joins import Join, apply_joins, joins_still_needed, source_columns, with_sent_columns
 from sparseloom.data.one_hot import OneHotFields
@@ -299,6 +300,7 @@ class Schema(_Stored):
     """The column of GAUC's groups."""
     time: TimeColumn | None = None
     joins: tuple[Join, ...] = ()
+    histories: tuple[History, ...] = ()
     decimal: DecimalSeparator | None = None
     retrieval: Retrieval | None = None
     """For a two-tower model, which has no labels."""
@@ -322,7 +324,7 @@ class Schema(_Stored):
     def columns(self) -> list[str]:
         """The columns that the data must have, features first. A join's key stands for the columns that it brings."""
         names = [*self._scored_columns, *(label.name for label in self.labels)]
-        names += [*self._optional_columns.values(), *self._positions, *self._time_column]
+        names += [*self._optional_columns.values(), *self._positions, *self._time_column, *self._history_columns]
         return source_columns(self.joins, names)
 
     @property
@@ -331,6 +333,7 @@ class Schema(_Stored):
         uses = [(feature.column, feature.use) for feature in self.column_features]
         uses += [(label.name, label.use) for label in self.labels]
         purposes = Counter([*(name for name, _ in uses), *self._optional_columns.values(), *self._time_column])
+        purposes.update(self._history_columns)
         for join in self.joins:
             purposes.update([join.key, *join.columns])
         return Projection(self.columns, {name: use for name, use in uses if use is not None and purposes[name] == 1})
@@ -342,7 +345,37 @@ class Schema(_Stored):
 
     @property
     def _scored_columns(self) -> list[str]:
-        return [feature.column for feature in self.column_features if feature.role != "position"]
+        """A history's user stands for it, unless the data has the history itself."""
+        names = [feature.column for feature in self.column_features if feature.role != "position"]
+        users = {history.name: history.name if history.is_sent else history.user for history in self.histories}
+        return [users.get(name, name) for name in names]
+
+    @property
+    def _history_columns(self) -> list[str]:
+        return [name for history in self.histories for name in history.columns]
+
+    @property
+    def used_histories(self) -> list[History]:
+        """The histories that are features."""
+        return [history for history in self.histories if any(each.name == history.name for each in self.features)]
+
+    def with_histories(self, histories: Sequence[History]) -> Self:
+        return self.model_copy(update={"histories": tuple(histories)})
+
+    def without_events(self) -> Self:
+        """Return the schema in which every history is empty. What it encodes then follows from the data alone."""
+        return self.with_histories([history.model_copy(update={"logs": ()}) for history in self.histories])
+
+    def can_read(self, column: str, source: Source) -> bool:
+        """Return whether a source has a column, or the key that brings it."""
+        stored = source_columns(self.joins, [column])[0]
+        if not source.has(stored):
+            source.discover()
+        return source.has(stored)
+
+    def _histories_for_scoring(self, source: Source) -> tuple[History, ...]:
+        schema = self.model_copy(update={"joins": joins_still_needed(self.joins, source)})
+        return tuple(history.for_data(partial(schema.can_read, source=source)) for history in self.histories)
 
     @property
     def _positions(self) -> list[str]:
@@ -377,6 +410,7 @@ class Schema(_Stored):
             weight=None,
             group=None,
             time=self._time_for_scoring,
+            histories=self._histories_for_scoring(source),
             reads_positions=False,
         )
 
@@ -397,6 +431,7 @@ class Schema(_Stored):
             weight=None if self.weight in ignore else self.weight,
             group=None if self.group in ignore else self.group,
             time=self._time_for_scoring,
+            histories=self._histories_for_scoring(source),
             reads_positions=reads_positions,
         )
 
@@ -435,6 +470,11 @@ class Schema(_Stored):
         source.require(source_columns(schema.joins, label_names), "which is the label")
         others = [*schema._optional_columns.values(), *schema._positions, *schema._time_column]
         source.require(source_columns(schema.joins, others), "which training had")
+        for history in schema.histories:
+            source.require(source_columns(schema.joins, history.columns), "which --history needs")
+        for history in schema.used_histories:
+            if schema.labels and history.time and not history.is_sent:  # Or a row could see its own label.
+                source.require(source_columns(schema.joins, [history.time.name]), "by which --history goes")
 
         schema = schema.model_copy(update={"joins": with_sent_columns(schema.joins, source, self.overlay_of)})
         source.encoder = schema
@@ -473,6 +513,8 @@ class Schema(_Stored):
     def _encode_columns(self, chunk: Chunk, locate: Locate) -> PartlyEncoded:
         with self._fitting_advice():
             chunk = apply_joins(self.joins, chunk, locate)
+            for history in self.used_histories:
+                chunk = history.apply(chunk, locate)
             labels = self._encode_labels(chunk, locate)
             groups = self._encode_groups(chunk, locate)
             weights = self._encode_weights(chunk, locate)

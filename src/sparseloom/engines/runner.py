@@ -71,9 +71,10 @@ class DistributedRunner:
 
         order = SegmentOrder(
             job=job,
-            data_schema=plan.start.encoding,
+            data_schema=segment.schema.with_histories([]),
             sampler=segment.sampler,
             dataset=base64.b64encode(packing.pack(segment.dataset)),
+            histories=base64.b64encode(packing.pack(segment.schema.histories)),
             folder=str(plan.folder.path.absolute()),
             num_workers=layout.num_workers,
             nominal_batch_size=segment.nominal_batch_size,

@@ -37,6 +37,8 @@ class SegmentOrder(BaseModel):
     sampler: Sampler
     dataset: Base64Bytes
     """The `IndexedDataset`, packed."""
+    histories: Base64Bytes
+    """The schema's, packed. They are apart from it, as they change with each day and the model doesn't."""
     folder: str
     num_workers: int
     nominal_batch_size: int
@@ -53,7 +55,8 @@ class SegmentOrder(BaseModel):
     def open_loader(self, sampler: Sampler, slices: range) -> SampledLoader:
         """Return a loader of these slices of each of a sampler's batches."""
         dataset = self._unpacked_dataset
-        return SampledLoader(dataset.source.locate, dataset, self.data_schema, sampler, slices)
+        schema = self.data_schema.with_histories(packing.unpack(self.histories))
+        return SampledLoader(dataset.source.locate, dataset, schema, sampler, slices)
 
 
 class _Steps:

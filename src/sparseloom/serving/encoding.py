@@ -4,7 +4,9 @@
 read alike go through as one array.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,11 +19,15 @@ from sparseloom.data.examples import Examples, join_bag_fields
 from sparseloom.data.features.crosses import append_crosses, count_pairs
 from sparseloom.data.features.text import count_words_and_pairs
 from sparseloom.data.features.time import write_part
+from sparseloom.data.histories.events import NOW
+from sparseloom.data.histories.history import History, Queries
 from sparseloom.data.joins import Join, source_columns
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.kernels.parse.buckets import bucketize_columns
 from sparseloom.serving.limits import BadRequest, bad_cell
 from sparseloom.serving.requests import Instances
+
+Result = TypeVar("Result")
 
 
 class _ColumnGroup:
@@ -47,10 +53,16 @@ class Encoder:
         self._features = schema.column_features
         self._crosses = schema.crosses
         self._scored_columns = [feature.column for feature in self._features if feature.role != "position"]
+        self._histories = schema.used_histories
+        history_times = [history.time.name for history in self._histories if history.time]
         used = {*self._scored_columns, *(join.key for join in schema.joins)}
+        used |= {*history_times, *(history.user for history in self._histories)}
         joined_columns = [name for join in schema.joins for name in join.columns]
         self.optional_columns = [name for name in joined_columns if name in used]
         """Those that joined files bring. A value that a request sends for one is newer than the file's, and wins."""
+        for name in (*(history.name for history in self._histories), *history_times):  # So does a history.
+            if name not in (*self.columns, *self.optional_columns):
+                self.optional_columns.append(name)
 
         self._overlays = {name: schema.overlay_of(name) for name in joined_columns}
         self._list_features = {feature.column: feature for feature in self._features if feature.is_list}
@@ -78,6 +90,8 @@ class Encoder:
         instances.id_budget.spend(len(instances) * len(self._schema.features))
         joins = [join for join in self._schema.joins if not self._is_replaced(join, instances)]
         joined = self._joined_columns(joins, instances)
+        for history in self._histories:
+            joined[history.name] = self._history_column(history, instances, joined)
 
         shape = (len(self._is_bag) - self._bag_fields, len(instances))
         ids = np.zeros(shape, np.uint64)
@@ -96,10 +110,10 @@ class Encoder:
             except BadCell as error:
                 raise self._refusal(error, cells, group.names, instances) from None
 
-        if len(joins) == len(self._schema.joins):
+        if len(joins) == len(self._schema.joins) and not self._histories:
             instances.require(self.columns)
         else:
-            instances.require(source_columns(joins, self._scored_columns))
+            instances.require(source_columns(joins, self._needed_columns(instances)))
 
         bag_offsets, bag_ids, bag_weights = join_bag_fields([bag_fields[place] for place in range(self._bag_fields)])
         examples = Examples(
@@ -170,6 +184,40 @@ class Encoder:
         if not instances.has(name):
             name = source_columns(self._schema.joins, [name])[0]
         return bad_cell(error, cells, instances.field(name, instance))
+
+    # Histories
+
+    def _needed_columns(self, instances: Instances) -> list[str]:
+        """Return the columns that are scored, with a history's user in its place unless the request has a history."""
+        sent = {history.item for history in self._histories if instances.has(history.name)}
+        names = [name for name in self._scored_columns if all(name != history.name for history in self._histories)]
+        return [*names, *(history.user for history in self._histories if history.item not in sent)]
+
+    def _history_column(self, history: History, instances: Instances, joined: dict[str, pa.Array]) -> pa.Array:
+        """Return the histories that the request has, and else its users' stored ones, as of its time or else of now."""
+
+        def read(name: str, convert: Callable[[pa.Array], Result], cells: pa.Array | None = None) -> Result:
+            if cells is None:
+                cells = joined[name] if name in joined else instances.cells([name])
+            try:
+                return convert(cells)
+            except BadCell as error:
+                raise self._refusal(error, cells, [name], instances) from None
+
+        users = read(history.user, history.user_ids)
+        times = np.full(len(instances), NOW)
+        if history.time and (instances.has(history.time.name) or history.time.name in joined):
+            times = read(history.time.name, history.times)
+        queries = Queries(users.ids, users.present, times)
+
+        if instances.has(history.name):
+            sent = instances.lists(self._list_features[history.name])
+            lists = read(history.name, partial(history.lists, queries), sent)
+            looked_up = lists.filter(sent.is_null())
+        else:
+            lists = looked_up = history.lists(queries)
+        instances.id_budget.spend(len(looked_up.values))
+        return lists
 
     # Joined files
 

@@ -154,8 +154,10 @@ class Model:
             lr_factor = check_float("lr_factor", lr_factor, below=1000)
         with self._scorer.open_for_update(rows, options) as examples, self._lock.writing():
             self._stored_fingerprint = None
-            event = updating.update(self._scorer.load(), self._model_fn, examples, epochs, lr_factor)
-            self._state = self._state.model_copy(update={"later_events": [*self._state.later_events, event]})
+            with self._scorer.remembering(examples) as recorded:
+                event = updating.update(self._scorer.load(), self._model_fn, recorded, epochs, lr_factor)
+            changes = {"encoding": self._scorer.schema, "later_events": [*self._state.later_events, event]}
+            self._state = self._state.model_copy(update=changes)
             self.step = event["step"]
         return self
 

@@ -129,7 +129,7 @@ class EpochPlan(Plan):
 
     def _refit(self, state: RunState, store: Store, worker_runners: WorkerRunners | None) -> None:
         """Begin the refit, or go on with it."""
-        segment = self.segment.with_held_out(state.encoding)
+        segment = self.segment.with_held_out()
         epoch_lengths = (self.segment.steps_per_epoch, segment.steps_per_epoch)
         position = state.position
         if position.refit is None:

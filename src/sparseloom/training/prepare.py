@@ -3,12 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from sparseloom import notices
+from sparseloom.arrays import Ints
 from sparseloom.config import defaults, derived
 from sparseloom.config.features import FeatureSurvey
+from sparseloom.config.histories import with_histories
 from sparseloom.config.job import Job
 from sparseloom.config.labels import declared_task
 from sparseloom.config.reading import reader_options
@@ -18,6 +22,7 @@ from sparseloom.data.bad_rows import column_errors
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats.base import shared_legacy_encoding
 from sparseloom.data.formats.chunks import Chunk
+from sparseloom.data.histories.history import History
 from sparseloom.data.join_checks import check_matches
 from sparseloom.data.join_files import SideFile
 from sparseloom.data.joins import Join, source_columns
@@ -33,6 +38,7 @@ from sparseloom.errors import InputError, writing
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
 from sparseloom.notices import printable
+from sparseloom.training import histories
 from sparseloom.training.callbacks import Callbacks
 
 SANITY_ROWS = 1024
@@ -56,6 +62,8 @@ class PreparedData:
     """The features whose role came from the data."""
     unsettled: list[str] = field(default_factory=list)
     """The features that show nothing yet: they are blank, or one number throughout."""
+    newest_examples: Ints = field(default_factory=lambda: np.empty(0, np.int64))
+    """For a log without labels: the ascending numbers of each user's newest event, if there is an older one."""
 
 
 class Survey(NamedTuple):
@@ -81,6 +89,9 @@ class DataPreparer(Portable):
     With `preview_only` it needs no label, and reads only the first examples. In a job with workers, one of them does
     whatever looks at examples, and this object takes over the source as that has left it.
     """
+
+    old_histories: tuple[History, ...] = ()
+    """Those of the run that this one starts from."""
 
     def __init__(
         self, job: Job, data: Any, valid: Any, *, preview_only: bool = False, needs_label: bool = True
@@ -126,8 +137,10 @@ class DataPreparer(Portable):
             self.source, prepared = spread.run(_survey_and_check, self, dataset)
             if not streams:
                 self.source.report()
+            prepared = replace(prepared, schema=histories.inherited(prepared.schema, self.old_histories))
             try:
-                yield prepared
+                with with_own_events(prepared, folder, is_resumed=False) as recorded:
+                    yield recorded
             finally:
                 self.source.report()
                 if self.valid is not None:
@@ -205,6 +218,7 @@ class DataPreparer(Portable):
             features = FeatureSurvey(self._job, self.roles.declared_forms(), profiler, self.roles.target_stats())
             schema = profiler.complete(self.roles.schema(features.features, profiler.stats, self._joins))
             schema = derived.with_time(self._job, schema, profiler)
+            schema = with_histories(self._job, schema, self.roles.key_rules)
             source.encoder = schema
             if self._job.on_bad_rows != "skip" or not surveys_left:
                 break
@@ -306,6 +320,18 @@ def _check_for_fractions(shared: tuple[LateFractions, IndexedDataset], span: ran
     late, dataset = shared
     for chunk in dataset.scan(span, late.columns):
         late.check(chunk)
+
+
+@contextmanager
+def with_own_events(prepared: PreparedData, folder: Location, is_resumed: bool) -> Iterator[PreparedData]:
+    """Yield the data with its own events in its histories. A daily run records each day as it comes to it."""
+    if prepared.dataset is None or prepared.job.days:
+        yield prepared
+        return
+    with closing(histories.Recorder(folder / histories.TRAINING)) as recorder:
+        schema = prepared.schema if is_resumed else recorder.compact(prepared.schema, prepared.job)
+        schema, newest_examples = recorder.record(schema, prepared.dataset, again=is_resumed)
+        yield replace(prepared, schema=schema, newest_examples=newest_examples)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.fs.files import Location
 from sparseloom.training.callbacks import Callbacks
-from sparseloom.training.prepare import PreparedData, sanity_sample, spill_in
+from sparseloom.training.prepare import PreparedData, sanity_sample, spill_in, with_own_events
 
 _EXAMPLES_MATCHED = 1 << 14
 
@@ -64,7 +64,9 @@ def reread(
         source.report()
     else:
         with indexed(job, schema, source, folder, callbacks) as dataset:
-            yield _as_prepared(job, schema, valid_rows(job, schema, dataset), streams=False)
+            prepared = _as_prepared(job, schema, valid_rows(job, schema, dataset), streams=False)
+            with with_own_events(prepared, folder, is_resumed=True) as recorded:
+                yield recorded
 
 
 def _as_prepared(job: Job, schema: Schema, dataset: IndexedDataset, streams: bool) -> PreparedData:

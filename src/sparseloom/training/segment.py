@@ -26,6 +26,8 @@ class TrainingSegment:
     """A loader of training batches, with what the trainer and the workers need to know of its examples."""
 
     loader: DataLoader
+    schema: Schema
+    """It encodes the examples, and has them in its histories."""
     nominal_batch_size: int
     """The examples in a batch, unless it is an epoch's last."""
     sanity_sample: Sample
@@ -44,6 +46,7 @@ class TrainingSegment:
         if dataset is None:
             return cls(
                 loader=StreamLoader(source, schema, config.batch_size),
+                schema=schema,
                 nominal_batch_size=min(config.batch_size, prepared.surveyed_rows),
                 sanity_sample=sample,
             )
@@ -67,6 +70,7 @@ class TrainingSegment:
             num_examples = prepared.surveyed_rows
         return cls(
             loader=loader,
+            schema=schema,
             nominal_batch_size=min(config.batch_size, num_examples),
             sanity_sample=sample,
             dataset=dataset,
@@ -89,6 +93,7 @@ class TrainingSegment:
         )
         return cls(
             loader=SampledLoader(dataset.source.locate, dataset, schema, sampler),
+            schema=schema,
             nominal_batch_size=config.batch_size,
             sanity_sample=spread.run(_sample_of_day, dataset, schema, seed),
             dataset=dataset,
@@ -101,14 +106,14 @@ class TrainingSegment:
         assert self.sampler is not None
         return self.sampler.steps_per_epoch
 
-    def with_held_out(self, schema: Schema) -> Self:
+    def with_held_out(self) -> Self:
         """Return the segment that trains on the held-out examples too."""
         assert self.dataset is not None
         assert self.sampler is not None
         sampler = replace(self.sampler, held_out=0)
         return replace(
             self,
-            loader=SampledLoader(self.dataset.source.locate, self.dataset, schema, sampler),
+            loader=SampledLoader(self.dataset.source.locate, self.dataset, self.schema, sampler),
             nominal_batch_size=min(sampler.batch_size, len(self.dataset)),
             sampler=sampler,
             held_out=None,

@@ -22,7 +22,7 @@ from sparseloom.runtime import factory
 from sparseloom.store import checkpointing
 from sparseloom.store.spec import TableSpec, describe
 from sparseloom.store.store import backend_of
-from sparseloom.training import best_by, input_paths, rereading
+from sparseloom.training import best_by, histories, input_paths, rereading
 from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.daily import archive, past_days, settling
 from sparseloom.training.daily.calendar import Calendar, Period, PlannedDay
@@ -97,6 +97,8 @@ class _Planner:
         if self._request.warm_start:
             job = self._request.warm_start.with_columns(job, data)
         preparer = DataPreparer(job, data, valid)
+        if self._request.warm_start:
+            preparer.old_histories = self._request.warm_start.histories
 
         self._stack.enter_context(self._folder.locked())
         if self._folder.head().latest is not None and not self._request.is_search:
@@ -112,6 +114,9 @@ class _Planner:
         if valid is None:
             return None
         examples, start.valid_digest = validation_on(valid, start.encoding, start.job.on_bad_rows == "skip")
+        if not start.job.days:
+            recorder = self._stack.enter_context(closing(histories.Recorder(self._folder.path / histories.VALIDATION)))
+            examples.schema, _ = recorder.record(examples.schema, examples.dataset)
         return examples
 
     def _new_state(self, job: Job, preparer: DataPreparer, prepared: PreparedData, examples: int | None) -> RunState:
@@ -242,6 +247,7 @@ class EpochPlanner(_Planner):
             streams = _can_stream(job)
             reading = rereading.reread(job, schema, source, self._folder.path, self._callbacks, streams)
             prepared = self._stack.enter_context(reading)
+            start.encoding = prepared.schema
             start.data_digest = _digest_on_resume(previous, start, source, prepared)
             validation = self._validation(start, valid)
         if prepared.dataset is not None:
@@ -417,7 +423,7 @@ def _digest_on_resume(previous: RunState, start: RunState, source: Source, prepa
 def _can_stream(job: Job) -> bool:
     """Return whether the run can read its examples as it trains, with no need to count them or come back to one."""
     is_one_pass_in_order = job.no_shuffle and job.epochs == 1
-    return is_one_pass_in_order and not (job.holdout or job.distributed or schedules.need_last_step(job))
+    return is_one_pass_in_order and not (job.holdout or job.history or job.distributed or schedules.need_last_step(job))
 
 
 def _describe_eviction(job: Job) -> str:

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from sparseloom import notices
 from sparseloom.arrays import Floats
+from sparseloom.checkpoint import attachments
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.config.about import Group
@@ -43,7 +44,7 @@ from sparseloom.store import checkpointing
 from sparseloom.store.backend import Backend
 from sparseloom.store.spec import DENSE, RESERVED
 from sparseloom.store.store import Store, backend_of
-from sparseloom.training import updating
+from sparseloom.training import histories, updating
 from sparseloom.training.held_checkpoint import HeldCheckpoint
 from sparseloom.training.scoring import Scorer
 from sparseloom.training.state import RunState
@@ -136,6 +137,8 @@ class SourceScorer:
                 with parallel.limit(self._threads), ExitStack() as stack:
                     if not self._held.restore_from_folder(backend_of(store)):
                         self._held.restore(backend_of(store), stack.enter_context(_private_folder()) / "model")
+                for shared in attachments.shared_files_of(self._held.manifest):
+                    shared.open()
                 self._loaded = Scorer(self.job, self.schema, self._runtime, store)
                 self._held.release()
             return self._loaded
@@ -183,6 +186,17 @@ class SourceScorer:
             with updating.examples_of(source, schema, given.on_bad_rows == "skip") as examples:
                 yield examples
 
+    @contextmanager
+    def remembering(self, examples: AllExamples) -> Iterator[AllExamples]:
+        """Yield an update's examples with their own events in their histories. Unless the block fails, those stay."""
+        recorder = histories.Recorder()
+        earlier = recorder.compact(self.schema, self.job)
+        schema, _ = recorder.record(histories.inherited(examples.schema, earlier.histories), examples.dataset)
+        yield AllExamples(examples.dataset, schema)
+        unbound = [history.model_copy(update={"is_recorded": False}) for history in schema.histories]
+        self.schema = self.schema.with_histories(unbound)
+        self.state = self.state.model_copy(update={"encoding": self.schema})
+
     def table_sizes(self) -> dict[str, int]:
         """Return the rows in each embedding table, without loading any."""
         if self._loaded:
@@ -196,6 +210,7 @@ class SourceScorer:
         scorer = self.load()
         with spread.on(None):
             source, schema = self._open_for_prediction(data, keep, given)
+            schema = self._with_own_events(source, schema, given)
         unseen = UnseenColumns(self.state, scorer.store)
         with self._in_use(), _read_ahead(source, schema.projection.with_text(keep)) as chunks:
             yield from _predict(scorer, _encoded(chunks, schema, source, unseen), keep)
@@ -205,6 +220,7 @@ class SourceScorer:
         scorer = self.load()
         with spread.on(None):
             source, schema = self._open(data, given, narrow)
+            schema = self._with_own_events(source, schema, given)
         unseen = UnseenColumns(self.state, scorer.store)
         with self._in_use(), _read_ahead(source, schema.projection) as chunks:
             encoded = _encoded(chunks, schema, source, unseen)
@@ -216,6 +232,14 @@ class SourceScorer:
         _report(source, unseen.names())
         return scores
 
+    def _with_own_events(self, source: Source, schema: Schema, given: Job) -> Schema:
+        """Return the schema under which a log's examples also see the earlier ones of that log."""
+        if not schema.histories:
+            return schema
+        with parallel.limit(self._threads):
+            schema, _ = histories.Recorder().record(schema, _index(source, schema, given), labels=self.schema.labels)
+        return schema
+
     @contextmanager
     def _in_use(self) -> Iterator[None]:
         with parallel.limit(self._threads), factory.in_use(self.job.model, self.job.device):
@@ -224,9 +248,9 @@ class SourceScorer:
     # On workers, each of which reads its own spans of the files.
 
     def _predict_on_cluster(self, data: Any, keep: list[str], given: Job) -> Iterator[Predictions]:
-        with self._cluster(given) as cluster:
+        with self._cluster(given) as cluster, ExitStack() as stack:
             source, schema = self._open_for_prediction(cluster.shareable(data), keep, given)
-            selection = AllExamples(_index(source, schema, given), schema)
+            selection = stack.enter_context(self._shared_examples(source, schema, given))
             scorer = Scorer(self.job, self.schema, self._runtime, store=None)
             num_done = 0
             unseen_names: list[str] = []
@@ -247,15 +271,25 @@ class SourceScorer:
         _report(source, unseen_names)
 
     def _evaluate_on_cluster(self, data: Any, narrow: Narrow, given: Job) -> Scores:
-        with self._cluster(given) as cluster:
+        with self._cluster(given) as cluster, ExitStack() as stack:
             source, schema = self._open(cluster.shareable(data), given, narrow)
-            selection = AllExamples(_index(source, schema, given), schema)
+            selection = stack.enter_context(self._shared_examples(source, schema, given))
             if not len(selection.dataset):
                 raise source.no_rows_error()
             scorer = Scorer(self.job, self.schema, self._runtime, store=None)
             [(scores, unseen_names)] = cluster.with_rows(lambda: [spread.run(_evaluate, scorer, self.state, selection)])
         _report(source, unseen_names)
         return scores
+
+    @contextmanager
+    def _shared_examples(self, source: Source, schema: Schema, given: Job) -> Iterator[AllExamples]:
+        """Yield the examples in a form that workers can read, with what `_with_own_events` adds."""
+        dataset = _index(source, schema, given)
+        with ExitStack() as stack:
+            if schema.histories:
+                scratch = stack.enter_context(scratch_folder(given, self._held.folder))
+                schema, _ = histories.Recorder(scratch / "events").record(schema, dataset, labels=self.schema.labels)
+            yield AllExamples(dataset, schema)
 
     @contextmanager
     def _cluster(self, given: Job) -> Iterator[Cluster]:

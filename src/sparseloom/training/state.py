@@ -260,6 +260,8 @@ class RunState(BaseModel):
         self.archive = saved.archive
         self.days = saved.days
         self.today = saved.today
+        if self.job.days:
+            self.encoding = self.encoding.with_histories(saved.encoding.histories)
         self.catalogue = saved.catalogue or self.catalogue
         self.user_profiles = saved.user_profiles or self.user_profiles
         self.stamps = saved.stamps | self.stamps

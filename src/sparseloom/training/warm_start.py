@@ -50,6 +50,7 @@ class WarmStart:
         manifest = self._checkpoint.manifest
         self._old = None if manifest.run is None else RunState.of(manifest, self._path)
         """None for a saved store, which has rows and no settings."""
+        self.histories = self._old.encoding.histories if self._old else ()
 
     def job_for(self, flags: Job) -> Job:
         """Return the command's job, with what it inherits before the data is opened."""
@@ -145,7 +146,7 @@ class WarmStart:
         source = self._checkpoint.only(tables)
         ranges = ranges_for(source.size)
         parts = _new_ranges(source, ranges, seed=job.seed, specs=specs, dense=dense.rows, cleared=cleared)
-        write_first(folder, parts, ranges, 0, start.model_dump(mode="json"))
+        write_first(folder, parts, ranges, 0, start.model_dump())
 
         if cleared:
             notices.note(

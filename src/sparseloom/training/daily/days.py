@@ -1,21 +1,20 @@
 """Day by day: score the day, train on it once, then age, evict and save."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
 
 from sparseloom.config import schedules
 from sparseloom.config.resolved import SamplingConfig, check_life_cycle
 from sparseloom.data import spread
-from sparseloom.data.contents import contents_of
 from sparseloom.data.dataset import IndexedDataset
+from sparseloom.data.schema import Schema
 from sparseloom.data.selection import AllExamples
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.runtime.metrics import format_main_scores
 from sparseloom.store.reading import table_names
 from sparseloom.store.store import Store, backend_of
-from sparseloom.training import rereading
+from sparseloom.training import histories, rereading
 from sparseloom.training.daily import archive, checks, past_days, settling
 from sparseloom.training.daily.ageing import age_and_evict
 from sparseloom.training.daily.calendar import Period, PlannedDay
@@ -41,7 +40,8 @@ class DailyPlan(Plan):
     """The day from which this command has just chosen the roles and the defaults."""
 
     def _train(self, state: RunState, store: Store, worker_runners: WorkerRunners | None) -> None:
-        with ExitStack() as open_trainer:
+        recorder = histories.Recorder(self.folder.path / histories.TRAINING)
+        with closing(recorder), ExitStack() as open_trainer:
             trainer, new_runner = open_trainer.enter_context(self._trainer(state, store, worker_runners))
             for planned in self.days:
                 name = str(planned.period)
@@ -61,7 +61,23 @@ class DailyPlan(Plan):
                     trainer, new_runner = open_trainer.enter_context(self._trainer(state, store, worker_runners))
                 state.stamps[name] = day_data.stamp
                 dataset = rereading.valid_rows(state.job, state.encoding, day_data.dataset)
-                self._train_on(planned, day_data.files, dataset, trainer, new_runner)
+                schema = self._with_days_events(state, planned.period, dataset, recorder)
+                self._train_on(planned, day_data.files, AllExamples(dataset, schema), trainer, new_runner)
+
+    def _with_days_events(
+        self, state: RunState, period: Period, dataset: IndexedDataset, recorder: histories.Recorder
+    ) -> Schema:
+        """Return the schema for a day, with the day in its histories. The state gets those once the day is done."""
+        if not state.encoding.histories or not len(dataset):
+            return state.encoding
+        recorder.remove_all_but(state.encoding)
+        earlier = recorder.compact(state.encoding, state.job)
+        schema, _ = recorder.record(histories.after_days(earlier, period.days), dataset)
+        if self.valid:
+            assert isinstance(self.validation, AllExamples)
+            of_valid = histories.inherited(self.validation.schema, schema.histories)
+            self.validation.schema, _ = recorder.record(of_valid, self.validation.dataset)
+        return schema
 
     def _settle(self, state: RunState, store: Store, dataset: IndexedDataset, day: str) -> bool:
         """Take what a new day shows of the columns into the state. Return whether the model is now made otherwise."""
@@ -100,18 +116,19 @@ class DailyPlan(Plan):
             self.validation = validation_on(self.valid, settled.encoding, settled.job.on_bad_rows == "skip").examples
 
     def _train_on(
-        self, planned: PlannedDay, files: Identity, dataset: IndexedDataset, trainer: Trainer, new_runner: RunnerFactory
+        self, planned: PlannedDay, files: Identity, examples: AllExamples, trainer: Trainer, new_runner: RunnerFactory
     ) -> None:
         """Train on a day, from its start or from where a stopped command left it."""
         state = trainer.state
         name = str(planned.period)
+        dataset = examples.dataset
         if state.today is None:
             schedules.check_not_spent(state.job, trainer.step)
-            state.today = self._begin(planned, dataset, trainer)
+            state.today = self._begin(planned, examples, trainer)
             state.position.epochs = 0
         elif state.today.digest != past_days.digest_of(files):
-            examples = AllExamples(dataset, state.encoding.for_training(dataset.source))
-            if contents_of(examples).digest != state.today.digest_in_order:
+            contents = past_days.contents_of_day(dataset, state.encoding)
+            if contents.digest != state.today.digest_in_order:
                 advice = state.undoing(name, self.folder)
                 raise InputError(f"The files of {name} have changed since it was begun. {advice}")
 
@@ -119,17 +136,22 @@ class DailyPlan(Plan):
         today.file_count = len(files)
         today.files = files
         today.digest = past_days.digest_of(files)
-        finish = partial(self._finish, planned.period, today, trainer)
+
+        def finish() -> None:
+            state.encoding = examples.schema
+            self._finish(planned.period, today, trainer)
+
         if not len(dataset):
             finish()
             return
-        segment = TrainingSegment.of_day(SamplingConfig.of(state.job), state.encoding, dataset, name)
+        segment = TrainingSegment.of_day(SamplingConfig.of(state.job), examples.schema, dataset, name)
         runner = new_runner(segment, trainer.step, today.first_step)
         trainer.run_day(segment, runner, today, finish)
 
-    def _begin(self, planned: PlannedDay, dataset: IndexedDataset, trainer: Trainer) -> Day:
+    def _begin(self, planned: PlannedDay, examples: AllExamples, trainer: Trainer) -> Day:
         """Score a day before it is trained on. That reads every row, so a bad one shows before the model changes."""
-        schema = trainer.state.encoding.for_training(dataset.source)
+        dataset = examples.dataset
+        schema = examples.schema.for_training(dataset.source)
         day = Day(day=str(planned.period), marked=list(planned.marked), first_step=trainer.step, rows=len(dataset))
         if len(dataset):
             examination = trainer.examine(AllExamples(dataset, schema), with_contents=True)
@@ -137,8 +159,9 @@ class DailyPlan(Plan):
             assert contents is not None
             day.scores = examination.scores
             day.insight = examination.diagnostics
-            day.examples_digest = contents.digest_in_any_order
-            day.digest_in_order = contents.digest
+            own_contents = past_days.contents_of_day(dataset, schema) if schema.histories else contents
+            day.examples_digest = own_contents.digest_in_any_order
+            day.digest_in_order = own_contents.digest
             day.blank_columns = contents.blank_columns(schema)
             if not trainer.state.job.publish_anyway:
                 checks.check_both_classes(schema, day, contents)

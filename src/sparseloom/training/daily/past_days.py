@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.config.job import Job
 from sparseloom.data import indexing
-from sparseloom.data.contents import contents_of
+from sparseloom.data.contents import Contents, contents_of
+from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.schema import Schema
 from sparseloom.data.selection import AllExamples
 from sparseloom.data.source import Source
@@ -30,6 +31,11 @@ def stamp_of(listed: Sequence[Sequence[Location]]) -> str:
 def digest_of(identity: Identity) -> str:
     """Return one digest for the content of a day's files, in their order."""
     return files.checksum(json.dumps([file["digest"] for file in identity]).encode())
+
+
+def contents_of_day(dataset: IndexedDataset, schema: Schema) -> Contents:
+    """Return what a day is known by. That leaves out its histories, which later days no longer have as they were."""
+    return contents_of(AllExamples(dataset, schema.for_training(dataset.source).without_events()))
 
 
 def check(
@@ -109,7 +115,7 @@ def _has_the_same_examples(day: Day, source: Source, job: Job, schema: Schema) -
     try:
         schema = schema.for_training(source)
         dataset = valid_rows(job, schema, indexing.index(source, schema.columns))
-        contents = contents_of(AllExamples(dataset, schema))
+        contents = contents_of_day(dataset, schema)
     except InputError:  # What was trained on could be read.
         return False
     return contents.digest_in_any_order == day.examples_digest

@@ -1,0 +1,120 @@
+"""Finding users' events in sorted logs. Only the first event of each page is kept in memory."""
+
+import weakref
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+
+from sparseloom.arrays import Array, Ids, Ints
+from sparseloom.checkpoint.damage import damaged
+from sparseloom.checkpoint.shared_files import OpenFile, SharedFile
+from sparseloom.data.cells.ids import Bags
+from sparseloom.data.histories.events import EARLIEST, EVENT, NOW, SortedLog, join, keys_of
+from sparseloom.kernels import event_files
+from sparseloom.kernels.event_files import Newest, Pages
+
+_PAGE_EVENTS = 128
+_BLOCK_BYTES = 256 * _PAGE_EVENTS * EVENT.itemsize
+_MERGED_AT_ONCE = 1 << 16
+"""In events. They then stay in the processor's cache."""
+
+_pages = weakref.WeakKeyDictionary[OpenFile, Pages]()
+
+
+def newest_items(logs: Sequence[SortedLog], users: Ids, before: Ints, length: int) -> Bags:
+    """Return the items of each user's last `length` events before a time, oldest first."""
+    files = [(file, pages_of(file)) for log in logs for file in log.files]
+    buffer = np.empty(_PAGE_EVENTS + length, EVENT)
+    lengths = np.zeros(len(users), np.int64)
+    items = np.empty(len(users) * length, np.uint64)
+    num_items = 0
+
+    step = max(min(_MERGED_AT_ONCE // length, len(users)), 1)
+    found_times = np.empty((step, length), np.int64)
+    found_items = np.empty((step, length), np.uint64)
+    for start in range(0, len(users), step):
+        some = slice(start, start + step)
+        newest = Newest(lengths[some], found_times, found_items)
+        for file, pages in files:
+            _check(file, event_files.merge_newest(pages, users[some], before[some], buffer, newest))
+        event_files.write_oldest_first(newest, items[num_items:])
+        num_items += int(newest.lengths.sum())
+    return Bags(lengths.astype(np.uint32), items[:num_items])
+
+
+def events_between(logs: Sequence[SortedLog], users: Ids, since: Ints, before: Ints) -> tuple[Ints, Array]:
+    """Return how many events each user has from one time up to another, and the events, one log's after another's."""
+    keys = keys_of(users)
+    files = [file for log in logs for file in log.files]
+    runs = [(_find(file, keys, since), _find(file, keys, before)) for file in files]
+    counts = np.zeros(len(users), np.int64)
+    for starts, stops in runs:
+        counts += stops - starts
+
+    events = np.empty(counts.sum(), EVENT)
+    out_starts = np.cumsum(counts) - counts
+    for file, (starts, stops) in zip(files, runs, strict=True):
+        _check(file, event_files.read_runs(pages_of(file).descriptor, starts, stops, out_starts, events))
+        out_starts += stops - starts
+    return counts, events
+
+
+def events_with_keys(log: SortedLog, first_key: int, last_key: int) -> Array:
+    """Return a log's events from one key up to and including another."""
+    keys = np.array([first_key, last_key], np.uint64)
+    parts = []
+    for file in log.files:
+        start, stop = np.split(_find(file, keys, np.array([EARLIEST, NOW])), 2)
+        parts.append(np.empty(stop[0] - start[0], EVENT))
+        _check(file, event_files.read_runs(pages_of(file).descriptor, start, stop, np.zeros(1, np.int64), parts[-1]))
+    return join(parts)
+
+
+def first_users(logs: Sequence[SortedLog], most: int) -> Ids:
+    """Return the users with the lowest keys."""
+    found = [np.empty(0, np.uint64)]
+    for log in logs:
+        users = np.empty(0, np.uint64)
+        for block in chain.from_iterable(file.blocks(_BLOCK_BYTES) for file in log.files):
+            users = np.union1d(users, np.frombuffer(block, EVENT)["user"])
+            if len(users) >= most:
+                break
+        found.append(users)
+    users = np.unique(np.concatenate(found))
+    return users[np.argsort(keys_of(users))[:most]]
+
+
+def pages_of(file: SharedFile) -> Pages:
+    """Return a file's index. The first call reads the file through, which also verifies it."""
+    opened = file.open()
+    pages = _pages.get(opened)
+    if pages is None:
+        if not file.size or file.size % EVENT.itemsize:
+            raise damaged(file.path, "is no file of events")
+        firsts = []
+        for block in file.blocks(_BLOCK_BYTES):
+            events = np.frombuffer(block, EVENT)
+            firsts.append(events[::_PAGE_EVENTS].copy())
+        first_events = join(firsts)
+        pages = _pages[opened] = Pages(
+            descriptor=opened.descriptor,
+            num_events=file.size // EVENT.itemsize,
+            page_events=_PAGE_EVENTS,
+            first_keys=keys_of(first_events["user"]),
+            first_times=first_events["time"].copy(),
+            last_key=keys_of(events["user"][-1:])[0],
+        )
+    return pages
+
+
+def _find(file: SharedFile, keys: Ids, times: Ints) -> Ints:
+    positions = np.empty(len(keys), np.int64)
+    _check(file, event_files.find(pages_of(file), keys, times, np.empty(_PAGE_EVENTS, EVENT), positions))
+    return positions
+
+
+def _check(file: SharedFile, has_read: bool) -> None:
+    if not has_read:
+        file.verify()  # It says what is wrong, if that lasts.
+        raise damaged(file.path, "couldn't be read")
