@@ -167,3 +167,27 @@ def test_a_child_that_is_forked_while_other_threads_work_has_a_pool_of_its_own()
             stop.set()
         busy.result()
         assert list(reader) == list(range(1, 10))
+
+
+def test_a_pace_holds_the_next_item_back_until_it_is_released_or_asked_for():
+    made = threading.Semaphore(0)
+
+    def items():
+        for item in range(10):
+            made.release()
+            yield item
+
+    pace = parallel.Pace()
+    with parallel.limit(2):
+        ahead = parallel.prefetch(items(), 3, pace)
+        assert next(ahead) == 0
+        pace.release()
+        assert all(made.acquire(timeout=60) for _ in range(4))  # So 1 and 2 are ready.
+
+        assert next(ahead) == 1
+        assert not made.acquire(timeout=0.1)
+        pace.release()
+        assert made.acquire(timeout=60)
+        pace.release()
+        assert not made.acquire(timeout=0.1)
+        assert list(ahead) == list(range(2, 10))

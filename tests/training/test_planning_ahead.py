@@ -35,7 +35,8 @@ class RecordingStep:
             self.planned_an_epoch.set()
         return step
 
-    def run(self, plan):
+    def run(self, plan, before_push):
+        before_push()
         return StepTotals(examples=plan, loss=0.0)
 
 

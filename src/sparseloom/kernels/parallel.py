@@ -297,7 +297,27 @@ class _Prefetcher(Generic[Item]):
         self._permits.get()
 
 
-def prefetch(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
+class Pace:
+    """Lets the consumer of a `prefetch` choose the moment at which the item that it has taken is replaced.
+
+    That is best where the consumer can't use all the cores itself. A prefetcher with nothing ready isn't held back.
+    """
+
+    def __init__(self) -> None:
+        self._held: _Prefetcher[Any] | None = None
+
+    def hold(self, prefetcher: _Prefetcher[Any]) -> None:
+        self._held = prefetcher
+
+    def release(self) -> None:
+        """Let the next item be made. Asking for an item does so too."""
+        held = self._held
+        self._held = None
+        if held is not None:
+            held.permit()
+
+
+def prefetch(items: Iterable[Item], depth: int, pace: Pace | None = None) -> Generator[Item, None, None]:
     """Yield the same items and errors, of which another thread keeps up to `depth` ready, if the caller may use two.
 
     The first item is made with all the caller's threads, since the caller can only wait for it.
@@ -319,8 +339,13 @@ def prefetch(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
                 return
             if error:
                 raise error
-            prefetcher.permit()
-            yield item
+            if pace is None or prefetcher.ready.empty():
+                prefetcher.permit()
+                yield item
+            else:
+                pace.hold(prefetcher)
+                yield item
+                pace.release()
         raise SparseloomError("This process was forked while its input was being read. Open the input again.")
     finally:
         prefetcher.closed.set()

@@ -26,6 +26,7 @@ from sparseloom.kernels.embedding import (
     gradient_sums,
     pool,
     pool_one_hot,
+    scalar_sums,
     slice_ids,
     unique,
 )
@@ -71,6 +72,8 @@ class FieldLayout:
         has_one_dim = len(set(dims.values())) == 1
         self.uniform_one_hot = self.has_table_per_field and has_one_dim and 1 < len(dims) <= pool_one_hot.MAX_FIELDS
         """Whether a one-hot batch can use the kernels of `pool_one_hot`."""
+        self.has_scalar_rows = set(dims.values()) == {1}
+        """Whether gradients are added up by `scalar_sums`."""
         self.cache_line_aligned = not (self.dims % memory.FLOATS_PER_LINE).any()
         """Whether threads can write different tables' columns without sharing a cache line."""
 
@@ -106,6 +109,7 @@ class Lookup:
         """[occurrences], grouped by table."""
         self.is_bag: Array
         """[fields] of bool. A field that isn't has at most one id an example, and no weights."""
+        self._slice_sizes: tuple[int, ...] = (num_examples,)
         self._groups: Groups | None = None
 
         if isinstance(ids, Columns):
@@ -357,13 +361,17 @@ class Lookup:
         """Return a bound on any id's gradient. An occurrence is one term, which rounding at most doubles."""
         return 2 * max_abs_term * len(self.inverse_indices)
 
-    def group(self, slice_sizes: Sequence[int] | None = None) -> Groups:
-        """List each id's occurrences, for `gradients`. By default, the examples are one slice."""
+    def group(self, slice_sizes: Sequence[int] | None = None) -> None:
+        """Do the part of `gradients` that needs none: list each id's occurrences. By default, there is one slice."""
         if slice_sizes is None:
             slice_sizes = self.shape[:1]
         if sum(slice_sizes) != self.shape[0]:
             raise InputError(f"Expected slices of {self.shape[0]} examples in all, not {sum(slice_sizes)}.")
-        slice_of_example, slice_ends = _slice_positions(tuple(slice_sizes), self.layout.field_bits)
+        self._slice_sizes = tuple(slice_sizes)
+        self._groups = None if self.layout.has_scalar_rows else self._grouped()
+
+    def _grouped(self) -> Groups:
+        slice_of_example, slice_ends = _slice_positions(self._slice_sizes, self.layout.field_bits)
         unique_ids = self.unique_ids
         weights = _NO_FLOATS if self.weights is None else self.weights
         groups = Groups(
@@ -385,7 +393,6 @@ class Lookup:
             unique_ids.counts,
             groups,
         )
-        self._groups = groups
         return groups
 
     def gradients_of(self, grad_pooled: Floats) -> BagGradients:
@@ -412,21 +419,47 @@ class Lookup:
             raise InputError(f"Expected gradients for each field of {self.shape[0]} examples.")
         if uses_rows and len(rows) != self.unique_ids.size:
             raise InputError(f"Expected {self.unique_ids.size} values of rows, not {len(rows)}.")
-        terms = gradient_sums.Terms(
-            groups=self._groups or self.group(),
-            vectors=bags.vectors,
-            vector_offsets=bags.offsets,
-            pairwise=np.zeros(num_tables, np.bool_) if bags.pairwise is None else bags.pairwise,
-            l2_factors=np.zeros(num_tables, np.float32) if l2_factors is None else l2_factors,
-            rows=rows,
-        )
+        if l2_factors is None:
+            l2_factors = np.zeros(num_tables, np.float32)
 
         max_abs_term = bags.max_abs
         if math.isfinite(max_abs_term) and self.weights is not None:
             max_abs_term *= float(np.abs(self.weights).max(initial=0))
         if math.isfinite(max_abs_term) and uses_rows:
-            max_abs_term += (bags.max_abs + float(terms.l2_factors.max())) * self.unique_ids.max_abs(rows)
-        return SparseGradients(self.unique_ids, terms, max_abs_gradient=self._gradient_bound(max_abs_term))
+            max_abs_term += (bags.max_abs + float(l2_factors.max())) * self.unique_ids.max_abs(rows)
+        bound = self._gradient_bound(max_abs_term)
+
+        if self.layout.has_scalar_rows:
+            return SparseGradients(self.unique_ids, self._scalar_sums(bags, rows, l2_factors), max_abs_gradient=bound)
+        terms = gradient_sums.Terms(
+            groups=self._groups or self._grouped(),
+            vectors=bags.vectors,
+            vector_offsets=bags.offsets,
+            pairwise=np.zeros(num_tables, np.bool_) if bags.pairwise is None else bags.pairwise,
+            l2_factors=l2_factors,
+            rows=rows,
+        )
+        return SparseGradients(self.unique_ids, terms, max_abs_gradient=bound)
+
+    def _scalar_sums(self, bags: BagGradients, rows: Floats, l2_factors: Floats) -> Floats:
+        unique_ids = self.unique_ids
+        num_threads = min(self.num_threads, len(unique_ids.tables))
+        most_ids = int(np.diff(unique_ids.id_offsets).max())
+        scratch_shape = (num_threads, scalar_sums.scratch_rows(len(self._slice_sizes)), most_ids + _SCRATCH_GAP)
+        arguments = scalar_sums.Arguments(
+            bags=self.bag_index,
+            weights=_NO_FLOATS if self.weights is None else self.weights,
+            id_offsets=unique_ids.id_offsets,
+            slice_offsets=_offsets_of(self._slice_sizes),
+            vectors=bags.vectors,
+            vector_offsets=bags.offsets,
+            l2_factors=l2_factors,
+            rows=rows,
+            sums=unique_ids.new_values(),
+            scratch=memory.empty(scratch_shape, np.float32),
+        )
+        parallel.parallel_for(scalar_sums.write_sums, num_threads, len(unique_ids.tables), arguments)
+        return arguments.sums
 
 
 def _for_kernels(array: Floats) -> Floats:

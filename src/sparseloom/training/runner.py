@@ -52,12 +52,14 @@ class LocalRunner:
     ) -> None:
         self._train_step = train_step
         self._batches = segment.loader.batches(first_step - segment_start_step)
-        self._plans = _plan_epochs(train_step, self._batches, first_step, segment.nominal_batch_size)
+        self._pace = parallel.Pace()
+        self._plans = _plan_epochs(train_step, self._batches, first_step, segment.nominal_batch_size, self._pace)
 
     def take(self, next_sync_step: int) -> StepResult:
         with self._train_step.clock("read and plan"):
             plan, ends_epoch = next(self._plans)
-        totals = self._train_step.run(plan)
+        # A push often leaves a core idle, while one thread waits for a table's new pages or rebuilds its index.
+        totals = self._train_step.run(plan, before_push=self._pace.release)
         return StepResult(totals.examples, totals.loss, ends_epoch, store_is_current=True)
 
     def seconds(self) -> Mapping[str, float]:
@@ -69,7 +71,7 @@ class LocalRunner:
 
 
 def _plan_epochs(
-    train_step: TrainStep, batches: Iterator[Batch], first_step: int, nominal_batch_size: int
+    train_step: TrainStep, batches: Iterator[Batch], first_step: int, nominal_batch_size: int, pace: parallel.Pace
 ) -> Generator[tuple[StepPlan, bool], None, None]:
     """Yield each batch's plan, and whether it ends an epoch. No epoch is read before it is asked for."""
     steps = count(first_step)
@@ -83,7 +85,7 @@ def _plan_epochs(
     for first_batch in batches:
         plans = plan_epoch(first_batch)
         if train_step.plans_ahead:
-            plans = parallel.prefetch(plans, _steps_ahead(first_batch.examples))
+            plans = parallel.prefetch(plans, _steps_ahead(first_batch.examples), pace)
         yield from plans
 
 

@@ -9,7 +9,7 @@
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -127,11 +127,12 @@ class TrainStep:
         requests += [part.slices.lookup.unique_ids for part in parts]
         return StepPlan(step, nominal_batch_size, parts, requests)
 
-    def run(self, plan: StepPlan) -> StepTotals:
+    def run(self, plan: StepPlan, before_push: Callable[[], None] = lambda: None) -> StepTotals:
         """Train on a whole batch."""
         gradients = self.compute(plan, self.pull(plan))
         # This raises if training has diverged, and so comes before any row changes.
         totals = totals_of(gradients.stats, plan.nominal_batch_size, len(self._model.config.labels))
+        before_push()
         with self.clock("update"):
             self._backend.push(gradients.updates)  # Each table's optimizer moves the rows.
         return totals
