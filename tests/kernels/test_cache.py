@@ -135,7 +135,7 @@ def test_only_a_kernel_that_is_not_in_the_cache_is_announced(new_kernel):
 def test_an_inlined_function_is_compiled_once_for_all_constants(tmp_path, monkeypatch):
     monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
     assert jit.kernel(scale_twice)(1) == 6
-    assert len(scale.overloads) == 1
+    assert len(scale.dispatcher.overloads) == 1
 
 
 @jit.inline

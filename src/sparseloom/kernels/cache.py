@@ -43,8 +43,8 @@ class CachedKernel(CPUDispatcher):  # type: ignore[misc]
     any_found = False
     """Whether this process has found any kernel in the cache."""
 
-    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
-        super().__init__(function, targetoptions=options)
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any], compiler: type) -> None:
+        super().__init__(function, targetoptions=options, pipeline_class=compiler)
         self._cache = _KernelFiles(function)
 
     def compile(self, signature: Any) -> Any:

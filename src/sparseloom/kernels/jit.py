@@ -17,7 +17,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from sparseloom.kernels.cache import CachedKernel
-from sparseloom.kernels.inlining import InlineCompiler, InlineFunction
+from sparseloom.kernels.compiler import InlineFunction, KernelCompiler
 
 Native: TypeAlias = Any
 """A value that exists only in compiled code: a machine word, a pointer, a record or a vector."""
@@ -58,13 +58,13 @@ def kernel(function: Function, sources: Sequence[str] = ()) -> Function:
     # The cache goes by the function's name.
     digests = "".join(source_digest(Path(source)) for source in sources or [function.__code__.co_filename])
     function.__qualname__ += f"_{hashlib.sha256(digests.encode()).hexdigest()[:8]}"
-    return cast(Function, CachedKernel(function, _OPTIONS))
+    return cast(Function, CachedKernel(function, _OPTIONS, KernelCompiler))
 
 
 def inline(function: Function) -> Function:
     """Compile a function into each kernel that calls it. Python can't call the result."""
     options = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
-    return cast(Function, InlineFunction(function, targetoptions=options, pipeline_class=InlineCompiler))
+    return cast(Function, InlineFunction(function, options))
 
 
 @cache
