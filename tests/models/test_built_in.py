@@ -76,7 +76,7 @@ def test_sliced_training_equals_plain_pytorch(task):
     np.testing.assert_allclose(model.store.dense("bias").pull(), bias.detach(), atol=2e-6)
 
 
-@pytest.mark.parametrize("model", [*MODELS, "wide-deep", "dcnv2", "dlrm", "mmoe"])
+@pytest.mark.parametrize("model", [*MODELS, "ffm", "wide-deep", "dcnv2", "dlrm", "mmoe"])
 def test_defaults_learn_clicks_and_are_calibrated(model, clicks):
     test, trained = click_table(20_000, seed=1), train(clicks, model=model)
     assert trained.evaluate(test)["auc"] > 0.78

@@ -24,7 +24,7 @@ from sparseloom.config.values import Dtype
 from sparseloom.data.schema import Label, Schema
 from sparseloom.errors import InputError, choices
 from sparseloom.models.catalog import BUILT_IN
-from sparseloom.models.shapes import Shapes
+from sparseloom.models.shapes import Shapes, field_aware_row_size
 from sparseloom.store.initializers import Constant, Initializer, Normal
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.store.settings import from_dict
@@ -93,10 +93,13 @@ class InputConfig:
                 columns[name + suffix] = ColumnSettings(role="categorical")
 
         table_of = {name: column.table or name for name, column in columns.items()}
+        dim = job.dim
+        if built_in and built_in.field_aware:
+            dim = field_aware_row_size(len(columns), job.dim)
         tables = {}
         for table in dict.fromkeys(table_of.values()):
             readers = {name: column for name, column in columns.items() if table_of[name] == table}
-            tables[table] = _table_config(job, table, readers)
+            tables[table] = _table_config(job, table, readers, dim)
 
         wide = built_in is not None and built_in.wide
         if wide:
@@ -288,7 +291,7 @@ def check_life_cycle(job: Job, has_rows: bool) -> None:
         raise InputError("--evict-both needs both --min-show and --max-idle-days.")
 
 
-def _table_config(job: Job, table: str, readers: Mapping[str, ColumnSettings]) -> TableConfig:
+def _table_config(job: Job, table: str, readers: Mapping[str, ColumnSettings], usual_dim: int) -> TableConfig:
     """Resolve the table that these columns read. What one of them sets holds for them all, in place of the job's."""
 
     def setting(key: str, default: Any) -> Any:
@@ -297,7 +300,7 @@ def _table_config(job: Job, table: str, readers: Mapping[str, ColumnSettings]) -
             raise InputError(f'The columns that share the table "{table}" need one {key}. Set it for just one of them.')
         return given[0] if given else default
 
-    dim = setting("dim", job.dim)
+    dim = setting("dim", usual_dim)
     init_std = _INIT_STD if job.init_std is None else job.init_std
     return TableConfig(
         dim=dim,

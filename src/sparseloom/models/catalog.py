@@ -45,13 +45,15 @@ class BuiltIn(NamedTuple):
     """The default layer sizes, if it has layers."""
     dim: int | None = None
     """The only dim that it can have."""
+    field_aware: bool = False
+    """Whether a row has --dim factors for each column, so that its size follows from their number."""
     wide: bool = False
     """Whether each column also has a table of dim 1."""
     padded: bool = False
     """Whether it takes a sequence's rows one by one, and not their mean."""
     several_labels: bool = False
     fused: bool = False
-    """Whether kernels compute it on a CPU: those of `runtime.factorization`, or a network of `runtime.fused.models`."""
+    """Whether kernels compute it on a CPU: `runtime.factorization`, `runtime.field_aware` or `runtime.fused`."""
     tuning: Tuning = Tuning()
 
     def build(self, context: ModelContext) -> "Module":
@@ -65,6 +67,7 @@ class BuiltIn(NamedTuple):
 BUILT_IN = {
     "lr": BuiltIn("lr.Linear", dim=1, fused=True),
     "fm": BuiltIn("fm.FactorizationMachine", fused=True),
+    "ffm": BuiltIn("ffm.FieldAwareFactorizationMachine", field_aware=True, fused=True),
     "wide-deep": BuiltIn("wide_deep.WideAndDeep", takes=("hidden",), hidden=(256, 128), wide=True, fused=True),
     "deepfm": BuiltIn("deepfm.DeepFM", takes=("hidden",), hidden=(256, 128), fused=True),
     "dcnv2": BuiltIn(

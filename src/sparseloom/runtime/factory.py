@@ -14,6 +14,10 @@ def on_cpu(config: ModelConfig, model_fn: ModelFn | None) -> ModelRuntime:
     """Build the model on the CPU, whatever its --device. `model_fn` is the user's own, or None for a built-in model."""
     if config.name in NETWORKS:
         return FusedRuntime(config)
+    if config.name == "ffm":
+        from sparseloom.runtime.field_aware import FieldAwareRuntime
+
+        return FieldAwareRuntime(config)
     if _is_fused(config.name):
         return FactorizationRuntime(config)
     from sparseloom.runtime.torch_model import TorchRuntime
