@@ -29,6 +29,7 @@ NEEDING_AN_EXTRA = [
     ("serve", "shard --metrics 127.0.0.1:0"),
     ("spark", "train demo/test.csv --model lr --out spark --engine spark"),
     ("tensorboard", "train demo/test.csv --model lr --out board --tensorboard events --quiet"),
+    ("tune", "tune demo/test.csv --out tuned"),
 ]
 IMPORTS_NEEDING_AN_EXTRA = {"sklearn": "from sparseloom import Classifier", "tensornet": "import sparseloom.tensornet"}
 """No command needs these extras."""

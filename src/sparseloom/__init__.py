@@ -18,7 +18,7 @@ from sparseloom.version import __version__
 
 if TYPE_CHECKING:
     from sparseloom import init, nn, optim
-    from sparseloom.api import Model, load, train
+    from sparseloom.api import Model, load, train, tune
     from sparseloom.estimators.supervised import Classifier as Classifier
     from sparseloom.estimators.supervised import Regressor as Regressor
     from sparseloom.remote.connect import connect
@@ -54,6 +54,7 @@ __all__ = [
     "nn",
     "optim",
     "train",
+    "tune",
 ]
 
 # Imported on first use, so that `import sparseloom` is instant and only those who need PyTorch load it.
@@ -69,6 +70,7 @@ _HOMES = {
     "Model": "api",
     "load": "api",
     "train": "api",
+    "tune": "api",
     "Callback": "training.user_callbacks",
     "batches": "training.own_loop",
     "ids": "training.own_loop",

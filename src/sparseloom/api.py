@@ -1,4 +1,4 @@
-"""`sl.train` and `sl.load`, and what `sparseloom train` shares with the first."""
+"""`sl.train`, `sl.tune` and `sl.load`, and what `sparseloom train` shares with the first."""
 
 import os
 import shutil
@@ -27,9 +27,12 @@ from sparseloom.training.model import Model, scorer_of
 from sparseloom.training.setup import plan
 from sparseloom.training.source_scorer import Cluster, Rows
 from sparseloom.training.state import RunState
+from sparseloom.training.trials import SearchLog
 from sparseloom.training.user_callbacks import Callback, UserCallbacks
 
-__all__ = ["Model", "load", "train"]
+__all__ = ["Model", "load", "train", "tune"]
+
+_LAUNCHER_NEEDS_OUT = 'engine="launcher" needs out, a folder that every rank can see.'
 
 
 def train(
@@ -65,9 +68,57 @@ def train(
     if "out" in options:
         return _train_and_load(TrainCommand.of(options), quiet, watchers)
     if options.get("engine") == "launcher":
-        raise InputError('engine="launcher" needs out, a folder that every rank can see.')
+        raise InputError(_LAUNCHER_NEEDS_OUT)
     with _temporary_run_folder(watchers) as folder, files.not_durable(folder):
         model = _train_and_load(TrainCommand.of({**options, "out": folder, "no_report": True}), quiet, watchers)
+        scorer_of(model).outlive_folder()
+        return model
+
+
+class TunedModel(Model):
+    """The best model of a search, as `sl.tune` returns it."""
+
+    settings: dict[str, Any]
+    """What the search chose, as keywords of `sl.train`."""
+    trials: list[dict[str, Any]]
+    """Each finished trial's `number`, `settings`, `state`, `loss`, `scores` and so on, as trials.json has them."""
+
+
+def tune(
+    data: Any = None,
+    trials: int | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    max_crosses: int | None = None,
+    config: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> TunedModel:
+    """Search for the best model, dim, learning rates, penalty and crosses, and return the best trial's model.
+
+    The first trial is what `train` would do, so the result is never worse on the held-out rows. An interrupt loses
+    nothing, as in `train`.
+
+    Args:
+        data: Paths, or a pandas, Polars or Arrow table. So is the option `valid`.
+        trials: How many settings to try in all. Default: 20, or what the search in `out` was last asked for.
+        out: The folder for the best run. If it holds a search, that is resumed.
+        max_crosses: The most crosses to propose. Default: 8.
+        config: A TOML file of options.
+        quiet: Whether to show no progress.
+        **options: Those of `train`. Any that is given is held fixed.
+
+    Example:
+        model = sl.tune("clicks.csv", trials=20, out="runs/tuned")
+        again = sl.train("clicks.csv", **model.settings)
+    """
+    options = merge_options(config, {**options, "data": data, "out": out, "trials": trials, "max_crosses": max_crosses})
+    if "out" in options:
+        return _tune_and_load(options, quiet)
+    if options.get("engine") == "launcher":
+        raise InputError(_LAUNCHER_NEEDS_OUT)
+    with _temporary_run_folder(UserCallbacks(None)) as folder, files.not_durable(folder):
+        model = _tune_and_load({**options, "out": folder, "no_report": True}, quiet)
         scorer_of(model).outlive_folder()
         return model
 
@@ -124,6 +175,20 @@ def _train_and_load(command: TrainCommand, quiet: bool, watchers: UserCallbacks)
     return _model(CheckpointDirectory(command.out), command.model_fn, state.job.threads, {})
 
 
+def _tune_and_load(options: dict[str, Any], quiet: bool) -> TunedModel:
+    from sparseloom.tuning.search import run_search
+
+    log = run_search(options, quiet)
+    assert log.best is not None
+    folder = CheckpointDirectory(options["out"])
+    model_fn = catalog.find(options["model"]) if "model" in options else None
+    threads = options.get("threads")
+    model = TunedModel(folder, model_fn, threads, {}, open_cluster=_open_cluster, as_html=model_as_html)
+    model.settings = log.best.settings | ({"model": model_fn} if model_fn else {})
+    model.trials = [trial.model_dump(mode="json") for trial in log.finished]
+    return model
+
+
 def _model(folder: CheckpointDirectory, model_fn: ModelFn | None, threads: int | None, layout: dict[str, Any]) -> Model:
     return Model(folder, model_fn, threads, layout, open_cluster=_open_cluster, as_html=model_as_html)
 
@@ -143,7 +208,7 @@ def _temporary_run_folder(watchers: UserCallbacks) -> Iterator[str]:
         yield folder
     except BaseException as interrupt:
         is_interrupt = isinstance(interrupt, KeyboardInterrupt | SystemExit) or interrupt is watchers.failure()
-        is_kept = is_interrupt and CheckpointDirectory(folder).head().latest is not None
+        is_kept = is_interrupt and _can_be_resumed(CheckpointDirectory(folder))
         if not is_kept:
             raise
         message = f"The run so far is saved in {folder}. To resume it, repeat the call with out={folder!r}."
@@ -155,3 +220,7 @@ def _temporary_run_folder(watchers: UserCallbacks) -> Iterator[str]:
     finally:
         if not is_kept:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _can_be_resumed(folder: CheckpointDirectory) -> bool:
+    return folder.head().latest is not None or SearchLog.of(folder.path) is not None

@@ -20,6 +20,7 @@ from sparseloom.cli import (
     table,
     tensornet,
     train,
+    tune,
 )
 from sparseloom.cli.job_flags import WithAllFlags, WithDataFlags, WithFileFlags
 from sparseloom.version import __version__
@@ -28,6 +29,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command("demo")(demo.demo)
 app.command("peek", cls=WithDataFlags)(peek.peek)
 app.command("train", cls=WithAllFlags)(train.train)
+app.command("tune", cls=WithAllFlags)(tune.tune)
 app.command("eval", cls=WithFileFlags)(score.evaluate)
 app.command("predict", cls=WithFileFlags)(score.predict)
 app.command("serve")(serve.serve)

@@ -25,7 +25,7 @@ def train(
     quiet: Annotated[bool, switch("--quiet", "Show no progress.")] = False,
 ) -> None:
     """Train a model, or resume its run. COLS are column names joined by commas, and repeats of such a flag add up."""
-    _check_valid_has_one_path(sys.argv, data or [])
+    check_valid_has_one_path(sys.argv, data or [])
 
     from sparseloom.config.command import merge_options
 
@@ -54,7 +54,7 @@ def _train(options: dict[str, Any], quiet: bool) -> None:
         print(f"{title}, at step {validation.step:,}: {format_scores(validation.scores)}")
 
 
-def _check_valid_has_one_path(arguments: list[str], data: list[str]) -> None:
+def check_valid_has_one_path(arguments: list[str], data: list[str]) -> None:
     """Refuse `--valid days/*`, which the shell makes one path for the flag and the rest for training."""
     for argument, after_its_value in zip(arguments, arguments[2:], strict=False):
         if argument == "--valid" and after_its_value in data[1:]:

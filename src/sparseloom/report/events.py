@@ -10,9 +10,10 @@ from sparseloom.training.state import RunState
 
 
 class TensorBoardWriter(Callback):
-    """Writes each event's numbers as scalars, if the job has --tensorboard."""
+    """Writes each event's numbers as scalars, if the job has --tensorboard. Each of a search's has a `subfolder`."""
 
-    def __init__(self) -> None:
+    def __init__(self, subfolder: str = "") -> None:
+        self._subfolder = subfolder
         self._writer: Any = None
         self._written: set[object] = set()
 
@@ -24,7 +25,8 @@ class TensorBoardWriter(Callback):
 
         # With `purge_step`, TensorBoard forgets what an earlier process wrote beyond this step.
         with writing(f"TensorBoard's events to {folder}"):
-            self._writer = SummaryWriter(str(local_path(folder).absolute()), purge_step=step + 1, flush_secs=10)
+            path = local_path(folder).absolute() / self._subfolder
+            self._writer = SummaryWriter(str(path), purge_step=step + 1, flush_secs=10)
         self._written = {key_of(event) for event in events_of(state)}
 
     def on_step(self, event: StepEvent) -> None:

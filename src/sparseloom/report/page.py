@@ -11,6 +11,7 @@ from sparseloom import notices
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.report import charts, workers
 from sparseloom.report.charts import Series
+from sparseloom.report.trials import SearchSection
 from sparseloom.runtime.diagnostics import Curves, Diagnostics
 from sparseloom.runtime.metrics import Scores, score_key
 from sparseloom.store.spec import DENSE, RESERVED, WAITING, TableSpec
@@ -57,7 +58,7 @@ class _TableLine(NamedTuple):
     unseen: float | None
 
 
-def render(event: CheckpointEvent, published: Manifest | None) -> str:
+def render(event: CheckpointEvent, published: Manifest | None, search: SearchSection | None = None) -> str:
     """Return the page for a checkpoint. `published` is the one that scoring and serving use, if any."""
     state = event.state
     headline = _headline_scores(state, event.sample)
@@ -83,6 +84,8 @@ def render(event: CheckpointEvent, published: Manifest | None) -> str:
     if event.timing.steps:
         figures.append(_timing_figure(event.timing))
     figures += _daily_figures(state)
+    if search:
+        figures.append(_Figure("The best trial so far", search.chart))
 
     return _template().render(
         name=event.folder.path.absolute().name,
@@ -93,6 +96,7 @@ def render(event: CheckpointEvent, published: Manifest | None) -> str:
         headline=headline,
         cards=list(_cards(state, headline)) if headline else [],
         figures=figures,
+        search=search,
         days=state.days[-_MAX_DAYS_LISTED:],
         tables=tables,
         dense_bytes=sum(size for name, size in sizes.items() if name.startswith(DENSE)),

@@ -38,6 +38,7 @@ class Progress(Callback):
 
         self._last_line_at = time.monotonic()
         self._unprinted_line: str | None = None
+        self._heading = ""
         self._started_at = 0.0
         self._steps = 0
         self._examples = 0
@@ -68,6 +69,18 @@ class Progress(Callback):
         self._show("compiling", f"kernel {kernels}, once for this processor", urgent=kernels == _FIRST_LINE_KERNEL)
         self._unprinted_line = last_step_line
 
+    def begin_steps(self, heading: str) -> None:
+        """Count steps afresh, for one of several runs. The heading goes before its epoch."""
+        self._heading = f"{heading}  "
+        self._steps = 0
+        self._examples = 0
+
+    def end_steps(self) -> None:
+        """Say no more of the steps of one of several runs."""
+        self._last_line_at = time.monotonic()
+        self._unprinted_line = None
+        self._by_worker = {}
+
     def on_train_begin(self, state: RunState, step: int) -> None:
         self._split_since = {}  # The workers' clocks start again.
 
@@ -83,15 +96,16 @@ class Progress(Callback):
         self._examples += event.examples
         elapsed = max(now - self._started_at, 1e-9)
         figures = f"step {event.step:,}  loss {self._smoothed_loss:.4f}  {self._examples / elapsed:,.0f} rows/s"
-        urgent = self._steps == _FIRST_LINE_STEP
+        title = self._heading + _title(event)
+        urgent = self._steps == _FIRST_LINE_STEP and not self._heading
         if not event.steps_per_epoch:
-            self._show(_title(event), figures, urgent=urgent)
+            self._show(title, figures, urgent=urgent)
             return
 
         first, last = _bar_ends(event, event.steps_per_epoch)
         seconds_left = max(last - event.step, 0) * elapsed / (self._steps - 1)
         figures += f"  {timedelta(seconds=round(seconds_left))} left{self._recent_split(now, urgent)}"
-        self._show(_title(event), figures, done=event.step - first, total=last - first, urgent=urgent)
+        self._show(title, figures, done=event.step - first, total=last - first, urgent=urgent)
 
     def _recent_split(self, now: float, urgent: bool) -> str:
         is_due = urgent or now - self._split_at >= _SECONDS_PER_SPLIT

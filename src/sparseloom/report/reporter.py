@@ -3,34 +3,54 @@
 import json
 
 from sparseloom import notices
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.errors import CheckpointError, StorageError, reading, writing
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
 from sparseloom.report import page
-from sparseloom.training.callbacks import Callback, CheckpointEvent
+from sparseloom.report.trials import SearchSection, section_of
+from sparseloom.training.callbacks import Callback, CheckpointEvent, Timing
 from sparseloom.training.daily import archive
 from sparseloom.training.history import Event, events_of
 from sparseloom.training.state import RunState
+from sparseloom.training.trials import SearchLog
 
 
 class Reporter(Callback):
     """Writes both files afresh at every checkpoint, unless the job has --no-report."""
 
     def on_checkpoint(self, event: CheckpointEvent) -> None:
-        if event.state.job.no_report:
-            return
-        try:
-            texts = {
-                "metrics.jsonl": _metrics(event.state, event.folder.path),
-                "report.html": page.render(event, _published_manifest(event)),
-            }
-            for name, text in texts.items():
-                path = event.folder.path / name
-                with writing(str(path)), files.replace(path) as file:
-                    file.write(text.encode(errors="replace"))
-        except StorageError as error:  # The checkpoint is safe by now, so this is no reason to stop.
-            notices.warn(str(error))
+        if not event.state.job.no_report:
+            _write(event)
+
+
+def rewrite_report(state: RunState, folder: CheckpointDirectory, latest: Manifest) -> None:
+    """Write both files for a run that was trained elsewhere, or whose search has gone on."""
+    _write(CheckpointEvent(state, folder, latest, sample=None, timing=Timing(0, {}, {}, {})))
+
+
+def _write(event: CheckpointEvent) -> None:
+    try:
+        texts = {
+            "metrics.jsonl": _metrics(event.state, event.folder.path),
+            "report.html": page.render(event, _published_manifest(event), _search(event)),
+        }
+        for name, text in texts.items():
+            path = event.folder.path / name
+            with writing(str(path)), files.replace(path) as file:
+                file.write(text.encode(errors="replace"))
+    except StorageError as error:  # The checkpoint is safe by now, so this is no reason to stop.
+        notices.warn(str(error))
+
+
+def _search(event: CheckpointEvent) -> SearchSection | None:
+    try:
+        log = None if event.state.job.days else SearchLog.of(event.folder.path)
+    except CheckpointError as error:
+        notices.warn(f"The report leaves out the trials. {error}")
+        return None
+    return None if log is None else section_of(log)
 
 
 def _metrics(state: RunState, folder: Location) -> str:
