@@ -62,7 +62,7 @@ def ask(request, served):
         if request.param is ScannedInstances:
             body = body.ljust(MIN_SCANNED_BYTES)
         if not context and not any(isinstance(value, list) for row in instances for value in row.values()):
-            assert type(served._reader.read(body, Limits())) is request.param
+            assert type(served._route._reader.read(body, Limits())) is request.param
         return np.float32(served.predict(body, Limits())["predictions"])
 
     return predictions

@@ -173,7 +173,14 @@ def test_the_model_is_described_and_has_no_optimizer_state(client, run):
     assert not any(held.table_memory.read(name).state.size for name in held.specs)
 
     described = client.get("/openapi.json").json()
-    assert set(described["paths"]) == {"/v1/predict", "/v1/embeddings", "/v1/model", "/health", "/metrics"}
+    assert set(described["paths"]) == {
+        "/v1/predict",
+        "/v1/recommend",
+        "/v1/embeddings",
+        "/v1/model",
+        "/health",
+        "/metrics",
+    }
     assert set(described["components"]["schemas"]["About"]["properties"]) == set(about)
     assert "context" in json.dumps(described["paths"]["/v1/predict"]["post"]["requestBody"])
 

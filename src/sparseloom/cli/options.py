@@ -28,4 +28,6 @@ Data = Annotated[list[str], typer.Argument(metavar="DATA...", help="Files, folde
 NewFolder = Annotated[str, option("DIR", "A new folder for the result.")]
 AsJson = Annotated[bool, switch("--json", "Print one JSON object.")]
 OwnModel = Annotated[str | None, option("pkg.module:function", "If the run had a model of your own.")]
+OutFile = Annotated[str | None, option("FILE", "Write a .csv, .tsv, .jsonl, .parquet or .arrow file.")]
+IncludeSeen = Annotated[bool, switch("--include-seen", "Let a list have items that its user has had before.")]
 Threads = Annotated[int | None, option("N", "Default: all cores.")]

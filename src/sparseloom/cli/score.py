@@ -8,7 +8,7 @@ import typer
 
 from sparseloom.cli import exits
 from sparseloom.cli.job_flags import job_flags
-from sparseloom.cli.options import AsJson, Data, OwnModel, Run, Threads, join_repeats, option
+from sparseloom.cli.options import AsJson, Data, IncludeSeen, OutFile, OwnModel, Run, Threads, join_repeats, option
 
 Workers = Annotated[int | None, option("N", "Read and score in this many processes. The result is the same.")]
 Shards = Annotated[int | None, option("N", "Hold the tables in this many processes.")]
@@ -22,6 +22,8 @@ def evaluate(
     run: Run,
     data: Data,
     ignore: Annotated[list[str] | None, option("COLS", "Score without the model's weight or group column.")] = None,
+    top: Annotated[int | None, option("K", "For a two-tower model, the length of a list. Default: 10.")] = None,
+    include_seen: IncludeSeen = False,
     as_json: AsJson = False,
     model: OwnModel = None,
     threads: Threads = None,
@@ -31,14 +33,16 @@ def evaluate(
     max_restarts: MaxRestarts = None,
     timeout: Timeout = None,
 ) -> None:
-    """Score a run's best model on labelled data."""
+    """Score a run's best model on labelled data, or a two-tower model on events."""
     options = _options(context, engine=engine, max_restarts=max_restarts, timeout=timeout)
     with exits.on_rank_zero(options, run):
         from sparseloom.api import load
         from sparseloom.runtime.metrics import format_scores
 
         trained = load(run, model=model, threads=threads, workers=workers, shards=shards, engine=engine)
-        scores = trained.evaluate(data, ignore=join_repeats(ignore) or (), **options)
+        scores = trained.evaluate(
+            data, ignore=join_repeats(ignore) or (), top=top, include_seen=include_seen, **options
+        )
         print(json.dumps(scores) if as_json else format_scores(scores))
 
 
@@ -47,7 +51,7 @@ def predict(
     run: Run,
     data: Data,
     keep: Annotated[list[str] | None, option("COLS", "Columns to copy through, such as a key.")] = None,
-    out: Annotated[str | None, option("FILE", "Write a .csv, .tsv, .jsonl, .parquet or .arrow file.")] = None,
+    out: OutFile = None,
     model: OwnModel = None,
     threads: Threads = None,
     workers: Workers = None,

@@ -18,6 +18,7 @@ def serve(
     model: OwnModel = None,
     threads: Threads = None,
     poll_secs: Annotated[float, typer.Option(metavar="S", help="How often to look for a new best checkpoint.")] = 1.0,
+    exact: Annotated[bool, switch("--exact", "Score every item for a request, however large the catalogue.")] = False,
     max_instances: Annotated[int, typer.Option(metavar="N", help="In one request.")] = 10_000,
     max_ids: Annotated[int, typer.Option(metavar="N", help="In one request, over all its instances.")] = 2_000_000,
     max_body_bytes: Annotated[int, typer.Option(metavar="N", help="Of one request.")] = 16 << 20,
@@ -79,6 +80,7 @@ def serve(
         limits=limits,
         poll_secs=check_float("--poll-secs", poll_secs, least=0.01, below=1e9),
         threads=None if threads is None else check_int("--threads", threads, 1, 2**31),
+        exact=exact,
         shards=shard_addresses,
         shard_access=shard_access,
     )

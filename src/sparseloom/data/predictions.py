@@ -1,7 +1,7 @@
-"""Predictions to standard output or to a file."""
+"""Predictions, or lists of items, to standard output or to a file."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from pathlib import Path
@@ -53,11 +53,14 @@ class PredictionWriter:
         if len(set(names)) < len(names):
             raise InputError(f"The output would have a column twice: {', '.join(names)}. Change --keep.")
         tables = (_as_table(predictions, kept, names) for predictions, kept in parts)
-
-        # The first examples are scored before anything is written, so that most errors leave no output.
         first = next(tables, None)
         if first is None:
             first = pa.schema([(name, pa.string() if name in keep else pa.float32()) for name in names]).empty_table()
+        self.write_tables(chain([first], tables))
+
+    def write_tables(self, tables: Iterator[pa.Table]) -> None:
+        """Write one or more tables. The first is made before anything is written, so most errors leave no output."""
+        first = next(tables)
         with writing(str(self._path or "the predictions")), self._open() as file:
             writers.write(file, self._format, first.schema, chain([first], tables))
             file.flush()

@@ -57,6 +57,11 @@ class ItemSets(NamedTuple):
         wanted = np.arange(len(items))[:, None] << _INDEX_BITS | items
         return np.asarray(pairs.take(np.searchsorted(pairs, wanted), mode="clip") == wanted)
 
+    def of_query(self, query: int) -> "ItemSets":
+        """Return one query's set, as the only one."""
+        indices = self.indices[self.offsets[query] : self.offsets[query + 1]]
+        return ItemSets(np.array([0, len(indices)]), indices)
+
     def take(self, is_taken: Array) -> "ItemSets":
         """Return the sets of the marked queries."""
         offsets = np.append(0, np.cumsum(self.lengths[is_taken]))

@@ -7,9 +7,10 @@ from pydantic import BaseModel
 
 from sparseloom.arrays import Ints
 from sparseloom.data.bad_rows import shown
+from sparseloom.retrieval import DEFAULT_TOP
 from sparseloom.retrieval.catalogue import Catalogue
 from sparseloom.retrieval.item_sets import NO_ITEM
-from sparseloom.retrieval.ranking import DEFAULT_TOP, Ranked
+from sparseloom.retrieval.ranking import Ranked
 from sparseloom.retrieval.search import NOT_RANKED
 from sparseloom.runtime.metrics import Scores
 

@@ -6,12 +6,12 @@ import numpy as np
 
 from sparseloom.arrays import Array, Floats, Ids, Ints
 from sparseloom.data.cells.ids import Bags
+from sparseloom.retrieval import DEFAULT_TOP
 from sparseloom.retrieval.catalogue import Catalogue
 from sparseloom.retrieval.item_sets import NO_ITEM, ItemSets
 from sparseloom.retrieval.popularity import Popularity
 from sparseloom.retrieval.search import ExactSearch
 
-DEFAULT_TOP = 10
 _RECENT_SHOWN = 5
 
 

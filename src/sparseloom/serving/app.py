@@ -57,6 +57,11 @@ def make_app(
         """A probability or a value for each instance, all from one checkpoint."""
         return await model_runner.answer(request, LoadedModel.predict)
 
+    @app.post("/v1/recommend", **schemas.post_route(schemas.RecommendRequest, schemas.Recommendations))
+    async def recommend(request: Request) -> Response:
+        """The best items for one user, from a two-tower model."""
+        return await model_runner.answer(request, LoadedModel.recommend, is_slow=True)
+
     @app.post("/v1/embeddings", **schemas.post_route(schemas.EmbeddingsRequest, schemas.Embeddings))
     async def embeddings(request: Request) -> Response:
         """Some rows of a table."""
@@ -114,8 +119,8 @@ class _ModelRunner:
         else:
             self._lanes = Lanes(limits, num_threads, may_block=False)
 
-    async def answer(self, request: Request, method: _ModelMethod) -> Response:
-        return await self._lanes.answer(request, partial(self._compute, method))
+    async def answer(self, request: Request, method: _ModelMethod, *, is_slow: bool = False) -> Response:
+        return await self._lanes.answer(request, partial(self._compute, method), is_slow=is_slow)
 
     def _compute(self, method: _ModelMethod, body: bytes, limits: Limits) -> Response:
         try:
@@ -128,7 +133,7 @@ class _ModelRunner:
         except Exception as error:
             _log.exception("A request failed.")
             return error_response(500, f"The model failed with {type(error).__name__}. See the server's log.")
-        self._metrics.instances.inc(len(content.get("predictions", ())))
+        self._metrics.count(content)
         return json_response(content)
 
 

@@ -52,14 +52,14 @@ class Lanes:
         self._heavy_responses = asyncio.Semaphore(_HEAVY_RESPONSES)
         self._body_budget = _BodyBudget(_LARGEST_BODIES_AT_ONCE * limits.body_bytes)
 
-    async def answer(self, request: Request, compute: Compute) -> Response:
-        """Read a request's body, and return what `compute` makes of it."""
+    async def answer(self, request: Request, compute: Compute, *, is_slow: bool = False) -> Response:
+        """Read a request's body, and return what `compute` makes of it. One that `is_slow` is never taken for tiny."""
         try:
             body = await self._read_body(request)
             if isinstance(body, Response):
                 return body
             if len(body) <= self._light_limits.body_bytes:
-                response = await self._compute_light(body, compute)
+                response = await self._compute_light(body, compute, is_slow)
                 if response.status_code != TOO_LARGE:
                     return response
             return await self._compute_heavy(body, compute)
@@ -99,9 +99,9 @@ class Lanes:
         error = f"body has more than the limit of {self._limits.body_bytes:,} bytes. Split it."
         return error_response(TOO_LARGE, error, "body")
 
-    async def _compute_light(self, body: bytes, compute: Compute) -> Response:
+    async def _compute_light(self, body: bytes, compute: Compute, is_slow: bool) -> Response:
         is_tiny = len(body) <= _TINY_BYTES and body.count(b"{") <= _TINY_OBJECTS
-        if is_tiny and not self._may_block:
+        if is_tiny and not (is_slow or self._may_block):
             return compute(body, self._light_limits)
         return await asyncio.get_running_loop().run_in_executor(self._light_pool, compute, body, self._light_limits)
 

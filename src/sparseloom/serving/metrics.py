@@ -1,7 +1,8 @@
 """The server's Prometheus metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import datetime
+from typing import Any
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
@@ -16,7 +17,10 @@ class Metrics:
     def __init__(self, reloader: ModelReloader) -> None:
         self._reloader = reloader
         self.registry = new_registry()
-        self.instances = prometheus.Counter("sparseloom_instances", "Instances scored.", registry=self.registry)
+        self._instances = prometheus.Counter("sparseloom_instances", "Instances scored.", registry=self.registry)
+        self._recommendations = prometheus.Counter(
+            "sparseloom_recommendations", "Lists of items given.", ["popular"], registry=self.registry
+        )
         self._requests = prometheus.Counter(
             "sparseloom_requests", "Requests answered.", ["path", "status"], registry=self.registry
         )
@@ -34,6 +38,13 @@ class Metrics:
         requests, latencies = self._series[path, status]
         requests.inc()
         latencies.observe(seconds)
+
+    def count(self, answer: Mapping[str, Any]) -> None:
+        """Count what a model's answer holds."""
+        if "predictions" in answer:
+            self._instances.inc(len(answer["predictions"]))
+        elif "popular" in answer:
+            self._recommendations.labels("true" if answer["popular"] else "false").inc()
 
     def collect(self) -> Iterator[Metric]:
         """Yield the metrics that are read from the reloader at each scrape."""

@@ -1,23 +1,18 @@
 """One checkpoint's model, as the routes use it."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from sparseloom.arrays import Floats
 from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells.ids import Bags, to_id
-from sparseloom.data.examples import Examples, rebatch
-from sparseloom.data.predictions import prediction_names
 from sparseloom.errors import choices
 from sparseloom.remote.snapshots import RemoteSnapshot
 from sparseloom.runtime.base import ModelRuntime
-from sparseloom.runtime.predictor import Predictor
-from sparseloom.serving.encoding import Encoder
 from sparseloom.serving.limits import TOO_LARGE, BadRequest, Limits, bad_cell
-from sparseloom.serving.request_scanner import MIN_SCANNED_BYTES, RequestReader
+from sparseloom.serving.predicting import PredictRoute
 from sparseloom.serving.requests import MAX_QUOTED_LENGTH, list_field, parse_body
 from sparseloom.serving.values import as_text
 from sparseloom.store.read_only import ReadOnlyBackend
@@ -25,7 +20,10 @@ from sparseloom.store.reading import read_rows, table_names
 from sparseloom.store.spec import WIDE
 from sparseloom.training.state import RunState
 
-_IDS_AT_ONCE = 1 << 18
+if TYPE_CHECKING:
+    from sparseloom.serving.recommending import RecommendRoute
+
+_NOT_FOUND = 404
 
 
 class LoadedModel:
@@ -35,59 +33,44 @@ class LoadedModel:
         state: The run's settings and schema, as the checkpoint has them.
         runtime: The model, whose weights are loaded here.
         rows: The checkpoint's rows, in this process or on read-only shards.
+        exact: Whether a two-tower model scores every item for a request, however many there are.
     """
 
-    def __init__(self, state: RunState, runtime: ModelRuntime, rows: ReadOnlyBackend | RemoteSnapshot) -> None:
+    def __init__(
+        self, state: RunState, runtime: ModelRuntime, rows: ReadOnlyBackend | RemoteSnapshot, *, exact: bool = False
+    ) -> None:
         self.rows = rows
         self.manifest = rows.manifest
         self._job = state.job
         self._schema = state.encoding
         self._tables = table_names(rows)
-        self._output_names = prediction_names([label.name for label in self._schema.labels])
 
-        self._encoder = Encoder(self._schema)
-        self._reader = RequestReader(self._encoder.columns, self._encoder.optional_columns)
-        self._predictor = Predictor(runtime, rows)
-        self._predictor.load_weights()
-        self._warm_up()
+        self._route: PredictRoute | RecommendRoute
+        if self._schema.retrieval is None:
+            self._route = PredictRoute(self._schema, runtime, rows)
+        else:
+            from sparseloom.serving import recommending
 
-    def _warm_up(self) -> None:
-        """Take every path once, as kernels and PyTorch are slow the first time. It also shows that the model works."""
-        self._score_blanks(1, body_bytes=0)
-        self._score_blanks(self._job.slice_size + 1, body_bytes=MIN_SCANNED_BYTES)
+            self._route = recommending.RecommendRoute(state, runtime, rows, exact)
+        self._warm_up_embeddings()
+
+    def _warm_up_embeddings(self) -> None:
         table_by_dim = {self.rows.specs[name].dim: name for name in self._tables}
         for table in table_by_dim.values():
             self.embeddings(json.dumps({"table": table, "ids": [0]}).encode(), Limits())
 
-    def _score_blanks(self, num_instances: int, body_bytes: int) -> None:
-        request = {"context": dict.fromkeys(self._encoder.columns), "instances": [{}] * num_instances}
-        body = json.dumps(request).encode().ljust(body_bytes)
-        instances = self._reader.read(body, Limits(instances=num_instances, ids=2**31))
-        self._score(self._encoder.encode(instances))
-
     def predict(self, body: bytes, limits: Limits) -> dict[str, Any]:
         """Return the answer to POST /v1/predict, or raise `BadRequest`."""
-        instances = self._reader.read(body, limits)
-        if not len(instances):
-            return {"predictions": [], "checkpoint": self.manifest.id}
+        if not isinstance(self._route, PredictRoute):
+            raise BadRequest("path", "is for a model with a label. This one lists items, at /v1/recommend", _NOT_FOUND)
+        return self._route.answer(body, limits) | {"checkpoint": self.manifest.id}
 
-        values = self._score(self._encoder.encode(instances))  # [instances, labels]
-        if not np.isfinite(values).all():
-            instance = np.isfinite(values).all(axis=1).argmin()
-            raise BadRequest(f"instances[{instance}]", "has no finite prediction. Check it for very large numbers")
-
-        if len(self._output_names) == 1:
-            predictions = values[:, 0].tolist()
-        else:
-            predictions = [dict(zip(self._output_names, outputs, strict=True)) for outputs in values.tolist()]
-        return {"predictions": predictions, "checkpoint": self.manifest.id}
-
-    def _score(self, examples: Examples) -> Floats:
-        """Return the predictions. Parts of whole slices give the same bits, and need only their own rows in memory."""
-        if examples.num_ids <= _IDS_AT_ONCE:
-            return self._predictor.outputs(examples).predictions
-        parts = rebatch([examples], len(examples), self._job.slice_size, most_ids=_IDS_AT_ONCE)
-        return np.concatenate([self._predictor.outputs(part).predictions for part in parts])
+    def recommend(self, body: bytes, limits: Limits) -> dict[str, Any]:
+        """Return the answer to POST /v1/recommend, or raise `BadRequest`."""
+        if isinstance(self._route, PredictRoute):
+            fault = "is for a model that was trained with --user and --item. This one scores instances, at /v1/predict"
+            raise BadRequest("path", fault, _NOT_FOUND)
+        return self._route.answer(body, limits) | {"checkpoint": self.manifest.id}
 
     def embeddings(self, body: bytes, limits: Limits) -> dict[str, Any]:
         """Return the answer to POST /v1/embeddings, or raise `BadRequest`."""
@@ -135,7 +118,8 @@ class LoadedModel:
             "fingerprint": manifest.fingerprint,
             "model": self._job.model,
             "labels": {label.name: label.task for label in self._schema.labels},
-            "columns": {name: roles.get(name, "key") for name in self._encoder.columns},
+            "columns": {name: roles.get(name, "key") for name in self._route.columns},
+            **({} if isinstance(self._route, PredictRoute) else self._route.describe()),
             "tables": {
                 name: {"rows": manifest.tables[name].rows, "dim": self.rows.specs[name].dim} for name in self._tables
             },

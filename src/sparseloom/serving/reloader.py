@@ -37,14 +37,21 @@ class ModelReloader:
         folder: The run's folder. If it is pinned to a checkpoint, no other is ever loaded.
         model_fn: The user's own model, if the run has one.
         shards: Read-only shards that have the rows. Without them, the rows are loaded into this process.
+        exact: Whether a two-tower model scores every item for a request, however many there are.
     """
 
     def __init__(
-        self, folder: CheckpointDirectory, model_fn: ModelFn | None = None, shards: ReadOnlyShards | None = None
+        self,
+        folder: CheckpointDirectory,
+        model_fn: ModelFn | None = None,
+        shards: ReadOnlyShards | None = None,
+        *,
+        exact: bool = False,
     ) -> None:
         self.folder = folder
         self.shards = shards
         self._model_fn = model_fn
+        self._exact = exact
 
         self.reloads = Counter({"ok": 0, "failed": 0})
         self.reload_error: str | None = None
@@ -63,8 +70,8 @@ class ModelReloader:
         state = RunState.of(manifest, self.folder.path)
         runtime = saved_runtime(state, manifest, self._model_fn, self.folder.path)
         if self.shards:
-            return LoadedModel(state, runtime, self.shards.open(manifest, path))
-        return LoadedModel(state, runtime, ReadOnlyBackend(manifest, path, earlier=earlier))
+            return LoadedModel(state, runtime, self.shards.open(manifest, path), exact=self._exact)
+        return LoadedModel(state, runtime, ReadOnlyBackend(manifest, path, earlier=earlier), exact=self._exact)
 
     def follow(self, poll_secs: float, stop: threading.Event) -> None:
         """Look for a new best checkpoint this often, and keep the shards' lease, until `stop` is set."""

@@ -191,8 +191,8 @@ class ParsedInstances(Instances):
 
         self._unknown_as_sent = super().unknown_columns()
         if self._unknown_as_sent and needs_respelling(self._unknown_as_sent, model_columns):
-            self._context = _respell(self._context, model_columns)
-            self._objects = [_respell(instance, model_columns) for instance in self._objects]
+            self._context = respell(self._context, model_columns)
+            self._objects = [respell(instance, model_columns) for instance in self._objects]
             self._instance_columns = set().union(*self._objects)
         check_context(self._context, len(body), len(self._objects), limits)
 
@@ -251,7 +251,7 @@ def _spellings(model_columns: frozenset[str]) -> dict[str, str]:
     return spellings
 
 
-def _respell(values: dict[str, Any], model_columns: frozenset[str], prefix: str = "") -> dict[str, Any]:
+def respell(values: dict[str, Any], model_columns: frozenset[str], prefix: str = "") -> dict[str, Any]:
     """Return an object's values under the model's own names.
 
     As in files, letter case doesn't matter, and {"user": {"id": 7}} has the column user.id.
@@ -267,5 +267,5 @@ def _respell(values: dict[str, Any], model_columns: frozenset[str], prefix: str 
         if name in model_columns:
             respelt.setdefault(name, value)
         elif name and isinstance(value, dict):
-            respelt |= _respell(value, model_columns, name + ".")
+            respelt |= respell(value, model_columns, name + ".")
     return respelt

@@ -14,6 +14,7 @@ _REFUSAL_REASONS = {
     400: "Not JSON",
     401: "No valid token",
     403: "Another job's token",
+    404: "A route of another kind of model",
     413: "Past a limit",
     422: "A bad field",
     503: "A shard is down, or the server is busy",
@@ -29,6 +30,24 @@ class PredictRequest(BaseModel):
 
 class Predictions(BaseModel):
     predictions: list[float] | list[dict[str, float]] = Field(description="Objects, if there are several labels.")
+    checkpoint: str
+
+
+class RecommendRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    context: _Instance = Field(description="The user, or someone's recent items as ITEM:history. See /v1/model.")
+    top: int = Field(10, ge=1, description="The length of the list.")
+    allowed: list[_Cell] | None = Field(None, description="The only items to choose from.")
+    include_seen: bool = Field(False, description="Whether the list may have items that the user has had.")
+    include_vector: bool = Field(False, description="Whether to add the user's vector.")
+
+
+class Recommendations(BaseModel):
+    items: list[str] | list[int] | list[float] = Field(description="Best first, as the log had them.")
+    scores: list[float] = Field(description="Cosines, or for popular items their shares of all events.")
+    popular: bool = Field(description="Whether the user is unknown, and so is given the most popular items.")
+    vector: list[float] | None = Field(None, description="If it was asked for. An unknown user has none.")
     checkpoint: str
 
 
@@ -53,6 +72,9 @@ class About(BaseModel):
     model: str
     labels: dict[str, str] = Field(description="Each one's task.")
     columns: dict[str, str] = Field(description="Those that a request needs, and their roles.")
+    items: int | None = Field(None, description="The size of a two-tower model's catalogue.")
+    search: Literal["exact", "approximate"] | None = None
+    agreement: float | None = Field(None, description="How much of a sample's exact top 10 the search finds.")
     tables: dict[str, dict[str, int]] = Field(description="Each one's rows and dim.")
     limits: dict[str, int]
     pinned: bool

@@ -45,6 +45,7 @@ class Settings:
     limits: Limits = field(default_factory=Limits)
     poll_secs: float = 1.0
     threads: int | None = None
+    exact: bool = False
     shards: str | None = None
     """The addresses of read-only shards that have the rows. Without them, the rows are loaded here."""
     shard_access: ClientAccess = field(default_factory=ClientAccess)
@@ -79,7 +80,7 @@ class Server(uvicorn.Server):
             if settings.shards is not None:
                 shards = ReadOnlyShards(settings.shards, settings.shard_access)
                 stack.callback(shards.close)
-            self.reloader = ModelReloader(CheckpointDirectory(run), model_fn, shards)
+            self.reloader = ModelReloader(CheckpointDirectory(run), model_fn, shards, exact=settings.exact)
             self._resources = stack.pop_all()
         self.address = Address(settings.listen.host, self._socket.getsockname()[1])
 

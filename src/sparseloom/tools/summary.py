@@ -91,6 +91,9 @@ def _describe_checkpoint(manifest: Manifest, path: Location) -> dict[str, Any]:
 
 def _describe_run(run: dict[str, Any], folder: Location) -> dict[str, Any]:
     description = {"model": run["job"]["model"]}
+    if run.get("catalogue"):
+        retrieval = run["encoding"]["retrieval"]
+        description |= {"user": retrieval["user"], "item": retrieval["item"], "items": run["catalogue"]["size"]}
     pages = [*reversed(list(history.pages_back_from(folder, history.count_pages(run)))), run]
     days = [{key: day[key] for key in day if key != "insight"} for page in pages for day in page.get("days", ())]
     if days:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 
 from sparseloom.arrays import Floats
 from sparseloom.checkpoint.directory import CheckpointDirectory
@@ -15,6 +16,7 @@ from sparseloom.config.values import split_commas
 from sparseloom.errors import CheckpointError, InputError
 from sparseloom.fs import files
 from sparseloom.models.catalog import ModelFn
+from sparseloom.retrieval import DEFAULT_TOP
 from sparseloom.runtime.metrics import Scores
 from sparseloom.store.settings import check_float, check_int
 from sparseloom.store.store import Store, backend_of
@@ -84,13 +86,14 @@ class Model:
     def store(self) -> Store:
         """Its tables and dense parameters, in this process. What you change in them is predicted with, and saved."""
         self._stored_fingerprint = None
+        self._scorer.rows_may_change = True
         return self._scorer.load().store
 
     @property
     def fingerprint(self) -> str:
         """A digest of every weight, optimizer state and count."""
         with self._lock.reading():
-            return self._stored_fingerprint or self.store.fingerprint()
+            return self._stored_fingerprint or self._scorer.load().store.fingerprint()
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -119,19 +122,96 @@ class Model:
         predictions = np.concatenate(parts) if parts else np.zeros((0, len(self.labels)), np.float32)
         return predictions[:, 0] if len(self.labels) == 1 else predictions
 
-    def evaluate(self, data: Any, *, ignore: str | Sequence[str] = (), **options: Any) -> Scores:
-        """Score the model on labelled data.
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        ignore: str | Sequence[str] = (),
+        top: int | None = None,
+        include_seen: bool = False,
+        **options: Any,
+    ) -> Scores:
+        """Score the model on labelled data, or a two-tower model on events.
 
         Args:
             data: Paths, or a pandas, Polars or Arrow table. It needs the model's weight and group columns too.
             ignore: The weight or group columns to do without.
+            top: For a two-tower model, the length of a list. Default: 10.
+            include_seen: Whether its lists may have items that the user has had before.
             **options: How the file is saved, if not as training's were, and the processes to score it in.
 
         Returns:
-            `examples` with `auc` and `logloss`, or with `rmse`. AUC is None unless both classes occur.
+            `examples` with `auc` and `logloss`, or with `rmse`. AUC is None unless both classes occur. A
+            two-tower model has `recall@10`, `ndcg@10` and `mrr`, and the same for popularity.
         """
         with self._lock.reading():
+            if self._scorer.schema.retrieval:
+                top = _checked_top(DEFAULT_TOP if top is None else top)
+                return self._scorer.rank(data, split_commas(ignore), options, top=top, include_seen=include_seen)
+            if top is not None or include_seen:
+                raise InputError("--top and --include-seen are for a two-tower model, and this one predicts a label.")
             return self._scorer.evaluate(data, split_commas(ignore), options)
+
+    def recommend(
+        self, users: Any, top: int = DEFAULT_TOP, *, allowed: Any = None, include_seen: bool = False, **options: Any
+    ) -> pa.Table:
+        """Return each user's best items, by a two-tower model in this process. An unknown user gets popular ones.
+
+        Args:
+            users: A list or a column of users, or a path or a table with the user's column. In place of that, a table
+                may have someone's recent items, in the column `ITEM:history`.
+            top: The length of each list. One is shorter if there are no more items.
+            allowed: The only items to choose from, given as the users are.
+            include_seen: Whether a list may have items that its user has had before.
+            **options: How the file is saved, if not as training's were.
+
+        Returns:
+            An Arrow table of the user's column, `rank` from 1, the item's column, `score` and `popular`.
+
+        Example:
+            sl.load("runs/items").recommend(["ann", "bob"], top=5).to_pandas()
+        """
+        top = _checked_top(top)
+        with self._lock.reading(), self._scorer.listing("recommend", options) as (recommender, reading):
+            from sparseloom.training.recommending import recommend
+
+            lists = recommend(recommender, users, reading, top=top, allowed=allowed, include_seen=include_seen)
+            return pa.concat_tables(list(lists))
+
+    def similar(self, items: Any, top: int = DEFAULT_TOP, *, allowed: Any = None) -> pa.Table:
+        """Return the items that are most like each of some, by a two-tower model in this process.
+
+        Args:
+            items: One item, a list or a column of them, or a table with the item's column.
+            top: The length of each list.
+            allowed: The only items to choose from.
+
+        Returns:
+            An Arrow table of `similar_to`, `rank` from 1, the item's column and `score`.
+
+        Example:
+            sl.load("runs/items").similar(["sku-0042"], top=5)
+        """
+        top = _checked_top(top)
+        with self._lock.reading(), self._scorer.listing("similar", {}) as (recommender, reading):
+            from sparseloom.training.recommending import similar
+
+            return pa.concat_tables(list(similar(recommender, items, reading, top=top, allowed=allowed)))
+
+    def user_vectors(self, users: Any, **options: Any) -> Floats:
+        """Return the vectors with which to search a two-tower model's export. An unknown user's is zeros.
+
+        Args:
+            users: As for `recommend`.
+            **options: How the file is saved, if not as training's were.
+
+        Returns:
+            A float32 array of [users, dim].
+        """
+        with self._lock.reading(), self._scorer.listing("user_vectors", options) as (recommender, reading):
+            from sparseloom.training.recommending import user_vectors
+
+            return user_vectors(recommender, users, reading)
 
     def update(self, rows: Any, *, epochs: int = 1, lr_factor: float | None = None, **options: Any) -> Self:
         """Train on further rows, in this process and on its CPU, and return this model.
@@ -193,6 +273,10 @@ class Model:
 
     def __repr__(self) -> str:
         return f"Model({self._scorer.job.model!r}, labels={list(self.labels)}, step={self.step})"
+
+
+def _checked_top(top: int) -> int:
+    return check_int("top", top, 1, 2**63)
 
 
 def _with_later_events(state: RunState, folder: CheckpointDirectory, checkpoint: str) -> RunState:

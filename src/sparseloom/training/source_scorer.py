@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import pyarrow as pa
 
@@ -49,6 +49,9 @@ from sparseloom.training.held_checkpoint import HeldCheckpoint
 from sparseloom.training.scoring import Scorer
 from sparseloom.training.state import RunState
 from sparseloom.training.unseen_ids import UnseenColumns
+
+if TYPE_CHECKING:
+    from sparseloom.retrieval.recommender import Recommender
 
 Result = TypeVar("Result")
 
@@ -127,6 +130,9 @@ class SourceScorer:
         with factory.in_use(self.job.model, self.job.device):
             self._runtime = saved_runtime(self.state, held.manifest, model_fn, held.folder.path)
         self._loaded: Scorer | None = None
+        self._recommender: Recommender | None = None
+        self.rows_may_change = False
+        """Whether the user has the store. The items' vectors can then not be kept from one call to the next."""
         self._loading_locks: dict[int, threading.RLock] = {}  # By process, as a fork may copy a lock that is held.
 
     def load(self) -> Scorer:
@@ -159,6 +165,10 @@ class SourceScorer:
         self, data: Any, keep: Sequence[str], options: dict[str, Any]
     ) -> Generator[tuple[Floats, pa.Table | None], None, None]:
         """Yield the predictions, some thousands of examples at a time, with those examples' `keep` columns."""
+        if self.schema.retrieval:
+            raise InputError(
+                "This is a two-tower model, which has no label to predict. For each user's best items, use recommend."
+            )
         # Whatever training did with bad rows, none is left out of the predictions unasked.
         given = self._given(options, on_bad_rows=None)
         predict = self._predict_on_cluster if given.distributed else self._predict_here
@@ -176,6 +186,53 @@ class SourceScorer:
         evaluate = self._evaluate_on_cluster if given.distributed else self._evaluate_here
         return evaluate(data, partial(Schema.for_evaluation, ignore=ignore), given)
 
+    def rank(
+        self, data: Any, ignore: Sequence[str], options: dict[str, Any], *, top: int, include_seen: bool
+    ) -> Scores:
+        """Return a two-tower model's scores on some events."""
+        from sparseloom.training import event_ranker
+
+        given = self._given(options, self.job.on_bad_rows)
+        narrow = partial(event_ranker.schema_of_events, ignore=ignore)
+        new_ranker = partial(event_ranker.EventRanker, state=self.state, top=top, include_seen=include_seen)
+        with ExitStack() as stack:
+            if given.distributed:
+                cluster = stack.enter_context(self._cluster(given))
+                source, schema = self._open(cluster.shareable(data), given, narrow)
+                events = stack.enter_context(self._shared_examples(source, schema, given))
+                ranker = new_ranker(Scorer(self.job, self.schema, self._runtime, store=None), events)
+                [(scores, diagnostics)] = cluster.with_rows(lambda: [spread.run(event_ranker.rank_events, ranker)])
+            else:
+                stack.enter_context(spread.on(None))
+                stack.enter_context(self._in_use())
+                source, schema = self._open(data, given, narrow)
+                dataset = _index(source, schema, given)
+                events = AllExamples(dataset, histories.Recorder().record(schema, dataset)[0])
+                scores, diagnostics = new_ranker(self.load(), events, recommender=self.recommender("eval")).scores()
+        event_ranker.report(diagnostics, source, len(events.dataset))
+        return scores
+
+    @contextmanager
+    def listing(self, use: str, options: dict[str, Any]) -> Iterator[tuple["Recommender", Options]]:
+        """Yield a two-tower model for use in this process, with how to read data for it. `use` is for the error."""
+        check_options(options, _READING_OPTIONS)
+        with spread.on(None), self._in_use():
+            yield self.recommender(use), self._reading_options(self._given(options, on_bad_rows=None))
+
+    def recommender(self, use: str) -> "Recommender":
+        """Return the model with its items' vectors, which are computed the first time."""
+        if self.schema.retrieval is None:
+            raise InputError(
+                f"{use} needs a two-tower model, and this {self.job.model} model predicts a label. Score your own "
+                "candidates with predict, or train on the log with --user and --item."
+            )
+        from sparseloom.training.recommending import recommender_of
+
+        with self._loading():
+            if self._recommender is None or self.rows_may_change:
+                self._recommender = recommender_of(self.state, self._runtime, backend_of(self.load().store))
+            return self._recommender
+
     @contextmanager
     def open_for_update(self, data: Any, options: dict[str, Any]) -> Iterator[AllExamples]:
         """Yield further examples to train on in this process, read as training's were."""
@@ -189,6 +246,7 @@ class SourceScorer:
     @contextmanager
     def remembering(self, examples: AllExamples) -> Iterator[AllExamples]:
         """Yield an update's examples with their own events in their histories. Unless the block fails, those stay."""
+        self._recommender = None
         recorder = histories.Recorder()
         earlier = recorder.compact(self.schema, self.job)
         schema, _ = recorder.record(histories.inherited(examples.schema, earlier.histories), examples.dataset)
@@ -481,7 +539,7 @@ def _private_folder() -> Iterator[Path]:
 
 def saved_runtime(state: RunState, manifest: Manifest, model_fn: ModelFn | None, folder: Location) -> ModelRuntime:
     """Build a checkpoint's model, without its weights. A wrong one is thus refused before any row is read."""
-    is_built_in = state.job.model in BUILT_IN
+    is_built_in = state.job.model in BUILT_IN or state.encoding.retrieval is not None
     if is_built_in != (model_fn is None):
         fix = "Leave model= or --model out" if is_built_in else "Give that function again, as model= or --model"
         raise InputError(f"{folder} was trained with the model {state.job.model}. {fix}.")

@@ -1,0 +1,109 @@
+"""Users as the examples that their tower takes. The item's fields are left blank."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from sparseloom.data.bad_rows import Locate, column_errors
+from sparseloom.data.cells.ids import Bags, to_bags
+from sparseloom.data.examples import Examples
+from sparseloom.data.formats.chunks import Chunk
+from sparseloom.data.histories.history import Queries
+from sparseloom.data.joins import source_columns
+from sparseloom.data.schema import Schema
+from sparseloom.retrieval.catalogue import Catalogue
+from sparseloom.retrieval.item_sets import NO_ITEM
+
+
+class Users(NamedTuple):
+    """Some users, each as of some time."""
+
+    examples: Examples
+    recent: Bags
+    """The items that their tower is given."""
+    seen: Bags
+    """All that they have had. Some may repeat."""
+
+
+class UserEncoder:
+    """Encodes users by a two-tower model's schema. For a column that isn't given, it takes what the model has stored.
+
+    Args:
+        schema: The model's.
+        user_profiles: Each user's newest values of the log's own columns for the user's tower, if it has any.
+    """
+
+    def __init__(self, schema: Schema, user_profiles: Catalogue | None = None) -> None:
+        assert schema.retrieval is not None
+        self.retrieval = retrieval = schema.retrieval
+        [self.history] = schema.histories
+        self._user_profiles = user_profiles
+        self._history_field = [feature.name for feature in schema.features].index(retrieval.history)
+
+        others = {retrieval.item, retrieval.history, *retrieval.item_features}
+        features = [feature for feature in schema.column_features if feature.name not in others]
+        own_columns = [feature.column for feature in features]
+        columns = [retrieval.user, retrieval.history, *own_columns, *source_columns(schema.joins, own_columns)]
+        self.user_columns = list(dict.fromkeys(columns))
+        """Those that may describe a user: the user's own, the history, and then the features and their keys."""
+
+        joins = [join.with_sent(map(schema.overlay_of, join.columns)) for join in schema.joins]
+        changes = {"joins": tuple(joins), "weight": None, "group": None, "is_new": False}
+        self._schema = schema.model_copy(update=changes)
+        joined = {name for join in schema.joins for name in join.columns}
+        self._needed_columns = [name for name in self._schema.columns if name not in joined]
+
+    def users(self, chunk: Chunk, locate: Locate) -> Users:
+        """Encode rows of some of the `user_columns`, as of now. A blank cell stands for what the model has stored."""
+        names = [name for name in chunk.batch.schema.names if name == self.retrieval.user]
+        queries = self.history.queries(Chunk(chunk.batch.select(names), chunk.rows), locate)
+        users = self.users_at(chunk, queries, locate)
+        if self.retrieval.history not in chunk.batch.schema.names:
+            return users
+        with column_errors("column", self.retrieval.history, chunk, locate) as sent:
+            return users._replace(seen=joined_bags(users.seen, to_bags(sent, rules=self.history.item_rules)))
+
+    def users_at(self, chunk: Chunk, queries: Queries, locate: Locate) -> Users:
+        """Encode users as they were at the queries' times."""
+        columns = dict(zip(chunk.batch.schema.names, chunk.batch.columns, strict=True))
+        if self.retrieval.history in columns:
+            with column_errors("column", self.retrieval.history, chunk, locate) as sent:
+                columns[self.retrieval.history] = self.history.lists(queries, sent)
+        else:
+            columns[self.retrieval.history] = self.history.lists(queries)
+        columns |= self._profile_columns(queries, columns)
+
+        examples = self._encode(Chunk(pa.record_batch(columns), chunk.rows), locate)
+        return Users(examples, recent=examples.field(self._history_field), seen=self.seen(queries))
+
+    def seen(self, queries: Queries) -> Bags:
+        """Return the items of each user's stored events before the query's time."""
+        found = self.history.seen(queries.users[queries.present], queries.times[queries.present])
+        lengths = np.zeros(len(queries.users), np.uint32)
+        lengths[queries.present] = found.lengths
+        return Bags(lengths, found.ids)
+
+    def _profile_columns(self, queries: Queries, sent: dict[str, pa.Array]) -> dict[str, pa.Array]:
+        """Return the users' stored values, except where others have been sent."""
+        if self._user_profiles is None:
+            return {}
+        indices = self._user_profiles.indices_of(queries.users)
+        profiles = self._user_profiles.cells.take(pa.array(indices, mask=(indices == NO_ITEM) | ~queries.present))
+        columns = {}
+        for name in profiles.schema.names[1:]:
+            stored = profiles[name]
+            columns[name] = self._schema.overlay_of(name).apply(sent[name], stored) if name in sent else stored
+        return columns
+
+    def _encode(self, chunk: Chunk, locate: Locate) -> Examples:
+        columns = dict.fromkeys(self._needed_columns, pa.nulls(len(chunk.rows), pa.string()))
+        columns.update(zip(chunk.batch.schema.names, chunk.batch.columns, strict=True))
+        return self._schema.encode(Chunk(pa.record_batch(columns), chunk.rows), locate)
+
+
+def joined_bags(first: Bags, second: Bags) -> Bags:
+    """Return each bag of the first followed by that of the second."""
+    bags = np.arange(len(first.lengths))
+    order = np.argsort(np.append(bags.repeat(first.lengths), bags.repeat(second.lengths)), kind="stable")
+    return Bags(first.lengths + second.lengths, np.append(first.ids, second.ids)[order])

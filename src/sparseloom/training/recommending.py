@@ -1,0 +1,220 @@
+"""`recommend` and `similar`: reading a user's files or values by a two-tower model's rules, and listing items."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from sparseloom import notices
+from sparseloom.arrays import Floats, Ids
+from sparseloom.data.bad_rows import Locate, column_errors, shown
+from sparseloom.data.cells.ids import IdColumn
+from sparseloom.data.formats.chunks import Chunk
+from sparseloom.data.formats.dataframe import FrameReader, is_frame
+from sparseloom.data.formats.options import Options
+from sparseloom.data.source import Source
+from sparseloom.errors import InputError
+from sparseloom.retrieval import tables
+from sparseloom.retrieval.item_sets import NO_ITEM
+from sparseloom.retrieval.recommender import Candidates, Recommender
+from sparseloom.retrieval.users import UserEncoder
+from sparseloom.runtime.base import ModelRuntime
+from sparseloom.runtime.towers import Towers
+from sparseloom.store.backend import RowReader
+from sparseloom.training.cataloguing import without_evicted
+from sparseloom.training.state import RunState
+
+
+class Paths(NamedTuple):
+    """Files, as the command line names them. In Python, a list holds users or items themselves."""
+
+    paths: list[str]
+
+
+def recommender_of(state: RunState, runtime: ModelRuntime, rows: RowReader) -> Recommender:
+    """Return a two-tower run's model over its rows. This computes the vector of every item."""
+    schema = state.encoding
+    assert schema.retrieval is not None
+    if state.catalogue is None:
+        raise InputError("The model has no items yet, as it has been trained on no events.")
+    catalogue = state.catalogue
+    columns = {name: state.job.columns[name] for name in (schema.retrieval.item, schema.retrieval.history)}
+    if state.job.max_rows or any(column.max_rows for column in columns.values()):  # That evicts at any step.
+        catalogue = without_evicted(catalogue, schema, rows, [column.table or name for name, column in columns.items()])
+
+    towers = Towers(runtime, rows)
+    towers.load_weights()
+    return Recommender(catalogue, schema, towers, state.user_profiles)
+
+
+def recommend(
+    recommender: Recommender, users: Any, options: Options, *, top: int, allowed: Any, include_seen: bool
+) -> Iterator[pa.Table]:
+    """Yield the lists of the rows of some data, in its order. There is at least one table, which may be empty."""
+    encoder = recommender.encoder
+    user = encoder.retrieval.user
+    candidates = _candidates(recommender, allowed, options, top)
+    source, columns = _open_users(encoder, users, options)
+
+    user_type = None
+    num_users = 0
+    num_popular = 0
+    for chunk in tables.in_batches(source.chunks(columns), min(top, recommender.catalogue.size)):
+        lists = recommender.recommend(encoder.users(chunk, source.locate), top, candidates, include_seen)
+        cells = chunk.batch[user] if user in columns else pa.nulls(len(chunk.rows), pa.string())
+        user_type = user_type or cells.type
+        yield tables.of_recommendations(recommender, _as_type(cells, user_type, source), lists)
+        num_users += len(chunk.rows)
+        num_popular += int(lists.is_popular.sum())
+
+    if not num_users:
+        yield tables.no_recommendations(recommender)
+    source.report()
+    if num_popular:
+        notices.note(
+            f"{num_popular:,} of the {num_users:,} user(s) have no history that the model knows. They get the most "
+            'popular items, marked as "popular".'
+        )
+
+
+def user_vectors(recommender: Recommender, users: Any, options: Options) -> Floats:
+    """Return [rows, dim]: the vectors whose dot products with the items' are the scores."""
+    encoder = recommender.encoder
+    source, columns = _open_users(encoder, users, options)
+    parts = [np.zeros((0, recommender.towers.dim), np.float32)]
+    for chunk in tables.in_batches(source.chunks(columns), 1):
+        encoded = encoder.users(chunk, source.locate)
+        parts.append(recommender.towers.user_vectors(encoded.examples))
+        parts[-1][recommender.is_cold(encoded)] = 0
+    source.report()
+    return np.concatenate(parts)
+
+
+def similar(recommender: Recommender, items: Any, options: Options, *, top: int, allowed: Any) -> Iterator[pa.Table]:
+    """Yield the lists of some items, in their order. There is at least one table, which may be empty."""
+    candidates = _candidates(recommender, allowed, options, top)
+    name = recommender.encoder.retrieval.item
+    source = Source(_as_data([items] if isinstance(items, str) else items, name, "items"), options)
+    source.require([name], "which has the items")
+
+    parts = [np.zeros(0, np.int64)]
+    unknown: list[pa.Array] = []
+    for chunk in source.chunks([name]):
+        ids = _item_ids(recommender, chunk, source.locate)
+        indices = np.where(ids.present, recommender.catalogue.indices_of(ids.ids), NO_ITEM)
+        is_known = indices != NO_ITEM
+        is_known[is_known] = recommender.has_learnt(indices[is_known])
+        parts.append(indices[is_known])
+        unknown += [chunk.batch[0].filter(~is_known)] if not is_known.all() else []
+    known = np.concatenate(parts)
+    if unknown:
+        _report_unknown(unknown, len(known), lambda which: f"The model knows nothing of {which}", "They get no list")
+
+    step = tables.lists_at_once(min(top, recommender.catalogue.size))
+    for start in range(0, max(len(known), 1), step):
+        queries = known[start : start + step]
+        lists = recommender.similar(queries, top, candidates)
+        yield tables.of_similar_items(recommender, recommender.catalogue.items.take(queries), lists)
+
+
+def _candidates(recommender: Recommender, allowed: Any, options: Options, top: int) -> Candidates:
+    candidates = recommender.all_items
+    if allowed is not None:
+        candidates = recommender.only(_allowed_ids(recommender, allowed, options))
+    if top > candidates.size:
+        notices.note(f"There are only {candidates.size:,} item(s) to choose from, so every list is short of {top:,}.")
+    return candidates
+
+
+def _allowed_ids(recommender: Recommender, allowed: Any, options: Options) -> Ids:
+    """Read the item's column of some data, or else its only one."""
+    name = recommender.encoder.retrieval.item
+    data = _as_data(allowed, name, "allowed")
+    options = Options(known=[name], legacy_encoding=options.legacy_encoding)
+    source = Source(data, options)
+    if not source.has(name) and len(source.columns) == 1:
+        is_text_file = source.readers[0].format.lower().startswith(("csv", "tsv"))
+        source = Source(data, options._replace(names=[name])) if is_text_file else source  # Its first line is an item.
+        [name] = source.columns
+    source.require([name], "which would have the allowed items")
+
+    parts = [np.zeros(0, np.uint64)]
+    unknown: list[pa.Array] = []
+    for chunk in source.chunks([name]):
+        ids = _item_ids(recommender, chunk, source.locate)
+        is_known = ids.present & (recommender.catalogue.indices_of(ids.ids) != NO_ITEM)
+        parts.append(ids.ids[is_known])
+        is_unknown = ids.present & ~is_known
+        unknown += [chunk.batch[0].filter(is_unknown)] if is_unknown.any() else []
+    known = np.concatenate(parts)
+    if unknown:
+        _report_unknown(unknown, len(known), lambda which: f"Of the allowed items, the catalogue lacks {which}", "")
+    return known
+
+
+def _report_unknown(unknown: list[pa.Array], num_known: int, fault: Callable[[str], str], outcome: str) -> None:
+    """Warn of some unknown items, or refuse them if there is no other."""
+    count = sum(map(len, unknown))
+    first = f'"{shown(unknown[0][0])}"'
+    sentence = fault(first if count == 1 else f"{count:,} items, such as {first}")
+    if not num_known:
+        raise InputError(f"{sentence}. Write items as the training data does.")
+    notices.warn(f"{sentence}. {outcome}." if outcome else f"{sentence}.")
+
+
+def _item_ids(recommender: Recommender, chunk: Chunk, locate: Locate) -> IdColumn:
+    with column_errors("column", chunk.batch.schema.names[0], chunk, locate) as cells:
+        return recommender.encoder.history.item_ids(cells)
+
+
+class _UserChecker(NamedTuple):
+    """Tells a source which of its rows are bad."""
+
+    encoder: UserEncoder
+
+    def encode(self, chunk: Chunk, locate: Locate) -> object:
+        return self.encoder.users(chunk, locate)
+
+
+def _open_users(encoder: UserEncoder, users: Any, options: Options) -> tuple[Source, list[str]]:
+    """Open some data, and return it with the columns that it has of those that may describe a user."""
+    retrieval = encoder.retrieval
+    data = _as_data(users, retrieval.user, "users")
+    try:
+        source = Source(data, options._replace(known=[*encoder.user_columns, *options.known]))
+    except InputError as error:
+        if isinstance(users, str):
+            raise InputError(f"{error} To name a user and not a file, give a list: [{users!r}].") from None
+        raise
+    source.discover()
+    source.require([retrieval.history if source.has(retrieval.history) else retrieval.user], "which has the users")
+    source.encoder = _UserChecker(encoder)
+    return source, [name for name in encoder.user_columns if source.has(name)]
+
+
+def _as_data(given: Any, column: str, argument: str) -> Any:
+    """Return paths or a table as they are, and one or more values as a table with this column."""
+    if isinstance(given, Paths):
+        return given.paths
+    if isinstance(given, str | os.PathLike):
+        return given
+    is_column = isinstance(given, pa.ChunkedArray) or type(given).__name__ == "Series"
+    if is_frame(given) and not is_column:
+        return given
+
+    if given is None:
+        raise InputError(f"{argument} must be a list of values, a table or a path, not None.")
+    if isinstance(given, set | frozenset | range | Iterator):
+        given = list(given)
+    elif isinstance(given, bytes) or not hasattr(given, "__len__"):
+        given = [given]
+    return FrameReader({column: given})
+
+
+def _as_type(cells: pa.Array, data_type: pa.DataType, source: Source) -> pa.Array:
+    try:
+        return cells.cast(data_type)
+    except pa.ArrowException as error:
+        raise InputError(f"The users have different types in the files of {source.name}: {error}") from None
