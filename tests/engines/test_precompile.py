@@ -1,5 +1,9 @@
 """Compiling ahead and on other cores. scripts/check_wheel.py tries it on an empty cache."""
 
+import json
+import subprocess
+import sys
+
 import psutil
 import pytest
 from support import command
@@ -37,10 +41,43 @@ def test_a_rehearsal_gets_the_settings_of_the_kernels_and_never_a_users_model():
     assert Job.of(settings).optimizer == job.optimizer
 
 
-def test_a_rehearsal_that_fails_gives_its_cause():
-    with pytest.raises(SparseloomError, match="dim"):
-        precompile.rehearse([precompile.Rehearsal("steps", {"model": "lr", "dim": 4})], on_kernel=lambda: None)
-
-
 def test_an_unknown_model_is_refused():
     assert '"deepfm"' in command("compile", "--model", "depfm", code=2)
+
+
+LISTING_KERNELS = """
+import json, sys
+from pathlib import Path
+from sparseloom.cli import rehearsals
+from sparseloom.kernels.cache import CachedKernel
+
+used = set()
+compile = CachedKernel.compile
+
+def listing(kernel, signature):
+    used.add(f"{kernel.__qualname__}{signature}")
+    return compile(kernel, signature)
+
+CachedKernel.compile = listing
+getattr(rehearsals, sys.argv[1])(Path(sys.argv[2]), model=sys.argv[3])
+print(json.dumps(sorted(used)))
+"""
+
+
+@pytest.mark.parametrize("model", ["deepfm", "lr"])
+def test_the_first_helper_compiles_the_very_kernels_of_a_jobs_tables(model, tmp_path):
+    used = {}
+    for part in ("tables", "steps"):
+        arguments = [sys.executable, "-c", LISTING_KERNELS, part, tmp_path / part, model]
+        used[part] = set(json.loads(subprocess.check_output(arguments)))
+
+    dearest = ("optimizer_step", "gather_update", "dedupe_columns")
+    of_helper, of_job = ({kernel for kernel in kernels if kernel.startswith(dearest)} for kernels in used.values())
+    assert of_helper == of_job
+    assert all(any(kernel.startswith(name) for kernel in of_job) for name in dearest)
+
+
+def test_a_rehearsal_that_fails_gives_its_cause_whichever_process_takes_it():
+    rehearsals = [precompile.Rehearsal("tables", {"model": "lr"})] * 2 + [precompile.Rehearsal("tables", {"dim": 0})]
+    with pytest.raises(SparseloomError, match="dim"):
+        precompile.rehearse(rehearsals, on_kernel=lambda: None)

@@ -1,11 +1,10 @@
 """A process that runs parts of a job on generated rows, only so that their kernels are compiled.
 
 `engines/precompile.py` starts it with a scratch folder and a JSON list of `Rehearsal`s. It prints an empty line before
-each kernel that isn't in the cache.
+each kernel that isn't in the cache. Several processes share the list: whoever makes a rehearsal's folder runs it.
 """
 
 import json
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -18,15 +17,22 @@ import pyarrow.parquet
 
 from sparseloom import api, notices
 from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.config.command import TrainCommand
 from sparseloom.config.job import Job
 from sparseloom.data.synthetic import click_log
 from sparseloom.errors import SparseloomError
 from sparseloom.kernels import compile_events
+from sparseloom.kernels.embedding.dedupe_columns import Columns
 from sparseloom.models import catalog
+from sparseloom.models.shapes import field_aware_row_size
 from sparseloom.serving.reloader import ModelReloader
-from sparseloom.store.store import Store
+from sparseloom.store.lookup import FieldLayout, Lookup
+from sparseloom.store.store import Store, backend_of
+from sparseloom.training.callbacks import Callbacks
+from sparseloom.training.setup import plan
 
 _ROWS = 6000  # Enough for several slices, and for a second thread.
+_FIELDS = 6  # Of the click log.
 _SHORT_RUN: dict[str, Any] = {
     "epochs": 1,
     "batch_size": 2048,
@@ -43,15 +49,38 @@ def steps(folder: Path, **settings: Any) -> None:
 
 
 def tables(folder: Path, **settings: Any) -> None:
-    """Read, update, save and restore a table's rows and a dense parameter."""
+    """Do to a job's tables what its steps and checkpoints do, with neither its reader nor its model."""
     job = Job.of(settings)
-    dim = catalog.BUILT_IN[job.model or "deepfm"].dim or job.dim
     store = Store()
-    table = store.table("rows", dim)
+    backend = backend_of(store)
+    layout = FieldLayout([(store.table(f"dim{dim}", dim).name, dim) for dim in _table_dims(job)])
+    ids = np.zeros((layout.num_fields, 1), np.uint64)
+    columns = Columns(
+        is_bag=np.zeros(layout.num_fields, np.bool_),
+        ids=ids,
+        present=np.ones(ids.shape, np.bool_),
+        bag_offsets=np.zeros(1, np.uint32),
+        bag_ids=np.zeros(0, np.uint64),
+        bag_weights=np.zeros(0, np.float32),
+    )
+    lookup = Lookup(layout, columns)
+    backend.pull([lookup.unique_ids], train=True)
+    has_layers = catalog.BUILT_IN[job.model].hidden is not None
+    dense = store.dense("weights", np.zeros(1000 if has_layers else 1, np.float32))
+    grad_dense = dense.pull()
+
+    bags = lookup.gradients_of(np.zeros(lookup.shape, np.float32))
+    backend.push([lookup.gradients(bags._replace(max_abs=0))])
+    dense.push(grad_dense)
+    store.save(folder)
+
+
+def own_tables(folder: Path, **settings: Any) -> None:
+    """Read, update, save and restore rows as a program of the user's does."""
+    store = Store()
+    table = store.table("rows", _table_dims(Job.of(settings))[-1])
     ids = np.arange(_ROWS)
     table.push(ids, table.pull(ids))
-    dense = store.dense("weights", np.zeros(1000, np.float32))
-    dense.push(dense.pull())
     store.save(folder)
     store.restore(folder)
 
@@ -66,10 +95,21 @@ def job(folder: Path, **settings: Any) -> None:
         ModelReloader(CheckpointDirectory(folder / name))  # It tries each kind of request as it loads.
 
 
-def cluster(folder: Path, **settings: Any) -> None:
-    """Train on workers and shards."""
+def cluster(folder: Path, models: list[dict[str, Any]]) -> None:
+    """Train each model on the same workers and shards."""
+    from sparseloom.engines import driver
+
     log, _ = click_log(_ROWS)
-    api.train(log, out=folder, workers=2, shards=2, **_SHORT_RUN, **settings)
+    path = folder / "clicks.parquet"
+    _write(log, path)
+    options = {**_SHORT_RUN, "data": path, "workers": 2, "shards": 2}
+    del options["quiet"]
+    with driver.with_processes(TrainCommand.of({**options, "out": folder}), trials=folder) as (_, pool):
+        for number, settings in enumerate(models):
+            command = TrainCommand.of({**options, **settings, "out": folder / str(number)})
+            with plan(command, Callbacks([])) as planned:
+                driver.train_on(pool, planned)
+            pool.clear()
 
 
 def reading(folder: Path, format: str) -> None:
@@ -79,6 +119,15 @@ def reading(folder: Path, format: str) -> None:
     _write(log, path)
     model = api.train(path, out=folder / "run", model="lr", **_SHORT_RUN)
     model.predict(path)
+
+
+def _table_dims(job: Job) -> list[int]:
+    """Return dims for which the tables' kernels are those of a job."""
+    built_in = catalog.BUILT_IN[job.model]
+    dim = built_in.dim or job.dim
+    if built_in.field_aware:
+        return [field_aware_row_size(_FIELDS, dim)]
+    return sorted({dim, 1}) if built_in.wide else [dim]
 
 
 def _with_lists(log: pa.Table) -> pa.Table:
@@ -104,18 +153,22 @@ def _write(log: pa.Table, path: Path) -> None:
             path.write_text("".join(f"{row['click'] or -1} |item {row['item']} {row['device']}\n" for row in rows))
 
 
-_PARTS = {part.__name__: part for part in (steps, tables, job, cluster, reading)}
+_PARTS = {part.__name__: part for part in (steps, tables, own_tables, job, cluster, reading)}
 
 
 def _main(scratch: str, rehearsals: str) -> None:
     try:
         with compile_events.listening(lambda: print(flush=True)), notices.collected(shown=False):
-            for part, settings in json.loads(rehearsals):
-                _PARTS[part](Path(tempfile.mkdtemp(dir=scratch)), **settings)
+            for number, (part, settings) in enumerate(json.loads(rehearsals)):
+                claim = Path(scratch, str(number))
+                try:
+                    claim.mkdir()
+                except FileExistsError:
+                    continue
+                with tempfile.TemporaryDirectory(dir=claim) as folder:  # Whoever made `scratch` may have been killed.
+                    _PARTS[part](Path(folder), **settings)
     except SparseloomError as error:
         sys.exit(str(error))
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)  # Whoever made it may have been killed.
 
 
 if __name__ == "__main__":

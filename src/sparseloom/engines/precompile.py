@@ -2,6 +2,11 @@
 
 Numba compiles one kernel at a time in a process, and only a call shows which types it is needed for. So each further
 core gets a process of `cli/rehearsals.py`, which takes up another part of the job. All share the kernels' cache.
+
+A process that needs a kernel which another is compiling can only wait, so the parts must be far apart. On two cores:
+
+    the job     reading | planning a step | the model
+    its helper  the tables: deduping, pulling, inserting, the optimizers, saving
 """
 
 import json
@@ -22,7 +27,6 @@ from sparseloom.training.callbacks import Callback
 
 KERNEL_SETTINGS = ("model", "dim", "optimizer", "wide_optimizer", "dense_optimizer", "dtype", "l2")
 """The settings of a job that decide which kernels its steps need."""
-_KERNELS_BEFORE_HELP = 2  # A job that lacks just one would have it before a process had started.
 _FORMATS = ("csv", "tsv", "parquet", "jsonl", "libsvm", "vw")
 
 
@@ -62,11 +66,11 @@ def with_help(job: Job, progress: Callback) -> Iterator[None]:
             nonlocal num_kernels
             num_kernels += 1
             progress.on_compiling(num_kernels)
-            is_cold = num_kernels == _KERNELS_BEFORE_HELP and not cache.CachedKernel.any_found
+            is_cold = num_kernels == 1 and not cache.CachedKernel.any_found
             if is_cold and num_threads > 1 and can_keep_kernels():
-                for rehearsal in _parts_of_steps(kernel_settings(job)):
-                    with suppress(OSError):  # The job can do without.
-                        helpers.enter_context(_rehearsing([rehearsal], subprocess.DEVNULL))
+                rehearsals = _parts_of_steps(kernel_settings(job))
+                with suppress(OSError):  # The job can do without.
+                    helpers.enter_context(_rehearsing(rehearsals, num_threads - 1, subprocess.DEVNULL))
 
         num_threads = job.threads or parallel.count()
         with compile_events.listening(on_kernel):
@@ -74,25 +78,23 @@ def with_help(job: Job, progress: Callback) -> Iterator[None]:
 
 
 def _parts_of_steps(settings: Mapping[str, Any]) -> list[Rehearsal]:
-    return [Rehearsal("steps", settings), Rehearsal("tables", settings)]
+    return [Rehearsal("tables", settings), Rehearsal("steps", settings)]
 
 
 def compile_all(models: Sequence[Mapping[str, Any]], on_kernel: Callable[[], None]) -> None:
     """Compile what jobs with these `kernel_settings` need, in one process and on shards, and for each format."""
-    rehearsals = [Rehearsal("reading", {"format": name}) for name in _FORMATS[:1]]
+    rehearsals = [Rehearsal("tables", models[0])]
+    rehearsals += [Rehearsal("reading", {"format": name}) for name in _FORMATS]
     rehearsals += [Rehearsal("job", settings) for settings in models]
-    rehearsals += [Rehearsal("reading", {"format": name}) for name in _FORMATS[1:]]
-    rehearsals += [Rehearsal("tables", settings) for settings in models]
-    rehearsals += [Rehearsal("cluster", settings) for settings in models]
-
-    num_processes = min(parallel.count(), len(rehearsals))
-    shares = [rehearsals[first::num_processes] for first in range(num_processes)]
-    parallel.parallel_map(lambda share: rehearse(share, on_kernel), shares)
+    rehearsals.append(Rehearsal("cluster", {"models": models}))
+    rehearsals += [Rehearsal("own_tables", settings) for settings in models]
+    rehearse(rehearsals, on_kernel)
 
 
 def rehearse(rehearsals: Sequence[Rehearsal], on_kernel: Callable[[], None]) -> None:
-    """Run some rehearsals in one other process, and call `on_kernel` for each kernel that it lacks."""
-    with _rehearsing(rehearsals, subprocess.PIPE) as process:
+    """Run some rehearsals in a process for each core, and call `on_kernel` for each kernel that one of them lacks."""
+
+    def watch(process: subprocess.Popen[str]) -> None:
         assert process.stdout is not None
         error_lines = []
         for line in process.stdout:
@@ -103,19 +105,27 @@ def rehearse(rehearsals: Sequence[Rehearsal], on_kernel: Callable[[], None]) -> 
         if process.wait():
             raise SparseloomError("".join(error_lines).strip() or f"A process exited with {process.returncode}.")
 
+    with _rehearsing(rehearsals, parallel.count(), subprocess.PIPE) as processes:
+        parallel.parallel_map(watch, processes)
+
 
 @contextmanager
-def _rehearsing(rehearsals: Sequence[Rehearsal], output: int) -> Iterator[subprocess.Popen[str]]:
-    """Run a process for as long as the block lasts. It writes an empty line for each kernel, and any error."""
-    folder = tempfile.mkdtemp(prefix="sparseloom-rehearsal-")
-    command = [sys.executable, "-P", "-m", "sparseloom.cli.rehearsals", folder, json.dumps(rehearsals)]
+def _rehearsing(
+    rehearsals: Sequence[Rehearsal], max_processes: int, output: int
+) -> Iterator[list[subprocess.Popen[str]]]:
+    """Run processes for as long as the block lasts, each of which takes the next rehearsal that no other has taken.
+
+    They write an empty line for each kernel, and any error.
+    """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    try:
-        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
-        with subprocess.Popen(command, env=environment, text=True, **streams) as process:
-            try:
-                yield process
-            finally:
-                process.kill()
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
+    with ExitStack() as stack:
+        folder = tempfile.mkdtemp(prefix="sparseloom-rehearsal-")
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        command = [sys.executable, "-P", "-m", "sparseloom.cli.rehearsals", folder, json.dumps(rehearsals)]
+        processes = []
+        for _ in range(min(max_processes, len(rehearsals))):
+            process = stack.enter_context(subprocess.Popen(command, env=environment, text=True, **streams))
+            stack.callback(process.kill)
+            processes.append(process)
+        yield processes
