@@ -16,6 +16,7 @@ nav:
   - Guides:
       - data.md
       - columns.md
+      - features.md
       - models.md
       - training.md
       - daily.md

@@ -18,8 +18,10 @@ import sys
 import unicodedata
 import uuid
 from contextlib import suppress
-from datetime import datetime, time
+from datetime import UTC, datetime, time
 from decimal import Decimal
+from functools import reduce
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +31,10 @@ import pyarrow.parquet as pq
 import xxhash
 
 BATCH_SIZE = 1024
-IDS_PER_POSITION = 1000  # Of a vector column.
+IDS_PER_POSITION = 1000  # Of a numeric column's lists.
+MOST_DEVIATIONS = 8
+MOST_PAIRS = 256
+LONGEST_SIDE = 16
 
 NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)")
 INTEGER = re.compile(r"(-?(0|[1-9][0-9]{0,19}))(\.0+|,00?)?")
@@ -115,16 +120,65 @@ def log_bucket(value, parts):
     return int(parts * (exponent - 1) + parts * (2 * fraction - 1))
 
 
+def mix(word):
+    word %= 2**64
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    word = (word ^ word >> 27) * 0x94D049BB133111EB % 2**64
+    return word ^ word >> 31
+
+
+def pair(left, right):
+    return mix(mix(left + 0x9E3779B97F4A7C15) + right)
+
+
+def cross(left, right):
+    """Return the bag of all the pairs from two bags, which are cut short if they are long."""
+    if not (left and right):
+        return []
+    left_kept = left[-(MOST_PAIRS // min(len(right), LONGEST_SIDE)) :]
+    right_kept = right[-(MOST_PAIRS // min(len(left), LONGEST_SIDE)) :]
+    return [(pair(a, b), a_weight * b_weight) for a, a_weight in left_kept for b, b_weight in right_kept]
+
+
+def to_time(cell, digits):
+    """Return a time that is stored, in ISO 8601, or a number. If you write dates otherwise, parse them first."""
+    text = to_text(cell)
+    if not NUMBER.fullmatch(text):
+        moment = datetime.fromisoformat(text)
+        return moment.astimezone(UTC) if moment.tzinfo else moment
+    number = int(Decimal(text))
+    if digits and 0 < number < 10 ** len(digits):
+        with_century = ("20" + str(number).zfill(len(digits)))[-len(digits.lstrip("Y")) - 4 :]
+        return datetime.strptime(with_century.ljust(14, "0"), "%Y%m%d%H%M%S")
+    if len(str(number)) in (8, 12, 14) and "1900" <= str(number) < "2200":
+        return datetime.strptime(str(number).ljust(14, "0"), "%Y%m%d%H%M%S")
+    while abs(number) >= 10**11:
+        number //= 1000
+    return datetime.fromtimestamp(number, UTC)
+
+
+def character_class(ranges):
+    return "".join(rf"\U{first:08x}-\U{last:08x}" for first, last in ranges)
+
+
 class Encoder:
     """Turns cells into ids. `rules` are always those of the cell's column or join."""
 
     def __init__(self, description):
         self.decimal_separator = description["decimal"]
         self.patterns = {name: re.compile(text, re.ASCII | re.DOTALL) for name, text in description["patterns"].items()}
+        self.time = description["time"]
+        self.folds = str.maketrans(description["text"]["folds"])
+        whole_words = character_class(description["text"]["whole_words"])
+        self.word = re.compile(f"[{whole_words}]|[^{whole_words}{character_class(description['text']['gaps'])}]+")
 
     def to_bag(self, cell, column):
         """Return a cell's ids, each with its weight."""
         rules = column["rules"]
+        if "time_part" in column:
+            return self.time_bag(cell, column["time_part"])
+        if column["role"] == "text":
+            return self.text_bag(cell, rules)
         if column["role"] == "categorical":
             cell_id = self.to_id(cell, rules)
             return [] if cell_id is None else [(cell_id, 1)]
@@ -133,12 +187,42 @@ class Encoder:
 
         items = self.to_items(cell, column)
         if "vector_edges" in column:
+            return self.buckets_bag(items, column)
+        if column["role"] == "vector":
             return self.vector_bag(items, column)
         if column["role"] == "weighted":
             return self.weighted_bag(items, column)
         return self.mean_bag(items, column)
 
+    def time_bag(self, cell, part):
+        if to_word(cell) in (*self.time["rules"]["missing_numbers"], "nat"):
+            return []
+        moment = to_time(cell, self.time["digits"])
+        return [(moment.hour if part == "hour" else moment.weekday(), 1)]
+
+    def text_bag(self, cell, rules):
+        text = " ".join(map(to_text, cell)) if isinstance(cell, list) else to_text(cell)
+        if to_word(text) in rules["missing_ids"]:
+            return []
+        text = unicodedata.normalize("NFKD", text).lower().translate(self.folds)
+        words = [xxhash.xxh64_intdigest(word.encode()) for word in self.word.findall(text)]
+        ids = words[:1]
+        for previous, word in pairwise(words):
+            ids += [word, pair(previous, word)]
+        return [(word, 1 / math.sqrt(len(ids))) for word in ids]
+
     def vector_bag(self, items, column):
+        means = column["scaling"]["means"]
+        values = [self.to_number(item, column["rules"]) for item in items]
+        if all(value is None for value in values):
+            return [(len(means), 1)]
+        bag = []
+        for value, mean, deviation in zip(values, means, column["scaling"]["deviations"], strict=True):
+            standard = 0 if value is None else np.clip((value - mean) / deviation, -MOST_DEVIATIONS, MOST_DEVIATIONS)
+            bag.append((len(bag), standard / math.sqrt(len(means))))
+        return bag
+
+    def buckets_bag(self, items, column):
         size = len(column["vector_edges"])
         if len(items) != size:
             items = [None] * size
@@ -241,8 +325,13 @@ class Encoder:
 
     def to_bucket(self, cell, column, edges):
         """Return a number's id and weight."""
-        value = self.to_number(cell, column["rules"])
-        if value is None:
+        try:
+            value = self.to_number(cell, column["rules"])
+        except ValueError:
+            if "source" not in column:
+                raise
+            value = None
+        if value is None or abs(value) > 1e19:
             return 0, 1
         bucket = 1 + int(np.array(edges, np.float32).searchsorted(value))
         weight = 1 if column["transform"] == "buckets" else transform(value, column)
@@ -321,7 +410,10 @@ class Model:
 
         bags = {}
         for column in self.description["columns"]:
-            bags[column["name"]] = self.encoder.to_bag(cells.get(column["name"]), column)
+            if "crossed" in column:
+                bags[column["name"]] = reduce(cross, (bags[name] for name in column["crossed"]))
+            else:
+                bags[column["name"]] = self.encoder.to_bag(cells.get(column.get("source", column["name"])), column)
         for entry in self.description["counts"]:
             table = self.tables[entry["table"]]
             indices = table.find(bags[entry["column"]])

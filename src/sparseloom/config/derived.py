@@ -17,10 +17,16 @@ from sparseloom.errors import InputError, choices
 
 def derived_names(job: Job) -> list[str]:
     """Return the names that a job's settings may use beside those of the columns."""
-    return [*_time_parts(job), *map(cross_name, job.cross)]
+    return [*time_parts(job), *map(cross_name, job.cross)]
 
 
-def _time_parts(job: Job) -> dict[str, TimePart]:
+def crossed_names(job: Job) -> set[str]:
+    """Return the features that take part in a cross."""
+    return {name for cross in job.cross for name in cross}
+
+
+def time_parts(job: Job) -> dict[str, TimePart]:
+    """Return the features that --time offers, by name."""
     if job.time is None:
         return {}
     return {part_name(job.time, part): part for part in get_args(TimePart)}
@@ -37,11 +43,11 @@ def with_time(job: Job, schema: Schema, profiler: Profiler) -> Schema:
 
     # The first hour of an hourly run may be midnight.
     has_hours = bool((instants % DAY).any()) or "T" in (job.days or "")
-    named = {*(job.features or ()), *job.columns, *job.counts, *(name for cross in job.cross for name in cross)}
+    named = {*(job.features or ()), *job.columns, *job.counts, *crossed_names(job)}
     features = []
-    for name, part in _time_parts(job).items():
+    for name, part in time_parts(job).items():
         is_ignored = name in job.ignore or column_section(job, name).role == "ignore"
-        if is_ignored or (job.features is not None and name not in job.features):
+        if is_ignored or (job.features is not None and name not in named):
             continue
         if time.is_ordinal and name in named:
             raise InputError(f'There is no "{name}", as "{job.time}" holds plain numbers and no dates or times.')

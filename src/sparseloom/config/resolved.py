@@ -27,11 +27,14 @@ from sparseloom.models.catalog import BUILT_IN
 from sparseloom.models.shapes import Shapes, field_aware_row_size
 from sparseloom.store.initializers import Constant, Initializer, Normal
 from sparseloom.store.optimizers import Optimizer
+from sparseloom.store.optimizers.adagrad import Adagrad
 from sparseloom.store.settings import from_dict
 from sparseloom.store.spec import WIDE
 
 _COUNT_SUFFIXES = (":show", ":rate")
 _INIT_STD = 0.01
+_POSITION_LR = 0.3
+"""The biases must settle before the rows do, or the items that were mostly at the top get their credit."""
 _VALIDATIONS_PER_EPOCH = 4
 _DAYS_KEPT = 8
 _DAILY_SLICES = 32
@@ -61,6 +64,14 @@ class CountedColumn(NamedTuple):
     table: str
 
 
+class PositionColumn(NamedTuple):
+    """A column that --position names. It is no input of the model, and has a bias for each position."""
+
+    field: int  # Its place among the data's features.
+    parameter: str
+    counts: tuple[int, ...]  # As in `Positions`.
+
+
 @dataclass(frozen=True, kw_only=True)
 class InputConfig:
     """The inputs of a model, in their order, and the tables that they read.
@@ -74,7 +85,8 @@ class InputConfig:
     """
 
     columns: tuple[str, ...]
-    """The data's features, and then two for each of `counted`."""
+    """The data's features but for the positions, and then two for each of `counted`."""
+    position_fields: tuple[int, ...]
     counted: tuple[CountedColumn, ...]
     wide: bool
     """Whether the inputs end with every column once more, reading a table of dim 1."""
@@ -87,7 +99,7 @@ class InputConfig:
     @classmethod
     def of(cls, job: Job) -> Self:
         built_in = BUILT_IN.get(job.model)
-        columns = dict(job.columns)
+        columns = {name: column for name, column in job.columns.items() if column.role != "position"}
         for name in job.counts:
             for suffix in _COUNT_SUFFIXES:
                 columns[name + suffix] = ColumnSettings(role="categorical")
@@ -118,7 +130,8 @@ class InputConfig:
 
         return cls(
             columns=tuple(columns),
-            counted=tuple(CountedColumn(list(columns).index(name), table_of[name]) for name in job.counts),
+            position_fields=tuple(field for field, name in enumerate(job.columns) if name not in columns),
+            counted=tuple(CountedColumn(list(job.columns).index(name), table_of[name]) for name in job.counts),
             wide=wide,
             tables=tables,
             table_of=table_of,
@@ -138,6 +151,7 @@ class ModelConfig:
     device: str
     slice_size: int
     inputs: InputConfig
+    positions: tuple[PositionColumn, ...]
     numeric_columns: tuple[str, ...]
     labels: tuple[Label, ...]
     label_weights: tuple[float, ...]
@@ -151,6 +165,11 @@ class ModelConfig:
             device=job.device,
             slice_size=job.slice_size,
             inputs=InputConfig.of(job),
+            positions=tuple(
+                PositionColumn(field, f"{feature.name}:bias", feature.positions.counts)
+                for field, feature in enumerate(schema.features)
+                if feature.positions is not None
+            ),
             numeric_columns=tuple(feature.name for feature in schema.features if feature.role == "numeric"),
             labels=schema.labels,
             label_weights=tuple(job.labels[label.name].weight for label in schema.labels),
@@ -167,6 +186,8 @@ class SamplingConfig:
     shuffle: bool
     holdout: float
     holds_out_last: bool
+    holds_out_newest: bool
+    """By --time. This comes before `holds_out_last`."""
     window_rows: int | None
     """None leaves it to the number of columns and the length of their lists."""
 
@@ -182,6 +203,7 @@ class SamplingConfig:
             shuffle=not job.no_shuffle,
             holdout=job.holdout or 0.0,
             holds_out_last=holds_out_last,
+            holds_out_newest=job.time is not None and job.holdout_rows is None,
             window_rows=job.window_rows,
         )
 
@@ -192,6 +214,7 @@ class StepConfig:
 
     dense_optimizer: Optimizer
     dense_schedule: Mapping[str, Any] | None
+    position_optimizer: Optimizer
     negative_rate: float
     """The share of the first label's negatives that is kept."""
     kept_share: float
@@ -210,6 +233,7 @@ class StepConfig:
         return cls(
             dense_optimizer=from_dict(Optimizer, job.dense_optimizer or {}),
             dense_schedule=job.dense_schedule,
+            position_optimizer=Adagrad(lr=_POSITION_LR, initial_accumulator=1 / job.batch_size**2),
             negative_rate=job.negative_rate or 1.0,
             kept_share=kept_share(job, schema),
             mean_weight=schema.mean_weight,
@@ -276,6 +300,11 @@ def check_life_cycle(job: Job, has_rows: bool) -> None:
             if name not in job.columns:
                 raise InputError(f'{option} names "{name}", which isn\'t a feature. {choices(name, job.columns)}')
 
+    for name, column in job.columns.items():
+        of_table = column.model_dump(exclude={"role", "separator", "pad"}, exclude_none=True)
+        if column.role == "position" and (of_table or name in job.frozen):
+            raise InputError(f'"{name}" is a position, which has no table. Take it out of --frozen and [columns].')
+
     for name in job.counts:
         role = job.columns[name].role
         if role not in ("categorical", "numeric"):
@@ -301,16 +330,18 @@ def _table_config(job: Job, table: str, readers: Mapping[str, ColumnSettings], u
         return given[0] if given else default
 
     dim = setting("dim", usual_dim)
+    # Every example uses all the rows of a vector. They are a layer's weights, and no ids that come and go.
+    is_projection = any(column.role == "vector" for column in readers.values())
     init_std = _INIT_STD if job.init_std is None else job.init_std
     return TableConfig(
         dim=dim,
         optimizer=from_dict(Optimizer, setting("optimizer", job.optimizer or {})),
         init=Constant(0) if dim == 1 else Normal(init_std),
-        l2=setting("l2", job.l2 or 0.0),
+        l2=setting("l2", 0.0 if is_projection else job.l2 or 0.0),
         schedule=setting("schedule", job.schedule),
         dtype=setting("dtype", job.dtype or "float32"),
-        admit_after=setting("admit_after", job.admit_after or 1),
-        max_rows=setting("max_rows", job.max_rows),
+        admit_after=1 if is_projection else setting("admit_after", job.admit_after or 1),
+        max_rows=None if is_projection else setting("max_rows", job.max_rows),
         frozen=setting("frozen", any(name in job.frozen for name in readers)),
         average=job.average,
     )

@@ -15,11 +15,13 @@ the groups, yet whoever computes a slice needs to read only that slice's blocks.
 The words that name the random streams ("lane", "stretches" and the others) are hashed into every model's bits.
 """
 
-from dataclasses import dataclass
+import base64
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
+from pydantic import PlainSerializer, PlainValidator
 
 from sparseloom.arrays import Ints, ceil_div
 from sparseloom.repro import seeds
@@ -73,6 +75,14 @@ def stratified_sample(rows: int, count: int, seed: int, purpose: str, num_blocks
     return np.asarray(blocks[block_indices] * BLOCK_ROWS + within_block)
 
 
+_SentNumbers = Annotated[
+    Ints,
+    PlainValidator(lambda text: np.frombuffer(base64.b64decode(text), "<i8")),
+    PlainSerializer(lambda numbers: base64.b64encode(numbers.astype("<i8").tobytes()).decode()),
+]
+"""An array that can travel to the workers in JSON, as a sampler does."""
+
+
 class _EpochOrder(NamedTuple):
     block_starts: Ints  # [blocks]: each block's first example, in the epoch's order
     block_ends: Ints  # [blocks]: how many of the epoch's examples have come by its end
@@ -93,10 +103,14 @@ class Sampler:
     seed: int
     holds_out_last: bool = False
     """Otherwise single examples from all over are held out, as whole blocks of a sorted file would be whole users."""
+    chosen: _SentNumbers | None = field(default=None, compare=False)
+    """The numbers of the examples to hold out, ascending, if the data has decided them: by their times, say."""
 
     @cached_property
     def held_out_rows(self) -> Ints:
         """The numbers of the examples that are kept for validation, ascending."""
+        if self.chosen is not None and self.held_out:
+            return self.chosen
         if self.holds_out_last:
             return np.arange(self._training_rows, self.rows)
         return stratified_sample(self.rows, self.held_out, self.seed, "held out")

@@ -485,7 +485,7 @@ class Schema(_Stored):
         for feature in self.features:
             if feature.name == column:
                 separator = feature.separator if feature.is_list else None
-                return Overlay(column, feature.rules, separator, is_numeric=feature.role == "numeric")
+                return Overlay(column, feature.rules, separator, is_numeric=feature.role in ("numeric", "vector"))
         return Overlay(column)
 
     def rules_of(self, column: str) -> CellRules:

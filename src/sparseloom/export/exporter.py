@@ -14,6 +14,7 @@ from sparseloom.fs import files
 from sparseloom.fs.files import Location, Uri
 from sparseloom.models.catalog import ModelFn
 from sparseloom.runtime.base import ModelRuntime
+from sparseloom.runtime.position_bias import WithPositionBias
 from sparseloom.runtime.predictor import Predictor
 from sparseloom.runtime.torch_model import TorchRuntime
 from sparseloom.runtime.torch_modes import one_torch_thread
@@ -77,6 +78,8 @@ def _export_checkpoint(
 
 def _in_torch(runtime: ModelRuntime, model_fn: ModelFn | None) -> TorchRuntime:
     """Return the model as PyTorch can trace it. One that runs in fused kernels has a PyTorch module too."""
+    if isinstance(runtime, WithPositionBias):  # A prediction has no position.
+        runtime = runtime.model
     if isinstance(runtime, TorchRuntime):
         return runtime
     return TorchRuntime(runtime.config, model_fn)

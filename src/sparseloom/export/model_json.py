@@ -7,6 +7,7 @@ from typing import Any
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.config.resolved import InputConfig
 from sparseloom.data.cells import lists, spellings
+from sparseloom.data.features import crosses, text, vectors
 from sparseloom.data.predictions import prediction_names
 from sparseloom.data.schema import IDS_PER_POSITION, Feature, Schema
 from sparseloom.store.spec import WIDE
@@ -38,12 +39,34 @@ RULES = {
     "printed list. If its inside matches `patterns.numbers`, that is split at commas and white space, and an item "
     "loses a point at its end. Otherwise each match of `patterns.item` is an item: a string literal of JSON or Python "
     "in the first group, or text in another. None, null and NULL in the third are blank.",
+    "source": "A column with a `source` is made from the cell of that name. If it is numeric, a cell that is no "
+    "number, or one above 1e19 in size, is missing.",
     "categorical": "The cell's id, with the weight 1.",
     "numeric": "One id: 0 if the number is missing, else 1 + how many of `edges`, as float32, are below it. Its weight "
     "is 1 if the number is missing or `transform` is buckets, else the transformed number.",
-    "vector": "A numeric column with `vector_edges` holds a `list` of that many numbers, or else all are missing. The "
-    f"one at position p, from 0, is read as numeric with `vector_edges[p]`. Its id is raised by {IDS_PER_POSITION} * "
-    "p, and its weight is divided by the square root of their number.",
+    "vector_edges": "A numeric column with `vector_edges` holds a `list` of that many numbers, or else all are "
+    "missing. The one at position p, from 0, is read as numeric with `vector_edges[p]`. Its id is raised by "
+    f"{IDS_PER_POSITION} * p, and its weight is divided by the square root of their number.",
+    "vector": "A `list` of as many numbers as there are `scaling.means`. The one at position p, from 0, is the id p. "
+    f"Its weight is (number - means[p]) / deviations[p], clipped to {vectors.MOST_DEVIATIONS} in size, over the square "
+    "root of their number, or 0 if it is missing. If all are, the cell has one id, which is their number, with the "
+    "weight 1.",
+    "text": "A cell that is one of `missing_ids` has no id, and a list's items are joined by spaces. The text is put "
+    "in NFKD and in lower case, a character at a time, and `text.folds` are replaced. A character in the ranges of "
+    "`text.whole_words` is a word, and so is each longest run of characters that are neither there nor in "
+    "`text.gaps`. A word's id is its XXH64. Each word after the first is followed by the `pair` of the word before it "
+    "and itself. Each id has the weight 1 / the square root of their number.",
+    "pair": "The pair of the ids a and b is mix(mix(a + 0x9E3779B97F4A7C15) + b), modulo 2^64, where mix is the "
+    "finaliser of SplitMix64.",
+    "crossed": "A column with `crossed` has no cell. The bags of those columns are crossed two at a time, from the "
+    f"left. Beside a bag of n ids, a bag keeps its last floor({crosses.MOST_PAIRS} / min(n, {crosses.SIDE})). Each "
+    "left id in turn then gives its `pair` with each right id, with the product of their weights.",
+    "time_part": "A column with `time_part` has one id, from the time in its source: the hour, from 0 to 23, or the "
+    "weekday, from 0 for Monday to 6. A time with a zone, and a count since 1970, are taken in UTC. Such a count is "
+    "of seconds below 1e11, and else of milliseconds below 1e14, microseconds below 1e17, or nanoseconds. But a "
+    "number of 8, 12 or 14 digits that begins with a year from 1900 to 2199 is the start of YYYYMMDDHHMMSS, and one "
+    "with at most as many as `time.digits` is in that form. `time.order` is that of day, month and year in a date "
+    "such as 03/04/26. A cell that is null or one of `time.rules.missing_numbers` has no id.",
     "multi": "A `list`. Of the items' ids, the last `length` are kept, or all if that is null. Each has the weight "
     "1 / how many are kept.",
     "sequence": "As multi.",
@@ -86,7 +109,8 @@ def describe(state: RunState, manifest: Manifest, dtype: str) -> dict[str, Any]:
         "needs": schema.feature_columns,
         "decimal": schema.decimal,
         "joins": _joins(schema),
-        "columns": [_column(feature) for feature in schema.features],
+        "columns": [_column(feature) for feature in schema.features if feature.role != "position"],
+        "time": schema.time and schema.time.model_dump(mode="json"),
         "counts": [
             {"column": name, "table": inputs.table_of[name], "show": f"{name}:show", "rate": f"{name}:rate"}
             for name in state.job.counts
@@ -96,6 +120,7 @@ def describe(state: RunState, manifest: Manifest, dtype: str) -> dict[str, Any]:
         "inputs": _inputs(inputs),
         "outputs": _outputs(schema),
         "patterns": _PATTERNS,
+        "text": {"gaps": text.GAPS, "whole_words": text.WHOLE_WORDS, "folds": text.FOLDS},
         "rules": RULES,
     }
 
@@ -111,7 +136,10 @@ def _joins(schema: Schema) -> list[dict[str, Any]]:
 
 def _column(feature: Feature) -> dict[str, Any]:
     """Return those of a feature's settings that its role has any use for."""
+    if feature.crossed:
+        return feature.model_dump(mode="json", include={"name", "role", "crossed"})
     keys = {"name", "role", "rules"}
+    keys |= {key for key in ("source", "time_part", "scaling") if getattr(feature, key) is not None}
     if feature.is_list:
         keys.add("separator")
     if feature.role == "numeric":
@@ -119,7 +147,7 @@ def _column(feature: Feature) -> dict[str, Any]:
         keys.add("vector_edges" if feature.vector_edges else "edges")
     elif feature.role == "weighted":
         keys.add("transform")
-    elif feature.is_list:
+    elif feature.role in ("multi", "sequence"):
         keys.add("length")
     return feature.model_dump(mode="json", include=keys)
 

@@ -14,6 +14,7 @@ from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.checkpoint.row_files import Rows, as_arrow
 from sparseloom.data.bad_rows import column_errors
 from sparseloom.data.cells.ids import to_bags, to_id, to_weighted
+from sparseloom.data.cells.times import BLANK
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.joins import Join
 from sparseloom.data.schema import Schema
@@ -118,13 +119,21 @@ def write_join(join: Join, schema: Schema, path: Location) -> None:
 
 
 def _encode_joined_column(name: str, cells: pa.Array, schema: Schema) -> pa.Array:
-    feature = next((feature for feature in schema.features if feature.name == name), None)
-    if feature is None or feature.role == "categorical":  # One that is no feature is another join's key.
+    features = [feature for feature in schema.column_features if feature.column == name]
+    if features and all(feature.time_part for feature in features):
+        assert schema.time is not None
+        instants = schema.time.instants(cells)
+        return pa.array(instants // 1000, pa.timestamp("us"), mask=instants == BLANK)
+    if len(features) > 1 or any(feature.role == "text" for feature in features):  # No one encoding serves them.
+        return cells
+
+    feature = features[0] if features else None
+    if feature is None or feature.role in ("categorical", "position"):  # One that is no feature is another join's key.
         bags = to_id(cells, schema.rules_of(name))
         positions = pa.array(bags.lengths.cumsum() - 1, mask=bags.lengths == 0)
         return as_arrow(bags.ids).take(positions)
 
-    if feature.vector_edges:
+    if feature.vector_size:
         vectors = feature.numbers(cells, schema.decimal)
         return _matrix_as_lists(vectors, pa.array(vectors.reshape(-1), from_pandas=True))  # NaN becomes null.
 

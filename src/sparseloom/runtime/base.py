@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from sparseloom.arrays import Floats, Ints
 from sparseloom.config.resolved import ModelConfig
 from sparseloom.data.examples import Examples
@@ -32,6 +34,8 @@ class Slices(NamedTuple):
     """Gives a slice's seed, for whatever the model draws, from its index in `ranges`."""
     model_plan: Any = None
     """What `ModelRuntime.plan` gave for these slices."""
+    shifts: Floats = np.zeros((0, 0), np.float32)
+    """[examples, labels], or empty: what is added to the outputs. `gradients` overwrites each with its own gradient."""
 
 
 class Gradients(NamedTuple):

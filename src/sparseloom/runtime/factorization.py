@@ -113,6 +113,7 @@ class FactorizationRuntime:
             slice_offsets=np.array([0, *(stop for _, stop in slices.ranges)]),
             labels=labels,
             loss_weights=loss_weights,
+            shifts=slices.shifts.reshape(-1),
         )
         results = factorization.Results(
             shared=vectors[:shared_floats],

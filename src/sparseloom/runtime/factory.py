@@ -8,10 +8,15 @@ from sparseloom.runtime.base import ModelRuntime
 from sparseloom.runtime.factorization import FactorizationRuntime
 from sparseloom.runtime.fused.models import NETWORKS
 from sparseloom.runtime.fused.runtime import FusedRuntime
+from sparseloom.runtime.position_bias import WithPositionBias
 
 
 def on_cpu(config: ModelConfig, model_fn: ModelFn | None) -> ModelRuntime:
     """Build the model on the CPU, whatever its --device. `model_fn` is the user's own, or None for a built-in model."""
+    return _with_positions(_model_on_cpu(config, model_fn))
+
+
+def _model_on_cpu(config: ModelConfig, model_fn: ModelFn | None) -> ModelRuntime:
     if config.name in NETWORKS:
         return FusedRuntime(config)
     if config.name == "ffm":
@@ -35,7 +40,11 @@ def on_device(config: ModelConfig, model_fn: ModelFn | None, worker: int = 0) ->
     runtime = TorchRuntime(config, model_fn, devices.gpu(worker))
     if config.name in NETWORKS:  # It starts from the same values on any device.
         runtime.load(list(FusedRuntime(config).weights().values()), [], training=True)
-    return runtime
+    return _with_positions(runtime)
+
+
+def _with_positions(model: ModelRuntime) -> ModelRuntime:
+    return WithPositionBias(model) if model.config.positions else model
 
 
 def in_use(model: str, device: str) -> AbstractContextManager[None]:

@@ -126,6 +126,7 @@ class FieldAwareRuntime(BiasOnlyRuntime):
             slice_offsets=plan.slice_offsets,
             labels=labels,
             loss_weights=loss_weights,
+            shifts=slices.shifts.reshape(-1),
         )
         scratch = field_aware.Scratch(
             words=np.empty((num_threads, 3 * num_fields + _SCRATCH_GAP), np.int64),

@@ -40,6 +40,8 @@ class Inputs:
             bag_ids=examples.bag_ids,
             bag_weights=examples.bag_weights,
         )
+        if self._config.position_fields:
+            columns = _without_one_hot(columns, self._config.position_fields)
         if self._config.wide:
             columns = _twice(columns)
         lengths = np.zeros((len(examples), 0), np.int64)
@@ -49,6 +51,15 @@ class Inputs:
 
         ranges = list(pairwise([0, *accumulate(sizes)]))
         return Slices(examples, ranges, Lookup(self._layout, columns), lengths, loss_weights, seed)
+
+
+def _without_one_hot(columns: Columns, fields: Sequence[int]) -> Columns:
+    places = np.cumsum(~columns.is_bag)[list(fields)] - 1
+    return columns._replace(
+        is_bag=np.delete(columns.is_bag, fields),
+        ids=np.delete(columns.ids, places, axis=0),
+        present=np.delete(columns.present, places, axis=0),
+    )
 
 
 def _twice(columns: Columns) -> Columns:

@@ -162,13 +162,14 @@ class TorchRuntime:
         )
         for norm in self._norms.values():
             norm.begin_slice()
+        shifts = [shift.requires_grad_() for shift in self._shifts(slices, examples)]
         with forward_guard:
-            outputs = self._forward(inputs.requires_grad_(), lengths)
+            outputs = sum(shifts, self._forward(inputs.requires_grad_(), lengths))
             loss = self.objective.loss(outputs, labels, loss_weights)
         moments = [norm.of_slice for norm in self._norms.values()]
 
         # Not backward(), which would add into .grad in whatever order the threads arrive.
-        gradients = torch.autograd.grad(loss, [inputs, *self._parameters.values()], allow_unused=True)
+        gradients = torch.autograd.grad(loss, [inputs, *self._parameters.values(), *shifts], allow_unused=True)
 
         # Everything leaves the device in one copy.
         totals = torch.stack([loss.detach().float(), outputs.detach().abs().sum()])
@@ -176,11 +177,17 @@ class TorchRuntime:
         received = iter(self._device.receive([totals, *present]))
         loss_value, sum_abs_output = next(received).tolist()
         grad_pooled, *grad_parameters = (None if gradient is None else next(received) for gradient in gradients)
+        if shifts:
+            slices.shifts[examples] = grad_parameters.pop()
         return _SliceGradients(loss_value, sum_abs_output, grad_pooled, grad_parameters, moments)
+
+    def _shifts(self, slices: Slices, examples: slice) -> Sequence[torch.Tensor]:
+        """Return the one tensor that is added to some examples' outputs, or none."""
+        return self._device.send([slices.shifts[examples].copy()]) if slices.shifts.size else []
 
     def _slice_outputs(self, rows: Floats, slices: Slices, with_losses: bool, index: int) -> Outputs:
         pooled = slices.lookup.pool(rows, slices.ranges[index])
-        if self._takes_matrix and self._isolation == RngIsolation.NOTHING and is_plain():
+        if self._takes_matrix and self._isolation == RngIsolation.NOTHING and is_plain() and not slices.shifts.size:
             return self._unguarded_outputs(pooled)
 
         def forward(guard: Guard) -> Outputs:
@@ -189,7 +196,7 @@ class TorchRuntime:
                 [pooled, slices.lengths[examples], slices.examples.labels[examples]]
             )
             with guard, torch.no_grad():
-                outputs = self._forward(inputs, lengths)
+                outputs = sum(self._shifts(slices, examples), self._forward(inputs, lengths))
                 fields = list(self.objective.predict(outputs))
                 if with_losses and isinstance(self.objective, OwnLossObjective):
                     fields.append(self.objective.losses_beside_constant(outputs, labels))

@@ -80,7 +80,9 @@ class Encoder:
         for field, feature in enumerate(self._features):
             key: object = field
             if feature.column in self.columns and not feature.is_list and feature.role != "text":
-                key = (feature.role, feature.transform, feature.rules, feature.source is None, feature.time_part)
+                key = (feature.role, feature.transform, feature.rules, feature.source is None)
+            if feature.time_part is not None:
+                key = "time"
             if feature.role != "position":
                 groups.setdefault(key, []).append(field)
         return list(groups.values())
@@ -100,7 +102,9 @@ class Encoder:
         for group in self._groups:
             cells = self._cells(group, instances, joined)
             try:
-                if group.feature.weighted:
+                if group.feature.time_part is not None:
+                    self._write_time_parts(group, cells, IdColumn(ids, present))
+                elif group.feature.weighted:
                     encoded = self._encode_bags(group, cells, instances)
                     bag_fields.update(zip(group.places.tolist(), encoded, strict=True))
                 else:
@@ -137,6 +141,8 @@ class Encoder:
             cells = joined[feature.column]
         elif feature.is_list:
             cells = instances.lists(feature)
+        elif feature.time_part is not None:  # All the parts are of one column, which is read once.
+            cells = instances.cells([feature.column])
         else:
             cells = instances.cells(group.names)
 
@@ -145,12 +151,17 @@ class Encoder:
             instances.id_budget.spend(max(uncounted, 0))
         return cells
 
+    def _write_time_parts(self, group: _ColumnGroup, cells: pa.Array, fields: IdColumn) -> None:
+        """Write the hour and the weekday to their places among all the one-hot `fields`, [fields, instances]."""
+        assert self._schema.time is not None
+        instants = self._schema.time.instants(cells)
+        parts = [feature.time_part for feature in self._features if feature.time_part]
+        for place, part in zip(group.places, parts, strict=True):
+            write_part(instants, part, IdColumn(fields.ids[place], fields.present[place]))
+
     def _encode_one_hot(self, group: _ColumnGroup, cells: pa.Array) -> IdColumn:
         column = IdColumn(np.empty(len(cells), np.uint64), np.empty(len(cells), bool))
-        if group.feature.time_part is not None:
-            assert self._schema.time is not None
-            write_part(self._schema.time.instants(cells), group.feature.time_part, column)
-        elif group.feature.role == "categorical":
+        if group.feature.role == "categorical":
             write_ids(cells, group.feature.rules, column)
         else:  # The numbers are parsed together, but each column has its own buckets.
             values = group.feature.numbers(cells, self._schema.decimal)

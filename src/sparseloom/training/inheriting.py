@@ -8,9 +8,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from sparseloom.config.about import Inherit
+from sparseloom.config.derived import crossed_names, time_parts
 from sparseloom.config.job import OPTIMIZERS, RATES, SETTINGS, ColumnReading, ColumnSettings, Job
 from sparseloom.config.reading import reader_options
 from sparseloom.config.roles import named_roles
+from sparseloom.data.features.crosses import cross_name
 from sparseloom.data.join_files import SideFile
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
@@ -56,6 +58,10 @@ def with_columns(job: Job, unset: Collection[str], old: RunState, data: Any) -> 
     features = [name for name in old.job.columns if name in present and name not in (*job.ignore, *targets)]
     if job.features is not None:
         features = [name for name in features if name in job.features]
+    job = _filled_in(job, unset, _time(job, unset, old, present))
+    features += _time_parts(job, old)
+    job = _filled_in(job, unset, _crosses(old, features))
+    features += [name for name in map(cross_name, job.cross) if name in old.job.columns]
 
     old_lists = _with_rule(Inherit.FOR_SHARED_COLUMNS, dict(old.job))
     shared_lists = {key: [name for name in names if name in features] for key, names in old_lists.items()}
@@ -67,6 +73,8 @@ def with_columns(job: Job, unset: Collection[str], old: RunState, data: Any) -> 
         # A run from before `known_columns` was stored may have left out any column.
         old_columns = old.known_columns or present
         left_out = [name for name in old_columns if name in present and name not in wanted]
+        if job.time == old.job.time:
+            left_out += [name for name in time_parts(job) if name not in wanted and name not in crossed_names(job)]
         settings["ignore"] = list(dict.fromkeys([*job.ignore, *left_out]))
     return Job.of(settings)
 
@@ -144,6 +152,26 @@ def _targets(job: Job, old: RunState, present: Collection[str]) -> _Settings:
                 del section["task"]
         inherited["labels"] = sections
     return inherited
+
+
+def _time(job: Job, unset: Collection[str], old: RunState, present: Collection[str]) -> _Settings:
+    """Return the old run's --time if the data has that column, with the order of day and month that it had."""
+    time = old.encoding.time
+    if time is None or "time" in unset or time.name not in present or job.time not in (None, time.name):
+        return {}
+    return {"time": time.name, "date_order": time.order}
+
+
+def _time_parts(job: Job, old: RunState) -> list[str]:
+    """Return the old run's hour and weekday, as far as the new one has them."""
+    names = [name for name in time_parts(job) if name in old.job.columns and name not in job.ignore]
+    return [name for name in names if job.features is None or name in job.features]
+
+
+def _crosses(old: RunState, features: Collection[str]) -> _Settings:
+    """Return the old run's crosses whose features the new one still has."""
+    crosses = [cross for cross in old.job.cross if set(cross) <= set(features)]
+    return {"cross": crosses} if crosses else {}
 
 
 def _keeps_choice_of_features(job: Job, unset: Collection[str], old: RunState) -> bool:

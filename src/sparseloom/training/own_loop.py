@@ -226,9 +226,13 @@ def _feature_of(like: Any, column: str | None) -> tuple[Feature, Schema]:
     features = {feature.name: feature for feature in schema.features}
     if column not in features:
         raise InputError(f"column is {column!r}, which is no feature. {choices(str(column), features)}")
-    if features[column].vector_edges:
-        raise InputError(f'column must have one id a value, and "{column}" holds vectors.')
-    return features[column], schema
+    feature = features[column]
+    if feature.vector_size or feature.role == "text":
+        holds = "vectors" if feature.vector_size else "text"
+        raise InputError(f'column must have one id a value, and "{column}" holds {holds}.')
+    if feature.crossed:
+        raise InputError(f'column must have one id a value, and "{column}" is a cross. For its ids, use sl.batches.')
+    return feature, schema
 
 
 def _flat(values: Any) -> tuple[Any, tuple[int, ...]]:

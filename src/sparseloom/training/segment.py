@@ -10,6 +10,7 @@ from sparseloom.data.contents import contents_of
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats.chunks import Chunk, in_parts
 from sparseloom.data.loader import DataLoader, SampledLoader, StreamLoader
+from sparseloom.data.newest import newest_examples
 from sparseloom.data.sampler import BLOCK_ROWS, Sampler, stratified_sample, window_rows, window_rows_with_lists
 from sparseloom.data.schema import Schema
 from sparseloom.data.selection import AllExamples, HeldOut, Sample
@@ -52,6 +53,7 @@ class TrainingSegment:
             )
 
         num_held_out = _num_held_out(config.holdout, dataset, source)
+        newest = newest_examples(dataset, schema, num_held_out) if config.holds_out_newest and num_held_out else None
         window = _window_size(config, schema, dataset, prepared.window_rows)
         sampler = Sampler(
             rows=len(dataset),
@@ -62,6 +64,7 @@ class TrainingSegment:
             shuffle=config.shuffle,
             seed=config.seed,
             holds_out_last=config.holds_out_last,
+            chosen=newest,
         )
         loader = SampledLoader(source.locate, dataset, schema, sampler)
 
@@ -163,7 +166,7 @@ def _window_size(config: SamplingConfig, schema: Schema, dataset: IndexedDataset
     """Return the examples in a shuffle window. Ids are counted as they are encoded, so it is the same in any format."""
     if config.window_rows is not None:
         return config.window_rows
-    if all(feature.role in ("categorical", "numeric") for feature in schema.features):
+    if all(feature.role in ("categorical", "numeric", "position") for feature in schema.features):
         return usual
     ids_per_example = spread.run(_ids_per_example, dataset, schema, config.seed)
     return window_rows_with_lists(usual, len(dataset), len(schema.features), ids_per_example)

@@ -103,8 +103,10 @@ class TrainStep:
 
         tables = model.config.inputs.tables.values()
         self._table_rates = LearningRates([(table.optimizer.lr, table.schedule) for table in tables])
-        dense_rate = (config.dense_optimizer.lr, config.dense_schedule)
-        self._dense_rates = LearningRates([dense_rate] * len(self._dense.unique_ids.tables))
+        bias_rates = [(config.position_optimizer.lr, None)] * len(model.config.positions)
+        num_weights = len(self._dense.unique_ids.tables) - len(bias_rates)
+        dense_rates = [(config.dense_optimizer.lr, config.dense_schedule)] * num_weights
+        self._dense_rates = LearningRates([*dense_rates, *bias_rates])
         l2 = np.array([table.l2 for table in tables]) / config.kept_share  # It is paid by each example that is kept.
         self._l2 = l2 if l2.any() else None
 
@@ -229,7 +231,11 @@ def declare_parameters(
             frozen=table.frozen,
             average=table.average,
         )
-    parameters, _ = declare_dense(store, model.weights(), config.dense_optimizer)
+    weights = dict(model.weights())
+    biases = {column.parameter: weights.pop(column.parameter) for column in model.config.positions}
+    parameters, _ = declare_dense(store, weights, config.dense_optimizer)
+    if biases:
+        parameters += declare_dense(store, biases, config.position_optimizer)[0]
     statistics = [
         Statistics(store, name, spec.features, spec.max_count, slots=config.max_slices).layout
         for name, spec in model.statistics().items()

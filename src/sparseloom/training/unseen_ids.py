@@ -30,13 +30,14 @@ class UnseenColumns:
         examples_per_epoch = state.position.examples / max(state.position.epochs, 1)
         self._suspects: dict[str, _Suspect] = {}
         for field, feature in enumerate(state.encoding.features):
+            # A later hour, or a new combination of known ids, is no sign of another spelling.
+            if feature.role in ("numeric", "vector", "position") or feature.time_part or feature.crossed:
+                continue
             table = store[state.job.columns[feature.name].table or feature.name]
             # Ids that seldom came twice in training, such as a request's, are expected to be new.
             has_many_ids = examples_per_epoch > 0 and len(table) > examples_per_epoch / 2
             seldom_repeats = feature.role == "categorical" and has_many_ids
-            # A later hour or a new combination of known ids is no sign of another spelling.
-            holds_ids = feature.role not in ("numeric", "vector", "position") and not feature.time_part
-            if holds_ids and not feature.crossed and not seldom_repeats:
+            if not seldom_repeats:
                 self._suspects[feature.name] = _Suspect(field, table)
 
     @property

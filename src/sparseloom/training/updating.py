@@ -111,14 +111,15 @@ def _ids_in_large_tables(examples: AllExamples, inputs: InputConfig, backend: Ba
 
     Every example is encoded for that, so a bad one shows before the model changes.
     """
-    num_features = len(examples.schema.features)
-    tables = [inputs.table_of[name] for name in inputs.columns]
+    names = [feature.name for feature in examples.schema.features]
+    table_by_field = {field: inputs.table_of[name] for field, name in enumerate(names) if name in inputs.columns}
+    of_counts = {inputs.table_of[name] for name in inputs.columns if name not in names}
     parts: dict[str, list[Ids]] = {
-        table: [] for table in set(tables) - set(tables[num_features:]) if backend.size(table) > len(examples.dataset)
+        table: [] for table in set(table_by_field.values()) - of_counts if backend.size(table) > len(examples.dataset)
     }
     for share in examples.shares():
         for chunk in examples.read(share):
-            for field, table in enumerate(tables[:num_features]):
+            for field, table in table_by_field.items():
                 if table in parts:
                     parts[table].append(np.unique(chunk.field(field).ids))
 

@@ -1,6 +1,6 @@
 """`--init-from`: a new run's first checkpoint, made from an old model's rows."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from sparseloom import notices
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.row_files import Rows
 from sparseloom.config.job import Job, flag
-from sparseloom.data.schema import Schema
+from sparseloom.data.schema import Feature, Schema
 from sparseloom.errors import InputError
 from sparseloom.models.catalog import ModelFn
 from sparseloom.store.share import Share
@@ -68,18 +68,18 @@ class WarmStart:
         """Return the schema with the old buckets, rules and label scales, under which the old weights have meaning."""
         if self._old is None:
             return schema
-        adopted = {"edges", "vector_edges"}
+        adopted = {"edges", "vector_edges", "scaling", "positions"}
         if not any(name in given or name in self._unset for name in _RULES_FOR_CELLS):
             adopted.add("rules")
 
         old_features = {
-            (feature.name, feature.role, feature.transform): feature
+            _kind_of(feature): feature
             for feature in self._old.encoding.features
             if feature.name not in self._old.guesses.unsettled
         }
         features = []
         for feature in schema.features:
-            old_feature = old_features.get((feature.name, feature.role, feature.transform), feature)
+            old_feature = old_features.get(_kind_of(feature), feature)
             features.append(feature.model_dump() | old_feature.model_dump(include=adopted))
 
         old_labels = {(label.name, label.task): label for label in self._old.encoding.labels}
@@ -250,14 +250,23 @@ def _new_ranges(
         memory.clear()
 
 
-def _meanings_of_ids(state: RunState, table: str) -> set[tuple[str | None, tuple[float, ...]] | None]:
-    """Return what a table's ids stand for: the buckets of a number, or None for the cells themselves."""
-    meanings: set[tuple[str | None, tuple[float, ...]] | None] = set()
+def _kind_of(feature: Feature) -> Hashable:
+    """Return what two features must have in common for the new one to be fitted as the old one was."""
+    return feature.name, feature.role, feature.transform, feature.scaling and feature.scaling.size
+
+
+def _meanings_of_ids(state: RunState, table: str) -> set[Hashable]:
+    """Return what a table's ids stand for: buckets, a vector's elements, or None for the cells themselves."""
+    meanings: dict[str, Hashable] = {}
     for feature in state.encoding.features:
-        features_table = state.job.columns[feature.name].table or feature.name
-        if features_table == table.removesuffix(WIDE):
-            meanings.add((feature.transform, feature.edges) if feature.role == "numeric" else None)
-    return meanings
+        if feature.crossed:
+            meanings[feature.name] = tuple(meanings[name] for name in feature.crossed)
+        elif feature.role == "numeric":
+            meanings[feature.name] = (feature.transform, feature.edges)
+        else:
+            meanings[feature.name] = feature.vector_size or None
+    columns = state.job.columns
+    return {meanings[name] for name in meanings if (columns[name].table or name) == table.removesuffix(WIDE)}
 
 
 def _same_optimizer(old: TableSpec, new: TableSpec) -> bool:

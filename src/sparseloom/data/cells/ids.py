@@ -18,7 +18,7 @@ from sparseloom.data.cells.arrow_text import (
     stored_numbers,
     validity,
 )
-from sparseloom.data.cells.lists import split_text
+from sparseloom.data.cells.lists import plain_number_lists, split_text
 from sparseloom.data.cells.numbers import numbers
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules, numbers_among
 from sparseloom.data.cells.spellings import is_among, respelled
@@ -117,12 +117,15 @@ def to_vectors(
     cells: pa.Array, size: int, separator: str, decimal_separator: DecimalSeparator | None, rules: CellRules
 ) -> Floats:
     """Return lists of `size` numbers as a matrix, [cells, size]. A blank cell is all NaN."""
-    lengths, items = items_of(cells, separator, rules)
+    lists = plain_number_lists(cells, rules.brackets) if is_text(cells.type) else None
+    lengths, items = items_of(cells if lists is None else lists, separator, rules)
     with item_errors(lengths):
         fault = "in which an item is not a number. Fix the row"
         values = numbers(items, fault, decimal_separator=decimal_separator, rules=rules)
 
     has_size = lengths == size
+    if has_size.all():
+        return values.reshape(-1, size)
     list_indices = np.repeat(np.arange(len(lengths)), lengths)
     has_numbers = np.bincount(list_indices, weights=~np.isnan(values), minlength=len(lengths)) > 0
     raise_if_any(has_numbers & ~has_size, f"not a list of {size} numbers as the others are. Fix the row")

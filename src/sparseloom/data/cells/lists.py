@@ -60,6 +60,27 @@ def split_text(text: pa.Array, separator: str, brackets: str, max_items: int) ->
     return pa.concat_arrays([part.cast(_LIST_TYPE) for part in parts]).take(original_order)
 
 
+def plain_number_lists(text: pa.Array, brackets: str) -> pa.Array | None:
+    """Return the lists of a column whose cells are all blank or such as `[0.1, -2e-3]`, and None for any other.
+
+    That is how embeddings are written, and without regular expressions it is several times quicker than `split_text`.
+    """
+    if not brackets:
+        return None
+    text = as_large_text(text).view(pa.large_binary())
+    text = pc.if_else(pc.equal(pc.binary_length(text), 0), None, text)
+    is_enclosed = pc.and_(pc.starts_with(text, brackets[0]), pc.ends_with(text, brackets[1]))
+    if is_enclosed.false_count:
+        return None
+    lists = pc.split_pattern(pc.binary_slice(text, 1, -1), ",")
+    items = pc.ascii_ltrim(lists.values.view(pa.large_string()), " ")
+    try:
+        items[:16].cast(pa.float64())  # Arrow fails slowly, making a message for every cell.
+        return pa.ListArray.from_arrays(lists.offsets, items.cast(pa.float64()))
+    except pa.ArrowInvalid:
+        return None
+
+
 def is_printed(text: pa.Array, brackets: str) -> Array:
     """Mark the cells that are enclosed in this pair of brackets."""
     if not brackets:

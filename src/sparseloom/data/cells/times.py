@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparseloom.arrays import Array, Ints
-from sparseloom.data.cells.arrow_text import lower_case, matches
+from sparseloom.data.cells.arrow_text import all_bytes, lower_case
 from sparseloom.data.options import DateOrder
 
 Digits: TypeAlias = Literal["YYMMDD", "YYMMDDHH", "YYYYMMDDHH"]
@@ -150,20 +150,20 @@ def from_words(text: pa.Array, order: DateOrder | None) -> Ints:
     Arrow's `strptime` would need every combination of a date, a clock and a zone, and reads 31 April as 1 May.
     """
     text = lower_case(text)
-    if matches(text, r"[\x{a0}\x{202f}]").any():
+    if all_bytes(text).max(initial=0) >= 0x80:
         text = pc.replace_substring_regex(text, r"[\x{a0}\x{202f}]", " ")
     instants = np.full(len(text), UNREADABLE)
     unread = np.arange(len(text))
     for layout in _LAYOUTS:
-        pattern = rf"^\[?{_WEEKDAY}{layout}\]?$"
-        fits = matches(text.take(unread), pattern)
+        if not len(unread):
+            break
+        found = pc.extract_regex(text.take(unread), rf"^\[?{_WEEKDAY}{layout}\]?$")
+        fits = np.asarray(found.is_valid())
         if fits.any():
-            found = pc.extract_regex(text.take(unread[fits]), pattern)
+            found = found.filter(fits)
             parts = _Parts(dict(zip(found.type.names, found.flatten(), strict=True)), len(found))
             instants[unread[fits]] = _with_clock(_dates(parts, order), parts)
             unread = unread[~fits]
-        if not len(unread):
-            break
     return instants
 
 

@@ -8,13 +8,14 @@ from pydantic import BaseModel, ConfigDict
 from sparseloom.arrays import Ids
 from sparseloom.data.cells.ids import IdColumn
 
-MOST_POSITIONS = 1023
+NUM_SLOTS = 256
+"""The biases of one column. It is always as many, since a daily run may first see its positions on a later day."""
 
 
 class Positions(BaseModel):
     """The positions that have a bias of their own. A checkpoint's manifest stores these fields by name.
 
-    With the ids (1, 2, 5), position 2 has slot 1 and position 5 has slot 2. All others share the last, which is slot 3.
+    With the ids (1, 2, 5), position 2 has slot 1 and position 5 has slot 2. All others share slot 3.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -28,7 +29,7 @@ class Positions(BaseModel):
     def of(cls, sampled_ids: Ids) -> Self:
         """Give a slot to each of the commonest positions in a sample."""
         ids, counts = np.unique(sampled_ids, return_counts=True)
-        kept = np.sort(np.argsort(-counts, kind="stable")[:MOST_POSITIONS])
+        kept = np.sort(np.argsort(-counts, kind="stable")[: NUM_SLOTS - 1])
         others = len(sampled_ids) - int(counts[kept].sum())
         return cls(ids=ids[kept].tolist(), counts=(*counts[kept].tolist(), others))
 

@@ -9,7 +9,15 @@ import pyarrow.compute as pc
 
 from sparseloom.arrays import Array, Floats
 from sparseloom.data.bad_rows import BadCell, raise_if_any
-from sparseloom.data.cells.arrow_text import all_bytes, as_large_text, as_lists, buffers, list_items, list_lengths
+from sparseloom.data.cells.arrow_text import (
+    all_bytes,
+    as_large_text,
+    as_lists,
+    buffers,
+    list_items,
+    list_lengths,
+    lower_case,
+)
 from sparseloom.data.cells.ids import Bags
 from sparseloom.data.cells.rules import CellRules
 from sparseloom.data.cells.spellings import is_among
@@ -89,7 +97,7 @@ def folded(cells: pa.Array, rules: CellRules) -> pa.Array:
     if rules.missing_ids:
         text = pc.if_else(is_among(text, rules.missing_ids), "", text)
     if all_bytes(text).max(initial=0) < 0x80:
-        return pc.ascii_lower(text)
+        return lower_case(text)
 
     _check_is_utf8(text)
     text = pc.utf8_lower(pc.utf8_normalize(text, "NFKD"))

@@ -15,7 +15,6 @@ from sparseloom.data.cells.arrow_text import as_large_text, lower_case, matches
 from sparseloom.data.cells.ids import IdColumn
 from sparseloom.data.cells.numbers import single_values, to_numbers
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules, numbers_among
-from sparseloom.data.cells.spellings import is_among
 from sparseloom.data.cells.times import AMBIGUOUS, BLANK, DAY, HOUR, UNREADABLE, Digits
 from sparseloom.data.options import DateOrder
 
@@ -88,8 +87,8 @@ class TimeColumn(BaseModel):
 
     def _from_text(self, text: pa.Array) -> Ints:
         instants = np.full(len(text), BLANK)
-        is_given = ~is_among(text, (*self.rules.missing_numbers, "nat"))
         text = lower_case(text)
+        is_given = ~np.asarray(pc.is_in(text, pa.array([*self.rules.missing_numbers, "nat"], text.type)))
         is_whole = is_given & matches(text, _WHOLE_NUMBER)
         is_fraction = is_given & ~is_whole & matches(text, r"^-?\d+([.,]\d+)?(e\+?\d+)?$")
         is_words = is_given & ~is_whole & ~is_fraction

@@ -50,9 +50,9 @@ def settle_time(declared: TimeColumn, sample: Sequence[Chunk], locate: Locate) -
     if (instants == BLANK).all():
         raise InputError(f'--time names "{declared.name}", which is blank in all the rows that were looked at.')
     if (instants <= AMBIGUOUS).all():  # Then it is no bad row, but the wrong column.
-        example = next(part[int(np.argmax(column.read(part)))] for part in parts if (column.read(part) != BLANK).any())
+        example = next(cell for part in parts for cell in part.filter(column.read(part) != BLANK))
         raise InputError(
-            f'--time names "{declared.name}", which holds no dates, times or numbers, but such as "{shown(example)}". '
+            f'--time names "{declared.name}", which holds no dates, times or numbers. One cell is "{shown(example)}". '
             "Name another column, or write times as 2026-12-31 23:59:00."
         )
     return column, instants[instants > AMBIGUOUS]

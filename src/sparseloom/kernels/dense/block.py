@@ -58,6 +58,7 @@ class Batch(NamedTuple):
     block_offsets: Ints  # [blocks + 1]: block b has the examples from block_offsets[b] to block_offsets[b + 1].
     labels: Floats  # [examples]
     loss_weights: Floats  # [examples]
+    shifts: Floats  # [examples], or empty: as in `Slices`.
 
 
 class Results(NamedTuple):
@@ -126,6 +127,8 @@ def compute(
     load_fields(workspace + FIELD_RECORDS, inputs, block, start, stop, training)
     for i in range(stop - start):
         outputs[i] = floats_at(model.weights)[model.bias_offset]
+        if len(batch.shifts):
+            outputs[i] += batch.shifts[u64(start + i)]
     run(model.block_forward, workspace)
     if training:
         run(model.block_clearing, workspace)
@@ -149,6 +152,8 @@ def compute(
             total_loss += loss_weight * loss
             sum_abs_output += abs(outputs[i])
             grad_bias += loss_weight * derivative
+            if len(batch.shifts):
+                batch.shifts[u64(start + i)] = loss_weight * derivative
         run(model.chunk_backward, workspace)
 
     if not training:

@@ -54,6 +54,7 @@ class Batch(NamedTuple):
     slice_offsets: Ints  # [slices + 1]: slice s has the examples from slice_offsets[s] to slice_offsets[s + 1].
     labels: Floats  # [examples]
     loss_weights: Floats  # [examples]. To predict, leave this and the labels empty.
+    shifts: Floats  # [examples], or empty: as in `Slices`.
 
 
 class Results(NamedTuple):
@@ -200,6 +201,8 @@ def compute(slice_index: int, thread_id: int, model: Model, batch: Batch, result
         for example in examples:
             sums = floats_at(_at(results.shared, example * dim))
             output = f32(model.bias) + _forward(sums, squares, (example - start) * dim, dim)
+            if len(batch.shifts):
+                output += batch.shifts[example]
             if not len(batch.loss_weights):
                 raw = f32(target.offset) + f32(target.scale) * output
                 results.outputs[0, example] = raw
@@ -214,6 +217,8 @@ def compute(slice_index: int, thread_id: int, model: Model, batch: Batch, result
             total_loss += loss_weight * loss
             sum_abs_output += abs(output)
             grad_bias += slope
+            if len(batch.shifts):
+                batch.shifts[example] = slope
 
     results.stats[slice_index, LOSS] = total_loss
     results.stats[slice_index, SUM_ABS_OUTPUT] = sum_abs_output

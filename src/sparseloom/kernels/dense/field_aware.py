@@ -83,6 +83,7 @@ class Batch(NamedTuple):
     slice_offsets: Ints  # [slices + 1]: slice s has the examples from slice_offsets[s] to slice_offsets[s + 1].
     labels: Floats  # [examples]
     loss_weights: Floats  # [examples]. To predict, leave this and the labels empty.
+    shifts: Floats  # [examples], or empty: as in `Slices`.
 
 
 class Results(NamedTuple):
@@ -275,6 +276,8 @@ def compute(slice_index: int, thread_id: int, model: Model, batch: Batch, result
         _pool_bags(model, batch, space, example)
         _fill_partners(model, space, training)
         output = f32(model.bias) + _forward(model, space)
+        if len(batch.shifts):
+            output += batch.shifts[example]
         if not training:
             raw = f32(target.offset) + f32(target.scale) * output
             results.outputs[0, example] = raw
@@ -288,6 +291,8 @@ def compute(slice_index: int, thread_id: int, model: Model, batch: Batch, result
         total_loss += loss_weight * loss
         sum_abs_output += abs(output)
         grad_bias += slope
+        if len(batch.shifts):
+            batch.shifts[example] = slope
 
     stats = results.stats[slice_index]
     stats[LOSS] = total_loss

@@ -87,7 +87,8 @@ class FusedRuntime:
     def gradients(self, rows: Floats, slices: Slices, grad_dense: Sequence[Floats]) -> Gradients:
         blocks: _Blocks = slices.model_plan
         results = self._room_for_gradients(len(blocks.offsets) - 1, blocks.ids.numbers.shape)
-        batch = block.Batch(blocks.offsets, slices.examples.labels.reshape(-1), slices.loss_weights)
+        labels = slices.examples.labels.reshape(-1)
+        batch = block.Batch(blocks.offsets, labels, slices.loss_weights, slices.shifts.reshape(-1))
         self._compute(rows, slices, batch, results)
         self._network.parameters.unpack_sum(results.grad_weights, blocks.blocks_per_slice, grad_dense)
 
@@ -104,7 +105,7 @@ class FusedRuntime:
     def outputs(self, rows: Floats, slices: Slices, with_losses: bool = False) -> Outputs:
         blocks: _Blocks = slices.model_plan
         results = block.Results(np.empty((2, blocks.offsets[-1]), np.float32), *_NO_RESULTS[1:])
-        self._compute(rows, slices, block.Batch(blocks.offsets, _EMPTY, _EMPTY), results)
+        self._compute(rows, slices, block.Batch(blocks.offsets, _EMPTY, _EMPTY, slices.shifts.reshape(-1)), results)
         raw, predictions = results.outputs
         return Outputs(raw[:, None], predictions[:, None])
 

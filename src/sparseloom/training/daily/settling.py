@@ -56,7 +56,10 @@ def settled(state: RunState, dataset: IndexedDataset, day: str) -> RunState:
     features = []
     for feature in schema.features:
         now = feature
-        if feature.name in findings:
+        if feature.crossed:  # A part may have become a list.
+            by_name = {earlier.name: earlier for earlier in features}
+            now = Feature.cross_of([by_name[name] for name in feature.crossed])
+        elif feature.name in findings:
             now = _feature_after(findings[feature.name], feature, state, feature.name in named, day)
         if now is not feature:
             job = _with_feature(job, now)
@@ -97,11 +100,14 @@ def check_guesses(state: RunState, inherited: Sequence[str], dataset: IndexedDat
 def carry_rows(backend: Backend, job: Job, before: Schema, after: Schema) -> None:
     """Fit the tables to features whose ids have changed their meaning.
 
-    A new bucket starts with the weights of the old one that held its numbers. Between ids and numbers nothing carries.
+    A new bucket starts with the weights of the old one that held its numbers. Between ids and numbers nothing carries,
+    and nor does anything in a cross.
     """
+    changed = set()
     for old, new in zip(before.features, after.features, strict=True):
-        if (_is_numeric(old), old.edges) == (_is_numeric(new), new.edges):
+        if (_is_numeric(old), old.edges) == (_is_numeric(new), new.edges) and changed.isdisjoint(new.crossed):
             continue
+        changed.add(new.name)
         table = job.columns[new.name].table or new.name
         sources = _old_buckets(old, new) if _is_numeric(old) and _is_numeric(new) else np.zeros(0, np.uint64)
         for name in (table, table + WIDE):
@@ -112,7 +118,7 @@ def carry_rows(backend: Backend, job: Job, before: Schema, after: Schema) -> Non
 def _questions(state: RunState, named: Mapping[str, str], has_grown: bool) -> dict[str, str | None]:
     """Return the features to look at again, each with the role to fit it to, or None to guess that afresh."""
     questions: dict[str, str | None] = {}
-    for feature in state.encoding.features:
+    for feature in state.encoding.column_features:
         name = feature.name
         is_guess = name in state.guesses.roles
         if is_guess and named.get(name, feature.role) != feature.role:
@@ -222,7 +228,8 @@ def _feature_after(finding: Finding, feature: Feature, state: RunState, is_named
             return feature
         if is_unsettled:
             return surveyed
-        if len(surveyed.edges) > len(feature.edges):
+        is_crossed = any(name in other.crossed for other in state.encoding.features)
+        if len(surveyed.edges) > len(feature.edges) and not is_crossed:  # A cross would lose what it has learnt.
             return Feature(**{**dict(feature), "edges": surveyed.edges})
         return feature
 
