@@ -37,7 +37,7 @@ class _VectorType(types.Type):  # type: ignore[misc]
     """Numba's type for a `_VECTOR`."""
 
 
-_vector = _VectorType("float32x8")
+vector_type = _VectorType("float32x8")
 register_model(_VectorType)(lambda manager, numba_type: models.PrimitiveModel(manager, numba_type, _VECTOR))
 
 
@@ -60,7 +60,7 @@ def _call_llvm(builder: Any, name: str, result_type: Any, *arguments: Any) -> An
 
 def _as_vector(context: Any, builder: Any, value: Any, numba_type: Any) -> Any:
     """Return a vector as it is, and a number as a float32 in every lane."""
-    if numba_type == _vector:
+    if numba_type == vector_type:
         return value
     return splat(builder, context.cast(builder, value, numba_type, types.float32))
 
@@ -127,7 +127,7 @@ def _load(_: Any, source: Any, index: Any, remaining: Any) -> Any:
         _branch_on_remaining(builder, values[2], all_lanes=all_lanes, one_lane=one_lane, masked_lanes=masked_lanes)
         return builder.load(result)
 
-    return _vector(source, index, types.int64), generate
+    return vector_type(source, index, types.int64), generate
 
 
 def _save(_: Any, target: Any, index: Any, remaining: Any, value: Any) -> Any:
@@ -166,15 +166,6 @@ def _stream(_: Any, target: Any, index: Any, vector: Any) -> Any:
     return types.none(target, index, vector), generate
 
 
-def _look_up(_: Any, table: Any, index: Any) -> Any:
-    """Return the float32 `table[index]`. LLVM would vectorise a loop of plain reads with gathers, which are slower."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load_atomic(_element_pointer(context, builder, signature, values), "unordered", 4)
-
-    return types.float32(table, index), generate
-
-
 def _copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
     """Copy `size` bytes between two addresses. The two ranges may overlap."""
 
@@ -202,7 +193,6 @@ def _prefetch_to(cache_level: int) -> Native:
 load: Native = intrinsic(_load)
 save: Native = intrinsic(_save)
 stream: Native = intrinsic(_stream)
-look_up: Native = intrinsic(_look_up)
 copy_bytes: Native = intrinsic(_copy_bytes)
 prefetch = _prefetch_to(1)
 prefetch_far = _prefetch_to(2)
@@ -232,15 +222,15 @@ def _lanewise(instruction: Callable[..., Any], arity: int) -> Native:
         return instruction(builder, *_as_vectors(context, builder, signature, values))
 
     if arity == 1:
-        return intrinsic(lambda _, a: (_vector(a), generate))
-    return intrinsic(lambda _, a, b: (_vector(a, b), generate))
+        return intrinsic(lambda _, a: (vector_type(a), generate))
+    return intrinsic(lambda _, a, b: (vector_type(a, b), generate))
 
 
 def _define_operator(symbol: Any, instruction: str) -> None:
     """Let a Python operator take two vectors, or a vector and a number."""
 
     def result_type(a: Any, b: Any) -> Any:
-        return _vector if _vector in (a, b) else None
+        return vector_type if vector_type in (a, b) else None
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         a, b = _as_vectors(context, builder, signature, values)

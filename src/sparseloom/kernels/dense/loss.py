@@ -27,7 +27,7 @@ def loss_and_gradient(target: Target, output: float, label: float) -> tuple[floa
     """Return one example's loss, and its derivative by the output."""
     if target.binary:
         logit = output + target.offset
-        loss = max(logit, 0.0) - label * logit + math.log1p(math.exp(-abs(logit)))
+        loss = max(logit, 0.0) - label * logit + math.log(1.0 + math.exp(-abs(logit)))  # log1p is slower.
         return loss, sigmoid(logit) - label
     error = output - (label - target.offset) / target.scale
     return error * error, 2 * error

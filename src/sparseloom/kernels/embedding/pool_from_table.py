@@ -13,7 +13,7 @@ from sparseloom.kernels.memory import STREAMING_FLOATS
 from sparseloom.kernels.simd import copy_row, floats_at, prefetch_far, stack_words, stream_row
 from sparseloom.kernels.static_dims import StaticDim
 from sparseloom.kernels.table import hash_index
-from sparseloom.kernels.table.gather_update import guess_rows, read_absent
+from sparseloom.kernels.table.gather_update import guess_rows, list_absent, read_absent
 from sparseloom.kernels.table.hash_index import ABSENT, id_of, prefetch_row, weights_of
 from sparseloom.kernels.work_queue import atomic_add, parallel_kernel
 
@@ -55,14 +55,16 @@ def guess(task: int, thread_id: int, search: RowSearch) -> None:
     for i in range(first, last):
         search.addresses[u64(i)] = _UNCONFIRMED
     if search.num_absent[task]:
-        for i in range(first, last):
-            if search.row_indices[u64(i)] == ABSENT:
+        absent = stack_words(_BLOCK)
+        for start in range(first, last, _BLOCK):
+            for n in range(list_absent(search.row_indices, start, min(start + _BLOCK, last), absent)):
+                i = start + absent[n]
                 search.addresses[u64(i)] = _read_absent(search, t, i)
 
 
 @inline
 def _fetch(search: RowSearch, table: Native, bags: BagIndex, t: int, occurrences: range, listed: Native) -> int:
-    """List the ids in a block whose rows are yet to be confirmed, start fetching those, and return their number."""
+    """List a block's ids whose rows are yet to be confirmed, fetch their first lines, and return their number."""
     first_id = search.id_offsets[t]
     num_listed = 0
     for occurrence in occurrences:
@@ -71,8 +73,6 @@ def _fetch(search: RowSearch, table: Native, bags: BagIndex, t: int, occurrences
         num_listed += search.addresses[i] == _UNCONFIRMED
     for n in range(num_listed):  # With many prefetches in a row, the processor looks up their pages at the same time.
         prefetch_far(weights_of(table, search.row_indices[listed[n]]), 0)
-    for n in range(num_listed):
-        prefetch_row(table, search.row_indices[listed[n]])
     return num_listed
 
 
@@ -127,6 +127,8 @@ def pool(
         num_listed = _fetch(search, table, bags, t, range(start + _BLOCK, min(start + 2 * _BLOCK, last)), listed)
 
         for occurrence in range(max(start, first), min(start + _BLOCK, last)):
+            if occurrence - start < num_listed:  # The rest of those rows arrives while this block is added up.
+                prefetch_row(table, search.row_indices[listed[occurrence - start]])
             source = floats_at(search.addresses[u64(first_id + bags.inverse_indices[u64(occurrence)])])
             to = pooled_offset(bags, row_stride, occurrence)
             if not one_hot:

@@ -73,6 +73,16 @@ def guess_rows(table: Native, ids: Ids, first: int, last: int, row_indices: Ints
 
 
 @inline
+def list_absent(row_indices: Ints, start: int, stop: int, absent: Native) -> int:
+    """List how far from `start` each id without a row is, and return their number. No branch could predict them."""
+    num_absent = 0
+    for i in range(start, stop):
+        absent[num_absent] = i - start
+        num_absent += row_indices[u64(i)] == ABSENT
+    return num_absent
+
+
+@inline
 def read_absent(descriptor: Native, key: Native, train: bool, values: Native, at: int) -> None:
     """Write what an id without a row reads as: its initial row if training is about to make that, else zeros."""
     if train and descriptor.admit_after == 1 and not descriptor.frozen:
@@ -249,10 +259,7 @@ def find_or_insert(t: int, thread_id: int, args: InsertArguments) -> None:
     absent = stack_words(_ABSENT_AT_ONCE)
 
     for start in range(first, last, _ABSENT_AT_ONCE):
-        num_absent = 0
-        for i in range(start, min(start + _ABSENT_AT_ONCE, last)):  # A list, as a branch couldn't be predicted.
-            absent[num_absent] = i - start
-            num_absent += row_indices[u64(i)] == ABSENT
+        num_absent = list_absent(row_indices, start, min(start + _ABSENT_AT_ONCE, last), absent)
         for n in range(min(_SLOTS_AHEAD, num_absent)):
             prefetch_slot(table, ids[u64(start + absent[n])])
 

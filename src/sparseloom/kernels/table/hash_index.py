@@ -37,7 +37,8 @@ from sparseloom.kernels.simd import (
 )
 from sparseloom.kernels.static_dims import StaticDim, known_dim
 from sparseloom.kernels.table import float16
-from sparseloom.kernels.table.hashing import NORMALS_AT_ONCE, draw, mix, normals, uniform
+from sparseloom.kernels.table.hashing import draw, mix, uniform
+from sparseloom.kernels.table.normals import normals
 
 NUM_SETTINGS = 5
 """How many numbers, beside the learning rate, an optimizer can pass to its update rule."""
@@ -317,30 +318,26 @@ def initial_weights(table: Native, key: Native, floats: Native, at: int, halves:
     They go to `floats[at : at + dim]`. A float16 table's go to `halves[:dim]` instead, unless that is None.
     """
     stream = row_stream(table, key)
-    drawn = stack_floats(NORMALS_AT_ONCE)
-    shift = table.init_shift
-    scale = table.init_scale
-    for first in range(0, table.dim, NORMALS_AT_ONCE):
-        count = min(NORMALS_AT_ONCE, table.dim - first)
+    lanes = stack_floats(LANES)
+    dim = table.dim
+    for k in range(0, dim, LANES):
+        weights = broadcast(table.init_shift)
         if table.init == NORMAL:
-            normals(stream, first, count, drawn)
+            weights = weights + table.init_scale * normals(stream, k)
         elif table.init == UNIFORM:
-            for k in range(count):
-                drawn[k] = uniform(draw(stream, first + k))
+            for lane in range(LANES):
+                lanes[lane] = uniform(draw(stream, k + lane))
+            weights = weights + table.init_scale * load(lanes, 0, LANES)
 
-        for k in range(0, count, LANES):
-            weights = broadcast(shift) if table.init == CONSTANT else shift + scale * load(drawn, k, count - k)
-            if table.is_float16:
-                save(drawn, k, LANES, weights)
+        if not table.is_float16:
+            save(floats, at + k, dim - k, weights)
+            continue
+        save(lanes, 0, LANES, weights)
+        for lane in range(min(dim - k, LANES)):
+            if halves is None:
+                floats[u64(at + k + lane)] = float16.widen(float16.nearest(lanes[lane]))
             else:
-                save(floats, at + first + k, count - k, weights)
-
-        if table.is_float16:
-            for k in range(count):
-                if halves is None:
-                    floats[u64(at + first + k)] = float16.widen(float16.nearest(drawn[k]))
-                else:
-                    halves[first + k] = float16.nearest(drawn[k])
+                halves[k + lane] = float16.nearest(lanes[lane])
 
 
 @kernel

@@ -3,16 +3,14 @@
 A stream is a uint64 key. Its draws are a function of that key and their number alone, so any thread can make any one.
 """
 
-from statistics import NormalDist
-
 import numpy as np
 
-from sparseloom.arrays import Array, Floats, Ids, Ints
+from sparseloom.arrays import Array, Ids, Ints
 from sparseloom.kernels.jit import Native, f32, i64, inline, kernel, u64
-from sparseloom.kernels.simd import look_up, stack_words
 
 GOLDEN = u64(0x9E3779B97F4A7C15)
-NORMALS_AT_ONCE = 64
+MIX_SHIFTS = (u64(30), u64(27), u64(31))
+MIX_FACTORS = (u64(0xBF58476D1CE4E5B9), u64(0x94D049BB133111EB))
 
 # XXH64's primes.
 _P1 = u64(0x9E3779B185EBCA87)
@@ -21,19 +19,13 @@ _P3 = u64(0x165667B19E3779F9)
 _P4 = u64(0x85EBCA77C2B2AE63)
 _P5 = u64(0x27D4EB2F165667C5)
 
-# The normal distribution's quantiles, rounded so that no maths library's last bit shows. Ending at 4 gives the
-# outermost intervals the mean of the tails that they stand for.
-_QUANTILES: Floats = np.array(
-    [-4.0, *(round(NormalDist().inv_cdf(k / 4096) * 65536) / 65536 for k in range(1, 4096)), 4.0], np.float32
-)
-
 
 @inline
 def mix(word: Native) -> Native:
     """Apply SplitMix64's finaliser, a bijection in which every bit of the input reaches every bit of the output."""
-    word = (word ^ (word >> u64(30))) * u64(0xBF58476D1CE4E5B9)
-    word = (word ^ (word >> u64(27))) * u64(0x94D049BB133111EB)
-    return word ^ (word >> u64(31))
+    word = (word ^ (word >> MIX_SHIFTS[0])) * MIX_FACTORS[0]
+    word = (word ^ (word >> MIX_SHIFTS[1])) * MIX_FACTORS[1]
+    return word ^ (word >> MIX_SHIFTS[2])
 
 
 @inline
@@ -46,23 +38,6 @@ def draw(stream: Native, counter: int) -> Native:
 def uniform(bits: Native) -> Native:
     """Return a float32 in [0, 1) from 64 random bits."""
     return f32(np.int32(bits >> u64(40))) * f32(2.0**-24)
-
-
-@inline
-def normals(stream: Native, first: int, count: int, out: Native) -> None:
-    """Write standard normal float32s to `out[:count]`, from draw number `first` on. `count <= NORMALS_AT_ONCE`.
-
-    Each lies evenly between two of the distribution's quantiles, which takes no call to a maths library.
-    """
-    intervals = stack_words(NORMALS_AT_ONCE)
-    for k in range(count):  # Apart from the look-ups, this is vectorised.
-        bits = draw(stream, first + k)
-        intervals[k] = bits >> u64(52)
-        out[k] = uniform(bits << u64(12))
-    for k in range(count):
-        low = look_up(_QUANTILES, intervals[k])
-        high = look_up(_QUANTILES, intervals[k] + 1)
-        out[k] = low + (high - low) * out[k]
 
 
 @kernel
