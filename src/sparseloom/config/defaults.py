@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from sparseloom.arrays import ceil_div
-from sparseloom.config import schedules
+from sparseloom.config import schedules, two_tower
 from sparseloom.config.job import ColumnSettings, Job, flag
 from sparseloom.config.resolved import kept_share
 from sparseloom.data.schema import Schema
@@ -56,7 +56,7 @@ def resolve(job: Job, schema: Schema, surveyed_examples: int, examples: int | No
 
 def _model_name(job: Job, schema: Schema) -> str:
     labels = len(schema.labels)
-    if labels == 1:
+    if labels <= 1:
         return job.model
     if "model" not in job.model_fields_set:
         return "mmoe"
@@ -68,6 +68,8 @@ def _model_name(job: Job, schema: Schema) -> str:
 
 def _model_settings(job: Job) -> dict[str, Any]:
     """Return the sizes and the first weights' spread of a built-in model. A user's own has only what was given."""
+    if job.item is not None:
+        return two_tower.model_settings(job)
     built_in = BUILT_IN.get(job.model)
     if built_in is None:
         return {}
@@ -127,6 +129,8 @@ def _optimizer_settings(job: Job, schema: Schema, surveyed_examples: int) -> dic
     batch_size = min(job.batch_size, surveyed_examples)
 
     for_tables = table_defaults(is_linear, len(schema.features), batch_size, tuning.lr_factor)
+    if job.item is not None:
+        for_tables = two_tower.table_defaults(batch_size)
     optimizer = _full_optimizer(job.optimizer, lr=job.lr, usual_name="adagrad", defaults=for_tables)
 
     for_dense = {"adam": {"lr": tuning.dense_lr}}
@@ -137,7 +141,7 @@ def _optimizer_settings(job: Job, schema: Schema, surveyed_examples: int) -> dic
         for_wide = table_defaults(is_linear=True, features=len(schema.features), batch_size=batch_size)
         wide_optimizer = _full_optimizer(job.wide_optimizer, lr=None, usual_name="ftrl", defaults=for_wide)
 
-    if built_in and built_in.hidden and dense_optimizer["name"] == "ftrl":
+    if (job.item or (built_in and built_in.hidden)) and dense_optimizer["name"] == "ftrl":
         raise InputError(
             "FTRL forgets a layer's first weights, and from zeros it can't learn. Change --dense-optimizer."
         )
@@ -201,8 +205,8 @@ def resized(job: Job, schema: Schema, old_examples: int, examples: int, given: C
 
     def rescaled(optimizer: _OptimizerDict | None, is_linear: bool, lr_factor: float) -> _OptimizerDict | None:
         """Give the new default to each setting that still has the old one."""
-        if optimizer is None:
-            return None
+        if optimizer is None or job.item is not None:
+            return optimizer
         old = table_defaults(is_linear, len(schema.features), old_batch, lr_factor).get(optimizer["name"], {})
         new = table_defaults(is_linear, len(schema.features), new_batch, lr_factor).get(optimizer["name"], {})
         return optimizer | {key: new[key] for key in new if optimizer[key] == old[key]}
@@ -219,7 +223,7 @@ def resized(job: Job, schema: Schema, old_examples: int, examples: int, given: C
     }
     if "batch_size" not in given and "slice_size" not in given:
         settings["slice_size"] = _default_slice_size(job, schema, batch_size)
-    if "l2" not in given and not is_linear:
+    if "l2" not in given and not is_linear and job.item is None:
         settings["l2"] = l2_for(schema, examples, tuning.l2_factor)
     return job.model_copy(update=settings)
 
@@ -272,6 +276,8 @@ def _default_batch_size(job: Job, schema: Schema, surveyed_examples: int) -> int
 def _default_slice_size(job: Job, schema: Schema, default_batch_size: int | None) -> int:
     """Return the slice for a batch of the default size, or for None, of one that was given."""
     growth = _growth(job, schema)
+    if job.item is not None:
+        return growth * two_tower.SLICE_EVENTS
     if job.device == "cuda":
         return growth * _GPU_SLICE
     slice_size = (default_batch_size or 0) // _MOST_SLICES

@@ -21,6 +21,8 @@ from sparseloom.arrays import ceil_div
 from sparseloom.checkpoint.directory import KEEP
 from sparseloom.config.job import ColumnSettings, Job
 from sparseloom.config.values import Dtype
+from sparseloom.data.histories.history import history_name
+from sparseloom.data.retrieval import Retrieval
 from sparseloom.data.schema import Label, Schema
 from sparseloom.errors import InputError, choices
 from sparseloom.models.catalog import BUILT_IN
@@ -122,6 +124,8 @@ class InputConfig:
         sequences = {}
         if built_in is None or built_in.padded:
             sequences = {name: column.length for name, column in columns.items() if column.length}
+        if job.item is not None:  # A two-tower model weighs its history by age, and pools any other sequence.
+            sequences = {history_name(job.item): sequences[history_name(job.item)]}
 
         shapes: dict[str, tuple[int, ...]] = {}
         for name, table in table_of.items():
@@ -155,6 +159,7 @@ class ModelConfig:
     numeric_columns: tuple[str, ...]
     labels: tuple[Label, ...]
     label_weights: tuple[float, ...]
+    retrieval: Retrieval | None
 
     @classmethod
     def of(cls, job: Job, schema: Schema) -> Self:
@@ -173,6 +178,7 @@ class ModelConfig:
             numeric_columns=tuple(feature.name for feature in schema.features if feature.role == "numeric"),
             labels=schema.labels,
             label_weights=tuple(job.labels[label.name].weight for label in schema.labels),
+            retrieval=schema.retrieval,
         )
 
 
@@ -261,6 +267,10 @@ class TrainerConfig:
     """The tables whose counts are features, and so start from 0 in each epoch."""
     withholds_rows: bool
     """Whether --admit-after or --min-show could be why a model is bad."""
+    baseline: str
+    """What the gate compares a model with."""
+    starts_below_baseline: bool
+    """Whether an untrained model is worse than that. A run that is told to stop early is then not refused for it."""
 
     @classmethod
     def of(cls, job: Job) -> Self:
@@ -279,11 +289,15 @@ class TrainerConfig:
             publish_anyway=job.publish_anyway,
             counted_tables=tuple(dict.fromkeys(job.columns[name].table or name for name in job.counts)),
             withholds_rows=bool(job.admit_after or job.min_show),
+            baseline="a constant" if job.item is None else "popularity",
+            starts_below_baseline=job.item is not None,
         )
 
 
 def kept_share(job: Job, schema: Schema) -> float:
-    """Return the share of all examples that --negative-rate keeps, on average."""
+    """Return the share of all examples that --negative-rate keeps on average, or of a log's rows that are events."""
+    if schema.retrieval is not None:
+        return schema.retrieval.event_share
     if job.negative_rate is None:
         return 1.0
     label = schema.labels[0]

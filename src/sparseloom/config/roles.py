@@ -12,6 +12,7 @@ from sparseloom.config.job import ColumnSettings, Job
 from sparseloom.config.label_copies import find_copies, has_a_labels_name
 from sparseloom.config.labels import check_label_settings, find_label, label_of, settled_section, stats_for_label
 from sparseloom.config.reading import SequenceFlag, history_flags, sequence_readings
+from sparseloom.config.tower_columns import OF_THE_EVENT, event_flag
 from sparseloom.data.cells.ids import SEPARATOR
 from sparseloom.data.cells.rules import CellRules
 from sparseloom.data.dataset import IndexedDataset
@@ -34,6 +35,7 @@ ROLES: tuple[Role, ...] = get_args(Role)
 _FIRST_EXAMPLES = 2048
 _SECOND_LABEL = "a label's name"
 _COPY_OF_LABEL = "a copy of the label"
+_RATING = "a rating"
 _REASONS = {
     _SECOND_LABEL: "it has a label's name, and may give the label away",
     _COPY_OF_LABEL: "it says just what the label says in the first rows, and so gives the label away",
@@ -91,7 +93,7 @@ class Roles(Portable):
         self._format_tables = source.readers[0].tables
 
         format_roles = self._format_roles()
-        self.labels = list(job.label or job.labels or find_label(source, needs_label))
+        self.labels = [] if job.item else list(job.label or job.labels or find_label(source, needs_label))
         self.weight = job.weight or self._find_weight(format_roles)
         self._history_columns = [name for flag in history_flags(job) for name in flag]
         for name, item in items_by_history(job, self.labels).items():
@@ -154,7 +156,7 @@ class Roles(Portable):
             features=tuple(features),
             labels=tuple(label_of(self._job, name, stats[name]) for name in self.labels),
             weight=self.weight,
-            group=self._job.group,
+            group=self._job.group or self._job.user,
             joins=tuple(joins),
             decimal=self._job.decimal,
             is_new=True,
@@ -186,13 +188,31 @@ class Roles(Portable):
     def note_choices(self) -> None:
         """Say which columns are left out, and which tables are new."""
         for name, content in self.left_out.items():
-            reason = _REASONS.get(content, f"it holds {content}, which later rows won't have")
-            notices.note(
-                f'"{name}" is left out, as {reason}. To learn from it, name it in --numeric, --categorical or '
-                "--features."
-            )
+            notices.note(f'"{name}" is left out, as {self._why_left_out(content)}')
+        if self._job.item is not None and self.weight != self._job.weight:
+            notices.note(f'Only the rows in which "{self.weight}" is above 0 count as events.')
         for name, table in self._new_tables().items():
             notices.note(f'There is no column "{table}", so --sequence gives "{name}" a new table of that name.')
+
+    def _why_left_out(self, content: str) -> str:
+        """Return the rest of a note, with what the user can do about it."""
+        if content == _RATING:
+            return "every row counts as an event, whatever its rating. To weigh events by it, name it in --weight."
+        if content == OF_THE_EVENT:
+            return (
+                "it isn't shown to belong to the user or to the item, and may be known only after the event. To learn "
+                "from it, name it in --user-features or --item-features."
+            )
+        reason = _REASONS.get(content, f"it holds {content}, which later rows won't have")
+        if self._job.item is not None and self._job.time is None:
+            return f"{reason}. The rows' order is taken for the time, unless --time names a column."
+        return f"{reason}. To learn from it, name it in --numeric, --categorical or --features."
+
+    def leave_out_of_towers(self, names: Sequence[str]) -> None:
+        """Leave out the features that a survey has given to neither tower, and say so."""
+        self._leave_out(dict.fromkeys(names, OF_THE_EVENT))
+        for name in names:
+            notices.note(f'"{name}" is left out, as {self._why_left_out(OF_THE_EVENT)}')
 
     def settled_job(self, schema: Schema) -> Job:
         """Return the job with all that the flags and the survey say of columns and labels moved into their sections."""
@@ -271,7 +291,11 @@ class Roles(Portable):
     def _find_weight(self, format_roles: Mapping[str, Any]) -> str | None:
         """Return the column that the format has as a weight, unless a setting has another use for it."""
         taken = {*self._ignored, *self.labels, *self._flagged_roles(), *(self._job.features or ())}
-        return next((name for name, role in format_roles.items() if role == "weight" and name not in taken), None)
+        weight = next((name for name, role in format_roles.items() if role == "weight" and name not in taken), None)
+        if self._job.item is None or weight is not None:
+            return weight
+        job = self._job
+        return event_flag(self._source, {*taken, *job.user_features, *job.item_features, job.item, *_if_any(job.user)})
 
     def _declared_roles(self, format_roles: Mapping[str, Any]) -> dict[str, Role]:
         """Return the roles by the flags, or else by `[columns]`, the format, or the names of Criteo's counts."""
@@ -292,7 +316,7 @@ class Roles(Portable):
             positions = [name for name, role in self.declared.items() if role == "position"]
             wanted = dict.fromkeys([*self._job.features, *positions])
             return [name for name in wanted if name not in self._ignored and name not in self._derived]
-        unwanted = {*self._ignored, *self.targets}
+        unwanted = {*self._ignored, *self.targets, *_if_any(self._job.user)}
         unwanted |= {name for name in _if_any(self._job.time) if name not in self._flagged_roles()}
         unwanted |= {name for name, role in format_roles.items() if role == "ignore" and name not in self.declared}
         if self.labels or not self._source.readers[0].is_nameless:
@@ -312,9 +336,13 @@ class Roles(Portable):
             return []
         named = {*self.declared, *job.columns, *job.fold, *job.counts, *job.frozen, *self._shared_tables.values()}
         named |= {name for cross in job.cross for name in cross}
+        named |= {*job.user_features, *job.item_features}
         return [name for name in self.features if name not in named]
 
     def _second_labels(self) -> dict[str, str]:
+        if self._job.item is not None:
+            names = [name for name in self._unmentioned_features() if name not in self._joined]
+            return {name: _RATING for name in names if has_a_labels_name(name, [])}
         if not self.labels:
             return {}
         return {name: _SECOND_LABEL for name in self._unmentioned_features() if has_a_labels_name(name, self.labels)}
@@ -379,6 +407,8 @@ class Roles(Portable):
 
         others = {"--features": job.features or (), "--group": _if_any(job.group), "--fold": job.fold}
         others["--time"] = _if_any(job.time)
+        others["--user"] = _if_any(job.user)
+        others["--item"] = _if_any(job.item)
         others["--history"] = self._history_columns
         for option, names in {**exclusive, **others}.items():
             self._require(names, f"which {option} names")

@@ -493,6 +493,8 @@ class Schema(_Stored):
         for feature in self.features:
             if feature.name == column:
                 return feature.rules
+        if self.retrieval and column == self.retrieval.user:
+            return self.histories[0].user_rules
         return DEFAULT_RULES
 
     def encode(self, chunk: Chunk, locate: Locate) -> Examples:

@@ -75,6 +75,7 @@ class DistributedRunner:
             sampler=segment.sampler,
             dataset=base64.b64encode(packing.pack(segment.dataset)),
             histories=base64.b64encode(packing.pack(segment.schema.histories)),
+            item_counts=segment.item_counts,
             folder=str(plan.folder.path.absolute()),
             num_workers=layout.num_workers,
             nominal_batch_size=segment.nominal_batch_size,

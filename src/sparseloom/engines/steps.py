@@ -15,6 +15,7 @@ from sparseloom.data import packing
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.examples import Examples
 from sparseloom.data.loader import SampledLoader
+from sparseloom.data.retrieval import ItemCounts
 from sparseloom.data.sampler import Sampler
 from sparseloom.data.schema import Schema
 from sparseloom.engines.lanes import Lanes
@@ -39,6 +40,7 @@ class SegmentOrder(BaseModel):
     """The `IndexedDataset`, packed."""
     histories: Base64Bytes
     """The schema's, packed. They are apart from it, as they change with each day and the model doesn't."""
+    item_counts: ItemCounts | None
     folder: str
     num_workers: int
     nominal_batch_size: int
@@ -76,6 +78,7 @@ class _Steps:
         self._order = order
         self._worker = worker
         self._call = call
+        train_step.item_counts = order.item_counts
         self._train_step = train_step
         self._clock = train_step.clock
         self._backend = backend

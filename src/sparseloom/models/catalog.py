@@ -90,6 +90,13 @@ BUILT_IN = {
     "mmoe": BuiltIn("mmoe.MixtureOfExperts", takes=("hidden", "labels"), hidden=(128, 64), several_labels=True),
 }
 
+TWO_TOWER = "two-tower"
+"""The model of a run with --user and --item. It predicts no label, so it has no place among the others."""
+
+
+def is_built_in(model: str) -> bool:
+    return model in BUILT_IN or model == TWO_TOWER
+
 
 def name_of(model: str | ModelFn) -> str:
     """Return what a job stores as its model: the name that was given, or for a function, `pkg.module:function`."""
@@ -108,7 +115,7 @@ def find(model: str | ModelFn) -> ModelFn | None:
     """Return the user's own function, given as itself or as `pkg.module:function`, or None for a built-in model."""
     if not isinstance(model, str):
         return model
-    if model in BUILT_IN:
+    if is_built_in(model):
         return None
     module, _, function = model.partition(":")
     if not module or module.startswith(".") or not function:

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from pydantic import BaseModel
 
 from sparseloom.arrays import Ints
 from sparseloom.data.bad_rows import shown
@@ -12,46 +11,11 @@ from sparseloom.retrieval.catalogue import Catalogue
 from sparseloom.retrieval.item_sets import NO_ITEM
 from sparseloom.retrieval.ranking import Ranked
 from sparseloom.retrieval.search import NOT_RANKED
+from sparseloom.runtime.diagnostics import ExampleList, HistoryGroup, RankingDiagnostics
 from sparseloom.runtime.metrics import Scores
 
 _SHORTEST_HISTORIES = np.array([0, 1, 2, 3, 5, 10, 20, 50, 100, 200, 500])
 """Of each group of users that is scored by itself."""
-
-
-class HistoryGroup(BaseModel):
-    """The scores of the events whose users had seen from `shortest` to `longest` items."""
-
-    shortest: int
-    longest: int | None
-    examples: int
-    recall: float
-    ndcg: float
-    popularity_recall: float
-
-
-class ExampleList(BaseModel):
-    """What one user would be given. The items are as they were written, if perhaps cut short."""
-
-    recent: list[str]
-    recommended: list[str]
-    target: str
-    """The item that came next. It is blank if the catalogue lacks it."""
-    rank: int
-
-
-class RankingDiagnostics(BaseModel):
-    """What the report shows of one pass over some events, besides the scores."""
-
-    top: int
-    items: int
-    recommended_items: int
-    """How many of them are in any list."""
-    unknown_items: int
-    """The events whose item the catalogue lacks. They count as misses."""
-    seen_items: int
-    """The events whose item was left out, as the user had seen it. They count as misses too."""
-    by_history: list[HistoryGroup]
-    examples: list[ExampleList]
 
 
 class RankingMetrics:

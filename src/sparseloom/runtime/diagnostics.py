@@ -36,12 +36,50 @@ class Curves(BaseModel):
     """Label less prediction, and the share of examples near that."""
 
 
+class HistoryGroup(BaseModel):
+    """The scores of the events whose users had seen from `shortest` to `longest` items."""
+
+    shortest: int
+    longest: int | None
+    examples: int
+    recall: float
+    ndcg: float
+    popularity_recall: float
+
+
+class ExampleList(BaseModel):
+    """What one user would be given. The items are as they were written, if perhaps cut short."""
+
+    recent: list[str]
+    recommended: list[str]
+    target: str
+    """The item that came next. It is blank if the catalogue lacks it."""
+    rank: int
+
+
+class RankingDiagnostics(BaseModel):
+    """What the report shows of one pass over some events, besides the scores."""
+
+    top: int
+    items: int
+    recommended_items: int
+    """How many of them are in any list."""
+    unknown_items: int
+    """The events whose item the catalogue lacks. They count as misses."""
+    seen_items: int
+    """The events whose item was left out, as the user had seen it. They count as misses too."""
+    by_history: list[HistoryGroup]
+    examples: list[ExampleList]
+
+
 class Diagnostics(BaseModel):
     """What the report shows of one pass over some labelled examples, besides the scores."""
 
     labels: dict[str, Curves]
     unseen: dict[str, float]
     """By table, the share of the ids' occurrences that had no row."""
+    ranking: RankingDiagnostics | None = None
+    """A two-tower model has these, and no labels."""
 
 
 class CurveCollector(ABC):

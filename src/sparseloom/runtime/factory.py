@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 
 from sparseloom.config.resolved import ModelConfig
-from sparseloom.models.catalog import BUILT_IN, ModelFn
+from sparseloom.models.catalog import BUILT_IN, TWO_TOWER, ModelFn
 from sparseloom.runtime.base import ModelRuntime
 from sparseloom.runtime.factorization import FactorizationRuntime
 from sparseloom.runtime.fused.models import NETWORKS
@@ -23,6 +23,10 @@ def _model_on_cpu(config: ModelConfig, model_fn: ModelFn | None) -> ModelRuntime
         from sparseloom.runtime.field_aware import FieldAwareRuntime
 
         return FieldAwareRuntime(config)
+    if config.name == TWO_TOWER:
+        from sparseloom.runtime.two_tower.runtime import TwoTowerRuntime
+
+        return TwoTowerRuntime(config)
     if _is_fused(config.name):
         return FactorizationRuntime(config)
     from sparseloom.runtime.torch_model import TorchRuntime
@@ -57,4 +61,4 @@ def in_use(model: str, device: str) -> AbstractContextManager[None]:
 
 
 def _is_fused(model: str) -> bool:
-    return model in BUILT_IN and BUILT_IN[model].fused
+    return model == TWO_TOWER or (model in BUILT_IN and BUILT_IN[model].fused)

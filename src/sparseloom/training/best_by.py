@@ -9,6 +9,7 @@ from sparseloom.runtime.metrics import Scores, score_key
 
 _LOSS = "loss"
 _METRICS_BY_TASK = {"binary": ("auc", "logloss", "gauc"), "regression": ("rmse",)}
+_RANKING_METRICS = ("recall@10", "ndcg@10", "mrr")
 _HIGHER_IS_BETTER = frozenset({"auc", "gauc", "recall", "ndcg", "mrr"})
 
 
@@ -59,6 +60,8 @@ class Criterion(NamedTuple):
 
 def _metrics_of(job: Job) -> dict[str, list[str]]:
     """Return the metrics that a run's validations have, each with its keys in `Scores`."""
+    if job.item is not None:
+        return {metric: [metric] for metric in _RANKING_METRICS}
     keys: dict[str, list[str]] = {}
     for name, label in job.labels.items():
         for metric in _METRICS_BY_TASK[label.task or "binary"]:

@@ -18,10 +18,11 @@ from sparseloom.data.selection import AllExamples
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.retrieval import tables
-from sparseloom.retrieval.metrics import RankingDiagnostics, RankingMetrics
+from sparseloom.retrieval.metrics import RankingMetrics
 from sparseloom.retrieval.ranking import Ranked, Ranker
 from sparseloom.retrieval.recommender import Recommender
 from sparseloom.retrieval.users import UserEncoder, joined_bags
+from sparseloom.runtime.diagnostics import RankingDiagnostics
 from sparseloom.runtime.metrics import Scores
 from sparseloom.store.store import backend_of
 from sparseloom.training.recommending import recommender_of

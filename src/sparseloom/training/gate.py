@@ -23,11 +23,13 @@ class Evidence(NamedTuple):
 
     estimate: LossEstimate
     held_out: bool
+    baseline: str = "a constant"
+    """What stands for the constant. For a two-tower model it is popularity."""
 
     def __str__(self) -> str:
         examples = "the validation rows" if self.held_out else "a sample of the training rows"
         estimate = self.estimate
-        return f"On {examples} its loss is {estimate.loss:.4g}, and a constant's is {estimate.constant_loss:.4g}"
+        return f"On {examples} its loss is {estimate.loss:.4g}, and {self.baseline}'s is {estimate.constant_loss:.4g}"
 
 
 def has_rows(backend: Backend) -> bool:
@@ -49,7 +51,7 @@ def objection(backend: Backend, evidence: Evidence) -> str | None:
     is_beyond_chance = excess > _BEYOND_CHANCE * estimate.standard_error
     is_beyond_doubt = excess > _BEYOND_DOUBT and not estimate.own_loss
     if is_beyond_chance or is_beyond_doubt:
-        return f"it is clearly worse than a constant. {evidence}"
+        return f"it is clearly worse than {evidence.baseline}. {evidence}"
     return None
 
 
@@ -66,5 +68,5 @@ def doubt(evidence: Evidence) -> str | None:
     if gain > least_gain:
         return None
     if gain > _SLIGHT_GAIN * abs(estimate.constant_loss):
-        return f"has too few validation rows to tell it from a constant. {evidence}"
-    return f"is no better than a constant. {evidence}"
+        return f"has too few validation rows to tell it from {evidence.baseline}. {evidence}"
+    return f"is no better than {evidence.baseline}. {evidence}"

@@ -16,7 +16,7 @@ from sparseloom.data.features.crosses import cross_name
 from sparseloom.data.join_files import SideFile
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
-from sparseloom.models.catalog import BUILT_IN
+from sparseloom.models.catalog import TWO_TOWER, is_built_in
 from sparseloom.training.state import RunState
 
 _Settings: TypeAlias = dict[str, Any]
@@ -33,6 +33,9 @@ def job_for(flags: Job, unset: Collection[str], old: RunState) -> Job:
         inherited["legacy_encoding"] = old.job.legacy_encoding
     if flags.days and old.job.days:
         inherited |= _with_rule(Inherit.IF_DAILY, stored)
+
+    if not (flags.label or flags.labels) and flags.given().get("model", TWO_TOWER) == TWO_TOWER:
+        inherited |= {name: stored[name] for name in ("user", "item") if name in stored}
 
     inherited |= _model_and_sizes(flags, old.job)
     if inherited.get("model", flags.model) == old.job.model:
@@ -94,7 +97,11 @@ def _model_and_sizes(flags: Job, old: Job) -> _Settings:
     """Return the old model's kind and sizes, as far as they apply to the new one."""
     # What a checkpoint names is never imported, so only a built-in model is taken over unasked.
     names_a_model = "model" in flags.model_fields_set
-    is_same_kind = flags.model == old.model if names_a_model else old.model in BUILT_IN
+    is_same_kind = flags.model == old.model if names_a_model else is_built_in(old.model)
+    if old.item is not None:
+        is_same_kind = is_same_kind and not (flags.label or flags.labels)
+    elif flags.item is not None:
+        is_same_kind = False
     if not is_same_kind:
         return {"dim": old.dim} if old.dim > 1 else {}
     settings: _Settings = {"model": old.model, "dim": old.dim}

@@ -235,8 +235,9 @@ class Model:
         with self._scorer.open_for_update(rows, options) as examples, self._lock.writing():
             self._stored_fingerprint = None
             with self._scorer.remembering(examples) as recorded:
-                event = updating.update(self._scorer.load(), self._model_fn, recorded, epochs, lr_factor)
-            changes = {"encoding": self._scorer.schema, "later_events": [*self._state.later_events, event]}
+                event = updating.update(self._scorer.load(), self._state, self._model_fn, recorded, epochs, lr_factor)
+            changes = {name: getattr(self._scorer.state, name) for name in ("encoding", "catalogue", "user_profiles")}
+            changes["later_events"] = [*self._state.later_events, event]
             self._state = self._state.model_copy(update=changes)
             self.step = event["step"]
         return self

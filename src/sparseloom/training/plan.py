@@ -30,6 +30,7 @@ from sparseloom.training.segment import TrainingSegment
 from sparseloom.training.state import RunState
 from sparseloom.training.step import TrainStep, declare_parameters
 from sparseloom.training.trainer import Trainer
+from sparseloom.training.two_tower_run import examiner_of
 
 WorkerRunners = Callable[[Job, TrainingSegment, int, int], StepRunner]
 """As a `RunnerFactory`, after the job that the workers are to train by."""
@@ -97,7 +98,7 @@ class Plan(ABC):
             TrainerConfig.of(job),
             state=state,
             backend=backend,
-            scorer=Scorer(state.job, state.encoding, scoring_model, store),
+            scorer=examiner_of(Scorer(state.job, state.encoding, scoring_model, store), state),
             validation=None if refit_job else self.validation,
             criterion=Criterion.of(job),
             folder=self.folder,

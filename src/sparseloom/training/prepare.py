@@ -10,13 +10,14 @@ import numpy as np
 
 from sparseloom import notices
 from sparseloom.arrays import Ints
-from sparseloom.config import defaults, derived
+from sparseloom.config import defaults, derived, two_tower
 from sparseloom.config.features import FeatureSurvey
 from sparseloom.config.histories import with_histories
 from sparseloom.config.job import Job
 from sparseloom.config.labels import declared_task
 from sparseloom.config.reading import reader_options
 from sparseloom.config.roles import ROLES, Roles
+from sparseloom.config.tower_columns import tower_features, with_towers
 from sparseloom.data import indexing, sampler, spread
 from sparseloom.data.bad_rows import column_errors
 from sparseloom.data.dataset import IndexedDataset
@@ -97,6 +98,7 @@ class DataPreparer(Portable):
         self, job: Job, data: Any, valid: Any, *, preview_only: bool = False, needs_label: bool = True
     ) -> None:
         self._preview_only = preview_only
+        job = two_tower.implied(job)
         options = reader_options(job)
         self.source = Source(data, options)
         if not preview_only or len(IndexedDataset.head(self.source, [], defaults.HEAD_ROWS)) < defaults.HEAD_ROWS:
@@ -194,11 +196,16 @@ class DataPreparer(Portable):
 
         if schema.labels:
             schema = profiler.fit(schema, job.seed)
-        elif not self._preview_only:
+        elif job.item is not None or not self._preview_only:
             fitted = profiler.fit_features(schema.features, schema.decimal, job.seed)
             schema = schema.model_copy(update={"features": fitted})
         fitted = fit_transforms(schema.features, profiler, schema.decimal, job.seed)
         schema = derived.crossed(schema.model_copy(update={"features": fitted}), job.cross)
+        if job.item is not None:
+            schema, left_out = with_towers(job, schema, profiler)
+            self.roles.leave_out_of_towers(left_out)
+            self.source.encoder = schema
+            unsettled = [name for name in unsettled if name not in left_out]
         return Survey(surveyed, profiler, schema, unsettled)
 
     def _profile_until_stable(
@@ -287,6 +294,9 @@ class DataPreparer(Portable):
             "weight": schema.weight,
             "time": self._job.time,
         }
+        if schema.retrieval:
+            lines |= {"user": schema.retrieval.user, "item": schema.retrieval.item}
+            lines |= {f"{tower} tower": ", ".join(names) for tower, names in tower_features(schema).items()}
         for role in ROLES:
             lines[role] = ", ".join(_describe_feature(feature) for feature in schema.features if feature.role == role)
 

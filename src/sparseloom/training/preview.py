@@ -8,6 +8,7 @@ import pyarrow as pa
 from sparseloom import notices
 from sparseloom.config import defaults
 from sparseloom.config.job import Job
+from sparseloom.config.tower_columns import tower_features
 from sparseloom.data.bad_rows import column_errors, shown
 from sparseloom.data.cells.arrow_text import as_lists
 from sparseloom.data.cells.ids import items_of, to_bags, to_id
@@ -43,7 +44,7 @@ def preview(job: Job, data: Any, examples: int) -> Preview:
         schema = survey.schema
         chunk = _first_examples(source, schema, examples)
         source.report()
-    if not schema.labels:
+    if not (schema.labels or schema.retrieval):
         said.insert(0, _NO_LABEL)
 
     roles = preparer.roles
@@ -90,6 +91,10 @@ def _roles_in(schema: Schema) -> dict[str, str]:
         roles[schema.weight] = "weight"
     roles |= {feature.name: feature.role for feature in schema.features}
     roles |= {label.name: f"label ({label.task})" for label in schema.labels}
+    if schema.retrieval:
+        for tower, names in tower_features(schema).items():
+            roles |= {name: f"{roles[name]} ({tower} tower)" for name in names}
+        roles |= {schema.retrieval.user: "user", schema.retrieval.item: "item"}
     return roles
 
 

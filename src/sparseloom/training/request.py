@@ -12,7 +12,7 @@ from sparseloom.config.job import Job
 from sparseloom.data import discovery
 from sparseloom.data.join_files import parse_join
 from sparseloom.errors import InputError
-from sparseloom.models.catalog import BUILT_IN
+from sparseloom.models.catalog import is_built_in
 from sparseloom.repro import environment
 from sparseloom.training import input_paths, refit, resume
 from sparseloom.training.daily.calendar import as_texts, names_days
@@ -162,7 +162,7 @@ def _check_is_same_run(command: TrainCommand, stored: Job) -> None:
         )
 
     # What a checkpoint names is never imported.
-    if command.model_fn is None and stored.model not in BUILT_IN and "model" not in flags.model_fields_set:
+    if command.model_fn is None and not is_built_in(stored.model) and "model" not in flags.model_fields_set:
         raise InputError(
             f"{path} was trained with the model {stored.model}. Give that function again, as model= or --model."
         )

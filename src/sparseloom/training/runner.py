@@ -50,6 +50,7 @@ class LocalRunner:
     def __init__(
         self, train_step: TrainStep, segment: TrainingSegment, first_step: int, segment_start_step: int
     ) -> None:
+        train_step.item_counts = segment.item_counts
         self._train_step = train_step
         self._batches = segment.loader.batches(first_step - segment_start_step)
         self._pace = parallel.Pace()

@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -56,6 +56,13 @@ class Examination(NamedTuple):
     mean_abs_output: float
     """In logits, or in standard deviations, from the constant's output."""
     contents: Contents | None = None
+
+
+class Examiner(Protocol):
+    """What the trainer needs of a `Scorer`, and of the `RankingScorer` of a two-tower model."""
+
+    def examine(self, selection: Selection, *, with_contents: bool = False) -> Examination:
+        """Score the model, as it is now, on some examples."""
 
 
 class Scored(NamedTuple):

@@ -11,12 +11,14 @@ from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats.chunks import Chunk, in_parts
 from sparseloom.data.loader import DataLoader, SampledLoader, StreamLoader
 from sparseloom.data.newest import newest_examples
+from sparseloom.data.retrieval import ItemCounts
 from sparseloom.data.sampler import BLOCK_ROWS, Sampler, stratified_sample, window_rows, window_rows_with_lists
 from sparseloom.data.schema import Schema
 from sparseloom.data.selection import AllExamples, HeldOut, Sample
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.repro import seeds
+from sparseloom.training.item_counts import item_counts_of
 from sparseloom.training.prepare import PreparedData, sanity_sample
 
 _EXAMPLES_FOR_LIST_LENGTHS = 1 << 14
@@ -38,6 +40,8 @@ class TrainingSegment:
     sampler: Sampler | None = None
     """None for a stream."""
     held_out: HeldOut | None = None
+    item_counts: ItemCounts | None = None
+    """For a two-tower model, of the events that are trained on."""
 
     @classmethod
     def of_run(cls, config: SamplingConfig, schema: Schema, source: Source, prepared: PreparedData) -> Self:
@@ -53,7 +57,11 @@ class TrainingSegment:
             )
 
         num_held_out = _num_held_out(config.holdout, dataset, source)
-        newest = newest_examples(dataset, schema, num_held_out) if config.holds_out_newest and num_held_out else None
+        newest = None
+        if schema.retrieval and num_held_out:
+            newest = _newest_of_some_users(prepared.newest_examples, num_held_out, config.seed)
+        elif config.holds_out_newest and num_held_out:
+            newest = newest_examples(dataset, schema, num_held_out)
         window = _window_size(config, schema, dataset, prepared.window_rows)
         sampler = Sampler(
             rows=len(dataset),
@@ -79,6 +87,7 @@ class TrainingSegment:
             dataset=dataset,
             sampler=sampler,
             held_out=HeldOut(dataset, schema, sampler) if num_held_out else None,
+            item_counts=item_counts_of(dataset, schema, newest),
         )
 
     @classmethod
@@ -101,6 +110,7 @@ class TrainingSegment:
             sanity_sample=spread.run(_sample_of_day, dataset, schema, seed),
             dataset=dataset,
             sampler=sampler,
+            item_counts=item_counts_of(dataset, schema),
         )
 
     @property
@@ -120,6 +130,7 @@ class TrainingSegment:
             nominal_batch_size=min(sampler.batch_size, len(self.dataset)),
             sampler=sampler,
             held_out=None,
+            item_counts=item_counts_of(self.dataset, self.schema),
         )
 
 
@@ -160,6 +171,11 @@ def _num_held_out(share: float, dataset: IndexedDataset, source: Source) -> int:
     if not count:
         raise InputError(f"{source.name} has too few rows to hold any out. Give --epochs instead.")
     return count
+
+
+def _newest_of_some_users(newest: Ints, count: int, seed: int) -> Ints:
+    """Return so many of the examples that are a user's newest event, from all over the log."""
+    return newest[seeds.one_from_each_stratum(len(newest), count, seeds.stream(seed, "held out"))]
 
 
 def _window_size(config: SamplingConfig, schema: Schema, dataset: IndexedDataset, usual: int) -> int:

@@ -22,7 +22,7 @@ from sparseloom.runtime import factory
 from sparseloom.store import checkpointing
 from sparseloom.store.spec import TableSpec, describe
 from sparseloom.store.store import backend_of
-from sparseloom.training import best_by, histories, input_paths, rereading
+from sparseloom.training import best_by, histories, input_paths, rereading, two_tower_run
 from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.daily import archive, past_days, settling
 from sparseloom.training.daily.calendar import Calendar, Period, PlannedDay
@@ -131,10 +131,19 @@ class _Planner:
             guesses = request.warm_start.guesses_with(guesses, schema, named_roles(request.given))
         guesses.legacy_encoding = job.legacy_encoding is not None and "legacy_encoding" not in request.given
 
-        job = defaults.resolve(job, schema, prepared.surveyed_rows, examples, has_valid=preparer.valid is not None)
+        has_valid = preparer.valid is not None
+        state = self._state(job, schema, guesses, known_columns=preparer.columns_of_any_file())
+        two_tower_run.inherit(state, request.warm_start.run if request.warm_start else None)
+        if schema.retrieval and not job.days:
+            assert prepared.dataset is not None
+            two_tower_run.remember(state, prepared.dataset, rereading.rejoined(schema, job))
+            assert state.catalogue is not None
+            job = two_tower_run.sized_for_log(job, prepared, state.catalogue, has_valid)
+
+        state.job = defaults.resolve(job, schema, prepared.surveyed_rows, examples, has_valid)
         # Several labels may only now have chosen a model that needs PyTorch.
-        self._stack.enter_context(factory.in_use(job.model, job.device))
-        return self._state(job, schema, guesses, known_columns=preparer.columns_of_any_file())
+        self._stack.enter_context(factory.in_use(state.job.model, job.device))
+        return state
 
     def _resumed_state(self, job: Job, previous: RunState) -> RunState:
         """Return the stored state with this command's settings. Its history is read again as training begins."""
@@ -302,6 +311,8 @@ class EpochPlanner(_Planner):
             self._say("rows", "streamed")
         else:
             held_out = f", {100 * job.holdout:.2g}% held out" if job.holdout else ""
+            if job.item is not None and segment.sampler and segment.sampler.held_out:
+                held_out = f", with the newest event of {segment.sampler.held_out:,} users held out"
             self._say("rows", f"{len(prepared.dataset):,}{held_out}")
 
         paths = {"data": input_paths.files_of(source, self._folder), "valid": input_paths.files_of(valid, self._folder)}
@@ -339,7 +350,7 @@ class _DailyPlanner(_Planner):
         self._stack.callback(reader.close)  # Only now that the folder is locked, so that it comes before unlocking.
 
         joined = []
-        if any(day.period != surveyed for day in days):
+        if start.job.item is not None or any(day.period != surveyed for day in days):
             joined = rereading.rejoined(start.encoding, start.job)
         # A day that is half done keeps the joins that it began with.
         if joined and previous and previous.today is None:
@@ -423,7 +434,10 @@ def _digest_on_resume(previous: RunState, start: RunState, source: Source, prepa
 def _can_stream(job: Job) -> bool:
     """Return whether the run can read its examples as it trains, with no need to count them or come back to one."""
     is_one_pass_in_order = job.no_shuffle and job.epochs == 1
-    return is_one_pass_in_order and not (job.holdout or job.history or job.distributed or schedules.need_last_step(job))
+    has_histories = bool(job.history or job.item)
+    return is_one_pass_in_order and not (
+        job.holdout or has_histories or job.distributed or schedules.need_last_step(job)
+    )
 
 
 def _describe_eviction(job: Job) -> str:

@@ -44,7 +44,7 @@ from sparseloom.store import checkpointing
 from sparseloom.store.backend import Backend
 from sparseloom.store.spec import DENSE, RESERVED
 from sparseloom.store.store import Store, backend_of
-from sparseloom.training import histories, updating
+from sparseloom.training import histories, two_tower_run, updating
 from sparseloom.training.held_checkpoint import HeldCheckpoint
 from sparseloom.training.scoring import Scorer
 from sparseloom.training.state import RunState
@@ -254,6 +254,8 @@ class SourceScorer:
         unbound = [history.model_copy(update={"is_recorded": False}) for history in schema.histories]
         self.schema = self.schema.with_histories(unbound)
         self.state = self.state.model_copy(update={"encoding": self.schema})
+        with spread.on(None):
+            two_tower_run.remember(self.state, examples.dataset, joined=[])
 
     def table_sizes(self) -> dict[str, int]:
         """Return the rows in each embedding table, without loading any."""

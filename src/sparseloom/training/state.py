@@ -250,7 +250,8 @@ class RunState(BaseModel):
 
         features = [feature.name for feature in state.encoding.features]
         labels = [label.name for label in state.encoding.labels]
-        if not features or not labels or features != list(state.job.columns) or labels != list(state.job.labels):
+        has_target = bool(labels) != (state.encoding.retrieval is not None)
+        if not features or not has_target or features != list(state.job.columns) or labels != list(state.job.labels):
             raise damaged(folder, "has a run whose settings name other columns than its model reads")
         return state
 

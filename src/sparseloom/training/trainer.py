@@ -22,7 +22,7 @@ from sparseloom.training.callbacks import Callbacks, CheckpointEvent, StepEvent,
 from sparseloom.training.clock import Clock, SecondsByWorker
 from sparseloom.training.refit import FIRST_CHECKPOINT
 from sparseloom.training.runner import StepResult, StepRunner
-from sparseloom.training.scoring import Examination, Scorer
+from sparseloom.training.scoring import Examination, Examiner
 from sparseloom.training.segment import TrainingSegment
 from sparseloom.training.state import Day, RunState, Validation
 from sparseloom.training.step import check_not_diverged
@@ -42,7 +42,7 @@ class Trainer:
         *,
         state: RunState,
         backend: Backend,
-        scorer: Scorer,
+        scorer: Examiner,
         validation: Selection | None,
         criterion: Criterion | None,
         folder: CheckpointDirectory,
@@ -318,16 +318,21 @@ class Trainer:
         self, chosen: Validation | None, sample: Examination | None, finished: bool, day: str | None
     ) -> bool:
         """Return whether the `chosen` model, or else this one, may be published. If `finished`, a refusal raises."""
+        baseline = self._config.baseline
         if chosen:
-            evidence = gate.Evidence(chosen.estimate, held_out=True)
+            evidence = gate.Evidence(chosen.estimate, held_out=True, baseline=baseline)
         else:
             assert sample is not None
-            evidence = gate.Evidence(sample.estimate, held_out=False)
+            evidence = gate.Evidence(sample.estimate, held_out=False, baseline=baseline)
 
         model = f"The model of {day}" if day else "The model"
         if self.state.position.refit:
             model = "The refitted model"
         objection = None if self._config.publish_anyway else gate.objection(self.backend, evidence)
+        is_cut_short = self._config.starts_below_baseline and not (self.has_finished or day)
+        if objection and finished and is_cut_short and gate.has_rows(self.backend):
+            notices.warn(f"The run stopped at step {self.step:,}, and so far {objection}. Resume it to go on.")
+            return True
         if objection and finished:
             raise RejectedModelError(f"{model} was not published, as {objection}. {self._ways_past_gate(day)}")
         if objection:

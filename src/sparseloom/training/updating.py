@@ -29,7 +29,9 @@ from sparseloom.training.history import Event
 from sparseloom.training.runner import LocalRunner
 from sparseloom.training.scoring import Scorer
 from sparseloom.training.segment import TrainingSegment
+from sparseloom.training.state import RunState
 from sparseloom.training.step import TrainStep, check_not_diverged
+from sparseloom.training.two_tower_run import examiner_of
 
 
 @contextmanager
@@ -46,7 +48,12 @@ def examples_of(source: Source, schema: Schema, skips_bad_rows: bool) -> Iterato
 
 
 def update(
-    scorer: Scorer, model_fn: ModelFn | None, examples: AllExamples, epochs: int, lr_factor: float | None
+    scorer: Scorer,
+    state: RunState,
+    model_fn: ModelFn | None,
+    examples: AllExamples,
+    epochs: int,
+    lr_factor: float | None,
 ) -> Event:
     """Train the scorer's rows on some examples, and return the event for the history. An error leaves no trace."""
     backend = backend_of(scorer.store)
@@ -62,7 +69,7 @@ def update(
     try:
         with undone_on_error(backend, touched):
             loss = _take_steps(train_step, segment, backend.step, epochs)
-            sample = scorer.examine(segment.sanity_sample)
+            sample = examiner_of(scorer, state).examine(segment.sanity_sample)
             check_not_diverged(sample.estimate.loss, sample.mean_abs_output)
     except NonFiniteError as error:
         raise NonFiniteError(

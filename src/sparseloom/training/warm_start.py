@@ -52,6 +52,11 @@ class WarmStart:
         """None for a saved store, which has rows and no settings."""
         self.histories = self._old.encoding.histories if self._old else ()
 
+    @property
+    def run(self) -> RunState | None:
+        """The old run, unless the folder holds a saved store."""
+        return self._old
+
     def job_for(self, flags: Job) -> Job:
         """Return the command's job, with what it inherits before the data is opened."""
         return inheriting.job_for(flags, self._unset, self._old) if self._old else flags

@@ -14,7 +14,7 @@ from sparseloom.errors import InputError
 from sparseloom.runtime.metrics import format_main_scores
 from sparseloom.store.reading import table_names
 from sparseloom.store.store import Store, backend_of
-from sparseloom.training import histories, rereading
+from sparseloom.training import histories, rereading, two_tower_run
 from sparseloom.training.daily import archive, checks, past_days, settling
 from sparseloom.training.daily.ageing import age_and_evict
 from sparseloom.training.daily.calendar import Period, PlannedDay
@@ -126,6 +126,8 @@ class DailyPlan(Plan):
             schedules.check_not_spent(state.job, trainer.step)
             state.today = self._begin(planned, examples, trainer)
             state.position.epochs = 0
+            if len(dataset):
+                two_tower_run.remember(state, dataset, self.joined, planned.period.days)
         elif state.today.digest != past_days.digest_of(files):
             contents = past_days.contents_of_day(dataset, state.encoding)
             if contents.digest != state.today.digest_in_order:
@@ -166,7 +168,8 @@ class DailyPlan(Plan):
             if not trainer.state.job.publish_anyway:
                 checks.check_both_classes(schema, day, contents)
             checks.warn_of_blank_columns(trainer.state, day)
-        self.callbacks.on_message(f"{day.day}  before training: {format_main_scores(day.scores) or 'no rows'}")
+        unscored = "nothing to rank yet" if len(dataset) else "no rows"
+        self.callbacks.on_message(f"{day.day}  before training: {format_main_scores(day.scores) or unscored}")
         return day
 
     def _finish(self, period: Period, day: Day, trainer: Trainer) -> None:
@@ -174,6 +177,7 @@ class DailyPlan(Plan):
         state = trainer.state
         if day.rows:
             day.evicted = age_and_evict(trainer.backend, state.job, day, period)
+            two_tower_run.forget_evicted(state, trainer.backend)
         day.table_rows = sum(trainer.backend.size(name) for name in table_names(trainer.backend))
         day.last_step = trainer.step
         if day.insight:
