@@ -15,6 +15,7 @@ from sparseloom.data.cells.spellings import may_start_with
 from sparseloom.data.formats.arrow_types import is_list
 from sparseloom.errors import InputError
 from sparseloom.fs.files import Location
+from sparseloom.kernels import parallel
 
 FORMATS = ("csv", "tsv", "jsonl", "parquet", "arrow")
 _OTHER_SUFFIXES = {"ndjson": "jsonl", "pq": "parquet", "feather": "arrow"}
@@ -24,7 +25,7 @@ _COMPRESSED_SUFFIXES = ("gz", "zst", "bz2", "xz", "zip")
 _FORMULA_SIGNS = tuple("=+-@\t\r")
 _FORMULA = r"^[=+\-@\t\r]"
 _HARMLESS = r"^[+-][\w.+-]*$"
-_ROWS_AS_TEXT_AT_ONCE = 1 << 14
+_ROWS_AS_TEXT_AT_ONCE = 1 << 13
 
 
 def format_named_by(path: Location) -> str | None:
@@ -72,8 +73,11 @@ def _write_with(writer: Any, tables: Iterable[pa.Table]) -> None:
 
 def _write_lines(file: BinaryIO, to_lines: Callable[[pa.RecordBatch], pa.Array], tables: Iterable[pa.Table]) -> None:
     for table in tables:
-        for batch in table.to_batches(_ROWS_AS_TEXT_AT_ONCE):
-            file.write(all_bytes(to_lines(batch)).data)
+        batches = table.to_batches(_ROWS_AS_TEXT_AT_ONCE)
+        num_threads = parallel.count()
+        for first in range(0, len(batches), num_threads):
+            for lines in parallel.parallel_map(to_lines, batches[first : first + num_threads]):
+                file.write(all_bytes(lines).data)
 
 
 def _concatenate(*parts: pa.Array | str) -> pa.Array:

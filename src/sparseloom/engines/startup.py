@@ -6,12 +6,14 @@ from typing import Any
 
 from sparseloom.repro.frameworks import when_loaded
 
+_LARGE_IMPORTS = ("numba", "torch", "sparseloom.config.command", "sparseloom.api", "sparseloom.engines.worker")
+
 
 def speed_up_imports() -> None:
     """Make the large packages cheaper to import. It changes the whole process, so the library never calls it."""
     when_loaded("pyarrow", "no pandas", _without_pandas)
-    for package in ("numba", "torch"):  # What they make stays for good, so the collector needn't ever walk it.
-        when_loaded(package, "freeze", lambda _: gc.freeze())
+    for module in _LARGE_IMPORTS:  # What they make stays for good, so the collector needn't ever walk it.
+        when_loaded(module, "freeze", lambda _: gc.freeze())
 
 
 def _without_pandas(pyarrow: Any) -> None:

@@ -1,5 +1,6 @@
 """The rows of a `TableMemory` to and from a checkpoint's files. Each file holds one hash range of every table."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,7 +15,7 @@ from sparseloom.fs.files import Location
 from sparseloom.kernels import parallel
 from sparseloom.store.change_log import ChangeLog
 from sparseloom.store.share import Share, owners
-from sparseloom.store.spec import TableSpec
+from sparseloom.store.spec import WAITING, TableSpec
 from sparseloom.store.table_memory import TableMemory
 
 PART_BYTES = 128 << 20
@@ -74,18 +75,29 @@ def apply(memory: TableMemory, link: Manifest, folder: Location, share: Share, *
         for ageing in link.tables[name].ageing:
             memory.age(name, ageing)
 
+    def apply_chunks(chunks: list[Chunk]) -> None:
+        for name, content in chunks:
+            if name in link.tables and name not in memory.specs:
+                continue
+            if isinstance(content, Rows):
+                rows = content if with_state else replace(content, state=content.state[:, :0])
+                memory.write(name, share.filter(rows), changed=False)
+            else:
+                memory.remove(name, content)
+
     for entry, chunks in _read_ahead(folder, [part for part in link.parts if share.overlaps(part)]):
         try:
-            for name, content in chunks:
-                if name in link.tables and name not in memory.specs:
-                    continue
-                if isinstance(content, Rows):
-                    rows = content if with_state else replace(content, state=content.state[:, :0])
-                    memory.write(name, share.filter(rows), changed=False)
-                else:
-                    memory.remove(name, content)
+            parallel.parallel_map(apply_chunks, _by_table(chunks))
         except InputError as error:
             raise damaged(folder / entry.name, f"doesn't fit its manifest ({error})") from None
+
+
+def _by_table(chunks: list[Chunk]) -> list[list[Chunk]]:
+    """Return each table's chunks in their order, among those of the ids that wait for it, which its rows replace."""
+    groups = defaultdict(list)
+    for chunk in chunks:
+        groups[chunk.table.removeprefix(WAITING)].append(chunk)
+    return list(groups.values())
 
 
 def _read_ahead(folder: Location, entries: list[PartEntry]) -> Iterator[tuple[PartEntry, list[Chunk]]]:

@@ -54,7 +54,7 @@ class UnseenColumns:
             suspect.sampled_ids += len(ids)
             if not len(ids):
                 continue
-            if _seen_share(suspect.table, ids) > _LEAST_SEEN_SHARE or _comes_in_runs(examples, suspect.field):
+            if _knows_some(suspect.table, ids) or _comes_in_runs(examples, suspect.field):
                 del self._suspects[name]
 
     def names(self) -> list[str]:
@@ -62,12 +62,12 @@ class UnseenColumns:
         return [name for name, suspect in self._suspects.items() if suspect.sampled_ids >= _FEWEST_IDS]
 
 
-def _seen_share(table: Table, ids: Ids) -> float:
-    """Return the share of the ids that have a row."""
-    # An imported row has no shows and FTRL leaves rows at zero, so either shows or weights will do.
-    has_weights = table.pull(ids, train=False).any(axis=1)
-    has_shows = table.counts(ids)[0] > 0
-    return float((has_weights | has_shows).mean())
+def _knows_some(table: Table, ids: Ids) -> bool:
+    """Return whether more than a small share of the ids have a row."""
+    has_row = table.counts(ids).show > 0
+    if has_row.mean() <= _LEAST_SEEN_SHARE:  # An imported row has no shows. Pulling needs kernels of its own.
+        has_row |= table.pull(ids, train=False).any(axis=1)
+    return bool(has_row.mean() > _LEAST_SEEN_SHARE)
 
 
 def _comes_in_runs(examples: Examples, field: int) -> bool:
