@@ -123,6 +123,7 @@ def batches(
         shuffle=shuffle,
         holdout=0.0,
         holds_out_last=False,
+        holds_out_newest=False,
         window_rows=None,
     )
 
