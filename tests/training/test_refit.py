@@ -5,6 +5,8 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 import pytest
 from support import click_table, command, train, write_csv
 from support.thread_engine import on_threads
@@ -144,3 +146,14 @@ def test_what_cannot_be_refitted_is_refused():
     for change in ({"epochs": 2}, {"refit": False}, {"unset": "refit"}):
         with pytest.raises(sl.InputError, match="a run that has begun its --refit"):
             train(None, out="run", **change)
+
+
+def test_it_knows_the_newest_rows_that_time_held_out():
+    data = click_table(1000).append_column("at", pa.array(np.arange(1000)[::-1]))
+    data = data.append_column("campaign", pa.array(["new"] * 200 + ["old"] * 800))
+    first = train(data, time="at", **JOB, **HOLDOUT)
+    refitted = train(data, time="at", refit=True, **JOB, **HOLDOUT)
+    assert (len(first.store["campaign"]), len(refitted.store["campaign"])) == (1, 2)
+
+    by_hand = train(data, time="at", epochs=100, max_steps=math.ceil(first.step * 10 / 8), **JOB)
+    assert refitted.fingerprint == by_hand.fingerprint

@@ -78,6 +78,8 @@ def _model_settings(job: Job) -> dict[str, Any]:
         settings["hidden"] = built_in.hidden
     if job.init_std is None:
         settings["init_std"] = built_in.tuning.init_std
+    if built_in.field_aware and "dim" not in job.model_fields_set:
+        settings["dim"] = field_aware_dim_for(len(job.columns))
     if built_in.dim:
         settings["dim"] = built_in.dim
         settings["columns"] = {name: column.model_copy(update={"dim": None}) for name, column in job.columns.items()}
@@ -125,7 +127,7 @@ def _optimizer_settings(job: Job, schema: Schema, surveyed_examples: int) -> dic
     assert job.batch_size is not None
     built_in = BUILT_IN.get(job.model)
     tuning = _tuning(job)
-    is_linear = job.dim == 1
+    is_linear = _is_linear(job)
     batch_size = min(job.batch_size, surveyed_examples)
 
     for_tables = table_defaults(is_linear, len(schema.features), batch_size, tuning.lr_factor)
@@ -198,7 +200,7 @@ def resized(job: Job, schema: Schema, old_examples: int, examples: int, given: C
     """Return a resolved job with the defaults that follow from the data's size chosen again. What was given stays."""
     assert job.batch_size is not None
     tuning = _tuning(job)
-    is_linear = job.dim == 1
+    is_linear = _is_linear(job)
     batch_size = job.batch_size if "batch_size" in given else _default_batch_size(job, schema, examples)
     old_batch = min(job.batch_size, old_examples)
     new_batch = min(batch_size, examples)
@@ -247,6 +249,10 @@ def _unused_flags(model: str, flags: Job) -> Iterator[tuple[str, str]]:
                 yield flag("columns", name, "dim"), f"always has dim {built_in.dim}"
         if flags.init_std:
             yield flag("init_std"), "starts its rows at 0"
+    if built_in and built_in.field_aware:
+        for name, column in flags.columns.items():
+            if column.dim is not None:
+                yield flag("columns", name, "dim"), "has one dim for all columns"
     if flags.hidden is not None and built_in and not built_in.hidden:
         yield flag("hidden"), "has no layers"
     if flags.wide_optimizer is not None and not (built_in and built_in.wide):
@@ -256,6 +262,12 @@ def _unused_flags(model: str, flags: Job) -> Iterator[tuple[str, str]]:
 def _tuning(job: Job) -> Tuning:
     built_in = BUILT_IN.get(job.model)
     return built_in.tuning if built_in else Tuning()
+
+
+def _is_linear(job: Job) -> bool:
+    """Return whether a row is a single weight."""
+    built_in = BUILT_IN.get(job.model)
+    return job.dim == 1 and not (built_in and built_in.field_aware)
 
 
 def _growth(job: Job, schema: Schema) -> int:
@@ -286,6 +298,13 @@ def _default_slice_size(job: Job, schema: Schema, default_batch_size: int | None
     built_in = BUILT_IN.get(job.model)
     has_layers = built_in is None or bool(built_in.hidden)
     return max(slice_size, growth * _SMALLEST_SLICE_WITH_LAYERS) if has_layers else slice_size
+
+
+def field_aware_dim_for(columns: int) -> int:
+    """Return the factors that `ffm` keeps for each column. The more pairs there are, the less each has to say."""
+    if columns <= 16:
+        return 8
+    return 4 if columns <= 64 else 2
 
 
 def batch_size_for(examples: int) -> int:

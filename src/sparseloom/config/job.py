@@ -337,11 +337,18 @@ class Job(_Settings):
         About(
             Group.MODEL,
             "NAME",
-            "lr, fm, wide-deep, deepfm (the default), dcnv2, dlrm, din, mmoe (the default for several labels), "
+            "lr, fm, ffm, wide-deep, deepfm (the default), dcnv2, dlrm, din, mmoe (the default for several labels), "
             "or pkg.module:function.",
         ),
     ] = "deepfm"
-    dim: Annotated[Dim, About(Group.MODEL, "N", "Weights a row. Default: 16, and always 1 for lr.")] = 16
+    dim: Annotated[
+        Dim,
+        About(
+            Group.MODEL,
+            "N",
+            "Weights a row. Default: 16, and always 1 for lr. For ffm, factors for each column: 8, 4 or 2 by default.",
+        ),
+    ] = 16
     hidden: Annotated[
         LayerSizes | None, About(Group.MODEL, "N,N", "The sizes of the model's layers, such as 256,128.")
     ] = None

@@ -67,7 +67,7 @@ class BuiltIn(NamedTuple):
 BUILT_IN = {
     "lr": BuiltIn("lr.Linear", dim=1, fused=True),
     "fm": BuiltIn("fm.FactorizationMachine", fused=True),
-    "ffm": BuiltIn("ffm.FieldAwareFactorizationMachine", field_aware=True, fused=True),
+    "ffm": BuiltIn("ffm.FieldAwareFactorizationMachine", field_aware=True, fused=True, tuning=Tuning(l2_factor=0.5)),
     "wide-deep": BuiltIn("wide_deep.WideAndDeep", takes=("hidden",), hidden=(256, 128), wide=True, fused=True),
     "deepfm": BuiltIn("deepfm.DeepFM", takes=("hidden",), hidden=(256, 128), fused=True),
     "dcnv2": BuiltIn(

@@ -1,6 +1,6 @@
 """`lr` and `fm` as a `ModelRuntime`. One kernel computes a slice, and PyTorch is never loaded."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -12,11 +12,10 @@ from sparseloom.kernels import memory, parallel
 from sparseloom.kernels.dense import factorization
 from sparseloom.kernels.embedding.gradient_sums import BagGradients
 from sparseloom.models.shapes import common_dim
-from sparseloom.runtime.base import Gradients, Slices, StatisticsSpec, check_gradients_fit, target_of
-from sparseloom.runtime.objectives import Objective, Outputs
-from sparseloom.runtime.tree_sum import TreeSum
+from sparseloom.runtime.base import Gradients, Slices, check_gradients_fit
+from sparseloom.runtime.bias_only import BiasOnlyRuntime
+from sparseloom.runtime.objectives import Outputs
 from sparseloom.store.lookup import FieldLayout
-from sparseloom.store.statistics import Moments
 
 _EMPTY: Floats = np.zeros(0, np.float32)
 _SCRATCH_GAP = 16  # Words between two threads' scratch.
@@ -30,43 +29,22 @@ class _Pooling(NamedTuple):
     vector_offsets: Indices  # [fields, examples]
 
 
-class FactorizationRuntime:
-    """A factorization machine. Its one dense parameter is named as in the PyTorch module that a GPU and export use."""
+class FactorizationRuntime(BiasOnlyRuntime):
+    """A factorization machine, of which logistic regression is the case without factors."""
 
     def __init__(self, config: ModelConfig) -> None:
-        self.config = config
-        self.objective = Objective(config.labels, config.label_weights)
-        self._target = target_of(self.objective)
+        super().__init__(config)
         self._dim = 1 if config.name == "lr" else common_dim(config.inputs.shapes, "A factorization machine")
-        self._bias = 0.0
-
-    def weights(self) -> Mapping[str, Floats]:
-        return {"bias": np.zeros(1, np.float32)}
-
-    def statistics(self) -> Mapping[str, StatisticsSpec]:
-        return {}
-
-    def constants(self) -> str:
-        return ""
-
-    def check_trainable(self) -> None:
-        pass
 
     def plan(self, slices: Slices) -> None:
         pass
-
-    def load(self, weights: Sequence[Floats], moments: Sequence[Moments], training: bool) -> None:
-        [bias] = weights
-        self._bias = bias.item()
 
     def gradients(self, rows: Floats, slices: Slices, grad_dense: Sequence[Floats]) -> Gradients:
         labels = slices.examples.labels.reshape(-1)
         results, vectors, pooling = self._compute(rows, slices, labels, slices.loss_weights)
         stats = results.stats
 
-        [grad_bias] = grad_dense
-        with np.errstate(over="ignore", invalid="ignore"):  # The push refuses what isn't finite, by name.
-            grad_bias[0] = TreeSum(stats[:, factorization.GRAD_BIAS].astype(np.float32)).total()
+        self._write_grad_bias(stats[:, factorization.GRAD_BIAS], grad_dense)
         max_abs = sum(stats[:, factorization.SUM_ABS_GRADIENT].tolist())
         pairwise = pooling.pairwise if self._dim > 1 else None  # Without factors, a row is no part of its gradient.
         return Gradients(

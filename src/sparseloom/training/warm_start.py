@@ -9,9 +9,10 @@ from sparseloom import notices
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.row_files import Rows
 from sparseloom.config.job import Job, flag
+from sparseloom.config.resolved import InputConfig
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.errors import InputError
-from sparseloom.models.catalog import ModelFn
+from sparseloom.models.catalog import BUILT_IN, ModelFn
 from sparseloom.store.share import Share
 from sparseloom.store.spec import DENSE, RESERVED, WAITING, WIDE, TableSpec
 from sparseloom.store.store import Store, backend_of
@@ -140,6 +141,7 @@ class WarmStart:
                 counts.
         """
         job = start.job
+        self._check_field_aware_rows(job)
         specs = dict(backend_of(fresh).specs)
         tables = [name for name in specs if self._carries_over(name, specs[name], start)]
         dense = self._dense_start(start, model_fn, fresh)
@@ -160,6 +162,25 @@ class WarmStart:
             )
         self._note_end_of_eviction(job)
         return self._summary(specs, kept={*tables, *dense.kept}, rearranged=dense.rearranged)
+
+    def _check_field_aware_rows(self, job: Job) -> None:
+        """Refuse rows of `ffm` whose factors would meet other columns than they were learnt for."""
+        if self._old is None:
+            return
+        old = self._old.job
+        if not any(model in BUILT_IN and BUILT_IN[model].field_aware for model in (old.model, job.model)):
+            return
+        if old.model != job.model:
+            raise InputError(
+                f"{self._path} holds {old.model}, whose rows mean something else to {job.model}. Leave out --model or "
+                "--init-from."
+            )
+        old_columns = InputConfig.of(old).columns
+        if old_columns != InputConfig.of(job).columns or old.dim != job.dim:
+            raise InputError(
+                f"A row of ffm has factors for each column in turn, so to start from {self._path} it needs --dim "
+                f"{old.dim} and these columns in this order: {', '.join(old_columns)}. Or leave out --init-from."
+            )
 
     def _carries_over(self, name: str, spec: TableSpec, start: RunState) -> bool:
         """Return whether a table takes the old rows, or refuse one that would but has another dim."""
