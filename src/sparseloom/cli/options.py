@@ -24,7 +24,7 @@ def join_repeats(values: Sequence[str] | None) -> str | None:
 
 Run = Annotated[str, typer.Argument(metavar="DIR", help="The run's folder. DIR@STEP, @DAY or @ID picks a model.")]
 Saved = Annotated[str, typer.Argument(metavar="DIR", help="A run or a saved store. DIR@STEP, @DAY or @ID picks one.")]
-Data = Annotated[list[str], typer.Argument(metavar="DATA...", help="Files, folders or globs.")]
+Data = Annotated[list[str], typer.Argument(metavar="DATA...", help="Files, folders or globs, or - for standard input.")]
 NewFolder = Annotated[str, option("DIR", "A new folder for the result.")]
 AsJson = Annotated[bool, switch("--json", "Print one JSON object.")]
 OwnModel = Annotated[str | None, option("pkg.module:function", "If the run had a model of your own.")]

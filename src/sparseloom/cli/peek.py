@@ -17,10 +17,11 @@ def peek(
     """Show the format, the columns, their roles and the first rows, as train would read them."""
     from sparseloom.config.command import merge_options, settings_among
     from sparseloom.config.job import Job
+    from sparseloom.data.pipes import with_pipes
     from sparseloom.training.preview import preview
 
     options = merge_options(config, job_flags(context))
-    shown = preview(Job.of(settings_among(options)), data, rows)
+    shown = preview(Job.of(settings_among(options)), with_pipes(data), rows)
 
     for title, text in shown.facts.items():
         print(f"{title:8}{text}")

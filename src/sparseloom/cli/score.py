@@ -37,11 +37,12 @@ def evaluate(
     options = _options(context, engine=engine, max_restarts=max_restarts, timeout=timeout)
     with exits.on_rank_zero(options, run):
         from sparseloom.api import load
+        from sparseloom.data.pipes import with_pipes
         from sparseloom.runtime.metrics import format_scores
 
         trained = load(run, model=model, threads=threads, workers=workers, shards=shards, engine=engine)
         scores = trained.evaluate(
-            data, ignore=join_repeats(ignore) or (), top=top, include_seen=include_seen, **options
+            with_pipes(data), ignore=join_repeats(ignore) or (), top=top, include_seen=include_seen, **options
         )
         print(json.dumps(scores) if as_json else format_scores(scores))
 
@@ -65,6 +66,7 @@ def predict(
     with exits.on_rank_zero(options, run):
         from sparseloom.api import load
         from sparseloom.config.values import split_commas
+        from sparseloom.data.pipes import with_pipes
         from sparseloom.data.predictions import PredictionWriter
         from sparseloom.training.model import scorer_of
 
@@ -73,7 +75,7 @@ def predict(
         scorer = scorer_of(trained)
         writer.spare_data_of(scorer.state.model_dump(include={"paths", "job"}))
         kept_columns = split_commas(join_repeats(keep) or "")
-        with closing(scorer.predict(data, kept_columns, options)) as predictions:
+        with closing(scorer.predict(with_pipes(data), kept_columns, options)) as predictions:
             writer.write(predictions, trained.labels, kept_columns)
 
 

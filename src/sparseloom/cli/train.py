@@ -15,7 +15,7 @@ def train(
     context: typer.Context,
     data: Annotated[
         list[str] | None,
-        typer.Argument(metavar="DATA...", help="Files, folders or globs, in any format that peek can show."),
+        typer.Argument(metavar="DATA...", help="Files, folders or globs, in any format that peek shows, or -."),
     ] = None,
     out: Annotated[
         str | None, option("DIR", "The run's folder. The same command with the same folder resumes.")
@@ -31,7 +31,9 @@ def train(
 
     options = merge_options(config, {**job_flags(context), "data": data or None, "valid": valid or None, "out": out})
     with exits.on_rank_zero(options, options.get("out"), may_be_new=True):
-        _train(options, quiet)
+        from sparseloom.data.pipes import options_with_pipes
+
+        _train(options_with_pipes(options), quiet)
 
 
 def _train(options: dict[str, Any], quiet: bool) -> None:

@@ -15,7 +15,7 @@ def tune(
     context: typer.Context,
     data: Annotated[
         list[str] | None,
-        typer.Argument(metavar="DATA...", help="Files, folders or globs, in any format that peek can show."),
+        typer.Argument(metavar="DATA...", help="Files, folders or globs, in any format that peek shows, or -."),
     ] = None,
     out: Annotated[
         str | None, option("DIR", "The folder for the best run. The same command with the same folder resumes.")
@@ -34,7 +34,9 @@ def tune(
     own = {"data": data or None, "valid": valid or None, "out": out, "trials": trials, "max_crosses": max_crosses}
     options = merge_options(config, {**job_flags(context), **own})
     with exits.on_rank_zero(options, options.get("out"), may_be_new=True):
-        _tune(options, quiet)
+        from sparseloom.data.pipes import options_with_pipes
+
+        _tune(options_with_pipes(options), quiet)
 
 
 def _tune(options: dict[str, Any], quiet: bool) -> None:

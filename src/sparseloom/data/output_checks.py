@@ -1,5 +1,6 @@
 """Files that an --out must not replace: the input, a run's checkpoints, and the data that the run was trained with."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sparseloom.data import discovery
+from sparseloom.data.pipes import STANDARD_INPUT, is_pipe
 from sparseloom.errors import InputError
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
@@ -51,7 +53,14 @@ def _still_holds(pattern: str, path: Location) -> bool:
 
 def is_among_files(path: Location, data: Sequence[str]) -> bool:
     """Return whether an existing file is one of those that some paths, folders or globs mean."""
-    return any(_is_same_file(path, file.path) for file in discovery.find(data))
+    paths = [item for item in data if not is_pipe(item)]
+    if any(item in STANDARD_INPUT for item in data) and _is_standard_input(path):
+        return True
+    return bool(paths) and any(_is_same_file(path, file.path) for file in discovery.find(paths))
+
+
+def _is_standard_input(path: Location) -> bool:
+    return isinstance(path, Path) and path.is_file() and os.path.samestat(path.stat(), os.fstat(0))
 
 
 def _is_same_file(one: Location, other: Location) -> bool:

@@ -20,10 +20,12 @@ from sparseloom.data.formats.base import Reader, Skipped, shared_legacy_encoding
 from sparseloom.data.formats.chunks import Chunk, regroup
 from sparseloom.data.formats.dataframe import FrameReader, is_frame
 from sparseloom.data.formats.delta import DeltaFile
-from sparseloom.data.formats.detect import open_file
+from sparseloom.data.formats.detect import open_file, reader_of
 from sparseloom.data.formats.jsonl import JsonlReader
 from sparseloom.data.formats.options import Options
+from sparseloom.data.formats.pipe_reader import PipeReader
 from sparseloom.data.packing import Portable
+from sparseloom.data.pipes import Pipe, pipes_in
 from sparseloom.errors import InputError, choices
 from sparseloom.fs import files
 from sparseloom.kernels import parallel
@@ -66,6 +68,7 @@ class Source(Portable):
     def __init__(self, data: Any, options: Options = Options()) -> None:  # noqa: B008
         self._options = options
         self._all_readers: list[Reader] = _open(data, options)
+        self.has_pipes = bool(pipes_in(data))
         self.name = self._all_readers[0].name
         if len(self._all_readers) > 1:
             self.name += f" and {len(self._all_readers) - 1} more"
@@ -168,6 +171,10 @@ class Source(Portable):
         """Return every row that isn't skipped, in order."""
         return self.drop_bad_rows(self.all_chunks(columns))
 
+    def chunks_as_they_come(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        """Return the same rows as `chunks`, without waiting for more to join a small chunk."""
+        return self.drop_bad_rows(self._numbered_batches(columns))
+
     def all_chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
         """Return every row that the readers give, in order, even those that the `encoder` would refuse."""
         return regroup(self._numbered_batches(columns))
@@ -260,6 +267,15 @@ def _open(data: Any, options: Options) -> list[Reader]:
         return [data]
     if is_frame(data):
         return [FrameReader(data)]
+    if not pipes_in(data):
+        return _open_paths(data, options)
+    readers = []
+    for item in data:
+        readers += [reader_of(PipeReader(item, options), options)] if isinstance(item, Pipe) else _open([item], options)
+    return readers
+
+
+def _open_paths(data: Any, options: Options) -> list[Reader]:
     data_files = [(file, file.path.absolute()) for file in discovery.find(data, options.file_order)]
     readers = [reader for share in spread.map(_open_files, options, _in_shares(data_files)) for reader in share]
     _share_what_is_equal(readers)

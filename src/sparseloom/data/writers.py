@@ -78,6 +78,7 @@ def _write_lines(file: BinaryIO, to_lines: Callable[[pa.RecordBatch], pa.Array],
         for first in range(0, len(batches), num_threads):
             for lines in parallel.parallel_map(to_lines, batches[first : first + num_threads]):
                 file.write(all_bytes(lines).data)
+        file.flush()  # The next table may be waiting for a pipe.
 
 
 def _concatenate(*parts: pa.Array | str) -> pa.Array:

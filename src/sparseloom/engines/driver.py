@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from sparseloom.config.command import TrainCommand
-from sparseloom.data import spread
+from sparseloom.data import pipes, spread
 from sparseloom.data.formats.dataframe import FrameReader, is_frame
 from sparseloom.data.frame_copy import FrameCopy
 from sparseloom.data.spill import Spill
@@ -74,7 +74,9 @@ def with_processes(command: TrainCommand, trials: Location | None = None) -> Ite
     engine = open_engine(job.engine)
     roots = [str(folder.resolve()) for folder in (command.folder.path / "checkpoints", trials) if folder is not None]
     with ExitStack() as stack:
-        if job.engine != "local" or is_frame(command.data) or is_frame(command.valid):
+        if job.engine != "local" or any(
+            is_frame(data) or pipes.pipes_in(data) for data in (command.data, command.valid)
+        ):
             stack.enter_context(command.folder.locked())
             command = stack.enter_context(_with_frames_as_files(command, engine))
         layout = LayoutConfig.of(request_of(command, is_search=trials is not None).job)
@@ -96,7 +98,7 @@ def check_importable(name: str, model_fn: ModelFn) -> None:
 
 @contextmanager
 def _with_frames_as_files(command: TrainCommand, engine: Engine) -> Iterator[TrainCommand]:
-    """Yield the command with any frames replaced by temporary files, which workers can read."""
+    """Yield the command with any frames and pipes replaced by temporary files, which workers can read."""
     scratch = command.folder.scratch
     files.remove_tree(scratch)
     try:
@@ -108,7 +110,9 @@ def _with_frames_as_files(command: TrainCommand, engine: Engine) -> Iterator[Tra
 
 
 def readable_by_workers(data: Any, engine: Engine, folder: Location) -> Any:
-    """Return paths as they are. A frame, the engine's own or one in this process, is first written to a new folder."""
+    """Return paths as they are. A pipe or a frame, even the engine's own, is first written to a new folder."""
+    if pipes.pipes_in(data):
+        return pipes.as_files(data, folder)
     with writing(f"a temporary copy of the data to {folder}"):
         if engine.write_frame(data, folder):
             return folder

@@ -26,7 +26,7 @@ def is_temporary_copy(path: str, folder: CheckpointDirectory) -> bool:
 
 
 def paths_of(data: Any, folder: CheckpointDirectory) -> list[str]:
-    """Return the data's paths as they were written, globs and all, but absolute. A table in memory has none."""
+    """Return the data's paths as they were written, globs and all, but absolute. A table or a pipe has none."""
     paths = as_texts(data)
     if not all(paths) or any(is_temporary_copy(path, folder) for path in paths):
         return []
@@ -35,7 +35,7 @@ def paths_of(data: Any, folder: CheckpointDirectory) -> list[str]:
 
 def files_of(source: Source | None, folder: CheckpointDirectory) -> list[str]:
     """Return the absolute path of each file that a source has opened."""
-    if source is None or is_temporary_copy(source.name, folder):
+    if source is None or source.has_pipes or is_temporary_copy(source.name, folder):
         return []
     names = [reader.name for reader in source.readers if not isinstance(reader, FrameReader)]
     return [str(files.locate(name).absolute()) for name in names]

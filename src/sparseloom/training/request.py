@@ -184,7 +184,7 @@ def _stored_valid(previous: RunState, stored_paths: input_paths.StoredPaths, fol
 
     paths = [stored_paths.follow(path) for path in previous.paths.get("valid", ())]
     if not paths:
-        raise InputError(f"The run in {folder.path} was validated on a table in memory. {advice}")
+        raise InputError(f"The run in {folder.path} was validated on a table in memory, or a pipe. {advice}")
     try:
         discovery.find(paths)
     except discovery.NoFilesError:

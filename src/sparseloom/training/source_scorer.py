@@ -23,11 +23,12 @@ from sparseloom.config.about import Group
 from sparseloom.config.command import merge_options
 from sparseloom.config.job import Job, keywords_of
 from sparseloom.config.resolved import ModelConfig
-from sparseloom.data import indexing, spread
+from sparseloom.data import indexing, pipes, spread
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.examples import Examples, PartlyEncoded
-from sparseloom.data.formats.chunks import Chunk
+from sparseloom.data.formats.chunks import Chunk, in_multiples
 from sparseloom.data.formats.options import Options
+from sparseloom.data.pipes import Pipe
 from sparseloom.data.schema import Schema
 from sparseloom.data.selection import AllExamples
 from sparseloom.data.source import Source
@@ -172,6 +173,8 @@ class SourceScorer:
         # Whatever training did with bad rows, none is left out of the predictions unasked.
         given = self._given(options, on_bad_rows=None)
         predict = self._predict_on_cluster if given.distributed else self._predict_here
+        if pipes.is_one_pipe(data) and not given.distributed and not self.schema.histories:
+            predict = self._predict_stream
         kept_schema = None
         for values, kept in predict(data, list(keep), given):
             if kept is None:
@@ -274,6 +277,24 @@ class SourceScorer:
         unseen = UnseenColumns(self.state, scorer.store)
         with self._in_use(), _read_ahead(source, schema.projection.with_text(keep)) as chunks:
             yield from _predict(scorer, _encoded(chunks, schema, source, unseen), keep)
+        _report(source, unseen.names())
+
+    def _predict_stream(self, data: list[Pipe], keep: list[str], given: Job) -> Iterator[Predictions]:
+        """Score a pipe's rows as they come. No other thread reads, as one that waits for a pipe can't be stopped."""
+        [pipe] = data
+        pipe.is_stream = True
+        scorer = self.load()
+        with spread.on(None):
+            source, schema = self._open_for_prediction(data, keep, given)
+        unseen = UnseenColumns(self.state, scorer.store)
+        pipe.stop_keeping()
+
+        # In PyTorch a row's last bit depends on its slice, so those are kept as they would be in a file.
+        is_fused = self.job.model in BUILT_IN and BUILT_IN[self.job.model].fused
+        chunks = source.chunks_as_they_come(schema.projection.with_text(keep))
+        with self._in_use():
+            for ready in in_multiples(chunks, 1 if is_fused else self.job.slice_size):
+                yield from _predict(scorer, _encoded(ready, schema, source, unseen), keep)
         _report(source, unseen.names())
 
     def _evaluate_here(self, data: Any, narrow: Narrow, given: Job) -> Scores:

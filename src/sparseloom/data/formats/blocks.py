@@ -111,6 +111,8 @@ class BlockReader(FormatReader, Generic[Parsed]):
 
     def locate(self, row: int) -> str:
         """Find an example's line by reading the file again, so that no pass has to remember lines."""
+        if not self._file.can_be_read_again:
+            return super().locate(row)
         remaining = row
         for first_line, block in self._blocks(self._block_size):
             lines = block.records["line"][block.records["fault"] == NO_FAULT]

@@ -59,6 +59,21 @@ def in_parts(chunks: Iterable[Chunk], most_rows: int) -> Iterator[Chunk]:
             yield Chunk(batch.slice(start, most_rows), rows[start : start + most_rows])
 
 
+def in_multiples(chunks: Iterable[Chunk], multiple: int) -> Iterator[list[Chunk]]:
+    """Yield the examples as soon as they come, in lists that hold a multiple of so many. The last has the rest."""
+    waiting: list[Chunk] = []
+    for batch, rows in chunks:
+        num_waiting = sum(len(chunk.rows) for chunk in waiting)
+        num_ready = max(len(rows) - (num_waiting + len(rows)) % multiple, 0)
+        if num_ready:
+            yield [*waiting, Chunk(batch[:num_ready], rows[:num_ready])]
+            waiting = []
+        if num_ready < len(rows):
+            waiting.append(Chunk(batch[num_ready:], rows[num_ready:]))
+    if waiting:
+        yield waiting
+
+
 def split_long(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     """Yield a batch in parts whose lists and long text take at most about `CHUNK_BYTES`."""
     if len(batch) == 1 or batch.nbytes <= CHUNK_BYTES or _long_cell_bytes(batch) <= CHUNK_BYTES:

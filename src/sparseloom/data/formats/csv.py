@@ -1,9 +1,8 @@
 """Delimited text. No column's type is guessed, as that could change an id: a cell is text unless its use is known."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -65,6 +64,7 @@ class CsvReader(BlockReader[_ParsedCells]):
             raise InputError(f"{self._place(dialect.lines_before_examples)}{decoding.undecodable(file.encoding)}.")
 
         self._dialect = dialect
+        self._backslashes = None if options.escape is None else options.escape == "backslash"
         self.header_lines = dialect.lines_before_examples
         self._column_numbers = {name: number for number, name in enumerate(dialect.columns)}
         self._header_cells = {
@@ -91,7 +91,7 @@ class CsvReader(BlockReader[_ParsedCells]):
         marks = self._find_marks(data)
         block = self._as_grid(marks)
         if block is None:
-            backslashes = b'"' in data and b"\\" in data and self._has_backslash_escapes
+            backslashes = b'"' in data and b"\\" in data and self._has_backslash_escapes(data)
             block = self._split(marks, is_last=is_last, backslashes=backslashes)
 
             bad_lines = undecodable_lines(data)
@@ -166,25 +166,29 @@ class CsvReader(BlockReader[_ParsedCells]):
         parsed = _ParsedCells(text, _take(cells, slice(num_examples)), backslashes, misquoted)
         return Block(parsed, records, num_bytes, num_lines)
 
-    @cached_property
-    def _has_backslash_escapes(self) -> bool:
-        """Whether quotes in cells are escaped as Spark does it. The first block that fits one way better decides.
+    def _has_backslash_escapes(self, block: bytes) -> bool:
+        """Tell whether quotes in cells are escaped as Spark does it. The first block that fits one way better decides.
 
-        That block may be anywhere, as few cells have a quote.
+        That block may be anywhere, as few cells have a quote. A stream can't look beyond the `block` in hand.
         """
         if self._whole is not None:
-            return self._whole._has_backslash_escapes
-        if self._options.escape is not None:
-            return self._options.escape == "backslash"
+            return self._whole._has_backslash_escapes(block)
+        if self._backslashes is None and self._file.can_be_read_again:
+            self._backslashes = bool(self._fits_backslashes_better(self._data(self._block_size)))
+        elif self._backslashes is None:
+            self._backslashes = self._fits_backslashes_better([block])
+        return bool(self._backslashes)
+
+    def _fits_backslashes_better(self, blocks: Iterable[bytes]) -> bool | None:
         with suppress(LongLine):  # The pass that meets it says where.
-            for data in self._data(self._block_size):
+            for data in blocks:
                 if b'\\"' not in data:
                     continue
                 misfits_without = self._count_misfits(data, backslashes=False)
                 misfits_with = self._count_misfits(data, backslashes=True)
                 if misfits_with != misfits_without:
                     return misfits_with < misfits_without
-        return False
+        return None
 
     def _count_misfits(self, data: bytes, *, backslashes: bool) -> int:
         block = self._split(self._find_marks(data), is_last=True, backslashes=backslashes)

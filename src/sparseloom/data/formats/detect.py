@@ -69,7 +69,13 @@ def open_file(
         reader = open_file(Path("clicks.csv.gz"))
         for batch in reader.batches(["label", "user"]): ...
     """
-    file = FileReader(path, options, version, name)
+    reader = reader_of(FileReader(path, options, version, name), options)
+    reader.constants = discovery.partition_values(str(path.absolute()))
+    return reader
+
+
+def reader_of(file: FileReader, options: Options) -> Reader:
+    """Return the reader of the format that an open file has."""
     if file.compression and TfRecordReader.recognizes(FileHead(file.raw_start), options):
         file.compression = None  # The length of its first record may look like anything.
 
@@ -84,7 +90,6 @@ def open_file(
     reader = reader_type(file, options, head)
     if file.compression:
         reader.format += f", {file.compression}"
-    reader.constants = discovery.partition_values(str(path.absolute()))
     return reader
 
 

@@ -94,15 +94,27 @@ class FileReader(Portable):
             opened = files.open_input(path) if isinstance(path, Path) or version else path.open_input(self._stamp)
             with opened as file:
                 self.size: int = file.size()
-                self.raw_start: bytes = file.read(_START_BYTES)
+                self._read_start(file)
         except OSError as error:
             raise storage_error(f"read {self.name}", error) from None
         self._digest: str | None = None
         if version:
             self._digest = version["digest"]
             self.verify()
+
+    def _read_start(self, file: pa.NativeFile) -> None:
+        self.raw_start: bytes = file.read(_START_BYTES)
         self.compression = _compression(self.raw_start)
         self._has_line_feeds = _line_end_of(self.raw_start) == b"\n"
+
+    @property
+    def can_be_read_again(self) -> bool:
+        """Whether another reading may begin. A pipe that is being streamed allows none."""
+        return True
+
+    @property
+    def _seeks_cheaply(self) -> bool:
+        return isinstance(self.path, Path)
 
     @property
     def version(self) -> Version:
@@ -135,6 +147,9 @@ class FileReader(Portable):
             return files.open_input(self.path)
         self.verify()
         return self.path.open_input(self._stamp)
+
+    def _open_as_it_is_now(self) -> pa.NativeFile:
+        return files.open_input(self.path)
 
     @property
     def _is_from_other_mounts(self) -> bool:
@@ -192,7 +207,7 @@ class FileReader(Portable):
         """
         with self.reading(), self._open() as file:
             stream = pa.CompressedInputStream(file, self.compression) if self.compression else file
-            looks_ahead = to_line_ends and not self.compression and isinstance(self.path, Path) and size > HEAD_BYTES
+            looks_ahead = to_line_ends and not self.compression and self._seeks_cheaply and size > HEAD_BYTES
 
             if self._extent is not None:
                 file.seek(self._extent.start)
@@ -251,7 +266,7 @@ class FileReader(Portable):
 
     def _hash(self) -> str:
         digest = xxhash.xxh3_128()
-        with files.open_input(self.path) as file:
+        with self._open_as_it_is_now() as file:
             while block := file.read(1 << 20):
                 digest.update(block)
         return digest.hexdigest()
