@@ -4,7 +4,8 @@ python benchmarks/nearest_items.py [--items N] [--dim N] [--libraries]
 
 The vectors are shaped like trained ones. Their spectrum falls off slowly, topics overlap, most items are so rare that
 they are largely noise, and a user's vector lies off the items, as it comes from another tower. `--libraries` also
-builds the graphs of Faiss and USearch, which take minutes for each 200,000 items. Everything runs on one thread.
+builds the graphs of Faiss and USearch, which is best done at 100,000 items, and needs `pip install usearch`.
+Everything runs on one thread.
 """
 
 import argparse

@@ -31,7 +31,11 @@ NEEDING_AN_EXTRA = [
     ("tensorboard", "train demo/test.csv --model lr --out board --tensorboard events --quiet"),
     ("tune", "tune demo/test.csv --out tuned"),
 ]
-IMPORTS_NEEDING_AN_EXTRA = {"sklearn": "from sparseloom import Classifier", "tensornet": "import sparseloom.tensornet"}
+IMPORTS_NEEDING_AN_EXTRA = {
+    "ann": "import sparseloom.retrieval.approximate",
+    "sklearn": "from sparseloom import Classifier",
+    "tensornet": "import sparseloom.tensornet",
+}
 """No command needs these extras."""
 
 

@@ -7,6 +7,7 @@ from functools import reduce
 
 import pytest
 import typer
+from support.event_logs import write_for_the_manual
 from support.manual import FOR_MAINTAINERS, PAGES, ROOT, Reader, blocks
 
 import sparseloom as sl
@@ -46,12 +47,19 @@ def test_a_reader_can_follow(page, tmp_path, monkeypatch):
         write_click_log(tmp_path / "demo", ROWS, ROWS)
         shutil.copy("demo/test.csv", "clicks.csv")
         shutil.copy("demo/train.csv", "later.csv")
+    if page.stem in ("tutorial", "retrieval"):
+        write_for_the_manual()
     with Reader() as reader:
         reader.follow(page)
         for names in reader.programs:
-            assert_trained(names["store"] if "store" in names else names["model"].store)
+            if "best" in names:  # The tutorial's client. In the generated log, every fourth movie is the best liked.
+                assert sum(int(movie) % 4 == 3 for _, movie in names["best"]) >= 5
+            else:
+                assert_trained(names["store"] if "store" in names else names["model"].store)
     for run in tmp_path.glob("runs/*/settings.toml"):
-        if "TwoTowers" not in run.read_text():
+        if 'model = "two-tower"' in run.read_text():
+            assert sl.load(run.parent).evaluate("later-events.csv")["recall@10"] > 0.8
+        elif "TwoTowers" not in run.read_text():
             assert sl.load(run.parent).evaluate("clicks.csv")["auc"] > 0.6, run
 
 

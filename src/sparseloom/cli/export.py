@@ -13,12 +13,15 @@ def export(
     dtype: Annotated[str, typer.Option(metavar="TYPE", help="Of the tables: float32, float16 or int8.")] = "float32",
     model: OwnModel = None,
 ) -> None:
-    """Write a run's best model as ONNX, Parquet and JSON, for serving without Sparseloom."""
+    """Write a run's best model as ONNX, Parquet and JSON, or a two-tower model's items' vectors as Parquet."""
     from sparseloom.export import exporter
     from sparseloom.models import catalog
 
     model_fn = None if model is None else catalog.find(model)
     description = exporter.export(run, out, dtype, model_fn)
-    tables = description["tables"]
-    rows = sum(table["rows"] for table in tables.values())
-    print(f"Wrote checkpoint {description['checkpoint']} to {out}: {rows:,} rows in {len(tables)} table(s).")
+    if "items" in description:
+        content = f"the vectors of {description['items']['rows']:,} items"
+    else:
+        tables = description["tables"].values()
+        content = f"{sum(table['rows'] for table in tables):,} rows in {len(tables)} table(s)"
+    print(f"Wrote checkpoint {description['checkpoint']} to {out}: {content}.")

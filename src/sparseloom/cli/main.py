@@ -13,6 +13,7 @@ from sparseloom.cli import (
     inspect,
     peek,
     process,
+    recommend,
     rollback,
     score,
     serve,
@@ -32,6 +33,8 @@ app.command("train", cls=WithAllFlags)(train.train)
 app.command("tune", cls=WithAllFlags)(tune.tune)
 app.command("eval", cls=WithFileFlags)(score.evaluate)
 app.command("predict", cls=WithFileFlags)(score.predict)
+app.command("recommend", cls=WithFileFlags)(recommend.recommend)
+app.command("similar")(recommend.similar)
 app.command("serve")(serve.serve)
 app.command("export")(export.export)
 app.command("inspect")(inspect.inspect)

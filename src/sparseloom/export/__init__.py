@@ -6,4 +6,6 @@
 | model.onnx | The dense part of the model | `onnx` |
 | tables/*.parquet | The embeddings, by id | `parquet` |
 | joins/*.parquet | The joined files, by the id of their key | `parquet` |
+
+`network` puts those together. A two-tower model has only model.json and items.parquet, from `items`.
 """

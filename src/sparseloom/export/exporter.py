@@ -2,33 +2,30 @@
 
 import json
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.errors import InputError, choices, writing
-from sparseloom.export import parquet
-from sparseloom.export.model_json import describe
-from sparseloom.export.onnx import to_onnx
 from sparseloom.fs import files
 from sparseloom.fs.files import Location, Uri
 from sparseloom.models.catalog import ModelFn
-from sparseloom.runtime.base import ModelRuntime
-from sparseloom.runtime.position_bias import WithPositionBias
-from sparseloom.runtime.predictor import Predictor
-from sparseloom.runtime.torch_model import TorchRuntime
-from sparseloom.runtime.torch_modes import one_torch_thread
-from sparseloom.store import read_only
-from sparseloom.store.read_only import ReadOnlyBackend
-from sparseloom.store.spec import DENSE
-from sparseloom.training.source_scorer import saved_runtime
 from sparseloom.training.state import RunState
 
 DTYPES = ("float32", "float16", "int8")
 
 
+class Export(Protocol):
+    """A checkpoint's files, ready to be written."""
+
+    def write(self, target: Location, dtype: str) -> dict[str, Any]:
+        """Write all but model.json, and return what that is to hold."""
+
+
 def export(run: Uri, out: Uri, dtype: str = "float32", model_fn: ModelFn | None = None) -> dict[str, Any]:
-    """Write a run's best model as ONNX, Parquet and JSON. If that fails, nothing is left.
+    """Write a run's best model as ONNX, Parquet and JSON, or a two-tower model's items' vectors.
+
+    If that fails, nothing is left.
 
     Args:
         run: The run's folder, which may be pinned to one checkpoint.
@@ -45,41 +42,25 @@ def export(run: Uri, out: Uri, dtype: str = "float32", model_fn: ModelFn | None 
     target = files.locate(out)
     files.require_empty(target)
     write = partial(_export_checkpoint, run_path=folder.path, target=target, dtype=dtype, model_fn=model_fn)
-    with one_torch_thread():
-        return folder.read("best", write)
+    return folder.read("best", write)
 
 
 def _export_checkpoint(
     manifest: Manifest, path: Location, *, run_path: Location, target: Location, dtype: str, model_fn: ModelFn | None
 ) -> dict[str, Any]:
     state = RunState.of(manifest, run_path)
-    specs = read_only.specs_of(manifest, path)
-    runtime = _in_torch(saved_runtime(state, manifest, model_fn, run_path), model_fn)
-    dense_specs = {name: spec for name, spec in specs.items() if name.startswith(DENSE)}
-    Predictor(runtime, ReadOnlyBackend(manifest, path, specs=dense_specs)).load_weights()
-    graph = to_onnx(runtime, state.job.model)
+    exported: Export
+    if state.encoding.retrieval is None:
+        from sparseloom.export.network import NetworkExport  # It loads PyTorch, and needs an extra.
 
-    description = describe(state, manifest, dtype)
-    counted_tables = {entry["table"] for entry in description["counts"]}
-    table_files = [
-        parquet.TableFile(name, specs[name], target / entry["file"], dtype, with_counts=name in counted_tables)
-        for name, entry in description["tables"].items()
-    ]
+        exported = NetworkExport(state, manifest, path, run_path, model_fn)
+    else:
+        from sparseloom.export.items import ItemsExport
+
+        exported = ItemsExport(state, manifest, path, run_path, model_fn)
+
     with writing(str(target)), files.filling(target):
-        for join, entry in zip(state.encoding.joins, description["joins"], strict=True):
-            parquet.write_join(join, state.encoding, target / entry["file"])
-        parquet.write_tables(manifest, path, table_files)
-        with files.replace(target / description["graph"]) as file:
-            file.write(graph)
+        description = exported.write(target, dtype)
         with files.replace(target / "model.json") as file:  # Last, so a folder that has it is whole.
             file.write(json.dumps(description, indent=1).encode() + b"\n")
     return description
-
-
-def _in_torch(runtime: ModelRuntime, model_fn: ModelFn | None) -> TorchRuntime:
-    """Return the model as PyTorch can trace it. One that runs in fused kernels has a PyTorch module too."""
-    if isinstance(runtime, WithPositionBias):  # A prediction has no position.
-        runtime = runtime.model
-    if isinstance(runtime, TorchRuntime):
-        return runtime
-    return TorchRuntime(runtime.config, model_fn)

@@ -94,10 +94,8 @@ _PATTERNS = {
 }
 
 
-def describe(state: RunState, manifest: Manifest, dtype: str) -> dict[str, Any]:
-    """Return the content of model.json for a checkpoint whose tables are written as `dtype`."""
-    schema = state.encoding
-    inputs = InputConfig.of(state.job)
+def identify(state: RunState, manifest: Manifest) -> dict[str, Any]:
+    """Return what every model.json begins with."""
     return {
         "export_version": EXPORT_VERSION,
         "checkpoint": manifest.id,
@@ -105,6 +103,15 @@ def describe(state: RunState, manifest: Manifest, dtype: str) -> dict[str, Any]:
         "day": manifest.day,
         "fingerprint": manifest.fingerprint,
         "model": state.job.model,
+    }
+
+
+def describe(state: RunState, manifest: Manifest, dtype: str) -> dict[str, Any]:
+    """Return the content of model.json for a checkpoint whose tables are written as `dtype`."""
+    schema = state.encoding
+    inputs = InputConfig.of(state.job)
+    return {
+        **identify(state, manifest),
         "graph": "model.onnx",
         "needs": schema.feature_columns,
         "decimal": schema.decimal,

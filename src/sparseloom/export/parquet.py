@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -71,20 +72,20 @@ def _write_side_by_side(manifest: Manifest, checkpoint: Location, tables: Sequen
 
 
 def _rows_as_arrow(table: TableFile, rows: Rows) -> pa.Table:
-    further_columns: dict[str, Array] = {}
-    if table.dtype == "int8":
-        weights, scales = _quantize(rows.weights)
-        further_columns["scale"] = scales
-    else:
-        weights = _cast(table, rows.weights)
+    columns = {"id": as_arrow(rows.ids), **embedding_columns(table.name, rows.weights, table.dtype)}
     if table.with_counts:
-        further_columns["show"] = rows.counts[:, 0]
-        further_columns["click"] = rows.counts[:, 1]
-
-    columns = {"id": as_arrow(rows.ids), "embedding": _matrix_as_lists(weights, as_arrow(weights.reshape(-1)))}
-    for name, values in further_columns.items():
-        columns[name] = as_arrow(np.ascontiguousarray(values))
+        columns["show"] = as_arrow(np.ascontiguousarray(rows.counts[:, 0]))
+        columns["click"] = as_arrow(np.ascontiguousarray(rows.counts[:, 1]))
     return pa.table(columns)
+
+
+def embedding_columns(table: str, weights: Array, dtype: str) -> dict[str, pa.Array]:
+    """Return some of a table's vectors as the column `embedding`, and in int8 also `scale`."""
+    if dtype != "int8":
+        weights = _cast(table, weights, dtype)
+        return {"embedding": _matrix_as_lists(weights, as_arrow(weights.reshape(-1)))}
+    levels, scales = _quantize(weights)
+    return {"embedding": _matrix_as_lists(levels, as_arrow(levels.reshape(-1))), "scale": as_arrow(scales)}
 
 
 def _quantize(weights: Array) -> tuple[Array, Floats]:
@@ -95,13 +96,11 @@ def _quantize(weights: Array) -> tuple[Array, Floats]:
     return levels.clip(-_MAX_INT8, _MAX_INT8).astype(np.int8), scales
 
 
-def _cast(table: TableFile, weights: Array) -> Array:
+def _cast(table: str, weights: Array, dtype: str) -> Array:
     largest = np.abs(weights).max(initial=0)
-    if largest > np.finfo(table.dtype).max:
-        raise InputError(
-            f'Table "{table.name}" has a weight of {largest:g}, too large for {table.dtype}. Choose another --dtype.'
-        )
-    return weights.astype(table.dtype)
+    if largest > np.finfo(dtype).max:
+        raise InputError(f'Table "{table}" has a weight of {largest:g}, too large for {dtype}. Choose another --dtype.')
+    return weights.astype(dtype)
 
 
 def write_join(join: Join, schema: Schema, path: Location) -> None:
@@ -113,9 +112,15 @@ def write_join(join: Join, schema: Schema, path: Location) -> None:
         with column_errors("column", name, chunk, lambda _: f'The file joined on "{join.key}"') as cells:
             columns[name] = _encode_joined_column(name, cells, schema)
 
-    table = pa.table(columns)
-    with _open_writer(path, table.schema) as writer:
-        writer.write_table(table)
+    write_row_groups(path, iter([pa.table(columns)]))
+
+
+def write_row_groups(path: Location, tables: Iterator[pa.Table]) -> None:
+    """Write one or more tables to a file, one after another."""
+    first = next(tables)
+    with _open_writer(path, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
 
 
 def _encode_joined_column(name: str, cells: pa.Array, schema: Schema) -> pa.Array:

@@ -77,7 +77,7 @@ def model_as_html(state: RunState, step: int, history: list[Event], rows: dict[s
     job = state.job
     facts = {
         "model": f"{job.model}, dim {job.dim}",
-        "label": ", ".join(f"{label.name} ({label.task})" for label in state.encoding.labels),
+        **_purpose(state),
         "step": f"{step:,}",
         "rows": f"{sum(rows.values()):,} in {len(rows):,} table(s)",
     }
@@ -93,6 +93,13 @@ def model_as_html(state: RunState, step: int, history: list[Event], rows: dict[s
 
     details = Markup("<details><summary>{} feature(s)</summary>{}</details>").format(len(job.columns), _table(features))
     return _plain(_table(list(facts.items())) + details + _learning_curve(history))
+
+
+def _purpose(state: RunState) -> dict[str, str]:
+    retrieval = state.encoding.retrieval
+    if retrieval is None:
+        return {"label": ", ".join(f"{label.name} ({label.task})" for label in state.encoding.labels)}
+    return {"user": retrieval.user, "item": f"{retrieval.item}, of {state.catalogue.size if state.catalogue else 0:,}"}
 
 
 def _table(rows: list[Any]) -> Markup:

@@ -12,6 +12,7 @@ from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.report import charts, workers
 from sparseloom.report.charts import Series
 from sparseloom.report.trials import SearchSection
+from sparseloom.retrieval import DEFAULT_TOP
 from sparseloom.runtime.diagnostics import Curves, Diagnostics
 from sparseloom.runtime.metrics import Scores, score_key
 from sparseloom.store.spec import DENSE, RESERVED, WAITING, TableSpec
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 _MAX_DAYS_LISTED = 60
 _LOSS_POINTS = 80
+_RECALL = f"recall@{DEFAULT_TOP}"
+_REMARKS = {"gauc": "within each group", "calibration": "mean prediction \N{DIVISION SIGN} mean label"}
 _ON_TRAINING_SAMPLE = "of the training rows, which flatters the model. For a fair figure, give --valid or --holdout"
 
 
@@ -37,12 +40,11 @@ class HeadlineScores(NamedTuple):
 
 
 class _Card(NamedTuple):
-    """One score, beside a constant's if that has one."""
+    """One score, with what to compare it to or what it means."""
 
-    label: str
-    metric: str
+    title: str
     score: float | None
-    baseline: float | None
+    remark: str
 
 
 class _Figure(NamedTuple):
@@ -94,6 +96,7 @@ def render(event: CheckpointEvent, published: Manifest | None, search: SearchSec
         notices=notices.so_far(),
         state=state,
         headline=headline,
+        ranking=headline.diagnostics.ranking if headline else None,
         cards=list(_cards(state, headline)) if headline else [],
         figures=figures,
         search=search,
@@ -128,16 +131,30 @@ def _cards(state: RunState, headline: HeadlineScores) -> Iterator[_Card]:
         for metric in (*curves.baseline, "gauc", "calibration"):
             key = score_key(metric, label, len(state.encoding.labels))
             if key in headline.scores:
-                yield _Card(label, metric, headline.scores[key], curves.baseline.get(metric))
+                remark = _REMARKS.get(metric) or f"constant: {_format_number(curves.baseline[metric])}"
+                yield _Card(f"{metric} of {label}", headline.scores[key], remark)
+
+    ranking = headline.diagnostics.ranking
+    if ranking:
+        scores = headline.scores
+        for metric in (f"recall@{ranking.top}", f"ndcg@{ranking.top}", "mrr"):
+            yield _Card(metric, scores[metric], f"popularity: {_format_number(scores[f'popularity_{metric}'])}")
+        coverage = f"coverage@{ranking.top}"
+        remark = f"{ranking.recommended_items:,} of the {ranking.items:,} items are in a list"
+        yield _Card(coverage, scores[coverage], remark)
 
 
 def _series_by_label(state: RunState, metric: str, history: Sequence[tuple[int, Scores]]) -> dict[str, Series]:
-    """Return each label's values of a metric, from scores that each come with their place on the x axis."""
+    """Return each label's values of a metric, from scores that each come with their place on the x axis.
+
+    A two-tower model has no label, and gets its own values and popularity's.
+    """
+    labels = state.encoding.labels
+    keys = {label.name: score_key(metric, label.name, len(labels)) for label in labels}
     series: dict[str, Series] = {}
-    for label in state.encoding.labels:
-        key = score_key(metric, label.name, len(state.encoding.labels))
+    for name, key in (keys or {"model": metric, "popularity": f"popularity_{metric}"}).items():
         values = [(x, scores.get(key)) for x, scores in history]
-        series[label.name] = [(x, value) for x, value in values if value is not None]
+        series[name] = [(x, value) for x, value in values if value is not None]
     return series
 
 
@@ -151,10 +168,10 @@ def _learning_figures(state: RunState) -> Iterator[_Figure]:
         yield _Figure("Loss", charts.lines(losses, "step", "loss"))
 
     history = [(validation.step, validation.scores) for validation in position.all_validations]
-    for metric in ("auc", "rmse"):
+    for metric, title in {"auc": "AUC", "rmse": "RMSE", _RECALL: _RECALL}.items():
         series = _series_by_label(state, metric, history)
         if any(series.values()):
-            yield _Figure(f"Validation {metric.upper()}", charts.lines(series, "step", metric.upper()))
+            yield _Figure(f"Validation {title}", charts.lines(series, "step", title))
 
 
 def smoothed(losses: list[tuple[int, float]]) -> Series:
@@ -208,7 +225,7 @@ def _daily_figures(state: RunState) -> Iterator[_Figure]:
     first = Period.parse(state.archive.first_day if state.archive else state.days[0].day)
     names = [str(period) for period in first.up_to(Period.parse(state.days[-1].day))]
     history = [(point.number, point.scores) for point in points]
-    for metric in ("auc", "logloss", "rmse"):
+    for metric in ("auc", "logloss", "rmse", _RECALL):
         series = _series_by_label(state, metric, history)
         if any(series.values()):
             chart = charts.lines(series, "", metric, x_names=names)

@@ -7,13 +7,18 @@ scored exactly. Unlike a graph, such an index takes seconds to build, which a se
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import faiss
 import numpy as np
 
 from sparseloom.arrays import Floats, Ints, ceil_div
+from sparseloom.errors import missing_extra
 from sparseloom.retrieval import DEFAULT_TOP
 from sparseloom.retrieval.item_sets import NO_ITEM, ItemSets
 from sparseloom.retrieval.search import ExactSearch, Top
+
+try:
+    import faiss
+except ImportError:
+    raise missing_extra("An index of a large catalogue", "ann") from None
 
 LEAST_AGREEMENT = 0.98
 """The share of the exact top 10 that an index must find for a sample of real queries."""

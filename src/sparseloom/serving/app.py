@@ -62,7 +62,9 @@ def make_app(
         """The best items for one user, from a two-tower model."""
         return await model_runner.answer(request, LoadedModel.recommend, is_slow=True)
 
-    @app.post("/v1/embeddings", **schemas.post_route(schemas.EmbeddingsRequest, schemas.Embeddings))
+    @app.post(
+        "/v1/embeddings", **schemas.post_route(schemas.EmbeddingsRequest, schemas.Embeddings, is_for_any_model=True)
+    )
     async def embeddings(request: Request) -> Response:
         """Some rows of a table."""
         return await model_runner.answer(request, LoadedModel.embeddings)

@@ -52,7 +52,8 @@ def bad_cell(error: BadCell, cells: pa.Array, field: str) -> BadRequest:
 class IdBudget:
     """A request's ids so far. They are counted before they are made, so too many are refused before they take room."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, field: str = "instances") -> None:
+        self._field = field
         self._max_ids = limits.ids
         self._spent = 0
 
@@ -60,8 +61,7 @@ class IdBudget:
         """Count some more ids, and refuse the request if it now has too many."""
         self._spent += num_ids
         if self._spent > self._max_ids:
-            fault = (
-                f"come to more than the limit of {self._max_ids:,} ids, with the context counted for each. "
-                "Send fewer in one request"
-            )
-            raise BadRequest("instances", fault, TOO_LARGE)
+            fault = f"has more than the limit of {self._max_ids:,} ids"
+            if self._field == "instances":
+                fault = f"come to more than the limit of {self._max_ids:,} ids, with the context counted for each"
+            raise BadRequest(self._field, f"{fault}. Send fewer in one request", TOO_LARGE)

@@ -11,7 +11,6 @@ from sparseloom.arrays import Ids
 from sparseloom.data.bad_rows import BadCell, BadRows
 from sparseloom.data.cells.arrow_text import as_large_text, as_lists
 from sparseloom.data.formats.chunks import Chunk
-from sparseloom.errors import missing_extra
 from sparseloom.retrieval import DEFAULT_TOP
 from sparseloom.retrieval.item_sets import NO_ITEM
 from sparseloom.retrieval.recommender import Candidates
@@ -61,8 +60,8 @@ class RecommendRoute:
         recommender = self._recommender
         try:
             from sparseloom.retrieval.approximate import LEAST_AGREEMENT, ApproximateSearch
-        except ImportError:
-            notices.warn(f"{missing_extra('Quick search', 'ann')} Until then, each request scores every item.")
+        except ImportError as error:
+            notices.warn(f"Each request scores all {recommender.catalogue.size:,} items. {error}")
             return
 
         history = recommender.encoder.history
@@ -122,7 +121,7 @@ class RecommendRoute:
                 f"context.{retrieval.user}", f"is missing. Send a context with {ways}. For no one, send null"
             )
 
-        budget = IdBudget(limits)
+        budget = IdBudget(limits, "context")
         cells = {name: self._cell(name, value, budget) for name, value in context.items()}
         try:
             return self._encode(cells)

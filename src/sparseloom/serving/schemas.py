@@ -14,7 +14,6 @@ _REFUSAL_REASONS = {
     400: "Not JSON",
     401: "No valid token",
     403: "Another job's token",
-    404: "A route of another kind of model",
     413: "Past a limit",
     422: "A bad field",
     503: "A shard is down, or the server is busy",
@@ -90,8 +89,11 @@ class Refusal(BaseModel):
     field: str | None = Field(description="The part of the request that is at fault, such as instances[3].price.")
 
 
-def post_route(request: type[BaseModel], response: type[BaseModel]) -> dict[str, Any]:
+def post_route(
+    request: type[BaseModel], response: type[BaseModel], *, is_for_any_model: bool = False
+) -> dict[str, Any]:
     """Return the keywords that describe a POST route to FastAPI, without having it parse the body."""
-    refusals = {status: {"model": Refusal, "description": reason} for status, reason in _REFUSAL_REASONS.items()}
+    reasons = _REFUSAL_REASONS if is_for_any_model else _REFUSAL_REASONS | {404: "Another kind of model is served"}
+    refusals = {status: {"model": Refusal, "description": reason} for status, reason in sorted(reasons.items())}
     body = {"required": True, "content": {"application/json": {"schema": request.model_json_schema()}}}
     return {"response_model": response, "responses": refusals, "openapi_extra": {"requestBody": body}}
