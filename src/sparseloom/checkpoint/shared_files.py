@@ -82,9 +82,17 @@ class SharedFile:
         with reading(self.path):
             opened = OpenFile(self.path.open("rb") if isinstance(self.path, Path) else self._download())
             size = os.fstat(opened.descriptor).st_size
+        self._require_size(size)
+        return opened
+
+    def check_size(self) -> None:
+        """Raise if the file is missing or has another size. That reads none of it."""
+        with reading(self.path):
+            self._require_size(self.path.stat().st_size)
+
+    def _require_size(self, size: int) -> None:
         if size != self.size:
             raise damaged(self.path, f"has {size:,} of its {self.size:,} bytes")
-        return opened
 
     def _download(self) -> IO[bytes]:
         with files.open_input(self.path) as remote:

@@ -20,7 +20,7 @@ def require_outside_checkpoints(path: Location) -> None:
     """Refuse a place among a run's checkpoints, where a write would damage the model that is being read."""
     folder = path.resolve()
     while folder.parent != folder:
-        if folder.name == "checkpoints" and discovery.is_run(files.children(folder.parent)):
+        if folder.name in ("checkpoints", "attachments") and discovery.is_run(files.children(folder.parent)):
             raise InputError(f"{path} is among the checkpoints of {folder.parent}. Choose another --out.")
         folder = folder.parent
 

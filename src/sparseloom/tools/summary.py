@@ -1,13 +1,16 @@
 """What a checkpoint holds, and whether its files are whole."""
 
+from functools import partial
 from typing import Any
 
-from sparseloom.checkpoint import history
+from sparseloom.checkpoint import attachments, history
 from sparseloom.checkpoint.damage import interpreting
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.head import Head
 from sparseloom.checkpoint.manifest import MANIFEST_FILE, Manifest, read_chain
 from sparseloom.checkpoint.row_files import check_size, read_verified
+from sparseloom.checkpoint.shared_files import SharedFile
+from sparseloom.data.histories.events import EVENT
 from sparseloom.fs.files import Location, Uri
 from sparseloom.store.checkpointing import specs_of
 from sparseloom.store.spec import DENSE, RESERVED, WAITING, TableSpec
@@ -29,7 +32,8 @@ def summarise(uri: Uri, verify: bool = False) -> dict[str, Any]:
     if verify:
         names = head.with_bases([summary["checkpoint"]]) if folder.pin else head.checkpoints
         folder.pin = None  # Or every read would be of the pinned one.
-        summary["verified_files"] = sum(folder.read(name, _verify) for name in sorted(names, reverse=True))
+        verify_one = partial(_verify, verified=set())
+        summary["verified_files"] = sum(folder.read(name, verify_one) for name in sorted(names, reverse=True))
     return summary
 
 
@@ -49,11 +53,15 @@ def _list_checkpoints(head: Head) -> list[dict[str, Any]]:
     ]
 
 
-def _verify(manifest: Manifest, path: Location) -> int:
-    """Verify a checkpoint's own files of rows, and return their number, with one for its manifest."""
+def _verify(manifest: Manifest, path: Location, verified: set[SharedFile]) -> int:
+    """Verify a checkpoint's own files and those not yet `verified`. Return their number, with one for its manifest."""
     for part in manifest.parts:
         read_verified(path, part)
-    return 1 + len(manifest.parts)
+    shared = set(attachments.shared_files_of(manifest)) - verified
+    for file in shared:
+        file.verify()
+    verified |= shared
+    return 1 + len(manifest.parts) + len(shared)
 
 
 def _describe_checkpoint(manifest: Manifest, path: Location) -> dict[str, Any]:
@@ -63,6 +71,13 @@ def _describe_checkpoint(manifest: Manifest, path: Location) -> dict[str, Any]:
     for link in chain:
         for part in link.manifest.parts:
             check(link.folder, part)
+    shared = attachments.shared_files_of(manifest)
+    is_quick = size + sum(file.size for file in shared) <= _MAX_BYTES_VERIFIED_UNASKED
+    for file in shared:
+        if is_quick:
+            file.verify()
+        else:
+            file.check_size()
 
     summary: dict[str, Any] = {
         "format_version": manifest.format_version,
@@ -94,11 +109,18 @@ def _describe_run(run: dict[str, Any], folder: Location) -> dict[str, Any]:
     if run.get("catalogue"):
         retrieval = run["encoding"]["retrieval"]
         description |= {"user": retrieval["user"], "item": retrieval["item"], "items": run["catalogue"]["size"]}
+    histories = run["encoding"].get("histories")
+    if histories:
+        description["history_events"] = sum(map(_count_events, histories))
     pages = [*reversed(list(history.pages_back_from(folder, history.count_pages(run)))), run]
     days = [{key: day[key] for key in day if key != "insight"} for page in pages for day in page.get("days", ())]
     if days:
         description["days"] = days
     return description
+
+
+def _count_events(stored: dict[str, Any]) -> int:
+    return int(sum(file.size for log in stored["logs"] for file in log["files"]) // EVENT.itemsize)
 
 
 def _describe_table(manifest: Manifest, name: str, spec: TableSpec) -> dict[str, Any]:

@@ -24,7 +24,7 @@ _pages = weakref.WeakKeyDictionary[OpenFile, Pages]()
 
 def newest_items(logs: Sequence[SortedLog], users: Ids, before: Ints, length: int) -> Bags:
     """Return the items of each user's last `length` events before a time, oldest first."""
-    files = [(file, pages_of(file)) for log in logs for file in log.files]
+    files = [(file, pages_of(file)) for file in _files_of(logs)]
     buffer = np.empty(_PAGE_EVENTS + length, EVENT)
     lengths = np.zeros(len(users), np.int64)
     items = np.empty(len(users) * length, np.uint64)
@@ -46,7 +46,7 @@ def newest_items(logs: Sequence[SortedLog], users: Ids, before: Ints, length: in
 def events_between(logs: Sequence[SortedLog], users: Ids, since: Ints, before: Ints) -> tuple[Ints, Array]:
     """Return how many events each user has from one time up to another, and the events, one log's after another's."""
     keys = keys_of(users)
-    files = [file for log in logs for file in log.files]
+    files = _files_of(logs)
     runs = [(_find(file, keys, since), _find(file, keys, before)) for file in files]
     counts = np.zeros(len(users), np.int64)
     for starts, stops in runs:
@@ -60,11 +60,11 @@ def events_between(logs: Sequence[SortedLog], users: Ids, since: Ints, before: I
     return counts, events
 
 
-def events_with_keys(log: SortedLog, first_key: int, last_key: int) -> Array:
-    """Return a log's events from one key up to and including another."""
+def events_with_keys(logs: Sequence[SortedLog], first_key: int, last_key: int) -> Array:
+    """Return the events from one key up to and including another, one log's after another's."""
     keys = np.array([first_key, last_key], np.uint64)
     parts = []
-    for file in log.files:
+    for file in _files_of(logs):
         start, stop = np.split(_find(file, keys, np.array([EARLIEST, NOW])), 2)
         parts.append(np.empty(stop[0] - start[0], EVENT))
         _check(file, event_files.read_runs(pages_of(file).descriptor, start, stop, np.zeros(1, np.int64), parts[-1]))
@@ -106,6 +106,10 @@ def pages_of(file: SharedFile) -> Pages:
             last_key=keys_of(events["user"][-1:])[0],
         )
     return pages
+
+
+def _files_of(logs: Sequence[SortedLog]) -> list[SharedFile]:
+    return [file for log in logs for file in log.files]
 
 
 def _find(file: SharedFile, keys: Ids, times: Ints) -> Ints:

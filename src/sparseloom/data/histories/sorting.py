@@ -124,12 +124,22 @@ def merge(logs: Sequence[SortedLog], limits: Limits, folder: Location) -> Sorted
     return _as_log(spread.map(_merge_file, _Merge(logs, limits, folder), plan))
 
 
-def _plan_files(num_events: int) -> list[list[range]]:
-    """Return the cells of each file, in the ranges that are sorted at once."""
+def ranges_to_sort(num_events: int) -> list[range]:
+    """Cut the cells into ranges whose share of so many events fits in memory."""
     num_sorts = min(ceil_div(num_events, SORTED_AT_ONCE), _CELLS)
     cuts = [_CELLS * number // num_sorts for number in range(num_sorts)]
-    ranges = [range(start, stop) for start, stop in pairwise([*cuts, _CELLS])]
-    return [ranges[start : start + SORTS_PER_FILE] for start in range(0, num_sorts, SORTS_PER_FILE)]
+    return [range(start, stop) for start, stop in pairwise([*cuts, _CELLS])]
+
+
+def keys_in(cells: range) -> tuple[int, int]:
+    """Return the first key and the last of some cells."""
+    return cells.start * _KEYS_PER_CELL, cells.stop * _KEYS_PER_CELL - 1
+
+
+def _plan_files(num_events: int) -> list[list[range]]:
+    """Return the cells of each file, in the ranges that are sorted at once."""
+    ranges = ranges_to_sort(num_events)
+    return [ranges[start : start + SORTS_PER_FILE] for start in range(0, len(ranges), SORTS_PER_FILE)]
 
 
 def _as_log(written: Sequence[_Written]) -> SortedLog:
@@ -159,9 +169,7 @@ def _sort_file(job: _Sort, ranges: list[range]) -> _Written:
 @spread.task
 def _merge_file(job: _Merge, ranges: list[range]) -> _Written:
     def merged(cells: range) -> Array:
-        first_key = cells.start * _KEYS_PER_CELL
-        last_key = cells.stop * _KEYS_PER_CELL - 1
-        events = in_order(join([reading.events_with_keys(log, first_key, last_key) for log in job.logs]))
+        events = in_order(reading.events_with_keys(job.logs, *keys_in(cells)))
         return _within_limits(events, job.limits)
 
     return _write(map(merged, ranges), job.folder)
