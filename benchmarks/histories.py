@@ -25,6 +25,7 @@ import sparseloom as sl
 USERS = 50_000
 ITEMS = 20_000
 ROWS_AT_ONCE = 250_000
+ONE_EPOCH = ["--history=item:user", "--time=ts", "--model=fm", "--epochs=1", "--quiet", "--publish-anyway"]
 
 
 def movielens(folder):
@@ -75,9 +76,9 @@ def scale(events):
     for size in (events, 10 * events):
         with tempfile.TemporaryDirectory() as folder:
             write_log(f"{folder}/log.parquet", size)
-            flags = "--history item:user --time ts --model fm --epochs 1 --quiet --publish-anyway".split()
             began = time.perf_counter()
-            process = subprocess.Popen([*COMMAND, "train", f"{folder}/log.parquet", "--out", f"{folder}/run", *flags])
+            command = [*COMMAND, "train", f"{folder}/log.parquet", "--out", f"{folder}/run", *ONE_EPOCH]
+            process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
             _, status, usage = os.wait4(process.pid, 0)
             if status:
                 sys.exit("Training failed.")

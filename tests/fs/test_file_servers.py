@@ -16,7 +16,9 @@ import pytest
 from deltalake import write_deltalake
 from support import SLICED, assert_same_bits, command, train
 from support.file_servers import Hdfs
+from support.logs import event_log
 from support.services import can_isolate, run_script
+from support.thread_engine import on_threads
 
 import sparseloom as sl
 from sparseloom.checkpoint import lock, row_files
@@ -97,6 +99,25 @@ def test_training_scoring_and_tools_take_uris_everywhere(place, clicks, clicks_c
     served = ModelReloader(CheckpointDirectory(f"{place}/run")).current.predict(body, Limits())
     assert served["predictions"] == local.predict(clicks[:9]).tolist()
     assert "no such file" in command("eval", f"{place}/run", f"{place}/absent/*", code=2)
+
+
+def test_histories_are_kept_on_a_file_server(place, tmp_path, monkeypatch):
+    on_threads(monkeypatch)
+    for day in range(1, 5):
+        log = event_log(200, day, times=range(10 * day, 10 * day + 10))
+        pq.write_table(log, tmp_path / f"2026-01-0{day}.parquet")
+
+    def daily(out, last, **layout):
+        options = {"history": "item:user", "time": "ts", "model": "fm", "publish_anyway": True, "keep": 1, **layout}
+        return train(str(tmp_path / "{day}.parquet"), out=out, days=f"2026-01-01..2026-01-0{last}", **options)
+
+    daily(place, 2)
+    remote = daily(place, 4, workers=2)
+    local = daily(tmp_path / "run", 4)
+    assert remote.fingerprint == local.fingerprint
+    assert_same_bits(remote.predict(log), local.predict(log))
+    stored = {path.name for path in files.children(files.locate(place) / "attachments")}
+    assert stored == CheckpointDirectory(place).head().files
 
 
 def test_a_live_writer_is_respected_and_a_stalled_one_is_fenced_off(place, monkeypatch):

@@ -121,6 +121,13 @@ def reading(folder: Path, format: str) -> None:
     model.predict(path)
 
 
+def histories(folder: Path) -> None:
+    """Train with histories, and score the same log, which is then searched for among the stored events."""
+    log, _ = click_log(_ROWS)
+    model = api.train(log.select(["click", "user", "item"]), out=folder, model="lr", history="item:user", **_SHORT_RUN)
+    model.predict(log)
+
+
 def _table_dims(job: Job) -> list[int]:
     """Return dims for which the tables' kernels are those of a job."""
     built_in = catalog.BUILT_IN[job.model]
@@ -153,7 +160,7 @@ def _write(log: pa.Table, path: Path) -> None:
             path.write_text("".join(f"{row['click'] or -1} |item {row['item']} {row['device']}\n" for row in rows))
 
 
-_PARTS = {part.__name__: part for part in (steps, tables, own_tables, job, cluster, reading)}
+_PARTS = {part.__name__: part for part in (steps, tables, own_tables, job, cluster, reading, histories)}
 
 
 def _main(scratch: str, rehearsals: str) -> None:

@@ -88,6 +88,7 @@ def compile_all(models: Sequence[Mapping[str, Any]], on_kernel: Callable[[], Non
     rehearsals += [Rehearsal("job", settings) for settings in models]
     rehearsals.append(Rehearsal("cluster", {"models": models}))
     rehearsals += [Rehearsal("own_tables", settings) for settings in models]
+    rehearsals.append(Rehearsal("histories", {}))
     rehearse(rehearsals, on_kernel)
 
 
