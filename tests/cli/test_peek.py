@@ -28,19 +28,21 @@ def test_peek_shows_the_format_the_roles_and_cells_as_they_are_understood(folder
         "format  text separated by semicolons, with a header on line 2",
         "rows    3",
         "",
-        "column  role            row 1    row 2",
-        "bought  label (binary)  1        0",
-        "item    categorical     7        8",
-        "price   numeric         2.5",
-        "note    ignored         \\x1b[2J  x",
-        "tags    multi           a b",
+        "column  role            row 1    row 2  why           override",
+        "bought  label (binary)  1        0      as given",
+        "item    categorical     7        8      a join's key  --numeric",
+        "price   numeric         2.5             fractions     --categorical",
+        "note    ignored         \\x1b[2J  x      as given",
+        "tags    multi           a b             as given",
     ]
     assert sorted(path.name for path in folder.iterdir()) == ["a.csv", "items.csv"]
 
 
 def test_peek_needs_no_label_or_header_but_reports_what_training_would_refuse(folder):
     (folder / "b.csv").write_text("1,x\n0,y\n")
-    assert "unnamed column 2  categorical  x      y\nNo label was found" in run("peek", "b.csv")
+    assert "unnamed column 2  categorical  x      y      text        --text, --multi\nNo label was found" in run(
+        "peek", "b.csv"
+    )
     with pytest.raises(sl.InputError, match=r'line 3: label "bought" is "Ja".*--positive'):
         run("peek", "a.csv", "--label", "bought")
 

@@ -79,10 +79,10 @@ def test_classes_of_any_type_come_back_as_they_were_given(X, y):
         assert fitted.predict(X).tolist() == labels[expected].tolist()
 
 
-def test_unnamed_numbers_are_ids_only_if_they_are_whole_and_recur(y):
+def test_unnamed_whole_numbers_are_ids_and_in_doubt_quantities_too(y):
     rng = np.random.default_rng(0)
-    array = np.column_stack([rng.integers(50, size=2000), rng.random(2000), rng.integers(10**6, size=2000)])
-    expected = {"x0": "categorical", "x1": "numeric", "x2": "numeric"}
+    array = np.column_stack([rng.integers(20, size=2000), rng.random(2000), rng.integers(10**6, size=2000)])
+    expected = {"x0": "categorical", "x1": "numeric", "x2": "categorical", "x2:buckets": "numeric"}
     assert roles(classifier().fit(array, y)) == roles(classifier().fit(pd.DataFrame(array), y)) == expected
     assert roles(classifier(numeric=[0], categorical=[-1], ignore="x1").fit(array, y)) == {
         "x0": "numeric",
@@ -90,12 +90,12 @@ def test_unnamed_numbers_are_ids_only_if_they_are_whole_and_recur(y):
     }
 
 
-def test_named_whole_numbers_that_hardly_recur_are_quantities_unless_they_are_called_ids():
+def test_named_whole_numbers_go_by_their_names_and_types():
     values = np.random.default_rng(0).integers(5000, size=2000)
-    frame = pd.DataFrame({"paid": pd.array(values), "user_id": values, "kind": pd.Categorical(values)})
+    frame = pd.DataFrame({"price": pd.array(values), "user_id": values, "kind": pd.Categorical(values)})
     for holder in (pd.DataFrame, pa.table):
         fitted = classifier().fit(holder(frame[:1500]), values[:1500] > 2500)
-        assert roles(fitted) == {"paid": "numeric", "user_id": "categorical", "kind": "categorical"}
+        assert roles(fitted) == {"price": "numeric", "user_id": "categorical", "kind": "categorical"}
         assert fitted.score(frame[1500:], values[1500:] > 2500) > 0.9
 
 

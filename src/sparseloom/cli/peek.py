@@ -1,11 +1,14 @@
 """`sparseloom peek`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sparseloom.cli.job_flags import job_flags
 from sparseloom.cli.options import Data, option
+
+if TYPE_CHECKING:
+    from sparseloom.training.preview import Column
 
 
 def peek(
@@ -14,7 +17,7 @@ def peek(
     rows: Annotated[int, typer.Option(metavar="N", min=0, max=1000, help="How many rows to show.")] = 3,
     config: Annotated[str | None, option("FILE", "A job's TOML file, as for train.")] = None,
 ) -> None:
-    """Show the format, the columns, their roles and the first rows, as train would read them."""
+    """Show the format, each column's role with its reason, and the first rows, as train would read them."""
     from sparseloom.config.command import merge_options, settings_among
     from sparseloom.config.job import Job
     from sparseloom.data.pipes import with_pipes
@@ -31,11 +34,11 @@ def peek(
         print(notice)
 
 
-def _print_columns(columns: list[list[str]]) -> None:
-    """Print a line for each of the data's columns, with its name, its role and its first cells."""
-    cell_count = len(columns[0]) - 2
-    header = ["column", "role", *(f"row {number + 1}" for number in range(cell_count))]
-    lines = [header, *columns]
+def _print_columns(columns: "list[Column]") -> None:
+    """Print a line for each of the data's columns, and for each feature that is made from them."""
+    rows = [f"row {number + 1}" for number in range(len(columns[0].cells))]
+    lines = [["column", "role", *rows, "why", "override"]]
+    lines += [[name, choice.role, *cells, choice.reason, choice.override] for name, choice, cells in columns]
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     for cells in lines:
         print("  ".join(map(str.ljust, cells, widths)).rstrip())

@@ -56,6 +56,8 @@ def resolve(job: Job, schema: Schema, surveyed_examples: int, examples: int | No
 
 def _model_name(job: Job, schema: Schema) -> str:
     labels = len(schema.labels)
+    if labels == 1 and "model" not in job.model_fields_set and _is_a_matrix(job, schema):
+        return "fm"
     if labels <= 1:
         return job.model
     if "model" not in job.model_fields_set:
@@ -64,6 +66,12 @@ def _model_name(job: Job, schema: Schema) -> str:
     if built_in and not built_in.several_labels:
         raise InputError(f"{job.model} predicts one label, and --label names {labels}. Use --model mmoe.")
     return job.model
+
+
+def _is_a_matrix(job: Job, schema: Schema) -> bool:
+    """Return whether the features are just two columns of ids, such as a user and an item. Layers overfit those."""
+    roles = [feature.role for feature in schema.features if not feature.is_second_reading]
+    return roles == ["categorical", "categorical"] and job.hidden is None and not job.counts
 
 
 def _model_settings(job: Job) -> dict[str, Any]:

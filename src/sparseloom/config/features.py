@@ -1,9 +1,10 @@
 """From a job's settings and a survey of its examples to the features of a schema."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from sparseloom.config.job import ColumnSettings, Job
+from sparseloom.config.whole_numbers import buckets_of, declared_readings
 from sparseloom.data.cells.ids import SEPARATOR
 from sparseloom.data.cells.rules import MISSING, CellRules
 from sparseloom.data.dataset import IndexedDataset
@@ -13,6 +14,8 @@ from sparseloom.data.options import Role, Transform
 from sparseloom.data.profiling.cell_forms import Form, guess_form
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.profiler import Profiler
+from sparseloom.data.profiling.quantities import Reading, read_whole_numbers
+from sparseloom.data.profiling.sample import quoted
 from sparseloom.data.profiling.transforms import fit_transforms
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.errors import InputError
@@ -21,6 +24,7 @@ NO_PADDING = "none"
 LIST_ROLES = ("multi", "weighted", "sequence")
 PADDED_ROLES = ("multi", "sequence")
 SEQUENCE_LENGTH = 50
+_COLUMNS_NAMED = 8
 
 
 class Finding(NamedTuple):
@@ -66,10 +70,16 @@ class FeatureSurvey:
         declared: What those say of each feature.
         profiler: The examples.
         target_stats: Further statistics to collect in the same pass, by column.
+        known_ids: The columns whose whole numbers a model has learnt as ids already.
     """
 
     def __init__(
-        self, job: Job, declared: Sequence[Form], profiler: Profiler, target_stats: Mapping[str, ColumnStats]
+        self,
+        job: Job,
+        declared: Sequence[Form],
+        profiler: Profiler,
+        target_stats: Mapping[str, ColumnStats],
+        known_ids: Collection[str] = (),
     ) -> None:
         self._job = job
         self._profiler = profiler
@@ -83,9 +93,51 @@ class FeatureSurvey:
                 feature_stats[form.name] = stats
         profiler.collect_stats({**feature_stats, **target_stats})
 
+        self.readings = self._read_whole_numbers(known_ids)
+        """Of the columns that would otherwise be ids, as far as the settings or their numbers say more."""
         self.decimal_separator = profiler.decimal_separator(job.decimal)
-        self.features = tuple(self._feature_of(form) for form in self.forms)
+        of_columns = [self._feature_of(form) for form in self.forms]
+        with_both = [name for name, reading in self.readings.items() if reading.kind == "both"]
+        self.features = (*of_columns, *(buckets_of(feature) for feature in of_columns if feature.name in with_both))
         """They still lack their bucket edges."""
+
+    def _read_whole_numbers(self, known_ids: Collection[str]) -> dict[str, Reading]:
+        """Return the readings, and mark the statistics of the quantities."""
+        profiler = self._profiler
+        decimal_separator = profiler.decimal_separator(self._job.decimal)
+        declared = declared_readings(self._job, self.samples.keys(), [join.key for join in profiler.joins])
+        readings = {}
+        for form in self.forms:
+            name = form.name
+            if (form.role or profiler.stats[name].role(decimal_separator)) != "categorical":
+                continue
+            if name in declared and declared[name].kind == "both":
+                readings[name] = declared[name]
+            elif form.role is None and name not in known_ids:
+                stats = profiler.stats[name]
+                guess = read_whole_numbers(name, self.samples[name], stats, profiler.rows)
+                if guess is not None:
+                    readings[name] = declared.get(name, guess)
+                    stats.holds_quantities = readings[name].kind == "quantity"
+        return readings
+
+    def notes(self) -> list[str]:
+        """Return what the user is to be told of the guesses."""
+        notes = [text for form in self.forms for text in form.notes]
+        guessed = {form.name: self.readings.get(form.name) for form in self.forms if form.role is None}
+        quantities = [name for name, reading in guessed.items() if reading and reading.kind == "quantity"]
+        doubtful = [name for name, reading in guessed.items() if reading and reading.kind == "both"]
+        if quantities:
+            notes.append(
+                f"The whole numbers of {_some_of(quantities)} are read as quantities. If they are ids, name the column "
+                "in --categorical."
+            )
+        if doubtful:
+            notes.append(
+                f"The whole numbers of {_some_of(doubtful)} are read both as ids and as quantities. For one reading, "
+                "name the column in --categorical or --numeric."
+            )
+        return notes
 
     def varies(self, name: str) -> bool:
         """Return whether a column has shown what it holds, which blanks and a single number don't."""
@@ -136,6 +188,11 @@ class FeatureSurvey:
         return "log" if self._profiler.stats[name]["large weight"] else "none"
 
 
+def _some_of(names: Sequence[str]) -> str:
+    more = len(names) - _COLUMNS_NAMED
+    return quoted(names[:_COLUMNS_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
 def _stats_for(form: Form) -> ColumnStats | None:
     """Return the empty statistics that are to be collected over all of a column's cells, if any are."""
     if form.role is None:
@@ -147,21 +204,31 @@ def _stats_for(form: Form) -> ColumnStats | None:
     return None
 
 
-def resurvey(job: Job, schema: Schema, dataset: IndexedDataset, names: Sequence[str]) -> dict[str, Finding]:
+def resurvey(
+    job: Job, schema: Schema, dataset: IndexedDataset, names: Sequence[str], unsettled: Collection[str]
+) -> dict[str, Finding]:
     """Return what a first survey of these examples would make of some of a stored schema's features.
 
-    A column whose role in `job.columns` is None has it guessed, and any other is only fitted. Nothing is said.
+    A column whose role in `job.columns` is None has it guessed, and any other is only fitted. Whole numbers
+    may be found to be quantities only in the `unsettled` columns. Nothing is said.
     """
+    second_readings = {feature.name: feature for feature in schema.features if feature.is_second_reading}
+    columns = [name for name in names if name not in second_readings]
     tables = {name: column.table or name for name, column in job.columns.items()}
     declared = []
-    for name in names:
+    for name in columns:
         role = job.columns[name].role
         assert role != "ignore"
         declared.append(declared_form(job, name, role, tables))
 
     profiler = Profiler(dataset, schema.joins)
-    survey = FeatureSurvey(job.model_copy(update={"decimal": schema.decimal}), declared, profiler, target_stats={})
+    job = job.model_copy(update={"decimal": schema.decimal})
+    survey = FeatureSurvey(job, declared, profiler, target_stats={}, known_ids=set(columns).difference(unsettled))
+    features = [feature for feature in survey.features if feature.name in columns]
+    features += [second_readings[name] for name in names if name in second_readings]
     decimal_separator = schema.decimal or survey.decimal_separator
-    fitted = profiler.fit_features(survey.features, decimal_separator, job.seed)
+    fitted = profiler.fit_features(features, decimal_separator, job.seed)
     fitted = fit_transforms(fitted, profiler, decimal_separator, job.seed)
-    return {feature.name: Finding(feature, survey.varies(feature.name)) for feature in fitted}
+    return {
+        feature.name: Finding(feature, feature.is_second_reading or survey.varies(feature.name)) for feature in fitted
+    }

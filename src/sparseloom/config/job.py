@@ -284,10 +284,10 @@ class Job(_Settings):
         Names | None, About(Group.FEATURES, "COLS", "Learn from only these columns.", unset=Unset.KEEPS)
     ] = None
     categorical: Annotated[
-        Names, About(Group.FEATURES, "COLS", "Read as ids. Text and whole numbers are by default.")
+        Names, About(Group.FEATURES, "COLS", "Read as ids alone. Default: by the name and the values.")
     ] = ()
     numeric: Annotated[
-        Names, About(Group.FEATURES, "COLS", "Read as quantities. Fractional numbers are by default.")
+        Names, About(Group.FEATURES, "COLS", "Read as quantities. COL:buckets reads a column as ids too.")
     ] = ()
     multi: Annotated[Names, About(Group.FEATURES, "COLS", "Read as several ids a cell. Lists are by default.")] = ()
     weighted: Annotated[Names, About(Group.FEATURES, "COLS", "Read as several ids with weights: red:0.5|blue:2.")] = ()
@@ -337,8 +337,8 @@ class Job(_Settings):
         About(
             Group.MODEL,
             "NAME",
-            "lr, fm, ffm, wide-deep, deepfm (the default), dcnv2, dlrm, din, mmoe (the default for several labels), "
-            "or pkg.module:function.",
+            "lr, fm, ffm, wide-deep, deepfm, dcnv2, dlrm, din, mmoe or pkg.module:function. Default: deepfm, but fm "
+            "for just two columns of ids, and mmoe for several labels.",
         ),
     ] = "deepfm"
     dim: Annotated[

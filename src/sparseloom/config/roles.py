@@ -13,6 +13,7 @@ from sparseloom.config.label_copies import find_copies, has_a_labels_name
 from sparseloom.config.labels import check_label_settings, find_label, label_of, settled_section, stats_for_label
 from sparseloom.config.reading import SequenceFlag, history_flags, sequence_readings
 from sparseloom.config.tower_columns import OF_THE_EVENT, event_flag
+from sparseloom.config.whole_numbers import BUCKETS, ignored_buckets, wanted_buckets
 from sparseloom.data.cells.ids import SEPARATOR
 from sparseloom.data.cells.rules import CellRules
 from sparseloom.data.dataset import IndexedDataset
@@ -33,6 +34,7 @@ ROLES: tuple[Role, ...] = get_args(Role)
 """Each is also a setting, which lists the columns that have it."""
 
 _FIRST_EXAMPLES = 2048
+_SCALES = ("log", "none")
 _SECOND_LABEL = "a label's name"
 _COPY_OF_LABEL = "a copy of the label"
 _RATING = "a rating"
@@ -84,10 +86,13 @@ class Roles(Portable):
 
         self._derived = derived_names(job)
         """The features that settings may name, though they are no columns."""
+        self._second_readings = self._among_second_readings(wanted_buckets(job))
+        self._derived += [*self._second_readings, *self._among_second_readings(ignored_buckets(job))]
 
         sequences = [self._read_sequence_flag(text) for text in job.sequence]
         self._flagged: dict[Role, Sequence[str]] = {role: getattr(job, role) for role in ROLES}
         self._flagged["sequence"] = [sequence.column for sequence in sequences]
+        self._flagged["numeric"] = [name for name in job.numeric if name not in self._second_readings]
         self._shared_tables = {column: self._as_spelled(table) for column, table in sequences if table}
         """What follows each --sequence's colon. If that is a column, it is spelled as the column is."""
         self._format_tables = source.readers[0].tables
@@ -266,6 +271,10 @@ class Roles(Portable):
     def _is_column(self, name: str) -> bool:
         return name in self._joined or self._source.has(name)
 
+    def _among_second_readings(self, names: Sequence[str]) -> list[str]:
+        """Return the names that stand for a column's buckets, and aren't a column's own."""
+        return [name for name in names if not self._is_column(name) and self._is_column(name.removesuffix(BUCKETS))]
+
     def _as_spelled(self, name: str) -> str:
         """Return a name as the data spells it, if it is a column's in any case of letters."""
         if name in self.all_columns:
@@ -302,6 +311,7 @@ class Roles(Portable):
         roles: dict[str, Role] = dict.fromkeys(criteo.counts_among(self._source.columns), "numeric")
         roles |= {name: role for name, role in format_roles.items() if role in ROLES}
         roles |= dict.fromkeys(self._history_columns, "categorical")
+        roles |= {name.removesuffix(BUCKETS): "categorical" for name in self._second_readings}
         for name, section in self._job.columns.items():
             if section.role is None:
                 if section.transform:
@@ -433,9 +443,22 @@ class Roles(Portable):
         self._require(self.features, f"which {source.readers[0].name} has")
         self._require(self.labels, "which is the label")
         self._check_shared_tables()
+        self._check_second_readings()
         for name in self._history_columns:
             if self.declared[name] != "categorical":
                 raise InputError(f'--history needs one id a row in "{name}", which is given as {self.declared[name]}.')
+
+    def _check_second_readings(self) -> None:
+        for name in self._second_readings:
+            column = name.removesuffix(BUCKETS)
+            role = self.declared[column] if column in self.features else "no feature"
+            if role != "categorical":
+                raise InputError(
+                    f'"{name}" is the second reading of a column of ids, but "{column}" is {role}. For buckets alone, '
+                    f"name only {column} in --numeric."
+                )
+            if self.declared.get(name, "numeric") != "numeric" or column_section(self._job, name).transform in _SCALES:
+                raise InputError(f'"{name}" is always numeric, with buckets. Give it no other role or transform.')
 
     def _why_no_features(self) -> str:
         if self.left_out:

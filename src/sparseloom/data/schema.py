@@ -97,6 +97,11 @@ class Feature(_Stored):
         return self.source or self.name
 
     @property
+    def is_second_reading(self) -> bool:
+        """Whether it is the buckets of a column that another feature reads as ids."""
+        return self.role == "numeric" and self.source is not None
+
+    @property
     def vector_size(self) -> int:
         """How many numbers a cell holds, or 0 if it is no list of numbers."""
         return self.scaling.size if self.scaling else len(self.vector_edges)
@@ -313,6 +318,11 @@ class Schema(_Stored):
     def column_features(self) -> list[Feature]:
         """The features that are read from a column, which are all but the crosses."""
         return [feature for feature in self.features if not feature.crossed]
+
+    @property
+    def read_both_ways(self) -> list[str]:
+        """The columns that give both ids and buckets."""
+        return [feature.column for feature in self.features if feature.is_second_reading]
 
     @property
     def crosses(self) -> list[list[int]]:

@@ -18,7 +18,6 @@ SPARSE_COLUMN = "x"
 """The one feature that a sparse matrix is."""
 
 _ROLE_OPTIONS = ("categorical", "numeric", "multi", "weighted", "sequence", "ignore", "fold", "counts")
-_FEWEST_REPEATS_OF_IDS = 2
 _ROWS_JUDGED = 1 << 20
 
 
@@ -108,13 +107,13 @@ class Columns:
         return options
 
     def _quantities(self, options: dict[str, Any], table: dict[str, Any]) -> list[str]:
-        """Return the features that hold quantities, of those that no option and no name says anything of."""
+        """Return the features that can only be quantities, of those that no option and no name says anything of."""
         decided = {name for option in _ROLE_OPTIONS for name in options.get(option, ())}
         decided |= {name.partition(":")[0] for name in options.get("sequence", ())}
         decided |= {name.partition(":")[2] for name in options.get("sequence", ())}
         decided |= set(options.get("columns", ()))
         undecided = [name for name in options.get("features", table) if name in table and name not in decided]
-        return [name for name in undecided if name_words(name)[-1:] != ["id"] and _holds_quantities(table[name])]
+        return [name for name in undecided if name_words(name)[-1:] != ["id"] and _cannot_be_ids(table[name])]
 
     def _named(self, option: str, columns: Any) -> list[str]:
         if self.is_sparse:
@@ -143,22 +142,19 @@ def _leaves(name: str, cells: Any) -> list[str]:
     return flat_names([pa.field(name, cells.type)]) if isinstance(cells, pa.ChunkedArray) else [name]
 
 
-def _holds_quantities(cells: Any) -> bool:
-    """Tell numbers that can't be ids: those with a fraction, and whole ones that hardly recur."""
+def _cannot_be_ids(cells: Any) -> bool:
+    """Tell numbers that can't be ids: those with a fraction, and floats so large that they have lost digits."""
     if isinstance(cells, pa.ChunkedArray):
-        if not (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)):
+        if not pa.types.is_floating(cells.type):
             return False
         cells = cells.drop_null()
-    elif cells.dtype.kind not in "fiu":
+    elif cells.dtype.kind != "f":
         return False
     values = np.asarray(cells.dropna() if hasattr(cells, "dropna") else cells)
     values = values[:: len(values) // _ROWS_JUDGED + 1]
-    if values.dtype.kind == "f":
-        values = values[~np.isnan(values)]
-        is_exact = np.abs(values) <= 2.0 ** (np.finfo(values.dtype).nmant + 1)
-        if not (is_exact & (values == np.floor(values))).all():
-            return True
-    return len(values) < _FEWEST_REPEATS_OF_IDS * len(np.unique(values))
+    values = values[~np.isnan(values)]
+    is_exact = np.abs(values) <= 2.0 ** (np.finfo(values.dtype).nmant + 1)
+    return not (is_exact & (values == np.floor(values))).all()
 
 
 def _weighted_ids(X: Any) -> pa.Array:

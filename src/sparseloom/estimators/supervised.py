@@ -47,7 +47,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def __init__(
         self,
-        model: str | ModelFn = "deepfm",
+        model: str | ModelFn | None = None,
         *,
         dim: int | None = None,
         hidden: Any = None,
@@ -117,7 +117,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
         with parallel.limit(1 if X.shape[0] <= _MOST_ROWS_ON_ONE_THREAD else None):
             self.model_ = api.train(table, task=self._task, **options)
-        is_built_in = isinstance(self.model, str) and self.model in BUILT_IN
+        is_built_in = self.model is None or (isinstance(self.model, str) and self.model in BUILT_IN)
         self._own_model = None if is_built_in else self.model
         self._threads = options.get("threads")
         return self

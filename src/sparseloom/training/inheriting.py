@@ -12,6 +12,7 @@ from sparseloom.config.derived import crossed_names, time_parts
 from sparseloom.config.job import OPTIMIZERS, RATES, SETTINGS, ColumnReading, ColumnSettings, Job
 from sparseloom.config.reading import reader_options
 from sparseloom.config.roles import named_roles
+from sparseloom.config.whole_numbers import BUCKETS, ignored_buckets
 from sparseloom.data.features.crosses import cross_name
 from sparseloom.data.join_files import SideFile
 from sparseloom.data.source import Source
@@ -61,6 +62,7 @@ def with_columns(job: Job, unset: Collection[str], old: RunState, data: Any) -> 
     features = [name for name in old.job.columns if name in present and name not in (*job.ignore, *targets)]
     if job.features is not None:
         features = [name for name in features if name in job.features]
+    features += _second_readings(job, old, features)
     job = _filled_in(job, unset, _time(job, unset, old, present))
     features += _time_parts(job, old)
     job = _filled_in(job, unset, _crosses(old, features))
@@ -159,6 +161,14 @@ def _targets(job: Job, old: RunState, present: Collection[str]) -> _Settings:
                 del section["task"]
         inherited["labels"] = sections
     return inherited
+
+
+def _second_readings(job: Job, old: RunState, features: Collection[str]) -> list[str]:
+    """Return the old run's buckets of the columns that stay ids, unless the command now asks for one reading."""
+    named = named_roles(job.given())
+    columns = [name for name in old.encoding.read_both_ways if name in features and name not in named]
+    names = [name + BUCKETS for name in columns if old.job.columns[name].role == "categorical"]
+    return [name for name in names if name not in ignored_buckets(job)]
 
 
 def _time(job: Job, unset: Collection[str], old: RunState, present: Collection[str]) -> _Settings:

@@ -73,6 +73,7 @@ class Survey(NamedTuple):
     dataset: IndexedDataset
     """The examples, without any that are skipped."""
     profiler: Profiler
+    features: FeatureSurvey
     schema: Schema
     unsettled: list[str]
 
@@ -160,7 +161,8 @@ class DataPreparer(Portable):
         surveyed_rows = len(survey.dataset)
         sample = sanity_sample(survey.dataset, surveyed_rows, survey.schema, job.seed)
         if dataset is None or len(dataset) > surveyed_rows:
-            self._check_the_rest(LateFractions(self.source, survey.profiler, self.roles.undecided), dataset)
+            only_ids = [name for name in self.roles.undecided if name not in survey.schema.read_both_ways]
+            self._check_the_rest(LateFractions(self.source, survey.profiler, only_ids), dataset)
         return PreparedData(
             job=self.roles.settled_job(survey.schema),
             schema=survey.schema,
@@ -187,16 +189,15 @@ class DataPreparer(Portable):
         self.roles.check_use_of_flags(schema, unsettled)
 
         self.roles.note_choices()
-        for form in features.forms:
-            for text in form.notes:
-                notices.note(text)
+        for text in features.notes():
+            notices.note(text)
         # A daily run settles a column on the day that it first varies.
         guessed = [name for name in self.roles.undecided if not (job.days and name in unsettled)]
         check_features(schema, profiler, features.samples, guessed, job.seed)
 
         if schema.labels:
             schema = profiler.fit(schema, job.seed)
-        elif job.item is not None or not self._preview_only:
+        else:
             fitted = profiler.fit_features(schema.features, schema.decimal, job.seed)
             schema = schema.model_copy(update={"features": fitted})
         fitted = fit_transforms(schema.features, profiler, schema.decimal, job.seed)
@@ -206,7 +207,7 @@ class DataPreparer(Portable):
             self.roles.leave_out_of_towers(left_out)
             self.source.encoder = schema
             unsettled = [name for name in unsettled if name not in left_out]
-        return Survey(surveyed, profiler, schema, unsettled)
+        return Survey(surveyed, profiler, features, schema, unsettled)
 
     def _profile_until_stable(
         self, dataset: IndexedDataset | None

@@ -8,21 +8,31 @@ import pyarrow as pa
 from sparseloom import notices
 from sparseloom.config import defaults
 from sparseloom.config.job import Job
-from sparseloom.config.tower_columns import tower_features
 from sparseloom.data.bad_rows import column_errors, shown
 from sparseloom.data.cells.arrow_text import as_lists
-from sparseloom.data.cells.ids import items_of, to_bags, to_id
+from sparseloom.data.cells.ids import Bags, items_of, to_bags, to_id
 from sparseloom.data.cells.numbers import numbers
+from sparseloom.data.features.text import folded
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.joins import apply_joins
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.notices import printable
+from sparseloom.training.choices import Choice, choices_of
 from sparseloom.training.prepare import DataPreparer
 
 _CELL_WIDTH = 24
 _NO_LABEL = "No label was found. Name it with --label, and a file's columns, if it has no header, with --columns."
+
+
+class Column(NamedTuple):
+    """A column of the data, or a feature that is made from some."""
+
+    name: str
+    choice: Choice
+    cells: list[str]
+    """The first cells as they are understood, or a derived feature's ids."""
 
 
 class Preview(NamedTuple):
@@ -30,8 +40,7 @@ class Preview(NamedTuple):
 
     facts: dict[str, str]
     """The data's name, format and size, by their titles."""
-    columns: list[list[str]]
-    """Each column's name, its role, and its first cells as they are understood."""
+    columns: list[Column]
     notices: list[str]
 
 
@@ -47,12 +56,16 @@ def preview(job: Job, data: Any, examples: int) -> Preview:
     if not (schema.labels or schema.retrieval):
         said.insert(0, _NO_LABEL)
 
-    roles = preparer.roles
-    role_of = {name: f"ignored ({content})" for name, content in roles.left_out.items()} | _roles_in(schema)
-    columns = [
-        [printable(name), role_of.get(name, "ignored"), *_shown_cells(name, chunk, schema, source)]
-        for name in dict.fromkeys([*roles.all_columns, *roles.used_columns])
-    ]
+    encoded = schema.encode(chunk, source.locate)  # A bad cell is refused here as training would refuse it.
+    joined = apply_joins(schema.joins, chunk, source.locate)
+    fields = {feature.name: field for field, feature in enumerate(schema.features)}
+    columns = []
+    for name, choice in choices_of(job, preparer.roles, survey).items():
+        if name in fields and name not in preparer.roles.features:
+            cells = _ids_of(encoded.field(fields[name]))
+        else:
+            cells = _cells_of(name, joined, schema, source)
+        columns.append(Column(printable(name), choice, [shown(cell, _CELL_WIDTH) for cell in cells]))
     facts = {
         "data": printable(source.name),
         "format": preparer.describe_formats(),
@@ -77,33 +90,18 @@ def _first_examples(source: Source, schema: Schema, count: int) -> Chunk:
         chunk = next(source.chunks(list(dict.fromkeys([*in_every_file, *schema.columns]))))
     except InputError:
         chunk = next(source.chunks(schema.columns))
-    chunk = Chunk(chunk.batch.slice(0, count), chunk.rows[:count])
-    schema.encode(chunk, source.locate)  # A bad cell is refused here as training would refuse it.
-    return apply_joins(schema.joins, chunk, source.locate)
+    return Chunk(chunk.batch.slice(0, count), chunk.rows[:count])
 
 
-def _roles_in(schema: Schema) -> dict[str, str]:
-    """Return the role of each column that the schema reads. Of two, the later one here is shown."""
-    roles = {join.key: "key" for join in schema.joins}
-    if schema.group:
-        roles[schema.group] = "group"
-    if schema.weight:
-        roles[schema.weight] = "weight"
-    roles |= {feature.name: feature.role for feature in schema.features}
-    roles |= {label.name: f"label ({label.task})" for label in schema.labels}
-    if schema.retrieval:
-        for tower, names in tower_features(schema).items():
-            roles |= {name: f"{roles[name]} ({tower} tower)" for name in names}
-        roles |= {schema.retrieval.user: "user", schema.retrieval.item: "item"}
-    return roles
+def _ids_of(bags: Bags) -> pa.Array:
+    return as_lists(bags.lengths, pa.array(bags.ids))
 
 
-def _shown_cells(name: str, chunk: Chunk, schema: Schema, source: Source) -> list[str]:
-    cells = pa.nulls(len(chunk.rows))
-    if name in chunk.batch.schema.names:
-        with column_errors("column", name, chunk, source.locate) as written:
-            cells = _as_understood(name, written, schema)
-    return [shown(cell, _CELL_WIDTH) for cell in cells]
+def _cells_of(name: str, chunk: Chunk, schema: Schema, source: Source) -> pa.Array:
+    if name not in chunk.batch.schema.names:
+        return pa.nulls(len(chunk.rows))
+    with column_errors("column", name, chunk, source.locate) as written:
+        return _as_understood(name, written, schema)
 
 
 def _as_understood(name: str, cells: pa.Array, schema: Schema) -> pa.Array:
@@ -120,17 +118,20 @@ def _as_understood(name: str, cells: pa.Array, schema: Schema) -> pa.Array:
 
 def _feature_as_understood(feature: Feature, cells: pa.Array, schema: Schema) -> pa.Array:
     """Return a feature's cells as numbers or lists, and without what stands for no id."""
-    if feature.role == "numeric":
+    if feature.role in ("numeric", "vector"):
         values = feature.numbers(cells, schema.decimal)
         flat = pa.array(values.reshape(-1), from_pandas=True)
-        if not feature.vector_edges:
+        if not feature.vector_size:
             return flat
         return as_lists(np.full(len(values), values.shape[1]), flat)
 
     if feature.role == "weighted":
         return feature.split(cells)
 
-    if feature.role == "categorical":
+    if feature.role == "text":
+        return folded(cells, feature.rules)
+
+    if feature.role in ("categorical", "position"):
         is_blank = to_id(cells, feature.rules).lengths == 0
         return cells.take(pa.array(np.arange(len(cells)), mask=is_blank))
 

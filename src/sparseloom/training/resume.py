@@ -13,6 +13,7 @@ from sparseloom.config.about import Resume, Unset
 from sparseloom.config.features import LIST_ROLES
 from sparseloom.config.job import FREE_ON_RESUME, NOT_REMEMBERED, OPTIMIZERS, RATES, SCHEDULES, SETTINGS, Job, flag
 from sparseloom.config.roles import ROLES, named_roles
+from sparseloom.config.whole_numbers import BUCKETS
 from sparseloom.data.cells.ids import SEPARATOR
 from sparseloom.data.cells.numbers import word
 from sparseloom.errors import InputError
@@ -131,6 +132,9 @@ class _Overlay:
         ignored = set(remaining.get("ignore", ()))
         ignored |= {name for name, role in named_roles(remaining).items() if role == "ignore"}
         features = remaining.pop("features", self.settings["features"])
+        stored = self.settings["features"]
+        if [name for name in stored if not name.endswith(BUCKETS)] == list(features):
+            features = stored
         self.settings["features"] = [name for name in features if name not in ignored]
 
         if remaining.pop("ignore", None) is not None:
@@ -228,6 +232,9 @@ class _Overlay:
         columns = self.settings["columns"]
         earlier_roles = named_roles(previous.given)
         for name, role in roles.items():
+            is_still_doubtful = name in previous.encoding.read_both_ways and name in previous.guesses.roles
+            if is_still_doubtful and role == "categorical" and name + BUCKETS not in roles:
+                self.refused.append(f'"{name}" was read both as ids and as a quantity, and is now ids alone')
             # A daily run takes a role in place of a guess as its next day begins.
             replaces_guess = previous.job.days and name in previous.guesses.roles and role != "sequence"
             if replaces_guess or role in ("ignore", earlier_roles.get(name)):

@@ -211,7 +211,7 @@ def test_list_flags_add_up_and_are_config_keys(tmp_path):
     (tmp_path / "job.toml").write_text('missing = ["?!", "gone"]\nfold = ["a", "b"]\npad = "none"\n')
     by_flags = command("peek", path, "--missing", "?!", "--missing", "gone", "--fold", "a", "--fold", "b")
     assert by_flags == command("peek", path, "--config", tmp_path / "job.toml")
-    assert re.search(r"^a +categorical +x +1\nb +categorical +y +Y$", by_flags.rstrip(), re.MULTILINE)
+    assert re.search(r"^a +categorical +x +1 +text .*\nb +categorical +y +Y +text ", by_flags.rstrip(), re.MULTILINE)
 
 
 @pytest.mark.parametrize("layout", ["{} kg", "{}KG", "${}", "{} €", "{}%", "USD {}"])

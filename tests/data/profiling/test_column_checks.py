@@ -63,10 +63,10 @@ def test_a_sequence_shares_the_table_of_a_column_in_another_case(tmp_path):
 @pytest.mark.parametrize("epochs", [1, 2], ids=["streamed", "in order"])
 def test_a_fraction_after_the_surveyed_rows_is_refused(epochs, tmp_path, monkeypatch):
     monkeypatch.setattr("sparseloom.config.defaults.HEAD_ROWS", 20)
-    path = saved(tmp_path / "a", "label,price,user\n" + "1,3,7\n0,4,8\n" * 20 + "1,2.5,9.0\n")
-    with pytest.raises(sl.InputError, match=r'line 42: column "price" has a fraction.*--numeric or --categorical'):
+    path = saved(tmp_path / "a", "label,c1,user\n" + "1,3,7\n0,4,8\n" * 20 + "1,2.5,9.0\n")
+    with pytest.raises(sl.InputError, match=r'line 42: column "c1" has a fraction.*--numeric or --categorical'):
         train(path, model="lr", no_shuffle=True, epochs=epochs)
-    assert len(train(path, model="lr", no_shuffle=True, epochs=epochs, categorical="price").store["price"]) == 3
+    assert len(train(path, model="lr", no_shuffle=True, epochs=epochs, categorical="c1").store["c1"]) == 3
 
 
 def test_files_joined_by_cat(tmp_path):

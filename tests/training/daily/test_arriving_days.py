@@ -218,7 +218,7 @@ def test_new_buckets_start_from_the_old_ones_that_held_their_numbers():
 
 @pytest.mark.parametrize(("way_on", "most_rows"), [("numeric", 10), ("categorical", 200)])
 def test_a_day_that_contradicts_a_guess_is_refused_with_ways_on_that_work(way_on, most_rows):
-    write(1, price=pa.array(np.arange(200) % 7))
+    write(1, price=pa.array(np.arange(200) % 7 << 60))
     write(2)
     write(3)
     with pytest.raises(sl.InputError, match=f'"price" was taken for ids.*{day(2)}.*--{way_on} price'):
@@ -229,7 +229,7 @@ def test_a_day_that_contradicts_a_guess_is_refused_with_ways_on_that_work(way_on
 
 
 def test_one_file_of_a_day_is_enough_to_contradict_a_guess():
-    whole = click_table(200).set_column(4, "price", pa.array(np.arange(200) % 7))
+    whole = click_table(200).set_column(4, "price", pa.array(np.arange(200) % 7 << 60))
     for number, parts in ((1, [whole]), (2, [whole, click_table(200, seed=2)])):
         Path("logs", day(number)).mkdir(parents=True)
         for place, table in enumerate(parts):

@@ -26,6 +26,11 @@ def is_frame(data: Any) -> bool:
     return isinstance(data, dict) or hasattr(data, "__arrow_c_stream__")
 
 
+def _is_coded(column_type: pa.DataType) -> bool:
+    """Return whether whole numbers are stored as categories, by which their owner says that they are no quantity."""
+    return bool(pa.types.is_dictionary(column_type) and pa.types.is_integer(column_type.value_type))
+
+
 class FrameReader(Reader):
     """A table in memory, which is converted to Arrow once. A column that can't be is an error only if it is used."""
 
@@ -40,6 +45,7 @@ class FrameReader(Reader):
         except _CONVERSION_ERRORS as error:
             raise InputError(f"The table can't be read: {'; '.join(map(str, error.args))}") from None
         self._take_columns_from(self._table.schema)
+        self.roles = {field.name: "categorical" for field in self._table.schema if _is_coded(field.type)}
         self._leaf_names = leaf_names(self._table.schema)
         self.estimated_rows = self._table.num_rows
         self.row_group_sizes = np.diff([*range(0, self._table.num_rows, CHUNK_ROWS), self._table.num_rows])

@@ -22,6 +22,8 @@ from sparseloom.data.profiling.units import find_unit
 from sparseloom.errors import InputError
 
 _LIST_ROLES = ("multi", "weighted", "sequence")
+_SMALLEST_EMBEDDING = 16
+"""A shorter list is usually some measurements, each of which does better with buckets of its own."""
 _WHOLE_NUMBER = r"^-?(\d+(\.0+)?|[1-9]\d{0,2}([, '\x{a0}\x{202f}]\d{3})+)$"
 
 
@@ -190,7 +192,8 @@ def _as_numbers(form: Form, lists: Lists) -> Form | None:
     if form.role is None:
         note = f'"{form.name}" is read as {usual_length:,} numbers a row. If they are ids, name it in --multi.'
         form = form.with_note(note)
-    return replace(form, role="numeric", vector_size=usual_length)
+    is_embedding = form.role is None and has_fractions and usual_length >= _SMALLEST_EMBEDDING
+    return replace(form, role="vector" if is_embedding else "numeric", vector_size=usual_length)
 
 
 def _with_null_words(form: Form, ids: pa.Array) -> Form:

@@ -25,6 +25,7 @@ from sparseloom.data.profiling import list_guesses
 from sparseloom.data.profiling.column_names import names_a_version
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler
+from sparseloom.data.profiling.quantity_names import named_as
 from sparseloom.data.profiling.sample import ColumnSample, commonest, count_distinct, quoted, share
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.data.source import Source
@@ -62,7 +63,8 @@ def check_features(
             _check_numeric(feature, sample, profiler)
         elif is_guessed and feature.role == "categorical":
             _check_categorical(feature, sample, profiler)
-            guessed_ids.append(feature)
+            if feature.name not in schema.read_both_ways:
+                guessed_ids.append(feature)
         if feature.role == "categorical" and sample.has_text:
             _check_spellings(feature, sample.cells)
 
@@ -73,7 +75,7 @@ def check_features(
 
 def _check_numeric(feature: Feature, sample: ColumnSample, profiler: Profiler) -> None:
     stats = profiler.stats.get(feature.name)
-    if stats is None or stats.read_as != "undecided":
+    if stats is None or stats.read_as != "undecided" or stats.holds_quantities:
         return
 
     may_be_thousands = sample.has_text and share(sample.cells, r"^-?([1-9]\d{0,2}\.\d{3}|\d{1,3})$") == 1
@@ -83,7 +85,7 @@ def _check_numeric(feature: Feature, sample: ColumnSample, profiler: Profiler) -
             f'{where}: the points in column "{feature.name}" may mark thousands, as other columns have decimal commas. '
             "Save the numbers without thousands marks, or if these are fractions, name the column in --numeric."
         )
-    if 0 < 100 * stats["fraction"] < stats["number"]:
+    if 0 < 100 * stats["fraction"] < stats["number"] and named_as(feature.name) != "quantity":
         where = profiler.locate(stats.first_examples["fraction"])
         notices.warn(
             f'"{feature.name}" is taken as numeric for only {stats["fraction"]:,} fraction(s), the first at {where}. '
@@ -123,7 +125,7 @@ def _check_categorical(feature: Feature, sample: ColumnSample, profiler: Profile
     elif stats["text"] and _may_be_lists_of_words(feature, sample):
         notices.warn(
             f'Each cell of "{name}" is read as one id, but its words may be lists. If they are, name it in --multi '
-            "and pass --separator ' '. If not, name it in --categorical."
+            "and pass --separator ' ', or for prose in --text. If not, name it in --categorical."
         )
 
 
@@ -224,8 +226,8 @@ def _check_ids_recur(
     if names:
         notices.warn(
             f"The values of {quoted(names)} are nearly all distinct, so little can be learned from them as ids. Name "
-            "such a column in --ignore, in --numeric if it is a quantity, or in --categorical if its ids will come "
-            "again."
+            "such a column in --ignore, in --numeric if it is a quantity, in --text if it is prose, or in "
+            "--categorical if its ids will come again."
         )
 
 

@@ -53,6 +53,8 @@ class ColumnStats:
     """Whether to count the kinds that matter beside decimal commas."""
     list_role: Role | None = None
     """The role of an undecided column that turns out to hold lists."""
+    holds_quantities: bool = False
+    """Whether an undecided column's whole numbers have been found to be no ids."""
     counts: Counter[str] = field(default_factory=Counter)
     first_examples: dict[str, int] = field(default_factory=dict)
     words: Counter[str] = field(default_factory=Counter)
@@ -93,7 +95,7 @@ class ColumnStats:
             return self.list_role
         commas_may_mark_decimals = self["unclear"] and not self["grouped"] and decimal_separator != "."
         has_fractions = self["fraction"] or commas_may_mark_decimals
-        if has_fractions and 100 * self["text"] <= self["number"]:
+        if (has_fractions or self.holds_quantities) and 100 * self["text"] <= self["number"]:
             return "numeric"
         return "categorical"
 

@@ -43,7 +43,7 @@ class Profiler:
         self.locate = dataset.source.locate
         self.stats: Mapping[str, ColumnStats] = {}
         self._dataset = dataset
-        self._joins = joins
+        self.joins = joins
         self._examples_with_bad_keys: list[int] = []
 
     def sample(self, columns: Sequence[str], count: int, seed: int) -> Iterator[Chunk]:
@@ -51,12 +51,14 @@ class Profiler:
         return self._take(sampler.stratified_sample(self.rows, min(self.rows, count), seed, "sample"), columns)
 
     def _take(self, examples: Ints, columns: Sequence[str]) -> Iterator[Chunk]:
-        chunks = self._dataset.gather(examples, source_columns(self._joins, columns))
-        return with_joins(chunks, self._joins, self.locate, self._examples_with_bad_keys)
+        chunks = self._dataset.gather(examples, source_columns(self.joins, columns))
+        return with_joins(chunks, self.joins, self.locate, self._examples_with_bad_keys)
 
     def sample_columns(self, columns: Sequence[str], seed: int) -> dict[str, ColumnSample]:
         """Return a small sample of each column, and a smaller one if there are hundreds."""
-        count = _SMALL_SAMPLE_CELLS // max(len(columns), 1)
+        if not columns:
+            return {}
+        count = _SMALL_SAMPLE_CELLS // len(columns)
         count = min(max(count, _SMALLEST_SAMPLE), _SMALL_SAMPLE)
         count = min(self.rows, count)
         examples = sampler.stratified_sample(self.rows, count, seed, "glance", sampler.FEW_BLOCKS_SAMPLED)
@@ -65,7 +67,7 @@ class Profiler:
 
     def collect_stats(self, stats: Mapping[str, ColumnStats]) -> None:
         """Fill in these columns' statistics."""
-        self.stats, with_bad_keys = collect_stats(self._dataset, self._joins, stats)
+        self.stats, with_bad_keys = collect_stats(self._dataset, self.joins, stats)
         self._examples_with_bad_keys += with_bad_keys
 
     def decimal_separator(self, given: DecimalSeparator | None) -> DecimalSeparator | None:
@@ -135,7 +137,7 @@ class Profiler:
 
     def fit(self, schema: Schema, seed: int) -> Schema:
         """Return the schema with its bucket edges, labels' scales and mean weight. It must have passed `check`."""
-        columns = [feature.name for feature in _bucketed_scalars(schema.features)]
+        columns = [feature.column for feature in _bucketed_scalars(schema.features)]
         sample = list(self.sample([*columns, *_target_names(schema)], SAMPLE_ROWS, seed))
         features = self.fit_features(schema.features, schema.decimal, seed, sample)
         targets = self._targets_in(sample, schema)
@@ -198,7 +200,7 @@ class Profiler:
         return tuple(Feature(**(dict(feature) | changes.get(feature.name, {}))) for feature in features)
 
     def _sample_of(self, features: Sequence[Feature], count: int, seed: int) -> Iterable[Chunk]:
-        return self.sample([feature.name for feature in features], count, seed) if features else ()
+        return self.sample([feature.column for feature in features], count, seed) if features else ()
 
     def _numbers_in(
         self, sample: Iterable[Chunk], features: Sequence[Feature], decimal_separator: DecimalSeparator | None
@@ -207,7 +209,7 @@ class Profiler:
         for chunk in sample:
             for feature in features:
                 read = partial(feature.numbers, decimal_separator=decimal_separator)
-                with column_errors("column", feature.name, chunk, self.locate) as cells:
+                with column_errors("column", feature.column, chunk, self.locate) as cells:
                     parts[feature.name].append(without_bad_cells(read, cells))
         return {name: np.concatenate(values) for name, values in parts.items()}
 

@@ -32,7 +32,13 @@ from sparseloom.training.state import Guesses, RunState
 _GROWTH = 4
 """A day with this many times the rows doubles the default batch."""
 
-_READ_AS = {"categorical": "ids", "numeric": "numbers", "multi": "lists of ids", "weighted": "weighted ids"}
+_READ_AS = {
+    "categorical": "ids",
+    "numeric": "numbers",
+    "multi": "lists of ids",
+    "weighted": "weighted ids",
+    "vector": "vectors",
+}
 
 
 def settled(state: RunState, dataset: IndexedDataset, day: str) -> RunState:
@@ -52,7 +58,7 @@ def settled(state: RunState, dataset: IndexedDataset, day: str) -> RunState:
     only_checked = [name for name, role in questions.items() if role is None and name not in guesses.unsettled]
     for name in _typed_as_integers(only_checked, dataset):
         del questions[name]
-    findings = _findings(job, schema, dataset, questions)
+    findings = _findings(state, dataset, questions)
     features = []
     for feature in schema.features:
         now = feature
@@ -91,9 +97,9 @@ def settled(state: RunState, dataset: IndexedDataset, day: str) -> RunState:
 def check_guesses(state: RunState, inherited: Sequence[str], dataset: IndexedDataset) -> None:
     """Refuse data that contradicts a role which an old run guessed, and this one has taken over."""
     guessed_ids = [name for name in inherited if state.job.columns[name].role == "categorical"]
-    findings = _findings(state.job, state.encoding, dataset, dict.fromkeys(guessed_ids))
+    findings = _findings(state, dataset, dict.fromkeys(guessed_ids))
     for finding in findings.values():
-        if finding.feature.role != "categorical":
+        if finding.feature.role != "categorical" and not _is_read_as_numbers_too(finding.feature, state.encoding):
             raise _contradiction(finding.feature, dataset.source.name)
 
 
@@ -176,17 +182,16 @@ def _typed_as_integers(names: Sequence[str], dataset: IndexedDataset) -> list[st
     return [name for name in names if all(pa.types.is_integer(schema.field(name).type) for schema in schemas)]
 
 
-def _findings(
-    job: Job, schema: Schema, dataset: IndexedDataset, questions: Mapping[str, str | None]
-) -> dict[str, Finding]:
+def _findings(state: RunState, dataset: IndexedDataset, questions: Mapping[str, str | None]) -> dict[str, Finding]:
     """Profile the columns of `questions` in these rows, each under the role that it is asked for."""
     if not questions:
         return {}
-    columns = dict(job.columns)
+    columns = dict(state.job.columns)
     for name, role in questions.items():
         if role != columns[name].role:
             columns[name] = columns[name].model_copy(update={"role": role, "transform": None})
-    return resurvey(job.model_copy(update={"columns": columns}), schema, dataset, list(questions))
+    job = state.job.model_copy(update={"columns": columns})
+    return resurvey(job, state.encoding, dataset, list(questions), state.guesses.unsettled)
 
 
 def _check_numbers(schema: Schema, guessed: Sequence[str], dataset: IndexedDataset, day: str) -> None:
@@ -233,6 +238,8 @@ def _feature_after(finding: Finding, feature: Feature, state: RunState, is_named
             return Feature(**{**dict(feature), "edges": surveyed.edges})
         return feature
 
+    if not is_named and _is_read_as_numbers_too(surveyed, state.encoding):
+        return feature
     if not (is_named or is_unsettled):
         raise _contradiction(surveyed, day)
     if not has_own_rows:
@@ -243,6 +250,11 @@ def _feature_after(finding: Finding, feature: Feature, state: RunState, is_named
     why = f"as --{surveyed.role} says" if is_named else "as it showed nothing before"
     notices.note(f'From {day} on, "{name}" is read as {_READ_AS.get(surveyed.role, surveyed.role)}, {why}.')
     return surveyed
+
+
+def _is_read_as_numbers_too(surveyed: Feature, schema: Schema) -> bool:
+    """Return whether the fractions that a survey has found are in a column that has buckets beside its ids."""
+    return _is_numeric(surveyed) and not surveyed.is_list and surveyed.name in schema.read_both_ways
 
 
 def _contradiction(surveyed: Feature, where: str) -> InputError:
