@@ -48,7 +48,7 @@ def test_an_unknown_model_is_refused():
 LISTING_KERNELS = """
 import json, sys
 from pathlib import Path
-from sparseloom.cli import rehearsals
+from sparseloom.cli.rehearsals import runs, tables
 from sparseloom.kernels.cache import CachedKernel
 
 used = set()
@@ -59,7 +59,7 @@ def listing(kernel, signature):
     return compile(kernel, signature)
 
 CachedKernel.compile = listing
-getattr(rehearsals, sys.argv[1])(Path(sys.argv[2]), model=sys.argv[3])
+{"tables": tables.of_job, "steps": runs.steps}[sys.argv[1]](Path(sys.argv[2]), model=sys.argv[3])
 print(json.dumps(sorted(used)))
 """
 
@@ -77,7 +77,16 @@ def test_the_first_helper_compiles_the_very_kernels_of_a_jobs_tables(model, tmp_
     assert all(any(kernel.startswith(name) for kernel in of_job) for name in dearest)
 
 
+def test_a_job_with_an_item_column_is_rehearsed_as_two_towers_at_the_dims_that_it_may_have():
+    settings = precompile.kernel_settings(Job.of({"user": "u", "item": "i"}))
+    assert settings == {"model": "two-tower"}
+    assert [variant["dim"] for variant in precompile.variants("two-tower", settings)] == [128, 64]
+    assert precompile.variants("two-tower", {"dim": 8}) == [{"model": "two-tower", "dim": 8}]
+
+
 def test_a_rehearsal_that_fails_gives_its_cause_whichever_process_takes_it():
-    rehearsals = [precompile.Rehearsal("tables", {"model": "lr"})] * 2 + [precompile.Rehearsal("tables", {"dim": 0})]
+    rehearsals = [precompile.Rehearsal("tables.of_job", {"model": "lr"})] * 2 + [
+        precompile.Rehearsal("tables.of_job", {"dim": 0})
+    ]
     with pytest.raises(SparseloomError, match="dim"):
         precompile.rehearse(rehearsals, on_kernel=lambda: None)

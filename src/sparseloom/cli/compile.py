@@ -11,7 +11,7 @@ from sparseloom.errors import InputError, choices
 
 def compile_kernels(
     model: Annotated[list[str] | None, option("NAMES", "The models to compile. Default: all that are kernels.")] = None,
-    dim: Annotated[int | None, option("N", "The dim that they will have. Default: 16.")] = None,
+    dim: Annotated[int | None, option("N", "The dim that they will have. Default: their own.")] = None,
     config: Annotated[str | None, option("FILE", "A job's TOML file, for its model, dim and optimizers.")] = None,
     threads: Threads = None,
     quiet: Annotated[bool, switch("--quiet", "Show no progress.")] = False,
@@ -22,19 +22,17 @@ def compile_kernels(
     from sparseloom.config.values import split_commas
     from sparseloom.engines import precompile
     from sparseloom.kernels import cache, jit, parallel
-    from sparseloom.models.catalog import BUILT_IN
+    from sparseloom.models.catalog import BUILT_IN, TWO_TOWER, is_built_in
     from sparseloom.report.progress import Progress
 
     job = Job.of(settings_among(merge_options(config, {"dim": dim, "threads": threads})))
     settings = precompile.kernel_settings(job)
     names = split_commas(join_repeats(model) or settings.get("model", ""))
     for name in names:
-        if name not in BUILT_IN:
-            raise InputError(f'There is no model "{name}". {choices(name, BUILT_IN)}')
-    models = []
-    for name in names or [name for name, built_in in BUILT_IN.items() if built_in.fused]:
-        only_dim = BUILT_IN[name].dim
-        models.append(settings | {"model": name} | ({"dim": only_dim} if only_dim else {}))
+        if not is_built_in(name):
+            raise InputError(f'There is no model "{name}". {choices(name, [*BUILT_IN, TWO_TOWER])}')
+    fused = [name for name, built_in in BUILT_IN.items() if built_in.fused]
+    models = [variant for name in names or [*fused, TWO_TOWER] for variant in precompile.variants(name, settings)]
 
     folder = cache.folders()[-1]
     if not precompile.can_keep_kernels():

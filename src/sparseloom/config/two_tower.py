@@ -15,8 +15,8 @@ SLICE_EVENTS = 512
 FEWEST_HELD_OUT = 20
 EPOCHS_WITHOUT_VALIDATION = 10
 
-_DIM = 128
-_DIM_OF_LARGE_CATALOGUES = 64
+DIM = 128
+DIM_OF_LARGE_CATALOGUES = 64
 _LARGE_CATALOGUE = 200_000
 _HIDDEN = (128,)
 _INIT_STD = 0.1
@@ -160,7 +160,7 @@ def sized_for_log(job: Job, *, rows: int, newest_events: int, num_items: int, ha
     if job.refit is None and holdout and (holdout >= _LEAST_SHARE_FOR_REFIT or rows <= _ROWS_OF_A_QUICK_REFIT):
         settings["refit"] = True
     if "dim" not in job.model_fields_set and num_items >= _LARGE_CATALOGUE:
-        settings["dim"] = _DIM_OF_LARGE_CATALOGUES
+        settings["dim"] = DIM_OF_LARGE_CATALOGUES
     return job.model_copy(update=settings)
 
 
@@ -168,7 +168,7 @@ def model_settings(job: Job) -> dict[str, Any]:
     """Return the sizes, the first weights' spread and the penalty, as far as the job leaves them open."""
     settings: dict[str, Any] = {}
     if "dim" not in job.model_fields_set:
-        settings["dim"] = _DIM
+        settings["dim"] = DIM
     for name, default in {"hidden": _HIDDEN, "init_std": _INIT_STD, "l2": 0.0}.items():
         if getattr(job, name) is None:
             settings[name] = default

@@ -1,7 +1,7 @@
 """Compiling kernels on all cores, by having other processes rehearse a job on generated rows.
 
 Numba compiles one kernel at a time in a process, and only a call shows which types it is needed for. So each further
-core gets a process of `cli/rehearsals.py`, which takes up another part of the job. All share the kernels' cache.
+core gets a process of `cli/rehearsals/`, which takes up another part of the job. All share the kernels' cache.
 
 A process that needs a kernel which another is compiling can only wait, so the parts must be far apart. On two cores:
 
@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
+from sparseloom.config import two_tower
 from sparseloom.config.job import Job
 from sparseloom.errors import SparseloomError
 from sparseloom.kernels import cache, compile_events, parallel
@@ -31,7 +32,7 @@ _FORMATS = ("csv", "tsv", "parquet", "jsonl", "libsvm", "vw")
 
 
 class Rehearsal(NamedTuple):
-    """A part of a job, by its name in `cli/rehearsals.py`, and its keywords."""
+    """A part of a job, by its module and function in `cli/rehearsals/`, and its keywords."""
 
     part: str
     settings: Mapping[str, Any]
@@ -40,9 +41,21 @@ class Rehearsal(NamedTuple):
 def kernel_settings(job: Job) -> dict[str, Any]:
     """Return those of `KERNEL_SETTINGS` that a job was given. A rehearsal never imports a user's own model."""
     settings = job.model_dump(mode="json", include=set(KERNEL_SETTINGS) & job.model_fields_set)
-    if settings.get("model") not in catalog.BUILT_IN:
-        settings.pop("model", None)
+    if job.item is not None:
+        settings["model"] = catalog.TWO_TOWER
+    elif not catalog.is_built_in(job.model):
+        del settings["model"]
     return settings
+
+
+def variants(model: str, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return `kernel_settings` for a built-in model, with each dim that it may come to have."""
+    of_model = {**settings, "model": model}
+    if model == catalog.TWO_TOWER:
+        dims = [settings["dim"]] if "dim" in settings else [two_tower.DIM, two_tower.DIM_OF_LARGE_CATALOGUES]
+        return [of_model | {"dim": dim} for dim in dims]
+    only_dim = catalog.BUILT_IN[model].dim
+    return [of_model | {"dim": only_dim} if only_dim else of_model]
 
 
 def can_keep_kernels() -> bool:
@@ -78,17 +91,18 @@ def with_help(job: Job, progress: Callback) -> Iterator[None]:
 
 
 def _parts_of_steps(settings: Mapping[str, Any]) -> list[Rehearsal]:
-    return [Rehearsal("tables", settings), Rehearsal("steps", settings)]
+    return [Rehearsal("tables.of_job", settings), Rehearsal("runs.steps", settings)]
 
 
 def compile_all(models: Sequence[Mapping[str, Any]], on_kernel: Callable[[], None]) -> None:
-    """Compile what jobs with these `kernel_settings` need, in one process and on shards, and for each format."""
-    rehearsals = [Rehearsal("tables", models[0])]
-    rehearsals += [Rehearsal("reading", {"format": name}) for name in _FORMATS]
-    rehearsals += [Rehearsal("job", settings) for settings in models]
-    rehearsals.append(Rehearsal("cluster", {"models": models}))
-    rehearsals += [Rehearsal("own_tables", settings) for settings in models]
-    rehearsals.append(Rehearsal("histories", {}))
+    """Compile what jobs with these `kernel_settings` need, in one process and on shards, for any data and features."""
+    rehearsals = [Rehearsal("tables.of_job", models[0])]
+    rehearsals += [Rehearsal("runs.reading", {"format": name}) for name in _FORMATS]
+    rehearsals += [Rehearsal("runs.job", settings) for settings in models]
+    rehearsals.append(Rehearsal("runs.features", {}))
+    rehearsals.append(Rehearsal("runs.cluster", {"models": models}))
+    rehearsals += [Rehearsal("tables.of_program", settings) for settings in models]
+    rehearsals.append(Rehearsal("tables.over_days", {}))
     rehearse(rehearsals, on_kernel)
 
 
