@@ -374,7 +374,7 @@ class Model:
             name: Table(folder / entry["file"], entry["dim"]) for name, entry in description["tables"].items()
         }
         self.joins = []
-        for join in description["joins"]:
+        for join in description["joins"] + description["histories"]:
             lines = pq.read_table(folder / join["file"]).to_pylist()
             self.joins.append((join, {line.pop(join["key"]): line for line in lines}))
 

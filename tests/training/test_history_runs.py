@@ -2,7 +2,9 @@
 
 import copy
 import json
+import runpy
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +15,9 @@ from support.served import predict, serving
 from support.thread_engine import on_threads
 
 import sparseloom as sl
+from sparseloom.config.resolved import InputConfig
 from sparseloom.data.histories import sorting
+from sparseloom.export.exporter import export
 from sparseloom.tools.rollback import rollback
 from sparseloom.training.model import scorer_of
 
@@ -59,7 +63,7 @@ def daily(files, out, last, **settings):
 @pytest.mark.parametrize("timed", [True, False])
 def test_training_is_that_on_histories_made_beforehand(timed):
     order = {"time": "ts"} if timed else {"ignore": "ts"}
-    settings = JOB | order | {"epochs": 1, "categorical": "user,item"}
+    settings = JOB | order | {"epochs": 1, "categorical": "user,item", "l2": 0}
     sequences = ["item:history:item", "item:history:click:item"]
     expected = sl.train(with_histories(LOG, timed=timed), sequence=sequences, pad="none", **settings)
     model = sl.train(LOG, history="item:user", **settings)
@@ -139,6 +143,21 @@ def test_a_request_gets_the_stored_history_unless_it_sends_one(run):
     assert many["predictions"][-2:] == [answers[1], answers[0]]
     assert refused.status_code == 422
     assert "instances[0].ts" in refused.text
+
+
+def test_an_export_has_the_histories(run, tmp_path):
+    export(run, tmp_path)
+    candidates = LATER.select(["user", "item"])
+    exported = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "onnx_predict.py"))["Model"](tmp_path)
+    np.testing.assert_allclose(
+        exported.predict(candidates.to_pylist())[:, 0], sl.load(run).predict(candidates), atol=1e-5
+    )
+
+
+def test_a_history_doesnt_multiply_the_penalty_on_its_items(run):
+    job = scorer_of(sl.load(run)).job
+    tables = InputConfig.of(job).tables
+    assert (tables["user"].l2, tables["item"].l2) == (job.l2, job.l2 / 50)
 
 
 def test_a_resume_has_the_same_bits_and_writes_no_history_again(files, run, tmp_path):

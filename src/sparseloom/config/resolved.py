@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, Self
 
 from sparseloom.arrays import ceil_div
 from sparseloom.checkpoint.directory import KEEP
+from sparseloom.config.histories import items_by_history
 from sparseloom.config.job import ColumnSettings, Job
 from sparseloom.config.values import Dtype
 from sparseloom.data.histories.history import history_name
@@ -351,7 +352,7 @@ def _table_config(job: Job, table: str, readers: Mapping[str, ColumnSettings], u
         dim=dim,
         optimizer=from_dict(Optimizer, setting("optimizer", job.optimizer or {})),
         init=Constant(0) if dim == 1 else Normal(init_std),
-        l2=setting("l2", 0.0 if is_projection else job.l2 or 0.0),
+        l2=setting("l2", 0.0 if is_projection else (job.l2 or 0.0) / _uses_per_example(job, readers)),
         schedule=setting("schedule", job.schedule),
         dtype=setting("dtype", job.dtype or "float32"),
         admit_after=1 if is_projection else setting("admit_after", job.admit_after or 1),
@@ -359,6 +360,14 @@ def _table_config(job: Job, table: str, readers: Mapping[str, ColumnSettings], u
         frozen=setting("frozen", any(name in job.frozen for name in readers)),
         average=job.average,
     )
+
+
+def _uses_per_example(job: Job, readers: Mapping[str, ColumnSettings]) -> int:
+    """Return what a table's penalty is divided by. Each id of a history pays it, which flattens the items' rows."""
+    histories = items_by_history(job, job.label)
+    if readers.keys() <= histories.keys():
+        return 1
+    return max((column.length or 1 for name, column in readers.items() if name in histories), default=1)
 
 
 def _wide_table_config(job: Job, deep: TableConfig) -> TableConfig:

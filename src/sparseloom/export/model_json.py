@@ -75,6 +75,8 @@ RULES = {
     "transform": "log is sign(x) * ln(1 + |x|). Any other leaves x as it is.",
     "joins": "In order, each gives a row its `columns` from the line of `file` whose first column is the id of the "
     "row's `key`. Without such a line they are null.",
+    "histories": "As `joins`, after those. A line has a user's newest items as of this checkpoint, oldest first. Newer "
+    "ones may be added at its end.",
     "counts": "Each adds two columns of one id, from the show and click that `table` has for the id of `column`, or 0 "
     "without one. `show` is bucket(show + 1, 2), and `rate` is bucket((show + 2) / (click + 1), 4). With "
     "max(x, 1) = m * 2^e and 1 <= m < 2, bucket(x, parts) = floor(parts * e + parts * (m - 1)), in float64.",
@@ -116,6 +118,7 @@ def describe(state: RunState, manifest: Manifest, dtype: str) -> dict[str, Any]:
         "needs": schema.feature_columns,
         "decimal": schema.decimal,
         "joins": _joins(schema),
+        "histories": _histories(schema),
         "columns": [_column(feature) for feature in schema.features if feature.role != "position"],
         "time": schema.time and schema.time.model_dump(mode="json"),
         "counts": [
@@ -139,6 +142,18 @@ def _joins(schema: Schema) -> list[dict[str, Any]]:
         entry["file"] = _file_name("joins", number, join.key)
         entries.append(entry)
     return entries
+
+
+def _histories(schema: Schema) -> list[dict[str, Any]]:
+    return [
+        {
+            "key": history.user,
+            "columns": [history.name],
+            "rules": history.user_rules.model_dump(mode="json"),
+            "file": _file_name("histories", number, history.name),
+        }
+        for number, history in enumerate(schema.used_histories)
+    ]
 
 
 def _column(feature: Feature) -> dict[str, Any]:

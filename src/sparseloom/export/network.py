@@ -4,6 +4,7 @@ from typing import Any
 
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.export import parquet
+from sparseloom.export.histories import write_history
 from sparseloom.export.model_json import describe
 from sparseloom.export.onnx import to_onnx
 from sparseloom.fs import files
@@ -48,6 +49,8 @@ class NetworkExport:
         ]
         for join, entry in zip(schema.joins, description["joins"], strict=True):
             parquet.write_join(join, schema, target / entry["file"])
+        for history, entry in zip(schema.used_histories, description["histories"], strict=True):
+            write_history(history, target / entry["file"])
         parquet.write_tables(self._manifest, self._path, table_files)
         with files.replace(target / description["graph"]) as file:
             file.write(self._graph)

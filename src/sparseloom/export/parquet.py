@@ -59,7 +59,7 @@ def _write_side_by_side(manifest: Manifest, checkpoint: Location, tables: Sequen
         writers = []
         for table in tables:
             schema = _rows_as_arrow(table, table.spec.no_rows()).schema
-            writers.append(stack.enter_context(_open_writer(table.path, schema)))
+            writers.append(stack.enter_context(open_writer(table.path, schema)))
 
         for number in range(num_ranges):
             memory = ReadOnlyBackend(manifest, checkpoint, Share(number, num_ranges), specs=specs).table_memory
@@ -118,7 +118,7 @@ def write_join(join: Join, schema: Schema, path: Location) -> None:
 def write_row_groups(path: Location, tables: Iterator[pa.Table]) -> None:
     """Write one or more tables to a file, one after another."""
     first = next(tables)
-    with _open_writer(path, first.schema) as writer:
+    with open_writer(path, first.schema) as writer:
         for table in chain([first], tables):
             writer.write_table(table)
 
@@ -169,7 +169,7 @@ def _lists(lengths: Array, values: pa.Array) -> pa.Array:
 
 
 @contextmanager
-def _open_writer(path: Location, schema: pa.Schema) -> Iterator[pq.ParquetWriter]:
+def open_writer(path: Location, schema: pa.Schema) -> Iterator[pq.ParquetWriter]:
     path.parent.mkdir(parents=True, exist_ok=True)
     # Parquet holds an int8 in four bytes, unless a dictionary numbers the values.
     dictionary_columns = ["embedding.list.element"] if "scale" in schema.names else False

@@ -43,6 +43,8 @@ class Bags(NamedTuple):
 
     def newest(self, count: int) -> "Bags":
         """Return the last `count` ids of each bag."""
+        if self.lengths.max(initial=0) <= count:
+            return self
         bag_ends = np.repeat(np.cumsum(self.lengths, dtype=np.int64), self.lengths)
         distance_from_end = bag_ends - np.arange(len(self.ids))
         return Bags(np.minimum(self.lengths, count), self.ids[distance_from_end <= count])
