@@ -56,6 +56,7 @@ def test_an_answer_has_the_bits_of_recommend(shop, client):
         ({"context": {"usr": "u1"}}, 422, "context.user"),
         ({"context": {"user": ["u1", "u2"]}}, 422, "context.user"),
         ({"context": {"user": "1.23457E+11"}}, 422, "context.user"),
+        ({"context": {"user": "u1", "country": "1.23457E+11"}}, 422, "context.country"),
         ({"context": {"item:history": {"a": 1}}}, 422, "context.item:history"),
         ({"context": {"item:history": "a|" * 2000}}, 413, "context"),
         ({"context": {"user": 1}, "k": 3}, 422, "k"),
@@ -89,7 +90,7 @@ def test_it_takes_up_each_day_and_its_new_items(tmp_path):
     def train_on(day):
         pq.write_table(days[day - 1], tmp_path / f"2026-01-0{day}.parquet")
         data = str(tmp_path / "{day}.parquet")
-        sl.train(data, days=f"2026-01-01..2026-01-0{day}", out=tmp_path / "run", no_report=True, **options)
+        sl.train(data, days=f"2026-01-01..2026-01-0{day}", out=tmp_path / "run", **options)
 
     train_on(1)
     with serving(tmp_path / "run", poll_secs=NEVER, access=ServerAccess(token="t" * 32)) as client:
@@ -100,6 +101,7 @@ def test_it_takes_up_each_day_and_its_new_items(tmp_path):
         client.reloader.refresh()
         after = recommend(client, {"user": 0}, top=1000)
 
+    assert "Each day&#39;s recall@10" in (tmp_path / "run/report.html").read_text()
     assert after["checkpoint"] != before["checkpoint"]
     assert set(before["items"]) == {*items[:, :4].flat} - {*items[0, :4]}
     assert set(after["items"]) == set(before["items"]) | {*items[:, 4] + 1000} - {items[0, 4] + 1000}
@@ -108,7 +110,7 @@ def test_it_takes_up_each_day_and_its_new_items(tmp_path):
 def test_a_large_catalogue_is_indexed_if_faiss_is_there(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(recommending, "MOST_ITEMS_SEARCHED_EXACTLY", 1000)
     log = events(np.random.default_rng(0).integers(8000, size=(2000, 10)), int, int)
-    options = {"user": "user", "item": "item", "time": "time", "dim": 32, "epochs": 1, "publish_anyway": True}
+    options = {"user": "user", "item": "item", "time": "time", "dim": 16, "epochs": 1, "publish_anyway": True}
     model = sl.train(log, out=tmp_path, threads=1, quiet=True, no_report=True, **options)
     exact = model.recommend(range(30))["item"].to_numpy().reshape(30, 10)
 

@@ -113,15 +113,15 @@ def render(event: CheckpointEvent, published: Manifest | None, search: SearchSec
 def _headline_scores(state: RunState, sample: Examination | None) -> HeadlineScores | None:
     """Return the fairest scores that there are: the validation's, the last day's, or else the training sample's."""
     chosen = state.position.chosen
-    if chosen and chosen.insight:
+    if chosen and chosen.insight and chosen.scores:
         on = f"validation rows, at step {chosen.step:,}"
         if state.position.refit:
             on += f" of the first fit. The refit, from step {state.position.refit.first_step:,}, trains on them too"
         return HeadlineScores(on, chosen.scores, chosen.insight)
     for day in (state.today, *reversed(state.days)):
-        if day and day.insight:
+        if day and day.insight and day.scores:  # A two-tower model's first day has no catalogue to rank.
             return HeadlineScores(f"rows of {day.day}, before training on them", day.scores, day.insight)
-    if sample:
+    if sample and sample.scores:
         return HeadlineScores(_ON_TRAINING_SAMPLE, sample.scores, sample.diagnostics)
     return None
 

@@ -1,11 +1,13 @@
 """Users as the examples that their tower takes. The item's fields are left blank."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from sparseloom.data.bad_rows import Locate, column_errors
+from sparseloom.data.bad_rows import BadRows, Locate, column_errors
 from sparseloom.data.cells.ids import Bags, to_bags
 from sparseloom.data.examples import Examples
 from sparseloom.data.formats.chunks import Chunk
@@ -24,6 +26,15 @@ class Users(NamedTuple):
     """The items that their tower is given."""
     seen: Bags
     """All that they have had. Some may repeat."""
+
+
+@contextmanager
+def without_flags() -> Iterator[None]:
+    """Keep a bad cell's error from advising flags that only a new run takes."""
+    try:
+        yield
+    except BadRows as error:
+        raise error.without_advice() from None
 
 
 class UserEncoder:
@@ -54,6 +65,7 @@ class UserEncoder:
         joined = {name for join in schema.joins for name in join.columns}
         self._needed_columns = [name for name in self._schema.columns if name not in joined]
 
+    @without_flags()
     def users(self, chunk: Chunk, locate: Locate) -> Users:
         """Encode rows of some of the `user_columns`, as of now. A blank cell stands for what the model has stored."""
         names = [name for name in chunk.batch.schema.names if name == self.retrieval.user]

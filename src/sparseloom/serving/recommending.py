@@ -144,8 +144,11 @@ class RecommendRoute:
             try:
                 self._encode({name: cell})
             except BadRows as error:
-                if isinstance(error.__context__, BadCell):
-                    return bad_cell(error.__context__, cell, f"context.{name}")
+                cause: BaseException | None = error
+                while cause is not None:  # It was raised for a bad cell, and perhaps reworded since.
+                    if isinstance(cause, BadCell):
+                        return bad_cell(cause, cell, f"context.{name}")
+                    cause = cause.__context__
         return BadRequest("context", "has a value that the model can't read")
 
     def _allowed_ids(self, values: Any) -> Ids:

@@ -19,7 +19,7 @@ from sparseloom.errors import InputError
 from sparseloom.retrieval import tables
 from sparseloom.retrieval.item_sets import NO_ITEM
 from sparseloom.retrieval.recommender import Candidates, Recommender
-from sparseloom.retrieval.users import UserEncoder
+from sparseloom.retrieval.users import UserEncoder, without_flags
 from sparseloom.runtime.base import ModelRuntime
 from sparseloom.runtime.towers import Towers
 from sparseloom.store.backend import RowReader
@@ -124,7 +124,7 @@ def _candidates(recommender: Recommender, allowed: Any, options: Options, top: i
     if allowed is not None:
         candidates = recommender.only(_allowed_ids(recommender, allowed, options))
     if top > candidates.size:
-        notices.note(f"There are only {candidates.size:,} item(s) to choose from, so every list is short of {top:,}.")
+        notices.note(f"There are {candidates.size:,} item(s) to choose from, so no list has {top:,}.")
     return candidates
 
 
@@ -165,7 +165,7 @@ def _report_unknown(unknown: list[pa.Array], num_known: int, fault: Callable[[st
 
 
 def _item_ids(recommender: Recommender, chunk: Chunk, locate: Locate) -> IdColumn:
-    with column_errors("column", chunk.batch.schema.names[0], chunk, locate) as cells:
+    with without_flags(), column_errors("column", chunk.batch.schema.names[0], chunk, locate) as cells:
         return recommender.encoder.history.item_ids(cells)
 
 
@@ -208,6 +208,8 @@ def _as_data(given: Any, column: str, argument: str) -> Any:
         raise InputError(f"{argument} must be a list of values, a table or a path, not None.")
     if isinstance(given, set | frozenset | range | Iterator):
         given = list(given)
+    elif type(given).__name__ == "Tensor":
+        given = given.reshape(-1).tolist()
     elif isinstance(given, bytes) or not hasattr(given, "__len__"):
         given = [given]
     return FrameReader({column: given})
