@@ -11,20 +11,15 @@ from sparseloom import notices
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.config.command import TrainCommand, merge_options
 from sparseloom.config.job import Job
-from sparseloom.engines import precompile
 from sparseloom.errors import InputError
 from sparseloom.fs import files
 from sparseloom.models import catalog
 from sparseloom.models.catalog import ModelFn
 from sparseloom.report.cell import model_as_html
-from sparseloom.report.events import TensorBoardWriter
-from sparseloom.report.progress import Progress
-from sparseloom.report.reporter import Reporter
 from sparseloom.store.settings import check_int
 from sparseloom.store.store import Store
 from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.model import Model, scorer_of
-from sparseloom.training.setup import plan
 from sparseloom.training.source_scorer import Cluster, Rows
 from sparseloom.training.state import RunState
 from sparseloom.training.trials import SearchLog
@@ -159,6 +154,13 @@ def load(
 @notices.collected()
 def run_command(command: TrainCommand, quiet: bool, *watchers: UserCallbacks) -> RunState:
     """Train as a command says, and return the run's state. The tables are freed before it returns."""
+    # Only now, as `load` needs none of these.
+    from sparseloom.engines import precompile
+    from sparseloom.report.events import TensorBoardWriter
+    from sparseloom.report.progress import Progress
+    from sparseloom.report.reporter import Reporter
+    from sparseloom.training.setup import plan
+
     callbacks = Callbacks([Progress(quiet), TensorBoardWriter(), Reporter(), *watchers])
     with precompile.with_help(command.flags, callbacks):
         if command.flags.distributed:

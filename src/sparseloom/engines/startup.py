@@ -6,7 +6,14 @@ from typing import Any
 
 from sparseloom.repro.frameworks import when_loaded
 
-_LARGE_IMPORTS = ("numba", "torch", "sparseloom.config.command", "sparseloom.api", "sparseloom.engines.worker")
+_LARGE_IMPORTS = (
+    "numba",
+    "torch",
+    "sparseloom.config.command",
+    "sparseloom.api",
+    "sparseloom.training.setup",
+    "sparseloom.engines.worker",
+)
 
 
 def speed_up_imports() -> None:

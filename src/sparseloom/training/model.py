@@ -20,7 +20,7 @@ from sparseloom.retrieval import DEFAULT_TOP
 from sparseloom.runtime.metrics import Scores
 from sparseloom.store.settings import check_float, check_int
 from sparseloom.store.store import Store, backend_of
-from sparseloom.training import saving, updating
+from sparseloom.training import saving
 from sparseloom.training.daily import archive
 from sparseloom.training.held_checkpoint import HeldCheckpoint
 from sparseloom.training.history import Event, events_of, events_since
@@ -229,6 +229,8 @@ class Model:
         Example:
             sl.load("runs/clicks").update("today.csv").save("runs/today")
         """
+        from sparseloom.training import updating  # A process that only scores loads nothing of training.
+
         epochs = check_int("epochs", epochs, 1, 2**31)
         if lr_factor is not None:
             lr_factor = check_float("lr_factor", lr_factor, below=1000)

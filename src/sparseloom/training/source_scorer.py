@@ -45,7 +45,7 @@ from sparseloom.store import checkpointing
 from sparseloom.store.backend import Backend
 from sparseloom.store.spec import DENSE, RESERVED
 from sparseloom.store.store import Store, backend_of
-from sparseloom.training import histories, two_tower_run, updating
+from sparseloom.training import histories
 from sparseloom.training.held_checkpoint import HeldCheckpoint
 from sparseloom.training.scoring import Scorer
 from sparseloom.training.state import RunState
@@ -239,6 +239,8 @@ class SourceScorer:
     @contextmanager
     def open_for_update(self, data: Any, options: dict[str, Any]) -> Iterator[AllExamples]:
         """Yield further examples to train on in this process, read as training's were."""
+        from sparseloom.training import updating  # A process that only scores loads nothing of training.
+
         check_options(options, _READING_OPTIONS)
         given = self._given(options, self.job.on_bad_rows)
         with spread.on(None), self._in_use():
@@ -249,6 +251,8 @@ class SourceScorer:
     @contextmanager
     def remembering(self, examples: AllExamples) -> Iterator[AllExamples]:
         """Yield an update's examples with their own events in their histories. Unless the block fails, those stay."""
+        from sparseloom.training import two_tower_run
+
         self._recommender = None
         recorder = histories.Recorder()
         earlier = recorder.compact(self.schema, self.job)

@@ -12,10 +12,10 @@ import pyarrow as pa
 from sparseloom.arrays import Array, Ints
 from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells import numbers
-from sparseloom.data.cells.arrow_text import as_text, is_text, matches
+from sparseloom.data.cells.arrow_text import as_text, is_text, matches, stored_numbers
 from sparseloom.data.cells.ids import SEPARATOR, to_id, to_weighted
 from sparseloom.data.cells.numbers import LARGEST_NUMBER, to_numbers, to_words
-from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
+from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules, numbers_among
 from sparseloom.data.formats.arrow_types import is_list
 from sparseloom.data.options import DecimalSeparator, Role, Task
 
@@ -137,6 +137,8 @@ class ColumnStats:
                 self._add_words(cells, examples)
             elif self.read_as == "weighted":
                 self._add_weights(cells)
+            elif self.read_as != "label" and self._are_plain_integers(cells):
+                self._add_integers(stored_numbers(cells), examples)
             else:
                 self._add_numbers(cells, examples)
         except BadCell as error:  # Such an example is reported or skipped once there is a schema.
@@ -165,6 +167,25 @@ class ColumnStats:
             if word in self.words or len(self.words) < _MAX_VALUES:
                 self.words[word] += int(counts[code])
                 self._count({f"word {word}": codes == code}, examples)
+
+    def _are_plain_integers(self, cells: pa.Array) -> bool:
+        """Return whether cells are stored as integers, none of which is missing. Most columns of ids are."""
+        are_stored = pa.types.is_integer(cells.type) and len(cells) > 0 and not cells.null_count
+        return bool(are_stored and not numbers_among(self.rules.missing_numbers))
+
+    def _add_integers(self, values: Array, examples: Ints) -> None:
+        """Do what `_add_numbers` would, in two passes for its dozen."""
+        lowest = float(values.min())
+        highest = float(values.max())
+        self.lowest = min(self.lowest, lowest)
+        self.highest = max(self.highest, highest)
+
+        masks = {"number": np.ones(len(values), np.bool_)}
+        if lowest < 0:
+            masks["negative"] = values < 0
+        if highest > LARGEST_NUMBER:
+            masks["huge"] = values > LARGEST_NUMBER
+        self._count(masks, examples)
 
     def _add_numbers(self, cells: pa.Array, examples: Ints) -> None:
         values, styles = to_numbers(cells, truths=self.read_as == "label", rules=self.rules)
