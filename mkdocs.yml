@@ -19,6 +19,7 @@ nav:
       - features.md
       - models.md
       - training.md
+      - tuning.md
       - retrieval.md
       - daily.md
       - checkpoints.md

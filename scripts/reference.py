@@ -37,7 +37,7 @@ def commands_page() -> Iterator[str]:
         yield escape(inspect.cleandoc(command.help or ""), quote=False)
         records = [parameter.get_help_record(context) for parameter in command.get_params(context)]
         rows = [record for record in records if record and record[0] != "--help"]
-        if name == "sparseloom train":
+        if name in ("sparseloom train", "sparseloom tune"):
             yield "Its other flags are the [settings](#settings) below."
             rows = [row for row in rows if row[0].split()[0] not in setting_flags]
         yield _table(["Argument", "Meaning"], [(f"`{usage}`", text) for usage, text in rows])

@@ -10,15 +10,16 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet
 import pytest
-from support import COMMAND, command, flags, summary, write_csv
+from support import COMMAND, assert_same_bits, command, flags, summary, write_csv
 from support.services import running, wait_until
 
 import sparseloom as sl
 from sparseloom.checkpoint import replacing
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.training.trials import SearchLog
-from sparseloom.tuning import search
+from sparseloom.tuning import search, space
 
 SHOP = "<b>shop & co"
 QUICK = {"batch_size": 512, "slice_size": 128, "patience": 3, "holdout": 0.25, "dim": 8, "threads": 1}
@@ -211,8 +212,7 @@ def test_workers_and_shards_on_a_table_in_memory_give_the_same_trials(tuned, tmp
 def test_a_trial_that_diverges_fails_alone(data, tmp_path, layout):
     fixed = {"model": "fm", "optimizer": "sgd", "max_crosses": 0, **layout}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sparseloom.tuning.opening._STEPS", {"lr_factor": 1e30, "l2_factor": 4.0})
-        patch.setitem(sys.modules["sparseloom.tuning.space"]._RANGES, "lr_factor", (0.1, 1e6))
+        patch.setitem(space._AXES, "lr_factor", space._Axis(0.1, 1e6, step=1e6))
         model = tune(data, tmp_path, 3, **fixed)
     first, diverged, third = model.trials
     assert (first["state"], diverged["state"]) == ("complete", "failed")
@@ -265,6 +265,50 @@ def test_several_labels_fixed_epochs_and_another_metric(tmp_path):
     assert_config_repeats(tmp_path / "run")
 
 
+def test_the_files_are_read_once(tmp_path, monkeypatch):
+    paths = {"data": tmp_path / "train.parquet", "valid": tmp_path / "valid.csv"}
+    pa.parquet.write_table(shop_log(3000), paths["data"])
+    write_csv(shop_log(1000, seed=1), paths["valid"])
+    next_trial = search._Search._next_trial
+
+    def without_the_files(self):
+        for path in paths.values():
+            path.write_bytes(b"")
+        return next_trial(self)
+
+    monkeypatch.setattr(search._Search, "_next_trial", without_the_files)
+    model = tune(paths["data"], tmp_path / "run", 3, valid=paths["valid"], holdout=None)
+    assert [trial["scores"]["examples"] for trial in model.trials] == [1000] * 3
+    assert model.settings["cross"] == [[SHOP, "day"]]
+
+
+def test_a_two_tower_model_is_searched_and_keeps_its_refit(tmp_path):
+    rng = np.random.default_rng(0)
+    users = np.repeat(np.arange(200), 6)
+    path = write_csv(
+        pa.table({"user": users, "item": users % 5 * 10 + rng.integers(10, size=1200)}), tmp_path / "log.csv"
+    )
+    model = sl.tune(path, 2, out=tmp_path / "run", user="user", item="item", dim=16, patience=1, quiet=True, threads=1)
+    first, second = (trial["settings"] for trial in model.trials)
+    assert first["model"] == second["model"] == "two-tower"
+    assert first["lr"] < second["lr"]
+    assert [event["kind"] for event in model.history].count("refit") == 1
+    assert model.recommend([0], top=3).num_rows == 3
+    assert_config_repeats(tmp_path / "run")
+
+
+def test_histories_times_and_a_joined_file_reach_the_folders_run(tmp_path):
+    rows = shop_log(2000)
+    rows = rows.append_column("when", pa.array(np.arange(2000) * 600 + 1_700_000_000))
+    path = write_csv(rows, tmp_path / "log.csv")
+    users = pa.table({"user": [f"u{each}" for each in range(30)], "city": ["a", "b", "c"] * 10})
+    join = f"{write_csv(users, tmp_path / 'users.csv')}:user"
+    model = tune(path, tmp_path / "run", 2, model="fm", time="when", history="day:user", join=join)
+    assert model.settings["cross"] == [[SHOP, "day"]]
+    assert_config_repeats(tmp_path / "run")
+    assert_same_bits(model.predict(rows), sl.load(tmp_path / "run-again").predict(rows))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -295,7 +339,7 @@ def test_no_search_or_run_is_replaced_by_another(data, tuned, tmp_path):
 
 
 def test_too_few_rows_and_a_missing_extra_are_named(monkeypatch):
-    with pytest.raises(sl.InputError, match="40 rows, which are too few"):
+    with pytest.raises(sl.InputError, match="too few rows to hold some out"):
         sl.tune(shop_log(40), quiet=True)
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(ImportError, match=r"pip install 'sparseloom\[tune\]'"):

@@ -90,6 +90,8 @@ def index(
     if spill is not None and (spill.shared or not isinstance(readers[0], FrameReader)):
         rereads = _count_rereads(source, columns, window_rows)
         is_in_place = list(map(_is_cheap_in_place, readers, rereads.by_file))
+        if spill.takes_all:
+            is_in_place = [False] * len(readers)
         cuts_into_blocks = spill.shared or (window_rows is not None and not _is_few_windows(source, rereads))
     job = _Job(readers, list(columns), spill, cuts_into_blocks)
     pieces = _plan_pieces(readers, is_in_place)

@@ -199,14 +199,23 @@ class Spill(Portable):
         folder: Where they go. Unless they are shared, a remote folder is replaced by the system's temporary one.
         report: Is told the number of examples copied so far.
         shared: Whether other processes write and read them. `folder` is then theirs alone, and goes with them.
+        takes_all: Whether even the files that could be read in place are to be copied, so as to be read only once.
     """
 
     local = ("_report", "_rows_copied")
     _report: Callable[[int], None] | None = None
     _rows_copied = 0
 
-    def __init__(self, folder: Location, report: Callable[[int], None] | None = None, *, shared: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Location,
+        report: Callable[[int], None] | None = None,
+        *,
+        shared: bool = False,
+        takes_all: bool = False,
+    ) -> None:
         self.shared = shared
+        self.takes_all = takes_all
         self._report = report
         self._storage: _Storage
         if shared:

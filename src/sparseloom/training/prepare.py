@@ -65,6 +65,8 @@ class PreparedData:
     """The features that show nothing yet: they are blank, or one number throughout."""
     newest_examples: Ints = field(default_factory=lambda: np.empty(0, np.int64))
     """For a log without labels: the ascending numbers of each user's newest event, if there is an older one."""
+    valid_copy: IndexedDataset | None = None
+    """The rows of --valid, if they have been copied."""
 
 
 class Survey(NamedTuple):
@@ -130,9 +132,14 @@ class DataPreparer(Portable):
         return source
 
     @contextmanager
-    def prepare(self, folder: Location, callbacks: Callbacks, streams: bool) -> Iterator[PreparedData]:
-        """Yield the data, surveyed and checked. Any temporary copy of it is in `folder` until the block ends."""
-        with spill_in(folder, callbacks) as spill:
+    def prepare(
+        self, folder: Location, callbacks: Callbacks, streams: bool, *, copies_all: bool = False
+    ) -> Iterator[PreparedData]:
+        """Yield the data, surveyed and checked. Any temporary copy of it is in `folder` until the block ends.
+
+        With `copies_all`, that is of every file, and of --valid too, so that many runs needn't read any again.
+        """
+        with spill_in(folder, callbacks, takes_all=copies_all) as spill:
             dataset = None
             if not streams:
                 window_rows = None if self._job.no_shuffle else sampler.window_rows(len(self.roles.features))
@@ -141,6 +148,9 @@ class DataPreparer(Portable):
             if not streams:
                 self.source.report()
             prepared = replace(prepared, schema=histories.inherited(prepared.schema, self.old_histories))
+            if copies_all and self.valid is not None:
+                columns = prepared.schema.for_validation(self.valid).columns
+                prepared = replace(prepared, valid_copy=indexing.index(self.valid, columns, spill))
             try:
                 with with_own_events(prepared, folder, is_resumed=False) as recorded:
                     yield recorded
@@ -346,7 +356,7 @@ def with_own_events(prepared: PreparedData, folder: Location, is_resumed: bool) 
 
 
 @contextmanager
-def spill_in(folder: Location, callbacks: Callbacks) -> Iterator[Spill]:
+def spill_in(folder: Location, callbacks: Callbacks, *, takes_all: bool = False) -> Iterator[Spill]:
     """Yield the place for one dataset's copies in a run's folder, which must be locked. A killed run's are removed."""
     shared_folder = folder / ".spool"
     with writing(f"to {folder}"):
@@ -354,7 +364,8 @@ def spill_in(folder: Location, callbacks: Callbacks) -> Iterator[Spill]:
             shared_folder.unlink()
     files.remove_tree(shared_folder)
     is_shared = spread.num_workers() > 0
-    with closing(Spill(shared_folder if is_shared else folder, callbacks.on_rows_read, shared=is_shared)) as spill:
+    place = shared_folder if is_shared else folder
+    with closing(Spill(place, callbacks.on_rows_read, shared=is_shared, takes_all=takes_all)) as spill:
         yield spill
 
 

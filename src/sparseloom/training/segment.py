@@ -151,10 +151,12 @@ class ValidationData(NamedTuple):
     digest: str
 
 
-def validation_on(source: Source, schema: Schema, skips_bad_rows: bool) -> ValidationData:
-    """Index the --valid data. It is all read once now, so that a bad row shows before training begins."""
+def validation_on(
+    source: Source, schema: Schema, skips_bad_rows: bool, copy: IndexedDataset | None = None
+) -> ValidationData:
+    """Index the --valid data, unless it has a `copy`. It is all read now, so that a bad row shows before training."""
     schema = schema.for_validation(source)
-    dataset = indexing.index(source, schema.columns)
+    dataset = indexing.index(source, schema.columns) if copy is None else copy
     if skips_bad_rows:
         dataset = dataset.without_bad_rows(schema.columns)
     if not len(dataset):

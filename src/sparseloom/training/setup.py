@@ -12,6 +12,7 @@ from sparseloom.config.resolved import SamplingConfig, check_life_cycle
 from sparseloom.config.roles import named_roles
 from sparseloom.data import indexing, spread
 from sparseloom.data.contents import contents_of
+from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.schema import Schema
 from sparseloom.data.selection import AllExamples, Selection
 from sparseloom.data.source import Source
@@ -109,11 +110,13 @@ class _Planner:
         valid = self._request.valid
         return None if valid is None else rereading.open_data(job, schema, valid)
 
-    def _validation(self, start: RunState, valid: Source | None) -> Selection | None:
+    def _validation(
+        self, start: RunState, valid: Source | None, copy: IndexedDataset | None = None
+    ) -> Selection | None:
         """Return the examples of --valid, and give the state their digest."""
         if valid is None:
             return None
-        examples, start.valid_digest = validation_on(valid, start.encoding, start.job.on_bad_rows == "skip")
+        examples, start.valid_digest = validation_on(valid, start.encoding, start.job.on_bad_rows == "skip", copy)
         if not start.job.days:
             recorder = self._stack.enter_context(closing(histories.Recorder(self._folder.path / histories.VALIDATION)))
             examples.schema, _ = recorder.record(examples.schema, examples.dataset)
@@ -221,7 +224,7 @@ class EpochPlanner(_Planner):
         valid_identity = identify(preparer.valid, self._folder)
 
         streams = _can_stream(request.job) and not request.is_search
-        preparing = preparer.prepare(self._folder.path, self._callbacks, streams)
+        preparing = preparer.prepare(self._folder.path, self._callbacks, streams, copies_all=request.is_search)
         return RunData(preparer, self._stack.enter_context(preparing), data_identity, valid_identity)
 
     def plan_new(self, data: RunData) -> EpochPlan:
@@ -239,7 +242,7 @@ class EpochPlanner(_Planner):
             spread.run(settling.check_guesses, start, inherited, dataset)
         if dataset is not None:
             start.data_digest = data.digest or contents_of(AllExamples(dataset, start.encoding)).digest
-        validation = self._validation(start, preparer.valid)
+        validation = self._validation(start, preparer.valid, prepared.valid_copy)
         return self._epoch_plan(start, preparer.source, preparer.valid, prepared, validation)
 
     def _plan_resumed(self, previous: RunState) -> EpochPlan:

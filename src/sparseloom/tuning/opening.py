@@ -3,13 +3,23 @@
 A sampler that knows nothing needs dozens of trials to learn as much. Optuna's goes on from where the opening ends.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from sparseloom.training.trials import Point, Trial, best_of
 from sparseloom.tuning.space import Space
 
-_STEPS = {"lr_factor": 2.5, "l2_factor": 4.0, "dim_doublings": 1, "dense_lr_factor": 3.0}
-"""In the order in which they are climbed. A factor is multiplied by its step, and a count has it added."""
+_LINEAR = "lr"
+_CLIMBED = ("lr_factor", "l2_factor", "dense_lr_factor", "dim_doublings")
+
+
+def leader(space: Space, trials: Sequence[Trial]) -> Point:
+    """Return the point that has done best so far, and that the search goes on from.
+
+    That is never of the linear model while another has had a trial. It has little to gain, as it has only a rate.
+    """
+    scored = [trial for trial in trials if trial.cost is not None]
+    candidates = [trial for trial in scored if trial.point.model != _LINEAR] or scored
+    return min(candidates, key=lambda trial: trial.cost or 0.0).point if candidates else space.start
 
 
 def next_opening_point(space: Space, trials: Sequence[Trial]) -> Point | None:
@@ -31,36 +41,37 @@ class _Opening:
         self._space = space
         self._trials = trials
 
-    @property
-    def _best(self) -> Point:
-        best = best_of(self._trials)
-        return self._space.start if best is None else best.point
-
     def points(self) -> Iterator[Point]:
         space = self._space
         yield space.start
         num_crosses = len(space.crosses)
-        for model in space.models:
-            yield space.start.model_copy(update={"model": model, "crosses": num_crosses})
-        yield self._best.model_copy(update={"crosses": num_crosses // 2})
-        for name in _STEPS:
-            if name in space.ranges:
-                yield from self._climb(name)
+        for model in space.first_models:
+            yield Point(model=model, crosses=num_crosses)
+        if self._best().model == _LINEAR and "lr_factor" in space.whole.bounds:
+            yield from self._climb("lr_factor", self._best)
 
-    def _climb(self, name: str) -> Iterator[Point]:
+        yield self._leader().model_copy(update={"crosses": num_crosses // 2})
+        for name in _CLIMBED:
+            if name in space.whole.bounds:
+                yield from self._climb(name, self._leader)
+
+    def _leader(self) -> Point:
+        return leader(self._space, self._trials)
+
+    def _best(self) -> Point:
+        best = best_of(self._trials)
+        return self._space.start if best is None else best.point
+
+    def _climb(self, name: str, best: Callable[[], Point]) -> Iterator[Point]:
         """Raise a setting for as long as that gains. If it doesn't at all, lower it likewise."""
-        before = self._best
-        yield from self._go_on(name, direction=1)
-        if self._best == before:
-            yield from self._go_on(name, direction=-1)
+        before = best()
+        yield from self._go_on(name, best, steps=1)
+        if best() == before:
+            yield from self._go_on(name, best, steps=-1)
 
-    def _go_on(self, name: str, direction: int) -> Iterator[Point]:
-        low, high = self._space.ranges[name]
-        step = _STEPS[name]
+    def _go_on(self, name: str, best: Callable[[], Point], steps: int) -> Iterator[Point]:
         while True:
-            before = self._best
-            value = getattr(before, name)
-            moved = value + direction * step if isinstance(step, int) else value * step**direction
-            yield before.model_copy(update={name: min(max(moved, low), high)})
-            if self._best == before:
+            before = best()
+            yield before.model_copy(update={name: self._space.moved(before, name, steps)})
+            if best() == before:
                 return

@@ -7,7 +7,7 @@ from typing import Any
 from sparseloom.config.command import TrainCommand
 from sparseloom.config.job import FREE_ON_RESUME, NOT_REMEMBERED, Job, flag
 from sparseloom.errors import InputError, missing_extra
-from sparseloom.models.catalog import BUILT_IN
+from sparseloom.models.catalog import is_built_in
 from sparseloom.store.settings import check_int
 from sparseloom.training import input_paths
 from sparseloom.training.daily.calendar import names_days
@@ -100,7 +100,7 @@ def _resumed(command: TrainCommand, log: SearchLog, trials: int | None, max_cros
         raise InputError(
             f"{folder.path} holds a search with other settings: {named}. To resume it, leave those out. {ANEW}"
         )
-    if command.model_fn is None and flags.model not in BUILT_IN:  # What a file names is never imported.
+    if command.model_fn is None and not is_built_in(flags.model):  # What a file names is never imported.
         raise InputError(f"{folder.path} was tuned with the model {flags.model}. Give it again, as model= or --model.")
 
     paths = {}

@@ -9,7 +9,7 @@ from sparseloom import notices
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.config import defaults
 from sparseloom.config.command import TrainCommand
-from sparseloom.errors import InputError, writing
+from sparseloom.errors import writing
 from sparseloom.fs import files
 from sparseloom.store.store import Store
 from sparseloom.training.callbacks import Callback, Callbacks
@@ -122,15 +122,8 @@ def _with_rows_held_out(data: RunData, request: Request) -> RunData:
     """Hold out the usual share even under --epochs, where `train` would hold out none."""
     prepared = data.prepared
     assert prepared.dataset is not None
-    if request.valid is not None or request.job.holdout:
-        return data
     share = defaults.holdout_for(len(prepared.dataset))
-    if not share:
-        raise InputError(
-            f"{data.preparer.source.name} has {len(prepared.dataset):,} rows, which are too few to hold some out and "
-            "compare trials on. Give more, or --valid."
-        )
-    if request.job.epochs is None:
+    if request.valid is not None or request.job.holdout or request.job.epochs is None or not share:
         return data
     notices.note(f"The trials are compared on {100 * share:.2g}% of the rows, which are held out. See --refit.")
     return data._replace(prepared=with_settings(prepared, {"holdout": share}))

@@ -80,9 +80,14 @@ class _Search:
 
         # Planning what `train` would do refuses all that `train` would, and shows the columns' roles.
         with runs.planned_as_given(progress.for_summary()) as plan:
+            if plan.validation is None:
+                source = runs.data.preparer.source.name
+                raise InputError(
+                    f"{source} has too few rows to hold some out for comparing trials. Give more, or --valid."
+                )
             self._log = self._new_log(request, plan) if request.log is None else self._resumed_log(request, plan)
             self._refits = bool(plan.start.job.refit)
-        self._space = Space(self._flags, runs.data.prepared, runs.request.valid is not None, self._log.crosses)
+        self._space = Space(self._flags, runs.data.prepared, plan.start.job, self._log.crosses)
         self._trial_in_folder()  # It refuses a run that isn't the search's.
         if request.log is None:
             runs.remove_folders()
@@ -151,7 +156,7 @@ class _Search:
         self._log.write(self._folder.path)
 
     def _next_trial(self) -> Trial | None:
-        from sparseloom.tuning.study import next_point
+        from sparseloom.tuning.sampling import next_point
 
         trials = self._log.trials
         if trials and trials[-1].state == "running":
@@ -163,7 +168,7 @@ class _Search:
 
     def _run_trial(self, trial: Trial) -> Trial:
         """Train a trial, or go on with it, and return it with its result."""
-        from sparseloom.tuning.study import PrunedError, Pruner
+        from sparseloom.tuning.pruning import PrunedError, Pruner
 
         started = time.monotonic()
         pruner = Pruner(self._log.finished)
