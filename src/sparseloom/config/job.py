@@ -597,7 +597,8 @@ class Job(_Settings):
         About(
             Group.TRAINING,
             "WHICH",
-            "Which rows are held out: scattered or last. Default: last with --no-shuffle, else scattered.",
+            "Which rows are held out: scattered or last. Default: the newest by --time, else last with "
+            "--no-shuffle, else scattered.",
             has_flag=False,
         ),
     ] = None

@@ -36,6 +36,10 @@ from sparseloom.store.spec import WIDE
 
 _COUNT_SUFFIXES = (":show", ":rate")
 _INIT_STD = 0.01
+_TEXT_LR_FACTOR = 3
+"""A word has a small weight in its bag, so its row must move further than an id's for the same effect."""
+_VECTOR_LR_FACTOR = 0.5
+"""An embedding's elements are correlated, so the steps of its rows add up."""
 _POSITION_LR = 0.3
 """The biases must settle before the rows do, or the items that were mostly at the top get their credit."""
 _VALIDATIONS_PER_EPOCH = 4
@@ -350,7 +354,7 @@ def _table_config(job: Job, table: str, readers: Mapping[str, ColumnSettings], u
     init_std = _INIT_STD if job.init_std is None else job.init_std
     return TableConfig(
         dim=dim,
-        optimizer=from_dict(Optimizer, setting("optimizer", job.optimizer or {})),
+        optimizer=from_dict(Optimizer, setting("optimizer", _usual_optimizer(job, readers, dim))),
         init=Constant(0) if dim == 1 else Normal(init_std),
         l2=setting("l2", 0.0 if is_projection else (job.l2 or 0.0) / _uses_per_example(job, readers)),
         schedule=setting("schedule", job.schedule),
@@ -360,6 +364,17 @@ def _table_config(job: Job, table: str, readers: Mapping[str, ColumnSettings], u
         frozen=setting("frozen", any(name in job.frozen for name in readers)),
         average=job.average,
     )
+
+
+def _usual_optimizer(job: Job, readers: Mapping[str, ColumnSettings], dim: int) -> Mapping[str, Any]:
+    """Return the optimizer of a table that has none of its own: the job's, at another rate for text or a vector."""
+    optimizer = job.optimizer or {}
+    roles = {column.role for column in readers.values()}
+    if "lr" in optimizer and roles == {"text"}:
+        return optimizer | {"lr": _TEXT_LR_FACTOR * optimizer["lr"]}
+    if "lr" in optimizer and roles == {"vector"} and dim > 1:
+        return optimizer | {"lr": _VECTOR_LR_FACTOR * optimizer["lr"]}
+    return optimizer
 
 
 def _uses_per_example(job: Job, readers: Mapping[str, ColumnSettings]) -> int:

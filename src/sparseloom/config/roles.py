@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 from sparseloom import notices
-from sparseloom.config.derived import derived_names
+from sparseloom.config.derived import crossed_names, derived_names
 from sparseloom.config.features import LIST_ROLES, NO_PADDING, PADDED_ROLES, column_section, declared_form
 from sparseloom.config.histories import items_by_history
 from sparseloom.config.job import ColumnSettings, Job
@@ -321,10 +321,10 @@ class Roles(Portable):
         return roles | self._flagged_roles()
 
     def _wanted_features(self, format_roles: Mapping[str, Any]) -> list[str]:
-        """Return those of --features, or else every column that has no other use, without the ignored ones."""
+        """Return those that the flags ask for, or without --features all that have no other use, less the ignored."""
         if self._job.features is not None:
-            positions = [name for name, role in self.declared.items() if role == "position"]
-            wanted = dict.fromkeys([*self._job.features, *positions])
+            added = [name for name, role in self.declared.items() if role == "position"]
+            wanted = dict.fromkeys([*self._job.features, *self._job.text, *self._job.vector, *added])
             return [name for name in wanted if name not in self._ignored and name not in self._derived]
         unwanted = {*self._ignored, *self.targets, *_if_any(self._job.user)}
         unwanted |= {name for name in _if_any(self._job.time) if name not in self._flagged_roles()}
@@ -345,7 +345,7 @@ class Roles(Portable):
         if job.features is not None:
             return []
         named = {*self.declared, *job.columns, *job.fold, *job.counts, *job.frozen, *self._shared_tables.values()}
-        named |= {name for cross in job.cross for name in cross}
+        named |= crossed_names(job)
         named |= {*job.user_features, *job.item_features}
         return [name for name in self.features if name not in named]
 
