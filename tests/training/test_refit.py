@@ -68,6 +68,14 @@ def test_a_schedule_begins_again_and_takes_as_many_epochs():
     assert refitted.fingerprint == by_hand.fingerprint
 
 
+def test_an_update_goes_on_with_the_refits_schedule():
+    first = train("train.csv", epochs=2, schedule="linear,steps=24", **JOB, **HOLDOUT)
+    refitted = train("train.csv", epochs=2, schedule="linear,steps=24", refit=True, **JOB, **HOLDOUT)
+    by_hand = train("train.csv", epochs=2, schedule="linear,steps=30", max_steps=math.ceil(first.step * 10 / 8), **JOB)
+    one_row = click_table(1, seed=1)  # No shuffle can tell the two models' steps apart.
+    assert refitted.update(one_row).fingerprint == by_hand.update(one_row).fingerprint
+
+
 def test_it_begins_again_with_what_init_from_gave():
     train(click_table(500, seed=1), out="old", epochs=1, **JOB)
     first = train("train.csv", out="first", init_from="old", keep=1, **JOB, **HOLDOUT)
@@ -105,6 +113,13 @@ def test_workers_and_shards_give_the_same_bits(monkeypatch):
         shutil.rmtree("run", ignore_errors=True)
         train("train.csv", out="run", workers=2, shards=2, max_steps=18, **options)
         assert train(None, out="run", workers=1, shards=3).fingerprint == whole.fingerprint
+
+
+def test_async_workers_refit_on_every_row_equally_often(monkeypatch):
+    on_threads(monkeypatch)
+    options = {"epochs": 1, "no_shuffle": True, "mode": "async", "workers": 2, **HOLDOUT, **JOB}
+    users = train("train.csv", refit=True, **options).store["user"]
+    assert users.counts(users.ids())[0].sum() == 1000
 
 
 def test_it_can_be_added_later_and_says_when_it_is_not_done(caplog):

@@ -79,6 +79,10 @@ class Schedule(NamedTuple):
         done = min((step - self.warmup) / (self.steps - self.warmup), 1)
         return _DECAYS[self.name](done, self.final)
 
+    def is_spent(self, step: int) -> bool:
+        """Return whether the factor has fallen to 0 for good by this step."""
+        return self.final == 0 and self.steps is not None and step - (self.start or 0) >= self.steps
+
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in self._asdict().items() if value is not None}
 
@@ -157,8 +161,7 @@ def held_at(job: Job, factor: float) -> Job:
 
 def spent(job: Job, step: int) -> list[str]:
     """Return the fields of the job's schedules that have fallen to 0 for good by this step."""
-    schedules = {name: getattr(job, name) or {} for name in SCHEDULES}
-    return [name for name, settings in schedules.items() if settings.get("final") == 0 and step >= settings["steps"]]
+    return [name for name in SCHEDULES if Schedule(**(getattr(job, name) or {})).is_spent(step)]
 
 
 def check_not_spent(job: Job, step: int) -> None:

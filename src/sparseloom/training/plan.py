@@ -8,7 +8,6 @@ from functools import partial
 
 from sparseloom import notices
 from sparseloom.checkpoint.directory import CheckpointDirectory
-from sparseloom.config import schedules
 from sparseloom.config.job import Job
 from sparseloom.config.resolved import ModelConfig, StepConfig, TrainerConfig
 from sparseloom.data.schema import Schema
@@ -77,13 +76,10 @@ class Plan(ABC):
 
     @contextmanager
     def _trainer(
-        self, state: RunState, store: Store, worker_runners: WorkerRunners | None, refit_job: Job | None = None
+        self, state: RunState, store: Store, worker_runners: WorkerRunners | None
     ) -> Iterator[tuple[Trainer, RunnerFactory]]:
-        """Cut the job into its configs, and yield a trainer with what makes the runners of its steps.
-
-        A refit has a job of its own, with other schedules, and no validation.
-        """
-        job = refit_job or state.job
+        """Cut the job into its configs, and yield a trainer with what makes the runners of its steps."""
+        job = refit.job_in_force(state.job, state.position)
         backend = backend_of(store)
         model_config = ModelConfig.of(job, state.encoding)
 
@@ -99,7 +95,7 @@ class Plan(ABC):
             state=state,
             backend=backend,
             scorer=examiner_of(Scorer(state.job, state.encoding, scoring_model, store), state),
-            validation=None if refit_job else self.validation,
+            validation=None if state.position.refit else self.validation,
             criterion=Criterion.of(job),
             folder=self.folder,
             callbacks=self.callbacks,
@@ -131,17 +127,19 @@ class EpochPlan(Plan):
     def _refit(self, state: RunState, store: Store, worker_runners: WorkerRunners | None) -> None:
         """Begin the refit, or go on with it."""
         segment = self.segment.with_held_out()
-        epoch_lengths = (self.segment.steps_per_epoch, segment.steps_per_epoch)
         position = state.position
         if position.refit is None:
-            position.refit = refit.after(position, backend_of(store).step, *epoch_lengths)
+            position.refit = refit.after(
+                position,
+                backend_of(store).step,
+                first_fit_steps_per_epoch=self.segment.steps_per_epoch,
+                steps_per_epoch=segment.steps_per_epoch,
+            )
             self.callbacks.on_message(f"Refitting with the held-out rows, up to step {position.refit.last_step:,}.")
             self._reset(state, store)
 
-        first_step = position.refit.first_step
-        job = schedules.restarted(state.job, first_step, *epoch_lengths)
-        with self._trainer(state, store, worker_runners, job) as (trainer, new_runner):
-            trainer.run_refit(segment, new_runner(segment, trainer.step, first_step))
+        with self._trainer(state, store, worker_runners) as (trainer, new_runner):
+            trainer.run_refit(segment, new_runner(segment, trainer.step, position.refit.first_step))
         if not trainer.has_finished:
             notices.note(
                 f"The refit stopped at step {trainer.step:,} of {position.refit.last_step:,}, so the first fit's model "

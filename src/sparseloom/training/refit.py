@@ -10,6 +10,7 @@ a tenth held out, and 90 steps in an epoch of the first fit:
 from sparseloom.arrays import ceil_div
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest
+from sparseloom.config import schedules
 from sparseloom.config.job import Job
 from sparseloom.errors import InputError
 from sparseloom.fs.files import Location
@@ -44,11 +45,23 @@ def check_can_begin(job: Job, position: TrainerState, folder: CheckpointDirector
         )
 
 
-def after(position: TrainerState, step: int, steps_per_epoch: int, refit_steps_per_epoch: int) -> Refit:
+def after(position: TrainerState, step: int, *, first_fit_steps_per_epoch: int, steps_per_epoch: int) -> Refit:
     """Return the refit that follows a first fit which ended at `step`. It has as many epochs as were best."""
     best = position.chosen or min(position.all_validations, key=lambda validation: validation.cost)
-    steps = ceil_div(best.step * refit_steps_per_epoch, steps_per_epoch)
-    return Refit(first_step=step, last_step=step + steps)
+    return Refit(
+        first_step=step,
+        last_step=step + ceil_div(best.step * steps_per_epoch, first_fit_steps_per_epoch),
+        steps_per_epoch=steps_per_epoch,
+        first_fit_steps_per_epoch=first_fit_steps_per_epoch,
+    )
+
+
+def job_in_force(job: Job, position: TrainerState) -> Job:
+    """Return the job that the next step goes by. Once a refit has begun, that has the refit's schedules."""
+    refit = position.refit
+    if refit is None:
+        return job
+    return schedules.restarted(job, refit.first_step, refit.first_fit_steps_per_epoch, refit.steps_per_epoch)
 
 
 def reset_to_untrained(backend: Backend, untrained: Backend) -> None:

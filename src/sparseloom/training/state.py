@@ -136,6 +136,8 @@ class Refit(BaseModel):
     first_step: int
     """How many steps the first fit took."""
     last_step: int
+    steps_per_epoch: int
+    first_fit_steps_per_epoch: int
 
 
 class TrainerState(BaseModel):

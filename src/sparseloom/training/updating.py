@@ -25,6 +25,7 @@ from sparseloom.store.local import LocalBackend
 from sparseloom.store.spec import WIDE
 from sparseloom.store.store import backend_of
 from sparseloom.store.undo import undone_on_error
+from sparseloom.training import refit
 from sparseloom.training.history import Event
 from sparseloom.training.runner import LocalRunner
 from sparseloom.training.scoring import Scorer
@@ -58,7 +59,7 @@ def update(
     """Train the scorer's rows on some examples, and return the event for the history. An error leaves no trace."""
     backend = backend_of(scorer.store)
     assert isinstance(backend, LocalBackend)
-    job = _with_rates(scorer.job, lr_factor, backend.step)
+    job = _with_rates(refit.job_in_force(scorer.job, state.position), lr_factor, backend.step)
     if job.counts and epochs > 1:
         raise InputError("epochs must be 1 for a model with counts, which would otherwise hold the rows' own labels.")
 
