@@ -14,8 +14,8 @@ CRITEO = ("criteo/train.tsv", "criteo/test.tsv", "auc", {})
 MOVIELENS = ("movielens/ratings-train.csv", "movielens/ratings-test.csv", "rmse", {"ignore": "timestamp"})
 BEAUTY = ("amazon-beauty/train.parquet", "amazon-beauty/test.parquet", "auc", {"sequence": "history:item"})
 PARTS = {
-    "criteo": (CRITEO, ["lr", "fm", "wide-deep", "deepfm", "dcnv2", "dlrm", "mmoe"]),
-    "movielens": (MOVIELENS, ["lr", "fm", "deepfm"]),
+    "criteo": (CRITEO, ["lr", "fm", "ffm", "wide-deep", "deepfm", "dcnv2", "dlrm", "mmoe"]),
+    "movielens": (MOVIELENS, ["lr", "fm", "ffm", "deepfm"]),
     "amazon-beauty": (BEAUTY, ["din"]),
 }
 
