@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from sparseloom.config.features import LIST_ROLES
 from sparseloom import notices
 from sparseloom.config.job import Job
 from sparseloom.data.bad_rows import BadCell
@@ -157,12 +158,13 @@ def _tower_of(feature: Feature, field: int, job: Job, schema: Schema, events: Ev
 
     if key == job.item or name in job.item_features:
         return "item"
-    if key == job.user or feature.time_part:
+    if feature.time_part:
         return "user"
-    guess = events.tower_of(feature, field)
+    guess = "user" if key == job.user else events.tower_of(feature, field)
+    lists_the_item = feature.role in LIST_ROLES and events.lists_the_item(field)
     if name not in job.user_features:
-        return guess
-    if guess == "item":
+        return None if guess == "user" and lists_the_item else guess
+    if guess == "item" or lists_the_item:
         notices.warn(
             f'"{name}" tells much of the item. Unless it is known before the item is chosen, take it out of '
             "--user-features, or the model will learn to read the answer from it."

@@ -221,8 +221,9 @@ def format_scores(scores: Scores) -> str:
 
 
 def format_main_scores(scores: Scores) -> str:
-    """Return the line without the mean label and the mean prediction, whose ratio is there as calibration."""
-    return format_scores({key: value for key, value in scores.items() if not key.startswith("mean_")})
+    """Return the line without the two means, whose ratio is there as calibration, and with one of popularity's."""
+    minor = ("mean_", "popularity_ndcg", "popularity_mrr", "coverage")
+    return format_scores({key: value for key, value in scores.items() if not key.startswith(minor)})
 
 
 def _format_score(value: float | None) -> str:

@@ -20,6 +20,7 @@ _FEWEST_PAIRS = 5
 _DETERMINED = 0.95
 _TELLS_THE_ITEM = 0.3
 _TYPICAL_OF_THE_USER = 0.5
+_MOSTLY = 0.5
 _MOST_CONTEXT_VALUES = 256
 _EVENTS_PER_CONTEXT_VALUE = 20
 _SMALLEST_HASH = 1 << 48
@@ -41,13 +42,14 @@ class Events:
     """A sample of a log's events, in which columns are compared.
 
     Args:
-        examples: The events, with their users as groups.
+        examples: The events, with their users as groups. Each has an item.
         item_field: The item's place among their fields.
     """
 
     def __init__(self, examples: Examples, item_field: int) -> None:
         assert examples.groups is not None
         self._examples = examples
+        self._item_ids = examples.field(item_field).ids
         self._items = _cell_hashes(examples, item_field)
         self._users = IdColumn(examples.groups["id"], examples.groups["given"])
 
@@ -64,6 +66,13 @@ class Events:
         if by_user is not None and by_user >= _TYPICAL_OF_THE_USER:
             return "user"
         return "user" if feature.role == "categorical" and _is_context(values) else None
+
+    def lists_the_item(self, field: int) -> bool:
+        """Return whether a field mostly has the event's own item among its ids, as a list of all purchases would."""
+        bags = self._examples.field(field)
+        owners = np.repeat(np.arange(len(bags.lengths)), bags.lengths)
+        with_item = np.unique(owners[bags.ids == self._item_ids[owners]])
+        return len(with_item) > _MOSTLY * np.count_nonzero(bags.lengths)
 
     def agreement(self, feature: Feature, field: int) -> Agreement:
         values = self._values(feature, field)

@@ -124,8 +124,11 @@ def carry_rows(backend: Backend, job: Job, before: Schema, after: Schema) -> Non
 def _questions(state: RunState, named: Mapping[str, str], has_grown: bool) -> dict[str, str | None]:
     """Return the features to look at again, each with the role to fit it to, or None to guess that afresh."""
     questions: dict[str, str | None] = {}
+    histories = {history.name for history in state.encoding.histories}  # A day's files have no such column.
     for feature in state.encoding.column_features:
         name = feature.name
+        if name in histories:
+            continue
         is_guess = name in state.guesses.roles
         if is_guess and named.get(name, feature.role) != feature.role:
             questions[name] = named[name]
