@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Packages are compiled as they are first imported, which must then be kept: the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench bench-quality chaos demo docs fuzz test test-newest test-oldest test-quick kernels lint wheel
+.PHONY: bench bench-quality bench-retrieval chaos demo docs fuzz test test-newest test-oldest test-quick kernels lint wheel
 
 demo: .venv/installed
 	$(BIN)/sparseloom demo --out runs/demo
@@ -87,6 +87,10 @@ bench: .venv/installed .venv-peers/installed
 bench-quality: kernels .venv-peers/installed
 	$(if $(SPARSELOOM_DATA),,$(error Set SPARSELOOM_DATA to the folder of public data, as CONTRIBUTING.md lays it out))
 	$(BIN)/python benchmarks/quality.py "$(SPARSELOOM_DATA)" $(QUALITY) --peers $(PEERS)
+
+# For some of it: make bench-retrieval RETRIEVAL=beauty
+bench-retrieval: kernels .venv-peers/installed
+	$(BIN)/python benchmarks/retrieval.py $(RETRIEVAL) --peers $(PEERS)
 
 .venv-peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers

@@ -43,6 +43,10 @@ _VECTOR_LR_FACTOR = 0.5
 _POSITION_LR = 0.3
 """The biases must settle before the rows do, or the items that were mostly at the top get their credit."""
 _VALIDATIONS_PER_EPOCH = 4
+_RANKINGS_PER_EPOCH = 2
+_MIN_IMPROVEMENT = 1e-4
+_MIN_IMPROVEMENT_OF_RANKS = 2e-3
+"""Ranks far down a list go on creeping up long after its top has stopped changing."""
 _DAYS_KEPT = 8
 _DAILY_SLICES = 32
 """Running statistics have room for a fixed number of slices, and a later day may have larger batches."""
@@ -261,6 +265,8 @@ class TrainerConfig:
     max_steps: int | None
     patience: int
     validations_per_epoch: int
+    min_improvement: float
+    """The least gain that counts, as a share of the best loss, or of the metric of --best-by."""
     checkpoint_steps: int | None
     checkpoint_secs: float
     keep: int
@@ -272,20 +278,21 @@ class TrainerConfig:
     """The tables whose counts are features, and so start from 0 in each epoch."""
     withholds_rows: bool
     """Whether --admit-after or --min-show could be why a model is bad."""
-    baseline: str
-    """What the gate compares a model with."""
-    starts_below_baseline: bool
-    """Whether an untrained model is worse than that. A run that is told to stop early is then not refused for it."""
+    ranks_items: bool
+    """Whether it is a two-tower model, which the gate compares with popularity."""
 
     @classmethod
     def of(cls, job: Job) -> Self:
         daily = job.days is not None
+        ranks_items = job.item is not None
+        validations_per_epoch = _RANKINGS_PER_EPOCH if ranks_items else _VALIDATIONS_PER_EPOCH
         return cls(
             epochs=job.epochs,
             max_steps=job.max_steps,
             patience=job.patience or 1,
             # An unshuffled run may be a stream, which doesn't know where its quarters are.
-            validations_per_epoch=1 if job.no_shuffle else _VALIDATIONS_PER_EPOCH,
+            validations_per_epoch=1 if job.no_shuffle else validations_per_epoch,
+            min_improvement=_MIN_IMPROVEMENT_OF_RANKS if ranks_items else _MIN_IMPROVEMENT,
             checkpoint_steps=job.checkpoint_steps,
             checkpoint_secs=job.checkpoint_secs,
             keep=job.keep or (_DAYS_KEPT if daily else KEEP),
@@ -294,8 +301,7 @@ class TrainerConfig:
             publish_anyway=job.publish_anyway,
             counted_tables=tuple(dict.fromkeys(job.columns[name].table or name for name in job.counts)),
             withholds_rows=bool(job.admit_after or job.min_show),
-            baseline="a constant" if job.item is None else "popularity",
-            starts_below_baseline=job.item is not None,
+            ranks_items=ranks_items,
         )
 
 

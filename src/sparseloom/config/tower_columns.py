@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from sparseloom.config.features import LIST_ROLES
 from sparseloom import notices
+from sparseloom.config.features import LIST_ROLES
 from sparseloom.config.job import Job
 from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells.arrow_text import as_large_text

@@ -113,7 +113,7 @@ def _entries_of_chunk(log: _Pass, chunk: Chunk) -> _Entries:
     locate = log.dataset.source.locate
     if schema.weight is not None:
         with column_errors("weight", schema.weight, apply_joins(schema.joins, chunk, locate), locate) as cells:
-            is_event = numbers(cells, decimal_separator=schema.decimal) > 0
+            is_event = numbers(cells, truths=True, decimal_separator=schema.decimal) > 0
         chunk = Chunk(chunk.batch.filter(is_event), chunk.rows[is_event])
 
     item = log.columns[0]

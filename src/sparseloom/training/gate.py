@@ -1,5 +1,6 @@
 """Whether a model is fit to publish, that is, to become the checkpoint that `predict`, `serve` and `export` read."""
 
+import math
 from typing import NamedTuple
 
 from sparseloom.runtime.objectives import LossEstimate
@@ -8,6 +9,8 @@ from sparseloom.store.reading import table_names
 
 _CLEARLY_WORSE = 0.05
 """The share by which a loss must exceed the constant's."""
+_CLEARLY_LOWER_RANKS = math.log(1.5)
+"""The same for ranks. Where there is nothing but popularity to learn, a sound model falls somewhat short of it."""
 _BEYOND_CHANCE = 3
 """In standard errors. A handful of validation examples shouldn't cost a user their model."""
 _BEYOND_DOUBT = 2.0
@@ -23,8 +26,12 @@ class Evidence(NamedTuple):
 
     estimate: LossEstimate
     held_out: bool
-    baseline: str = "a constant"
-    """What stands for the constant. For a two-tower model it is popularity."""
+    of_ranks: bool = False
+    """Whether the loss is a two-tower model's mean logarithm of a rank. Popularity then stands for the constant."""
+
+    @property
+    def baseline(self) -> str:
+        return "popularity" if self.of_ranks else "a constant"
 
     def __str__(self) -> str:
         examples = "the validation rows" if self.held_out else "a sample of the training rows"
@@ -46,7 +53,8 @@ def objection(backend: Backend, evidence: Evidence) -> str | None:
         return None
 
     excess = estimate.loss - estimate.constant_loss
-    if excess <= _CLEARLY_WORSE * abs(estimate.constant_loss):
+    tolerated = _CLEARLY_LOWER_RANKS if evidence.of_ranks else _CLEARLY_WORSE * abs(estimate.constant_loss)
+    if excess <= tolerated:
         return None
     is_beyond_chance = excess > _BEYOND_CHANCE * estimate.standard_error
     is_beyond_doubt = excess > _BEYOND_DOUBT and not estimate.own_loss

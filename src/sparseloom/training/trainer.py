@@ -27,7 +27,6 @@ from sparseloom.training.segment import TrainingSegment
 from sparseloom.training.state import Day, RunState, Validation
 from sparseloom.training.step import check_not_diverged
 
-_MIN_IMPROVEMENT = 1e-4  # As a share of the best loss, or of the metric of --best-by.
 _MAX_EPOCHS = 100  # Without --epochs.
 _AS_PUBLISHED = "best"
 """As the checkpoint to publish, this leaves the one that is published, if any."""
@@ -279,7 +278,7 @@ class Trainer:
         """Return whether this is the best validation so far, and stop early if it has been too long since that."""
         position = self.state.position
         best = position.best
-        if best is None or latest.cost < best.cost - _MIN_IMPROVEMENT * abs(best.cost):
+        if best is None or latest.cost < best.cost - self._config.min_improvement * abs(best.cost):
             position.best = latest
             return True
 
@@ -318,18 +317,19 @@ class Trainer:
         self, chosen: Validation | None, sample: Examination | None, finished: bool, day: str | None
     ) -> bool:
         """Return whether the `chosen` model, or else this one, may be published. If `finished`, a refusal raises."""
-        baseline = self._config.baseline
+        of_ranks = self._config.ranks_items
         if chosen:
-            evidence = gate.Evidence(chosen.estimate, held_out=True, baseline=baseline)
+            evidence = gate.Evidence(chosen.estimate, held_out=True, of_ranks=of_ranks)
         else:
             assert sample is not None
-            evidence = gate.Evidence(sample.estimate, held_out=False, baseline=baseline)
+            evidence = gate.Evidence(sample.estimate, held_out=False, of_ranks=of_ranks)
 
         model = f"The model of {day}" if day else "The model"
         if self.state.position.refit:
             model = "The refitted model"
         objection = None if self._config.publish_anyway else gate.objection(self.backend, evidence)
-        is_cut_short = self._config.starts_below_baseline and not (self.has_finished or day)
+        # An untrained model scores as a constant does, but ranks far below popularity.
+        is_cut_short = of_ranks and not (self.has_finished or day)
         if objection and finished and is_cut_short and gate.has_rows(self.backend):
             notices.warn(f"The run stopped at step {self.step:,}, and so far {objection}. Resume it to go on.")
             return True

@@ -68,7 +68,7 @@ class _Log(NamedTuple):
             is_event &= self._is_positive(self.history.label, chunk)
         for name in self._weight:
             with column_errors("weight", name, chunk, locate) as cells:
-                is_event &= numbers(cells, decimal_separator=self.schema.decimal) != 0
+                is_event &= numbers(cells, truths=True, decimal_separator=self.schema.decimal) != 0
 
         events = np.empty(len(users), EVENT)
         events["user"] = users
