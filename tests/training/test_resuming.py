@@ -71,7 +71,7 @@ def test_unset_puts_a_flag_back_to_its_default():
 
 def test_what_cannot_be_stored_is_asked_for_again():
     train("train.csv", out="run", valid=click_table(300, seed=1), max_steps=1)
-    with pytest.raises(sl.InputError, match=r"validated on a table in memory. Give --valid again"):
+    with pytest.raises(sl.InputError, match=r"validated on a table in memory, or a pipe. Give --valid again"):
         train("train.csv", out="run")
     train("train.csv", out="own", model=Linear, dim=1, epochs=1, max_steps=1)
     with pytest.raises(sl.InputError, match="Give that function again"):
