@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from support import click_table, train
+from support.logs import event_log
 
 import sparseloom as sl
 from sparseloom.config.job import Job
@@ -37,6 +38,17 @@ def test_a_run_that_is_cut_short_still_goes_by_it(tmp_path):
     assert train(TRAIN, valid=VALID, out=tmp_path, publish_anyway=True).fingerprint == whole.fingerprint
     with pytest.raises(sl.InputError, match="--best-by was auc and is now logloss"):
         train(TRAIN, valid=VALID, out=tmp_path, best_by="logloss")
+
+
+def test_a_retrieval_run_goes_by_lists_of_any_length():
+    log = event_log(1500, users=150).drop_columns("click")
+    options = {"user": "user", "item": "item", "time": "ts", "refit": False, "threads": 1, "publish_anyway": True}
+    model = sl.train(log, best_by="NDCG@25", quiet=True, **options)
+    assert model.step == max(validations(model), key=lambda event: event["ndcg@25"])["step"]
+
+    for metric, message in (("auc", "Choose from: loss, recall@10, ndcg@10, mrr"), ("recall@0", "from 1 to 1,000")):
+        with pytest.raises(sl.InputError, match=message):
+            sl.train(log, best_by=metric, quiet=True, **options)
 
 
 def test_several_labels_offer_each_ones_metric_and_the_mean():

@@ -16,6 +16,7 @@ from sparseloom.retrieval import DEFAULT_TOP
 from sparseloom.runtime.diagnostics import Curves, Diagnostics
 from sparseloom.runtime.metrics import Scores, score_key
 from sparseloom.store.spec import DENSE, RESERVED, WAITING, TableSpec
+from sparseloom.training.best_by import top_of
 from sparseloom.training.callbacks import CheckpointEvent, Timing
 from sparseloom.training.daily.calendar import Period
 from sparseloom.training.scoring import Examination
@@ -168,7 +169,8 @@ def _learning_figures(state: RunState) -> Iterator[_Figure]:
         yield _Figure("Loss", charts.lines(losses, "step", "loss"))
 
     history = [(validation.step, validation.scores) for validation in position.all_validations]
-    for metric, title in {"auc": "AUC", "rmse": "RMSE", _RECALL: _RECALL}.items():
+    recall = f"recall@{top_of(state.job)}"
+    for metric, title in {"auc": "AUC", "rmse": "RMSE", recall: recall}.items():
         series = _series_by_label(state, metric, history)
         if any(series.values()):
             yield _Figure(f"Validation {title}", charts.lines(series, "step", title))

@@ -1,15 +1,17 @@
 """`--best-by`: the one number by which validations are compared, for early stopping and for the best checkpoint."""
 
+import re
 import statistics
 from typing import NamedTuple, Self
 
 from sparseloom.config.job import Job
 from sparseloom.errors import InputError
+from sparseloom.retrieval import DEFAULT_TOP
 from sparseloom.runtime.metrics import Scores, score_key
 
 _LOSS = "loss"
 _METRICS_BY_TASK = {"binary": ("auc", "logloss", "gauc"), "regression": ("rmse",)}
-_RANKING_METRICS = ("recall@10", "ndcg@10", "mrr")
+_LONGEST_LIST = 1000
 _HIGHER_IS_BETTER = frozenset({"auc", "gauc", "recall", "ndcg", "mrr"})
 
 
@@ -58,10 +60,20 @@ class Criterion(NamedTuple):
         return -mean if self.higher_is_better else mean
 
 
+def top_of(job: Job) -> int:
+    """Return the length of the lists that a retrieval run is scored on: the K of a --best-by recall@K or ndcg@K."""
+    match = re.fullmatch(r"(?:recall|ndcg)@([0-9]{1,18})", (job.best_by or "").lower())
+    top = int(match[1]) if match else DEFAULT_TOP
+    if not 1 <= top <= _LONGEST_LIST:
+        raise InputError(f"--best-by {job.best_by} needs a number from 1 to {_LONGEST_LIST:,} after the @.")
+    return top
+
+
 def _metrics_of(job: Job) -> dict[str, list[str]]:
     """Return the metrics that a run's validations have, each with its keys in `Scores`."""
     if job.item is not None:
-        return {metric: [metric] for metric in _RANKING_METRICS}
+        top = top_of(job)
+        return {metric: [metric] for metric in (f"recall@{top}", f"ndcg@{top}", "mrr")}
     keys: dict[str, list[str]] = {}
     for name, label in job.labels.items():
         for metric in _METRICS_BY_TASK[label.task or "binary"]:

@@ -24,6 +24,7 @@ from sparseloom.runtime.diagnostics import Diagnostics
 from sparseloom.runtime.retrieval_objective import RetrievalObjective
 from sparseloom.runtime.towers import Towers
 from sparseloom.store.store import backend_of
+from sparseloom.training.best_by import top_of
 from sparseloom.training.scoring import Examination, Scorer
 from sparseloom.training.state import RunState
 
@@ -88,9 +89,10 @@ def _examine(scorer: Scorer, schema: Schema, catalogue: Catalogue | None, select
     counts = catalogue.counts
     if isinstance(selection, HeldOut):  # Or popularity would know the answers.
         counts = counts - np.bincount(catalogue.indices_of(events.field(fields.item).ids), minlength=catalogue.size)
-    ranker = Ranker(catalogue, _finite(item_vectors(catalogue, schema, towers)), counts=counts)
+    top = top_of(scorer.job)
+    ranker = Ranker(catalogue, _finite(item_vectors(catalogue, schema, towers)), counts=counts, top=top)
 
-    metrics = RankingMetrics(catalogue)
+    metrics = RankingMetrics(catalogue, top)
     ranks = []
     popularity_ranks = []
     for part in events.split(_EVENTS_AT_ONCE):
