@@ -23,7 +23,7 @@ def of_job(folder: Path, **settings: Any) -> None:
     store = Store()
     backend = backend_of(store)
     layout = FieldLayout([(store.table(f"dim{dim}", dim).name, dim) for dim in _table_dims(job)])
-    ids = np.zeros((layout.num_fields, 1), np.uint64)
+    ids = np.tile(np.arange(_ROWS, dtype=np.uint64), (layout.num_fields, 1))
     columns = Columns(
         is_bag=np.zeros(layout.num_fields, np.bool_),
         ids=ids,
@@ -42,6 +42,7 @@ def of_job(folder: Path, **settings: Any) -> None:
     backend.push([lookup.gradients(bags._replace(max_abs=0))])
     dense.push(grad_dense)
     store.save(folder)
+    backend.pull([lookup.unique_ids.for_counts()], train=False)
 
 
 def of_program(folder: Path, **settings: Any) -> None:
