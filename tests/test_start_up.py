@@ -37,9 +37,30 @@ assert not {"IPython", "polars", "sklearn", "tensorflow", "torch"} & set(sys.mod
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_a_run_without_a_terminal_or_a_report_loads_nothing_for_them(clicks_csv, tmp_path):
-    arguments = ["train", clicks_csv, "--model=lr", "--max-steps=2", "--no-report", "--out", tmp_path]
+OF_OTHER_JOBS = (
+    "sparseloom.kernels.cross_gains",
+    "sparseloom.kernels.dense.field_aware",
+    "sparseloom.kernels.dense.top_items",
+    "sparseloom.kernels.dense.two_tower",
+    "sparseloom.kernels.event_files",
+    "sparseloom.kernels.features",
+    "sparseloom.remote",
+    "sparseloom.serving",
+    "sparseloom.tuning",
+)
+
+
+def imported_by(*arguments):
     command = [sys.executable, "-X", "importtime", "-m", "sparseloom", *arguments]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    imported = {line.split()[-1] for line in log.splitlines() if line.startswith("import time:")}
-    assert imported & {"pyarrow", "pandas.core", "rich", "jinja2", "pygal", "cryptography"} == {"pyarrow"}
+    return {line.split()[-1] for line in log.splitlines() if line.startswith("import time:")}
+
+
+def test_a_plain_run_and_its_predictions_load_nothing_for_what_they_do_not_use(clicks_csv, tmp_path):
+    for_training = imported_by("train", clicks_csv, "--model=lr", "--max-steps=2", "--no-report", "--out", tmp_path)
+    for_scoring = imported_by("predict", tmp_path, clicks_csv)
+    for imported in (for_training, for_scoring):
+        packages = {"pyarrow", "pandas.core", "rich", "jinja2", "pygal", "cryptography", "optuna", "torch"}
+        assert imported & packages == {"pyarrow"}
+        assert [name for name in imported if name.startswith(OF_OTHER_JOBS)] == []
+    assert for_training - for_scoring >= {"sparseloom.training.trainer", "sparseloom.data.loader"}

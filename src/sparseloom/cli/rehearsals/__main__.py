@@ -6,8 +6,9 @@ each kernel that isn't in the cache. Several processes share the list: whoever m
 
 import importlib
 import json
+import os
+import shutil
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -17,23 +18,26 @@ from sparseloom.kernels import compile_events
 
 
 def _main(scratch: str, rehearsals: str) -> None:
+    parent = os.getppid()
     try:
         with compile_events.listening(lambda: print(flush=True)), notices.collected(shown=False):
             for number, (part, settings) in enumerate(json.loads(rehearsals)):
                 _rehearse_unless_taken(Path(scratch, str(number)), part, settings)
     except SparseloomError as error:
         sys.exit(str(error))
+    finally:
+        if os.getppid() != parent:  # It was killed, and so can't clean up.
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _rehearse_unless_taken(claim: Path, part: str, settings: dict[str, Any]) -> None:
+def _rehearse_unless_taken(folder: Path, part: str, settings: dict[str, Any]) -> None:
     try:
-        claim.mkdir()
+        folder.mkdir()
     except FileExistsError:
         return
     module, function = part.split(".")
     rehearsal = getattr(importlib.import_module(f"{__package__}.{module}"), function)
-    with tempfile.TemporaryDirectory(dir=claim) as folder:  # Whoever would remove `claim` may have been killed.
-        rehearsal(Path(folder), **settings)
+    rehearsal(folder, **settings)
 
 
 if __name__ == "__main__":
