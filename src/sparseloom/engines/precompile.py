@@ -81,9 +81,9 @@ def with_help(job: Job, progress: Callback) -> Iterator[None]:
             progress.on_compiling(num_kernels)
             is_cold = num_kernels == 1 and not cache.CachedKernel.any_found
             if is_cold and num_threads > 1 and can_keep_kernels():
-                rehearsals = _parts_of_steps(kernel_settings(job))
+                rehearsals = _parts_of_steps(kernel_settings(job))[: num_threads - 1]  # A later one would be too late.
                 with suppress(OSError):  # The job can do without.
-                    helpers.enter_context(_rehearsing(rehearsals, num_threads - 1, subprocess.DEVNULL))
+                    helpers.enter_context(_rehearsing(rehearsals, len(rehearsals), subprocess.DEVNULL))
 
         num_threads = job.threads or parallel.count()
         with compile_events.listening(on_kernel):

@@ -12,6 +12,7 @@ import pyarrow.parquet
 from sparseloom import api
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.config.command import TrainCommand
+from sparseloom.config.job import Job
 from sparseloom.data.synthetic import click_log
 from sparseloom.engines import driver
 from sparseloom.models import catalog
@@ -34,7 +35,8 @@ def steps(folder: Path, **settings: Any) -> None:
     """Train on ids that are in memory, which gets to the steps' kernels without a parser's."""
     log, _ = click_log(_ROWS)
     ids = log.select(["click", "user", "hour"]).rename_columns(["click", "user", "item"])
-    api.train(ids, out=folder, quiet=True, **_options(settings))
+    model = Job.of(settings).model  # Left open, it would be the one for a matrix of two columns.
+    api.train(ids, out=folder, quiet=True, **_options(settings | {"model": model}))
 
 
 def job(folder: Path, **settings: Any) -> None:
