@@ -8,6 +8,7 @@ import pytest
 from support import assert_same_bits, command, train, write_csv
 
 import sparseloom as sl
+from sparseloom.data.formats import criteo
 from sparseloom.training.model import scorer_of
 
 QUICK = {"model": "lr", "epochs": 2, "threads": 1}
@@ -108,10 +109,21 @@ def test_a_frames_categories_are_ids():
     assert set(roles(train(frame, **QUICK)).values()) == {"categorical"}
 
 
+def test_criteos_tokens_stay_ids_once_they_are_numbered():
+    columns = dict.fromkeys([*criteo.COUNTS, *criteo.TOKENS], TRAIN["c2"][:500])
+    model = train({"label": TRAIN["label"][:500], **columns}, ignore="C1", **QUICK)
+    assert list(roles(model).values()) == ["numeric"] * 13 + ["categorical"] * 25
+
+
 def test_a_doubtful_column_still_takes_any_id(run):
     model = sl.load(run)
     rows = {"user": [1, 1], "age": [30, 30], "c2": [5, 5]}
     assert_same_bits(model.predict({**rows, "c1": ["guest", "1e30"]}), model.predict({**rows, "c1": ["", ""]}))
+
+
+def test_workers_and_shards_give_the_same_bits(run, tmp_path):
+    options = {"model": "lr", "epochs": 2, "workers": 2, "shards": 2}
+    assert train(run.parent / "a.csv", out=tmp_path, **options).fingerprint == sl.load(run).fingerprint
 
 
 def test_a_new_run_keeps_the_readings_of_the_one_that_it_starts_from(run):

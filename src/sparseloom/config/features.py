@@ -105,7 +105,8 @@ class FeatureSurvey:
         """Return the readings, and mark the statistics of the quantities."""
         profiler = self._profiler
         decimal_separator = profiler.decimal_separator(self._job.decimal)
-        declared = declared_readings(self._job, self.samples.keys(), [join.key for join in profiler.joins])
+        join_keys = [join.key for join in profiler.joins]
+        declared = declared_readings(self._job, self.samples.keys(), profiler.columns, join_keys)
         readings = {}
         for form in self.forms:
             name = form.name

@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from sparseloom.config.job import Job
 from sparseloom.data.cells.rules import CellRules
+from sparseloom.data.formats import criteo
 from sparseloom.data.profiling.quantities import Reading
 from sparseloom.data.schema import Feature
 
@@ -33,11 +34,14 @@ def ignored_buckets(job: Job) -> list[str]:
     return [name for name in names if name.endswith(BUCKETS)]
 
 
-def declared_readings(job: Job, features: Collection[str], join_keys: Collection[str]) -> dict[str, Reading]:
-    """Return the readings that the settings give or imply, of the columns that are `features`."""
+def declared_readings(
+    job: Job, features: Collection[str], columns: Collection[str], join_keys: Collection[str]
+) -> dict[str, Reading]:
+    """Return the readings that the settings give or imply, for those of the data's `columns` that are `features`."""
     tables = [section.table for section in job.columns.values() if section.table]
     tables += [text.rpartition(":")[2] for text in job.sequence]
     uses_as_ids = {
+        "one of Criteo's tokens": criteo.TOKENS if criteo.counts_among(columns) else [],
         "a join's key": join_keys,
         "the groups of GAUC": [job.group] if job.group else [],
         "folded": job.fold,

@@ -89,6 +89,14 @@ def test_words_among_a_quantity_keep_their_ids():
     assert kind_of(["young", "old", "30"], "age") is None
 
 
+def test_a_column_that_is_nearly_always_zero_may_have_more_values_than_the_sample():
+    rng = np.random.default_rng(0)
+    is_zero = rng.random(100_000) < 0.997
+    assert kind_of(np.where(is_zero, 0, rng.integers(10_000, size=100_000))) == "both"
+    assert kind_of(np.where(is_zero, 0, rng.integers(3, size=100_000))) == "ids"
+    assert kind_of([None] * 4000 + [5] + [None] * 1000 + [70]) == "both"
+
+
 def test_a_quantity_that_the_sample_misses_is_still_one():
     assert kind_of([None] * 5000 + [3, 70], "age") == "quantity"
 
@@ -97,10 +105,13 @@ def test_a_quantity_that_the_sample_misses_is_still_one():
     ("names", "expected"),
     [
         ("id userId USER_ID movieid id_of_price zip ZipCode item_number orderNo store price_type age_id", "id"),
-        ("item_id:token app_version user2 count_id total_code", "id"),
+        ("item_id:token app_version user2 count_id total_code user_id_encoded zip_prefix item_index", "id"),
         ("age user_age Price2 unitprice num_items n_users item_count clicks_per_user days_since_order", "quantity"),
         ("hours-per-week capital.gain dep_time user_id_count", "quantity"),
-        ("c1 x0 12 paid valid education_num year price_plan bankaccount 年龄", None),
+        (
+            "c1 x0 12 paid valid education_num year price_plan bankaccount 年龄 num_client age_user heat_index area",
+            None,
+        ),
     ],
 )
 def test_the_noun_of_a_name_decides(names, expected):

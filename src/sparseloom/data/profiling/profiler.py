@@ -40,6 +40,7 @@ class Profiler:
 
     def __init__(self, dataset: IndexedDataset, joins: Sequence[Join]) -> None:
         self.rows = len(dataset)
+        self.columns = dataset.source.columns
         self.locate = dataset.source.locate
         self.stats: Mapping[str, ColumnStats] = {}
         self._dataset = dataset

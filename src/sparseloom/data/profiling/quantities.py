@@ -57,7 +57,8 @@ def read_whole_numbers(name: str, sample: ColumnSample, stats: ColumnStats, exam
 
     # A sample of a column that is nearly blank may hold no number.
     values = _numbers_in(sample, stats.rules)
-    numbers = _WholeNumbers(values if len(values) else np.array([stats.lowest, stats.highest]), examples)
+    is_whole = sum(map(len, sample.parts)) == examples
+    numbers = _WholeNumbers(values if len(values) else np.array([stats.lowest, stats.highest]), examples, is_whole)
     is_padded = sample.has_text and share(sample.cells, r"^0\d") > 0 and not numbers.are_clock_times
     judge = _by_a_quantitys_name if named == "quantity" else _by_values
     reading = judge(numbers, is_padded)
@@ -109,17 +110,20 @@ class _WholeNumbers:
     one step apart. An id's popularity says nothing of the next one's, so ids are equal far more often.
     """
 
-    def __init__(self, values: Array, examples: int) -> None:
+    def __init__(self, values: Array, examples: int, is_whole: bool) -> None:
         self._values = np.sort(values)
         self._examples = examples
         self._distinct, self._counts = np.unique(values, return_counts=True)
-        self.are_many = len(self._distinct) > _FEW_VALUES
+        # A column that is nearly always 0 shows few values, but if most of those came once, the data has many more.
+        seen_once = int(np.count_nonzero(self._counts == 1))
+        has_unseen = not is_whole and 2 * seen_once > len(self._distinct)
+        self.are_many = len(self._distinct) > _FEW_VALUES or has_unseen
         self.usual_size = float(np.median(np.abs(self._distinct)))
 
     @cached_property
     def _step(self) -> float:
         """The least distance between values, which is 100 for amounts in round hundreds."""
-        return float(np.diff(self._distinct).min())
+        return float(np.diff(self._distinct).min(initial=np.inf))
 
     @cached_property
     def _pairs(self) -> tuple[int, int]:
