@@ -168,16 +168,19 @@ def _dot(left: Native, right: Native, width: int) -> Native:
 @inline
 def _add_embedding(target: Native, embedding: Native, factor: Native, dim: int) -> None:
     """Add a multiple of a table's row, which has no padding."""
-    for k in range(0, dim, LANES):
+    in_lines = dim - dim % LINE
+    _add_scaled(target, embedding, factor, in_lines)
+    for k in range(in_lines, dim, LANES):
         save(target, k, LANES, load(target, k, LANES) + load(embedding, k, dim - k) * factor)
 
 
 @inline
 def _dot_embedding(vector: Native, embedding: Native, dim: int) -> Native:
+    in_lines = dim - dim % LINE
     sums = broadcast(0)
-    for k in range(0, dim, LANES):
+    for k in range(in_lines, dim, LANES):
         sums = sums + load(vector, k, LANES) * load(embedding, k, dim - k)
-    return sum_lanes(sums)
+    return _dot(vector, embedding, in_lines) + sum_lanes(sums)
 
 
 @inline
@@ -236,10 +239,11 @@ def _write_inputs(model: Model, rows: Floats, users: Users, example: int, inputs
     stop = users.history_offsets[example + 1]
     length = stop - users.history_offsets[example]
     total = _total_age_weight(model, length)
+    even_share = f32(1) / f32(length)
     for age in range(length):
         embedding = _at(rows, users.history_rows[stop - 1 - age])
         _add_embedding(weighted, embedding, row_of(model.parameters.age_weights, 0)[age] / total, model.dim)
-        _add_embedding(mean, embedding, f32(1) / f32(length), model.dim)
+        _add_embedding(mean, embedding, even_share, model.dim)
         if age == 0:
             _add_embedding(newest, embedding, f32(1), model.dim)
     _add_bag(weighted, rows, users.features, example, model.dim)
@@ -387,13 +391,15 @@ def _history_backward(
     stop = users.history_offsets[example + 1]
     length = stop - users.history_offsets[example]
     total = _total_age_weight(model, length)
+    even_share = line_of(f32(1) / f32(length))
     mean_slope = f32(0)
     for age in range(length):
         n = stop - 1 - age
         share = age_weights[age] / total
         gradient = row_of(grad_histories, softmax.sum_indices[n])
-        _add_scaled(gradient, grad_weighted, share, width)
-        _add_scaled(gradient, grad_mean, f32(1) / f32(length), width)
+        for k in range(0, width, LINE):
+            through_means = load_line(grad_weighted, k) * line_of(share) + load_line(grad_mean, k) * even_share
+            save_whole(gradient, k, load_line(gradient, k) + through_means)
         if age == 0:
             _add_scaled(gradient, grad_newest, f32(1), width)
         slopes[age] = _dot_embedding(grad_weighted, _at(rows, users.history_rows[n]), model.dim)

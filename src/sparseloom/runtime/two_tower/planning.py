@@ -26,28 +26,49 @@ class TowerFields:
 
     The columns (item, genre, city, item:history), with a history of two, give:
 
-        item_id      0
-        is_item      [True,  True,  False, False, False]
-        is_user      [False, False, True,  False, False]
-        is_history   [False, False, False, True,  True]
+        item_id          0
+        history_table    3
+        is_item          [True,  True,  False, False, False]
+        is_user          [False, False, True,  False, False]
+        is_item_column   [True,  True,  False, False]           where the history is one field
     """
 
     def __init__(self, inputs: InputConfig, retrieval: Retrieval) -> None:
-        names = np.array([name for name in inputs.table_of for _ in range(inputs.sequences.get(name, 1))], object)
-        self.item_id = names.tolist().index(retrieval.item)
+        names = [name for name in inputs.table_of for _ in range(inputs.sequences.get(name, 1))]
+        self.item_id = names.index(retrieval.item)
+        self.history_table = list(inputs.tables).index(inputs.table_of[retrieval.history])
         item_columns = {retrieval.item, *retrieval.item_features}
         self.is_item_column = np.array([name in item_columns for name in inputs.table_of])
         self.is_item = np.array([name in item_columns for name in names])
-        self.is_history = names == retrieval.history
-        self.is_user = ~(self.is_item | self.is_history)
+        is_history = np.array([name == retrieval.history for name in names])
+        self.is_user = ~(self.is_item | is_history)
 
-        self.dropout = np.where(self.is_history, 0.0, _FEATURE_DROPOUT)
+        self.dropout = np.where(is_history, 0.0, _FEATURE_DROPOUT)
         """[fields]: the chance that each is hidden from an example in training."""
         self.dropout[self.item_id] = _ID_DROPOUT if retrieval.item_features else 0.0
 
 
+class Histories(NamedTuple):
+    """The items in a batch's histories, example after example and oldest first. They have a table to themselves."""
+
+    table: int
+    offsets: Ints  # [examples + 1]
+    indices: Ints  # [items]: each one's place among the table's distinct ids.
+    positions: Indices  # [items]: its example and field, as in `BagIndex`.
+
+    @classmethod
+    def of(cls, lookup: Lookup, table: int) -> "Histories":
+        index = lookup.bag_index
+        span = slice(*index.occurrence_offsets[table : table + 2])
+        positions = index.bag_positions[span]
+        example_starts = np.arange(lookup.shape[0] + 1, dtype=np.uint32) << index.field_bits
+        return cls(
+            table, np.searchsorted(positions, example_starts), index.inverse_indices[span].astype(int), positions
+        )
+
+
 class Occurrences(NamedTuple):
-    """Some occurrences of ids in a batch. Each array is [occurrences]."""
+    """Some occurrences of ids in a batch, outside the histories. Each array is [occurrences]."""
 
     examples: Ints
     fields: Ints
@@ -57,18 +78,22 @@ class Occurrences(NamedTuple):
     weights: Floats
 
     @classmethod
-    def of(cls, lookup: Lookup) -> "Occurrences":
+    def of(cls, lookup: Lookup, history_table: int) -> "Occurrences":
         """Return all of a lookup's: table after table, and within a table by example and then by field."""
         index = lookup.bag_index
-        positions = index.bag_positions.astype(np.int64)
-        indices = index.inverse_indices.astype(np.int64)
-        table_starts = np.repeat(index.value_offsets[:-1], np.diff(index.occurrence_offsets))
+        histories = slice(*index.occurrence_offsets[history_table : history_table + 2])
+        by_table = np.diff(index.occurrence_offsets)
+        by_table[history_table] = 0
+
+        positions = np.delete(index.bag_positions, histories).astype(np.int64)
+        indices = np.delete(index.inverse_indices, histories).astype(np.int64)
+        weights = np.ones(len(indices), np.float32) if lookup.weights is None else np.delete(lookup.weights, histories)
         return cls(
             examples=positions >> index.field_bits,
             fields=positions & ((1 << index.field_bits) - 1),
             indices=indices,
-            row_offsets=table_starts + indices * index.dims[0],
-            weights=np.ones(len(indices), np.float32) if lookup.weights is None else lookup.weights,
+            row_offsets=np.repeat(index.value_offsets[:-1], by_table) + indices * index.dims[0],
+            weights=weights,
         )
 
     def take(self, chosen: Array) -> "Occurrences":
@@ -83,15 +108,17 @@ class Occurrences(NamedTuple):
     def as_bags(self, bags: Ints, num_bags: int) -> Bags:
         """Put each into one of some bags."""
         order = np.argsort(bags, kind="stable")
-        return Bags(_offsets_of(bags, num_bags), self.row_offsets[order], self.weights[order])
+        offsets = np.append(0, np.cumsum(np.bincount(bags, minlength=num_bags)))
+        return Bags(offsets, self.row_offsets[order], self.weights[order])
 
 
-def users_of(history: Occurrences, features: Occurrences, num_examples: int) -> Users:
+def users_of(lookup: Lookup, histories: Histories, features: Occurrences) -> Users:
     """Return what the user tower reads."""
+    index = lookup.bag_index
     return Users(
-        history_offsets=_offsets_of(history.examples, num_examples),
-        history_rows=history.row_offsets,
-        features=features.as_bags(features.examples, num_examples),
+        history_offsets=histories.offsets,
+        history_rows=index.value_offsets[histories.table] + histories.indices * index.dims[histories.table],
+        features=features.as_bags(features.examples, lookup.shape[0]),
     )
 
 
@@ -126,10 +153,10 @@ def plan_training(slices: Slices, fields: TowerFields, width: int) -> TrainingPl
     """Plan some slices whose examples are all events, with their items' shares as their labels."""
     num_examples = len(slices.examples)
     slice_offsets = np.array([0, *(stop for _, stop in slices.ranges)], np.int64)
-    everything = Occurrences.of(slices.lookup)
-    history = everything.in_fields(fields.is_history)
-    others = everything.in_fields(~fields.is_history)
-    history_starts = np.searchsorted(history.examples, slice_offsets)
+    lookup = slices.lookup
+    history = Histories.of(lookup, fields.history_table)
+    others = Occurrences.of(lookup, fields.history_table)
+    history_starts = history.offsets[slice_offsets]
 
     parts = _plan_slices(slices, fields, others, history, history_starts)
     candidate_offsets = np.cumsum([0, *(len(part.owners) for part in parts)])
@@ -153,7 +180,8 @@ def plan_training(slices: Slices, fields: TowerFields, width: int) -> TrainingPl
     vector_offsets[user_features.fields, user_features.examples] = (1 + user_features.examples) * width
     vector_offsets[item_features.fields, item_features.examples] = (first_item_row + item_candidates) * width
     history_rows = np.arange(first_history_row, num_rows)
-    vector_offsets[history.fields[sum_owners], history.examples[sum_owners]] = history_rows * width
+    owner_examples, owner_fields = np.divmod(history.positions[sum_owners], 1 << lookup.layout.field_bits)
+    vector_offsets[owner_fields, owner_examples] = history_rows * width
 
     softmax = Softmax(
         slice_offsets=slice_offsets,
@@ -167,18 +195,17 @@ def plan_training(slices: Slices, fields: TowerFields, width: int) -> TrainingPl
         sum_offsets=sum_offsets,
         sum_indices=_renumbered([part.sum_indices for part in parts], sum_offsets),
     )
-    users = users_of(history, user_features, num_examples)
+    users = users_of(lookup, history, user_features)
     return TrainingPlan(users, softmax, vector_offsets, first_item_row, first_history_row, num_rows)
 
 
 def _plan_slices(
-    slices: Slices, fields: TowerFields, others: Occurrences, history: Occurrences, history_starts: Ints
+    slices: Slices, fields: TowerFields, others: Occurrences, history: Histories, history_starts: Ints
 ) -> list[_Slice]:
     """Find each slice's candidates. They are in the order of their ids, which no other slice has a part in."""
     lookup = slices.lookup
-    tables = lookup.layout.table_of_field
-    item_ids = _distinct_ids(lookup, tables[fields.item_id])
-    history_ids = _distinct_ids(lookup, tables[fields.is_history][0])
+    item_ids = _distinct_ids(lookup, lookup.layout.table_of_field[fields.item_id])
+    history_ids = _distinct_ids(lookup, history.table)
 
     # From here on an item is known by its place among the batch's targets. One place more stands for any other.
     target_ids = item_ids[others.indices[others.fields == fields.item_id]]
@@ -234,9 +261,3 @@ def _distinct_ids(lookup: Lookup, table: int) -> Array:
 def _renumbered(by_slice: list[Ints], starts: Ints) -> Ints:
     """Return numbers that count within their slices as one array of numbers that count through them all."""
     return np.concatenate([numbers + start for numbers, start in zip(by_slice, starts, strict=False)])
-
-
-def _offsets_of(bags: Ints, num_bags: int) -> Ints:
-    offsets = np.zeros(num_bags + 1, np.int64)
-    np.cumsum(np.bincount(bags, minlength=num_bags), out=offsets[1:])
-    return offsets

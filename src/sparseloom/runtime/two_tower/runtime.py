@@ -21,7 +21,7 @@ from sparseloom.runtime.retrieval_objective import RetrievalObjective
 from sparseloom.runtime.tree_sum import sum_of_rows
 from sparseloom.runtime.two_tower import planning
 from sparseloom.runtime.two_tower.parameters import ParameterLayout, row_stride, zeros
-from sparseloom.runtime.two_tower.planning import Occurrences, TowerFields, TrainingPlan
+from sparseloom.runtime.two_tower.planning import Histories, Occurrences, TowerFields, TrainingPlan
 from sparseloom.store.lookup import Lookup
 from sparseloom.store.statistics import Moments
 
@@ -138,9 +138,9 @@ class TwoTowerRuntime:
     def user_vectors(self, rows: Floats, lookup: Lookup) -> Floats:
         """Return [examples, dim] for a lookup of all the model's fields. Any number of threads may ask at once."""
         num_examples = lookup.shape[0]
-        occurrences = Occurrences.of(lookup)
-        history = occurrences.in_fields(self._fields.is_history)
-        users = planning.users_of(history, occurrences.in_fields(self._fields.is_user), num_examples)
+        fields = self._fields
+        features = Occurrences.of(lookup, fields.history_table).in_fields(fields.is_user)
+        users = planning.users_of(lookup, Histories.of(lookup, fields.history_table), features)
 
         vectors = memory.empty((num_examples, self._layout.width), np.float32)
         num_chunks = ceil_div(num_examples, CHUNK)
@@ -154,7 +154,7 @@ class TwoTowerRuntime:
     def item_vectors(self, rows: Floats, lookup: Lookup) -> Floats:
         """Return the same from the item tower. Here the history is one field, as it needn't be laid out by age."""
         num_examples = lookup.shape[0]
-        occurrences = Occurrences.of(lookup).in_fields(self._fields.is_item_column)
+        occurrences = Occurrences.of(lookup, self._fields.history_table).in_fields(self._fields.is_item_column)
         items = occurrences.as_bags(occurrences.examples, num_examples)
 
         vectors = memory.empty((num_examples, self._layout.width), np.float32)
