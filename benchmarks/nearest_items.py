@@ -1,18 +1,27 @@
 """One request over a large catalogue: its time, and how much of the exact top 10 it finds.
 
-python benchmarks/nearest_items.py [--items N] [--dim N] [--libraries]
+python benchmarks/nearest_items.py [--items N] [--dim N] [--libraries | --served]
 
 The vectors are shaped like trained ones. Their spectrum falls off slowly, topics overlap, most items are so rare that
 they are largely noise, and a user's vector lies off the items, as it comes from another tower. `--libraries` also
 builds the graphs of Faiss and USearch, which is best done at 100,000 items, and needs `pip install usearch`.
 Everything runs on one thread.
+
+`--served` instead gives such vectors to a model, and times `sparseloom serve`: how long it takes to load, and
+POST /v1/recommend from one client, with each user's seen items left out. A million items take 5 GB of memory.
 """
 
 import argparse
+import json
+import tempfile
 import time
+from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
+import psutil
+from serving import latencies, started
 
+import sparseloom as sl
 from sparseloom.kernels import parallel
 from sparseloom.retrieval.approximate import ApproximateSearch
 from sparseloom.retrieval.item_sets import ItemSets
@@ -23,14 +32,15 @@ QUERIES = 200
 SAMPLE_QUERIES = 128
 TOPICS = 2000
 HISTORY = 8
+EVENTS_A_USER = 20
 
 
 def unit(vectors):
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
-def trained_like(num_items, dim, num_queries):
-    """Return the vectors of some items and of some users."""
+def trained_like(num_items, dim):
+    """Return the vectors of some items, and the matrix that turns one into what it adds to a history."""
     rng = np.random.default_rng(0)
     rotation, _ = np.linalg.qr(rng.normal(size=(dim, dim)))
     spectrum = np.arange(1, dim + 1) ** -0.35
@@ -45,10 +55,14 @@ def trained_like(num_items, dim, num_queries):
         side = topics[rng.integers(TOPICS, size=len(main))]
         items[start : start + len(main)] = unit(topics[main] + 0.6 * side + noisiness * noise)
 
-    recency = 0.7 ** np.arange(HISTORY)
-    tastes = np.einsum("h,qhd->qd", recency, items[rng.integers(num_items, size=(num_queries, HISTORY))])
     other_tower = np.eye(dim) + 0.7 * rng.normal(size=(dim, dim)) / np.sqrt(dim)
-    return items, unit(tastes @ other_tower).astype(np.float32)
+    return items, other_tower.astype(np.float32)
+
+
+def users_like(items, other_tower, count):
+    histories = items[np.random.default_rng(1).integers(len(items), size=(count, HISTORY))]
+    tastes = np.einsum("h,uhd->ud", 0.7 ** np.arange(HISTORY), histories)
+    return unit(tastes @ other_tower).astype(np.float32)
 
 
 def ours(search):
@@ -85,14 +99,44 @@ def usearch_graph(items):
     return {f", {breadth} wide": with_breadth(breadth) for breadth in (256, 1024, 4096)}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--items", type=int, default=1_000_000)
-    parser.add_argument("--dim", type=int, default=128)
-    parser.add_argument("--libraries", action="store_true")
-    arguments = parser.parse_args()
+def save_model(num_items, dim, folder):
+    """Save a model in whose log every item comes once. Return the exact lists of its first users."""
+    items, other_tower = trained_like(num_items, dim)
+    ids = np.arange(num_items)
+    log = {"user": ids // EVENTS_A_USER, "item": ids}
+    model = sl.train(log, user="user", item="item", dim=dim, epochs=1, max_steps=1, publish_anyway=True, quiet=True)
+    for part in np.array_split(ids, 20):
+        model.store["item"].assign(part, items[part])
+        model.store["item:history"].assign(part, items[part] @ other_tower)
+    del items
+    model.save(folder)
+    return model.recommend(range(QUERIES), top=TOP)["item"].to_numpy().reshape(QUERIES, TOP)
 
-    items, users = trained_like(arguments.items, arguments.dim, SAMPLE_QUERIES + QUERIES)
+
+def time_server(num_items, dim):
+    bodies = [json.dumps({"context": {"user": user}, "top": TOP}).encode() for user in range(QUERIES)]
+    with tempfile.TemporaryDirectory() as run:
+        truth = save_model(num_items, dim, run)
+        start = time.perf_counter()
+        with started("-m", "sparseloom", "serve", run, "--listen", "127.0.0.1:0", "--threads", 1) as port:
+            load_seconds = time.perf_counter() - start
+            client = build_opener(ProxyHandler({}))
+            found = [json.load(client.open(f"http://127.0.0.1:{port}/v1/recommend", body))["items"] for body in bodies]
+            [server] = psutil.Process().children()
+            cpu_before = sum(server.cpu_times()[:2])
+            times = latencies(port, "/v1/recommend", bodies, seconds=3)
+            cpu_ms = 1000 * (sum(server.cpu_times()[:2]) - cpu_before) / len(times)
+            search = json.load(client.open(f"http://127.0.0.1:{port}/v1/model"))["search"]
+    p50, p99 = np.percentile(times, [50, 99])
+    agreement = np.mean(list(map(np.isin, truth, found)))
+    print(f"| {num_items:,} items of dim {dim} | Start, s | p50, ms | p99, ms | CPU, ms | Of the exact top 10 |")
+    print("|---|---|---|---|---|---|")
+    print(f"| Served, {search} | {load_seconds:.1f} | {p50:.2f} | {p99:.2f} | {cpu_ms:.2f} | {agreement:.1%} |")
+
+
+def time_searches(num_items, dim, with_libraries):
+    items, other_tower = trained_like(num_items, dim)
+    users = users_like(items, other_tower, SAMPLE_QUERIES + QUERIES)
     sample = users[:SAMPLE_QUERIES]
     queries = users[SAMPLE_QUERIES:]
     exact = ExactSearch(items)
@@ -105,10 +149,10 @@ def main():
         "Exact": lambda: {"": ours(exact)},
         "Ours: Faiss's 4-bit codes, rescored": lambda: {"": ours(ApproximateSearch(exact, sample))},
     }
-    if arguments.libraries:
+    if with_libraries:
         builders |= {"Faiss's HNSW": lambda: faiss_graph(items), "USearch's HNSW": lambda: usearch_graph(items)}
 
-    print(f"| {arguments.items:,} items of dim {arguments.dim} | Build, s | p50, ms | p99, ms | Of the exact top 10 |")
+    print(f"| {num_items:,} items of dim {dim} | Build, s | p50, ms | p99, ms | Of the exact top 10 |")
     print("|---|---|---|---|---|")
     for name, build in builders.items():
         start = time.process_time()
@@ -126,6 +170,20 @@ def main():
             print(f"| {name}{setting} | {build_seconds:.1f} | {p50:.2f} | {p99:.2f} | {np.mean(shares):.1%} |")
 
 
-if __name__ == "__main__":
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--items", type=int, default=1_000_000)
+    parser.add_argument("--dim", type=int, default=128)
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--libraries", action="store_true")
+    mode.add_argument("--served", action="store_true")
+    arguments = parser.parse_args()
     with parallel.limit(1):
-        main()
+        if arguments.served:
+            time_server(arguments.items, arguments.dim)
+        else:
+            time_searches(arguments.items, arguments.dim, arguments.libraries)
+
+
+if __name__ == "__main__":
+    main()

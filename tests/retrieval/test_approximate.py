@@ -19,9 +19,11 @@ def test_it_finds_the_exact_items_with_their_exact_scores(dim):
     exact = ExactSearch(unit_vectors(rng, 20_000, dim))
     queries = unit_vectors(rng, 100, dim)
     search = ApproximateSearch(exact, sample=unit_vectors(rng, 32, dim))
-    seen = ItemSets.of(np.full(100, 60), exact.top(queries, 60, ItemSets.empty(100)).indices.ravel())
+    seen = ItemSets.of(np.full(100, 70), exact.top(queries, 70, ItemSets.empty(100)).indices.ravel())
 
-    for excluded in (ItemSets.empty(100), seen):
+    far_off = ItemSets.of(np.full(100, 3000), rng.integers(20_000, size=300_000))
+
+    for excluded in (ItemSets.empty(100), seen, far_off):
         found = search.top(queries, 10, excluded)
         truth = exact.top(queries, 10, excluded)
         assert np.mean([np.isin(*lists).mean() for lists in zip(truth.indices, found.indices, strict=True)]) > 0.95

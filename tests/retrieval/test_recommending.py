@@ -12,10 +12,12 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import command, summary, train, write_csv
+from support import assert_same_bits, command, summary, train, write_csv
 from support.event_logs import events, walks
 
 import sparseloom as sl
+from sparseloom.data.formats.chunks import Chunk
+from sparseloom.training.model import scorer_of
 
 
 @pytest.fixture(scope="module")
@@ -183,6 +185,35 @@ def test_an_export_may_be_smaller(shop, exported, tmp_path, dtype, error):
 
     assert table["embedding"].type.value_type == pa.from_numpy_dtype(dtype)
     np.testing.assert_allclose(np.array(table["embedding"].to_pylist()) * scales, exported[1], atol=error)
+
+
+def test_users_are_encoded_as_training_encodes_them(tmp_path):
+    log = events(walks(60, 60, 5), int, int)
+    log = log.append_column("device", pa.array(np.asarray(log["user"]) % 2 == 0))
+    log = log.append_column("brand", pa.array([f"b{item % 7}" for item in log["item"].to_pylist()]))
+    people = {"user": range(60), "town": [f"t{i % 4}" for i in range(60)], "tags": [f"{i % 3}|9" for i in range(60)]}
+    towns = {"town": ["t0", "t1", "t2", "t3"], "size": [0.5, 1.5, 20.5, 300.5]}
+    joins = [
+        f"{write_csv(pa.table(each), tmp_path / f'{key}.csv')}:{key}"
+        for key, each in [("user", people), ("town", towns)]
+    ]
+    options = {"features": "brand,tags,device,size,time:hour", "cross": "device,tags", "multi": "tags", "join": joins}
+    model = sl.train(log, user="user", item="item", time="time", dim=16, epochs=1, threads=1, quiet=True, **options)
+
+    later = log[-60:].set_column(2, "time", pa.array([1_700_000_000 + 24 * 3600] * 60))
+    scorer = scorer_of(model)
+    examples = scorer.schema.encode(Chunk(later.combine_chunks().to_batches()[0], np.arange(60)), str)
+    expected = scorer.recommender("").towers.user_vectors(examples)
+    assert_same_bits(model.user_vectors(later.select(["user", "time"])), expected)
+    assert not np.array_equal(model.user_vectors(later.select(["user"])), expected)
+
+
+def test_the_catalogue_follows_a_limit_on_the_rows():
+    log = events(walks(60, 60, 5), int, int)
+    model = sl.train(log, user="user", item="item", max_rows=20, dim=16, epochs=1, threads=1, quiet=True)
+    with_rows = {*model.store["item"].ids().tolist(), *model.store["item:history"].ids().tolist()}
+
+    assert set(model.recommend([None], top=100)["item"].to_pylist()) == with_rows < set(log["item"].to_pylist())
 
 
 def test_numbers_stay_numbers_and_our_columns_make_way_for_the_users():

@@ -9,9 +9,12 @@ from support.event_logs import events, walks
 from support.served import NEVER, scrape, serving
 
 import sparseloom as sl
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.remote.auth import ServerAccess
+from sparseloom.remote.read_only import ReadOnlyShard
 from sparseloom.serving import recommending
 from sparseloom.serving.limits import Limits
+from sparseloom.store.share import Share
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +83,12 @@ def test_the_model_is_described_and_has_no_predictions(shop, client):
     assert (about["items"], about["search"]) == (len(shop.genre_of), "exact")
     assert list(about["columns"]) == ["user", "item:history", "country"]
     assert (refusal.status_code, "/v1/recommend" in refusal.json()["error"]) == (404, True)
+
+
+def test_read_only_shards_give_the_same_answer(shop, client, shards):
+    held = [ReadOnlyShard(CheckpointDirectory(shop.run), Share(number, 2)) for number in range(2)]
+    with serving(shop.run, shards=",".join(shards.thread(each.answer) for each in held), poll_secs=NEVER) as sharded:
+        assert recommend(sharded, {"user": "u1"}) == recommend(client, {"user": "u1"})
 
 
 def test_it_takes_up_each_day_and_its_new_items(tmp_path):

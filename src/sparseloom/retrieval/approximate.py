@@ -29,6 +29,7 @@ _TRAINING_ITEMS = 4096
 """Faiss uses at most 256 for each of a code's 16 centroids."""
 _FEWEST_CODED = 1024
 _CANDIDATES_PER_RESULT = (20, 40, 80, 160, 320, 640)
+_SEEN_GUESSED_AHEAD = 50
 _SEEN_PER_RESULT = 4
 """Seen items tend to be among the best, so the list lies deeper. Deep results each need fewer candidates."""
 _ITEMS_PER_CANDIDATE = 16
@@ -51,7 +52,8 @@ class ApproximateSearch:
 
         nothing = ItemSets.empty(len(sample))
         truth = exact.top(sample, DEFAULT_TOP, nothing).indices
-        for self._candidates_per_result in _CANDIDATES_PER_RESULT:
+        for candidates_per_result in _CANDIDATES_PER_RESULT:
+            self._candidates_per_result = candidates_per_result
             found = self.top(sample, DEFAULT_TOP, nothing).indices
             self.agreement = float((truth[:, :, None] == found[:, None, :]).any(axis=2).mean())
             """The share of the sample's exact top 10 that it finds."""
@@ -69,9 +71,19 @@ class ApproximateSearch:
         return top
 
     def _top_of_one(self, query: Floats, k: int, excluded: ItemSets) -> tuple[Ints, Floats]:
-        num_wanted = k + len(excluded.indices)
-        depth = max(k, DEFAULT_TOP) + len(excluded.indices) // _SEEN_PER_RESULT
-        num_candidates = self._candidates_per_result * depth + len(excluded.indices)
+        """Search on a guess of how many excluded items are ahead of the list's last, and again if there are more."""
+        num_excluded = len(excluded.indices)
+        items, scores = self._search(query, k, excluded, num_ahead=min(num_excluded, _SEEN_GUESSED_AHEAD))
+        if num_excluded <= _SEEN_GUESSED_AHEAD:
+            return items, scores
+        lowest = scores[-1] if len(scores) == k else -np.inf
+        num_ahead = int(np.count_nonzero(self._exact.scores(query, excluded.queries, excluded.indices) >= lowest))
+        return (items, scores) if num_ahead <= _SEEN_GUESSED_AHEAD else self._search(query, k, excluded, num_ahead)
+
+    def _search(self, query: Floats, k: int, excluded: ItemSets, num_ahead: int) -> tuple[Ints, Floats]:
+        num_wanted = k + num_ahead
+        depth = max(k, DEFAULT_TOP) + num_ahead // _SEEN_PER_RESULT
+        num_candidates = self._candidates_per_result * depth + num_ahead
         if num_candidates * _ITEMS_PER_CANDIDATE > len(self._exact.vectors):
             indices, scores = self._exact.top(query, k, excluded)
             return indices[0], scores[0]

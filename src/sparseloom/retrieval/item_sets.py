@@ -45,7 +45,7 @@ class ItemSets(NamedTuple):
         """The query to which each of the `indices` belongs."""
         return np.repeat(np.arange(len(self.offsets) - 1), self.lengths)
 
-    def count(self, is_counted: Array) -> Ints:
+    def count_marked(self, is_counted: Array) -> Ints:
         """Return for each query how many of its `indices` are marked."""
         return np.bincount(self.queries[is_counted], minlength=len(self.offsets) - 1)
 

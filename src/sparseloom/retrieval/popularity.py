@@ -43,5 +43,5 @@ class Popularity:
         """Return the place from 1 that each query's target item has in its full list."""
         is_ranked = (targets != NO_ITEM) & ~excluded.contains(targets[:, None])[:, 0]
         places = self._places[targets]
-        excluded_ahead = excluded.count(self._places[excluded.indices] < places[excluded.queries])
+        excluded_ahead = excluded.count_marked(self._places[excluded.indices] < places[excluded.queries])
         return np.where(is_ranked, 1 + places - excluded_ahead, NOT_RANKED)

@@ -114,7 +114,7 @@ class ExactSearch:
         owners = items.queries
         scores = self.scores(queries, owners, items.indices)
         wins_tie = (scores == targets.scores[owners]) & (items.indices < targets.indices[owners])
-        return items.count((scores > targets.scores[owners]) | wins_tie)
+        return items.count_marked((scores > targets.scores[owners]) | wins_tie)
 
     def _product(self, queries: Matrix, tile: Floats) -> Product:
         num_items, dim = self.vectors.shape

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,8 @@ from sparseloom.data.cells.ids import Bags, to_bags
 from sparseloom.data.examples import Examples
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.histories.history import Queries
-from sparseloom.data.joins import source_columns
-from sparseloom.data.schema import Schema
+from sparseloom.data.joins import Join, source_columns
+from sparseloom.data.schema import Feature, Schema
 from sparseloom.retrieval.catalogue import Catalogue
 from sparseloom.retrieval.item_sets import NO_ITEM
 
@@ -50,18 +51,17 @@ class UserEncoder:
         self.retrieval = retrieval = schema.retrieval
         [self.history] = schema.histories
         self._user_profiles = user_profiles
-        self._history_field = [feature.name for feature in schema.features].index(retrieval.history)
 
-        others = {retrieval.item, retrieval.history, *retrieval.item_features}
-        features = [feature for feature in schema.column_features if feature.name not in others]
-        own_columns = [feature.column for feature in features]
+        of_item = {retrieval.item, *retrieval.item_features}
+        self._is_users_field = np.array([feature.name not in of_item for feature in schema.features])
+        self._is_bag = np.array([feature.weighted for feature in schema.features])
+        self._schema = _for_features(schema, [each for each in schema.features if each.name not in of_item])
+        self._history_field = [feature.name for feature in self._schema.features].index(retrieval.history)
+
+        own_columns = [feature.column for feature in self._schema.column_features]
         columns = [retrieval.user, retrieval.history, *own_columns, *source_columns(schema.joins, own_columns)]
         self.user_columns = list(dict.fromkeys(columns))
         """Those that may describe a user: the user's own, the history, and then the features and their keys."""
-
-        joins = [join.with_sent(map(schema.overlay_of, join.columns)) for join in schema.joins]
-        changes = {"joins": tuple(joins), "weight": None, "group": None, "is_new": False}
-        self._schema = schema.model_copy(update=changes)
         joined = {name for join in schema.joins for name in join.columns}
         self._needed_columns = [name for name in self._schema.columns if name not in joined]
 
@@ -87,7 +87,9 @@ class UserEncoder:
         columns |= self._profile_columns(queries, columns)
 
         examples = self._encode(Chunk(pa.record_batch(columns), chunk.rows), locate)
-        return Users(examples, recent=examples.field(self._history_field), seen=self.seen(queries))
+        return Users(
+            self._with_blank_item(examples), recent=examples.field(self._history_field), seen=self.seen(queries)
+        )
 
     def seen(self, queries: Queries) -> Bags:
         """Return the items of each user's stored events before the query's time."""
@@ -112,6 +114,35 @@ class UserEncoder:
         columns = dict.fromkeys(self._needed_columns, pa.nulls(len(chunk.rows), pa.string()))
         columns.update(zip(chunk.batch.schema.names, chunk.batch.columns, strict=True))
         return self._schema.encode(Chunk(pa.record_batch(columns), chunk.rows), locate)
+
+    def _with_blank_item(self, examples: Examples) -> Examples:
+        """Return examples of the user's fields as examples of all the model's."""
+        is_users_column = self._is_users_field[~self._is_bag]
+        ids = np.zeros((len(is_users_column), len(examples)), np.uint64)
+        ids[is_users_column] = examples.ids
+        present = np.zeros(ids.shape, bool)
+        present[is_users_column] = examples.present
+
+        is_users_bag = self._is_users_field[self._is_bag]
+        lengths = np.zeros((len(is_users_bag), len(examples)), np.uint32)
+        lengths[is_users_bag] = examples.bag_lengths
+        offsets = np.append(np.uint32(0), lengths.cumsum(dtype=np.uint32))
+        return replace(examples, is_bag=self._is_bag, ids=ids, present=present, bag_offsets=offsets)
+
+
+def _for_features(schema: Schema, features: list[Feature]) -> Schema:
+    """Return the schema that reads only some features, and takes a history as a plain column.
+
+    A request for one user is nearly all overhead, so it shouldn't pay for the item's fields.
+    """
+    needed = {feature.column for feature in features}
+    joins: list[Join] = []
+    for join in reversed(schema.joins):  # A join's key may itself come from an earlier one.
+        if needed.intersection(join.columns):
+            needed.add(join.key)
+            joins.insert(0, join.with_sent(map(schema.overlay_of, join.columns)))
+    time = schema.time if any(feature.time_part for feature in features) else None
+    return Schema(features=tuple(features), labels=(), time=time, joins=tuple(joins), decimal=schema.decimal)
 
 
 def joined_bags(first: Bags, second: Bags) -> Bags:

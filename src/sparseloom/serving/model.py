@@ -119,7 +119,7 @@ class LoadedModel:
             "model": self._job.model,
             "labels": {label.name: label.task for label in self._schema.labels},
             "columns": {name: roles.get(name, "key") for name in self._route.columns},
-            **({} if isinstance(self._route, PredictRoute) else self._route.describe()),
+            **self._route.describe(),
             "tables": {
                 name: {"rows": manifest.tables[name].rows, "dim": self.rows.specs[name].dim} for name in self._tables
             },

@@ -50,6 +50,10 @@ class PredictRoute:
         instances = self._reader.read(body, Limits(instances=num_instances, ids=2**31))
         self._score(self._encoder.encode(instances))
 
+    def describe(self) -> dict[str, Any]:
+        """Return its part of the answer to GET /v1/model, which is blank, as it has no catalogue."""
+        return dict.fromkeys(["items", "search", "agreement"])
+
     def answer(self, body: bytes, limits: Limits) -> dict[str, Any]:
         """Return the answer without its checkpoint, or raise `BadRequest`."""
         instances = self._reader.read(body, limits)

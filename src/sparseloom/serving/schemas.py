@@ -70,10 +70,12 @@ class About(BaseModel):
     fingerprint: str
     model: str
     labels: dict[str, str] = Field(description="Each one's task.")
-    columns: dict[str, str] = Field(description="Those that a request needs, and their roles.")
-    items: int | None = Field(None, description="The size of a two-tower model's catalogue.")
-    search: Literal["exact", "approximate"] | None = None
-    agreement: float | None = Field(None, description="How much of a sample's exact top 10 the search finds.")
+    columns: dict[str, str] = Field(
+        description="Those that a request needs or, for a list, may have. With their roles."
+    )
+    items: int | None = Field(description="The size of a two-tower model's catalogue.")
+    search: Literal["exact", "approximate"] | None
+    agreement: float | None = Field(description="How much of a sample's exact top 10 the search finds.")
     tables: dict[str, dict[str, int]] = Field(description="Each one's rows and dim.")
     limits: dict[str, int]
     pinned: bool
