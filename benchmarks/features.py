@@ -55,7 +55,7 @@ def measure(log, options, folder):
     sl.train(folder / "log.parquet", out=folder / "run", **options)
     rate = 2 * len(log) / (time.process_time() - started)
 
-    served = ModelReloader(CheckpointDirectory(folder / "run")).model
+    served = ModelReloader(CheckpointDirectory(folder / "run")).current
     body = json.dumps({"instances": log[:1].drop_columns("click").to_pylist()}).encode()
     started = time.process_time()
     for _ in range(REQUESTS):

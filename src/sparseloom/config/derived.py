@@ -41,13 +41,15 @@ def with_time(job: Job, schema: Schema, profiler: Profiler) -> Schema:
     sample = list(profiler.sample([job.time], SAMPLE_ROWS, job.seed))
     time, instants = settle_time(declared, sample, profiler.locate)
 
-    # The first hour of an hourly run may be midnight.
-    has_hours = bool((instants % DAY).any()) or "T" in (job.days or "")
+    # The first rows of a log may all be of the hour after midnight.
+    has_hours = bool((instants % DAY).any()) or job.days is not None or job.no_shuffle
+    is_a_feature = any(feature.name == job.time for feature in schema.features)
+    wants_all = job.features is None or (job.time in job.features and not is_a_feature)
     named = {*(job.features or ()), *job.columns, *job.counts, *crossed_names(job)}
     features = []
     for name, part in time_parts(job).items():
         is_ignored = name in job.ignore or column_section(job, name).role == "ignore"
-        if is_ignored or (job.features is not None and name not in named):
+        if is_ignored or not (wants_all or name in named):
             continue
         if time.is_ordinal and name in named:
             raise InputError(f'There is no "{name}", as "{job.time}" holds plain numbers and no dates or times.')

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -11,13 +11,14 @@ from scipy import sparse
 from sklearn.utils import check_array
 
 from sparseloom.data.formats.arrow_types import flat_names
+from sparseloom.data.options import Role
 from sparseloom.data.profiling.column_names import name_words
 from sparseloom.errors import InputError
 
 SPARSE_COLUMN = "x"
 """The one feature that a sparse matrix is."""
 
-_ROLE_OPTIONS = ("categorical", "numeric", "multi", "weighted", "sequence", "ignore", "fold", "counts")
+_ROLE_OPTIONS = (*get_args(Role), "ignore", "fold", "counts")
 _ROWS_JUDGED = 1 << 20
 
 
@@ -111,7 +112,7 @@ class Columns:
         decided = {name for option in _ROLE_OPTIONS for name in options.get(option, ())}
         decided |= {name.partition(":")[0] for name in options.get("sequence", ())}
         decided |= {name.partition(":")[2] for name in options.get("sequence", ())}
-        decided |= set(options.get("columns", ()))
+        decided |= {*options.get("columns", ()), options.get("time")}
         undecided = [name for name in options.get("features", table) if name in table and name not in decided]
         return [name for name in undecided if name_words(name)[-1:] != ["id"] and _cannot_be_ids(table[name])]
 

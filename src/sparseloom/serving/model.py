@@ -110,7 +110,8 @@ class LoadedModel:
     def describe(self) -> dict[str, Any]:
         """Return the model's part of the answer to GET /v1/model."""
         manifest = self.manifest
-        roles = {feature.name: feature.role for feature in self._schema.features}
+        roles: dict[str, str] = {self._schema.time.name: "time"} if self._schema.time else {}
+        roles |= {feature.name: feature.role for feature in self._schema.features}
         return {
             "checkpoint": manifest.id,
             "step": manifest.step,

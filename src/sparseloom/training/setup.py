@@ -314,6 +314,8 @@ class EpochPlanner(_Planner):
             self._say("rows", "streamed")
         else:
             held_out = f", {100 * job.holdout:.2g}% held out" if job.holdout else ""
+            if job.holdout and job.time and job.holdout_rows is None:
+                held_out = f", the newest {100 * job.holdout:.2g}% held out"
             if job.item is not None and segment.sampler and segment.sampler.held_out:
                 held_out = f", with the newest event of {segment.sampler.held_out:,} users held out"
             self._say("rows", f"{len(prepared.dataset):,}{held_out}")

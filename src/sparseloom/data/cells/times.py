@@ -89,7 +89,7 @@ class _Parts(NamedTuple):
 
     def looked_up(self, name: str, table: dict[str, int], default: int) -> Ints:
         places = pc.index_in(self.text(name), pa.array(table.keys(), pa.large_string())).fill_null(len(table))
-        return np.array([*table.values(), default])[np.asarray(places)]
+        return np.take([*table.values(), default], np.asarray(places))
 
 
 def from_stored(cells: pa.Array) -> Ints:
@@ -182,14 +182,14 @@ def _dates(parts: _Parts, order: DateOrder | None) -> Ints:
         return day_first if order == "dmy" else month_first
     # Whoever writes dots puts the day first.
     is_day_first = (month_first == UNREADABLE) | (month_first == day_first) | parts.equals("mark", ".")
-    return np.select([is_day_first, day_first == UNREADABLE], [day_first, month_first], AMBIGUOUS)
+    return np.where(is_day_first, day_first, np.where(day_first == UNREADABLE, month_first, AMBIGUOUS))
 
 
 def _full_years(parts: _Parts, name: str) -> Ints:
     """Read a year of two digits as one from 1969 to 2068, as POSIX does."""
     years = parts.number(name)
     has_century = np.asarray(pc.binary_length(parts.text(name))) > 2
-    return years + np.select([has_century, years >= 69], [0, 1900], 2000)
+    return np.select([has_century, years >= 69], [years, 1900 + years], 2000 + years)
 
 
 def _midnights(years: Ints, months: Ints, days: Ints) -> Ints:
@@ -217,10 +217,10 @@ def _with_clock(midnights: Ints, parts: _Parts) -> Ints:
 
     nine_digits = pc.utf8_slice_codeunits(pc.ascii_rpad(parts.text("fraction"), 9, "0"), 0, 9)
     in_utc = instants + np.asarray(nine_digits.cast(pa.int64())) - offset_minutes * 60 * SECOND
-    return np.select([instants <= AMBIGUOUS, is_valid], [instants, in_utc], UNREADABLE)
+    return np.where(instants <= AMBIGUOUS, instants, np.where(is_valid, in_utc, UNREADABLE))
 
 
 def _at_time_of_day(midnights: Ints, hours: Ints, minutes: Ints, seconds: Ints) -> Ints:
     since_midnight = (3600 * hours + 60 * minutes + seconds) * SECOND
     is_valid = (minutes < 60) & (seconds <= 60) & (since_midnight <= DAY)  # A leap second and 24:00 are times.
-    return np.select([midnights <= AMBIGUOUS, is_valid], [midnights, midnights + since_midnight], UNREADABLE)
+    return np.where(midnights <= AMBIGUOUS, midnights, np.where(is_valid, midnights + since_midnight, UNREADABLE))

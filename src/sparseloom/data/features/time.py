@@ -83,7 +83,7 @@ class TimeColumn(BaseModel):
             text[:16].cast(pa.int64())  # Arrow fails slowly, making a message for every cell.
             return self._from_numbers(text.cast(pa.int64()))
         distinct = text.dictionary_encode()
-        return self._from_text(distinct.dictionary)[np.asarray(distinct.indices)]
+        return self._from_text(distinct.dictionary).take(np.asarray(distinct.indices))
 
     def _from_text(self, text: pa.Array) -> Ints:
         instants = np.full(len(text), BLANK)
@@ -104,7 +104,7 @@ class TimeColumn(BaseModel):
         is_count = np.abs(values) < _LARGEST_COUNT
         counts = np.where(is_count, values, 0)
         wholes = np.floor(counts).astype(np.int64)
-        fractions = counts - wholes
+        fractions: Array = counts - wholes
         if pa.types.is_integer(cells.type):  # A float would round nanoseconds.
             wholes = np.asarray(cells.fill_null(0)).astype(np.int64)
             fractions = np.zeros(len(cells))

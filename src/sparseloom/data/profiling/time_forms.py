@@ -1,12 +1,11 @@
 """How a column of times is written, as far as a sample from all over the data shows."""
 
 from collections.abc import Sequence
-from typing import get_args
 
 import numpy as np
 import pyarrow as pa
 
-from sparseloom.arrays import Ints
+from sparseloom.arrays import Array, Ints
 from sparseloom.data.bad_rows import Locate, column_errors, shown
 from sparseloom.data.cells.arrow_text import as_large_text, is_text, matches
 from sparseloom.data.cells.numbers import single_values, to_numbers
@@ -22,6 +21,8 @@ _PLAUSIBLE_SECONDS = (3e8, 4.2e9)
 _DATE_IN_NUMBERS = r"^\W*([A-Za-z]+\W+)?\d\d?[-/.] ?\d\d?[-/.] ?\d\d"
 _MAY_BEGIN_WITH_YEAR = r"^\W*\d\d-\d\d-\d\d(\D|$)"
 _DATE_WITH_DOTS = r"\d\. ?\d\d?\. ?\d\d"
+_READINGS_OF_NUMBERS: tuple[Digits | None, ...] = ("YYYYMMDDHH", None, "YYMMDDHH", "YYMMDD")
+"""In the order that they are tried. 2026032514 would also do for seconds since 1970, and 20101012 for YYMMDDHH."""
 _MOST_NUMBERS_TRIED = 4096
 
 
@@ -70,21 +71,19 @@ def _with_reading_of_numbers(column: TimeColumn, distinct: pa.Array) -> TimeColu
     if 2 * np.count_nonzero(~np.isnan(values)) <= len(values):
         return column
     values = values[values > 0]  # 0 and -1 are often written for no time.
-    if len(values) and _suits(column.model_copy(update={"digits": "YYYYMMDDHH"}), values, size=10):
-        return column.model_copy(update={"digits": "YYYYMMDDHH"})
-    if len(values) and _suits(column, values):
-        return column
-    for digits in get_args(Digits):
-        if len(values) and _suits(column.model_copy(update={"digits": digits}), values, size=len(digits)):
-            return column.model_copy(update={"digits": digits})
+    for digits in _READINGS_OF_NUMBERS:
+        reading = column.model_copy(update={"digits": digits})
+        if len(values) and _suits(reading, values):
+            return reading
     return column.model_copy(update={"is_ordinal": True})
 
 
-def _suits(column: TimeColumn, values: Ints, size: int | None = None) -> bool:
-    """Return whether nearly all the numbers are plausible times by this reading, and have `size` digits."""
+def _suits(column: TimeColumn, values: Array) -> bool:
+    """Return whether nearly all the numbers are plausible times by this reading, with all its digits."""
     seconds = column.read(pa.array(values)) / SECOND
     is_plausible = (seconds >= _PLAUSIBLE_SECONDS[0]) & (seconds < _PLAUSIBLE_SECONDS[1])
-    if size is not None:
+    if column.digits is not None:
+        size = len(column.digits)
         is_plausible &= (values >= 10 ** (size - 1)) & (values < 10**size) & (values == np.floor(values))
     return bool(is_plausible.mean() >= _NEARLY_ALL)
 

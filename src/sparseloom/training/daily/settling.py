@@ -59,7 +59,7 @@ def settled(state: RunState, dataset: IndexedDataset, day: str) -> RunState:
     for name in _typed_as_integers(only_checked, dataset):
         del questions[name]
     findings = _findings(state, dataset, questions)
-    features = []
+    features: list[Feature] = []
     for feature in schema.features:
         now = feature
         if feature.crossed:  # A part may have become a list.
@@ -109,7 +109,7 @@ def carry_rows(backend: Backend, job: Job, before: Schema, after: Schema) -> Non
     A new bucket starts with the weights of the old one that held its numbers. Between ids and numbers nothing carries,
     and nor does anything in a cross.
     """
-    changed = set()
+    changed: set[str] = set()
     for old, new in zip(before.features, after.features, strict=True):
         if (_is_numeric(old), old.edges) == (_is_numeric(new), new.edges) and changed.isdisjoint(new.crossed):
             continue
