@@ -301,9 +301,9 @@ class Roles(Portable):
         """Return the column that the format has as a weight, unless a setting has another use for it."""
         taken = {*self._ignored, *self.labels, *self._flagged_roles(), *(self._job.features or ())}
         weight = next((name for name, role in format_roles.items() if role == "weight" and name not in taken), None)
-        if self._job.item is None or weight is not None:
-            return weight
         job = self._job
+        if job.item is None or weight is not None:
+            return weight
         return event_flag(self._source, {*taken, *job.user_features, *job.item_features, job.item, *_if_any(job.user)})
 
     def _declared_roles(self, format_roles: Mapping[str, Any]) -> dict[str, Role]:

@@ -72,7 +72,7 @@ class Events:
         bags = self._examples.field(field)
         owners = np.repeat(np.arange(len(bags.lengths)), bags.lengths)
         with_item = np.unique(owners[bags.ids == self._item_ids[owners]])
-        return len(with_item) > _MOSTLY * np.count_nonzero(bags.lengths)
+        return len(with_item) > _MOSTLY * int(np.count_nonzero(bags.lengths))
 
     def agreement(self, feature: Feature, field: int) -> Agreement:
         values = self._values(feature, field)
@@ -98,7 +98,7 @@ def _is_bucketed(feature: Feature) -> bool:
 def _is_context(values: IdColumn) -> bool:
     """Return whether a column has a few words, as a device or a page does. Numbers are mostly ratings or amounts."""
     distinct = np.unique(values.ids[values.present])
-    most = min(_MOST_CONTEXT_VALUES, np.count_nonzero(values.present) // _EVENTS_PER_CONTEXT_VALUE)
+    most = min(_MOST_CONTEXT_VALUES, int(np.count_nonzero(values.present)) // _EVENTS_PER_CONTEXT_VALUE)
     return len(distinct) <= most and bool((distinct >= _SMALLEST_HASH).any())
 
 

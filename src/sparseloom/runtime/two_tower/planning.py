@@ -99,7 +99,7 @@ class Occurrences(NamedTuple):
     def take(self, chosen: Array) -> "Occurrences":
         """Return those that a mask or some indices choose."""
         indices = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
-        return Occurrences(*(array.take(indices) for array in self))
+        return Occurrences._make(array.take(indices) for array in self)
 
     def in_fields(self, is_wanted: Array) -> "Occurrences":
         """Return those in some fields, which are given as a mask."""
