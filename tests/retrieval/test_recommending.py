@@ -150,6 +150,8 @@ def test_eval_scores_the_lists_that_recommend_gives(shop, tmp_path, include_seen
     scores = json.loads(command("eval", shop.run, file, "--json", "--top", 5, *["--include-seen"] * include_seen))
     assert scores == pytest.approx(expected)
     assert scores["recall@5"] > 5 * scores["popularity_recall@5"]
+    log["time"] = [time - 3600 for time in log["time"]]  # That of each user's last event in training.
+    assert shop.model.evaluate(log, top=5, include_seen=include_seen) == scores
     del log["time"]
     assert shop.model.evaluate(log, top=5, include_seen=include_seen) == scores
 
@@ -162,6 +164,16 @@ def test_an_event_is_ranked_after_the_earlier_ones_of_its_file(shop):
 
     scores = shop.model.evaluate(log)
     assert (scores["examples"], scores["mrr"]) == (2, pytest.approx(np.mean(np.reciprocal(ranks, dtype=float))))
+
+
+def test_an_event_that_training_had_does_not_see_itself(shop):
+    last_trained = shop.last.set_column(1, "item", pa.array([seen[-1] for seen in shop.seen]))
+    last_trained = last_trained.set_column(2, "time", pa.array(np.asarray(shop.last["time"]) - 3600))
+    countries = [("fr", "de", "jp")[user % 3] for user in range(400)]
+    lists = lists_of(shop.model.recommend({"item:history": [seen[:-1] for seen in shop.seen], "country": countries}, 1))
+
+    expected = np.mean([items == seen[-1:] for items, seen in zip(lists, shop.seen, strict=True)])
+    assert shop.model.evaluate(last_trained, top=1)["recall@1"] == expected > 0
 
 
 def test_workers_and_shards_give_the_same_scores(shop):

@@ -8,9 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom import notices
-from sparseloom.arrays import Floats, Ids
+from sparseloom.arrays import Array, Floats, Ids, Ints
 from sparseloom.data.bad_rows import Locate, column_errors, shown
-from sparseloom.data.cells.ids import IdColumn
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.formats.dataframe import FrameReader, is_frame
 from sparseloom.data.formats.options import Options
@@ -99,18 +98,10 @@ def similar(recommender: Recommender, items: Any, options: Options, *, top: int,
     source = Source(_as_data([items] if isinstance(items, str) else items, name, "items"), options)
     source.require([name], "which has the items")
 
-    parts = [np.zeros(0, np.int64)]
-    unknown: list[pa.Array] = []
-    for chunk in source.chunks([name]):
-        ids = _item_ids(recommender, chunk, source.locate)
-        indices = np.where(ids.present, recommender.catalogue.indices_of(ids.ids), NO_ITEM)
-        is_known = indices != NO_ITEM
-        is_known[is_known] = recommender.has_learnt(indices[is_known])
-        parts.append(indices[is_known])
-        unknown += [chunk.batch[0].filter(~is_known)] if not is_known.all() else []
-    known = np.concatenate(parts)
+    known, unknown = _look_up_items(recommender, source, name, recommender.has_learnt)
     if unknown:
-        _report_unknown(unknown, len(known), lambda which: f"The model knows nothing of {which}", "They get no list")
+        _refuse_if_none(known, f"The model knows nothing of {unknown}.")
+        notices.warn(f"The model knows nothing of {unknown}, for which there is no list.")
 
     step = tables.lists_at_once(min(top, recommender.catalogue.size))
     for start in range(0, max(len(known), 1), step):
@@ -140,33 +131,41 @@ def _allowed_ids(recommender: Recommender, allowed: Any, options: Options) -> Id
         [name] = source.columns
     source.require([name], "which would have the allowed items")
 
-    parts = [np.zeros(0, np.uint64)]
-    unknown: list[pa.Array] = []
-    for chunk in source.chunks([name]):
-        ids = _item_ids(recommender, chunk, source.locate)
-        is_known = ids.present & (recommender.catalogue.indices_of(ids.ids) != NO_ITEM)
-        parts.append(ids.ids[is_known])
-        is_unknown = ids.present & ~is_known
-        unknown += [chunk.batch[0].filter(is_unknown)] if is_unknown.any() else []
-    known = np.concatenate(parts)
+    known, unknown = _look_up_items(recommender, source, name)
     if unknown:
-        _report_unknown(unknown, len(known), lambda which: f"Of the allowed items, the catalogue lacks {which}", "")
-    return known
+        fault = f"Of the allowed items, the catalogue lacks {unknown}."
+        _refuse_if_none(known, fault)
+        notices.warn(fault)
+    return recommender.catalogue.ids[known]
 
 
-def _report_unknown(unknown: list[pa.Array], num_known: int, fault: Callable[[str], str], outcome: str) -> None:
-    """Warn of some unknown items, or refuse them if there is no other."""
-    count = sum(map(len, unknown))
-    first = f'"{shown(unknown[0][0])}"'
-    sentence = fault(first if count == 1 else f"{count:,} items, such as {first}")
-    if not num_known:
-        raise InputError(f"{sentence}. Write items as the training data does.")
-    notices.warn(f"{sentence}. {outcome}." if outcome else f"{sentence}.")
+def _look_up_items(
+    recommender: Recommender, source: Source, column: str, is_usable: Callable[[Ints], Array] | None = None
+) -> tuple[Ints, str | None]:
+    """Return the indices of a column's known items, and words for the others: '3 items, such as "a"'."""
+    known = [np.zeros(0, np.int64)]
+    num_unknown = 0
+    example = ""
+    for chunk in source.chunks([column]):
+        with without_flags(), column_errors("column", column, chunk, source.locate) as cells:
+            ids = recommender.encoder.history.item_ids(cells)
+        indices = recommender.catalogue.indices_of(ids.ids)
+        is_known = ids.present & (indices != NO_ITEM)
+        if is_usable:
+            is_known[is_known] = is_usable(indices[is_known])
+        known.append(indices[is_known])
+
+        unknown = np.flatnonzero(ids.present & ~is_known)
+        if len(unknown) and not num_unknown:
+            example = f'"{shown(cells[int(unknown[0])])}"'
+        num_unknown += len(unknown)
+    words = f"{num_unknown:,} items, such as {example}" if num_unknown > 1 else example
+    return np.concatenate(known), words or None
 
 
-def _item_ids(recommender: Recommender, chunk: Chunk, locate: Locate) -> IdColumn:
-    with without_flags(), column_errors("column", chunk.batch.schema.names[0], chunk, locate) as cells:
-        return recommender.encoder.history.item_ids(cells)
+def _refuse_if_none(known: Ints, fault: str) -> None:
+    if not len(known):
+        raise InputError(f"{fault} Write items as the training data does.")
 
 
 class _UserChecker(NamedTuple):
