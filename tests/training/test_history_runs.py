@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 from support.logs import event_log, histories, with_histories
@@ -15,6 +16,7 @@ from support.served import predict, serving
 from support.thread_engine import on_threads
 
 import sparseloom as sl
+from sparseloom import notices
 from sparseloom.config.resolved import InputConfig
 from sparseloom.data.histories import sorting
 from sparseloom.export.exporter import export
@@ -160,6 +162,11 @@ def test_a_history_doesnt_multiply_the_penalty_on_its_items(run):
     assert (tables["user"].l2, tables["item"].l2) == (job.l2, job.l2 / 50)
 
 
+def test_a_linear_model_weighs_an_item_otherwise_in_a_history():
+    model = sl.train(LOG, epochs=1, **HISTORY, **(JOB | {"model": "lr"}))
+    assert set(model.store) == {"user", "item", "item:history", "item:history:click"}
+
+
 def test_a_resume_has_the_same_bits_and_writes_no_history_again(files, run, tmp_path):
     settings = {"out": tmp_path, "valid": files / "later.parquet", "epochs": 2, **HISTORY, **JOB}
     sl.train(files / "log.parquet", max_steps=5, **settings)
@@ -172,13 +179,24 @@ def test_a_resume_has_the_same_bits_and_writes_no_history_again(files, run, tmp_
     assert not list(tmp_path.glob(".*events"))
 
 
-def test_the_settings_reproduce_the_run(files, tmp_path):
+def test_the_settings_reproduce_the_run_and_are_inherited(files, tmp_path):
     sections = {"item:history:click": {"length": 3}}
-    settings = {"ignore": ["item:history", "user"], "columns": sections, "epochs": 1, **HISTORY, **JOB}
+    settings = {
+        "ignore": ["item:history", "user"],
+        "columns": sections,
+        "cross": "item,item:history:click",
+        "epochs": 1,
+        **HISTORY,
+        **JOB,
+    }
     model = sl.train(files / "log.parquet", out=tmp_path / "a", **settings)
-    assert [feature.name for feature in scorer_of(model).schema.features] == ["item", "item:history:click"]
+    names = [feature.name for feature in scorer_of(model).schema.features]
+    assert names == ["item", "item:history:click", "item*item:history:click"]
     again = sl.train(config=tmp_path / "a" / "settings.toml", out=tmp_path / "b", **JOB)
     assert again.fingerprint == model.fingerprint
+
+    heir = sl.train(LATER, init_from=tmp_path / "a", epochs=1, **JOB)
+    assert scorer_of(heir).schema.features == scorer_of(model).schema.features
 
 
 @pytest.mark.parametrize("order", [{}, {"time": None, "ignore": "ts"}])
@@ -286,6 +304,39 @@ def test_the_items_may_come_from_a_joined_file(tmp_path):
 def test_a_wrong_flag_is_refused(settings, message):
     with pytest.raises(sl.InputError, match=message):
         sl.train(LOG, **settings, **JOB)
+
+
+def test_rows_that_a_timestamp_shows_to_be_out_of_order_are_refused():
+    seconds = 1_700_000_000 + 977 * np.random.default_rng(0).permutation(len(LOG))
+    log = LOG.drop_columns("ts").append_column("timestamp", pa.array(seconds))
+    with pytest.raises(sl.InputError, match="Pass --time timestamp"):
+        sl.train(log, history="item:user", epochs=1, **JOB)
+    by_user = log.sort_by([("user", "ascending"), ("timestamp", "ascending")])
+    assert sl.train(by_user, history="item:user", epochs=1, **JOB).step
+    assert sl.train(log, history="item:user", ignore="timestamp", epochs=1, **JOB).step
+
+
+def test_empty_histories_are_warned_of():
+    with notices.collected(shown=False) as said:
+        sl.train(LOG.set_column(0, "user", pa.array(range(len(LOG)))), epochs=1, **HISTORY, **JOB)
+    assert any('"item:history" is empty' in text for text in said)
+
+
+def test_a_file_without_a_header_or_labels_keeps_its_time(tmp_path):
+    def without_header(log):
+        pa.csv.write_csv(log, tmp_path / "log.csv", pa.csv.WriteOptions(include_header=False))
+        return tmp_path / "log.csv"
+
+    model = sl.train(without_header(LOG), columns="user,item,ts,click", epochs=1, **HISTORY, **JOB)
+    unlabelled = LATER.drop_columns("click")
+    np.testing.assert_array_equal(model.predict(without_header(unlabelled)), model.predict(unlabelled))
+
+
+def test_batches_of_a_later_log_go_on_from_the_earlier_one():
+    first = sl.batches(LOG, history="item:user", ignore="ts")
+    [batch] = sl.batches(LATER, like=first, shuffle=False, batch_size=len(LATER))
+    expected = [item for history in histories(LATER, [LOG], timed=False) for item in history]
+    assert batch["item:history"].ids.tolist() == expected
 
 
 def test_a_rollback_checks_the_histories(files, tmp_path):

@@ -1,14 +1,26 @@
 """From --history to the histories of a schema, and their features."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+
+from sparseloom import notices
 from sparseloom.config.features import SEQUENCE_LENGTH, column_section
 from sparseloom.config.job import Job
 from sparseloom.config.reading import history_flags
+from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells.rules import CellRules
+from sparseloom.data.cells.times import AMBIGUOUS
+from sparseloom.data.features.time import TimeColumn
 from sparseloom.data.histories.history import History, history_name
+from sparseloom.data.profiling.left_out import DATES, TIMESTAMPS
+from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler
+from sparseloom.data.profiling.time_forms import settle_time
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.errors import InputError, choices
+
+_MOST_GOING_BACK = 0.05
+"""Even a log that is written as things happen has a few rows that arrive late."""
 
 
 def items_by_history(job: Job, labels: Sequence[str]) -> dict[str, str]:
@@ -54,6 +66,41 @@ def with_histories(job: Job, schema: Schema, rules_of: Callable[[str], CellRules
 
     _check_no_other_is_named(job, schema, [history.name for history in histories])
     return schema.model_copy(update={"features": (*schema.features, *features), "histories": tuple(histories)})
+
+
+def check_order(job: Job, schema: Schema, left_out: Mapping[str, str], profiler: Profiler) -> None:
+    """Refuse to take the rows' order for the time where a column of times, which is `left_out`, shows that it isn't."""
+    if schema.time is not None:
+        return
+    for name in [name for name, content in left_out.items() if content in (TIMESTAMPS, DATES)]:
+        for history in schema.histories:
+            if history.label is None and _share_going_back(history, name, profiler, job.seed) > _MOST_GOING_BACK:
+                fault = (
+                    f'The rows of each "{history.user}" are not in the order of "{name}", so their histories would '
+                    f"hold later rows. Pass --time {name}, or if the rows' order is the time, --ignore {name}."
+                )
+                if job.item is None:
+                    raise InputError(fault)
+                notices.warn(fault)  # Without a label there is none to give away.
+
+
+def _share_going_back(history: History, column: str, profiler: Profiler, seed: int) -> float:
+    """Return the share of some rows whose time is before that of their user's row above."""
+    sample = list(profiler.sample([history.user, column], SAMPLE_ROWS, seed))
+    try:
+        time, _ = settle_time(TimeColumn(name=column), sample, profiler.locate)
+        times = np.concatenate([time.read(chunk.batch[column]) for chunk in sample])
+        user_columns = [history.user_ids(chunk.batch[history.user]) for chunk in sample]
+    except (InputError, BadCell):  # Then it shows nothing.
+        return 0.0
+
+    is_known = (times > AMBIGUOUS) & np.concatenate([users.present for users in user_columns])
+    users = np.concatenate([users.ids for users in user_columns])[is_known]
+    by_user = np.argsort(users, kind="stable")
+    users = users[by_user]
+    times = times[is_known][by_user]
+    is_same_user = users[1:] == users[:-1]
+    return np.count_nonzero(is_same_user & (times[1:] < times[:-1])) / max(np.count_nonzero(is_same_user), 1)
 
 
 def _wanted(job: Job, names: list[str]) -> list[str]:

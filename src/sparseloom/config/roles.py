@@ -103,7 +103,8 @@ class Roles(Portable):
         self._history_columns = [name for flag in history_flags(job) for name in flag]
         for name, item in items_by_history(job, self.labels).items():
             self._derived.append(name)
-            if column_section(job, name).table is None:
+            # In a linear model, an item's one weight can't also say what having had it means.
+            if column_section(job, name).table is None and job.model != "lr":
                 self._shared_tables[name] = item
         self._check_names()
         check_label_settings(job, self.labels)

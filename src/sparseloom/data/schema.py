@@ -354,6 +354,12 @@ class Schema(_Stored):
         return source_columns(self.joins, self._scored_columns)
 
     @property
+    def target_columns(self) -> list[str]:
+        """Those of the `columns` that only the labels, the weight and the group need."""
+        names = [*(label.name for label in self.labels), *self._optional_columns.values()]
+        return [name for name in source_columns(self.joins, names) if name not in self.feature_columns]
+
+    @property
     def _scored_columns(self) -> list[str]:
         """A history's user stands for it, unless the data has the history itself."""
         names = [feature.column for feature in self.column_features if feature.role != "position"]

@@ -7,13 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
+from sparseloom import notices
 from sparseloom.arrays import Ints
 from sparseloom.checkpoint.shared_files import SharedFile
 from sparseloom.config.job import Job
 from sparseloom.data import spread
 from sparseloom.data.dataset import IndexedDataset
+from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.histories.history import History
+from sparseloom.data.joins import apply_joins
 from sparseloom.data.schema import Label, Schema
+from sparseloom.data.source import Source
 from sparseloom.errors import writing
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
@@ -111,6 +115,20 @@ class Recorder:
             copies = (file if file.path.exists() else SharedFile.write(folder, file.blocks()) for file in log.files)
             logs.append(log.model_copy(update={"files": tuple(copies)}))
         return history.model_copy(update={"logs": tuple(logs)})
+
+
+@spread.task
+def warn_if_empty(schema: Schema, sample: Sequence[Chunk], source: Source) -> None:
+    """Warn of a history that none of some examples from all over has anything in."""
+    chunks = [apply_joins(schema.joins, chunk, source.locate) for chunk in sample]
+    for history in schema.histories:
+        lists = (history.lists(history.queries(chunk, source.locate)) for chunk in chunks)
+        if history.label is None and not any(len(of_chunk.values) for of_chunk in lists):
+            when = f' "{history.time.name}"' if history.time else " row"
+            notices.warn(
+                f'"{history.name}" is empty, as hardly any "{history.user}" has an earlier{when} in {source.name}. '
+                "Check that --history names the item and then the user."
+            )
 
 
 def inherited(schema: Schema, old: Sequence[History]) -> Schema:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from sparseloom.config.about import Inherit
 from sparseloom.config.derived import crossed_names, time_parts
+from sparseloom.config.histories import items_by_history
 from sparseloom.config.job import OPTIMIZERS, RATES, SETTINGS, ColumnReading, ColumnSettings, Job
 from sparseloom.config.reading import reader_options
 from sparseloom.config.roles import named_roles
@@ -65,6 +66,7 @@ def with_columns(job: Job, unset: Collection[str], old: RunState, data: Any) -> 
     features += _second_readings(job, old, features)
     job = _filled_in(job, unset, _time(job, unset, old, present))
     features += _time_parts(job, old)
+    features += [name for name in _histories(job, old) if name in old.job.columns and name not in job.ignore]
     job = _filled_in(job, unset, _crosses(old, features))
     features += [name for name in map(cross_name, job.cross) if name in old.job.columns]
 
@@ -80,6 +82,7 @@ def with_columns(job: Job, unset: Collection[str], old: RunState, data: Any) -> 
         left_out = [name for name in old_columns if name in present and name not in wanted]
         if job.time == old.job.time:
             left_out += [name for name in time_parts(job) if name not in wanted and name not in crossed_names(job)]
+        left_out += _histories_left_out(job, old, wanted)
         settings["ignore"] = list(dict.fromkeys([*job.ignore, *left_out]))
     return Job.of(settings)
 
@@ -183,6 +186,20 @@ def _time_parts(job: Job, old: RunState) -> list[str]:
     """Return the old run's hour and weekday, as far as the new one has them."""
     names = [name for name in time_parts(job) if name in old.job.columns and name not in job.ignore]
     return [name for name in names if job.features is None or name in job.features]
+
+
+def _histories(job: Job, old: RunState) -> list[str]:
+    """Return the columns that a --history of both runs can give."""
+    shared = old.job.model_copy(update={"history": tuple(text for text in old.job.history if text in job.history)})
+    binary_labels = [label.name for label in old.encoding.labels if label.task == "binary" and label.name in job.label]
+    return list(items_by_history(shared, binary_labels))
+
+
+def _histories_left_out(job: Job, old: RunState, wanted: Collection[str]) -> list[str]:
+    """Return those that the old run did without. With other labels the choice is made anew."""
+    if job.label != old.job.label:
+        return []
+    return [name for name in _histories(job, old) if name not in wanted and name not in crossed_names(job)]
 
 
 def _crosses(old: RunState, features: Collection[str]) -> _Settings:

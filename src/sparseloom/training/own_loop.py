@@ -135,7 +135,8 @@ def batches(
             reading = preparer.prepare(folder, Callbacks(), streams=False)
         else:
             job, schema, source = _open_like(like, data, given)
-            reading = rereading.reread(job, schema, source, folder, Callbacks(), streams=False)
+            job = job.model_copy(update={"days": None})  # These rows are one log, whatever the model's were.
+            reading = rereading.reread(job, schema, source, folder, Callbacks(), streams=False, is_resumed=False)
         prepared = stack.enter_context(reading)
         if not prepared.surveyed_rows:
             raise source.no_rows_error()

@@ -12,7 +12,7 @@ from sparseloom import notices
 from sparseloom.arrays import Ints
 from sparseloom.config import defaults, derived, two_tower
 from sparseloom.config.features import FeatureSurvey
-from sparseloom.config.histories import with_histories
+from sparseloom.config.histories import check_order, with_histories
 from sparseloom.config.job import Job
 from sparseloom.config.labels import declared_task
 from sparseloom.config.reading import reader_options
@@ -197,6 +197,7 @@ class DataPreparer(Portable):
         self._check_labels(schema, profiler, is_whole=dataset is not None or len(surveyed) < defaults.HEAD_ROWS)
         unsettled = [name for name in self.roles.features if not features.varies(name)]
         self.roles.check_use_of_flags(schema, unsettled)
+        check_order(job, schema, self.roles.left_out, profiler)
 
         self.roles.note_choices()
         for text in features.notes():
@@ -352,6 +353,8 @@ def with_own_events(prepared: PreparedData, folder: Location, is_resumed: bool) 
     with closing(histories.Recorder(folder / histories.TRAINING)) as recorder:
         schema = prepared.schema if is_resumed else recorder.compact(prepared.schema, prepared.job)
         schema, newest_examples = recorder.record(schema, prepared.dataset, again=is_resumed)
+        if schema.histories and schema.labels and not is_resumed:
+            spread.run(histories.warn_if_empty, schema, prepared.sanity_sample, prepared.dataset.source)
         yield replace(prepared, schema=schema, newest_examples=newest_examples)
 
 

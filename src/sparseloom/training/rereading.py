@@ -55,9 +55,16 @@ def valid_rows(job: Job, schema: Schema, dataset: IndexedDataset) -> IndexedData
 
 @contextmanager
 def reread(
-    job: Job, schema: Schema, source: Source, folder: Location, callbacks: Callbacks, streams: bool
+    job: Job,
+    schema: Schema,
+    source: Source,
+    folder: Location,
+    callbacks: Callbacks,
+    streams: bool,
+    *,
+    is_resumed: bool = True,
 ) -> Iterator[PreparedData]:
-    """Yield the data of a run that is resumed. There is no survey, so nothing is guessed again."""
+    """Yield the data of a run that is resumed, or else other data. There is no survey, so nothing is guessed again."""
     if streams:
         schema.for_training(source)
         yield _as_prepared(job, schema, IndexedDataset.head(source, schema.columns, defaults.HEAD_ROWS), streams=True)
@@ -65,7 +72,7 @@ def reread(
     else:
         with indexed(job, schema, source, folder, callbacks) as dataset:
             prepared = _as_prepared(job, schema, valid_rows(job, schema, dataset), streams=False)
-            with with_own_events(prepared, folder, is_resumed=True) as recorded:
+            with with_own_events(prepared, folder, is_resumed) as recorded:
                 yield recorded
 
 

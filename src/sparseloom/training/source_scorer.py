@@ -429,7 +429,7 @@ class SourceScorer:
         return Options(
             format=given.format,
             names=given.column_names or job.column_names,
-            targets=self.schema.columns[len(self.schema.feature_columns) :],
+            targets=self.schema.target_columns,
             known=self.schema.columns,
             skip_bad_rows=given.on_bad_rows == "skip",
             encoding=given.encoding,
