@@ -206,7 +206,7 @@ def main():
     parser.add_argument("parts", nargs="*", help="beauty, movielens or scale. Default: all, unless --log is given.")
     parser.add_argument("--peers", default=sys.executable, help="A Python that has implicit.")
     parser.add_argument("--log", action="append", default=[], metavar="FILE:USER:ITEM:TIME", help="A further log.")
-    parser.add_argument("--events", type=int, default=2_000_000, help="In the smaller generated log.")
+    parser.add_argument("--events", type=int, default=500_000, help="In the smaller generated log.")
     parser.add_argument("--flags", default="", help="Further flags for train.")
     given = parser.parse_args()
     parts = given.parts or ([] if given.log else ["beauty", "movielens", "scale"])

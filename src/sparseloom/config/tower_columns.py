@@ -27,8 +27,8 @@ OF_THE_EVENT = "of the event"
 """Why a column is left out of both towers."""
 
 _FIRST_EXAMPLES = 2048
-_ZERO_OR_ONE = {"0", "1"}
-_OTHER_FLAGS = {"", "-1", "true", "false", "yes", "no", "y", "n", "t", "f"}
+_YES_OR_NO = {"0", "1", "true", "false", "yes", "no"}
+_OTHER_FLAGS = {"", "-1", "y", "n", "t", "f"}
 _MOST_SAMPLED_CELLS = 1 << 21
 _FEWEST_SAMPLED = 1 << 14
 _MOST_SAMPLED_WITH_LISTS = 1 << 15
@@ -47,12 +47,10 @@ def event_flag(source: Source, taken: Collection[str]) -> str | None:
     chunks = list(head.take(np.arange(len(head)), names))
     flags = []
     for name in names:
-        cells = [chunk.batch[name] for chunk in chunks]
-        words = _words_of(cells)
-        is_boolean = all(pa.types.is_boolean(part.type) and not part.null_count for part in cells)
-        if words and (words <= _ZERO_OR_ONE or is_boolean):
+        words = _words_of([chunk.batch[name] for chunk in chunks])
+        if words and words <= _YES_OR_NO:
             flags.append(name)
-        elif words - {""} and words <= _ZERO_OR_ONE | _OTHER_FLAGS:
+        elif words - {""} and words <= _YES_OR_NO | _OTHER_FLAGS:
             raise InputError(
                 f'"{name}" seems to say which rows of {source.name} are events, but not by 0 and 1 alone. Write it '
                 f"so, or keep only the events. If every row is one, give --ignore {name}."

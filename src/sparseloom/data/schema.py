@@ -584,7 +584,7 @@ class Schema(_Stored):
         if self.weight is None:
             return np.ones(len(chunk.rows), np.float32)
         with column_errors("weight", self.weight, chunk, locate) as cells:
-            weights = numbers(cells, decimal_separator=self.decimal)
+            weights = numbers(cells, truths=not self.labels, decimal_separator=self.decimal)
             raise_if_any(~(weights >= 0), "but a weight must be a number of at least 0. Fix the row")
         return weights
 

@@ -15,6 +15,7 @@ from sparseloom.config.reading import reader_options
 from sparseloom.config.roles import named_roles
 from sparseloom.config.whole_numbers import BUCKETS, ignored_buckets
 from sparseloom.data.features.crosses import cross_name
+from sparseloom.data.histories.history import history_name
 from sparseloom.data.join_files import SideFile
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
@@ -58,7 +59,7 @@ def with_columns(job: Job, unset: Collection[str], old: RunState, data: Any) -> 
     """Return the job with the old run's label, roles and choice of features, as far as the data has those columns."""
     present = _columns_of(data, job, old)
     job = _filled_in(job, unset, _targets(job, old, present))
-    targets = {*job.label, *job.labels, job.weight}
+    targets = {*job.label, *job.labels, job.weight, job.user}
 
     features = [name for name in old.job.columns if name in present and name not in (*job.ignore, *targets)]
     if job.features is not None:
@@ -72,11 +73,14 @@ def with_columns(job: Job, unset: Collection[str], old: RunState, data: Any) -> 
 
     old_lists = _with_rule(Inherit.FOR_SHARED_COLUMNS, dict(old.job))
     shared_lists = {key: [name for name in names if name in features] for key, names in old_lists.items()}
-    settings = _filled_in(job, unset, shared_lists).given()
+    settings = _filled_in(job, unset, shared_lists | _towers(job, old, features)).given()
+    if job.item is not None and job.item == old.job.item:
+        features.append(history_name(job.item))
     settings["columns"] = settings.get("columns", {}) | {name: _column(job, old, name) for name in features}
 
     if _keeps_choice_of_features(job, unset, old):
         wanted = {*old.job.columns, *targets, *named_roles(settings)}
+        wanted |= {name for name in (old.job.user, job.item, *job.user_features, *job.item_features) if name}
         # A run from before `known_columns` was stored may have left out any column.
         old_columns = old.known_columns or present
         left_out = [name for name in old_columns if name in present and name not in wanted]
@@ -147,13 +151,13 @@ def _columns_of(data: Any, job: Job, old: RunState) -> Sequence[str]:
 
 def _targets(job: Job, old: RunState, present: Collection[str]) -> _Settings:
     """Return the old run's labels, weight and group, unless the command has other uses for those columns."""
-    inherited: _Settings = {"group": old.job.group}
+    inherited: _Settings = {"group": None if job.item else old.job.group}
     used_otherwise = {*job.ignore, *job.label, *(job.features or ()), *named_roles(job.given())}
     if old.job.weight not in used_otherwise:
         inherited["weight"] = old.job.weight
 
     labels = job.label or tuple(job.labels) or old.job.label
-    if labels != old.job.label or not all(name in present for name in labels):
+    if job.item is not None or labels != old.job.label or not all(name in present for name in labels):
         return inherited
     inherited["label"] = labels
 
@@ -206,6 +210,19 @@ def _crosses(old: RunState, features: Collection[str]) -> _Settings:
     """Return the old run's crosses whose features the new one still has."""
     crosses = [cross for cross in old.job.cross if set(cross) <= set(features)]
     return {"cross": crosses} if crosses else {}
+
+
+def _towers(job: Job, old: RunState, features: Collection[str]) -> _Settings:
+    """Return the lists that keep each feature in the tower that its rows were trained for."""
+    if job.item is None:
+        return {"user_features": [], "item_features": []}
+    retrieval = old.encoding.retrieval
+    if retrieval is None:
+        return {"counts": []}
+    placed = {job.item, retrieval.history, *job.user_features, *job.item_features}
+    kept = [name for name in features if name not in placed]
+    of_item = [name for name in kept if name in retrieval.item_features]
+    return {"item_features": of_item, "user_features": [name for name in kept if name not in of_item]}
 
 
 def _keeps_choice_of_features(job: Job, unset: Collection[str], old: RunState) -> bool:

@@ -77,7 +77,7 @@ def sized_for_log(job: Job, prepared: PreparedData, catalogue: Catalogue, has_va
         when = f' at a later "{job.time}"' if job.time else ""
         raise InputError(
             f'No "{job.user}" in {source} has a second event{when}, so nothing shows which items go together. Check '
-            "that --user names who did something, and not the event."
+            f"that --user names who did something{', and that --time tells events apart' if job.time else ''}."
         )
     return two_tower.sized_for_log(
         job,
