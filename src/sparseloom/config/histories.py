@@ -100,7 +100,8 @@ def _share_going_back(history: History, column: str, profiler: Profiler, seed: i
     users = users[by_user]
     times = times[is_known][by_user]
     is_same_user = users[1:] == users[:-1]
-    return np.count_nonzero(is_same_user & (times[1:] < times[:-1])) / max(np.count_nonzero(is_same_user), 1)
+    goes_back = is_same_user & (times[1:] < times[:-1])
+    return int(goes_back.sum()) / max(int(is_same_user.sum()), 1)
 
 
 def _wanted(job: Job, names: list[str]) -> list[str]:

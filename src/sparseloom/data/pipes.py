@@ -99,6 +99,7 @@ class Pipe:
     def _has_more_by(self, deadline: float) -> bool:
         if sys.platform == "win32":  # It can't wait for a pipe with a timeout.
             return True
+        assert self._source is not None, "A pipe is opened by its first read."
         seconds = deadline - time.monotonic()
         return seconds > 0 and bool(select.select([self._source], [], [], seconds)[0])
 
