@@ -22,6 +22,7 @@ nav:
       - tuning.md
       - retrieval.md
       - daily.md
+      - production.md
       - checkpoints.md
       - serving.md
       - clusters.md
