@@ -103,6 +103,12 @@ class User:
         return self._run("sparseloom", *line.split(), code=code)
 
 
+def check_description(description: str) -> None:
+    targets = re.findall(r"\]\(([^)]*)\)", description)
+    check("sparseloom train" in description, "the package's description shows how to train", description)
+    check("![" not in description and not targets, "it links to no file that its reader lacks", targets)
+
+
 def check_demo(user: User, version: str) -> None:
     writable = user.python("import os, sparseloom; print(os.access(*sparseloom.__path__, os.W_OK))")
     check(writable == "False\n", "the package's folder is read-only")
@@ -152,6 +158,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="sparseloom-wheel-") as folder:
         wheel = build(Path(folder))
         [metadata] = (email.message_from_bytes(it) for name, it in contents(wheel).items() if name.endswith("METADATA"))
+        check_description(metadata.get_payload())
         user = User(Path(folder), wheel)
         check_demo(user, metadata["Version"])
         check_extras(user, metadata.get_all("Provides-Extra"))
