@@ -23,7 +23,7 @@ from typing import NamedTuple, TypeVar
 
 from sparseloom.checkpoint import attachments, shared_files
 from sparseloom.checkpoint.damage import DAMAGED, damaged, reading
-from sparseloom.checkpoint.head import NO_CHECKPOINTS, SELECTOR, Head, HeadEntry, Keep, number_of
+from sparseloom.checkpoint.head import NO_CHECKPOINTS, SELECTOR, Head, HeadEntry, Keep, Successor, number_of
 from sparseloom.checkpoint.head_files import HeadFile, HeadWriter, Listing, RemoteHeadWriter, in_use
 from sparseloom.checkpoint.lock import Lease, SystemLock
 from sparseloom.checkpoint.manifest import CHECKPOINT_ID, MANIFEST_FILE, Manifest
@@ -274,6 +274,27 @@ class CheckpointDirectory:
         remembered = head.keep if isinstance(head.keep, int) else KEEP
         self.replace_head(head.pruned(best, retention.last or remembered, retention.others))
 
+    def begin_successor(self, name: str) -> PendingCheckpoint:
+        """Make the folder of a checkpoint that is to take this one's place and number. The folder must be locked.
+
+        A head made by `Head.with_successors` publishes it. Until then, any sweep removes it.
+        """
+        successor = f"{number_of(name):06d}-{secrets.token_hex(4)}"
+        pending = PendingCheckpoint(successor, self._checkpoints / successor)
+        pending.path.mkdir(parents=True)
+        return pending
+
+    def finish_successor(self, pending: PendingCheckpoint, manifest: Manifest, kept: Collection[str]) -> Successor:
+        """Write a successor's manifest and attachments. `kept` has the shared files that are in the folder already."""
+        detached, shared_names = attachments.write(manifest, pending.path, kept)
+        return Successor(pending.id, self._write_manifest(pending, detached), tuple(shared_names))
+
+    def sweep(self) -> None:
+        """Remove what the head doesn't name, and raise if any of it stays. The folder must be locked."""
+        with writing(f"to {self.path}"):
+            for path in self._sweep():
+                files.erase(path)
+
     def remember_keep(self, keep: Keep) -> None:
         """Store how many checkpoints the user has asked for, and delete none. The folder must be locked."""
         head = self.head()
@@ -359,8 +380,11 @@ class CheckpointDirectory:
             self.replace_head(head)
         return head
 
-    def _sweep(self) -> None:
-        """Remove what the head doesn't name: retired checkpoints, and those whose saves failed or were killed."""
+    def _sweep(self) -> list[Location]:
+        """Remove what the head doesn't name: retired checkpoints, and those whose saves failed or were killed.
+
+        Return the checkpoints' folders, of which some may have withstood that.
+        """
         assert self._writer, "The folder must be locked."
         head = self._settled_head()
         self.require_current(head)
@@ -372,6 +396,7 @@ class CheckpointDirectory:
             files.remove_tree(path)
         for path in unwanted_files:
             path.unlink(missing_ok=True)
+        return unwanted
 
 
 def _split_pin(path: Location) -> tuple[Location, str | None]:

@@ -1,7 +1,7 @@
 """The document that lists a folder's checkpoints, and the rules for which are kept and how one is named."""
 
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any, Literal, Self, TypeAlias
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from pydantic import PositiveInt, SerializerFunctionWrapHandler, model_serializer, model_validator
 
@@ -35,13 +35,25 @@ class HeadEntry(Entry):
     """Of its manifest."""
     files: tuple[str, ...] = ()
     """The names of the shared files that it needs."""
+    former_ids: tuple[CheckpointId, ...] = ()
+    """Those that it had before `forget` wrote it anew, oldest first. They still name it."""
 
     @model_serializer(mode="wrap")
-    def _without_absent_files(self, serialize: SerializerFunctionWrapHandler) -> Any:
+    def _without_empty_lists(self, serialize: SerializerFunctionWrapHandler) -> Any:
         content = serialize(self)
         if not self.files:
             del content["files"]
+        if not self.former_ids:
+            del content["former_ids"]
         return content
+
+
+class Successor(NamedTuple):
+    """A checkpoint that has been written to take another's place."""
+
+    id: str
+    checksum: str
+    files: tuple[str, ...]
 
 
 class Head(Document):
@@ -121,11 +133,15 @@ class Head(Document):
         matches = [
             name
             for name, entry in self.checkpoints.items()
-            if name == selector or entry.day in days or entry.step == step
+            if selector in (name, *entry.former_ids) or entry.day in days or entry.step == step
         ]
         undone = self.undone
         candidates = [name for name in matches if name not in undone] or matches
         return candidates[-1] if candidates else None
+
+    def successor(self, name: str) -> str | None:
+        """Return the id that a checkpoint has now, which `forget` changes, or None if it has been retired."""
+        return next((now for now, entry in self.checkpoints.items() if name in (now, *entry.former_ids)), None)
 
     def with_bases(self, names: Iterable[str | None]) -> set[str]:
         """Return these checkpoints and all whose files are needed to read them."""
@@ -149,6 +165,21 @@ class Head(Document):
     def with_checkpoint(self, name: str, entry: HeadEntry) -> Self:
         """Return the head in which a new checkpoint is the latest and the best."""
         return self._changed(latest=name, best=name, checkpoints={**self.checkpoints, name: entry})
+
+    def with_successors(self, successors: Mapping[str, Successor]) -> Self:
+        """Return the head in which some checkpoints, given by their ids, have been replaced where they stand."""
+
+        def renamed(name: str | None) -> str | None:
+            return successors[name].id if name in successors else name
+
+        checkpoints = {}
+        for name, entry in self.checkpoints.items():
+            changes: dict[str, Any] = {"parent": renamed(entry.parent), "base": renamed(entry.base)}
+            if name in successors:
+                successor = successors[name]
+                changes.update(checksum=successor.checksum, files=successor.files, former_ids=(*entry.former_ids, name))
+            checkpoints[renamed(name)] = entry.model_copy(update=changes)
+        return self._changed(latest=renamed(self.latest), best=renamed(self.best), checkpoints=checkpoints)
 
     def with_keep(self, keep: Keep) -> Self:
         """Return the head that remembers this `keep`. It drops no checkpoint."""

@@ -31,12 +31,12 @@ def _append(folder: CheckpointDirectory, retention: Retention, manifest: Manifes
     assert manifest.base is None
     with folder.begin_checkpoint() as pending:
         for part in manifest.parts:
-            _copy(path / part.name, pending.path / part.name)
+            copy_file(path / part.name, pending.path / part.name)
         folder.publish(pending, manifest.model_copy(update={"id": pending.id, "parent": None}), retention)
     return pending.id
 
 
-def _copy(source: Location, target: Location) -> None:
+def copy_file(source: Location, target: Location) -> None:
     """Copy a file that never changes. On a disk that has hard links, one will do."""
     if isinstance(source, Path) and isinstance(target, Path):
         with suppress(OSError):

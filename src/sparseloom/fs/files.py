@@ -109,6 +109,16 @@ def remove_tree(path: Location) -> None:
             path.remove_tree()
 
 
+def erase(path: Location) -> None:
+    """Remove a file or a folder, if it is there, and raise if any of it stays."""
+    if path.is_file():
+        path.unlink()
+    elif path.exists() and isinstance(path, Path):
+        shutil.rmtree(path)
+    elif path.exists() and isinstance(path, RemotePath):
+        path.remove_tree()
+
+
 def require_empty(folder: Location) -> None:
     """Refuse a path that is neither an empty folder nor absent."""
     if folder.is_file() or children(folder):

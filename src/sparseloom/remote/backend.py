@@ -22,7 +22,7 @@ from sparseloom.remote.wire import Header, Message
 from sparseloom.store import checkpointing, guards
 from sparseloom.store.backend import Digest, Lineage, Saved
 from sparseloom.store.eviction import EvictionThreshold, coldest
-from sparseloom.store.share import Share
+from sparseloom.store.share import Share, owners
 from sparseloom.store.spec import TableSpec
 from sparseloom.store.unique_ids import SparseGradients, UniqueIds
 
@@ -131,6 +131,13 @@ class ShardedBackend(ShardedReader):
             owned = Share(shard, self.num_shards).filter(rows)
             requests.append(Message({"table": name}, owned.arrays))
         self._write("replace", requests)
+
+    @guards.locked
+    def delete(self, name: str, ids: Ids) -> int:
+        self.size(name)  # Raises if there is no such table.
+        shard_numbers = owners(ids, self.num_shards)
+        requests = [Message({"table": name}, [ids[shard_numbers == shard]]) for shard in range(self.num_shards)]
+        return sum(reply.header["count"] for reply in self._write("delete", requests))
 
     # Updates
 

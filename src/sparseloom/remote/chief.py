@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 from sparseloom import notices
-from sparseloom.arrays import Floats
+from sparseloom.arrays import Floats, Ids
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Ageing
 from sparseloom.errors import InputError, JobError, ShardError, SparseloomError
@@ -91,6 +91,10 @@ class _WorkerBackend(ShardedBackend):
     def assign(self, unique_ids: UniqueIds, values: Floats) -> None:
         self._wait_unless_chief()
         super().assign(unique_ids, values)
+
+    def delete(self, name: str, ids: Ids) -> int:
+        self._wait_unless_chief()
+        return super().delete(name, ids)
 
     def age(self, names: Sequence[str], ageing: Ageing) -> None:
         self._wait_unless_chief()

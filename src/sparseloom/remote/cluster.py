@@ -25,7 +25,7 @@ from sparseloom.store.settings import MOST_SHARDS
 
 Result = TypeVar("Result")
 
-_FINISHED_LATER = ("push", "assign", "age", "evict", "replace", "configure", "finish_restore")
+_FINISHED_LATER = ("push", "assign", "age", "evict", "delete", "replace", "configure", "finish_restore")
 """Changes that some shards may have applied when another goes silent. They are sent again before the next call."""
 _ONLY_WAITING = ("push_part", "barrier", "digest", "hold")
 """Calls that need nothing more from the client once a shard has answered "pending", so Ctrl-C needn't wait."""

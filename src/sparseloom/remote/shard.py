@@ -317,6 +317,12 @@ class Shard:
         self._backend.replace(name, rows)
         return self._after_change()
 
+    def _on_delete(self, header: Header, arrays: Arrays) -> Message:
+        ids = wire.take_array(arrays, np.uint64)
+        validation.check_owner(self._backend.share, ids)
+        count = self._backend.delete(header["table"], ids)
+        return Message({"count": count, **self._after_change().header})
+
     def _after_change(self, grown: Iterable[str] = ()) -> Message:
         """Note that the rows have changed. The reply has what the client needs to hold some tables to `max_rows`."""
         self._version = object()

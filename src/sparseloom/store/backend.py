@@ -144,6 +144,9 @@ class Backend(RowReader, Protocol):
     def assign(self, unique_ids: UniqueIds, values: Floats, /) -> None:
         """Set the rows' weights. Those that have no shows yet start with `unique_ids.counts`."""
 
+    def delete(self, name: str, ids: Ids) -> int:
+        """Drop these ids' rows and waits, and return how many rows went. The next save is a full one."""
+
     def age(self, names: Sequence[str], ageing: Ageing) -> None: ...
 
     def evict(self, names: Sequence[str], threshold: EvictionThreshold, /) -> list[int]:

@@ -372,6 +372,14 @@ class LocalBackend(LocalReader):
             if WAITING + owner in self.specs:  # An id that has a row doesn't wait as well.
                 self.table_memory.remove(WAITING + owner, self.table_memory.ids(owner))
 
+    def delete(self, name: str, ids: Ids) -> int:
+        with self.lock:
+            self._require(name)
+            size_before = self.table_memory.size(name)
+            self.changes = ChangeLog()  # An increment would list the ids, and keep the base that has their rows.
+            self.table_memory.remove(name, ids)
+            return size_before - self.table_memory.size(name)
+
     # Ageing and eviction
 
     def age(self, names: Sequence[str], ageing: Ageing) -> None:

@@ -380,6 +380,23 @@ class Table:
             repeated = ids.reshape(-1)[differs.argmax()]
             raise InputError(f'The id {repeated} is given twice, with different rows, for table "{self.name}".')
 
+    @guards.uninterrupted
+    def delete(self, ids: ArrayLike) -> int:
+        """Erase the ids' rows, optimizer state and counts, and return how many rows there were.
+
+        An id that waits for admission is erased too. The next save is a full one, so it has no trace of them. Earlier
+        checkpoints keep their rows until they are retired, or until `sl.forget` erases them there.
+
+        >>> import sparseloom as sl
+        >>> table = sl.Store().table("user", dim=2)
+        >>> table.assign([7, 8], [[1, 2], [3, 4]])
+        >>> table.delete([7, 9])
+        1
+        >>> table.ids().tolist()
+        [8]
+        """
+        return self.store._backend.delete(self.name, as_ids(ids).reshape(-1))
+
     def ids(self) -> Ids:
         """Return the ids that have a row, ascending, as uint64. Those that wait for admission have none."""
         ids = self.store._backend.ids(self.name)
