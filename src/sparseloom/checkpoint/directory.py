@@ -170,7 +170,7 @@ class CheckpointDirectory:
 
     def _find(self, head: Head, selector: str | int) -> str:
         """Return the id of the checkpoint that a selector names, or say why there is none."""
-        if head.latest is None:
+        if not head.checkpoints:
             self._refuse_tensornet_folder()
             cause = "holds no checkpoint" if self.path.exists() else "doesn't exist"
             raise CheckpointError(f"{self.path} {cause}. Give the folder that was trained or saved to.")
@@ -240,13 +240,17 @@ class CheckpointDirectory:
     def publish(self, pending: PendingCheckpoint, manifest: Manifest, retention: Retention) -> None:
         """Write a checkpoint's manifest, and make it `latest`. Its rows must have been written.
 
-        If its parent is an older checkpoint, those in between count as undone.
+        If its parent is an older checkpoint, those in between count as undone. During a backfill, the best stays as it
+        is until a checkpoint ends the backfill's last day.
         """
         head = self.head()
         detached, shared_names = attachments.write(manifest, pending.path, head.files)
         checksum = self._write_manifest(pending, detached)
 
         previous_best = head.best
+        backfill = head.backfill
+        if backfill and manifest.day and manifest.day >= backfill.last_day:
+            backfill = None
         if manifest.parent in head.checkpoints:
             head = head.rolled_back_to(manifest.parent)
         entry = HeadEntry(
@@ -257,12 +261,12 @@ class CheckpointDirectory:
             checksum=checksum,
             files=tuple(shared_names),
         )
-        head = head.with_checkpoint(pending.id, entry)
+        head = head.with_checkpoint(pending.id, entry).with_backfill(backfill)
 
-        if retention.best is None:
-            best: str | None = pending.id
-        elif retention.best == "best":
+        if backfill or retention.best == "best":
             best = previous_best
+        elif retention.best is None:
+            best = pending.id
         else:
             best = head.find(retention.best)
             if best is None:

@@ -56,6 +56,16 @@ class Successor(NamedTuple):
     files: tuple[str, ...]
 
 
+class Backfill(Entry):
+    """A replay of a daily run that has yet to catch up. Until it has, `best` stays as it is, with all its ancestors."""
+
+    first_day: str
+    last_day: str
+    """The day whose checkpoint ends it, and is published."""
+    flags: dict[str, Any]
+    """The settings that its command gave, so that any later command can finish it."""
+
+
 class Head(Document):
     """The list of a folder's checkpoints. Replacing this file is what publishes a checkpoint.
 
@@ -75,10 +85,13 @@ class Head(Document):
     """Oldest first."""
     keep: Keep | None = None
     """The last that was given. It is here and not in a checkpoint, where a rollback would take it back."""
+    backfill: Backfill | None = None
+    """If there is one, `latest` is how far it has come. That is nowhere as it begins at the run's first day."""
 
     @model_validator(mode="after")
     def _points_at_kept_checkpoints(self) -> Self:
-        has_latest = self.latest in self.checkpoints if self.checkpoints else self.latest is None
+        may_have_no_latest = not self.checkpoints or self.backfill is not None
+        has_latest = may_have_no_latest if self.latest is None else self.latest in self.checkpoints
         has_best = self.best is None or self.best in self.checkpoints
         if not (has_latest and has_best):
             raise ValueError("latest and best must be among the checkpoints")
@@ -91,10 +104,12 @@ class Head(Document):
         return self
 
     @model_serializer(mode="wrap")
-    def _without_absent_keep(self, serialize: SerializerFunctionWrapHandler) -> Any:
+    def _without_absent_fields(self, serialize: SerializerFunctionWrapHandler) -> Any:
         content = serialize(self)
         if self.keep is None:
             del content["keep"]
+        if self.backfill is None:
+            del content["backfill"]
         return content
 
     @property
@@ -159,8 +174,16 @@ class Head(Document):
         return f"{name} (step {entry.step:,}{day})"
 
     def rolled_back_to(self, name: str) -> Self:
-        """Return the head in which a kept checkpoint is the latest and the best."""
-        return self._changed(latest=name, best=name)
+        """Return the head in which a kept checkpoint is the latest and the best. That gives up any backfill."""
+        return self._changed(latest=name, best=name, backfill=None)
+
+    def replaying_from(self, name: str | None, backfill: Backfill) -> Self:
+        """Return the head in which a backfill goes on from a kept checkpoint, or from nothing, and `best` stays."""
+        return self._changed(latest=name, backfill=backfill)
+
+    def with_backfill(self, backfill: Backfill | None) -> Self:
+        """Return the head with this backfill under way, or none."""
+        return self._changed(backfill=backfill)
 
     def with_checkpoint(self, name: str, entry: HeadEntry) -> Self:
         """Return the head in which a new checkpoint is the latest and the best."""
@@ -193,7 +216,8 @@ class Head(Document):
         recent = self._recent(last)
         oldest = min(map(number_of, recent))
         undone = sorted((name for name in self.undone if number_of(name) > oldest), key=number_of)
-        needed = self.with_bases([self.latest, best, *recent, *undone[-last:], *map(self.find, others)])
+        replaced = self.lineage(best) if self.backfill else ()
+        needed = self.with_bases([self.latest, best, *recent, *undone[-last:], *replaced, *map(self.find, others)])
 
         checkpoints = {}
         for name, entry in self.checkpoints.items():

@@ -75,14 +75,18 @@ class Listing(NamedTuple):
         return [*self.claims.values(), *(head.term for head in self.heads)]
 
 
-def in_use(folder: Location) -> CheckpointError:
+class InUseError(CheckpointError):
+    """A folder has another writer, so nothing was changed."""
+
+
+def in_use(folder: Location) -> InUseError:
     """Return the error for a folder that has another writer."""
     message = f"{folder} is in use by another run. Wait for it, or choose another folder."
     with suppress(InputError):
         rank = find_rank()
         if rank is not None and rank.size > 1:
             message += f" If the {rank.size} ranks of this launch are to train one model, give --engine launcher."
-    return CheckpointError(message)
+    return InUseError(message)
 
 
 class HeadWriter:
