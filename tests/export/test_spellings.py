@@ -31,6 +31,8 @@ CLEAN = {
     "tags": ["it's", "é"],
     "vector": [0.5, -1.0],
     "since": "2026-01-01 10:00:00",
+    "c1": 250,
+    "c2": None,
 }
 MESSY = {
     "user": ["NULL", -999, "Unknown"],
@@ -43,6 +45,8 @@ MESSY = {
     "tags": ["[\"it's\", 'é', None]", '["it\'s", "\\u00e9"]', "it's|é"],
     "vector": ["[ 0.5 -1. ]", "[0.5, -1]"],
     "since": ["2026-01-01T10:00:00.000Z", "2026-01-01 10:00:00+00:00"],
+    "c1": ["250", 250.0, "2.5E2"],
+    "c2": ["guest", "1e30", "NULL"],
 }
 
 
@@ -57,6 +61,8 @@ def training_rows(count):
             "name": rng.choice(["São Paulo", "Lima"]),
             "mass": f"{rng.uniform(0, 2000):.1f} kg",
             "age": rng.uniform(0, 90),
+            "c1": 10 * (row % 50),  # These are read both as ids and as quantities.
+            "c2": row % 40,
             "seen": [*rng.integers(1, 9, size=row % 5).tolist(), 0, 0, 0, 0, 0][:5],
             "tags": rng.choice(["it's", "é", "x"], size=2).tolist(),
             "vector": rng.normal(size=2).tolist(),

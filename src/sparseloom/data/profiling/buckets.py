@@ -31,7 +31,7 @@ def bucket_edges(values: Floats, num_buckets: int) -> tuple[float, ...]:
     ends_a_bucket[:-1] |= has_own_bucket[1:]
     others = np.flatnonzero(~has_own_bucket)
     if len(others):
-        buckets_left = num_buckets - np.count_nonzero(has_own_bucket)
+        buckets_left = num_buckets - int(np.count_nonzero(has_own_bucket))
         ends_a_bucket[others[_quantile_indices(counts[others], buckets_left)]] = True
 
     edges = distinct[:-1][ends_a_bucket[:-1]]
@@ -54,4 +54,4 @@ def _quantile_indices(counts: Ints, num_buckets: int) -> Ints:
     even = np.arange(1, num_buckets) / num_buckets
     quantiles = even * even * (3 - 2 * even)
     ranks = (quantiles * counts.sum()).astype(np.int64)
-    return np.searchsorted(np.cumsum(counts), ranks, side="right")
+    return np.asarray(np.searchsorted(np.cumsum(counts), ranks, side="right"))
