@@ -17,6 +17,7 @@ import typer.main
 from support import click_table, command, train
 
 import sparseloom as sl
+from sparseloom.api import TunedModel
 from sparseloom.cli.main import app
 from sparseloom.config.job import ColumnSettings, Job, LabelSettings
 from sparseloom.models.catalog import BUILT_IN
@@ -80,6 +81,7 @@ def python(model):
     yield from members("batches()", batches)
     yield from members("batches()[]", next(iter(batches)))
     yield from (f"{event.__name__}.{key}" for event in EVENTS for key in event._fields)
+    yield from (f"tune().{key}" for key in TunedModel.__annotations__)
     yield from members("Table.counts()", table.counts([0]))
     yield from members("Store.statistics()", sl.nn.GlobalNorm(1).statistics)
 

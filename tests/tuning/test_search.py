@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
-from support import COMMAND, assert_same_bits, command, flags, summary, write_csv
+from support import COMMAND, assert_same_bits, command, flags, write_csv
+from support.own_models import Regularised
 from support.services import running, wait_until
 
 import sparseloom as sl
@@ -105,9 +106,9 @@ def test_the_folder_is_an_ordinary_run_that_its_config_repeats(data, tuned, tmp_
     assert_config_repeats(tuned, threads=2)
     copy = shutil.copytree(tuned, tmp_path / "copy")
     assert "Best validation" in command("train", "--out", copy)
+    command("train", "--config", copy / "settings.toml", "--out", copy)
     assert fingerprints(copy) == fingerprints(tuned)
     assert json.loads(command("eval", copy, data, "--json"))["auc"] > 0.75
-    assert summary(copy)
 
     command("train", "--out", copy, "--refit")
     assert "<h2>Trials</h2>" in (copy / "report.html").read_text()
@@ -335,7 +336,11 @@ def test_no_search_or_run_is_replaced_by_another(data, tuned, tmp_path):
     plain = sl.train(data, out=tmp_path / "plain", model="lr", epochs=1, quiet=True, no_report=True)
     assert "holds a run that is no search" in command("tune", data, "--out", tmp_path / "plain", code=2)
     plain.save(out, overwrite=True)
-    assert "has changed since it was tuned" in command("tune", "--out", out, "--trials", 30, code=2)
+    assert not (out / "trials.json").exists()
+
+    tune(data, tmp_path / "longer", 1, model="lr", dim=None, epochs=1, patience=None)
+    command("train", "--out", tmp_path / "longer", "--epochs", 2)
+    assert "has changed since it was tuned" in command("tune", "--out", tmp_path / "longer", "--trials", 2, code=2)
 
 
 def test_too_few_rows_and_a_missing_extra_are_named(monkeypatch):
@@ -344,3 +349,13 @@ def test_too_few_rows_and_a_missing_extra_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(ImportError, match=r"pip install 'sparseloom\[tune\]'"):
         sl.tune(shop_log(40))
+
+
+def test_a_model_of_ones_own_has_its_rates_searched_and_each_trial_its_events(data, tmp_path):
+    options = {"model": Regularised, "epochs": 1, "patience": None, "tensorboard": tmp_path / "events"}
+    model = tune(data, tmp_path / "run", 2, **options)
+    assert set(model.settings) == {"model", "lr", "dense_lr", "l2"}
+    assert model.settings["model"] is Regularised
+    assert sorted(path.name for path in (tmp_path / "events").iterdir()) == ["trial-1", "trial-2"]
+    with pytest.raises(sl.InputError, match="Give it again, as model="):
+        sl.tune(out=tmp_path / "run", trials=3)

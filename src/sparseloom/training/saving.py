@@ -7,8 +7,9 @@ from sparseloom.fs.files import Location
 from sparseloom.store import checkpointing
 from sparseloom.store.backend import Backend
 from sparseloom.training.state import RunState
+from sparseloom.training.trials import SEARCH_FILE
 
-_FILES_OF_A_RUN = ("settings.toml", "report.html", "metrics.jsonl")
+_FILES_OF_A_RUN = ("settings.toml", "report.html", "metrics.jsonl", SEARCH_FILE)
 
 
 def save(backend: Backend, state: RunState, origin: Location, folder: CheckpointDirectory, overwrite: bool) -> None:

@@ -3,23 +3,35 @@
 A sampler that knows nothing needs dozens of trials to learn as much. Optuna's goes on from where the opening ends.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
-from sparseloom.training.trials import Point, Trial, best_of
+from sparseloom.training.trials import Point, Trial
 from sparseloom.tuning.space import Space
 
 _LINEAR = "lr"
+_TRIFLE = 0.0015  # As a share of the cost.
 _CLIMBED = ("lr_factor", "l2_factor", "dense_lr_factor", "dim_doublings")
 
 
 def leader(space: Space, trials: Sequence[Trial]) -> Point:
-    """Return the point that has done best so far, and that the search goes on from.
+    """Return the point that the search goes on from.
 
     That is never of the linear model while another has had a trial. It has little to gain, as it has only a rate.
     """
     scored = [trial for trial in trials if trial.cost is not None]
-    candidates = [trial for trial in scored if trial.point.model != _LINEAR] or scored
-    return min(candidates, key=lambda trial: trial.cost or 0.0).point if candidates else space.start
+    return _clearly_best(space, [trial for trial in scored if trial.point.model != _LINEAR] or scored)
+
+
+def _clearly_best(space: Space, trials: Sequence[Trial]) -> Point:
+    """Return the point of the last trial to gain more than a trifle. Later ones are often dearer, and may be lucky."""
+    best = space.start
+    cost_to_beat = math.inf
+    for trial in trials:
+        if trial.cost is not None and trial.cost < cost_to_beat:
+            best = trial.point
+            cost_to_beat = trial.cost - _TRIFLE * abs(trial.cost)
+    return best
 
 
 def next_opening_point(space: Space, trials: Sequence[Trial]) -> Point | None:
@@ -59,8 +71,7 @@ class _Opening:
         return leader(self._space, self._trials)
 
     def _best(self) -> Point:
-        best = best_of(self._trials)
-        return self._space.start if best is None else best.point
+        return _clearly_best(self._space, self._trials)
 
     def _climb(self, name: str, best: Callable[[], Point]) -> Iterator[Point]:
         """Raise a setting for as long as that gains. If it doesn't at all, lower it likewise."""

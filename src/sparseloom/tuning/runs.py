@@ -9,7 +9,7 @@ from sparseloom import notices
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.config import defaults
 from sparseloom.config.command import TrainCommand
-from sparseloom.errors import writing
+from sparseloom.errors import InputError, writing
 from sparseloom.fs import files
 from sparseloom.store.store import Store
 from sparseloom.training.callbacks import Callback, Callbacks
@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from sparseloom.engines.pool import WorkerPool
 
 _TRIALS_FOLDER = ".trials"
+
+
+class UnfitSettingsError(InputError):
+    """A trial's settings can't be trained on this data, though the command's own can."""
 
 
 class TrialRuns:
@@ -70,7 +74,12 @@ class TrialRuns:
         with ExitStack() as stack:
             stack.enter_context(folder.locked())
             callbacks = stack.enter_context(closing(Callbacks([callback, *self._watchers()])))
-            plan = EpochPlanner(request, callbacks, stack).plan_new(data)
+            try:
+                plan = EpochPlanner(request, callbacks, stack).plan_new(data)
+            except InputError as error:
+                if not settings:
+                    raise
+                raise UnfitSettingsError(str(error)) from None
             self._digests[crosses] = plan.start.data_digest
             yield plan
 

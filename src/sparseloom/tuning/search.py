@@ -30,7 +30,7 @@ from sparseloom.training.state import RunState, Validation
 from sparseloom.training.trials import SearchLog, Trial
 from sparseloom.tuning import crosses
 from sparseloom.tuning.request import ANEW, SearchRequest, fixed_flags, search_request_of
-from sparseloom.tuning.runs import TrialRuns, open_runs
+from sparseloom.tuning.runs import TrialRuns, UnfitSettingsError, open_runs
 from sparseloom.tuning.space import Space
 
 
@@ -66,7 +66,20 @@ def _search(command: TrainCommand, trials: int | None, max_crosses: int | None, 
         runs = stack.enter_context(open_runs(request.command, progress))
         if request.log is None and (SearchLog.of(folder.path) or folder.head().latest):
             raise CheckpointError(f"Another run has just saved to {folder.path}. Choose another folder.")
-        return _Search(request, runs, progress).run()
+        search = _Search(request, runs, progress)
+        try:
+            return search.run()
+        except (KeyboardInterrupt, SystemExit):
+            progress.end_steps()
+            progress.on_message("Stopped, with the trials so far saved. The same command resumes.")
+            raise
+
+
+def _without_advice(error: Exception) -> str:
+    """Return an error's message without its last sentence, which says what to give `train` instead."""
+    message = str(error) or "Out of memory."
+    cause, _, _ = message.rpartition(". ")
+    return f"{cause}." if cause else message
 
 
 class _Search:
@@ -144,7 +157,10 @@ class _Search:
         best = self._log.best
         if best is None:
             first = self._log.trials[0]
-            raise RejectedModelError(f"No trial gave a model. The first failed so: {first.failure}")
+            raise RejectedModelError(
+                f"No trial gave a model. The first failed so: {first.failure} Check the data, and any rate that you "
+                f"have given. {ANEW}"
+            )
         if self._refits:
             self._refit(best)
         return RunState.of(self._folder.manifest("latest"), self._folder.path)
@@ -179,8 +195,8 @@ class _Search:
             outcome = {"state": "complete"}
         except PrunedError:
             pass
-        except (NonFiniteError, RejectedModelError) as error:
-            outcome = {"state": "failed", "failure": str(error)}
+        except (NonFiniteError, RejectedModelError, UnfitSettingsError, MemoryError) as error:
+            outcome = {"state": "failed", "failure": _without_advice(error)}
 
         validations = pruner.validations
         if pruner.is_pruned:  # Whatever a resumed trial went on to do, it ended there.

@@ -99,9 +99,7 @@ class Space:
 
     def _work_out(self, point: Point) -> dict[str, Any]:
         built_in = BUILT_IN.get(point.model)
-        settings: dict[str, Any] = {"model": point.model}
-        if point.crosses:
-            settings["cross"] = [list(cross.columns) for cross in self.crosses[: point.crosses]]
+        settings = self._with_crosses(point.model, point.crosses)
         usual = self._resolved(settings)
         if "dim_doublings" in self._axes and not (built_in and built_in.dim):
             settings["dim"] = min(max(round(usual.dim * 2.0**point.dim_doublings), 2), _LARGEST_DIM)
@@ -116,6 +114,10 @@ class Space:
         if "l2_factor" in self._axes and usual.l2:
             settings["l2"] = _scaled(usual.l2, point.l2_factor)
         return settings
+
+    def _with_crosses(self, model: str, count: int) -> dict[str, Any]:
+        crosses = [list(cross.columns) for cross in self.crosses[:count]]
+        return {"model": model, "cross": crosses} if crosses else {"model": model}
 
     def _resolved(self, settings: dict[str, Any]) -> Job:
         """Return the job with the defaults for a model and some crosses."""
@@ -158,7 +160,7 @@ class Space:
     def _can_use(self, model: str) -> bool:
         try:
             defaults.refuse_unused(model, self._flags)
-            self._resolved({"model": model})
+            self._resolved(self._with_crosses(model, len(self.crosses)))
         except InputError:
             return False
         return True
