@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparseloom.arrays import Array, Floats, Ids
+from sparseloom.arrays import Array, Floats, Ids, Ints
 from sparseloom.checkpoint.manifest import Ageing, Manifest
 from sparseloom.checkpoint.row_files import Rows
 from sparseloom.errors import ShardError, SparseloomError
@@ -104,6 +104,14 @@ class ShardedBackend(ShardedReader):
     def configure(self, specs: Mapping[str, TableSpec]) -> None:
         request = Message({"tables": wire.pack_specs(specs)})
         self._write_within_max_rows("configure", [request] * self.num_shards)
+
+    @guards.locked
+    def drop(self, names: Sequence[str]) -> None:
+        self.cluster.broadcast("drop", tables=list(names))
+
+    @guards.locked
+    def move_weights(self, names: Sequence[str], sources: Ints) -> None:
+        self.cluster.broadcast("move_weights", tables=list(names), sources=sources.tolist())
 
     def size(self, name: str) -> int:
         replies = self.cluster.broadcast("size", table=name)

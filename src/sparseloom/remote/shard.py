@@ -30,13 +30,14 @@ from sparseloom.store import checkpointing, row_io
 from sparseloom.store.dense import as_rows
 from sparseloom.store.eviction import EvictionThreshold
 from sparseloom.store.local import LocalBackend
+from sparseloom.store.moved_weights import NEW
 from sparseloom.store.settings import MOST_SHARDS, check_int, checked_seed
 from sparseloom.store.share import Share
 from sparseloom.store.spec import WAITING, describe, with_waiting
 from sparseloom.store.table_memory import TableMemory
 from sparseloom.store.unique_ids import SparseGradients, UniqueIds
 
-_SLOW_CALLS = ("join", "save", "read_checkpoint", "age", "evict", "digest", "census")
+_SLOW_CALLS = ("join", "save", "read_checkpoint", "age", "evict", "digest", "census", "move_weights")
 """The calls that may take long, and so run on a thread of their own."""
 _CALLS_WITH_OLDER_ROWS = (
     "hello",
@@ -284,6 +285,22 @@ class Shard:
             self._backend.configure(specs)
             self._spec_log.note({name: self._backend.specs[name] for name in with_waiting(specs)})
         return self._after_change(specs)
+
+    def _on_drop(self, header: Header, arrays: Arrays) -> Message:
+        with self._structure_lock:
+            self._backend.drop(header["tables"])
+            self._spec_log = SpecLog(self._backend.specs)
+            self._first_values = {
+                name: first for name, first in self._first_values.items() if name in self._backend.specs
+            }
+        return self._after_change()
+
+    def _on_move_weights(self, header: Header, arrays: Arrays) -> Message:
+        sources = np.array([check_int("source", source, NEW, 2**31) for source in header["sources"]], np.int64)
+        with self._structure_lock:
+            self._backend.move_weights(header["tables"], sources)
+            self._spec_log = SpecLog(self._backend.specs)
+        return self._after_change()
 
     def _on_set_clock(self, header: Header, arrays: Arrays) -> Message:
         seed = checked_seed(header["seed"])

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import NamedTuple, Protocol, Self
 
-from sparseloom.arrays import Floats, Ids
+from sparseloom.arrays import Floats, Ids, Ints
 from sparseloom.checkpoint.manifest import Ageing, Manifest, PartEntry
 from sparseloom.checkpoint.row_files import Rows
 from sparseloom.errors import CheckpointError
@@ -121,6 +121,12 @@ class Backend(RowReader, Protocol):
 
     def configure(self, specs: Mapping[str, TableSpec]) -> None:
         """Give tables other settings that suit the same rows."""
+
+    def drop(self, names: Sequence[str]) -> None:
+        """Remove some tables, and the ids that wait for them. Even with none, the next save is a full one."""
+
+    def move_weights(self, names: Sequence[str], sources: Ints) -> None:
+        """Give some tables the dim `len(sources)`, and rows as `with_moved_weights` makes them."""
 
     def size(self, name: str) -> int:
         """Return how many rows a table has, or raise InputError if there is no such table."""

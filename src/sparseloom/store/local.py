@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from sparseloom.store.checkpointing import check_sizes
 from sparseloom.store.dense import first_rows
 from sparseloom.store.eviction import EvictionThreshold, coldest
 from sparseloom.store.lookup import Lookup
+from sparseloom.store.moved_weights import NEW, with_moved_weights
 from sparseloom.store.optimizer_step import apply_gradients
 from sparseloom.store.share import Share
 from sparseloom.store.spec import WAITING, TableSpec, describe, with_waiting
@@ -335,6 +337,35 @@ class LocalBackend(LocalReader):
             for name, spec in specs.items():
                 self.table_memory.configure(name, spec)
             self._enforce_max_rows()
+
+    def drop(self, names: Sequence[str]) -> None:
+        with self.lock:
+            for name in names:
+                self._require(name)
+            dropped = {*names, *(WAITING + name for name in names)}
+            self._keep_tables({name: spec for name, spec in self.specs.items() if name not in dropped}, {})
+
+    def move_weights(self, names: Sequence[str], sources: Ints) -> None:
+        with self.lock:
+            for name in names:
+                self._require(name)
+                spec = self.specs[name]
+                if spec.shape is not None or not len(sources) or sources.min() < NEW or sources.max() >= spec.dim:
+                    raise InputError(f"The {describe(name)} doesn't have the weights that are to be moved.")
+            for name in names:  # One at a time, so that only one is in memory twice.
+                spec = self.specs[name]
+                moved = TableMemory.of(self.seed, {name: replace(spec, dim=len(sources))})
+                for rows in self.table_memory.chunks(name, np.arange(self.table_memory.size(name))):
+                    moved.write(name, with_moved_weights(rows, spec, sources))
+                self._keep_tables({**self.specs, **moved.specs}, {name: moved})
+
+    def _keep_tables(self, specs: Mapping[str, TableSpec], replacements: Mapping[str, TableMemory]) -> None:
+        """Go on with only these tables. No row is copied."""
+        kept = TableMemory.of(self.seed, specs)
+        for name in specs:
+            kept.adopt(name, replacements.get(name, self.table_memory))
+        self.changes = ChangeLog()
+        self.table_memory = kept
 
     def _require(self, name: str) -> None:
         """Refuse a table that doesn't exist."""
