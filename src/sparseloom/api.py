@@ -20,7 +20,7 @@ from sparseloom.store.settings import check_int
 from sparseloom.store.store import Store
 from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.model import Model, scorer_of
-from sparseloom.training.source_scorer import Cluster, Rows
+from sparseloom.training.scoring_cluster import Cluster, Rows
 from sparseloom.training.state import RunState
 from sparseloom.training.trials import SearchLog
 from sparseloom.training.user_callbacks import Callback, UserCallbacks

@@ -116,10 +116,8 @@ def test_predictions_keep_their_order_and_bits_when_processes_are_lost(data, run
                 nodes()["shard 1"].kill()
                 nodes()["worker 0"].kill()
     assert "Restart 1" in caplog.text
-    assert_same_bits(np.concatenate([values for values, _ in parts]), np.concatenate([each for each, _ in expected]))
-    assert pa.concat_tables(kept for _, kept in parts)["item"].to_pylist() == [
-        item for _, kept in expected for item in kept["item"].to_pylist()
-    ]
+    assert_same_bits(*(np.concatenate([part.values for part in each]) for each in (parts, expected)))
+    assert pa.Table.from_batches(part.kept for part in parts) == pa.Table.from_batches(part.kept for part in expected)
     assert not nodes()
 
 

@@ -67,16 +67,18 @@ def predict(
         from sparseloom.api import load
         from sparseloom.config.values import split_commas
         from sparseloom.data.pipes import with_pipes
-        from sparseloom.data.predictions import PredictionWriter
+        from sparseloom.data.predictions import PredictionWriter, as_tables
         from sparseloom.training.model import scorer_of
+        from sparseloom.training.scoring import AddedColumns, fields_of
 
         writer = PredictionWriter(out, inputs=data)
         trained = load(run, model=model, threads=threads, workers=workers, shards=shards, engine=engine)
         scorer = scorer_of(trained)
         writer.spare_data_of(scorer.state.model_dump(include={"paths", "job"}))
         kept_columns = split_commas(join_repeats(keep) or "")
-        with closing(scorer.predict(with_pipes(data), kept_columns, options)) as predictions:
-            writer.write(predictions, trained.labels, kept_columns)
+        added: list[AddedColumns] = []
+        with closing(scorer.predict(with_pipes(data), kept_columns, options, added)) as predictions:
+            writer.write_tables(as_tables(predictions, trained.labels, kept_columns, fields_of(added)))
 
 
 def _options(context: typer.Context, **layout: Any) -> dict[str, Any]:

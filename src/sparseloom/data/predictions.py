@@ -1,11 +1,12 @@
 """Predictions, or lists of items, to standard output or to a file."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +18,53 @@ from sparseloom.fs import files
 from sparseloom.fs.files import Location
 
 
+class Predictions(NamedTuple):
+    """Those of some thousands of consecutive examples."""
+
+    values: Floats  # [examples, labels]
+    kept: pa.RecordBatch | None = None
+    """Their --keep columns."""
+    added: pa.RecordBatch | None = None
+    """What else has been asked for, such as the contributions of --explain."""
+
+    def part(self, start: int, stop: int | None = None) -> "Predictions":
+        """Return those from `start` up to `stop`."""
+        kept, added = (None if batch is None else batch[start:stop] for batch in (self.kept, self.added))
+        return Predictions(self.values[start:stop], kept, added)
+
+
 def prediction_names(labels: Sequence[str]) -> list[str]:
     """Return the names of the columns that hold a model's predictions."""
     return ["prediction"] if len(labels) == 1 else [f"prediction_{label}" for label in labels]
+
+
+def as_tables(
+    parts: Iterable[Predictions], labels: Sequence[str], keep: Sequence[str], added: Sequence[pa.Field]
+) -> Iterator[pa.Table]:
+    """Yield predictions as one or more tables.
+
+    Args:
+        parts: The predictions.
+        labels: The model's labels.
+        keep: The columns that are copied through, before the predictions.
+        added: The columns that come after them.
+    """
+    fields = [pa.field(name, pa.string()) for name in keep]
+    fields += [pa.field(name, pa.float32()) for name in prediction_names(labels)]
+    schema = pa.schema([*fields, *added])
+    [(commonest, count)] = Counter(schema.names).most_common(1)
+    if count > 1:
+        raise InputError(f'The output would have a column twice: "{commonest}". Change --keep.')
+
+    is_empty = True
+    for values, kept, more in parts:
+        columns = [] if kept is None else kept.columns
+        columns += list(np.ascontiguousarray(values.T))
+        columns += [] if more is None else more.columns
+        yield pa.table(columns, schema.names)
+        is_empty = False
+    if is_empty:
+        yield schema.empty_table()
 
 
 class PredictionWriter:
@@ -39,25 +84,6 @@ class PredictionWriter:
         if self._path is not None:
             output_checks.require_outside_run_data(self._path, run)
 
-    def write(
-        self, parts: Iterable[tuple[Floats, pa.Table | None]], labels: Sequence[str], keep: Sequence[str]
-    ) -> None:
-        """Write all predictions.
-
-        Args:
-            parts: Each has some examples' predictions, [examples, labels], and their `keep` columns if there are any.
-            labels: The model's labels.
-            keep: The columns that are copied through, before the predictions.
-        """
-        names = [*keep, *prediction_names(labels)]
-        if len(set(names)) < len(names):
-            raise InputError(f"The output would have a column twice: {', '.join(names)}. Change --keep.")
-        tables = (_as_table(predictions, kept, names) for predictions, kept in parts)
-        first = next(tables, None)
-        if first is None:
-            first = pa.schema([(name, pa.string() if name in keep else pa.float32()) for name in names]).empty_table()
-        self.write_tables(chain([first], tables))
-
     def write_tables(self, tables: Iterator[pa.Table]) -> None:
         """Write one or more tables. The first is made before anything is written, so most errors leave no output."""
         first = next(tables)
@@ -73,12 +99,6 @@ class PredictionWriter:
             return path.open("wb")
         path.parent.mkdir(parents=True, exist_ok=True)
         return files.replace(path.resolve())
-
-
-def _as_table(predictions: Floats, kept: pa.Table | None, names: list[str]) -> pa.Table:
-    kept_columns = [] if kept is None else kept.columns
-    by_label = np.ascontiguousarray(predictions.T)
-    return pa.table([*kept_columns, *by_label], names)
 
 
 def _check_destination(path: Location, inputs: Sequence[str]) -> None:

@@ -13,7 +13,7 @@ from sparseloom.engines.layout import LayoutConfig
 from sparseloom.engines.pool import WorkerPool
 from sparseloom.fs.files import Location
 from sparseloom.store.store import Store, backend_of
-from sparseloom.training.source_scorer import Rows, scratch_folder
+from sparseloom.training.scoring_cluster import Rows, scratch_folder
 
 Result = TypeVar("Result")
 
@@ -34,7 +34,7 @@ def open_cluster(layout: Job, rows: Rows) -> Iterator["ScoringCluster"]:
 
 
 class ScoringCluster:
-    """The `source_scorer.Cluster` of a pool."""
+    """The `scoring_cluster.Cluster` of a pool."""
 
     def __init__(self, pool: WorkerPool, engine: Engine, rows: Rows, scratch: Location) -> None:
         self._pool = pool

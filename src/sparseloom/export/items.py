@@ -13,7 +13,7 @@ from sparseloom.models.catalog import ModelFn
 from sparseloom.retrieval.tables import names_beside
 from sparseloom.store.read_only import ReadOnlyBackend
 from sparseloom.training.recommending import recommender_of
-from sparseloom.training.source_scorer import saved_runtime
+from sparseloom.training.saved_runtime import saved_runtime
 from sparseloom.training.state import RunState
 
 _FILE = "items.parquet"

@@ -18,7 +18,7 @@ from sparseloom.runtime.torch_modes import one_torch_thread
 from sparseloom.store import read_only
 from sparseloom.store.read_only import ReadOnlyBackend
 from sparseloom.store.spec import DENSE
-from sparseloom.training.source_scorer import saved_runtime
+from sparseloom.training.saved_runtime import saved_runtime
 from sparseloom.training.state import RunState
 
 

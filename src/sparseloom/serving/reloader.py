@@ -17,7 +17,7 @@ from sparseloom.models.catalog import ModelFn
 from sparseloom.remote.snapshots import ReadOnlyShards
 from sparseloom.serving.model import LoadedModel
 from sparseloom.store.read_only import ReadOnlyBackend
-from sparseloom.training.source_scorer import saved_runtime
+from sparseloom.training.saved_runtime import saved_runtime
 from sparseloom.training.state import RunState
 
 _log = logging.getLogger("sparseloom")

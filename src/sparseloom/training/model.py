@@ -24,8 +24,9 @@ from sparseloom.training import saving
 from sparseloom.training.daily import archive
 from sparseloom.training.held_checkpoint import HeldCheckpoint
 from sparseloom.training.history import Event, events_of, events_since
+from sparseloom.training.scoring_cluster import OpenCluster
 from sparseloom.training.shared_lock import SharedLock
-from sparseloom.training.source_scorer import OpenCluster, SourceScorer
+from sparseloom.training.source_scorer import SourceScorer
 from sparseloom.training.state import RunState
 
 SMALL_MODEL_BYTES = 16 << 20
@@ -118,7 +119,7 @@ class Model:
             A float32 array of [rows], or for several labels, [rows, labels].
         """
         with self._lock.reading():
-            parts = [predictions for predictions, _ in self._scorer.predict(data, (), options)]
+            parts = [part.values for part in self._scorer.predict(data, (), options)]
         predictions = np.concatenate(parts) if parts else np.zeros((0, len(self.labels)), np.float32)
         return predictions[:, 0] if len(self.labels) == 1 else predictions
 

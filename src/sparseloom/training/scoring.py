@@ -8,13 +8,15 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import pyarrow as pa
 
 from sparseloom.arrays import Floats
 from sparseloom.config.job import Job
@@ -73,6 +75,24 @@ class Scored(NamedTuple):
     outputs: Outputs
     unseen: UnseenIds | None
     contents: Contents | None
+    added: pa.RecordBatch | None = None
+
+
+class AddedColumns(ABC, Portable):
+    """Columns that `predict` writes after the predictions. Whoever scores a batch computes them."""
+
+    @abstractmethod
+    def fields(self) -> list[pa.Field]:
+        """Return the columns' names and types."""
+
+    @abstractmethod
+    def compute(self, scorer: "Scorer", examples: Examples, outputs: Outputs) -> list[pa.Array]:
+        """Return each column's values for one batch."""
+
+
+def fields_of(added: Sequence[AddedColumns]) -> list[pa.Field]:
+    """Return the names and types of all added columns."""
+    return [field for columns in added for field in columns.fields()]
 
 
 class Wanted(NamedTuple):
@@ -80,6 +100,7 @@ class Wanted(NamedTuple):
 
     diagnostics: bool = False
     contents: bool = False
+    added: Sequence[AddedColumns] = ()
 
 
 @contextmanager
@@ -156,11 +177,7 @@ class Scorer(Portable):
         wanted: Wanted = Wanted(),  # noqa: B008
     ) -> Iterator[Scored]:
         """Yield the batches of some examples, which begin at a multiple of `batch_size`. Another thread reads ahead."""
-        predictor = self.predictor
-        if self._locks is not None:
-            with self._alone():
-                predictor.load_weights()
-
+        self.load_weights()
         planned = self._plan(chunks, first_number, wanted)
         ahead: Generator[object, None, None]
         if isinstance(backend_of(self.store), LocalReader):  # Its pulls can use all threads, but only from this one.
@@ -170,11 +187,32 @@ class Scorer(Portable):
             ahead = looked_up = parallel.prefetch(map(self._look_up, planned), _BATCHES_AHEAD)
         with closing(ahead):
             for batch in looked_up:
-                with self._alone():
-                    outputs = predictor.model.outputs(batch.rows, batch.slices, wanted.diagnostics)
-                if not np.isfinite(outputs.raw).all():
-                    raise NonFiniteError("The model gives an output that is not finite.")
-                yield Scored(batch.targets, outputs, batch.unseen, batch.contents)
+                outputs = self._outputs(batch.rows, batch.slices, wanted.diagnostics)
+                added = self._added(wanted.added, batch.examples, outputs) if wanted.added else None
+                yield Scored(_without_features(batch.examples), outputs, batch.unseen, batch.contents, added)
+
+    def load_weights(self) -> None:
+        """Give the model the dense parameters that the store has now. A worker's copy has them from the start."""
+        predictor = self.predictor
+        if self._locks is not None:
+            with self._alone():
+                predictor.load_weights()
+
+    def outputs(self, examples: Examples, with_losses: bool = False) -> Outputs:
+        """Score one batch, with the weights as they were last loaded."""
+        slices = self.predictor.plan(examples)
+        return self._outputs(self.predictor.pull(slices), slices, with_losses)
+
+    def _outputs(self, rows: Floats, slices: Slices, with_losses: bool) -> Outputs:
+        with self._alone():
+            outputs = self.predictor.model.outputs(rows, slices, with_losses)
+        if not np.isfinite(outputs.raw).all():
+            raise NonFiniteError("The model gives an output that is not finite.")
+        return outputs
+
+    def _added(self, added: Sequence[AddedColumns], examples: Examples, outputs: Outputs) -> pa.RecordBatch:
+        arrays = [array for columns in added for array in columns.compute(self, examples, outputs)]
+        return pa.record_batch(arrays, schema=pa.schema(fields_of(added)))
 
     def _alone(self) -> AbstractContextManager[object]:
         return nullcontext() if self._locks is None else self._locks.setdefault(os.getpid(), threading.Lock())
@@ -186,7 +224,7 @@ class Scorer(Portable):
         for examples in rebatch(chunks, self.batch_size, self.job.slice_size):
             index = number // self.batch_size
             yield _Planned(
-                targets=_without_features(examples),
+                examples=examples,
                 slices=self.predictor.plan(examples),
                 counts_unseen=wanted.diagnostics and (index < _UNSEEN_SAMPLING or index % _UNSEEN_SAMPLING == 0),
                 contents=Contents.of(examples, number, self.schema) if wanted.contents else None,
@@ -198,7 +236,7 @@ class Scorer(Portable):
         unseen = None
         if batch.counts_unseen:
             unseen = UnseenIds.among(batch.slices.lookup.unique_ids, rows, backend_of(self.store))
-        return _LookedUp(batch.targets, rows, batch.slices, unseen, batch.contents)
+        return _LookedUp(batch.examples, rows, batch.slices, unseen, batch.contents)
 
     def score_all(self, selection: Selection, wanted: Wanted = Wanted()) -> Iterator[Scored]:  # noqa: B008
         """Yield the batches of a selection in order, whoever computes them."""
@@ -221,14 +259,14 @@ class Scorer(Portable):
 
 
 class _Planned(NamedTuple):
-    targets: Examples
+    examples: Examples
     slices: Slices
     counts_unseen: bool
     contents: Contents | None
 
 
 class _LookedUp(NamedTuple):
-    targets: Examples
+    examples: Examples
     rows: Floats
     slices: Slices
     unseen: UnseenIds | None

@@ -1,60 +1,52 @@
 """`eval` and `predict`: reading a user's data by a run's rules, and scoring it here or on workers and shards."""
 
 import os
-import secrets
-import tempfile
 import threading
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 from itertools import chain
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pyarrow as pa
 
 from sparseloom import notices
-from sparseloom.arrays import Floats
 from sparseloom.checkpoint import attachments
 from sparseloom.checkpoint.directory import CheckpointDirectory
-from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.config.about import Group
 from sparseloom.config.command import merge_options
 from sparseloom.config.job import Job, keywords_of
-from sparseloom.config.resolved import ModelConfig
 from sparseloom.data import indexing, pipes, spread
 from sparseloom.data.dataset import IndexedDataset
-from sparseloom.data.examples import Examples, PartlyEncoded
 from sparseloom.data.formats.chunks import Chunk, in_multiples
 from sparseloom.data.formats.options import Options
 from sparseloom.data.pipes import Pipe
+from sparseloom.data.predictions import Predictions, as_tables
 from sparseloom.data.schema import Schema
 from sparseloom.data.selection import AllExamples
 from sparseloom.data.source import Source
-from sparseloom.errors import InputError, choices, writing
-from sparseloom.fs import files
+from sparseloom.errors import InputError, choices
 from sparseloom.fs.files import Location
 from sparseloom.kernels import parallel
 from sparseloom.models.catalog import BUILT_IN, ModelFn
 from sparseloom.runtime import factory
-from sparseloom.runtime.base import ModelRuntime
 from sparseloom.runtime.metrics import Scores
 from sparseloom.runtime.predictor import Predictor
 from sparseloom.store import checkpointing
 from sparseloom.store.backend import Backend
-from sparseloom.store.spec import DENSE, RESERVED
+from sparseloom.store.spec import RESERVED
 from sparseloom.store.store import Store, backend_of
-from sparseloom.training import histories
+from sparseloom.training import histories, predicting
 from sparseloom.training.held_checkpoint import HeldCheckpoint
-from sparseloom.training.scoring import Scorer
+from sparseloom.training.predicting import Extras, Predicting
+from sparseloom.training.saved_runtime import saved_runtime
+from sparseloom.training.scoring import AddedColumns, Scorer, fields_of
+from sparseloom.training.scoring_cluster import Cluster, OpenCluster, Rows, private_folder, scratch_folder
 from sparseloom.training.state import RunState
 from sparseloom.training.unseen_ids import UnseenColumns
 
 if TYPE_CHECKING:
     from sparseloom.retrieval.recommender import Recommender
-
-Result = TypeVar("Result")
 
 LAYOUT_OPTIONS = ("workers", "shards", "engine", "timeout", "max_restarts")
 _CHUNKS_AHEAD = 2
@@ -62,43 +54,8 @@ _READING_OPTIONS = keywords_of(Group.FILES)
 _SELF_DESCRIBING_FORMATS = ("parquet", "arrow", "tfrecord")
 _SHARES_SEARCHED_FOR_KNOWN_IDS = 64
 
-
-class Cluster(Protocol):
-    """Workers, which run this thread's tasks for as long as they are open, and shards for one checkpoint's rows."""
-
-    def shareable(self, data: Any) -> Any:
-        """Return a user's data in a form that workers can read."""
-
-    def with_rows(self, work: Callable[[], Iterable[Result]]) -> Iterator[Result]:
-        """Load the rows, and yield what `work` gives. After a loss they are loaded again, and it is called again."""
-
-
-class Rows(NamedTuple):
-    """Where a cluster finds a model."""
-
-    folder: CheckpointDirectory
-    restore: Callable[[Backend, Location], None]
-    """Loads the rows, from the folder or by way of a copy at the given path. Training may prune it at any time."""
-    model_name: str
-    model_fn: ModelFn | None
-
-
-OpenCluster: TypeAlias = Callable[[Job, Rows], AbstractContextManager[Cluster]]
-"""Starts the processes that a job's layout asks for."""
 Narrow: TypeAlias = Callable[[Schema, Source], Schema]
 """Gives the schema by which one source is read."""
-
-
-class Predictions(NamedTuple):
-    """Those of some thousands of consecutive examples."""
-
-    values: Floats  # [examples, labels]
-    kept: pa.RecordBatch | None
-    """Their --keep columns."""
-
-    def after(self, count: int) -> "Predictions":
-        """Return them without the first `count`."""
-        return Predictions(self.values[count:], None if self.kept is None else self.kept[count:])
 
 
 class SourceScorer:
@@ -143,7 +100,7 @@ class SourceScorer:
                 store = Store()
                 with parallel.limit(self._threads), ExitStack() as stack:
                     if not self._held.restore_from_folder(backend_of(store)):
-                        self._held.restore(backend_of(store), stack.enter_context(_private_folder()) / "model")
+                        self._held.restore(backend_of(store), stack.enter_context(private_folder()) / "model")
                 for shared in attachments.shared_files_of(self._held.manifest):
                     shared.open()
                 self._loaded = Scorer(self.job, self.schema, self._runtime, store)
@@ -163,9 +120,9 @@ class SourceScorer:
         return self.load().predictor
 
     def predict(
-        self, data: Any, keep: Sequence[str], options: dict[str, Any]
-    ) -> Generator[tuple[Floats, pa.Table | None], None, None]:
-        """Yield the predictions, some thousands of examples at a time, with those examples' `keep` columns."""
+        self, data: Any, keep: Sequence[str], options: dict[str, Any], added: Sequence[AddedColumns] = ()
+    ) -> Generator[Predictions, None, None]:
+        """Yield the predictions, some thousands of examples at a time, with their `keep` and `added` columns."""
         if self.schema.retrieval:
             raise InputError(
                 "This is a two-tower model, which has no label to predict. For each user's best items, use recommend."
@@ -175,13 +132,14 @@ class SourceScorer:
         predict = self._predict_on_cluster if given.distributed else self._predict_here
         if pipes.is_one_pipe(data) and not given.distributed and not self.schema.histories:
             predict = self._predict_stream
-        kept_schema = None
-        for values, kept in predict(data, list(keep), given):
-            if kept is None:
-                yield values, None
-            else:
-                kept_schema = kept_schema or kept.schema
-                yield values, pa.table(_cast(kept, kept_schema))
+        yield from predicting.with_kept_types_alike(predict(data, Extras(list(keep), added), given))
+
+    def predict_table(
+        self, data: Any, keep: Sequence[str], options: dict[str, Any], added: Sequence[AddedColumns]
+    ) -> pa.Table:
+        """Return all that the command `predict` would write."""
+        with closing(self.predict(data, keep, options, added)) as parts:
+            return pa.concat_tables(list(as_tables(parts, self.job.label, keep, fields_of(added))))
 
     def evaluate(self, data: Any, ignore: Sequence[str], options: dict[str, Any]) -> Scores:
         """Return the scores on labelled data, doing without the weight or group columns in `ignore`."""
@@ -273,32 +231,32 @@ class SourceScorer:
 
     # In this process, straight from the files.
 
-    def _predict_here(self, data: Any, keep: list[str], given: Job) -> Iterator[Predictions]:
+    def _predict_here(self, data: Any, extras: Extras, given: Job) -> Iterator[Predictions]:
         scorer = self.load()
         with spread.on(None):
-            source, schema = self._open_for_prediction(data, keep, given)
+            source, schema = self._open_for_prediction(data, extras.keep, given)
             schema = self._with_own_events(source, schema, given)
         unseen = UnseenColumns(self.state, scorer.store)
-        with self._in_use(), _read_ahead(source, schema.projection.with_text(keep)) as chunks:
-            yield from _predict(scorer, _encoded(chunks, schema, source, unseen), keep)
+        with self._in_use(), _read_ahead(source, schema.projection.with_text(extras.keep)) as chunks:
+            yield from predicting.predict(scorer, predicting.encoded(chunks, schema, source, unseen), extras)
         _report(source, unseen.names())
 
-    def _predict_stream(self, data: list[Pipe], keep: list[str], given: Job) -> Iterator[Predictions]:
+    def _predict_stream(self, data: list[Pipe], extras: Extras, given: Job) -> Iterator[Predictions]:
         """Score a pipe's rows as they come. No other thread reads, as one that waits for a pipe can't be stopped."""
         [pipe] = data
         pipe.is_stream = True
         scorer = self.load()
         with spread.on(None):
-            source, schema = self._open_for_prediction(data, keep, given)
+            source, schema = self._open_for_prediction(data, extras.keep, given)
         unseen = UnseenColumns(self.state, scorer.store)
         pipe.stop_keeping()
 
         # In PyTorch a row's last bit depends on its slice, so those are kept as they would be in a file.
         is_fused = self.job.model in BUILT_IN and BUILT_IN[self.job.model].fused
-        chunks = source.chunks_as_they_come(schema.projection.with_text(keep))
+        chunks = source.chunks_as_they_come(schema.projection.with_text(extras.keep))
         with self._in_use():
             for ready in in_multiples(chunks, 1 if is_fused else self.job.slice_size):
-                yield from _predict(scorer, _encoded(ready, schema, source, unseen), keep)
+                yield from predicting.predict(scorer, predicting.encoded(ready, schema, source, unseen), extras)
         _report(source, unseen.names())
 
     def _evaluate_here(self, data: Any, narrow: Narrow, given: Job) -> Scores:
@@ -308,7 +266,7 @@ class SourceScorer:
             schema = self._with_own_events(source, schema, given)
         unseen = UnseenColumns(self.state, scorer.store)
         with self._in_use(), _read_ahead(source, schema.projection) as chunks:
-            encoded = _encoded(chunks, schema, source, unseen)
+            encoded = predicting.encoded(chunks, schema, source, unseen)
             batches = scorer.score(examples for _, examples in encoded)
             first = next(batches, None)
             if first is None:
@@ -332,9 +290,9 @@ class SourceScorer:
 
     # On workers, each of which reads its own spans of the files.
 
-    def _predict_on_cluster(self, data: Any, keep: list[str], given: Job) -> Iterator[Predictions]:
+    def _predict_on_cluster(self, data: Any, extras: Extras, given: Job) -> Iterator[Predictions]:
         with self._cluster(given) as cluster, ExitStack() as stack:
-            source, schema = self._open_for_prediction(cluster.shareable(data), keep, given)
+            source, schema = self._open_for_prediction(cluster.shareable(data), extras.keep, given)
             selection = stack.enter_context(self._shared_examples(source, schema, given))
             scorer = Scorer(self.job, self.schema, self._runtime, store=None)
             num_done = 0
@@ -344,8 +302,8 @@ class SourceScorer:
                 nonlocal num_done
                 position = num_done - num_done % scorer.batch_size  # So that the slices are the same again.
                 spans = selection.dataset.spans(start=position, multiple=scorer.batch_size)
-                for predictions in spread.stream(_predict_span, _Predicting(scorer, selection, keep), spans):
-                    new = predictions.after(num_done - position)
+                for predictions in spread.stream(predicting.predict_span, Predicting(scorer, selection, extras), spans):
+                    new = predictions.part(num_done - position)
                     position += len(predictions.values)
                     num_done += len(new.values)
                     if len(new.values):
@@ -456,56 +414,6 @@ def _read_ahead(source: Source, columns: Sequence[str]) -> AbstractContextManage
     return closing(parallel.prefetch(source.chunks(columns), _CHUNKS_AHEAD))
 
 
-def _encoded(
-    chunks: Iterable[Chunk], schema: Schema, source: Source, unseen: UnseenColumns | None = None
-) -> Iterator[tuple[Chunk, Examples | PartlyEncoded]]:
-    for chunk in chunks:
-        if unseen and unseen.has_suspects:
-            examples = schema.encode(chunk, source.locate)
-            unseen.add(examples)
-            yield chunk, examples
-        else:
-            yield chunk, schema.partly_encode(chunk, source.locate)
-
-
-def _predict(
-    scorer: Scorer, encoded: Iterable[tuple[Chunk, Examples | PartlyEncoded]], keep: list[str]
-) -> Iterator[Predictions]:
-    """Score in batches, and yield each in the parts that came from one chunk if there are `keep` columns."""
-    waiting: deque[pa.RecordBatch] = deque()
-
-    def all_examples() -> Iterator[Examples | PartlyEncoded]:
-        for chunk, examples in encoded:
-            if keep:
-                waiting.append(chunk.batch.select(keep))
-            yield examples
-
-    for batch in scorer.score(all_examples()):
-        values = batch.outputs.predictions
-        if not keep:
-            yield Predictions(values, None)
-        while keep and len(values):
-            kept = waiting.popleft()
-            if len(kept) > len(values):
-                waiting.appendleft(kept.slice(len(values)))
-                kept = kept.slice(0, len(values))
-            yield Predictions(values[: len(kept)], kept)
-            values = values[len(kept) :]
-
-
-class _Predicting(NamedTuple):
-    scorer: Scorer
-    selection: AllExamples
-    keep: list[str]
-
-
-@spread.task
-def _predict_span(predicting: _Predicting, span: range) -> Iterator[Predictions]:
-    scorer, selection, keep = predicting
-    chunks = selection.dataset.scan(span, selection.schema.projection.with_text(keep))
-    return _predict(scorer, _encoded(chunks, selection.schema, selection.dataset.source), keep)
-
-
 @spread.task
 def _evaluate(scorer: Scorer, state: RunState, selection: AllExamples) -> tuple[Scores, list[str]]:
     return scorer.scores_of(scorer.score_all(selection)), _find_unseen_columns(scorer, state, selection)
@@ -523,13 +431,6 @@ def _find_unseen_columns(scorer: Scorer, state: RunState, selection: AllExamples
     return unseen.names()
 
 
-def _cast(kept: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    try:
-        return kept if kept.schema == schema else kept.cast(schema)
-    except pa.ArrowException as error:
-        raise InputError(f"The --keep columns have different types in different files: {error}") from None
-
-
 def _report(source: Source, unseen_columns: Sequence[str]) -> None:
     """Say what was skipped, and warn of ids that look foreign."""
     source.report()
@@ -539,51 +440,3 @@ def _report(source: Source, unseen_columns: Sequence[str]) -> None:
             f"The model knows almost none of the ids in {columns} of {source.name}, so they read as zeros. Unless "
             "they are all new, check that they are written as they were for training."
         )
-
-
-@contextmanager
-def scratch_folder(layout: Job, run: CheckpointDirectory) -> Iterator[Location]:
-    """Yield a path for a new folder that the job's processes can all reach, and remove that afterwards."""
-    if layout.engine == "local":
-        with _private_folder() as private:
-            yield private
-        return
-    folder = run.path.absolute() / f".sparseloom-scoring-{secrets.token_hex(4)}"
-    try:
-        yield folder
-    finally:
-        files.remove_tree(folder)
-
-
-@contextmanager
-def _private_folder() -> Iterator[Path]:
-    """Yield a temporary folder that the machine's other users can't read."""
-    with writing("a temporary folder"):
-        temporary = tempfile.TemporaryDirectory(prefix="sparseloom-", ignore_cleanup_errors=True)
-    with temporary as folder:
-        yield Path(folder)
-
-
-def saved_runtime(state: RunState, manifest: Manifest, model_fn: ModelFn | None, folder: Location) -> ModelRuntime:
-    """Build a checkpoint's model, without its weights. A wrong one is thus refused before any row is read."""
-    is_built_in = state.job.model in BUILT_IN or state.encoding.retrieval is not None
-    if is_built_in != (model_fn is None):
-        fix = "Leave model= or --model out" if is_built_in else "Give that function again, as model= or --model"
-        raise InputError(f"{folder} was trained with the model {state.job.model}. {fix}.")
-
-    runtime = factory.on_cpu(ModelConfig.of(state.job, state.encoding), model_fn)
-    different = _different_parameters(runtime, manifest)
-    if different:
-        raise InputError(f"The model and {folder} don't have the same parameters: {', '.join(sorted(different))}.")
-    state.check_constants(runtime.constants(), folder)
-    return runtime
-
-
-def _different_parameters(runtime: ModelRuntime, manifest: Manifest) -> set[str]:
-    """Return the dense parameters that only one of the two has, or else those whose shapes differ."""
-    saved = {name.removeprefix(DENSE): table for name, table in manifest.tables.items() if name.startswith(DENSE)}
-    weights = runtime.weights()
-    one_sided = saved.keys() ^ {*weights, *runtime.statistics()}
-    if one_sided:
-        return one_sided
-    return {name for name, value in weights.items() if saved[name].settings.get("shape") != list(value.shape)}
