@@ -17,6 +17,7 @@ from support.event_logs import events, walks
 
 import sparseloom as sl
 from sparseloom.data.formats.chunks import Chunk
+from sparseloom.data.histories import reading
 from sparseloom.training.model import scorer_of
 
 
@@ -98,6 +99,40 @@ def test_seen_items_come_only_if_asked_for_and_allowed_ones_keep_their_order(sho
     assert not len(shop.model.recommend(["u3"], allowed=[]))
     with pytest.raises(sl.InputError, match='catalogue lacks "no such item"'):
         shop.model.recommend(["u3"], allowed=["no such item"])
+
+
+@pytest.mark.parametrize("header", ["", "item\n"])
+def test_a_line_of_allowed_items_is_one_item_whatever_it_holds(tmp_path, header):
+    titles = ["Toy Story", "Heat", "Up; or Down", "007", 'The "Best" Film']
+    if not header:
+        titles.insert(0, "Good, the Bad and the Ugly, The")
+    log = {"user": [number // 2 for number in range(60)], "item": [*titles, "Other", *"abcd"][:10] * 6}
+    model = sl.train(log, user="user", item="item", dim=4, epochs=1, threads=1, quiet=True, publish_anyway=True)
+
+    for first in range(len(titles)):
+        (tmp_path / "titles.txt").write_text(header + "\r\n".join([*titles[first:], *titles[:first]]))
+        assert sorted(model.recommend([None], allowed=tmp_path / "titles.txt")["item"].to_pylist()) == sorted(titles)
+
+
+def test_long_histories_are_read_a_few_users_at_a_time(shop, monkeypatch):
+    def results():
+        validated = sl.train(
+            shop.last, user="user", item="item", init_from=shop.run, valid=shop.last, epochs=1, threads=1, quiet=True
+        )
+        return shop.model.recommend(shop.users), shop.model.evaluate(shop.last), validated.history
+
+    def counted(*arguments):
+        counts, found = events_between(*arguments)
+        sizes.append(len(found))
+        return counts, found
+
+    at_once = results()
+    sizes = []
+    events_between = reading.events_between
+    monkeypatch.setattr(reading, "events_between", counted)
+    monkeypatch.setattr("sparseloom.data.histories.history._MOST_SEEN_AT_ONCE", 500)
+    assert results() == at_once
+    assert 400 < max(sizes) < 520
 
 
 def test_someone_never_seen_is_known_by_their_items_and_a_user_by_stored_values(shop):

@@ -46,6 +46,8 @@ def test_an_answer_has_the_bits_of_recommend(shop, client):
             assert answer["popular"] == (context == {"user": None})
 
     assert recommend(client, {"Item:History": "|".join(shop.seen[2][:3])}) == recommend(client, history)
+    assert recommend(client, {"user": "new", "item": shop.seen[2][:3]}) == recommend(client, history)
+    assert recommend(client, {"user": "u1", "item": shop.seen[2][0]}) == recommend(client, {"user": "u1"})
     assert recommend(client, {"user": "u1"}, allowed=["no such item"])["items"] == []
     vector = recommend(client, {"user": "u1"}, include_vector=True)["vector"]
     assert vector == shop.model.user_vectors(["u1"])[0].tolist()

@@ -92,6 +92,22 @@ def test_without_a_time_the_rows_order_is_the_time():
     assert train(LOG.drop_columns("time"), time=None, **options).fingerprint == train(**options).fingerprint
 
 
+def test_a_column_of_times_that_no_flag_names_shows_whether_the_rows_are_in_order(tmp_path):
+    log = with_columns(LOG.drop_columns("time"), timestamp=1_700_000_000 + 3600 * np.asarray(LOG["time"]))
+    backwards = log.take(np.arange(len(log))[::-1])
+    options = {"time": None, "epochs": 1, "hidden": ""}
+
+    model, said = train_and_hear(write_csv(log, tmp_path / "log.csv"), **options)
+    assert model.fingerprint == train(LOG.drop_columns("time"), **options).fingerprint
+    assert "not in the order" not in said
+    _, said = train_and_hear(write_csv(backwards, tmp_path / "backwards.csv"), **options)
+    assert 'not in the order of "timestamp"' in said
+
+    pq.write_table(with_columns(backwards, click=np.arange(len(log)) % 2), tmp_path / "clicks.parquet")
+    with pytest.raises(sl.InputError, match="Pass --time timestamp"):
+        sl.train(tmp_path / "clicks.parquet", history="item:user", quiet=True)
+
+
 def test_a_large_log_validates_on_a_bounded_number_of_users(tmp_path, monkeypatch):
     monkeypatch.setattr("sparseloom.config.two_tower._RANKED_EVENTS", range(5, 21))
     train(max_steps=1, out=tmp_path, publish_anyway=True)
@@ -251,6 +267,7 @@ def test_swapped_columns_train_with_a_warning():
         (with_columns(LOG, item=[7] * len(LOG)), {}, '"item" has just one value'),
         (with_columns(LOG, click=[0] * len(LOG)), {}, "no event to learn from"),
         (with_columns(LOG, click=[1, -1] * (len(LOG) // 2)), {}, "not by 0 and 1 alone"),
+        (LOG, {"user": None, "item": None}, "without a label, give --user and --item"),
         (LOG, {"item": None}, "--user goes with --item"),
         (LOG, {"item": "user"}, "must be two columns"),
         (LOG, {"item": "itme"}, 'no column "itme", which --item names'),

@@ -17,6 +17,7 @@ from sparseloom.data.profiling.left_out import DATES, TIMESTAMPS
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler
 from sparseloom.data.profiling.time_forms import settle_time
 from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
 
 _MOST_GOING_BACK = 0.05
@@ -68,11 +69,17 @@ def with_histories(job: Job, schema: Schema, rules_of: Callable[[str], CellRules
     return schema.model_copy(update={"features": (*schema.features, *features), "histories": tuple(histories)})
 
 
-def check_order(job: Job, schema: Schema, left_out: Mapping[str, str], profiler: Profiler) -> None:
-    """Refuse to take the rows' order for the time where a column of times, which is `left_out`, shows that it isn't."""
-    if schema.time is not None:
-        return
-    for name in [name for name, content in left_out.items() if content in (TIMESTAMPS, DATES)]:
+def unused_times(job: Job, left_out: Mapping[str, str], source: Source) -> list[str]:
+    """Return the columns of times that are `left_out`, if a history goes by the rows' order in their place."""
+    if job.time is not None or not history_flags(job):
+        return []
+    times = [name for name, content in left_out.items() if content in (TIMESTAMPS, DATES)]
+    return [name for name in times if all(reader.has(name) for reader in source.readers)]
+
+
+def check_order(job: Job, schema: Schema, times: Sequence[str], profiler: Profiler) -> None:
+    """Refuse to take the rows' order for the time where one of the `unused_times` shows that it isn't."""
+    for name in times:
         for history in schema.histories:
             if history.label is None and _share_going_back(history, name, profiler, job.seed) > _MOST_GOING_BACK:
                 fault = (

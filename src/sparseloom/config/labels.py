@@ -33,7 +33,8 @@ def find_label(source: Source, is_needed: bool) -> list[str]:
     if len(candidates) != 1:
         raise InputError(
             f"Say which column of {source.name} to predict with --label, and if it has no header, name its columns "
-            f"with --columns. {choices('', source.columns)}"
+            f"with --columns. To recommend from a log without a label, give --user and --item. "
+            f"{choices('', source.columns)}"
         )
     return candidates
 

@@ -1,6 +1,6 @@
 """Users as the examples that their tower takes. The item's fields are left blank."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -68,16 +68,36 @@ class UserEncoder:
     @without_flags()
     def users(self, chunk: Chunk, locate: Locate) -> Users:
         """Encode rows of some of the `user_columns`, as of now. A blank cell stands for what the model has stored."""
-        names = [name for name in chunk.batch.schema.names if name == self.retrieval.user]
-        queries = self.history.queries(Chunk(chunk.batch.select(names), chunk.rows), locate)
-        users = self.users_at(chunk, queries, locate)
+        users = self.users_at(chunk, self._as_of_now(chunk, locate), locate)
         if self.retrieval.history not in chunk.batch.schema.names:
             return users
         with column_errors("column", self.retrieval.history, chunk, locate) as sent:
             return users._replace(seen=joined_bags(users.seen, to_bags(sent, rules=self.history.item_rules)))
 
+    def in_parts(self, chunks: Iterable[Chunk], locate: Locate) -> Iterator[Chunk]:
+        """Yield the same rows, so few at a time that all their users' events fit in bounded memory."""
+        for chunk in chunks:
+            for part in self.history.parts_for_seen(self._as_of_now(chunk, locate).users):
+                yield Chunk(chunk.batch[part], chunk.rows[part])
+
+    @without_flags()
+    def _as_of_now(self, chunk: Chunk, locate: Locate) -> Queries:
+        names = [name for name in chunk.batch.schema.names if name == self.retrieval.user]
+        return self.history.queries(Chunk(chunk.batch.select(names), chunk.rows), locate)
+
     def users_at(self, chunk: Chunk, queries: Queries, locate: Locate) -> Users:
         """Encode users as they were at the queries' times."""
+        examples = self._examples_at(chunk, queries, locate)
+        return Users(
+            self._with_blank_item(examples), recent=examples.field(self._history_field), seen=self.seen(queries)
+        )
+
+    @without_flags()
+    def encode(self, chunk: Chunk, locate: Locate) -> Examples:
+        """Return only the users' own fields. A `Source` tells by this which of its rows are bad."""
+        return self._examples_at(chunk, self._as_of_now(chunk, locate), locate)
+
+    def _examples_at(self, chunk: Chunk, queries: Queries, locate: Locate) -> Examples:
         columns = dict(zip(chunk.batch.schema.names, chunk.batch.columns, strict=True))
         if self.retrieval.history in columns:
             with column_errors("column", self.retrieval.history, chunk, locate) as sent:
@@ -86,10 +106,8 @@ class UserEncoder:
             columns[self.retrieval.history] = self.history.lists(queries)
         columns |= self._profile_columns(queries, columns)
 
-        examples = self._encode(Chunk(pa.record_batch(columns), chunk.rows), locate)
-        return Users(
-            self._with_blank_item(examples), recent=examples.field(self._history_field), seen=self.seen(queries)
-        )
+        blanks = dict.fromkeys(self._needed_columns, pa.nulls(len(chunk.rows), pa.string()))
+        return self._schema.encode(Chunk(pa.record_batch(blanks | columns), chunk.rows), locate)
 
     def seen(self, queries: Queries) -> Bags:
         """Return the items of each user's stored events before the query's time."""
@@ -109,11 +127,6 @@ class UserEncoder:
             stored = profiles[name]
             columns[name] = self._schema.overlay_of(name).apply(sent[name], stored) if name in sent else stored
         return columns
-
-    def _encode(self, chunk: Chunk, locate: Locate) -> Examples:
-        columns = dict.fromkeys(self._needed_columns, pa.nulls(len(chunk.rows), pa.string()))
-        columns.update(zip(chunk.batch.schema.names, chunk.batch.columns, strict=True))
-        return self._schema.encode(Chunk(pa.record_batch(columns), chunk.rows), locate)
 
     def _with_blank_item(self, examples: Examples) -> Examples:
         """Return examples of the user's fields as examples of all the model's."""

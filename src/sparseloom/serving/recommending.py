@@ -9,7 +9,7 @@ import pyarrow as pa
 from sparseloom import notices
 from sparseloom.arrays import Ids
 from sparseloom.data.bad_rows import BadCell, BadRows
-from sparseloom.data.cells.arrow_text import as_large_text, as_lists
+from sparseloom.data.cells.arrow_text import as_large_text
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.retrieval import DEFAULT_TOP
 from sparseloom.retrieval.item_sets import NO_ITEM
@@ -64,9 +64,7 @@ class RecommendRoute:
             notices.warn(f"Each request scores all {recommender.catalogue.size:,} items. {error}")
             return
 
-        history = recommender.encoder.history
-        recent = history.recent(history.users(_SAMPLE_USERS))
-        users = self._encode({self._retrieval.history: as_lists(recent.lengths, pa.array(recent.ids))})
+        users = self._encode({self._retrieval.user: pa.array(recommender.encoder.history.users(_SAMPLE_USERS))})
         if not len(users.examples):
             return
         search = ApproximateSearch(recommender.exact, recommender.towers.user_vectors(users.examples))
@@ -115,7 +113,10 @@ class RecommendRoute:
         ways = f'"{retrieval.user}", or with someone\'s recent items as "{retrieval.history}"'
         if not isinstance(context, dict):
             raise BadRequest("context", f"must be an object with {ways}")
-        context = respell(context, frozenset(self.columns))
+        context = respell(context, frozenset([*self.columns, retrieval.item]))
+        items = context.pop(retrieval.item, None)
+        if isinstance(items, list):  # They can only be someone's recent items.
+            context.setdefault(retrieval.history, items)
         if retrieval.user not in context and retrieval.history not in context:
             raise BadRequest(
                 f"context.{retrieval.user}", f"is missing. Send a context with {ways}. For no one, send null"

@@ -69,7 +69,7 @@ def read_list(path: Location, reading: IdReading) -> Iterator[Ids]:
         for ids in npy.read(file, ndim=1):
             yield ids.astype(np.uint64)
     else:
-        for lines, origins in _lines(file):
+        for lines, origins in read_lines(file):
             yield _to_ids(lines, origins, reading.rules)
 
 
@@ -86,7 +86,7 @@ def read_map(
     path: Location, default_table: str | None, encoding: str | None, rules_of: Callable[[str], CellRules]
 ) -> Iterator[MapLines]:
     """Yield the lines of a map: TABLE,OLD:NEW, or OLD:NEW for the default table. `rules_of` may refuse a table."""
-    for lines, origins in _lines(FileReader(path, Options(encoding=encoding))):
+    for lines, origins in read_lines(FileReader(path, Options(encoding=encoding))):
         matches = pc.extract_regex(lines, _MAP_LINE)
         origins.raise_if_any(np.asarray(matches.is_null()), "isn't OLD:NEW")
 
@@ -115,7 +115,7 @@ def _to_ids(cells: pa.Array, origins: Origins, rules: CellRules) -> Ids:
     return bags.ids
 
 
-def _lines(file: FileReader) -> Iterator[tuple[pa.Array, Origins]]:
+def read_lines(file: FileReader) -> Iterator[tuple[pa.Array, Origins]]:
     """Yield the lines that aren't blank, trimmed, a block at a time."""
 
     def locate(row: int) -> str:

@@ -107,7 +107,8 @@ class EventRanker(Portable):
         item_field = [feature.name for feature in schema.features].index(with_log.retrieval.item)
 
         chunks = self._events.dataset.scan(span, schema.columns)
-        for rows in tables.in_batches(chunks, min(self._top, recommender.catalogue.size)):
+        batches = tables.in_batches(chunks, min(self._top, recommender.catalogue.size))
+        for rows in with_log.in_parts(batches, locate):
             examples = schema.encode(rows, locate)
             indices = np.flatnonzero(are_events(examples, item_field))
             if not len(indices):

@@ -12,7 +12,7 @@ from sparseloom import notices
 from sparseloom.arrays import Ints
 from sparseloom.config import defaults, derived, two_tower
 from sparseloom.config.features import FeatureSurvey
-from sparseloom.config.histories import check_order, with_histories
+from sparseloom.config.histories import check_order, unused_times, with_histories
 from sparseloom.config.job import Job
 from sparseloom.config.labels import declared_task
 from sparseloom.config.reading import reader_options
@@ -114,7 +114,8 @@ class DataPreparer(Portable):
             _choose_columns, self._job, self.source, sides, needs_label and not preview_only
         )
         self._joins = [file.join for file in self._joined_files]
-        self._columns = source_columns(self._joins, self.roles.used_columns)
+        self._unused_times = unused_times(self._job, self.roles.left_out, self.source)
+        self._columns = source_columns(self._joins, [*self.roles.used_columns, *self._unused_times])
         self.valid = None if valid is None else self._open_valid(valid)
 
     def _with_legacy_encoding(self, job: Job) -> Job:
@@ -197,7 +198,7 @@ class DataPreparer(Portable):
         self._check_labels(schema, profiler, is_whole=dataset is not None or len(surveyed) < defaults.HEAD_ROWS)
         unsettled = [name for name in self.roles.features if not features.varies(name)]
         self.roles.check_use_of_flags(schema, unsettled)
-        check_order(job, schema, self.roles.left_out, profiler)
+        check_order(job, schema, self._unused_times, profiler)
 
         self.roles.note_choices()
         for text in features.notes():

@@ -95,7 +95,7 @@ def _examine(scorer: Scorer, schema: Schema, catalogue: Catalogue | None, select
     metrics = RankingMetrics(catalogue, top)
     ranks = []
     popularity_ranks = []
-    for part in events.split(_EVENTS_AT_ONCE):
+    for part in _in_parts(events, schema):
         items = part.field(fields.item).ids
         recent = part.field(fields.history)
         unrepeated, is_repeat = _without(items, _seen_before(part, recent, schema, selection))
@@ -134,6 +134,17 @@ class _Reading(NamedTuple):
 def _read_events(reading: _Reading, share: Share) -> Iterator[Examples]:
     for examples in reading.selection.read(share):
         yield examples.take(np.flatnonzero(are_events(examples, reading.fields.item)))
+
+
+def _in_parts(events: Examples, schema: Schema) -> Iterator[Examples]:
+    """Yield some events, so few at a time that all their users' items fit in bounded memory."""
+    [history] = schema.histories
+    for batch in events.split(_EVENTS_AT_ONCE):
+        if batch.groups is None:
+            yield batch
+            continue
+        for part in history.parts_for_seen(np.ascontiguousarray(batch.groups["id"])):
+            yield batch.part(part.start, part.stop)
 
 
 def _seen_before(events: Examples, recent: Bags, schema: Schema, selection: Selection) -> Bags:

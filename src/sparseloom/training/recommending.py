@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparseloom import notices
 from sparseloom.arrays import Array, Floats, Ids, Ints
-from sparseloom.data.bad_rows import Locate, column_errors, shown
-from sparseloom.data.formats.chunks import Chunk
+from sparseloom.data.bad_rows import column_errors, shown
+from sparseloom.data.formats.csv import CsvReader
 from sparseloom.data.formats.dataframe import FrameReader, is_frame
+from sparseloom.data.formats.file_reader import FileReader
 from sparseloom.data.formats.options import Options
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
@@ -22,6 +24,7 @@ from sparseloom.retrieval.users import UserEncoder, without_flags
 from sparseloom.runtime.base import ModelRuntime
 from sparseloom.runtime.towers import Towers
 from sparseloom.store.backend import RowReader
+from sparseloom.tools.id_files import read_lines
 from sparseloom.training.cataloguing import without_evicted
 from sparseloom.training.state import RunState
 
@@ -60,7 +63,8 @@ def recommend(
     user_type = None
     num_users = 0
     num_popular = 0
-    for chunk in tables.in_batches(source.chunks(columns), min(top, recommender.catalogue.size)):
+    batches = tables.in_batches(source.chunks(columns), min(top, recommender.catalogue.size))
+    for chunk in encoder.in_parts(batches, source.locate):
         lists = recommender.recommend(encoder.users(chunk, source.locate), top, candidates, include_seen)
         cells = chunk.batch[user] if user in columns else pa.nulls(len(chunk.rows), pa.string())
         user_type = user_type or cells.type
@@ -83,7 +87,7 @@ def user_vectors(recommender: Recommender, users: Any, options: Options) -> Floa
     encoder = recommender.encoder
     source, columns = _open_users(encoder, users, options)
     parts = [np.zeros((0, recommender.towers.dim), np.float32)]
-    for chunk in tables.in_batches(source.chunks(columns), 1):
+    for chunk in encoder.in_parts(tables.in_batches(source.chunks(columns), 1), source.locate):
         encoded = encoder.users(chunk, source.locate)
         parts.append(recommender.towers.user_vectors(encoded.examples))
         parts[-1][recommender.is_cold(encoded)] = 0
@@ -120,15 +124,17 @@ def _candidates(recommender: Recommender, allowed: Any, options: Options, top: i
 
 
 def _allowed_ids(recommender: Recommender, allowed: Any, options: Options) -> Ids:
-    """Read the item's column of some data, or else its only one."""
+    """Read the item's column of some data, or else its lines or its only column."""
     name = recommender.encoder.retrieval.item
     data = _as_data(allowed, name, "allowed")
     options = Options(known=[name], legacy_encoding=options.legacy_encoding)
     source = Source(data, options)
-    if not source.has(name) and len(source.columns) == 1:
-        is_text_file = source.readers[0].format.lower().startswith(("csv", "tsv"))
-        source = Source(data, options._replace(names=[name])) if is_text_file else source  # Its first line is an item.
-        [name] = source.columns
+    if not source.has(name):
+        texts = [reader.file for reader in source.readers if isinstance(reader, CsvReader)]
+        if len(texts) == len(source.readers):
+            source = Source(FrameReader({name: _items_on_lines(texts)}))
+        elif len(source.columns) == 1:
+            [name] = source.columns
     source.require([name], "which would have the allowed items")
 
     known, unknown = _look_up_items(recommender, source, name)
@@ -137,6 +143,13 @@ def _allowed_ids(recommender: Recommender, allowed: Any, options: Options) -> Id
         _refuse_if_none(known, fault)
         notices.warn(fault)
     return recommender.catalogue.ids[known]
+
+
+def _items_on_lines(files: list[FileReader]) -> pa.ChunkedArray:
+    """Return each line as an item, whatever spaces or commas it has. One in quotes is read as CSV's cell would be."""
+    lines = pa.chunked_array([block for file in files for block, _ in read_lines(file)], pa.string())
+    unquoted = pc.replace_substring(pc.utf8_slice_codeunits(lines, 1, -1), '""', '"')
+    return pc.if_else(pc.match_substring_regex(lines, '^"([^"]|"")*"$'), unquoted, lines)
 
 
 def _look_up_items(
@@ -168,15 +181,6 @@ def _refuse_if_none(known: Ints, fault: str) -> None:
         raise InputError(f"{fault} Write items as the training data does.")
 
 
-class _UserChecker(NamedTuple):
-    """Tells a source which of its rows are bad."""
-
-    encoder: UserEncoder
-
-    def encode(self, chunk: Chunk, locate: Locate) -> object:
-        return self.encoder.users(chunk, locate)
-
-
 def _open_users(encoder: UserEncoder, users: Any, options: Options) -> tuple[Source, list[str]]:
     """Open some data, and return it with the columns that it has of those that may describe a user."""
     retrieval = encoder.retrieval
@@ -189,7 +193,7 @@ def _open_users(encoder: UserEncoder, users: Any, options: Options) -> tuple[Sou
         raise
     source.discover()
     source.require([retrieval.history if source.has(retrieval.history) else retrieval.user], "which has the users")
-    source.encoder = _UserChecker(encoder)
+    source.encoder = encoder
     return source, [name for name in encoder.user_columns if source.has(name)]
 
 

@@ -66,5 +66,9 @@ class FormatReader(Reader):
     def recognizes(cls, head: FileHead, options: Options) -> bool:
         """Tell whether a file that begins so has this format."""
 
+    @property
+    def file(self) -> FileReader:
+        return self._file
+
     def digest(self) -> str:
         return self._file.digest()

@@ -1,6 +1,7 @@
 """--history: the transform from a user and a time to the user's earlier items."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,6 +18,8 @@ from sparseloom.data.cells.times import BLANK
 from sparseloom.data.features.time import TimeColumn
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.histories.events import EARLIEST, NOW, SortedLog
+
+_MOST_SEEN_AT_ONCE = 1 << 18
 
 
 class Queries(NamedTuple):
@@ -112,6 +115,14 @@ class History(BaseModel):
         since = np.full(len(users), EARLIEST)
         counts, events = reading.events_between(self.logs, users, since, _times(before, len(users)))
         return Bags(counts.astype(np.uint32), events["item"].copy())
+
+    def parts_for_seen(self, users: Ids) -> list[slice]:
+        """Divide some users into runs for which `seen` takes bounded memory, unless one user alone has more events."""
+        from sparseloom.data.histories import reading
+
+        counts = reading.count_events(self.logs, users)
+        _, starts = np.unique((np.cumsum(counts) - counts) // _MOST_SEEN_AT_ONCE, return_index=True)
+        return [slice(start, stop) for start, stop in pairwise([*starts.tolist(), len(users)])]
 
     def users(self, most: int) -> Ids:
         """Return a fair sample of the users who have events, which is the same every time."""

@@ -43,6 +43,15 @@ def newest_items(logs: Sequence[SortedLog], users: Ids, before: Ints, length: in
     return Bags(lengths.astype(np.uint32), items[:num_items])
 
 
+def count_events(logs: Sequence[SortedLog], users: Ids) -> Ints:
+    """Return how many events each user has."""
+    keys = keys_of(users)
+    counts = np.zeros(len(users), np.int64)
+    for file in _files_of(logs):
+        counts += _find(file, keys, np.full(len(users), NOW)) - _find(file, keys, np.full(len(users), EARLIEST))
+    return counts
+
+
 def events_between(logs: Sequence[SortedLog], users: Ids, since: Ints, before: Ints) -> tuple[Ints, Array]:
     """Return how many events each user has from one time up to another, and the events, one log's after another's."""
     keys = keys_of(users)
