@@ -110,10 +110,12 @@ def _stopping_settings(job: Job, surveyed_examples: int, examples: int | None, h
     """Return what is held out, and whether the run ends by validation or after a number of epochs."""
     if job.holdout is not None:
         holdout = job.holdout
-    elif job.epochs or has_valid or examples is None:
+    elif has_valid or examples is None:
         holdout = 0.0
-    else:
+    elif not job.epochs or (job.require and job.item is None):
         holdout = holdout_for(examples)
+    else:
+        holdout = 0.0
     if holdout and has_valid:
         raise InputError("Give either --valid or --holdout.")
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from sparseloom.config.about import About, Group, Inherit, Resume, Unset, about
+from sparseloom.config.requirement import RequirementTexts
 from sparseloom.config.values import (
     Amount,
     Count,
@@ -503,6 +504,16 @@ class Job(_Settings):
     skip_days: Annotated[
         Texts, About(Group.DAYS, "DAYS", "Pass over these days or ranges, joined by commas.", resume=Resume.ANY_TIME)
     ] = ()
+    accept_days: Annotated[
+        Texts,
+        About(
+            Group.DAYS,
+            "DAYS",
+            "As --publish-anyway, but only for these days or ranges, joined by commas.",
+            resume=Resume.NOT_REMEMBERED,
+            overrules_a_check=True,
+        ),
+    ] = ()
     skip_missing: Annotated[
         bool, About(Group.DAYS, None, "Pass over days that have no files.", resume=Resume.ANY_TIME)
     ] = False
@@ -697,12 +708,21 @@ class Job(_Settings):
         Text | None,
         About(Group.SAVING, "DIR", "Also write TensorBoard's events to this local folder.", resume=Resume.ANY_TIME),
     ] = None
+    require: Annotated[
+        RequirementTexts,
+        About(
+            Group.SAVING,
+            "BOUND",
+            "Publish only a model that meets this, such as 'auc>=0.6' or 'auc>=served-0.01'. May be repeated.",
+            resume=Resume.ANY_TIME,
+        ),
+    ] = ()
     publish_anyway: Annotated[
         bool,
         About(
             Group.SAVING,
             None,
-            "Publish a model even though it is clearly worse than a constant, or has no rows.",
+            "Publish a model that fails --require or is worse than a constant, and train on days that look broken.",
             resume=Resume.NOT_REMEMBERED,
             overrules_a_check=True,
         ),

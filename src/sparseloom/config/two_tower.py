@@ -147,10 +147,10 @@ def sized_for_log(job: Job, *, rows: int, newest_events: int, num_items: int, ha
         if not newest_events:
             raise InputError("No user has a second event, so --holdout has none to take. Give --epochs instead.")
         settings["holdout"] = min(job.holdout, newest_events / rows)
-    elif job.holdout is None and not (job.epochs or has_valid):
+    elif job.holdout is None and not has_valid and (job.require or not job.epochs):
         if newest_events >= FEWEST_HELD_OUT:
             settings["holdout"] = min(newest_events, most_ranked_events(num_items)) / rows
-        else:
+        elif not job.epochs:
             settings["epochs"] = EPOCHS_WITHOUT_VALIDATION
 
     if job.patience is None and not (job.epochs or "epochs" in settings or job.no_shuffle):

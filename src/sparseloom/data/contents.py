@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from sparseloom.arrays import Array, Ids, Ints
+from sparseloom.arrays import Ids, Ints
 from sparseloom.data import spread
 from sparseloom.data.examples import Examples
 from sparseloom.data.schema import Schema
@@ -27,7 +27,7 @@ class Contents(NamedTuple):
     hash_sum: int
     placed_hash_sum: int
     """Of hashes that also take in each example's number."""
-    is_filled: Array  # [fields] bool: whether any example has a value
+    filled: Ints  # [fields]: the examples in which each has a value
     labelled: Ints  # [labels]: the examples in which each isn't blank
 
     @classmethod
@@ -38,13 +38,13 @@ class Contents(NamedTuple):
             examples=len(examples),
             hash_sum=int(hashes.sum()),
             placed_hash_sum=int(_mix(hashes + numbers * _MULTIPLIER).sum()),
-            is_filled=_filled_fields(examples, schema),
+            filled=_count_filled(examples, schema),
             labelled=np.count_nonzero(~np.isnan(examples.labels), axis=0),
         )
 
     @classmethod
     def total(cls, parts: Iterable["Contents"], schema: Schema) -> "Contents":
-        none = cls(0, 0, 0, np.zeros(len(schema.features), bool), np.zeros(len(schema.labels), np.int64))
+        none = cls(0, 0, 0, np.zeros(len(schema.features), np.int64), np.zeros(len(schema.labels), np.int64))
         return reduce(_add, parts, none)
 
     @property
@@ -57,7 +57,7 @@ class Contents(NamedTuple):
         return f"{self.hash_sum:016x}"
 
     def blank_columns(self, schema: Schema) -> list[str]:
-        return [feature.name for feature, filled in zip(schema.features, self.is_filled, strict=True) if not filled]
+        return [feature.name for feature, filled in zip(schema.features, self.filled, strict=True) if not filled]
 
 
 def contents_of(selection: AllExamples) -> Contents:
@@ -80,21 +80,24 @@ def _add(left: Contents, right: Contents) -> Contents:
         examples=left.examples + right.examples,
         hash_sum=(left.hash_sum + right.hash_sum) % _WORD,
         placed_hash_sum=(left.placed_hash_sum + right.placed_hash_sum) % _WORD,
-        is_filled=left.is_filled | right.is_filled,
+        filled=left.filled + right.filled,
         labelled=left.labelled + right.labelled,
     )
 
 
-def _filled_fields(examples: Examples, schema: Schema) -> Array:
-    is_filled = np.empty(examples.fields, bool)
-    is_filled[~examples.is_bag] = examples.present.any(axis=1)
-    is_filled[examples.is_bag] = examples.bag_lengths.any(axis=1)
+def _count_filled(examples: Examples, schema: Schema) -> Ints:
+    one_hot = zip(examples.present, examples.ids, strict=True)
+    bag_lengths = iter(examples.bag_lengths)
+    filled = np.empty(examples.fields, np.int64)
     for field, feature in enumerate(schema.features):
-        if feature.role == "numeric" and not feature.is_list:  # A missing number is the id 0.
-            bags_before = int(np.count_nonzero(examples.is_bag[:field]))
-            ids = examples.field(field).ids if examples.is_bag[field] else examples.ids[field - bags_before]
-            is_filled[field] = ids.any()
-    return is_filled
+        is_number = feature.role == "numeric" and not feature.is_list  # A missing number is the id 0.
+        if not examples.is_bag[field]:
+            present, ids = next(one_hot)
+            filled[field] = np.count_nonzero(ids if is_number else present)
+        else:
+            lengths = next(bag_lengths)
+            filled[field] = np.count_nonzero(examples.field(field).ids if is_number else lengths)
+    return filled
 
 
 def _mix(values: Ids) -> Ids:

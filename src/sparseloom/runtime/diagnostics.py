@@ -34,6 +34,8 @@ class Curves(BaseModel):
     roc: Points = []
     residuals: Points = []
     """Label less prediction, and the share of examples near that."""
+    mean_label: float | None = None
+    mean_prediction: float | None = None
 
 
 class HistoryGroup(BaseModel):
@@ -105,6 +107,9 @@ class CurveCollector(ABC):
     def curves(self) -> Curves:
         """Return the curves of all batches so far."""
 
+    def _mean(self, sums: Array) -> float:
+        return float(sums.sum() / self._weights.sum())
+
     def _calibration(self) -> Points:
         quantiles = (self._weights.cumsum() - self._weights / 2) / self._weights.sum()
         groups = (quantiles * _CALIBRATION_GROUPS).astype(np.int64)
@@ -126,6 +131,8 @@ class BinaryCurves(CurveCollector):
             baseline={"auc": 0.5, "logloss": constant_logloss},
             calibration=self._calibration(),
             roc=self._roc() if 0 < positive_rate < 1 else [],
+            mean_label=self._mean(self._label_sums),
+            mean_prediction=self._mean(self._prediction_sums),
         )
 
     def _roc(self) -> Points:
@@ -161,6 +168,8 @@ class RegressionCurves(CurveCollector):
             baseline={"rmse": math.sqrt(self._constant_squared_error / total_weight)},
             calibration=self._calibration(),
             residuals=_points(middles, self._residual_weights / total_weight),
+            mean_label=self._mean(self._label_sums),
+            mean_prediction=self._mean(self._prediction_sums),
         )
 
 

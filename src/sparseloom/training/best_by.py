@@ -5,6 +5,7 @@ import statistics
 from typing import NamedTuple, Self
 
 from sparseloom.config.job import Job
+from sparseloom.config.requirement import Requirement
 from sparseloom.errors import InputError
 from sparseloom.retrieval import DEFAULT_TOP
 from sparseloom.runtime.metrics import Scores, score_key
@@ -32,7 +33,7 @@ class Criterion(NamedTuple):
         if job.best_by is None or job.best_by.casefold() == _LOSS:
             return None
         offered: dict[str, Self] = {}
-        for metric, keys in _metrics_of(job).items():
+        for metric, keys in metrics_of(job).items():
             higher_is_better = metric.partition("@")[0] in _HIGHER_IS_BETTER
             offered[metric] = cls(metric, tuple(keys), higher_is_better)
             offered |= {key: cls(key, (key,), higher_is_better) for key in keys}
@@ -61,15 +62,19 @@ class Criterion(NamedTuple):
 
 
 def top_of(job: Job) -> int:
-    """Return the length of the lists that a retrieval run is scored on: the K of a --best-by recall@K or ndcg@K."""
-    match = re.fullmatch(r"(?:recall|ndcg)@([0-9]{1,18})", (job.best_by or "").lower())
-    top = int(match[1]) if match else DEFAULT_TOP
-    if not 1 <= top <= _LONGEST_LIST:
-        raise InputError(f"--best-by {job.best_by} needs a number from 1 to {_LONGEST_LIST:,} after the @.")
-    return top
+    """Return the length of the lists that a retrieval run is scored on: the first K of a --best-by or a --require."""
+    named = [("--best-by", job.best_by or "")]
+    named += [("--require", Requirement.parse(text).metric) for text in job.require]
+    for flag, metric in named:
+        if match := re.fullmatch(r"(?:recall|ndcg|coverage)@([0-9]{1,18})", metric.lower()):
+            top = int(match[1])
+            if not 1 <= top <= _LONGEST_LIST:
+                raise InputError(f"{flag} {metric} needs a number from 1 to {_LONGEST_LIST:,} after the @.")
+            return top
+    return DEFAULT_TOP
 
 
-def _metrics_of(job: Job) -> dict[str, list[str]]:
+def metrics_of(job: Job) -> dict[str, list[str]]:
     """Return the metrics that a run's validations have, each with its keys in `Scores`."""
     if job.item is not None:
         top = top_of(job)

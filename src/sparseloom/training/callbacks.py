@@ -12,7 +12,7 @@ from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.training.clock import SecondsByWorker
 from sparseloom.training.scoring import Examination
-from sparseloom.training.state import RunState, Validation
+from sparseloom.training.state import Day, RunState, Validation
 
 
 class StepEvent(NamedTuple):
@@ -45,6 +45,15 @@ class CheckpointEvent(NamedTuple):
     manifest: Manifest
     sample: Examination | None  # How the model does on a sample of the training examples.
     timing: Timing
+
+
+class RefusalEvent(NamedTuple):
+    """A day that has been examined, and ends the command unpublished."""
+
+    state: RunState
+    folder: CheckpointDirectory
+    day: Day
+    reason: str
 
 
 class Callback:
@@ -80,6 +89,9 @@ class Callback:
 
     def on_checkpoint(self, event: CheckpointEvent) -> None:
         """Hear of a checkpoint, published or not."""
+
+    def on_refusal(self, event: RefusalEvent) -> None:
+        """Hear of a day that is refused."""
 
     def on_train_end(self) -> None:
         """Hear that what `on_train_begin` began is over, for whatever reason."""
@@ -129,6 +141,10 @@ class Callbacks(Callback):
     def on_checkpoint(self, event: CheckpointEvent) -> None:
         for callback in self._callbacks:
             callback.on_checkpoint(event)
+
+    def on_refusal(self, event: RefusalEvent) -> None:
+        for callback in self._callbacks:
+            callback.on_refusal(event)
 
     def on_train_end(self) -> None:
         for callback in self._callbacks:

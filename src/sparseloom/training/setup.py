@@ -23,7 +23,7 @@ from sparseloom.runtime import factory
 from sparseloom.store import checkpointing
 from sparseloom.store.spec import TableSpec, describe
 from sparseloom.store.store import backend_of
-from sparseloom.training import best_by, histories, input_paths, rereading, two_tower_run
+from sparseloom.training import best_by, histories, input_paths, requirements, rereading, two_tower_run
 from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.daily import archive, past_days, settling
 from sparseloom.training.daily.calendar import Calendar, Period, PlannedDay
@@ -307,6 +307,9 @@ class EpochPlanner(_Planner):
         segment = TrainingSegment.of_run(SamplingConfig.of(job), start.encoding, source, prepared)
         validation = validation or segment.held_out
         best_by.check(job, has_validation=validation is not None)
+        requirements.check(job, has_validation=validation is not None)
+        if job.require and job.holdout and "epochs" in start.given and "holdout" not in start.given:
+            notices.note(f"--require is checked on {100 * job.holdout:.2g}% of the rows, which are held out.")
         if job.refit and segment.held_out is None:
             notices.note("No row is held out, so the run trains on them all and --refit has nothing to add.")
 
@@ -364,6 +367,7 @@ class _DailyPlanner(_Planner):
         valid = self._open_valid(start.job, start.encoding)
         start.valid = identify(valid, self._folder, has_no_digest=previous is not None and not previous.valid_digest)
         validation = self._validation(start, valid)
+        requirements.check(start.job, has_validation=validation is not None)
 
         self._say("days", f"{days[0].period} to {days[-1].period}" if days else "none that is new")
         self._say("eviction", _describe_eviction(start.job))
@@ -441,7 +445,7 @@ def _can_stream(job: Job) -> bool:
     is_one_pass_in_order = job.no_shuffle and job.epochs == 1
     has_histories = bool(job.history or job.item)
     return is_one_pass_in_order and not (
-        job.holdout or has_histories or job.distributed or schedules.need_last_step(job)
+        job.holdout or job.require or has_histories or job.distributed or schedules.need_last_step(job)
     )
 
 

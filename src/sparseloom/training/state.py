@@ -78,6 +78,30 @@ class Validation(BaseModel):
         return self.day or self.step
 
 
+class LabelDrift(BaseModel):
+    """One label on one day. Until there is a model, it has only a mean."""
+
+    mean: float | None
+    calibration: float | None = None
+    """The mean prediction over the mean label."""
+    skill: float | None = None
+    """2 AUC - 1, or for a number the share of the constant's squared error that the model saves. Chance has 0."""
+
+
+class Drift(BaseModel):
+    """How a day's examples looked to the model that had not yet been trained on them."""
+
+    usual_rows: int | None = None
+    loss: float | None = None
+    blank: dict[str, float] = {}
+    """By feature and label, the share of the examples in which it has no value."""
+    new_ids: dict[str, float] = {}
+    """By feature, the share of its ids' occurrences that had no row."""
+    labels: dict[str, LabelDrift] = {}
+    alerts: list[str] = []
+    """What the checks of the feed found, whether or not the day was accepted."""
+
+
 class Day(BaseModel):
     """One day, or hour, of a run with --days."""
 
@@ -85,6 +109,8 @@ class Day(BaseModel):
     skipped: bool = False
     missing: bool = False
     """Whether it was skipped for want of files, and not by name."""
+    accepted: bool = False
+    """Whether --accept-days named it."""
     marked: list[int] = []
     """The places, among the data's paths, of those that had `_SUCCESS`."""
     first_step: int
@@ -104,6 +130,7 @@ class Day(BaseModel):
     """On this day's rows, before they were trained on."""
     insight: Diagnostics | None = None
     """Kept for the last day only."""
+    drift: Drift | None = None
     evicted: int = 0
     table_rows: int = 0
     """In all tables, at the day's end."""
@@ -128,6 +155,8 @@ class Archive(BaseModel):
     pages: int = 0
     outline: list[DayOutline] = []
     """A few of them, evenly spaced."""
+    hourly_rows: dict[str, int] = {}
+    """In an hourly run, the rows of its last week's hours, to tell a quiet weekend from a broken feed."""
 
 
 class Refit(BaseModel):
@@ -151,6 +180,10 @@ class TrainerState(BaseModel):
     stopped_early: bool = False
     final: Validation | None = None
     """Of the step at which the run last came to an end. A run that goes on from there forgets it."""
+    served: Validation | None = None
+    """Under --require, of the model that was served as the command or the day began. See `judging`."""
+    on_last_batches: Validation | None = None
+    """Likewise, of the new model on the day's last batches."""
     ended: bool = False
     refit: Refit | None = None
     """Once a refit has begun. The validations are all the first fit's, while `epochs` and `examples` count both."""

@@ -16,10 +16,11 @@ from sparseloom.data.selection import Selection
 from sparseloom.errors import NonFiniteError, RejectedModelError
 from sparseloom.store import checkpointing
 from sparseloom.store.backend import Backend
-from sparseloom.training import gate, signals
+from sparseloom.training import gate, requirements, signals
 from sparseloom.training.best_by import Criterion
 from sparseloom.training.callbacks import Callbacks, CheckpointEvent, StepEvent, Timing
 from sparseloom.training.clock import Clock, SecondsByWorker
+from sparseloom.training.judging import Judge
 from sparseloom.training.refit import FIRST_CHECKPOINT
 from sparseloom.training.runner import StepResult, StepRunner
 from sparseloom.training.scoring import Examination, Examiner
@@ -51,6 +52,7 @@ class Trainer:
         self.backend = backend
         self.step = backend.step
         """How many steps have been taken."""
+        self.judge = Judge(state, self.examine, folder)
         self._config = config
         self._scorer = scorer
         self._validation = validation
@@ -88,7 +90,9 @@ class Trainer:
         """Train to the run's end, and publish its best model."""
         position = self.state.position
         if position.ended and self._is_done():
+            self._check_what_is_published()
             return
+        self.judge.begin_run(self._validation, self.step)
         position.ended = False
         position.final = None
         if self._criterion and self._validation and not position.validations:
@@ -99,6 +103,7 @@ class Trainer:
         """Take the refit's steps. The first fit's model stays published until the last of them is taken."""
         refit = self.state.position.refit
         assert refit is not None
+        self._check_what_is_published()
         if self._is_done():
             return
         self._segment_start_step = refit.first_step
@@ -113,6 +118,7 @@ class Trainer:
             else:
                 self._save()
 
+        self.judge.begin_day(day, segment, self._validation, self.step, gate.has_rows(self.backend))
         self._segment_start_step = day.first_step
         self._run(segment, runner, finish_or_save)
 
@@ -161,6 +167,7 @@ class Trainer:
             wants_pause = is_interrupted() or self._save_is_overdue() or self._callbacks.should_stop()
             result = runner.take(self.step + 1 if wants_pause else self._next_sync_step())
             self._record_step(result)
+            self.judge.after_step(self.step)
 
             improved = False
             if self._validation_is_due(result):
@@ -208,6 +215,8 @@ class Trainer:
         candidates = [next_check]
         if self.state.position.refit:
             candidates.append(self.state.position.refit.last_step)
+        if self.judge.sync_step is not None and self.judge.sync_step > self.step:
+            candidates.append(self.judge.sync_step)
         if config.max_steps is not None:
             candidates.append(config.max_steps)
         if config.checkpoint_steps is not None:
@@ -327,7 +336,18 @@ class Trainer:
         model = f"The model of {day}" if day else "The model"
         if self.state.position.refit:
             model = "The refitted model"
-        objection = None if self._config.publish_anyway else gate.objection(self.backend, evidence)
+        ended_day = self.state.days[-1] if day else None
+        is_overruled = self._config.publish_anyway or (ended_day is not None and ended_day.accepted)
+        if self.judge.requirements and not self.state.position.refit:
+            if not finished:  # It may yet fail, and a run that fails must have published nothing.
+                return False
+            failure = self.judge.failure(chosen, ended_day)
+            if failure and not is_overruled:
+                raise RejectedModelError(f"{model} was not published, as {failure}. {self._ways_past_gate(day)}")
+            if failure:
+                notices.warn(f"{model} is published as asked, though {failure}.")
+
+        objection = None if is_overruled else gate.objection(self.backend, evidence)
         # An untrained model scores as a constant does, but ranks far below popularity.
         is_cut_short = of_ranks and not (self.has_finished or day)
         if objection and finished and is_cut_short and gate.has_rows(self.backend):
@@ -343,15 +363,40 @@ class Trainer:
             notices.note(f"{model} {doubt}.")
         return True
 
+    def _check_what_is_published(self) -> None:
+        """Hold a finished fit to any bounds that have been added since, so that a command's success means the same."""
+        chosen = self.state.position.chosen
+        if chosen is None or self._config.publish_anyway:
+            return
+        unmet = self.judge.requirements.unmet_bounds(requirements.scores_of(chosen))
+        if unmet:
+            raise RejectedModelError(
+                f"On the validation rows {'; '.join(unmet)}. An earlier command published this model, and it stays so. "
+                "To withdraw it, use `sparseloom rollback`. To accept it, give --publish-anyway or --unset require."
+            )
+
     def _ways_past_gate(self, day: str | None) -> str:
         suspects = "--lr, --admit-after and --min-show" if self._config.withholds_rows else "--lr and the data"
-        skip = f", leave the day out with --skip-days {day}" if day else ""
-        return f"Check {suspects}{skip}, or give --publish-anyway."
+        if day is None:
+            return f"Check {suspects}, or give --publish-anyway."
+        ways = (
+            f"Check {suspects}, leave the day out with --skip-days {day}, or accept it with --accept-days {day} or "
+            "--publish-anyway."
+        )
+        head = self._folder.head()
+        if head.latest is None or head.checkpoints[head.latest].step <= self.state.days[-1].first_step:
+            return ways
+        ends_of_days = (name for name in head.lineage(head.latest) if head.checkpoints[name].day)
+        before = next(ends_of_days, None)
+        undo = f"run `sparseloom rollback {self._folder.pinned_uri(before)}`" if before else "choose another --out"
+        return f"{ways} Part of the day has been saved, so unless you accept it, first {undo}."
 
     def _write_checkpoint(self, publish: str | int | None, sample: Examination | None, day: str | None) -> None:
         """Write a checkpoint. `publish` names the one to publish by its day or step, or is None for this one."""
         position = self.state.position
         others = [position.best.checkpoint] if position.best else []
+        if position.served and not self.state.job.days:  # So that there is a model to roll back to.
+            others.append(position.served.step)
         if self._config.keeps_first_checkpoint and position.refit is None:
             others.append(FIRST_CHECKPOINT)
         with self._clock("saving"):

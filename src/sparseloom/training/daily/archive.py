@@ -11,6 +11,7 @@ RECENT_DAYS = 31
 """The state always has this many of the last days."""
 _DAYS_PER_PAGE = 8
 _MOST_OUTLINED = 32
+_HOURS_OF_A_WEEK = 7 * 24
 _OUTLINED_METRICS = ("auc", "logloss", "rmse")
 _FILES_LISTED = 10_000
 """The most files that the state's days list by name."""
@@ -46,6 +47,8 @@ def _put_away(state: RunState, days: list[Day], folder: Location) -> None:
     for number, day in enumerate(days, archive.days):
         scores = {key: score for key, score in day.scores.items() if key.partition("_")[0] in _OUTLINED_METRICS}
         archive.outline.append(DayOutline(number=number, scores=scores, table_rows=day.table_rows))
+    hourly_rows = archive.hourly_rows | {day.day: day.rows for day in days if "T" in day.day and not day.skipped}
+    archive.hourly_rows = dict(list(hourly_rows.items())[-_HOURS_OF_A_WEEK:])
     archive.pages += 1
     archive.days += len(days)
     archive.last_day = last

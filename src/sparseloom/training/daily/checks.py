@@ -27,7 +27,8 @@ def check_both_classes(schema: Schema, day: Day, contents: Contents) -> None:
             missing = "negatives" if mean_label else "positives"
             raise InputError(
                 f'"{label.name}" has no {missing} in the {labelled:,} rows of {day.day}, where about {expected:,.0f} '
-                f"would be usual. Mend the day's log, pass --skip-days {day.day}, or if it is right, --publish-anyway."
+                f"would be usual. Mend the day's log, pass --skip-days {day.day}, or if it is right, "
+                f"--accept-days {day.day} or --publish-anyway."
             )
 
 

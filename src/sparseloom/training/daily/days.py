@@ -1,6 +1,7 @@
 """Day by day: score the day, train on it once, then age, evict and save."""
 
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from sparseloom.config import schedules
@@ -10,17 +11,19 @@ from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.schema import Schema
 from sparseloom.data.selection import AllExamples
 from sparseloom.data.source import Source
-from sparseloom.errors import InputError
+from sparseloom.errors import InputError, RejectedModelError
 from sparseloom.runtime.metrics import format_main_scores
 from sparseloom.store.reading import table_names
 from sparseloom.store.store import Store, backend_of
-from sparseloom.training import histories, rereading, two_tower_run
-from sparseloom.training.daily import archive, checks, past_days, settling
+from sparseloom.training import gate, histories, rereading, two_tower_run
+from sparseloom.training.callbacks import RefusalEvent
+from sparseloom.training.daily import archive, checks, drift, feed_checks, past_days, settling
 from sparseloom.training.daily.ageing import age_and_evict
 from sparseloom.training.daily.calendar import Period, PlannedDay
 from sparseloom.training.daily.day_reader import DayReader
 from sparseloom.training.plan import Plan, WorkerRunners, untrained, write_settings
 from sparseloom.training.runner import RunnerFactory
+from sparseloom.training.scoring import Examination
 from sparseloom.training.segment import TrainingSegment, validation_on
 from sparseloom.training.state import Day, Identity, RunState
 from sparseloom.training.trainer import Trainer
@@ -135,6 +138,7 @@ class DailyPlan(Plan):
                 raise InputError(f"The files of {name} have changed since it was begun. {advice}")
 
         today = state.today
+        today.accepted = feed_checks.is_accepted(state.job, planned.period)
         today.file_count = len(files)
         today.files = files
         today.digest = past_days.digest_of(files)
@@ -148,13 +152,25 @@ class DailyPlan(Plan):
             return
         segment = TrainingSegment.of_day(SamplingConfig.of(state.job), examples.schema, dataset, name)
         runner = new_runner(segment, trainer.step, today.first_step)
-        trainer.run_day(segment, runner, today, finish)
+        with self._reporting_refusal(state, today):
+            trainer.run_day(segment, runner, today, finish)
+
+    @contextmanager
+    def _reporting_refusal(self, state: RunState, day: Day) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, RejectedModelError) as error:
+            self.callbacks.on_refusal(RefusalEvent(state, self.folder, day, str(error)))
+            raise
 
     def _begin(self, planned: PlannedDay, examples: AllExamples, trainer: Trainer) -> Day:
         """Score a day before it is trained on. That reads every row, so a bad one shows before the model changes."""
         dataset = examples.dataset
         schema = examples.schema.for_training(dataset.source)
         day = Day(day=str(planned.period), marked=list(planned.marked), first_step=trainer.step, rows=len(dataset))
+        day.accepted = feed_checks.is_accepted(trainer.state.job, planned.period)
+        day.drift = drift.of_empty_day(trainer.state, planned.period)
+        examination = None
         if len(dataset):
             examination = trainer.examine(AllExamples(dataset, schema), with_contents=True)
             contents = examination.contents
@@ -165,12 +181,29 @@ class DailyPlan(Plan):
             day.examples_digest = own_contents.digest_in_any_order
             day.digest_in_order = own_contents.digest
             day.blank_columns = contents.blank_columns(schema)
-            if not trainer.state.job.publish_anyway:
-                checks.check_both_classes(schema, day, contents)
-            checks.warn_of_blank_columns(trainer.state, day)
+            has_model = gate.has_rows(trainer.backend)
+            of_day = AllExamples(dataset, schema)
+            day.drift = drift.measure(trainer.state, planned.period, of_day, examination, trainer.backend, has_model)
         unscored = "nothing to rank yet" if len(dataset) else "no rows"
         self.callbacks.on_message(f"{day.day}  before training: {format_main_scores(day.scores) or unscored}")
+        with self._reporting_refusal(trainer.state, day):
+            self._check(day, schema, examination, trainer)
         return day
+
+    def _check(self, day: Day, schema: Schema, examination: Examination | None, trainer: Trainer) -> None:
+        """Refuse a day that mustn't be trained on. One without rows has no examination."""
+        state = trainer.state
+        feed_checks.check(state, day, schema)
+        if examination is None:
+            return
+        assert examination.contents is not None
+        if not (state.job.publish_anyway or day.accepted):
+            checks.check_both_classes(schema, day, examination.contents)
+        unmet = trainer.judge.unmet_before_training(day, examination, has_validation=self.validation is not None)
+        if unmet:
+            raise feed_checks.refusal(day, f"the served model's {'; '.join(unmet)}")
+        feed_checks.check_labels(state, day)
+        checks.warn_of_blank_columns(state, day)
 
     def _finish(self, period: Period, day: Day, trainer: Trainer) -> None:
         """End a day. One without data says nothing of which ids are still in use, so no row ages by it."""

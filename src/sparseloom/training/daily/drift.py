@@ -1,0 +1,143 @@
+"""How each day's data looks, as figures to set beside the days before. Most fall out of scoring the day."""
+
+import math
+import statistics
+from collections.abc import Mapping
+from datetime import timedelta
+
+import numpy as np
+
+from sparseloom.arrays import Ids, Indices
+from sparseloom.data import sampler, spread
+from sparseloom.data.examples import concatenate
+from sparseloom.data.selection import AllExamples, Share
+from sparseloom.runtime.diagnostics import Diagnostics, UnseenIds
+from sparseloom.runtime.metrics import Scores, score_key
+from sparseloom.store.backend import Backend
+from sparseloom.store.unique_ids import UniqueIds
+from sparseloom.training.daily.calendar import Period
+from sparseloom.training.scoring import Examination
+from sparseloom.training.state import Drift, LabelDrift, RunState
+
+_ROLES_WITH_IDS = ("categorical", "multi", "weighted", "sequence", "text")
+_EXAMPLES_SAMPLED = 4096
+
+
+def of_empty_day(state: RunState, period: Period) -> Drift:
+    return Drift(usual_rows=usual_rows(state, period))
+
+
+def measure(
+    state: RunState, period: Period, examples: AllExamples, examination: Examination, backend: Backend, has_model: bool
+) -> Drift:
+    """Return a day's figures, from its examination by the model as it is before the day."""
+    schema = examples.schema
+    contents = examination.contents
+    assert contents is not None
+    names = [column.name for column in (*schema.features, *schema.labels)]
+    filled = [*contents.filled.tolist(), *contents.labelled.tolist()]
+    blank = {name: 1 - count / contents.examples for name, count in zip(names, filled, strict=True)}
+
+    labels = {}
+    skills = skills_of(examination.scores, examination.diagnostics, len(schema.labels))
+    for name, curves in examination.diagnostics.labels.items():
+        labels[name] = LabelDrift(mean=curves.mean_label)
+        if has_model and curves.mean_label and curves.mean_prediction is not None:
+            labels[name].calibration = curves.mean_prediction / curves.mean_label
+        if has_model:
+            labels[name].skill = skills.get(name)
+
+    new_ids = _new_id_shares(state, examples, examination.diagnostics.unseen, backend) if has_model else {}
+    return Drift(
+        usual_rows=usual_rows(state, period),
+        loss=examination.estimate.loss,
+        blank=_rounded(blank),
+        new_ids=_rounded(new_ids),
+        labels=labels,
+    )
+
+
+def skills_of(scores: Scores, diagnostics: Diagnostics, num_labels: int) -> dict[str, float]:
+    """Return `LabelDrift.skill` for each label that has one."""
+    skills = {}
+    for name, curves in diagnostics.labels.items():
+        auc = scores.get(score_key("auc", name, num_labels))
+        rmse = scores.get(score_key("rmse", name, num_labels))
+        if auc is not None:
+            skills[name] = 2 * auc - 1
+        elif rmse is not None and curves.baseline["rmse"]:
+            skills[name] = 1 - (rmse / curves.baseline["rmse"]) ** 2
+    return skills
+
+
+def usual_rows(state: RunState, period: Period) -> int | None:
+    """Return the rows that such a day or hour has had, erring on the low side.
+
+    For a day, that is the lesser of the recent days' median and that weekday's. For an hour, it is the lesser of that
+    hour a day ago and a week ago, so a run's first 24 hours have none.
+    """
+    rows = recent_rows(state)
+    if period.hourly:
+        before = [str(period._replace(start=period.start - timedelta(days=days))) for days in (1, 7)]
+        return min((rows[hour] for hour in before if hour in rows), default=None)
+    weekday = period.start.weekday()
+    on_weekday = [count for day, count in rows.items() if Period.parse(day).start.weekday() == weekday]
+    return min((statistics.median_low(counts) for counts in (list(rows.values()), on_weekday) if counts), default=None)
+
+
+def recent_rows(state: RunState) -> dict[str, int]:
+    """Return the rows of the recent days, or of the last week's hours, but for those that were skipped."""
+    archived = state.archive.hourly_rows if state.archive else {}
+    return archived | {day.day: day.rows for day in state.days if not day.skipped}
+
+
+def _new_id_shares(
+    state: RunState, examples: AllExamples, unseen_by_table: Mapping[str, float], backend: Backend
+) -> dict[str, float]:
+    """Return, for each feature that holds ids, the share of its ids' occurrences that have no row.
+
+    Scoring has counted those by table. A feature that shares its table, or is a two-tower model's, needs a sample.
+    """
+    features = examples.schema.features
+    tables = [state.job.columns[feature.name].table or feature.name for feature in features]
+    readers = dict(zip(*np.unique(tables, return_counts=True), strict=True))
+    shares = {}
+    to_sample = []
+    for field, (feature, table) in enumerate(zip(features, tables, strict=True)):
+        if feature.role not in _ROLES_WITH_IDS:
+            continue
+        if readers[table] > 1 or examples.schema.retrieval:
+            to_sample.append(field)
+        elif table in unseen_by_table:
+            shares[feature.name] = unseen_by_table[table]
+    if not to_sample:
+        return shares
+
+    specs = backend.specs
+    for field, (ids, counts) in zip(to_sample, spread.run(_sampled_ids, examples, to_sample), strict=True):
+        table = tables[field]
+        if len(ids):
+            unique_ids = UniqueIds((table,), np.array([specs[table].dim]), np.array([0, len(ids)]), ids, counts)
+            [rows] = backend.pull([unique_ids], train=False)
+            shares[features[field].name] = UnseenIds.among(unique_ids, rows, backend).shares()[table]
+    return shares
+
+
+@spread.task
+def _sampled_ids(examples: AllExamples, fields: list[int]) -> list[tuple[Ids, Indices]]:
+    """Return each field's distinct ids in a sample of the examples, with how often they occur."""
+    rows = len(examples.dataset)
+    numbers = sampler.stratified_sample(rows, min(rows, _EXAMPLES_SAMPLED), 0, "drift", sampler.FEW_BLOCKS_SAMPLED)
+    sample = concatenate(list(examples.read(Share(0, numbers))))
+    distinct = (np.unique(sample.field(field).ids, return_counts=True) for field in fields)
+    return [(ids, counts.astype(np.uint32)) for ids, counts in distinct]
+
+
+def _rounded(shares: Mapping[str, float]) -> dict[str, float]:
+    """Keep a manifest small. A share that isn't 0 or 1 never becomes so."""
+    rounded = {}
+    for name, share in shares.items():
+        nearest_end = min(share, 1 - share)
+        digits = 3 - math.floor(math.log10(nearest_end)) if nearest_end else 0
+        rounded[name] = round(share, digits)
+    return rounded
