@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from sparseloom.api import Model, load, train, tune
     from sparseloom.estimators.supervised import Classifier as Classifier
     from sparseloom.estimators.supervised import Regressor as Regressor
+    from sparseloom.forgetting.erase import forget
     from sparseloom.remote.connect import connect
     from sparseloom.repro.determinism import DeterminismError, enable_determinism
     from sparseloom.repro.seeder import Seeder
@@ -48,6 +49,7 @@ __all__ = [
     "batches",
     "connect",
     "enable_determinism",
+    "forget",
     "ids",
     "init",
     "load",
@@ -71,6 +73,7 @@ _HOMES = {
     "load": "api",
     "train": "api",
     "tune": "api",
+    "forget": "forgetting.erase",
     "Callback": "training.user_callbacks",
     "batches": "training.own_loop",
     "ids": "training.own_loop",

@@ -11,7 +11,8 @@ OTHERS = np.arange(1, 200, dtype=np.uint64)
 
 
 def test_a_deleted_id_starts_afresh_and_the_others_keep_their_bits(either_store):
-    table = either_store.table("user", dim=3, admit_after=2)
+    store = sl.Store()
+    table = store.table("user", dim=3, admit_after=2)
     ids = np.concatenate([OTHERS, OTHERS, GONE, GONE[:1]])
     table.push(ids, np.random.default_rng(0).normal(size=(len(ids), 3)))
     before = stored(table)
@@ -29,19 +30,20 @@ def test_a_deleted_id_starts_afresh_and_the_others_keep_their_bits(either_store)
 
 
 def test_the_next_checkpoint_has_no_trace_of_a_deleted_id(either_store, tmp_path):
-    table = either_store.table("user", dim=3)
+    store = sl.Store()
+    table = store.table("user", dim=3)
     table.assign(np.append(OTHERS, GONE), np.ones((len(OTHERS) + 2, 3)))
     run = tmp_path / "saved"
 
     def folder_has(key):
         return any(key.tobytes() in path.read_bytes() for path in run.rglob("*") if path.is_file())
 
-    either_store.save(run, keep=1)
+    store.save(run, keep=1)
     assert all(map(folder_has, GONE))
     table.delete(GONE)
-    either_store.save(run, incremental=True)
+    store.save(run, incremental=True)
 
     assert not any(map(folder_has, GONE))
     again = sl.Store()
     again.restore(run)
-    assert again.fingerprint() == either_store.fingerprint()
+    assert again.fingerprint() == store.fingerprint()

@@ -127,6 +127,11 @@ class CheckpointDirectory:
         """Return the manifest of the checkpoint that `read` would choose."""
         return self.read(selector, lambda manifest, _: manifest)
 
+    def has_been_written_to(self) -> bool:
+        """Return whether any writer has begun here, even one that was killed before its first checkpoint."""
+        with reading(self.path):
+            return bool(self._listing().heads) or (self.path / _LOCK_FILE).is_file()
+
     def pinned_uri(self, selector: str) -> str:
         """Return DIR@SELECTOR, quoted for a command line."""
         has_name = self.path.name not in ("", "..")

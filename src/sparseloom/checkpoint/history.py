@@ -16,6 +16,8 @@ from sparseloom.fs.files import Location
 
 Page = dict[str, Any]
 
+FOLDER = "history"
+
 _KEYS = {"days", "validations", "stamps"}
 
 
@@ -40,6 +42,16 @@ def pages_back_from(folder: Location, num_pages: int) -> Iterator[Page]:
         yield page
 
 
+def all_pages(folder: Location) -> Iterator[tuple[int, Page]]:
+    """Yield every readable page of a run's folder with its number, also those that a rollback has left."""
+    with reading(str(folder / FOLDER)):
+        for path in files.children(folder / FOLDER):
+            number = path.name.removesuffix(".json")
+            page = _parse(path.read_bytes()) if number.isdecimal() else None
+            if page is not None:
+                yield int(number), page
+
+
 def copy_pages(origin: Location, num_pages: int, folder: Location) -> None:
     """Give a copy of a run's checkpoint the pages behind it. Its folder must be locked."""
     for number, page in zip(reversed(range(num_pages)), pages_back_from(origin, num_pages), strict=False):
@@ -60,4 +72,4 @@ def _parse(text: bytes) -> Page | None:
 
 
 def _path_of(folder: Location, number: int) -> Location:
-    return folder / "history" / f"{number:06d}.json"
+    return folder / FOLDER / f"{number:06d}.json"

@@ -10,6 +10,7 @@ from sparseloom.cli import (
     diff,
     exits,
     export,
+    forget,
     inspect,
     peek,
     process,
@@ -40,6 +41,7 @@ app.command("export")(export.export)
 app.command("inspect")(inspect.inspect)
 app.command("diff")(diff.diff)
 app.command("rollback")(rollback.rollback)
+app.command("forget")(forget.forget)
 app.add_typer(table.app, name="table")
 app.add_typer(tensornet.app, name="tensornet")
 app.command("shard")(shard.shard)

@@ -125,7 +125,7 @@ class SideFile(Portable):
             raise InputError(f'The key "{self._file_key}" is blank in every row of {self.source.name}. Check --join.')
 
         ids, rows = self._one_row_per_key(content.batch, bags.ids, np.flatnonzero(bags.lengths))
-        stream = _compress(content.batch.remove_column(0).take(rows).add_column(0, self.key, pa.array(ids)))
+        stream = compress(content.batch.remove_column(0).take(rows).add_column(0, self.key, pa.array(ids)))
         return Join(key=self.key, columns=tuple(columns), table=stream.to_pybytes(), rules=rules), content
 
     def _read_all(self, columns: Sequence[str]) -> Chunk:
@@ -173,7 +173,8 @@ class SideFile(Portable):
         return ids[is_first], rows[is_first]
 
 
-def _compress(batch: pa.RecordBatch) -> pa.Buffer:
+def compress(batch: pa.RecordBatch) -> pa.Buffer:
+    """Return a batch as the stream that a `Join` keeps."""
     stream = pa.BufferOutputStream()
     with pa.ipc.new_stream(stream, batch.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
         writer.write_batch(batch)

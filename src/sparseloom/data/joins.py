@@ -58,6 +58,8 @@ class Join(BaseModel):
         """Return each key's index in the table, or null if it is blank or not there."""
         bags = to_id(keys, self.rules)
         table_ids = self._unpacked.ids
+        if not len(table_ids):  # All its keys have been forgotten.
+            return pa.nulls(len(keys), pa.int64())
         nearest = np.minimum(np.searchsorted(table_ids, bags.ids), len(table_ids) - 1)
         indices = np.full(len(keys), -1)
         indices[bags.lengths > 0] = np.where(table_ids[nearest] == bags.ids, nearest, -1)

@@ -160,7 +160,7 @@ def ids(values: Any, *, like: Batches | Model | None = None, column: str | None 
     True
     """
     feature, schema = _feature_of(like, column)
-    cells, shape = _flat(values)
+    cells, shape = as_column(values)
     parts = [np.zeros(0, np.uint64)]
     if len(cells):
         reader = FrameReader({"values": cells})
@@ -237,7 +237,7 @@ def _feature_of(like: Any, column: str | None) -> tuple[Feature, Schema]:
     return feature, schema
 
 
-def _flat(values: Any) -> tuple[Any, tuple[int, ...]]:
+def as_column(values: Any) -> tuple[Any, tuple[int, ...]]:
     """Return the values as one column, and their shape."""
     if hasattr(values, "detach"):
         values = values.detach().cpu().numpy()

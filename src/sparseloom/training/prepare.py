@@ -43,6 +43,8 @@ from sparseloom.training import histories
 from sparseloom.training.callbacks import Callbacks
 
 SANITY_ROWS = 1024
+SPOOL = ".spool"
+"""The folder of a run in which workers share their copies of the data."""
 _MOST_SURVEYS = 3
 
 
@@ -362,7 +364,7 @@ def with_own_events(prepared: PreparedData, folder: Location, is_resumed: bool) 
 @contextmanager
 def spill_in(folder: Location, callbacks: Callbacks, *, takes_all: bool = False) -> Iterator[Spill]:
     """Yield the place for one dataset's copies in a run's folder, which must be locked. A killed run's are removed."""
-    shared_folder = folder / ".spool"
+    shared_folder = folder / SPOOL
     with writing(f"to {folder}"):
         if shared_folder.is_file():
             shared_folder.unlink()

@@ -14,6 +14,8 @@ from sparseloom.fs.files import Location
 from sparseloom.runtime.metrics import Scores
 
 SEARCH_FILE = "trials.json"
+TRIALS_FOLDER = ".trials"
+"""It has the trial in hand, as a run of its own."""
 
 
 class Cross(Entry):

@@ -17,12 +17,11 @@ from sparseloom.training.plan import EpochPlan
 from sparseloom.training.request import Request, request_of
 from sparseloom.training.setup import EpochPlanner, RunData, ready_for
 from sparseloom.training.state import RunState
+from sparseloom.training.trials import TRIALS_FOLDER
 from sparseloom.tuning.space import with_settings
 
 if TYPE_CHECKING:
     from sparseloom.engines.pool import WorkerPool
-
-_TRIALS_FOLDER = ".trials"
 
 
 class UnfitSettingsError(InputError):
@@ -44,13 +43,13 @@ class TrialRuns:
     def folder_of(self, number: int) -> CheckpointDirectory:
         """Return where a trial is trained."""
         search_folder = self.request.command.folder
-        folder = CheckpointDirectory(search_folder.path / _TRIALS_FOLDER / str(number))
+        folder = CheckpointDirectory(search_folder.path / TRIALS_FOLDER / str(number))
         folder.scratch = search_folder.scratch  # That is where a table in memory has been copied to.
         return folder
 
     def remove_folders(self, kept: int | None = None) -> None:
         """Remove the trials' folders, but for that of one number."""
-        parent = self.request.command.folder.path / _TRIALS_FOLDER
+        parent = self.request.command.folder.path / TRIALS_FOLDER
         if kept is None:
             files.remove_tree(parent)
             return
@@ -120,7 +119,7 @@ def open_runs(command: TrainCommand, progress: Callback) -> Iterator[TrialRuns]:
         if command.flags.distributed:
             from sparseloom.engines.driver import with_processes
 
-            command, pool = stack.enter_context(with_processes(command, command.folder.path / _TRIALS_FOLDER))
+            command, pool = stack.enter_context(with_processes(command, command.folder.path / TRIALS_FOLDER))
         request = request_of(command, is_search=True)
         stack.enter_context(ready_for(request.job))
         data = EpochPlanner(request, Callbacks([progress]), stack).read()

@@ -15,6 +15,7 @@ from sparseloom.config.command import TrainCommand
 from sparseloom.config.job import Job
 from sparseloom.data.synthetic import click_log
 from sparseloom.engines import driver
+from sparseloom.forgetting.erase import forget
 from sparseloom.models import catalog
 from sparseloom.serving.reloader import ModelReloader
 from sparseloom.training.callbacks import Callbacks
@@ -53,7 +54,7 @@ def job(folder: Path, **settings: Any) -> None:
 
 
 def features(folder: Path) -> None:
-    """Train and serve with each kind of derived feature, and look for crosses as `tune` does."""
+    """Train and serve with each kind of derived feature, forget an id, and look for crosses as `tune` does."""
     log, _ = click_log(_ROWS)
     hours = log["hour"].to_pylist()
     log = log.append_column("time", pa.array([f"2026-01-05 {hour:02}:00:00" for hour in hours]))
@@ -72,6 +73,7 @@ def features(folder: Path) -> None:
     )
     model.evaluate(log)
     ModelReloader(CheckpointDirectory(folder))
+    forget(folder, "device", log["device"][:1])
 
     examples = CodedExamples(np.zeros((2, 2), np.uint32), np.zeros((2, 1), np.float32), np.ones(2, np.float32))
     additive = AdditiveModel(examples, examples, dict(enumerate(scorer_of(model).schema.labels)))

@@ -93,6 +93,15 @@ def reader_of(file: FileReader, options: Options) -> Reader:
     return reader
 
 
+def is_binary(file: FileReader) -> bool:
+    """Return whether a file has one of the binary formats. One that isn't text either is refused."""
+    head = FileHead(file.start())
+    if _binary_format(file.name, head, Options()) is not None:
+        return True
+    _with_text(file, head)
+    return False
+
+
 def _binary_format(file_name: str, head: FileHead, options: Options) -> type[FormatReader] | None:
     """Return the reader of a binary file, or None if the file may be text."""
     is_declared_binary = options.format is not None and READERS[options.format].is_binary
