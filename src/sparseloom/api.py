@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -151,9 +151,32 @@ def load(
     return _model(folder, model_fn, threads, layout)
 
 
-@notices.collected()
 def run_command(command: TrainCommand, quiet: bool, *watchers: UserCallbacks) -> RunState:
     """Train as a command says, and return the run's state. The tables are freed before it returns."""
+    if command.flags.engine == "launcher":
+        from sparseloom.engines.driver import as_the_driver
+
+        return as_the_driver(command, lambda: _carry_out(command, quiet, watchers))
+    return _carry_out(command, quiet, watchers)
+
+
+def _carry_out(command: TrainCommand, quiet: bool, watchers: Sequence[UserCallbacks]) -> RunState:
+    """Carry out a command. A follower and a backfill each come to several plain ones."""
+    flags = command.flags
+    if not flags.follow and flags.backfill is None and command.folder.head().backfill is None:
+        return _train_once(command, quiet, watchers)
+
+    from sparseloom.report.progress import Progress
+    from sparseloom.training.daily import backfill, following
+
+    callbacks = Callbacks([Progress(quiet), *watchers])
+    if flags.follow:
+        return following.follow(command, lambda of_days: _carry_out(of_days, quiet, watchers), callbacks)
+    return backfill.carry_out(command, lambda of_days: _train_once(of_days, quiet, watchers), callbacks)
+
+
+@notices.collected()
+def _train_once(command: TrainCommand, quiet: bool, watchers: Sequence[UserCallbacks]) -> RunState:
     # Only now, as `load` needs none of these.
     from sparseloom.engines import precompile
     from sparseloom.report.events import TensorBoardWriter

@@ -1,5 +1,6 @@
 """`sparseloom train`. Its other flags are the fields of `Job`, in `config/job.py`."""
 
+import signal
 import sys
 from typing import Annotated, Any
 
@@ -21,7 +22,10 @@ def train(
         str | None, option("DIR", "The run's folder. The same command with the same folder resumes.")
     ] = None,
     config: Annotated[str | None, option("FILE", "A TOML file with these options as keys. Flags override it.")] = None,
-    valid: Annotated[list[str] | None, option("DATA", "Validation data, in place of a held-out share.")] = None,
+    valid: Annotated[
+        list[str] | None,
+        option("DATA", "Validation data, in place of a held-out share. With --days, it may hold {day}."),
+    ] = None,
     quiet: Annotated[bool, switch("--quiet", "Show no progress.")] = False,
 ) -> None:
     """Train a model, or resume its run. COLS are column names joined by commas, and repeats of such a flag add up."""
@@ -43,7 +47,13 @@ def _train(options: dict[str, Any], quiet: bool) -> None:
     from sparseloom.runtime.metrics import format_scores
 
     command = TrainCommand.of(options)
-    state = run_command(command, quiet)
+    try:
+        state = run_command(command, quiet)
+    except SystemExit as stop:
+        if not (command.flags.follow and stop.code == 128 + signal.SIGTERM):  # That is how a follower is meant to end.
+            raise
+        print(f"Stopped following. The same command goes on with {command.out}.")
+        return
 
     print(f"Trained on {state.position.examples:,} examples. The model is in {command.out}.")
     if not state.job.no_report:

@@ -501,6 +501,34 @@ class Job(_Settings):
             resume=Resume.ANY_TIME,
         ),
     ] = None
+    follow: Annotated[
+        bool,
+        About(
+            Group.DAYS,
+            None,
+            "Then wait for further days or hours, and train on each once it is written. SIGTERM stops it.",
+            resume=Resume.NOT_REMEMBERED,
+        ),
+    ] = False
+    settle_secs: Annotated[
+        Amount | None,
+        About(
+            Group.DAYS,
+            "S",
+            "With --follow, a day without _SUCCESS is whole once its files have stayed the same for this long. "
+            "Default: 10 or more, by the feed's pace, and the day must be over.",
+            resume=Resume.NOT_REMEMBERED,
+        ),
+    ] = None
+    backfill: Annotated[
+        Text | None,
+        About(
+            Group.DAYS,
+            "DAY",
+            "Train afresh on this day and those after it. The published model stays until they are all done.",
+            resume=Resume.NOT_REMEMBERED,
+        ),
+    ] = None
     skip_days: Annotated[
         Texts, About(Group.DAYS, "DAYS", "Pass over these days or ranges, joined by commas.", resume=Resume.ANY_TIME)
     ] = ()
@@ -846,6 +874,8 @@ class Job(_Settings):
             raise InputError("--date-order goes with --time.")
         if self.staleness is not None and self.mode != "async":
             raise InputError("--staleness goes with --mode async.")
+        if self.settle_secs is not None and not self.follow:
+            raise InputError("--settle-secs goes with --follow.")
         if self.days is None:
             misplaced = [name for name in self.to_dict() if SETTINGS[name].group is Group.DAYS]
             if misplaced:

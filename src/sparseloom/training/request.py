@@ -65,6 +65,8 @@ def request_of(command: TrainCommand, *, is_search: bool = False) -> Request:
         raise InputError("Give the data to train on.")
     if request.job.days is None and names_days(request.data):
         raise InputError("The data's path holds {day}. Say which days to train on, with --days FIRST..LAST.")
+    if request.job.days is None and names_days(request.valid):
+        raise InputError("--valid holds {day}, which goes with --days and data whose paths hold it too.")
     request.job.check()
     refit.check(request.job, has_valid=request.valid is not None)
     if request.previous:
@@ -107,7 +109,7 @@ def _resumed_run(command: TrainCommand, latest: Manifest) -> Request:
     changes = environment.changes(latest.environment)
     if changes:
         notices.note(f"Since this run was saved, {', '.join(changes)}. Its bits may differ from an unbroken run's.")
-    _check_is_same_run(command, previous.job)
+    check_is_same_run(command, previous.job)
 
     job = resume.apply_overrides(previous, latest.step, flags, folder.path)
     job = _with_remembered_keep(job, flags, folder)
@@ -119,7 +121,8 @@ def _resumed_run(command: TrainCommand, latest: Manifest) -> Request:
     if data is None and "data" in previous.paths:
         data = [stored_paths.follow(path) for path in previous.paths["data"]]
     valid = command.valid
-    if valid is None and previous.valid and "valid" not in flags.unset:
+    has_valid = bool(previous.valid) or "valid" in previous.paths
+    if valid is None and has_valid and "valid" not in flags.unset:
         valid = _stored_valid(previous, stored_paths, folder)
 
     return Request(
@@ -139,7 +142,7 @@ def _relative_paths(command: TrainCommand) -> dict[str, str]:
     return input_paths.from_run_folder([*as_texts(command.data), *as_texts(command.valid), *joined], command.folder)
 
 
-def _check_is_same_run(command: TrainCommand, stored: Job) -> None:
+def check_is_same_run(command: TrainCommand, stored: Job) -> None:
     """Refuse a command that is meant for another kind of run than the folder holds."""
     flags = command.flags
     path = command.folder.path
@@ -185,6 +188,8 @@ def _stored_valid(previous: RunState, stored_paths: input_paths.StoredPaths, fol
     paths = [stored_paths.follow(path) for path in previous.paths.get("valid", ())]
     if not paths:
         raise InputError(f"The run in {folder.path} was validated on a table in memory, or a pipe. {advice}")
+    if names_days(paths):  # Each day's is looked for with the day.
+        return paths
     try:
         discovery.find(paths)
     except discovery.NoFilesError:

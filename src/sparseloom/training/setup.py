@@ -343,7 +343,7 @@ class _DailyPlanner(_Planner):
     def plan(self) -> DailyPlan:
         request = self._request
         previous = request.previous
-        calendar = Calendar(request.job, request.data)
+        calendar = Calendar(request.job, request.data, request.valid)
         reader = DayReader(calendar, self._folder.path, self._callbacks)
         if previous:
             days = calendar.ahead(previous)
@@ -364,9 +364,12 @@ class _DailyPlanner(_Planner):
         if joined and previous and previous.today is None:
             start.encoding = start.encoding.model_copy(update={"joins": tuple(file.join for file in joined)})
 
-        valid = self._open_valid(start.job, start.encoding)
+        valid = None if calendar.valid_patterns else self._open_valid(start.job, start.encoding)
         start.valid = identify(valid, self._folder, has_no_digest=previous is not None and not previous.valid_digest)
         validation = self._validation(start, valid)
+        if previous and calendar.valid_patterns:  # Until the next day opens its own.
+            start.valid = previous.valid
+            start.valid_digest = previous.valid_digest
         requirements.check(start.job, has_validation=validation is not None)
 
         self._say("days", f"{days[0].period} to {days[-1].period}" if days else "none that is new")
@@ -382,6 +385,7 @@ class _DailyPlanner(_Planner):
             reader=reader,
             days=days,
             valid=valid,
+            valid_patterns=calendar.valid_patterns,
             joined=joined,
             surveyed=surveyed,
         )

@@ -3,6 +3,7 @@
 The fields of these models are stored by their names, so a renamed one could not be read from older checkpoints.
 """
 
+import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -271,6 +272,15 @@ class RunState(BaseModel):
         """Whether `Model.update` has taken steps that aren't the run's."""
         return any(event.get("kind") == "update" for event in self.later_events)
 
+    @property
+    def first_day(self) -> str:
+        """The day with which a daily run began. It must have begun."""
+        if self.archive:
+            return self.archive.first_day
+        first = self.days[0] if self.days else self.today
+        assert first is not None
+        return first.day
+
     @classmethod
     def of(cls, manifest: Manifest, folder: Location) -> Self:
         """Read the run from a checkpoint's manifest. `folder` is for the errors."""
@@ -309,20 +319,16 @@ class RunState(BaseModel):
         if best and (head.find(best.checkpoint) is None or not has_same_valid):
             self.position.best = None
 
-    def undoing(self, day: str, folder: CheckpointDirectory) -> str:
-        """Return a sentence that says how to go back to before a day, so that it can be trained on afresh."""
-        earlier = [done.day for done in self.days if done.day < day]
-        if not earlier and self.archive and self.archive.last_day < day:
-            earlier = [self.archive.last_day]
-        if not earlier:
+    def undoing(self, day: str, folder: CheckpointDirectory, *flags: str) -> str:
+        """Return a sentence with the command, which has these further flags, that replays the run from a day."""
+        if not self.days:
             return f"To train on {day} afresh, start a new run with another --out."
-        if folder.head().find(earlier[-1]) is None:
-            return f"The checkpoint before {day} is no longer kept, so to train on it afresh, choose another --out."
-        last = max(day, (self.today or self.days[-1]).day)
-        return (
-            f"To train on {day} afresh, run `sparseloom rollback {folder.pinned_uri(earlier[-1])}` and then this "
-            f"command with --days {day}..{last}."
-        )
+        head = folder.head()
+        kept_days = (head.checkpoints[name].day for name in head.lineage(head.best))
+        is_kept = day == self.first_day or any(kept is not None and kept < day for kept in kept_days)
+        start = "there" if is_kept else f"{self.first_day}, as no checkpoint is kept from before {day}"
+        command = shlex.join(["sparseloom", "train", "--backfill", day, *flags, "--out", str(folder.path)])
+        return f"`{command}` replays the run from {start}, and publishes at its end."
 
     def check_day_in_hand(self, job: Job, now_skipped: bool, folder: CheckpointDirectory) -> None:
         """Refuse to finish a day otherwise than it was begun."""
@@ -334,7 +340,10 @@ class RunState(BaseModel):
         if changes:
             day = self.today.day
             named = "; ".join(changes[:_CHANGES_NAMED])
-            raise InputError(f"{day} is half done, and {named}. {self.undoing(day, folder)}")
+            advice = self.undoing(day, folder, *(["--skip-days", day] if now_skipped else []))
+            if self.days and changes != ["it is now skipped"]:
+                advice += " Give it the new settings."
+            raise InputError(f"{day} is half done, and {named}. {advice}")
 
     def check_input(self, now: Self, folder: Location) -> None:
         """Refuse to resume on other examples than the run's. Other files will do if they hold the same ones."""

@@ -132,6 +132,10 @@ class Trainer:
             self.state.position.best = self._validate(day.day)
         self._save(finished=True, day=day.day)
 
+    def validate_on(self, examples: Selection) -> None:
+        """Take other validation examples, from the next day on."""
+        self._validation = examples
+
     def examine(self, examples: Selection, *, with_contents: bool = False) -> Examination:
         """Score the model, as it is now, on some labelled examples."""
         with self._clock("scoring"):

@@ -46,10 +46,9 @@ def record(out="run"):
 
 
 def follow(advice):
-    """Run the rollback that a refusal gives, and return the days that it says to replay."""
-    rollback, replay = re.search(r"`sparseloom (rollback .*)` .* --days (\S+\d)", str(advice)).groups()
-    command(*shlex.split(rollback))
-    return replay
+    """Run the command that a refusal gives, and return the model's fingerprint."""
+    command(*shlex.split(re.search(r"`sparseloom (train --backfill .*)`", str(advice))[1]))
+    return sl.load("run").fingerprint
 
 
 def test_a_daily_command_keeps_the_flags_that_it_leaves_out():
@@ -98,7 +97,7 @@ def test_files_that_reach_a_trained_day_are_refused_with_the_way_to_replay(part,
     with pytest.raises(sl.InputError, match=message) as refusal:
         days(*asked)
     assert sl.load("run").fingerprint == trained.fingerprint
-    assert train(None, out="run", days=follow(refusal.value)).fingerprint == days(1, 2, "clean").fingerprint
+    assert follow(refusal.value) == days(1, 2, "clean").fingerprint
 
 
 def test_changed_days_can_be_accepted_once():
@@ -106,7 +105,7 @@ def test_changed_days_can_be_accepted_once():
         write(number)
     days(1, 1)
     write(1, part="part-1", seed=10)
-    with pytest.raises(sl.InputError, match=r"another --out.*--ignore-changed-days"):
+    with pytest.raises(sl.InputError, match=r"--backfill.*--ignore-changed-days"):
         days(2, 2)
     days(2, 2, ignore_changed_days=True)
     days(1, 3)
@@ -133,7 +132,7 @@ def test_a_missing_day_that_arrives_late_is_refused_with_the_way_to_replay():
     write(2)
     with pytest.raises(sl.InputError, match=f"{day(2)} was missing") as refusal:
         days(1, 3)
-    assert train(None, out="run", days=follow(refusal.value)).fingerprint == days(1, 3, "clean").fingerprint
+    assert follow(refusal.value) == days(1, 3, "clean").fingerprint
 
 
 def test_asking_for_a_day_that_was_skipped_is_refused_with_the_way_to_replay():
@@ -141,17 +140,16 @@ def test_asking_for_a_day_that_was_skipped_is_refused_with_the_way_to_replay():
         write(number)
     skipping = days(1, 3, skip_days=day(2))
     assert days(1, 3).fingerprint == skipping.fingerprint
-    with pytest.raises(sl.InputError, match=r"passed over.*--unset skip-days") as refusal:
+    with pytest.raises(sl.InputError, match=r"passed over") as refusal:
         days(2, 2)
-    replayed = train(None, out="run", days=follow(refusal.value), unset="skip-days")
-    assert replayed.fingerprint == days(1, 3, "clean").fingerprint
+    assert follow(refusal.value) == days(1, 3, "clean").fingerprint
 
 
 def test_a_day_before_the_first_is_refused():
     write(1)
     write(2)
     days(2, 2)
-    with pytest.raises(sl.InputError, match=f"began with {day(2)}.*--days {day(1)}..{day(2)} and another --out"):
+    with pytest.raises(sl.InputError, match=f"began with {day(2)}.*--backfill {day(1)}"):
         days(1, 1)
 
 

@@ -97,7 +97,7 @@ def test_old_days_are_not_needed_and_later_ones_may_have_other_rates_and_batches
 def test_a_half_done_day_resumes_while_the_last_whole_one_is_served():
     first, half = days(1, 1), days(1, 3, max_steps=7)
     assert (half.fingerprint, CheckpointDirectory("run").manifest("latest").step) == (first.fingerprint, 7)
-    with pytest.raises(sl.InputError, match=f"{day(2)} is half done, and --batch-size was 110.*rollback run@{day(1)}"):
+    with pytest.raises(sl.InputError, match=f"{day(2)} is half done, and --batch-size was 110.*--backfill {day(2)}"):
         days(1, 3, batch_size=50)
     shutil.move(f"logs/{day(2)}/part-0", "aside")
     with pytest.raises(sl.InputError, match="have changed since it was begun"):
@@ -108,7 +108,7 @@ def test_a_half_done_day_resumes_while_the_last_whole_one_is_served():
 
 def test_a_bad_day_can_be_undone():
     days(1, 4, **LIFE)
-    with pytest.raises(sl.InputError, match="rollback"):
+    with pytest.raises(sl.InputError, match=f"--backfill {day(3)} --skip-days {day(3)} --out run"):
         days(1, 5, skip_days=day(3), **LIFE)
     assert day(4) in command("rollback", f"run@{day(2)}")
     mended = days(1, 5, skip_days=day(3), **LIFE)

@@ -89,7 +89,7 @@ def test_an_old_day_is_checked_when_it_is_named(folder):
     before = run_days(folder, 0, 69).fingerprint
     write_csv(click_table(30, seed=99).select(["click", "user"]), folder / f"{DAYS[16]}.csv")
     assert run_days(folder, 17, 69).fingerprint == before
-    with pytest.raises(sl.InputError, match=f"{DAYS[16]} has been trained on.*no longer kept"):
+    with pytest.raises(sl.InputError, match=f"{DAYS[16]} has been trained on.*no checkpoint is kept"):
         run_days(folder, 16, 70)
     with pytest.raises(sl.InputError, match=f"{DAYS[3]} has been trained on, so --skip-days can't"):
         run_days(folder, 70, 70, skip_days=DAYS[3])

@@ -34,6 +34,10 @@ class Period(NamedTuple):
         except ValueError as error:
             raise InputError(f'"{text}" is not a day: {error}.') from None
 
+    @classmethod
+    def containing(cls, moment: datetime, hourly: bool) -> "Period":
+        return cls(moment.replace(hour=moment.hour if hourly else 0, minute=0, second=0, microsecond=0), hourly)
+
     def __str__(self) -> str:
         return self.start.isoformat(timespec="hours") if self.hourly else self.start.date().isoformat()
 
@@ -42,11 +46,14 @@ class Period(NamedTuple):
         """The period's length, in days."""
         return 1 / 24 if self.hourly else 1.0
 
+    def plus(self, periods: int) -> "Period":
+        return self._replace(start=self.start + periods * timedelta(days=self.days))
+
     def following(self) -> "Period":
-        return self._replace(start=self.start + timedelta(days=self.days))
+        return self.plus(1)
 
     def preceding(self) -> "Period":
-        return self._replace(start=self.start - timedelta(days=self.days))
+        return self.plus(-1)
 
     def up_to(self, last: "Period") -> Iterator["Period"]:
         period = self
@@ -110,7 +117,7 @@ class PlannedDay(NamedTuple):
     marked: tuple[int, ...] = ()
 
 
-class _Listing(NamedTuple):
+class Listing(NamedTuple):
     """What one of the data's paths holds for a day."""
 
     path: str
@@ -124,16 +131,25 @@ class _Listing(NamedTuple):
 class Calendar:
     """The days that a command names, and which of them are ready to be trained on."""
 
-    def __init__(self, job: Job, data: Any) -> None:
+    def __init__(self, job: Job, data: Any, valid: Any = None) -> None:
         self.patterns = as_texts(data)
+        self.valid_patterns = as_texts(valid) if names_days(valid) else []
+        """The paths of --valid, if it is other data for each day."""
         self._job = job
         hourly = _is_hourly(self.patterns)
+        if not hourly and any(map(_names_hours, self.valid_patterns)):
+            raise InputError("--valid names hours, but the data goes by the day. For all of a day's hours, write *.")
         self._first, self._last = span(job.days or "", hourly)
         if job.max_idle_days is not None and job.max_idle_days < self._first.days and not job.evict_both:
             raise InputError(
                 f"Rows are aged before they are evicted, so --max-idle-days {job.max_idle_days:g} would leave none."
             )
         self._skipped = [span(days, hourly) for days in job.skip_days]
+
+    @property
+    def first_named(self) -> Period:
+        """The day that `--days` starts with."""
+        return self._first
 
     def earliest_named(self, skip_days: Sequence[str]) -> Period:
         """Return the first day that `--days` or these `--skip-days` take in."""
@@ -144,15 +160,8 @@ class Calendar:
 
         Days that are missing at the end aren't skipped but left, as they may yet arrive.
         """
-        done = previous.days if previous else []
-        begun = previous.today if previous else None
-        history = [*done, begun] if begun else done
-        first = self._first
-        if previous and history:
-            self._check_against(previous.archive.first_day if previous.archive else history[0].day, history[-1].day)
-            first = Period.parse(begun.day) if begun else Period.parse(done[-1].day).following()
-
-        expected = self._markers_before(first, done)
+        first = self.first_ahead(previous)
+        expected = self.markers_before(first, previous.days if previous else [])
         days: list[PlannedDay] = []
         trailing = 0  # The last planned days, from the first missing one on.
         unfinished_fault = None
@@ -163,7 +172,7 @@ class Calendar:
                     trailing += 1
                 continue
 
-            listings = self._listings(period)
+            listings = self.listings(period)
             has_files = all(listing.files for listing in listings)
             if has_files and period < self._first:
                 raise InputError(
@@ -180,13 +189,22 @@ class Calendar:
 
             if unfinished_fault:  # Days go in order, so this one can't pass a day that is still being written.
                 raise InputError(unfinished_fault)
-            expected = _marked(listings)
+            self._check_valid(period, listings)
+            expected = marked(listings)
             days.append(PlannedDay(period, marked=expected))
             trailing = 0
 
         if trailing:
             notices.note(f"{days[-trailing].period} is missing or unfinished, so it is left for a later command.")
         return days[: len(days) - trailing]
+
+    def first_ahead(self, previous: RunState | None) -> Period:
+        """Return the day that a run is to train on next, or has half done."""
+        if previous is None or not (previous.days or previous.today):
+            return self._first
+        last = Period.parse((previous.today or previous.days[-1]).day)
+        self._check_against(previous.first_day)
+        return last if previous.today else last.following()
 
     def names(self, period: Period) -> bool:
         """Return whether the command's `--days` takes in this one."""
@@ -199,45 +217,70 @@ class Calendar:
         """Return the day's files, for each of the data's paths."""
         return [_files_at(path) for path in period.fill(self.patterns)]
 
-    def _check_against(self, first_day: str, last_day: str) -> None:
+    def valid_files(self, period: Period) -> list[list[Location]]:
+        """Return the day's own validation files, for each path of --valid."""
+        return [_files_at(path) for path in period.fill(self.valid_patterns)]
+
+    def absent_valid(self, period: Period) -> str | None:
+        """Return a path of the day's own validation data that has no files."""
+        return next((path for path in period.fill(self.valid_patterns) if not _files_at(path)), None)
+
+    def lacking_marker(self, listings: Sequence[Listing], expected: Collection[int]) -> Location | None:
+        """Return a folder of the day that must have `_SUCCESS`, and has none."""
+        required = self._job.require_success
+        for place, listing in enumerate(listings):
+            if listing.unmarked is not None and (place in expected if required is None else required):
+                return listing.unmarked
+        return None
+
+    def _check_valid(self, period: Period, listings: Sequence[Listing]) -> None:
+        """Refuse a day whose own validation data isn't there, or would be trained on."""
+        if absent := self.absent_valid(period):
+            raise InputError(
+                f"{period} has no validation data: nothing matches {absent}. Run this again once it is written, or "
+                "go on without it by --unset valid."
+            )
+        held_out = {file.absolute() for of_path in self.valid_files(period) for file in of_path}
+        in_both = [file for listing in listings for file in listing.files if file.absolute() in held_out]
+        if in_both:
+            raise InputError(f"{in_both[0]} is in both the data and --valid. Give paths that keep the two apart.")
+
+    def _check_against(self, first_day: str) -> None:
         """Refuse a command that asks for what the run's past days rule out."""
         start = Period.parse(first_day)
         if start.hourly != self._first.hourly:
             raise InputError(f"This run goes by the {'hour' if start.hourly else 'day'}, as {start} did.")
         for period in self._first.up_to(min(start.preceding(), self._last)):
             if not self.is_skipped(period) and (not self._job.skip_missing or all(self.files(period))):
-                last = max(self._last, Period.parse(last_day))
                 raise InputError(
                     f"This run began with {start}, and days go in order, so it can't train on {period}. To replay from "
-                    f"there, give --days {period}..{last} and another --out. To go on without it, start --days at "
-                    f"{start} or later."
+                    f"there, give --backfill {period}. To go on without it, start --days at {start} or later."
                 )
 
-    def _markers_before(self, first: Period, done: Sequence[Day]) -> Collection[int]:
+    def markers_before(self, first: Period, done: Sequence[Day]) -> Collection[int]:
         """Return the places of the paths that have, or had, `_SUCCESS` on the last day with data before `first`."""
         trained = next((day for day in reversed(done) if not day.skipped), None)
         if trained is None:
-            return _marked(self._listings(first.preceding()))
-        return {*trained.marked, *_marked(self._listings(Period.parse(trained.day)))}
+            return marked(self.listings(first.preceding()))
+        return {*trained.marked, *marked(self.listings(Period.parse(trained.day)))}
 
-    def _fault(self, period: Period, listings: Sequence[_Listing], expected: Collection[int]) -> str | None:
+    def _fault(self, period: Period, listings: Sequence[Listing], expected: Collection[int]) -> str | None:
         """Return why the day can't be trained on yet, and the ways on."""
         for listing in listings:
             if not listing.files:
                 ways_on = f"Pass --skip-days {period}, or --skip-missing."
                 return f"{period} is missing: nothing matches {listing.path}. {ways_on}"
 
-        required = self._job.require_success
-        for place, listing in enumerate(listings):
-            if listing.unmarked is not None and (place in expected if required is None else required):
-                why = "--require-success asks for" if required else "the day before had"
-                return (
-                    f"{period} is unfinished: {listing.unmarked} has no _SUCCESS, which {why}. Run this again once it "
-                    f"is written, or pass --skip-days {period} or --no-require-success."
-                )
+        if unmarked := self.lacking_marker(listings, expected):
+            why = "--require-success asks for" if self._job.require_success else "the day before had"
+            return (
+                f"{period} is unfinished: {unmarked} has no _SUCCESS, which {why}. Run this again once it is "
+                f"written, or pass --skip-days {period} or --no-require-success."
+            )
         return None
 
-    def _listings(self, period: Period) -> list[_Listing]:
+    def listings(self, period: Period) -> list[Listing]:
+        """Return what each of the data's paths holds for a day."""
         return [_listing(pattern, period) for pattern in self.patterns]
 
 
@@ -248,10 +291,14 @@ def _is_hourly(patterns: Sequence[str]) -> bool:
         placeholders = _PLACEHOLDER.findall(pattern)
         if not any(kind == "day" for kind, _ in placeholders):
             raise InputError("With --days, each path of the data must hold {day}, as in 'logs/{day}/part-*'.")
-        answers.add(any(kind == "hour" or "%H" in layout for kind, layout in placeholders))
+        answers.add(_names_hours(pattern))
     if len(answers) > 1:
         raise InputError("Either every path of the data holds {hour}, or none does.")
     return answers.pop()
+
+
+def _names_hours(pattern: str) -> bool:
+    return any(kind == "hour" or "%H" in layout for kind, layout in _PLACEHOLDER.findall(pattern))
 
 
 def _files_at(path: str) -> list[Location]:
@@ -261,12 +308,12 @@ def _files_at(path: str) -> list[Location]:
         return []
 
 
-def _marked(listings: Sequence[_Listing]) -> tuple[int, ...]:
+def marked(listings: Sequence[Listing]) -> tuple[int, ...]:
     """Return the places of the paths whose day has a folder of its own with `_SUCCESS`."""
     return tuple(place for place, listing in enumerate(listings) if listing.has_own_folder and listing.unmarked is None)
 
 
-def _listing(pattern: str, period: Period) -> _Listing:
+def _listing(pattern: str, period: Period) -> Listing:
     """List a day's files. A `_SUCCESS` covers its folder and those below, as far up as the day's own folder."""
     dated_end = [*_PLACEHOLDER.finditer(pattern)][-1].end()
     dated_prefix = pattern[:dated_end] + re.split(r"[/?]", pattern[dated_end:])[0]
@@ -279,8 +326,8 @@ def _listing(pattern: str, period: Period) -> _Listing:
         covering = _folders_up_to(folder, own_name)
         has_own_folder = bool(covering)
         if not any((parent / "_SUCCESS").exists() for parent in covering or [folder]):
-            return _Listing(path, files, folder, has_own_folder)
-    return _Listing(path, files, None, has_own_folder)
+            return Listing(path, files, folder, has_own_folder)
+    return Listing(path, files, None, has_own_folder)
 
 
 def _folders_up_to(folder: Location, name: str) -> list[Location]:

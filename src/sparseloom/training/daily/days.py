@@ -21,6 +21,7 @@ from sparseloom.training.daily import archive, checks, drift, feed_checks, past_
 from sparseloom.training.daily.ageing import age_and_evict
 from sparseloom.training.daily.calendar import Period, PlannedDay
 from sparseloom.training.daily.day_reader import DayReader
+from sparseloom.training.identity import identify
 from sparseloom.training.plan import Plan, WorkerRunners, untrained, write_settings
 from sparseloom.training.runner import RunnerFactory
 from sparseloom.training.scoring import Examination
@@ -37,6 +38,8 @@ class DailyPlan(Plan):
     days: list[PlannedDay]
     """The days that were ahead when the command began."""
     valid: Source | None
+    valid_patterns: list[str]
+    """The paths of --valid, if they hold `{day}`. Then `valid` and `validation` are those of the day in hand."""
     joined: list[rereading.Rejoined]
     """The joined files, as they are now."""
     surveyed: Period | None
@@ -58,14 +61,28 @@ class DailyPlan(Plan):
                     continue
 
                 day_data = self.reader.open(planned.period, state)
+                if self.valid_patterns:
+                    self.valid = None
                 is_new = state.today is None and planned.period != self.surveyed
                 if is_new and len(day_data.dataset) and self._settle(state, store, day_data.dataset, name):
                     open_trainer.close()  # It was made for the old settings.
                     trainer, new_runner = open_trainer.enter_context(self._trainer(state, store, worker_runners))
+                if self.valid_patterns and len(day_data.dataset):
+                    trainer.validate_on(self._open_days_valid(planned.period, state))
                 state.stamps[name] = day_data.stamp
                 dataset = rereading.valid_rows(state.job, state.encoding, day_data.dataset)
                 schema = self._with_days_events(state, planned.period, dataset, recorder)
                 self._train_on(planned, day_data.files, AllExamples(dataset, schema), trainer, new_runner)
+
+    def _open_days_valid(self, period: Period, state: RunState) -> AllExamples:
+        """Return the day's own validation examples, which are the run's from now on."""
+        self.valid = rereading.open_data(state.job, state.encoding, period.fill(self.valid_patterns))
+        state.valid = identify(self.valid, self.folder)
+        examples, state.valid_digest = validation_on(self.valid, state.encoding, state.job.on_bad_rows == "skip")
+        self.validation = examples
+        self.start.valid = state.valid  # For a restart on workers.
+        self.start.valid_digest = state.valid_digest
+        return examples
 
     def _with_days_events(
         self, state: RunState, period: Period, dataset: IndexedDataset, recorder: histories.Recorder

@@ -50,9 +50,8 @@ def check(
     for day in previous.days:
         period = Period.parse(day.day)
         if calendar.is_skipped(period) and not day.skipped:
-            raise InputError(
-                f"{day.day} has been trained on, so --skip-days can't skip it. {previous.undoing(day.day, folder)}"
-            )
+            advice = previous.undoing(day.day, folder, "--skip-days", ",".join(job.skip_days))
+            raise InputError(f"{day.day} has been trained on, so --skip-days can't skip it. {advice}")
         if day.skipped and (calendar.is_skipped(period) or not day.missing):
             continue
         if not (calendar.names(period) or day.day in recent):
@@ -85,10 +84,7 @@ def check_asks_for_more_than_skipped_days(previous: RunState, calendar: Calendar
     named = [day for day in previous.days if calendar.names(Period.parse(day.day))]
     if named and all(day.skipped and not day.missing for day in named):
         day = named[0].day
-        raise InputError(
-            f"{day} was passed over by --skip-days, and days go in order. {previous.undoing(day, folder)} Add --unset "
-            "skip-days to it."
-        )
+        raise InputError(f"{day} was passed over by --skip-days, and days go in order. {previous.undoing(day, folder)}")
 
 
 def _change(day: Day, now: Identity, asked_again: bool) -> str | None:
