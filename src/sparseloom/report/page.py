@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
-from importlib.resources import files
 from typing import TYPE_CHECKING, NamedTuple
 
 from markupsafe import Markup
 
 from sparseloom import notices
 from sparseloom.checkpoint.manifest import Manifest
-from sparseloom.report import charts, workers
+from sparseloom.report import charts, drift, workers
 from sparseloom.report.charts import Series
 from sparseloom.report.trials import SearchSection
 from sparseloom.retrieval import DEFAULT_TOP
@@ -17,7 +16,7 @@ from sparseloom.runtime.diagnostics import Curves, Diagnostics
 from sparseloom.runtime.metrics import Scores, score_key
 from sparseloom.store.spec import DENSE, RESERVED, WAITING, TableSpec
 from sparseloom.training.best_by import top_of
-from sparseloom.training.callbacks import CheckpointEvent, Timing
+from sparseloom.training.callbacks import CheckpointEvent, RefusalEvent, Timing
 from sparseloom.training.daily.calendar import Period
 from sparseloom.training.scoring import Examination
 from sparseloom.training.state import DayOutline, RunState
@@ -61,7 +60,12 @@ class _TableLine(NamedTuple):
     unseen: float | None
 
 
-def render(event: CheckpointEvent, published: Manifest | None, search: SearchSection | None = None) -> str:
+def render(
+    event: CheckpointEvent,
+    published: Manifest | None,
+    search: SearchSection | None = None,
+    refusal: RefusalEvent | None = None,
+) -> str:
     """Return the page for a checkpoint. `published` is the one that scoring and serving use, if any."""
     state = event.state
     headline = _headline_scores(state, event.sample)
@@ -101,6 +105,8 @@ def render(event: CheckpointEvent, published: Manifest | None, search: SearchSec
         cards=list(_cards(state, headline)) if headline else [],
         figures=figures,
         search=search,
+        refusal=refusal,
+        drift=drift.section_of(state, refusal),
         days=state.days[-_MAX_DAYS_LISTED:],
         tables=tables,
         dense_bytes=sum(size for name, size in sizes.items() if name.startswith(DENSE)),
@@ -255,6 +261,11 @@ def _format_number(value: float | None) -> str:
 def _template() -> "Template":
     import jinja2  # Not for a run with --no-report, nor for scoring.
 
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
     environment.filters |= {"size": _format_size, "number": _format_number}
-    return environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    return environment.get_template("page.html")

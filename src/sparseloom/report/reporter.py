@@ -1,6 +1,8 @@
-"""Keeps a run's report.html and metrics.jsonl up to date."""
+"""Keeps a run's report.html, metrics.jsonl and drift folder up to date."""
 
 import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from sparseloom import notices
 from sparseloom.checkpoint.directory import CheckpointDirectory
@@ -8,38 +10,74 @@ from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.errors import CheckpointError, StorageError, reading, writing
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
-from sparseloom.report import page
+from sparseloom.report import drift, page
 from sparseloom.report.trials import SearchSection, section_of
-from sparseloom.training.callbacks import Callback, CheckpointEvent, Timing
+from sparseloom.training.callbacks import Callback, CheckpointEvent, RefusalEvent, Timing
 from sparseloom.training.daily import archive
 from sparseloom.training.history import Event, events_of
-from sparseloom.training.state import RunState
+from sparseloom.training.state import Day, RunState
 from sparseloom.training.trials import SearchLog
 
 
 class Reporter(Callback):
-    """Writes both files afresh at every checkpoint, unless the job has --no-report."""
+    """Writes the files at every checkpoint, and when a day is refused, unless the job has --no-report."""
 
     def on_checkpoint(self, event: CheckpointEvent) -> None:
-        if not event.state.job.no_report:
-            _write(event)
+        if event.state.job.no_report:
+            return
+        if event.manifest.day:
+            with _warning_of_failure():
+                _write_drift(event.folder.path, event.state.days[-2:])
+        _write(event)
+
+    def on_refusal(self, event: RefusalEvent) -> None:
+        if event.state.job.no_report:
+            return
+        with _warning_of_failure():
+            _write_drift(event.folder.path, [event.day], event.reason)
+            if event.folder.head().latest:
+                latest = event.folder.manifest("latest")
+                _write(_as_saved(RunState.of(latest, event.folder.path), event.folder, latest), event)
 
 
 def rewrite_report(state: RunState, folder: CheckpointDirectory, latest: Manifest) -> None:
     """Write both files for a run that was trained elsewhere, or whose search has gone on."""
-    _write(CheckpointEvent(state, folder, latest, sample=None, timing=Timing(0, {}, {}, {})))
+    _write(_as_saved(state, folder, latest))
 
 
-def _write(event: CheckpointEvent) -> None:
-    try:
+def _as_saved(state: RunState, folder: CheckpointDirectory, latest: Manifest) -> CheckpointEvent:
+    return CheckpointEvent(state, folder, latest, sample=None, timing=Timing(0, {}, {}, {}))
+
+
+def _write(event: CheckpointEvent, refusal: RefusalEvent | None = None) -> None:
+    with _warning_of_failure():
         texts = {
             "metrics.jsonl": _metrics(event.state, event.folder.path),
-            "report.html": page.render(event, _published_manifest(event), _search(event)),
+            "report.html": page.render(event, _published_manifest(event), _search(event), refusal),
         }
         for name, text in texts.items():
-            path = event.folder.path / name
-            with writing(str(path)), files.replace(path) as file:
-                file.write(text.encode(errors="replace"))
+            _replace(event.folder.path / name, text)
+
+
+def _write_drift(run_folder: Location, days: Sequence[Day], refusal: str | None = None) -> None:
+    """Write the files of some days. With the day before, a crash just after that one's checkpoint leaves no gap."""
+    folder = run_folder / drift.FOLDER
+    with writing(f"to {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+    for day in days:
+        _replace(folder / f"{day.day}.json", drift.as_json(day, refusal))
+    _replace(folder / drift.LATEST, drift.as_json(days[-1], refusal))
+
+
+def _replace(path: Location, text: str) -> None:
+    with writing(str(path)), files.replace(path) as file:
+        file.write(text.encode(errors="replace"))
+
+
+@contextmanager
+def _warning_of_failure() -> Iterator[None]:
+    try:
+        yield
     except StorageError as error:  # The checkpoint is safe by now, so this is no reason to stop.
         notices.warn(str(error))
 
