@@ -164,7 +164,7 @@ def test_shards_hold_a_checkpoint_while_any_server_needs_it(history, shards):
         for client, checkpoints in ((one, 2), (other, 1)):
             client.reloader.refresh()
             client.reloader.watch_shards()
-            assert [len(each.contents()[1]) for each in held] == [checkpoints] * 2
+            wait_until(lambda n=checkpoints: [len(each.contents()[1]) for each in held] == [n] * 2)
             assert history.checked(one) == history.ids[1]
             assert history.checked(other) == history.ids[client is other]
         table = sl.load(history.path).store["visitor"]

@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 from sparseloom.arrays import Array, Floats, Ids, Indices
 from sparseloom.checkpoint.damage import damaged, reading
 from sparseloom.checkpoint.manifest import PartEntry
+from sparseloom.errors import SparseloomError
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
 from sparseloom.kernels.table.hash_index import MINUTES
@@ -41,6 +42,10 @@ _DTYPES = {
 SCHEMA = pa.schema([(name, pa.list_(pa.from_numpy_dtype(dtype))) for name, dtype in _DTYPES.items()])
 _READ_AT_ONCE = 64 << 20
 """What a file server sends is held until it has been copied into place."""
+_STREAMED_AT_ONCE = 1 << 20
+_MAGIC_BYTES = 8
+"""After these, an IPC file is an IPC stream and then a footer."""
+_NOT_ROWS = (pa.ArrowException, ValueError, KeyError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -188,8 +193,56 @@ def read_part(folder: Location, entry: PartEntry) -> list[Chunk]:
     data = read_verified(folder, entry)
     try:
         return list(_read_chunks(pa.ipc.open_file(pa.py_buffer(data))))
-    except (pa.ArrowException, ValueError, KeyError, TypeError) as error:
+    except _NOT_ROWS as error:
         raise damaged(folder / entry.name, f"doesn't hold rows ({error})") from None
+
+
+def stream_part(folder: Location, entry: PartEntry) -> Iterator[Chunk]:
+    """Yield the file's chunks with only one in memory. The checksum is tested at the end, so trust none until then."""
+    check_size(folder, entry)
+    path = folder / entry.name
+    with reading(path), files.open_input(path) as file:
+        source = _HashingReader(file, path, entry)
+        try:
+            source.read(_MAGIC_BYTES)
+            reader = pa.ipc.open_stream(source)
+            if reader.schema != SCHEMA:
+                raise TypeError("it has other columns")
+            for batch, metadata in reader.iter_batches_with_custom_metadata():
+                yield Chunk(metadata[b"table"].decode(), _decode(batch))
+        except SparseloomError:
+            raise
+        except (*_NOT_ROWS, OSError) as error:  # Arrow raises OSError for a bad message.
+            source.verify()
+            raise damaged(path, f"doesn't hold rows ({error})") from None
+        source.verify()
+
+
+class _HashingReader:
+    """A file that hashes what Arrow reads from it."""
+
+    closed = False
+
+    def __init__(self, file: pa.NativeFile, path: Location, entry: PartEntry) -> None:
+        self._file = pa.BufferedInputStream(file, _STREAMED_AT_ONCE)
+        self._path = path
+        self._checksum = entry.checksum
+        self._bytes_left = entry.size
+        self._hash = xxhash.xxh3_128()
+
+    def read(self, size: int) -> bytes:
+        with reading(self._path):
+            data: bytes = self._file.read(max(min(size, self._bytes_left), 0))  # A damaged size may be anything.
+        self._bytes_left -= len(data)
+        self._hash.update(data)
+        return data
+
+    def verify(self) -> None:
+        """Read the rest, and raise a CheckpointError unless the whole has its checksum."""
+        while self.read(_STREAMED_AT_ONCE):
+            pass
+        if self._hash.hexdigest() != self._checksum:
+            raise damaged(self._path, "doesn't match its checksum")
 
 
 def _read_chunks(reader: Any) -> Iterator[Chunk]:

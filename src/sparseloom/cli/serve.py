@@ -1,6 +1,5 @@
 """`sparseloom serve`."""
 
-import os
 from functools import partial
 from typing import Annotated
 
@@ -41,8 +40,6 @@ def serve(
     shard_insecure: Annotated[bool, switch("--shard-insecure", "Send their token without TLS.")] = False,
 ) -> None:
     """Answer HTTP requests with a run's best model, and take up each new one."""
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log would repeat our own errors.
-
     from sparseloom.models import catalog
     from sparseloom.remote import auth
     from sparseloom.remote.address import Address

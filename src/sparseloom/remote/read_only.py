@@ -13,8 +13,8 @@ from sparseloom.errors import CheckpointError, ShardError, SparseloomError
 from sparseloom.fs.files import Location
 from sparseloom.remote import validation, wire
 from sparseloom.remote.wire import POLL_SECONDS, Arrays, Header, Message, WrongShardError
-from sparseloom.store.read_only import ReadOnlyBackend
 from sparseloom.store.reading import read_counts, read_rows, table_names
+from sparseloom.store.served_rows import ServedRows
 from sparseloom.store.share import Share
 from sparseloom.store.table_memory import TableMemory
 
@@ -41,16 +41,17 @@ class ReadOnlyShard:
         """Load the share of the folder's best checkpoint, or of the one that the folder is pinned to."""
         self.finished = threading.Event()
         """Never set, as a read-only shard has no workers to wait for."""
-        self._folder = folder
+        self._folder = CheckpointDirectory(folder.path)  # Without the pin, as every call names its checkpoint.
         self._share = share
         self._member = [CLUSTER_ID, *share]
         self._lock = threading.Lock()
+        self._changing = threading.Lock()  # Held while a checkpoint is loaded or settled.
         self._leases: dict[str, _Lease] = {}  # By client.
 
-        first = folder.read("best", lambda manifest, path: ReadOnlyBackend(manifest, path, share))
+        first = folder.read("best", lambda manifest, path: ServedRows(manifest, path, share))
         _warm_up(first)
         self._pinned = first.manifest.id if folder.pin else None
-        loaded: Future[ReadOnlyBackend] = Future()
+        loaded: Future[ServedRows] = Future()
         loaded.set_result(first)
         self._held = {first.manifest.id: loaded}  # By checkpoint. Some may still be loading.
 
@@ -71,12 +72,12 @@ class ReadOnlyShard:
         return reply
 
     def contents(self) -> tuple[int, list[TableMemory]]:
-        """Return the step of the checkpoint that it loaded last, and the rows of each that it holds, for metrics."""
+        """Return the step of the checkpoint that it loaded last, and the rows of all that it holds, for metrics."""
         loaded = self._loaded()
         step = loaded[-1].step if loaded else 0
-        return step, [rows.table_memory for rows in loaded]
+        return step, list(dict.fromkeys(memory for rows in loaded for memory in rows.memories))
 
-    def _loaded(self) -> list[ReadOnlyBackend]:
+    def _loaded(self) -> list[ServedRows]:
         loads = list(self._held.values())
         return [load.result() for load in loads if load.done() and not load.exception()]
 
@@ -86,8 +87,7 @@ class ReadOnlyShard:
     def _on_hold(self, header: Header, arrays: Arrays) -> Message:
         """Renew a server's lease on some checkpoints, and answer once the one that it `needs` has been read."""
         needed = str(header["needs"])
-        if self._pinned not in (None, needed):
-            raise ShardError(f"it is pinned to checkpoint {self._pinned}, and can't hold {needed}. Pin both alike.")
+        self._check_pin(needed)
         with self._lock:
             self._renew_lease(str(header["client"]), [needed, *map(str, header["keeps"])])
             load = self._held.get(needed) or self._start_loading(needed)
@@ -98,7 +98,21 @@ class ReadOnlyShard:
             with self._lock:  # The next call tries again.
                 self._held = {checkpoint: other for checkpoint, other in self._held.items() if other is not load}
         rows = load.result()
+        if len(self._held) == 1 and not rows.is_settled and not self._changing.locked():
+            threading.Thread(target=self._settle, args=(rows,), daemon=True).start()
         return Message({"fingerprint": rows.manifest.fingerprint, "sizes": rows.sizes})
+
+    def _check_pin(self, needed: str) -> None:
+        """Refuse any checkpoint but the pinned one, which has another id once `forget` has rewritten it."""
+        if self._pinned in (None, needed) or needed in self._held:
+            return
+        if self._folder.head().successor(self._pinned) != needed:
+            raise ShardError(f"it is pinned to checkpoint {self._pinned}, and can't hold {needed}. Pin both alike.")
+        self._pinned = needed
+
+    def _settle(self, rows: ServedRows) -> None:
+        with self._changing:
+            rows.settle()
 
     def _renew_lease(self, client: str, checkpoints: list[str]) -> None:
         """Note what a server holds, and let go of the checkpoints that no live server does."""
@@ -110,16 +124,19 @@ class ReadOnlyShard:
         wanted = {checkpoint for lease in self._leases.values() for checkpoint in lease.checkpoints}
         self._held = {checkpoint: load for checkpoint, load in self._held.items() if checkpoint in wanted}
 
-    def _start_loading(self, checkpoint: str) -> Future[ReadOnlyBackend]:
-        load: Future[ReadOnlyBackend] = Future()
+    def _start_loading(self, checkpoint: str) -> Future[ServedRows]:
+        load: Future[ServedRows] = Future()
         self._held[checkpoint] = load
         threading.Thread(target=self._load, args=(checkpoint, load), daemon=True).start()
         return load
 
-    def _load(self, checkpoint: str, load: Future[ReadOnlyBackend]) -> None:
-        def read(manifest: Manifest, path: Location) -> ReadOnlyBackend:
-            newest = next(reversed(self._loaded()), None)
-            return ReadOnlyBackend(manifest, path, self._share, earlier=newest)
+    def _load(self, checkpoint: str, load: Future[ServedRows]) -> None:
+        def read(manifest: Manifest, path: Location) -> ServedRows:
+            with self._changing:
+                newest = next(reversed(self._loaded()), None)
+                if newest:
+                    newest.settle()
+                return ServedRows(manifest, path, self._share, earlier=newest)
 
         # A failure is kept as a new error, since a traceback's frames would keep the rows that were read so far.
         try:
@@ -137,14 +154,14 @@ class ReadOnlyShard:
         has_row = rows.has(header["table"], wire.take_array(arrays, np.uint64))
         return Message({}, [has_row.view(np.uint8)])
 
-    def _rows_of(self, checkpoint: str) -> ReadOnlyBackend:
+    def _rows_of(self, checkpoint: str) -> ServedRows:
         load = self._held.get(checkpoint)
         if load is None or not load.done():
             raise ShardError(f"it doesn't hold checkpoint {checkpoint} yet.")
         return load.result()
 
 
-def _warm_up(rows: ReadOnlyBackend) -> None:
+def _warm_up(rows: ServedRows) -> None:
     """Read once from each table. A kernel's first call may compile it, which takes longer than a server waits."""
     for name in table_names(rows):
         ids = np.zeros(1, np.uint64)

@@ -100,7 +100,7 @@ class _CheckpointCaller:
 
 
 class RemoteSnapshot(ShardedReader):
-    """A `RowReader` of one checkpoint on read-only shards. It stands in for a `ReadOnlyBackend`."""
+    """A `RowReader` of one checkpoint on read-only shards. It stands in for a `ServedRows`."""
 
     def __init__(self, shards: ReadOnlyShards, manifest: Manifest, path: Location) -> None:
         self._shards = _CheckpointCaller(shards, manifest.id)

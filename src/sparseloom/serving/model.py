@@ -15,8 +15,8 @@ from sparseloom.serving.limits import TOO_LARGE, BadRequest, Limits, bad_cell
 from sparseloom.serving.predicting import PredictRoute
 from sparseloom.serving.requests import MAX_QUOTED_LENGTH, list_field, parse_body
 from sparseloom.serving.values import as_text
-from sparseloom.store.read_only import ReadOnlyBackend
 from sparseloom.store.reading import read_rows, table_names
+from sparseloom.store.served_rows import ServedRows
 from sparseloom.store.spec import WIDE
 from sparseloom.training.state import RunState
 
@@ -37,7 +37,7 @@ class LoadedModel:
     """
 
     def __init__(
-        self, state: RunState, runtime: ModelRuntime, rows: ReadOnlyBackend | RemoteSnapshot, *, exact: bool = False
+        self, state: RunState, runtime: ModelRuntime, rows: ServedRows | RemoteSnapshot, *, exact: bool = False
     ) -> None:
         self.rows = rows
         self.manifest = rows.manifest

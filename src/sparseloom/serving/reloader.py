@@ -16,7 +16,7 @@ from sparseloom.fs.files import Location
 from sparseloom.models.catalog import ModelFn
 from sparseloom.remote.snapshots import ReadOnlyShards
 from sparseloom.serving.model import LoadedModel
-from sparseloom.store.read_only import ReadOnlyBackend
+from sparseloom.store.served_rows import ServedRows
 from sparseloom.training.saved_runtime import saved_runtime
 from sparseloom.training.state import RunState
 
@@ -26,15 +26,18 @@ _MAX_TICK_SECONDS = 5.0
 """The shards' lease is renewed at each tick, so this is well within it."""
 _FIRST_BACKOFF_SECONDS = 0.5
 _MAX_BACKOFF_SECONDS = 60.0
+_SECONDS_FOR_REQUESTS_IN_HAND = 0.25
+"""How long after a switch to wait for them. If they take longer, the rows are settled at a later tick."""
 
 
 class ModelReloader:
     """Keeps a run's best checkpoint loaded as `current`.
 
-    A request takes `current` once and keeps it. A new model is loaded and tried beside it, and then put in place.
+    A request takes `current` once and keeps it. A new model is tried beside it and then put in place. The two share
+    their rows in memory, which take up the difference once the last request has left the old one.
 
     Args:
-        folder: The run's folder. If it is pinned to a checkpoint, no other is ever loaded.
+        folder: The run's folder. If it is pinned to a checkpoint, only `forget`'s rewriting of that is loaded.
         model_fn: The user's own model, if the run has one.
         shards: Read-only shards that have the rows. Without them, the rows are loaded into this process.
         exact: Whether a two-tower model scores every item for a request, however many there are.
@@ -63,22 +66,22 @@ class ModelReloader:
         self._backoff_seconds = 0.0
         self._retry_at = 0.0
         self._retired = weakref.WeakSet[LoadedModel]()
-        self.current = folder.read("best", self._load)
+        self.current: LoadedModel = folder.read("best", self._load)
 
-    def _load(self, manifest: Manifest, path: Location, earlier: ReadOnlyBackend | None = None) -> LoadedModel:
-        """Load a checkpoint. If it rests on the `earlier` rows, only the increments since then are read."""
+    def _load(self, manifest: Manifest, path: Location, earlier: LoadedModel | None = None) -> LoadedModel:
+        """Load a checkpoint. If it rests on the `earlier` one, only the increments since then are read."""
         state = RunState.of(manifest, self.folder.path)
         runtime = saved_runtime(state, manifest, self._model_fn, self.folder.path)
         if self.shards:
             return LoadedModel(state, runtime, self.shards.open(manifest, path), exact=self._exact)
-        return LoadedModel(state, runtime, ReadOnlyBackend(manifest, path, earlier=earlier), exact=self._exact)
+        earlier_rows = earlier.rows if earlier and isinstance(earlier.rows, ServedRows) else None
+        return LoadedModel(state, runtime, ServedRows(manifest, path, earlier=earlier_rows), exact=self._exact)
 
     def follow(self, poll_secs: float, stop: threading.Event) -> None:
         """Look for a new best checkpoint this often, and keep the shards' lease, until `stop` is set."""
         next_poll = time.monotonic() + poll_secs
         while not stop.wait(min(poll_secs, _MAX_TICK_SECONDS)):
-            if self._retired:  # Held by a request in hand, or by the traceback of one that failed.
-                gc.collect()
+            self._settle()
             if time.monotonic() >= next_poll:
                 self.refresh()
                 next_poll = time.monotonic() + poll_secs
@@ -86,20 +89,18 @@ class ModelReloader:
 
     def refresh(self) -> None:
         """Take up the best checkpoint, if it is another. Whatever goes wrong, the old one goes on being served."""
-        if self.folder.pin:
-            return
         started = time.monotonic()
         best = None
         try:
-            best = self.folder.head().best
+            best = self._wanted_checkpoint()
             if best == self.current.manifest.id:
                 self._clear_failure()
                 return
             is_backing_off = best and best == self._failed_checkpoint and started < self._retry_at
             if is_backing_off:
                 return
-            earlier = self.current.rows if isinstance(self.current.rows, ReadOnlyBackend) else None
-            model = self.folder.read("best", partial(self._load, earlier=earlier))
+            selector = best if best and self.folder.pin else "best"
+            model = CheckpointDirectory(self.folder.path).read(selector, partial(self._load, earlier=self.current))
         except Exception as error:
             self._note_failure(_explain(error), best, seconds_taken=time.monotonic() - started)
             return
@@ -109,6 +110,34 @@ class ModelReloader:
         self._clear_failure()
         self.reloads["ok"] += 1
         self.announce()
+
+        deadline = time.monotonic() + _SECONDS_FOR_REQUESTS_IN_HAND
+        while self._retired and time.monotonic() < deadline:
+            time.sleep(0.001)
+        self._settle()
+
+    def _wanted_checkpoint(self) -> str | None:
+        """Return the best checkpoint's id, or with a pin the id that the one being served has now."""
+        if not self.folder.pin:
+            return self.folder.head().best
+        current = self.current.manifest.id
+        try:
+            return self.folder.head().successor(current) or current
+        except SparseloomError:  # A pinned server has no more need of its folder.
+            return current
+
+    def _settle(self) -> None:
+        """Let go of the earlier models, and then apply the current one's changes to the rows in memory."""
+        if self._retired:  # Held by a request in hand, or by the traceback of one that failed.
+            gc.collect()
+        rows = self.current.rows
+        if isinstance(rows, ServedRows) and not self._retired:
+            try:
+                rows.settle()
+            except MemoryError as error:
+                notices.warn(f"{error} Some rows of checkpoint {rows.manifest.id} are read from a temporary file.")
+            if not rows.is_settled:  # A model that failed its trial may still share the rows.
+                gc.collect()
 
     def announce(self) -> None:
         """Log which checkpoint is being served."""

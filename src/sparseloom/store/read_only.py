@@ -3,13 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-from numpy.typing import NDArray
-
-from sparseloom.arrays import Ids
 from sparseloom.checkpoint.manifest import Manifest, read_chain
 from sparseloom.fs.files import Location
-from sparseloom.kernels.table.hash_index import ABSENT
 from sparseloom.store import checkpointing, row_io
 from sparseloom.store.local import LocalReader
 from sparseloom.store.optimizers import SGD
@@ -34,8 +29,6 @@ class ReadOnlyBackend(LocalReader):
         manifest: The checkpoint's manifest.
         path: Its folder.
         share: The ids to read. By default, all.
-        earlier: A reader of the same share. If the checkpoint rests on that one's, its rows are copied, and only the
-            increments since then are read.
         specs: The tables to read, from `specs_of`. By default, all.
     """
 
@@ -44,7 +37,6 @@ class ReadOnlyBackend(LocalReader):
         manifest: Manifest,
         path: Location,
         share: Share | None = None,
-        earlier: "ReadOnlyBackend | None" = None,
         specs: Mapping[str, TableSpec] | None = None,
     ) -> None:
         share = share or Share()
@@ -54,25 +46,12 @@ class ReadOnlyBackend(LocalReader):
         super().__init__(row_io.room_for(manifest, specs, share), share, manifest.step)
         self.manifest: Manifest = manifest
 
-        manifests = [link for link, _ in chain]
-        if earlier and earlier.manifest in manifests:
-            self._copy_rows(earlier)
-            chain = chain[manifests.index(earlier.manifest) + 1 :]
         for link, folder in chain:
             row_io.apply(self.table_memory, link, folder, share, with_state=False)
         if share.of == 1:
             checkpointing.check_sizes(manifest, path, self.sizes)
 
-    def _copy_rows(self, source: "ReadOnlyBackend") -> None:
-        for name in self.specs.keys() & source.specs:
-            for rows in source.table_memory.chunks(name, np.arange(source.table_memory.size(name), dtype=np.uint32)):
-                self.table_memory.write(name, rows)
-
     @property
     def sizes(self) -> dict[str, int]:
         """How many rows each table has here."""
         return {name: self.table_memory.size(name) for name in self.specs}
-
-    def has(self, name: str, ids: Ids) -> NDArray[np.bool_]:
-        """Return whether each id has a row."""
-        return np.asarray(self.table_memory.find(name, ids) != ABSENT)

@@ -215,12 +215,16 @@ class TableMemory:
 
     # Ageing and eviction
 
-    def age(self, name: str, ageing: Ageing) -> None:
-        index = self.index_of(name)
+    def age(self, name: str, ageing: Ageing, row_indices: range | None = None) -> None:
+        """Age all of a table's rows, or some consecutive ones."""
+        table = self.tables[[self.index_of(name)]]  # A copy of its descriptor.
+        if row_indices is not None:
+            table["rows"] += row_indices.start * table["stride"]
+            table["num_rows"] = len(row_indices)
         if ageing.fading:
-            eviction.fade(self.tables, index, int(ageing.fading))
+            eviction.fade(table, 0, int(ageing.fading))
         else:
-            eviction.age(self.tables, index, int(ageing.minutes), float(ageing.old), float(ageing.new))
+            eviction.age(table, 0, int(ageing.minutes), float(ageing.old), float(ageing.new))
 
     def evict(self, name: str, threshold: EvictionThreshold) -> Ids:
         """Drop the rows that fail a threshold, give their memory back, and return their ids."""

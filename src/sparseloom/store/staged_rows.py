@@ -1,0 +1,203 @@
+"""What some checkpoints of a chain change, read and verified, but not yet applied to the rows that they rest on."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparseloom.arrays import Array, Floats, Ids
+from sparseloom.checkpoint.damage import damaged
+from sparseloom.checkpoint.manifest import Ageing, ChainLink
+from sparseloom.checkpoint.row_files import Rows, stream_part
+from sparseloom.errors import InputError
+from sparseloom.kernels.table.gather_update import MINUTES_A_DAY
+from sparseloom.kernels.table.hash_index import ABSENT, MINUTES
+from sparseloom.store.local import LocalReader
+from sparseloom.store.share import Share
+from sparseloom.store.spec import COUNTS, TableSpec
+from sparseloom.store.spilled_memory import SpilledMemory
+from sparseloom.store.table_memory import TableMemory
+from sparseloom.store.unique_ids import UniqueIds
+
+_LEAST_SAVED_BYTES = 28
+"""What a row takes in a file besides its weights: its id, its counts and its idle word."""
+_BYTES_AT_ONCE = 2 << 20
+_SCATTERED_ROWS_AT_ONCE = 512
+"""Each of an increment's rows may bring many pages of a spilled table into memory."""
+
+
+class StagedRows:
+    """The changes of some links of a chain, over the `base` rows. An id's row is, in this order:
+
+        the one in `memory`                          it is new or has changed
+        none, if the id is among `removed`
+        the one in `base`, with `ageing` applied
+
+    That stays true all through `apply`, so requests are answered between its steps.
+
+    Args:
+        base: The rows that the first link rests on, which are only read here. It has all the tables in `specs`.
+        links: The checkpoints to read.
+        specs: The last one's tables.
+        share: The ids to keep.
+        spill: Whether the rows go to a temporary file, and not into memory.
+    """
+
+    def __init__(
+        self, base: TableMemory, links: Sequence[ChainLink], specs: Mapping[str, TableSpec], share: Share, spill: bool
+    ) -> None:
+        self._base = base
+        self._share = share
+        self.memory = _room_for(links, specs, share, spill)
+        self._reader = LocalReader(self.memory, share, step=0)
+        self._removed: dict[str, Ids] = {name: np.zeros(0, np.uint64) for name in specs}  # Sorted.
+        self._ageing: dict[str, list[Ageing]] = {name: [] for name in specs}
+        self._num_aged = dict.fromkeys(specs, 0)  # The base's first rows, which `apply` has aged so far.
+        self.sizes = {name: base.size(name) for name in specs}
+        """How many rows each table has with the changes."""
+        self._has_base = {name for name, size in self.sizes.items() if size}
+        for link in links:
+            self._read(link, is_scattered=spill and link is not links[0])
+
+    # Reading the files
+
+    def _read(self, link: ChainLink, is_scattered: bool) -> None:
+        manifest, folder = link
+        specs = self.memory.specs
+        for name in manifest.tables.keys() & specs:
+            for ageing in manifest.tables[name].ageing:
+                self._ageing[name].append(ageing)
+                for row_indices in _row_ranges(self.memory, name):
+                    self.memory.age(name, ageing, row_indices)
+                    self._release_pages()
+
+        for part in filter(self._share.overlaps, manifest.parts):
+            try:
+                for name, content in stream_part(folder, part):
+                    if name in manifest.tables and name not in specs:
+                        continue
+                    self.memory.index_of(name)  # Refuses a table that the manifest lacks.
+                    if isinstance(content, Rows):
+                        rows = replace(content, state=content.state[:, :0])
+                        self._write(name, self._share.filter(rows), is_scattered)
+                    else:
+                        self._remove(name, content)
+            except InputError as error:
+                raise damaged(folder / part.name, f"doesn't fit its manifest ({error})") from None
+
+    def _write(self, name: str, rows: Rows, is_scattered: bool) -> None:
+        step = _SCATTERED_ROWS_AT_ONCE if is_scattered else max(len(rows), 1)
+        for start in range(0, len(rows), step):
+            some = rows[start : start + step]
+            self.sizes[name] += int(np.count_nonzero(~self.has(name, some.ids)))
+            self.memory.write(name, some, changed=False)
+            self._release_pages()
+
+    def _remove(self, name: str, ids: Ids) -> None:
+        ids = np.unique(ids)
+        for start in range(0, len(ids), _SCATTERED_ROWS_AT_ONCE):
+            some = ids[start : start + _SCATTERED_ROWS_AT_ONCE]
+            num_gone = int(np.count_nonzero(self.has(name, some)))
+            self.sizes[name] -= num_gone
+            self.memory.remove(name, some)
+            self._release_pages()
+        if name in self._has_base:
+            self._removed[name] = np.union1d(self._removed[name], ids[self._base.find(name, ids) != ABSENT])
+
+    def _release_pages(self) -> None:
+        if isinstance(self.memory, SpilledMemory):
+            self.memory.release_pages()
+
+    # Reading the rows
+
+    def has(self, name: str, ids: Ids) -> NDArray[np.bool_]:
+        """Return whether each id has a row, here or in the base."""
+        has_row = self.memory.find(name, ids) != ABSENT
+        if name in self._has_base:
+            has_row |= (self._base.find(name, ids) != ABSENT) & ~self._is_removed(name, ids)
+        return np.asarray(has_row)
+
+    def _is_removed(self, name: str, ids: Ids) -> NDArray[np.bool_]:
+        removed = self._removed[name]
+        if not len(removed):
+            return np.zeros(len(ids), np.bool_)
+        return np.asarray(removed.take(np.searchsorted(removed, ids), mode="clip") == ids)
+
+    def overlay(self, request: UniqueIds, values: Floats) -> None:
+        """Make the changes to a flat array that was pulled from the base."""
+        [staged_values] = self._reader.pull([request], train=False)
+        for t, table in enumerate(request.tables):
+            name = table.removeprefix(COUNTS)
+            ids = request.ids[request.id_offsets[t] : request.id_offsets[t + 1]]
+            rows = request.rows(values, t)
+            if request.asks_for_counts and self._ageing[name]:
+                self._age_counts(name, ids, rows.view(np.float64))
+            rows[self._is_removed(name, ids)] = 0
+            is_staged = self.memory.find(name, ids) != ABSENT
+            np.copyto(rows, request.rows(staged_values, t), where=is_staged[:, None])
+
+    def _age_counts(self, name: str, ids: Ids, counts: Array) -> None:
+        """Do what `TableMemory.age` has yet to do to some shows, clicks and idle days, [ids, 3]."""
+        is_pending = self._base.find(name, ids) >= self._num_aged[name]
+        pending = counts[is_pending]
+        for ageing in self._ageing[name]:
+            if not ageing.fading:
+                pending[:, :2] *= ageing.old
+                minutes = np.rint(pending[:, 2] * MINUTES_A_DAY) + ageing.minutes
+                pending[:, 2] = np.minimum(minutes, MINUTES) / MINUTES_A_DAY
+        counts[is_pending] = pending
+
+    # Applying them
+
+    def apply(self) -> Iterator[None]:
+        """Make the changes to the base, in short steps. No thread may read during one. It can be begun again."""
+        for name in self.memory.specs:
+            yield from self._age_base(name)
+            removed = self._removed[name]
+            step = _BYTES_AT_ONCE // self.memory.specs[name].stride + 1
+            for start in range(0, len(removed), step):
+                self._base.remove(name, removed[start : start + step])
+                yield
+
+            num_new = max(self.sizes[name] - self._base.size(name), 0)
+            self._base.reserve(np.array([self._base.index_of(name)]), np.array([num_new]))
+            for rows in _row_ranges(self.memory, name):
+                self._base.write(name, self.memory.read(name, np.arange(rows.start, rows.stop)), changed=False)
+                self._release_pages()
+                yield
+
+    def _age_base(self, name: str) -> Iterator[None]:
+        if self._ageing[name]:
+            for rows in _row_ranges(self._base, name, start=self._num_aged[name]):
+                for ageing in self._ageing[name]:
+                    self._base.age(name, ageing, rows)
+                self._num_aged[name] = rows.stop
+                yield
+        self._ageing[name] = []
+
+
+def _row_ranges(memory: TableMemory, name: str, start: int = 0) -> list[range]:
+    """Return a table's row indices, a few megabytes at a time."""
+    size = memory.size(name)
+    step = _BYTES_AT_ONCE // memory.specs[name].stride + 1
+    return [range(first, min(first + step, size)) for first in range(start, size, step)]
+
+
+def _room_for(links: Sequence[ChainLink], specs: Mapping[str, TableSpec], share: Share, spill: bool) -> TableMemory:
+    """Return empty tables. Their indexes are made large enough at once, as growing one reads all its rows."""
+    manifests = [link.manifest for link in links]
+    last = manifests[-1]
+    most_rows = {name: sum(each.tables[name].rows for each in manifests if name in each.tables) for name in specs}
+    memory = SpilledMemory(last.seed, specs, most_rows) if spill else TableMemory.of(last.seed, specs)
+
+    saved_bytes = sum(manifest.size for manifest in manifests)
+    whole_bytes = sum(last.tables[name].rows * (_LEAST_SAVED_BYTES + spec.weight_bytes) for name, spec in specs.items())
+    changed_share = min(saved_bytes / max(whole_bytes, 1), 1)
+    for name in specs:
+        expected = int(last.tables[name].rows * changed_share) // share.of
+        if isinstance(memory, SpilledMemory):
+            memory.reserve_rows(name, expected)
+        else:
+            memory.reserve(np.array([memory.index_of(name)]), np.array([expected]))
+    return memory
