@@ -252,6 +252,7 @@ class CheckpointDirectory:
         detached, shared_names = attachments.write(manifest, pending.path, head.files)
         checksum = self._write_manifest(pending, detached)
 
+        before = head
         previous_best = head.best
         backfill = head.backfill
         if backfill and manifest.day and manifest.day >= backfill.last_day:
@@ -265,6 +266,7 @@ class CheckpointDirectory:
             base=manifest.base.id if manifest.base else None,
             checksum=checksum,
             files=tuple(shared_names),
+            published=0,
         )
         head = head.with_checkpoint(pending.id, entry).with_backfill(backfill)
 
@@ -281,6 +283,7 @@ class CheckpointDirectory:
         if retention.last is not None and manifest.run is None:
             head = head.with_keep(retention.last)
         remembered = head.keep if isinstance(head.keep, int) else KEEP
+        head = head.publishing(best, before)
         self.replace_head(head.pruned(best, retention.last or remembered, retention.others))
 
     def begin_successor(self, name: str) -> PendingCheckpoint:

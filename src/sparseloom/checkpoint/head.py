@@ -37,6 +37,8 @@ class HeadEntry(Entry):
     """The names of the shared files that it needs."""
     former_ids: tuple[CheckpointId, ...] = ()
     """Those that it had before `forget` wrote it anew, oldest first. They still name it."""
+    published: int | None = None
+    """Its place, from 1, among those that have been published and not withdrawn, or else 0. Format 1 doesn't say."""
 
     @model_serializer(mode="wrap")
     def _without_empty_lists(self, serialize: SerializerFunctionWrapHandler) -> Any:
@@ -45,6 +47,8 @@ class HeadEntry(Entry):
             del content["files"]
         if not self.former_ids:
             del content["former_ids"]
+        if self.published is None:
+            del content["published"]
         return content
 
 
@@ -172,6 +176,44 @@ class Head(Document):
         entry = self.checkpoints[name]
         day = f", day {entry.day}" if entry.day else ""
         return f"{name} (step {entry.step:,}{day})"
+
+    @property
+    def published_before(self) -> str | None:
+        """The kept checkpoint that was published before `best`, if any. A skipped day's is the same model as before."""
+        if self.best is None:
+            return None
+        step = self.checkpoints[self.best].step
+        same_model = {name for name in self.lineage(self.best) if self.checkpoints[name].step == step}
+        places = self._places
+        return max(places.keys() - same_model, key=places.__getitem__, default=None)
+
+    @property
+    def _places(self) -> dict[str, int]:
+        """`HeadEntry.published`, where it isn't 0. In format 1, every day was published."""
+        undone = self.undone
+        places = {}
+        for name, entry in self.checkpoints.items():
+            if entry.published:
+                places[name] = entry.published
+            elif entry.published is None and (name == self.best or (entry.day and name not in undone)):
+                places[name] = number_of(name)
+        return places
+
+    def publishing(self, name: str | None, before: "Head") -> Self:
+        """Return the head that notes a checkpoint as the newest to be published. `before` is the head that it follows.
+
+        Going back to one that was published withdraws those since, so that no later rollback brings them back unasked.
+        """
+        if name is None or name == before.best:
+            return self
+        places = before._places
+        place = places.get(name, max(places.values(), default=0) + 1)
+        places = {other: at for other, at in places.items() if at < place} | {name: place}
+        checkpoints = {
+            other: entry.model_copy(update={"published": places.get(other, 0)})
+            for other, entry in self.checkpoints.items()
+        }
+        return self._changed(checkpoints=checkpoints)
 
     def rolled_back_to(self, name: str) -> Self:
         """Return the head in which a kept checkpoint is the latest and the best. That gives up any backfill."""

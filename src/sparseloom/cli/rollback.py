@@ -8,7 +8,12 @@ from sparseloom.notices import printable
 
 
 def rollback(
-    checkpoint: Annotated[str, typer.Argument(metavar="DIR@WHEN", help="A folder, @, and a step, day or id.")],
+    checkpoint: Annotated[
+        str,
+        typer.Argument(
+            metavar="DIR[@WHEN]", help="A folder, and a step, day or id. Default: the model published before."
+        ),
+    ],
 ) -> None:
     """Make a checkpoint the one that is resumed, scored and served. Nothing is deleted."""
     from sparseloom.tools import rollback as tool

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from sparseloom.checkpoint import attachments
 from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.checkpoint.head import Head
 from sparseloom.checkpoint.manifest import Manifest, read_chain
 from sparseloom.checkpoint.row_files import read_verified
 from sparseloom.errors import InputError
@@ -18,23 +19,31 @@ class RollbackResult(NamedTuple):
 
 
 def rollback(uri: Uri) -> RollbackResult:
-    """Make the checkpoint DIR@SELECTOR the latest and the best, once its files have passed their checksums.
+    """Make a checkpoint the latest and the best, once its files have passed their checksums.
 
-    Nothing is deleted, so a rollback to one of those that it undoes takes it back.
+    It is DIR@SELECTOR, or for DIR alone, the one that was published before. Nothing is deleted, so a rollback to one
+    of those that it undoes takes it back.
     """
     pinned = CheckpointDirectory(uri)
-    if pinned.pin is None:
-        head = pinned.head()
-        kept = ", ".join(map(head.describe, head.checkpoints)) or "none"
-        raise InputError(f"Say where to go back to, as {pinned.path}@STEP, @DAY or @ID. Its checkpoints: {kept}.")
-
     folder = CheckpointDirectory(pinned.path)
+    if not folder.head().checkpoints:
+        folder.manifest("latest")  # It says why there is none, before the lock makes a folder.
     with folder.locked():
-        manifest = pinned.read(pinned.pin, _verified)
         before = folder.head()
-        after = before.rolled_back_to(manifest.id)
+        manifest = folder.read(pinned.pin or _published_before(before, folder), _verified)
+        after = before.rolled_back_to(manifest.id).publishing(manifest.id, before)
         folder.replace_head(after)
     return RollbackResult(manifest, [after.describe(name) for name in sorted(after.undone - before.undone)])
+
+
+def _published_before(head: Head, folder: CheckpointDirectory) -> str:
+    if head.published_before is None:
+        kept = ", ".join(map(head.describe, head.checkpoints))
+        raise InputError(
+            f"{folder.path} keeps no model that was published before this one, and --keep says how many it keeps. Say "
+            f"where to go back to, as {folder.path}@STEP, @DAY or @ID. Its checkpoints: {kept}."
+        )
+    return head.published_before
 
 
 def _verified(manifest: Manifest, path: Location) -> Manifest:
