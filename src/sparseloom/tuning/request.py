@@ -19,7 +19,9 @@ MAX_CROSSES = 8
 ANEW = "To search afresh, choose another --out."
 _MOST_TRIALS = 10_000
 _MOST_CROSSES = 64
-_SHAPE_A_TRIAL = frozenset({"epochs", "max_steps", "publish_anyway", "mode", "staleness", "join", "allow_unmatched"})
+_SHAPE_A_TRIAL = frozenset(
+    {"epochs", "max_steps", "publish_anyway", "require", "mode", "staleness", "join", "allow_unmatched"}
+)
 """A run may change these as it resumes. A search can't, or its trials couldn't be compared."""
 _FREE = FREE_ON_RESUME - _SHAPE_A_TRIAL
 _FORGOTTEN = NOT_REMEMBERED - _SHAPE_A_TRIAL

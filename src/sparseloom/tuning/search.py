@@ -158,8 +158,8 @@ class _Search:
         if best is None:
             first = self._log.trials[0]
             raise RejectedModelError(
-                f"No trial gave a model. The first failed so: {first.failure} Check the data, and any rate that you "
-                f"have given. {ANEW}"
+                f"No trial gave a model. The first failed so: {first.failure} Check the data, and any rate or "
+                f"--require that you have given. {ANEW}"
             )
         if self._refits:
             self._refit(best)
@@ -197,6 +197,8 @@ class _Search:
             pass
         except (NonFiniteError, RejectedModelError, UnfitSettingsError, MemoryError) as error:
             outcome = {"state": "failed", "failure": _without_advice(error)}
+            if isinstance(error, RejectedModelError) and self._flags.require:  # The search may yet climb from there.
+                best = min(pruner.validations, key=lambda validation: validation.cost, default=None)
 
         validations = pruner.validations
         if pruner.is_pruned:  # Whatever a resumed trial went on to do, it ended there.

@@ -5,6 +5,7 @@ been accepted is among those, and so a lasting change is asked about once.
 """
 
 import math
+import shlex
 import statistics
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -67,7 +68,7 @@ def check(state: RunState, day: Day, schema: Schema) -> None:
     droppable = [found.column for found in gone_blank if found.column not in labels]
     drop = ""
     if 0 < len(droppable) <= _COLUMNS_NAMED:
-        drop = f" If a column is gone for good, pass --drop-columns {','.join(droppable)}."
+        drop = f" If a column is gone for good, pass --drop-columns {shlex.quote(','.join(droppable))}."
     raise InputError(
         f"The feed of {day.day} looks broken, so it was not trained on: {named}. Mend it and run this again, leave it "
         f"out with --skip-days {day.day}, or if it is right, pass --accept-days {day.day}.{drop}"
