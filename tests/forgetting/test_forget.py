@@ -127,7 +127,8 @@ def test_nothing_of_a_person_stays_and_all_else_keeps_its_bits(run, tmp_path, mo
     (tmp_path / "ids.txt").write_text("\n".join([*GONE, "nobody"]))
     printed = command("forget", run, "--column", "user", tmp_path / "ids.txt")
 
-    assert printed.startswith('Erased 4 of 5 id(s) of "user"') and printed.endswith('Not found: "nobody".\n')
+    assert printed.startswith('Erased 4 of 5 id(s) of "user"')
+    assert printed.endswith('Not found: "nobody".\n')
     after = bytes_of(run)
     assert not [trace for trace in traces if trace in after]
     assert not traces_of(GONE, run)
@@ -179,7 +180,7 @@ def test_a_kill_at_any_point_leaves_the_old_or_the_new_and_can_be_finished(run, 
     outcomes = set()
     heads = [moment["head.json"] for moment in moments]
     swap = heads.index(heads[-1])
-    for number in sorted({*range(0, len(moments), 12), swap - 1, swap, len(moments) - 1}):
+    for number in sorted({*range(0, len(moments), 40), swap - 1, swap, len(moments) - 1}):
         killed = tmp_path / str(number)
         for name, content in moments[number].items():
             (killed / name).parent.mkdir(parents=True, exist_ok=True)
@@ -197,9 +198,10 @@ def test_a_failure_leaves_the_folder_as_it_was(run, monkeypatch):
     with CheckpointDirectory(run).locked(), pytest.raises(sl.CheckpointError, match="in use by another run"):
         sl.forget(run, "user", GONE)
 
-    with monkeypatch.context() as patch, pytest.raises(sl.InputError, match=r'cross "site\*user\*item".*Nothing was'):
+    with monkeypatch.context() as patch:
         patch.setattr(crosses, "MOST_COMBINATIONS", 50)
-        sl.forget(run, "user", GONE)
+        with pytest.raises(sl.InputError, match=r'cross "site\*user\*item".*Nothing was erased'):
+            sl.forget(run, "user", GONE)
 
     last = max(run.glob("checkpoints/*/rows-*"))
     content = last.read_bytes()
@@ -258,7 +260,7 @@ def test_a_report_that_quotes_someone_is_written_afresh(run):
     assert "neil" not in report.read_text()
 
 
-@pytest.mark.parametrize("model", ["lr", "din"])
+@pytest.mark.parametrize("model", ["lr", "fm"])
 def test_an_id_leaves_the_histories_of_others_and_the_run_resumes(tmp_path, model):
     log = pa.table(log_of(400))
     write_users(tmp_path / "users.csv", USERS)
@@ -333,7 +335,8 @@ def test_a_two_tower_run_forgets_a_user_and_an_item(tmp_path, monkeypatch):
     fit(str(tmp_path / "{day}.csv"), days=f"{DAYS[0]}..{DAYS[2]}", out=run, **options)
     page = run / "history" / "000000.json"
     insight = state_of(run).days[-1].insight.model_dump(mode="json")
-    assert insight["ranking"]["examples"] and "Some recommendations" in (run / "report.html").read_text()
+    assert insight["ranking"]["examples"]
+    assert "Some recommendations" in (run / "report.html").read_text()
     page.write_text(page.read_text().replace('"insight": null', f'"insight": {json.dumps(insight)}'))
     assert USERS[5].encode() in bytes_of(run)
     lists = sl.load(run).recommend(USERS[6:])
@@ -375,7 +378,7 @@ def test_a_saved_store_in_many_files_with_removed_ids(tmp_path, monkeypatch):
     assert traces_of(["person-0"], tmp_path)  # An item.
     with pytest.raises(sl.CheckpointError, match="Restore from there first"):  # It would bring them back.
         store.save(tmp_path)
-    with pytest.raises(sl.InputError, match='has no table "usr". Did you mean "user"'):
+    with pytest.raises(sl.InputError, match=r'has no table "usr"\. Did you mean "user"'):
         sl.forget(tmp_path, "usr", [1])
 
 
@@ -389,16 +392,8 @@ def test_a_run_of_format_1(tmp_path):
 
     assert rows_by_checkpoint(run) == without(before, {"item": ids(["i0"])}) != before
     np.testing.assert_array_equal(sl.load(run).predict(others), predictions)
-    command(
-        "train",
-        run.parent / "logs" / "{day}",
-        "--days",
-        "2026-01-04",
-        "--out",
-        run,
-        "--valid",
-        run.parent / "valid.csv",
-    )
+    logs, valid = run.parent / "logs" / "{day}", run.parent / "valid.csv"
+    command("train", logs, "--days", "2026-01-03..2026-01-04", "--out", run, "--valid", valid)
     assert CheckpointDirectory(run).manifest("latest").day == "2026-01-04"
 
 

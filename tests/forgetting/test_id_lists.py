@@ -61,7 +61,8 @@ def test_each_file_gives_what_the_plain_one_does(saved, tmp_path, kind):
 
 def test_standard_input(saved):
     printed = succeed("forget", saved, "--column", "user", "-", input="bob\n\x1b[2Jeve\n").stdout
-    assert "Not found" in printed and "\x1b" not in printed
+    assert "Not found" in printed
+    assert "\x1b" not in printed
     assert left_in(saved) == NAMES[:-1]
 
 
@@ -74,7 +75,8 @@ def test_standard_input(saved):
         (b"ann\n1.23457E+18\n", 'has the id "1.23457E+18"'),
         (b"PK\x03\x04\x00\x00", "an Excel workbook"),
         (bytes(range(32)) * 9, "is not text"),
-        (b"day,who\n1,ann\n2,bob\n", 'no column "user"'),
+        (b"day,who\n1,ann\n2,bob\n", "seems to have several values"),
+        (b'"ann","bob"', "seems to have several values"),
     ],
 )
 def test_a_bad_file_is_refused_and_nothing_is_erased(saved, tmp_path, content, message):
@@ -92,4 +94,6 @@ def test_ids_in_python(saved, tmp_path):
     assert sl.forget(saved, "user", {"bob"}).erased == 1
     (tmp_path / "ids").write_text("user\n")  # Alone, it is no header.
     assert sl.forget(saved, "user", tmp_path / "ids").erased == 1
-    assert left_in(saved) == ["Zoë, Jr"]
+    (tmp_path / "ids").write_text("Zoë, Jr\n", "utf-8")
+    assert sl.forget(saved, "user", tmp_path / "ids").erased == 1
+    assert left_in(saved) == []

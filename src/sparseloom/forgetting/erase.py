@@ -83,6 +83,8 @@ def erase(uri: files.Uri, column: str, people: People) -> Erasure:
 
     if not any(eraser.places for eraser in erasers):
         folder.manifest("latest")  # For its error. The leftovers of a run that never saved have gone all the same.
+    if people.doubt and not people.places:
+        raise InputError(people.doubt)
     not_found = people.not_found.to_pylist()
     return Erasure(len(people.names) - len(not_found), not_found, people.places, num_rewritten)
 

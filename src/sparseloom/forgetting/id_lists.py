@@ -22,8 +22,10 @@ from sparseloom.fs import files
 from sparseloom.tools import id_files, npy
 from sparseloom.training.own_loop import as_column
 
-_DELIMITER = re.compile(r"[,;\t|]")
-_QUOTED = r'^"(.*)"$'
+_DELIMITER = r"[,;\t]"
+"""Not the bar, which is in many ids, such as auth0|42."""
+_BLANK_COLUMNS = r"[,;]+$"
+_QUOTED = r'^"((?:[^"]|"")*)"$'
 
 
 def from_file(uri: files.Uri, column: str, encoding: str | None = None) -> People:
@@ -38,18 +40,23 @@ def from_file(uri: files.Uri, column: str, encoding: str | None = None) -> Peopl
             raise InputError(f"There is no file {data}. IDS is a file with an id a line, or - for standard input.")
         file = FileReader(data, options)
 
+    doubt = None
     if npy.is_npy(file):
         names = _as_one([pa.array(ids.astype(np.uint64)) for ids in npy.read(file, ndim=1)])
     elif detect.is_binary(file):
         names = _column_of(Source([data], options), column)
     else:
-        names = _as_one(lines for lines, _ in id_files.read_lines(file))
-        is_table = len(names) and _heads_a_table(names[0].as_py(), column)
-        names = _column_of(Source([data], options), column) if is_table else _bare_ids(names, column)
+        lines = _as_one(lines for lines, _ in id_files.read_lines(file))
+        lines = pc.replace_substring_regex(lines, _BLANK_COLUMNS, "")
+        if len(lines) and _heads_a_table(lines[0].as_py(), column):
+            names = _column_of(Source([data], options), column)
+        else:
+            names = _bare_ids(lines, column)
+            doubt = _doubt_about(lines, file.name, column)
 
     if not len(names):
         raise InputError(f"{file.name} has no ids. Write one a line.")
-    return People(names, file.name)
+    return People(names, file.name, doubt)
 
 
 def from_values(values: Any) -> People:
@@ -67,18 +74,28 @@ def from_values(values: Any) -> People:
 
 def _heads_a_table(first_line: str, column: str) -> bool:
     """Return whether a file's first line is a JSON record, or a header that has the column among others."""
-    fields = [field.strip(' "').casefold() for field in _DELIMITER.split(first_line)]
+    fields = [field.strip(' "').casefold() for field in re.split(rf"{_DELIMITER}|\|", first_line)]
     return first_line.startswith('{"') or (len(fields) > 1 and column.casefold() in fields)
 
 
 def _bare_ids(lines: pa.Array, column: str) -> pa.Array:
-    """Return the lines without what spreadsheets and databases add: a header, quotes, and blank columns."""
-    lines = pc.replace_substring_regex(lines, r"[,;]+$", "")
+    """Return the lines without what spreadsheets and databases add: a header and quotes."""
     unquoted = pc.replace_substring(pc.replace_substring_regex(lines, _QUOTED, r"\1"), '""', '"')
     lines = pc.if_else(pc.match_substring_regex(lines, _QUOTED), unquoted, lines)
     lines = lines.filter(np.asarray(pc.binary_length(lines)) > 0)
     has_header = len(lines) > 1 and lines[0].as_py().casefold() == column.casefold()
     return lines[1:] if has_header else lines
+
+
+def _doubt_about(lines: pa.Array, file_name: str, column: str) -> str | None:
+    """Return the error for lines that each look like several values. An id that is found shows that they aren't."""
+    has_several = pc.and_not(pc.match_substring_regex(lines, _DELIMITER), pc.match_substring_regex(lines, _QUOTED))
+    if not pc.all(has_several).as_py():
+        return None
+    return (
+        f"No id of {file_name} was found, and each of its lines seems to have several values. Write one id a line, "
+        f'or give it a header with the column "{column}". If these are single ids, put each in double quotes.'
+    )
 
 
 def _column_of(source: Source, column: str) -> pa.Array:

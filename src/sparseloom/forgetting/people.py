@@ -38,10 +38,12 @@ class People:
     Args:
         names: The values. They may repeat.
         origin: What messages call the list, such as its file.
+        doubt: The error to give if none of them is found, where the list may have been misread.
     """
 
-    def __init__(self, names: pa.Array, origin: str) -> None:
+    def __init__(self, names: pa.Array, origin: str, doubt: str | None = None) -> None:
         self.names = pc.unique(names)
+        self.doubt = doubt
         self._origin = origin
         self._targets: dict[CellRules, Targets] = {}
         self._found: defaultdict[str, Array] = defaultdict(lambda: np.zeros(len(self.names), bool))
