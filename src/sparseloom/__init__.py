@@ -18,7 +18,7 @@ from sparseloom.version import __version__
 
 if TYPE_CHECKING:
     from sparseloom import init, nn, optim
-    from sparseloom.api import Model, load, train, tune
+    from sparseloom.api import Model, compare, load, train, tune
     from sparseloom.estimators.supervised import Classifier as Classifier
     from sparseloom.estimators.supervised import Regressor as Regressor
     from sparseloom.forgetting.erase import forget
@@ -47,6 +47,7 @@ __all__ = [
     "Table",
     "__version__",
     "batches",
+    "compare",
     "connect",
     "enable_determinism",
     "forget",
@@ -70,6 +71,7 @@ _HOMES = {
     "Store": "store.store",
     "Table": "store.store",
     "Model": "api",
+    "compare": "api",
     "load": "api",
     "train": "api",
     "tune": "api",

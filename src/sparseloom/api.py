@@ -1,4 +1,4 @@
-"""`sl.train`, `sl.tune` and `sl.load`, and what `sparseloom train` shares with the first."""
+"""`sl.train`, `sl.tune`, `sl.load` and `sl.compare`, and what `sparseloom train` shares with the first."""
 
 import os
 import shutil
@@ -11,21 +11,24 @@ from sparseloom import notices
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.config.command import TrainCommand, merge_options
 from sparseloom.config.job import Job
+from sparseloom.config.values import split_commas
 from sparseloom.errors import InputError
 from sparseloom.fs import files
 from sparseloom.models import catalog
 from sparseloom.models.catalog import ModelFn
 from sparseloom.report.cell import model_as_html
+from sparseloom.report.page import evaluation_page
 from sparseloom.store.settings import check_int
 from sparseloom.store.store import Store
 from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.model import Model, scorer_of
+from sparseloom.training.saved_runtime import is_built_in
 from sparseloom.training.scoring_cluster import Cluster, Rows
 from sparseloom.training.state import RunState
 from sparseloom.training.trials import SearchLog
 from sparseloom.training.user_callbacks import Callback, UserCallbacks
 
-__all__ = ["Model", "load", "train", "tune"]
+__all__ = ["Model", "compare", "load", "train", "tune"]
 
 _LAUNCHER_NEEDS_OUT = 'engine="launcher" needs out, a folder that every rank can see.'
 
@@ -151,6 +154,66 @@ def load(
     return _model(folder, model_fn, threads, layout)
 
 
+def compare(
+    runs: Sequence[str | os.PathLike[str]],
+    data: Any = None,
+    *,
+    ignore: str | Sequence[str] = (),
+    top: int | None = None,
+    include_seen: bool = False,
+    report: str | os.PathLike[str] | None = None,
+    model: str | ModelFn | None = None,
+    threads: int | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Return how some runs differ, and with `data`, whether each scores better than the first by more than noise.
+
+    Args:
+        runs: Two or more folders, each as for `load`. One model is in memory at a time, and none without `data`.
+        data: Labelled rows, or events, that none of them was trained on.
+        ignore: The weight or group columns to do without.
+        top: As for `Model.evaluate`.
+        include_seen: As for `Model.evaluate`.
+        report: An HTML file to draw the results in.
+        model: As for `load`, for those of the runs that had a model of your own.
+        threads: As for `load`.
+        **options: As for `Model.evaluate`.
+
+    Returns:
+        `runs`, with each one's `history` and `scores`; the `settings` that differ; and for each run but the first, one
+        of the `differences`, whose `verdict` is "better", "worse", "noise", "mixed" or "unknown".
+
+    Example:
+        sl.compare(["runs/fm", "runs/deepfm"], "test.csv")["differences"][0]["verdict"]
+    """
+    from sparseloom.report.comparison import render
+    from sparseloom.training.explaining import comparison, evaluation
+    from sparseloom.training.explaining.report_file import ReportFile
+
+    if isinstance(runs, str | os.PathLike) or len(runs) < 2:
+        raise InputError(
+            "compare needs two or more runs. For a run and its own past, name that as DIR@STEP or DIR@DAY."
+        )
+    if data is None and (ignore or top is not None or include_seen or options):
+        raise InputError("Those options are for scoring the runs, so give rows to score them on, as --data.")
+    opened = [comparison.Run.open(os.fspath(run)) for run in runs]
+    report_file = None if report is None else ReportFile(report)
+
+    def evaluate(run: comparison.Run, questions: evaluation.Questions) -> evaluation.Evaluation:
+        loaded = load(run.name, model=None if is_built_in(run.state) else model, threads=threads)
+        return evaluation.evaluate(scorer_of(loaded), data, questions, options)
+
+    compared = comparison.Comparison(opened, evaluations=[], differences=[])
+    if data is not None:
+        questions = evaluation.Questions(ignore=split_commas(ignore), top=top, include_seen=include_seen)
+        with notices.collected():  # So that what is said of the data is said once.
+            compared = comparison.on_data(opened, questions, evaluate)
+    result = compared.as_json()
+    if report_file:
+        report_file.write(render(result))
+    return result
+
+
 def run_command(command: TrainCommand, quiet: bool, *watchers: UserCallbacks) -> RunState:
     """Train as a command says, and return the run's state. The tables are freed before it returns."""
     if command.flags.engine == "launcher":
@@ -208,14 +271,18 @@ def _tune_and_load(options: dict[str, Any], quiet: bool) -> TunedModel:
     folder = CheckpointDirectory(options["out"])
     model_fn = catalog.find(options["model"]) if "model" in options else None
     threads = options.get("threads")
-    model = TunedModel(folder, model_fn, threads, {}, open_cluster=_open_cluster, as_html=model_as_html)
+    model = TunedModel(
+        folder, model_fn, threads, {}, open_cluster=_open_cluster, as_html=model_as_html, as_report=evaluation_page
+    )
     model.settings = log.best.settings | ({"model": model_fn} if model_fn else {})
     model.trials = [trial.model_dump(mode="json") for trial in log.finished]
     return model
 
 
 def _model(folder: CheckpointDirectory, model_fn: ModelFn | None, threads: int | None, layout: dict[str, Any]) -> Model:
-    return Model(folder, model_fn, threads, layout, open_cluster=_open_cluster, as_html=model_as_html)
+    return Model(
+        folder, model_fn, threads, layout, open_cluster=_open_cluster, as_html=model_as_html, as_report=evaluation_page
+    )
 
 
 def _open_cluster(layout: Job, rows: Rows) -> AbstractContextManager[Cluster]:

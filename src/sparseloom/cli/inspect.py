@@ -1,9 +1,9 @@
 """`sparseloom inspect`."""
 
 import json
-from collections.abc import Sequence
 from typing import Annotated, Any, TypeAlias
 
+from sparseloom.cli.grid import print_grid
 from sparseloom.cli.options import AsJson, Saved, switch
 from sparseloom.notices import printable
 
@@ -30,19 +30,19 @@ def inspect(
     for key, value in summary.items():
         if key not in ("tables", "dense", "days", "checkpoints"):
             print(printable(f"{key.replace('_', ' '):16}{value}"))
-    _print_grid(
+    print_grid(
         ["table", "rows", "dim", "bytes", "waiting", "shows: half", "90%", "all", "optimizer"],
         [_table_line(name, table) for name, table in summary["tables"].items()],
     )
-    _print_grid(
+    print_grid(
         ["dense", "shape", "optimizer"],
         [_dense_line(name, parameter) for name, parameter in summary["dense"].items()],
     )
-    _print_grid(
+    print_grid(
         ["day", "files", "rows", "evicted", "scores before training"],
         [_day_line(day) for day in summary.get("days", [])[-_DAYS_SHOWN:]],
     )
-    _print_grid(
+    print_grid(
         ["checkpoint", "step", "day", "kind", ""],
         [_checkpoint_line(checkpoint) for checkpoint in summary.get("checkpoints", [])],
     )
@@ -80,19 +80,3 @@ def _checkpoint_line(checkpoint: _Entry) -> list[Any]:
     kind = "increment" if checkpoint["base"] else "full"
     marks = ", ".join(mark for mark in ("latest", "best", "undone") if checkpoint[mark])
     return [checkpoint["id"], checkpoint["step"], checkpoint["day"] or "", kind, marks]
-
-
-def _print_grid(titles: Sequence[str], lines: Sequence[Sequence[Any]]) -> None:
-    """Print lines under their titles, if there are any. The first and last columns are text, and the rest numbers."""
-    if not lines:
-        return
-    cells = [[_cell(value) for value in line] for line in (titles, *lines)]
-    first_width, *middle_widths, _ = (max(map(len, column)) for column in zip(*cells, strict=True))
-    print()
-    for first, *middle, last in cells:
-        aligned = map(str.rjust, middle, middle_widths)
-        print("  ".join([first.ljust(first_width), *aligned, last]).rstrip())
-
-
-def _cell(value: Any) -> str:
-    return f"{value:,}" if isinstance(value, int) else printable(str(value))

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from sparseloom.cli import (
+    compare,
     compile,
     demo,
     diff,
@@ -39,6 +40,7 @@ app.command("similar")(recommend.similar)
 app.command("serve")(serve.serve)
 app.command("export")(export.export)
 app.command("inspect")(inspect.inspect)
+app.command("compare", cls=WithFileFlags)(compare.compare)
 app.command("diff")(diff.diff)
 app.command("rollback")(rollback.rollback)
 app.command("forget")(forget.forget)

@@ -7,9 +7,27 @@ from typing import Annotated, Any
 import typer
 
 from sparseloom.cli import exits
+from sparseloom.cli.grid import print_grid
 from sparseloom.cli.job_flags import job_flags
-from sparseloom.cli.options import AsJson, Data, IncludeSeen, OutFile, OwnModel, Run, Threads, join_repeats, option
+from sparseloom.cli.options import (
+    AsJson,
+    Data,
+    IncludeSeen,
+    OutFile,
+    OwnModel,
+    Report,
+    Run,
+    Threads,
+    join_repeats,
+    option,
+    switch,
+)
+from sparseloom.notices import printable
 
+_MOST_COLUMNS_LISTED = 50
+_BAR_WIDTH = 30
+
+Top = Annotated[int | None, option("K", "For a two-tower model, the length of a list. Default: 10.")]
 Workers = Annotated[int | None, option("N", "Read and score in this many processes. The result is the same.")]
 Shards = Annotated[int | None, option("N", "Hold the tables in this many processes.")]
 Engine = Annotated[str | None, option("NAME", "Who starts the processes, as for train.")]
@@ -22,8 +40,14 @@ def evaluate(
     run: Run,
     data: Data,
     ignore: Annotated[list[str] | None, option("COLS", "Score without the model's weight or group column.")] = None,
-    top: Annotated[int | None, option("K", "For a two-tower model, the length of a list. Default: 10.")] = None,
+    top: Top = None,
     include_seen: IncludeSeen = False,
+    by: Annotated[
+        list[str] | None, option("COLS", "Also score each segment of these columns, features or not.")
+    ] = None,
+    segments: Annotated[int | None, option("N", "How many of a column's values --by lists. Default: 50.")] = None,
+    importance: Annotated[bool, switch("--importance", "Show the rise in loss when each column is shuffled.")] = False,
+    report: Report = None,
     as_json: AsJson = False,
     model: OwnModel = None,
     threads: Threads = None,
@@ -34,17 +58,50 @@ def evaluate(
     timeout: Timeout = None,
 ) -> None:
     """Score a run's best model on labelled data, or a two-tower model on events."""
-    options = _options(context, engine=engine, max_restarts=max_restarts, timeout=timeout)
+    options = reading_options(context, engine=engine, max_restarts=max_restarts, timeout=timeout)
     with exits.on_rank_zero(options, run):
         from sparseloom.api import load
         from sparseloom.data.pipes import with_pipes
-        from sparseloom.runtime.metrics import format_scores
 
         trained = load(run, model=model, threads=threads, workers=workers, shards=shards, engine=engine)
-        scores = trained.evaluate(
-            with_pipes(data), ignore=join_repeats(ignore) or (), top=top, include_seen=include_seen, **options
+        result = trained.evaluate(
+            with_pipes(data),
+            ignore=join_repeats(ignore) or (),
+            top=top,
+            include_seen=include_seen,
+            by=join_repeats(by) or (),
+            segments=segments,
+            importance=importance,
+            report=report,
+            **options,
         )
-        print(json.dumps(scores) if as_json else format_scores(scores))
+        if as_json:
+            print(json.dumps(result))
+        else:
+            _print_evaluation(result)
+
+
+def _print_evaluation(result: dict[str, Any]) -> None:
+    from sparseloom.report.explanations import explanations_of, shortened
+    from sparseloom.runtime.metrics import format_scores
+
+    scores, importance, _, tables = explanations_of(result)
+    print(printable(format_scores(scores)))
+
+    lines = [
+        [shortened(line.column), f"{line.rise:.5f}", f"{line.error:.5f}", "#" * round(_BAR_WIDTH * line.share)]
+        for line in importance[:_MOST_COLUMNS_LISTED]
+    ]
+    print_grid(["shuffled", "rise in loss", "standard error", ""], lines)
+    if len(importance) > len(lines):
+        print(f"And {len(importance) - len(lines):,} more columns, which --json and --report have.")
+
+    for table in tables:
+        rows = [
+            [line.name, line.examples, *("undefined" if score is None else f"{score:.4f}" for score in line.scores), ""]
+            for line in table.lines
+        ]
+        print_grid([table.column, "examples", *table.metrics, ""], rows)
 
 
 def predict(
@@ -52,6 +109,7 @@ def predict(
     run: Run,
     data: Data,
     keep: Annotated[list[str] | None, option("COLS", "Columns to copy through, such as a key.")] = None,
+    explain: Annotated[bool, switch("--explain", "Add each column's contribution to the score.")] = False,
     out: OutFile = None,
     model: OwnModel = None,
     threads: Threads = None,
@@ -62,7 +120,7 @@ def predict(
     timeout: Timeout = None,
 ) -> None:
     """Print one prediction for each row, as CSV in the rows' order."""
-    options = _options(context, engine=engine, max_restarts=max_restarts, timeout=timeout)
+    options = reading_options(context, engine=engine, max_restarts=max_restarts, timeout=timeout)
     with exits.on_rank_zero(options, run):
         from sparseloom.api import load
         from sparseloom.config.values import split_commas
@@ -77,10 +135,14 @@ def predict(
         writer.spare_data_of(scorer.state.model_dump(include={"paths", "job"}))
         kept_columns = split_commas(join_repeats(keep) or "")
         added: list[AddedColumns] = []
+        if explain:
+            from sparseloom.training.explaining.contributions import Contributions
+
+            added.append(Contributions(scorer.schema))
         with closing(scorer.predict(with_pipes(data), kept_columns, options, added)) as predictions:
             writer.write_tables(as_tables(predictions, trained.labels, kept_columns, fields_of(added)))
 
 
-def _options(context: typer.Context, **layout: Any) -> dict[str, Any]:
+def reading_options(context: typer.Context, **layout: Any) -> dict[str, Any]:
     """Return the flags that were given for reading the data, and these, as Python's keywords."""
     return job_flags(context) | {name: value for name, value in layout.items() if value is not None}

@@ -16,12 +16,12 @@ from sparseloom.fs.files import Location
 _DAY_OR_HOUR = re.compile(r"\{(day|hour)(:[^{}]*)?\}")
 
 
-def require_outside_checkpoints(path: Location) -> None:
+def require_outside_checkpoints(path: Location, flag: str = "--out") -> None:
     """Refuse a place among a run's checkpoints, where a write would damage the model that is being read."""
     folder = path.resolve()
     while folder.parent != folder:
         if folder.name in ("checkpoints", "attachments") and discovery.is_run(files.children(folder.parent)):
-            raise InputError(f"{path} is among the checkpoints of {folder.parent}. Choose another --out.")
+            raise InputError(f"{path} is among the checkpoints of {folder.parent}. Choose another {flag}.")
         folder = folder.parent
 
 

@@ -15,7 +15,7 @@ from sparseloom.data.sampler import BLOCK_ROWS, Sampler
 from sparseloom.data.schema import Schema
 from sparseloom.kernels import parallel
 
-_JOINED_CHUNK_ROWS = 8 * BLOCK_ROWS
+JOINED_CHUNK_ROWS = 8 * BLOCK_ROWS
 """A join can bring long lists that the readers never saw, and so didn't allow for in a chunk's size."""
 
 
@@ -58,7 +58,7 @@ class AllExamples(Selection):
         else:
             chunks = self.dataset.take(share.examples, columns)
         if self.schema.joins:
-            chunks = in_parts(chunks, _JOINED_CHUNK_ROWS)
+            chunks = in_parts(chunks, JOINED_CHUNK_ROWS)
         return (self.schema.encode(chunk, self.dataset.source.locate) for chunk in chunks)
 
 

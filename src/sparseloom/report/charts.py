@@ -11,7 +11,7 @@ from sparseloom.arrays import ceil_div
 Series = Sequence[tuple[float, float]]
 """The (x, y) points of one line."""
 
-_SERIES_COLORS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#0891b2", "#ca8a04")
+_SERIES_COLORS = ("#3b82f6", "#ea580c", "#16a34a", "#a855f7", "#0891b2", "#ca8a04")
 _REFERENCE_COLOR = "#94a3b8"
 _TEXT_COLOR = "#334155"
 _GRID_COLOR = "#e2e8f0"
@@ -21,10 +21,19 @@ _MAX_X_NAMES = 5
 
 
 def lines(
-    series: Mapping[str, Series], x_title: str, y_title: str, *, reference: Series = (), x_names: Sequence[str] = ()
+    series: Mapping[str, Series],
+    x_title: str,
+    y_title: str,
+    *,
+    reference: Series = (),
+    x_names: Sequence[str] = (),
+    keeps_colors: bool = False,
 ) -> Markup:
-    """Draw a line for each series that has points. `reference` is dashed and grey. With `x_names`, x counts them."""
-    drawn = {name: points for name, points in series.items() if points}
+    """Draw a line for each series that has points. `reference` is dashed and grey. With `x_names`, x counts them.
+
+    With `keeps_colors`, a series without points stays in the legend, so that each has one colour in several charts.
+    """
+    drawn = {name: points for name, points in series.items() if points or keeps_colors}
     chart = _new_chart(
         "XY",
         (_REFERENCE_COLOR, *_SERIES_COLORS) if reference else _SERIES_COLORS,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from markupsafe import Markup
 
@@ -10,6 +10,7 @@ from sparseloom import notices
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.report import charts, drift, workers
 from sparseloom.report.charts import Series
+from sparseloom.report.explanations import Explanations, explanations_of
 from sparseloom.report.trials import SearchSection
 from sparseloom.retrieval import DEFAULT_TOP
 from sparseloom.runtime.diagnostics import Curves, Diagnostics
@@ -19,6 +20,7 @@ from sparseloom.training.best_by import top_of
 from sparseloom.training.callbacks import CheckpointEvent, RefusalEvent, Timing
 from sparseloom.training.daily.calendar import Period
 from sparseloom.training.scoring import Examination
+from sparseloom.training.source_scorer import SourceScorer
 from sparseloom.training.state import DayOutline, RunState
 
 if TYPE_CHECKING:
@@ -60,11 +62,20 @@ class _TableLine(NamedTuple):
     unseen: float | None
 
 
+def evaluation_page(scorer: SourceScorer, data_name: str, result: dict[str, Any]) -> str:
+    """Return the page of a model's checkpoint, led by what `Model.evaluate` has returned."""
+    event = CheckpointEvent(scorer.state, scorer.folder, scorer.manifest, sample=None, timing=Timing(0, {}, {}, {}))
+    return render(event, scorer.manifest, explanations=explanations_of(result), data_name=data_name)
+
+
 def render(
     event: CheckpointEvent,
     published: Manifest | None,
     search: SearchSection | None = None,
     refusal: RefusalEvent | None = None,
+    *,
+    explanations: Explanations | None = None,
+    data_name: str = "",
 ) -> str:
     """Return the page for a checkpoint. `published` is the one that scoring and serving use, if any."""
     state = event.state
@@ -94,7 +105,7 @@ def render(
     if search:
         figures.append(_Figure("The best trial so far", search.chart))
 
-    return _template().render(
+    return template("page.html").render(
         name=event.folder.path.absolute().name,
         manifest=event.manifest,
         published=published,
@@ -105,6 +116,8 @@ def render(
         cards=list(_cards(state, headline)) if headline else [],
         figures=figures,
         search=search,
+        explanations=explanations,
+        data_name=data_name,
         refusal=refusal,
         drift=drift.section_of(state, refusal),
         days=state.days[-_MAX_DAYS_LISTED:],
@@ -258,7 +271,8 @@ def _format_number(value: float | None) -> str:
 
 
 @cache
-def _template() -> "Template":
+def template(name: str) -> "Template":
+    """Return one of this folder's pages. It escapes every value that isn't `Markup`."""
     import jinja2  # Not for a run with --no-report, nor for scoring.
 
     environment = jinja2.Environment(
@@ -268,4 +282,4 @@ def _template() -> "Template":
         trim_blocks=True,
     )
     environment.filters |= {"size": _format_size, "number": _format_number}
-    return environment.get_template("page.html")
+    return environment.get_template(name)

@@ -15,7 +15,8 @@ Scores: TypeAlias = dict[str, float | int | None]
 EXACT_AUC_EXAMPLES = 10_000_000
 _DROPPED_BITS = 8
 _BITS_OF_ONE = 0x3F800000  # As a float32.
-_BINS = (_BITS_OF_ONE >> _DROPPED_BITS) + 1
+_ROUGH_AUC_EXAMPLES = 100_000
+_ROUGH_DROPPED_BITS = 13
 
 
 class LabelBatch(NamedTuple):
@@ -39,11 +40,14 @@ class Scorer(Protocol):
 
 
 class BinaryScorer:
-    """The `Scorer` of a binary label: AUC, log loss, calibration, and with --group, GAUC."""
+    """The `Scorer` of a binary label: AUC, log loss, calibration, and with --group, GAUC.
 
-    def __init__(self) -> None:
+    One that `is_small` takes 2 MB for its AUC, whatever the number of examples, as each of many segments has its own.
+    """
+
+    def __init__(self, is_small: bool = False) -> None:
         self._means = _WeightedMeans()
-        self._auc = Auc()
+        self._auc = Auc(_ROUGH_AUC_EXAMPLES, _ROUGH_DROPPED_BITS) if is_small else Auc()
         self._group_auc: GroupAuc | None = None
 
     def add(self, batch: LabelBatch, losses: Array) -> None:
@@ -66,33 +70,34 @@ class BinaryScorer:
             scores["auc_error"] = auc_error
         if self._group_auc is not None:
             scores["gauc"] = self._group_auc.result()
-        scores["mean_label"] = means.label
-        scores["mean_prediction"] = means.prediction
-        scores["calibration"] = None
-        if means.label and means.prediction is not None:
-            scores["calibration"] = means.prediction / means.label
-        return scores
+        return scores | means.calibration()
 
 
 class RegressionScorer:
     """The `Scorer` of a number: RMSE, in the label's own unit. Its losses come in units of `scale` squared."""
 
-    def __init__(self, scale: float) -> None:
+    def __init__(self, scale: float, with_calibration: bool = False) -> None:
         self._scale = scale
+        self._with_calibration = with_calibration
         self._means = _WeightedMeans()
 
     def add(self, batch: LabelBatch, losses: Array) -> None:
         self._means.add(batch, losses)
 
     def scores(self) -> Scores:
-        loss = self._means.result().loss
-        return {"rmse": None if loss is None else self._scale * math.sqrt(loss)}
+        means = self._means.result()
+        scores: Scores = {"rmse": None if means.loss is None else self._scale * math.sqrt(means.loss)}
+        return scores | means.calibration() if self._with_calibration else scores
 
 
 class _Means(NamedTuple):
     loss: float | None = None
     label: float | None = None
     prediction: float | None = None
+
+    def calibration(self) -> Scores:
+        ratio = self.prediction / self.label if self.label and self.prediction is not None else None
+        return {"mean_label": self.label, "mean_prediction": self.prediction, "calibration": ratio}
 
 
 class _WeightedMeans:
@@ -114,11 +119,12 @@ class _WeightedMeans:
 class Auc:
     """The chance that a positive is scored above a negative, ties counting half. Scores are float32 from 0 to 1.
 
-    Up to `exact_to` examples it is exact. Beyond, scores that agree in their first 16 significant bits count as tied,
+    Up to `exact_to` examples it is exact. Beyond, scores that differ only in their last `dropped_bits` count as tied,
     and `result` bounds what that can change.
     """
 
-    def __init__(self, exact_to: int = EXACT_AUC_EXAMPLES) -> None:
+    def __init__(self, exact_to: int = EXACT_AUC_EXAMPLES, dropped_bits: int = _DROPPED_BITS) -> None:
+        self._dropped_bits = dropped_bits
         self._exact_to = exact_to
         self._count = 0
         self._batches: list[tuple[Array, Array, Floats]] = []  # The scores' bits, the classes and the weights.
@@ -145,9 +151,9 @@ class Auc:
 
     def _move_to_bins(self) -> None:
         if self._bins is None:
-            self._bins = np.zeros((_BINS, 2))
+            self._bins = np.zeros(((_BITS_OF_ONE >> self._dropped_bits) + 1, 2))
         for bits, classes, weights in self._batches:
-            np.add.at(self._bins.reshape(-1), 2 * (bits >> _DROPPED_BITS) + classes, weights.astype(np.float64))
+            np.add.at(self._bins.reshape(-1), 2 * (bits >> self._dropped_bits) + classes, weights.astype(np.float64))
         self._batches.clear()
 
     def _weights_by_score(self) -> Array:

@@ -10,7 +10,7 @@ from sparseloom.arrays import Array, Floats
 from sparseloom.data.examples import Examples
 from sparseloom.data.schema import Label
 from sparseloom.runtime.diagnostics import Curves
-from sparseloom.runtime.metrics import LabelBatch, Scores, score_key
+from sparseloom.runtime.metrics import LabelBatch, Scorer, Scores, score_key
 from sparseloom.runtime.tasks import TASKS, Task
 
 
@@ -60,7 +60,10 @@ class Objective:
         return float((np.abs(outputs.raw - offsets) / scales).mean(axis=1).sum())
 
     def new_metrics(self) -> "Metrics":
-        return Metrics(self.tasks)
+        return Metrics(self.tasks, [task.new_scorer() for task in self.tasks])
+
+    def new_segment_metrics(self, is_small: bool) -> "Metrics":
+        return Metrics(self.tasks, [task.new_segment_scorer(is_small) for task in self.tasks])
 
     def new_loss_meter(self) -> "LossMeter":
         return LossMeter(self.tasks)
@@ -72,10 +75,10 @@ class Objective:
 class Metrics:
     """Adds up every label's scores, over batches that come in order."""
 
-    def __init__(self, tasks: Sequence[Task]) -> None:
+    def __init__(self, tasks: Sequence[Task], scorers: Sequence[Scorer]) -> None:
         self.examples = 0
         self._tasks = tasks
-        self._scorers = [task.new_scorer() for task in tasks]
+        self._scorers = scorers
 
     def add(self, examples: Examples, outputs: Outputs) -> None:
         for index, (task, scorer) in enumerate(zip(self._tasks, self._scorers, strict=True)):

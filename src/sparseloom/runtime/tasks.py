@@ -47,6 +47,10 @@ class Task(ABC):
         """Return what adds up this label's metrics."""
 
     @abstractmethod
+    def new_segment_scorer(self, is_small: bool) -> Scorer:
+        """Return the same for a part of the examples, with calibration. One that `is_small` may round its AUC."""
+
+    @abstractmethod
     def new_curves(self) -> CurveCollector:
         """Return what adds up this label's charts for the report."""
 
@@ -71,6 +75,9 @@ class BinaryTask(Task):
     def new_scorer(self) -> Scorer:
         return BinaryScorer()
 
+    def new_segment_scorer(self, is_small: bool) -> Scorer:
+        return BinaryScorer(is_small)
+
     def new_curves(self) -> CurveCollector:
         return BinaryCurves(self.label)
 
@@ -91,6 +98,9 @@ class RegressionTask(Task):
 
     def new_scorer(self) -> Scorer:
         return RegressionScorer(self.label.scale)
+
+    def new_segment_scorer(self, is_small: bool) -> Scorer:
+        return RegressionScorer(self.label.scale, with_calibration=True)
 
     def new_curves(self) -> CurveCollector:
         return RegressionCurves(self.label)

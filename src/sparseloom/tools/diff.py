@@ -64,7 +64,7 @@ def diff(first: Uri, second: Uri) -> Difference:
     return Difference(
         identical=has_same_rows and not encoding,
         fingerprints=(left.manifest.fingerprint, right.manifest.fingerprint),
-        settings=dict(_differences(_settings(left.manifest), _settings(right.manifest))),
+        settings=dict(_differences(settings_of(left.manifest), settings_of(right.manifest))),
         versions=dict(_differences(left.manifest.environment, right.manifest.environment)),
         encoding=encoding,
         tables={} if has_same_rows else _compare_tables(left, right),
@@ -73,7 +73,7 @@ def diff(first: Uri, second: Uri) -> Difference:
     )
 
 
-def _settings(manifest: Manifest) -> dict[str, Any]:
+def settings_of(manifest: Manifest) -> dict[str, Any]:
     """Return what decides a checkpoint's bits: a run's settings and data, or a store's tables' settings."""
     settings: dict[str, Any] = {"step": manifest.step, "seed": manifest.seed}
     if manifest.run is None:

@@ -1,7 +1,7 @@
 """`eval` for a two-tower model: ranking the whole catalogue for each event of a log, here or on workers."""
 
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +11,7 @@ from sparseloom.arrays import Ids
 from sparseloom.data import spread
 from sparseloom.data.cells.arrow_text import as_lists
 from sparseloom.data.cells.ids import Bags
+from sparseloom.data.examples import Examples
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.histories import reading
 from sparseloom.data.histories.events import NOW
@@ -85,43 +86,46 @@ class EventRanker(Portable):
     ) -> None:
         self._scorer = scorer
         self._state = state
-        self._events = events
-        self._top = top
+        self.events = events
+        self.top = top
         self._include_seen = include_seen
         self._recommender = recommender
 
+    def new_metrics(self) -> RankingMetrics:
+        recommender, _ = self._built()
+        return RankingMetrics(recommender.catalogue, self.top)
+
     def scores(self) -> tuple[Scores, RankingDiagnostics]:
         """Return the metrics of the whole log."""
-        recommender, _ = self._built()
-        metrics = RankingMetrics(recommender.catalogue, self._top)
-        for ranked in spread.stream(_rank_span, self, self._events.dataset.spans()):
+        metrics = self.new_metrics()
+        for ranked in spread.stream(_rank_span, self, self.events.dataset.spans()):
             metrics.add(ranked)
         return metrics.scores(), metrics.diagnostics()
 
-    def rank(self, span: range) -> Iterator[Ranked]:
-        """Yield the ranks of the events among some rows."""
+    def rank(self, span: range, more_columns: Sequence[str] = ()) -> Iterator[tuple[Chunk, Examples, Ranked]]:
+        """Yield the events among some rows, as they were read and encoded, with their ranks."""
         recommender, ranker = self._built()
-        schema = self._events.schema
-        locate = self._events.dataset.source.locate
+        schema = self.events.schema
+        locate = self.events.dataset.source.locate
         with_log = UserEncoder(self._state.encoding.with_histories(schema.histories), self._state.user_profiles)
         item_field = [feature.name for feature in schema.features].index(with_log.retrieval.item)
 
-        chunks = self._events.dataset.scan(span, schema.columns)
-        batches = tables.in_batches(chunks, min(self._top, recommender.catalogue.size))
+        chunks = self.events.dataset.scan(span, list(dict.fromkeys([*schema.columns, *more_columns])))
+        batches = tables.in_batches(chunks, min(self.top, recommender.catalogue.size))
         for rows in with_log.in_parts(batches, locate):
             examples = schema.encode(rows, locate)
             indices = np.flatnonzero(are_events(examples, item_field))
             if not len(indices):
                 continue
             chunk = Chunk(rows.batch.take(indices), rows.rows[indices])
-            items = examples.take(indices).field(item_field).ids
+            events = examples.take(indices)
+            items = events.field(item_field).ids
             queries = with_log.history.queries(chunk, locate)
             tied = _tied_in_training(recommender.encoder.history, queries, items)
-            chunk = _with_tied_items(chunk, with_log.history, queries, tied)
-            users = with_log.users_at(chunk, queries, locate)
+            users = with_log.users_at(_with_tied_items(chunk, with_log.history, queries, tied), queries, locate)
             in_training = recommender.encoder.seen(queries._replace(times=np.full(len(indices), NOW)))
             seen = joined_bags(users.seen, _without(in_training, items))
-            yield ranker.rank(recommender.towers.user_vectors(users.examples), items, seen, users.recent)
+            yield chunk, events, ranker.rank(recommender.towers.user_vectors(users.examples), items, seen, users.recent)
 
     def _built(self) -> tuple[Recommender, Ranker]:
         with _building:
@@ -130,7 +134,7 @@ class EventRanker(Portable):
             if self._ranker is None:
                 catalogue = self._recommender.catalogue
                 vectors = self._recommender.item_vectors
-                self._ranker = Ranker(catalogue, vectors, top=self._top, include_seen=self._include_seen)
+                self._ranker = Ranker(catalogue, vectors, top=self.top, include_seen=self._include_seen)
             return self._recommender, self._ranker
 
 
@@ -142,7 +146,7 @@ def rank_events(ranker: EventRanker) -> tuple[Scores, RankingDiagnostics]:
 
 @spread.task
 def _rank_span(ranker: EventRanker, span: range) -> Iterator[Ranked]:
-    return ranker.rank(span)
+    return (ranked for _, _, ranked in ranker.rank(span))
 
 
 def _tied_in_training(trained: History, queries: Queries, items: Ids) -> Bags:

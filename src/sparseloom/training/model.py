@@ -17,7 +17,6 @@ from sparseloom.errors import CheckpointError, InputError
 from sparseloom.fs import files
 from sparseloom.models.catalog import ModelFn
 from sparseloom.retrieval import DEFAULT_TOP
-from sparseloom.runtime.metrics import Scores
 from sparseloom.store.settings import check_float, check_int
 from sparseloom.store.store import Store, backend_of
 from sparseloom.training import saving
@@ -34,6 +33,8 @@ SMALL_MODEL_BYTES = 16 << 20
 
 AsHtml: TypeAlias = Callable[[RunState, int, list[Event], dict[str, int]], str]
 """Draws a model from its state, its step, its history and its tables' sizes."""
+AsReport: TypeAlias = Callable[[SourceScorer, str, dict[str, Any]], str]
+"""Draws a model's report, led by what `evaluate` has returned for the data of some name."""
 
 
 class Model:
@@ -65,13 +66,21 @@ class Model:
         *,
         open_cluster: OpenCluster,
         as_html: AsHtml,
+        as_report: AsReport,
     ) -> None:
         held = HeldCheckpoint(folder)
         self._scorer = SourceScorer(held, model_fn, threads, open_cluster, layout)
         self._model_fn = model_fn
         self._as_html = as_html
+        self._as_report = as_report
         self._open_alike = partial(
-            Model, model_fn=model_fn, threads=threads, layout=layout, open_cluster=open_cluster, as_html=as_html
+            Model,
+            model_fn=model_fn,
+            threads=threads,
+            layout=layout,
+            open_cluster=open_cluster,
+            as_html=as_html,
+            as_report=as_report,
         )
         self._origin = held.folder.path
         self._state = _with_later_events(self._scorer.state, folder, held.manifest.id)
@@ -130,8 +139,12 @@ class Model:
         ignore: str | Sequence[str] = (),
         top: int | None = None,
         include_seen: bool = False,
+        by: str | Sequence[str] = (),
+        segments: int | None = None,
+        importance: bool = False,
+        report: str | os.PathLike[str] | None = None,
         **options: Any,
-    ) -> Scores:
+    ) -> dict[str, Any]:
         """Score the model on labelled data, or a two-tower model on events.
 
         Args:
@@ -139,19 +152,67 @@ class Model:
             ignore: The weight or group columns to do without.
             top: For a two-tower model, the length of a list. Default: 10.
             include_seen: Whether its lists may have items that the user has had before.
+            by: Columns whose segments are each to be scored too. They needn't be features.
+            segments: How many of a column's commonest values get a segment. Default: 50.
+            importance: Whether to measure how far the loss rises when each column is shuffled.
+            report: An HTML file to draw the results in, above the run's own report.
             **options: How the file is saved, if not as training's were, and the processes to score it in.
 
         Returns:
             `examples` with `auc` and `logloss`, or with `rmse`. AUC is None unless both classes occur. A
-            two-tower model has `recall@10`, `ndcg@10` and `mrr`, and the same for popularity.
+            two-tower model has `recall@10`, `ndcg@10` and `mrr`, and the same for popularity. If they were asked for,
+            `importance` has each column's rise in loss, and `by` a list of segments for each column.
+
+        Example:
+            sl.load("runs/clicks").evaluate("test.csv", by="country", importance=True)["by"]["country"]
         """
+        scorer = self._scorer
+        if segments is not None and not by:
+            raise InputError("--segments is the number of segments for --by. Name a column in that.")
         with self._lock.reading():
-            if self._scorer.schema.retrieval:
-                top = _checked_top(DEFAULT_TOP if top is None else top)
-                return self._scorer.rank(data, split_commas(ignore), options, top=top, include_seen=include_seen)
-            if top is not None or include_seen:
-                raise InputError("--top and --include-seen are for a two-tower model, and this one predicts a label.")
-            return self._scorer.evaluate(data, split_commas(ignore), options)
+            if not (by or importance or report):
+                top = scorer.checked_top(top, include_seen)
+                if scorer.schema.retrieval:
+                    return scorer.rank(data, split_commas(ignore), options, top=top, include_seen=include_seen)
+                return scorer.evaluate(data, split_commas(ignore), options)
+
+            from sparseloom.training.explaining import evaluation
+            from sparseloom.training.explaining.report_file import ReportFile
+
+            report_file = None if report is None else ReportFile(report)
+            questions = evaluation.Questions(
+                ignore=split_commas(ignore),
+                by=split_commas(by),
+                segments=evaluation.checked_segments(segments),
+                importance=importance,
+                top=top,
+                include_seen=include_seen,
+            )
+            answers = evaluation.evaluate(scorer, data, questions, options)
+        result = answers.as_json()
+        if report_file:
+            report_file.write(self._as_report(scorer, answers.data_name, result))
+        return result
+
+    def explain(self, data: Any, *, keep: str | Sequence[str] = (), **options: Any) -> pa.Table:
+        """Return each row's prediction, and what each column adds to its score: the logit, or for regression the value.
+
+        Args:
+            data: As for `predict`.
+            keep: Columns to copy through, such as a key.
+            **options: As for `predict`.
+
+        Returns:
+            An Arrow table of `prediction`, `base` and a `contribution_COLUMN` for each column. All but the first add
+            up to the score.
+
+        Example:
+            sl.load("runs/clicks").explain("today.csv", keep="user").to_pandas()
+        """
+        from sparseloom.training.explaining.contributions import Contributions
+
+        with self._lock.reading():
+            return self._scorer.predict_table(data, split_commas(keep), options, [Contributions(self._scorer.schema)])
 
     def recommend(
         self, users: Any, top: int = DEFAULT_TOP, *, allowed: Any = None, include_seen: bool = False, **options: Any

@@ -11,11 +11,15 @@ from sparseloom.store.spec import DENSE
 from sparseloom.training.state import RunState
 
 
+def is_built_in(state: RunState) -> bool:
+    """Return whether a run's model can be built without a function of the user's."""
+    return state.job.model in BUILT_IN or state.encoding.retrieval is not None
+
+
 def saved_runtime(state: RunState, manifest: Manifest, model_fn: ModelFn | None, folder: Location) -> ModelRuntime:
     """Build a checkpoint's model, without its weights. A wrong one is thus refused before any row is read."""
-    is_built_in = state.job.model in BUILT_IN or state.encoding.retrieval is not None
-    if is_built_in != (model_fn is None):
-        fix = "Leave model= or --model out" if is_built_in else "Give that function again, as model= or --model"
+    if is_built_in(state) != (model_fn is None):
+        fix = "Leave model= or --model out" if is_built_in(state) else "Give that function again, as model= or --model"
         raise InputError(f"{folder} was trained with the model {state.job.model}. {fix}.")
 
     runtime = factory.on_cpu(ModelConfig.of(state.job, state.encoding), model_fn)

@@ -6,11 +6,10 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import pyarrow as pa
 
-from sparseloom import notices
 from sparseloom.checkpoint import attachments
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.config.about import Group
@@ -29,14 +28,16 @@ from sparseloom.errors import InputError, choices
 from sparseloom.fs.files import Location
 from sparseloom.kernels import parallel
 from sparseloom.models.catalog import BUILT_IN, ModelFn
+from sparseloom.retrieval import DEFAULT_TOP
 from sparseloom.runtime import factory
 from sparseloom.runtime.metrics import Scores
 from sparseloom.runtime.predictor import Predictor
 from sparseloom.store import checkpointing
 from sparseloom.store.backend import Backend
+from sparseloom.store.settings import check_int
 from sparseloom.store.spec import RESERVED
 from sparseloom.store.store import Store, backend_of
-from sparseloom.training import histories, predicting
+from sparseloom.training import histories, predicting, unseen_ids
 from sparseloom.training.held_checkpoint import HeldCheckpoint
 from sparseloom.training.predicting import Extras, Predicting
 from sparseloom.training.saved_runtime import saved_runtime
@@ -47,15 +48,33 @@ from sparseloom.training.unseen_ids import UnseenColumns
 
 if TYPE_CHECKING:
     from sparseloom.retrieval.recommender import Recommender
+    from sparseloom.training.event_ranker import EventRanker
+
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
 
 LAYOUT_OPTIONS = ("workers", "shards", "engine", "timeout", "max_restarts")
 _CHUNKS_AHEAD = 2
 _READING_OPTIONS = keywords_of(Group.FILES)
 _SELF_DESCRIBING_FORMATS = ("parquet", "arrow", "tfrecord")
-_SHARES_SEARCHED_FOR_KNOWN_IDS = 64
 
 Narrow: TypeAlias = Callable[[Schema, Source], Schema]
 """Gives the schema by which one source is read."""
+
+
+class Opened(NamedTuple):
+    """Labelled data or events that can be read in any order, with the model, here or on a cluster."""
+
+    scorer: Scorer
+    examples: AllExamples
+    cluster: Cluster | None
+
+    def run(self, task: Callable[[Argument], Result], argument: Argument) -> Result:
+        """Return what a `spread.task` does, which may score."""
+        if self.cluster is None:
+            return task(argument)
+        [result] = self.cluster.with_rows(lambda: [spread.run(task, argument)])
+        return result
 
 
 class SourceScorer:
@@ -80,6 +99,8 @@ class SourceScorer:
         self.state = RunState.of(held.manifest, held.folder.path)
         self.job = self.state.job
         self.schema = self.state.encoding
+        self.manifest = held.manifest
+        self.folder = held.folder
         self._held = held
         self._model_fn = model_fn
         self._threads = threads
@@ -144,8 +165,12 @@ class SourceScorer:
     def evaluate(self, data: Any, ignore: Sequence[str], options: dict[str, Any]) -> Scores:
         """Return the scores on labelled data, doing without the weight or group columns in `ignore`."""
         given = self._given(options, self.job.on_bad_rows)
-        evaluate = self._evaluate_on_cluster if given.distributed else self._evaluate_here
-        return evaluate(data, partial(Schema.for_evaluation, ignore=ignore), given)
+        if not given.distributed:
+            return self._evaluate_here(data, partial(Schema.for_evaluation, ignore=ignore), given)
+        with self.opened(data, ignore, options) as opened:
+            scores, unseen_names = opened.run(_evaluate, (opened.scorer, self.state, opened.examples))
+        unseen_ids.report(opened.examples.dataset.source, unseen_names)
+        return scores
 
     def rank(
         self, data: Any, ignore: Sequence[str], options: dict[str, Any], *, top: int, include_seen: bool
@@ -153,25 +178,61 @@ class SourceScorer:
         """Return a two-tower model's scores on some events."""
         from sparseloom.training import event_ranker
 
+        with self.opened(data, ignore, options) as opened:
+            ranker = self.ranker(opened, top=top, include_seen=include_seen)
+            scores, diagnostics = opened.run(event_ranker.rank_events, ranker)
+        event_ranker.report(diagnostics, opened.examples.dataset.source, len(opened.examples.dataset))
+        return scores
+
+    def checked_top(self, top: int | None, include_seen: bool) -> int:
+        """Return the length of the lists that are scored. Only a two-tower model may be told anything of those."""
+        if not self.schema.retrieval and (top is not None or include_seen):
+            raise InputError("--top and --include-seen are for a two-tower model, and this one predicts a label.")
+        return check_int("top", DEFAULT_TOP if top is None else top, 1, 2**63)
+
+    def ranker(self, opened: Opened, *, top: int, include_seen: bool) -> "EventRanker":
+        """Return what ranks some events by a two-tower model."""
+        from sparseloom.training.event_ranker import EventRanker
+
+        return EventRanker(
+            opened.scorer,
+            opened.examples,
+            state=self.state,
+            top=top,
+            include_seen=include_seen,
+            recommender=None if opened.cluster else self.recommender("eval"),
+        )
+
+    @contextmanager
+    def opened(
+        self,
+        data: Any,
+        ignore: Sequence[str],
+        options: dict[str, Any],
+        more_columns: Callable[[Schema, Source], Sequence[str]] = lambda schema, source: (),
+    ) -> Iterator[Opened]:
+        """Yield data to evaluate on. `more_columns` says which will be read besides the model's own."""
         given = self._given(options, self.job.on_bad_rows)
-        narrow = partial(event_ranker.schema_of_events, ignore=ignore)
-        new_ranker = partial(event_ranker.EventRanker, state=self.state, top=top, include_seen=include_seen)
+        narrow: Narrow = partial(Schema.for_evaluation, ignore=ignore)
+        if self.schema.retrieval:
+            from sparseloom.training.event_ranker import schema_of_events
+
+            narrow = partial(schema_of_events, ignore=ignore)
+
         with ExitStack() as stack:
+            cluster = None
             if given.distributed:
                 cluster = stack.enter_context(self._cluster(given))
-                source, schema = self._open(cluster.shareable(data), given, narrow)
-                events = stack.enter_context(self._shared_examples(source, schema, given))
-                ranker = new_ranker(Scorer(self.job, self.schema, self._runtime, store=None), events)
-                [(scores, diagnostics)] = cluster.with_rows(lambda: [spread.run(event_ranker.rank_events, ranker)])
+                scorer = Scorer(self.job, self.schema, self._runtime, store=None)
             else:
+                scorer = self.load()
                 stack.enter_context(spread.on(None))
                 stack.enter_context(self._in_use())
-                source, schema = self._open(data, given, narrow)
-                dataset = _index(source, schema, given)
-                events = AllExamples(dataset, histories.Recorder().record(schema, dataset)[0])
-                scores, diagnostics = new_ranker(self.load(), events, recommender=self.recommender("eval")).scores()
-        event_ranker.report(diagnostics, source, len(events.dataset))
-        return scores
+            source, schema = self._open(cluster.shareable(data) if cluster else data, given, narrow)
+            examples = stack.enter_context(self._indexed_examples(source, schema, given, more_columns(schema, source)))
+            if not len(examples.dataset):
+                raise source.no_rows_error()
+            yield Opened(scorer, examples, cluster)
 
     @contextmanager
     def listing(self, use: str, options: dict[str, Any]) -> Iterator[tuple["Recommender", Options]]:
@@ -239,7 +300,7 @@ class SourceScorer:
         unseen = UnseenColumns(self.state, scorer.store)
         with self._in_use(), _read_ahead(source, schema.projection.with_text(extras.keep)) as chunks:
             yield from predicting.predict(scorer, predicting.encoded(chunks, schema, source, unseen), extras)
-        _report(source, unseen.names())
+        unseen_ids.report(source, unseen.names())
 
     def _predict_stream(self, data: list[Pipe], extras: Extras, given: Job) -> Iterator[Predictions]:
         """Score a pipe's rows as they come. No other thread reads, as one that waits for a pipe can't be stopped."""
@@ -257,7 +318,7 @@ class SourceScorer:
         with self._in_use():
             for ready in in_multiples(chunks, 1 if is_fused else self.job.slice_size):
                 yield from predicting.predict(scorer, predicting.encoded(ready, schema, source, unseen), extras)
-        _report(source, unseen.names())
+        unseen_ids.report(source, unseen.names())
 
     def _evaluate_here(self, data: Any, narrow: Narrow, given: Job) -> Scores:
         scorer = self.load()
@@ -272,7 +333,7 @@ class SourceScorer:
             if first is None:
                 raise source.no_rows_error()
             scores = scorer.scores_of(chain([first], batches))
-        _report(source, unseen.names())
+        unseen_ids.report(source, unseen.names())
         return scores
 
     def _with_own_events(self, source: Source, schema: Schema, given: Job) -> Schema:
@@ -293,7 +354,7 @@ class SourceScorer:
     def _predict_on_cluster(self, data: Any, extras: Extras, given: Job) -> Iterator[Predictions]:
         with self._cluster(given) as cluster, ExitStack() as stack:
             source, schema = self._open_for_prediction(cluster.shareable(data), extras.keep, given)
-            selection = stack.enter_context(self._shared_examples(source, schema, given))
+            selection = stack.enter_context(self._indexed_examples(source, schema, given, extras.keep))
             scorer = Scorer(self.job, self.schema, self._runtime, store=None)
             num_done = 0
             unseen_names: list[str] = []
@@ -311,27 +372,20 @@ class SourceScorer:
                 unseen_names[:] = spread.run(_find_unseen_columns, scorer, self.state, selection)
 
             yield from cluster.with_rows(predict_the_rest)
-        _report(source, unseen_names)
-
-    def _evaluate_on_cluster(self, data: Any, narrow: Narrow, given: Job) -> Scores:
-        with self._cluster(given) as cluster, ExitStack() as stack:
-            source, schema = self._open(cluster.shareable(data), given, narrow)
-            selection = stack.enter_context(self._shared_examples(source, schema, given))
-            if not len(selection.dataset):
-                raise source.no_rows_error()
-            scorer = Scorer(self.job, self.schema, self._runtime, store=None)
-            [(scores, unseen_names)] = cluster.with_rows(lambda: [spread.run(_evaluate, scorer, self.state, selection)])
-        _report(source, unseen_names)
-        return scores
+        unseen_ids.report(source, unseen_names)
 
     @contextmanager
-    def _shared_examples(self, source: Source, schema: Schema, given: Job) -> Iterator[AllExamples]:
-        """Yield the examples in a form that workers can read, with what `_with_own_events` adds."""
-        dataset = _index(source, schema, given)
+    def _indexed_examples(
+        self, source: Source, schema: Schema, given: Job, more_columns: Sequence[str] = ()
+    ) -> Iterator[AllExamples]:
+        """Yield the examples in a form that any workers can read, with what `_with_own_events` adds."""
+        dataset = _index(source, schema, given, more_columns)
         with ExitStack() as stack:
             if schema.histories:
-                scratch = stack.enter_context(scratch_folder(given, self._held.folder))
-                schema, _ = histories.Recorder(scratch / "events").record(schema, dataset, labels=self.schema.labels)
+                recorder = histories.Recorder()
+                if given.distributed:
+                    recorder = histories.Recorder(stack.enter_context(scratch_folder(given, self.folder)) / "events")
+                schema, _ = recorder.record(schema, dataset, labels=self.schema.labels)
             yield AllExamples(dataset, schema)
 
     @contextmanager
@@ -404,8 +458,8 @@ def check_options(options: Iterable[str], known: Sequence[str]) -> None:
             raise InputError(f'There is no option "{key}" for reading data. {choices(key, known)}')
 
 
-def _index(source: Source, schema: Schema, given: Job) -> IndexedDataset:
-    dataset = indexing.index(source, schema.columns)
+def _index(source: Source, schema: Schema, given: Job, more_columns: Sequence[str] = ()) -> IndexedDataset:
+    dataset = indexing.index(source, list(dict.fromkeys([*schema.columns, *more_columns])))
     return dataset.without_bad_rows(schema.columns) if given.on_bad_rows == "skip" else dataset
 
 
@@ -415,28 +469,11 @@ def _read_ahead(source: Source, columns: Sequence[str]) -> AbstractContextManage
 
 
 @spread.task
-def _evaluate(scorer: Scorer, state: RunState, selection: AllExamples) -> tuple[Scores, list[str]]:
-    return scorer.scores_of(scorer.score_all(selection)), _find_unseen_columns(scorer, state, selection)
+def _evaluate(evaluating: tuple[Scorer, RunState, AllExamples]) -> tuple[Scores, list[str]]:
+    scorer, state, selection = evaluating
+    return scorer.scores_of(scorer.score_all(selection)), unseen_ids.find_columns(scorer.store, state, selection)
 
 
 @spread.task
 def _find_unseen_columns(scorer: Scorer, state: RunState, selection: AllExamples) -> list[str]:
-    """Look at chunks from all over, until every column has shown ids that the model knows. Most do in the first."""
-    unseen = UnseenColumns(state, scorer.store)
-    shares = selection.shares()
-    for share in shares[:: len(shares) // _SHARES_SEARCHED_FOR_KNOWN_IDS + 1]:
-        if not unseen.has_suspects:
-            break
-        unseen.add(next(selection.read(share)))
-    return unseen.names()
-
-
-def _report(source: Source, unseen_columns: Sequence[str]) -> None:
-    """Say what was skipped, and warn of ids that look foreign."""
-    source.report()
-    if unseen_columns:
-        columns = ", ".join(f'"{name}"' for name in unseen_columns)
-        notices.warn(
-            f"The model knows almost none of the ids in {columns} of {source.name}, so they read as zeros. Unless "
-            "they are all new, check that they are written as they were for training."
-        )
+    return unseen_ids.find_columns(scorer.store, state, selection)

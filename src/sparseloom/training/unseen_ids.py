@@ -1,15 +1,20 @@
 """Columns whose ids a model doesn't know, as when the file to score writes them otherwise than training's did."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from sparseloom import notices
 from sparseloom.arrays import Ids
 from sparseloom.data.examples import Examples
+from sparseloom.data.selection import AllExamples
+from sparseloom.data.source import Source
 from sparseloom.store.store import Store, Table
 from sparseloom.training.state import RunState
 
 _EXAMPLES_SAMPLED = 1024  # Of each chunk.
+_SHARES_SEARCHED = 64
 _FEWEST_IDS = 20
 _LEAST_SEEN_SHARE = 0.05
 
@@ -60,6 +65,28 @@ class UnseenColumns:
     def names(self) -> list[str]:
         """Return the columns that had enough ids to tell by, and almost none that the model knows."""
         return [name for name, suspect in self._suspects.items() if suspect.sampled_ids >= _FEWEST_IDS]
+
+
+def find_columns(store: Store, state: RunState, selection: AllExamples) -> list[str]:
+    """Look at chunks from all over, until every column has shown ids that the model knows. Most do in the first."""
+    unseen = UnseenColumns(state, store)
+    shares = selection.shares()
+    for share in shares[:: len(shares) // _SHARES_SEARCHED + 1]:
+        if not unseen.has_suspects:
+            break
+        unseen.add(next(selection.read(share)))
+    return unseen.names()
+
+
+def report(source: Source, unseen_columns: Sequence[str]) -> None:
+    """Say what was skipped, and warn of ids that look foreign."""
+    source.report()
+    if unseen_columns:
+        columns = ", ".join(f'"{name}"' for name in unseen_columns)
+        notices.warn(
+            f"The model knows almost none of the ids in {columns} of {source.name}, so they read as zeros. Unless "
+            "they are all new, check that they are written as they were for training."
+        )
 
 
 def _knows_some(table: Table, ids: Ids) -> bool:
