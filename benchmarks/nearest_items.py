@@ -1,24 +1,27 @@
 """One request over a large catalogue: its time, and how much of the exact top 10 it finds.
 
-python benchmarks/nearest_items.py [--items N] [--dim N] [--libraries | --served]
+    python benchmarks/nearest_items.py [--items N] [--topics N] [--libraries] [--run DIR]
 
-The vectors are shaped like trained ones. Their spectrum falls off slowly, topics overlap, most items are so rare that
-they are largely noise, and a user's vector lies off the items, as it comes from another tower. `--libraries` also
-builds the graphs of Faiss and USearch, which is best done at 100,000 items, and needs `pip install usearch`.
-Everything runs on one thread.
+It trains a model on a generated log, with default settings but for the epochs. Then it times POST /v1/recommend from
+one client, with the index and with --exact. Each user keeps mostly to one topic, and most items are rare. Fewer topics
+put more items close together, which is harder for an index.
 
-`--served` instead gives such vectors to a model, and times `sparseloom serve`: how long it takes to load, and
-POST /v1/recommend from one client, with each user's seen items left out. A million items take 5 GB of memory.
+`--libraries` instead searches the same vectors on one thread, beside the graphs of Faiss and USearch. That is best done
+at 200,000 items, and needs `pip install usearch`.
 """
 
 import argparse
 import json
 import tempfile
 import time
+from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+from harness import COMMAND, run
 from serving import latencies, started
 
 import sparseloom as sl
@@ -30,43 +33,57 @@ from sparseloom.retrieval.search import ExactSearch
 TOP = 10
 QUERIES = 200
 SAMPLE_QUERIES = 128
-TOPICS = 2000
-HISTORY = 8
-EVENTS_A_USER = 20
+EVENTS_AN_ITEM = 3
+EVENTS_A_USER = 10
+SHARE_OFF_TOPIC = 0.1
+BREADTHS = (64, 256, 1024)
 
 
-def unit(vectors):
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-
-
-def trained_like(num_items, dim):
-    """Return the vectors of some items, and the matrix that turns one into what it adds to a history."""
+def write_log(path, num_items, num_topics):
+    """Write a log that has every item. Item i is of the topic i % num_topics, in which the lowest are most popular."""
     rng = np.random.default_rng(0)
-    rotation, _ = np.linalg.qr(rng.normal(size=(dim, dim)))
-    spectrum = np.arange(1, dim + 1) ** -0.35
-    topics = unit((rng.normal(size=(TOPICS, dim)) * spectrum) @ rotation).astype(np.float32)
+    num_users = num_items * EVENTS_AN_ITEM // EVENTS_A_USER
+    num_drawn = num_items * (EVENTS_AN_ITEM - 1)
+    places = (num_items // num_topics) ** rng.random(num_drawn)
+    drawn = (places.astype(int) - 1) * num_topics + rng.integers(num_topics, size=num_drawn)
+    items = rng.permutation(np.append(np.arange(num_items), drawn))
 
-    items = np.empty((num_items, dim), np.float32)
-    main_topics = (TOPICS * rng.random(num_items) ** 2).astype(int)
-    for start in range(0, num_items, 50_000):
-        main = main_topics[start : start + 50_000]
-        noise = rng.standard_normal((len(main), dim), np.float32) / np.float32(np.sqrt(dim))
-        noisiness = rng.uniform(0.7, 2.5, (len(main), 1)).astype(np.float32)
-        side = topics[rng.integers(TOPICS, size=len(main))]
-        items[start : start + len(main)] = unit(topics[main] + 0.6 * side + noisiness * noise)
-
-    other_tower = np.eye(dim) + 0.7 * rng.normal(size=(dim, dim)) / np.sqrt(dim)
-    return items, other_tower.astype(np.float32)
+    users = rng.integers(num_users // num_topics, size=len(items)) * num_topics + items % num_topics
+    users = np.where(rng.random(len(items)) < SHARE_OFF_TOPIC, rng.integers(num_users, size=len(items)), users)
+    pq.write_table(pa.table({"user": users, "item": items}), path)
 
 
-def users_like(items, other_tower, count):
-    histories = items[np.random.default_rng(1).integers(len(items), size=(count, HISTORY))]
-    tastes = np.einsum("h,uhd->ud", 0.7 ** np.arange(HISTORY), histories)
-    return unit(tastes @ other_tower).astype(np.float32)
+def train(folder, num_items, num_topics, epochs):
+    with tempfile.TemporaryDirectory() as temporary:
+        log = Path(temporary) / "events.parquet"
+        write_log(log, num_items, num_topics)
+        run(*COMMAND, "train", log, "--user", "user", "--item", "item", "--epochs", epochs, "--out", folder)
+
+
+def time_servers(folder):
+    truth = sl.load(folder).recommend(range(QUERIES), top=TOP)["item"].to_numpy().reshape(QUERIES, TOP)
+    bodies = [json.dumps({"context": {"user": user}, "top": TOP}).encode() for user in range(QUERIES)]
+    client = build_opener(ProxyHandler({}))
+    print("| Served | Start, s | p50, ms | p99, ms | CPU, ms | Of the exact top 10 |")
+    print("|---|---|---|---|---|---|")
+    for flags in ([], ["--exact"]):
+        start = time.perf_counter()
+        with started("-m", "sparseloom", "serve", folder, "--listen", "127.0.0.1:0", *flags) as port:
+            load_seconds = time.perf_counter() - start
+            found = [json.load(client.open(f"http://127.0.0.1:{port}/v1/recommend", body))["items"] for body in bodies]
+            [server] = psutil.Process().children()
+            cpu_before = sum(server.cpu_times()[:2])
+            times = latencies(port, "/v1/recommend", bodies, seconds=2)
+            cpu_ms = 1000 * (sum(server.cpu_times()[:2]) - cpu_before) / len(times)
+            model = json.load(client.open(f"http://127.0.0.1:{port}/v1/model"))
+        p50, p99 = np.percentile(times, [50, 99])
+        agreement = np.mean(list(map(np.isin, truth, found)))
+        name = f"{model['items']:,} items, {model['search']}"
+        print(f"| {name} | {load_seconds:.1f} | {p50:.2f} | {p99:.2f} | {cpu_ms:.2f} | {agreement:.1%} |", flush=True)
 
 
 def ours(search):
-    return lambda query: search.top(query[None, :], TOP, ItemSets.empty(1)).indices[0]
+    return {"": lambda query: search.top(query[None, :], TOP, ItemSets.empty(1)).indices[0]}
 
 
 def faiss_graph(items):
@@ -80,7 +97,7 @@ def faiss_graph(items):
         parameters = faiss.SearchParametersHNSW(efSearch=breadth)
         return lambda query: index.search(query[None, :], TOP, params=parameters)[1][0]
 
-    return {f", {breadth} wide": with_breadth(breadth) for breadth in (256, 1024, 4096)}
+    return {f", {breadth} wide": with_breadth(breadth) for breadth in BREADTHS}
 
 
 def usearch_graph(items):
@@ -96,63 +113,30 @@ def usearch_graph(items):
 
         return search
 
-    return {f", {breadth} wide": with_breadth(breadth) for breadth in (256, 1024, 4096)}
+    return {f", {breadth} wide": with_breadth(breadth) for breadth in BREADTHS}
 
 
-def save_model(num_items, dim, folder):
-    """Save a model in whose log every item comes once. Return the exact lists of its first users."""
-    items, other_tower = trained_like(num_items, dim)
-    ids = np.arange(num_items)
-    log = {"user": ids // EVENTS_A_USER, "item": ids}
-    model = sl.train(log, user="user", item="item", dim=dim, epochs=1, max_steps=1, publish_anyway=True, quiet=True)
-    for part in np.array_split(ids, 20):
-        model.store["item"].assign(part, items[part])
-        model.store["item:history"].assign(part, items[part] @ other_tower)
-    del items
-    model.save(folder)
-    return model.recommend(range(QUERIES), top=TOP)["item"].to_numpy().reshape(QUERIES, TOP)
+def exported_vectors(folder):
+    with tempfile.TemporaryDirectory() as temporary:
+        run(*COMMAND, "export", folder, "--out", Path(temporary) / "export")
+        embeddings = pq.read_table(Path(temporary) / "export/items.parquet")["embedding"].combine_chunks()
+    return np.array(embeddings.flatten()).reshape(len(embeddings), -1)
 
 
-def time_server(num_items, dim):
-    bodies = [json.dumps({"context": {"user": user}, "top": TOP}).encode() for user in range(QUERIES)]
-    with tempfile.TemporaryDirectory() as run:
-        truth = save_model(num_items, dim, run)
-        start = time.perf_counter()
-        with started("-m", "sparseloom", "serve", run, "--listen", "127.0.0.1:0", "--threads", 1) as port:
-            load_seconds = time.perf_counter() - start
-            client = build_opener(ProxyHandler({}))
-            found = [json.load(client.open(f"http://127.0.0.1:{port}/v1/recommend", body))["items"] for body in bodies]
-            [server] = psutil.Process().children()
-            cpu_before = sum(server.cpu_times()[:2])
-            times = latencies(port, "/v1/recommend", bodies, seconds=3)
-            cpu_ms = 1000 * (sum(server.cpu_times()[:2]) - cpu_before) / len(times)
-            search = json.load(client.open(f"http://127.0.0.1:{port}/v1/model"))["search"]
-    p50, p99 = np.percentile(times, [50, 99])
-    agreement = np.mean(list(map(np.isin, truth, found)))
-    print(f"| {num_items:,} items of dim {dim} | Start, s | p50, ms | p99, ms | CPU, ms | Of the exact top 10 |")
-    print("|---|---|---|---|---|---|")
-    print(f"| Served, {search} | {load_seconds:.1f} | {p50:.2f} | {p99:.2f} | {cpu_ms:.2f} | {agreement:.1%} |")
-
-
-def time_searches(num_items, dim, with_libraries):
-    items, other_tower = trained_like(num_items, dim)
-    users = users_like(items, other_tower, SAMPLE_QUERIES + QUERIES)
-    sample = users[:SAMPLE_QUERIES]
-    queries = users[SAMPLE_QUERIES:]
+def time_searches(folder):
+    """In seconds of CPU, without any seen items to leave out."""
+    items = exported_vectors(folder)
+    sample, queries = np.split(sl.load(folder).user_vectors(range(SAMPLE_QUERIES + QUERIES)), [SAMPLE_QUERIES])
     exact = ExactSearch(items)
-    exact.top(queries[:1], TOP, ItemSets.empty(1))
-    start = time.process_time()
     truth = exact.top(queries, TOP, ItemSets.empty(QUERIES)).indices
-    print(f"Exact search in a batch: {1000 * (time.process_time() - start) / QUERIES:.2f} ms a user\n")
-
     builders = {
-        "Exact": lambda: {"": ours(exact)},
-        "Ours: Faiss's 4-bit codes, rescored": lambda: {"": ours(ApproximateSearch(exact, sample))},
+        "Exact": lambda: ours(exact),
+        "Ours: Faiss's 4-bit codes, rescored": lambda: ours(ApproximateSearch(exact, sample)),
+        "Faiss's HNSW": lambda: faiss_graph(items),
+        "USearch's HNSW": lambda: usearch_graph(items),
     }
-    if with_libraries:
-        builders |= {"Faiss's HNSW": lambda: faiss_graph(items), "USearch's HNSW": lambda: usearch_graph(items)}
 
-    print(f"| {num_items:,} items of dim {dim} | Build, s | p50, ms | p99, ms | Of the exact top 10 |")
+    print(f"| {len(items):,} items of dim {items.shape[1]} | Build, s | p50, ms | p99, ms | Of the exact top 10 |")
     print("|---|---|---|---|---|")
     for name, build in builders.items():
         start = time.process_time()
@@ -161,7 +145,7 @@ def time_searches(num_items, dim, with_libraries):
         for setting, search in searches.items():
             times = []
             shares = []
-            for query, best in list(zip(queries, truth, strict=True))[: 20 if name == "Exact" else None]:
+            for query, best in zip(queries, truth, strict=True):
                 start = time.process_time()
                 found = search(query)
                 times.append(1000 * (time.process_time() - start))
@@ -171,18 +155,23 @@ def time_searches(num_items, dim, with_libraries):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--items", type=int, default=1_000_000)
-    parser.add_argument("--dim", type=int, default=128)
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--libraries", action="store_true")
-    mode.add_argument("--served", action="store_true")
-    arguments = parser.parse_args()
-    with parallel.limit(1):
-        if arguments.served:
-            time_server(arguments.items, arguments.dim)
+    parser.add_argument("--topics", type=int, default=100)
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--libraries", action="store_true")
+    parser.add_argument("--run", type=Path, help="A folder to keep the model in. One that exists is used as it is.")
+    given = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = given.run or Path(temporary) / "run"
+        if not folder.exists():
+            train(folder, given.items, given.topics, given.epochs)
+        if given.libraries:
+            with parallel.limit(1):
+                time_searches(folder)
         else:
-            time_searches(arguments.items, arguments.dim, arguments.libraries)
+            time_servers(folder)
 
 
 if __name__ == "__main__":

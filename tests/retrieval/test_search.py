@@ -78,6 +78,20 @@ def test_an_answer_has_the_same_bits_alone_in_a_batch_and_as_pairs():
     np.testing.assert_allclose(together.scores, -np.sort(-queries @ search.vectors.T)[:, :20], rtol=1e-5)
 
 
+@pytest.mark.parametrize("dim", [3, 16, 43, 128])
+def test_a_single_query_tells_apart_items_that_differ_only_in_their_last_bits(dim):
+    rng = np.random.default_rng(dim)
+    search = ExactSearch((rng.normal(size=dim) + 1e-7 * rng.normal(size=(2000, dim))).astype(np.float32))
+    queries = rng.normal(size=(30, dim)).astype(np.float32)
+    excluded = sets_of(random_lists(rng, len(queries), 2000, 1000))
+    together = search.top(queries, 10, excluded)
+
+    for query in range(len(queries)):
+        alone = search.top(queries[query : query + 1], 10, excluded.of_query(query))
+        assert np.array_equal(alone.indices[0], together.indices[query])
+        assert np.array_equal(alone.scores[0], together.scores[query])
+
+
 def test_a_vector_that_is_not_finite_is_refused():
     with pytest.raises(NonFiniteError):
         ExactSearch(np.array([[1, np.nan]], np.float32))

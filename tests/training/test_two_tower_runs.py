@@ -93,7 +93,7 @@ def test_without_a_time_the_rows_order_is_the_time():
 
 
 def test_a_column_of_times_that_no_flag_names_shows_whether_the_rows_are_in_order(tmp_path):
-    log = with_columns(LOG.drop_columns("time"), timestamp=1_700_000_000 + 3600 * np.asarray(LOG["time"]))
+    log = with_columns(LOG.drop_columns("time"), timestamp=LOG["time"])
     backwards = log.take(np.arange(len(log))[::-1])
     options = {"time": None, "epochs": 1, "hidden": ""}
 

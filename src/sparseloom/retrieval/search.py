@@ -42,7 +42,7 @@ class ExactSearch:
 
     def __init__(self, vectors: Floats) -> None:
         self.vectors: Floats = np.require(vectors, np.float32, ("C", "A"))
-        _check_finite(self.vectors)
+        self._largest_value = _largest_magnitude(self.vectors)
 
     def top(self, queries: Floats, k: int, excluded: ItemSets) -> Top:
         """Return each query's `k` best items, or all if there are fewer, without its excluded ones."""
@@ -65,11 +65,15 @@ class ExactSearch:
             excluded_offsets=excluded.offsets,
             excluded=excluded.indices,
         )
+        ranks = np.full(len(queries), NOT_RANKED)
+        if len(queries) == 1 and not is_ranked.any():
+            self._scan_for_one(queries, best)
+            return Top.in_order(best.indices, best.scores), ranks
+
         counted = Targets(target_scores, targets.astype(np.int32), num_ahead=np.zeros(len(queries), np.int32))
         starts = range(0, len(queries), BLOCK_QUERIES)
         parallel.parallel_map(lambda start: self._scan_block(queries, best, counted, start), starts)
 
-        ranks = np.full(len(queries), NOT_RANKED)
         if is_ranked.any():
             places = 1 + counted.num_ahead - self._count_ahead(queries, excluded, counted)
             ranks[is_ranked] = places[is_ranked]
@@ -85,11 +89,19 @@ class ExactSearch:
         assert 0 <= query_indices.min() <= query_indices.max() < len(queries)
         assert 0 <= item_indices.min() <= item_indices.max() < len(self.vectors)
 
-        padded = np.append(queries, np.zeros(BLOCK_QUERIES, np.float32))
+        padded = _with_spare_line(queries)
         tile = _new_tile()
-        product = self._product(Matrix(padded.ctypes.data, queries.shape[1], 1), tile)
+        product = self._product(_as_matrix(padded), tile)
         top_items.score_pairs(product, np.ascontiguousarray(query_indices), np.ascontiguousarray(item_indices), scores)
         return scores
+
+    def _scan_for_one(self, query: Floats, best: Best) -> None:
+        # However a dot product is added up, each of its steps errs by at most half an epsilon of the terms' sizes.
+        sum_of_sizes = float(np.abs(query).sum(dtype=np.float64)) * self._largest_value
+        most_error = (query.size + 2) * float(np.finfo(np.float32).eps) * sum_of_sizes
+        padded = _with_spare_line(query)
+        tile = _new_tile()
+        top_items.scan_for_one(self._product(_as_matrix(padded), tile), best, most_error)
 
     def _scan_block(self, queries: Floats, best: Best, targets: Targets, start: int) -> None:
         block = slice(start, start + BLOCK_QUERIES)
@@ -123,17 +135,25 @@ class ExactSearch:
     def _check_queries(self, queries: Floats) -> None:
         assert queries.dtype == np.float32
         assert queries.shape[1:] == self.vectors.shape[1:]
-        _check_finite(queries)
+        _largest_magnitude(queries)
 
 
 def _new_tile() -> Floats:
     return memory.empty((TILE_ITEMS, BLOCK_QUERIES), np.float32)
 
 
+def _with_spare_line(queries: Floats) -> Floats:
+    """Return a copy that may be read a little beyond its end."""
+    return np.append(queries, np.zeros(BLOCK_QUERIES, np.float32))[: queries.size].reshape(queries.shape)
+
+
 def _as_matrix(array: Floats) -> Matrix:
     return Matrix(array.ctypes.data, array.shape[1], 1)
 
 
-def _check_finite(vectors: Floats) -> None:
-    if not np.isfinite([vectors.min(initial=0), vectors.max(initial=0)]).all():
+def _largest_magnitude(vectors: Floats) -> float:
+    """Return the size of the largest value, or raise if one isn't finite."""
+    largest = float(np.abs([vectors.min(initial=0), vectors.max(initial=0)]).max())
+    if not np.isfinite(largest):
         raise NonFiniteError("The model gives a vector that is not finite.")
+    return largest

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparseloom.arrays import Floats, Ints
-from sparseloom.kernels.dense.lines import STRIP
+from sparseloom.kernels.dense.lines import LINE, STRIP, line_of, load_line, sum_line
 from sparseloom.kernels.dense.matrix import ZEROS, Matrix, row_of, submatrix
 from sparseloom.kernels.dense.operation import invoke
 from sparseloom.kernels.jit import Native, inline, kernel
+from sparseloom.kernels.simd import LANES, broadcast, load, sum_lanes
 
 BLOCK_QUERIES = STRIP
 TILE_ITEMS = 96
@@ -117,12 +118,47 @@ def scan_items(product: Product, best: Best, targets: Targets) -> None:
             _take_item(best, targets, first + i, row_of(product.tile, i))
 
 
+@inline
+def _score_pair(product: Product, query: int, item: int) -> Native:
+    """Return what `scan_items` would. `product.queries` is [queries, dim], with a line to spare after it."""
+    address = submatrix(product.queries, query, 0).address
+    as_column = Matrix(address, 1, 1)  # The product takes whole lines, of which only the first lane counts.
+    invoke(product.multiply, (product.tile, ZEROS, submatrix(product.items, item, 0), as_column, 1, product.dim, 1))
+    return row_of(product.tile, 0)[0]
+
+
 @kernel
 def score_pairs(product: Product, query_indices: Ints, item_indices: Ints, scores: Floats) -> None:
-    """Score some pairs as `scan_items` would. `product.queries` is [queries, dim], with a line to spare after it."""
+    """Score some pairs of a query and an item."""
     for pair in range(len(scores)):
-        item = submatrix(product.items, item_indices[pair], 0)
-        query = submatrix(product.queries, query_indices[pair], 0)
-        as_column = Matrix(query.address, 1, 1)  # The product takes whole lines, of which only the first lane counts.
-        invoke(product.multiply, (product.tile, ZEROS, item, as_column, 1, product.dim, 1))
-        scores[pair] = row_of(product.tile, 0)[0]
+        scores[pair] = _score_pair(product, query_indices[pair], item_indices[pair])
+
+
+@inline
+def _quick_score(query: Native, vector: Native, dim: int) -> Native:
+    """Return a dot product whose terms are added lane by lane, so that its last bits may differ from the score's."""
+    in_lines = dim - dim % LINE
+    sums = line_of(0)
+    for k in range(0, in_lines, LINE):
+        sums = sums + load_line(query, k) * load_line(vector, k)
+    if in_lines == dim:
+        return sum_line(sums)
+    rest = broadcast(0)
+    for k in range(in_lines, dim, LANES):
+        rest = rest + load(query, k, dim - k) * load(vector, k, dim - k)
+    return sum_line(sums) + sum_lanes(rest)
+
+
+@kernel
+def scan_for_one(product: Product, best: Best, most_error: float) -> None:
+    """Find the same best items for a single query, which would leave all but one of a block's lanes idle.
+
+    Only an item whose quick score comes within `most_error` of entering the heap is scored in earnest.
+    """
+    query = row_of(product.queries, 0)
+    for item in range(product.num_items):
+        if _quick_score(query, row_of(product.items, item), product.dim) + most_error < best.thresholds[0]:
+            continue
+        score = _score_pair(product, 0, item)
+        if score > best.thresholds[0] and not _is_excluded(best, 0, item):
+            _replace_last(best, 0, score, item)
