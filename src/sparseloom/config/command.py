@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.config.column_changes import ColumnChange
 from sparseloom.config.job import Job
 from sparseloom.config.values import with_underscores
 from sparseloom.errors import InputError
@@ -32,6 +33,8 @@ class TrainCommand:
     folder: CheckpointDirectory
     model_fn: ModelFn | None
     """The user's own model, if any. `flags.model` has only its name."""
+    column_changes: tuple[ColumnChange, ...] = ()
+    """Those that an earlier pass over the same days made. Each is made again on its day."""
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "TrainCommand":

@@ -81,6 +81,7 @@ class ColumnSettings(ColumnReading):
     admit_after: Occurrences | None = Field(default=None, description="As --admit-after, for this column's table.")
     max_rows: Count | None = Field(default=None, description="As --max-rows, for this column's table.")
     frozen: bool | None = Field(default=None, description="Whether this column's table is left as it is.")
+    added: bool | None = Field(default=None, description="Whether --add-columns added it, so that its rows start at 0.")
 
 
 class LabelSettings(_Settings):
@@ -567,6 +568,36 @@ class Job(_Settings):
             overrules_a_check=True,
         ),
     ] = False
+    add_columns: Annotated[
+        Names,
+        About(
+            Group.DAYS,
+            "COLS",
+            "Learn from these too, from the next day on, or from COL@DAY. NEW=OLD follows a renamed column.",
+            resume=Resume.NOT_REMEMBERED,
+            overrules_a_check=True,
+        ),
+    ] = ()
+    drop_columns: Annotated[
+        Names,
+        About(
+            Group.DAYS,
+            "COLS",
+            "Go on without these, from the next day on, or from COL@DAY.",
+            resume=Resume.NOT_REMEMBERED,
+            overrules_a_check=True,
+        ),
+    ] = ()
+    refit_buckets: Annotated[
+        Names,
+        About(
+            Group.DAYS,
+            "COLS",
+            "Fit these columns' buckets to the next day, or to COL@DAY. They keep what they have learnt.",
+            resume=Resume.NOT_REMEMBERED,
+            overrules_a_check=True,
+        ),
+    ] = ()
     decay: Annotated[
         Annotated[float, Field(ge=0, le=1)] | None,
         About(

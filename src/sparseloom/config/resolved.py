@@ -184,7 +184,7 @@ class ModelConfig:
                 for field, feature in enumerate(schema.features)
                 if feature.positions is not None
             ),
-            numeric_columns=tuple(feature.name for feature in schema.features if feature.role == "numeric"),
+            numeric_columns=dense_columns(job),
             labels=schema.labels,
             label_weights=tuple(job.labels[label.name].weight for label in schema.labels),
             retrieval=schema.retrieval,
@@ -305,6 +305,11 @@ class TrainerConfig:
         )
 
 
+def dense_columns(job: Job) -> tuple[str, ...]:
+    """Return the columns of `dlrm`'s bottom network. An added one isn't, as a first one would displace all the ids."""
+    return tuple(name for name, column in job.columns.items() if column.role == "numeric" and not column.added)
+
+
 def kept_share(job: Job, schema: Schema) -> float:
     """Return the share of all examples that --negative-rate keeps on average, or of a log's rows that are events."""
     if schema.retrieval is not None:
@@ -326,7 +331,7 @@ def check_life_cycle(job: Job, has_rows: bool) -> None:
                 raise InputError(f'{option} names "{name}", which isn\'t a feature. {choices(name, job.columns)}')
 
     for name, column in job.columns.items():
-        of_table = column.model_dump(exclude={"role", "separator", "pad"}, exclude_none=True)
+        of_table = column.model_dump(exclude={"role", "separator", "pad", "added"}, exclude_none=True)
         if column.role == "position" and (of_table or name in job.frozen):
             raise InputError(f'"{name}" is a position, which has no table. Take it out of --frozen and [columns].')
 
@@ -358,10 +363,12 @@ def _table_config(job: Job, table: str, readers: Mapping[str, ColumnSettings], u
     # Every example uses all the rows of a vector. They are a layer's weights, and no ids that come and go.
     is_projection = any(column.role == "vector" for column in readers.values())
     init_std = _INIT_STD if job.init_std is None else job.init_std
+    # In `ffm`, the factors of two added columns meet only each other, and from zeros neither could learn.
+    starts_at_zero = all(column.added for column in readers.values()) and job.model != "ffm"
     return TableConfig(
         dim=dim,
         optimizer=from_dict(Optimizer, setting("optimizer", _usual_optimizer(job, readers, dim))),
-        init=Constant(0) if dim == 1 else Normal(init_std),
+        init=Constant(0) if dim == 1 or starts_at_zero else Normal(init_std),
         l2=setting("l2", 0.0 if is_projection else (job.l2 or 0.0) / _uses_per_example(job, readers)),
         schedule=setting("schedule", job.schedule),
         dtype=setting("dtype", job.dtype or "float32"),

@@ -13,6 +13,7 @@ from sparseloom.checkpoint.damage import damaged
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.head import Head
 from sparseloom.checkpoint.manifest import Manifest
+from sparseloom.config.column_changes import ColumnChange
 from sparseloom.config.job import FREE_ON_RESUME, Job, flag
 from sparseloom.data.schema import Schema
 from sparseloom.errors import CheckpointError, InputError
@@ -231,6 +232,13 @@ class Guesses(BaseModel):
     """Whether the job's `legacy_encoding` was told from data: this run's, or that of the run which it started from."""
 
 
+class EarlierReading(BaseModel):
+    """How the days up to `last_day` were encoded. It has no joined files and no events."""
+
+    last_day: str
+    encoding: Schema
+
+
 class RunState(BaseModel):
     """A run's settings, its data's identity and its history. Every checkpoint's manifest has it, as `run`."""
 
@@ -253,6 +261,12 @@ class RunState(BaseModel):
     guesses: Guesses = Guesses()
     known_columns: list[str] = []
     """Every column that the data has had, whether or not the model reads it."""
+    column_changes: list[ColumnChange] = []
+    """Those that have been made, oldest first."""
+    standing_refits: list[str] = []
+    """What --refit-buckets named without a day when the last day began. While the flag stays, it does no more."""
+    earlier_readings: list[EarlierReading] = []
+    """Oldest first. A past day's digest is of its examples as they were encoded then."""
     stamps: dict[str, str] = {}
     """By day, a digest of its files' names, sizes and times. While that holds, they needn't be read to be compared."""
     archive: Archive | None = None
@@ -306,6 +320,9 @@ class RunState(BaseModel):
         self.archive = saved.archive
         self.days = saved.days
         self.today = saved.today
+        self.column_changes = saved.column_changes
+        self.standing_refits = saved.standing_refits
+        self.earlier_readings = saved.earlier_readings
         if self.job.days:
             self.encoding = self.encoding.with_histories(saved.encoding.histories)
         self.catalogue = saved.catalogue or self.catalogue
