@@ -1,5 +1,6 @@
 """What a command asks for, once what it leaves out has been filled in from the run that it resumes or starts from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,6 +8,7 @@ from sparseloom import notices
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.config import defaults
+from sparseloom.config.column_changes import ColumnChange
 from sparseloom.config.command import TrainCommand
 from sparseloom.config.job import Job
 from sparseloom.data import discovery
@@ -16,6 +18,7 @@ from sparseloom.models.catalog import is_built_in
 from sparseloom.repro import environment
 from sparseloom.training import input_paths, refit, resume
 from sparseloom.training.daily.calendar import as_texts, names_days
+from sparseloom.training.daily.columns import flags as column_flags
 from sparseloom.training.state import RunState
 from sparseloom.training.warm_start import WarmStart
 
@@ -39,6 +42,8 @@ class Request:
     """The step that it has come to."""
     warm_start: WarmStart | None = None
     """The model that a new run starts from."""
+    column_changes: Sequence[ColumnChange] = ()
+    """Those that it asks for. Some may have been made already."""
     is_search: bool = False
     """Whether it stands for the trials of `tune`. They are new runs whatever the folder holds, and share their data."""
 
@@ -75,7 +80,7 @@ def request_of(command: TrainCommand, *, is_search: bool = False) -> Request:
 
 
 def _new_run(command: TrainCommand) -> Request:
-    flags = command.flags
+    flags, column_changes, _ = column_flags.take_apart(command, None)
     job = Job.of({name: value for name, value in flags.given().items() if name != "unset"})
     given = resume.flags_so_far({}, flags)
 
@@ -94,6 +99,7 @@ def _new_run(command: TrainCommand) -> Request:
         given=given,
         relative_paths=_relative_paths(command),
         warm_start=warm_start,
+        column_changes=column_changes,
     )
 
 
@@ -111,11 +117,12 @@ def _resumed_run(command: TrainCommand, latest: Manifest) -> Request:
         notices.note(f"Since this run was saved, {', '.join(changes)}. Its bits may differ from an unbroken run's.")
     check_is_same_run(command, previous.job)
 
-    job = resume.apply_overrides(previous, latest.step, flags, folder.path)
+    asked = column_flags.take_apart(command, previous)
+    job = resume.apply_overrides(asked.previous or previous, latest.step, asked.flags, folder.path)
     job = _with_remembered_keep(job, flags, folder)
 
     stored_paths = input_paths.StoredPaths(previous.relative_paths, folder)
-    if "join" not in flags.given():
+    if "join" not in asked.flags.given():
         job = job.model_copy(update={"join": tuple(map(stored_paths.follow_join, job.join))})
     data = command.data
     if data is None and "data" in previous.paths:
@@ -130,10 +137,11 @@ def _resumed_run(command: TrainCommand, latest: Manifest) -> Request:
         job=job,
         data=data,
         valid=valid,
-        given=resume.flags_so_far(previous.given, flags),
+        given=column_flags.flags_so_far(previous.given, command, asked),
         relative_paths=stored_paths.ways | _relative_paths(command),
         previous=previous,
         step=latest.step,
+        column_changes=asked.changes,
     )
 
 

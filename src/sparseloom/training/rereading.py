@@ -117,14 +117,14 @@ def rejoined(schema: Schema, job: Job) -> list[Rejoined]:
 def _read_joins(schema: Schema, sides: list[SideFile]) -> list[Rejoined]:
     files = []
     for stored in schema.joins:
-        side = _file_of(stored, sides)
+        side = file_of(stored, sides)
         current, content = side.read(stored.columns, stored.rules)
         join = Join(**{**dict(stored), "table": current.table})
         files.append(Rejoined(join, file_name=side.source.name, file_keys=content.batch[0]))
     return files
 
 
-def _file_of(join: Join, sides: Sequence[SideFile]) -> SideFile:
+def file_of(join: Join, sides: Sequence[SideFile]) -> SideFile:
     """Return the file that has the join's key and most of its columns. Its path may have changed."""
     wanted = {name.casefold() for name in join.columns}
     with_key = [side for side in sides if side.key.casefold() == join.key.casefold()]

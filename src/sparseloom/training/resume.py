@@ -27,6 +27,7 @@ _Settings: TypeAlias = dict[str, Any]
 """A job, or a part of one, as JSON's types."""
 
 _BETWEEN_DAYS = frozenset(name for name in SETTINGS if SETTINGS[name].resume is Resume.BETWEEN_DAYS)
+_ABOUT_COLUMNS = ("--ignore", "no feature", "--cross", "--join", "--history", "--time")
 
 
 def apply_overrides(previous: RunState, step: int, flags: Job, folder: Location) -> Job:
@@ -52,9 +53,12 @@ def apply_overrides(previous: RunState, step: int, flags: Job, folder: Location)
     refused = [*overlay.refused, *_fixed_changes(stored, job, changeable)]
     if refused:
         run = "a run that has begun its --refit," if previous.position.refit else "a run"
+        in_place = ""
+        if stored.days and any(word in phrase for phrase in refused for word in _ABOUT_COLUMNS):
+            in_place = " To change its columns in place, name them in --add-columns or --drop-columns."
         raise InputError(
             f"{folder} holds {run} with other settings: {'; '.join(refused[:6])}. To resume it, leave those out. To go "
-            "on from its model with them, give it as --init-from, with another --out."
+            f"on from its model with them, give it as --init-from, with another --out.{in_place}"
         )
     return job
 
@@ -162,13 +166,13 @@ class _Overlay:
         stored_optimizer = settings["optimizer"]
         for name in OPTIMIZERS:
             if name in remaining:
-                settings[name] = _merged_optimizer(settings.get(name), remaining.pop(name))
+                settings[name] = merged_optimizer(settings.get(name), remaining.pop(name))
         for name in SCHEDULES:
             if name in remaining:
                 settings[name] = _merged(settings.get(name), remaining.pop(name))
         for name, rate in RATES.items():
             if rate in remaining:
-                settings[name] = _merged_optimizer(settings[name], {"lr": remaining.pop(rate)})
+                settings[name] = merged_optimizer(settings[name], {"lr": remaining.pop(rate)})
         self._pass_rate_to_columns(stored_optimizer)
 
     def _pass_rate_to_columns(self, stored_optimizer: _Settings) -> None:
@@ -212,7 +216,7 @@ class _Overlay:
             if key == "role" or is_repeat:
                 continue
             if key == "optimizer":
-                column[key] = _merged_optimizer(column[key] or self.settings[key], value)
+                column[key] = merged_optimizer(column[key] or self.settings[key], value)
             elif key == "schedule":
                 column[key] = _merged(column[key], value)
             else:
@@ -253,7 +257,7 @@ def _merged(stored: _Settings | None, given: _Settings) -> _Settings:
     return {**kept, **given, "name": name}
 
 
-def _merged_optimizer(stored: _Settings | None, given: _Settings) -> _Settings:
+def merged_optimizer(stored: _Settings | None, given: _Settings) -> _Settings:
     """As `_merged`, checked and filled in. If the run has no such optimizer, the comparison will refuse it."""
     merged = _merged(stored, given)
     return to_dict(from_dict(Optimizer, merged)) if stored else merged

@@ -27,6 +27,8 @@ from sparseloom.training import best_by, histories, input_paths, requirements, r
 from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.daily import archive, past_days, settling
 from sparseloom.training.daily.calendar import Calendar, Period, PlannedDay
+from sparseloom.training.daily.columns import changing
+from sparseloom.training.daily.columns.flags import without_later_columns
 from sparseloom.training.daily.day_reader import DayData, DayReader
 from sparseloom.training.daily.days import DailyPlan
 from sparseloom.training.identity import identify, joined_files_of
@@ -97,7 +99,7 @@ class _Planner:
         job = self._request.job
         if self._request.warm_start:
             job = self._request.warm_start.with_columns(job, data)
-        preparer = DataPreparer(job, data, valid)
+        preparer = DataPreparer(without_later_columns(job, self._request.column_changes, data), data, valid)
         if self._request.warm_start:
             preparer.old_histories = self._request.warm_start.histories
 
@@ -348,6 +350,7 @@ class _DailyPlanner(_Planner):
         if previous:
             days = calendar.ahead(previous)
             start = self._state_for_later_days(previous, calendar, days)
+            changing.check_can_be_made(request.column_changes, previous, days, self._folder)
             surveyed = None
         else:
             days = calendar.ahead(None)
@@ -357,8 +360,10 @@ class _DailyPlanner(_Planner):
 
         self._stack.callback(reader.close)  # Only now that the folder is locked, so that it comes before unlocking.
 
+        # The joined files and --valid may lack a column that is about to go, so then they are read after that.
+        loses_columns = changing.lets_go_at_once(request.column_changes, previous, days)
         joined = []
-        if start.job.item is not None or any(day.period != surveyed for day in days):
+        if not loses_columns and (start.job.item is not None or any(day.period != surveyed for day in days)):
             joined = rereading.rejoined(start.encoding, start.job)
         # A day that is half done keeps the joins that it began with.
         if joined and previous and previous.today is None:
@@ -366,11 +371,11 @@ class _DailyPlanner(_Planner):
 
         valid = None if calendar.valid_patterns else self._open_valid(start.job, start.encoding)
         start.valid = identify(valid, self._folder, has_no_digest=previous is not None and not previous.valid_digest)
-        validation = self._validation(start, valid)
+        validation = None if loses_columns else self._validation(start, valid)
         if previous and calendar.valid_patterns:  # Until the next day opens its own.
             start.valid = previous.valid
             start.valid_digest = previous.valid_digest
-        requirements.check(start.job, has_validation=validation is not None)
+        requirements.check(start.job, has_validation=valid is not None)
 
         self._say("days", f"{days[0].period} to {days[-1].period}" if days else "none that is new")
         self._say("eviction", _describe_eviction(start.job))
@@ -385,9 +390,11 @@ class _DailyPlanner(_Planner):
             reader=reader,
             days=days,
             valid=valid,
+            valid_data=request.valid,
             valid_patterns=calendar.valid_patterns,
             joined=joined,
             surveyed=surveyed,
+            column_changes=request.column_changes,
         )
 
     def _first_to_train_on(self, days: list[PlannedDay]) -> Period:

@@ -336,6 +336,22 @@ class RunState(BaseModel):
         if best and (head.find(best.checkpoint) is None or not has_same_valid):
             self.position.best = None
 
+    def remember_reading(self) -> None:
+        """Keep the way in which the finished days were encoded, as it is about to change."""
+        if self.days and not any(reading.last_day == self.days[-1].day for reading in self.earlier_readings):
+            encoding = self.encoding.without_events().model_copy(update={"joins": ()})
+            self.earlier_readings = [
+                *self.earlier_readings,
+                EarlierReading(last_day=self.days[-1].day, encoding=encoding),
+            ]
+
+    def encoding_on(self, day: str) -> Schema:
+        """Return the schema by which a finished day was read, with the joined files as they are now."""
+        for reading in self.earlier_readings:
+            if day <= reading.last_day:
+                return reading.encoding.model_copy(update={"joins": self.encoding.joins})
+        return self.encoding
+
     def undoing(self, day: str, folder: CheckpointDirectory, *flags: str) -> str:
         """Return a sentence with the command, which has these further flags, that replays the run from a day."""
         if not self.days:

@@ -259,7 +259,8 @@ class _Replay:
         else:  # Paths that are left out stay relative to the run.
             data = None if data == latest.paths.get("data") else data
             valid = None if isinstance(valid, list) and valid == latest.paths.get("valid") else valid
-        return replace(command, flags=Job.of(settings), data=data, valid=valid)
+        column_changes = tuple(self._published.column_changes)
+        return replace(command, flags=Job.of(settings), data=data, valid=valid, column_changes=column_changes)
 
     def _next_day(self) -> Period:
         latest = self._latest()

@@ -4,10 +4,11 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from sparseloom.data.dataset import IndexedDataset
+from sparseloom.data.source import Source
 from sparseloom.fs.files import Location
 from sparseloom.training import rereading
 from sparseloom.training.callbacks import Callbacks
-from sparseloom.training.daily import past_days
+from sparseloom.training.daily import checks, past_days
 from sparseloom.training.daily.calendar import Calendar, Period
 from sparseloom.training.state import Identity, RunState
 
@@ -26,8 +27,8 @@ class DayReader:
 
     def __init__(self, calendar: Calendar, folder: Location, callbacks: Callbacks) -> None:
         self._calendar = calendar
-        self._folder = folder
-        self._callbacks = callbacks
+        self.folder = folder
+        self.callbacks = callbacks
         self._day: DayData | None = None
         self._until_next = ExitStack()
 
@@ -35,13 +36,20 @@ class DayReader:
         """Return a day's stamp. It is taken before any reading, so a file which changes meanwhile shows as changed."""
         return past_days.stamp_of(self._calendar.files(period))
 
+    def paths(self, period: Period) -> list[str]:
+        return period.fill(self._calendar.patterns)
+
+    def source(self, period: Period, state: RunState) -> Source:
+        return rereading.open_data(state.job, state.encoding, self.paths(period))
+
     def open(self, period: Period, state: RunState) -> DayData:
         if self._day is None or self._day.period != period:
             self.close()
             stamp = self.stamp(period)
-            source = rereading.open_data(state.job, state.encoding, period.fill(self._calendar.patterns))
+            source = self.source(period, state)
+            checks.check_has_columns(state, source)
             files = source.identity()
-            indexing = rereading.indexed(state.job, state.encoding, source, self._folder, self._callbacks)
+            indexing = rereading.indexed(state.job, state.encoding, source, self.folder, self.callbacks)
             self._day = DayData(period, stamp, files, self._until_next.enter_context(indexing))
         return self._day
 

@@ -1,10 +1,13 @@
 """Day by day: score the day, train on it once, then age, evict and save."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+from sparseloom import notices
 from sparseloom.config import schedules
+from sparseloom.config.column_changes import ColumnChange
 from sparseloom.config.resolved import SamplingConfig, check_life_cycle
 from sparseloom.data import spread
 from sparseloom.data.dataset import IndexedDataset
@@ -20,6 +23,8 @@ from sparseloom.training.callbacks import RefusalEvent
 from sparseloom.training.daily import archive, checks, drift, feed_checks, past_days, settling
 from sparseloom.training.daily.ageing import age_and_evict
 from sparseloom.training.daily.calendar import Period, PlannedDay
+from sparseloom.training.daily.columns import changing
+from sparseloom.training.daily.columns.parameters import fit_store
 from sparseloom.training.daily.day_reader import DayReader
 from sparseloom.training.identity import identify
 from sparseloom.training.plan import Plan, WorkerRunners, untrained, write_settings
@@ -28,6 +33,19 @@ from sparseloom.training.scoring import Examination
 from sparseloom.training.segment import TrainingSegment, validation_on
 from sparseloom.training.state import Day, Identity, RunState
 from sparseloom.training.trainer import Trainer
+
+_FIELDS_OF_THE_COLUMNS = (
+    "job",
+    "encoding",
+    "guesses",
+    "constants",
+    "known_columns",
+    "column_changes",
+    "valid_digest",
+    "catalogue",
+    "user_profiles",
+)
+"""What a change of columns alters in a run's state."""
 
 
 @dataclass
@@ -38,12 +56,24 @@ class DailyPlan(Plan):
     days: list[PlannedDay]
     """The days that were ahead when the command began."""
     valid: Source | None
+    valid_data: Any
+    """What `valid` was opened from."""
     valid_patterns: list[str]
     """The paths of --valid, if they hold `{day}`. Then `valid` and `validation` are those of the day in hand."""
     joined: list[rereading.Rejoined]
     """The joined files, as they are now."""
     surveyed: Period | None
     """The day from which this command has just chosen the roles and the defaults."""
+    column_changes: Sequence[ColumnChange]
+    _unchanged: "tuple[str | None, DailyPlan] | None" = None
+    """The checkpoint after which the columns last changed, and this plan as it was then."""
+
+    def train(self, store: Store, worker_runners: WorkerRunners | None = None) -> RunState:
+        """Train from the latest checkpoint. If a lost process has undone a change of columns, it is made again."""
+        if self._unchanged and self._unchanged[0] == self.folder.head().latest:
+            vars(self).update(vars(self._unchanged[1]))
+            self.reader.close()
+        return super().train(store, worker_runners)
 
     def _train(self, state: RunState, store: Store, worker_runners: WorkerRunners | None) -> None:
         recorder = histories.Recorder(self.folder.path / histories.TRAINING)
@@ -60,9 +90,12 @@ class DailyPlan(Plan):
                     self._finish(planned.period, day, trainer)
                     continue
 
-                day_data = self.reader.open(planned.period, state)
                 if self.valid_patterns:
                     self.valid = None
+                if state.today is None and self._change_columns(state, store, planned.period):
+                    open_trainer.close()  # It was made for the old columns.
+                    trainer, new_runner = open_trainer.enter_context(self._trainer(state, store, worker_runners))
+                day_data = self.reader.open(planned.period, state)
                 is_new = state.today is None and planned.period != self.surveyed
                 if is_new and len(day_data.dataset) and self._settle(state, store, day_data.dataset, name):
                     open_trainer.close()  # It was made for the old settings.
@@ -99,12 +132,61 @@ class DailyPlan(Plan):
             self.validation.schema, _ = recorder.record(of_valid, self.validation.dataset)
         return schema
 
+    def _change_columns(self, state: RunState, store: Store, period: Period) -> bool:
+        """Make the changes that are due as a day begins, and return whether there were any. They wait for rows."""
+        due = [change for change in self.column_changes if change.day <= str(period)]
+        has_changed = False
+        for change in due:
+            left = changing.outstanding(change, state)
+            if left.is_empty:
+                continue
+            if not spread.run(changing.has_rows, self.reader.source(period, state)):
+                return False
+            self._adopt(changing.work_out(left, state, period, self.reader), state, store)
+            has_changed = True
+        state.standing_refits = changing.standing_refits(due)
+        return has_changed
+
+    def _adopt(self, changed: changing.Changed, state: RunState, store: Store) -> None:
+        """Put the store, the state and this plan in line with other columns. A refusal comes before any of that."""
+        after = changed.after
+        fresh, after.constants = untrained(after, self.model_fn)
+        valid = None
+        validation = self.validation
+        if self.valid:
+            valid = rereading.open_data(after.job, after.encoding, self.valid_data)
+            try:
+                validation, after.valid_digest = validation_on(valid, after.encoding, after.job.on_bad_rows == "skip")
+            except InputError as error:
+                raise InputError(f"{error} Give a --valid with the run's new columns, or --unset valid.") from None
+
+        self._before_change(state)
+        fit_store(backend_of(store), changed.before, after, backend_of(fresh), self.model_fn)
+        changed.carry_buckets(backend_of(store))
+        for outdated in (self.start, state):
+            for field in _FIELDS_OF_THE_COLUMNS:
+                setattr(outdated, field, getattr(after, field))
+        self.specs = dict(backend_of(fresh).specs)
+        self.joined = changed.joined
+        self.valid = valid
+        self.validation = validation
+        write_settings(state, state.paths, self.folder)
+        notices.note(changing.describe(changed))
+
+    def _before_change(self, state: RunState) -> None:
+        """Remember how the columns have been read: for past days' digests, and for a restart before the next save."""
+        state.remember_reading()
+        latest = self.folder.head().latest
+        if self._unchanged is None or self._unchanged[0] != latest:
+            self._unchanged = (latest, replace(self, start=self.start.model_copy(), _unchanged=None))
+
     def _settle(self, state: RunState, store: Store, dataset: IndexedDataset, day: str) -> bool:
         """Take what a new day shows of the columns into the state. Return whether the model is now made otherwise."""
         checks.note_new_columns(state, dataset.source, day)
         settled = spread.run(_check_and_settle, state, self.joined, dataset, day)
         has_changed = (settled.job, settled.encoding) != (state.job, state.encoding)
         if has_changed:
+            self._before_change(state)
             self._remake(settled, day)
 
         trained_under = state.encoding

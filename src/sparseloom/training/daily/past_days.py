@@ -67,9 +67,10 @@ def check(
         if day.missing:
             change: str | None = "was missing when the run passed it, and has arrived since"
         else:
-            source = open_data(job, previous.encoding, period.fill(calendar.patterns))
+            schema = previous.encoding_on(day.day)
+            source = open_data(job, schema, period.fill(calendar.patterns))
             change = _change(day, source.identity(), asked_again=calendar.names(period) and not has_new_days)
-            if change and _has_the_same_examples(day, source, job, previous.encoding):
+            if change and _has_the_same_examples(day, source, job, schema):
                 change = None
         if change:
             raise InputError(

@@ -115,7 +115,7 @@ def carry_rows(backend: Backend, job: Job, before: Schema, after: Schema) -> Non
             continue
         changed.add(new.name)
         table = job.columns[new.name].table or new.name
-        sources = _old_buckets(old, new) if _is_numeric(old) and _is_numeric(new) else np.zeros(0, np.uint64)
+        sources = old_buckets(old, new) if _is_numeric(old) and _is_numeric(new) else np.zeros(0, np.uint64)
         for name in (table, table + WIDE):
             if name in backend.specs:
                 _move_rows(backend, name, sources)
@@ -170,8 +170,8 @@ def _check_times(state: RunState, names: Sequence[str], dataset: IndexedDataset,
     if useless and len(useless) < len(state.encoding.features):
         name = useless[0]
         raise InputError(
-            f'{day} shows that "{name}" holds {contents[name]}, which later rows won\'t have. To leave it out, start a '
-            f"new run with --init-from and --ignore {name}. To go on with it, pass --categorical {name}."
+            f'{day} shows that "{name}" holds {contents[name]}, which later rows won\'t have. To leave it out, pass '
+            f"--drop-columns {name}. To go on with it, pass --categorical {name}."
         )
 
 
@@ -223,7 +223,7 @@ def _feature_after(finding: Finding, feature: Feature, state: RunState, is_named
     name = feature.name
     surveyed = finding.feature
     is_unsettled = name in state.guesses.unsettled
-    has_own_rows = _has_own_rows(state.job, name)
+    may_change = has_own_rows(state.job, name)
 
     if surveyed.role == feature.role:
         if is_unsettled and finding.varies and not _is_numeric(feature):
@@ -232,7 +232,7 @@ def _feature_after(finding: Finding, feature: Feature, state: RunState, is_named
         if _padding_may_change(state, feature) and surveyed.rules.pad != feature.rules.pad:
             _note_padding(feature, surveyed, day)
             return Feature(**{**dict(feature), "rules": feature.rules.model_copy(update={"pad": surveyed.rules.pad})})
-        if not (has_own_rows and finding.varies and _is_numeric(feature)):
+        if not (may_change and finding.varies and _is_numeric(feature)):
             return feature
         if is_unsettled:
             return surveyed
@@ -245,7 +245,7 @@ def _feature_after(finding: Finding, feature: Feature, state: RunState, is_named
         return feature
     if not (is_named or is_unsettled):
         raise _contradiction(surveyed, day)
-    if not has_own_rows:
+    if not may_change:
         raise InputError(
             f'"{name}" can\'t become {surveyed.role} on {day}, as its table is shared or frozen. Name it in '
             f"--{feature.role}, or start a new run with --init-from and --{surveyed.role}."
@@ -270,7 +270,7 @@ def _contradiction(surveyed: Feature, where: str) -> InputError:
     )
 
 
-def _has_own_rows(job: Job, name: str) -> bool:
+def has_own_rows(job: Job, name: str) -> bool:
     """Return whether the column's table may be changed for its sake."""
     column = job.columns[name]
     readers = [other for other, settings in job.columns.items() if (settings.table or other) == (column.table or name)]
@@ -288,7 +288,7 @@ def _is_numeric(feature: Feature) -> bool:
     return feature.role == "numeric"
 
 
-def _old_buckets(old: Feature, new: Feature) -> Ids:
+def old_buckets(old: Feature, new: Feature) -> Ids:
     """Return, for each new bucket's id, that of an old bucket with some of its numbers. Id 0 is a missing number."""
     edges = np.array(new.edges or [0], np.float32)
     members = np.append(edges, np.nextafter(edges[-1], np.float32(np.inf)))[: len(new.edges) + 1]

@@ -52,7 +52,9 @@ def outstanding(change: ColumnChange, state: RunState) -> ColumnChange:
         if old in in_use or old in schema.columns:
             renamed[old] = new
         elif new not in in_use and new not in was_added:
-            raise InputError(f'--add-columns would rename "{old}", which is no feature. {choices(old, state.job.columns)}')
+            raise InputError(
+                f'--add-columns would rename "{old}", which is no feature. {choices(old, state.job.columns)}'
+            )
 
     dropped = []
     for name in change.dropped:

@@ -22,7 +22,7 @@ _LISTS = (*STORED_LISTS, "frozen")
 def dropped(state: RunState, names: Collection[str], source: Source) -> RunState:
     """Return the state without these features, and without the buckets, parts of a time and crosses made of them.
 
-    A column that a join or a history needs as its key goes on being read for that. So does the group, if `source` has it.
+    A column that a join or a history needs goes on being read for that. So does the group, if `source` has it.
     """
     schema = state.encoding
     job = state.job
@@ -90,9 +90,7 @@ def _check_may_go(name: str, schema: Schema) -> None:
         needed |= {retrieval.user: "the --user", retrieval.item: "the --item", retrieval.history: "the user's tower"}
     needed |= {history.time.name: "the time of the histories" for history in schema.histories if history.time}
     if name in needed:
-        raise InputError(
-            f'--drop-columns names "{name}", which is {needed[name]}. To do without it, start a new run with --init-from.'
-        )
+        raise InputError(f'--drop-columns names "{name}", which is {needed[name]}. Only a new run can do without it.')
 
 
 def _histories_of(job: Job, text: str) -> dict[str, str]:
@@ -149,7 +147,10 @@ def renamed(state: RunState, new_names: Mapping[str, str]) -> RunState:
 
     settings: dict[str, Any] = {key: under_new_names(getattr(job, key)) for key in _LISTS}
     settings |= {"columns": columns, "group": job.group and names.get(job.group, job.group)}
-    changes: dict[str, Any] = {"features": tuple(features), "group": schema.group and names.get(schema.group, schema.group)}
+    changes: dict[str, Any] = {
+        "features": tuple(features),
+        "group": schema.group and names.get(schema.group, schema.group),
+    }
     if schema.retrieval is not None:
         of_item = under_new_names(schema.retrieval.item_features)
         changes["retrieval"] = schema.retrieval.model_copy(update={"item_features": of_item})
@@ -177,6 +178,6 @@ def _check_may_be_renamed(old: str, new: str, state: RunState) -> None:
         uses[schema.time.name] = "the --time"
     if old in uses:
         raise InputError(
-            f'"{old}" can\'t be renamed in place, as it is {uses[old]}. Give it its old name in the data, or name it in '
+            f'"{old}" can\'t be renamed in place, as it is {uses[old]}. Keep its old name in the data, or put it in '
             "--drop-columns and the new one in --add-columns."
         )

@@ -6,6 +6,7 @@ change, and one about a column that has gone is passed over.
 
 import re
 from collections.abc import Collection, Iterable, Sequence
+from itertools import permutations
 from typing import Any, NamedTuple, TypeAlias
 
 from sparseloom.config.column_changes import CHANGE_FLAGS, ColumnChange
@@ -13,13 +14,15 @@ from sparseloom.config.command import TrainCommand
 from sparseloom.config.derived import time_parts
 from sparseloom.config.histories import items_by_history
 from sparseloom.config.job import Job, flag
-from sparseloom.config.reading import sequence_readings
+from sparseloom.config.reading import reader_options, sequence_readings
 from sparseloom.config.roles import ROLES
 from sparseloom.config.whole_numbers import BUCKETS
 from sparseloom.data.features.crosses import cross_name
-from sparseloom.data.join_files import parse_join
+from sparseloom.data.join_files import SideFile, parse_join
+from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.fs.files import locate
+from sparseloom.training import resume
 from sparseloom.training.daily.calendar import Period
 from sparseloom.training.input_paths import absolute
 from sparseloom.training.state import RunState
@@ -68,8 +71,7 @@ def take_apart(command: TrainCommand, previous: RunState | None) -> Asked:
 
     to_come = {name for names in waiting for name in names}
     if previous is None:
-        if "features" in settings:
-            settings["features"] = [name for name in settings["features"] if name not in to_come]
+        _go_back_to_first_day(settings, changes, to_come)
         return Asked(Job.of(settings), changes, None)
 
     if to_come:
@@ -78,6 +80,45 @@ def take_apart(command: TrainCommand, previous: RunState | None) -> Asked:
     _pass_over_the_gone(settings, previous)
     _follow_the_run(settings, previous, to_come, going)
     return Asked(Job.of(settings), changes, _without_ignoring(previous, {*to_come, *_ever_added(previous), *going}))
+
+
+def flags_so_far(earlier: _Settings, command: TrainCommand, asked: Asked) -> _Settings:
+    """Do as `resume.flags_so_far` does. What a flag says of an added column comes on top of what it said of others."""
+    given = resume.flags_so_far(earlier, command.flags)
+    for change in asked.changes:
+        for key in given.keys() & earlier.keys() & change.settings.keys() & {*_LISTS, "cross", "history"}:
+            has_other_role = {entry for role in ROLES if key in ROLES for entry in change.settings.get(role, ())}
+            kept = [entry for entry in earlier[key] if key == "cross" or entry not in has_other_role]
+            given[key] = [*(entry for entry in kept if entry not in given[key]), *given[key]]
+    return given
+
+
+def without_later_columns(job: Job, changes: Sequence[ColumnChange], data: Any) -> Job:
+    """Return a new run's job, set to ignore those of its first day's columns that are to be added on a later one."""
+    later = [name for change in changes for name in _names_to_come(change, job, None)]
+    if not later or job.features is not None:
+        return job
+    options = reader_options(job)
+    source = Source(data, options._replace(known=[*options.known, *later]))
+    source.discover()
+    present = {*source.columns, *(name for join in job.join for name in SideFile(join, options).columns)}
+    ignore = dict.fromkeys([*job.ignore, *(name for name in later if name in present)])
+    return job.model_copy(update={"ignore": tuple(ignore)})
+
+
+def _go_back_to_first_day(settings: _Settings, changes: Sequence[ColumnChange], to_come: Collection[str]) -> None:
+    """Take out of a new run's settings what later days are to bring, and put back the joins that they end."""
+    if "features" in settings:
+        settings["features"] = [name for name in settings["features"] if name not in to_come]
+    if "ignore" in settings:
+        settings["ignore"] = [name for name in settings["ignore"] if name not in to_come]
+    joins = [*settings.get("join", ()), *(join for change in changes for join in change.unjoined)]
+    later_joins = {join for change in changes if change.day for join in change.settings.get("join", ())}
+    if joins:
+        settings["join"] = [join for join in dict.fromkeys(joins) if join not in later_joins]
+    if any("time" in change.settings for change in changes):
+        settings.pop("time", None)
+        settings.pop("date_order", None)
 
 
 def _is_past(change: ColumnChange, previous: RunState | None) -> bool:
@@ -111,6 +152,11 @@ def _changes_in(flags: Job, previous: RunState | None) -> list[ColumnChange]:
         change = ColumnChange(day=day, renamed=renamed, **{field: tuple(names) for field, names in fields.items()})
         _check_each_once(change)
         changes.append(change)
+
+    for first, second in permutations(changes, 2):
+        for name in set(first.new_names) & set(second.dropped):
+            if not (first.day and second.day):
+                raise InputError(f'"{name}" is both added and dropped. Say when, each time, as in {name}@2026-01-31.')
     return changes
 
 
@@ -222,7 +268,9 @@ def _follow_the_run(settings: _Settings, previous: RunState, to_come: Collection
 
     added = _ever_added(previous)
     if "sequence" in settings:  # An added one may have been given a table of its own.
-        settings["sequence"] = [text for text in settings["sequence"] if added.isdisjoint(_columns_in("sequence", text))]
+        settings["sequence"] = [
+            text for text in settings["sequence"] if added.isdisjoint(_columns_in("sequence", text))
+        ]
     if "ignore" in settings:
         settings["ignore"] = [name for name in settings["ignore"] if name not in {*to_come, *added, *going}]
     if "features" in settings:

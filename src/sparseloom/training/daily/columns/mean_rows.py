@@ -61,7 +61,7 @@ class MeanRows:
         return max((self._sum(table)[1] for table in tables[:8]), default=0.0)
 
     def _sum(self, table: str) -> tuple[Array, float]:
-        """Return the sum of a table's rows, each times its shows, and that of the shows. Any layout gives these bits."""
+        """Return the sum of a table's rows, each times its shows, and that of the shows. It goes in order of ids."""
         if table not in self._sums:
             ids = np.sort(self._backend.ids(table))
             weighted_sum = np.zeros(self._inputs.tables[table].dim)

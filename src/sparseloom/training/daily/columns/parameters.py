@@ -156,7 +156,9 @@ class _DenseParameters:
             kept_up: Array = self._old_weights[up][columns.old_positions].astype(np.float64)
             kept_down: Array = self._old_weights[down][:, columns.old_positions].astype(np.float64)
             product = np.zeros(changed[up].weights.shape)
-            product[np.ix_(columns.new_positions, columns.new_positions)] = (kept_up[:, :, None] * kept_down).sum(axis=1)
+            product[np.ix_(columns.new_positions, columns.new_positions)] = (kept_up[:, :, None] * kept_down).sum(
+                axis=1
+            )
             factored[up] = self._fresh.specs[up].new_rows(changed[up].ids, 2 * product)
             factored[down] = self._fresh.specs[down].new_rows(changed[down].ids, np.eye(len(product)) / 2)
         return factored

@@ -63,7 +63,9 @@ def refitted(
         features.append(now)
     after = before.model_copy(update={"features": tuple(features)})
 
-    changed = {new.name for old, new in zip(before.features, features, strict=True) if new.model_dump() != old.model_dump()}
+    changed = {
+        new.name for old, new in zip(before.features, features, strict=True) if new.model_dump() != old.model_dump()
+    }
     fields = [field for field, new in enumerate(features) if not changed.isdisjoint([new.name, *new.crossed])]
     for field in fields:
         if not settling.has_own_rows(state.job, features[field].name):
@@ -71,7 +73,9 @@ def refitted(
     return after, _overlaps(before, after, fields, dataset, state.job.seed)
 
 
-def _overlaps(before: Schema, after: Schema, fields: Sequence[int], dataset: IndexedDataset, seed: int) -> dict[str, Overlap]:
+def _overlaps(
+    before: Schema, after: Schema, fields: Sequence[int], dataset: IndexedDataset, seed: int
+) -> dict[str, Overlap]:
     """Encode a sample both ways. A bucket is one id, so the two have their ids in the same places."""
     source = dataset.source
     before = before.for_training(source)
