@@ -79,7 +79,7 @@ def test_a_good_model_draws_no_remark(clicks, caplog):
 
 
 def test_a_day_that_scores_worse_on_a_fixed_validation_set_is_published(clicks, tmp_path):
-    days, out = write_days(tmp_path, [clicks, flipped(click_table(600, seed=2))]), tmp_path / "run"
+    days, out = write_days(tmp_path, [clicks, flipped(click_table(900, seed=2))]), tmp_path / "run"
     valid = click_table(2000, seed=1)
     first = train(days, days="2026-01-01..2026-01-01", valid=valid, out=out)
     second = train(days, days="2026-01-01..2026-01-02", valid=valid, out=out)

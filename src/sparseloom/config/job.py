@@ -761,7 +761,7 @@ class Job(_Settings):
         ),
     ] = None
     no_report: Annotated[
-        bool, About(Group.SAVING, None, "Write no report.html or metrics.jsonl.", resume=Resume.ANY_TIME)
+        bool, About(Group.SAVING, None, "Write no report.html, metrics.jsonl or drift.", resume=Resume.ANY_TIME)
     ] = False
     tensorboard: Annotated[
         Text | None,

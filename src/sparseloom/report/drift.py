@@ -117,9 +117,10 @@ def _figures(measured: Sequence[tuple[Day, Drift]]) -> Iterator[tuple[str, Marku
     if len(measured) < 2:
         return
     names = [day.day for day, _ in measured]
-    rows = _series([day.rows for day, _ in measured])
-    usual = _series([drift.usual_rows for _, drift in measured])
-    yield "Rows in the feed", charts.lines({"rows": rows, "usual": usual}, "", "rows", x_names=names)
+    rows = _series([day.rows / 1000 for day, _ in measured])
+    usual = _series([drift.usual_rows and drift.usual_rows / 1000 for _, drift in measured])
+    chart = charts.lines({"rows": rows}, "", "thousands of rows", reference=usual, x_names=names)
+    yield "Rows in the feed, and the usual", chart
 
     labels = dict.fromkeys(name for _, drift in measured for name in drift.labels)
     calibrations = {}

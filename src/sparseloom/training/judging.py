@@ -127,7 +127,7 @@ class Judge:
             most_examples = most_ranked_events(catalogue.size) if catalogue else _MOST_LAST_EXAMPLES
             self._last_batches = LastBatches(segment, most_examples)
             self.sync_step = day.first_step + self._last_batches.steps_before
-        if self._is_overruled(day):
+        if day.accepted:
             if not is_resumed:  # The command that finishes the day may not overrule.
                 self._score_served(validation, step, has_model)
             return
@@ -155,7 +155,7 @@ class Judge:
 
     def unmet_before_training(self, day: Day, examination: Examination, has_validation: bool) -> list[str]:
         """Return the bounds that the served model misses on a new day's examples, if it is those that judge it."""
-        if has_validation or self._is_first(day) or self._is_overruled(day):
+        if has_validation or self._is_first(day) or day.accepted:
             return []
         scores = scores_of(Validation.of(examination, day.first_step, day.day, criterion=None))
         advice = f"Pass --skip-days {day.day} or --accept-days {day.day}, or give --valid, which suits small days."
@@ -194,8 +194,7 @@ class Judge:
         position = self._state.position
         served = scores_of(position.served) if position.served else None
         if day is None or self.sync_step is None:
-            if chosen is None:  # A day that was never validated or trained on.
-                return None
+            assert chosen is not None
             scores = scores_of(chosen)
             unmet = self.requirements.unmet_bounds(scores)
             if served:
@@ -219,9 +218,6 @@ class Judge:
         """Return whether no earlier day has been trained on. A model from --init-from may have fresh layers."""
         state = self._state
         return state.archive is None and not any(earlier.rows and earlier.day < day.day for earlier in state.days)
-
-    def _is_overruled(self, day: Day) -> bool:
-        return self._state.job.publish_anyway or day.accepted
 
     def _score(self, examples: Selection, step: int) -> Validation:
         return Validation.of(self._examine(examples), step, day=None, criterion=None)

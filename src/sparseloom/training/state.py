@@ -112,7 +112,7 @@ class Day(BaseModel):
     missing: bool = False
     """Whether it was skipped for want of files, and not by name."""
     accepted: bool = False
-    """Whether --accept-days named it."""
+    """Whether --accept-days or --publish-anyway overruled its checks."""
     marked: list[int] = []
     """The places, among the data's paths, of those that had `_SUCCESS`."""
     first_step: int

@@ -390,10 +390,10 @@ class Trainer:
         head = self._folder.head()
         if head.latest is None or head.checkpoints[head.latest].step <= self.state.days[-1].first_step:
             return ways
-        ends_of_days = (name for name in head.lineage(head.latest) if head.checkpoints[name].day)
-        before = next(ends_of_days, None)
-        undo = f"run `sparseloom rollback {self._folder.pinned_uri(before)}`" if before else "choose another --out"
-        return f"{ways} Part of the day has been saved, so unless you accept it, first {undo}."
+        if head.best is None or len(self.state.days) == 1:
+            return f"{ways} Part of the day has been saved, so unless you accept it, choose another --out."
+        first = head.backfill.first_day if head.backfill else day
+        return f"{ways} Part of the day has been saved, so unless you accept it, also give --backfill {first}."
 
     def _write_checkpoint(self, publish: str | int | None, sample: Examination | None, day: str | None) -> None:
         """Write a checkpoint. `publish` names the one to publish by its day or step, or is None for this one."""

@@ -284,7 +284,7 @@ def test_a_daily_run_of_format_1_resumes_from_the_middle_of_a_day(tmp_path):
 
 @pytest.mark.parametrize(("label", "missing"), [(1, "negatives"), (0, "positives")])
 def test_a_later_day_with_one_class_is_refused_unless_chance_explains_it(label, missing):
-    write(1, 600)
+    write(1, 90)
     write(2, 5, click=[label] * 5)
     write(3, 600, click=[label] * 600)
     with pytest.raises(sl.InputError, match=f"no {missing} in the 600 rows of {day(3)}.*--skip-days"):
@@ -299,7 +299,7 @@ def test_days_on_which_a_column_is_blank_evict_nothing_of_it(caplog):
     before = days(1, 1, max_idle_days=1).store
     for number in (2, 3):
         write(number, item=pa.nulls(200, pa.string()), price=pa.nulls(200, pa.float64()), site=[1] * 200)
-    after = days(1, 3).store
+    after = days(1, 3, accept_days=day(2)).store
     assert len(after["item"]) == len(before["item"]) > 30
     assert len(after["price"]) == len(before["price"]) > 5
     assert len(after["site"]) == 1

@@ -19,7 +19,7 @@ from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.daily import archive, past_days
 from sparseloom.training.daily.calendar import Calendar, Period, span
 from sparseloom.training.request import check_is_same_run
-from sparseloom.training.state import RunState
+from sparseloom.training.state import Day, RunState
 
 ONCE = frozenset({"add_columns", "drop_columns", "refit_buckets"})
 """The flags that change a run on one day, and so aren't to be given again on the next."""
@@ -117,6 +117,9 @@ def _asked_for(command: TrainCommand, published: RunState) -> Backfill:
     if "skip_days" not in unset:
         skipped = {day for day in _skipped_by_name(published, first, folder) if not first <= day <= named_last}
     flags["skip_days"] = _as_spans(skipped | _periods(command.flags.skip_days, last.hourly))
+    flags["accept_days"] = _as_spans(
+        {day for day in _accepted(published, first, folder) if not first <= day <= named_last}
+    )
     flags["unset"] = [name for name in unset if name != "skip_days"]
 
     stored = input_paths.StoredPaths(published.relative_paths, folder)
@@ -133,11 +136,21 @@ def _asked_for(command: TrainCommand, published: RunState) -> Backfill:
 
 def _skipped_by_name(published: RunState, first: Period, folder: CheckpointDirectory) -> set[Period]:
     """Return the days that any of the run's commands has skipped. Its settings have only the last one's."""
-    is_kept = _checkpoint_before(folder.head(), first) is not None
-    since = str(Period.parse(min(_kept_days(folder.head()).values()))) if is_kept else ""
-    days = archive.with_days_since(published, since, folder.path).days
+    days = _days_to_replay(published, first, folder)
     passed = {Period.parse(day.day) for day in days if day.skipped and not day.missing}
     return passed | _periods(published.job.skip_days, first.hourly)
+
+
+def _accepted(published: RunState, first: Period, folder: CheckpointDirectory) -> set[Period]:
+    """Return the days whose checks were overruled, which needn't be asked about again."""
+    return {Period.parse(day.day) for day in _days_to_replay(published, first, folder) if day.accepted}
+
+
+def _days_to_replay(published: RunState, first: Period, folder: CheckpointDirectory) -> list[Day]:
+    """Return at least those of the run's days that a backfill from `first` goes over."""
+    is_kept = _checkpoint_before(folder.head(), first) is not None
+    since = str(Period.parse(min(_kept_days(folder.head()).values()))) if is_kept else ""
+    return archive.with_days_since(published, since, folder.path).days
 
 
 class _Replay:
@@ -243,6 +256,7 @@ class _Replay:
         command = self._command
         own = {name: value for name, value in command.flags.given().items() if name in _OF_ONE_COMMAND}
         settings = {**flags, **own, "days": days}
+        settings["accept_days"] = [*flags.get("accept_days", ()), *command.flags.accept_days]
         if command.model_fn is not None:
             settings["model"] = command.flags.model
 

@@ -296,7 +296,7 @@ class DailyPlan(Plan):
         if examination is None:
             return
         assert examination.contents is not None
-        if not (state.job.publish_anyway or day.accepted):
+        if not day.accepted:
             checks.check_both_classes(schema, day, examination.contents)
         unmet = trainer.judge.unmet_before_training(day, examination, has_validation=self.validation is not None)
         if unmet:

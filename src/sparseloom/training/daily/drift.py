@@ -21,6 +21,7 @@ from sparseloom.training.state import Drift, LabelDrift, RunState
 
 _ROLES_WITH_IDS = ("categorical", "multi", "weighted", "sequence", "text")
 _EXAMPLES_SAMPLED = 4096
+_SATURDAY = 5
 
 
 def of_empty_day(state: RunState, period: Period) -> Drift:
@@ -73,16 +74,33 @@ def skills_of(scores: Scores, diagnostics: Diagnostics, num_labels: int) -> dict
 def usual_rows(state: RunState, period: Period) -> int | None:
     """Return the rows that such a day or hour has had, erring on the low side.
 
-    For a day, that is the lesser of the recent days' median and that weekday's. For an hour, it is the lesser of that
-    hour a day ago and a week ago, so a run's first 24 hours have none.
+    For a day, that is the lesser of two medians: of the recent working days or weekends, and of its own weekday.
     """
     rows = recent_rows(state)
     if period.hourly:
-        before = [str(period._replace(start=period.start - timedelta(days=days))) for days in (1, 7)]
-        return min((rows[hour] for hour in before if hour in rows), default=None)
+        return _usual_rows_of_hour(rows, period)
     weekday = period.start.weekday()
-    on_weekday = [count for day, count in rows.items() if Period.parse(day).start.weekday() == weekday]
-    return min((statistics.median_low(counts) for counts in (list(rows.values()), on_weekday) if counts), default=None)
+    counts = [(Period.parse(day).start.weekday(), count) for day, count in rows.items()]
+    on_weekday = [count for other, count in counts if other == weekday]
+    alike = [count for other, count in counts if (other >= _SATURDAY) == (weekday >= _SATURDAY)] or list(rows.values())
+    return min((statistics.median_low(of_days) for of_days in (alike, on_weekday) if of_days), default=None)
+
+
+def _usual_rows_of_hour(rows: Mapping[str, int], hour: Period) -> int | None:
+    """Return the hour's rows a week ago, less by as much as yesterday's have fallen in a week.
+
+    Until those are known, it is the lesser of yesterday's and last week's, so a run's first 24 hours have none.
+    """
+    yesterday = rows.get(days_before(hour, 1))
+    last_week = rows.get(days_before(hour, 7))
+    week_before_yesterday = rows.get(days_before(hour, 8))
+    if yesterday is not None and last_week is not None and week_before_yesterday:
+        return round(last_week * min(yesterday / week_before_yesterday, 1))
+    return min((count for count in (yesterday, last_week) if count is not None), default=None)
+
+
+def days_before(period: Period, days: int) -> str:
+    return str(period._replace(start=period.start - timedelta(days=days)))
 
 
 def recent_rows(state: RunState) -> dict[str, int]:

@@ -8,7 +8,6 @@ import math
 import shlex
 import statistics
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
 from typing import NamedTuple
 
 from sparseloom import notices
@@ -47,9 +46,9 @@ class _GoneBlank(NamedTuple):
 
 
 def is_accepted(job: Job, period: Period) -> bool:
-    """Return whether --accept-days names the day."""
+    """Return whether the command overrules the day's checks."""
     spans = [span(days, period.hourly) for days in job.accept_days]
-    return any(first <= period <= last for first, last in spans)
+    return job.publish_anyway or any(first <= period <= last for first, last in spans)
 
 
 def check(state: RunState, day: Day, schema: Schema) -> None:
@@ -58,7 +57,7 @@ def check(state: RunState, day: Day, schema: Schema) -> None:
     gone_blank = list(_gone_blank(state, day, schema))
     faults = [*_too_few_rows(state, day), *map(_describe, gone_blank)]
     day.drift.alerts += faults
-    if not faults or day.accepted or state.job.publish_anyway:
+    if not faults or day.accepted:
         return
 
     named = "; ".join(faults[:_COLUMNS_NAMED])
@@ -84,7 +83,7 @@ def check_labels(state: RunState, day: Day) -> None:
     assert day.drift is not None
     faults = list(_unpredicted_labels(state, day))
     day.drift.alerts += faults
-    if not faults or day.accepted or state.job.publish_anyway:
+    if not faults or day.accepted:
         return
     if state.job.require:
         raise refusal(day, f"{'; '.join(faults)}. Its labels may be shuffled or inverted")
@@ -112,12 +111,23 @@ def _too_few_rows(state: RunState, day: Day) -> Iterator[str]:
         for neighbour in (period.preceding(), period.following()):
             of_neighbour = drift.usual_rows(state, neighbour)
             least = least if of_neighbour is None else min(least, of_neighbour)
-
-    last = next((earlier for earlier in reversed(state.days) if not earlier.skipped), None)
-    if last and last.drift and last.drift.usual_rows and last.rows < _NEW_LEVEL * last.drift.usual_rows:
-        least *= last.rows / last.drift.usual_rows
+    least *= _level(state, period)
     if least >= _ENOUGH_ROWS and day.rows <= _FEW_ROWS * least:
         yield f"it has {day.rows:,} rows, where {usual:,} are usual"
+
+
+def _level(state: RunState, period: Period) -> float:
+    """Return the share of their usual rows that the days have come down to, or 1.
+
+    An hourly feed can fail unnoticed in a quiet night. So once a weekend would be known, its level must be accepted.
+    """
+    last = next((day for day in reversed(state.days) if not day.skipped), None)
+    if not (last and last.drift and last.drift.usual_rows and last.rows < _NEW_LEVEL * last.drift.usual_rows):
+        return 1.0
+    week_ago = drift.days_before(period, 7)
+    if period.hourly and week_ago in drift.recent_rows(state) and not any(day.accepted for day in state.days):
+        return 1.0
+    return last.rows / last.drift.usual_rows
 
 
 # Blanks.
@@ -126,7 +136,7 @@ def _too_few_rows(state: RunState, day: Day) -> Iterator[str]:
 def _gone_blank(state: RunState, day: Day, schema: Schema) -> Iterator[_GoneBlank]:
     assert day.drift is not None
     period = Period.parse(day.day)
-    cycle_ago = str(period._replace(start=period.start - timedelta(days=1 if period.hourly else 7)))
+    cycle_ago = drift.days_before(period, 1 if period.hourly else 7)
     earlier_days = [(earlier, earlier.drift) for earlier in state.days if earlier.drift]
     named = set()
     for name, column in _fed_columns(schema, state.job).items():
@@ -168,7 +178,7 @@ def _usual_share_filled(name: str, days: Sequence[tuple[Day, Drift]], cycle_ago:
 
 def _describe(found: _GoneBlank) -> str:
     rows = "every row" if found.blank == 1 else f"{found.blank:.1%} of the rows"
-    return f'"{found.column}" is blank in {rows}, where {found.usual:.1%} is usual'
+    return f'"{found.column}" is blank in {rows}, where up to {found.usual:.1%} is usual'
 
 
 # Labels.
