@@ -27,7 +27,7 @@ def outcome(encoder, read):
         instances = read()
         if not len(instances):
             return []
-        found = encoder.encode(instances)
+        found = encoder.encode(instances).examples
         return [array.tolist() for array in (found.ids, found.lengths, found.bag_ids, found.bag_weights)]
     except BadRequest as error:
         return str(error)

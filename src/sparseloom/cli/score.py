@@ -110,6 +110,7 @@ def predict(
     data: Data,
     keep: Annotated[list[str] | None, option("COLS", "Columns to copy through, such as a key.")] = None,
     explain: Annotated[bool, switch("--explain", "Add each column's contribution to the score.")] = False,
+    unknown: Annotated[bool, switch("--unknown", "Name each row's columns whose ids the model lacks.")] = False,
     out: OutFile = None,
     model: OwnModel = None,
     threads: Threads = None,
@@ -139,6 +140,10 @@ def predict(
             from sparseloom.training.explaining.contributions import Contributions
 
             added.append(Contributions(scorer.schema))
+        if unknown:
+            from sparseloom.training.unknown_column import UnknownColumn
+
+            added.append(UnknownColumn())
         with closing(scorer.predict(with_pipes(data), kept_columns, options, added)) as predictions:
             writer.write_tables(as_tables(predictions, trained.labels, kept_columns, fields_of(added)))
 

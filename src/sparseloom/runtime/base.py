@@ -36,6 +36,9 @@ class Slices(NamedTuple):
     """What `ModelRuntime.plan` gave for these slices."""
     shifts: Floats = np.zeros((0, 0), np.float32)
     """[examples, labels], or empty: what is added to the outputs. `gradients` overwrites each with its own gradient."""
+    shared_fields: Ints = np.zeros(0, np.int64)
+    """The lookup's fields whose ids all examples share, and which it has for the first alone. Only a fused network
+    takes any, and only in scoring."""
 
 
 class Gradients(NamedTuple):

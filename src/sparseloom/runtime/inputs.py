@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from sparseloom.arrays import Floats, Ints
+from sparseloom.arrays import Array, Floats, Ints
 from sparseloom.config.resolved import InputConfig
 from sparseloom.data.examples import Examples
 from sparseloom.kernels import memory
@@ -29,9 +29,17 @@ class Inputs:
         self._layout = FieldLayout(fields)
 
     def slices(
-        self, examples: Examples, sizes: Sequence[int], loss_weights: Floats, seed: Callable[[int], int]
+        self,
+        examples: Examples,
+        sizes: Sequence[int],
+        loss_weights: Floats,
+        seed: Callable[[int], int],
+        is_shared: Array | None = None,
     ) -> Slices:
-        """Dedupe the examples' ids, and cut the examples into slices of these sizes."""
+        """Dedupe the examples' ids, and cut the examples into slices of these sizes.
+
+        `is_shared` [fields] says which fields are the same in all examples, and are to be looked up for the first only.
+        """
         columns = Columns(
             is_bag=examples.is_bag,
             ids=examples.ids,
@@ -40,6 +48,8 @@ class Inputs:
             bag_ids=examples.bag_ids,
             bag_weights=examples.bag_weights,
         )
+        if is_shared is not None:
+            columns = _first_only(columns, is_shared)
         if self._config.position_fields:
             columns = _without_one_hot(columns, self._config.position_fields)
         if self._config.wide:
@@ -50,7 +60,37 @@ class Inputs:
             columns, lengths = _unpool(columns, np.array(positions))
 
         ranges = list(pairwise([0, *accumulate(sizes)]))
-        return Slices(examples, ranges, Lookup(self._layout, columns), lengths, loss_weights, seed)
+        slices = Slices(examples, ranges, Lookup(self._layout, columns), lengths, loss_weights, seed)
+        return slices if is_shared is None else slices._replace(shared_fields=self._fields_among(is_shared))
+
+    def _fields_among(self, is_chosen: Array) -> Ints:
+        """Return the lookup's fields that come from some of the examples' fields. None may be a padded sequence."""
+        if self._config.position_fields:
+            is_chosen = np.delete(is_chosen, self._config.position_fields)
+        return np.flatnonzero(np.tile(is_chosen, 2) if self._config.wide else is_chosen)
+
+
+def _first_only(columns: Columns, is_shared: Array) -> Columns:
+    """Return the columns with blanks in the shared fields of all examples but the first."""
+    present = columns.present.copy()
+    present[is_shared[~columns.is_bag], 1:] = False
+    is_shared_bag = is_shared[columns.is_bag]
+    if not is_shared_bag.any():
+        return columns._replace(present=present)
+
+    num_examples = present.shape[1]
+    lengths = np.diff(columns.bag_offsets).reshape(-1, num_examples)
+    lengths[is_shared_bag, 1:] = 0
+    starts = columns.bag_offsets[:-1:num_examples].tolist()
+    kept = [slice(start, start + size) for start, size in zip(starts, lengths.sum(axis=1).tolist(), strict=True)]
+    offsets = np.zeros_like(columns.bag_offsets)
+    np.cumsum(lengths, out=offsets[1:])
+    return columns._replace(
+        present=present,
+        bag_offsets=offsets,
+        bag_ids=np.concatenate([columns.bag_ids[span] for span in kept]),
+        bag_weights=np.concatenate([columns.bag_weights[span] for span in kept]),
+    )
 
 
 def _without_one_hot(columns: Columns, fields: Sequence[int]) -> Columns:

@@ -1,10 +1,13 @@
 """A model's outputs for encoded examples. Validation, `eval`, `predict` and `serve` all get them here."""
 
-from sparseloom.arrays import Floats
+import numpy as np
+
+from sparseloom.arrays import Array, Floats
 from sparseloom.data.examples import Examples
 from sparseloom.repro import seeds
 from sparseloom.runtime import counts
 from sparseloom.runtime.base import ModelRuntime, Slices
+from sparseloom.runtime.fused.models import NETWORKS
 from sparseloom.runtime.inputs import Inputs, slice_sizes
 from sparseloom.runtime.objectives import Outputs
 from sparseloom.store.backend import RowReader
@@ -33,11 +36,18 @@ class Predictor:
         moments = [layout.read(self._reader) for layout in self._statistics]
         self.model.load(self._dense.split(dense), moments, training=False)
 
-    def plan(self, examples: Examples) -> Slices:
-        """Dedupe the examples' ids, and cut the examples into slices. `model.outputs` takes those, with their rows."""
+    def plan(self, examples: Examples, is_shared: Array | None = None) -> Slices:
+        """Dedupe the examples' ids, and cut the examples into slices. `model.outputs` takes those, with their rows.
+
+        `is_shared` [fields] may say which fields are the same in all examples. A fused network pools those once.
+        """
         examples = counts.with_count_features(examples, self.model.config.inputs.counted, self._reader)
+        if self.model.config.name not in NETWORKS:
+            is_shared = None
+        if is_shared is not None and len(is_shared) < examples.fields:
+            is_shared = np.append(is_shared, np.zeros(examples.fields - len(is_shared), np.bool_))
         sizes = slice_sizes(len(examples), self._slice_size)
-        slices = self._inputs.slices(examples, sizes, examples.weights, seed=lambda _: self._seed)
+        slices = self._inputs.slices(examples, sizes, examples.weights, lambda _: self._seed, is_shared)
         return slices._replace(model_plan=self.model.plan(slices))
 
     def pull(self, slices: Slices) -> Floats:

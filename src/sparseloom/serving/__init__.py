@@ -10,6 +10,7 @@ A request for predictions takes this way:
     request_scanner.RequestReader  JSON to `requests.Instances`, whose columns are Arrow text
     encoding.Encoder               columns to ids, by training's own functions
     runtime.predictor.Predictor    ids to predictions
+    traffic.Traffic                counts those, the blanks and the unknown ids, for `metrics.Metrics`
 
 One for recommendations goes from the `LoadedModel` to `recommending.RecommendRoute`.
 """

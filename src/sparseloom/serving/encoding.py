@@ -1,18 +1,18 @@
 """A request's instances as ids, by training's own functions.
 
 `Schema.encode` takes a column at a time, which for a few examples is nearly all overhead. Here the columns that are
-read alike go through as one array.
+read alike go through as one array. A feature that is made only from the context is encoded once, and its ids repeated.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparseloom.arrays import Floats, Ints
+from sparseloom.arrays import Array, Floats, Ints
 from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells.ids import Bags, IdColumn, write_ids
 from sparseloom.data.examples import Examples, join_bag_fields
@@ -29,6 +29,18 @@ from sparseloom.serving.requests import Instances
 
 Result = TypeVar("Result")
 
+MIN_SHARING_INSTANCES = 32
+"""With fewer, encoding the context by itself costs more than it saves."""
+_MOST_CACHED_SPLITS = 64
+
+
+class Encoded(NamedTuple):
+    """A request's instances as examples without labels."""
+
+    examples: Examples
+    is_shared: Array | None
+    """[fields] of bool: those that are known to be the same in all examples. None if there are none."""
+
 
 class _ColumnGroup:
     """Columns that are read alike, so that the first one's feature can stand for all."""
@@ -41,6 +53,30 @@ class _ColumnGroup:
         # Numeric column c has the bucket edges `edges[edge_offsets[c] : edge_offsets[c + 1]]`.
         self.edges: Floats = np.concatenate([feature.edge_array for feature in features])
         self.edge_offsets: Ints = np.cumsum([0, *(len(feature.edges) for feature in features)])
+
+
+class _Reading(NamedTuple):
+    """Some fields that are encoded in one pass."""
+
+    groups: list[_ColumnGroup]
+    inputs: set[str]
+    """The columns that they are made from, whether a request, a joined file or a history brings those."""
+
+
+class _Split(NamedTuple):
+    """A model's fields, by whether a request's instances can differ in them."""
+
+    shared: _Reading
+    varying: _Reading
+    is_shared: Array | None
+
+
+class _Fields(NamedTuple):
+    """Where encoded fields are put. Those of one instance stand for all."""
+
+    ids: Array  # [one-hot fields, instances]
+    present: Array
+    bags: dict[int, tuple[Bags, Floats]]  # By their places among the bag fields.
 
 
 class Encoder:
@@ -69,15 +105,48 @@ class Encoder:
         self._is_bag = np.array([feature.weighted for feature in self._features])
 
         self._bag_fields = int(self._is_bag.sum())
-        places = np.where(self._is_bag, self._is_bag.cumsum(), (~self._is_bag).cumsum()) - 1
-        self._groups = [
-            _ColumnGroup([self._features[field] for field in fields], places[fields]) for fields in self._group_fields()
-        ]
+        self._places = np.where(self._is_bag, self._is_bag.cumsum(), (~self._is_bag).cumsum()) - 1
+        self._inputs = [self._inputs_of(feature.column) for feature in self._features]
+        self._unsplit = _Split(self._reading([]), self._reading(range(len(self._features))), is_shared=None)
+        self._splits: dict[frozenset[str], _Split] = {}
 
-    def _group_fields(self) -> list[list[int]]:
-        """Return the numbers of the fields that are read, in groups. A list, a text or a joined column is alone."""
+    def _inputs_of(self, column: str) -> set[str]:
+        """Return a column and those by which it is looked up, in a joined file or among the histories."""
+        keys = [join.key for join in self._schema.joins if column in join.columns]
+        for history in self._histories:
+            if history.name == column:
+                keys += [history.user, history.time.name] if history.time else [history.user]
+        return {column}.union(*(self._inputs_of(key) for key in keys if key != column))
+
+    def _split(self, instances: Instances) -> _Split:
+        """Return which fields to encode once. Clients send few kinds of request, so that is seldom worked out."""
+        if len(instances) < MIN_SHARING_INSTANCES:
+            return self._unsplit
+        varying_columns = instances.varying_columns
+        split = self._splits.get(varying_columns)
+        if split is None:
+            is_shared = [inputs.isdisjoint(varying_columns) for inputs in self._inputs]
+            shared = self._reading(field for field, flag in enumerate(is_shared) if flag)
+            varying = self._reading(field for field, flag in enumerate(is_shared) if not flag)
+            is_shared += [all(is_shared[field] for field in fields) for fields in self._crosses]
+            split = _Split(shared, varying, np.array(is_shared) if shared.groups else None)
+            if len(self._splits) >= _MOST_CACHED_SPLITS:
+                self._splits.clear()
+            self._splits[varying_columns] = split
+        return split
+
+    def _reading(self, fields: Iterable[int]) -> _Reading:
+        grouped = self._group_fields(fields)
+        return _Reading(
+            groups=[_ColumnGroup([self._features[field] for field in each], self._places[each]) for each in grouped],
+            inputs=set().union(*(self._inputs[field] for each in grouped for field in each)),
+        )
+
+    def _group_fields(self, fields: Iterable[int]) -> list[list[int]]:
+        """Return those of some fields that are read, in groups. A list, a text or a joined column is alone."""
         groups: dict[object, list[int]] = {}
-        for field, feature in enumerate(self._features):
+        for field in fields:
+            feature = self._features[field]
             key: object = field
             if feature.column in self.columns and not feature.is_list and feature.role != "text":
                 key = (feature.role, feature.transform, feature.rules, feature.source is None)
@@ -87,52 +156,60 @@ class Encoder:
                 groups.setdefault(key, []).append(field)
         return list(groups.values())
 
-    def encode(self, instances: Instances) -> Examples:
-        """Return the instances as examples without labels, or raise `BadRequest`."""
+    def encode(self, instances: Instances) -> Encoded:
+        """Return the instances as examples, or raise `BadRequest`."""
         instances.id_budget.spend(len(instances) * len(self._schema.features))
         joins = [join for join in self._schema.joins if not self._is_replaced(join, instances)]
-        joined = self._joined_columns(joins, instances)
-        for history in self._histories:
-            joined[history.name] = self._history_column(history, instances, joined)
-
         shape = (len(self._is_bag) - self._bag_fields, len(instances))
-        ids = np.zeros(shape, np.uint64)
-        present = np.zeros(shape, bool)  # A position stays blank.
-        bag_fields: dict[int, tuple[Bags, Floats]] = {}
-        for group in self._groups:
-            cells = self._cells(group, instances, joined)
-            try:
-                if group.feature.time_part is not None:
-                    self._write_time_parts(group, cells, IdColumn(ids, present))
-                elif group.feature.weighted:
-                    encoded = self._encode_bags(group, cells, instances)
-                    bag_fields.update(zip(group.places.tolist(), encoded, strict=True))
-                else:
-                    column = self._encode_one_hot(group, cells)
-                    ids[group.places] = column.ids.reshape(-1, len(instances))
-                    present[group.places] = column.present.reshape(-1, len(instances))
-            except BadCell as error:
-                raise self._refusal(error, cells, group.names, instances) from None
+        fields = _Fields(np.zeros(shape, np.uint64), np.zeros(shape, bool), {})  # A position stays blank.
+
+        split = self._split(instances)
+        if split.shared.groups:
+            self._write(split.shared, instances.context_alone(), joins, fields)
+            for place, (bags, weights) in fields.bags.items():
+                repeated = Bags(bags.lengths.repeat(len(instances)), np.tile(bags.ids, len(instances)))
+                fields.bags[place] = (repeated, np.tile(weights, len(instances)))
+        self._write(split.varying, instances, joins, fields)
 
         if len(joins) == len(self._schema.joins) and not self._histories:
             instances.require(self.columns)
         else:
             instances.require(source_columns(joins, self._needed_columns(instances)))
 
-        bag_offsets, bag_ids, bag_weights = join_bag_fields([bag_fields[place] for place in range(self._bag_fields)])
+        bag_offsets, bag_ids, bag_weights = join_bag_fields([fields.bags[place] for place in range(self._bag_fields)])
         examples = Examples(
             is_bag=self._is_bag,
-            ids=ids,
-            present=present,
+            ids=fields.ids,
+            present=fields.present,
             bag_offsets=bag_offsets,
             bag_ids=bag_ids,
             bag_weights=bag_weights,
             labels=np.empty((len(instances), 0), np.float32),
             weights=np.ones(len(instances), np.float32),
         )
-        for fields in self._crosses:
-            instances.id_budget.spend(count_pairs(examples, fields))
-        return append_crosses(examples, self._crosses) if self._crosses else examples
+        for crossed in self._crosses:
+            instances.id_budget.spend(count_pairs(examples, crossed))
+        return Encoded(append_crosses(examples, self._crosses) if self._crosses else examples, split.is_shared)
+
+    def _write(self, reading: _Reading, instances: Instances, joins: Sequence[Join], fields: _Fields) -> None:
+        """Encode some of the fields."""
+        joined = self._joined_columns(joins, instances, reading.inputs)
+        for history in self._histories:
+            if history.name in reading.inputs:
+                joined[history.name] = self._history_column(history, instances, joined)
+
+        for group in reading.groups:
+            cells = self._cells(group, instances, joined)
+            try:
+                if group.feature.weighted:
+                    encoded = self._encode_bags(group, cells, instances)
+                    fields.bags.update(zip(group.places.tolist(), encoded, strict=True))
+                else:
+                    column = self._encode_time(cells) if group.feature.time_part else self._encode_one_hot(group, cells)
+                    fields.ids[group.places] = column.ids.reshape(-1, len(instances))
+                    fields.present[group.places] = column.present.reshape(-1, len(instances))
+            except BadCell as error:
+                raise self._refusal(error, cells, group.names, instances) from None
 
     def _cells(self, group: _ColumnGroup, instances: Instances, joined: dict[str, pa.Array]) -> pa.Array:
         """Return a group's cells, with all instances' for one column before those for the next."""
@@ -151,13 +228,15 @@ class Encoder:
             instances.id_budget.spend(max(uncounted, 0))
         return cells
 
-    def _write_time_parts(self, group: _ColumnGroup, cells: pa.Array, fields: IdColumn) -> None:
-        """Write the hour and the weekday to their places among all the one-hot `fields`, [fields, instances]."""
+    def _encode_time(self, cells: pa.Array) -> IdColumn:
+        """Return the hour and the weekday, or whichever of them the model has, as [parts, instances]."""
         assert self._schema.time is not None
         instants = self._schema.time.instants(cells)
         parts = [feature.time_part for feature in self._features if feature.time_part]
-        for place, part in zip(group.places, parts, strict=True):
-            write_part(instants, part, IdColumn(fields.ids[place], fields.present[place]))
+        columns = IdColumn(np.zeros((len(parts), len(cells)), np.uint64), np.zeros((len(parts), len(cells)), bool))
+        for place, part in enumerate(parts):
+            write_part(instants, part, IdColumn(columns.ids[place], columns.present[place]))
+        return columns
 
     def _encode_one_hot(self, group: _ColumnGroup, cells: pa.Array) -> IdColumn:
         column = IdColumn(np.empty(len(cells), np.uint64), np.empty(len(cells), bool))
@@ -238,11 +317,11 @@ class Encoder:
             return False
         return all(instances.has(name) for name in join.columns if name in self.optional_columns)
 
-    def _joined_columns(self, joins: Sequence[Join], instances: Instances) -> dict[str, pa.Array]:
-        """Return the columns that files bring, with the request's own values where it has any."""
+    def _joined_columns(self, joins: Sequence[Join], instances: Instances, wanted: set[str]) -> dict[str, pa.Array]:
+        """Return those of some columns that files bring, with the request's own values where it has any."""
         joined: dict[str, pa.Array] = {}
         for join in joins:
-            names = [name for name in join.columns if name in self.optional_columns]
+            names = [name for name in join.columns if name in wanted and name in self.optional_columns]
             if not names:
                 continue
             if join.key in joined:

@@ -65,3 +65,14 @@ class IdBudget:
             if self._field == "instances":
                 fault = f"come to more than the limit of {self._max_ids:,} ids, with the context counted for each"
             raise BadRequest(self._field, f"{fault}. Send fewer in one request", TOO_LARGE)
+
+
+class RepeatedBudget(IdBudget):
+    """The budget of ids that every instance shares. Each counts against the request's once for each instance."""
+
+    def __init__(self, whole: IdBudget, repeats: int) -> None:
+        self._whole = whole
+        self._repeats = repeats
+
+    def spend(self, num_ids: int) -> None:
+        self._whole.spend(num_ids * self._repeats)

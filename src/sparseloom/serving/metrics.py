@@ -4,11 +4,20 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
+import numpy as np
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    InfoMetricFamily,
+    Metric,
+)
 
+from sparseloom.arrays import Array
 from sparseloom.remote.metrics import LATENCY_BUCKETS, gauge_by_table, new_registry
 from sparseloom.serving.reloader import ModelReloader
+from sparseloom.serving.traffic import Counts, Traffic
 
 
 class Metrics:
@@ -67,3 +76,42 @@ class Metrics:
         for outcome, count in self._reloader.reloads.items():
             reloads.add_metric([outcome], count)
         yield reloads
+
+        if model.traffic:
+            totals = model.traffic.totals()
+            yield _histogram_of_predictions(model.traffic, totals)
+            yield from _column_metrics(model.traffic, totals)
+
+
+def _histogram_of_predictions(traffic: Traffic, totals: Counts) -> Metric:
+    histogram = HistogramMetricFamily("sparseloom_predictions", "Predictions given.", labels=["label"])
+    for number, (label, edges) in enumerate(traffic.edges.items()):
+        buckets = zip([*map(str, edges), "+Inf"], totals.buckets[number].cumsum().tolist(), strict=True)
+        histogram.add_metric([label], list(buckets), float(totals.prediction_sums[number]))
+    return histogram
+
+
+def _column_metrics(traffic: Traffic, totals: Counts) -> Iterator[Metric]:
+    """Yield counters, for a share over any window of time, and the shares under the checkpoint being served."""
+    columns = traffic.columns
+    id_columns = traffic.id_columns
+    cells = totals.instances.repeat(len(columns))
+    yield _by_column(CounterMetricFamily, "cells", "Cells scored.", columns, cells)
+    yield _by_column(CounterMetricFamily, "blanks", "Those that were blank.", columns, totals.blanks)
+    yield _by_column(CounterMetricFamily, "ids", "Ids looked up.", id_columns, totals.ids)
+    yield _by_column(CounterMetricFamily, "unknown_ids", "Those that had no row.", id_columns, totals.unknown_ids)
+
+    recent = traffic.since_start(totals)
+    blank_shares = recent.blanks / np.maximum(recent.instances, 1)
+    unknown_shares = recent.unknown_ids / np.maximum(recent.ids, 1)
+    yield _by_column(GaugeMetricFamily, "blank_share", "Of cells, under this checkpoint.", columns, blank_shares)
+    yield _by_column(GaugeMetricFamily, "unknown_share", "Of ids, under this checkpoint.", id_columns, unknown_shares)
+
+
+def _by_column(
+    kind: type[CounterMetricFamily | GaugeMetricFamily], name: str, about: str, columns: list[str], values: Array
+) -> Metric:
+    family = kind(f"sparseloom_column_{name}", about, labels=["column"])
+    for column, value in zip(columns, values.tolist(), strict=True):
+        family.add_metric([column], value)
+    return family

@@ -14,6 +14,7 @@ from sparseloom.runtime.base import ModelRuntime
 from sparseloom.serving.limits import TOO_LARGE, BadRequest, Limits, bad_cell
 from sparseloom.serving.predicting import PredictRoute
 from sparseloom.serving.requests import MAX_QUOTED_LENGTH, list_field, parse_body
+from sparseloom.serving.traffic import Traffic
 from sparseloom.serving.values import as_text
 from sparseloom.store.reading import read_rows, table_names
 from sparseloom.store.served_rows import ServedRows
@@ -58,6 +59,11 @@ class LoadedModel:
         table_by_dim = {self.rows.specs[name].dim: name for name in self._tables}
         for table in table_by_dim.values():
             self.embeddings(json.dumps({"table": table, "ids": [0]}).encode(), Limits())
+
+    @property
+    def traffic(self) -> Traffic | None:
+        """What it has been asked to predict, and has answered. A two-tower model has none."""
+        return self._route.traffic if isinstance(self._route, PredictRoute) else None
 
     def predict(self, body: bytes, limits: Limits) -> dict[str, Any]:
         """Return the answer to POST /v1/predict, or raise `BadRequest`."""

@@ -5,15 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from sparseloom.arrays import Floats
+from sparseloom.arrays import Array, Floats
 from sparseloom.data.examples import Examples, rebatch
 from sparseloom.data.predictions import prediction_names
 from sparseloom.data.schema import Schema
+from sparseloom.kernels import parallel
+from sparseloom.kernels.embedding.unknown_ids import Tally
 from sparseloom.runtime.base import ModelRuntime
 from sparseloom.runtime.predictor import Predictor
-from sparseloom.serving.encoding import Encoder
+from sparseloom.runtime.unknown_ids import UnknownIdFinder
+from sparseloom.serving.encoding import MIN_SHARING_INSTANCES, Encoded, Encoder
 from sparseloom.serving.limits import BadRequest, Limits
 from sparseloom.serving.request_scanner import MIN_SCANNED_BYTES, RequestReader
+from sparseloom.serving.traffic import Traffic
 from sparseloom.store.backend import RowReader
 
 _IDS_AT_ONCE = 1 << 18
@@ -35,20 +39,24 @@ class PredictRoute:
         self.columns = self._encoder.columns
         """Those that a request needs."""
         self._reader = RequestReader(self.columns, self._encoder.optional_columns)
+        self._rows = rows
+        self._unknown_ids = UnknownIdFinder(schema, runtime.config.inputs)
+        self.traffic = Traffic(schema, self._unknown_ids.columns)
         self._predictor = Predictor(runtime, rows)
         self._predictor.load_weights()
         self._warm_up()
 
     def _warm_up(self) -> None:
         """Take every path once, as kernels and PyTorch are slow the first time. It also shows that the model works."""
-        self._score_blanks(1, body_bytes=0)
-        self._score_blanks(self._slice_size + 1, body_bytes=MIN_SCANNED_BYTES)
+        blanks = dict.fromkeys(self._encoder.columns)
+        self._try({"context": blanks, "instances": [{}]})
+        self._try({"context": blanks, "instances": [{}] * MIN_SHARING_INSTANCES})
+        self._try({"instances": [blanks, *[{}] * self._slice_size]}, body_bytes=MIN_SCANNED_BYTES)
 
-    def _score_blanks(self, num_instances: int, body_bytes: int) -> None:
-        request = {"context": dict.fromkeys(self._encoder.columns), "instances": [{}] * num_instances}
+    def _try(self, request: dict[str, Any], body_bytes: int = 0) -> None:
         body = json.dumps(request).encode().ljust(body_bytes)
-        instances = self._reader.read(body, Limits(instances=num_instances, ids=2**31))
-        self._score(self._encoder.encode(instances))
+        instances = self._reader.read(body, Limits(instances=len(request["instances"]), ids=2**31))
+        self._score(self._encoder.encode(instances), by_example=False)
 
     def describe(self) -> dict[str, Any]:
         """Return its part of the answer to GET /v1/model, which is blank, as it has no catalogue."""
@@ -58,22 +66,38 @@ class PredictRoute:
         """Return the answer without its checkpoint, or raise `BadRequest`."""
         instances = self._reader.read(body, limits)
         if not len(instances):
-            return {"predictions": []}
+            return {"predictions": [], "unknown": []} if instances.include_unknown else {"predictions": []}
 
-        values = self._score(self._encoder.encode(instances))  # [instances, labels]
+        encoded = self._encoder.encode(instances)
+        values, tally = self._score(encoded, by_example=instances.include_unknown)  # [instances, labels]
         if not np.isfinite(values).all():
             instance = np.isfinite(values).all(axis=1).argmin()
             raise BadRequest(f"instances[{instance}]", "has no finite prediction. Check it for very large numbers")
+        self.traffic.add(encoded.examples, tally, values)
 
         if len(self._output_names) == 1:
             predictions = values[:, 0].tolist()
         else:
             predictions = [dict(zip(self._output_names, outputs, strict=True)) for outputs in values.tolist()]
+        if instances.include_unknown:
+            return {"predictions": predictions, "unknown": self._unknown_ids.names(tally.has_unknown)}
         return {"predictions": predictions}
 
-    def _score(self, examples: Examples) -> Floats:
+    def _score(self, encoded: Encoded, by_example: bool) -> tuple[Floats, Tally]:
         """Return the predictions. Parts of whole slices give the same bits, and need only their own rows in memory."""
+        examples, is_shared = encoded
         if examples.num_ids <= _IDS_AT_ONCE:
-            return self._predictor.outputs(examples).predictions
+            return self._score_part(examples, is_shared, by_example)
+
         parts = rebatch([examples], len(examples), self._slice_size, most_ids=_IDS_AT_ONCE)
-        return np.concatenate([self._predictor.outputs(part).predictions for part in parts])
+        values, tallies = zip(*(self._score_part(part, is_shared, by_example) for part in parts), strict=True)
+        num_ids, num_unknown, has_unknown = zip(*tallies, strict=True)
+        tally = Tally(np.sum(num_ids, axis=0), np.sum(num_unknown, axis=0), np.hstack(has_unknown))
+        return np.concatenate(values), tally
+
+    def _score_part(self, examples: Examples, is_shared: Array | None, by_example: bool) -> tuple[Floats, Tally]:
+        # One slice is computed on one thread, and waking others for its ids alone would only slow other requests.
+        with parallel.limit(1 if len(examples) <= self._slice_size else None):
+            slices = self._predictor.plan(examples, is_shared)
+            rows, tally = self._unknown_ids.pull(self._rows, slices, by_example=by_example)
+            return self._predictor.model.outputs(rows, slices).predictions, tally

@@ -17,7 +17,7 @@ from sparseloom.retrieval.recommender import Candidates
 from sparseloom.retrieval.users import Users
 from sparseloom.runtime.base import ModelRuntime
 from sparseloom.serving.limits import TOO_LARGE, BadRequest, IdBudget, Limits, bad_cell
-from sparseloom.serving.requests import parse_body, respell
+from sparseloom.serving.requests import parse_body, respell, switch
 from sparseloom.serving.values import NOT_TEXT, TEXT, ListReader, as_text
 from sparseloom.store.backend import RowReader
 from sparseloom.training.recommending import recommender_of
@@ -90,8 +90,8 @@ class RecommendRoute:
         """Return the answer without its checkpoint, or raise `BadRequest`."""
         recommender = self._recommender
         content = parse_body(body, _FIELDS, limits)
-        include_seen = _switch(content, "include_seen")
-        include_vector = _switch(content, "include_vector")
+        include_seen = switch(content, "include_seen")
+        include_vector = switch(content, "include_vector")
         user = self._user(content.get("context"), limits)
         candidates = self._all_items
         if content.get("allowed") is not None:
@@ -177,13 +177,6 @@ def _top(content: dict[str, Any], candidates: Candidates, limits: Limits) -> int
     if top > limits.instances:
         raise BadRequest("top", f"is {int(given):,}, and the limit is {limits.instances:,}", TOO_LARGE)
     return top
-
-
-def _switch(content: dict[str, Any], field: str) -> bool:
-    value = content.get(field)
-    if not isinstance(value, bool | None):
-        raise BadRequest(field, "must be true or false")
-    return bool(value)
 
 
 def _as_json(items: pa.Array) -> list[Any]:

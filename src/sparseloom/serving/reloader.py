@@ -105,6 +105,8 @@ class ModelReloader:
             self._note_failure(_explain(error), best, seconds_taken=time.monotonic() - started)
             return
 
+        if model.traffic and self.current.traffic:
+            model.traffic.carry_on_from(self.current.traffic)
         self._retired.add(self.current)
         self.current = model
         self._clear_failure()

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import compress
 from typing import Any
@@ -13,8 +13,16 @@ import pyarrow as pa
 from sparseloom.arrays import Array
 from sparseloom.data.formats.blocks import gather
 from sparseloom.kernels.parse.request_json import PADDING, Names, scan
-from sparseloom.serving.limits import BadRequest, Limits
-from sparseloom.serving.requests import Instances, ParsedInstances, check_context, needs_respelling, parse_body
+from sparseloom.serving.limits import BadRequest, IdBudget, Limits
+from sparseloom.serving.requests import (
+    PREDICT_FIELDS,
+    Instances,
+    ParsedInstances,
+    check_context,
+    needs_respelling,
+    parse_body,
+    switch,
+)
 from sparseloom.serving.values import ListReader, as_text
 
 MIN_SCANNED_BYTES = 3000
@@ -63,7 +71,9 @@ class ScannedInstances(Instances):
         self._text = np.frombuffer(body + PADDING, np.uint8)
         list_start, list_end = self._scan(body, reader, limits)
 
-        context = _parse_context(body, list_start, list_end, limits)
+        content = _parse_the_rest(body, list_start, list_end, limits)
+        context = content.get("context", {})
+        self.include_unknown = switch(content, "include_unknown")
         if needs_respelling(context.keys() - reader.columns, reader.columns):
             raise _UnusualRequest
         check_context(context, len(body), len(self), limits)
@@ -72,8 +82,13 @@ class ScannedInstances(Instances):
         instance_columns = set(compress(self._column_numbers, np.ravel(self._is_in_instance.any(axis=1))))
         if not reader.required <= instance_columns.union(context):
             raise _UnusualRequest
-        super().__init__(context, instance_columns, reader.columns, limits)
-        self._fill_from_context()
+        super().__init__(context, instance_columns, reader.columns, IdBudget(limits))
+
+        in_both = instance_columns.intersection(context)
+        if any(isinstance(context[name], list | dict) for name in in_both):
+            raise _UnusualRequest
+        self._unfilled = set(context)
+        self._fill_from_context(in_both)
 
     def _scan(self, body: bytes, reader: RequestReader, limits: Limits) -> tuple[int, int]:
         """Find every instance's values, and return where the list of instances starts and ends in the body."""
@@ -94,18 +109,12 @@ class ScannedInstances(Instances):
         self._sizes = sizes[:, :num_instances]
         return match.end() - 1, list_end
 
-    def _fill_from_context(self) -> None:
-        """Point the values that instances leave out at the context's, which are added after the body."""
+    def _fill_from_context(self, names: Iterable[str]) -> None:
+        """Point the values that instances leave out of some columns at the context's, which go after the body."""
         added = bytearray()
-        self._lists_in_context: set[str] = set()
-        for name in self._context.keys() & self._column_numbers:
-            value = self._context[name]
-            if isinstance(value, list | dict):
-                if name in self._instance_columns:
-                    raise _UnusualRequest
-                self._lists_in_context.add(name)
-                continue
-            text = (as_text(value, name) or "").encode()
+        for name in filter(self._unfilled.__contains__, names):
+            self._unfilled.remove(name)
+            text = (as_text(self._context[name], f"context.{name}") or "").encode()
             column = self._column_numbers[name]
             left_out = ~self._is_in_instance[column]
             self._starts[column, left_out] = len(self._text) + len(added)
@@ -118,13 +127,7 @@ class ScannedInstances(Instances):
         return int(self._starts.shape[1])
 
     def cells(self, names: Sequence[str]) -> pa.Array:
-        # Where one value is needed, a list of one value will do.
-        unwrapped = {
-            name: as_text(self._context[name], f"context.{name}") for name in names if name in self._lists_in_context
-        }
-        if unwrapped:
-            self._context = self._context | unwrapped
-            self._fill_from_context()
+        self._fill_from_context(names)
         columns = [self._column_numbers[name] for name in names]
         starts = self._starts[columns].reshape(-1)
         sizes = self._sizes[columns].reshape(-1)
@@ -143,11 +146,11 @@ class ScannedInstances(Instances):
         return reader.from_text(gather(self._text, starts, sizes, pa.string()))
 
 
-def _parse_context(body: bytes, list_start: int, list_end: int, limits: Limits) -> dict[str, Any]:
-    """Parse what is around the list of instances, and return the context."""
+def _parse_the_rest(body: bytes, list_start: int, list_end: int, limits: Limits) -> dict[str, Any]:
+    """Parse what is around the list of instances."""
     rest = body[:list_start] + f'"{_PLACEHOLDER}"'.encode() + body[list_end:]
-    content = parse_body(rest, ("instances", "context"), limits)
+    content = parse_body(rest, PREDICT_FIELDS, limits)
     context = content.get("context", {})
     if content.get("instances") != _PLACEHOLDER or not isinstance(context, dict):
         raise _UnusualRequest
-    return context
+    return content

@@ -13,7 +13,7 @@ import pyarrow as pa
 from sparseloom.arrays import Array
 from sparseloom.data.schema import Feature
 from sparseloom.errors import choices
-from sparseloom.serving.limits import TOO_LARGE, BadRequest, IdBudget, Limits
+from sparseloom.serving.limits import TOO_LARGE, BadRequest, IdBudget, Limits, RepeatedBudget
 from sparseloom.serving.values import NOT_TEXT, TEXT, ListReader, as_text, choose
 
 CONTEXT_FACTOR = 8
@@ -22,6 +22,8 @@ CONTEXT_BYTES_PER_ID = 32
 """A context may also come to at most this many bytes for each id allowed, since a long id takes the room of several."""
 MAX_QUOTED_LENGTH = 60
 """How much of a name that a client made up is repeated in a refusal."""
+
+PREDICT_FIELDS = ("instances", "context", "include_unknown")
 
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 _NOT_AN_OBJECT = "must be an object of columns and their values"
@@ -62,6 +64,14 @@ def list_field(content: dict[str, Any], field: str, item_kind: str, limits: Limi
     return items
 
 
+def switch(content: dict[str, Any], field: str) -> bool:
+    """Return a field that must be true or false, and is false if it is left out."""
+    value = content.get(field)
+    if not isinstance(value, bool | None):
+        raise BadRequest(field, "must be true or false")
+    return bool(value)
+
+
 def check_context(context: dict[str, Any], body_bytes: int, num_instances: int, limits: Limits) -> None:
     """Refuse a context that would take too much memory once it is repeated for each instance."""
     max_bytes = min(CONTEXT_FACTOR * limits.body_bytes, CONTEXT_BYTES_PER_ID * limits.ids)
@@ -89,16 +99,19 @@ class Instances(ABC):
         context: The context's values, by column.
         instance_columns: The names that any instance has.
         model_columns: The columns that the model reads.
-        limits: The limits on the request.
+        id_budget: What its ids are counted against.
     """
 
+    include_unknown = False
+    """Whether the request asks which of its ids are unknown."""
+
     def __init__(
-        self, context: dict[str, Any], instance_columns: set[str], model_columns: frozenset[str], limits: Limits
+        self, context: dict[str, Any], instance_columns: set[str], model_columns: frozenset[str], id_budget: IdBudget
     ) -> None:
         self._context = context
         self._instance_columns = instance_columns
         self._model_columns = model_columns
-        self.id_budget = IdBudget(limits)
+        self.id_budget = id_budget
 
     @abstractmethod
     def __len__(self) -> int:
@@ -119,6 +132,15 @@ class Instances(ABC):
     @abstractmethod
     def lists_in_instances(self, name: str, reader: ListReader) -> pa.Array:
         """Return the instances' own lists for a column, with blanks where they have none."""
+
+    @property
+    def varying_columns(self) -> frozenset[str]:
+        """The model's columns for which any instance has a value of its own."""
+        return self._model_columns.intersection(self._instance_columns)
+
+    def context_alone(self) -> "Instances":
+        """Return the context as a single instance, from which to read once what no instance has a value for."""
+        return _ContextInstance(self._context, set(), self._model_columns, RepeatedBudget(self.id_budget, len(self)))
 
     def has(self, name: str) -> bool:
         """Return whether any instance or the context has this column, even as a blank."""
@@ -175,11 +197,30 @@ class Instances(ABC):
         return reader.from_values([self._context.get(feature.name)])
 
 
+class _ContextInstance(Instances):
+    """One instance that has no value of its own."""
+
+    def __len__(self) -> int:
+        return 1
+
+    def cells(self, names: Sequence[str]) -> pa.Array:
+        return pa.array([as_text(self._context.get(name), f"context.{name}") or "" for name in names], TEXT)
+
+    def instance_has(self, name: str, instance: int) -> bool:
+        return False
+
+    def instances_having(self, name: str) -> Array:
+        return np.zeros(1, np.bool_)
+
+    def lists_in_instances(self, name: str, reader: ListReader) -> pa.Array:
+        return reader.from_values([None])
+
+
 class ParsedInstances(Instances):
     """Instances as Python's JSON parser gives them. This reads any request, and finds every fault of a bad one."""
 
     def __init__(self, body: bytes, model_columns: frozenset[str], limits: Limits) -> None:
-        content = parse_body(body, ("instances", "context"), limits)
+        content = parse_body(body, PREDICT_FIELDS, limits)
         self._objects = list_field(content, "instances", "objects", limits)
         if not set(map(type, self._objects)) <= {dict}:
             number = [type(instance) is dict for instance in self._objects].index(False)
@@ -187,7 +228,8 @@ class ParsedInstances(Instances):
         context = content.get("context")
         if not isinstance(context, dict | None):
             raise BadRequest("context", _NOT_AN_OBJECT)
-        super().__init__(context or {}, set().union(*self._objects), model_columns, limits)
+        super().__init__(context or {}, set().union(*self._objects), model_columns, IdBudget(limits))
+        self.include_unknown = switch(content, "include_unknown")
 
         self._unknown_as_sent = super().unknown_columns()
         if self._unknown_as_sent and needs_respelling(self._unknown_as_sent, model_columns):

@@ -25,10 +25,14 @@ class PredictRequest(BaseModel):
 
     instances: list[_Instance] = Field(description="Raw values by column, as in the training data. See /v1/model.")
     context: _Instance | None = Field(None, description="Values for every instance that doesn't have its own.")
+    include_unknown: bool = Field(False, description="Whether to say which ids the model doesn't know.")
 
 
 class Predictions(BaseModel):
     predictions: list[float] | list[dict[str, float]] = Field(description="Objects, if there are several labels.")
+    unknown: list[list[str]] | None = Field(
+        None, description="If it was asked for: each instance's columns that have an id without a row."
+    )
     checkpoint: str
 
 

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NoReturn, Self, TypeAlias
+from typing import Any, Literal, NoReturn, Self, TypeAlias, overload
 
 import numpy as np
 import pyarrow as pa
@@ -117,17 +117,29 @@ class Model:
             state = archive.with_days_since(state, "", self._origin)
         return [*events_of(state), *map(dict, state.later_events)]
 
-    def predict(self, data: Any, **options: Any) -> Floats:
+    @overload
+    def predict(self, data: Any, *, unknown: Literal[False] = False, **options: Any) -> Floats: ...
+
+    @overload
+    def predict(self, data: Any, *, unknown: Literal[True], **options: Any) -> pa.Table: ...
+
+    def predict(self, data: Any, *, unknown: bool = False, **options: Any) -> Floats | pa.Table:
         """Return probabilities for a binary label, and values for regression, in the order of the data's rows.
 
         Args:
             data: Paths, or a pandas, Polars or Arrow table. It needs the features' columns, and no label.
+            unknown: Whether to say which ids the model doesn't know, and so reads as zeros.
             **options: How the file is saved, if not as training's were, and the processes to score it in.
 
         Returns:
-            A float32 array of [rows], or for several labels, [rows, labels].
+            A float32 array of [rows], or for several labels, [rows, labels]. With `unknown`, an Arrow table of the
+            predictions and of `unknown`, which names each row's columns that have such an id, as "item|tags".
         """
         with self._lock.reading():
+            if unknown:
+                from sparseloom.training.unknown_column import UnknownColumn
+
+                return self._scorer.predict_table(data, (), options, [UnknownColumn()])
             parts = [part.values for part in self._scorer.predict(data, (), options)]
         predictions = np.concatenate(parts) if parts else np.zeros((0, len(self.labels)), np.float32)
         return predictions[:, 0] if len(self.labels) == 1 else predictions

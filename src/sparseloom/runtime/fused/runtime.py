@@ -104,6 +104,8 @@ class FusedRuntime:
 
     def outputs(self, rows: Floats, slices: Slices, with_losses: bool = False) -> Outputs:
         blocks: _Blocks = slices.model_plan
+        if len(slices.shared_fields):
+            rows = _with_shared_vectors(rows, slices)
         results = block.Results(np.empty((2, blocks.offsets[-1]), np.float32), *_NO_RESULTS[1:])
         self._compute(rows, slices, block.Batch(blocks.offsets, _EMPTY, _EMPTY, slices.shifts.reshape(-1)), results)
         raw, predictions = results.outputs
@@ -151,3 +153,20 @@ class FusedRuntime:
         parallel.parallel_for(
             block.compute, num_threads, num_blocks, self._model, self._target, inputs, batch, results, workspaces
         )
+
+
+def _with_shared_vectors(rows: Floats, slices: Slices) -> Floats:
+    """Pool the first example's fields, and return the rows with those vectors after them.
+
+    In the plan, each shared field then gets one id, whose row is its vector. So a first layer projects that once a
+    block, though it be a bag's, and adds it in the field's turn, as it would each example's own.
+    """
+    blocks: _Blocks = slices.model_plan
+    fields = slices.shared_fields
+    blocks.ids.num_distinct[:, fields] = 1
+    blocks.ids.numbers[fields] = 0
+    vector_offsets = len(rows) + slices.lookup.layout.column_offsets[fields]
+    blocks.ids.row_offsets[fields[:, None], blocks.offsets[:-1]] = vector_offsets[:, None]
+
+    [vectors] = slices.lookup.pool(rows, examples=(0, 1))
+    return np.concatenate([rows, vectors], out=memory.empty(len(rows) + len(vectors), np.float32))
