@@ -132,7 +132,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             is_seed = isinstance(random_state, numbers.Integral)
             options["seed"] = int(random_state if is_seed else check_random_state(random_state).randint(2**31))
         # Nothing is published here, and a search needs a bad model's score as much as a good one's.
-        return {"quiet": True, "publish_anyway": True, **options}
+        return {"quiet": True, "publish_anyway": not options.get("require"), **options}
 
     def _table(self, X: Any, reset: bool) -> dict[str, Any]:
         validate_data(self, X, reset=reset, skip_check_array=True)

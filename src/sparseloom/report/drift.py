@@ -74,7 +74,7 @@ def as_json(day: Day, refusal: str | None = None) -> str:
         "status": "refused" if refusal else "skipped" if day.skipped else "trained",
         "reason": refusal,
         "alerts": drift.alerts,
-        "rows": day.rows,
+        "rows": day.rows if day.drift else None,
         "usual_rows": drift.usual_rows,
         "scores": day.scores,
         "labels": labels,

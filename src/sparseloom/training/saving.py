@@ -3,7 +3,7 @@
 from sparseloom.checkpoint import history
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.errors import CheckpointError, writing
-from sparseloom.fs.files import Location
+from sparseloom.fs.files import Location, remove_tree
 from sparseloom.store import checkpointing
 from sparseloom.store.backend import Backend
 from sparseloom.training.state import RunState
@@ -45,3 +45,5 @@ def _remove_outdated_files(folder: Location) -> None:
     with writing(f"to {folder}"):
         for name in _FILES_OF_A_RUN:
             (folder / name).unlink(missing_ok=True)
+        if (folder / "drift" / "latest.json").exists():
+            remove_tree(folder / "drift")

@@ -103,6 +103,20 @@ def test_a_broken_feed_stops_before_training_and_is_accepted_once(broken, messag
     assert train(None, backfill="2026-01-01", out="run").fingerprint != before  # It doesn't ask again.
 
 
+def test_a_day_that_cannot_be_read_has_its_reason():
+    write(1, click_table(300, 1))
+    write(2, click_table(300, 2).drop_columns("item"))
+    with pytest.raises(sl.InputError, match='"item"') as refusal:
+        days(1, 2, no_report=False)
+    day = figures("latest")
+    assert (day["day"], day["status"], day["reason"], day["rows"]) == (
+        "2026-01-02",
+        "refused",
+        str(refusal.value),
+        None,
+    )
+
+
 def test_inverted_labels_draw_a_warning_without_any_requirement(caplog):
     write(1, click_table(1500, 1))
     write(2, replaced(click_table(600, 2), "click", pc.subtract(1, click_table(600, 2)["click"])))

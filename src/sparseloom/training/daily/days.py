@@ -67,6 +67,7 @@ class DailyPlan(Plan):
     column_changes: Sequence[ColumnChange]
     _unchanged: "tuple[str | None, DailyPlan] | None" = None
     """The checkpoint after which the columns last changed, and this plan as it was then."""
+    _in_hand: Day | None = None
 
     def train(self, store: Store, worker_runners: WorkerRunners | None = None) -> RunState:
         """Train from the latest checkpoint. If a lost process has undone a change of columns, it is made again."""
@@ -90,22 +91,23 @@ class DailyPlan(Plan):
                     self._finish(planned.period, day, trainer)
                     continue
 
-                if self.valid_patterns:
-                    self.valid = None
-                if state.today is None and self._change_columns(state, store, planned.period):
-                    open_trainer.close()  # It was made for the old columns.
-                    trainer, new_runner = open_trainer.enter_context(self._trainer(state, store, worker_runners))
-                day_data = self.reader.open(planned.period, state)
-                is_new = state.today is None and planned.period != self.surveyed
-                if is_new and len(day_data.dataset) and self._settle(state, store, day_data.dataset, name):
-                    open_trainer.close()  # It was made for the old settings.
-                    trainer, new_runner = open_trainer.enter_context(self._trainer(state, store, worker_runners))
-                if self.valid_patterns and len(day_data.dataset):
-                    trainer.validate_on(self._open_days_valid(planned.period, state))
-                state.stamps[name] = day_data.stamp
-                dataset = rereading.valid_rows(state.job, state.encoding, day_data.dataset)
-                schema = self._with_days_events(state, planned.period, dataset, recorder)
-                self._train_on(planned, day_data.files, AllExamples(dataset, schema), trainer, new_runner)
+                with self._reporting_refusal(state, name):
+                    if self.valid_patterns:
+                        self.valid = None
+                    if state.today is None and self._change_columns(state, store, planned.period):
+                        open_trainer.close()  # It was made for the old columns.
+                        trainer, new_runner = open_trainer.enter_context(self._trainer(state, store, worker_runners))
+                    day_data = self.reader.open(planned.period, state)
+                    is_new = state.today is None and planned.period != self.surveyed
+                    if is_new and len(day_data.dataset) and self._settle(state, store, day_data.dataset, name):
+                        open_trainer.close()  # It was made for the old settings.
+                        trainer, new_runner = open_trainer.enter_context(self._trainer(state, store, worker_runners))
+                    if self.valid_patterns and len(day_data.dataset):
+                        trainer.validate_on(self._open_days_valid(planned.period, state))
+                    state.stamps[name] = day_data.stamp
+                    dataset = rereading.valid_rows(state.job, state.encoding, day_data.dataset)
+                    schema = self._with_days_events(state, planned.period, dataset, recorder)
+                    self._train_on(planned, day_data.files, AllExamples(dataset, schema), trainer, new_runner)
 
     def _open_days_valid(self, period: Period, state: RunState) -> AllExamples:
         """Return the day's own validation examples, which are the run's from now on."""
@@ -251,15 +253,17 @@ class DailyPlan(Plan):
             return
         segment = TrainingSegment.of_day(SamplingConfig.of(state.job), examples.schema, dataset, name)
         runner = new_runner(segment, trainer.step, today.first_step)
-        with self._reporting_refusal(state, today):
-            trainer.run_day(segment, runner, today, finish)
+        trainer.run_day(segment, runner, today, finish)
 
     @contextmanager
-    def _reporting_refusal(self, state: RunState, day: Day) -> Iterator[None]:
+    def _reporting_refusal(self, state: RunState, name: str) -> Iterator[None]:
+        """Tell the callbacks if the block refuses the day, with whatever is known of it by then."""
+        self._in_hand = state.today or Day(day=name, first_step=0)
         try:
             yield
         except (InputError, RejectedModelError) as error:
-            self.callbacks.on_refusal(RefusalEvent(state, self.folder, day, str(error)))
+            if error is not self.callbacks.failure():  # That comes once the day is saved.
+                self.callbacks.on_refusal(RefusalEvent(state, self.folder, self._in_hand, str(error)))
             raise
 
     def _begin(self, planned: PlannedDay, examples: AllExamples, trainer: Trainer) -> Day:
@@ -285,8 +289,8 @@ class DailyPlan(Plan):
             day.drift = drift.measure(trainer.state, planned.period, of_day, examination, trainer.backend, has_model)
         unscored = "nothing to rank yet" if len(dataset) else "no rows"
         self.callbacks.on_message(f"{day.day}  before training: {format_main_scores(day.scores) or unscored}")
-        with self._reporting_refusal(trainer.state, day):
-            self._check(day, schema, examination, trainer)
+        self._in_hand = day
+        self._check(day, schema, examination, trainer)
         return day
 
     def _check(self, day: Day, schema: Schema, examination: Examination | None, trainer: Trainer) -> None:
