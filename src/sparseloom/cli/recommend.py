@@ -30,10 +30,11 @@ def recommend(
     threads: Threads = None,
 ) -> None:
     """Print the best items for the user of each row, as CSV. An unknown user gets popular items, marked as such."""
+    from sparseloom.data.pipes import with_pipes
     from sparseloom.training import recommending
 
     writer, scorer = _prepare(run, top, threads, out, inputs=[*data, *(allowed or ())])
-    users = recommending.Paths(data)
+    users = recommending.Paths(with_pipes(data))
     only = recommending.Paths(allowed) if allowed else None
     with scorer.listing("recommend", job_flags(context)) as (recommender, reading):
         lists = recommending.recommend(recommender, users, reading, top=top, allowed=only, include_seen=include_seen)

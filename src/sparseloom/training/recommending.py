@@ -1,7 +1,7 @@
 """`recommend` and `similar`: reading a user's files or values by a two-tower model's rules, and listing items."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from sparseloom.data.formats.csv import CsvReader
 from sparseloom.data.formats.dataframe import FrameReader, is_frame
 from sparseloom.data.formats.file_reader import FileReader
 from sparseloom.data.formats.options import Options
+from sparseloom.data.pipes import Pipe
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.retrieval import tables
@@ -32,7 +33,7 @@ from sparseloom.training.state import RunState
 class Paths(NamedTuple):
     """Files, as the command line names them. In Python, a list holds users or items themselves."""
 
-    paths: list[str]
+    paths: Sequence[str | Pipe]
 
 
 def recommender_of(state: RunState, runtime: ModelRuntime, rows: RowReader) -> Recommender:

@@ -143,6 +143,7 @@ class Arrivals:
         try:
             stamp = past_days.stamp_of(watched)
             needed = self._needed_secs(period, data_files, is_marked)
+            idle_secs = time.time() - max(file.stat().st_mtime for file in data_files)
         except FileNotFoundError:
             self._sightings.pop(period, None)
             return "its files are being moved"
@@ -151,9 +152,8 @@ class Arrivals:
         sighting = self._sightings.get(period)
         if sighting is None or sighting.stamp != stamp:
             sighting = self._sightings[period] = _Sighting(stamp, now)
-        # Times of files may be copied, or come from another clock, so they only shorten a wait that is long.
-        idle_secs = time.time() - max(file.stat().st_mtime for file in data_files) if needed > SETTLE_SECS else 0
         watched_secs = now - sighting.since
+        # Times of files may be copied, or come from another clock, so they only shorten a wait that is long.
         is_long_idle = self._settle_secs is None and watched_secs >= SETTLE_SECS and idle_secs >= needed
         if watched_secs >= needed or is_long_idle:
             return None

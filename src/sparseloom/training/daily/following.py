@@ -10,20 +10,20 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from sparseloom import notices
 from sparseloom.checkpoint.head import Head
 from sparseloom.checkpoint.head_files import InUseError
+from sparseloom.config.column_changes import CHANGE_FLAGS
 from sparseloom.config.command import TrainCommand
 from sparseloom.config.job import Job
 from sparseloom.errors import InputError
 from sparseloom.fs import files
 from sparseloom.training import signals
 from sparseloom.training.callbacks import Callbacks
-from sparseloom.training.daily import backfill, past_days
+from sparseloom.training.daily import past_days
 from sparseloom.training.daily.arrivals import Arrivals, Wait
-from sparseloom.training.daily.calendar import Calendar, Period
+from sparseloom.training.daily.calendar import Calendar
 from sparseloom.training.request import request_of
 from sparseloom.training.state import RunState
 
@@ -65,7 +65,7 @@ class _Follower:
             self._settings["days"] = command.flags.days.strip().removesuffix("..")
 
         self._watch: _Watch | None = None
-        self._last_said: object = None
+        self._last_said = ""
         self.poll_secs = POLL_SECS
 
     def take_turn(self) -> RunState | None:
@@ -83,14 +83,12 @@ class _Follower:
             with self._folder.locked() if head.checkpoints else nullcontext():
                 if self._folder.head() != head:
                     return None
-                state = self._train(self._command_with(days))
+                state = self._train(self._command_with(days, begins_a_day=head.backfill is None))
         except InUseError:
             self._say(f"Waiting for {self._folder.path}, which another command is using.")
             return None
 
         self._watch = None
-        if not head.backfill:
-            self._settings = {name: value for name, value in self._settings.items() if name not in backfill.ONCE}
         return state
 
     def has_taken_max_steps(self) -> bool:
@@ -122,8 +120,10 @@ class _Follower:
             return None
         return f"{min(max(first, self._watch.calendar.first_named), outlook)}..{outlook}"
 
-    def _command_with(self, days: str | None) -> TrainCommand:
-        settings: dict[str, Any] = self._settings if days is None else self._settings | {"days": days}
+    def _command_with(self, days: str | None, *, begins_a_day: bool = True) -> TrainCommand:
+        settings = self._settings if days is None else self._settings | {"days": days}
+        if not begins_a_day:
+            settings = {name: value for name, value in settings.items() if name not in CHANGE_FLAGS}
         return replace(self._command, flags=Job.of(settings))
 
     def _explain(self, wait: Wait) -> None:
@@ -171,7 +171,7 @@ class _Watch:
 
     def would_repeat_undone_day(self) -> bool:
         """Return whether going on would just publish again what someone has rolled back."""
-        first: Period = self.arrivals.first
+        first = self.arrivals.first
         if self._undone_stamp is None or self.calendar.is_skipped(first):
             return False
         return past_days.stamp_of(self.calendar.files(first)) == self._undone_stamp
