@@ -122,7 +122,7 @@ def work_out(change: ColumnChange, state: RunState, period: Period, reader: DayR
     reader.close()  # It may have the day's old columns.
     source = reader.source(period, state)
 
-    before = dropping.renamed(state, change.renamed) if change.renamed else state
+    before = dropping.renamed(state, change.renamed) if change.renamed else state.model_copy()
     after = dropping.dropped(before, change.dropped, source) if change.dropped else before
     if change.added:
         addition = Addition(after, change, source)
