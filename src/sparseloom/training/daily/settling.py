@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom import notices
-from sparseloom.arrays import Ids
 from sparseloom.config import defaults
 from sparseloom.config.features import NO_PADDING, Finding, resurvey
 from sparseloom.config.job import Job
@@ -25,8 +24,8 @@ from sparseloom.data.profiling.left_out import find_left_out
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.errors import InputError
 from sparseloom.store.backend import Backend
-from sparseloom.store.spec import WAITING, WIDE
 from sparseloom.training import prepare
+from sparseloom.training.daily import carrying
 from sparseloom.training.state import Guesses, RunState
 
 _GROWTH = 4
@@ -115,10 +114,8 @@ def carry_rows(backend: Backend, job: Job, before: Schema, after: Schema) -> Non
             continue
         changed.add(new.name)
         table = job.columns[new.name].table or new.name
-        sources = old_buckets(old, new) if _is_numeric(old) and _is_numeric(new) else np.zeros(0, np.uint64)
-        for name in (table, table + WIDE):
-            if name in backend.specs:
-                _move_rows(backend, name, sources)
+        pairs = carrying.bucket_pairs(old, new) if _is_numeric(old) and _is_numeric(new) else carrying.NO_PAIRS
+        carrying.carry_rows(backend, table, carrying.Overlap.of(pairs))
 
 
 def _questions(state: RunState, named: Mapping[str, str], has_grown: bool) -> dict[str, str | None]:
@@ -286,19 +283,3 @@ def _with_feature(job: Job, feature: Feature) -> Job:
 
 def _is_numeric(feature: Feature) -> bool:
     return feature.role == "numeric"
-
-
-def old_buckets(old: Feature, new: Feature) -> Ids:
-    """Return, for each new bucket's id, that of an old bucket with some of its numbers. Id 0 is a missing number."""
-    edges = np.array(new.edges or [0], np.float32)
-    members = np.append(edges, np.nextafter(edges[-1], np.float32(np.inf)))[: len(new.edges) + 1]
-    return np.append(0, 1 + np.searchsorted(np.array(old.edges, np.float32), members)).astype(np.uint64)
-
-
-def _move_rows(backend: Backend, table: str, sources: Ids) -> None:
-    """Make the table's only rows those with ids from 0 up, each with the weights of its id in `sources`."""
-    old = backend.export(table)
-    ids, places = np.nonzero(sources[:, None] == old.ids)
-    backend.replace(table, backend.specs[table].new_rows(ids.astype(np.uint64), old.weights[places]))
-    if WAITING + table in backend.specs:
-        backend.replace(WAITING + table, backend.specs[WAITING + table].no_rows())

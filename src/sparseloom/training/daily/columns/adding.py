@@ -73,7 +73,8 @@ class Addition:
         else:
             unused = [column for column in offered if column not in (*job.columns, *job.label)]
             raise InputError(
-                f'{self._day} has no column "{name}", which --add-columns names. {choices(name, unused or offered)}'
+                f'{self._day} has no column "{name}", which --add-columns names. {choices(name, unused or offered)} If '
+                f"it begins on a later day, write {name}@DAY."
             )
 
     def _has_role(self, name: str) -> bool:

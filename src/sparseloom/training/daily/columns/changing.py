@@ -16,6 +16,7 @@ from sparseloom.errors import InputError, choices
 from sparseloom.store.backend import Backend
 from sparseloom.training import rereading
 from sparseloom.training.daily.calendar import Period, PlannedDay
+from sparseloom.training.daily.carrying import Overlap, carry_rows
 from sparseloom.training.daily.columns import dropping, refitting
 from sparseloom.training.daily.columns.adding import Addition, tables_of
 from sparseloom.training.daily.day_reader import DayReader
@@ -29,11 +30,11 @@ class Changed(NamedTuple):
     """The run as it was, but with any new names."""
     after: RunState
     joined: list[rereading.Rejoined]
-    overlaps: dict[str, refitting.Overlap]
+    overlaps: dict[str, Overlap]
 
     def carry_buckets(self, backend: Backend) -> None:
         for name, overlap in self.overlaps.items():
-            refitting.carry_rows(backend, self.after.job.columns[name].table or name, overlap)
+            carry_rows(backend, self.after.job.columns[name].table or name, overlap)
 
 
 def outstanding(change: ColumnChange, state: RunState) -> ColumnChange:
@@ -136,7 +137,7 @@ def work_out(change: ColumnChange, state: RunState, period: Period, reader: DayR
     after = after.model_copy(update={"encoding": schema})
     dataset = reader.open(period, after).dataset
 
-    overlaps: dict[str, refitting.Overlap] = {}
+    overlaps: dict[str, Overlap] = {}
     if change.refitted:
         names = list(dict.fromkeys(refitting.bucketed_feature(after, name) for name in change.refitted))
         dataset = rereading.valid_rows(after.job, schema, dataset)

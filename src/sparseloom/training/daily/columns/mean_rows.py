@@ -1,7 +1,6 @@
 """What dropped columns gave the model on average, moved into its biases so that the scores stay calibrated."""
 
 from collections.abc import Collection, Mapping
-from functools import cached_property
 from itertools import combinations
 
 import numpy as np
@@ -24,23 +23,15 @@ class MeanRows:
         self._job = state.job
         self._backend = backend
         self._inputs = InputConfig.of(state.job)
-        self._sums: dict[str, tuple[Array, float]] = {}
-
-        # The counts say nothing of ids' weights. A column that has gone blank is one that the model does without.
-        self._unknown = {name for day in state.days[-1:] for name in day.blank_columns}
-        self._unknown -= {feature.name for feature in state.encoding.features if feature.role == "numeric"}
-        for feature in state.encoding.features:
-            if feature.weighted and feature.role not in ("multi", "sequence"):
-                self._unknown.add(feature.name)
-        self._bags = {feature.name for feature in state.encoding.features if feature.weighted}
+        self._table_means: dict[str, Array] = {}
+        self._shares = _shares_with_a_value(state)
 
     def of(self, name: str) -> Array:
         """Return an input's mean row, in float64. A blank counts as zeros."""
-        table = self._inputs.table_of[name]
-        if name.removesuffix(WIDE) in self._unknown or name in self._inputs.sequences:
+        share = self._shares.get(name.removesuffix(WIDE), 1.0)
+        if not share or name in self._inputs.sequences:
             return np.zeros(np.prod(self._inputs.shapes[name]))
-        weighted_sum, shows = self._sum(table)
-        return weighted_sum / (max(shows, self._examples) or 1.0)
+        return share * self._mean_of_table(self._inputs.table_of[name])
 
     def of_block(self, block: Block) -> Array:
         """Return the mean of what some of a layer's weights multiply, taking columns to be independent."""
@@ -51,18 +42,9 @@ class MeanRows:
             return np.array([(self.of(first) * self.of(second)).sum()])
         return np.zeros(block.size)
 
-    @cached_property
-    def _examples(self) -> float:
-        """The shows of a column that every example has. They decay as all do. Only the smallest tables are read."""
-        table_of = self._inputs.table_of
-        readers = list(table_of.values())
-        tables = [table for name, table in table_of.items() if name not in self._bags and readers.count(table) == 1]
-        tables.sort(key=self._backend.size)
-        return max((self._sum(table)[1] for table in tables[:8]), default=0.0)
-
-    def _sum(self, table: str) -> tuple[Array, float]:
-        """Return the sum of a table's rows, each times its shows, and that of the shows. It goes in order of ids."""
-        if table not in self._sums:
+    def _mean_of_table(self, table: str) -> Array:
+        """Return the mean of a table's rows, weighted by their shows. They are added in the order of their ids."""
+        if table not in self._table_means:
             ids = np.sort(self._backend.ids(table))
             weighted_sum = np.zeros(self._inputs.tables[table].dim)
             total = 0.0
@@ -71,8 +53,8 @@ class MeanRows:
                 shows = read_counts(self._backend, table, some_ids).show
                 weighted_sum += (shows[:, None] * read_rows(self._backend, table, some_ids)).sum(axis=0)
                 total += float(shows.sum())
-            self._sums[table] = (weighted_sum, total)
-        return self._sums[table]
+            self._table_means[table] = weighted_sum / (total or 1.0)
+        return self._table_means[table]
 
     def add_to_biases(
         self, weights: Mapping[str, Array], input_moves: Mapping[str, Moves], dropped: Collection[str]
@@ -128,3 +110,18 @@ class MeanRows:
                     second_factors = second_factors.reshape(len(names), -1)[i]
                 total += float((first_factors * second_factors).sum())
         return total
+
+
+def _shares_with_a_value(state: RunState) -> dict[str, float]:
+    """Return each feature's share of the last day's examples, or 0 if its ids have weights, as no count has those."""
+    last = next((day for day in reversed(state.days) if day.rows), None)
+    blank = {}
+    if last is not None:
+        blank = last.drift.blank if last.drift else dict.fromkeys(last.blank_columns, 1.0)
+    shares = {}
+    for feature in state.encoding.features:
+        if feature.weighted and feature.role not in ("multi", "sequence"):
+            shares[feature.name] = 0.0
+        elif feature.role != "numeric":  # A missing number has a row.
+            shares[feature.name] = 1 - blank.get(feature.name, 0.0)
+    return shares

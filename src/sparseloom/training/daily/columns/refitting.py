@@ -1,32 +1,21 @@
 """--refit-buckets: buckets that fit one day's numbers, and rows for them that give those numbers their old scores."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from sparseloom.arrays import Array, Ids, Ints
+from sparseloom.arrays import Array
 from sparseloom.config.features import resurvey
 from sparseloom.config.whole_numbers import BUCKETS
 from sparseloom.data import sampler, spread
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.errors import InputError, choices
-from sparseloom.store.backend import Backend
-from sparseloom.store.optimizers.ftrl import Ftrl
-from sparseloom.store.spec import WAITING, WIDE
 from sparseloom.training.daily import settling
+from sparseloom.training.daily.carrying import Overlap, bucket_pairs
 from sparseloom.training.state import RunState
 
 _MOST_SAMPLED = 1 << 18
-
-
-class Overlap(NamedTuple):
-    """How many of a day's examples have each pair of a new id and an old one, in ascending order of the pairs."""
-
-    new_ids: Ids
-    old_ids: Ids
-    examples: Ints
 
 
 def bucketed_feature(state: RunState, name: str) -> str:
@@ -92,42 +81,6 @@ def _overlaps(
     for field in fields:
         feature = after.features[field]
         if not (feature.crossed or feature.vector_size):  # So that every bucket has a row, and a missing number too.
-            old_buckets = settling.old_buckets(before.features[field], feature)
-            pairs[field].append(np.stack([np.arange(len(old_buckets), dtype=np.uint64), old_buckets], axis=1))
-        distinct, examples = np.unique(np.concatenate(pairs[field]), axis=0, return_counts=True)
-        overlaps[feature.name] = Overlap(distinct[:, 0].copy(), distinct[:, 1].copy(), examples)
+            pairs[field].append(bucket_pairs(before.features[field], feature))
+        overlaps[feature.name] = Overlap.of(np.concatenate(pairs[field]))
     return overlaps
-
-
-def carry_rows(backend: Backend, table: str, overlap: Overlap) -> None:
-    """Give each new id of a table, and of its wide twin, the mean of the rows that its examples had."""
-    for name in (table, table + WIDE):
-        if name in backend.specs:
-            _carry(backend, name, overlap)
-
-
-def _carry(backend: Backend, table: str, overlap: Overlap) -> None:
-    spec = backend.specs[table]
-    old = backend.export(table)
-    order = np.argsort(old.ids)
-    has_row = np.isin(overlap.old_ids, old.ids)
-    places = order[np.searchsorted(old.ids[order], overlap.old_ids[has_row])]
-
-    new_ids, new_places = np.unique(overlap.new_ids, return_inverse=True)
-    _, old_places = np.unique(overlap.old_ids, return_inverse=True)
-    share_of_new = overlap.examples / np.bincount(new_places, overlap.examples)[new_places]
-    share_of_old = overlap.examples / np.bincount(old_places, overlap.examples)[old_places]
-
-    def summed(values: Array, shares: Array) -> Array:
-        sums = np.zeros((len(new_ids), values.shape[1]))
-        np.add.at(sums, new_places[has_row], shares[has_row, None] * values[places])
-        return sums[np.unique(new_places[has_row])]
-
-    rows = spec.new_rows(np.unique(overlap.new_ids[has_row]), summed(old.weights, share_of_new))
-    rows.counts[:] = summed(old.counts, share_of_old)
-    # FTRL works its weights out from its state. Any other optimizer starts afresh, so that new buckets part quickly.
-    if isinstance(spec.optimizer, Ftrl):
-        rows.state[:] = summed(old.state, share_of_new)
-    backend.replace(table, rows)
-    if WAITING + table in backend.specs:
-        backend.replace(WAITING + table, backend.specs[WAITING + table].no_rows())
