@@ -90,7 +90,8 @@ def _curve_lines(curve: "Curve") -> list[list[str]]:
     """Return a few places on a curve, with each run's last, and the runs' values there."""
     import numpy as np
 
-    places = sorted({x for points in curve.by_run for x, _ in points})
+    start = max(points[0][0] for points in curve.by_run if points)
+    places = sorted({x for points in curve.by_run for x, _ in points if x >= start})
     chosen = {places[index] for index in np.linspace(0, len(places) - 1, _POINTS).round().astype(int)}
     lines = []
     for x in sorted(chosen | {points[-1][0] for points in curve.by_run if points}):

@@ -94,7 +94,7 @@ def test_runs_that_are_scored_differently_are_refused(clicks, tmp_path):
 def test_two_tower_runs_are_compared_by_their_lists(tmp_path):
     items = event_logs.walks(300, 120, 8)
     log = event_logs.events(items[:, :-1])
-    for name, options in (("begun", {"max_steps": 1}), ("done", {"epochs": 10})):
+    for name, options in (("begun", {"epochs": 1, "max_steps": 1}), ("done", {"epochs": 10})):
         sl.train(log, user="user", item="item", time="time", holdout=0, out=tmp_path / name, quiet=True, **options)
     later = event_logs.events(items[:, -1:], first_time=7)
     [difference] = sl.compare([tmp_path / "begun", tmp_path / "done"], later, top=5)["differences"]

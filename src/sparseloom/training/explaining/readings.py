@@ -278,7 +278,10 @@ def _with_ranges(reading: _Numbers, sample: Sequence[Chunk], locate: Locate, mos
     cuts = []
     done = 0
     for remaining in range(min(_RANGES, most), 1, -1):
-        cut = int(np.searchsorted(ends, done + (ends[-1] - done) / remaining)) + 1
+        size = (ends[-1] - done) / remaining
+        last = int(np.searchsorted(ends, done + size))
+        is_too_common_to_join = counts[last] >= size and ends[last] - counts[last] > done
+        cut = last if is_too_common_to_join else last + 1
         if cut < len(distinct):
             cuts.append(cut)
             done = ends[cut - 1]
