@@ -82,7 +82,7 @@ def evaluate(
 
 
 def _print_evaluation(result: dict[str, Any]) -> None:
-    from sparseloom.report.explanations import explanations_of, shortened
+    from sparseloom.report.explanations import explanations_of, format_score, shortened
     from sparseloom.runtime.metrics import format_scores
 
     scores, importance, _, tables = explanations_of(result)
@@ -97,10 +97,7 @@ def _print_evaluation(result: dict[str, Any]) -> None:
         print(f"And {len(importance) - len(lines):,} more columns, which --json and --report have.")
 
     for table in tables:
-        rows = [
-            [line.name, line.examples, *("undefined" if score is None else f"{score:.4f}" for score in line.scores), ""]
-            for line in table.lines
-        ]
+        rows = [[line.name, line.examples, *map(format_score, line.scores), ""] for line in table.lines]
         print_grid([table.column, "examples", *table.metrics, ""], rows)
 
 

@@ -17,7 +17,11 @@ _TEXT_COLOR = "#334155"
 _GRID_COLOR = "#e2e8f0"
 _FONT_SIZE = 15
 _MAX_DOTS = 60
-_MAX_X_NAMES = 5
+_MAX_X_NAMES = 4
+_ROOM_FOR_HALF_A_DATE = 52
+_SHORT_NAME = 8
+_SHORT_NAMES_IN_A_ROW = 4
+_LONGEST_NAME = 20
 
 
 def lines(
@@ -40,8 +44,10 @@ def lines(
         x_title=x_title,
         y_title=y_title,
         show_legend=len(drawn) > 1,
-        value_formatter="{:,.4g}".format,
-        x_value_formatter=lambda value: f"{value:,.6g}",
+        legend_at_bottom_columns=_SHORT_NAMES_IN_A_ROW if all(len(name) < _SHORT_NAME for name in drawn) else None,
+        margin_right=_ROOM_FOR_HALF_A_DATE if x_names else None,
+        value_formatter=format_number,
+        x_value_formatter=lambda value: f"{value:,.10g}",
     )
     if x_names:
         stride = ceil_div(len(x_names), _MAX_X_NAMES)
@@ -61,6 +67,11 @@ def bars(values: Mapping[str, float], unit: str) -> Markup:
     chart.x_labels = list(values)[::-1]
     chart.add(unit, list(values.values())[::-1])
     return Markup(chart.render(is_unicode=True))
+
+
+def format_number(value: float) -> str:
+    """Return four significant digits, or of a large number all that are before its point."""
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def as_data_uri(chart: Markup) -> str:
@@ -96,7 +107,7 @@ def _new_chart(kind: str, colors: Sequence[str], **options: Any) -> Any:
         margin=12,
         max_scale=7,
         legend_at_bottom=True,
-        truncate_legend=-1,
+        truncate_legend=_LONGEST_NAME,
         truncate_label=-1,
         js=[],
         disable_xml_declaration=True,

@@ -63,6 +63,13 @@ def explanations_of(result: dict[str, Any]) -> Explanations:
     )
 
 
+def format_score(score: float | None) -> str:
+    """Return a score for a table, with its last zeros, so that a column's points line up."""
+    if score is None:
+        return "undefined"
+    return f"{score:.3g}" if 0 < abs(score) < 0.001 else f"{score:,.4f}"
+
+
 def shortened(text: str) -> str:
     """Return a user's text, without its middle if it is too long for a table. Names often differ only at one end."""
     if len(text) <= _LONGEST_NAME:

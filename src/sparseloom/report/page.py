@@ -10,7 +10,7 @@ from sparseloom import notices
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.report import charts, drift, workers
 from sparseloom.report.charts import Series
-from sparseloom.report.explanations import Explanations, explanations_of
+from sparseloom.report.explanations import Explanations, explanations_of, format_score
 from sparseloom.report.trials import SearchSection
 from sparseloom.retrieval import DEFAULT_TOP
 from sparseloom.runtime.diagnostics import Curves, Diagnostics
@@ -252,8 +252,8 @@ def _daily_figures(state: RunState) -> Iterator[_Figure]:
             chart = charts.lines(series, "", metric, x_names=names)
             yield _Figure(f"Each day's {metric}, before training on it", chart)
 
-    rows = [(point.number, point.table_rows / 1000) for point in points]
-    yield _Figure("Rows in all tables", charts.lines({"rows": rows}, "", "thousands of rows", x_names=names))
+    rows = [(point.number, point.table_rows) for point in points]
+    yield _Figure("Rows in all tables", charts.lines({"rows": rows}, "", "rows", x_names=names))
 
 
 def _format_size(size: float) -> str:
@@ -265,9 +265,7 @@ def _format_size(size: float) -> str:
 
 
 def _format_number(value: float | None) -> str:
-    if value is None:
-        return ""
-    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+    return "" if value is None else charts.format_number(value)
 
 
 @cache
@@ -281,5 +279,5 @@ def template(name: str) -> "Template":
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    environment.filters |= {"size": _format_size, "number": _format_number}
+    environment.filters |= {"size": _format_size, "number": _format_number, "score": format_score}
     return environment.get_template(name)
