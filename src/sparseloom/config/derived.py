@@ -6,9 +6,8 @@ from typing import get_args
 from sparseloom.config.features import column_section, missing_words
 from sparseloom.config.job import Job
 from sparseloom.data.cells.rules import MISSING, CellRules
-from sparseloom.data.cells.times import DAY
 from sparseloom.data.features.crosses import cross_name
-from sparseloom.data.features.time import TimeColumn, TimePart, part_name
+from sparseloom.data.features.time import TimeColumn, TimePart, part_name, parts_shown_by
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler
 from sparseloom.data.profiling.time_forms import settle_time
 from sparseloom.data.schema import Feature, Schema
@@ -41,8 +40,8 @@ def with_time(job: Job, schema: Schema, profiler: Profiler) -> Schema:
     sample = list(profiler.sample([job.time], SAMPLE_ROWS, job.seed))
     time, instants = settle_time(declared, sample, profiler.locate)
 
-    # The first rows of a log may all be of the hour after midnight.
-    has_hours = bool((instants % DAY).any()) or job.days is not None or job.no_shuffle
+    sees_only_first_rows = job.days is not None or job.no_shuffle  # Those may all be of the hour after midnight.
+    shown_parts = get_args(TimePart) if sees_only_first_rows else parts_shown_by(instants)
     is_a_feature = any(feature.name == job.time for feature in schema.features)
     wants_all = job.features is None or (job.time in job.features and not is_a_feature)
     named = {*(job.features or ()), *job.columns, *job.counts, *crossed_names(job)}
@@ -53,7 +52,7 @@ def with_time(job: Job, schema: Schema, profiler: Profiler) -> Schema:
             continue
         if time.is_ordinal and name in named:
             raise InputError(f'There is no "{name}", as "{job.time}" holds plain numbers and no dates or times.')
-        if not time.is_ordinal and (part != "hour" or has_hours or name in named):
+        if not time.is_ordinal and (part in shown_parts or name in named):
             features.append(Feature(name=name, role="categorical", source=job.time, time_part=part))
     return schema.model_copy(update={"time": time, "features": (*schema.features, *features)})
 

@@ -10,7 +10,7 @@ from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells.ids import IdColumn
 from sparseloom.data.cells.rules import MISSING, CellRules
 from sparseloom.data.cells.times import BLANK
-from sparseloom.data.features.time import TimeColumn, write_part
+from sparseloom.data.features.time import TimeColumn, parts_shown_by, write_part
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.profiling.time_forms import settle_time
 from sparseloom.errors import InputError
@@ -49,6 +49,14 @@ def instants(cells, **declared):
         (" %Y/%-m/%-d %-H:%M ", MINUTE),
         ("%Y.%m.%d", DAY),
         ("%Y年%-m月%-d日 %H:%M", MINUTE),
+        ("%Y年%m月%d日%H:%M", MINUTE),
+        ("%Y年%-m月%-d日 %H时%M分%S秒", SECOND),
+        ("%Y-%m-%d_%H-%M-%S", SECOND),
+        ("%Y-%m-%d-%H", HOUR),
+        ("%Y-%m-%d-%H.%M.%S.%f", MICROSECOND),
+        ("%m %-d, %Y", DAY),
+        ("%H:%M %d/%m/%Y", MINUTE),
+        ("%-I:%M %p, %m/%d/%Y", MINUTE),
         ("%d/%m/%Y %H:%M", MINUTE),
         ("%-m/%-d/%y %-I:%M:%S %p", SECOND),
         ("%m/%d/%Y, %I:%M\N{NARROW NO-BREAK SPACE}%p", MINUTE),
@@ -102,6 +110,20 @@ def test_counts_since_1970(tick):
     counts = [instant // tick for instant in expected]
     assert instants(counts) == expected
     assert instants([*map(str, counts), "null"]) == [*expected, BLANK]
+
+
+@pytest.mark.parametrize("spelling", ["%Y-%m", "%Y/%-m", "%m/%Y", "%b-%Y", "%B %Y", "%Y年%-m月"])
+def test_a_month_is_its_first_day_and_has_no_weekday(spelling):
+    read = instants([moment.strftime(spelling) for moment in MOMENTS])
+    assert read == nanoseconds([moment.replace(day=1) for moment in MOMENTS], DAY)
+    assert parts_shown_by(np.array(read)) == ()
+    assert parts_shown_by(np.array(read) + DAY) == ("weekday",)
+
+
+def test_the_halves_of_the_day_in_chinese():
+    assert instants(["2026/3/25 上午12:30", "2026/3/25 下午2:30:05"]) == instants(
+        ["2026-03-25 00:30", "2026-03-25 14:30:05"]
+    )
 
 
 def test_fractions_of_seconds():

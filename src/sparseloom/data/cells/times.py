@@ -69,6 +69,21 @@ _LAYOUTS = (
     rf"{_MONTH_NAME} +{_DAY} {_CLOCK} (?P<year>\d{{4}})",  # C's ctime
     rf"(?P<year>\d{{4}})(?P<month>\d\d)(?P<day>\d\d)[t _-]{_CLOCK}",
 )
+_RESPELLINGS = (
+    (r"^(\d\d?:\d\d(?::\d\d)?(?: ?[ap]m)?),? (.+)", r"\2 \1"),  # 14:30 25/03/2026
+    (r"^(\d{4}-\d\d-\d\d)[-_t ](\d\d)-(\d\d)-(\d\d)", r"\1 \2:\3:\4"),  # As in a file's name
+    (r"^(\d{4}-\d\d-\d\d)-(\d\d)", r"\1 \2"),  # An hour's partition, and Db2
+    (r"^(\d\d?) (\d\d?), (\d{4})$", r"\3-\1-\2"),  # Amazon's reviews
+    (r"^(\d{4})[-/年](\d\d?)月?$", r"\1-\2-1"),  # A month begins with its first day.
+    (r"^(\d\d?)[-/](\d{4})$", r"\2-\1-1"),
+    (r"^([a-z]{3,9})[-., ]+(\d{4})$", r"1 \1 \2"),
+    (r"[时時点](\d\d)分(\d\d)秒", r":\1:\2"),  # Chinese and Japanese clocks
+    (r"[时時点](\d\d)分", r":\1"),
+    (r"(?:上午|午前) ?([\d:]+)", r" \1am"),
+    (r"(?:下午|午後) ?([\d:]+)", r" \1pm"),
+    (r"日(\d)", r"日 \1"),
+)
+"""Patterns and their replacements, which bring rarer spellings into one of the layouts."""
 _DIGITS_OF_A_DATE = 8
 
 
@@ -152,6 +167,18 @@ def from_words(text: pa.Array, order: DateOrder | None) -> Ints:
     text = lower_case(text)
     if all_bytes(text).max(initial=0) >= 0x80:
         text = pc.replace_substring_regex(text, r"[\x{a0}\x{202f}]", " ")
+    instants = _by_layouts(text, order)
+
+    is_unread = instants == UNREADABLE
+    if is_unread.any():
+        respelt = text.filter(is_unread)
+        for pattern, replacement in _RESPELLINGS:
+            respelt = pc.replace_substring_regex(respelt, pattern, replacement)
+        instants[is_unread] = _by_layouts(respelt, order)
+    return instants
+
+
+def _by_layouts(text: pa.Array, order: DateOrder | None) -> Ints:
     instants = np.full(len(text), UNREADABLE)
     unread = np.arange(len(text))
     for layout in _LAYOUTS:

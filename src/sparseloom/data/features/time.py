@@ -134,6 +134,15 @@ def part_name(column: str, part: TimePart) -> str:
     return f"{column}:{part}"
 
 
+def parts_shown_by(instants: Ints) -> tuple[TimePart, ...]:
+    """Return the parts that these times have. Dates have no hour, and months no weekday either."""
+    if (instants % DAY).any():
+        return ("hour", "weekday")
+    dates = (instants // DAY).astype("datetime64[D]")
+    are_months = (dates == dates.astype("datetime64[M]")).all()
+    return () if are_months else ("weekday",)
+
+
 def write_part(instants: Ints, part: TimePart, out: IdColumn) -> None:
     """Write each instant's hour, from 0 to 23, or its weekday, from 0 for Monday to 6."""
     values = instants // HOUR % 24 if part == "hour" else (instants // DAY + _THURSDAY) % 7

@@ -18,7 +18,7 @@ from sparseloom.errors import InputError
 _NEARLY_ALL = 0.98
 _PLAUSIBLE_SECONDS = (3e8, 4.2e9)
 """From 1979 to 2103. Numbers that would be other times count something else."""
-_DATE_IN_NUMBERS = r"^\W*([A-Za-z]+\W+)?\d\d?[-/.] ?\d\d?[-/.] ?\d\d"
+_DATE_IN_NUMBERS = r"^\W*([A-Za-z]+\W+|\d\d?:[\d:]+( ?[AaPp][Mm])?,? )?\d\d?[-/.] ?\d\d?[-/.] ?\d\d"
 _MAY_BEGIN_WITH_YEAR = r"^\W*\d\d-\d\d-\d\d(\D|$)"
 _DATE_WITH_DOTS = r"\d\. ?\d\d?\. ?\d\d"
 _READINGS_OF_NUMBERS: tuple[Digits | None, ...] = ("YYYYMMDDHH", None, "YYMMDDHH", "YYMMDD")
