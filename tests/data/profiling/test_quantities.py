@@ -41,6 +41,9 @@ QUANTITIES = {
     "cents": lambda rng, rows: rng.lognormal(7, 1.2, rows).astype(int),
     "prices in 99": lambda rng, rows: (100 * rng.integers(1, 400, 3000) - 1)[ranks(rng, 3000, rows)],
     "mostly zero": lambda rng, rows: np.where(rng.random(rows) < 0.9, 0, rng.lognormal(8, 1, rows).astype(int)),
+    "weeks, often whole years": lambda rng, rows: np.where(
+        rng.random(rows) < 0.4, rng.choice([52, 104], rows), rng.gamma(3, 20, rows).astype(int) % 105
+    ),
     "timetable": lambda rng, rows: (100 * rng.integers(24, size=900) + rng.integers(60, size=900))[
         ranks(rng, 900, rows)
     ],
@@ -105,9 +108,9 @@ def test_a_quantity_that_the_sample_misses_is_still_one():
     ("names", "expected"),
     [
         ("id userId USER_ID movieid id_of_price zip ZipCode item_number orderNo store price_type age_id", "id"),
-        ("item_id:token app_version user2 count_id total_code user_id_encoded zip_prefix item_index", "id"),
+        ("item_id:token app_version user2 count_id total_code user_id_encoded zip_prefix item_index barcode", "id"),
         ("age user_age Price2 unitprice num_items n_users item_count clicks_per_user days_since_order", "quantity"),
-        ("hours-per-week capital.gain dep_time user_id_count", "quantity"),
+        ("hours-per-week capital.gain dep_time user_id_count late_fees", "quantity"),
         (
             "c1 x0 12 paid valid education_num year price_plan bankaccount 年龄 num_client age_user heat_index area",
             None,

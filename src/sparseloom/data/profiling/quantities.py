@@ -24,6 +24,8 @@ _LARGEST_EXACT_FLOAT64 = 2.0**53
 _FEWEST_CELLS_FOR_A_SHAPE = 500
 _FEWEST_PAIRS = 50
 _FEWEST_IN_A_CATALOGUE = 100
+_LIKENESS_BEYOND_CHANCE = 0.3
+"""A correlation of three standard errors, in the smallest catalogue."""
 _RARE_REPEATS = 3
 _SHAPE_QUANTILES = np.array([0.005, *np.linspace(0.05, 0.95, 10), 0.995])
 
@@ -176,7 +178,14 @@ class _WholeNumbers:
         last_digits = self._values[self._values != 0] % 10
         favour_round_ones = np.isin(last_digits, (0, 5, 9)).mean() > 0.5
         is_large = len(self._distinct) >= _FEWEST_IN_A_CATALOGUE
-        return is_large and self.are_spiky and self._fill_their_range_evenly and not favour_round_ones
+        is_scattered = is_large and self.are_spiky and self._fill_their_range_evenly
+        return is_scattered and not favour_round_ones and not self._neighbours_are_alike
+
+    @property
+    def _neighbours_are_alike(self) -> bool:
+        """Whether common values lie near common ones, as they do between the spikes at 52 and 104 weeks."""
+        deviations = np.log(self._counts) - np.log(self._counts).mean()
+        return bool(deviations[:-1] @ deviations[1:] > _LIKENESS_BEYOND_CHANCE * (deviations @ deviations))
 
     @property
     def are_signed(self) -> bool:

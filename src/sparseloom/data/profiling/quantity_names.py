@@ -26,7 +26,7 @@ _QUANTITIES = """
     count cnt quantity qty total sum mean avg average median min max frequency freq score percent pct ratio
     duration latency delay tenure time distance length width height depth weight wgt wght volume
     speed temperature temp km miles meters kg cm bytes cents usd eur
-    seconds secs sec ms minutes mins hours hrs days weeks months years
+    seconds secs sec ms minutes mins hours hrs days weeks wks months years yrs
     clicks views impressions visits plays likes votes purchases orders sales followers points calls population
 """
 _GLUED_QUANTITIES = ("price", "cost", "amount", "amt", "count", "cnt", "qty", "weight", "wgt", "duration", "income")
@@ -57,7 +57,7 @@ def named_as(name: str) -> Literal["id", "quantity"] | None:
     *qualifiers, noun = words[:end]
     is_numbered = noun in _NUMBER_WORDS and bool(qualifiers) and qualifiers[-1] in _MAY_BE_NUMBERED
     ends_in_id = noun.endswith("id") and noun.removesuffix("id") in _MAY_BE_NUMBERED
-    if noun in _NAMES_AN_ID or is_numbered or ends_in_id:
+    if noun in _NAMES_AN_ID or is_numbered or ends_in_id or noun.endswith("code"):
         return "id"
 
     counts_something = len(words) > 1 and words[0] in _COUNTING_WORDS
@@ -70,4 +70,5 @@ def named_as(name: str) -> Literal["id", "quantity"] | None:
 
 
 def _is_a_quantity(word: str) -> bool:
-    return word in _NAMES_A_QUANTITY or (word.endswith(_GLUED_QUANTITIES) and not word.endswith("account"))
+    is_listed = word in _NAMES_A_QUANTITY or word.removesuffix("s") in _NAMES_A_QUANTITY
+    return is_listed or (word.endswith(_GLUED_QUANTITIES) and not word.endswith("account"))
