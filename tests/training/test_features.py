@@ -229,6 +229,11 @@ def test_a_long_vector_trains_about_as_well_as_logistic_regression(model):
     assert auc(rows, vector="v", model=model, epochs=6) > roc_auc_score(rows.click[2400:], reference) - 0.02
 
 
+def test_vectors_that_numpy_has_cut_short_are_named():
+    with pytest.raises(sl.InputError, match="cut short"):
+        train(log(50).assign(image=str(np.linspace(0, 1, 1536))), vector="image")
+
+
 # --position
 
 

@@ -23,7 +23,7 @@ NULLS = ("None", "null", "NULL")
 NESTED = r"""^\s*\S\s*([\[{]|\((['"]|-?\d+,)|('[^']*'|"[^"]*"):)"""
 """The start of a printed list of lists, tuples or objects, or of a dictionary."""
 
-_CUT_SHORT = r"""[\d.'",]\s+\.\.\.[\s,]+[-\d'"]"""
+CUT_SHORT = r"""[\d.'",]\s+\.\.\.[\s,]+[-\d'"]"""
 _ITEM = re.compile(ITEM, re.DOTALL | re.ASCII)
 _LIST_TYPE = pa.large_list(pa.large_binary())
 _WHITESPACE = " \t\r\n"
@@ -44,7 +44,7 @@ def split_text(text: pa.Array, separator: str, brackets: str, max_items: int) ->
 
     text = as_large_text(text)
     raise_if_any(printed & matches(text, NESTED), "a list of lists or pairs. Write each item as an id, or as id:weight")
-    raise_if_any(printed & matches(text, _CUT_SHORT), "a list that was cut short when it was printed. Save it in full")
+    raise_if_any(printed & matches(text, CUT_SHORT), "a list that was cut short when it was printed. Save it in full")
 
     # Arrow can split joined items and printed numbers. Only printed words need Python.
     has_only_numbers = matches(text, rf"^\s*.{NUMBERS}.\s*$")

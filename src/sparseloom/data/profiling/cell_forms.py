@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparseloom.data.cells.ids import SEPARATOR
+from sparseloom.data.cells.lists import CUT_SHORT
 from sparseloom.data.cells.numbers import to_numbers
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
 from sparseloom.data.cells.spellings import has_only_digits, is_among
@@ -82,6 +83,11 @@ def guess_form(declared: Form, sample: ColumnSample) -> Form:
 def _as_vector(declared: Form, sample: ColumnSample) -> Form:
     """Return the form of a column of --vector, which is written as a numeric column's lists are."""
     form = guess_form(replace(declared, role="numeric"), sample)
+    if not form.vector_size and share(sample.cells, CUT_SHORT):
+        raise InputError(
+            f'The vectors in "{declared.name}" were cut short when they were printed, as NumPy does with long arrays. '
+            "Save them in full: as Parquet, or as lists, with tolist()."
+        )
     if not form.vector_size:
         holds = f"has cells such as {quoted(commonest(sample.cells, 1))}" if len(sample.cells) else "has none"
         raise InputError(
