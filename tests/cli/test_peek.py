@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -45,6 +46,14 @@ def test_peek_needs_no_label_or_header_but_reports_what_training_would_refuse(fo
     )
     with pytest.raises(sl.InputError, match=r'line 3: label "bought" is "Ja".*--positive'):
         run("peek", "a.csv", "--label", "bought")
+
+
+def test_peek_shows_how_times_are_read_and_each_row_s_history(folder):
+    (folder / "log.csv").write_text("click,user,item,ts\n1,a,7,25/03/26 9am\n0,a,8,02/04/26 9pm\n1,a,9,01/03/26 1am\n")
+    lines = run("peek", "log.csv", "--time", "ts", "--history", "item:user").splitlines()
+    cells = {line.split()[0]: re.split(" {2,}", line)[2:] for line in lines if line}
+    assert cells["ts"][:2] == ["2026-03-25 09:00:00", "2026-04-02 21:00:00"]
+    assert cells["item:history"][:2] == ["9", "9 7"]
 
 
 def test_peek_loads_no_framework(folder):

@@ -12,6 +12,7 @@ from sparseloom.data.bad_rows import column_errors, shown
 from sparseloom.data.cells.arrow_text import as_lists
 from sparseloom.data.cells.ids import Bags, items_of, to_bags, to_id
 from sparseloom.data.cells.numbers import numbers
+from sparseloom.data.cells.times import BLANK, SECOND
 from sparseloom.data.features.text import folded
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.joins import apply_joins
@@ -20,6 +21,7 @@ from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.notices import printable
 from sparseloom.training.choices import Choice, choices_of
+from sparseloom.training.histories import Recorder
 from sparseloom.training.prepare import DataPreparer
 
 _CELL_WIDTH = 24
@@ -50,7 +52,7 @@ def preview(job: Job, data: Any, examples: int) -> Preview:
         preparer = DataPreparer(job, data, valid=None, preview_only=True)
         source = preparer.source
         survey = preparer.survey(None)
-        schema = survey.schema
+        schema, _ = Recorder().record(survey.schema, survey.dataset)
         chunk = _first_examples(source, schema, examples)
         source.report()
     if not (schema.labels or schema.retrieval):
@@ -111,6 +113,9 @@ def _as_understood(name: str, cells: pa.Array, schema: Schema) -> pa.Array:
     for feature in schema.features:
         if feature.name == name:
             return _feature_as_understood(feature, cells, schema)
+    if schema.time and name == schema.time.name and not schema.time.is_ordinal:
+        instants = schema.time.instants(cells)
+        return pa.array(instants // SECOND, pa.timestamp("s"), mask=instants == BLANK)
     if name == schema.weight:
         return pa.array(numbers(cells, decimal_separator=schema.decimal), from_pandas=True)
     return cells
