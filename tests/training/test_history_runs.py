@@ -4,6 +4,7 @@ import copy
 import json
 import runpy
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -314,6 +315,24 @@ def test_rows_that_a_timestamp_shows_to_be_out_of_order_are_refused():
     by_user = log.sort_by([("user", "ascending"), ("timestamp", "ascending")])
     assert sl.train(by_user, history="item:user", epochs=1, **JOB).step
     assert sl.train(log, history="item:user", ignore="timestamp", epochs=1, **JOB).step
+
+
+def test_a_time_shows_that_too_where_it_is_a_feature_but_a_duration_does_not():
+    with pytest.raises(sl.InputError, match="Pass --time ts"):
+        sl.train(LOG, history="item:user", epochs=1, **JOB)
+    ctimes = pa.array([time.asctime(time.gmtime(1_700_000_000 + 977 * (ts or 0))) for ts in LOG["ts"].to_pylist()])
+    with pytest.raises(sl.InputError, match="Pass --time time"):
+        sl.train(LOG.drop_columns("ts").append_column("time", ctimes), history="item:user", epochs=1, **JOB)
+    assert sl.train(LOG.rename_columns({"ts": "time"}), history="item:user", epochs=1, **JOB).step
+
+
+def test_without_times_a_shuffled_sample_of_the_training_log_is_warned_of():
+    model = sl.train(LOG, history="item:user", ignore="ts", epochs=1, **JOB)
+    sample = LOG.take(np.random.default_rng(0).permutation(len(LOG))[:300])
+    for rows, is_warned_of in ((sample, True), (LOG[200:500], False), (LATER, False)):
+        with notices.collected(shown=False) as said:
+            model.evaluate(rows)
+        assert any("in its own history" in text for text in said) == is_warned_of
 
 
 def test_empty_histories_are_warned_of():

@@ -13,7 +13,8 @@ from sparseloom.data.cells.rules import CellRules
 from sparseloom.data.cells.times import AMBIGUOUS
 from sparseloom.data.features.time import TimeColumn
 from sparseloom.data.histories.history import History, history_name
-from sparseloom.data.profiling.left_out import DATES, TIMESTAMPS
+from sparseloom.data.profiling.column_names import name_words
+from sparseloom.data.profiling.left_out import DATES, TIMESTAMPS, names_the_log_s_time
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler
 from sparseloom.data.profiling.time_forms import settle_time
 from sparseloom.data.schema import Feature, Schema
@@ -22,6 +23,8 @@ from sparseloom.errors import InputError, choices
 
 _MOST_GOING_BACK = 0.05
 """Even a log that is written as things happen has a few rows that arrive late."""
+_STAMP_WORDS = {"timestamp", "ts", "date", "datetime"}
+"""Under these names, even plain numbers are moments. A `time` may be how long something took."""
 
 
 def items_by_history(job: Job, labels: Sequence[str]) -> dict[str, str]:
@@ -69,19 +72,22 @@ def with_histories(job: Job, schema: Schema, rules_of: Callable[[str], CellRules
     return schema.model_copy(update={"features": (*schema.features, *features), "histories": tuple(histories)})
 
 
-def unused_times(job: Job, left_out: Mapping[str, str], source: Source) -> list[str]:
-    """Return the columns of times that are `left_out`, if a history goes by the rows' order in their place."""
+def unused_times(job: Job, features: Sequence[str], left_out: Mapping[str, str], source: Source) -> list[str]:
+    """Return the columns that may hold the log's time, if a history goes by the rows' order in their place."""
     if job.time is not None or not history_flags(job):
         return []
     times = [name for name, content in left_out.items() if content in (TIMESTAMPS, DATES)]
+    times += [name for name in features if names_the_log_s_time(name_words(name))]
     return [name for name in times if all(reader.has(name) for reader in source.readers)]
 
 
 def check_order(job: Job, schema: Schema, times: Sequence[str], profiler: Profiler) -> None:
     """Refuse to take the rows' order for the time where one of the `unused_times` shows that it isn't."""
+    features = {feature.name for feature in schema.features}
     for name in times:
-        for history in schema.histories:
-            if history.label is None and _share_going_back(history, name, profiler, job.seed) > _MOST_GOING_BACK:
+        may_be_a_duration = name in features and not _STAMP_WORDS.intersection(name_words(name))
+        for history in (history for history in schema.histories if history.label is None):
+            if _share_going_back(history, name, may_be_a_duration, profiler, job.seed) > _MOST_GOING_BACK:
                 fault = (
                     f'The rows of each "{history.user}" are not in the order of "{name}", so their histories would '
                     f"hold later rows. Pass --time {name}, or if the rows' order is the time, --ignore {name}."
@@ -91,7 +97,7 @@ def check_order(job: Job, schema: Schema, times: Sequence[str], profiler: Profil
                 notices.warn(fault)  # Without a label there is none to give away.
 
 
-def _share_going_back(history: History, column: str, profiler: Profiler, seed: int) -> float:
+def _share_going_back(history: History, column: str, may_be_a_duration: bool, profiler: Profiler, seed: int) -> float:
     """Return the share of some rows whose time is before that of their user's row above."""
     sample = list(profiler.sample([history.user, column], SAMPLE_ROWS, seed))
     try:
@@ -99,6 +105,8 @@ def _share_going_back(history: History, column: str, profiler: Profiler, seed: i
         times = np.concatenate([time.read(chunk.batch[column]) for chunk in sample])
         user_columns = [history.user_ids(chunk.batch[history.user]) for chunk in sample]
     except (InputError, BadCell):  # Then it shows nothing.
+        return 0.0
+    if may_be_a_duration and time.is_ordinal:
         return 0.0
 
     is_known = (times > AMBIGUOUS) & np.concatenate([users.present for users in user_columns])

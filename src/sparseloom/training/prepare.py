@@ -116,7 +116,7 @@ class DataPreparer(Portable):
             _choose_columns, self._job, self.source, sides, needs_label and not preview_only
         )
         self._joins = [file.join for file in self._joined_files]
-        self._unused_times = unused_times(self._job, self.roles.left_out, self.source)
+        self._unused_times = unused_times(self._job, self.roles.features, self.roles.left_out, self.source)
         self._columns = source_columns(self._joins, [*self.roles.used_columns, *self._unused_times])
         self.valid = None if valid is None else self._open_valid(valid)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from sparseloom import notices
 from sparseloom.arrays import Array, Ints
 from sparseloom.data import spread
 from sparseloom.data.bad_rows import BadCell, column_errors
@@ -164,10 +165,15 @@ def _recognise(log: _Log) -> int | None:
 
     votes = [np.empty(0, np.int64)]
     oldest_kept = np.zeros(len(probes), np.int64)
+    is_stored = np.zeros(len(probes), bool)
+    stored_by_chance = 0.0
     for user in np.unique(probes["user"]):
         _, stored = reading.events_between(history.logs, np.array([user]), np.array([EARLIEST]), np.array([NOW]))
         is_users = probes["user"] == user
         votes += [stored["time"][stored["item"] == probe["item"]] - probe["time"] for probe in probes[is_users]]
+        has_had = np.isin(probes["item"], stored["item"])
+        is_stored |= is_users & has_had
+        stored_by_chance += np.count_nonzero(is_users) * has_had.mean()
         if len(stored) >= history.length:  # Older ones may have been dropped.
             oldest_kept[is_users] = stored["time"].min()
     places, counts = np.unique(np.concatenate(votes), return_counts=True)
@@ -180,7 +186,17 @@ def _recognise(log: _Log) -> int | None:
     last_log = (history.first_row, history.rows)
     is_last_log = counts[best] == len(probes) and (places[best], places[best] + log.dataset.num_source_rows) == last_log
     is_beyond_chance = counts[best] >= max(_FEWEST_MATCHES, _LEAST_MATCHING_SHARE * could_match)
-    return int(places[best]) if is_last_log or is_beyond_chance else None
+    if is_last_log or is_beyond_chance:
+        return int(places[best])
+
+    # Only the user knows whether these are old rows, or people who always take the same items.
+    if is_stored.all() and len(probes) >= _FEWEST_MATCHES + stored_by_chance:
+        notices.warn(
+            f'In {log.dataset.source.name}, every "{history.user}" that was looked at has had that "{history.item}" '
+            "before. If the model was trained on these very rows, in another order, each is now in its own history "
+            "and scores too well. Train with --time to rule that out."
+        )
+    return None
 
 
 def _add(log: _Log) -> tuple[History, Ints]:

@@ -124,7 +124,7 @@ def _what_it_holds(name: str, sample: ColumnSample, is_partition: bool) -> str |
         are_dates = share(cells, _MIDNIGHT) > 0.99
         if not are_dates and _are_the_log_s_timestamps(words, cells):
             return TIMESTAMPS
-        if _names_the_log_s_time(words):
+        if names_the_log_s_time(words):
             return DATES
     if are_dates and (is_partition or _is_the_log_s_day(words, cells)):
         return DATES
@@ -151,7 +151,7 @@ def _what_numbers_hold(name: str, cells: pa.Array) -> str | None:
     return None
 
 
-def _names_the_log_s_time(words: list[str]) -> bool:
+def names_the_log_s_time(words: list[str]) -> bool:
     """Tell `timestamp` and `click_time` from `signup_time`, which belongs to a user and comes again."""
     return bool(_TIME_WORDS.intersection(words)) and set(words) <= _TIME_WORDS | _LOG_WORDS
 
@@ -167,7 +167,7 @@ def _is_the_log_s_day(words: list[str], cells: pa.Array) -> bool:
 
 
 def _are_the_log_s_timestamps(words: list[str], cells: pa.Array) -> bool:
-    if _names_the_log_s_time(words) or _seldom_return(cells):
+    if names_the_log_s_time(words) or _seldom_return(cells):
         return True
     days = pc.extract_regex(cells, f"^(?P<day>{_DATE_BEFORE_TIME.replace('(', '(?:')})").drop_null()
     return bool(_MOMENT_WORDS.intersection(words)) and count_distinct(days.field("day")) <= 2
@@ -175,7 +175,7 @@ def _are_the_log_s_timestamps(words: list[str], cells: pa.Array) -> bool:
 
 def _are_unix_times(words: list[str], cells: pa.Array, values: Array) -> bool:
     """Tell seconds, or their thousandths, millionths or billionths, since 1970, and digits such as 202601051000."""
-    if _names_the_log_s_time(words):
+    if names_the_log_s_time(words):
         return _span_in_days(values, 3e8, 4.2e9) is not None or share(cells, _COMPACT_TIMESTAMP) > 0.9
     if _CODE_WORDS.intersection(words) or _DURATION_WORDS.intersection(words):
         return False
