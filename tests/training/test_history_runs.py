@@ -103,6 +103,8 @@ def test_candidates_see_the_stored_events_and_not_each_other(run):
     expected = with_histories(now, [LOG]).drop_columns("ts")
     model = sl.load(run)
     np.testing.assert_array_equal(model.predict(candidates), model.predict(expected))
+    with_blank_times = candidates.append_column("ts", pa.nulls(len(LATER), pa.int64()))
+    np.testing.assert_array_equal(model.predict(with_blank_times), model.predict(expected))
 
     untimed = sl.train(LOG.drop_columns("ts"), history="item:user", epochs=1, **JOB)
     alone = [untimed.predict(candidates[row : row + 1])[0] for row in range(0, 300, 30)]
@@ -110,9 +112,9 @@ def test_candidates_see_the_stored_events_and_not_each_other(run):
 
 
 def test_a_log_without_its_labels_still_has_its_items(run):
-    unlabelled = LATER.drop_columns("click")
+    unlabelled = LATER.drop_columns("click").filter(LATER["ts"].is_valid())
     assert_sees(sl.load(run), unlabelled, [LOG])
-    unknown = unlabelled.append_column("click", pa.array(["later"] * len(LATER)))
+    unknown = unlabelled.append_column("click", pa.array(["later"] * len(unlabelled)))
     np.testing.assert_array_equal(sl.load(run).predict(unknown), sl.load(run).predict(unlabelled))
 
 

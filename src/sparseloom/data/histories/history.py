@@ -71,6 +71,8 @@ class History(BaseModel):
     # These are about the data in hand.
     is_recorded: bool = Field(default=False, exclude=True)
     """Whether it is the newest log. Otherwise an example without a time comes after every event."""
+    lacks_labels: bool = Field(default=False, exclude=True)
+    """Whether it is such a log, but without the model's labels. Its rows that have no time are then candidates."""
     is_sent: bool = Field(default=False, exclude=True)
     """Whether it may have this column itself."""
     absent: tuple[str, ...] = Field(default=(), exclude=True)
@@ -142,7 +144,8 @@ class History(BaseModel):
         """Return the times in the `time` column. In a log, a row without one might be the first, so it sees nothing."""
         assert self.time is not None
         instants = self.time.instants(cells)
-        return np.where(instants == BLANK, EARLIEST if self.is_recorded else NOW, np.minimum(instants, NOW - 1))
+        if_blank = EARLIEST if self.is_recorded and not self.lacks_labels else NOW
+        return np.where(instants == BLANK, if_blank, np.minimum(instants, NOW - 1))
 
     def queries(self, chunk: Chunk, locate: Locate) -> Queries:
         """Return the users and the times of a chunk that has been through any joins."""

@@ -64,7 +64,7 @@ class _Log(NamedTuple):
         with column_errors("column", self.history.item, chunk, locate) as cells:
             items = self.history.item_ids(cells)
 
-        is_event = has_user & items.present & (times != EARLIEST)
+        is_event = has_user & items.present & (times != EARLIEST) & (times != NOW)
         if self.history.label:
             is_event &= self._is_positive(self.history.label, chunk)
         for name in self._weight:
@@ -128,7 +128,8 @@ def record(
         if first_row is None:
             histories.append(log.history)
             continue
-        recorded = history.model_copy(update={"is_recorded": True, "first_row": first_row})
+        of_the_log = {"is_recorded": True, "lacks_labels": is_candidates, "first_row": first_row}
+        recorded = history.model_copy(update=of_the_log)
         if history.label is None or its_labels:
             recorded, newest = _add(log._replace(history=recorded))
             if history.keeps_seen and not histories:
