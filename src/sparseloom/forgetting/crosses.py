@@ -18,11 +18,12 @@ from sparseloom.forgetting.people import People, Targets
 from sparseloom.forgetting.places import Cross
 from sparseloom.forgetting.rows import stored_ids
 from sparseloom.kernels import parallel
-from sparseloom.kernels.features.cross_search import Combinations, RowSet, find_combinations
+from sparseloom.kernels.features.cross_search import Combinations, RowSet, fill_filter, find_combinations
 
 MOST_COMBINATIONS = 10**11
-"""For one person in one cross. They take some minutes."""
+"""For one person in one cross. That is an hour or so for one core."""
 
+_WORTH_A_NOTE = 10**9
 _ROWS_AT_ONCE = 1 << 24
 _COMBINATIONS_PER_TASK = 1 << 26
 _LARGEST_COUNTER = 1 << 24
@@ -33,6 +34,10 @@ def rows_of(people: People, crosses: Collection[Cross], kept: Sequence[ChainLink
     """Return, by table, the ids of the people's rows in these crosses."""
     partners = _partner_ids(crosses, kept)
     parts = {cross: _parts_of(cross, people, partners) for cross in crosses}
+
+    num_combinations = sum(math.prod(map(len, of_cross)) for of_cross in parts.values())
+    if num_combinations > _WORTH_A_NOTE:
+        notices.note(f"Looking for {num_combinations:,} possible rows in the crosses, which takes a while.")
 
     found = defaultdict(list)
     for table, ids in _in_batches(kept, {cross.table for cross in crosses}):
@@ -100,9 +105,9 @@ def _in_batches(kept: Sequence[ChainLink], tables: Collection[str]) -> Iterator[
 
 def _row_set(ids: Ids) -> RowSet:
     ids = np.unique(ids)
-    bits = np.zeros(1 << (len(ids) - 1).bit_length(), np.uint64)
-    np.bitwise_or.at(bits, (ids >> np.uint64(6)) % np.uint64(len(bits)), np.uint64(1) << (ids & np.uint64(63)))
-    return RowSet(ids, bits)
+    rows = RowSet(ids, bits=np.zeros(1 << (len(ids) // 2).bit_length(), np.uint64))
+    fill_filter(rows)
+    return rows
 
 
 def _search(parts: list[Ids], own_part: int, rows: RowSet) -> Ints:

@@ -19,14 +19,35 @@ class RowSet(NamedTuple):
     """The ids of a cross's rows."""
 
     ids: Ids  # Ascending, and at least one.
-    bits: Ids  # [a power of two]: bit `id % (64 * len(bits))` is set for each, which rules most others out at once.
+    bits: Ids  # [a power of two]: a Bloom filter of them, from `fill_filter`, which rules most others out at once.
+
+
+@inline
+def _word_of(bits: Native, key: Native) -> Native:
+    return key & u64(len(bits) - 1)
+
+
+@inline
+def _mask_of(key: Native) -> Native:
+    """Return an id's three bits in its word of the filter. The id is a hash already."""
+    mask = u64(0)
+    for shift in (u64(46), u64(52), u64(58)):
+        mask |= u64(1) << ((key >> shift) & u64(63))
+    return mask
+
+
+@kernel
+def fill_filter(rows: RowSet) -> None:
+    """Set the `bits` of the rows' ids. They start as zeros."""
+    for key in rows.ids:
+        rows.bits[_word_of(rows.bits, key)] |= _mask_of(key)
 
 
 @inline
 def _row_of(rows: Native, key: Native) -> Native:
     """Return an id's index among the rows, or -1."""
-    word = rows.bits[(key >> u64(6)) & u64(len(rows.bits) - 1)]
-    if not (word >> (key & u64(63))) & u64(1):
+    mask = _mask_of(key)
+    if rows.bits[_word_of(rows.bits, key)] & mask != mask:
         return -1
     low = 0
     high = len(rows.ids) - 1
