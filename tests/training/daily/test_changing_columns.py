@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from support import click_table, command, stored, train, write_csv
+from support.served import NEVER, predict, serving
 
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory
@@ -84,14 +85,14 @@ def fork(name):
 def test_a_new_column_starts_with_no_effect_and_then_learns(model):
     rates = {"dense_lr": 0.01} if "hidden" in MODELS[model] else {}
     days(1, 2, model=model, **rates)
-    days(3, 6, fork("as-before"), model=model)
-    days(3, 6, model=model, add_columns="slot,size", numeric="size", cross="slot,item")
+    days(3, 5, fork("as-before"), model=model)
+    days(3, 5, model=model, add_columns="slot,size", numeric="size", cross="slot,item")
 
     assert features()[-1] == "slot*item"
     assert record()["job"]["columns"]["size"]["role"] == "numeric"
     assert scores(3)["logloss"] == pytest.approx(scores(3, "as-before")["logloss"], abs=1e-6)
-    assert scores(6)["auc"] > scores(6, "as-before")["auc"] + 0.08
-    assert [done["day"] for done in record()["days"]] == [day(number) for number in range(1, 7)]
+    assert scores(5)["auc"] > scores(5, "as-before")["auc"] + 0.08
+    assert [done["day"] for done in record()["days"]] == [day(number) for number in range(1, 6)]
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -239,6 +240,21 @@ def test_a_renamed_column_keeps_its_rows_and_its_crosses():
     assert features() == ["user", "item", "domain", "price", "domain*item"]
     assert renamed.fingerprint == as_before.fingerprint
 
+    Path("ids.txt").write_text("2\n")
+    command("forget", "run", "--column", "domain", "ids.txt")
+    assert set(stored(sl.load(f"run@{day(1)}").store["site"])) == set(stored(as_before.store["site"])) - {2}
+
+
+def test_a_server_follows_a_change():
+    days(1, 2, model="deepfm")
+    requests = rows_of(4)[:5].drop_columns(["click", "user"]).append_column("user", pa.array([1] * 5))
+    with serving("run", poll_secs=NEVER) as client:
+        for number, change in enumerate([{"add_columns": "slot"}, {"drop_columns": "site"}, {}], 3):
+            model = days(number, model="deepfm", **change)
+            client.reloader.refresh()
+            answer = predict(client, requests.select(features()).to_pylist())
+            assert answer["predictions"] == pytest.approx(model.predict(requests), abs=1e-7)
+
 
 def rows_renamed(table):
     return table.rename_columns(["domain" if name == "site" else name for name in table.column_names])
@@ -324,7 +340,7 @@ def test_days_from_before_a_change_may_be_compressed_but_not_altered():
     ],
 )
 def test_a_change_that_cant_be_made_is_refused_and_changes_nothing(options, message):
-    before = days(1, 2).fingerprint
+    before = days(2).fingerprint
     with pytest.raises(sl.InputError, match=message):
         days(3, **options)
     assert sl.load("run").fingerprint == before
