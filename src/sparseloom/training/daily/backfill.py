@@ -29,7 +29,7 @@ from sparseloom.training.daily.replay import (
     without,
 )
 from sparseloom.training.request import check_is_same_run
-from sparseloom.training.state import Day, RunState
+from sparseloom.training.state import RunState
 
 
 def carry_out(command: TrainCommand, train: Train, callbacks: Callbacks) -> RunState:
@@ -110,9 +110,6 @@ def _asked_for(command: TrainCommand, published: RunState) -> Backfill:
     if "skip_days" not in unset:
         skipped = {day for day in _skipped_by_name(published, first, folder) if not first <= day <= named_last}
     flags["skip_days"] = as_spans(skipped | periods_in(command.flags.skip_days, last.hourly))
-    flags["accept_days"] = as_spans(
-        {day for day in _accepted(published, first, folder) if not first <= day <= named_last}
-    )
     flags["unset"] = [name for name in unset if name != "skip_days"]
 
     stored = input_paths.StoredPaths(published.relative_paths, folder)
@@ -131,22 +128,11 @@ def _asked_for(command: TrainCommand, published: RunState) -> Backfill:
 
 def _skipped_by_name(published: RunState, first: Period, folder: CheckpointDirectory) -> set[Period]:
     """Return the days that any of the run's commands has skipped. Its settings have only the last one's."""
-    days = _days_to_replay(published, first, folder)
-    passed = {Period.parse(day.day) for day in days if day.skipped and not day.missing}
-    return passed | periods_in(published.job.skip_days, first.hourly)
-
-
-def _accepted(published: RunState, first: Period, folder: CheckpointDirectory) -> set[Period]:
-    """Return the days whose checks were overruled, which needn't be asked about again."""
-    return {Period.parse(day.day) for day in _days_to_replay(published, first, folder) if day.accepted}
-
-
-def _days_to_replay(published: RunState, first: Period, folder: CheckpointDirectory) -> list[Day]:
-    """Return at least those of the run's days that a backfill from `first` goes over."""
     head = folder.head()
     base = checkpoint_before(head, first)
-    since = kept_days(head)[base] if base else ""
-    return archive.with_days_since(published, since, folder.path).days
+    days = archive.with_days_since(published, kept_days(head)[base] if base else "", folder.path).days
+    passed = {Period.parse(day.day) for day in days if day.skipped and not day.missing}
+    return passed | periods_in(published.job.skip_days, first.hourly)
 
 
 def _after(command: TrainCommand, last: Period) -> TrainCommand | None:

@@ -131,7 +131,6 @@ class Replay:
         command = self._command
         own = {name: value for name, value in command.flags.given().items() if name in OF_ONE_COMMAND}
         settings = {**flags, **own, "days": days, "accept_days": [*command.flags.accept_days, *self._still_accepted()]}
-        settings["accept_days"] = [*flags.get("accept_days", ()), *command.flags.accept_days]
         if command.model_fn is not None:
             settings["model"] = command.flags.model
 
