@@ -17,7 +17,7 @@ from sparseloom.checkpoint.row_files import write_part
 from sparseloom.errors import CheckpointError, writing
 from sparseloom.forgetting import rows
 from sparseloom.forgetting.people import People, Targets
-from sparseloom.forgetting.places import Places, places_of
+from sparseloom.forgetting.places import Places, names_of, places_of
 from sparseloom.forgetting.run_values import RunEraser
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
@@ -38,9 +38,10 @@ class CheckpointEraser:
         self._new_parts: defaultdict[str, dict[str, PartEntry]] = defaultdict(dict)
         self._successors: dict[str, Successor] = {}
 
+        column_names = names_of(column, (folder.read(name, state_of) for name in self.head.checkpoints))
         for name in self.head.checkpoints:
             manifest, path = folder.read(name, ChainLink)
-            self.places[name] = places_of(column, state_of(manifest, path), manifest.tables)
+            self.places[name] = places_of(column_names, state_of(manifest, path), manifest.tables)
             self._kept[name] = ChainLink(manifest.model_copy(update={"run": None}), path)
         self._targets = self._find_targets()
 

@@ -1,6 +1,6 @@
 """Where one checkpoint can hold the ids of a column."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
@@ -48,8 +48,29 @@ class Places(NamedTuple):
         return not (self.columns or self.tables)
 
 
-def places_of(column: str, state: RunState | None, tables: Collection[str]) -> Places:
-    """Return the places of a column, or of a table by that name. `state` is None for a store that was saved alone."""
+def names_of(column: str, states: Iterable[RunState | None]) -> list[str]:
+    """Return a column's name, and then the others that it has had in any of a run's checkpoints, the nearest first."""
+    changes = (change for state in states if state for change in state.column_changes)
+    renamings = dict.fromkeys(pair for change in changes for pair in change.renamed.items())
+    names = [column]
+    for name in names:  # It grows meanwhile.
+        for pair in renamings:
+            if _named(name, pair):
+                names += [other for other in pair if other not in names]
+    return names
+
+
+def places_of(names: Sequence[str], state: RunState | None, tables: Collection[str]) -> Places:
+    """Return the places of a column, by the first of its names that this checkpoint knows.
+
+    `state` is None for a store that was saved alone.
+    """
+    candidates = [_places_by_name(name, state, tables) for name in names]
+    return next((places for places in candidates if not places.is_empty), candidates[0])
+
+
+def _places_by_name(column: str, state: RunState | None, tables: Collection[str]) -> Places:
+    """Return the places of a column, or of a table by that name."""
     if state is None:
         return Places(set(), {(name, DEFAULT_RULES) for name in _named(column, _own_tables(tables))}, set())
 
