@@ -253,11 +253,39 @@ def test_what_killed_commands_have_left_goes_too(run):
     assert rows_by_checkpoint(run / ".trials" / "7") == rows_by_checkpoint(run)
 
 
-def test_a_report_that_quotes_someone_is_written_afresh(run):
-    report = run / "report.html"
-    report.write_text(report.read_text() + "<li>Skipped a.csv line 7, where user is &#34;o&#39;neil&#34;.</li>")
-    sl.forget(run, "user", ["o'neil"])
-    assert "neil" not in report.read_text()
+@pytest.mark.parametrize(("name", "cell"), [("o'neil", "O'neil"), ("neil", "ann|neil"), ("neil" * 20, "neil" * 20)])
+def test_a_refusal_that_quotes_someone_leaves_the_report_and_the_drift_files(tmp_path, name, cell):
+    write_csv(pa.table(log_of(100)), tmp_path / f"{DAYS[0]}.csv")
+    (tmp_path / f"{DAYS[1]}.csv").write_text(f"click,user,item,site,price\n1,a,b,1,2.5\n{cell},a,b,1,2.5\n")
+    run = tmp_path / "run"
+    with pytest.raises(sl.InputError, match="neil"):
+        fit(str(tmp_path / "{day}.csv"), days=f"{DAYS[0]}..{DAYS[1]}", out=run, no_report=False)
+    before = files_in(run)
+    quoting = {file for file, content in before.items() if b"neil" in content}
+    assert quoting == {"report.html", "drift/latest.json", f"drift/{DAYS[1]}.json"}
+
+    sl.forget(run, "user", ["nobody", "12"])
+    assert files_in(run) == before
+    sl.forget(run, "user", [name])
+
+    assert b"neil" not in bytes_of(run)
+    assert json.loads((run / "drift" / "latest.json").read_text())["status"] == "refused"
+
+
+@pytest.mark.parametrize("column", ["user", "uid"])
+def test_a_renamed_column_is_erased_under_both_its_names(tmp_path, column):
+    log = log_of(200)
+    write_csv(pa.table(log), tmp_path / f"{DAYS[0]}.csv")
+    write_csv(pa.table(log).rename_columns({"user": "uid"}), tmp_path / f"{DAYS[1]}.csv")
+    run = tmp_path / "run"
+    fit(str(tmp_path / "{day}.csv"), days=DAYS[0], out=run, cross="user,item")
+    fit(str(tmp_path / "{day}.csv"), days=DAYS[1], out=run, add_columns="uid=user")
+    before = rows_by_checkpoint(run)
+
+    assert sl.forget(run, column, GONE[:1]).checkpoints == 2
+
+    assert rows_by_checkpoint(run) == without(before, ids_by_table(GONE[:1]))
+    assert not traces_of(GONE[:1], run)
 
 
 @pytest.mark.parametrize("model", ["lr", "fm"])

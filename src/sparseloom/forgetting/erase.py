@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from sparseloom import notices
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import ChainLink
 from sparseloom.errors import InputError, reading
@@ -12,6 +13,7 @@ from sparseloom.forgetting import id_lists, other_files
 from sparseloom.forgetting.checkpoints import CheckpointEraser, state_of
 from sparseloom.forgetting.people import People
 from sparseloom.forgetting.places import why_none
+from sparseloom.forgetting.run_values import JOINED_FILE
 from sparseloom.fs import files
 from sparseloom.training.trials import TRIALS_FOLDER
 
@@ -79,12 +81,16 @@ def erase(uri: files.Uri, column: str, people: People) -> Erasure:
             num_rewritten += eraser.erase()
             if any(places.has_sample_lists for places in eraser.places.values()):
                 other_files.erase_sample_lists(eraser.folder)
+            other_files.erase_reasons(eraser.folder, people)
             other_files.renew_report(eraser.folder, people)
 
     if not any(eraser.places for eraser in erasers):
         folder.manifest("latest")  # For its error. The leftovers of a run that never saved have gone all the same.
     if people.doubt and not people.places:
         raise InputError(people.doubt)
+    for place in people.places:
+        if place.startswith(JOINED_FILE):
+            notices.note(f"Take them out of your own {place} too. The next train reads it, and would store them again.")
     not_found = people.not_found.to_pylist()
     return Erasure(len(people.names) - len(not_found), not_found, people.places, num_rewritten)
 

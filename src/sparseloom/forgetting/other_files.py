@@ -4,25 +4,24 @@ metrics.jsonl, settings.toml, trials.json and TensorBoard's events have only set
 """
 
 import html
+import json
 import re
-
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from sparseloom.checkpoint import history
 from sparseloom.checkpoint.directory import CheckpointDirectory
-from sparseloom.data.cells.arrow_text import as_large_text
 from sparseloom.errors import reading, writing
 from sparseloom.forgetting.people import People
 from sparseloom.forgetting.run_values import without_sample_lists
 from sparseloom.fs import files
+from sparseloom.report import drift
 from sparseloom.report.reporter import rewrite_report
 from sparseloom.training import histories
 from sparseloom.training.prepare import SPOOL
 from sparseloom.training.state import RunState
 
 _REPORT = "report.html"
-_QUOTED = re.compile(r'(?="([^"\n]+)")')
+_TAG = re.compile(r"<[^>]*>")
+_ERASED_REASON = "The reason has been erased, as it quoted someone who is forgotten."
 
 
 def remove_leftovers(folder: CheckpointDirectory) -> None:
@@ -30,8 +29,9 @@ def remove_leftovers(folder: CheckpointDirectory) -> None:
     with writing(f"to {folder.path}"):
         copies = [folder.scratch, *(folder.path / name for name in (SPOOL, histories.TRAINING, histories.VALIDATION))]
         reports = [path for path in files.children(folder.path) if path.name.startswith(f".{_REPORT}.")]
-        pages = [path for path in files.children(folder.path / history.FOLDER) if path.name.endswith(".part")]
-        for path in (*copies, *reports, *pages):
+        by_day = [*files.children(folder.path / history.FOLDER), *files.children(folder.path / drift.FOLDER)]
+        unfinished = [path for path in by_day if path.name.endswith(".part")]
+        for path in (*copies, *reports, *unfinished):
             files.erase(path)
 
 
@@ -43,18 +43,32 @@ def erase_sample_lists(folder: CheckpointDirectory) -> None:
             history.write_page(folder.path, number, erased)
 
 
+def erase_reasons(folder: CheckpointDirectory, people: People) -> None:
+    """Take the reason out of a refused day's drift file, if it quotes one of them."""
+    with writing(f"to {folder.path}"):
+        for path in files.children(folder.path / drift.FOLDER):
+            try:
+                content = json.loads(path.read_bytes())
+                reason = content["reason"]
+            except (ValueError, LookupError, TypeError, IsADirectoryError):  # Someone else has put it there.
+                continue
+            if reason and people.are_quoted_in(str(reason)):
+                content["reason"] = _ERASED_REASON
+                with files.replace(path) as file:
+                    file.write(json.dumps(content, indent=1).encode() + b"\n")
+
+
 def renew_report(folder: CheckpointDirectory, people: People) -> None:
     """Write the report afresh if it is of a checkpoint that has been rewritten, or if a warning quotes one of them."""
     path = folder.path / _REPORT
     with reading(str(path)):
         if not path.is_file():
             return
-        text = html.unescape(path.read_bytes().decode(errors="replace"))
+        text = html.unescape(_TAG.sub("\n", path.read_bytes().decode(errors="replace")))
 
     head = folder.head()
     is_outdated = any(name in text for entry in head.checkpoints.values() for name in entry.former_ids)
-    quoted = pa.array(_QUOTED.findall(text), pa.large_string())
-    if not (is_outdated or pc.any(pc.is_in(quoted, as_large_text(people.names))).as_py()):
+    if not (is_outdated or people.are_quoted_in(text)):
         return
 
     with writing(f"to {folder.path}"):

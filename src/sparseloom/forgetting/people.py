@@ -1,5 +1,6 @@
 """Who is to be forgotten, and where each of them has been found."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple, Self
@@ -10,10 +11,16 @@ import pyarrow.compute as pc
 
 from sparseloom.arrays import Array, Ids, Ints
 from sparseloom.data.bad_rows import BadCell, shown
+from sparseloom.data.cells.arrow_text import as_large_text, lower_case
 from sparseloom.data.cells.ids import to_id
 from sparseloom.data.cells.rules import CellRules
 from sparseloom.errors import InputError
 from sparseloom.retrieval.item_sets import NO_ITEM, places_in
+
+_QUOTED = re.compile(r'(?="([^"\n]+)")')
+_BETWEEN_ITEMS = re.compile(r"[\s,;|^\[\]']+")
+_BYTES_COMPARED = 40
+"""A message cuts a long cell short."""
 
 
 class Targets(NamedTuple):
@@ -67,6 +74,13 @@ class People:
             self._found[place][targets.owners[np.isin(targets.ids, ids[is_target])]] = True
         return is_target
 
+    def are_quoted_in(self, text: str) -> bool:
+        """Return whether some messages have any of them in double quotes: in any case, and alone or in a list."""
+        cells = _QUOTED.findall(text)
+        items = [item for cell in cells for item in _BETWEEN_ITEMS.split(cell)]
+        quoted = pa.array([*cells, *items], pa.large_string())
+        return bool(pc.any(pc.is_in(_beginnings(quoted), _beginnings(as_large_text(self.names)))).as_py())
+
     @property
     def places(self) -> dict[str, int]:
         """How many of them have been found in each place."""
@@ -79,3 +93,8 @@ class People:
         for is_found_there in self._found.values():
             is_found |= is_found_there
         return self.names.filter(~is_found)
+
+
+def _beginnings(texts: pa.Array) -> pa.Array:
+    """Return the texts' first bytes, in lower case. As bytes, since a name needn't be UTF-8."""
+    return pc.binary_slice(lower_case(texts).view(pa.large_binary()), 0, _BYTES_COMPARED)

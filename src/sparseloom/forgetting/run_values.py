@@ -23,6 +23,9 @@ from sparseloom.fs.files import Location
 from sparseloom.retrieval.catalogue import Catalogue
 from sparseloom.training.state import RunState
 
+JOINED_FILE = "file joined by"
+"""How the name of such a place begins."""
+
 _BLOCK_BYTES = EVENT.itemsize << 16
 
 
@@ -93,7 +96,7 @@ class RunEraser:
     def _join(self, join: Join, schema: Schema, columns: Collection[str]) -> Join:
         if not any(name in columns for name in (join.key, *join.columns)):
             return join
-        place = f"file joined by {join.key}"
+        place = f"{JOINED_FILE} {join.key}"
         batch = join.batch
         if join.key in columns:
             is_theirs = self._people.find(place, self._people.targets(join.rules), np.asarray(batch.column(0)))
