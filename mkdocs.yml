@@ -20,6 +20,7 @@ nav:
       - models.md
       - training.md
       - tuning.md
+      - explaining.md
       - retrieval.md
       - daily.md
       - production.md
