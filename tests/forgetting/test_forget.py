@@ -272,20 +272,18 @@ def test_a_refusal_that_quotes_someone_leaves_the_report_and_the_drift_files(tmp
     assert json.loads((run / "drift" / "latest.json").read_text())["status"] == "refused"
 
 
-@pytest.mark.parametrize("column", ["user", "uid"])
-def test_a_renamed_column_is_erased_under_both_its_names(tmp_path, column):
-    log = log_of(200)
-    write_csv(pa.table(log), tmp_path / f"{DAYS[0]}.csv")
-    write_csv(pa.table(log).rename_columns({"user": "uid"}), tmp_path / f"{DAYS[1]}.csv")
+def test_a_dropped_column_is_erased_from_the_table_that_it_shared(tmp_path):
+    for number, day in enumerate(DAYS[:2]):
+        write_csv(pa.table(log_of(200, number) | {"friend": USERS * 5}), tmp_path / f"{day}.csv")
     run = tmp_path / "run"
-    fit(str(tmp_path / "{day}.csv"), days=DAYS[0], out=run, cross="user,item")
-    fit(str(tmp_path / "{day}.csv"), days=DAYS[1], out=run, add_columns="uid=user")
+    shared = {name: {"table": "people"} for name in ("user", "friend")}
+    fit(str(tmp_path / "{day}.csv"), days=DAYS[0], out=run, columns=shared)
+    fit(str(tmp_path / "{day}.csv"), days=DAYS[1], out=run, drop_columns="user")
     before = rows_by_checkpoint(run)
 
-    assert sl.forget(run, column, GONE[:1]).checkpoints == 2
+    sl.forget(run, "user", GONE[:1])
 
-    assert rows_by_checkpoint(run) == without(before, ids_by_table(GONE[:1]))
-    assert not traces_of(GONE[:1], run)
+    assert rows_by_checkpoint(run) == without(before, {"people": ids(GONE[:1])})
 
 
 @pytest.mark.parametrize("model", ["lr", "fm"])

@@ -49,12 +49,19 @@ class Places(NamedTuple):
 
 
 def names_of(column: str, states: Iterable[RunState | None]) -> list[str]:
-    """Return a column's name, and then the others that it has had in any of a run's checkpoints, the nearest first."""
-    changes = (change for state in states if state for change in state.column_changes)
-    renamings = dict.fromkeys(pair for change in changes for pair in change.renamed.items())
+    """Return a column's name, and then the others that its ids have in any of a run's checkpoints, the nearest first.
+
+    Those come from renamings, and from a shared table, which outlasts a column that is dropped.
+    """
+    pairs: list[tuple[str, str]] = []
+    for state in filter(None, states):
+        pairs += [pair for change in state.column_changes for pair in change.renamed.items()]
+        pairs += [(name, settings.table) for name, settings in state.job.columns.items() if settings.table]
+    same_ids = dict.fromkeys(pairs)
+
     names = [column]
     for name in names:  # It grows meanwhile.
-        for pair in renamings:
+        for pair in same_ids:
             if _named(name, pair):
                 names += [other for other in pair if other not in names]
     return names
