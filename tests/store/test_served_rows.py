@@ -1,7 +1,10 @@
 """A server's rows on their way from one checkpoint to the next, held to a store that restores each."""
 
+import errno
+import io
 import shutil
 import tempfile
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -118,11 +121,44 @@ def test_damage_anywhere_in_a_file_is_refused_and_changes_nothing(saved, spills,
     assert_reads_as(rows, restored[0])
 
 
-def test_a_temporary_folder_that_cant_be_written_is_named(saved, monkeypatch, tmp_path):
+def test_without_a_temporary_folder_the_rows_wait_in_memory(saved, monkeypatch, tmp_path, caplog):
     path, names, restored = saved
     rows = load(path, names[0])
     monkeypatch.setattr(served_rows, "MOST_STAGED_BYTES", 0)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    with pytest.raises(sl.SparseloomError, match="TMPDIR"):
+    rows = load(path, names[5], earlier=rows)
+    assert "TMPDIR" in caplog.text
+    rows.settle()
+    assert_reads_as(rows, restored[5])
+
+
+def test_a_disk_that_fills_up_half_way_changes_nothing(saved, monkeypatch):
+    class SmallDisk(io.BufferedRandom):
+        def write(self, data):
+            if self.tell() > 100_000:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().write(data)
+
+    path, names, restored = saved
+    rows = load(path, names[0])
+    monkeypatch.setattr(served_rows, "MOST_STAGED_BYTES", 0)
+    monkeypatch.setattr(
+        tempfile, "TemporaryFile", lambda make=tempfile.TemporaryFile, **_: SmallDisk(make(buffering=0))
+    )
+    with pytest.raises(sl.StorageError, match="TMPDIR"):
         load(path, names[5], earlier=rows)
     assert_reads_as(rows, restored[0])
+
+
+def test_settling_that_runs_out_of_memory_goes_on_answering_and_can_be_finished(saved, spills, monkeypatch):
+    path, names, restored = saved
+    rows = load(path, names[4], earlier=load(path, names[0]))
+    with monkeypatch.context() as patch:
+        patch.setattr(rows.table_memory, "write", Mock(side_effect=MemoryError))
+        with pytest.raises(MemoryError):
+            rows.settle()
+    assert_reads_as(rows, restored[4])
+    assert_reads_as(load(path, names[1], earlier=rows), restored[1])
+    rows.settle()
+    assert rows.is_settled
+    assert_reads_as(rows, restored[4])

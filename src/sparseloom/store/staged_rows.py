@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from sparseloom import notices
 from sparseloom.arrays import Array, Floats, Ids
 from sparseloom.checkpoint.damage import damaged
 from sparseloom.checkpoint.manifest import Ageing, ChainLink
 from sparseloom.checkpoint.row_files import Rows, stream_part
-from sparseloom.errors import InputError
+from sparseloom.errors import InputError, StorageError
 from sparseloom.kernels.table.gather_update import MINUTES_A_DAY
 from sparseloom.kernels.table.hash_index import ABSENT, MINUTES
 from sparseloom.store.local import LocalReader
@@ -189,7 +190,7 @@ def _room_for(links: Sequence[ChainLink], specs: Mapping[str, TableSpec], share:
     manifests = [link.manifest for link in links]
     last = manifests[-1]
     most_rows = {name: sum(each.tables[name].rows for each in manifests if name in each.tables) for name in specs}
-    memory = SpilledMemory(last.seed, specs, most_rows) if spill else TableMemory.of(last.seed, specs)
+    memory = _spilled_if_possible(last.seed, specs, most_rows) if spill else TableMemory.of(last.seed, specs)
 
     saved_bytes = sum(manifest.size for manifest in manifests)
     whole_bytes = sum(last.tables[name].rows * (_LEAST_SAVED_BYTES + spec.weight_bytes) for name, spec in specs.items())
@@ -201,3 +202,12 @@ def _room_for(links: Sequence[ChainLink], specs: Mapping[str, TableSpec], share:
         else:
             memory.reserve(np.array([memory.index_of(name)]), np.array([expected]))
     return memory
+
+
+def _spilled_if_possible(seed: int, specs: Mapping[str, TableSpec], most_rows: Mapping[str, int]) -> TableMemory:
+    """A read-only container has no temporary folder, and its server must still take up new checkpoints."""
+    try:
+        return SpilledMemory(seed, specs, most_rows)
+    except StorageError as error:
+        notices.warn(f"{error} They are read into memory, beside the old ones.")
+        return TableMemory.of(seed, specs)
