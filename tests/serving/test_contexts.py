@@ -145,6 +145,11 @@ def test_predict_names_the_columns_with_unknown_ids(run, tmp_path):
     assert (written.column_names, written["unknown"].to_pylist()) == (["rank", "prediction", "unknown"], expected)
 
 
+def test_workers_and_shards_name_the_same_unknown_ids(run):
+    log = log_of(60, 1, new=3)
+    assert sl.load(run).predict(log, unknown=True, workers=1, shards=2) == sl.load(run).predict(log, unknown=True)
+
+
 @pytest.mark.parametrize("num_shards", [0, 2])
 def test_metrics_count_what_was_asked_and_answered(run, shards, num_shards):
     held = [ReadOnlyShard(CheckpointDirectory(run), Share(number, num_shards)) for number in range(num_shards)]
