@@ -15,6 +15,7 @@ from support.services import wait_until
 import sparseloom as sl
 from sparseloom import notices
 from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.data.shuffle_buffer import ShuffleBuffer
 from sparseloom.training.state import RunState
 
 USERS = 300
@@ -134,6 +135,17 @@ def test_any_threads_workers_and_shards_give_the_same_bits(tmp_path):
     spread = train(tmp_path / "log.parquet", workers=2, shards=2, out=tmp_path / "spread", **options)
     assert spread.fingerprint == one.fingerprint
     assert state_of(tmp_path / "spread").position == state_of(tmp_path / "one").position
+
+
+@pytest.mark.parametrize("time", ["time", None])
+def test_histories_that_are_looked_up_batch_by_batch_are_those_of_the_whole_log(time, monkeypatch):
+    log = with_every_kind_of_column()
+    log = with_columns(log, user=pa.array(np.asarray(log["user"]), mask=np.arange(len(log)) % 37 == 0))
+    options = {"time": time, "epochs": 2, "cross": "tags,brand", "columns": {"item:history": {"length": 5}}}
+    monkeypatch.setattr("sparseloom.training.segment.MOST_WINDOW_EVENTS", 700)
+    late = train(log, **options)
+    monkeypatch.setattr("sparseloom.data.loader.EventBuffer", ShuffleBuffer)
+    assert train(log, **options).fingerprint == late.fingerprint
 
 
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path):

@@ -12,8 +12,9 @@ import numpy as np
 from sparseloom.arrays import Ints, ceil_div
 from sparseloom.data.bad_rows import Locate
 from sparseloom.data.dataset import IndexedDataset
+from sparseloom.data.event_buffer import EventBuffer, defers_history
 from sparseloom.data.examples import Examples, rebatch
-from sparseloom.data.formats.chunks import CHUNK_ROWS, in_parts
+from sparseloom.data.formats.chunks import CHUNK_ROWS, Chunk, in_parts
 from sparseloom.data.sampler import BLOCK_ROWS, Sampler
 from sparseloom.data.schema import Schema
 from sparseloom.data.shuffle_buffer import ShuffleBuffer
@@ -153,9 +154,9 @@ class SampledLoader:
         positions = self._window.batch_order[batch_in_window * size : (batch_in_window + 1) * size]
         return self._window.buffer.take(positions) if len(positions) else None
 
-    def _encode(self, numbers: Ints) -> Iterator[Examples]:
+    def _chunks(self, numbers: Ints) -> Iterator[Chunk]:
         chunks = in_parts(self._dataset.take(numbers, self._schema.projection), self._max_chunk_rows)
-        return (self._schema.encode(chunk, self._locate) for chunk in parallel.while_wanted(chunks))
+        return parallel.while_wanted(chunks)
 
     def _release_window(self) -> None:
         """Give the window's memory to the next that is read. Faulting new memory in takes as long as filling it."""
@@ -184,16 +185,17 @@ class SampledLoader:
             spare = self._spare_buffers.pop()
             if len(spare) >= size:
                 return spare
-        return ShuffleBuffer(self._schema, size)
+        kind = EventBuffer if defers_history(self._schema) else ShuffleBuffer
+        return kind(self._schema, size)
 
     def _buffered(self, numbers: Ints) -> ShuffleBuffer:
         buffer = self._empty_buffer(len(numbers))
 
         def fill(share: slice) -> None:
             position = share.start
-            for examples in self._encode(numbers[share]):
-                buffer.put(position, examples)
-                position += len(examples)
+            for chunk in self._chunks(numbers[share]):
+                buffer.put_chunk(position, chunk, self._locate)
+                position += len(chunk.rows)
             assert position == share.stop
 
         parallel.parallel_map(fill, _shares(len(numbers)))

@@ -3,7 +3,9 @@
 import numpy as np
 
 from sparseloom.arrays import Array, Ints, ceil_div
+from sparseloom.data.bad_rows import Locate
 from sparseloom.data.examples import GROUP, Examples, bag_columns, empty_bags
+from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.schema import Schema
 from sparseloom.kernels import memory
 from sparseloom.kernels.parse import transpose
@@ -17,6 +19,7 @@ class ShuffleBuffer:
     """
 
     def __init__(self, schema: Schema, size: int) -> None:
+        self._schema = schema
         self._is_bag = np.array([feature.weighted for feature in schema.features])
         self._bag_fields = int(self._is_bag.sum())
         self._one_hot_fields = len(self._is_bag) - self._bag_fields
@@ -39,6 +42,10 @@ class ShuffleBuffer:
     def clear(self) -> None:
         """Forget the examples, and keep the room for others."""
         self._bag_memory.clear()
+
+    def put_chunk(self, start: int, chunk: Chunk, locate: Locate) -> None:
+        """Encode some rows, and `put` them."""
+        self.put(start, self._schema.encode(chunk, locate))
 
     def put(self, start: int, examples: Examples) -> None:
         """Store examples from a position on. Threads may fill different positions at once."""

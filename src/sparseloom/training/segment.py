@@ -8,6 +8,7 @@ from sparseloom.config.resolved import SamplingConfig
 from sparseloom.data import indexing, spread
 from sparseloom.data.contents import contents_of
 from sparseloom.data.dataset import IndexedDataset
+from sparseloom.data.event_buffer import MOST_WINDOW_EVENTS, defers_history
 from sparseloom.data.formats.chunks import Chunk, in_parts
 from sparseloom.data.loader import DataLoader, SampledLoader, StreamLoader
 from sparseloom.data.newest import newest_examples
@@ -184,6 +185,9 @@ def _window_size(config: SamplingConfig, schema: Schema, dataset: IndexedDataset
     """Return the examples in a shuffle window. Ids are counted as they are encoded, so it is the same in any format."""
     if config.window_rows is not None:
         return config.window_rows
+    if defers_history(schema):
+        schema = schema.without_events()
+        usual = min(usual, MOST_WINDOW_EVENTS)
     if all(feature.role in ("categorical", "numeric", "position") for feature in schema.features):
         return usual
     ids_per_example = spread.run(_ids_per_example, dataset, schema, config.seed)
