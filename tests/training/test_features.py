@@ -280,7 +280,7 @@ def test_a_position_beside_two_labels(biased):
         ({"cross": ["user,item", "item,user"]}, "given twice"),
         ({"cross": "user,slot", "position": "slot"}, "is a position"),
         ({"cross": "user,image", "vector": "image"}, "is a vector"),
-        ({"cross": "user,ts:hour"}, '"ts:hour", which is no feature'),
+        ({"cross": "user,ts:hour"}, '"ts:hour", which is no feature. It takes --time ts'),
         ({"cross": "user,slot:hour", "time": "slot"}, "holds plain numbers"),
         ({"time": "title"}, "holds no dates"),
         ({"time": "when"}, 'no column "when"'),

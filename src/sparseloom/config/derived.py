@@ -70,6 +70,11 @@ def crossed(schema: Schema, crosses: Sequence[Sequence[str]]) -> Schema:
 
 
 def _check_part(name: str, features: dict[str, Feature]) -> None:
+    column, _, part = name.rpartition(":")
+    if name not in features and column and part in get_args(TimePart):
+        raise InputError(
+            f'--cross names "{name}", which is no feature. It takes --time {column}, and times that show the {part}.'
+        )
     if name not in features:
         crossable = [feature.name for feature in features.values() if feature.may_be_crossed]
         raise InputError(f'--cross names "{name}", which is no feature. {choices(name, crossable)}')

@@ -25,7 +25,7 @@ from sparseloom.data.options import Role
 from sparseloom.data.packing import Portable
 from sparseloom.data.profiling.cell_forms import Form
 from sparseloom.data.profiling.column_stats import ColumnStats
-from sparseloom.data.profiling.left_out import find_left_out
+from sparseloom.data.profiling.left_out import DATES, TIMESTAMPS, find_left_out
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
@@ -212,6 +212,11 @@ class Roles(Portable):
         reason = _REASONS.get(content, f"it holds {content}, which later rows won't have")
         if self._job.item is not None and self._job.time is None:
             return f"{reason}. The rows' order is taken for the time, unless --time names a column."
+        if content in (DATES, TIMESTAMPS) and self._job.time is None:
+            return (
+                f"{reason}. Name it in --time to validate on the newest rows and learn from its weekday and hour, or "
+                "in --numeric, --categorical or --features to learn from it as it is."
+            )
         return f"{reason}. To learn from it, name it in --numeric, --categorical or --features."
 
     def leave_out_of_towers(self, names: Sequence[str]) -> None:
