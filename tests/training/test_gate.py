@@ -4,11 +4,14 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from sklearn.metrics import log_loss
-from support import cli, click_table, command, summary, train, write_csv
+from support import cli, click_table, command, summary, train, unit_table, write_csv
 
 import sparseloom as sl
 from sparseloom.data.schema import Label
 from sparseloom.runtime.objectives import Objective, Outputs
+from sparseloom.runtime.retrieval_objective import RetrievalObjective
+from sparseloom.store.store import backend_of
+from sparseloom.training import gate
 
 TOO_FAST = {"lr": 1, "batch_size": 2000, "epochs": 1}
 
@@ -112,3 +115,23 @@ def test_the_standard_error_is_the_spread_over_samples(task):
         excesses.append(estimate.loss - estimate.constant_loss)
         errors.append(estimate.standard_error)
     assert np.mean(errors) == pytest.approx(np.std(excesses), rel=0.15)
+
+
+def is_refused(estimate, of_ranks=False):
+    table = unit_table()
+    table.assign([1], [[1.0]])
+    return gate.objection(backend_of(table.store), gate.Evidence(estimate, False, of_ranks)) is not None
+
+
+@pytest.mark.parametrize(("clicks", "expected"), [(1, False), (3, False), (50, True)])
+def test_a_quiet_hours_few_clicks_do_not_show_that_a_model_is_worse_than_a_constant(clicks, expected):
+    meter = Objective([Label(name="y", task="binary", offset=-4.0)], [1.0]).new_loss_meter()
+    raw = np.full((clicks, 1), -4.5, np.float32)
+    meter.add(Outputs(raw, raw), np.ones((clicks, 1), np.float32), np.ones(clicks, np.float32))
+    assert is_refused(meter.result()) == expected
+
+
+@pytest.mark.parametrize(("events", "expected"), [(1, False), (5, False), (50, True)])
+def test_a_few_events_do_not_show_that_lists_are_worse_than_popularity(events, expected):
+    estimate = RetrievalObjective.estimate(np.full(events, 30), popularity_ranks=np.full(events, 2))
+    assert is_refused(estimate, of_ranks=True) == expected

@@ -32,7 +32,7 @@ class LossEstimate(NamedTuple):
     constant_loss: float | None
     """Of always predicting the training examples' mean. None if a module's own loss isn't defined for a constant."""
     standard_error: float
-    """Of the difference between the two."""
+    """Of the difference between the two, were it truly 0. About their own mean, a few examples may show no spread."""
     own_loss: bool
     """Whether this is a module's own loss, and not the built-in one."""
 
@@ -149,7 +149,7 @@ class _LossSums:
         self.loss = 0.0
         self.constant_loss = 0.0
         # The rest are by squared weights.
-        self._excess_moments = np.zeros(3)  # Of the excess to the powers 0, 1 and 2.
+        self._squared_excess = 0.0
         self._expected_variance = 0.0
 
     def add(self, weights: Array, losses: Array, constant_losses: Array, excess_variances: Array) -> None:
@@ -157,15 +157,12 @@ class _LossSums:
         self.weight += float(weights.sum())
         self.loss += float((weights * losses).sum())
         self.constant_loss += float((weights * constant_losses).sum())
-        self._excess_moments += [(weights**2 * excess**power).sum() for power in range(3)]
+        self._squared_excess += float(((weights * excess) ** 2).sum())
         self._expected_variance += float((weights**2 * excess_variances).sum())
 
     def variance_of_mean_excess(self) -> float:
-        mean = (self.loss - self.constant_loss) / self.weight
-        zeroth, first, second = self._excess_moments.tolist()
-        observed = second - 2 * mean * first + mean**2 * zeroth
         # A sample that happens to hold no click shows almost no spread, and would seem to settle the matter.
-        return float(max(observed, self._expected_variance)) / self.weight**2
+        return max(self._squared_excess, self._expected_variance) / self.weight**2
 
 
 def _label_batch(examples: Examples, outputs: Outputs, index: int) -> LabelBatch:

@@ -45,10 +45,9 @@ class RetrievalObjective(Objective):
         losses = np.array([math.log(rank) for rank in ranks.tolist()])
         popularity_losses = np.array([math.log(rank) for rank in popularity_ranks.tolist()])
         excess = losses - popularity_losses
-        variance = math.fsum(((excess - math.fsum(excess) / count) ** 2).tolist()) / count
         return LossEstimate(
             loss=math.fsum(losses) / count,
             constant_loss=math.fsum(popularity_losses) / count,
-            standard_error=math.sqrt(variance / count),
+            standard_error=math.sqrt(math.fsum((excess**2).tolist())) / count,
             own_loss=False,
         )

@@ -57,7 +57,7 @@ def objection(backend: Backend, evidence: Evidence) -> str | None:
     if excess <= tolerated:
         return None
     is_beyond_chance = excess > _BEYOND_CHANCE * estimate.standard_error
-    is_beyond_doubt = excess > _BEYOND_DOUBT and not estimate.own_loss
+    is_beyond_doubt = excess > _BEYOND_DOUBT and not (estimate.own_loss or evidence.of_ranks)
     if is_beyond_chance or is_beyond_doubt:
         return f"it is clearly worse than {evidence.baseline}. {evidence}"
     return None
