@@ -1,6 +1,7 @@
 """Each day's drift, and the days whose feed is plainly broken."""
 
 import json
+from contextlib import nullcontext
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from sparseloom.config.job import Job
 from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.training.daily import archive, drift, feed_checks
 from sparseloom.training.daily.calendar import Period
-from sparseloom.training.state import Day, Drift, RunState
+from sparseloom.training.state import Day, Drift, LabelDrift, RunState
 
 MONDAY = datetime(2026, 1, 5)
 
@@ -214,3 +215,22 @@ def test_which_days_have_lost_a_column(filled, expected):
 
 def test_a_handful_of_rows_may_all_lack_a_column():
     assert alarms([60, 60, 8], [50, 55, 0]) == []
+
+
+STEADY = [0.66, 0.67, 0.66, 0.65, 0.67, 0.66, 0.66]
+SWINGING = [0.66, 0.72, 0.6, 0.69, 0.62, 0.73, 0.66]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "auc", "is_refused"),
+    [(STEADY, 0.6, False), (STEADY, 0.5, True), (SWINGING, 0.5, False), (SWINGING, 0.35, True)],
+    ids=["a poor day", "shuffled", "a swing", "inverted"],
+)
+def test_which_days_have_labels_that_the_model_cannot_predict(earlier, auc, is_refused):
+    schema = Schema(features=(Feature(name="tag", role="categorical"),), labels=(Label(name="y", task="binary"),))
+    state = RunState(job=Job(require=("logloss<1",)), encoding=schema, data=[], valid=[])
+    for score in [*earlier, auc]:
+        figures = Drift(blank={"y": 0}, labels={"y": LabelDrift(mean=0.2, skill=2 * score - 1)})
+        state.days.append(Day(day="2026-01-01", first_step=0, rows=1000, drift=figures))
+    with pytest.raises(sl.RejectedModelError, match="shuffled or inverted") if is_refused else nullcontext():
+        feed_checks.check_labels(state, state.days.pop())

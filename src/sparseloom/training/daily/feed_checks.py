@@ -8,6 +8,7 @@ import math
 import shlex
 import statistics
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from sparseloom import notices
@@ -35,7 +36,9 @@ _ENOUGH_SPARSE_VALUES = 100
 
 _SKILL_LEFT = 1 / 3
 _BEYOND_CHANCE = 4
-"""In standard errors."""
+_BELOW_CHANCE = 2
+"""Both in standard errors."""
+_CHANGES_OF_A_SWING = 5
 _COLUMNS_NAMED = 8
 
 
@@ -190,12 +193,15 @@ def _unpredicted_labels(state: RunState, day: Day) -> Iterator[str]:
         today = day.drift.labels.get(label.name)
         if today is None or today.skill is None or today.mean is None:
             continue
-        usual = _usual_skill(state, label.name)
+        skills = _recent_skills(state, label.name)
+        usual = _usual_skill(state, label.name, skills)
         examples = day.rows * (1 - day.drift.blank[label.name])
         is_binary = label.task == "binary"
         # For a binary label this is Mann and Whitney's. For a number it is a bound.
         error = 1 / math.sqrt(3 * examples * today.mean * (1 - today.mean)) if is_binary else 2 / math.sqrt(examples)
-        if today.skill >= min(_SKILL_LEFT * usual, usual - _BEYOND_CHANCE * error):
+        # A feed that swings may come down to chance on a sound day, but not plainly below it.
+        after_a_swing = max(usual - _BEYOND_CHANCE * _daily_swing(skills), -_BELOW_CHANCE * error)
+        if today.skill >= min(_SKILL_LEFT * usual, usual - _BEYOND_CHANCE * error, after_a_swing):
             continue
         if is_binary:
             was = f", where {(usual + 1) / 2:.3f} is usual" if usual else ""
@@ -204,10 +210,22 @@ def _unpredicted_labels(state: RunState, day: Day) -> Iterator[str]:
             yield f'the served model\'s R² for "{label.name}" is {today.skill:.3f}, where {usual:.3f} is usual'
 
 
-def _usual_skill(state: RunState, label: str) -> float:
-    """Return the skill of the recent days. On a run's second, that is what the first was judged by, or else 0."""
+def _recent_skills(state: RunState, label: str) -> list[float]:
     figures = [day.drift.labels.get(label) for day in state.days if day.drift]
-    skills = [of_label.skill for of_label in figures if of_label and of_label.skill is not None]
+    return [of_label.skill for of_label in figures if of_label and of_label.skill is not None]
+
+
+def _daily_swing(skills: Sequence[float]) -> float:
+    """Return about the skill's standard deviation from day to day, which weather or a campaign lifts above chance.
+
+    It is the median change between neighbours, so that neither a young model's rise nor one bad day counts.
+    """
+    changes = [abs(later - earlier) for earlier, later in pairwise(skills)]
+    return statistics.median_low(changes) if len(changes) >= _CHANGES_OF_A_SWING else 0.0
+
+
+def _usual_skill(state: RunState, label: str, skills: Sequence[float]) -> float:
+    """Return the skill of the recent days. On a run's second, that is what the first was judged by, or else 0."""
     if skills:
         return max(min(statistics.median_low(skills), skills[-1]), 0.0)
     judged = state.position.on_last_batches or state.position.best
