@@ -2,8 +2,11 @@
 
 import errno
 import io
+import re
 import shutil
+import sys
 import tempfile
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
@@ -12,7 +15,7 @@ from support import assert_same_bits
 
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory
-from sparseloom.store import served_rows, staged_rows
+from sparseloom.store import served_rows, table_memory
 from sparseloom.store.reading import read_counts, read_rows
 from sparseloom.store.served_rows import ServedRows
 from sparseloom.store.share import Share, owners
@@ -50,7 +53,7 @@ def saved(tmp_path_factory):
 
 @pytest.fixture(params=["in memory", "in a file"])
 def spills(request, monkeypatch):
-    monkeypatch.setattr(staged_rows, "_BYTES_AT_ONCE", 50_000)
+    monkeypatch.setattr(table_memory, "_CHUNK_BYTES", 50_000)
     if request.param == "in a file":
         monkeypatch.setattr(served_rows, "MOST_STAGED_BYTES", 0)
         monkeypatch.setattr(served_rows, "MOST_STAGED_SHARE", 0)
@@ -162,3 +165,34 @@ def test_settling_that_runs_out_of_memory_goes_on_answering_and_can_be_finished(
     rows.settle()
     assert rows.is_settled
     assert_reads_as(rows, restored[4])
+
+
+def megabytes(kind):
+    return int(re.search(rf"{kind}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_a_spilled_table_stays_out_of_memory_while_its_index_grows_and_its_rows_are_read(tmp_path, monkeypatch):
+    ids = np.arange(100_000, dtype=np.uint64)
+    store = sl.Store()
+    table = store.table("large", 120, optimizer=sl.optim.SGD())  # 49 MB.
+    store.save(tmp_path, keep=2)
+    weights = np.random.default_rng(0).random((len(ids), 120), np.float32)
+    table.assign(ids, weights)
+    store.save(tmp_path, keep=2, incremental=False)
+    first, second = CheckpointDirectory(tmp_path).head().checkpoints
+
+    released = []
+
+    def release_pages(self, release=SpilledMemory.release_pages):
+        mapped = megabytes("RssFile") + megabytes("RssShmem")
+        release(self)
+        released.append(mapped - megabytes("RssFile") - megabytes("RssShmem"))
+
+    monkeypatch.setattr(SpilledMemory, "release_pages", release_pages)
+    monkeypatch.setattr(SpilledMemory, "reserve_rows", lambda *_: None)
+    rows = load(tmp_path, second, earlier=load(tmp_path, first))
+    assert_same_bits(read_rows(rows, "large", ids[::97]), weights[::97])
+    assert rows.has("large", ids[::97]).all()
+    rows.memories[1].release_pages()
+    assert 1 < max(released) < 16

@@ -127,8 +127,11 @@ class ServedRows(LocalReader):
         self._resident.checkpoint = None
         steps = self._staged.apply()
         while self._staged is not None:
+            asked_at = time.monotonic()
             with self.lock:
-                turn_ends = time.monotonic() + _SECONDS_A_TURN
+                # Staged rows are slow to read, so a busy server must not be left with them for long.
+                seconds_waited = time.monotonic() - asked_at
+                turn_ends = time.monotonic() + max(_SECONDS_A_TURN, seconds_waited)
                 if not any(time.monotonic() > turn_ends for _ in steps):
                     self._resident.checkpoint = self.manifest.id
                     staged, self._staged = self._staged, None  # It is freed after the lock is.

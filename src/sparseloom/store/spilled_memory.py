@@ -4,7 +4,7 @@ import mmap
 import sys
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -16,7 +16,8 @@ from sparseloom.store.spec import TableSpec, describe
 from sparseloom.store.table_memory import TableMemory
 
 _PURPOSE = "a new checkpoint's rows to the temporary folder, which TMPDIR names"
-_ZEROS_AT_ONCE = 1 << 20
+_ZEROS_AT_ONCE = 64 << 10
+"""Linux may cache what one call writes as a single large page, all of which is mapped when one row is touched."""
 
 
 class _Extent(memory.Region):
@@ -82,6 +83,16 @@ class SpilledMemory(TableMemory):
                 extent.allocated += self._file.write(bytes(min(needed - extent.allocated, _ZEROS_AT_ONCE)))
             self._file.flush()
         super().write(name, rows, changed)
+
+    def _reindex(self, index: int, num_rows: int, fill: Callable[[int, int], None]) -> None:
+        """Move to an empty index, and add the rows again where they lie. `fill` would map them all at once."""
+        name = list(self.specs)[index]
+        row_ranges = self.row_ranges(name)
+        self.tables["num_rows"][index] = 0
+        super()._reindex(index, num_rows, fill)
+        for rows in row_ranges:
+            super().write(name, self.read(name, np.arange(rows.start, rows.stop)), changed=False)
+            self.release_pages()
 
     def release_pages(self) -> None:
         """Leave the pages that have been touched to the file system's cache, from which the next use takes them."""

@@ -14,7 +14,6 @@ from sparseloom.checkpoint.row_files import Rows, stream_part
 from sparseloom.errors import InputError, StorageError
 from sparseloom.kernels.table.gather_update import MINUTES_A_DAY
 from sparseloom.kernels.table.hash_index import ABSENT, MINUTES
-from sparseloom.store.local import LocalReader
 from sparseloom.store.share import Share
 from sparseloom.store.spec import COUNTS, TableSpec
 from sparseloom.store.spilled_memory import SpilledMemory
@@ -23,9 +22,8 @@ from sparseloom.store.unique_ids import UniqueIds
 
 _LEAST_SAVED_BYTES = 28
 """What a row takes in a file besides its weights: its id, its counts and its idle word."""
-_BYTES_AT_ONCE = 2 << 20
-_SCATTERED_ROWS_AT_ONCE = 512
-"""Each of an increment's rows may bring many pages of a spilled table into memory."""
+_SCATTERED_ROWS_AT_ONCE = 128
+"""Each row of a spilled table that is touched brings the 64 KiB around it into memory, until those are released."""
 
 
 class StagedRows:
@@ -51,15 +49,14 @@ class StagedRows:
         self._base = base
         self._share = share
         self.memory = _room_for(links, specs, share, spill)
-        self._reader = LocalReader(self.memory, share, step=0)
         self._removed: dict[str, Ids] = {name: np.zeros(0, np.uint64) for name in specs}  # Sorted.
         self._ageing: dict[str, list[Ageing]] = {name: [] for name in specs}
         self._num_aged = dict.fromkeys(specs, 0)  # The base's first rows, which `apply` has aged so far.
+        self._applied: set[str] = set()  # The tables whose changes are all in the base by now.
         self.sizes = {name: base.size(name) for name in specs}
         """How many rows each table has with the changes."""
-        self._has_base = {name for name, size in self.sizes.items() if size}
         for link in links:
-            self._read(link, is_scattered=spill and link is not links[0])
+            self._read(link, is_scattered=link is not links[0])
 
     # Reading the files
 
@@ -69,7 +66,7 @@ class StagedRows:
         for name in manifest.tables.keys() & specs:
             for ageing in manifest.tables[name].ageing:
                 self._ageing[name].append(ageing)
-                for row_indices in _row_ranges(self.memory, name):
+                for row_indices in self.memory.row_ranges(name):
                     self.memory.age(name, ageing, row_indices)
                     self._release_pages()
 
@@ -88,23 +85,28 @@ class StagedRows:
                 raise damaged(folder / part.name, f"doesn't fit its manifest ({error})") from None
 
     def _write(self, name: str, rows: Rows, is_scattered: bool) -> None:
-        step = _SCATTERED_ROWS_AT_ONCE if is_scattered else max(len(rows), 1)
-        for start in range(0, len(rows), step):
-            some = rows[start : start + step]
-            self.sizes[name] += int(np.count_nonzero(~self.has(name, some.ids)))
-            self.memory.write(name, some, changed=False)
+        """Stage some rows. Those of the first link replace none, and so lie one after another."""
+        self.sizes[name] += int(np.count_nonzero(~self.has(name, rows.ids)))
+        if is_scattered:
+            for some in self._a_few_at_a_time(len(rows)):
+                self.memory.write(name, rows[some], changed=False)
+        else:
+            self.memory.write(name, rows, changed=False)
             self._release_pages()
 
     def _remove(self, name: str, ids: Ids) -> None:
         ids = np.unique(ids)
-        for start in range(0, len(ids), _SCATTERED_ROWS_AT_ONCE):
-            some = ids[start : start + _SCATTERED_ROWS_AT_ONCE]
-            num_gone = int(np.count_nonzero(self.has(name, some)))
-            self.sizes[name] -= num_gone
-            self.memory.remove(name, some)
+        self.sizes[name] -= int(np.count_nonzero(self.has(name, ids)))
+        for some in self._a_few_at_a_time(len(ids)):
+            self.memory.remove(name, ids[some])
+        self._removed[name] = np.union1d(self._removed[name], ids[self._base.find(name, ids) != ABSENT])
+
+    def _a_few_at_a_time(self, num_ids: int) -> Iterator[slice]:
+        """Cut some ids into parts, and after each let go of the pages of the file that its rows have brought in."""
+        step = _SCATTERED_ROWS_AT_ONCE if isinstance(self.memory, SpilledMemory) else max(num_ids, 1)
+        for start in range(0, num_ids, step):
+            yield slice(start, start + step)
             self._release_pages()
-        if name in self._has_base:
-            self._removed[name] = np.union1d(self._removed[name], ids[self._base.find(name, ids) != ABSENT])
 
     def _release_pages(self) -> None:
         if isinstance(self.memory, SpilledMemory):
@@ -114,10 +116,12 @@ class StagedRows:
 
     def has(self, name: str, ids: Ids) -> NDArray[np.bool_]:
         """Return whether each id has a row, here or in the base."""
-        has_row = self.memory.find(name, ids) != ABSENT
-        if name in self._has_base:
-            has_row |= (self._base.find(name, ids) != ABSENT) & ~self._is_removed(name, ids)
-        return np.asarray(has_row)
+        has_row: NDArray[np.bool_] = self._base.find(name, ids) != ABSENT
+        if name not in self._applied:
+            has_row &= ~self._is_removed(name, ids)
+            for some in self._a_few_at_a_time(len(ids)):
+                has_row[some] |= self.memory.find(name, ids[some]) != ABSENT
+        return has_row
 
     def _is_removed(self, name: str, ids: Ids) -> NDArray[np.bool_]:
         removed = self._removed[name]
@@ -127,19 +131,27 @@ class StagedRows:
 
     def overlay(self, request: UniqueIds, values: Floats) -> None:
         """Make the changes to a flat array that was pulled from the base."""
-        [staged_values] = self._reader.pull([request], train=False)
         for t, table in enumerate(request.tables):
             name = table.removeprefix(COUNTS)
+            if name in self._applied:
+                continue
             ids = request.ids[request.id_offsets[t] : request.id_offsets[t + 1]]
-            rows = request.rows(values, t)
-            if request.asks_for_counts and self._ageing[name]:
-                self._age_counts(name, ids, rows.view(np.float64))
-            rows[self._is_removed(name, ids)] = 0
-            is_staged = self.memory.find(name, ids) != ABSENT
-            np.copyto(rows, request.rows(staged_values, t), where=is_staged[:, None])
+            pulled: Array = request.rows(values, t)
+            if request.asks_for_counts:
+                pulled = pulled.view(np.float64)
+                self._age_counts(name, ids, pulled)
+            pulled[self._is_removed(name, ids)] = 0
+
+            for some in self._a_few_at_a_time(len(ids)):
+                row_indices = self.memory.find(name, ids[some])
+                is_staged = row_indices != ABSENT
+                rows = self.memory.read(name, row_indices[is_staged])
+                pulled[some][is_staged] = _as_pulled_counts(rows) if request.asks_for_counts else rows.weights
 
     def _age_counts(self, name: str, ids: Ids, counts: Array) -> None:
         """Do what `TableMemory.age` has yet to do to some shows, clicks and idle days, [ids, 3]."""
+        if not self._ageing[name]:
+            return
         is_pending = self._base.find(name, ids) >= self._num_aged[name]
         pending = counts[is_pending]
         for ageing in self._ageing[name]:
@@ -154,23 +166,26 @@ class StagedRows:
     def apply(self) -> Iterator[None]:
         """Make the changes to the base, in short steps. No thread may read during one. It can be begun again."""
         for name in self.memory.specs:
+            if name in self._applied:
+                continue
             yield from self._age_base(name)
             removed = self._removed[name]
-            step = _BYTES_AT_ONCE // self.memory.specs[name].stride + 1
+            step = self._base.rows_per_chunk(name)
             for start in range(0, len(removed), step):
                 self._base.remove(name, removed[start : start + step])
                 yield
 
             num_new = max(self.sizes[name] - self._base.size(name), 0)
             self._base.reserve(np.array([self._base.index_of(name)]), np.array([num_new]))
-            for rows in _row_ranges(self.memory, name):
+            for rows in self.memory.row_ranges(name):
                 self._base.write(name, self.memory.read(name, np.arange(rows.start, rows.stop)), changed=False)
                 self._release_pages()
                 yield
+            self._applied.add(name)
 
     def _age_base(self, name: str) -> Iterator[None]:
         if self._ageing[name]:
-            for rows in _row_ranges(self._base, name, start=self._num_aged[name]):
+            for rows in self._base.row_ranges(name, start=self._num_aged[name]):
                 for ageing in self._ageing[name]:
                     self._base.age(name, ageing, rows)
                 self._num_aged[name] = rows.stop
@@ -178,15 +193,12 @@ class StagedRows:
         self._ageing[name] = []
 
 
-def _row_ranges(memory: TableMemory, name: str, start: int = 0) -> list[range]:
-    """Return a table's row indices, a few megabytes at a time."""
-    size = memory.size(name)
-    step = _BYTES_AT_ONCE // memory.specs[name].stride + 1
-    return [range(first, min(first + step, size)) for first in range(start, size, step)]
+def _as_pulled_counts(rows: Rows) -> Array:
+    return np.column_stack([rows.shows, rows.clicks, rows.idle_minutes / MINUTES_A_DAY])
 
 
 def _room_for(links: Sequence[ChainLink], specs: Mapping[str, TableSpec], share: Share, spill: bool) -> TableMemory:
-    """Return empty tables. Their indexes are made large enough at once, as growing one reads all its rows."""
+    """Return empty tables. Their indexes get room for the rows that are expected, as growing one reads all its rows."""
     manifests = [link.manifest for link in links]
     last = manifests[-1]
     most_rows = {name: sum(each.tables[name].rows for each in manifests if name in each.tables) for name in specs}

@@ -324,9 +324,19 @@ class TableMemory:
         bulk_io.read_rows(self.tables, index, row_indices.astype(np.uint32, copy=False), *_flat_columns(rows))
         return rows
 
+    def rows_per_chunk(self, name: str) -> int:
+        """Return how many of a table's rows make a few megabytes."""
+        return max(1, _CHUNK_BYTES // self.specs[name].stride)
+
+    def row_ranges(self, name: str, start: int = 0) -> list[range]:
+        """Return a table's row indices from `start` on, a few megabytes at a time."""
+        size = self.size(name)
+        step = self.rows_per_chunk(name)
+        return [range(first, min(first + step, size)) for first in range(start, size, step)]
+
     def chunks(self, name: str, row_indices: Array) -> Iterator[Rows]:
         """Read some rows, a few megabytes at a time."""
-        rows_per_chunk = max(1, _CHUNK_BYTES // int(self.tables["stride"][self.index_of(name)]))
+        rows_per_chunk = self.rows_per_chunk(name)
         starts = range(0, len(row_indices), rows_per_chunk)
         return (self.read(name, row_indices[start : start + rows_per_chunk]) for start in starts)
 
