@@ -52,9 +52,9 @@ def as_tables(
     fields = [pa.field(name, pa.string()) for name in keep]
     fields += [pa.field(name, pa.float32()) for name in prediction_names(labels)]
     schema = pa.schema([*fields, *added])
-    [(commonest, count)] = Counter(schema.names).most_common(1)
-    if count > 1:
-        raise InputError(f'The output would have a column twice: "{commonest}". Change --keep.')
+    repeated = [name for name, count in Counter(schema.names).items() if count > 1]
+    if repeated:
+        raise InputError(f'The output would have a column twice: "{repeated[0]}". Change --keep.')
 
     is_empty = True
     for values, kept, more in parts:
