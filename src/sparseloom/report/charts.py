@@ -19,8 +19,6 @@ _FONT_SIZE = 15
 _MAX_DOTS = 60
 _MAX_X_NAMES = 4
 _ROOM_FOR_HALF_A_DATE = 52
-_SHORT_NAME = 8
-_SHORT_NAMES_IN_A_ROW = 4
 _LONGEST_NAME = 20
 
 
@@ -44,7 +42,6 @@ def lines(
         x_title=x_title,
         y_title=y_title,
         show_legend=len(drawn) > 1,
-        legend_at_bottom_columns=_SHORT_NAMES_IN_A_ROW if all(len(name) < _SHORT_NAME for name in drawn) else None,
         margin_right=_ROOM_FOR_HALF_A_DATE if x_names else None,
         value_formatter=format_number,
         x_value_formatter=lambda value: f"{value:,.10g}",

@@ -1,5 +1,6 @@
 """report.html: one file, with no script and nothing fetched. Its template is page.html."""
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -25,6 +26,9 @@ from sparseloom.training.state import DayOutline, RunState
 
 if TYPE_CHECKING:
     from jinja2 import Template
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+"""Characters that a browser hides, or that turn the text after them around."""
 
 _MAX_DAYS_LISTED = 60
 _LOSS_POINTS = 80
@@ -268,6 +272,12 @@ def _format_number(value: float | None) -> str:
     return "" if value is None else charts.format_number(value)
 
 
+def _with_visible_controls(value: Any) -> Any:
+    if not isinstance(value, str) or isinstance(value, Markup):
+        return value
+    return _CONTROLS.sub(lambda match: notices.printable(match[0]), value)
+
+
 @cache
 def template(name: str) -> "Template":
     """Return one of this folder's pages. It escapes every value that isn't `Markup`."""
@@ -278,6 +288,7 @@ def template(name: str) -> "Template":
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
+        finalize=_with_visible_controls,
     )
     environment.filters |= {"size": _format_size, "number": _format_number, "score": format_score}
     return environment.get_template(name)
