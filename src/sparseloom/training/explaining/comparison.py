@@ -50,7 +50,9 @@ class Run(NamedTuple):
         state = RunState.of(manifest, folder.path)
         latest = state if folder.pin else RunState.of(folder.manifest("latest"), folder.path)
         history = events_of(archive.with_days_since(latest, "", folder.path))
-        return cls(name, state, manifest.step, dict(_flattened(diff.settings_of(manifest))), history)
+        settings = dict(_flattened(diff.settings_of(manifest)))
+        del settings["step"]
+        return cls(name, state, manifest.step, settings, history)
 
 
 class Gap(NamedTuple):
