@@ -22,6 +22,7 @@ from sparseloom.cli.options import (
     option,
     switch,
 )
+from sparseloom.errors import InputError
 from sparseloom.notices import printable
 
 _MOST_COLUMNS_LISTED = 50
@@ -109,6 +110,7 @@ def predict(
     explain: Annotated[bool, switch("--explain", "Add each column's contribution to the score.")] = False,
     unknown: Annotated[bool, switch("--unknown", "Name each row's columns whose ids the model lacks.")] = False,
     out: OutFile = None,
+    report: Report = None,
     model: OwnModel = None,
     threads: Threads = None,
     workers: Workers = None,
@@ -118,31 +120,42 @@ def predict(
     timeout: Timeout = None,
 ) -> None:
     """Print one prediction for each row, as CSV in the rows' order."""
+    if report is not None and not explain:
+        raise InputError("--report draws each column's contribution, so give --explain too.")
     options = reading_options(context, engine=engine, max_restarts=max_restarts, timeout=timeout)
     with exits.on_rank_zero(options, run):
         from sparseloom.api import load
         from sparseloom.config.values import split_commas
         from sparseloom.data.pipes import with_pipes
         from sparseloom.data.predictions import PredictionWriter, as_tables
+        from sparseloom.training.explaining.contributions import Contributions
+        from sparseloom.training.explaining.report_file import ReportFile
         from sparseloom.training.model import scorer_of
         from sparseloom.training.scoring import AddedColumns, fields_of
 
         writer = PredictionWriter(out, inputs=data)
+        report_file = None if report is None else ReportFile(report)
         trained = load(run, model=model, threads=threads, workers=workers, shards=shards, engine=engine)
         scorer = scorer_of(trained)
         writer.spare_data_of(scorer.state.model_dump(include={"paths", "job"}))
         kept_columns = split_commas(join_repeats(keep) or "")
-        added: list[AddedColumns] = []
-        if explain:
-            from sparseloom.training.explaining.contributions import Contributions
-
-            added.append(Contributions(scorer.schema))
+        contributions = Contributions(scorer.schema)
+        added: list[AddedColumns] = [contributions] if explain else []
         if unknown:
             from sparseloom.training.unknown_column import UnknownColumn
 
             added.append(UnknownColumn())
         with closing(scorer.predict(with_pipes(data), kept_columns, options, added)) as predictions:
-            writer.write_tables(as_tables(predictions, trained.labels, kept_columns, fields_of(added)))
+            tables = as_tables(predictions, trained.labels, kept_columns, fields_of(added))
+            if report_file is None:
+                writer.write_tables(tables)
+                return
+
+            from sparseloom.report.contributions import ContributionsPage
+
+            page = ContributionsPage(contributions, kept_columns)
+            writer.write_tables(page.passing(tables))
+            report_file.write(page.render())
 
 
 def reading_options(context: typer.Context, **layout: Any) -> dict[str, Any]:

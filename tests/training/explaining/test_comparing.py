@@ -1,5 +1,6 @@
 import json
 from html.parser import HTMLParser
+from xml.etree import ElementTree
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +9,8 @@ from scipy import stats
 from support import click_table, command, event_logs, train, write_csv
 
 import sparseloom as sl
+from sparseloom.report import charts
+from sparseloom.report.explanations import format_score
 
 NASTY = "</svg><script>alert(1)</script>{{7*7}}"
 
@@ -99,6 +102,18 @@ def test_two_tower_runs_are_compared_by_their_lists(tmp_path):
     later = event_logs.events(items[:, -1:], first_time=7)
     [difference] = sl.compare([tmp_path / "begun", tmp_path / "done"], later, top=5)["differences"]
     assert (difference["verdict"], list(difference["metrics"])) == ("better", ["recall@5", "ndcg@5", "mrr"])
+    assert "use recommend" in command("predict", tmp_path / "done", write_csv(later, tmp_path / "later.csv"), code=2)
+
+
+@pytest.mark.parametrize("num_runs", [2, 3, 5, 9])
+def test_a_chart_has_room_for_every_runs_name(num_runs):
+    series = {f"run {number}": [(0, number), (1, 0)] for number in range(num_runs)}
+    chart = ElementTree.fromstring(charts.lines(series, "", "", x_names=["2026-01-01", "2026-01-02"]))
+    [legend] = [group for group in chart.iterfind(".//{*}g[@class='legends']") if len(group)]
+    top = float(legend.get("transform").split(",")[1].strip(" )"))
+    baselines = [top + float(text.get("y")) for text in legend.iterfind(".//{*}text")]
+    assert len(baselines) == num_runs
+    assert max(baselines) < float(chart.get("viewBox").split()[-1])
 
 
 class Page(HTMLParser):
@@ -134,3 +149,26 @@ def test_pages_go_only_where_they_are_asked_to_and_keep_text_as_text(clicks, tmp
     for path, message in ((tmp_path / "a.csv", r"ends in \.html"), (names[0] / "checkpoints" / "a.html", "--report")):
         with pytest.raises(sl.InputError, match=message):
             sl.load(names[0]).evaluate(rows, report=path)
+
+
+def test_the_page_of_contributions_sums_up_all_rows_and_draws_the_first(clicks, tmp_path):
+    rows = clicks[:300].rename_columns(["click", NASTY, "item\u202e", "site", "price"])
+    for number in range(8):
+        rows = rows.append_column(f"c{number}", [[f"v{row % (number + 2)}" for row in range(300)]])
+    model = train(rows, out=tmp_path / "run", slice_size=8, max_steps=5, publish_anyway=True)
+    parts = [write_csv(part, tmp_path / f"{number}.csv") for number, part in enumerate([rows[:4], rows[4:]])]
+    explained = model.explain(parts)
+
+    command("predict", tmp_path / "run", *parts, "--explain", "--keep=c0", "--report", tmp_path / "why.html")
+
+    page = Page(tmp_path / "why.html")
+    assert "script" not in page.tags
+    for column, name in ((NASTY, NASTY), ("item\u202e", r"item\u202e")):
+        mean = np.abs(explained[f"contribution_{column}"].to_numpy()).mean(dtype=np.float64)
+        assert name + format_score(mean) in page.text
+    prediction, _, *terms = explained.to_pylist()[5].values()
+    sixth = page.text.partition("Row 6, c0 v1")[2]
+    assert f"{prediction:.4f}" in sixth
+    assert f"(4 others){sum(sorted(terms, key=abs)[:4]):+.3f}" in sixth
+    assert "Row 7" not in page.text
+    assert "--explain" in command("predict", tmp_path / "run", *parts, "--report", tmp_path / "why.html", code=2)

@@ -35,18 +35,18 @@ class Contributions(AddedColumns):
 
     def __init__(self, schema: Schema) -> None:
         by_field = columns_by_field(schema)
-        self._labels = [label.name for label in schema.labels]
-        self._columns = list(dict.fromkeys(name for names in by_field for name in names))
-        places = {name: place for place, name in enumerate(self._columns)}
+        self.labels = [label.name for label in schema.labels]
+        self.columns = list(dict.fromkeys(name for names in by_field for name in names))
+        places = {name: place for place, name in enumerate(self.columns)}
         self._columns_by_field = [[places[name] for name in names] for names in by_field]
 
     def fields(self) -> list[pa.Field]:
-        names = []
-        for label in self._labels:
-            names.append(score_key("base", label, len(self._labels)))
-            prefix = score_key("contribution", label, len(self._labels))
-            names += [f"{prefix}_{column}" for column in self._columns]
-        return [pa.field(name, pa.float32()) for name in names]
+        return [pa.field(name, pa.float32()) for label in self.labels for name in self.names_for(label)]
+
+    def names_for(self, label: str) -> list[str]:
+        """Return the output's names for a label's base, and then for each column's contribution."""
+        prefix = score_key("contribution", label, len(self.labels))
+        return [score_key("base", label, len(self.labels)), *(f"{prefix}_{column}" for column in self.columns)]
 
     def compute(self, scorer: Scorer, examples: Examples, outputs: Outputs) -> list[pa.Array]:
         explain = self._by_formula if scorer.job.model in _PAIRWISE_MODELS else self._by_adding_columns
@@ -68,7 +68,7 @@ class Contributions(AddedColumns):
             rows = slices.lookup.pool(scorer.predictor.pull(slices)).reshape(len(part), len(columns_by_input), -1)
             by_input.append(_shares_of_pairs(rows, is_field_aware=scorer.job.model == "ffm").T)
 
-        terms = np.zeros((1 + len(self._columns), len(examples)))
+        terms = np.zeros((1 + len(self.columns), len(examples)))
         terms[0] = _bias(scorer)
         for columns, shares in zip(columns_by_input, np.concatenate(by_input, axis=1), strict=True):
             for column in columns:
@@ -81,7 +81,7 @@ class Contributions(AddedColumns):
 
     def _by_adding_columns(self, scorer: Scorer, examples: Examples) -> Array:
         """Fill the columns in one by one, credit each with the change in the score, and average over some orders."""
-        num_columns = len(self._columns)
+        num_columns = len(self.columns)
         needs = np.zeros((examples.fields, num_columns), bool)
         for field, columns in enumerate(self._columns_by_field):
             needs[field, columns] = True

@@ -1,4 +1,4 @@
-"""The page that --report names. `eval` and `compare` write nowhere else, so a run may be read-only or being trained."""
+"""The page that --report names. Nothing is written to the run, so it may be read-only or being trained."""
 
 import os
 
