@@ -166,10 +166,24 @@ def test_the_newest_event_of_each_user_is_marked(tmp_path, in_small_pieces):
     events = {}
     for number, row in enumerate(log.to_pylist()):
         if None not in row.values() and row["click"]:
-            events.setdefault(row["user"], []).append((row["ts"], number))
-    expected = [max(of_user)[1] for of_user in events.values() if min(of_user)[0] < max(of_user)[0]]
+            events.setdefault(row["user"], []).append((row["ts"], number, row["item"]))
+    ends = [(min(of_user), max(of_user)) for of_user in events.values()]
+    expected = [newest[1] for oldest, newest in ends if (oldest[0], oldest[2]) != (newest[0], newest[2])]
     assert recorded.newest_examples.tolist() == sorted(expected)
     assert encoded(recorded.schema, log) == histories(log, clicks=True)
+
+
+@pytest.mark.parametrize("times", [range(2), range(200)])
+def test_a_two_tower_model_trains_on_the_ties_before_an_events_first_row(times, tmp_path, in_small_pieces):
+    """With two times, a user's ties fill several pages."""
+    log = event_log(3000, users=6, items=2000, times=times)
+    schema = record(new_schema(labelled=False, length=7), log, tmp_path)
+    schema = schema.with_histories([schema.histories[0].as_trained_on()])
+
+    rows = [(row["user"], row["ts"], row["item"]) for row in log.to_pylist()]
+    by_user = {user: sorted((row for row in rows if row[0] == user), key=lambda row: row[1]) for user in range(6)}
+    earlier = (by_user[row[0]][: by_user[row[0]].index(row)] for row in rows)
+    assert encoded(schema, log) == [[item for _, _, item in events[-7:]] for events in earlier]
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-32], lambda data: data[:-1] + b"\x07"])

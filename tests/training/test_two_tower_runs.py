@@ -93,6 +93,25 @@ def test_without_a_time_the_rows_order_is_the_time():
     assert train(LOG.drop_columns("time"), time=None, **options).fingerprint == train(**options).fingerprint
 
 
+def test_the_rows_order_breaks_ties_in_time():
+    """As where times are whole days. Validation and `eval` see the ties that training had, and none of their own."""
+    options = {"epochs": 1, "holdout": 0.1, "hidden": ""}
+    one_day = with_columns(LOG, time=np.zeros(len(LOG), int))
+    model = train(one_day, **options)
+    assert model.fingerprint == train(**options).fingerprint
+
+    basket = events(walks(USERS, ITEMS, 2, seed=1), user_name=int, item_name=int)
+    basket = with_columns(basket, time=np.zeros(len(basket), int))
+    is_seen = (WALKS[np.asarray(basket["user"]), :-1] == np.asarray(basket["item"])[:, None]).any(axis=1)
+    basket = basket.filter(~is_seen)
+    hits = (items_for(model, basket["user"]) == np.asarray(basket["item"])[:, None]).any(axis=1)
+    assert model.evaluate(basket)["recall@10"] == hits.mean()
+
+    same_day = with_columns(NEXT, time=np.zeros(len(NEXT), int))
+    model = train(one_day, valid=same_day, epochs=2)
+    assert model.history[-1]["recall@10"] == model.evaluate(same_day)["recall@10"] > 0.9
+
+
 def test_a_column_of_times_that_no_flag_names_shows_whether_the_rows_are_in_order(tmp_path):
     log = with_columns(LOG.drop_columns("time"), timestamp=LOG["time"])
     backwards = log.take(np.arange(len(log))[::-1])
@@ -275,7 +294,8 @@ def test_swapped_columns_train_with_a_warning():
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        (NEXT, {}, 'No "user" in .* has a second event at a later "time"'),
+        (NEXT, {}, 'No "user" in .* has a second event'),
+        (with_columns(LOG, item=np.arange(len(LOG))), {}, 'No "item" in .* has a second event'),
         (with_columns(LOG, item=[7] * len(LOG)), {}, '"item" has just one value'),
         (with_columns(LOG, click=[0] * len(LOG)), {}, "no event to learn from"),
         (with_columns(LOG, click=[1, -1] * (len(LOG) // 2)), {}, "not by 0 and 1 alone"),

@@ -26,7 +26,7 @@ def defers_history(schema: Schema) -> bool:
 
 
 class EventBuffer(ShuffleBuffer):
-    """Gives the examples that a `ShuffleBuffer` would, but keeps a user and a time in place of each history.
+    """Gives the examples that a `ShuffleBuffer` would, but keeps a query in place of each history.
 
     Fifty items would take ten times the room of the rest, and histories fill up as a log grows.
     """
@@ -35,13 +35,14 @@ class EventBuffer(ShuffleBuffer):
         super().__init__(schema.without_events(), size)
         [self._history] = schema.histories
         self._history_field = [feature.name for feature in schema.features].index(self._history.name)
-        self._queries = Queries(np.empty(size, np.uint64), np.empty(size, bool), np.empty(size, np.int64))
+        self._queries = [np.empty(size, dtype) for dtype in (np.uint64, bool, np.int64, np.uint64)]
+        """The arrays of a `Queries`."""
 
     def put_chunk(self, start: int, chunk: Chunk, locate: Locate) -> None:
         super().put_chunk(start, chunk, locate)
         queries = self._history.queries(apply_joins(self._schema.joins, chunk, locate), locate)
         for stored, values in zip(self._queries, queries, strict=True):
-            stored[start : start + len(values)] = values
+            stored[start : start + len(chunk.rows)] = values
 
     def take(self, positions: Ints) -> Examples:
         examples = super().take(positions)

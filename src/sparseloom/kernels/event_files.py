@@ -13,6 +13,8 @@ from sparseloom.kernels.jit import Native, i64, inline, kernel
 from sparseloom.kernels.table.hashing import mix
 
 _pread = types.ExternalFunction("pread", types.intp(types.intc, types.uintp, types.intp, types.int64))
+_MOST_PAGES_OF_TIES = 32
+"""A query looks through no more, or a user whose events all have one time would take quadratic time."""
 
 
 class Pages(NamedTuple):
@@ -136,26 +138,44 @@ def _merge(events: Native, end: int, count: int, newest: Newest, query: int) -> 
     newest.lengths[query] = total
 
 
+@inline
+def _past_ties(events: Native, start: int, stop: int, user: Native, time: int, item: Native) -> int:
+    """Return the first place from `start` on that has no event of this user and time, or has this item too."""
+    place = start
+    while place < stop and events[place].user == user and events[place].time == time and events[place].item != item:
+        place += 1
+    return place
+
+
 @kernel
-def merge_newest(pages: Pages, users: Ids, times: Ints, buffer: Array, newest: Newest) -> bool:
-    """Add each user's newest events before a time to `newest`. `buffer` has room for a page and a query's events."""
+def merge_newest(pages: Pages, users: Ids, times: Ints, items: Ids, buffer: Array, newest: Newest) -> bool:
+    """Add each user's newest events before a time to `newest`. `buffer` has room for a page and a query's events.
+
+    Unless `items` is empty, the events at that very time count too, as far as the first with the query's item.
+    """
     most = newest.times.shape[1]
     loaded = -1
     for query in range(len(users)):
         key = mix(users[query])
-        if key > pages.last_key:
+        if key < pages.first_keys[0] or key > pages.last_key:
             continue
-        page = _page_before(pages, key, times[query])
-        if page < 0:
-            continue
+        first_page = max(_page_before(pages, key, times[query]), 0)
 
-        start = max(page * pages.page_events - most, 0)
-        stop = min((page + 1) * pages.page_events, pages.num_events)
-        if page != loaded and not _read(pages.descriptor, start, stop, buffer):
-            return False
-        loaded = page
+        end = 0
+        for page in range(first_page, min(first_page + _MOST_PAGES_OF_TIES, len(pages.first_keys))):
+            start = max(page * pages.page_events - most, 0)
+            stop = min((page + 1) * pages.page_events, pages.num_events)
+            if page != loaded and not _read(pages.descriptor, start, stop, buffer):
+                return False
+            loaded = page
 
-        end = _count_before(buffer, stop - start, key, times[query])
+            end = _count_before(buffer, stop - start, key, times[query])
+            if not len(items):
+                break
+            end = _past_ties(buffer, end, stop - start, users[query], times[query], items[query])
+            if end < stop - start:
+                break
+
         count = 0
         while count < min(most, end) and buffer[end - 1 - count].user == users[query]:
             count += 1

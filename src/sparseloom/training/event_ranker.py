@@ -4,18 +4,14 @@ import threading
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from sparseloom import notices
 from sparseloom.arrays import Ids
 from sparseloom.data import spread
-from sparseloom.data.cells.arrow_text import as_lists
 from sparseloom.data.cells.ids import Bags
 from sparseloom.data.examples import Examples
 from sparseloom.data.formats.chunks import Chunk
-from sparseloom.data.histories import reading
 from sparseloom.data.histories.events import NOW
-from sparseloom.data.histories.history import History, Queries
 from sparseloom.data.packing import Portable
 from sparseloom.data.retrieval import are_events
 from sparseloom.data.schema import Schema
@@ -121,8 +117,7 @@ class EventRanker(Portable):
             events = examples.take(indices)
             items = events.field(item_field).ids
             queries = with_log.history.queries(chunk, locate)
-            tied = _tied_in_training(recommender.encoder.history, queries, items)
-            users = with_log.users_at(_with_tied_items(chunk, with_log.history, queries, tied), queries, locate)
+            users = with_log.users_at(chunk, queries, locate)
             in_training = recommender.encoder.seen(queries._replace(times=np.full(len(indices), NOW)))
             seen = joined_bags(users.seen, _without(in_training, items))
             yield chunk, events, ranker.rank(recommender.towers.user_vectors(users.examples), items, seen, users.recent)
@@ -147,29 +142,6 @@ def rank_events(ranker: EventRanker) -> tuple[Scores, RankingDiagnostics]:
 @spread.task
 def _rank_span(ranker: EventRanker, span: range) -> Iterator[Ranked]:
     return (ranked for _, _, ranked in ranker.rank(span))
-
-
-def _tied_in_training(trained: History, queries: Queries, items: Ids) -> Bags:
-    """Return the items that training had for each event's user at the very same time, unless it had the event too.
-
-    Times are often whole seconds or days. `recommend` would have known those items, so they count as earlier.
-    """
-    just_after = np.minimum(queries.times, NOW - 1) + 1
-    counts, events = reading.events_between(trained.logs, queries.users, queries.times, just_after)
-    owners = np.repeat(np.arange(len(items)), counts)
-    is_later = queries.present.copy()
-    is_later[owners[events["item"] == items[owners]]] = False
-    return Bags((counts * is_later).astype(np.uint32), events["item"][is_later[owners]])
-
-
-def _with_tied_items(chunk: Chunk, history: History, queries: Queries, tied: Bags) -> Chunk:
-    """Return the events with a history of their own wherever there are tied items to add, unless they have one."""
-    if not len(tied.ids) or history.name in chunk.batch.schema.names:
-        return chunk
-    recent = joined_bags(history.recent(queries.users, queries.times), tied)
-    where_tied = pa.array(np.arange(len(chunk.rows)), mask=tied.lengths == 0)
-    column = as_lists(recent.lengths, pa.array(recent.ids)).take(where_tied)
-    return Chunk(chunk.batch.append_column(history.name, column), chunk.rows)
 
 
 def _without(bags: Bags, ids: Ids) -> Bags:

@@ -47,6 +47,7 @@ class TrainingSegment:
     @classmethod
     def of_run(cls, config: SamplingConfig, schema: Schema, source: Source, prepared: PreparedData) -> Self:
         """Return the examples of a run without --days, less any that are held out."""
+        schema = _as_trained_on(schema)
         dataset = prepared.dataset
         sample = spread.run(_encode_sample, prepared.sanity_sample, schema, source)
         if dataset is None:
@@ -94,6 +95,7 @@ class TrainingSegment:
     @classmethod
     def of_day(cls, config: SamplingConfig, schema: Schema, dataset: IndexedDataset, day: str) -> Self:
         """Return a day's examples. One counts the same on a day that is shorter than a batch."""
+        schema = _as_trained_on(schema)
         seed = int(seeds.stream(config.seed, "day", day))
         sampler = Sampler(
             rows=len(dataset),
@@ -133,6 +135,10 @@ class TrainingSegment:
             held_out=None,
             item_counts=item_counts_of(self.dataset, self.schema),
         )
+
+
+def _as_trained_on(schema: Schema) -> Schema:
+    return schema.with_histories([history.as_trained_on() for history in schema.histories])
 
 
 @spread.task

@@ -72,12 +72,16 @@ def sized_for_log(job: Job, prepared: PreparedData, catalogue: Catalogue, has_va
     if catalogue.size < 2:
         raise InputError(f'"{job.item}" has just one value in {source}, so there is nothing to choose. Check --item.')
 
-    has_user_features = len(tower_features(prepared.schema)["user"]) > 1
-    if not (len(prepared.newest_examples) or has_user_features or job.init_from):
-        when = f' at a later "{job.time}"' if job.time else ""
+    features = tower_features(prepared.schema)
+    if not (len(prepared.newest_examples) or len(features["user"]) > 1 or job.init_from):
         raise InputError(
-            f'No "{job.user}" in {source} has a second event{when}, so nothing shows which items go together. Check '
-            f"that --user names who did something{', and that --time tells events apart' if job.time else ''}."
+            f'No "{job.user}" in {source} has a second event, so nothing shows which items go together. Check that '
+            "--user names who did something."
+        )
+    if not (catalogue.counts.max() > 1 or len(features["item"]) > 1 or job.init_from):
+        raise InputError(
+            f'No "{job.item}" in {source} has a second event, so nothing shows who else would choose one. Check that '
+            "--item names what is to be recommended."
         )
     return two_tower.sized_for_log(
         job,

@@ -28,6 +28,13 @@ class Queries(NamedTuple):
     users: Ids
     present: Array  # bool: whether it has a user
     times: Ints
+    items: Ids | None = None
+    """For a two-tower model's events: each one's own item, which marks its place among others at its time."""
+
+    def take(self, chosen: Array) -> "Queries":
+        """Return those that a mask or some indices choose."""
+        items = None if self.items is None else self.items[chosen]
+        return Queries(self.users[chosen], self.present[chosen], self.times[chosen], items)
 
 
 class History(BaseModel):
@@ -43,6 +50,9 @@ class History(BaseModel):
         ann   4     d       [a, b, c]
 
     So a history depends on neither the order in which examples are read nor their batch.
+
+    A two-tower model has no label that an event at the same time could give away, and where times are whole days, it
+    would otherwise learn from hardly any history. So in its `tied_logs` the rows' order breaks ties, and c sees [a, b].
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -77,6 +87,8 @@ class History(BaseModel):
     """Whether it may have this column itself."""
     absent: tuple[str, ...] = Field(default=(), exclude=True)
     """The columns that it lacks."""
+    tied_logs: int = Field(default=0, exclude=True)
+    """In how many of the `logs` an event also sees those at its own time, unless they come after it."""
 
     @property
     def name(self) -> str:
@@ -102,13 +114,21 @@ class History(BaseModel):
         absent = tuple(name for name in unbound.columns if not has(name))
         return self.model_copy(update={"is_sent": has(self.name), "absent": absent})
 
+    def as_trained_on(self) -> Self:
+        """Return the history as training sees it. A two-tower model's has the ties of all its logs."""
+        return self.model_copy(update={"tied_logs": len(self.logs)}) if self.keeps_seen else self
+
     # Looking users up
 
-    def recent(self, users: Ids, before: Ints | None = None) -> Bags:
+    def recent(self, users: Ids, before: Ints | None = None, own_items: Ids | None = None) -> Bags:
         """Return each user's newest items, oldest first. With `before`, only events before those times count."""
         from sparseloom.data.histories import reading
 
-        return reading.newest_items(self.logs, np.array(users, np.uint64), _times(before, len(users)), self.length)
+        users = np.array(users, np.uint64)
+        times = _times(before, len(users))
+        if own_items is None:
+            return reading.newest_items(self.logs, users, times, self.length)
+        return reading.newest_items(self.logs, users, times, self.length, own_items, self.tied_logs)
 
     def seen(self, users: Ids, before: Ints | None = None) -> Bags:
         """Return the items of all of each user's stored events, or of those before these times. Some may repeat."""
@@ -161,13 +181,20 @@ class History(BaseModel):
         elif self.time is not None and self.time.name in names:
             with column_errors("time", self.time.name, chunk, locate) as cells:
                 times = self.times(cells)
-        return Queries(users.ids, users.present, times)
+
+        items = None
+        if self.keeps_seen and self.item in names:
+            with column_errors("column", self.item, chunk, locate) as cells:
+                own = self.item_ids(cells)
+            items = np.where(own.present, own.ids, np.uint64(0))
+        return Queries(users.ids, users.present, times, items)
 
     def lists(self, queries: Queries, sent: pa.Array | None = None) -> pa.Array:
         """Return the column as lists of ids. A cell that is `sent` wins unless it is blank, which `[]` is not."""
         is_sent = np.zeros(len(queries.users), bool) if sent is None else _is_given(sent)
         is_looked_up = queries.present & ~is_sent
-        found = self.recent(queries.users[is_looked_up], queries.times[is_looked_up])
+        looked_up = queries.take(is_looked_up)
+        found = self.recent(looked_up.users, looked_up.times, looked_up.items)
         lengths = np.zeros(len(is_sent), np.uint32)
         lengths[is_looked_up] = found.lengths
         if sent is None or not is_sent.any():

@@ -18,13 +18,20 @@ _PAGE_EVENTS = 128
 _BLOCK_BYTES = 256 * _PAGE_EVENTS * EVENT.itemsize
 _MERGED_AT_ONCE = 1 << 16
 """In events. They then stay in the processor's cache."""
+_NO_ITEMS = np.empty(0, np.uint64)
 
 _pages = weakref.WeakKeyDictionary[OpenFile, Pages]()
 
 
-def newest_items(logs: Sequence[SortedLog], users: Ids, before: Ints, length: int) -> Bags:
-    """Return the items of each user's last `length` events before a time, oldest first."""
-    files = [(file, pages_of(file)) for file in _files_of(logs)]
+def newest_items(
+    logs: Sequence[SortedLog], users: Ids, before: Ints, length: int, own_items: Ids = _NO_ITEMS, tied_logs: int = 0
+) -> Bags:
+    """Return the items of each user's last `length` events before a time, oldest first.
+
+    In the first `tied_logs`, the events at that very time count too, as far as the first with the query's own item.
+    """
+    assert len(own_items) == len(users) or not tied_logs
+    files = [(file, pages_of(file), number < tied_logs) for number, log in enumerate(logs) for file in log.files]
     buffer = np.empty(_PAGE_EVENTS + length, EVENT)
     lengths = np.zeros(len(users), np.int64)
     items = np.empty(len(users) * length, np.uint64)
@@ -36,8 +43,9 @@ def newest_items(logs: Sequence[SortedLog], users: Ids, before: Ints, length: in
     for start in range(0, len(users), step):
         some = slice(start, start + step)
         newest = Newest(lengths[some], found_times, found_items)
-        for file, pages in files:
-            _check(file, event_files.merge_newest(pages, users[some], before[some], buffer, newest))
+        for file, pages, counts_ties in files:
+            ends_of_ties = own_items[some] if counts_ties else _NO_ITEMS
+            _check(file, event_files.merge_newest(pages, users[some], before[some], ends_of_ties, buffer, newest))
         event_files.write_oldest_first(newest, items[num_items:])
         num_items += int(newest.lengths.sum())
     return Bags(lengths.astype(np.uint32), items[:num_items])

@@ -60,7 +60,7 @@ class _Log(NamedTuple):
         """Return a chunk's events, each with its example's number as its `hour`."""
         locate = self.dataset.source.locate
         chunk = apply_joins(self.schema.joins, chunk, locate)
-        users, has_user, times = self.history.queries(chunk, locate)
+        users, has_user, times, _ = self.history.queries(chunk, locate)
         with column_errors("column", self.history.item, chunk, locate) as cells:
             items = self.history.item_ids(cells)
 
@@ -129,7 +129,8 @@ def record(
             histories.append(log.history)
             continue
         of_the_log = {"is_recorded": True, "lacks_labels": is_candidates, "first_row": first_row}
-        recorded = history.model_copy(update=of_the_log)
+        # Events that are scored see the ties that training had, as `recommend` would, and none of their own log.
+        recorded = history.as_trained_on().model_copy(update=of_the_log)
         if history.label is None or its_labels:
             recorded, newest = _add(log._replace(history=recorded))
             if history.keeps_seen and not histories:

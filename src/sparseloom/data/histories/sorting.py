@@ -158,8 +158,10 @@ def _sort_file(job: _Sort, ranges: list[range]) -> _Written:
             events = in_order(join([run.read(cells) for run in job.runs]))
             if job.finds_newest:
                 starts, stops = _runs_of_users(events)
-                has_history = events["time"][starts] < events["time"][stops - 1]
-                newest_examples.append(events["hour"][stops[has_history] - 1])
+                oldest = events[starts]
+                newest = events[stops - 1]
+                has_history = (oldest["time"] < newest["time"]) | (oldest["item"] != newest["item"])
+                newest_examples.append(newest["hour"][has_history])
             events["hour"] = job.hour
             yield _without_known(events, job.known)
 
