@@ -44,7 +44,7 @@ class SpilledMemory(TableMemory):
     Args:
         seed: The tables' seed.
         specs: Their settings.
-        most_rows: For each table, the most rows that will be written to it, counting those that replace others.
+        most_rows: For each table, the most rows that will be written to it.
     """
 
     def __init__(self, seed: int, specs: Mapping[str, TableSpec], most_rows: Mapping[str, int]) -> None:

@@ -1,5 +1,6 @@
 """What some checkpoints of a chain change, read and verified, but not yet applied to the rows that they rest on."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -35,6 +36,8 @@ class StagedRows:
 
     That stays true all through `apply`, so requests are answered between its steps.
 
+    The links are read newest first, so a row is staged once, as it is at the end, and is never written again.
+
     Args:
         base: The rows that the first link rests on, which are only read here. It has all the tables in `specs`.
         links: The checkpoints to read.
@@ -55,21 +58,17 @@ class StagedRows:
         self._applied: set[str] = set()  # The tables whose changes are all in the base by now.
         self.sizes = {name: base.size(name) for name in specs}
         """How many rows each table has with the changes."""
-        for link in links:
-            self._read(link, is_scattered=link is not links[0])
+        for link in reversed(links):
+            self._read(link)
 
     # Reading the files
 
-    def _read(self, link: ChainLink, is_scattered: bool) -> None:
+    def _read(self, link: ChainLink) -> None:
+        """Take what the later links, which have been read, leave of this one."""
         manifest, folder = link
         specs = self.memory.specs
-        for name in manifest.tables.keys() & specs:
-            for ageing in manifest.tables[name].ageing:
-                self._ageing[name].append(ageing)
-                for row_indices in self.memory.row_ranges(name):
-                    self.memory.age(name, ageing, row_indices)
-                    self._release_pages()
-
+        has_later_rows = {name for name in specs if self.memory.size(name)}
+        removed: defaultdict[str, list[Ids]] = defaultdict(list)
         for part in filter(self._share.overlaps, manifest.parts):
             try:
                 for name, content in stream_part(folder, part):
@@ -77,29 +76,40 @@ class StagedRows:
                         continue
                     self.memory.index_of(name)  # Refuses a table that the manifest lacks.
                     if isinstance(content, Rows):
-                        rows = replace(content, state=content.state[:, :0])
-                        self._write(name, self._share.filter(rows), is_scattered)
+                        rows = self._share.filter(replace(content, state=content.state[:, :0]))
+                        self._stage(name, rows, may_be_replaced=name in has_later_rows)
                     else:
-                        self._remove(name, content)
+                        removed[name].append(content)
             except InputError as error:
                 raise damaged(folder / part.name, f"doesn't fit its manifest ({error})") from None
 
-    def _write(self, name: str, rows: Rows, is_scattered: bool) -> None:
-        """Stage some rows. Those of the first link replace none, and so lie one after another."""
-        self.sizes[name] += int(np.count_nonzero(~self.has(name, rows.ids)))
-        if is_scattered:
-            for some in self._a_few_at_a_time(len(rows)):
-                self.memory.write(name, rows[some], changed=False)
-        else:
-            self.memory.write(name, rows, changed=False)
-            self._release_pages()
+        # A link's removals and its ageing came before its own rows, so they hold only for earlier ones.
+        for name, ids in removed.items():
+            self._remove(name, np.concatenate(ids))
+        for name in manifest.tables.keys() & specs:
+            self._ageing[name][:0] = manifest.tables[name].ageing
+
+    def _stage(self, name: str, rows: Rows, may_be_replaced: bool) -> None:
+        """Add those of some rows that no later link removes or replaces, and age them as the later links say."""
+        is_outdated = self._is_removed(name, rows.ids)
+        if may_be_replaced:
+            is_outdated |= self._is_staged(name, rows.ids)
+        if is_outdated.any():
+            rows = rows[~is_outdated]
+
+        first = self.memory.size(name)
+        self.memory.write(name, rows, changed=False)
+        added = range(first, self.memory.size(name))
+        for ageing in self._ageing[name]:
+            self.memory.age(name, ageing, added)
+        self._release_pages()
+        self.sizes[name] += len(added) - int(np.count_nonzero(self._is_in_base(name, rows.ids)))
 
     def _remove(self, name: str, ids: Ids) -> None:
-        ids = np.unique(ids)
-        self.sizes[name] -= int(np.count_nonzero(self.has(name, ids)))
-        for some in self._a_few_at_a_time(len(ids)):
-            self.memory.remove(name, ids[some])
-        self._removed[name] = np.union1d(self._removed[name], ids[self._base.find(name, ids) != ABSENT])
+        ids = np.setdiff1d(ids, self._removed[name])
+        leaving_base = ids[self._is_in_base(name, ids)]
+        self.sizes[name] -= int(np.count_nonzero(~self._is_staged(name, leaving_base)))
+        self._removed[name] = np.union1d(self._removed[name], ids)
 
     def _a_few_at_a_time(self, num_ids: int) -> Iterator[slice]:
         """Cut some ids into parts, and after each let go of the pages of the file that its rows have brought in."""
@@ -116,12 +126,19 @@ class StagedRows:
 
     def has(self, name: str, ids: Ids) -> NDArray[np.bool_]:
         """Return whether each id has a row, here or in the base."""
-        has_row: NDArray[np.bool_] = self._base.find(name, ids) != ABSENT
-        if name not in self._applied:
-            has_row &= ~self._is_removed(name, ids)
-            for some in self._a_few_at_a_time(len(ids)):
-                has_row[some] |= self.memory.find(name, ids[some]) != ABSENT
-        return has_row
+        is_in_base = self._is_in_base(name, ids)
+        if name in self._applied:
+            return is_in_base
+        return self._is_staged(name, ids) | (is_in_base & ~self._is_removed(name, ids))
+
+    def _is_in_base(self, name: str, ids: Ids) -> NDArray[np.bool_]:
+        return np.asarray(self._base.find(name, ids) != ABSENT)
+
+    def _is_staged(self, name: str, ids: Ids) -> NDArray[np.bool_]:
+        is_staged = np.empty(len(ids), np.bool_)
+        for some in self._a_few_at_a_time(len(ids)):
+            is_staged[some] = self.memory.find(name, ids[some]) != ABSENT
+        return is_staged
 
     def _is_removed(self, name: str, ids: Ids) -> NDArray[np.bool_]:
         removed = self._removed[name]
@@ -199,12 +216,11 @@ def _as_pulled_counts(rows: Rows) -> Array:
 
 def _room_for(links: Sequence[ChainLink], specs: Mapping[str, TableSpec], share: Share, spill: bool) -> TableMemory:
     """Return empty tables. Their indexes get room for the rows that are expected, as growing one reads all its rows."""
-    manifests = [link.manifest for link in links]
-    last = manifests[-1]
-    most_rows = {name: sum(each.tables[name].rows for each in manifests if name in each.tables) for name in specs}
+    last = links[-1].manifest
+    most_rows = {name: last.tables[name].rows for name in specs}
     memory = _spilled_if_possible(last.seed, specs, most_rows) if spill else TableMemory.of(last.seed, specs)
 
-    saved_bytes = sum(manifest.size for manifest in manifests)
+    saved_bytes = sum(link.manifest.size for link in links)
     whole_bytes = sum(last.tables[name].rows * (_LEAST_SAVED_BYTES + spec.weight_bytes) for name, spec in specs.items())
     changed_share = min(saved_bytes / max(whole_bytes, 1), 1)
     for name in specs:
