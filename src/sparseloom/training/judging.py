@@ -8,6 +8,9 @@
 Those batches are few, so alone they only judge a run's first day. A later one is first scored whole, by the served
 model, and the batches say how far its training has moved that score. Both scores are kept in the run's state, so a
 resumed run comes to the same verdict.
+
+In a backfill, each day is compared with the replay's day before. With validation rows, its last day is compared with
+the model that it is to replace.
 """
 
 from collections.abc import Callable, Iterable
@@ -23,6 +26,7 @@ from sparseloom.data.examples import Examples
 from sparseloom.data.selection import AllExamples, Selection, Share
 from sparseloom.errors import InputError
 from sparseloom.runtime.metrics import Scores
+from sparseloom.training.daily import replay
 from sparseloom.training.requirements import Requirements, scores_of
 from sparseloom.training.scoring import Examination
 from sparseloom.training.segment import TrainingSegment
@@ -129,14 +133,14 @@ class Judge:
             self.sync_step = day.first_step + self._last_batches.steps_before
         if day.accepted:
             if not is_resumed:  # The command that finishes the day may not overrule.
-                self._score_served(validation, step, has_model)
+                self._score_served(day, validation, step, has_model)
             return
 
         if is_resumed:
             self._check_was_judged_from_its_start(day, step)
             return
-        now = self._score_served(validation, step, has_model)
-        if not has_model and self.requirements.are_relative:
+        now = self._score_served(day, validation, step, has_model)
+        if not has_model and self.requirements.are_relative and self._folder.head().backfill is None:
             notices.note(_NONE_SERVED)
         ways_on = f"Pass --skip-days {day.day} or --accept-days {day.day}"
         if validation is not None:
@@ -162,12 +166,14 @@ class Judge:
         self.requirements.check_defined(scores, f"the rows of {day.day}", advice, relative=False)
         return self.requirements.unmet_bounds(scores)
 
-    def _score_served(self, validation: Selection | None, step: int, has_model: bool) -> Scores:
+    def _score_served(self, day: Day, validation: Selection | None, step: int, has_model: bool) -> Scores:
         examples = validation or self._last_batches
         assert examples is not None
         scored = self._score(examples, step)
         position = self._state.position
         position.served = scored if has_model else None
+        if validation is not None:
+            position.served = replay.validation_to_replace(self._state, day.day, self._folder) or position.served
         if self.sync_step == step:
             position.on_last_batches = scored
         return scores_of(scored)

@@ -332,9 +332,12 @@ class RunState(BaseModel):
 
         # A tool's copy of a run has just one of its checkpoints, and a daily run's --valid may change.
         best = self.position.best
-        has_same_valid = _are_the_same(saved.valid, saved.valid_digest, self.valid, self.valid_digest)
-        if best and (head.find(best.checkpoint) is None or not has_same_valid):
+        if best and (head.find(best.checkpoint) is None or not saved.has_same_valid(self)):
             self.position.best = None
+
+    def has_same_valid(self, other: Self) -> bool:
+        """Return whether the two states' --valid have the same files, or other files with the same examples."""
+        return _are_the_same(self.valid, self.valid_digest, other.valid, other.valid_digest)
 
     def remember_reading(self) -> None:
         """Keep the way in which the finished days were encoded, as it is about to change."""
@@ -382,7 +385,7 @@ class RunState(BaseModel):
         """Refuse to resume on other examples than the run's. Other files will do if they hold the same ones."""
         if not _are_the_same(self.data, self.data_digest, now.data, now.data_digest):
             raise _other_input("training data", self.data, now.data, folder)
-        if not _are_the_same(self.valid, self.valid_digest, now.valid, now.valid_digest):
+        if not self.has_same_valid(now):
             raise _other_input("validation data (--valid)", self.valid, now.valid, folder)
 
     def check_constants(self, constants: str, folder: Location) -> None:

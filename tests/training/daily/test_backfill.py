@@ -120,6 +120,16 @@ def test_a_day_stays_accepted_while_its_files_stay_the_same():
     assert sl.load("run").fingerprint == published
 
 
+@pytest.mark.parametrize("options", [{}, {"skip_days": day(4)}], ids=["to its last day", "to a skipped one"])
+def test_a_relative_requirement_goes_by_the_model_that_is_still_served(options):
+    valid = write_csv(click_table(2000, seed=50), "valid.csv")
+    served = days(1, 4, valid=valid, require="logloss<=served+1%").fingerprint
+    days(1, 4, "slow", valid=valid, require="logloss<=served+1%", lr=0.002)  # Each of its days passes.
+    with pytest.raises(sl.RejectedModelError, match="and the served model's"):
+        backfill(1, lr=0.002, **options)
+    assert sl.load("run").fingerprint == served
+
+
 def test_it_can_skip_a_day_change_a_rate_and_go_on_to_new_days():
     days(1, 4)
     replayed = backfill(2, skip_days=day(3), lr=0.01, days=day(5))

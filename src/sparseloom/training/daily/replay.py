@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.head import Backfill, Head
 from sparseloom.config.column_changes import CHANGE_FLAGS
 from sparseloom.config.command import TrainCommand
@@ -15,7 +16,7 @@ from sparseloom.errors import InputError
 from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.daily import archive, past_days
 from sparseloom.training.daily.calendar import Calendar, Period, span
-from sparseloom.training.state import RunState
+from sparseloom.training.state import RunState, Validation
 
 OF_ONE_COMMAND = NOT_REMEMBERED - {"backfill", "unset", *CHANGE_FLAGS}
 """The flags that say where and how far a command runs. Whichever command is replaying gives its own."""
@@ -168,6 +169,19 @@ class Replay:
 
     def _state_of(self, checkpoint: str) -> RunState:
         return RunState.of(self._folder.manifest(checkpoint), self._folder.path)
+
+
+def validation_to_replace(state: RunState, day: str, folder: CheckpointDirectory) -> Validation | None:
+    """Return the published model's validation, if it had the same rows and a backfill trains last on this day."""
+    backfill = folder.head().backfill
+    if backfill is None:
+        return None
+    last = Period.parse(backfill.last_day)
+    days_left = set(Period.parse(day).following().up_to(last))
+    if days_left - periods_in(state.job.skip_days, last.hourly):
+        return None
+    published = RunState.of(folder.manifest("best"), folder.path)
+    return published.position.best if published.has_same_valid(state) else None
 
 
 def kept_days(head: Head) -> dict[str, str]:
