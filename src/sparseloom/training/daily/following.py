@@ -45,11 +45,10 @@ def follow(command: TrainCommand, train: Callable[[TrainCommand], RunState], cal
     follower = _Follower(command, train, callbacks)
     while True:
         state = follower.take_turn()
-        if state is None:
-            _sleep(follower.poll_secs)
-        elif callbacks.should_stop() or follower.has_taken_max_steps():
+        if state is not None and (callbacks.should_stop() or follower.has_taken_max_steps()):
             return state
         callbacks.raise_any_failure()
+        _sleep(follower.poll_secs)  # After training too, as a backfill that waits for a day returns at once.
 
 
 class _Follower:
