@@ -153,7 +153,7 @@ def work_out(change: ColumnChange, state: RunState, period: Period, reader: DayR
     remembered = {
         "encoding": schema,
         "column_changes": [*state.column_changes, made],
-        "known_columns": list(dict.fromkeys([*state.known_columns, *schema.columns])),
+        "known_columns": list(dict.fromkeys([*state.known_columns, *state.encoding.columns, *schema.columns])),
         "user_profiles": after.user_profiles if has_profiles else None,
     }
     return Changed(before, after.model_copy(update=remembered), joined, overlaps)
