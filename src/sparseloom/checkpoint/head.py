@@ -235,7 +235,7 @@ class Head(Document):
         """Return the head in which some checkpoints, given by their ids, have been replaced where they stand."""
 
         def renamed(name: str | None) -> str | None:
-            return successors[name].id if name in successors else name
+            return successors[name].id if name is not None and name in successors else name
 
         checkpoints = {}
         for name, entry in self.checkpoints.items():

@@ -64,7 +64,7 @@ class CheckpointEraser:
         self.folder.sweep()
         try:
             with writing(f"to {self.folder.path}"):
-                summaries = {}
+                summaries: dict[str, dict[str, Any]] = {}
                 for family in self._families():
                     summaries |= self._erase_rows(family)
                 run_eraser = RunEraser(self._people, self.folder.scratch)

@@ -86,9 +86,9 @@ class Contributions(AddedColumns):
         for field, columns in enumerate(self._columns_by_field):
             needs[field, columns] = True
 
-        @lru_cache(maxsize=2**_MOST_COLUMNS_IN_EVERY_ORDER)
+        @lru_cache(maxsize=1 << _MOST_COLUMNS_IN_EVERY_ORDER)
         def score(is_left_out: bytes) -> Array:
-            is_blank = needs[:, np.frombuffer(is_left_out, bool)].any(axis=1)
+            is_blank = np.asarray(needs[:, np.frombuffer(is_left_out, bool)].any(axis=1))
             return scorer.outputs(with_only(~is_blank, examples)).raw.astype(np.float64)
 
         base = score(np.ones(num_columns, bool).tobytes())

@@ -46,7 +46,8 @@ def score_segments(scorer: Scorer, selection: AllExamples, segmentations: Sequen
         for metrics, members in zip(by_segment, all_members, strict=True):
             _add_by_segment(metrics, members, batch)
 
-    scores = [[each.scores() if each.examples else {"examples": 0} for each in metrics] for metrics in by_segment]
+    empty: Scores = {"examples": 0}
+    scores = [[each.scores() if each.examples else empty for each in metrics] for metrics in by_segment]
     return Segmented(overall.scores(), scores)
 
 
