@@ -18,7 +18,7 @@ from sparseloom.retrieval.users import Users
 from sparseloom.runtime.base import ModelRuntime
 from sparseloom.serving.limits import TOO_LARGE, BadRequest, IdBudget, Limits, bad_cell
 from sparseloom.serving.requests import parse_body, respell, switch
-from sparseloom.serving.values import NOT_TEXT, TEXT, ListReader, as_text
+from sparseloom.serving.values import TEXT, ListReader, as_cells, as_text
 from sparseloom.store.backend import RowReader
 from sparseloom.training.recommending import recommender_of
 from sparseloom.training.state import RunState
@@ -155,10 +155,7 @@ class RecommendRoute:
     def _allowed_ids(self, values: Any) -> Ids:
         if not isinstance(values, list):
             raise BadRequest("allowed", "must be a list of items")
-        try:
-            cells = pa.array(values, TEXT)
-        except NOT_TEXT:
-            cells = pa.array([as_text(value, f"allowed[{place}]") for place, value in enumerate(values)], TEXT)
+        cells = as_cells(values, (f"allowed[{place}]" for place in range(len(values))))
         try:
             return self._recommender.encoder.history.item_ids(cells).as_bags().ids
         except BadCell as error:

@@ -14,7 +14,7 @@ from sparseloom.arrays import Array
 from sparseloom.data.schema import Feature
 from sparseloom.errors import choices
 from sparseloom.serving.limits import TOO_LARGE, BadRequest, IdBudget, Limits, RepeatedBudget
-from sparseloom.serving.values import NOT_TEXT, TEXT, ListReader, as_text, choose
+from sparseloom.serving.values import ListReader, as_cells, choose
 
 CONTEXT_FACTOR = 8
 """A context, repeated for each instance, may come to this many times the limit on a body."""
@@ -204,7 +204,7 @@ class _ContextInstance(Instances):
         return 1
 
     def cells(self, names: Sequence[str]) -> pa.Array:
-        return pa.array([as_text(self._context.get(name), f"context.{name}") or "" for name in names], TEXT)
+        return as_cells(list(map(self._context.get, names)), (f"context.{name}" for name in names))
 
     def instance_has(self, name: str, instance: int) -> bool:
         return False
@@ -245,14 +245,8 @@ class ParsedInstances(Instances):
         return self._unknown_as_sent
 
     def cells(self, names: Sequence[str]) -> pa.Array:
-        values = self._values(names)
-        try:
-            _, offsets, text = pa.array(values, TEXT).buffers()
-        except NOT_TEXT:
-            fields = (self.field(name, instance) for name in names for instance in range(len(self)))
-            return pa.array(list(map(as_text, values, fields)), TEXT)
-        # A null's text is empty, which means the same, and without the bitmap Arrow needn't fill it in.
-        return pa.Array.from_buffers(TEXT, len(values), [None, offsets, text])
+        fields = (self.field(name, instance) for name in names for instance in range(len(self)))
+        return as_cells(self._values(names), fields)
 
     def _values(self, names: Sequence[str]) -> list[Any]:
         # `map` keeps both loops out of Python.

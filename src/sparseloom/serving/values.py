@@ -1,6 +1,6 @@
 """A request's JSON values as the cells that a file would have: text, or lists of text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import pairwise
 from types import NoneType
@@ -44,6 +44,16 @@ def as_text(value: Any, field: str) -> str | None:
     if not value.isascii() and value != without_surrogates(value):
         raise BadRequest(field, "has half of a surrogate pair, which is not Unicode")
     return value
+
+
+def as_cells(values: list[Any], fields: Iterable[str]) -> pa.Array:
+    """Return single values as a column of text. `fields` names each, and is read only if some aren't plain text."""
+    try:
+        _, offsets, text = pa.array(values, TEXT).buffers()
+    except NOT_TEXT:
+        return pa.array(list(map(as_text, values, fields)), TEXT)
+    # A null's text is empty, which means the same, and without the bitmap Arrow needn't fill it in.
+    return pa.Array.from_buffers(TEXT, len(values), [None, offsets, text])
 
 
 def choose(takes_first: Array, first: pa.Array, second: pa.Array) -> pa.Array:
