@@ -67,7 +67,7 @@ class Traffic:
             for edges, values in zip(self._edge_arrays, predictions.T, strict=True)
         ]
         sums = np.add.reduce(predictions, dtype=np.float64)
-        counts = (len(examples), blanks, tally.num_ids, tally.num_unknown, buckets, sums)
+        counts = Counts(np.array([len(examples)]), blanks, tally.num_ids, tally.num_unknown, np.array(buckets), sums)
         with self._lock:
             for total, count in zip(self._totals, counts, strict=True):
                 np.add(total, count, out=total)

@@ -91,7 +91,7 @@ class ServedRows(LocalReader):
         super().__init__(resident.memory, share, manifest.step)
         self.manifest: Manifest = manifest
         self.lock = resident.lock
-        self._resident = resident
+        self._resident: _Resident = resident
         resident.readers.add(self)
 
     def _increments_among(self, links: list[ChainLink], specs: Mapping[str, TableSpec]) -> list[ChainLink] | None:
