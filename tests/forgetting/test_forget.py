@@ -359,7 +359,7 @@ def test_a_two_tower_run_forgets_a_user_and_an_item(tmp_path, monkeypatch):
     run = tmp_path / "run"
     options = {"user": "user", "item": "item", "time": "time", "model": "two-tower", "no_report": False}
     fit(str(tmp_path / "{day}.csv"), days=f"{DAYS[0]}..{DAYS[2]}", out=run, **options)
-    page = run / "history" / "000000.json"
+    page = min((run / "history").iterdir())
     insight = state_of(run).days[-1].insight.model_dump(mode="json")
     assert insight["ranking"]["examples"]
     assert "Some recommendations" in (run / "report.html").read_text()

@@ -1,11 +1,14 @@
-"""A daily run's older days. Every manifest has the recent ones, and these pages hold the rest, each written once.
+"""A daily run's older days. Every manifest has the recent ones, and these pages hold the rest.
 
-    run/history/000000.json     {"days": [...], "validations": [...], "stamps": {...}}
+    run/history/2026-01-09-5f393ce3.json     {"days": [...], "validations": [...], "stamps": {...}, "before": NAME}
 
-A manifest says how many pages lie behind it. No model needs them, so a copy of a checkpoint works without them.
+A manifest names its newest page, and each page the one before it. A name is the page's first day and a digest, so a
+backfill's pages leave those of the published model as they are. No model needs them, so a copy of a checkpoint works
+without them.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,51 +22,74 @@ Page = dict[str, Any]
 FOLDER = "history"
 
 _KEYS = {"days", "validations", "stamps"}
+_NAME = re.compile(r"\w[\w-]*")
+_DIGEST_LENGTH = 8
 
 
-def write_page(folder: Location, number: int, page: Page) -> None:
+def add_page(folder: Location, page: Page, before: str | None) -> str:
+    """Write the page that follows the one named `before`, and return its name. The run's folder must be locked."""
+    page = page | {"before": before}
+    digest = files.checksum(json.dumps(page).encode())
+    name = f"{page['days'][0]['day']}-{digest[:_DIGEST_LENGTH]}"
+    write_page(folder, name, page)
+    return name
+
+
+def write_page(folder: Location, name: str, page: Page) -> None:
     """Write one of the pages of a run's folder, which must be locked."""
-    path = _path_of(folder, number)
+    path = _path_of(folder, name)
     with writing(str(path)):
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.replace(path) as file:
             file.write(json.dumps(page).encode())
 
 
-def pages_back_from(folder: Location, num_pages: int) -> Iterator[Page]:
-    """Yield a run's pages from the newest to the oldest, or as far as the folder has them."""
-    for number in reversed(range(num_pages)):
-        path = _path_of(folder, number)
-        with reading(str(path)):
-            page = _parse(path.read_bytes()) if path.exists() else None
+def pages_back_from(folder: Location, name: str | None) -> Iterator[tuple[str, Page]]:
+    """Yield a page and those before it, each with its name, or as far as the folder has them."""
+    seen = set()
+    while name is not None:
+        name = str(name)
+        page = _read(folder, name) if name not in seen else None
         if page is None:
-            notices.warn(f"{path} is missing or damaged, so the run's days up to there can't be listed or checked.")
+            notices.warn(
+                f"The page {name} of {folder / FOLDER} is missing or damaged, so the run's days up to there can't be "
+                "listed or checked."
+            )
             return
-        yield page
+        yield name, page
+        seen.add(name)
+        name = page.get("before")
 
 
-def all_pages(folder: Location) -> Iterator[tuple[int, Page]]:
-    """Yield every readable page of a run's folder with its number, also those that a rollback has left."""
+def all_pages(folder: Location) -> Iterator[tuple[str, Page]]:
+    """Yield every readable page of a run's folder with its name, also those that a rollback has left."""
     with reading(str(folder / FOLDER)):
-        for path in files.children(folder / FOLDER):
-            number = path.name.removesuffix(".json")
-            page = _parse(path.read_bytes()) if number.isdecimal() else None
-            if page is not None:
-                yield int(number), page
+        names = [path.name.removesuffix(".json") for path in files.children(folder / FOLDER)]
+    for name in names:
+        page = _read(folder, name)
+        if page is not None:
+            yield name, page
 
 
-def copy_pages(origin: Location, num_pages: int, folder: Location) -> None:
+def copy_pages(origin: Location, last_page: str | None, folder: Location) -> None:
     """Give a copy of a run's checkpoint the pages behind it. Its folder must be locked."""
-    for number, page in zip(reversed(range(num_pages)), pages_back_from(origin, num_pages), strict=False):
-        write_page(folder, number, page)
+    for name, page in pages_back_from(origin, last_page):
+        write_page(folder, name, page)
 
 
-def count_pages(run: dict[str, Any] | None) -> int:
-    """Return how many pages lie behind a manifest's `run`."""
-    return run["archive"]["pages"] if run and run.get("archive") else 0
+def last_page_of(run: dict[str, Any] | None) -> str | None:
+    """Return the newest page behind a manifest's `run`."""
+    return run["archive"]["last_page"] if run and run.get("archive") else None
 
 
-def _parse(text: bytes) -> Page | None:
+def _read(folder: Location, name: str) -> Page | None:
+    if not _NAME.fullmatch(name):
+        return None
+    path = _path_of(folder, name)
+    with reading(str(path)):
+        if not path.exists():
+            return None
+        text = path.read_bytes()
     try:
         page = json.loads(text)
     except ValueError:
@@ -71,5 +97,5 @@ def _parse(text: bytes) -> Page | None:
     return page if isinstance(page, dict) and page.keys() >= _KEYS else None
 
 
-def _path_of(folder: Location, number: int) -> Location:
-    return folder / FOLDER / f"{number:06d}.json"
+def _path_of(folder: Location, name: str) -> Location:
+    return folder / FOLDER / f"{name}.json"

@@ -37,10 +37,10 @@ def remove_leftovers(folder: CheckpointDirectory) -> None:
 
 def erase_sample_lists(folder: CheckpointDirectory) -> None:
     """Take the users' items out of the pages that hold a daily run's older days."""
-    for number, page in history.all_pages(folder.path):
+    for name, page in history.all_pages(folder.path):
         erased = without_sample_lists(page)
         if erased != page:
-            history.write_page(folder.path, number, erased)
+            history.write_page(folder.path, name, erased)
 
 
 def erase_reasons(folder: CheckpointDirectory, people: People) -> None:

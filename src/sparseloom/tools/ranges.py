@@ -155,7 +155,7 @@ def write_new(
         manifest = write_first(folder, ranges, count, step=step, run=run, day=day)
         after_unlocking.pop_all()
         if origin is not None:
-            history.copy_pages(origin, history.count_pages(run), folder.path)
+            history.copy_pages(origin, history.last_page_of(run), folder.path)
         return manifest
 
 

@@ -112,7 +112,8 @@ def _describe_run(run: dict[str, Any], folder: Location) -> dict[str, Any]:
     histories = run["encoding"].get("histories")
     if histories:
         description["history_events"] = sum(map(_count_events, histories))
-    pages = [*reversed(list(history.pages_back_from(folder, history.count_pages(run)))), run]
+    archived = [page for _, page in history.pages_back_from(folder, history.last_page_of(run))]
+    pages = [*reversed(archived), run]
     days = [{key: day[key] for key in day if key != "insight"} for page in pages for day in page.get("days", ())]
     if days:
         description["days"] = days

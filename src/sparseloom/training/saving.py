@@ -27,7 +27,7 @@ def save(backend: Backend, state: RunState, origin: Location, folder: Checkpoint
             run = state.model_copy(update={"relative_paths": {}}).model_dump()  # Those lead from `origin`.
             checkpointing.save(backend, folder, run, day=_finished_day(state), overwrite=True)
             if state.archive and origin.exists():
-                history.copy_pages(origin, state.archive.pages, folder.path)
+                history.copy_pages(origin, state.archive.last_page, folder.path)
             if is_taken:
                 _remove_outdated_files(folder.path)
     except BaseException:

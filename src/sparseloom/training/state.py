@@ -154,7 +154,7 @@ class Archive(BaseModel):
     last_day: str
     last_step: int = 0
     days: int = 0
-    pages: int = 0
+    last_page: str | None = None
     outline: list[DayOutline] = []
     """A few of them, evenly spaced."""
     hourly_rows: dict[str, int] = {}

@@ -95,3 +95,13 @@ def test_an_old_day_is_checked_when_it_is_named(folder):
         run_days(folder, 70, 70, skip_days=DAYS[3])
     with pytest.raises(sl.InputError, match=f"This run began with {DAYS[0]}"):
         train(f"{folder}/{{day}}.csv", days="2025-12-31", out=folder / "run")
+
+
+def test_a_backfill_that_is_given_up_leaves_the_older_days_as_they_were(folder):
+    before = summary(folder / "run")["days"]
+    write_csv(click_table(30, seed=99).select(["click", "user"]), folder / f"{DAYS[2]}.csv")
+    run_days(folder, 0, 69, backfill=DAYS[2], max_steps=before[40]["last_step"])  # It has filled a page by then.
+    command("rollback", f"{folder}/run@best")
+    assert summary(folder / "run")["days"] == before
+    with pytest.raises(sl.InputError, match=f"{DAYS[2]} has been trained on"):
+        run_days(folder, 2, 70)

@@ -42,14 +42,13 @@ def _put_away(state: RunState, days: list[Day], folder: Location) -> None:
     stamps = {day: stamp for day, stamp in state.stamps.items() if day <= last}
     archive = state.archive or Archive(first_day=days[0].day, last_day=last)
     page = _Page(days=days, validations=validations, stamps=stamps)
-    history.write_page(folder, archive.pages, page.model_dump(mode="json"))
+    archive.last_page = history.add_page(folder, page.model_dump(mode="json"), before=archive.last_page)
 
     for number, day in enumerate(days, archive.days):
         scores = {key: score for key, score in day.scores.items() if key.partition("_")[0] in _OUTLINED_METRICS}
         archive.outline.append(DayOutline(number=number, scores=scores, table_rows=day.table_rows))
     hourly_rows = archive.hourly_rows | {day.day: day.rows for day in days if "T" in day.day and not day.skipped}
     archive.hourly_rows = dict(list(hourly_rows.items())[-_HOURS_OF_A_WEEK:])
-    archive.pages += 1
     archive.days += len(days)
     archive.last_day = last
     archive.last_step = days[-1].last_step
@@ -67,7 +66,7 @@ def with_days_since(state: RunState, first: str, folder: Location) -> RunState:
     if state.archive is None or first > state.days[0].day:
         return state
     pages: list[_Page] = []
-    for content in history.pages_back_from(folder, state.archive.pages):
+    for _, content in history.pages_back_from(folder, state.archive.last_page):
         try:
             pages.insert(0, _Page.model_validate(content))
         except ValidationError as error:
