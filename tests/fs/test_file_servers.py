@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from deltalake import write_deltalake
-from support import SLICED, assert_same_bits, command, train
+from support import SLICED, assert_same_bits, click_table, command, summary, train
 from support.file_servers import Hdfs
 from support.logs import event_log
 from support.services import can_isolate, run_script
@@ -31,6 +31,7 @@ from sparseloom.ranks import Rank
 from sparseloom.remote.rendezvous import Meeting
 from sparseloom.serving.limits import Limits
 from sparseloom.serving.reloader import ModelReloader
+from sparseloom.training.daily import arrivals, following
 
 pytestmark = pytest.mark.xdist_group("file servers")
 
@@ -118,6 +119,33 @@ def test_histories_are_kept_on_a_file_server(place, tmp_path, monkeypatch):
     assert_same_bits(remote.predict(log), local.predict(log))
     stored = {path.name for path in files.children(files.locate(place) / "attachments")}
     assert stored == CheckpointDirectory(place).head().files
+
+
+@pytest.mark.parametrize("server", ["s3"], indirect=True)
+def test_a_follower_and_a_backfill_work_on_a_file_server(place, monkeypatch):
+    def write(day, seed, marker="_SUCCESS"):
+        with files.replace(files.locate(f"{place}/logs/2026-01-0{day}/part-0")) as file:
+            pq.write_table(click_table(200, seed), file)
+        with files.replace(files.locate(f"{place}/logs/2026-01-0{day}/{marker}")):
+            pass
+
+    def while_it_waits():
+        write(1, seed=1)
+        yield
+        write(2, seed=2, marker="_STARTED")
+        yield
+        assert summary(f"{place}/run")["day"] == "2026-01-01"
+        write(1, seed=11)
+        command("train", "--backfill=2026-01-01", f"--out={place}/run")
+        write(2, seed=2)
+        yield
+
+    script = while_it_waits()
+    monkeypatch.setattr(arrivals, "MARKED_SETTLE_SECS", 0)
+    monkeypatch.setattr(following, "_sleep", lambda seconds: next(script))
+    logs = f"{place}/logs/{{day}}/part-*"
+    followed = train(logs, days="2026-01-01", follow=True, batch_size=100, max_steps=4, out=f"{place}/run")
+    assert followed.fingerprint == train(logs, days="2026-01-01..2026-01-02", batch_size=100).fingerprint
 
 
 def test_a_live_writer_is_respected_and_a_stalled_one_is_fenced_off(place, monkeypatch):
