@@ -35,7 +35,7 @@ def measure(
     schema = examples.schema
     contents = examination.contents
     assert contents is not None
-    names = [column.name for column in (*schema.features, *schema.labels)]
+    names = [*(feature.name for feature in schema.features), *(label.name for label in schema.labels)]
     filled = [*contents.filled.tolist(), *contents.labelled.tolist()]
     blank = {name: 1 - count / contents.examples for name, count in zip(names, filled, strict=True)}
 

@@ -163,7 +163,7 @@ class _Watch:
         self.is_remote = not all(isinstance(place, Path) for place in places)
 
         self._undone_stamp = None
-        undone = [name for name in head.checkpoints if name in head.undone and head.latest in head.lineage(name)]
+        undone = [name for name in head.checkpoints if name in head.undone and head.latest in set(head.lineage(name))]
         if undone:
             stamps = RunState.of(command.folder.manifest(undone[-1]), command.folder.path).stamps
             self._undone_stamp = stamps.get(str(self.arrivals.first))

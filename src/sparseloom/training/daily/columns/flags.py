@@ -147,9 +147,13 @@ def _changes_in(flags: Job, previous: RunState | None) -> list[ColumnChange]:
 
     changes = []
     for day, fields in by_day.items():
-        renamed = fields.pop("renamed")
-        fields["dropped"] = [name for name in fields["dropped"] if name not in renamed]
-        change = ColumnChange(day=day, renamed=renamed, **{field: tuple(names) for field, names in fields.items()})
+        change = ColumnChange(
+            day=day,
+            added=tuple(fields["added"]),
+            renamed=fields["renamed"],
+            dropped=tuple(name for name in fields["dropped"] if name not in fields["renamed"]),
+            refitted=tuple(fields["refitted"]),
+        )
         _check_each_once(change)
         changes.append(change)
 
