@@ -18,6 +18,7 @@ from sparseloom.arrays import Array, Floats, Ints
 from sparseloom.kernels.dense.lines import LINE, line_of, load_line, save_whole, sum_line, where_positive
 from sparseloom.kernels.dense.matrix import Matrix, row_of, submatrix, transpose, transposed
 from sparseloom.kernels.dense.operation import invoke
+from sparseloom.kernels.embedding.pool import prefetch_values
 from sparseloom.kernels.jit import Native, f32, i64, inline
 from sparseloom.kernels.simd import LANES, broadcast, floats_at, load, save, sum_lanes
 from sparseloom.kernels.work_queue import parallel_kernel
@@ -28,6 +29,7 @@ NUM_INPUTS = 3
 LEAST_SQUARED_NORM = 1e-12
 
 _SQUARINGS = 5
+_AGES_AHEAD = 3
 
 
 class Bags(NamedTuple):
@@ -241,6 +243,8 @@ def _write_inputs(model: Model, rows: Floats, users: Users, example: int, inputs
     total = _total_age_weight(model, length)
     even_share = f32(1) / f32(length)
     for age in range(length):
+        if age + _AGES_AHEAD < length:
+            prefetch_values(_at(rows, users.history_rows[stop - 1 - age - _AGES_AHEAD]), 0, model.dim)
         embedding = _at(rows, users.history_rows[stop - 1 - age])
         _add_embedding(weighted, embedding, row_of(model.parameters.age_weights, 0)[age] / total, model.dim)
         _add_embedding(mean, embedding, even_share, model.dim)
@@ -395,6 +399,9 @@ def _history_backward(
     mean_slope = f32(0)
     for age in range(length):
         n = stop - 1 - age
+        if age + _AGES_AHEAD < length:
+            prefetch_values(_at(rows, users.history_rows[n - _AGES_AHEAD]), 0, model.dim)
+            prefetch_values(row_of(grad_histories, softmax.sum_indices[n - _AGES_AHEAD]), 0, width)
         share = age_weights[age] / total
         gradient = row_of(grad_histories, softmax.sum_indices[n])
         for k in range(0, width, LINE):
