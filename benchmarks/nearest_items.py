@@ -68,12 +68,12 @@ def time_servers(folder):
     print("|---|---|---|---|---|---|")
     for flags in ([], ["--exact"]):
         start = time.perf_counter()
-        with started("-m", "sparseloom", "serve", folder, "--listen", "127.0.0.1:0", *flags) as port:
+        with started("serve", folder, *flags) as (process, port):
             load_seconds = time.perf_counter() - start
             found = [json.load(client.open(f"http://127.0.0.1:{port}/v1/recommend", body))["items"] for body in bodies]
-            [server] = psutil.Process().children()
+            server = psutil.Process(process.pid)
             cpu_before = sum(server.cpu_times()[:2])
-            times = latencies(port, "/v1/recommend", bodies, seconds=2)
+            times = latencies(port, bodies, seconds=2, route="/v1/recommend")
             cpu_ms = 1000 * (sum(server.cpu_times()[:2]) - cpu_before) / len(times)
             model = json.load(client.open(f"http://127.0.0.1:{port}/v1/model"))
         p50, p99 = np.percentile(times, [50, 99])

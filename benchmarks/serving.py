@@ -42,9 +42,9 @@ def started(*arguments, environment=None):
 
 
 @contextmanager
-def connected(port):
+def connected(port, route="/v1/predict"):
     """Yield a function from a body to its answer. A bare socket, since an HTTP client's own time would count."""
-    head = b"POST /v1/predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+    head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n".encode()
     with socket.create_connection(("127.0.0.1", port)) as connection, connection.makefile("rb") as answers:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -61,10 +61,10 @@ def connected(port):
         yield post
 
 
-def latencies(port, bodies, seconds):
+def latencies(port, bodies, seconds, route="/v1/predict"):
     """In milliseconds."""
     times, bodies = [], cycle(bodies)
-    with connected(port) as post:
+    with connected(port, route) as post:
         end = time.perf_counter() + seconds
         while (start := time.perf_counter()) < end:
             post(next(bodies))
