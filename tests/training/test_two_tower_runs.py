@@ -139,10 +139,11 @@ def test_a_large_log_validates_on_a_bounded_number_of_users(tmp_path, monkeypatc
 
 
 def test_any_threads_workers_and_shards_give_the_same_bits(tmp_path):
-    """With features in both towers, rows that are no events, float16, validation and a refit."""
+    """With features in both towers, ties in time, rows that are no events, float16, validation and a refit."""
     rng = np.random.default_rng(0)
     log = with_columns(
         LOG,
+        time=np.asarray(LOG["time"]) // 10_000 * 10_000,
         genre=[GENRES[item % 6] for item in LOG["item"].to_pylist()],
         city=[f"city-{user % 7}" for user in LOG["user"].to_pylist()],
         click=(rng.random(len(LOG)) < 0.8).astype(int),
