@@ -59,7 +59,7 @@ def with_columns(job: Job, unset: Collection[str], old: RunState, data: Any) -> 
     """Return the job with the old run's label, roles and choice of features, as far as the data has those columns."""
     present = _columns_of(data, job, old)
     job = _filled_in(job, unset, _targets(job, old, present))
-    targets = {*job.label, *job.labels, job.weight, job.user}
+    targets = {name for name in (*job.label, *job.labels, job.weight, job.user) if name}
 
     features = [name for name in old.job.columns if name in present and name not in (*job.ignore, *targets)]
     if job.features is not None:

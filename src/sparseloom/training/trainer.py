@@ -6,6 +6,7 @@ Everything that changes the bits or publishes a model is decided here. `runner` 
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 
 from sparseloom import notices
 from sparseloom.arrays import ceil_div
@@ -33,6 +34,12 @@ _AS_PUBLISHED = "best"
 """As the checkpoint to publish, this leaves the one that is published, if any."""
 
 
+def _examine(scorer: Examiner, clock: Clock, examples: Selection, *, with_contents: bool = False) -> Examination:
+    """Score the model, as it is now, on some labelled examples."""
+    with clock("scoring"):
+        return scorer.examine(examples, with_contents=with_contents)
+
+
 class Trainer:
     """Trains the model in a backend over one segment after another: a run's epochs, its refit, or its days."""
 
@@ -52,16 +59,17 @@ class Trainer:
         self.backend = backend
         self.step = backend.step
         """How many steps have been taken."""
+        self._clock = Clock()
+        # No method, or the judge would hold the trainer in a circle, and its tables until the next collection.
+        self.examine = partial(_examine, scorer, self._clock)
         self.judge = Judge(state, self.examine, folder)
         self._config = config
-        self._scorer = scorer
         self._validation = validation
         self._criterion = criterion
         self._folder = folder
         self._callbacks = callbacks
 
         self._first_step = self.step
-        self._clock = Clock()
         self._by_worker: SecondsByWorker = {}
         self._saved_at = time.monotonic()
         self._stopped_by_callback = False
@@ -135,11 +143,6 @@ class Trainer:
     def validate_on(self, examples: Selection) -> None:
         """Take other validation examples, from the next day on."""
         self._validation = examples
-
-    def examine(self, examples: Selection, *, with_contents: bool = False) -> Examination:
-        """Score the model, as it is now, on some labelled examples."""
-        with self._clock("scoring"):
-            return self._scorer.examine(examples, with_contents=with_contents)
 
     # The loop.
 
