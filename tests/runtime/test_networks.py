@@ -63,6 +63,10 @@ class Case:
         data = data_of(task, ragged)
         options = (RAGGED if ragged else {}) | options
         options.setdefault("features", data.column_names[1:])
+        ids = [name for name in data.column_names[1:] if pa.types.is_integer(data[name].type)]
+        options["categorical"] = [
+            name for name in ids if name in options["features"] and name not in options.get("numeric", "")
+        ]
         options["labels"] = {"label": {"weight": 1.5}}
         trained = scorer_of(train(data, model=model, max_steps=1, epochs=1, publish_anyway=True, **options))
         self.config = replace(ModelConfig.of(trained.job, trained.schema), slice_size=slice_size)

@@ -50,7 +50,7 @@ def test_planning_runs_ahead_if_it_may_but_never_into_the_next_epoch(plans_ahead
             yield Batch(examples_with(100), ends_epoch=(step + 1) % STEPS_PER_EPOCH == 0)
 
     train_step = RecordingStep(plans_ahead)
-    segment = SimpleNamespace(loader=SimpleNamespace(batches=batches), nominal_batch_size=1)
+    segment = SimpleNamespace(loader=SimpleNamespace(batches=batches), nominal_batch_size=1, item_counts=None)
     with parallel.limit(2):
         runner = LocalRunner(train_step, segment, first_step=10, segment_start_step=10)
         assert runner.take(99).examples == 10
@@ -75,7 +75,7 @@ def test_fewer_steps_are_planned_ahead_when_each_has_many_ids(one_hot_ids, bag_i
     train_step = RecordingStep(plans_ahead=True)
     planned = threading.Semaphore(0)
     train_step.plan = lambda *_: planned.release()
-    segment = SimpleNamespace(loader=SimpleNamespace(batches=batches), nominal_batch_size=1)
+    segment = SimpleNamespace(loader=SimpleNamespace(batches=batches), nominal_batch_size=1, item_counts=None)
     with parallel.limit(2):
         runner = LocalRunner(train_step, segment, first_step=0, segment_start_step=0)
         runner.take(99)

@@ -347,7 +347,7 @@ def test_padding_that_begins_on_a_later_day_is_dropped(first):
 def test_a_column_that_turns_out_to_hold_timestamps_is_refused():
     write(1, ts=pa.nulls(200, pa.int64()))
     write(2, ts=1_700_000_000 + 7 * np.arange(200))
-    with pytest.raises(sl.InputError, match=r'"ts" holds timestamps.*--ignore ts.*--categorical ts'):
+    with pytest.raises(sl.InputError, match=r'"ts" holds timestamps.*--drop-columns ts.*--categorical ts'):
         days(1, 2)
     assert len(days(1, 2, categorical="ts").store["ts"]) >= 200
 
