@@ -28,7 +28,6 @@ ALS_SETTINGS = [
 ]
 KNN_NEIGHBOURS = 200
 KNN_DECAYS = (1.0, 0.9, 0.7, 0.5)
-SCALE_USERS = 50_000
 SCALE_ITEMS = 20_000
 
 
@@ -167,7 +166,7 @@ def compare(name, users, items, peer_python, flags):
         show("Sparseloom", *our_lists(users, items, test_users, folder, flags))
 
 
-def write_generated_log(path, num_events):
+def write_generated_log(path, num_events, num_users):
     """Write a log in time order, in which each user keeps to a few hundred items."""
     import pyarrow as pa
     import pyarrow.parquet
@@ -175,20 +174,23 @@ def write_generated_log(path, num_events):
     rng = np.random.default_rng(0)
     with pyarrow.parquet.ParquetWriter(path, pa.schema({"user": pa.int64(), "item": pa.int64()})) as writer:
         for start in range(0, num_events, 1 << 17):
-            users = rng.integers(SCALE_USERS, size=min(1 << 17, num_events - start))
+            users = rng.integers(num_users, size=min(1 << 17, num_events - start))
             items = (users % 100 * (SCALE_ITEMS // 100) + rng.geometric(0.01, len(users))) % SCALE_ITEMS
             writer.write_table(pa.table({"user": users, "item": items}))
 
 
-def scale(num_events, flags):
-    """Time one epoch's whole command, and take its peak memory, on a log and on one with ten times the events."""
-    print(f"\nOne epoch, of {SCALE_USERS:,} users and {SCALE_ITEMS:,} items")
+def scale(num_events, num_users, flags):
+    """Time one epoch's whole command, and take its peak memory, on a log and on one with ten times the events.
+
+    The users stay the same. With many, their histories grow too, so each event is more work. With few, they are full.
+    """
+    print(f"\nOne epoch, of {num_users:,} users and {SCALE_ITEMS:,} items")
     print(f"  {'Events':>12}{'Seconds':>10}{'CPU':>10}{'Peak MB':>10}")
     times = []
     for size in (num_events, 10 * num_events):
         with tempfile.TemporaryDirectory() as temporary:
             log = Path(temporary) / "events.parquet"
-            write_generated_log(log, size)
+            write_generated_log(log, size, num_users)
             command = [*COMMAND, "train", log, "--user", "user", "--item", "item", "--epochs", "1", "--quiet", *flags]
             start = time.perf_counter()
             process = subprocess.Popen([*command, "--out", Path(temporary) / "run"], stdout=subprocess.DEVNULL)
@@ -207,6 +209,7 @@ def main():
     parser.add_argument("--peers", default=sys.executable, help="A Python that has implicit.")
     parser.add_argument("--log", action="append", default=[], metavar="FILE:USER:ITEM:TIME", help="A further log.")
     parser.add_argument("--events", type=int, default=500_000, help="In the smaller generated log.")
+    parser.add_argument("--users", type=int, default=50_000, help="In both generated logs.")
     parser.add_argument("--flags", default="", help="Further flags for train.")
     given = parser.parse_args()
     parts = given.parts or ([] if given.log else ["beauty", "movielens", "scale"])
@@ -218,7 +221,7 @@ def main():
     }
     for name in parts:
         if name == "scale":
-            scale(given.events, flags)
+            scale(given.events, given.users, flags)
             continue
         if name not in public:
             parser.error(f"There is no part {name}.")
