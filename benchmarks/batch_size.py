@@ -10,7 +10,7 @@ import pyarrow as pa
 from logs import _effects
 
 import sparseloom as sl
-from sparseloom.training.model import scorer_of
+from sparseloom.inference.model import scorer_of
 
 CARDINALITIES = (30, 300, 3_000, 30_000, 300_000, 3_000_000)
 TEST_ROWS = 500_000

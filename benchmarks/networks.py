@@ -32,6 +32,7 @@ import sparseloom as sl
 from sparseloom.config.resolved import ModelConfig
 from sparseloom.data.loader import encode_all
 from sparseloom.data.source import Source
+from sparseloom.inference.model import scorer_of
 from sparseloom.kernels import memory, parallel
 from sparseloom.kernels.dense.field_io import MOST_DISTINCT
 from sparseloom.kernels.dense.operation import Operation
@@ -42,7 +43,6 @@ from sparseloom.kernels.work_queue import call
 from sparseloom.runtime.fused.models import NETWORKS
 from sparseloom.runtime.fused.runtime import FusedRuntime
 from sparseloom.runtime.inputs import Inputs, slice_sizes
-from sparseloom.training.model import scorer_of
 
 RUNS = 15
 FIRST_LAYERS = ("deep.0.weight", "crosses.0.0.weight", "bottom.0.weight")

@@ -32,7 +32,7 @@ from sparseloom.data.loader import SampledLoader, StreamLoader
 from sparseloom.data.sampler import Sampler, window_rows
 from sparseloom.data.source import Source
 from sparseloom.kernels import parallel
-from sparseloom.training.prepare import DataPreparer
+from sparseloom.training.inputs.prepare import DataPreparer
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from support import writers

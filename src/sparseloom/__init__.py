@@ -22,11 +22,11 @@ if TYPE_CHECKING:
     from sparseloom.estimators.supervised import Classifier as Classifier
     from sparseloom.estimators.supervised import Regressor as Regressor
     from sparseloom.forgetting.erase import forget
+    from sparseloom.own_loop import batches, ids
     from sparseloom.remote.connect import connect
     from sparseloom.repro.determinism import DeterminismError, enable_determinism
     from sparseloom.repro.seeder import Seeder
     from sparseloom.store.store import DenseParameter, Store, Table
-    from sparseloom.training.own_loop import batches, ids
     from sparseloom.training.user_callbacks import Callback
 
 __all__ = [

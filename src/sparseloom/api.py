@@ -14,6 +14,9 @@ from sparseloom.config.job import Job
 from sparseloom.config.values import split_commas
 from sparseloom.errors import InputError
 from sparseloom.fs import files
+from sparseloom.inference.model import Model, scorer_of
+from sparseloom.inference.saved_runtime import is_built_in
+from sparseloom.inference.scoring_cluster import Cluster, Rows
 from sparseloom.models import catalog
 from sparseloom.models.catalog import ModelFn
 from sparseloom.report.cell import model_as_html
@@ -21,9 +24,6 @@ from sparseloom.report.page import evaluation_page
 from sparseloom.store.settings import check_int
 from sparseloom.store.store import Store
 from sparseloom.training.callbacks import Callbacks
-from sparseloom.training.model import Model, scorer_of
-from sparseloom.training.saved_runtime import is_built_in
-from sparseloom.training.scoring_cluster import Cluster, Rows
 from sparseloom.training.state import RunState
 from sparseloom.training.trials import SearchLog
 from sparseloom.training.user_callbacks import Callback, UserCallbacks
@@ -186,9 +186,9 @@ def compare(
     Example:
         sl.compare(["runs/fm", "runs/deepfm"], "test.csv")["differences"][0]["verdict"]
     """
+    from sparseloom.inference.explaining import comparison, evaluation
+    from sparseloom.inference.explaining.report_file import ReportFile
     from sparseloom.report.comparison import render
-    from sparseloom.training.explaining import comparison, evaluation
-    from sparseloom.training.explaining.report_file import ReportFile
 
     if isinstance(runs, str | os.PathLike) or len(runs) < 2:
         raise InputError(

@@ -9,7 +9,7 @@ from support import assert_same_bits, command, train, write_csv
 
 import sparseloom as sl
 from sparseloom.data.formats import criteo
-from sparseloom.training.model import scorer_of
+from sparseloom.inference.model import scorer_of
 
 QUICK = {"model": "lr", "epochs": 2, "threads": 1}
 GUESSED = {"user": "categorical", "age": "numeric", "c1": "categorical", "c2": "categorical"}

@@ -7,9 +7,9 @@ import pytest
 from support import SLICED, assert_same_bits, train, write_csv, writers
 
 import sparseloom as sl
-from sparseloom.training import rereading
+from sparseloom.inference.model import scorer_of
 from sparseloom.training.callbacks import Callbacks
-from sparseloom.training.model import scorer_of
+from sparseloom.training.inputs import rereading
 
 BAD = ["1,2", "maybe,1,a,2,1.5", "7,1,a,2,1.5", "1,1.23E+18,a,2,1.5", "1,1,a,2,cheap", '0,1,"a,2,1.5', ",1,a,0.5,1.5"]
 

@@ -12,7 +12,7 @@ from support import SLICED, assert_same_bits, train, write_csv, writers
 
 import sparseloom as sl
 from sparseloom.data.discovery import partition_values
-from sparseloom.training.model import scorer_of
+from sparseloom.inference.model import scorer_of
 
 
 def save(path, content):

@@ -10,7 +10,7 @@ from support import SLICED, assert_same_bits, train, write_csv
 import sparseloom as sl
 from sparseloom.data import join_files
 from sparseloom.data.formats.options import Options
-from sparseloom.training.model import scorer_of
+from sparseloom.inference.model import scorer_of
 
 ITEMS = pa.table(
     {

@@ -15,8 +15,8 @@ from sparseloom.data.sampler import BLOCK_ROWS, Sampler, stratified_sample
 from sparseloom.data.schema import Feature, Label, Schema
 from sparseloom.data.source import Source
 from sparseloom.data.spill import Spill
+from sparseloom.inference.model import scorer_of
 from sparseloom.kernels import parallel
-from sparseloom.training.model import scorer_of
 
 
 def windows(order, epoch=0):

@@ -18,10 +18,10 @@ import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.data import indexing
 from sparseloom.data.formats.file_reader import FileReader
+from sparseloom.inference import held_checkpoint, source_scorer
+from sparseloom.inference import model as model_module
+from sparseloom.inference.model import scorer_of
 from sparseloom.store.local import LocalBackend
-from sparseloom.training import held_checkpoint, source_scorer
-from sparseloom.training import model as model_module
-from sparseloom.training.model import scorer_of
 from sparseloom.training.scoring import Scorer
 
 ROWS = 80_000

@@ -19,7 +19,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from support import assert_same_bits, click_table, train
 
 import sparseloom as sl
-from sparseloom.training.model import scorer_of
+from sparseloom.inference.model import scorer_of
 
 _BATCHES_DIFFER = "Repeating a row changes the shuffled batches and the bucket edges, and weighting it doesn't."
 EXCEPTIONS = {

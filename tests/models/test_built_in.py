@@ -11,10 +11,10 @@ from support import SLICED, assert_same_bits, click_table, train
 
 import sparseloom as sl
 from sparseloom.data import sampler
+from sparseloom.inference.model import scorer_of
 from sparseloom.models.deepfm import DeepFM
 from sparseloom.models.fm import FactorizationMachine
 from sparseloom.models.lr import Linear
-from sparseloom.training.model import scorer_of
 
 MODELS = ["lr", "fm", "deepfm"]
 

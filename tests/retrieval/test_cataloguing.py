@@ -10,7 +10,7 @@ from sparseloom.data import indexing
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.data.source import Source
 from sparseloom.store.store import backend_of
-from sparseloom.training.cataloguing import catalogue_of, without_evicted
+from sparseloom.training.inputs.cataloguing import catalogue_of, without_evicted
 
 SCHEMA = Schema(
     features=(Feature(name="item", role="categorical"), Feature(name="brand", role="categorical")), labels=()

@@ -18,7 +18,7 @@ from support.event_logs import events, walks
 import sparseloom as sl
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.histories import reading
-from sparseloom.training.model import scorer_of
+from sparseloom.inference.model import scorer_of
 
 
 @pytest.fixture(scope="module")

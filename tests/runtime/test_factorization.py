@@ -10,9 +10,9 @@ import sparseloom as sl
 from sparseloom.config.resolved import ModelConfig
 from sparseloom.data.loader import encode_all
 from sparseloom.data.source import Source
+from sparseloom.inference.model import scorer_of
 from sparseloom.runtime import factory
 from sparseloom.runtime.inputs import Inputs
-from sparseloom.training.model import scorer_of
 
 ROWS, SIZES = 700, [300, 0, 299, 101]
 

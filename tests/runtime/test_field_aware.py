@@ -10,12 +10,12 @@ import sparseloom as sl
 from sparseloom.config.resolved import ModelConfig
 from sparseloom.data.loader import encode_all
 from sparseloom.data.source import Source
+from sparseloom.inference.model import scorer_of
 from sparseloom.kernels.dense import field_aware
 from sparseloom.models.features import Columns
 from sparseloom.models.ffm import FieldAwareFactorizationMachine
 from sparseloom.runtime import factory
 from sparseloom.runtime.inputs import Inputs
-from sparseloom.training.model import scorer_of
 
 SIZES = [120, 0, 119, 1]
 EXAMPLES = sum(SIZES)

@@ -19,6 +19,7 @@ import sparseloom as sl
 from sparseloom.config.resolved import ModelConfig
 from sparseloom.data.loader import encode_all
 from sparseloom.data.source import Source
+from sparseloom.inference.model import scorer_of
 from sparseloom.kernels import memory, parallel
 from sparseloom.models.features import Columns
 from sparseloom.runtime.fused.models import NETWORKS
@@ -26,7 +27,6 @@ from sparseloom.runtime.fused.runtime import FusedRuntime
 from sparseloom.runtime.inputs import Inputs
 from sparseloom.runtime.torch_model import TorchRuntime
 from sparseloom.runtime.tree_sum import TreeSum
-from sparseloom.training.model import scorer_of
 
 SIZES = [300, 0, 1, 299, 100]
 EXAMPLES = sum(SIZES)

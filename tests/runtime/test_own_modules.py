@@ -10,8 +10,8 @@ import torch
 from support import SLICED, assert_same_bits, own_models, train
 
 import sparseloom as sl
+from sparseloom.inference.model import scorer_of
 from sparseloom.models.lr import Linear
-from sparseloom.training.model import scorer_of
 
 
 @pytest.fixture

@@ -13,12 +13,12 @@ from torch.nn.functional import normalize
 
 from sparseloom.config.resolved import ModelConfig
 from sparseloom.data.examples import Examples
+from sparseloom.inference.model import scorer_of
 from sparseloom.kernels import parallel
 from sparseloom.runtime.inputs import Inputs
 from sparseloom.runtime.two_tower import planning
 from sparseloom.runtime.two_tower.parameters import AGE_SCALE
 from sparseloom.runtime.two_tower.runtime import TwoTowerRuntime
-from sparseloom.training.model import scorer_of
 
 SIZES = [300, 0, 1, 45]
 EXAMPLES = sum(SIZES)

@@ -8,7 +8,7 @@ from support.logs import event_log
 
 import sparseloom as sl
 from sparseloom.config.job import Job
-from sparseloom.training.best_by import Criterion
+from sparseloom.training.publishing.best_by import Criterion
 
 JOB = {"batch_size": 50, "lr": 0.5, "l2": 0, "threads": 1, "publish_anyway": True}
 TRAIN = click_table(800)

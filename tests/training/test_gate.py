@@ -11,7 +11,7 @@ from sparseloom.data.schema import Label
 from sparseloom.runtime.objectives import Objective, Outputs
 from sparseloom.runtime.retrieval_objective import RetrievalObjective
 from sparseloom.store.store import backend_of
-from sparseloom.training import gate
+from sparseloom.training.publishing import gate
 
 TOO_FAST = {"lr": 1, "batch_size": 2000, "epochs": 1}
 

@@ -21,8 +21,8 @@ from sparseloom import notices
 from sparseloom.config.resolved import InputConfig
 from sparseloom.data.histories import sorting
 from sparseloom.export.exporter import export
+from sparseloom.inference.model import scorer_of
 from sparseloom.tools.rollback import rollback
-from sparseloom.training.model import scorer_of
 
 JOB = {"model": "fm", "quiet": True, "no_report": True, "publish_anyway": True, "threads": 1}
 HISTORY = {"history": "item:user", "time": "ts"}

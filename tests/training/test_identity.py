@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.data.source import Source
-from sparseloom.training.identity import identify
+from sparseloom.training.inputs.identity import identify
 
 
 def test_for_a_run_of_format_1_a_frames_copy_goes_by_its_rows_however_they_were_cut(tmp_path):

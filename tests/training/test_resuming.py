@@ -15,9 +15,9 @@ from support import click_table, command, train, write_csv
 
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.inference.model import Model
 from sparseloom.models.lr import Linear
 from sparseloom.report.progress import Progress
-from sparseloom.training.model import Model
 
 
 @pytest.fixture(autouse=True)

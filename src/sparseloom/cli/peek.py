@@ -8,7 +8,7 @@ from sparseloom.cli.job_flags import job_flags
 from sparseloom.cli.options import Data, option
 
 if TYPE_CHECKING:
-    from sparseloom.training.preview import Column
+    from sparseloom.training.inputs.preview import Column
 
 
 def peek(
@@ -21,7 +21,7 @@ def peek(
     from sparseloom.config.command import merge_options, settings_among
     from sparseloom.config.job import Job
     from sparseloom.data.pipes import with_pipes
-    from sparseloom.training.preview import preview
+    from sparseloom.training.inputs.preview import preview
 
     options = merge_options(config, job_flags(context))
     shown = preview(Job.of(settings_among(options)), with_pipes(data), rows)

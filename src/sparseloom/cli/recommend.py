@@ -10,7 +10,7 @@ from sparseloom.retrieval import DEFAULT_TOP
 
 if TYPE_CHECKING:
     from sparseloom.data.predictions import PredictionWriter
-    from sparseloom.training.source_scorer import SourceScorer
+    from sparseloom.inference.source_scorer import SourceScorer
 
 Top = Annotated[int, typer.Option(metavar="K", help="The length of each list.")]
 Allowed = Annotated[
@@ -31,7 +31,7 @@ def recommend(
 ) -> None:
     """Print the best items for the user of each row, as CSV. An unknown user gets popular items, marked as such."""
     from sparseloom.data.pipes import with_pipes
-    from sparseloom.training import recommending
+    from sparseloom.inference import recommending
 
     writer, scorer = _prepare(run, top, threads, out, inputs=[*data, *(allowed or ())])
     users = recommending.Paths(with_pipes(data))
@@ -50,7 +50,7 @@ def similar(
     threads: Threads = None,
 ) -> None:
     """Print the items that are most like each of these, as CSV."""
-    from sparseloom.training import recommending
+    from sparseloom.inference import recommending
 
     writer, scorer = _prepare(run, top, threads, out, inputs=allowed or [])
     only = recommending.Paths(allowed) if allowed else None
@@ -64,8 +64,8 @@ def _prepare(
     """Check the flags, and open the model."""
     from sparseloom.api import load
     from sparseloom.data.predictions import PredictionWriter
+    from sparseloom.inference.model import scorer_of
     from sparseloom.store.settings import check_int
-    from sparseloom.training.model import scorer_of
 
     check_int("--top", top, 1, 2**63)
     writer = PredictionWriter(out, inputs)

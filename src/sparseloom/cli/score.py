@@ -128,9 +128,9 @@ def predict(
         from sparseloom.config.values import split_commas
         from sparseloom.data.pipes import with_pipes
         from sparseloom.data.predictions import PredictionWriter, as_tables
-        from sparseloom.training.explaining.contributions import Contributions
-        from sparseloom.training.explaining.report_file import ReportFile
-        from sparseloom.training.model import scorer_of
+        from sparseloom.inference.explaining.contributions import Contributions
+        from sparseloom.inference.explaining.report_file import ReportFile
+        from sparseloom.inference.model import scorer_of
         from sparseloom.training.scoring import AddedColumns, fields_of
 
         writer = PredictionWriter(out, inputs=data)
@@ -142,7 +142,7 @@ def predict(
         contributions = Contributions(scorer.schema)
         added: list[AddedColumns] = [contributions] if explain else []
         if unknown:
-            from sparseloom.training.unknown_column import UnknownColumn
+            from sparseloom.inference.unknown_column import UnknownColumn
 
             added.append(UnknownColumn())
         with closing(scorer.predict(with_pipes(data), kept_columns, options, added)) as predictions:

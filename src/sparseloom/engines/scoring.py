@@ -12,8 +12,8 @@ from sparseloom.engines.driver import check_importable, readable_by_workers
 from sparseloom.engines.layout import LayoutConfig
 from sparseloom.engines.pool import WorkerPool
 from sparseloom.fs.files import Location
+from sparseloom.inference.scoring_cluster import Rows, scratch_folder
 from sparseloom.store.store import Store, backend_of
-from sparseloom.training.scoring_cluster import Rows, scratch_folder
 
 Result = TypeVar("Result")
 

@@ -13,9 +13,9 @@ from sparseloom.config.about import Group
 from sparseloom.config.job import SETTINGS, keyword_of, keywords_of
 from sparseloom.errors import InputError, choices, missing_extra
 from sparseloom.fs import files
+from sparseloom.inference.model import scorer_of
 from sparseloom.kernels import parallel
 from sparseloom.models.catalog import BUILT_IN, ModelFn
-from sparseloom.training.model import scorer_of
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin

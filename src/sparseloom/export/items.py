@@ -9,11 +9,11 @@ from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.export import parquet
 from sparseloom.export.model_json import identify
 from sparseloom.fs.files import Location
+from sparseloom.inference.recommending import recommender_of
+from sparseloom.inference.saved_runtime import saved_runtime
 from sparseloom.models.catalog import ModelFn
 from sparseloom.retrieval.tables import names_beside
 from sparseloom.store.read_only import ReadOnlyBackend
-from sparseloom.training.recommending import recommender_of
-from sparseloom.training.saved_runtime import saved_runtime
 from sparseloom.training.state import RunState
 
 _FILE = "items.parquet"

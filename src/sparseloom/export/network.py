@@ -9,6 +9,7 @@ from sparseloom.export.model_json import describe
 from sparseloom.export.onnx import to_onnx
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
+from sparseloom.inference.saved_runtime import saved_runtime
 from sparseloom.models.catalog import ModelFn
 from sparseloom.runtime.base import ModelRuntime
 from sparseloom.runtime.position_bias import WithPositionBias
@@ -18,7 +19,6 @@ from sparseloom.runtime.torch_modes import one_torch_thread
 from sparseloom.store import read_only
 from sparseloom.store.read_only import ReadOnlyBackend
 from sparseloom.store.spec import DENSE
-from sparseloom.training.saved_runtime import saved_runtime
 from sparseloom.training.state import RunState
 
 

@@ -19,8 +19,8 @@ from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.forgetting.people import People
 from sparseloom.fs import files
+from sparseloom.own_loop import as_column
 from sparseloom.tools import id_files, npy
-from sparseloom.training.own_loop import as_column
 
 _DELIMITER = r"[,;\t]"
 """Not the bar, which is in many ids, such as auth0|42."""

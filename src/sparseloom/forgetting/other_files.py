@@ -15,8 +15,8 @@ from sparseloom.forgetting.run_values import without_sample_lists
 from sparseloom.fs import files
 from sparseloom.report import drift
 from sparseloom.report.reporter import rewrite_report
-from sparseloom.training import histories
-from sparseloom.training.prepare import SPOOL
+from sparseloom.training.inputs import histories
+from sparseloom.training.inputs.prepare import SPOOL
 from sparseloom.training.state import RunState
 
 _REPORT = "report.html"

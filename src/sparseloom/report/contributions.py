@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom.data.bad_rows import shown
+from sparseloom.inference.explaining.contributions import Contributions
 from sparseloom.report import page
 from sparseloom.report.explanations import shortened
-from sparseloom.training.explaining.contributions import Contributions
 
 _ROWS_DRAWN = 6
 _COLUMNS_PER_ROW = 8

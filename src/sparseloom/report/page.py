@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 from sparseloom import notices
 from sparseloom.checkpoint.manifest import Manifest
+from sparseloom.inference.source_scorer import SourceScorer
 from sparseloom.report import charts, drift, workers
 from sparseloom.report.charts import Series
 from sparseloom.report.explanations import Explanations, explanations_of, format_score
@@ -17,11 +18,10 @@ from sparseloom.retrieval import DEFAULT_TOP
 from sparseloom.runtime.diagnostics import Curves, Diagnostics
 from sparseloom.runtime.metrics import Scores, score_key
 from sparseloom.store.spec import DENSE, RESERVED, WAITING, TableSpec
-from sparseloom.training.best_by import top_of
 from sparseloom.training.callbacks import CheckpointEvent, RefusalEvent, Timing
 from sparseloom.training.daily.calendar import Period
+from sparseloom.training.publishing.best_by import top_of
 from sparseloom.training.scoring import Examination
-from sparseloom.training.source_scorer import SourceScorer
 from sparseloom.training.state import DayOutline, RunState
 
 if TYPE_CHECKING:

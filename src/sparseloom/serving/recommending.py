@@ -11,6 +11,7 @@ from sparseloom.arrays import Ids
 from sparseloom.data.bad_rows import BadCell, BadRows
 from sparseloom.data.cells.arrow_text import as_large_text
 from sparseloom.data.formats.chunks import Chunk
+from sparseloom.inference.recommending import recommender_of
 from sparseloom.retrieval import DEFAULT_TOP
 from sparseloom.retrieval.item_sets import NO_ITEM
 from sparseloom.retrieval.recommender import Candidates
@@ -20,7 +21,6 @@ from sparseloom.serving.limits import TOO_LARGE, BadRequest, IdBudget, Limits, b
 from sparseloom.serving.requests import parse_body, respell, switch
 from sparseloom.serving.values import TEXT, ListReader, as_cells, as_text
 from sparseloom.store.backend import RowReader
-from sparseloom.training.recommending import recommender_of
 from sparseloom.training.state import RunState
 
 MOST_ITEMS_SEARCHED_EXACTLY = 100_000

@@ -13,11 +13,11 @@ from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.errors import SparseloomError
 from sparseloom.fs.files import Location
+from sparseloom.inference.saved_runtime import saved_runtime
 from sparseloom.models.catalog import ModelFn
 from sparseloom.remote.snapshots import ReadOnlyShards
 from sparseloom.serving.model import LoadedModel
 from sparseloom.store.served_rows import ServedRows
-from sparseloom.training.saved_runtime import saved_runtime
 from sparseloom.training.state import RunState
 
 _log = logging.getLogger("sparseloom")

@@ -20,9 +20,9 @@ from sparseloom.store import checkpointing
 from sparseloom.store.spec import TableSpec
 from sparseloom.store.store import Store, backend_of
 from sparseloom.training import refit
-from sparseloom.training.best_by import Criterion
 from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.daily import settling
+from sparseloom.training.publishing.best_by import Criterion
 from sparseloom.training.runner import LocalRunner, RunnerFactory, StepRunner
 from sparseloom.training.scoring import Scorer
 from sparseloom.training.segment import TrainingSegment

@@ -24,7 +24,7 @@ from sparseloom.runtime.diagnostics import Diagnostics
 from sparseloom.runtime.retrieval_objective import RetrievalObjective
 from sparseloom.runtime.towers import Towers
 from sparseloom.store.store import backend_of
-from sparseloom.training.best_by import top_of
+from sparseloom.training.publishing.best_by import top_of
 from sparseloom.training.scoring import Examination, Scorer
 from sparseloom.training.state import RunState
 

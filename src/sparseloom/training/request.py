@@ -16,9 +16,10 @@ from sparseloom.data.join_files import parse_join
 from sparseloom.errors import InputError
 from sparseloom.models.catalog import is_built_in
 from sparseloom.repro import environment
-from sparseloom.training import input_paths, refit, resume
+from sparseloom.training import refit, resume
 from sparseloom.training.daily.calendar import as_texts, names_days
 from sparseloom.training.daily.columns import flags as column_flags
+from sparseloom.training.inputs import input_paths
 from sparseloom.training.state import RunState
 from sparseloom.training.warm_start import WarmStart
 

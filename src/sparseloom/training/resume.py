@@ -20,7 +20,7 @@ from sparseloom.errors import InputError
 from sparseloom.fs.files import Location
 from sparseloom.store.optimizers import Optimizer
 from sparseloom.store.settings import from_dict, to_dict
-from sparseloom.training.input_paths import absolute
+from sparseloom.training.inputs.input_paths import absolute
 from sparseloom.training.state import RunState, differences, shown
 
 _Settings: TypeAlias = dict[str, Any]

@@ -19,8 +19,8 @@ from sparseloom.data.selection import AllExamples, HeldOut, Sample
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.repro import seeds
-from sparseloom.training.item_counts import item_counts_of
-from sparseloom.training.prepare import PreparedData, sanity_sample
+from sparseloom.training.inputs.item_counts import item_counts_of
+from sparseloom.training.inputs.prepare import PreparedData, sanity_sample
 
 _EXAMPLES_FOR_LIST_LENGTHS = 1 << 14
 

@@ -23,7 +23,7 @@ from sparseloom.runtime import factory
 from sparseloom.store import checkpointing
 from sparseloom.store.spec import TableSpec, describe
 from sparseloom.store.store import backend_of
-from sparseloom.training import best_by, histories, input_paths, requirements, rereading, two_tower_run
+from sparseloom.training import two_tower_run
 from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.daily import archive, past_days, settling
 from sparseloom.training.daily.calendar import Calendar, Period, PlannedDay
@@ -31,9 +31,11 @@ from sparseloom.training.daily.columns import changing
 from sparseloom.training.daily.columns.flags import without_later_columns
 from sparseloom.training.daily.day_reader import DayData, DayReader
 from sparseloom.training.daily.days import DailyPlan
-from sparseloom.training.identity import identify, joined_files_of
+from sparseloom.training.inputs import histories, input_paths, rereading
+from sparseloom.training.inputs.identity import identify, joined_files_of
+from sparseloom.training.inputs.prepare import DataPreparer, PreparedData
 from sparseloom.training.plan import EpochPlan, Plan, untrained, write_settings
-from sparseloom.training.prepare import DataPreparer, PreparedData
+from sparseloom.training.publishing import best_by, requirements
 from sparseloom.training.request import Request, request_of
 from sparseloom.training.segment import TrainingSegment, validation_on
 from sparseloom.training.state import Guesses, Identity, RunState, are_the_same_files

@@ -22,7 +22,7 @@ from sparseloom.retrieval.catalogue import Catalogue
 from sparseloom.runtime.diagnostics import Diagnostics
 from sparseloom.runtime.metrics import Scores
 from sparseloom.runtime.objectives import LossEstimate
-from sparseloom.training.best_by import Criterion
+from sparseloom.training.publishing.best_by import Criterion
 from sparseloom.training.scoring import Examination
 
 Identity = list[dict[str, str]]

@@ -17,11 +17,12 @@ from sparseloom.data.selection import Selection
 from sparseloom.errors import NonFiniteError, RejectedModelError
 from sparseloom.store import checkpointing
 from sparseloom.store.backend import Backend
-from sparseloom.training import gate, requirements, signals
-from sparseloom.training.best_by import Criterion
+from sparseloom.training import signals
 from sparseloom.training.callbacks import Callbacks, CheckpointEvent, StepEvent, Timing
 from sparseloom.training.clock import Clock, SecondsByWorker
-from sparseloom.training.judging import Judge
+from sparseloom.training.publishing import gate, requirements
+from sparseloom.training.publishing.best_by import Criterion
+from sparseloom.training.publishing.judging import Judge
 from sparseloom.training.refit import FIRST_CHECKPOINT
 from sparseloom.training.runner import StepResult, StepRunner
 from sparseloom.training.scoring import Examination, Examiner

@@ -9,9 +9,9 @@ from sparseloom.data.dataset import IndexedDataset
 from sparseloom.errors import InputError
 from sparseloom.retrieval.catalogue import Catalogue
 from sparseloom.store.backend import RowReader
-from sparseloom.training.cataloguing import catalogue_of, without_evicted
-from sparseloom.training.prepare import PreparedData
-from sparseloom.training.rereading import Rejoined
+from sparseloom.training.inputs.cataloguing import catalogue_of, without_evicted
+from sparseloom.training.inputs.prepare import PreparedData
+from sparseloom.training.inputs.rereading import Rejoined
 from sparseloom.training.scoring import Examiner, Scorer
 from sparseloom.training.state import RunState
 

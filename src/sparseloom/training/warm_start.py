@@ -20,8 +20,8 @@ from sparseloom.store.table_memory import TableMemory
 from sparseloom.tools.ranges import Checkpoint, ranges_for, write_first
 from sparseloom.training import inheriting
 from sparseloom.training.daily.calendar import Calendar, Period
+from sparseloom.training.inputs.rereading import open_data
 from sparseloom.training.rearranging import Rearranger
-from sparseloom.training.rereading import open_data
 from sparseloom.training.state import Guesses, RunState
 
 _RULES_FOR_CELLS = ("missing", "pad", "fold", "decimal")

@@ -9,8 +9,8 @@ from sparseloom.config.job import FREE_ON_RESUME, NOT_REMEMBERED, Job, flag
 from sparseloom.errors import InputError, missing_extra
 from sparseloom.models.catalog import is_built_in
 from sparseloom.store.settings import check_int
-from sparseloom.training import input_paths
 from sparseloom.training.daily.calendar import names_days
+from sparseloom.training.inputs import input_paths
 from sparseloom.training.state import shown
 from sparseloom.training.trials import SearchLog
 

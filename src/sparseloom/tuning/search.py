@@ -23,8 +23,8 @@ from sparseloom.errors import CheckpointError, InputError, NonFiniteError, Rejec
 from sparseloom.report.events import TensorBoardWriter
 from sparseloom.report.reporter import Reporter, rewrite_report
 from sparseloom.report.search_progress import SearchProgress
-from sparseloom.training import input_paths
 from sparseloom.training.callbacks import Callback, Callbacks
+from sparseloom.training.inputs import input_paths
 from sparseloom.training.plan import EpochPlan, write_settings
 from sparseloom.training.state import RunState, Validation
 from sparseloom.training.trials import SearchLog, Trial

@@ -8,7 +8,7 @@ from sparseloom.config import defaults, derived
 from sparseloom.config.job import Job
 from sparseloom.errors import InputError
 from sparseloom.models.catalog import BUILT_IN, is_built_in
-from sparseloom.training.prepare import PreparedData
+from sparseloom.training.inputs.prepare import PreparedData
 from sparseloom.training.trials import Cross, Point
 
 _FIRST_MODELS = ("deepfm", "fm", "ffm", "lr")

@@ -16,8 +16,8 @@ from sparseloom.data import dataset, examples, indexing, loader, packing, sample
 from sparseloom.data.cells.ids import to_id
 from sparseloom.data.formats import arrow, chunks
 from sparseloom.data.source import Source
+from sparseloom.inference.model import scorer_of
 from sparseloom.training import scoring
-from sparseloom.training.model import scorer_of
 from sparseloom.training.step import TrainStep
 
 PAIRS = [[(0, 1.0), (3, 0.5)], [(1, 2.0), (2, -1.0)], [], [], [(2, 4.0)]]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import train
 
-from sparseloom.training.model import scorer_of
+from sparseloom.inference.model import scorer_of
 
 SAMPLES = {
     "avazu.csv": ("text separated by commas", 1000, {}),

@@ -16,7 +16,7 @@ import sparseloom as sl
 from sparseloom.data.formats.blocks import BlockReader
 from sparseloom.data.formats.options import Options
 from sparseloom.data.source import Source
-from sparseloom.training.model import scorer_of
+from sparseloom.inference.model import scorer_of
 
 
 @pytest.fixture(autouse=True)

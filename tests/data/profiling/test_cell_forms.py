@@ -17,7 +17,7 @@ import sparseloom as sl
 from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells import ids
 from sparseloom.data.formats.arrow_types import plain
-from sparseloom.training.model import scorer_of
+from sparseloom.inference.model import scorer_of
 
 ROWS = 120
 rng = np.random.default_rng(0)

@@ -11,7 +11,7 @@ from sparseloom.data.profiling.cell_forms import Form, guess_form
 from sparseloom.data.profiling.left_out import find_left_out
 from sparseloom.data.profiling.sample import ColumnSample
 from sparseloom.data.source import Source
-from sparseloom.training.model import scorer_of
+from sparseloom.inference.model import scorer_of
 
 EXAMPLES = 1500
 COUNT = np.arange(EXAMPLES)

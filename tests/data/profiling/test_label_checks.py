@@ -5,7 +5,7 @@ import pytest
 from support import train
 
 import sparseloom as sl
-from sparseloom.training.model import scorer_of
+from sparseloom.inference.model import scorer_of
 
 EXAMPLES = 2000
 QUICK = {"model": "lr", "max_steps": 2, "publish_anyway": True}

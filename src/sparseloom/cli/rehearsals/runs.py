@@ -16,10 +16,10 @@ from sparseloom.config.job import Job
 from sparseloom.data.synthetic import click_log
 from sparseloom.engines import driver
 from sparseloom.forgetting.erase import forget
+from sparseloom.inference.model import scorer_of
 from sparseloom.models import catalog
 from sparseloom.serving.reloader import ModelReloader
 from sparseloom.training.callbacks import Callbacks
-from sparseloom.training.model import scorer_of
 from sparseloom.training.setup import plan
 from sparseloom.tuning.additive_model import AdditiveModel, CodedExamples
 

@@ -12,7 +12,6 @@ from sparseloom.checkpoint.head import Backfill
 from sparseloom.config.command import TrainCommand
 from sparseloom.config.job import Job
 from sparseloom.errors import InputError, SparseloomError
-from sparseloom.training import input_paths
 from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.daily import archive
 from sparseloom.training.daily.calendar import Period, span
@@ -28,6 +27,7 @@ from sparseloom.training.daily.replay import (
     periods_in,
     without,
 )
+from sparseloom.training.inputs import input_paths
 from sparseloom.training.request import check_is_same_run
 from sparseloom.training.state import RunState
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.source import Source
 from sparseloom.fs.files import Location
-from sparseloom.training import rereading
 from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.daily import checks, past_days
 from sparseloom.training.daily.calendar import Calendar, Period
+from sparseloom.training.inputs import rereading
 from sparseloom.training.state import Identity, RunState
 
 

@@ -18,7 +18,7 @@ from sparseloom.errors import InputError, RejectedModelError
 from sparseloom.runtime.metrics import format_main_scores
 from sparseloom.store.reading import table_names
 from sparseloom.store.store import Store, backend_of
-from sparseloom.training import gate, histories, rereading, two_tower_run
+from sparseloom.training import two_tower_run
 from sparseloom.training.callbacks import RefusalEvent
 from sparseloom.training.daily import archive, checks, drift, feed_checks, past_days, settling
 from sparseloom.training.daily.ageing import age_and_evict
@@ -26,8 +26,10 @@ from sparseloom.training.daily.calendar import Period, PlannedDay
 from sparseloom.training.daily.columns import changing
 from sparseloom.training.daily.columns.parameters import fit_store
 from sparseloom.training.daily.day_reader import DayReader
-from sparseloom.training.identity import identify
+from sparseloom.training.inputs import histories, rereading
+from sparseloom.training.inputs.identity import identify
 from sparseloom.training.plan import Plan, WorkerRunners, untrained, write_settings
+from sparseloom.training.publishing import gate
 from sparseloom.training.runner import RunnerFactory
 from sparseloom.training.scoring import Examination
 from sparseloom.training.segment import TrainingSegment, validation_on

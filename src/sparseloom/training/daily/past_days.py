@@ -17,7 +17,7 @@ from sparseloom.fs import files
 from sparseloom.fs.files import Location
 from sparseloom.training.daily.archive import RECENT_DAYS
 from sparseloom.training.daily.calendar import Calendar, Period
-from sparseloom.training.rereading import open_data, valid_rows
+from sparseloom.training.inputs.rereading import open_data, valid_rows
 from sparseloom.training.state import Day, Identity, RunState
 
 

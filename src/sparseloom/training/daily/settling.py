@@ -24,8 +24,8 @@ from sparseloom.data.profiling.left_out import find_left_out
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.errors import InputError
 from sparseloom.store.backend import Backend
-from sparseloom.training import prepare
 from sparseloom.training.daily import carrying
+from sparseloom.training.inputs import prepare
 from sparseloom.training.state import Guesses, RunState
 
 _GROWTH = 4

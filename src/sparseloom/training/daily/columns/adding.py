@@ -18,11 +18,11 @@ from sparseloom.data.schema import Feature, Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
 from sparseloom.fs.files import Location
-from sparseloom.training import rereading
 from sparseloom.training.callbacks import Callbacks
 from sparseloom.training.daily.columns.dropping import with_features
 from sparseloom.training.daily.columns.flags import STORED_LISTS
-from sparseloom.training.prepare import DataPreparer, PreparedData
+from sparseloom.training.inputs import rereading
+from sparseloom.training.inputs.prepare import DataPreparer, PreparedData
 from sparseloom.training.resume import merged_optimizer
 from sparseloom.training.state import RunState
 

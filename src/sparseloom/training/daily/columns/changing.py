@@ -14,12 +14,12 @@ from sparseloom.data.profiling.sample import quoted
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
 from sparseloom.store.backend import Backend
-from sparseloom.training import rereading
 from sparseloom.training.daily.calendar import Period, PlannedDay
 from sparseloom.training.daily.carrying import Overlap, carry_rows
 from sparseloom.training.daily.columns import dropping, refitting
 from sparseloom.training.daily.columns.adding import Addition, tables_of
 from sparseloom.training.daily.day_reader import DayReader
+from sparseloom.training.inputs import rereading
 from sparseloom.training.state import RunState
 
 

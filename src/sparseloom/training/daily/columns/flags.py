@@ -24,7 +24,7 @@ from sparseloom.errors import InputError
 from sparseloom.fs.files import locate
 from sparseloom.training import resume
 from sparseloom.training.daily.calendar import Period
-from sparseloom.training.input_paths import absolute
+from sparseloom.training.inputs.input_paths import absolute
 from sparseloom.training.state import RunState
 
 _Settings: TypeAlias = dict[str, Any]

@@ -26,7 +26,7 @@ from sparseloom.runtime.base import ModelRuntime
 from sparseloom.runtime.towers import Towers
 from sparseloom.store.backend import RowReader
 from sparseloom.tools.id_files import read_lines
-from sparseloom.training.cataloguing import without_evicted
+from sparseloom.training.inputs.cataloguing import without_evicted
 from sparseloom.training.state import RunState
 
 

@@ -27,7 +27,7 @@ from sparseloom.data.selection import AllExamples, Selection, Share
 from sparseloom.errors import InputError
 from sparseloom.runtime.metrics import Scores
 from sparseloom.training.daily import replay
-from sparseloom.training.requirements import Requirements, scores_of
+from sparseloom.training.publishing.requirements import Requirements, scores_of
 from sparseloom.training.scoring import Examination
 from sparseloom.training.segment import TrainingSegment
 from sparseloom.training.state import Day, RunState, Validation

@@ -10,7 +10,7 @@ from sparseloom.data import spread
 from sparseloom.data.formats.chunks import CHUNK_ROWS
 from sparseloom.data.formats.dataframe import FrameReader
 from sparseloom.data.source import Source
-from sparseloom.training.input_paths import is_temporary_copy
+from sparseloom.training.inputs.input_paths import is_temporary_copy
 from sparseloom.training.state import Identity
 
 

@@ -12,15 +12,15 @@ from sparseloom.data import spread
 from sparseloom.data.examples import Examples
 from sparseloom.data.formats.chunks import in_parts
 from sparseloom.data.selection import JOINED_CHUNK_ROWS, AllExamples
+from sparseloom.inference.explaining.segments import Members, Segmentation
 from sparseloom.runtime.diagnostics import RankingDiagnostics
 from sparseloom.runtime.metrics import EXACT_AUC_EXAMPLES, Scores
 from sparseloom.runtime.objectives import Metrics, Outputs
-from sparseloom.training.explaining.segments import Members, Segmentation
 from sparseloom.training.scoring import Scored, Scorer
 
 if TYPE_CHECKING:
+    from sparseloom.inference.event_ranker import EventRanker
     from sparseloom.retrieval.ranking import Ranked
-    from sparseloom.training.event_ranker import EventRanker
 
 _UNIT = 1 << 32
 """Gains are added up as whole multiples of its inverse, so the way that the events are divided can't show."""

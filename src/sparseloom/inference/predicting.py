@@ -14,8 +14,8 @@ from sparseloom.data.schema import Schema
 from sparseloom.data.selection import AllExamples
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
+from sparseloom.inference.unseen_ids import UnseenColumns
 from sparseloom.training.scoring import AddedColumns, Scorer, Wanted
-from sparseloom.training.unseen_ids import UnseenColumns
 
 
 class Extras(NamedTuple):

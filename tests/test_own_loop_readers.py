@@ -10,7 +10,7 @@ import torch
 from support import assert_same_bits, click_table, train, write_csv
 
 import sparseloom as sl
-from sparseloom.training.model import scorer_of
+from sparseloom.inference.model import scorer_of
 
 
 @pytest.fixture(scope="module")

@@ -26,6 +26,12 @@ from sparseloom.data.selection import AllExamples
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
 from sparseloom.fs.files import Location
+from sparseloom.inference import predicting, unseen_ids
+from sparseloom.inference.held_checkpoint import HeldCheckpoint
+from sparseloom.inference.predicting import Extras, Predicting
+from sparseloom.inference.saved_runtime import saved_runtime
+from sparseloom.inference.scoring_cluster import Cluster, OpenCluster, Rows, private_folder, scratch_folder
+from sparseloom.inference.unseen_ids import UnseenColumns
 from sparseloom.kernels import parallel
 from sparseloom.models.catalog import BUILT_IN, ModelFn
 from sparseloom.retrieval import DEFAULT_TOP
@@ -37,18 +43,13 @@ from sparseloom.store.backend import Backend
 from sparseloom.store.settings import check_int
 from sparseloom.store.spec import RESERVED
 from sparseloom.store.store import Store, backend_of
-from sparseloom.training import histories, predicting, unseen_ids
-from sparseloom.training.held_checkpoint import HeldCheckpoint
-from sparseloom.training.predicting import Extras, Predicting
-from sparseloom.training.saved_runtime import saved_runtime
+from sparseloom.training.inputs import histories
 from sparseloom.training.scoring import AddedColumns, Scorer, fields_of
-from sparseloom.training.scoring_cluster import Cluster, OpenCluster, Rows, private_folder, scratch_folder
 from sparseloom.training.state import RunState
-from sparseloom.training.unseen_ids import UnseenColumns
 
 if TYPE_CHECKING:
+    from sparseloom.inference.event_ranker import EventRanker
     from sparseloom.retrieval.recommender import Recommender
-    from sparseloom.training.event_ranker import EventRanker
 
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
@@ -176,7 +177,7 @@ class SourceScorer:
         self, data: Any, ignore: Sequence[str], options: dict[str, Any], *, top: int, include_seen: bool
     ) -> Scores:
         """Return a two-tower model's scores on some events."""
-        from sparseloom.training import event_ranker
+        from sparseloom.inference import event_ranker
 
         with self.opened(data, ignore, options) as opened:
             ranker = self.ranker(opened, top=top, include_seen=include_seen)
@@ -192,7 +193,7 @@ class SourceScorer:
 
     def ranker(self, opened: Opened, *, top: int, include_seen: bool) -> "EventRanker":
         """Return what ranks some events by a two-tower model."""
-        from sparseloom.training.event_ranker import EventRanker
+        from sparseloom.inference.event_ranker import EventRanker
 
         return EventRanker(
             opened.scorer,
@@ -215,7 +216,7 @@ class SourceScorer:
         given = self._given(options, self.job.on_bad_rows)
         narrow: Narrow = partial(Schema.for_evaluation, ignore=ignore)
         if self.schema.retrieval:
-            from sparseloom.training.event_ranker import schema_of_events
+            from sparseloom.inference.event_ranker import schema_of_events
 
             narrow = partial(schema_of_events, ignore=ignore)
 
@@ -248,7 +249,7 @@ class SourceScorer:
                 f"{use} needs a two-tower model, and this {self.job.model} model predicts a label. Score your own "
                 "candidates with predict, or train on the log with --user and --item."
             )
-        from sparseloom.training.recommending import recommender_of
+        from sparseloom.inference.recommending import recommender_of
 
         with self._loading():
             if self._recommender is None or self.rows_may_change:
@@ -258,7 +259,7 @@ class SourceScorer:
     @contextmanager
     def open_for_update(self, data: Any, options: dict[str, Any]) -> Iterator[AllExamples]:
         """Yield further examples to train on in this process, read as training's were."""
-        from sparseloom.training import updating  # A process that only scores loads nothing of training.
+        from sparseloom.inference import updating  # A process that only scores loads nothing of training.
 
         check_options(options, _READING_OPTIONS)
         given = self._given(options, self.job.on_bad_rows)

@@ -8,7 +8,7 @@ from sparseloom.config.job import Job
 from sparseloom.config.requirement import Requirement
 from sparseloom.errors import InputError, choices
 from sparseloom.runtime.metrics import Scores, score_key
-from sparseloom.training import best_by
+from sparseloom.training.publishing import best_by
 from sparseloom.training.state import Validation
 
 _LOSS = "loss"

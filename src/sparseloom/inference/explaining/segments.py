@@ -20,8 +20,8 @@ from sparseloom.data.packing import Portable
 from sparseloom.data.schema import Schema
 from sparseloom.data.selection import AllExamples
 from sparseloom.data.source import Source
+from sparseloom.inference.explaining.readings import Reading, columns_read, reading_of
 from sparseloom.kernels.parse import example_hashes
-from sparseloom.training.explaining.readings import Reading, columns_read, reading_of
 
 _SAMPLED_EXAMPLES = 100_000
 _EXAMPLES_PER_COUNT = 1 << 18

@@ -20,9 +20,9 @@ from sparseloom.data.schema import Feature, Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.notices import printable
-from sparseloom.training.choices import Choice, choices_of
-from sparseloom.training.histories import Recorder
-from sparseloom.training.prepare import DataPreparer
+from sparseloom.training.inputs.choices import Choice, choices_of
+from sparseloom.training.inputs.histories import Recorder
+from sparseloom.training.inputs.prepare import DataPreparer
 
 _CELL_WIDTH = 24
 _NO_LABEL = "No label was found. Name it with --label, and a file's columns, if it has no header, with --columns."

@@ -19,7 +19,7 @@ from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.fs.files import Location
 from sparseloom.training.callbacks import Callbacks
-from sparseloom.training.prepare import PreparedData, sanity_sample, spill_in, with_own_events
+from sparseloom.training.inputs.prepare import PreparedData, sanity_sample, spill_in, with_own_events
 
 _EXAMPLES_MATCHED = 1 << 14
 

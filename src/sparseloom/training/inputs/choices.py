@@ -14,7 +14,7 @@ from sparseloom.data.profiling.cell_forms import Form
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.left_out import DATES, ROW_NUMBERS, TIMESTAMPS
 from sparseloom.data.schema import Feature, Label, Schema
-from sparseloom.training.prepare import Survey
+from sparseloom.training.inputs.prepare import Survey
 
 _AS_GIVEN = "as given"
 

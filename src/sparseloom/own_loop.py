@@ -27,13 +27,13 @@ from sparseloom.data.joins import source_columns
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
+from sparseloom.inference.model import Model, scorer_of
+from sparseloom.inference.source_scorer import check_options
 from sparseloom.store.settings import check_int
-from sparseloom.training import rereading
 from sparseloom.training.callbacks import Callbacks
-from sparseloom.training.model import Model, scorer_of
-from sparseloom.training.prepare import DataPreparer, PreparedData
+from sparseloom.training.inputs import rereading
+from sparseloom.training.inputs.prepare import DataPreparer, PreparedData
 from sparseloom.training.segment import TrainingSegment
-from sparseloom.training.source_scorer import check_options
 
 _FILE_OPTIONS = keywords_of(Group.FILES)
 _OPTIONS = [*_FILE_OPTIONS, *keywords_of(Group.FEATURES), "label", "labels", "weight", "task", "positive"]

@@ -39,8 +39,8 @@ from sparseloom.errors import InputError, writing
 from sparseloom.fs import files
 from sparseloom.fs.files import Location
 from sparseloom.notices import printable
-from sparseloom.training import histories
 from sparseloom.training.callbacks import Callbacks
+from sparseloom.training.inputs import histories
 
 SANITY_ROWS = 1024
 SPOOL = ".spool"

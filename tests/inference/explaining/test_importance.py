@@ -9,7 +9,7 @@ from support import click_table, command, train, write_csv
 from support.logs_to_explain import rich_log, rich_model
 from support.thread_engine import on_threads
 
-from sparseloom.training.explaining import importance
+from sparseloom.inference.explaining import importance
 
 
 def rise_by_hand(model, rows, column, loss, repeats=6):

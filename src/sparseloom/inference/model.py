@@ -15,17 +15,17 @@ from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.config.values import split_commas
 from sparseloom.errors import CheckpointError, InputError
 from sparseloom.fs import files
+from sparseloom.inference import saving
+from sparseloom.inference.held_checkpoint import HeldCheckpoint
+from sparseloom.inference.scoring_cluster import OpenCluster
+from sparseloom.inference.shared_lock import SharedLock
+from sparseloom.inference.source_scorer import SourceScorer
 from sparseloom.models.catalog import ModelFn
 from sparseloom.retrieval import DEFAULT_TOP
 from sparseloom.store.settings import check_float, check_int
 from sparseloom.store.store import Store, backend_of
-from sparseloom.training import saving
 from sparseloom.training.daily import archive
-from sparseloom.training.held_checkpoint import HeldCheckpoint
 from sparseloom.training.history import Event, events_of, events_since
-from sparseloom.training.scoring_cluster import OpenCluster
-from sparseloom.training.shared_lock import SharedLock
-from sparseloom.training.source_scorer import SourceScorer
 from sparseloom.training.state import RunState
 
 SMALL_MODEL_BYTES = 16 << 20
@@ -137,7 +137,7 @@ class Model:
         """
         with self._lock.reading():
             if unknown:
-                from sparseloom.training.unknown_column import UnknownColumn
+                from sparseloom.inference.unknown_column import UnknownColumn
 
                 return self._scorer.predict_table(data, (), options, [UnknownColumn()])
             parts = [part.values for part in self._scorer.predict(data, (), options)]
@@ -188,8 +188,8 @@ class Model:
                     return scorer.rank(data, split_commas(ignore), options, top=top, include_seen=include_seen)
                 return scorer.evaluate(data, split_commas(ignore), options)
 
-            from sparseloom.training.explaining import evaluation
-            from sparseloom.training.explaining.report_file import ReportFile
+            from sparseloom.inference.explaining import evaluation
+            from sparseloom.inference.explaining.report_file import ReportFile
 
             report_file = None if report is None else ReportFile(report)
             questions = evaluation.Questions(
@@ -221,7 +221,7 @@ class Model:
         Example:
             sl.load("runs/clicks").explain("today.csv", keep="user").to_pandas()
         """
-        from sparseloom.training.explaining.contributions import Contributions
+        from sparseloom.inference.explaining.contributions import Contributions
 
         with self._lock.reading():
             return self._scorer.predict_table(data, split_commas(keep), options, [Contributions(self._scorer.schema)])
@@ -247,7 +247,7 @@ class Model:
         """
         top = _checked_top(top)
         with self._lock.reading(), self._scorer.listing("recommend", options) as (recommender, reading):
-            from sparseloom.training.recommending import recommend
+            from sparseloom.inference.recommending import recommend
 
             lists = recommend(recommender, users, reading, top=top, allowed=allowed, include_seen=include_seen)
             return pa.concat_tables(list(lists))
@@ -268,7 +268,7 @@ class Model:
         """
         top = _checked_top(top)
         with self._lock.reading(), self._scorer.listing("similar", {}) as (recommender, reading):
-            from sparseloom.training.recommending import similar
+            from sparseloom.inference.recommending import similar
 
             return pa.concat_tables(list(similar(recommender, items, reading, top=top, allowed=allowed)))
 
@@ -283,7 +283,7 @@ class Model:
             A float32 array of [users, dim].
         """
         with self._lock.reading(), self._scorer.listing("user_vectors", options) as (recommender, reading):
-            from sparseloom.training.recommending import user_vectors
+            from sparseloom.inference.recommending import user_vectors
 
             return user_vectors(recommender, users, reading)
 
@@ -303,7 +303,7 @@ class Model:
         Example:
             sl.load("runs/clicks").update("today.csv").save("runs/today")
         """
-        from sparseloom.training import updating  # A process that only scores loads nothing of training.
+        from sparseloom.inference import updating  # A process that only scores loads nothing of training.
 
         epochs = check_int("epochs", epochs, 1, 2**31)
         if lr_factor is not None:

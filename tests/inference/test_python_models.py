@@ -15,8 +15,8 @@ from support import STORED_RUNS, assert_same_bits, click_table, command, train, 
 
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory
-from sparseloom.training import updating
-from sparseloom.training.model import scorer_of
+from sparseloom.inference import updating
+from sparseloom.inference.model import scorer_of
 
 
 @pytest.fixture(scope="module")

@@ -8,18 +8,18 @@ from sparseloom.data import spread
 from sparseloom.data.schema import Schema
 from sparseloom.data.selection import AllExamples
 from sparseloom.errors import InputError
+from sparseloom.inference import unseen_ids
+from sparseloom.inference.explaining.importance import Importance, importance
+from sparseloom.inference.explaining.segment_scores import Segmented, rank_segments, score_segments
+from sparseloom.inference.explaining.segments import ByColumn, Folds, Segment, Segmentation, require_columns
+from sparseloom.inference.source_scorer import SourceScorer
 from sparseloom.runtime.metrics import Scores
 from sparseloom.store.settings import check_int
-from sparseloom.training import unseen_ids
-from sparseloom.training.explaining.importance import Importance, importance
-from sparseloom.training.explaining.segment_scores import Segmented, rank_segments, score_segments
-from sparseloom.training.explaining.segments import ByColumn, Folds, Segment, Segmentation, require_columns
 from sparseloom.training.scoring import Scorer
-from sparseloom.training.source_scorer import SourceScorer
 from sparseloom.training.state import RunState
 
 if TYPE_CHECKING:
-    from sparseloom.training.event_ranker import EventRanker
+    from sparseloom.inference.event_ranker import EventRanker
 
 _DEFAULT_SEGMENTS = 50
 _MOST_SEGMENTS = 10_000
@@ -86,7 +86,7 @@ def evaluate(model: SourceScorer, data: Any, questions: Questions, options: dict
     if segmented.ranking is None:
         unseen_ids.report(source, unseen_columns)
     else:
-        from sparseloom.training import event_ranker
+        from sparseloom.inference import event_ranker
 
         event_ranker.report(segmented.ranking, source, len(opened.examples.dataset))
     return evaluation

@@ -13,11 +13,11 @@ import numpy as np
 
 from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.errors import InputError
+from sparseloom.inference.explaining.evaluation import Evaluation, Questions
+from sparseloom.inference.explaining.segments import Folds
 from sparseloom.runtime.metrics import Scores
 from sparseloom.tools import diff
 from sparseloom.training.daily import archive
-from sparseloom.training.explaining.evaluation import Evaluation, Questions
-from sparseloom.training.explaining.segments import Folds
 from sparseloom.training.history import Event, events_of
 from sparseloom.training.state import RunState
 

@@ -12,12 +12,12 @@ import pyarrow as pa
 from sparseloom.arrays import Array, Floats
 from sparseloom.data.examples import Examples
 from sparseloom.data.schema import Schema
+from sparseloom.inference.explaining.columns import columns_by_field, with_only
 from sparseloom.repro import seeds
 from sparseloom.runtime.metrics import score_key
 from sparseloom.runtime.objectives import Outputs
 from sparseloom.store.dense import DenseGroup
 from sparseloom.store.store import backend_of
-from sparseloom.training.explaining.columns import columns_by_field, with_only
 from sparseloom.training.scoring import AddedColumns, Scorer
 
 _PAIRWISE_MODELS = ("lr", "fm", "ffm")

@@ -18,6 +18,7 @@ from sparseloom.data.schema import Schema
 from sparseloom.data.selection import AllExamples
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
+from sparseloom.inference.recommending import recommender_of
 from sparseloom.retrieval import tables
 from sparseloom.retrieval.metrics import RankingMetrics
 from sparseloom.retrieval.ranking import Ranked, Ranker
@@ -26,7 +27,6 @@ from sparseloom.retrieval.users import UserEncoder, joined_bags
 from sparseloom.runtime.diagnostics import RankingDiagnostics
 from sparseloom.runtime.metrics import Scores
 from sparseloom.store.store import backend_of
-from sparseloom.training.recommending import recommender_of
 from sparseloom.training.scoring import Scorer
 from sparseloom.training.state import RunState
 

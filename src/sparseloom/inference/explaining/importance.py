@@ -14,9 +14,9 @@ from sparseloom.data import sampler, spread
 from sparseloom.data.examples import Examples, concatenate
 from sparseloom.data.features.crosses import append_crosses
 from sparseloom.data.selection import AllExamples, Share
+from sparseloom.inference.explaining.columns import fields_by_column, with_fields_of
 from sparseloom.repro import seeds
 from sparseloom.runtime.tasks import Task
-from sparseloom.training.explaining.columns import fields_by_column, with_fields_of
 from sparseloom.training.scoring import Scorer
 
 _MOST_EXAMPLES = 1 << 20

@@ -8,7 +8,7 @@ from sparseloom.data.cells.ids import to_id
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.retrieval import ItemCounts
 from sparseloom.data.schema import Schema
-from sparseloom.training.cataloguing import catalogue_of
+from sparseloom.training.inputs.cataloguing import catalogue_of
 
 
 def item_counts_of(dataset: IndexedDataset, schema: Schema, held_out: Ints | None = None) -> ItemCounts | None:

@@ -9,7 +9,7 @@ from support import click_table, command, event_logs, train, write_csv
 from support.logs_to_explain import brand_of, rich_log, rich_model
 
 import sparseloom as sl
-from sparseloom.training.explaining import segment_scores, segments
+from sparseloom.inference.explaining import segment_scores, segments
 
 
 def assert_scores(segment, is_in, labels, predictions, weights=None):

@@ -1,0 +1,1 @@
+"""Which model is best, and whether it is fit to publish."""
