@@ -77,8 +77,8 @@ _HOMES = {
     "tune": "api",
     "forget": "forgetting.erase",
     "Callback": "training.user_callbacks",
-    "batches": "training.own_loop",
-    "ids": "training.own_loop",
+    "batches": "own_loop",
+    "ids": "own_loop",
     "Classifier": "estimators.supervised",
     "Regressor": "estimators.supervised",
 }
