@@ -59,7 +59,7 @@ def measure(log, options, folder):
     body = json.dumps({"instances": log[:1].drop_columns("click").to_pylist()}).encode()
     started = time.process_time()
     for _ in range(REQUESTS):
-        served.predict(body, Limits())
+        served.begin_predict(body, Limits())()
     return rate, 1000 * (time.process_time() - started) / REQUESTS
 
 

@@ -97,7 +97,7 @@ def test_training_scoring_and_tools_take_uris_everywhere(place, clicks, clicks_c
     command("table", "export", f"{place}/run", "--table=user", "--files=2", "--out", f"{place}/users")
     assert "60 rows" in command("table", "import", f"{place}/users", "--table=user", "--out", f"{place}/imported")
     body = json.dumps({"instances": clicks[:9].to_pylist()}).encode()
-    served = ModelReloader(CheckpointDirectory(f"{place}/run")).current.predict(body, Limits())
+    served = ModelReloader(CheckpointDirectory(f"{place}/run")).current.begin_predict(body, Limits())()
     assert served["predictions"] == local.predict(clicks[:9]).tolist()
     assert "no such file" in command("eval", f"{place}/run", f"{place}/absent/*", code=2)
 

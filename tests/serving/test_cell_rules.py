@@ -63,7 +63,7 @@ def ask(request, served):
             body = body.ljust(MIN_SCANNED_BYTES)
         if not context and not any(isinstance(value, list) for row in instances for value in row.values()):
             assert type(served._route._reader.read(body, Limits())) is request.param
-        return np.float32(served.predict(body, Limits())["predictions"])
+        return np.float32(served.begin_predict(body, Limits())()["predictions"])
 
     return predictions
 
@@ -106,7 +106,7 @@ def test_a_request_with_all_of_a_files_columns_needs_no_key(served):
     row = {name: value for name, value in CLEAN.items() if name != "movie"} | {"genres": "war", "studio": 30}
 
     def answer(instance):
-        return served.predict(json.dumps({"instances": [instance]}).encode(), Limits())
+        return served.begin_predict(json.dumps({"instances": [instance]}).encode(), Limits())()
 
     assert answer(row | {"budget": 3.5}) == answer(CLEAN | {"movie": 4})
     with pytest.raises(BadRequest, match=r"instances\[0\]\.movie is missing"):
@@ -121,7 +121,7 @@ def test_a_bad_value_for_a_joined_column_is_refused_by_its_own_name(ask):
 def test_a_joined_list_counts_towards_the_limit_on_ids(served):
     def answer(movie):
         body = json.dumps({"context": CLEAN | {"history": None, "movie": movie}, "instances": [{}] * 100})
-        return served.predict(body.encode(), Limits(ids=950))
+        return served.begin_predict(body.encode(), Limits(ids=950))()
 
     assert len(answer(2)["predictions"]) == 100
     with pytest.raises(BadRequest, match="limit of 950 ids"):

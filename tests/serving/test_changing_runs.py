@@ -132,7 +132,7 @@ def test_a_model_that_fails_its_trial_leaves_the_rows_to_the_old_one_and_is_trie
 
     def predictions():
         body = json.dumps({"instances": PROBE.to_pylist()}).encode()
-        return np.float32(served.current.predict(body, Limits())["predictions"])
+        return np.float32(served.current.begin_predict(body, Limits())()["predictions"])
 
     train_on(1, tmp_path, decay=0.5, counts="visitor", categorical="visitor")
     served = reloader.ModelReloader(CheckpointDirectory(tmp_path / "run"))

@@ -75,7 +75,7 @@ def requests_with_contexts(log):
 
 
 def answer_of(served, request):
-    return served.predict(json.dumps(request).encode(), Limits())
+    return served.begin_predict(json.dumps(request).encode(), Limits())()
 
 
 PROBE = log_of(40, 1, new=3).drop_columns(["click", "rank"])
@@ -218,4 +218,4 @@ def test_a_context_that_is_read_once_is_refused_as_ever(run):
     ]:
         request = {"context": context, "instances": [{"item": 1}] * 300} | change
         with pytest.raises(BadRequest, match=message):
-            served.predict(json.dumps(request).encode(), limits)
+            served.begin_predict(json.dumps(request).encode(), limits)()

@@ -171,3 +171,22 @@ def test_a_new_connection_displaces_the_quietest(run, connect, monkeypatch):
         stalled = [connect(client, b"") for _ in range(10)]
         assert client.get("/health").status_code == 200
         assert all(map(is_dropped, stalled[:8]))
+
+
+def test_headers_without_an_end_are_refused(client, connect):
+    with pytest.raises(ConnectionError):
+        connect(client, b"GET /health HTTP/1.1\r\nPadding: " + b"x" * (32 << 20))
+    assert client.get("/health").status_code == 200
+
+
+@pytest.mark.parametrize("seconds", [0, 1000], ids=["threads", "event-loop"])
+def test_an_answer_is_the_same_wherever_it_is_finished(client, run, monkeypatch, seconds):
+    monkeypatch.setattr(lanes, "_HANDOVER_SECONDS", seconds)
+    monkeypatch.setattr(lanes, "_QUICK_SECONDS", seconds)
+    requests = [[ROW | {"item": f"item-{n}"} for n in range(size)] for size in range(1, 200, 9)]
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda instances: predict(client, instances), requests))
+    expected = sl.load(run).predict(pa.Table.from_pylist(requests[-1]))
+    for instances, answer in zip(requests, answers, strict=True):
+        assert_same_bits(np.float32(answer["predictions"]), expected[: len(instances)])
+    assert client.post("/v1/predict", json={"instances": [{"item": [1, 2], "tags": "a"}]}).status_code == 422

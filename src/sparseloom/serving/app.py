@@ -14,11 +14,11 @@ from starlette.types import ASGIApp
 from sparseloom.errors import ShardError
 from sparseloom.kernels import parallel
 from sparseloom.serving import schemas
-from sparseloom.serving.lanes import Lanes
+from sparseloom.serving.lanes import Finish, Lanes
 from sparseloom.serving.limits import BadRequest, Limits
 from sparseloom.serving.metrics import Metrics
 from sparseloom.serving.middleware import AuthMiddleware
-from sparseloom.serving.model import LoadedModel
+from sparseloom.serving.model import LoadedModel, Pending
 from sparseloom.serving.reloader import ModelReloader
 from sparseloom.serving.responses import error_response, json_response
 from sparseloom.serving.tokens import Tokens
@@ -28,7 +28,7 @@ _log = logging.getLogger("sparseloom")
 
 _THREADS_WAITING_FOR_SHARDS = 32
 
-_ModelMethod = Callable[[LoadedModel, bytes, Limits], dict[str, Any]]
+_ModelMethod = Callable[[LoadedModel, bytes, Limits], Pending]
 
 
 def make_app(
@@ -55,19 +55,19 @@ def make_app(
     @app.post("/v1/predict", **schemas.post_route(schemas.PredictRequest, schemas.Predictions))
     async def predict(request: Request) -> Response:
         """A probability or a value for each instance, all from one checkpoint."""
-        return await model_runner.answer(request, LoadedModel.predict)
+        return await model_runner.answer(request, LoadedModel.begin_predict)
 
     @app.post("/v1/recommend", **schemas.post_route(schemas.RecommendRequest, schemas.Recommendations))
     async def recommend(request: Request) -> Response:
         """The best items for one user, from a two-tower model."""
-        return await model_runner.answer(request, LoadedModel.recommend, is_slow=True)
+        return await model_runner.answer(request, LoadedModel.begin_recommend)
 
     @app.post(
         "/v1/embeddings", **schemas.post_route(schemas.EmbeddingsRequest, schemas.Embeddings, is_for_any_model=True)
     )
     async def embeddings(request: Request) -> Response:
         """Some rows of a table."""
-        return await model_runner.answer(request, LoadedModel.embeddings)
+        return await model_runner.answer(request, LoadedModel.begin_embeddings)
 
     @app.get("/v1/model", response_model=schemas.About)
     async def model() -> Response:
@@ -121,22 +121,34 @@ class _ModelRunner:
         else:
             self._lanes = Lanes(limits, num_threads, may_block=False)
 
-    async def answer(self, request: Request, method: _ModelMethod, *, is_slow: bool = False) -> Response:
-        return await self._lanes.answer(request, partial(self._compute, method), is_slow=is_slow)
+    async def answer(self, request: Request, method: _ModelMethod) -> Response:
+        return await self._lanes.answer(request, partial(self._begin, method))
 
-    def _compute(self, method: _ModelMethod, body: bytes, limits: Limits) -> Response:
+    def _begin(self, method: _ModelMethod, body: bytes, limits: Limits) -> Finish:
         try:
             with parallel.limit(self._num_threads):
-                content = method(self._reloader.current, body, limits)
-        except BadRequest as error:
-            return error_response(error.status, str(error), error.field)
-        except ShardError as error:
-            return error_response(503, str(error))
+                return partial(self._finish, method(self._reloader.current, body, limits))
         except Exception as error:
-            _log.exception("A request failed.")
-            return error_response(500, f"The model failed with {type(error).__name__}. See the server's log.")
+            response = _response_to(error)
+            return lambda: response
+
+    def _finish(self, pending: Pending) -> Response:
+        try:
+            with parallel.limit(self._num_threads):
+                content = pending()
+        except Exception as error:
+            return _response_to(error)
         self._metrics.count(content)
         return json_response(content)
+
+
+def _response_to(error: Exception) -> Response:
+    if isinstance(error, BadRequest):
+        return error_response(error.status, str(error), error.field)
+    if isinstance(error, ShardError):
+        return error_response(503, str(error))
+    _log.error("A request failed.", exc_info=error)
+    return error_response(500, f"The model failed with {type(error).__name__}. See the server's log.")
 
 
 class _HealthCheck:

@@ -5,7 +5,7 @@ import time
 from typing import Any, cast
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 MAX_CONNECTIONS = 900
 """This leaves files for loading a model, within the usual limit of 1,024 for a process."""
@@ -14,11 +14,13 @@ BYTES_PER_SECOND_EARNED = 64 << 10
 _CHECK_SECONDS = 1.0
 
 
-class Connection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
+class Connection(H11Protocol):
     """uvicorn's protocol, which also drops a client that stalls while it sends a request or takes an answer.
 
     A client has `MAX_STALL_SECONDS`, which run down while the server waits for it. Bytes that it moves earn them back,
     so a large request on a slow line gets through, and a trickle doesn't.
+
+    It always parses with h11. uvicorn would take httptools if that is installed, which sets no limit on the headers.
     """
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
@@ -31,9 +33,9 @@ class Connection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
         self._unsent_bytes = 0
         self._last_heard = time.monotonic()
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._socket = cast(asyncio.Transport, transport)
+        self._socket = transport
         self._schedule_check()
         if len(self.connections) > MAX_CONNECTIONS:
             self._drop_quietest()
@@ -86,7 +88,8 @@ class Connection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
 
     def _drop_quietest(self) -> None:
         """Drop the connection that has been quiet for longest, so that a health check can always get in."""
-        others = [other for other in self.connections if other is not self and not other._socket.is_closing()]
+        connections = cast(set[Connection], self.connections)
+        others = [other for other in connections if other is not self and not other._socket.is_closing()]
         if len(others) >= MAX_CONNECTIONS:
             quietest = min(others, key=lambda other: (other._is_being_served(), other._last_heard))
             quietest._socket.abort()

@@ -1,7 +1,8 @@
 """A request's instances as ids, by training's own functions.
 
-`Schema.encode` takes a column at a time, which for a few examples is nearly all overhead. Here the columns that are
-read alike go through as one array. A feature that is made only from the context is encoded once, and its ids repeated.
+`Schema.encode` takes a column at a time, which for a few examples is nearly all overhead. Here one kernel takes the
+columns whose cells are all plain, as a file's reader does, and the others go through in groups that are read alike. A
+feature that is made only from the context is encoded once, and its ids repeated.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +15,7 @@ import pyarrow.compute as pc
 
 from sparseloom.arrays import Array, Floats, Ints
 from sparseloom.data.bad_rows import BadCell
+from sparseloom.data.cells.arrow_text import buffers
 from sparseloom.data.cells.ids import Bags, IdColumn, write_ids
 from sparseloom.data.examples import Examples, join_bag_fields
 from sparseloom.data.features.crosses import append_crosses, count_pairs
@@ -24,6 +26,8 @@ from sparseloom.data.histories.history import History, Queries
 from sparseloom.data.joins import Join, source_columns
 from sparseloom.data.schema import Feature, Schema
 from sparseloom.kernels.parse.buckets import bucketize_columns
+from sparseloom.kernels.parse.encode import Use
+from sparseloom.kernels.parse.request_cells import PlainFields, encode_plain
 from sparseloom.serving.limits import BadRequest, bad_cell
 from sparseloom.serving.requests import Instances
 
@@ -43,7 +47,7 @@ class Encoded(NamedTuple):
 
 
 class _ColumnGroup:
-    """Columns that are read alike, so that the first one's feature can stand for all."""
+    """Some columns' names, places and edges. If they are read alike, the first one's feature can stand for all."""
 
     def __init__(self, features: Sequence[Feature], places: Ints) -> None:
         self.feature = features[0]
@@ -55,10 +59,38 @@ class _ColumnGroup:
         self.edge_offsets: Ints = np.cumsum([0, *(len(feature.edges) for feature in features)])
 
 
+class _PlainGroup:
+    """One-hot fields of any rules, which need no look at those while their cells are plain."""
+
+    def __init__(self, features: Sequence[Feature], places: Ints) -> None:
+        group = _ColumnGroup(features, places)
+        uses = np.array([_plain_use(feature) for feature in features], np.int64)
+        self._names = group.names
+        self._fields = PlainFields(uses, places, group.edges, group.edge_offsets)
+
+    def write(self, instances: Instances, fields: "_Fields", is_written: Array) -> bool:
+        """Write the fields whose cells are all plain, and mark their places. Return whether that was all of them."""
+        content, offsets = buffers(instances.cells(self._names))
+        scratch = np.empty(len(instances), np.float32)
+        present = fields.present.view(np.uint8)
+        num_written = encode_plain(content, offsets, self._fields, scratch, fields.ids, present, is_written)
+        return num_written == len(self._names)
+
+
+def _plain_use(feature: Feature) -> Use | None:
+    """Return what a one-hot field's plain cells become, or None if even those depend on its rules."""
+    if feature.weighted or feature.drops_values:
+        return None
+    return Use.NUMBER if feature.is_second_reading else feature.use
+
+
 class _Reading(NamedTuple):
     """Some fields that are encoded in one pass."""
 
-    groups: list[_ColumnGroup]
+    plain: _PlainGroup | None
+    plain_groups: list[_ColumnGroup]
+    """The same fields, for when a cell isn't plain."""
+    other_groups: list[_ColumnGroup]
     inputs: set[str]
     """The columns that they are made from, whether a request, a joined file or a history brings those."""
 
@@ -107,6 +139,7 @@ class Encoder:
         self._bag_fields = int(self._is_bag.sum())
         self._places = np.where(self._is_bag, self._is_bag.cumsum(), (~self._is_bag).cumsum()) - 1
         self._inputs = [self._inputs_of(feature.column) for feature in self._features]
+        self._may_be_plain = [each.column in self.columns and _plain_use(each) is not None for each in self._features]
         self._unsplit = _Split(self._reading([]), self._reading(range(len(self._features))), is_shared=None)
         self._splits: dict[frozenset[str], _Split] = {}
 
@@ -129,21 +162,25 @@ class Encoder:
             shared = self._reading(field for field, flag in enumerate(is_shared) if flag)
             varying = self._reading(field for field, flag in enumerate(is_shared) if not flag)
             is_shared += [all(is_shared[field] for field in fields) for fields in self._crosses]
-            split = _Split(shared, varying, np.array(is_shared) if shared.groups else None)
+            split = _Split(shared, varying, np.array(is_shared) if shared.inputs else None)
             if len(self._splits) >= _MOST_CACHED_SPLITS:
                 self._splits.clear()
             self._splits[varying_columns] = split
         return split
 
     def _reading(self, fields: Iterable[int]) -> _Reading:
-        grouped = self._group_fields(fields)
+        read = [field for field in fields if self._features[field].role != "position"]
+        plain = [field for field in read if self._may_be_plain[field]]
+        others = [field for field in read if not self._may_be_plain[field]]
         return _Reading(
-            groups=[_ColumnGroup([self._features[field] for field in each], self._places[each]) for each in grouped],
-            inputs=set().union(*(self._inputs[field] for each in grouped for field in each)),
+            plain=_PlainGroup([self._features[field] for field in plain], self._places[plain]) if plain else None,
+            plain_groups=self._groups(plain),
+            other_groups=self._groups(others),
+            inputs=set().union(*(self._inputs[field] for field in read)),
         )
 
-    def _group_fields(self, fields: Iterable[int]) -> list[list[int]]:
-        """Return those of some fields that are read, in groups. A list, a text or a joined column is alone."""
+    def _groups(self, fields: Iterable[int]) -> list[_ColumnGroup]:
+        """Return some fields in groups that are read alike. A list, a text or a joined column is alone."""
         groups: dict[object, list[int]] = {}
         for field in fields:
             feature = self._features[field]
@@ -152,9 +189,8 @@ class Encoder:
                 key = (feature.role, feature.transform, feature.rules, feature.source is None)
             if feature.time_part is not None:
                 key = "time"
-            if feature.role != "position":
-                groups.setdefault(key, []).append(field)
-        return list(groups.values())
+            groups.setdefault(key, []).append(field)
+        return [_ColumnGroup([self._features[field] for field in each], self._places[each]) for each in groups.values()]
 
     def encode(self, instances: Instances) -> Encoded:
         """Return the instances as examples, or raise `BadRequest`."""
@@ -164,7 +200,7 @@ class Encoder:
         fields = _Fields(np.zeros(shape, np.uint64), np.zeros(shape, bool), {})  # A position stays blank.
 
         split = self._split(instances)
-        if split.shared.groups:
+        if split.is_shared is not None:
             self._write(split.shared, instances.context_alone(), joins, fields)
             for place, (bags, weights) in fields.bags.items():
                 repeated = Bags(bags.lengths.repeat(len(instances)), np.tile(bags.ids, len(instances)))
@@ -198,7 +234,12 @@ class Encoder:
             if history.name in reading.inputs:
                 joined[history.name] = self._history_column(history, instances, joined)
 
-        for group in reading.groups:
+        groups = reading.other_groups
+        is_written = np.zeros(len(fields.ids), np.bool_)
+        if reading.plain and not reading.plain.write(instances, fields, is_written):
+            groups = [group for group in reading.plain_groups if not is_written[group.places].all()] + groups
+
+        for group in groups:
             cells = self._cells(group, instances, joined)
             try:
                 if group.feature.weighted:

@@ -1,6 +1,7 @@
 """When and on which thread a request is read and answered, so that memory stays bounded however many come at once."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,14 +11,19 @@ from starlette.responses import Response
 from sparseloom.serving.limits import TOO_LARGE, Limits
 from sparseloom.serving.responses import EarlyResponse, TrackedResponse, error_response
 
-Compute = Callable[[bytes, Limits], Response]
-"""Answers a body, or refuses it with the status `TOO_LARGE` if it is beyond the limits."""
+Finish = Callable[[], Response]
+"""The part of an answer that is mostly kernels, and so lets other threads run."""
+Begin = Callable[[bytes, Limits], Finish]
+"""Does the part that is mostly Python. The response has the status `TOO_LARGE` if the body is beyond the limits."""
 
 QUEUE_SECONDS = 30.0
 """How long a large request may wait for its turn."""
 
-_TINY_BYTES = 2048
-_TINY_OBJECTS = 32
+_HANDOVER_SECONDS = 0.0003
+"""About what it costs to finish a request on another thread."""
+_QUICK_SECONDS = 0.003
+"""The event loop may be held up for so long, while no other request is in hand."""
+_WEIGHT_OF_NEWEST = 0.1
 _LIGHT_BYTES = 1 << 20
 _LIGHT_IDS = 1 << 16
 _HEAVY_RESPONSES = 2
@@ -29,10 +35,10 @@ _LARGEST_BODIES_AT_ONCE = 2
 
 
 class Lanes:
-    """Three ways to answer, by the memory and the time that a request takes.
+    """Two ways to answer, by the memory that a request takes.
 
-    - A tiny one is answered on the event loop, since handing it to a thread takes a good part of its time.
-    - Light ones are answered side by side. One that proves to be beyond the light limits starts again as heavy.
+    - Light ones are answered side by side. Each is begun on the event loop, as threads would only pass the GIL to and
+      fro, and is finished on a thread if that pays. One that is beyond the light limits starts again as heavy.
     - Heavy ones are answered one at a time, and never hold up the others.
 
     Args:
@@ -47,23 +53,29 @@ class Lanes:
             body_bytes=min(limits.body_bytes, _LIGHT_BYTES), ids=min(limits.ids, _LIGHT_IDS)
         )
         self._may_block = may_block
+        self._requests_in_hand = 0
+        self._usual_seconds = 0.0
+        """A moving average of the processor time that it takes to finish a light request."""
+        self._light_turns = asyncio.Semaphore(light_threads + 1)
         self._light_pool = ThreadPoolExecutor(light_threads, "sparseloom-request")
         self._heavy_pool = ThreadPoolExecutor(1, "sparseloom-heavy-request")
         self._heavy_responses = asyncio.Semaphore(_HEAVY_RESPONSES)
         self._body_budget = _BodyBudget(_LARGEST_BODIES_AT_ONCE * limits.body_bytes)
 
-    async def answer(self, request: Request, compute: Compute, *, is_slow: bool = False) -> Response:
-        """Read a request's body, and return what `compute` makes of it. One that `is_slow` is never taken for tiny."""
+    async def answer(self, request: Request, begin: Begin) -> Response:
+        """Read a request's body, and return the response that `begin` leads to."""
+        self._requests_in_hand += 1
         try:
             body = await self._read_body(request)
             if isinstance(body, Response):
                 return body
             if len(body) <= self._light_limits.body_bytes:
-                response = await self._compute_light(body, compute, is_slow)
+                response = await self._answer_light(body, begin)
                 if response.status_code != TOO_LARGE:
                     return response
-            return await self._compute_heavy(body, compute)
+            return await self._answer_heavy(body, begin)
         finally:
+            self._requests_in_hand -= 1
             self._body_budget.release(request)
 
     async def _read_body(self, request: Request) -> bytes | Response:
@@ -99,24 +111,44 @@ class Lanes:
         error = f"body has more than the limit of {self._limits.body_bytes:,} bytes. Split it."
         return error_response(TOO_LARGE, error, "body")
 
-    async def _compute_light(self, body: bytes, compute: Compute, is_slow: bool) -> Response:
-        is_tiny = len(body) <= _TINY_BYTES and body.count(b"{") <= _TINY_OBJECTS
-        if is_tiny and not (is_slow or self._may_block):
-            return compute(body, self._light_limits)
-        return await asyncio.get_running_loop().run_in_executor(self._light_pool, compute, body, self._light_limits)
+    async def _answer_light(self, body: bytes, begin: Begin) -> Response:
+        if self._may_block:
+            return await _answer_in(self._light_pool, body, begin, self._light_limits)
+        if self._usual_seconds < _HANDOVER_SECONDS:
+            return self._timed(begin(body, self._light_limits))
+        if self._usual_seconds < _QUICK_SECONDS and await self._is_alone():
+            return self._timed(begin(body, self._light_limits))
+        async with self._light_turns:  # One that has been begun holds its rows.
+            finish = begin(body, self._light_limits)
+            return await asyncio.get_running_loop().run_in_executor(self._light_pool, self._timed, finish)
 
-    async def _compute_heavy(self, body: bytes, compute: Compute) -> Response:
+    async def _is_alone(self) -> bool:
+        if self._requests_in_hand == 1:
+            await asyncio.sleep(0)  # Any that came with it are then in hand too.
+        return self._requests_in_hand == 1
+
+    def _timed(self, finish: Finish) -> Response:
+        started = time.thread_time()
+        response = finish()
+        self._usual_seconds += _WEIGHT_OF_NEWEST * (time.thread_time() - started - self._usual_seconds)
+        return response
+
+    async def _answer_heavy(self, body: bytes, begin: Begin) -> Response:
         try:
             async with asyncio.timeout(QUEUE_SECONDS):
                 await self._heavy_responses.acquire()
         except TimeoutError:
             return _busy()
         try:
-            response = await asyncio.get_running_loop().run_in_executor(self._heavy_pool, compute, body, self._limits)
+            response = await _answer_in(self._heavy_pool, body, begin, self._limits)
         except BaseException:
             self._heavy_responses.release()
             raise
         return TrackedResponse(response, when_gone=self._heavy_responses.release)
+
+
+async def _answer_in(pool: ThreadPoolExecutor, body: bytes, begin: Begin, limits: Limits) -> Response:
+    return await asyncio.get_running_loop().run_in_executor(pool, lambda: begin(body, limits)())
 
 
 class _BodyBudget:
@@ -130,6 +162,8 @@ class _BodyBudget:
     async def wait_for_room(self, request: Request, received: int, deadline: float) -> bool:
         """Note the bytes that a request has so far, and return whether there came to be room for more in time."""
         self._bytes_by_request[id(request)] = received
+        if self._may_read(request):
+            return True
         try:
             async with asyncio.timeout_at(deadline):
                 while not self._may_read(request):

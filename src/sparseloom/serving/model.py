@@ -1,6 +1,8 @@
 """One checkpoint's model, as the routes use it."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,6 +27,9 @@ if TYPE_CHECKING:
     from sparseloom.serving.recommending import RecommendRoute
 
 _NOT_FOUND = 404
+
+Pending = Callable[[], dict[str, Any]]
+"""Finishes an answer, or raises `BadRequest`. It keeps its model alive, so a reload leaves that one's rows alone."""
 
 
 class LoadedModel:
@@ -58,28 +63,34 @@ class LoadedModel:
     def _warm_up_embeddings(self) -> None:
         table_by_dim = {self.rows.specs[name].dim: name for name in self._tables}
         for table in table_by_dim.values():
-            self.embeddings(json.dumps({"table": table, "ids": [0]}).encode(), Limits())
+            self._embeddings(json.dumps({"table": table, "ids": [0]}).encode(), Limits())
 
     @property
     def traffic(self) -> Traffic | None:
         """What it has been asked to predict, and has answered. A two-tower model has none."""
         return self._route.traffic if isinstance(self._route, PredictRoute) else None
 
-    def predict(self, body: bytes, limits: Limits) -> dict[str, Any]:
-        """Return the answer to POST /v1/predict, or raise `BadRequest`."""
+    def begin_predict(self, body: bytes, limits: Limits) -> Pending:
+        """Begin the answer to POST /v1/predict, or raise `BadRequest`."""
         if not isinstance(self._route, PredictRoute):
             raise BadRequest("path", "is for a model with a label. This one lists items, at /v1/recommend", _NOT_FOUND)
-        return self._route.answer(body, limits) | {"checkpoint": self.manifest.id}
+        return partial(self._with_checkpoint, self._route.begin(body, limits))
 
-    def recommend(self, body: bytes, limits: Limits) -> dict[str, Any]:
-        """Return the answer to POST /v1/recommend, or raise `BadRequest`."""
+    def begin_recommend(self, body: bytes, limits: Limits) -> Pending:
+        """Begin the answer to POST /v1/recommend, or raise `BadRequest`."""
         if isinstance(self._route, PredictRoute):
             fault = "is for a model that was trained with --user and --item. This one scores instances, at /v1/predict"
             raise BadRequest("path", fault, _NOT_FOUND)
-        return self._route.answer(body, limits) | {"checkpoint": self.manifest.id}
+        return partial(self._with_checkpoint, partial(self._route.answer, body, limits))
 
-    def embeddings(self, body: bytes, limits: Limits) -> dict[str, Any]:
-        """Return the answer to POST /v1/embeddings, or raise `BadRequest`."""
+    def begin_embeddings(self, body: bytes, limits: Limits) -> Pending:
+        """Begin the answer to POST /v1/embeddings."""
+        return partial(self._with_checkpoint, partial(self._embeddings, body, limits))
+
+    def _with_checkpoint(self, pending: Pending) -> dict[str, Any]:
+        return pending() | {"checkpoint": self.manifest.id}
+
+    def _embeddings(self, body: bytes, limits: Limits) -> dict[str, Any]:
         content = parse_body(body, ("table", "ids"), limits)
         table = self._checked_table(content.get("table"))
         values = list_field(content, "ids", "ids", limits)
@@ -95,7 +106,7 @@ class LoadedModel:
         embeddings[has_id] = read_rows(self.rows, table, bags.ids)
         has_row = np.zeros(len(cells), bool)
         has_row[has_id] = self.rows.has(table, bags.ids)
-        return {"embeddings": embeddings.tolist(), "found": has_row.tolist(), "checkpoint": self.manifest.id}
+        return {"embeddings": embeddings.tolist(), "found": has_row.tolist()}
 
     def _checked_table(self, table: object) -> str:
         if isinstance(table, str) and table in self._tables:

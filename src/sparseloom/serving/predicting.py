@@ -1,6 +1,8 @@
 """POST /v1/predict."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,9 @@ from sparseloom.store.backend import RowReader
 
 _IDS_AT_ONCE = 1 << 18
 
+_Score = Callable[[], tuple[Floats, Tally]]
+"""Returns some examples' predictions, and the tally of their ids."""
+
 
 class PredictRoute:
     """Answers requests with one checkpoint's predictions.
@@ -33,6 +38,7 @@ class PredictRoute:
     """
 
     def __init__(self, schema: Schema, runtime: ModelRuntime, rows: RowReader) -> None:
+        self._schema = schema
         self._slice_size = runtime.config.slice_size
         self._output_names = prediction_names([label.name for label in schema.labels])
         self._encoder = Encoder(schema)
@@ -56,48 +62,62 @@ class PredictRoute:
     def _try(self, request: dict[str, Any], body_bytes: int = 0) -> None:
         body = json.dumps(request).encode().ljust(body_bytes)
         instances = self._reader.read(body, Limits(instances=len(request["instances"]), ids=2**31))
-        self._score(self._encoder.encode(instances), by_example=False)
+        encoded = self._encoder.encode(instances)
+        values, tally = self._begin_scoring(encoded, by_example=False)()
+        uncounted = Traffic(self._schema, self._unknown_ids.columns)
+        uncounted.add(encoded.examples, tally, values)
 
     def describe(self) -> dict[str, Any]:
         """Return its part of the answer to GET /v1/model, which is blank, as it has no catalogue."""
         return dict.fromkeys(["items", "search", "agreement"])
 
-    def answer(self, body: bytes, limits: Limits) -> dict[str, Any]:
-        """Return the answer without its checkpoint, or raise `BadRequest`."""
+    def begin(self, body: bytes, limits: Limits) -> Callable[[], dict[str, Any]]:
+        """Do all that comes before the forward pass, and return what gives the answer, without its checkpoint."""
         instances = self._reader.read(body, limits)
         if not len(instances):
-            return {"predictions": [], "unknown": []} if instances.include_unknown else {"predictions": []}
-
+            return lambda: {"predictions": [], "unknown": []} if instances.include_unknown else {"predictions": []}
         encoded = self._encoder.encode(instances)
-        values, tally = self._score(encoded, by_example=instances.include_unknown)  # [instances, labels]
+        score = self._begin_scoring(encoded, by_example=instances.include_unknown)
+        return partial(self._finish, score, encoded.examples, instances.include_unknown)
+
+    def _finish(self, score: _Score, examples: Examples, include_unknown: bool) -> dict[str, Any]:
+        values, tally = score()  # [instances, labels]
         if not np.isfinite(values).all():
             instance = np.isfinite(values).all(axis=1).argmin()
             raise BadRequest(f"instances[{instance}]", "has no finite prediction. Check it for very large numbers")
-        self.traffic.add(encoded.examples, tally, values)
+        self.traffic.add(examples, tally, values)
 
         if len(self._output_names) == 1:
             predictions = values[:, 0].tolist()
         else:
             predictions = [dict(zip(self._output_names, outputs, strict=True)) for outputs in values.tolist()]
-        if instances.include_unknown:
+        if include_unknown:
             return {"predictions": predictions, "unknown": self._unknown_ids.names(tally.has_unknown)}
         return {"predictions": predictions}
 
-    def _score(self, encoded: Encoded, by_example: bool) -> tuple[Floats, Tally]:
-        """Return the predictions. Parts of whole slices give the same bits, and need only their own rows in memory."""
+    def _begin_scoring(self, encoded: Encoded, by_example: bool) -> _Score:
         examples, is_shared = encoded
         if examples.num_ids <= _IDS_AT_ONCE:
-            return self._score_part(examples, is_shared, by_example)
+            return self._begin_part(examples, is_shared, by_example)
+        return partial(self._score_in_parts, examples, is_shared, by_example)
 
+    def _score_in_parts(self, examples: Examples, is_shared: Array | None, by_example: bool) -> tuple[Floats, Tally]:
+        """Parts of whole slices give the same bits, and need only their own rows in memory."""
         parts = rebatch([examples], len(examples), self._slice_size, most_ids=_IDS_AT_ONCE)
-        values, tallies = zip(*(self._score_part(part, is_shared, by_example) for part in parts), strict=True)
+        values, tallies = zip(*(self._begin_part(part, is_shared, by_example)() for part in parts), strict=True)
         num_ids, num_unknown, has_unknown = zip(*tallies, strict=True)
         tally = Tally(np.sum(num_ids, axis=0), np.sum(num_unknown, axis=0), np.hstack(has_unknown))
         return np.concatenate(values), tally
 
-    def _score_part(self, examples: Examples, is_shared: Array | None, by_example: bool) -> tuple[Floats, Tally]:
+    def _begin_part(self, examples: Examples, is_shared: Array | None, by_example: bool) -> _Score:
         # One slice is computed on one thread, and waking others for its ids alone would only slow other requests.
-        with parallel.limit(1 if len(examples) <= self._slice_size else None):
+        num_threads = 1 if len(examples) <= self._slice_size else None
+        with parallel.limit(num_threads):
             slices = self._predictor.plan(examples, is_shared)
             rows, tally = self._unknown_ids.pull(self._rows, slices, by_example=by_example)
-            return self._predictor.model.outputs(rows, slices).predictions, tally
+
+        def score() -> tuple[Floats, Tally]:
+            with parallel.limit(num_threads):
+                return self._predictor.model.outputs(rows, slices).predictions, tally
+
+        return score

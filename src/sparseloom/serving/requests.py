@@ -154,6 +154,8 @@ class Instances(ABC):
 
     def require(self, columns: Sequence[str]) -> None:
         """Refuse a request that has one of these nowhere: it has more likely been forgotten or misspelt than blank."""
+        if self._instance_columns.union(self._context).issuperset(columns):
+            return
         for name in columns:
             if not self.has(name):
                 hint = self._spelling_hint(name)

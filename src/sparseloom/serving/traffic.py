@@ -9,6 +9,7 @@ from sparseloom.arrays import Array, Floats, Ints
 from sparseloom.data.cells.ids import Bags
 from sparseloom.data.examples import Examples
 from sparseloom.data.schema import IDS_PER_POSITION, Feature, Label, Schema
+from sparseloom.kernels.embedding.request_counts import count_blanks, count_predictions
 from sparseloom.kernels.embedding.unknown_ids import Tally
 
 _PROBABILITIES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
@@ -40,7 +41,7 @@ class Traffic:
         self.id_columns = id_columns
         self.edges = {label.name: _edges_of(label) for label in schema.labels}
         """The upper bounds of each label's buckets."""
-        self._edge_arrays = [np.array(edges) for edges in self.edges.values()]
+        self._edge_matrix = np.array(list(self.edges.values()), np.float64)
         self._lock = threading.Lock()
         self._totals = Counts(
             instances=np.zeros(1, np.int64),
@@ -61,16 +62,13 @@ class Traffic:
 
     def add(self, examples: Examples, tally: Tally, predictions: Floats) -> None:
         """Count a request that has been answered. `predictions` is [instances, labels]."""
-        blanks = self._blank_counter.count(examples)
-        buckets = [
-            np.bincount(edges.searchsorted(values), minlength=len(edges) + 1)
-            for edges, values in zip(self._edge_arrays, predictions.T, strict=True)
-        ]
-        sums = np.add.reduce(predictions, dtype=np.float64)
-        counts = Counts(np.array([len(examples)]), blanks, tally.num_ids, tally.num_unknown, np.array(buckets), sums)
+        instances, blanks, ids, unknown_ids, buckets, sums = self._totals
         with self._lock:
-            for total, count in zip(self._totals, counts, strict=True):
-                np.add(total, count, out=total)
+            instances[0] += len(examples)
+            ids += tally.num_ids
+            unknown_ids += tally.num_unknown
+            self._blank_counter.add(examples, blanks)
+            count_predictions(np.ascontiguousarray(predictions), self._edge_matrix, buckets, sums)
 
     def totals(self) -> Counts:
         """Return a copy of the totals."""
@@ -95,18 +93,16 @@ class _BlankCounter:
 
     def __init__(self, schema: Schema) -> None:
         one_hot = [feature for feature in schema.features if not feature.weighted]
-        self._is_bucket = np.array([feature.role == "numeric" for feature in one_hot], np.bool_)[:, None]
+        self._is_bucket = np.array([feature.role == "numeric" for feature in one_hot], np.bool_)
         self._places = np.flatnonzero([_is_read(feature) for feature in one_hot])
         self._bags = [(field, each) for field, each in enumerate(schema.features) if each.weighted and _is_read(each)]
         self.columns = [one_hot[place].name for place in self._places] + [feature.name for _, feature in self._bags]
 
-    def count(self, examples: Examples) -> Ints:
-        """Return the number of blanks in each of `columns`."""
-        is_blank = ~examples.present | (self._is_bucket & (examples.ids == 0))  # Bucket 0 is the missing numbers'.
-        blanks: Ints = np.add.reduce(is_blank.view(np.uint8), axis=1, dtype=np.uint32)[self._places]
-        if not self._bags:
-            return blanks
-        return np.append(blanks, [_num_blank_bags(feature, examples.field(field)) for field, feature in self._bags])
+    def add(self, examples: Examples, blanks: Ints) -> None:
+        """Add to the number of blanks in each of `columns`."""
+        count_blanks(examples.ids, examples.present.view(np.uint8), self._is_bucket, self._places, blanks)
+        for column, (field, feature) in enumerate(self._bags, len(self._places)):
+            blanks[column] += _num_blank_bags(feature, examples.field(field))
 
 
 def _is_read(feature: Feature) -> bool:

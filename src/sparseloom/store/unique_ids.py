@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -76,7 +77,7 @@ class UniqueIds:
     def for_counts(self) -> "UniqueIds":
         """Return the same ids, to pull their rows' counts with. Those are `rows(values, t).view(np.float64)`."""
         return UniqueIds(
-            tables=tuple(COUNTS + name for name in self.tables),
+            tables=_names_of_counts(self.tables),
             dims=np.full(len(self.tables), COUNTS_DIM, np.int64),
             id_offsets=self.id_offsets,
             ids=self.ids,
@@ -144,6 +145,11 @@ class UniqueIds:
             where = f"id {self.ids[self.id_offsets[t] + row]} in {where}"
         fault = f"too large (the limit is {limit:g})" if np.isfinite(value) else "not finite"
         return NonFiniteError(f"The {what} of {where} is {value:g}, which is {fault}. Nothing was changed.")
+
+
+@lru_cache(maxsize=8)
+def _names_of_counts(tables: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(COUNTS + name for name in tables)
 
 
 class SparseGradients:
