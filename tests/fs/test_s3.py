@@ -92,6 +92,7 @@ def test_failures_of_every_passing_kind_are_waited_out(proxy, folder):
 
 
 def test_a_long_outage_ends_with_its_cause_and_a_wrong_address_at_once(proxy, folder, monkeypatch):
+    monkeypatch.setattr("sparseloom.fs.outages._are_addresses_trusted", False)  # Another test's worker may set it.
     closed = "s3://bucket/run?endpoint_override=127.0.0.1:1&scheme=http"
     assert "Try again when the server is back" in command("inspect", closed, code=2)
     assert "bucket does not exist" in command("inspect", "s3://no-such-bucket/run", code=2)

@@ -36,6 +36,8 @@ def test_a_token_leaves_the_machine_only_over_tls_unless_the_network_is_trusted(
         pass
 
     def dial(location, timeout):
+        if location[0] != "shard.invalid":  # An earlier test's thread is still trying its own shard.
+            raise ConnectionRefusedError
         dialled.append(location)
         raise Dialled
 

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import subprocess
+import sysconfig
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -57,7 +58,8 @@ class Reader(ExitStack):
             assert all(re.search(rf"^{target}:", (ROOT / "Makefile").read_text(), re.MULTILINE) for target in arguments)
         elif program != "sparseloom":
             need("curl" if program == "curl" else "bash")
-            printed = subprocess.check_output(["bash", "-ec", line], env={**os.environ, "no_proxy": "*"})
+            path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])  # As an activated venv has it.
+            printed = subprocess.check_output(["bash", "-ec", line], env={**os.environ, "no_proxy": "*", "PATH": path})
             assert program != "curl" or "error" not in json.loads(printed), printed
         elif arguments[-1] == "&":
             server = self.enter_context(running(*COMMAND, *arguments[:-1], stdout=subprocess.PIPE))
