@@ -1,5 +1,7 @@
 """Only silence times out, a cut link loses nothing, and many tables cost no more than their number."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from support.links import Link
@@ -49,15 +51,16 @@ def test_a_push_whose_reply_is_cut_off_is_applied_once(shards):
 
 def test_the_traffic_for_many_tables_grows_as_their_number(shards):
     def traffic(num_tables):
-        shard, sizes = Shard(), []
+        sizes = []
 
-        def answer(request):
+        def answer(shard, request):
             reply = shard.answer(request)
             if not reply.is_pending:
                 sizes.extend(encode(message).size for message in (request, reply))
             return reply
 
-        store = sl.connect([shards.thread(answer), shards.thread()], timeout=600)
+        # Both are counted, since they get different calls, and either may become shard 0.
+        store = sl.connect([shards.thread(partial(answer, Shard())) for _ in range(2)], timeout=600)
         for number in range(num_tables):
             store.table(f"t{number:03}", 1, max_rows=10)
         for name in store:
