@@ -21,10 +21,11 @@ from sparseloom.config.resolved import SamplingConfig
 from sparseloom.data.bad_rows import BadCell, raise_if_any, shown
 from sparseloom.data.batch import Batch, Framework
 from sparseloom.data.cells.ids import to_id
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.formats.dataframe import FrameReader
 from sparseloom.data.joins import source_columns
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
 from sparseloom.inference.model import Model, scorer_of

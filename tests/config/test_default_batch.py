@@ -4,7 +4,9 @@ import pytest
 
 from sparseloom.config import defaults
 from sparseloom.config.job import Job
-from sparseloom.data.schema import Feature, Label, Schema
+from sparseloom.data.features.feature import Feature
+from sparseloom.data.label import Label
+from sparseloom.data.schema import Schema
 
 SCHEMA = Schema(features=[Feature(name="id", role="categorical")], labels=[Label(name="y", task="binary")])
 

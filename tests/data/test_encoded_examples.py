@@ -9,8 +9,10 @@ from support.oracles import contents
 
 from sparseloom.data.bad_rows import BadRows
 from sparseloom.data.examples import concatenate, rebatch
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.formats.chunks import Chunk
-from sparseloom.data.schema import Feature, Label, Schema
+from sparseloom.data.label import Label
+from sparseloom.data.schema import Schema
 from sparseloom.data.shuffle_buffer import ShuffleBuffer
 
 ROWS = 150

@@ -6,10 +6,12 @@ import pytest
 from support.logs import event_log, histories
 
 from sparseloom.data import indexing
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.features.time import TimeColumn
 from sparseloom.data.histories import recording, sorting
 from sparseloom.data.histories.history import History
-from sparseloom.data.schema import Feature, Label, Schema
+from sparseloom.data.label import Label
+from sparseloom.data.schema import Schema
 from sparseloom.data.selection import AllExamples
 from sparseloom.data.source import Source
 from sparseloom.errors import CheckpointError

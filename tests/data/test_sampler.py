@@ -10,9 +10,11 @@ from support import STORED_RUNS, click_table, train, write_csv
 
 import sparseloom as sl
 from sparseloom.data import indexing
+from sparseloom.data.features.feature import Feature
+from sparseloom.data.label import Label
 from sparseloom.data.loader import SampledLoader, StreamLoader
 from sparseloom.data.sampler import BLOCK_ROWS, Sampler, stratified_sample
-from sparseloom.data.schema import Feature, Label, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.data.spill import Spill
 from sparseloom.inference.model import scorer_of

@@ -15,7 +15,7 @@ from support.served import predict, serving
 
 from sparseloom.checkpoint.migration import migrate
 from sparseloom.data.cells import ids
-from sparseloom.data.schema import Feature
+from sparseloom.data.features.feature import Feature
 from sparseloom.export.exporter import export
 
 Exported = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "onnx_predict.py"))["Model"]

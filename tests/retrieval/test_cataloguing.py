@@ -7,7 +7,8 @@ import pyarrow as pa
 
 import sparseloom as sl
 from sparseloom.data import indexing
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.features.feature import Feature
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.store.store import backend_of
 from sparseloom.training.inputs.cataloguing import catalogue_of, without_evicted

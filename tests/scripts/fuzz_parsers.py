@@ -31,11 +31,13 @@ from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells import ids
 from sparseloom.data.cells import numbers as numerals
 from sparseloom.data.examples import concatenate
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.formats.blocks import BlockReader
 from sparseloom.data.formats.csv import CsvReader
 from sparseloom.data.formats.options import Options
 from sparseloom.data.formats.records import ParsedRecords
-from sparseloom.data.schema import Feature, Label, Schema
+from sparseloom.data.label import Label
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, SparseloomError
 from sparseloom.fs import files

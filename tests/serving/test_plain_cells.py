@@ -8,8 +8,9 @@ import pyarrow as pa
 import pytest
 
 from sparseloom.data.cells.rules import MISSING, CellRules
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.loader import encode_all
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.serving.encoding import Encoder
 from sparseloom.serving.limits import BadRequest, Limits

@@ -4,7 +4,9 @@ import json
 import random
 from collections import Counter
 
-from sparseloom.data.schema import Feature, Label, Schema
+from sparseloom.data.features.feature import Feature
+from sparseloom.data.label import Label
+from sparseloom.data.schema import Schema
 from sparseloom.serving import request_scanner
 from sparseloom.serving.encoding import Encoder
 from sparseloom.serving.limits import BadRequest, Limits

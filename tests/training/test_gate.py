@@ -7,7 +7,7 @@ from sklearn.metrics import log_loss
 from support import cli, click_table, command, summary, train, unit_table, write_csv
 
 import sparseloom as sl
-from sparseloom.data.schema import Label
+from sparseloom.data.label import Label
 from sparseloom.runtime.objectives import Objective, Outputs
 from sparseloom.runtime.retrieval_objective import RetrievalObjective
 from sparseloom.store.store import backend_of

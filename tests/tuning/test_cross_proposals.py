@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from sparseloom.data.schema import Label
+from sparseloom.data.label import Label
 from sparseloom.kernels import parallel
 from sparseloom.kernels.cross_gains import Residuals, cross_gains
 from sparseloom.tuning import crosses

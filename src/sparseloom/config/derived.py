@@ -7,10 +7,11 @@ from sparseloom.config.features import column_section, missing_words
 from sparseloom.config.job import Job
 from sparseloom.data.cells.rules import MISSING, CellRules
 from sparseloom.data.features.crosses import cross_name
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.features.time import TimeColumn, TimePart, part_name, parts_shown_by
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler
 from sparseloom.data.profiling.time_forms import settle_time
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError, choices
 
 

@@ -8,6 +8,7 @@ from sparseloom.config.whole_numbers import buckets_of, declared_readings
 from sparseloom.data.cells.ids import SEPARATOR
 from sparseloom.data.cells.rules import MISSING, CellRules
 from sparseloom.data.dataset import IndexedDataset
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.features.positions import Positions
 from sparseloom.data.features.vectors import VectorScaling
 from sparseloom.data.options import Role, Transform
@@ -17,7 +18,7 @@ from sparseloom.data.profiling.profiler import Profiler
 from sparseloom.data.profiling.quantities import Reading, read_whole_numbers
 from sparseloom.data.profiling.sample import quoted
 from sparseloom.data.profiling.transforms import fit_transforms
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
 
 NO_PADDING = "none"

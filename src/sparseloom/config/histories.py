@@ -11,13 +11,14 @@ from sparseloom.config.reading import history_flags
 from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells.rules import CellRules
 from sparseloom.data.cells.times import AMBIGUOUS
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.features.time import TimeColumn
 from sparseloom.data.histories.history import History, history_name
 from sparseloom.data.profiling.column_names import name_words
 from sparseloom.data.profiling.left_out import DATES, TIMESTAMPS, names_the_log_s_time
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler
 from sparseloom.data.profiling.time_forms import settle_time
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
 

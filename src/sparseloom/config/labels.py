@@ -7,10 +7,10 @@ from sparseloom.config.job import Job, LabelSettings
 from sparseloom.data.cells.numbers import word
 from sparseloom.data.cells.rules import MISSING, CellRules, numbers_among
 from sparseloom.data.formats.base import LABEL_NAMES
+from sparseloom.data.label import Label
 from sparseloom.data.options import Task
 from sparseloom.data.profiling.column_names import plain_name
 from sparseloom.data.profiling.column_stats import ColumnStats
-from sparseloom.data.schema import Label
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
 

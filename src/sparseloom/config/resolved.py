@@ -23,8 +23,9 @@ from sparseloom.config.histories import items_by_history
 from sparseloom.config.job import ColumnSettings, Job
 from sparseloom.config.values import Dtype
 from sparseloom.data.histories.history import history_name
+from sparseloom.data.label import Label
 from sparseloom.data.retrieval import Retrieval
-from sparseloom.data.schema import Label, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError, choices
 from sparseloom.models.catalog import BUILT_IN
 from sparseloom.models.shapes import Shapes, field_aware_row_size

@@ -17,6 +17,7 @@ from sparseloom.config.whole_numbers import BUCKETS, ignored_buckets, wanted_buc
 from sparseloom.data.cells.ids import SEPARATOR
 from sparseloom.data.cells.rules import CellRules
 from sparseloom.data.dataset import IndexedDataset
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.formats import criteo
 from sparseloom.data.formats.base import UNNAMED
 from sparseloom.data.join_files import SideFile
@@ -25,15 +26,14 @@ from sparseloom.data.options import Role
 from sparseloom.data.packing import Portable
 from sparseloom.data.profiling.cell_forms import Form
 from sparseloom.data.profiling.column_stats import ColumnStats
-from sparseloom.data.profiling.left_out import DATES, TIMESTAMPS, find_left_out
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.profiling.left_out import DATES, FIRST_EXAMPLES, TIMESTAMPS, find_left_out
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
 
 ROLES: tuple[Role, ...] = get_args(Role)
 """Each is also a setting, which lists the columns that have it."""
 
-_FIRST_EXAMPLES = 2048
 _SCALES = ("log", "none")
 _SECOND_LABEL = "a label's name"
 _COPY_OF_LABEL = "a copy of the label"
@@ -373,12 +373,12 @@ class Roles(Portable):
         labels = [name for name in self.labels if name not in self._joined]
         if not names:
             return
-        first_examples = IndexedDataset.head(self._source, [*labels, *names], _FIRST_EXAMPLES)
+        first_examples = IndexedDataset.head(self._source, [*labels, *names], FIRST_EXAMPLES)
         copies = find_copies(first_examples, names, labels)
         self._leave_out(self._unless_all(dict.fromkeys(copies, _COPY_OF_LABEL)))
 
         def head(columns: Sequence[str], count: int) -> IndexedDataset:
-            return first_examples if count == _FIRST_EXAMPLES else IndexedDataset.head(self._source, columns, count)
+            return first_examples if count == FIRST_EXAMPLES else IndexedDataset.head(self._source, columns, count)
 
         remaining = [name for name in names if name not in self.left_out]
         partitions = {name.casefold() for reader in self._source.readers for name in reader.partitions}

@@ -13,13 +13,14 @@ from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells.arrow_text import as_large_text
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.examples import Examples, concatenate
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.formats.base import LABEL_NAMES
 from sparseloom.data.joins import source_columns
 from sparseloom.data.profiling.column_names import plain_name
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler
 from sparseloom.data.profiling.towers import Events, Tower
 from sparseloom.data.retrieval import Retrieval, are_events
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
 

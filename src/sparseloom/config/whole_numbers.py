@@ -7,9 +7,9 @@ from collections.abc import Collection
 
 from sparseloom.config.job import Job
 from sparseloom.data.cells.rules import CellRules
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.formats import criteo
 from sparseloom.data.profiling.quantities import Reading
-from sparseloom.data.schema import Feature
 
 BUCKETS = ":buckets"
 

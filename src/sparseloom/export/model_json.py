@@ -8,8 +8,9 @@ from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.config.resolved import InputConfig
 from sparseloom.data.cells import lists, spellings
 from sparseloom.data.features import crosses, text, vectors
+from sparseloom.data.features.feature import IDS_PER_POSITION, Feature
 from sparseloom.data.predictions import prediction_names
-from sparseloom.data.schema import IDS_PER_POSITION, Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.store.spec import WIDE
 from sparseloom.training.state import RunState
 

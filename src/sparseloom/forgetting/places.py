@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.features.feature import Feature
+from sparseloom.data.schema import Schema
 from sparseloom.errors import choices
 from sparseloom.store.spec import RESERVED, WIDE
 from sparseloom.training.state import RunState

@@ -12,11 +12,12 @@ from sparseloom.checkpoint.shared_files import SharedFile
 from sparseloom.data.cells.arrow_text import as_large_text, as_lists, is_text
 from sparseloom.data.cells.ids import items_of, to_id
 from sparseloom.data.cells.rules import CellRules
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.histories.events import EVENT
 from sparseloom.data.histories.history import History
 from sparseloom.data.join_files import compress
 from sparseloom.data.joins import Join
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.forgetting.people import People
 from sparseloom.forgetting.places import Places
 from sparseloom.fs.files import Location

@@ -11,10 +11,11 @@ import pyarrow as pa
 from sparseloom.data.bad_rows import BadRows, Locate, column_errors
 from sparseloom.data.cells.ids import Bags, to_bags
 from sparseloom.data.examples import Examples
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.histories.history import Queries
 from sparseloom.data.joins import Join, source_columns
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.retrieval.catalogue import Catalogue
 from sparseloom.retrieval.item_sets import NO_ITEM
 

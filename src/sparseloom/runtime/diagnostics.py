@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from sparseloom.arrays import Array, Floats
-from sparseloom.data.schema import Label
+from sparseloom.data.label import Label
 from sparseloom.runtime.metrics import LabelBatch
 from sparseloom.store.backend import RowReader
 from sparseloom.store.unique_ids import UniqueIds

@@ -8,7 +8,7 @@ import numpy as np
 
 from sparseloom.arrays import Array, Floats
 from sparseloom.data.examples import Examples
-from sparseloom.data.schema import Label
+from sparseloom.data.label import Label
 from sparseloom.runtime.diagnostics import Curves
 from sparseloom.runtime.metrics import LabelBatch, Scorer, Scores, score_key
 from sparseloom.runtime.tasks import TASKS, Task

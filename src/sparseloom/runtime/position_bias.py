@@ -12,7 +12,7 @@ import numpy as np
 from sparseloom.arrays import Array, Floats, Ints
 from sparseloom.config.resolved import PositionColumn
 from sparseloom.data.features.positions import NUM_SLOTS
-from sparseloom.data.schema import Label
+from sparseloom.data.label import Label
 from sparseloom.runtime.base import Gradients, ModelRuntime, Slices, StatisticsSpec
 from sparseloom.runtime.objectives import Outputs
 from sparseloom.runtime.tree_sum import TreeSum

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from sparseloom.arrays import Array
-from sparseloom.data.schema import Label
+from sparseloom.data.label import Label
 from sparseloom.runtime.diagnostics import BinaryCurves, CurveCollector, RegressionCurves
 from sparseloom.runtime.metrics import BinaryScorer, RegressionScorer, Scorer
 

@@ -19,12 +19,13 @@ from sparseloom.data.cells.arrow_text import buffers
 from sparseloom.data.cells.ids import Bags, IdColumn, write_ids
 from sparseloom.data.examples import Examples, join_bag_fields
 from sparseloom.data.features.crosses import append_crosses, count_pairs
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.features.text import count_words_and_pairs
 from sparseloom.data.features.time import write_part
 from sparseloom.data.histories.events import NOW
 from sparseloom.data.histories.history import History, Queries
 from sparseloom.data.joins import Join, source_columns
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.kernels.parse.buckets import bucketize_columns
 from sparseloom.kernels.parse.encode import Use
 from sparseloom.kernels.parse.request_cells import PlainFields, encode_plain

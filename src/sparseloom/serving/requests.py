@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom.arrays import Array
-from sparseloom.data.schema import Feature
+from sparseloom.data.features.feature import Feature
 from sparseloom.errors import choices
 from sparseloom.serving.limits import TOO_LARGE, BadRequest, IdBudget, Limits, RepeatedBudget
 from sparseloom.serving.values import ListReader, as_cells, choose

@@ -8,7 +8,9 @@ import numpy as np
 from sparseloom.arrays import Array, Floats, Ints
 from sparseloom.data.cells.ids import Bags
 from sparseloom.data.examples import Examples
-from sparseloom.data.schema import IDS_PER_POSITION, Feature, Label, Schema
+from sparseloom.data.features.feature import IDS_PER_POSITION, Feature
+from sparseloom.data.label import Label
+from sparseloom.data.schema import Schema
 from sparseloom.kernels.embedding.request_counts import count_blanks, count_predictions
 from sparseloom.kernels.embedding.unknown_ids import Tally
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from sparseloom.arrays import Array
 from sparseloom.data.bad_rows import BadCell
-from sparseloom.data.schema import Feature
+from sparseloom.data.features.feature import Feature
 from sparseloom.serving.limits import BadRequest, bad_cell, without_surrogates
 
 TEXT = pa.string()

@@ -10,7 +10,8 @@ from sparseloom.checkpoint.directory import CheckpointDirectory
 from sparseloom.checkpoint.row_files import Rows
 from sparseloom.config.job import Job, flag
 from sparseloom.config.resolved import InputConfig
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.features.feature import Feature
+from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
 from sparseloom.models.catalog import BUILT_IN, ModelFn
 from sparseloom.store.share import Share

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparseloom.arrays import Array, Floats, Indices, Ints
-from sparseloom.data.schema import Label
+from sparseloom.data.label import Label
 from sparseloom.kernels import parallel
 from sparseloom.kernels.cross_gains import Residuals, cross_gains
 

@@ -14,8 +14,9 @@ from sparseloom.fs import files
 from sparseloom.store.store import Store
 from sparseloom.training.callbacks import Callback, Callbacks
 from sparseloom.training.plan import EpochPlan
+from sparseloom.training.planner import EpochPlanner, RunData
 from sparseloom.training.request import Request, request_of
-from sparseloom.training.setup import EpochPlanner, RunData, ready_for
+from sparseloom.training.setup import ready_for
 from sparseloom.training.state import RunState
 from sparseloom.training.trials import TRIALS_FOLDER
 from sparseloom.tuning.space import with_settings

@@ -10,9 +10,11 @@ import xxhash
 from sparseloom.data.bad_rows import BadCell
 from sparseloom.data.cells import ids, numbers
 from sparseloom.data.examples import concatenate, rebatch
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.formats.arrow_types import plain
 from sparseloom.data.formats.chunks import Chunk
-from sparseloom.data.schema import Feature, Label, Schema
+from sparseloom.data.label import Label
+from sparseloom.data.schema import Schema
 
 
 def id_of(text):

@@ -12,10 +12,11 @@ from sparseloom.config.derived import crossed
 from sparseloom.data.bad_rows import BadRows
 from sparseloom.data.cells.ids import IdColumn
 from sparseloom.data.features.crosses import MOST_PAIRS, count_pairs
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.features.positions import NUM_SLOTS, Positions
 from sparseloom.data.features.vectors import VectorScaling
 from sparseloom.data.formats.chunks import Chunk
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 
 
 def mix(word):

@@ -14,8 +14,10 @@ from support.oracles import contents
 
 from sparseloom.data.cells.rules import CellRules
 from sparseloom.data.examples import concatenate
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.formats.csv import CsvReader
-from sparseloom.data.schema import Feature, Label, Schema
+from sparseloom.data.label import Label
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 

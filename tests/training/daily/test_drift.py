@@ -13,7 +13,9 @@ from support import click_table, command, summary, train, write_csv
 
 import sparseloom as sl
 from sparseloom.config.job import Job
-from sparseloom.data.schema import Feature, Label, Schema
+from sparseloom.data.features.feature import Feature
+from sparseloom.data.label import Label
+from sparseloom.data.schema import Schema
 from sparseloom.training.daily import archive, drift, feed_checks
 from sparseloom.training.daily.calendar import Period
 from sparseloom.training.state import Day, Drift, LabelDrift, RunState

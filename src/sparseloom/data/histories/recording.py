@@ -17,7 +17,8 @@ from sparseloom.data.histories import reading, sorting
 from sparseloom.data.histories.events import EARLIEST, EVENT, NOW, join
 from sparseloom.data.histories.history import History
 from sparseloom.data.joins import apply_joins, source_columns
-from sparseloom.data.schema import Label, Schema
+from sparseloom.data.label import Label
+from sparseloom.data.schema import Schema
 from sparseloom.fs.files import Location
 
 _PROBES = 128

@@ -18,6 +18,7 @@ from sparseloom.data.cells.arrow_text import all_bytes, is_text
 from sparseloom.data.cells.ids import to_id
 from sparseloom.data.cells.numbers import to_numbers
 from sparseloom.data.cells.spellings import fold, has_only_digits
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.formats.arrow_types import is_list
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.packing import Portable
@@ -27,7 +28,7 @@ from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler
 from sparseloom.data.profiling.quantity_names import named_as
 from sparseloom.data.profiling.sample import ColumnSample, commonest, count_distinct, quoted, share
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 

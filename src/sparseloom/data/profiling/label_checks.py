@@ -4,9 +4,9 @@ import numpy as np
 
 from sparseloom import notices
 from sparseloom.arrays import Array, Floats
+from sparseloom.data.label import Label
 from sparseloom.data.profiling.column_names import plain_name
 from sparseloom.data.profiling.column_stats import ColumnStats
-from sparseloom.data.schema import Label
 from sparseloom.errors import InputError
 
 _CLICK_NAMES = ("click", "clicked", "is_click", "clk")

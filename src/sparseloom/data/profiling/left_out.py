@@ -30,7 +30,7 @@ DATES = "dates"
 TIMESTAMPS = "timestamps"
 ROW_NUMBERS = "row numbers"
 
-_FIRST_EXAMPLES = 2048
+FIRST_EXAMPLES = 2048
 _EXAMPLES_SEARCHED_FOR_REPEATS = 1 << 18
 _FEWEST_EXAMPLES = 20
 _CELLS_MATCHED = 64
@@ -78,7 +78,7 @@ def find_left_out(head: Head, names: Sequence[str], partitions: Collection[str] 
         names: The columns to judge.
         partitions: The names, case-folded, of those that come from folders such as `day=2026-01-01/`.
     """
-    chunks = _first_chunks(head, names, _FIRST_EXAMPLES)
+    chunks = _first_chunks(head, names, FIRST_EXAMPLES)
     contents = {}
     for name in names:
         content = _what_it_holds(name, ColumnSample.of(chunks, name), is_partition=name.casefold() in partitions)
@@ -91,7 +91,7 @@ def find_left_out(head: Head, names: Sequence[str], partitions: Collection[str] 
         for name, content in contents.items()
         if content == ROW_NUMBERS and not _ROW_NUMBER_NAME.fullmatch(plain_name(name))
     ]
-    if counters and sum(len(chunk.rows) for chunk in chunks) == _FIRST_EXAMPLES:
+    if counters and sum(len(chunk.rows) for chunk in chunks) == FIRST_EXAMPLES:
         chunks = _first_chunks(head, counters, _EXAMPLES_SEARCHED_FOR_REPEATS)
         for name in counters:
             if _has_repeats(chunks, name):

@@ -12,15 +12,17 @@ from sparseloom.data import sampler
 from sparseloom.data.bad_rows import column_errors, without_bad_cells
 from sparseloom.data.cells.numbers import implied_decimal_separator, numbers
 from sparseloom.data.dataset import IndexedDataset
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.joins import Join, source_columns
+from sparseloom.data.label import Label
 from sparseloom.data.options import DecimalSeparator
 from sparseloom.data.profiling.buckets import MIN_BUCKETS, bucket_edges, num_buckets_for
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.label_checks import check_weighted_label
 from sparseloom.data.profiling.sample import ColumnSample
 from sparseloom.data.profiling.stats_pass import collect_stats, with_joins
-from sparseloom.data.schema import Feature, Label, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError, choices
 
 SAMPLE_ROWS = 1 << 17

@@ -12,7 +12,7 @@ import numpy as np
 from sparseloom.arrays import Array, Ids, Ints
 from sparseloom.data.cells.ids import IdColumn
 from sparseloom.data.examples import Examples
-from sparseloom.data.schema import Feature
+from sparseloom.data.features.feature import Feature
 
 Tower = Literal["user", "item"]
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from sparseloom.data.bad_rows import column_errors, without_bad_cells
 from sparseloom.data.cells.ids import to_id
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.features.positions import Positions
 from sparseloom.data.features.vectors import VectorScaling
 from sparseloom.data.options import DecimalSeparator
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler
-from sparseloom.data.schema import Feature
 
 _VECTORS_SAMPLED = 4096
 

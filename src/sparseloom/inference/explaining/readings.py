@@ -17,13 +17,14 @@ from sparseloom.data.cells.ids import SEPARATOR, items_of, to_id
 from sparseloom.data.cells.numbers import to_numbers
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
 from sparseloom.data.cells.times import BLANK, DAY, HOUR
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.features.time import TimeColumn, TimePart, part_name
 from sparseloom.data.formats.arrow_types import is_list
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.options import DecimalSeparator
 from sparseloom.data.packing import Portable
 from sparseloom.data.profiling.quantity_names import named_as
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
 
 _RANGES = 10

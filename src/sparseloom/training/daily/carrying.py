@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from sparseloom.arrays import Array, Ids, Ints
-from sparseloom.data.schema import Feature
+from sparseloom.data.features.feature import Feature
 from sparseloom.store.backend import Backend
 from sparseloom.store.optimizers.ftrl import Ftrl
 from sparseloom.store.spec import WAITING, WIDE

@@ -5,8 +5,9 @@ from collections.abc import Collection
 
 from sparseloom import notices
 from sparseloom.data.contents import Contents
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.joins import source_columns
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.runtime.metrics import score_key

@@ -19,9 +19,10 @@ from sparseloom.data import spread
 from sparseloom.data.bad_rows import BadCell, shown
 from sparseloom.data.cells.ids import SEPARATOR
 from sparseloom.data.dataset import IndexedDataset
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.joins import apply_joins, source_columns
 from sparseloom.data.profiling.left_out import find_left_out
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError
 from sparseloom.store.backend import Backend
 from sparseloom.training.daily import carrying

@@ -8,12 +8,14 @@ from sparseloom.config.labels import declared_task
 from sparseloom.config.reading import history_flags
 from sparseloom.config.roles import Roles, named_roles
 from sparseloom.config.tower_columns import OF_THE_EVENT, tower_features
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.formats import criteo
 from sparseloom.data.formats.base import UNNAMED
+from sparseloom.data.label import Label
 from sparseloom.data.profiling.cell_forms import Form
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.left_out import DATES, ROW_NUMBERS, TIMESTAMPS
-from sparseloom.data.schema import Feature, Label, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.training.inputs.prepare import Survey
 
 _AS_GIVEN = "as given"

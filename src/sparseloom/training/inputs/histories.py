@@ -16,7 +16,8 @@ from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.histories.history import History
 from sparseloom.data.joins import apply_joins
-from sparseloom.data.schema import Label, Schema
+from sparseloom.data.label import Label
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import writing
 from sparseloom.fs import files

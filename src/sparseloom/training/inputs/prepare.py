@@ -21,18 +21,20 @@ from sparseloom.config.tower_columns import tower_features, with_towers
 from sparseloom.data import indexing, sampler, spread
 from sparseloom.data.bad_rows import column_errors
 from sparseloom.data.dataset import IndexedDataset
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.formats.base import shared_legacy_encoding
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.histories.history import History
 from sparseloom.data.join_checks import check_matches
 from sparseloom.data.join_files import SideFile
 from sparseloom.data.joins import Join, source_columns
+from sparseloom.data.label import Label
 from sparseloom.data.packing import Portable
 from sparseloom.data.profiling.column_checks import LateFractions, check_features
 from sparseloom.data.profiling.label_checks import check_label
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler
 from sparseloom.data.profiling.transforms import fit_transforms
-from sparseloom.data.schema import Feature, Label, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.data.spill import Spill
 from sparseloom.errors import InputError, writing

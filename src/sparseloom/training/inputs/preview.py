@@ -13,10 +13,11 @@ from sparseloom.data.cells.arrow_text import as_lists
 from sparseloom.data.cells.ids import Bags, items_of, to_bags, to_id
 from sparseloom.data.cells.numbers import numbers
 from sparseloom.data.cells.times import BLANK, SECOND
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.features.text import folded
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.joins import apply_joins
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.notices import printable

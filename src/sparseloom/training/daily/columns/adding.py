@@ -12,9 +12,10 @@ from sparseloom.config.reading import history_flags, sequence_readings
 from sparseloom.config.resolved import InputConfig
 from sparseloom.config.whole_numbers import BUCKETS
 from sparseloom.data.features.crosses import cross_name
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.joins import Join
 from sparseloom.data.retrieval import Retrieval
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
 from sparseloom.fs.files import Location

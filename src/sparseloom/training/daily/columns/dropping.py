@@ -7,9 +7,10 @@ from sparseloom.config.histories import items_by_history
 from sparseloom.config.job import Job
 from sparseloom.config.whole_numbers import BUCKETS
 from sparseloom.data.features.crosses import cross_name
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.join_files import parse_join
 from sparseloom.data.joins import Join
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.retrieval.catalogue import Catalogue

@@ -9,7 +9,8 @@ from sparseloom.config.features import resurvey
 from sparseloom.config.whole_numbers import BUCKETS
 from sparseloom.data import sampler, spread
 from sparseloom.data.dataset import IndexedDataset
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.features.feature import Feature
+from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError, choices
 from sparseloom.training.daily import settling
 from sparseloom.training.daily.carrying import Overlap, bucket_pairs
