@@ -1,6 +1,8 @@
 """Each day's drift, and the days whose feed is plainly broken."""
 
 import json
+import re
+import shutil
 from contextlib import nullcontext
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -9,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
-from support import click_table, command, summary, train, write_csv
+from support import STORED_RUNS, click_table, command, summary, train, write_csv
 
 import sparseloom as sl
 from sparseloom.config.job import Job
@@ -152,7 +154,7 @@ def alarms(rows, filled=None, *, hourly=False, start=MONDAY):
         day = Day(day=str(period), first_step=0, rows=count)
         day.drift = Drift(usual_rows=drift.usual_rows(state, period), blank=blank)
         try:
-            feed_checks.check(state, day, schema)
+            feed_checks.check(state, day, schema, blank_on=None)
         except sl.InputError:
             places.append(place)
             day.accepted = True
@@ -224,15 +226,57 @@ SWINGING = [0.66, 0.72, 0.6, 0.69, 0.62, 0.73, 0.66]
 
 
 @pytest.mark.parametrize(
-    ("earlier", "auc", "is_refused"),
-    [(STEADY, 0.6, False), (STEADY, 0.5, True), (SWINGING, 0.5, False), (SWINGING, 0.35, True)],
-    ids=["a poor day", "shuffled", "a swing", "inverted"],
+    ("earlier", "auc", "looks_shuffled", "is_refused"),
+    [
+        (STEADY, 0.6, True, False),
+        (STEADY, 0.5, False, True),
+        (SWINGING, 0.5, False, False),
+        (SWINGING, 0.5, True, True),
+        (SWINGING, 0.35, False, True),
+    ],
+    ids=["a poor day", "a steady feed", "a swing", "shuffled", "inverted"],
 )
-def test_which_days_have_labels_that_the_model_cannot_predict(earlier, auc, is_refused):
+def test_which_days_have_labels_that_the_model_cannot_predict(earlier, auc, looks_shuffled, is_refused):
     schema = Schema(features=(Feature(name="tag", role="categorical"),), labels=(Label(name="y", task="binary"),))
     state = RunState(job=Job(require=("logloss<1",)), encoding=schema, data=[], valid=[])
     for score in [*earlier, auc]:
         figures = Drift(blank={"y": 0}, labels={"y": LabelDrift(mean=0.2, skill=2 * score - 1)})
         state.days.append(Day(day="2026-01-01", first_step=0, rows=1000, drift=figures))
     with pytest.raises(sl.RejectedModelError, match="shuffled or inverted") if is_refused else nullcontext():
-        feed_checks.check_labels(state, state.days.pop())
+        feed_checks.check_labels(state, state.days.pop(), lambda label: looks_shuffled)
+
+
+def test_on_a_feed_that_swings_new_weather_passes_and_shuffled_labels_do_not(monkeypatch):
+    def day_of(seed, stormy):
+        rng = np.random.default_rng(seed)
+        port = rng.integers(4, size=600)
+        late = rng.random(600) < np.where(np.isin(port, stormy), 0.8, 0.2)
+        tags = [f"a|t{tag}" if tag else None for tag in rng.integers(4, size=600)]
+        return pa.table({"click": late.astype(int), "port": port, "tags": tags, "same": ["x"] * 600})
+
+    monkeypatch.setattr(feed_checks, "_daily_swing", lambda skills: 0.5)
+    monkeypatch.setattr(feed_checks, "_BELOW_CHANCE", 100)
+    write(1, day_of(1, stormy=[0, 1]))
+    write(2, day_of(2, stormy=[0, 1]))
+    days(1, 2, model="lr", categorical="port,same", multi="tags", require="logloss<9")
+
+    new_weather = day_of(3, stormy=[0, 2])
+    write(3, replaced(new_weather, "click", pa.array(np.random.default_rng(0).permutation(new_weather["click"]))))
+    with pytest.raises(sl.RejectedModelError, match="shuffled or inverted"):
+        days(3, 3, model="lr")
+    write(3, new_weather)
+    days(3, 3, model="lr", no_report=False)
+    assert figures("latest")["scores"]["auc"] < 0.57
+    assert figures("latest")["alerts"] == []
+
+
+@pytest.mark.parametrize("has_old_logs", [True, False])
+def test_a_column_that_goes_blank_on_the_first_day_after_format_1_stops_the_run(has_old_logs):
+    shutil.copytree(STORED_RUNS / "v1_daily", ".", dirs_exist_ok=True)
+    command("rollback", "run@2026-01-02")
+    if not has_old_logs:
+        shutil.rmtree("logs/2026-01-02")
+    for part in Path("logs/2026-01-03").glob("part-*"):
+        part.write_text(re.sub(r",i\d+,", ",,", part.read_text()))
+    error = command("train", "logs/{day}", "--days=2026-01-03", "--out=run", code=2)
+    assert '"item" is blank in every row, where up to 0.0% is usual' in error

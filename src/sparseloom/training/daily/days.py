@@ -1,8 +1,9 @@
 """Day by day: score the day, train on it once, then age, evict and save."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from sparseloom import notices
@@ -20,7 +21,7 @@ from sparseloom.store.reading import table_names
 from sparseloom.store.store import Store, backend_of
 from sparseloom.training import two_tower_run
 from sparseloom.training.callbacks import RefusalEvent
-from sparseloom.training.daily import archive, checks, drift, feed_checks, past_days, settling
+from sparseloom.training.daily import archive, checks, drift, feed_checks, past_days, settling, shuffled_labels
 from sparseloom.training.daily.ageing import age_and_evict
 from sparseloom.training.daily.calendar import Period, PlannedDay
 from sparseloom.training.daily.columns import changing
@@ -272,12 +273,13 @@ class DailyPlan(Plan):
         """Score a day before it is trained on. That reads every row, so a bad one shows before the model changes."""
         dataset = examples.dataset
         schema = examples.schema.for_training(dataset.source)
+        of_day = AllExamples(dataset, schema)
         day = Day(day=str(planned.period), marked=list(planned.marked), first_step=trainer.step, rows=len(dataset))
         day.accepted = feed_checks.is_accepted(trainer.state.job, planned.period)
         day.drift = drift.of_empty_day(trainer.state, planned.period)
         examination = None
         if len(dataset):
-            examination = trainer.examine(AllExamples(dataset, schema), with_contents=True)
+            examination = trainer.examine(of_day, with_contents=True)
             contents = examination.contents
             assert contents is not None
             day.scores = examination.scores
@@ -287,18 +289,18 @@ class DailyPlan(Plan):
             day.digest_in_order = own_contents.digest
             day.blank_columns = contents.blank_columns(schema)
             has_model = gate.has_rows(trainer.backend)
-            of_day = AllExamples(dataset, schema)
             day.drift = drift.measure(trainer.state, planned.period, of_day, examination, trainer.backend, has_model)
         unscored = "nothing to rank yet" if len(dataset) else "no rows"
         self.callbacks.on_message(f"{day.day}  before training: {format_main_scores(day.scores) or unscored}")
         self._in_hand = day
-        self._check(day, schema, examination, trainer)
+        self._check(day, of_day, examination, trainer)
         return day
 
-    def _check(self, day: Day, schema: Schema, examination: Examination | None, trainer: Trainer) -> None:
+    def _check(self, day: Day, examples: AllExamples, examination: Examination | None, trainer: Trainer) -> None:
         """Refuse a day that mustn't be trained on. One without rows has no examination."""
         state = trainer.state
-        feed_checks.check(state, day, schema)
+        schema = examples.schema
+        feed_checks.check(state, day, schema, partial(self._blank_on, trainer, day))
         if examination is None:
             return
         assert examination.contents is not None
@@ -307,8 +309,30 @@ class DailyPlan(Plan):
         unmet = trainer.judge.unmet_before_training(day, examination, has_validation=self.validation is not None)
         if unmet:
             raise feed_checks.refusal(day, f"the served model's {'; '.join(unmet)}")
-        feed_checks.check_labels(state, day)
+        feed_checks.check_labels(state, day, partial(spread.run, shuffled_labels.look_shuffled, examples))
         checks.warn_of_blank_columns(state, day)
+
+    def _blank_on(self, trainer: Trainer, today: Day, earlier: Day) -> dict[str, float]:
+        """Return the shares of blanks in the files of a day that has no drift, as format 1 stored none.
+
+        If those are gone, a column that has had values and has none today is taken to have been full.
+        """
+        state = trainer.state
+        schema = state.encoding
+        with suppress(InputError), notices.collected(shown=False):
+            source = self.reader.source(Period.parse(earlier.day), state)
+            contents = past_days.contents_of_files(source, state.job, schema)
+            if contents.examples:
+                return drift.blank_shares(contents, schema)
+
+        had_values = [label.name for label in schema.labels]
+        for feature in schema.features:
+            table = state.job.columns[feature.name].table or feature.name
+            rows_of_blanks = 1 if feature.role == "numeric" else 0
+            if trainer.backend.size(table) > rows_of_blanks:
+                had_values.append(feature.name)
+        assert today.drift is not None
+        return {name: 0.0 for name in had_values if today.drift.blank[name] == 1}
 
     def _finish(self, period: Period, day: Day, trainer: Trainer) -> None:
         """End a day. One without data says nothing of which ids are still in use, so no row ages by it."""

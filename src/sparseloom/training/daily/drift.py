@@ -9,7 +9,9 @@ import numpy as np
 
 from sparseloom.arrays import Ids, Indices
 from sparseloom.data import sampler, spread
+from sparseloom.data.contents import Contents
 from sparseloom.data.examples import concatenate
+from sparseloom.data.schema import Schema
 from sparseloom.data.selection import AllExamples, Share
 from sparseloom.runtime.diagnostics import Diagnostics, UnseenIds
 from sparseloom.runtime.metrics import Scores, score_key
@@ -35,9 +37,6 @@ def measure(
     schema = examples.schema
     contents = examination.contents
     assert contents is not None
-    names = [*(feature.name for feature in schema.features), *(label.name for label in schema.labels)]
-    filled = [*contents.filled.tolist(), *contents.labelled.tolist()]
-    blank = {name: 1 - count / contents.examples for name, count in zip(names, filled, strict=True)}
 
     labels = {}
     skills = skills_of(examination.scores, examination.diagnostics, len(schema.labels))
@@ -52,10 +51,17 @@ def measure(
     return Drift(
         usual_rows=usual_rows(state, period),
         loss=examination.estimate.loss,
-        blank=_rounded(blank),
+        blank=blank_shares(contents, schema),
         new_ids=_rounded(new_ids),
         labels=labels,
     )
+
+
+def blank_shares(contents: Contents, schema: Schema) -> dict[str, float]:
+    """Return `Drift.blank` for some examples."""
+    names = [*(feature.name for feature in schema.features), *(label.name for label in schema.labels)]
+    filled = [*contents.filled.tolist(), *contents.labelled.tolist()]
+    return _rounded({name: 1 - count / contents.examples for name, count in zip(names, filled, strict=True)})
 
 
 def skills_of(scores: Scores, diagnostics: Diagnostics, num_labels: int) -> dict[str, float]:

@@ -7,7 +7,7 @@ been accepted is among those, and so a lasting change is asked about once.
 import math
 import shlex
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from sparseloom.data.schema import Schema
 from sparseloom.errors import InputError, RejectedModelError
 from sparseloom.training.daily import drift
 from sparseloom.training.daily.calendar import Period, span
-from sparseloom.training.state import Day, Drift, RunState
+from sparseloom.training.state import Day, RunState
 
 _FEW_ROWS = 1 / 7
 """As a share of the usual. It takes in a tenth of a day that is itself somewhat busy."""
@@ -54,10 +54,13 @@ def is_accepted(job: Job, period: Period) -> bool:
     return job.publish_anyway or any(first <= period <= last for first, last in spans)
 
 
-def check(state: RunState, day: Day, schema: Schema) -> None:
-    """Refuse a day with far too few rows, or with a column gone blank. Either way, its drift lists what was found."""
+def check(state: RunState, day: Day, schema: Schema, blank_on: Callable[[Day], Mapping[str, float]]) -> None:
+    """Refuse a day with far too few rows, or with a column gone blank. Either way, its drift lists what was found.
+
+    `blank_on` measures the `Drift.blank` of an earlier day, in case the run has stored none.
+    """
     assert day.drift is not None
-    gone_blank = list(_gone_blank(state, day, schema))
+    gone_blank = list(_gone_blank(state, day, schema, blank_on))
     faults = [*_too_few_rows(state, day), *map(_describe, gone_blank)]
     day.drift.alerts += faults
     if not faults or day.accepted:
@@ -77,14 +80,14 @@ def check(state: RunState, day: Day, schema: Schema) -> None:
     )
 
 
-def check_labels(state: RunState, day: Day) -> None:
+def check_labels(state: RunState, day: Day, look_shuffled: Callable[[int], bool]) -> None:
     """Look for labels that the model can no longer predict, as when they are shuffled or inverted.
 
     New ids can do the same, so this refuses the day only under --require. No score of the new model would show it: that
-    learns inverted labels as readily as true ones.
+    learns inverted labels as readily as true ones. `look_shuffled` tests the day's examples for the label at a place.
     """
     assert day.drift is not None
-    faults = list(_unpredicted_labels(state, day))
+    faults = list(_unpredicted_labels(state, day, look_shuffled))
     day.drift.alerts += faults
     if not faults or day.accepted:
         return
@@ -136,18 +139,33 @@ def _level(state: RunState, period: Period) -> float:
 # Blanks.
 
 
-def _gone_blank(state: RunState, day: Day, schema: Schema) -> Iterator[_GoneBlank]:
+def _gone_blank(
+    state: RunState, day: Day, schema: Schema, blank_on: Callable[[Day], Mapping[str, float]]
+) -> Iterator[_GoneBlank]:
     assert day.drift is not None
+    blanks = day.drift.blank
+    suspects = {
+        name: column
+        for name, column in _fed_columns(schema, state.job).items()
+        if blanks.get(name, 0.0) >= 1 - _FEW_VALUES
+    }
+    if not suspects:
+        return
+
     period = Period.parse(day.day)
     cycle_ago = drift.days_before(period, 1 if period.hourly else 7)
-    earlier_days = [(earlier, earlier.drift) for earlier in state.days if earlier.drift]
+    with_rows = [earlier for earlier in state.days if earlier.rows]
+    earlier_days = [(earlier, earlier.drift.blank) for earlier in with_rows if earlier.drift]
+    if with_rows and not earlier_days:
+        earlier_days = [(with_rows[-1], dict(blank_on(with_rows[-1])))]
+
     named = set()
-    for name, column in _fed_columns(schema, state.job).items():
-        blank = day.drift.blank.get(name, 0.0)
-        if blank < 1 - _FEW_VALUES or column in named:
+    for name, column in suspects.items():
+        blank = blanks[name]
+        if column in named:
             continue
         usual, enough = _usual_share_filled(name, earlier_days, cycle_ago)
-        rows_seen = sum(earlier.rows for earlier, figures in earlier_days if name in figures.blank)
+        rows_seen = sum(earlier.rows for earlier, shares in earlier_days if name in shares)
         if usual * min(day.rows, rows_seen) >= enough and 1 - blank <= _FEW_VALUES * usual:
             named.add(column)
             yield _GoneBlank(column, blank, 1 - usual)
@@ -166,9 +184,9 @@ def _fed_columns(schema: Schema, job: Job) -> dict[str, str]:
     return columns | {label.name: label.name for label in schema.labels}
 
 
-def _usual_share_filled(name: str, days: Sequence[tuple[Day, Drift]], cycle_ago: str) -> tuple[float, int]:
+def _usual_share_filled(name: str, days: Sequence[tuple[Day, dict[str, float]]], cycle_ago: str) -> tuple[float, int]:
     """Return the share of rows in which a column is expected to have a value, and how many it takes to miss them."""
-    filled = {day.day: 1 - figures.blank[name] for day, figures in days if name in figures.blank}
+    filled = {day.day: 1 - blanks[name] for day, blanks in days if name in blanks}
     if not filled:
         return 0.0, _ENOUGH_VALUES
     shares = list(filled.values())
@@ -187,9 +205,9 @@ def _describe(found: _GoneBlank) -> str:
 # Labels.
 
 
-def _unpredicted_labels(state: RunState, day: Day) -> Iterator[str]:
+def _unpredicted_labels(state: RunState, day: Day, look_shuffled: Callable[[int], bool]) -> Iterator[str]:
     assert day.drift is not None
-    for label in state.encoding.labels:
+    for place, label in enumerate(state.encoding.labels):
         today = day.drift.labels.get(label.name)
         if today is None or today.skill is None or today.mean is None:
             continue
@@ -199,9 +217,11 @@ def _unpredicted_labels(state: RunState, day: Day) -> Iterator[str]:
         is_binary = label.task == "binary"
         # For a binary label this is Mann and Whitney's. For a number it is a bound.
         error = 1 / math.sqrt(3 * examples * today.mean * (1 - today.mean)) if is_binary else 2 / math.sqrt(examples)
-        # A feed that swings may come down to chance on a sound day, but not plainly below it.
+        if today.skill >= min(_SKILL_LEFT * usual, usual - _BEYOND_CHANCE * error):
+            continue
+        # A feed that swings may come down to chance on a sound day, but then its labels still go with its features.
         after_a_swing = max(usual - _BEYOND_CHANCE * _daily_swing(skills), -_BELOW_CHANCE * error)
-        if today.skill >= min(_SKILL_LEFT * usual, usual - _BEYOND_CHANCE * error, after_a_swing):
+        if today.skill >= after_a_swing and not look_shuffled(place):
             continue
         if is_binary:
             was = f", where {(usual + 1) / 2:.3f} is usual" if usual else ""

@@ -38,6 +38,12 @@ def contents_of_day(dataset: IndexedDataset, schema: Schema) -> Contents:
     return contents_of(AllExamples(dataset, schema.for_training(dataset.source).without_events()))
 
 
+def contents_of_files(source: Source, job: Job, schema: Schema) -> Contents:
+    """Return the same for a day that isn't open."""
+    schema = schema.for_training(source)
+    return contents_of_day(valid_rows(job, schema, indexing.index(source, schema.columns)), schema)
+
+
 def check(
     previous: RunState, job: Job, calendar: Calendar, folder: CheckpointDirectory, has_new_days: bool
 ) -> dict[str, str]:
@@ -110,9 +116,7 @@ def _has_the_same_examples(day: Day, source: Source, job: Job, schema: Schema) -
     if not day.examples_digest:
         return False
     try:
-        schema = schema.for_training(source)
-        dataset = valid_rows(job, schema, indexing.index(source, schema.columns))
-        contents = contents_of_day(dataset, schema)
+        contents = contents_of_files(source, job, schema)
     except InputError:  # What was trained on could be read.
         return False
     return contents.digest_in_any_order == day.examples_digest
