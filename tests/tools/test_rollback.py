@@ -1,6 +1,8 @@
 """`sparseloom rollback DIR`, and a server that follows it."""
 
+import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from support.services import wait_until
 
 import sparseloom as sl
 from sparseloom.checkpoint.directory import CheckpointDirectory
+from sparseloom.training.daily import archive
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +58,26 @@ def test_it_takes_a_backfill_back():
     assert train(None, backfill="2026-01-02", out="run").fingerprint != old
     assert back() == "2026-01-03"
     assert sl.load("run").fingerprint == old
+
+
+def test_the_drift_files_and_the_metrics_go_back_too(monkeypatch):
+    def figures():
+        return {path.name: path.read_text() for path in [*Path("run/drift").iterdir(), Path("run/metrics.jsonl")]}
+
+    monkeypatch.setattr(archive, "RECENT_DAYS", 1)
+    monkeypatch.setattr(archive, "_DAYS_PER_PAGE", 1)
+    days("2026-01-01..2026-01-03", model="lr", no_report=False)
+    old = figures()
+    write_csv(click_table(300, 7), "2026-01-02.csv")
+    sl.train(backfill="2026-01-02", out="run", quiet=True)
+    assert figures()["2026-01-02.json"] != old["2026-01-02.json"]
+    back()
+    assert figures() == old
+
+    back()
+    assert figures()["latest.json"] == old["2026-01-02.json"]
+    assert json.loads(figures()["2026-01-03.json"]) == json.loads(old["2026-01-03.json"]) | {"status": "undone"}
+    assert "2026-01-03" not in figures()["metrics.jsonl"]
 
 
 def test_a_run_of_the_first_format_goes_back_a_day():

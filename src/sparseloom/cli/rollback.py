@@ -16,9 +16,10 @@ def rollback(
     ],
 ) -> None:
     """Make a checkpoint the one that is resumed, scored and served. Nothing is deleted."""
+    from sparseloom.report.reporter import rewrite_after_rollback
     from sparseloom.tools import rollback as tool
 
-    manifest, undone = tool.rollback(checkpoint)
+    manifest, undone, _ = tool.rollback(checkpoint, then=rewrite_after_rollback)
     day = f", the end of {manifest.day}" if manifest.day else ""
     outcome = f"Went back to {manifest.id}: step {manifest.step:,}{day}. Undone: {', '.join(undone) or 'nothing'}."
     print(printable(outcome))

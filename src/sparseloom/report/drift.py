@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
+from sparseloom.fs.files import Location
 from sparseloom.report import charts
 from sparseloom.report.charts import Series
 from sparseloom.training.callbacks import RefusalEvent
@@ -81,6 +82,16 @@ def as_json(day: Day, refusal: str | None = None) -> str:
         "columns": columns,
     }
     return json.dumps(content, indent=1) + "\n"
+
+
+def as_undone(day: str, path: Location) -> str | None:
+    """Return a day's file as it is to be after a rollback to before it, or None if the file is to stay as it is."""
+    try:
+        content = json.loads(path.read_bytes())
+        was_passed = content["day"] == day and content["status"] in ("trained", "skipped")
+    except (ValueError, LookupError, TypeError, IsADirectoryError):  # Someone else has put it there.
+        return None
+    return json.dumps(content | {"status": "undone"}, indent=1) + "\n" if was_passed else None
 
 
 def section_of(state: RunState, refusal: RefusalEvent | None) -> DriftSection | None:

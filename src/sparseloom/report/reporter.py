@@ -12,11 +12,14 @@ from sparseloom.fs import files
 from sparseloom.fs.files import Location
 from sparseloom.report import drift, page
 from sparseloom.report.trials import SearchSection, section_of
+from sparseloom.tools.rollback import RollbackResult
 from sparseloom.training.callbacks import Callback, CheckpointEvent, RefusalEvent, Timing
 from sparseloom.training.daily import archive
 from sparseloom.training.history import Event, events_of
 from sparseloom.training.state import Day, RunState
 from sparseloom.training.trials import SearchLog
+
+_METRICS = "metrics.jsonl"
 
 
 class Reporter(Callback):
@@ -45,6 +48,28 @@ def rewrite_report(state: RunState, folder: CheckpointDirectory, latest: Manifes
     _write(_as_saved(state, folder, latest))
 
 
+def rewrite_after_rollback(folder: CheckpointDirectory, rollback: RollbackResult) -> None:
+    """Have a daily run's files describe the days that it now has, and mark those that it has lost as undone."""
+    manifest = rollback.manifest
+    state = RunState.of(manifest, folder.path) if manifest.run else None
+    if state is None or not state.days or state.job.no_report:
+        return
+
+    since = rollback.last_common_day
+    days = archive.with_days_since(state, since, folder.path).days
+    with _warning_of_failure():
+        kept = {day.day for day in days}
+        with reading(str(folder.path / drift.FOLDER)):
+            for path in files.children(folder.path / drift.FOLDER):
+                day = path.name.removesuffix(".json")
+                if day > since and day not in kept and (text := drift.as_undone(day, path)):
+                    _replace(path, text)
+        _write_drift(folder.path, [day for day in days if day.day >= since])
+        with writing(f"to {folder.path}"):
+            files.erase(folder.path / _METRICS)  # Or its older lines would be taken over.
+    rewrite_report(state, folder, manifest)
+
+
 def _as_saved(state: RunState, folder: CheckpointDirectory, latest: Manifest) -> CheckpointEvent:
     return CheckpointEvent(state, folder, latest, sample=None, timing=Timing(0, {}, {}, {}))
 
@@ -52,7 +77,7 @@ def _as_saved(state: RunState, folder: CheckpointDirectory, latest: Manifest) ->
 def _write(event: CheckpointEvent, refusal: RefusalEvent | None = None) -> None:
     with _warning_of_failure():
         texts = {
-            "metrics.jsonl": _metrics(event.state, event.folder.path),
+            _METRICS: _metrics(event.state, event.folder.path),
             "report.html": page.render(event, _published_manifest(event), _search(event), refusal),
         }
         for name, text in texts.items():
@@ -95,7 +120,7 @@ def _metrics(state: RunState, folder: Location) -> str:
     """Return the text of metrics.jsonl. The lines up to the archive's last day are taken over as they stand."""
     if state.archive is None:
         return _as_lines(events_of(state))
-    path = folder / "metrics.jsonl"
+    path = folder / _METRICS
     with reading(str(path)):
         old_text = path.read_bytes().decode(errors="replace") if path.exists() else ""
     before, last_day, after = old_text.partition(f'"day": "{state.archive.last_day}"')

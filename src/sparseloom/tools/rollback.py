@@ -1,5 +1,6 @@
 """Going back to an earlier checkpoint."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from sparseloom.checkpoint import attachments
@@ -16,13 +17,15 @@ class RollbackResult(NamedTuple):
     """Of the checkpoint that is now the latest."""
     undone: list[str]
     """A description of each checkpoint that this rollback has left aside."""
+    last_common_day: str
+    """The last day that the run has kept as it was, or "" if there is none."""
 
 
-def rollback(uri: Uri) -> RollbackResult:
+def rollback(uri: Uri, then: Callable[[CheckpointDirectory, RollbackResult], None] | None = None) -> RollbackResult:
     """Make a checkpoint the latest and the best, once its files have passed their checksums.
 
     It is DIR@SELECTOR, or for DIR alone, the one that was published before. Nothing is deleted, so a rollback to one
-    of those that it undoes takes it back.
+    of those that it undoes takes it back. `then` is called while the folder is still locked.
     """
     pinned = CheckpointDirectory(uri)
     folder = CheckpointDirectory(pinned.path)
@@ -33,7 +36,14 @@ def rollback(uri: Uri) -> RollbackResult:
         manifest = folder.read(pinned.pin or _published_before(before, folder), _verified)
         after = before.rolled_back_to(manifest.id).publishing(manifest.id, before)
         folder.replace_head(after)
-    return RollbackResult(manifest, [after.describe(name) for name in sorted(after.undone - before.undone)])
+
+        undone = [after.describe(name) for name in sorted(after.undone - before.undone)]
+        common = after.checkpoints.keys() - after.undone - before.undone
+        last_common_day = max((after.checkpoints[name].day or "" for name in common), default="")
+        result = RollbackResult(manifest, undone, last_common_day)
+        if then:
+            then(folder, result)
+    return result
 
 
 def _published_before(head: Head, folder: CheckpointDirectory) -> str:

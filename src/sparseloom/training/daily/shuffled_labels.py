@@ -29,7 +29,7 @@ def look_shuffled(examples: AllExamples, label: int) -> bool:
     residuals = np.zeros((len(labels), 1 + _SHUFFLES))
     residuals[labelled, 0] = labels[labelled] - labels[labelled].mean()
     for shuffle in range(1, 1 + _SHUFFLES):
-        order = seeds.shuffled(labelled.copy(), seeds.stream(0, "shuffled labels", shuffle))
+        order = seeds.shuffled(labelled, seeds.stream(0, "shuffled labels", shuffle))
         residuals[labelled, shuffle] = residuals[order, 0]
 
     dependence = np.zeros(1 + _SHUFFLES)
