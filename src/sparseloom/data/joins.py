@@ -7,12 +7,14 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel, ConfigDict, Field
 
+from sparseloom.arrays import Ids
 from sparseloom.data.bad_rows import Locate, column_errors
 from sparseloom.data.cells.ids import to_id
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.join_overrides import Overlay
 from sparseloom.data.source import Source
+from sparseloom.kernels.table.bulk_io import mix_ids
 
 
 class _UnpackedTable:
@@ -42,6 +44,8 @@ class Join(BaseModel):
     """An Arrow stream with one batch: the keys' ids in ascending order, and then the columns."""
     rules: CellRules = DEFAULT_RULES
     """How a key becomes an id, in the file and in the data."""
+    forgotten: tuple[int, ...] = ()
+    """The `key_hashes` of lines that `forget` has erased, for as long as the user's own file still has those."""
     sent: tuple[Overlay, ...] = Field(default=(), exclude=True)
     """The columns that the data in hand may have itself."""
 
@@ -53,6 +57,12 @@ class Join(BaseModel):
     def batch(self) -> pa.RecordBatch:
         """The `table`, unpacked."""
         return self._unpacked.batch
+
+    def key_hashes(self) -> Ids:
+        """Return a hash of each line's key, from which that can't be worked out but by trying ids."""
+        hashes = self._unpacked.ids.copy()
+        mix_ids(hashes, hashes)
+        return hashes ^ self._unpacked.ids  # The mix alone could be undone.
 
     def match_keys(self, keys: pa.Array) -> pa.Array:
         """Return each key's index in the table, or null if it is blank or not there."""

@@ -90,7 +90,7 @@ def erase(uri: files.Uri, column: str, people: People) -> Erasure:
         raise InputError(people.doubt)
     for place in people.places:
         if place.startswith(JOINED_FILE):
-            notices.note(f"Take them out of your own {place} too. The next train reads it, and would store them again.")
+            notices.note(f"Take them out of your own {place} too, as whatever else reads it would store them again.")
     not_found = people.not_found.to_pylist()
     return Erasure(len(people.names) - len(not_found), not_found, people.places, num_rewritten)
 

@@ -47,7 +47,7 @@ class RunEraser:
         """Return a manifest's `run` without the people. It is equal to the old one if they weren't in it."""
         schema = state.encoding
         columns = places.columns
-        joins = tuple(self._join(join, schema, columns) for join in schema.joins)
+        joins = tuple(self._join(join, state, columns) for join in schema.joins)
         histories = tuple(self._history(history, columns) for history in schema.histories)
         new_schema = schema.model_copy(update={"joins": joins, "histories": histories})
         if new_schema.model_dump() != schema.model_dump():
@@ -94,16 +94,21 @@ class RunEraser:
 
     # Joined files and catalogues
 
-    def _join(self, join: Join, schema: Schema, columns: Collection[str]) -> Join:
+    def _join(self, join: Join, state: RunState, columns: Collection[str]) -> Join:
         if not any(name in columns for name in (join.key, *join.columns)):
             return join
         place = f"{JOINED_FILE} {join.key}"
         batch = join.batch
+        forgotten = join.forgotten
         if join.key in columns:
             is_theirs = self._people.find(place, self._people.targets(join.rules), np.asarray(batch.column(0)))
             batch = batch.filter(~is_theirs) if is_theirs.any() else batch
-        batch = self._with_blanks(batch, place, schema, columns)
-        return join if batch is join.batch else Join(**{**dict(join), "table": compress(batch).to_pybytes()})
+            if state.job.days:  # The next day reads the user's file again.
+                forgotten += tuple(join.key_hashes()[is_theirs].tolist())
+        batch = self._with_blanks(batch, place, state.encoding, columns)
+        if batch is join.batch:
+            return join
+        return Join(**{**dict(join), "table": compress(batch).to_pybytes(), "forgotten": forgotten})
 
     def _catalogue(self, catalogue: Catalogue, place: str, schema: Schema, columns: Collection[str]) -> Catalogue:
         key = catalogue.cells.schema.names[0]

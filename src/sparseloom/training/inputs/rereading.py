@@ -4,15 +4,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
+from sparseloom import notices
 from sparseloom.config import defaults
 from sparseloom.config.job import Job
 from sparseloom.config.reading import reader_options
 from sparseloom.data import indexing, sampler, spread
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.join_checks import check_matches
-from sparseloom.data.join_files import SideFile
+from sparseloom.data.join_files import SideFile, compress
 from sparseloom.data.joins import Join, apply_joins, source_columns
 from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
@@ -110,7 +112,14 @@ def rejoined(schema: Schema, job: Job) -> list[Rejoined]:
     """Read the schema's joined files again, since new keys arrive with new days."""
     if not schema.joins:
         return []
-    return spread.run(_read_joins, schema, joined_files(job))
+    files = spread.run(_read_joins, schema, joined_files(job))
+    for file in files:
+        if file.join.forgotten:
+            notices.note(
+                f"{file.file_name} still has {len(file.join.forgotten):,} id(s) that were forgotten, so their lines "
+                "are left out. Take them out of the file."
+            )
+    return files
 
 
 @spread.task
@@ -120,8 +129,18 @@ def _read_joins(schema: Schema, sides: list[SideFile]) -> list[Rejoined]:
         side = file_of(stored, sides)
         current, content = side.read(stored.columns, stored.rules)
         join = Join(**{**dict(stored), "table": current.table})
+        if stored.forgotten:
+            join = _without_forgotten(join)
         files.append(Rejoined(join, file_name=side.source.name, file_keys=content.batch[0]))
     return files
+
+
+def _without_forgotten(join: Join) -> Join:
+    """Leave out the lines that `forget` has erased. Of those that the file no longer has, no trace is kept."""
+    hashes = join.key_hashes()
+    is_forgotten = np.isin(hashes, np.array(join.forgotten, np.uint64))
+    table = compress(join.batch.filter(~is_forgotten)).to_pybytes()
+    return Join(**{**dict(join), "table": table, "forgotten": tuple(hashes[is_forgotten].tolist())})
 
 
 def file_of(join: Join, sides: Sequence[SideFile]) -> SideFile:
