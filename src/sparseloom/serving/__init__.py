@@ -9,6 +9,7 @@ A request for predictions takes this way:
     predicting.PredictRoute        the rest, as follows
     request_scanner.RequestReader  JSON to `requests.Instances`, whose columns are Arrow text
     encoding.Encoder               columns to ids, by training's own functions
+    lookups.Lookups                on the way, what joined files and histories bring
     runtime.predictor.Predictor    ids to predictions
     traffic.Traffic                counts those, the blanks and the unknown ids, for `metrics.Metrics`
 

@@ -5,13 +5,11 @@ columns whose cells are all plain, as a file's reader does, and the others go th
 feature that is made only from the context is encoded once, and its ids repeated.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from sparseloom.arrays import Array, Floats, Ints
 from sparseloom.data.bad_rows import BadCell
@@ -22,17 +20,13 @@ from sparseloom.data.features.crosses import append_crosses, count_pairs
 from sparseloom.data.features.feature import Feature
 from sparseloom.data.features.text import count_words_and_pairs
 from sparseloom.data.features.time import write_part
-from sparseloom.data.histories.events import NOW
-from sparseloom.data.histories.history import History, Queries
-from sparseloom.data.joins import Join, source_columns
+from sparseloom.data.joins import Join
 from sparseloom.data.schema import Schema
 from sparseloom.kernels.parse.buckets import bucketize_columns
 from sparseloom.kernels.parse.encode import Use
 from sparseloom.kernels.parse.request_cells import PlainFields, encode_plain
-from sparseloom.serving.limits import BadRequest, bad_cell
+from sparseloom.serving.lookups import Lookups
 from sparseloom.serving.requests import Instances
-
-Result = TypeVar("Result")
 
 MIN_SHARING_INSTANCES = 32
 """With fewer, encoding the context by itself costs more than it saves."""
@@ -121,36 +115,17 @@ class Encoder:
         """The columns that a request needs."""
         self._features = schema.column_features
         self._crosses = schema.crosses
-        self._scored_columns = [feature.column for feature in self._features if feature.role != "position"]
-        self._histories = schema.used_histories
-        history_times = [history.time.name for history in self._histories if history.time]
-        used = {*self._scored_columns, *(join.key for join in schema.joins)}
-        used |= {*history_times, *(history.user for history in self._histories)}
-        joined_columns = [name for join in schema.joins for name in join.columns]
-        self.optional_columns = [name for name in joined_columns if name in used]
-        """Those that joined files bring. A value that a request sends for one is newer than the file's, and wins."""
-        for name in (*(history.name for history in self._histories), *history_times):  # So does a history.
-            if name not in (*self.columns, *self.optional_columns):
-                self.optional_columns.append(name)
+        self._lookups = Lookups(schema)
+        self.optional_columns = self._lookups.optional_columns
+        """Those that it may have too."""
 
-        self._overlays = {name: schema.overlay_of(name) for name in joined_columns}
-        self._list_features = {feature.column: feature for feature in self._features if feature.is_list}
         self._is_bag = np.array([feature.weighted for feature in self._features])
-
         self._bag_fields = int(self._is_bag.sum())
         self._places = np.where(self._is_bag, self._is_bag.cumsum(), (~self._is_bag).cumsum()) - 1
-        self._inputs = [self._inputs_of(feature.column) for feature in self._features]
+        self._inputs = [self._lookups.inputs_of(feature.column) for feature in self._features]
         self._may_be_plain = [each.column in self.columns and _plain_use(each) is not None for each in self._features]
         self._unsplit = _Split(self._reading([]), self._reading(range(len(self._features))), is_shared=None)
         self._splits: dict[frozenset[str], _Split] = {}
-
-    def _inputs_of(self, column: str) -> set[str]:
-        """Return a column and those by which it is looked up, in a joined file or among the histories."""
-        keys = [join.key for join in self._schema.joins if column in join.columns]
-        for history in self._histories:
-            if history.name == column:
-                keys += [history.user, history.time.name] if history.time else [history.user]
-        return {column}.union(*(self._inputs_of(key) for key in keys if key != column))
 
     def _split(self, instances: Instances) -> _Split:
         """Return which fields to encode once. Clients send few kinds of request, so that is seldom worked out."""
@@ -196,7 +171,7 @@ class Encoder:
     def encode(self, instances: Instances) -> Encoded:
         """Return the instances as examples, or raise `BadRequest`."""
         instances.id_budget.spend(len(instances) * len(self._schema.features))
-        joins = [join for join in self._schema.joins if not self._is_replaced(join, instances)]
+        joins = self._lookups.joins_for(instances)
         shape = (len(self._is_bag) - self._bag_fields, len(instances))
         fields = _Fields(np.zeros(shape, np.uint64), np.zeros(shape, bool), {})  # A position stays blank.
 
@@ -207,11 +182,7 @@ class Encoder:
                 repeated = Bags(bags.lengths.repeat(len(instances)), np.tile(bags.ids, len(instances)))
                 fields.bags[place] = (repeated, np.tile(weights, len(instances)))
         self._write(split.varying, instances, joins, fields)
-
-        if len(joins) == len(self._schema.joins) and not self._histories:
-            instances.require(self.columns)
-        else:
-            instances.require(source_columns(joins, self._needed_columns(instances)))
+        instances.require(self._lookups.needed_columns(joins, instances))
 
         bag_offsets, bag_ids, bag_weights = join_bag_fields([fields.bags[place] for place in range(self._bag_fields)])
         examples = Examples(
@@ -230,11 +201,7 @@ class Encoder:
 
     def _write(self, reading: _Reading, instances: Instances, joins: Sequence[Join], fields: _Fields) -> None:
         """Encode some of the fields."""
-        joined = self._joined_columns(joins, instances, reading.inputs)
-        for history in self._histories:
-            if history.name in reading.inputs:
-                joined[history.name] = self._history_column(history, instances, joined)
-
+        joined = self._lookups.columns(joins, instances, reading.inputs)
         groups = reading.other_groups
         is_written = np.zeros(len(fields.ids), np.bool_)
         if reading.plain and not reading.plain.write(instances, fields, is_written):
@@ -251,7 +218,7 @@ class Encoder:
                     fields.ids[group.places] = column.ids.reshape(-1, len(instances))
                     fields.present[group.places] = column.present.reshape(-1, len(instances))
             except BadCell as error:
-                raise self._refusal(error, cells, group.names, instances) from None
+                raise self._lookups.refusal(error, cells, group.names, instances) from None
 
     def _cells(self, group: _ColumnGroup, instances: Instances, joined: dict[str, pa.Array]) -> pa.Array:
         """Return a group's cells, with all instances' for one column before those for the next."""
@@ -308,99 +275,3 @@ class Encoder:
         return [
             (Bags(lengths, column_ids), column_weights) for column_ids, column_weights in zip(ids, weights, strict=True)
         ]
-
-    def _refusal(self, error: BadCell, cells: pa.Array, names: list[str], instances: Instances) -> BadRequest:
-        """Return the refusal of a bad cell in a group. A joined file's cell is blamed on the request's key."""
-        column, instance = divmod(error.position, len(instances))
-        name = names[column]
-        if not instances.has(name):
-            name = source_columns(self._schema.joins, [name])[0]
-        return bad_cell(error, cells, instances.field(name, instance))
-
-    # Histories
-
-    def _needed_columns(self, instances: Instances) -> list[str]:
-        """Return the columns that are scored, with a history's user in its place unless the request has a history."""
-        sent = {history.item for history in self._histories if instances.has(history.name)}
-        names = [name for name in self._scored_columns if all(name != history.name for history in self._histories)]
-        return [*names, *(history.user for history in self._histories if history.item not in sent)]
-
-    def _history_column(self, history: History, instances: Instances, joined: dict[str, pa.Array]) -> pa.Array:
-        """Return the histories that the request has, and else its users' stored ones, as of its time or else of now."""
-
-        def read(name: str, convert: Callable[[pa.Array], Result], cells: pa.Array | None = None) -> Result:
-            if cells is None:
-                cells = joined[name] if name in joined else instances.cells([name])
-            try:
-                return convert(cells)
-            except BadCell as error:
-                raise self._refusal(error, cells, [name], instances) from None
-
-        users = read(history.user, history.user_ids)
-        times = np.full(len(instances), NOW)
-        if history.time and (instances.has(history.time.name) or history.time.name in joined):
-            times = read(history.time.name, history.times)
-        queries = Queries(users.ids, users.present, times)
-
-        if instances.has(history.name):
-            sent = instances.lists(self._list_features[history.name])
-            lists = read(history.name, partial(history.lists, queries), sent)
-            looked_up = lists.filter(sent.is_null())
-        else:
-            lists = looked_up = history.lists(queries)
-        instances.id_budget.spend(len(looked_up.values))
-        return lists
-
-    # Joined files
-
-    def _is_replaced(self, join: Join, instances: Instances) -> bool:
-        """Return whether the request has all that a file would bring, and so can do without its key."""
-        if join.key not in self.columns or instances.has(join.key):
-            return False
-        return all(instances.has(name) for name in join.columns if name in self.optional_columns)
-
-    def _joined_columns(self, joins: Sequence[Join], instances: Instances, wanted: set[str]) -> dict[str, pa.Array]:
-        """Return those of some columns that files bring, with the request's own values where it has any."""
-        joined: dict[str, pa.Array] = {}
-        for join in joins:
-            names = [name for name in join.columns if name in wanted and name in self.optional_columns]
-            if not names:
-                continue
-            if join.key in joined:
-                keys = joined[join.key]
-            elif join.key in self.columns or join.key in self.optional_columns:
-                keys = instances.cells([join.key])
-            else:
-                continue
-
-            try:
-                matches = join.match_keys(keys)
-            except BadCell as error:
-                raise self._refusal(error, keys, [join.key], instances) from None
-            for name in names:
-                joined[name] = self._joined_column(name, join.batch[name], matches, instances)
-        return joined
-
-    def _joined_column(self, name: str, file_column: pa.Array, matches: pa.Array, instances: Instances) -> pa.Array:
-        """Return one joined column. `matches` has each instance's line in the file, or null."""
-        feature = self._list_features.get(name)
-        if feature is None:
-            cells = file_column.take(matches)
-        else:
-            cells = _joined_lists(feature, file_column, matches, instances)
-        if not instances.has(name):
-            return cells
-        sent = instances.cells([name]) if feature is None else instances.lists(feature)
-        return self._overlays[name].apply(sent, cells)
-
-
-def _joined_lists(feature: Feature, file_column: pa.Array, matches: pa.Array, instances: Instances) -> pa.Array:
-    """Return a file's lists for the instances.
-
-    One key can bring a long list to every instance, so the lists are counted before they are repeated.
-    """
-    distinct = matches.dictionary_encode()
-    lists = feature.split(file_column.take(distinct.dictionary))
-    lengths = pc.list_value_length(lists).take(distinct.indices)
-    instances.id_budget.spend(pc.sum(lengths).as_py() or 0)
-    return lists.take(distinct.indices)

@@ -38,7 +38,6 @@ class PredictRoute:
     """
 
     def __init__(self, schema: Schema, runtime: ModelRuntime, rows: RowReader) -> None:
-        self._schema = schema
         self._slice_size = runtime.config.slice_size
         self._output_names = prediction_names([label.name for label in schema.labels])
         self._encoder = Encoder(schema)
@@ -47,10 +46,12 @@ class PredictRoute:
         self._reader = RequestReader(self.columns, self._encoder.optional_columns)
         self._rows = rows
         self._unknown_ids = UnknownIdFinder(schema, runtime.config.inputs)
-        self.traffic = Traffic(schema, self._unknown_ids.columns)
         self._predictor = Predictor(runtime, rows)
         self._predictor.load_weights()
+
+        self.traffic = Traffic(schema, self._unknown_ids.columns)
         self._warm_up()
+        self.traffic = Traffic(schema, self._unknown_ids.columns)  # Without the warm-up's requests.
 
     def _warm_up(self) -> None:
         """Take every path once, as kernels and PyTorch are slow the first time. It also shows that the model works."""
@@ -61,11 +62,7 @@ class PredictRoute:
 
     def _try(self, request: dict[str, Any], body_bytes: int = 0) -> None:
         body = json.dumps(request).encode().ljust(body_bytes)
-        instances = self._reader.read(body, Limits(instances=len(request["instances"]), ids=2**31))
-        encoded = self._encoder.encode(instances)
-        values, tally = self._begin_scoring(encoded, by_example=False)()
-        uncounted = Traffic(self._schema, self._unknown_ids.columns)
-        uncounted.add(encoded.examples, tally, values)
+        self.begin(body, Limits(instances=len(request["instances"]), ids=2**31))()
 
     def describe(self) -> dict[str, Any]:
         """Return its part of the answer to GET /v1/model, which is blank, as it has no catalogue."""
