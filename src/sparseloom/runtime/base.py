@@ -1,7 +1,8 @@
 """All that training and scoring know of a model: functions of some slices, over arrays."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -76,40 +77,45 @@ class StatisticsSpec(NamedTuple):
     max_count: int | None
 
 
-class ModelRuntime(Protocol):
+class ModelRuntime(ABC):
     """A dense model, computed by kernels or by PyTorch. It holds no embeddings."""
 
-    @property
-    def config(self) -> ModelConfig:
-        """What it was built from."""
+    config: ModelConfig
+    """What it was built from."""
+    objective: Objective
+    """What it is trained for, and judged by."""
 
-    @property
-    def objective(self) -> Objective:
-        """What it is trained for, and judged by."""
-
+    @abstractmethod
     def weights(self) -> Mapping[str, Floats]:
         """Return the dense parameters' first values, by name."""
 
     def statistics(self) -> Mapping[str, StatisticsSpec]:
         """Return the running statistics that the store is to keep for it, by name."""
+        return {}
 
     def constants(self) -> str:
         """Return a digest of the tensors that aren't trained. It is empty if there are none."""
+        return ""
 
     def check_trainable(self) -> None:
         """Refuse a model that could predict, but that a run couldn't train and validate."""
+        return
 
     def plan(self, slices: Slices) -> object:
         """Return what can be worked out for some slices without any weights. Another thread may do this ahead."""
+        return None
 
+    @abstractmethod
     def load(self, weights: Sequence[Floats], moments: Sequence[Moments], training: bool) -> None:
         """Set the dense parameters and the statistics, between steps."""
 
+    @abstractmethod
     def gradients(self, rows: Floats, slices: Slices, grad_dense: Sequence[Floats]) -> Gradients:
         """Run each slice forwards and backwards. `rows` are the embeddings of the lookup's distinct ids.
 
         `grad_dense` gets each parameter's gradient, with the slices' added in the order of a `TreeSum`.
         """
 
+    @abstractmethod
     def outputs(self, rows: Floats, slices: Slices, with_losses: bool = False) -> Outputs:
         """Compute the slices' outputs. Several threads may do so at once, but none may `load` meanwhile."""

@@ -6,14 +6,14 @@ import numpy as np
 
 from sparseloom.arrays import Array, Floats
 from sparseloom.config.resolved import ModelConfig
-from sparseloom.runtime.base import StatisticsSpec, target_of
+from sparseloom.runtime.base import ModelRuntime, target_of
 from sparseloom.runtime.objectives import Objective
 from sparseloom.runtime.tree_sum import TreeSum
 from sparseloom.store.statistics import Moments
 
 
-class BiasOnlyRuntime:
-    """Part of a `ModelRuntime` whose one dense parameter is a bias, named as in the module for a GPU and export."""
+class BiasOnlyRuntime(ModelRuntime):
+    """A model whose one dense parameter is a bias, named as in the module for a GPU and export."""
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
@@ -23,15 +23,6 @@ class BiasOnlyRuntime:
 
     def weights(self) -> Mapping[str, Floats]:
         return {"bias": np.zeros(1, np.float32)}
-
-    def statistics(self) -> Mapping[str, StatisticsSpec]:
-        return {}
-
-    def constants(self) -> str:
-        return ""
-
-    def check_trainable(self) -> None:
-        pass
 
     def load(self, weights: Sequence[Floats], moments: Sequence[Moments], training: bool) -> None:
         [bias] = weights

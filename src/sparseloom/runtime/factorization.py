@@ -36,9 +36,6 @@ class FactorizationRuntime(BiasOnlyRuntime):
         super().__init__(config)
         self._dim = 1 if config.name == "lr" else common_dim(config.inputs.shapes, "A factorization machine")
 
-    def plan(self, slices: Slices) -> None:
-        pass
-
     def gradients(self, rows: Floats, slices: Slices, grad_dense: Sequence[Floats]) -> Gradients:
         labels = slices.examples.labels.reshape(-1)
         results, vectors, pooling = self._compute(rows, slices, labels, slices.loss_weights)

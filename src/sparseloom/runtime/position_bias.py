@@ -22,8 +22,8 @@ _NEWTON_STEPS = 4
 _LARGEST_LOGIT = 30
 
 
-class WithPositionBias:
-    """A `ModelRuntime` with one more dense parameter for each column of positions: its biases, [labels, slots]."""
+class WithPositionBias(ModelRuntime):
+    """A model with one more dense parameter for each column of positions: its biases, [labels, slots]."""
 
     def __init__(self, model: ModelRuntime) -> None:
         self.model = model

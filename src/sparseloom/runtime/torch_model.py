@@ -21,7 +21,7 @@ from sparseloom.models.shapes import width
 from sparseloom.nn.norm import GlobalNorm, use_running_stats
 from sparseloom.repro import seeds
 from sparseloom.runtime import module_checks, rng
-from sparseloom.runtime.base import Gradients, Slices, StatisticsSpec
+from sparseloom.runtime.base import Gradients, ModelRuntime, Slices, StatisticsSpec
 from sparseloom.runtime.devices import Cpu
 from sparseloom.runtime.module_checks import RngIsolation, Trial
 from sparseloom.runtime.objectives import Outputs
@@ -47,7 +47,7 @@ class _SliceGradients(NamedTuple):
     moments: Sequence[Moments | None]
 
 
-class TorchRuntime:
+class TorchRuntime(ModelRuntime):
     """A built-in module, or a user's own. It is made on the CPU, so that it starts the same on any device."""
 
     def __init__(self, config: ModelConfig, model_fn: ModelFn | None, device: Cpu | None = None) -> None:
@@ -96,9 +96,6 @@ class TorchRuntime:
         if isinstance(self.objective, OwnLossObjective):
             with rng.exclusive_rng(0), plain_torch(), float32_by_default():
                 module_checks.check_loss_in_validation(self.module, partial(self._trial, self.objective))
-
-    def plan(self, slices: Slices) -> None:
-        pass
 
     def load(self, weights: Sequence[Floats], moments: Sequence[Moments], training: bool) -> None:
         with plain_torch():

@@ -15,7 +15,7 @@ from sparseloom.kernels.dense.field_io import Inputs
 from sparseloom.kernels.dense.matrix import in_whole_lines
 from sparseloom.kernels.embedding.gradient_sums import BagGradients
 from sparseloom.kernels.embedding.slice_ids import SliceIds
-from sparseloom.runtime.base import Gradients, Slices, StatisticsSpec, check_gradients_fit, target_of
+from sparseloom.runtime.base import Gradients, ModelRuntime, Slices, check_gradients_fit, target_of
 from sparseloom.runtime.fused.models import NETWORKS
 from sparseloom.runtime.fused.network import Network
 from sparseloom.runtime.objectives import Objective, Outputs
@@ -40,7 +40,7 @@ class _Blocks(NamedTuple):
     ids: SliceIds
 
 
-class FusedRuntime:
+class FusedRuntime(ModelRuntime):
     """One of `models.NETWORKS`. One kernel computes a block, forwards and backwards, and PyTorch is never loaded."""
 
     def __init__(self, config: ModelConfig) -> None:
@@ -59,15 +59,6 @@ class FusedRuntime:
 
     def weights(self) -> Mapping[str, Floats]:
         return self._network.parameters.first_values(self.config.seed)
-
-    def statistics(self) -> Mapping[str, StatisticsSpec]:
-        return {}
-
-    def constants(self) -> str:
-        return ""
-
-    def check_trainable(self) -> None:
-        pass
 
     def plan(self, slices: Slices) -> _Blocks:
         blocks_per_slice = []

@@ -15,7 +15,7 @@ from sparseloom.kernels.dense.two_tower import CHUNK, NUM_INPUTS
 from sparseloom.kernels.embedding.gradient_sums import BagGradients
 from sparseloom.models.shapes import common_dim
 from sparseloom.repro import seeds
-from sparseloom.runtime.base import Gradients, Slices, StatisticsSpec
+from sparseloom.runtime.base import Gradients, ModelRuntime, Slices
 from sparseloom.runtime.objectives import Outputs
 from sparseloom.runtime.retrieval_objective import RetrievalObjective
 from sparseloom.runtime.tree_sum import sum_of_rows
@@ -28,11 +28,13 @@ from sparseloom.store.statistics import Moments
 DROPOUT = 0.2
 
 
-class TwoTowerRuntime:
+class TwoTowerRuntime(ModelRuntime):
     """A user tower and an item tower, whose vectors' dot product is a score. `kernels.dense.two_tower` has the formula.
 
     It gives no output for an example. `runtime.towers` gives the vectors, and `retrieval` ranks items by them.
     """
+
+    objective: RetrievalObjective
 
     def __init__(self, config: ModelConfig) -> None:
         assert config.retrieval is not None
@@ -55,15 +57,6 @@ class TwoTowerRuntime:
 
     def weights(self) -> Mapping[str, Floats]:
         return self._layout.first_values(self.config.seed)
-
-    def statistics(self) -> Mapping[str, StatisticsSpec]:
-        return {}
-
-    def constants(self) -> str:
-        return ""
-
-    def check_trainable(self) -> None:
-        pass
 
     def plan(self, slices: Slices) -> TrainingPlan:
         return planning.plan_training(slices, self._fields, self._layout.width)
