@@ -105,6 +105,7 @@ def test_metrics_count_every_event_however_they_are_divided():
     counts = rng.integers(1, 50, 60).astype(float)
     catalogue = Catalogue.of(np.arange(60, dtype=np.uint64), counts, pa.record_batch({"item": np.arange(60)}))
     users = rng.integers(-3, 4, (400, 8)).astype(np.float32)
+    users[::9] = 0  # These are unknown.
     seen = random_lists(rng, 400, 66, 12)  # The ids from 60 on aren't in the catalogue.
     targets = rng.integers(66, size=400).astype(np.uint64)
 
@@ -118,7 +119,7 @@ def test_metrics_count_every_event_however_they_are_divided():
 
     popular = [full_list(counts, items) for items in seen]
     given = [
-        full_list(vectors @ user, items) if min(items, default=60) < 60 else fallback
+        full_list(vectors @ user, items) if user.any() else fallback
         for user, items, fallback in zip(users, seen, popular, strict=True)
     ]
     expected = {"examples": 400, "coverage@5": len({item for items in given for item in items[:5]}) / 60}

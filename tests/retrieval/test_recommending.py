@@ -250,7 +250,7 @@ def test_users_are_encoded_as_training_encodes_them(tmp_path):
     later = log[-60:].set_column(2, "time", pa.array([1_700_000_000 + 24 * 3600] * 60))
     scorer = scorer_of(model)
     examples = scorer.schema.encode(Chunk(later.combine_chunks().to_batches()[0], np.arange(60)), str)
-    expected = scorer.recommender("").towers.user_vectors(examples)
+    expected = scorer.recommender("").user_tower.vectors(examples)
     assert_same_bits(model.user_vectors(later.select(["user", "time"])), expected)
     assert not np.array_equal(model.user_vectors(later.select(["user"])), expected)
 

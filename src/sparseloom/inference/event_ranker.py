@@ -120,7 +120,7 @@ class EventRanker(Portable):
             users = with_log.users_at(chunk, queries, locate)
             in_training = recommender.encoder.seen(queries._replace(times=np.full(len(indices), NOW)))
             seen = joined_bags(users.seen, _without(in_training, items))
-            yield chunk, events, ranker.rank(recommender.towers.user_vectors(users.examples), items, seen, users.recent)
+            yield chunk, events, ranker.rank(recommender.user_tower.vectors(users.examples), items, seen, users.recent)
 
     def _built(self) -> tuple[Recommender, Ranker]:
         with _building:
@@ -165,7 +165,10 @@ def report(diagnostics: RankingDiagnostics, source: Source, num_rows: int) -> No
     of_all = f"of the {num_events:,} events"
     num_strangers = sum(group.examples for group in diagnostics.by_history if group.longest == 0)
     if num_strangers:
-        notices.note(f"{num_strangers:,} {of_all} are of users without a history, who are given popular items.")
+        notices.note(
+            f"{num_strangers:,} {of_all} are of users without a history. Unless the model knows their features, they "
+            "are given popular items."
+        )
     if diagnostics.unknown_items:
         notices.note(f"{diagnostics.unknown_items:,} {of_all} have an item that the catalogue lacks, and are misses.")
     if diagnostics.seen_items:

@@ -78,8 +78,8 @@ def recommend(
     source.report()
     if num_popular:
         notices.note(
-            f"{num_popular:,} of the {num_users:,} user(s) have no history that the model knows. They get the most "
-            'popular items, marked as "popular".'
+            f"{num_popular:,} of the {num_users:,} user(s) are unknown to the model. They get the most popular "
+            'items, marked as "popular".'
         )
 
 
@@ -87,11 +87,9 @@ def user_vectors(recommender: Recommender, users: Any, options: Options) -> Floa
     """Return [rows, dim]: the vectors whose dot products with the items' are the scores."""
     encoder = recommender.encoder
     source, columns = _open_users(encoder, users, options)
-    parts = [np.zeros((0, recommender.towers.dim), np.float32)]
+    parts = [np.zeros((0, recommender.item_vectors.shape[1]), np.float32)]
     for chunk in encoder.in_parts(tables.in_batches(source.chunks(columns), 1), source.locate):
-        encoded = encoder.users(chunk, source.locate)
-        parts.append(recommender.towers.user_vectors(encoded.examples))
-        parts[-1][recommender.is_cold(encoded)] = 0
+        parts.append(recommender.user_tower.vectors(encoder.users(chunk, source.locate).examples))
     source.report()
     return np.concatenate(parts)
 

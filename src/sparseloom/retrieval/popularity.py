@@ -1,4 +1,4 @@
-"""The most popular items: what a user without a history gets, and what a model is compared with."""
+"""The most popular items: what an unknown user gets, and what a model is compared with."""
 
 import numpy as np
 

@@ -8,6 +8,7 @@ from sparseloom.arrays import Array, Floats, Ids, Ints
 from sparseloom.data.cells.ids import Bags
 from sparseloom.retrieval import DEFAULT_TOP
 from sparseloom.retrieval.catalogue import Catalogue
+from sparseloom.retrieval.embedding import are_known
 from sparseloom.retrieval.item_sets import NO_ITEM, ItemSets
 from sparseloom.retrieval.popularity import Popularity
 from sparseloom.retrieval.search import ExactSearch
@@ -31,7 +32,7 @@ class Ranked(NamedTuple):
 
 
 class Ranker:
-    """Ranks as `recommend` does: without the seen items, and by popularity for a user with no history to go by.
+    """Ranks as `recommend` does: without the seen items, and by popularity for an unknown user.
 
     Args:
         catalogue: The items.
@@ -57,16 +58,16 @@ class Ranker:
         self._include_seen = include_seen
 
     def rank(self, user_vectors: Floats, items: Ids, seen: Bags, recent: Bags) -> Ranked:
-        """Rank some events' items. Each one's user had `seen` some before, and its vector is of the `recent` ones."""
+        """Rank some events' items. Each one's user had `seen` some before, and a `UserTower` has read the `recent`."""
         targets = self._catalogue.indices_of(items)
         seen_sets = self._catalogue.sets_of(seen)
         excluded = ItemSets.empty(len(items)) if self._include_seen else seen_sets
         top, ranks = self._search.top_and_ranks(user_vectors, self._top, excluded, targets)
         popularity_ranks = self._popularity.ranks(excluded, targets)
 
-        is_cold = self._catalogue.sets_of(recent).lengths == 0
-        ranks[is_cold] = popularity_ranks[is_cold]
-        top.indices[is_cold] = self._popularity.top(self._top, excluded.take(is_cold)).indices
+        is_popular = ~are_known(user_vectors)
+        ranks[is_popular] = popularity_ranks[is_popular]
+        top.indices[is_popular] = self._popularity.top(self._top, excluded.take(is_popular)).indices
         return Ranked(
             targets=targets,
             ranks=ranks,

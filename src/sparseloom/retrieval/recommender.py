@@ -7,7 +7,7 @@ import numpy as np
 from sparseloom.arrays import Array, Floats, Ids, Ints
 from sparseloom.data.schema import Schema
 from sparseloom.retrieval.catalogue import Catalogue
-from sparseloom.retrieval.embedding import item_vectors
+from sparseloom.retrieval.embedding import UserTower, are_known, item_vectors
 from sparseloom.retrieval.item_sets import NO_ITEM, ItemSets
 from sparseloom.retrieval.popularity import Popularity
 from sparseloom.retrieval.search import ExactSearch, Top
@@ -52,7 +52,7 @@ class Recommendations(NamedTuple):
 
     top: Top
     is_popular: Array
-    """[users]: whether the user has no history of known items, and so is given the most popular."""
+    """[users]: whether the user is unknown, and so is given the most popular items."""
 
 
 class Recommender:
@@ -68,7 +68,7 @@ class Recommender:
     def __init__(self, catalogue: Catalogue, schema: Schema, towers: Towers, user_profiles: Catalogue | None) -> None:
         self.catalogue = catalogue
         self.encoder = UserEncoder(schema, user_profiles)
-        self.towers = towers
+        self.user_tower = UserTower(schema, towers)
         self.item_vectors = item_vectors(catalogue, schema, towers)
         self.exact = ExactSearch(self.item_vectors)
         self.all_items = Candidates(self.exact, Popularity(catalogue.counts), catalogue.size)
@@ -81,28 +81,25 @@ class Recommender:
         popularity = Popularity(self.catalogue.counts[indices], total=self._num_events)
         return Candidates(ExactSearch(self.item_vectors[indices]), popularity, len(indices), indices)
 
-    def is_cold(self, users: Users) -> Array:
-        """Mark the users who have no recent item that the catalogue has."""
-        return np.asarray(self.catalogue.sets_of(users.recent).lengths == 0)
-
     def has_learnt(self, items: Ints) -> Array:
         """Mark the items that have a vector. The others have no feature, and training has met none of them."""
-        return np.asarray(self.item_vectors[items].any(axis=1))
+        return are_known(self.item_vectors[items])
 
     def recommend(self, users: Users, k: int, candidates: Candidates, include_seen: bool) -> Recommendations:
         """Return each user's `k` best candidates, or all if there are fewer."""
-        is_popular = self.is_cold(users)
-        num_users = len(is_popular)
+        vectors = self.user_tower.vectors(users.examples)
+        is_known = are_known(vectors)
+        is_popular = ~is_known
+        num_users = len(vectors)
         excluded = ItemSets.empty(num_users) if include_seen else self.catalogue.sets_of(users.seen)
         k = min(k, candidates.size)
         top = Top(np.full((num_users, k), NO_ITEM), np.full((num_users, k), -np.inf, np.float32))
 
         if k and is_popular.any():
             top.indices[is_popular], top.scores[is_popular] = candidates.popular(k, excluded.take(is_popular))
-        is_known = ~is_popular
         if k and is_known.any():
-            vectors = self.towers.user_vectors(users.examples)[is_known]
-            top.indices[is_known], top.scores[is_known] = candidates.similar(vectors, k, excluded.take(is_known))
+            nearest = candidates.similar(vectors[is_known], k, excluded.take(is_known))
+            top.indices[is_known], top.scores[is_known] = nearest
         return Recommendations(top, is_popular)
 
     def similar(self, items: Ints, k: int, candidates: Candidates) -> Top:

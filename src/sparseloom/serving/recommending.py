@@ -67,7 +67,7 @@ class RecommendRoute:
         users = self._encode({self._retrieval.user: pa.array(recommender.encoder.history.users(_SAMPLE_USERS))})
         if not len(users.examples):
             return
-        search = ApproximateSearch(recommender.exact, recommender.towers.user_vectors(users.examples))
+        search = ApproximateSearch(recommender.exact, recommender.user_tower.vectors(users.examples))
         if search.agreement < LEAST_AGREEMENT:
             notices.note(f"An index would find only {search.agreement:.0%} of the best items, so search is exact.")
             return
@@ -105,7 +105,7 @@ class RecommendRoute:
             "popular": bool(lists.is_popular[0]),
         }
         if include_vector:
-            answer["vector"] = None if answer["popular"] else recommender.towers.user_vectors(user.examples)[0].tolist()
+            answer["vector"] = None if answer["popular"] else recommender.user_tower.vectors(user.examples)[0].tolist()
         return answer
 
     def _user(self, context: Any, limits: Limits) -> Users:

@@ -16,7 +16,7 @@ from sparseloom.data.schema import Schema
 from sparseloom.data.selection import AllExamples, HeldOut, Sample, Selection, Share
 from sparseloom.errors import NonFiniteError
 from sparseloom.retrieval.catalogue import Catalogue
-from sparseloom.retrieval.embedding import item_vectors
+from sparseloom.retrieval.embedding import UserTower, item_vectors
 from sparseloom.retrieval.metrics import RankingMetrics
 from sparseloom.retrieval.ranking import Ranked, Ranker
 from sparseloom.retrieval.search import NOT_RANKED
@@ -86,6 +86,7 @@ def _examine(scorer: Scorer, schema: Schema, catalogue: Catalogue | None, select
 
     towers = Towers(scorer.runtime, backend_of(scorer.store))
     towers.load_weights()
+    user_tower = UserTower(schema, towers)
     counts = catalogue.counts
     if isinstance(selection, HeldOut):  # Or popularity would know the answers.
         counts = counts - np.bincount(catalogue.indices_of(events.field(fields.item).ids), minlength=catalogue.size)
@@ -99,7 +100,7 @@ def _examine(scorer: Scorer, schema: Schema, catalogue: Catalogue | None, select
         items = part.field(fields.item).ids
         recent = part.field(fields.history)
         unrepeated, is_repeat = _without(items, _seen_before(part, recent, schema, selection))
-        ranked = ranker.rank(_finite(towers.user_vectors(part)), items, unrepeated, recent)
+        ranked = ranker.rank(_finite(user_tower.vectors(part)), items, unrepeated, recent)
         metrics.add(_with_misses(ranked, is_repeat))
         is_ranked = ranked.ranks != NOT_RANKED
         ranks.append(ranked.ranks[is_ranked])
