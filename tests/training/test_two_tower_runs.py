@@ -135,6 +135,17 @@ def test_a_large_log_validates_on_a_bounded_number_of_users(tmp_path, monkeypatc
     assert state.position.chosen.scores["examples"] == 20
 
 
+def test_more_events_of_the_same_users_make_no_larger_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr("sparseloom.config.two_tower._EVENTS_OF_TWO_SLICES", 1)
+    more_events = events(walks(USERS, ITEMS, 9).repeat(8, axis=1), user_name=int, item_name=int)
+    more_users = events(walks(9 * USERS, ITEMS, 8), user_name=int, item_name=int)
+    batch_sizes = []
+    for number, log in enumerate([LOG, more_events, more_users]):
+        train(log, max_steps=1, epochs=1, out=tmp_path / str(number), publish_anyway=True)
+        batch_sizes.append(state_of(tmp_path / str(number)).job.batch_size)
+    assert batch_sizes == [128, 128, 256]
+
+
 # The same bits.
 
 
@@ -162,10 +173,9 @@ def test_histories_that_are_looked_up_batch_by_batch_are_those_of_the_whole_log(
     log = with_every_kind_of_column()
     log = with_columns(log, user=pa.array(np.asarray(log["user"]), mask=np.arange(len(log)) % 37 == 0))
     options = {"time": time, "epochs": 2, "cross": "tags,brand", "columns": {"item:history": {"length": 5}}}
-    monkeypatch.setattr("sparseloom.training.segment.MOST_WINDOW_EVENTS", 700)
-    late = train(log, **options)
+    late = train(log, window_rows=700, **options)
     monkeypatch.setattr("sparseloom.data.loader.EventBuffer", ShuffleBuffer)
-    assert train(log, **options).fingerprint == late.fingerprint
+    assert train(log, window_rows=700, **options).fingerprint == late.fingerprint
 
 
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
@@ -181,6 +191,15 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
     for max_steps in (first_fit + 4, None):  # The first stops within the refit.
         resumed = train(data, out=tmp_path / "run", max_steps=max_steps, **options)
     assert resumed.fingerprint == train(data, **options).fingerprint
+
+
+def test_a_run_resumes_on_its_events_in_another_format_but_not_at_other_times(tmp_path):
+    options = {"epochs": 1, "hidden": "", "publish_anyway": True}
+    train(write_csv(LOG, tmp_path / "log.csv"), out=tmp_path / "run", max_steps=2, **options)
+    backwards = with_columns(LOG, time=np.asarray(LOG["time"])[::-1])
+    with pytest.raises(sl.InputError, match="training data"):
+        train(backwards, out=tmp_path / "run", **options)
+    assert train(LOG, out=tmp_path / "run", **options).fingerprint == train(**options).fingerprint
 
 
 def test_a_runs_settings_file_repeats_it(tmp_path):
@@ -253,6 +272,20 @@ def test_an_item_without_events_is_recommended_by_its_joined_features(tmp_path):
     assert (best_new_items % 6 == WALKS[:, 0] % 6).mean() > 0.95
     with pytest.raises(sl.InputError, match="joined on the item and would give it away"):
         train(join=joins, user_features="genre")
+
+
+def test_a_user_without_events_is_served_by_features_that_training_has_met(tmp_path):
+    tastes = [GENRES[item % 6] for item in WALKS[:, 0]]
+    people = pa.table({"user": np.arange(USERS + 7), "taste": [*tastes, *GENRES, "unheard of"]})
+    model = train(join=f"{write_csv(people, tmp_path / 'users.csv')}:user", epochs=4)
+    joined = model.recommend(range(USERS, USERS + 6), top=1)
+    sent = model.recommend({"user": [None] * 6, "taste": GENRES}, top=1)
+
+    assert (np.asarray(joined["item"]) % 6).tolist() == list(range(6))
+    assert joined.drop_columns("user") == sent.drop_columns("user")
+    assert not any(joined["popular"].to_pylist())
+    assert all(model.recommend([USERS + 6, USERS + 7, None])["popular"].to_pylist())
+    assert model.evaluate(joined.select(["user", "item"]), top=1)["recall@1"] == 1
 
 
 def test_rows_without_a_click_or_without_an_item_are_no_events():

@@ -26,6 +26,9 @@ _LEAST_SHARE_FOR_REFIT = 0.01
 _ROWS_OF_A_QUICK_REFIT = 1_000_000
 _RANKED_EVENTS = range(1024, 8193)
 _SCORES_PER_VALIDATION = 1 << 28
+_USUAL_EVENTS_EACH = 10
+_EVENTS_OF_TWO_SLICES = 1 << 18
+"""So many get a batch of two slices, and so a use for two cores."""
 
 _USER_WORDS = ("user", "uid", "customer", "visitor", "member", "session", "reviewer")
 _ITEM_WORDS = ("item", "product", "movie", "sku", "article", "track", "song", "book", "video", "asin")
@@ -130,6 +133,15 @@ def _warn_if_swapped(user: str, item: str) -> None:
 def most_ranked_events(num_items: int) -> int:
     """Return how many events a validation ranks the whole catalogue for. A larger catalogue gets fewer."""
     return min(max(_SCORES_PER_VALIDATION // max(num_items, 1), _RANKED_EVENTS[0]), _RANKED_EVENTS[-1])
+
+
+def events_for_batch_size(*, rows: int, num_users: int, num_items: int) -> int:
+    """Return how many of a log's rows count towards its default batch.
+
+    Each slice takes some 25 MB with its histories. So that memory doesn't follow the events, more of those for the same
+    users and items give more batches, and not larger ones.
+    """
+    return min(rows, max(_USUAL_EVENTS_EACH * max(num_users, num_items), _EVENTS_OF_TWO_SLICES))
 
 
 def sized_for_log(job: Job, *, rows: int, newest_events: int, num_items: int, has_valid: bool) -> Job:

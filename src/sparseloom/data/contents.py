@@ -8,9 +8,11 @@ from functools import reduce
 from typing import NamedTuple, Self
 
 import numpy as np
+import xxhash
 
 from sparseloom.arrays import Ids, Ints
 from sparseloom.data import spread
+from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.examples import Examples
 from sparseloom.data.schema import Schema
 from sparseloom.data.selection import AllExamples, Share
@@ -63,6 +65,13 @@ class Contents(NamedTuple):
 def contents_of(selection: AllExamples) -> Contents:
     """Read and encode every example, so a bad one shows now."""
     return Contents.total(selection.dataset.map(_add_up, selection, selection.shares()), selection.schema)
+
+
+def digest_of_run(dataset: IndexedDataset, schema: Schema) -> str:
+    """Return the digest of a run's examples. The sorted events stand for the histories, which are slow to look up."""
+    digest = contents_of(AllExamples(dataset, schema.without_events())).digest
+    checksums = [file.checksum for history in schema.histories for log in history.logs for file in log.files]
+    return xxhash.xxh3_64_hexdigest("".join([digest, *checksums]).encode()) if checksums else digest
 
 
 @spread.task

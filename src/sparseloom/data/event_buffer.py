@@ -13,8 +13,15 @@ from sparseloom.data.joins import apply_joins
 from sparseloom.data.schema import Schema
 from sparseloom.data.shuffle_buffer import ShuffleBuffer
 
-MOST_WINDOW_EVENTS = 1 << 19
-"""A shuffle window's events. They take about 40 MB."""
+FEWEST_WINDOW_EVENTS = 1 << 17
+"""The events in the shuffle's smallest window. They take about 10 MB."""
+_BATCHES_PER_WINDOW = 128
+"""A slice then draws on 64 blocks, and so on many users, even if the log is sorted by those."""
+
+
+def window_events(batch_size: int) -> int:
+    """Return how many events need to be shuffled together."""
+    return max(_BATCHES_PER_WINDOW * batch_size, FEWEST_WINDOW_EVENTS)
 
 
 def defers_history(schema: Schema) -> bool:

@@ -10,10 +10,10 @@ from sparseloom.config.job import Job
 from sparseloom.config.resolved import SamplingConfig, check_life_cycle
 from sparseloom.config.roles import named_roles
 from sparseloom.data import indexing, spread
-from sparseloom.data.contents import contents_of
+from sparseloom.data.contents import digest_of_run
 from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.schema import Schema
-from sparseloom.data.selection import AllExamples, Selection
+from sparseloom.data.selection import Selection
 from sparseloom.data.source import Source
 from sparseloom.errors import CheckpointError, InputError
 from sparseloom.notices import printable
@@ -207,7 +207,7 @@ class EpochPlanner(Planner):
             inherited = [name for name in start.guesses.roles if name not in prepared.guessed]
             spread.run(settling.check_guesses, start, inherited, dataset)
         if dataset is not None:
-            start.data_digest = data.digest or contents_of(AllExamples(dataset, start.encoding)).digest
+            start.data_digest = data.digest or digest_of_run(dataset, start.encoding)
         validation = self._validation(start, preparer.valid, prepared.valid_copy)
         return self._epoch_plan(start, preparer.source, preparer.valid, prepared, validation)
 
@@ -310,7 +310,7 @@ def _digest_on_resume(previous: RunState, start: RunState, source: Source, prepa
         return previous.data_digest
     if dataset is None:
         dataset = rereading.valid_rows(start.job, start.encoding, indexing.index(source, start.encoding.columns))
-    return contents_of(AllExamples(dataset, start.encoding)).digest
+    return digest_of_run(dataset, start.encoding)
 
 
 def _can_stream(job: Job) -> bool:

@@ -8,7 +8,7 @@ from sparseloom.config.resolved import SamplingConfig
 from sparseloom.data import indexing, spread
 from sparseloom.data.contents import contents_of
 from sparseloom.data.dataset import IndexedDataset
-from sparseloom.data.event_buffer import MOST_WINDOW_EVENTS, defers_history
+from sparseloom.data.event_buffer import defers_history, window_events
 from sparseloom.data.formats.chunks import Chunk, in_parts
 from sparseloom.data.loader import DataLoader, SampledLoader, StreamLoader
 from sparseloom.data.newest import newest_examples
@@ -193,7 +193,7 @@ def _window_size(config: SamplingConfig, schema: Schema, dataset: IndexedDataset
         return config.window_rows
     if defers_history(schema):
         schema = schema.without_events()
-        usual = min(usual, MOST_WINDOW_EVENTS)
+        usual = min(usual, window_events(config.batch_size))
     if all(feature.role in ("categorical", "numeric", "position") for feature in schema.features):
         return usual
     ids_per_example = spread.run(_ids_per_example, dataset, schema, config.seed)

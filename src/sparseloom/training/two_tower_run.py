@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sparseloom.config import two_tower
+from sparseloom.config import defaults, two_tower
 from sparseloom.config.job import Job
 from sparseloom.config.tower_columns import columns_to_remember, tower_features
 from sparseloom.data.dataset import IndexedDataset
@@ -83,6 +83,11 @@ def sized_for_log(job: Job, prepared: PreparedData, catalogue: Catalogue, has_va
             f'No "{job.item}" in {source} has a second event, so nothing shows who else would choose one. Check that '
             "--item names what is to be recommended."
         )
+    if job.batch_size is None:
+        events = two_tower.events_for_batch_size(
+            rows=prepared.surveyed_rows, num_users=len(prepared.newest_examples), num_items=catalogue.size
+        )
+        job = job.model_copy(update={"batch_size": defaults.batch_size_for(events)})
     return two_tower.sized_for_log(
         job,
         rows=len(prepared.dataset),

@@ -21,6 +21,7 @@ from sparseloom.config.tower_columns import tower_features, with_towers
 from sparseloom.data import indexing, sampler, spread
 from sparseloom.data.bad_rows import column_errors
 from sparseloom.data.dataset import IndexedDataset
+from sparseloom.data.event_buffer import FEWEST_WINDOW_EVENTS
 from sparseloom.data.features.feature import Feature
 from sparseloom.data.formats.base import shared_legacy_encoding
 from sparseloom.data.formats.chunks import Chunk
@@ -147,7 +148,7 @@ class DataPreparer(Portable):
         with spill_in(folder, callbacks, takes_all=copies_all) as spill:
             dataset = None
             if not streams:
-                window_rows = None if self._job.no_shuffle else sampler.window_rows(len(self.roles.features))
+                window_rows = expected_window(self._job, len(self.roles.features))
                 dataset = indexing.index(self.source, self._columns, spill, window_rows)
             self.source, prepared = spread.run(_survey_and_check, self, dataset)
             if not streams:
@@ -321,6 +322,13 @@ class DataPreparer(Portable):
         unused = {name.casefold(): name for name in self.columns_of_any_file() if name.casefold() not in used}
         lines["ignored"] = ", ".join(unused.values())
         return [(title, printable(text)) for title, text in lines.items() if text]
+
+
+def expected_window(job: Job, num_features: int) -> int | None:
+    """Return the examples in a window of the shuffle, as far as is known before any is read. None if it has none."""
+    if job.no_shuffle:
+        return None
+    return sampler.window_rows(num_features) if job.item is None else FEWEST_WINDOW_EVENTS
 
 
 @spread.task

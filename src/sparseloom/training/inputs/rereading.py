@@ -21,7 +21,7 @@ from sparseloom.data.source import Source
 from sparseloom.errors import InputError
 from sparseloom.fs.files import Location
 from sparseloom.training.callbacks import Callbacks
-from sparseloom.training.inputs.prepare import PreparedData, sanity_sample, spill_in, with_own_events
+from sparseloom.training.inputs.prepare import PreparedData, expected_window, sanity_sample, spill_in, with_own_events
 
 _EXAMPLES_MATCHED = 1 << 14
 
@@ -37,7 +37,7 @@ def indexed(
 ) -> Iterator[IndexedDataset]:
     """Yield all of a source's examples, bad ones included. Any temporary copy is in `folder` until the block ends."""
     schema.for_training(source)
-    window_rows = None if job.no_shuffle else sampler.window_rows(len(schema.features))
+    window_rows = expected_window(job, len(schema.features))
     with spill_in(folder, callbacks) as spill:
         yield indexing.index(source, schema.columns, spill, window_rows)
 
