@@ -5,7 +5,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Packages are compiled as they are first imported, which must then be kept: the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench bench-quality bench-retrieval chaos demo docs fuzz test test-newest test-oldest test-quick kernels lint wheel
+.PHONY: bench bench-quality bench-retrieval chaos demo docs fuzz kernels lint wheel
+.PHONY: test test-keras test-main test-newest test-oldest test-quick
 
 demo: .venv/installed
 	$(BIN)/sparseloom demo --out runs/demo
@@ -13,10 +14,15 @@ demo: .venv/installed
 # The tests run more processes than there are cores, so the libraries' idle threads mustn't spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest
 
-# TensorFlow can't share a process with PyTorch, so its tests are a run of their own.
+# TensorFlow can't share a process with PyTorch, so its tests are a run of their own, beside the other.
 test: kernels
+	$(MAKE) --jobs 2 --no-print-directory test-main test-keras
+
+test-main:
 	$(PYTEST) --numprocesses 3 --dist loadgroup --durations 10
-	$(PYTEST) --numprocesses 2 tests/tensornet
+
+test-keras:
+	@output=$$($(PYTEST) -p no:cacheprovider tests/tensornet 2>&1); status=$$?; echo "$$output"; exit $$status
 
 test-quick: kernels
 	$(PYTEST) --numprocesses 2 @tests/quick.txt

@@ -3,7 +3,7 @@
     spark-submit examples/spark_movielens.py ratings.csv movies.csv --out hdfs://namenode:8020/models/fm
 
 It saves to --out every 20 seconds. After a crash or Ctrl-C, the same command goes on from there, and ends with the
-model that an unbroken run would have args.
+model that an unbroken run would have given.
 """
 
 import argparse

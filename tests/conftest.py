@@ -1,5 +1,7 @@
+import gc
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,17 @@ import sparseloom as sl
 def pytest_configure():
     # A shell ignores Ctrl-C for what it starts in the background, and the tests of interrupts need it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection spends half a second on what the tests have imported.
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    """PyTorch's own generator starts alike in every test, whichever have run before it."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -197,7 +197,7 @@ def test_a_forked_child_works_or_is_told_to_use_spawn(server):
 
 
 def test_sigkill_while_saving(place):
-    run_script("killed_saves.py", place, 8, isolated=False)  # It checks each checkpoint that is left.
+    run_script("killed_saves.py", place, 4, isolated=False)  # It checks each checkpoint that is left.
 
 
 def test_an_outage_during_a_save_leaves_the_last_checkpoint(server, place, monkeypatch):

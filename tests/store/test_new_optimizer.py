@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import sparseloom as sl
+from sparseloom.kernels import cache
 from sparseloom.store.optimizers import adagrad
 from sparseloom.store.optimizers.base import UPDATE_RULES, update_rule
 
@@ -62,6 +63,7 @@ print(json.dumps(restored["t"].pull(7).tolist()))
 def test_one_file_adds_an_optimizer_and_an_edit_to_it_is_compiled(tmp_path):
     package = tmp_path / "sparseloom"
     shutil.copytree(Path(sl.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(cache.folders()[-1], tmp_path / "kernels", ignore=shutil.ignore_patterns("*.lock", "*.tmp"))
     source = package / "store" / "optimizers" / "toy.py"
     with (package / "optim.py").open("a") as exports:
         exports.write("from sparseloom.store.optimizers.toy import Toy\n")

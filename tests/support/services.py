@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from sparseloom.remote.address import Address
@@ -33,11 +34,14 @@ def free_port():
 
 
 def wait_until(condition, seconds=120):
+    """Poll, with at most a tenth of a core: what is awaited needs the rest."""
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        computed_before = time.thread_time()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, "It never happened."
-        time.sleep(0.005)
-    return result
+        time.sleep(np.clip(10 * (time.thread_time() - computed_before), 0.005, 0.25))
 
 
 @contextmanager

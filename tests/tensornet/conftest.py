@@ -1,6 +1,6 @@
 """Keeps the Keras tests out of any run that has other tests, as TensorFlow and PyTorch can't share a process.
 
-`make test` runs them after the rest. Any run that names only paths in this folder has them:
+`make test` runs them beside the rest. Any run that names only paths in this folder has them:
 
     pytest tests/tensornet
     pytest tests/tensornet/on_keras/test_layers.py::test_metrics
