@@ -18,7 +18,7 @@ import sys
 import unicodedata
 import uuid
 from contextlib import suppress
-from datetime import UTC, datetime, time
+from datetime import UTC, datetime, time, timedelta
 from decimal import Decimal
 from functools import reduce
 from itertools import pairwise
@@ -35,11 +35,12 @@ IDS_PER_POSITION = 1000  # Of a numeric column's lists.
 MOST_DEVIATIONS = 8
 MOST_PAIRS = 256
 LONGEST_SIDE = 16
+SERIAL_DAYS = range(32_874, 58_441)  # A spreadsheet's.
 
 NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)")
 INTEGER = re.compile(r"(-?(0|[1-9][0-9]{0,19}))(\.0+|,00?)?")
 SCIENTIFIC = re.compile(r"-?[0-9]([.,][0-9]+[eE]\+?|[.,]?[eE]\+)[0-9]{1,3}")
-COMMAS_AS_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+COMMAS_AS_THOUSANDS = re.compile(r"[+-]?([1-9]\d{0,2}(,\d{3})+|[1-9]\d?(,\d\d)+,\d{3})(\.\d+)?")
 AMBIGUOUS_COMMA = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 TRAILING_ZEROS_OF_SECONDS = re.compile(r"(?:\.0+|(\.\d*[1-9])0+)(\D.*)?$")
 
@@ -150,6 +151,8 @@ def to_time(cell, digits):
     if digits and 0 < number < 10 ** len(digits):
         with_century = ("20" + str(number).zfill(len(digits)))[-len(digits.lstrip("Y")) - 4 :]
         return datetime.strptime(with_century.ljust(14, "0"), "%Y%m%d%H%M%S")
+    if number in SERIAL_DAYS:
+        return datetime(1899, 12, 30) + timedelta(seconds=round(Decimal(text) * 86_400))
     if len(str(number)) in (8, 12, 14) and "1900" <= str(number) < "2200":
         return datetime.strptime(str(number).ljust(14, "0"), "%Y%m%d%H%M%S")
     while abs(number) >= 10**11:
@@ -306,11 +309,15 @@ class Encoder:
         text = to_word(cell)
         if text in rules["missing_numbers"]:
             return None
+        text = re.sub(r"^(.*)\((.*)\)(.*)$", r"-\1\2\3", text)
+        text = re.sub(r"^(.*\d)-$", r"-\1", text)
         units = "|".join(map(re.escape, rules["units"]))
         if units:
-            text = re.sub(rf"^([+-]?)(?:{units})\s?|\s?(?:{units})$", r"\1", text)
+            text = re.sub(rf"^([+-]?)(?:{units})\s*|\s*(?:{units})$", r"\1", text)
+        if text in rules["missing_numbers"]:
+            return None
         text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
-        text = re.sub("[ ']", "", text)
+        text = re.sub("[ '\N{RIGHT SINGLE QUOTATION MARK}]", "", text)
 
         could_be_decimal = self.decimal_separator == "," and AMBIGUOUS_COMMA.fullmatch(text)
         if COMMAS_AS_THOUSANDS.fullmatch(text) and not could_be_decimal:

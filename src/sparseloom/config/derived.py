@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import get_args
 
+from sparseloom import notices
 from sparseloom.config.features import column_section, missing_words
 from sparseloom.config.job import Job
 from sparseloom.data.cells.rules import MISSING, CellRules
@@ -40,6 +41,8 @@ def with_time(job: Job, schema: Schema, profiler: Profiler) -> Schema:
     declared = TimeColumn(name=job.time, order=job.date_order, rules=rules)
     sample = list(profiler.sample([job.time], SAMPLE_ROWS, job.seed))
     time, instants = settle_time(declared, sample, profiler.locate)
+    if time.is_ordinal:
+        notices.note(f'"{job.time}" holds plain numbers, which give the rows an order, but no hour or weekday.')
 
     sees_only_first_rows = job.days is not None or job.no_shuffle  # Those may all be of the hour after midnight.
     shown_parts = get_args(TimePart) if sees_only_first_rows else parts_shown_by(instants)

@@ -2,15 +2,22 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+import pyarrow as pa
+
 from sparseloom.config.features import missing_words
 from sparseloom.config.job import Job, LabelSettings
 from sparseloom.data.cells.numbers import word
 from sparseloom.data.cells.rules import MISSING, CellRules, numbers_among
+from sparseloom.data.cells.spellings import has_only_digits
+from sparseloom.data.dataset import IndexedDataset
 from sparseloom.data.formats.base import LABEL_NAMES
 from sparseloom.data.label import Label
 from sparseloom.data.options import Task
 from sparseloom.data.profiling.column_names import plain_name
 from sparseloom.data.profiling.column_stats import ColumnStats
+from sparseloom.data.profiling.sample import ColumnSample, without_words
+from sparseloom.data.profiling.units import find_unit
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
 
@@ -58,10 +65,23 @@ def declared_task(job: Job, name: str) -> Task | None:
     return job.task or _section(job, name).task
 
 
-def stats_for_label(job: Job, name: str) -> ColumnStats:
+def find_label_units(job: Job, head: IndexedDataset, labels: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """Return the spellings of the unit of each label that has one in the data's first examples, as `$39.61` does."""
+    chunks = list(head.take(np.arange(len(head)), labels))
+    units = {}
+    for name in labels:
+        sample = ColumnSample.of(chunks, name)
+        if sample.has_text and not has_only_digits(sample.cells) and _positive_word(job, name) is None:
+            cells = without_words(sample.cells, _cell_rules(job).missing_numbers)
+            units[name] = _unit_of(name, cells)
+    return {name: spellings for name, spellings in units.items() if spellings}
+
+
+def stats_for_label(job: Job, name: str, units: tuple[str, ...]) -> ColumnStats:
     """Return the empty statistics that a survey is to collect of a label."""
     kind_is_open = _positive_word(job, name) is None
-    return ColumnStats("label" if kind_is_open else "words", rules=_cell_rules(job))
+    rules = _cell_rules(job).model_copy(update={"units": units})
+    return ColumnStats("label" if kind_is_open else "words", rules=rules)
 
 
 def label_of(job: Job, name: str, stats: ColumnStats) -> Label:
@@ -71,13 +91,20 @@ def label_of(job: Job, name: str, stats: ColumnStats) -> Label:
         task=declared_task(job, name) or stats.task,
         only_if=_section(job, name).only_if,
         positive=_positive_word(job, name),
-        rules=_cell_rules(job),
+        rules=stats.rules,
     )
 
 
 def settled_section(job: Job, label: Label) -> LabelSettings:
     """Return a label's `[labels.NAME]` with what the flags and the data have said of it."""
     return _section(job, label.name).model_copy(update={"task": label.task, "positive": label.positive})
+
+
+def _unit_of(name: str, cells: pa.Array) -> tuple[str, ...]:
+    try:
+        return find_unit(name, cells, is_declared_numeric=False)
+    except InputError:  # Its advice is for a feature.
+        raise InputError(f'The label "{name}" holds numbers in different units. Convert them to one.') from None
 
 
 def _section(job: Job, name: str) -> LabelSettings:

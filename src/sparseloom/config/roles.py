@@ -10,7 +10,14 @@ from sparseloom.config.features import LIST_ROLES, NO_PADDING, PADDED_ROLES, col
 from sparseloom.config.histories import items_by_history
 from sparseloom.config.job import ColumnSettings, Job
 from sparseloom.config.label_copies import find_copies, has_a_labels_name
-from sparseloom.config.labels import check_label_settings, find_label, label_of, settled_section, stats_for_label
+from sparseloom.config.labels import (
+    check_label_settings,
+    find_label,
+    find_label_units,
+    label_of,
+    settled_section,
+    stats_for_label,
+)
 from sparseloom.config.reading import SequenceFlag, history_flags, sequence_readings
 from sparseloom.config.tower_columns import OF_THE_EVENT, event_flag
 from sparseloom.config.whole_numbers import BUCKETS, ignored_buckets, wanted_buckets
@@ -114,7 +121,8 @@ class Roles(Portable):
         self.left_out = {}
         self._leave_out(self._second_labels())
         self._check_features()
-        self._leave_out_by_content()
+        self._label_units: dict[str, tuple[str, ...]] = {}
+        self._read_first_examples()
 
     @property
     def targets(self) -> list[str]:
@@ -151,7 +159,7 @@ class Roles(Portable):
 
     def target_stats(self) -> dict[str, ColumnStats]:
         """Return the empty statistics that a survey is to collect of the labels and the weight."""
-        stats = {name: stats_for_label(self._job, name) for name in self.labels}
+        stats = {name: stats_for_label(self._job, name, self._label_units.get(name, ())) for name in self.labels}
         if self.weight:
             stats[self.weight] = ColumnStats("numbers")
         return stats
@@ -195,6 +203,8 @@ class Roles(Portable):
         """Say which columns are left out, and which tables are new."""
         for name, content in self.left_out.items():
             notices.note(f'"{name}" is left out, as {self._why_left_out(content)}')
+        for name, spellings in self._label_units.items():
+            notices.note(f'The label "{name}" is read as numbers in "{spellings[0]}".')
         if self._job.item is not None and self.weight != self._job.weight:
             notices.note(f'Only the rows in which "{self.weight}" is above 0 count as events.')
         for name, table in self._new_tables().items():
@@ -363,17 +373,23 @@ class Roles(Portable):
             return {}
         return {name: _SECOND_LABEL for name in self._unmentioned_features() if has_a_labels_name(name, self.labels)}
 
-    def _leave_out_by_content(self) -> None:
-        """Leave out the copies of a label, and the columns that say only when or where an example was logged.
+    def _read_first_examples(self) -> None:
+        """Settle what goes by the first examples, and so is the same for `peek` and every kind of run.
 
-        It goes by the first examples, so that `peek` and every kind of run leave out the same columns. A joined file's
-        times and numbers belong to its keys, and so do come again.
+        A joined file's columns are never left out. Its times and numbers belong to its keys, and so do come again.
         """
         names = [name for name in self._unmentioned_features() if name not in self._joined]
         labels = [name for name in self.labels if name not in self._joined]
-        if not names:
+        if not (names or labels):
             return
         first_examples = IndexedDataset.head(self._source, [*labels, *names], FIRST_EXAMPLES)
+        if labels:
+            self._label_units = find_label_units(self._job, first_examples, labels)
+        if names:
+            self._leave_out_by_content(first_examples, names, labels)
+
+    def _leave_out_by_content(self, first_examples: IndexedDataset, names: list[str], labels: list[str]) -> None:
+        """Leave out the copies of a label, and the columns that say only when or where an example was logged."""
         copies = find_copies(first_examples, names, labels)
         self._leave_out(self._unless_all(dict.fromkeys(copies, _COPY_OF_LABEL)))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from sparseloom.checkpoint.manifest import Manifest
 from sparseloom.config.resolved import InputConfig
-from sparseloom.data.cells import lists, spellings
+from sparseloom.data.cells import lists, spellings, times
 from sparseloom.data.features import crosses, text, vectors
 from sparseloom.data.features.feature import IDS_PER_POSITION, Feature
 from sparseloom.data.predictions import prediction_names
@@ -34,7 +34,8 @@ RULES = {
     "and TRUE are read as true, and likewise false. Any other cell's id is the XXH64, with seed 0, of its UTF-8. "
     "The id of `pad`, and of each number in `missing_ids`, is dropped.",
     "number": "A float32, perhaps with one of `units` before or after it, and perhaps in full-width digits. It is "
-    "missing if null, one of `missing_numbers`, or equal to a number among those. Spaces and apostrophes mark "
+    "missing if null, one of `missing_numbers` with or without a unit, or equal to a number among those. It is "
+    "negative in parentheses, or with a minus at its end. Spaces and apostrophes mark "
     "thousands. Commas mark decimals or thousands, and `decimal` decides for a number such as 1,234.",
     "list": "A list, or text split at `separator`. But text between the two `brackets`, if there are any, is a "
     "printed list. If its inside matches `patterns.numbers`, that is split at commas and white space, and an item "
@@ -66,7 +67,9 @@ RULES = {
     "weekday, from 0 for Monday to 6. A time with a zone, and a count since 1970, are taken in UTC. Such a count is "
     "of seconds below 1e11, and else of milliseconds below 1e14, microseconds below 1e17, or nanoseconds. But a "
     "number of 8, 12 or 14 digits that begins with a year from 1900 to 2199 is the start of YYYYMMDDHHMMSS, and one "
-    "with at most as many as `time.digits` is in that form. `time.order` is that of day, month and year in a date "
+    "with at most as many as `time.digits` is in that form. Without those digits, a number from "
+    f"{times.SERIAL_DAYS.start} to below {times.SERIAL_DAYS.stop} counts the days since 1899-12-30, to the nearest "
+    "second. `time.order` is that of day, month and year in a date "
     "such as 03/04/26. A cell that is null or one of `time.rules.missing_numbers` has no id.",
     "multi": "A `list`. Of the items' ids, the last `length` are kept, or all if that is null. Each has the weight "
     "1 / how many are kept.",

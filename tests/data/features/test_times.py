@@ -66,6 +66,7 @@ def instants(cells, **declared):
         ("%-d %B %Y", DAY),
         ("%A, %B %-dth, %Y at %-I%p", HOUR),
         ("%b %d %Y %H:%M:%S", SECOND),
+        ("%b %d, %Y @ %H:%M:%S.%f", MICROSECOND),
         ("%d%b%Y:%H:%M:%S", SECOND),
         ("%a %b %e %H:%M:%S %Y", SECOND),
         ("%Y%m%dT%H%M%SZ", SECOND),
@@ -124,6 +125,14 @@ def test_the_halves_of_the_day_in_chinese():
     assert instants(["2026/3/25 上午12:30", "2026/3/25 下午2:30:05"]) == instants(
         ["2026-03-25 00:30", "2026-03-25 14:30:05"]
     )
+
+
+def test_a_spreadsheet_s_numbers_of_days():
+    moments = [moment.replace(microsecond=0) for moment in MOMENTS]
+    days = [(moment - datetime(1899, 12, 30, tzinfo=UTC)) / timedelta(days=1) for moment in moments]
+    assert instants(days) == instants([f"{day:.5f}" for day in days]) == nanoseconds(moments)
+    assert instants([int(day) for day in days]) == nanoseconds(moments, DAY)
+    assert instants(["2026-03-25", "2026-03-26", "46106"])[2] == instants(["2026-03-25"])[0]
 
 
 def test_fractions_of_seconds():
@@ -192,6 +201,7 @@ def test_the_order_of_day_and_month():
     [
         *("2026-02-30", "2026-13-01", "2026-01-05 25:00", "2026-01-05 10:61", "2026-01-05 13:00 PM", "9999-12-31"),
         *("2026-01-05 10:00 XYZ", "5 Foo 2026", "10:00", "20260231", "1e30", "99999999999999999999", "1.5.", b"\xff"),
+        *("2026", "202603", "14"),
     ],
 )
 def test_what_is_no_time_is_refused(cell):
@@ -201,7 +211,13 @@ def test_what_is_no_time_is_refused(cell):
 
 
 @pytest.mark.parametrize(
-    ("cells", "message"), [(["", "red", "blue"], '"red"'), (["", None], "blank"), ([True], "true")]
+    ("cells", "message"),
+    [
+        (["", "red", "blue"], '"red"'),
+        (["", None], "blank"),
+        ([True], "true"),
+        (["1.77445E+12", "1.7745E+12"], "rounded"),
+    ],
 )
 def test_a_column_without_times_is_refused(cells, message):
     with pytest.raises(InputError, match=message):

@@ -107,3 +107,40 @@ def test_a_list_beyond_the_limit_is_a_bad_row_in_the_first_look_too(tmp_path, mo
     monkeypatch.setattr("sparseloom.data.cells.ids.LONGEST_LIST", 5)
     with pytest.raises(sl.InputError, match=r'line 32: column "tag".*limit of 5 ids'):
         train(saved(tmp_path / "a", "label,item,tag\n" + ROWS + "1,1,a|b|c|d|e|f\n"), multi="tag", **QUICK)
+
+
+AMOUNTS = [(n * 7919 % 200 - 80) * 1234.25 for n in range(200)]
+
+
+def fingerprint_of(cells):
+    return train({"label": [0, 1] * 100, "x": cells, "y": [1, 2] * 100}, publish_anyway=True, **QUICK).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("positive", "negative", "marks"),
+    [
+        ("{}", "({})", ",."),
+        ("${} ", "(${})", ",."),
+        (" $ {} ", " $ ({})", ",."),
+        ("{}", "{}-", ".,"),
+        ("{}\N{NO-BREAK SPACE}€", "-{}\N{NO-BREAK SPACE}€", "\N{NARROW NO-BREAK SPACE},"),
+        ("{} zł", "-{} zł", " ,"),
+        ("CHF {}", "CHF -{}", "\N{RIGHT SINGLE QUOTATION MARK}."),
+    ],
+)
+def test_amounts_as_spreadsheets_show_them_give_the_model_of_plain_ones(positive, negative, marks):
+    digits = [f"{abs(amount):,.2f}".translate(str.maketrans(",.", marks)) for amount in AMOUNTS]
+    cells = [(negative if amount < 0 else positive).format(text) for amount, text in zip(AMOUNTS, digits, strict=True)]
+    assert fingerprint_of(cells) == fingerprint_of(AMOUNTS)
+
+
+def test_amounts_that_are_all_in_parentheses_are_no_lists():
+    losses = [abs(amount) + 1 for amount in AMOUNTS]
+    assert fingerprint_of([f"({loss:,.2f})" for loss in losses]) == fingerprint_of([-loss for loss in losses])
+
+
+@pytest.mark.parametrize("unit", ["", " €"])
+def test_points_among_whole_numbers_may_mark_thousands(unit):
+    with pytest.raises(sl.InputError, match="may mark thousands"):
+        fingerprint_of([f"{n * 50:,}{unit}".replace(",", ".") for n in range(200)])
+    assert fingerprint_of([f"{n / 8:g}{unit}" for n in range(200)]) == fingerprint_of([n / 8 for n in range(200)])

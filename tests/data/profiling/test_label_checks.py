@@ -67,3 +67,25 @@ def test_weights_that_leave_one_class_are_refused():
     with pytest.raises(sl.InputError, match='"w" is 0 wherever the label "label" isn\'t 1'):
         train_on(labels, w=2.5 * labels)
     assert train_on(labels, w=np.arange(EXAMPLES) % 3).step == 2
+
+
+@pytest.mark.parametrize("words", [("N", "Y"), ("f", "t"), ("No", "Yes")])
+def test_words_for_yes_and_no_give_the_model_of_zeros_and_ones(words):
+    labels = np.arange(EXAMPLES) % 5 // 3
+    assert train_on(np.take(words, labels)).fingerprint == train_on(labels).fingerprint
+
+
+@pytest.mark.parametrize("spelling", ["${:,.2f}", "{:.2f}%", "{:.2f} kg"])
+def test_a_label_may_have_a_unit(spelling, caplog):
+    amounts = np.arange(EXAMPLES) * 1.25
+    cells = [spelling.format(amount) for amount in amounts]
+    model = train_on(cells)
+    assert model.fingerprint == train_on(amounts).fingerprint
+    assert 'The label "label" is read as numbers in' in caplog.text
+    sites = np.zeros(EXAMPLES, int)
+    assert model.evaluate({"label": cells, "site": sites}) == model.evaluate({"label": amounts, "site": sites})
+
+
+def test_a_label_in_several_units_is_refused():
+    with pytest.raises(sl.InputError, match='label "label" holds numbers in different units'):
+        train_on([f"{number}.5 {'kg' if number % 2 else 'lb'}" for number in range(EXAMPLES)])

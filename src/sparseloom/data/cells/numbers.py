@@ -26,26 +26,30 @@ from sparseloom.data.options import DecimalSeparator
 from sparseloom.kernels.parse import encode
 
 LARGEST_NUMBER = encode.LARGEST_NUMBER
-GAP = r"[ \x{a0}\x{202f}]?"
+GAP = r"[ \x{a0}\x{202f}]*"
 """What may stand between a number and its unit."""
+THOUSANDS_MARK = r"[ '\x{2019}\x{a0}\x{202f}]"
+"""Those that can't be taken for a decimal mark."""
 
 # The styles in which a cell may be written.
 PLAIN = 0  # 1234.5, or a missing value
 TEXT = 1  # No number
-GROUPED = 2  # 1,234.5
+GROUPED = 2  # 1,234.5, or as in India, 1,23,456
 DECIMAL_COMMA = 3  # 1234,5
 UNCLEAR = 4  # 1,234
 
 _STYLES_WITH_COMMAS = {
-    GROUPED: r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?$",
-    DECIMAL_COMMA: r"^[+-]?(\d+|[1-9]\d{0,2}([. '\x{a0}\x{202f}]\d{3})+),\d+(e[+-]?\d+)?$",
+    GROUPED: r"^[+-]?([1-9]\d{0,2}(,\d{3})+|[1-9]\d?(,\d\d)+,\d{3})(\.\d+)?$",
+    DECIMAL_COMMA: rf"^[+-]?(\d+|[1-9]\d{{0,2}}((\.|{THOUSANDS_MARK})\d{{3}})+),\d+(e[+-]?\d+)?$",
     UNCLEAR: r"^[+-]?[1-9]\d{0,2},\d{3}$",
 }
 """Where several patterns match, the last holds."""
 _FLOAT32_ID = pa.float32().id
-_TRUTHS = {r"^(true|yes)\.?$": "1", r"^(false|no)\.?$": "0"}
+_TRUTHS = {r"^(true|yes|t|y)\.?$": "1", r"^(false|no|f|n)\.?$": "0"}
 _NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)$"
-_SPACED_THOUSANDS = r"^[+-]?[1-9]\d{0,2}([ '\x{a0}\x{202f}]\d{3})+(\.\d+)?$"
+_SPACED_THOUSANDS = rf"^[+-]?[1-9]\d{{0,2}}({THOUSANDS_MARK}\d{{3}})+(\.\d+)?$"
+_NEGATIVES = {r"^([^\d()]*)\(([^()]*\d[^()]*)\)([^\d()]*)$": r"-\1\2\3", r"^(.*\d)-$": r"-\1"}
+"""As in accounts: (12.50), $(12.50) and 12.50-."""
 _TYPESET = r"^[-+.,\d]*[\x{2212}\x{ff0b}-\x{ff19}][-+.,\d\x{ff0b}-\x{ff19}]*$"
 """A number with full-width digits or a true minus sign."""
 
@@ -74,7 +78,7 @@ def numbers(
         cells: Numbers, text such as `12.5`, `12,5` or `n/a`, or lists of one value.
         if_text: The `BadCell`'s fault for a cell that is no number.
         advice: Its advice.
-        truths: Whether true and yes count as 1, and false and no as 0.
+        truths: Whether true and yes count as 1, and false and no as 0. So do their first letters.
         decimal_separator: Says what `1,234` is. By default the other cells must.
         rules: The column's unit and its words for a missing value.
     """
@@ -153,9 +157,12 @@ def _read(cells: pa.Array, truths: bool, rules: CellRules) -> Numbers:
 def _parse(text: pa.Array, truths: bool, rules: CellRules) -> tuple[Array, Array]:
     """Return the values and styles of cells that must be rewritten before Arrow can read them."""
     words = lower_case(text)
-    is_missing = pc.is_in(words, pa.array(rules.missing_numbers, words.type))
+    missing_words = pa.array(rules.missing_numbers, words.type)
+    is_missing = pc.is_in(words, missing_words)
+    words = with_minus_first(words)
     if rules.units:
         words = _without_unit(words, rules.units)
+        is_missing = pc.or_(is_missing, pc.is_in(words, missing_words))  # A spreadsheet's "$ -"
     words = without_thousands_marks(_in_ascii_digits(words), _SPACED_THOUSANDS)
     if truths:
         for pattern, digit in _TRUTHS.items():
@@ -166,6 +173,15 @@ def _parse(text: pa.Array, truths: bool, rules: CellRules) -> tuple[Array, Array
     styles[~np.asarray(pc.or_(is_number, is_missing))] = TEXT
     plain = pc.ascii_ltrim(pc.if_else(is_number, words, None), "+")
     return np.asarray(plain.cast(pa.float64())), styles
+
+
+def with_minus_first(words: pa.Array) -> pa.Array:
+    """Return the text with each negative amount written as `-12.50`."""
+    if not pc.match_substring_regex(words, r"\)|-$").true_count:
+        return words
+    for pattern, replacement in _NEGATIVES.items():
+        words = pc.replace_substring_regex(words, pattern, replacement)
+    return words
 
 
 def _without_unit(words: pa.Array, spellings: tuple[str, ...]) -> pa.Array:

@@ -30,6 +30,12 @@ FIRST_YEAR = 1678
 LAST_YEAR = 2261
 _LAST_SECOND = 9_214_646_399
 
+SERIAL_DAYS = range(32_874, 58_441)
+"""The years 1990 to 2059, as a spreadsheet numbers their days."""
+_SERIAL_DAY_OF_1970 = 25_569
+_LEAST_COUNT = 10**6
+"""A smaller number, such as 2026 or 202603, is hardly meant as seconds into the January of 1970."""
+
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 _MONTH_NUMBERS = {name[:size]: number for number, name in enumerate(_MONTHS, 1) for size in (3, 4, 9)}
 _ZONES = {
@@ -59,7 +65,7 @@ _CLOCK = (
     r" ?(?P<zone>[a-z]{1,4})? ?(?:(?P<sign>[-+])(?P<zone_hour>\d\d?):?(?P<zone_minute>\d\d)?)?"
     r"(?: [a-z]{3,4}| \([a-z ]+\)|\[[a-z_/]+\])?"  # Go, JavaScript and Java add the zone's name to its offset.
 )
-_THEN_CLOCK = rf"(?:(?:,? +(?:at |- )?|[t:_]){_CLOCK})?"
+_THEN_CLOCK = rf"(?:(?:,? +(?:at |[-@] )?|[t:_]){_CLOCK})?"
 _LAYOUTS = (
     rf"(?P<year>\d{{4}})(?:[-/.]|\. |年)(?P<month>\d\d?)(?:[-/.]|\. |月)(?P<day>\d\d?)[.日]?{_THEN_CLOCK}",
     rf"(?P<first>\d\d?)(?P<mark>[-/.]) ?(?P<middle>\d\d?)[-/.] ?(?P<last>\d{{4}}|\d\d){_THEN_CLOCK}",
@@ -120,13 +126,18 @@ def from_stored(cells: pa.Array) -> Ints:
 def from_numbers(wholes: Ints, fractions: Array, digits: Digits | None) -> Ints:
     """Return the instants of times in digits, such as 20260105, or of seconds to nanoseconds since 1970.
 
-    Those units are a thousand times apart, so a number's size says which it is in.
+    Those units are a thousand times apart, so a number's size says which it is in. So it does for `SERIAL_DAYS`.
     """
     thousands = np.searchsorted([10**11, 10**14, 10**17], np.abs(wholes), side="right")
     ticks = SECOND // 1000**thousands
     microseconds = np.round(fractions * ticks / 1000).astype(np.int64)  # A float of seconds holds no more.
     is_in_range = np.abs(wholes) // (SECOND // ticks) <= _LAST_SECOND
     instants = np.where(is_in_range, wholes * ticks + 1000 * microseconds, UNREADABLE)
+
+    instants[(wholes > 0) & (wholes < _LEAST_COUNT)] = UNREADABLE
+    is_serial = (wholes >= SERIAL_DAYS.start) & (wholes < SERIAL_DAYS.stop)
+    seconds = np.round(fractions[is_serial] * (DAY // SECOND)).astype(np.int64)
+    instants[is_serial] = (wholes[is_serial] - _SERIAL_DAY_OF_1970) * DAY + seconds * SECOND
 
     for size in (8, 12, 14):
         scale = 10 ** (size - _DIGITS_OF_A_DATE)

@@ -169,7 +169,7 @@ def _as_numbers(form: Form, lists: Lists) -> Form | None:
     """Return the form of a column whose lists hold quantities, or None if they hold ids."""
     # A single word for a missing value stands for a whole list.
     is_known = ~is_among(lists.items, form.rules.missing_numbers)
-    lengths = lists.lengths[np.unique(lists.list_indices[is_known])]
+    lengths = lists.lengths_with_blanks[np.unique(lists.list_indices[is_known])]
     usual_length = int(np.bincount(lengths, minlength=1).argmax())
     has_one_length = 100 * np.count_nonzero(lengths != usual_length) <= len(lengths)
 

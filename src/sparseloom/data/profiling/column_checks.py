@@ -14,7 +14,7 @@ from sparseloom import notices
 from sparseloom.arrays import Ids
 from sparseloom.data.bad_rows import column_errors, without_bad_cells
 from sparseloom.data.cells import numbers
-from sparseloom.data.cells.arrow_text import all_bytes, is_text
+from sparseloom.data.cells.arrow_text import all_bytes, is_text, matches
 from sparseloom.data.cells.ids import to_id
 from sparseloom.data.cells.numbers import to_numbers
 from sparseloom.data.cells.spellings import fold, has_only_digits
@@ -27,7 +27,7 @@ from sparseloom.data.profiling.column_names import names_a_version
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.profiler import SAMPLE_ROWS, Profiler
 from sparseloom.data.profiling.quantity_names import named_as
-from sparseloom.data.profiling.sample import ColumnSample, commonest, count_distinct, quoted, share
+from sparseloom.data.profiling.sample import ColumnSample, commonest, count_distinct, quoted, share, without_words
 from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError
@@ -37,6 +37,8 @@ _NEARLY_ALL = 0.8
 _FEW_NUMBERS = 20
 _FEW_WORDS = 8
 _MAX_WORDS_COMPARED = 500
+_POINT_BEFORE_THREE_DIGITS = r"^[^\d.]*[1-9]\d{0,2}\.\d{3}\D*$"
+_BELOW_A_THOUSAND = r"^[^\d.]*\d{1,3}\D*$"
 _ONE_OR_TWO_IDS = r"^(0|[1-9]\d*)(,(0|[1-9]\d*))?$"
 
 
@@ -76,22 +78,43 @@ def check_features(
 
 def _check_numeric(feature: Feature, sample: ColumnSample, profiler: Profiler) -> None:
     stats = profiler.stats.get(feature.name)
-    if stats is None or stats.read_as != "undecided" or stats.holds_quantities:
+    if stats is None or stats.holds_quantities:
         return
 
-    may_be_thousands = sample.has_text and share(sample.cells, r"^-?([1-9]\d{0,2}\.\d{3}|\d{1,3})$") == 1
-    if may_be_thousands and _columns_with_decimal_commas(profiler):
+    reason = _why_points_may_mark_thousands(feature, sample, profiler)
+    if reason is not None:
         where = profiler.locate(stats.first_examples["number"])
         raise InputError(
-            f'{where}: the points in column "{feature.name}" may mark thousands, as other columns have decimal commas. '
+            f'{where}: the points in column "{feature.name}" may mark thousands, as {reason}. '
             "Save the numbers without thousands marks, or if these are fractions, name the column in --numeric."
         )
-    if 0 < 100 * stats["fraction"] < stats["number"] and named_as(feature.name) != "quantity":
+    if (
+        stats.read_as == "undecided"
+        and 0 < 100 * stats["fraction"] < stats["number"]
+        and named_as(feature.name) != "quantity"
+    ):
         where = profiler.locate(stats.first_examples["fraction"])
         notices.warn(
             f'"{feature.name}" is taken as numeric for only {stats["fraction"]:,} fraction(s), the first at {where}. '
             "Say which it is with --numeric or --categorical."
         )
+
+
+def _why_points_may_mark_thousands(feature: Feature, sample: ColumnSample, profiler: Profiler) -> str | None:
+    """Return why a column of numbers such as `950` and `1.250` would be misread as fractions, if it would."""
+    if not sample.has_text:
+        return None
+    cells = without_words(sample.cells, feature.rules.missing_numbers)
+    with_point = cells.filter(matches(cells, _POINT_BEFORE_THREE_DIGITS))
+    whole = cells.filter(matches(cells, _BELOW_A_THOUSAND))
+    if not len(with_point) or len(with_point) + len(whole) < len(cells):
+        return None
+    if _columns_with_decimal_commas(profiler):
+        return "other columns have decimal commas"
+    # Whoever writes 950 and not 950.000 would write a fraction as 1.25, and not as 1.250.
+    if share(whole, "[1-9]") and share(with_point, r"0\D*$"):
+        return "each has three digits after it, and the other numbers are whole"
+    return None
 
 
 def _columns_with_decimal_commas(profiler: Profiler) -> list[str]:

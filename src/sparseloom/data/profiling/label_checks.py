@@ -38,7 +38,8 @@ def check_label(label: Label, stats: ColumnStats, where: str, is_daily: bool = F
         raise InputError(
             f'The label "{label.name}" is binary in {"most" if is_mostly_binary else "some"} rows, but '
             f"{stats.strays:,} of {stats['number']:,} have other numbers. If those are faults, fix them, or pass "
-            "--task binary with --on-bad-rows skip. To predict the number, pass --task regression."
+            "--task binary with --on-bad-rows skip. To predict the number, pass --task regression. For more than "
+            "two classes, train on a label of 0 and 1 for each."
         )
 
 

@@ -22,6 +22,8 @@ _NUMBER = r"^-?\d+(\.\d+)?([eE][-+]?\d+)?$"
 _NO_ITEM = r"""[\[\]{}"]|://|(\S+\s+){4}"""
 """A piece of JSON, an address or a sentence."""
 _SIGN_OF_A_PRINTED_LIST = r"""[,'"\d]|^\[\s*\]$"""
+_NEGATIVE_AMOUNT = r"^\(\p{Sc}?\d{1,3}(,\d{3})*\.\d\d\)$"
+"""Accounts write -1234.5 as (1,234.50)."""
 _LONGER_THAN_A_KEY = 6
 """Fewer whole numbers in every cell may be a compound key or a telephone number."""
 _RARE_IN_PROSE = ("|", "\x02", "^")
@@ -40,6 +42,8 @@ def find_brackets(cells: pa.Array) -> str | None:
             continue
         if brackets == "[]" and share(cells, _SIGN_OF_A_PRINTED_LIST):
             return brackets
+        if brackets == "()" and share(cells, _NEGATIVE_AMOUNT) > 0.9:
+            continue
         if share(cells, ",") and not share(cells, ":|->"):
             return brackets
     return None

@@ -37,6 +37,8 @@ class Lists(NamedTuple):
 
     lengths: Ints
     items: pa.Array
+    lengths_with_blanks: Ints
+    """In a vector, a blank item still has a position."""
 
     @property
     def list_indices(self) -> Ints:
@@ -67,7 +69,8 @@ class Lists(NamedTuple):
     def with_several_items(self) -> "Lists":
         """Return only the lists with more than one item."""
         has_several = self.lengths > 1
-        return Lists(self.lengths[has_several], self.items.filter(np.repeat(has_several, self.lengths)))
+        items = self.items.filter(np.repeat(has_several, self.lengths))
+        return Lists(self.lengths[has_several], items, self.lengths_with_blanks[has_several])
 
 
 class ColumnSample:
@@ -111,10 +114,11 @@ class ColumnSample:
                 lengths.append(part_lengths)
                 room -= len(items[-1])
 
-        with_blanks = Lists(np.concatenate(lengths), _concatenate(items))
+        all_lengths = np.concatenate(lengths)
+        with_blanks = Lists(all_lengths, _concatenate(items), all_lengths)
         is_filled = np.asarray(pc.not_equal(with_blanks.items, ""))
-        filled_lengths = np.bincount(with_blanks.list_indices[is_filled], minlength=len(with_blanks.lengths))
-        return Lists(filled_lengths, with_blanks.items.filter(is_filled))
+        filled_lengths = np.bincount(with_blanks.list_indices[is_filled], minlength=len(all_lengths))
+        return Lists(filled_lengths, with_blanks.items.filter(is_filled), all_lengths)
 
     def _slices(self) -> Iterator[pa.Array]:
         for part in self.parts:

@@ -21,6 +21,7 @@ _PLAUSIBLE_SECONDS = (3e8, 4.2e9)
 _DATE_IN_NUMBERS = r"^\W*([A-Za-z]+\W+|\d\d?:[\d:]+( ?[AaPp][Mm])?,? )?\d\d?[-/.] ?\d\d?[-/.] ?\d\d"
 _MAY_BEGIN_WITH_YEAR = r"^\W*\d\d-\d\d-\d\d(\D|$)"
 _DATE_WITH_DOTS = r"\d\. ?\d\d?\. ?\d\d"
+_ROUNDED = r"^\d([.,]\d{1,5})?E\+1\d$"
 _READINGS_OF_NUMBERS: tuple[Digits | None, ...] = ("YYYYMMDDHH", None, "YYMMDDHH", "YYMMDD")
 """In the order that they are tried. 2026032514 would also do for seconds since 1970, and 20101012 for YYMMDDHH."""
 _MOST_NUMBERS_TRIED = 4096
@@ -42,6 +43,7 @@ def settle_time(declared: TimeColumn, sample: Sequence[Chunk], locate: Locate) -
     texts = [part for part in parts if is_text(part.type)]
     if texts:
         text = pa.concat_arrays(texts).unique()
+        _check_not_rounded(declared.name, text)
         if len(texts) == len(parts):
             column = _with_reading_of_numbers(column, text)
         if not column.is_ordinal:
@@ -53,14 +55,23 @@ def settle_time(declared: TimeColumn, sample: Sequence[Chunk], locate: Locate) -
     if (instants <= AMBIGUOUS).all():  # Then it is no bad row, but the wrong column.
         example = next(cell for part in parts for cell in part.filter(column.read(part) != BLANK))
         raise InputError(
-            f'--time names "{declared.name}", which holds no dates, times or numbers. One cell is "{shown(example)}". '
-            "Name another column, or write times as 2026-12-31 23:59:00."
+            f'--time names "{declared.name}", which holds no dates, times or numbers that can be read. One cell is '
+            f'"{shown(example)}". Name another column, or write times as 2026-12-31 23:59:00.'
         )
     return column, instants[instants > AMBIGUOUS]
 
 
 def _is_stored_time(cells: pa.Array) -> bool:
     return bool(pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type))
+
+
+def _check_not_rounded(name: str, distinct: pa.Array) -> None:
+    rounded = distinct.filter(matches(distinct, _ROUNDED))
+    if 2 * len(rounded) > len(distinct):
+        raise InputError(
+            f'The times in "{name}", such as "{shown(rounded[0])}", have been rounded by a spreadsheet. Export the '
+            "column again, as text or as dates."
+        )
 
 
 def _with_reading_of_numbers(column: TimeColumn, distinct: pa.Array) -> TimeColumn:

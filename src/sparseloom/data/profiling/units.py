@@ -10,17 +10,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparseloom.data.cells.arrow_text import lower_case, matches
-from sparseloom.data.cells.numbers import GAP, to_numbers
+from sparseloom.data.cells.numbers import GAP, THOUSANDS_MARK, to_numbers, with_minus_first
 from sparseloom.data.profiling.column_names import names_a_version
 from sparseloom.data.profiling.sample import commonest, count_distinct, quoted, share, without_words
 from sparseloom.errors import InputError
 
-_AMOUNT = r"[-+]?(?:\d[\d.,]*|\.\d+)"
-_CURRENCY = r"[a-z]{0,2}\p{Sc}|usd|eur|gbp|jpy|cny|rmb|inr|chf|cad|aud|brl|rub|krw|rs\.?|元|円|원"
+_AMOUNT = rf"[-+]?(?:\d{{1,3}}(?:{THOUSANDS_MARK}\d{{3}})+(?:[.,]\d+)?|\d[\d.,]*|\.\d+)"
+_CURRENCY = (
+    r"[a-z]{0,2}\p{Sc}|usd|eur|gbp|jpy|cny|rmb|inr|chf|cad|aud|brl|rub|krw|sek|nok|dkk|pln|czk|mxn|idr"
+    r"|(?:rs|kr)\.?|zł|kč|元|円|원"
+)
 _UNIT_WORD = r"(?:[a-z%$]|[^\x00-\x7f\x{a0}\x{202f}])(?:[a-z/.]|[^\x00-\x7f]){0,11}"
 _UNIT_BEFORE = rf"^[-+]?(?P<unit>{_CURRENCY}){GAP}{_AMOUNT}$"
 _UNIT_AFTER = rf"^{_AMOUNT}{GAP}(?P<unit>{_UNIT_WORD}(?: {_UNIT_WORD})?[23]?)$"
-_MAY_HAVE_UNIT = r"^[-+]?[\d.,]+[^\d.,]\D*[23]?$|^\D+[\d.,]+$"
+_MAY_HAVE_UNIT = rf"^{_AMOUNT}[^\d.,]\D*[23]?$|^\D+{_AMOUNT}$"
+_UNIT_ALONE = rf"^(?:{_CURRENCY}){GAP}-$|^-{GAP}(?:{_CURRENCY})$"
+"""A spreadsheet's format for accounts writes 0 as a dash."""
 
 _MEASURES = (
     r"[kmµ]g|lb|oz|gram|kilo|kilogram|pound|ounce|ton|tonne",
@@ -48,8 +53,10 @@ def find_unit(name: str, cells: pa.Array, is_declared_numeric: bool) -> tuple[st
     """
     if not _may_have_units(cells) or (names_a_version(name) and not is_declared_numeric):
         return ()
-    column = _Quantities(cells)
-    if column.readable_share < 0.8 or 100 * len(column.quantities) <= len(cells):
+    words = with_minus_first(lower_case(cells))
+    words = words.filter(~matches(words, _UNIT_ALONE))
+    column = _Quantities(words)
+    if column.readable_share < 0.8 or 100 * len(column.quantities) <= len(words):
         return ()
     has_few_values = count_distinct(column.quantities) <= _FEW_VALUES
 
@@ -74,13 +81,12 @@ def find_unit(name: str, cells: pa.Array, is_declared_numeric: bool) -> tuple[st
 
 
 class _Quantities:
-    """A sample's cells, sorted into those with a unit and bare numbers.
+    """A sample's cells in lower case, sorted into those with a unit and bare numbers.
 
-    The cells `2 KG`, `0`, `7` and `n/a` give the quantities ["2 kg"], the units ["kg"] and the bare numbers [7].
+    The cells `2 kg`, `0`, `7` and `n/a` give the quantities ["2 kg"], the units ["kg"] and the bare numbers [7].
     """
 
-    def __init__(self, cells: pa.Array) -> None:
-        words = lower_case(cells)
+    def __init__(self, words: pa.Array) -> None:
         before = pc.extract_regex(words, _UNIT_BEFORE).flatten()[0]
         after = pc.extract_regex(words, _UNIT_AFTER).flatten()[0]
         units = pc.coalesce(before, after)
@@ -122,9 +128,9 @@ class _Quantities:
 
 def _may_have_units(cells: pa.Array) -> bool:
     """Rule out most columns by their first cells."""
-    first_cells = cells[:_CELLS_MATCHED]
+    first_cells = with_minus_first(cells[:_CELLS_MATCHED])
     with_unit = share(first_cells, _MAY_HAVE_UNIT)
-    return with_unit > 0 and with_unit + share(first_cells, f"^{_AMOUNT}$") >= 0.5
+    return with_unit > 0 and with_unit + share(first_cells, rf"^{_AMOUNT}$|^\D*-\D*$") >= 0.5
 
 
 def _is_missing_from_some(unit: str, column: _Quantities, is_declared_numeric: bool) -> bool:

@@ -129,7 +129,7 @@ def _string(data: Array, at: int) -> tuple[int, int]:
 
 
 @inline
-def _scalar(data: Array, start: int, column: int, list_bit: int, out: Output) -> tuple[bool, int]:
+def _scalar(data: Array, start: int, column: int, list_bit: int, is_item: bool, out: Output) -> tuple[bool, int]:
     """Add a string, number or word to a column. Return whether it is valid, and how far it was read."""
     if data[u64(start)] == QUOTE:
         stop, at = _string(data, start + 1)
@@ -150,8 +150,10 @@ def _scalar(data: Array, start: int, column: int, list_bit: int, out: Output) ->
         verdict, _ = decimal(data, start, at)
         if verdict == NO_NUMBER:
             return False, start
-    kind = NOTHING if word == _NULL else TEXT
-    add(out, column, kind | list_bit, u64(start), at - start, 1.0)
+    is_null = word == _NULL
+    # An array's null is empty text, so that the items after it keep their places.
+    kind = NOTHING if is_null and not is_item else TEXT
+    add(out, column, kind | list_bit, u64(start), 0 if is_null else at - start, 1.0)
     return True, at
 
 
@@ -195,7 +197,8 @@ def _object(data: Array, at: int, stack: Ints, out: Output) -> tuple[int, int]:
             at = past_blanks(data, at + 1)
             has_ended = data[u64(at)] == byte + _TO_CLOSING
         else:
-            is_valid, at = _scalar(data, at, column, LIST if open_arrays else 0, out)
+            bracket, _ = _innermost(stack, depth)
+            is_valid, at = _scalar(data, at, column, LIST if open_arrays else 0, bracket == _OPEN_ARRAY, out)
             if not is_valid:
                 return NOT_JSON, at
             at = past_blanks(data, at)
