@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from contextlib import nullcontext
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -233,17 +232,32 @@ SWINGING = [0.66, 0.72, 0.6, 0.69, 0.62, 0.73, 0.66]
         (SWINGING, 0.5, False, False),
         (SWINGING, 0.5, True, True),
         (SWINGING, 0.35, False, True),
+        ([*SWINGING, 0.57], 0.5, True, True),
     ],
-    ids=["a poor day", "a steady feed", "a swing", "shuffled", "inverted"],
+    ids=["a poor day", "a steady feed", "a swing", "shuffled", "inverted", "after a swing"],
 )
 def test_which_days_have_labels_that_the_model_cannot_predict(earlier, auc, looks_shuffled, is_refused):
+    assert label_alarms([*earlier, auc], looks_shuffled) == ([len(earlier)] if is_refused else [])
+
+
+def test_a_lasting_loss_of_skill_is_asked_about_once():
+    assert label_alarms([*STEADY * 2, *[0.5] * 6], looks_shuffled=True) == [14]
+
+
+def label_alarms(aucs, looks_shuffled):
+    """The places at which a run with these scores stops. Each such day is then accepted."""
     schema = Schema(features=(Feature(name="tag", role="categorical"),), labels=(Label(name="y", task="binary"),))
     state = RunState(job=Job(require=("logloss<1",)), encoding=schema, data=[], valid=[])
-    for score in [*earlier, auc]:
-        figures = Drift(blank={"y": 0}, labels={"y": LabelDrift(mean=0.2, skill=2 * score - 1)})
-        state.days.append(Day(day="2026-01-01", first_step=0, rows=1000, drift=figures))
-    with pytest.raises(sl.RejectedModelError, match="shuffled or inverted") if is_refused else nullcontext():
-        feed_checks.check_labels(state, state.days.pop(), lambda label: looks_shuffled)
+    places = []
+    for place, auc in enumerate(aucs):
+        figures = Drift(blank={"y": 0}, labels={"y": LabelDrift(mean=0.2, skill=2 * auc - 1)})
+        day = Day(day="2026-01-01", first_step=0, rows=1000, drift=figures)
+        try:
+            feed_checks.check_labels(state, day, lambda label: looks_shuffled)
+        except sl.RejectedModelError:
+            places.append(place)
+        state.days.append(day)
+    return places
 
 
 def test_on_a_feed_that_swings_new_weather_passes_and_shuffled_labels_do_not(monkeypatch):

@@ -211,7 +211,7 @@ def _unpredicted_labels(state: RunState, day: Day, look_shuffled: Callable[[int]
         today = day.drift.labels.get(label.name)
         if today is None or today.skill is None or today.mean is None:
             continue
-        skills = _recent_skills(state, label.name)
+        skills = _skills_on(state.days, label.name)
         usual = _usual_skill(state, label.name, skills)
         examples = day.rows * (1 - day.drift.blank[label.name])
         is_binary = label.task == "binary"
@@ -230,8 +230,8 @@ def _unpredicted_labels(state: RunState, day: Day, look_shuffled: Callable[[int]
             yield f'the served model\'s R² for "{label.name}" is {today.skill:.3f}, where {usual:.3f} is usual'
 
 
-def _recent_skills(state: RunState, label: str) -> list[float]:
-    figures = [day.drift.labels.get(label) for day in state.days if day.drift]
+def _skills_on(days: Sequence[Day], label: str) -> list[float]:
+    figures = [day.drift.labels.get(label) for day in days if day.drift]
     return [of_label.skill for of_label in figures if of_label and of_label.skill is not None]
 
 
@@ -245,9 +245,14 @@ def _daily_swing(skills: Sequence[float]) -> float:
 
 
 def _usual_skill(state: RunState, label: str, skills: Sequence[float]) -> float:
-    """Return the skill of the recent days. On a run's second, that is what the first was judged by, or else 0."""
+    """Return the skill of the recent days, or if it is lower, of those from the last one that had an alert.
+
+    On a run's second day, it is what the first was judged by, or else 0.
+    """
     if skills:
-        return max(min(statistics.median_low(skills), skills[-1]), 0.0)
+        alerted = max((place for place, day in enumerate(state.days) if day.drift and day.drift.alerts), default=0)
+        since_alert = _skills_on(state.days[alerted:], label) or skills
+        return max(min(statistics.median_low(skills), statistics.median_low(since_alert)), 0.0)
     judged = state.position.on_last_batches or state.position.best
     if judged is None or judged.insight is None:
         return 0.0
