@@ -160,6 +160,14 @@ def to_time(cell, digits):
     return datetime.fromtimestamp(number, UTC)
 
 
+def to_days(cell, dates):
+    """Return a time as the days since 1970, or None if it is missing."""
+    if to_word(cell) in (*dates["rules"]["missing_numbers"], "nat"):
+        return None
+    seconds = to_time(cell, dates["digits"]).replace(tzinfo=UTC, microsecond=0).timestamp()
+    return np.float32(seconds / 86_400)
+
+
 def character_class(ranges):
     return "".join(rf"\U{first:08x}-\U{last:08x}" for first, last in ranges)
 
@@ -267,6 +275,7 @@ class Encoder:
         text = to_text(cell)
         if rules["normalize"]:
             text = self.patterns["timestamp"].sub(r"\1 \2\3\4\5", text)
+            text = self.patterns["midnight"].sub(r"\1", text)
             text = self.patterns["decimal_zero"].sub("0", text)
             text = re.sub("[\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]", " ", text)
             text = unicodedata.normalize("NFC", text).strip(" ")
@@ -333,7 +342,7 @@ class Encoder:
     def to_bucket(self, cell, column, edges):
         """Return a number's id and weight."""
         try:
-            value = self.to_number(cell, column["rules"])
+            value = to_days(cell, column["dates"]) if "dates" in column else self.to_number(cell, column["rules"])
         except ValueError:
             if "source" not in column:
                 raise

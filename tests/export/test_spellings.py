@@ -34,6 +34,8 @@ CLEAN = {
     "vector": [0.5, -1.0],
     "scores": [None, 0.25, 2.0],
     "since": "2026-01-01 10:00:00",
+    "born": "1965-06-01",
+    "joined": "2026-01-21",
     "c1": 250,
     "c2": None,
 }
@@ -51,6 +53,8 @@ MESSY = {
     "vector": ["[ 0.5 -1. ]", "[0.5, -1]"],
     "scores": ["[nan, 0.25, 2]", "[None, 0.25, 2.0]", "|0.25|2"],
     "since": ["2026-01-01T10:00:00.000Z", "2026-01-01 10:00:00+00:00"],
+    "born": ["1965-06-01T02:00:00+02:00", 19650601],
+    "joined": ["2026-01-21T00:00:00.000Z", "2026-01-21 00:00:00"],
     "c1": ["250", 250.0, "2.5E2"],
     "c2": ["guest", "1e30", "NULL"],
 }
@@ -75,6 +79,8 @@ def training_rows(count):
             "seen": [*rng.integers(1, 9, size=row % 5).tolist(), 0, 0, 0, 0, 0][:5],
             "tags": rng.choice(["it's", "é", "x"], size=2).tolist(),
             "vector": rng.normal(size=2).tolist(),
+            "born": f"{1940 + row % 60}-03-15",
+            "joined": f"2026-0{1 + row % 2}-{1 + row % 27:02}",  # Ids, and quantities too.
             "since": f"2026-01-01 1{row % 2}:00:00",
         }
         for row in range(count)
@@ -83,12 +89,14 @@ def training_rows(count):
 
 def test_every_spelling_gives_the_clean_row_s_prediction_everywhere(tmp_path):
     sizes = pa.table({"city": ["MÁLAGA", "oslo"], "size": ["[0.5, 2.5]", "[1.5, 3.5]"], "area": ["3.5 km", "9.5 km"]})
+    sizes = sizes.append_column("founded", [["25/03/1801", "03/04/1924"]])
     model = train(
         pa.Table.from_pylist(training_rows(200)),
         join=f"{write_csv(sizes, tmp_path / 'cities.csv')}:city",
         missing="unknown,-999",
         fold="city",
         categorical="since",
+        numeric="born,founded",
         model="lr",
         epochs=2,
         publish_anyway=True,

@@ -1,6 +1,7 @@
 """From a job's settings and a survey of its examples to the features of a schema."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from sparseloom.config.job import ColumnSettings, Job
@@ -12,10 +13,10 @@ from sparseloom.data.features.feature import Feature
 from sparseloom.data.features.positions import Positions
 from sparseloom.data.features.vectors import VectorScaling
 from sparseloom.data.options import Role, Transform
-from sparseloom.data.profiling.cell_forms import Form, guess_form
+from sparseloom.data.profiling.cell_forms import Form, dates_in, guess_form
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.profiler import Profiler
-from sparseloom.data.profiling.quantities import Reading, read_whole_numbers
+from sparseloom.data.profiling.quantities import DATES, Reading, read_dates, read_whole_numbers
 from sparseloom.data.profiling.sample import quoted
 from sparseloom.data.profiling.transforms import fit_transforms
 from sparseloom.data.schema import Schema
@@ -60,7 +61,9 @@ def declared_form(job: Job, name: str, role: Role | None, tables: Mapping[str, s
         fold=any(tables.get(folded) == tables[name] for folded in job.fold),
         pad=pad if is_padded else None,
     )
-    return Form(name, role, section.separator or job.separator, rules, guesses_padding=pad is None)
+    return Form(
+        name, role, section.separator or job.separator, rules, guesses_padding=pad is None, date_order=job.date_order
+    )
 
 
 class FeatureSurvey:
@@ -94,15 +97,20 @@ class FeatureSurvey:
                 feature_stats[form.name] = stats
         profiler.collect_stats({**feature_stats, **target_stats})
 
-        self.readings = self._read_whole_numbers(known_ids)
+        self.readings = self._read_quantities(known_ids)
         """Of the columns that would otherwise be ids, as far as the settings or their numbers say more."""
         self.decimal_separator = profiler.decimal_separator(job.decimal)
         of_columns = [self._feature_of(form) for form in self.forms]
         with_both = [name for name, reading in self.readings.items() if reading.kind == "both"]
-        self.features = (*of_columns, *(buckets_of(feature) for feature in of_columns if feature.name in with_both))
+        second_readings = [
+            buckets_of(feature, dates_in(form, self.samples[form.name]))
+            for form, feature in zip(self.forms, of_columns, strict=True)
+            if form.name in with_both
+        ]
+        self.features = (*of_columns, *second_readings)
         """They still lack their bucket edges."""
 
-    def _read_whole_numbers(self, known_ids: Collection[str]) -> dict[str, Reading]:
+    def _read_quantities(self, known_ids: Collection[str]) -> dict[str, Reading]:
         """Return the readings, and mark the statistics of the quantities."""
         profiler = self._profiler
         decimal_separator = profiler.decimal_separator(self._job.decimal)
@@ -118,6 +126,8 @@ class FeatureSurvey:
             elif form.role is None and name not in known_ids:
                 stats = profiler.stats[name]
                 guess = read_whole_numbers(name, self.samples[name], stats, profiler.rows)
+                if guess is None and stats["text"]:
+                    guess = read_dates(self.samples[name], form.rules)
                 if guess is not None:
                     readings[name] = declared.get(name, guess)
                     stats.holds_quantities = readings[name].kind == "quantity"
@@ -129,16 +139,19 @@ class FeatureSurvey:
         guessed = {form.name: self.readings.get(form.name) for form in self.forms if form.role is None}
         quantities = [name for name, reading in guessed.items() if reading and reading.kind == "quantity"]
         doubtful = [name for name, reading in guessed.items() if reading and reading.kind == "both"]
+        dates = [name for name in doubtful if guessed[name] == DATES]
+        whole_numbers = [name for name in doubtful if name not in dates]
         if quantities:
             notes.append(
                 f"The whole numbers of {_some_of(quantities)} are read as quantities. If they are ids, name the column "
                 "in --categorical."
             )
-        if doubtful:
-            notes.append(
-                f"The whole numbers of {_some_of(doubtful)} are read both as ids and as quantities. For one reading, "
-                "name the column in --categorical or --numeric."
-            )
+        for kind, names in (("whole numbers", whole_numbers), ("dates", dates)):
+            if names:
+                notes.append(
+                    f"The {kind} of {_some_of(names)} are read both as ids and as quantities. For one reading, "
+                    "name the column in --categorical or --numeric."
+                )
         return notes
 
     def varies(self, name: str) -> bool:
@@ -173,6 +186,7 @@ class FeatureSurvey:
             vector_edges=((),) * form.vector_size if role == "numeric" else (),
             scaling=VectorScaling.unfitted(form.vector_size) if role == "vector" else None,
             positions=Positions() if role == "position" else None,
+            dates=form.dates,
             length=length,
             separator=separator,
             rules=rules,
@@ -217,11 +231,12 @@ def resurvey(
     second_readings = {feature.name: feature for feature in schema.features if feature.is_second_reading}
     columns = [name for name in names if name not in second_readings]
     tables = {name: column.table or name for name, column in job.columns.items()}
+    dates = {feature.name: feature.dates for feature in schema.features}
     declared = []
     for name in columns:
         role = job.columns[name].role
         assert role != "ignore"
-        declared.append(declared_form(job, name, role, tables))
+        declared.append(replace(declared_form(job, name, role, tables), dates=dates.get(name)))
 
     profiler = Profiler(dataset, schema.joins)
     job = job.model_copy(update={"decimal": schema.decimal})

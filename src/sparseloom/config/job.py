@@ -312,7 +312,7 @@ class Job(_Settings):
     ] = None
     date_order: Annotated[
         DateOrder | None,
-        About(Group.FEATURES, "ORDER", "dmy, mdy or ymd, for a --time such as 03/04/26. Default: by the dates."),
+        About(Group.FEATURES, "ORDER", "dmy, mdy or ymd, for dates such as 03/04/26. Default: by the dates."),
     ] = None
     cross: Annotated[
         Crosses,
@@ -901,8 +901,8 @@ class Job(_Settings):
         """Refuse what can't be trained, before any data is read."""
         if self.tensorboard is not None and find_spec("tensorboardX") is None:
             raise missing_extra("--tensorboard", "tensorboard")
-        if self.date_order is not None and self.time is None:
-            raise InputError("--date-order goes with --time.")
+        if self.date_order is not None and not (self.time or self.numeric or self.columns):
+            raise InputError("--date-order goes with --time, or with dates in --numeric.")
         if self.staleness is not None and self.mode != "async":
             raise InputError("--staleness goes with --mode async.")
         if self.settle_secs is not None and not self.follow:

@@ -8,16 +8,19 @@ from collections.abc import Collection
 from sparseloom.config.job import Job
 from sparseloom.data.cells.rules import CellRules
 from sparseloom.data.features.feature import Feature
+from sparseloom.data.features.time import TimeColumn
 from sparseloom.data.formats import criteo
 from sparseloom.data.profiling.quantities import Reading
 
 BUCKETS = ":buckets"
 
 
-def buckets_of(feature: Feature) -> Feature:
-    """Return the second reading of a column of ids. It still lacks its edges."""
+def buckets_of(feature: Feature, dates: TimeColumn | None) -> Feature:
+    """Return the second reading of a column of ids, which are numbers or else `dates`. It still lacks its edges."""
     rules = CellRules(missing_numbers=feature.rules.missing_numbers)
-    return Feature(name=feature.name + BUCKETS, source=feature.name, role="numeric", transform="buckets", rules=rules)
+    return Feature(
+        name=feature.name + BUCKETS, source=feature.name, role="numeric", transform="buckets", rules=rules, dates=dates
+    )
 
 
 def wanted_buckets(job: Job) -> list[str]:

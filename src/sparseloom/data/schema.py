@@ -364,7 +364,7 @@ class Schema(BaseModel):
         self, feature: Feature, stored: pa.Array, one_hot: OneHotFields, rows: Ints, locate: Locate
     ) -> bool:
         """Add a one-hot field if a kernel can encode it from where it lies, and return whether it can."""
-        if feature.drops_values or feature.role == "position":
+        if feature.drops_values or feature.role == "position" or feature.dates is not None:
             return False
         if feature.role != "numeric":
             return one_hot.add_ids(stored)

@@ -23,7 +23,8 @@ RULES = {
     "cell in ASCII lower case, without the white space around it.",
     "spelling": "If `normalize`, a stored UUID is its text in lower case, with dashes, and otherwise its 16 bytes. "
     "Also if `normalize`, text that matches `patterns.timestamp` becomes its first group, a space and its other "
-    "groups, text that matches `patterns.decimal_zero` becomes 0, no-break spaces become spaces, and all text is put "
+    "groups, and then, if it matches `patterns.midnight`, its first group alone. Likewise, "
+    "text that matches `patterns.decimal_zero` becomes 0, no-break spaces become spaces, and all text is put "
     "in NFC. If `whole_numbers`, text that matches `patterns.thousands` then keeps only its sign and digits. Last, if "
     "`fold`, text is put in NFKC and case-folded, its white space becomes single spaces between words, and unless "
     "nothing would be left, it loses any spaces and .,;:!? at its end.",
@@ -46,6 +47,8 @@ RULES = {
     "categorical": "The cell's id, with the weight 1.",
     "numeric": "One id: 0 if the number is missing, else 1 + how many of `edges`, as float32, are below it. Its weight "
     "is 1 if the number is missing or `transform` is buckets, else the transformed number.",
+    "dates": "In a numeric column with `dates`, a cell is read as a time is for `time_part`, but by `dates` in place "
+    "of `time`. Its number is the whole seconds since 1970, divided by 86,400.",
     "vector_edges": "A numeric column with `vector_edges` holds a `list` of that many numbers, or else all are "
     "missing. The one at position p, from 0, is read as numeric with `vector_edges[p]`. Its id is raised by "
     f"{IDS_PER_POSITION} * p, and its weight is divided by the square root of their number.",
@@ -93,6 +96,7 @@ RULES = {
 }
 _PATTERNS = {
     "timestamp": spellings.TIMESTAMP,
+    "midnight": spellings.MIDNIGHT,
     "decimal_zero": spellings.DECIMAL_ZERO,
     "thousands": spellings.THOUSANDS,
     "numbers": lists.NUMBERS,
@@ -165,7 +169,7 @@ def _column(feature: Feature) -> dict[str, Any]:
     if feature.crossed:
         return feature.model_dump(mode="json", include={"name", "role", "crossed"})
     keys = {"name", "role", "rules"}
-    keys |= {key for key in ("source", "time_part", "scaling") if getattr(feature, key) is not None}
+    keys |= {key for key in ("source", "time_part", "dates", "scaling") if getattr(feature, key) is not None}
     if feature.is_list:
         keys.add("separator")
     if feature.role == "numeric":

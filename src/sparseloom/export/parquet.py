@@ -125,9 +125,10 @@ def write_row_groups(path: Location, tables: Iterator[pa.Table]) -> None:
 
 def _encode_joined_column(name: str, cells: pa.Array, schema: Schema) -> pa.Array:
     features = [feature for feature in schema.column_features if feature.column == name]
-    if features and all(feature.time_part for feature in features):
-        assert schema.time is not None
-        instants = schema.time.instants(cells)
+    if features and all(feature.time_part or feature.dates for feature in features):
+        time = features[0].dates or schema.time
+        assert time is not None
+        instants = time.instants(cells)
         return pa.array(instants // 1000, pa.timestamp("us"), mask=instants == BLANK)
     if len(features) > 1 or any(feature.role == "text" for feature in features):  # No one encoding serves them.
         return cells

@@ -74,7 +74,7 @@ class _PlainGroup:
 
 def _plain_use(feature: Feature) -> Use | None:
     """Return what a one-hot field's plain cells become, or None if even those depend on its rules."""
-    if feature.weighted or feature.drops_values:
+    if feature.weighted or feature.drops_values or feature.dates is not None:
         return None
     return Use.NUMBER if feature.is_second_reading else feature.use
 
@@ -162,7 +162,7 @@ class Encoder:
             feature = self._features[field]
             key: object = field
             if feature.column in self.columns and not feature.is_list and feature.role != "text":
-                key = (feature.role, feature.transform, feature.rules, feature.source is None)
+                key = (feature.role, feature.transform, feature.rules, feature.source is None, feature.dates)
             if feature.time_part is not None:
                 key = "time"
             groups.setdefault(key, []).append(field)

@@ -1,8 +1,9 @@
-"""Whole numbers as ids, as quantities or as both."""
+"""Whole numbers and dates as ids, as quantities or as both."""
 
 import numpy as np
 import pyarrow as pa
 import pytest
+from support import train
 
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.quantities import read_whole_numbers
@@ -119,3 +120,27 @@ def test_a_quantity_that_the_sample_misses_is_still_one():
 )
 def test_the_noun_of_a_name_decides(names, expected):
     assert {name: named_as(name) for name in names.split()} == dict.fromkeys(names.split(), expected)
+
+
+def dated_rows():
+    """Returns labels that follow a date of joining, and those dates."""
+    days = np.random.default_rng(0).integers(15_000, 20_000, 1000)
+    return {"label": (days > 17_000).astype(int), "site": days % 2}, days.astype("datetime64[D]")
+
+
+@pytest.mark.parametrize("spelling", [None, "%Y-%m-%d", "%m/%d/%Y", "%d.%m.%Y 00:00", "%b %-d, %Y"])
+def test_numeric_dates_give_the_model_of_their_days(spelling):
+    rows, dates = dated_rows()
+    cells = dates if spelling is None else [date.strftime(spelling) for date in dates.tolist()]
+    of_dates, of_days = (
+        train(rows | {"joined": column}, numeric="joined", max_steps=5) for column in (cells, dates.astype(int))
+    )
+    assert of_dates.fingerprint == of_days.fingerprint
+
+
+def test_many_dates_are_read_both_ways_so_that_a_new_one_is_like_its_neighbours(caplog):
+    rows, dates = dated_rows()
+    model = train(rows | {"joined": dates.astype(str)}, model="lr", epochs=3)
+    assert 'The dates of "joined" are read both' in caplog.text
+    early, late, _ = model.predict({"site": [0, 0, 0], "joined": ["2009-01-01", "2030-01-01", "unknown"]})
+    assert early < 0.4 < 0.7 < late

@@ -19,6 +19,8 @@ TIMESTAMP = (
     r"(?:Z| UTC|[+-]00(?::?00)?|([+-]\d\d):?(\d\d))?\s*$"
 )
 """Its groups are the date, the time, a fraction without trailing zeros, and an offset other than UTC's."""
+MIDNIGHT = r"^(\d{4}-\d\d-\d\d) 00:00:00$"
+"""pandas stores a date as such a timestamp, and writes it to a CSV as a date."""
 DECIMAL_ZERO = r"^\s*0E-\d+\s*$"
 """Arrow, Python and Spark all write a zero with many decimal places so."""
 THOUSANDS = r"^\s*-?[1-9]\d{0,2}([, ']\d{3})+\s*$"
@@ -47,6 +49,7 @@ def _normalized(text: pa.Array, rules: CellRules) -> pa.Array:
     kinds = spellings.find_spellings(content)
     if kinds & spellings.TIME_OF_DAY:
         text = pc.replace_substring_regex(text, TIMESTAMP, r"\1 \2\3\4\5")
+        text = pc.replace_substring_regex(text, MIDNIGHT, r"\1")
     if kinds & spellings.NEGATIVE_EXPONENT:
         text = pc.replace_substring_regex(text, DECIMAL_ZERO, "0")
     if kinds & spellings.NOT_ASCII:

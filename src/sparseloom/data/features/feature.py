@@ -26,7 +26,7 @@ from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules, numbers_among
 from sparseloom.data.features.crosses import cross_name
 from sparseloom.data.features.positions import Positions
 from sparseloom.data.features.text import to_words_and_pairs
-from sparseloom.data.features.time import TimePart
+from sparseloom.data.features.time import TimeColumn, TimePart
 from sparseloom.data.features.vectors import VectorScaling
 from sparseloom.data.options import DecimalSeparator, Role, Transform
 from sparseloom.kernels.parse.buckets import bucketize, bucketize_columns
@@ -63,6 +63,8 @@ class Feature(BaseModel):
     rules: CellRules = DEFAULT_RULES
     scaling: VectorScaling | None = None
     positions: Positions | None = None
+    dates: TimeColumn | None = None
+    """How the cells are read, if it is numeric and they are dates. Its numbers are then the days since 1970."""
     time_part: TimePart | None = None
     """What it takes from the schema's `time`, which is its source."""
     crossed: tuple[str, ...] = ()
@@ -107,7 +109,7 @@ class Feature(BaseModel):
     @property
     def use(self) -> Use | None:
         """What a reader may turn the column's plain cells into, if anything."""
-        if self.is_list or self.role == "text" or self.source is not None:
+        if self.is_list or self.role == "text" or self.source is not None or self.dates is not None:
             return None
         if self.role == "numeric":
             return Use.NUMBER
@@ -143,6 +145,8 @@ class Feature(BaseModel):
         """
         if self.vector_size:
             return to_vectors(cells, self.vector_size, self.separator, decimal_separator, self.rules)
+        if self.dates is not None:
+            return self.dates.days(cells, is_strict=self.source is None)
         if self.source is not None:
             values = to_numbers(cells, rules=self.rules).values
             return np.where(np.abs(values) <= LARGEST_NUMBER, values, np.nan).astype(np.float32)

@@ -8,14 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel, ConfigDict
 
-from sparseloom.arrays import Array, Ints
+from sparseloom.arrays import Array, Floats, Ints
 from sparseloom.data.bad_rows import BadCell, raise_if_any
 from sparseloom.data.cells import times
 from sparseloom.data.cells.arrow_text import as_large_text, lower_case, matches
 from sparseloom.data.cells.ids import IdColumn
 from sparseloom.data.cells.numbers import single_values, to_numbers
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules, numbers_among
-from sparseloom.data.cells.times import AMBIGUOUS, BLANK, DAY, HOUR, UNREADABLE, Digits
+from sparseloom.data.cells.times import AMBIGUOUS, BLANK, DAY, HOUR, SECOND, UNREADABLE, Digits
 from sparseloom.data.options import DateOrder
 
 TimePart: TypeAlias = Literal["hour", "weekday"]
@@ -28,7 +28,7 @@ _ORDER_NAMES = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 
 
 class TimeColumn(BaseModel):
-    """How the column of --time is read. A checkpoint's manifest stores these fields by name.
+    """How a column of times is read, such as that of --time. A checkpoint's manifest stores these fields by name.
 
     Each cell is read by its value, so spellings may be mixed. The fields settle what one value can't tell.
     """
@@ -55,6 +55,11 @@ class TimeColumn(BaseModel):
             raise BadCell(instants == AMBIGUOUS, fault, may_be_skipped=False, advice="pass --date-order dmy or mdy")
         raise_if_any(instants == UNREADABLE, self._fault, advice="name words for no time in --missing")
         return instants
+
+    def days(self, cells: pa.Array, is_strict: bool) -> Floats:
+        """Return the days since 1970, with NaN for a blank. So is a bad cell, unless the reading `is_strict`."""
+        instants = self.instants(cells) if is_strict else self.read(cells)
+        return np.where(instants > AMBIGUOUS, instants // SECOND / (DAY // SECOND), np.nan).astype(np.float32)
 
     @property
     def _fault(self) -> str:

@@ -13,12 +13,14 @@ from sparseloom.data.cells.lists import CUT_SHORT
 from sparseloom.data.cells.numbers import to_numbers
 from sparseloom.data.cells.rules import DEFAULT_RULES, CellRules
 from sparseloom.data.cells.spellings import has_only_digits, is_among
+from sparseloom.data.features.time import TimeColumn
 from sparseloom.data.formats.arrow_types import is_list
-from sparseloom.data.options import Role
+from sparseloom.data.options import DateOrder, Role
 from sparseloom.data.profiling import list_guesses
 from sparseloom.data.profiling.list_guesses import PAIR, SEPARATORS
 from sparseloom.data.profiling.padding import find_padding
 from sparseloom.data.profiling.sample import ColumnSample, Lists, commonest, quoted, share, without_words
+from sparseloom.data.profiling.time_forms import find_dates
 from sparseloom.data.profiling.units import find_unit
 from sparseloom.errors import InputError
 
@@ -38,6 +40,9 @@ class Form:
     separator: str | None = None
     rules: CellRules = DEFAULT_RULES
     guesses_padding: bool = True
+    date_order: DateOrder | None = None
+    dates: TimeColumn | None = None
+    """How the cells are read, if they are declared numeric and are dates."""
     vector_size: int = 0
     notes: tuple[str, ...] = ()
     """What the user is to be told of the guesses."""
@@ -62,6 +67,10 @@ def guess_form(declared: Form, sample: ColumnSample) -> Form:
         return _with_null_words(declared, sample.cells)
     if declared.role == "vector":
         return _as_vector(declared, sample)
+    if declared.role == "numeric":
+        dates = declared.dates or dates_in(declared, sample)
+        if dates is not None:
+            return replace(declared, dates=dates)
     form = declared
     may_be_text = sample.has_text and not has_only_digits(sample.cells)
     may_be_lists = may_be_text or sample.has_stored_lists or form.role in _LIST_ROLES
@@ -78,6 +87,13 @@ def guess_form(declared: Form, sample: ColumnSample) -> Form:
     if form.role == "numeric":
         return form
     return _with_null_words(form, sample.cells)
+
+
+def dates_in(form: Form, sample: ColumnSample) -> TimeColumn | None:
+    """Return how to read a column's dates, if that is what it holds."""
+    if all(pa.types.is_integer(part.type) or pa.types.is_floating(part.type) for part in sample.parts):
+        return None
+    return find_dates(form.name, sample.cells, form.rules, form.date_order)
 
 
 def _as_vector(declared: Form, sample: ColumnSample) -> Form:

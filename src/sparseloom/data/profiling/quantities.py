@@ -1,4 +1,4 @@
-"""Whether a column's whole numbers are ids or quantities, by its name and by how its values are spread.
+"""Whether a column's whole numbers or dates are ids or quantities, by its name and by how its values are spread.
 
 Ids that are read as quantities lose all that tells one from its neighbour, while a quantity that is also read as ids
 only costs a little. So a column is a quantity alone only if nothing speaks against it, and in doubt it is both.
@@ -15,7 +15,7 @@ from sparseloom.data.cells.numbers import to_numbers
 from sparseloom.data.cells.rules import CellRules
 from sparseloom.data.profiling.column_stats import ColumnStats
 from sparseloom.data.profiling.quantity_names import named_as
-from sparseloom.data.profiling.sample import ColumnSample, share
+from sparseloom.data.profiling.sample import ColumnSample, count_distinct, share, without_words
 
 _FEW_VALUES = 31
 """So few, such as the days of a month, lose nothing as ids."""
@@ -27,14 +27,19 @@ _FEWEST_IN_A_CATALOGUE = 100
 _LIKENESS_BEYOND_CHANCE = 0.3
 """A correlation of three standard errors, in the smallest catalogue."""
 _RARE_REPEATS = 3
+_CELLS_MATCHED = 64
+_ISO_DATE = r"^\d{4}-[01]\d-[0-3]\d($|[T ]\d\d:)"
 _SHAPE_QUANTILES = np.array([0.005, *np.linspace(0.05, 0.95, 10), 0.995])
 
 
 class Reading(NamedTuple):
-    """How whole numbers are to be read, with the reason as `peek` gives it."""
+    """How whole numbers or dates are to be read, with the reason as `peek` gives it."""
 
     kind: Literal["ids", "quantity", "both"]
     reason: str
+
+
+DATES = Reading("both", "many dates")
 
 
 def read_whole_numbers(name: str, sample: ColumnSample, stats: ColumnStats, examples: int) -> Reading | None:
@@ -67,6 +72,18 @@ def read_whole_numbers(name: str, sample: ColumnSample, stats: ColumnStats, exam
     if reading.kind == "quantity" and (stats["text"] or stats["huge"]):
         return Reading("both", f"{reading.reason}, but other cells too")
     return reading
+
+
+def read_dates(sample: ColumnSample, rules: CellRules) -> Reading | None:
+    """Return the reading of a column of many dates, stored or in ISO 8601, or None if it is no such column.
+
+    A date of birth or of release is a quantity, and yet one day may be unlike its neighbours.
+    """
+    if not share(sample.cells[:_CELLS_MATCHED], _ISO_DATE):
+        return None
+    cells = without_words(sample.cells, (*rules.missing_numbers, "nat"))
+    has_many_dates = share(cells, _ISO_DATE) >= 0.99 and count_distinct(cells) > _FEW_VALUES
+    return DATES if has_many_dates else None
 
 
 def _numbers_in(sample: ColumnSample, rules: CellRules) -> Array:

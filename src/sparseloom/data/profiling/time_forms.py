@@ -9,10 +9,12 @@ from sparseloom.arrays import Array, Ints
 from sparseloom.data.bad_rows import Locate, column_errors, shown
 from sparseloom.data.cells.arrow_text import as_large_text, is_text, matches
 from sparseloom.data.cells.numbers import single_values, to_numbers
-from sparseloom.data.cells.times import AMBIGUOUS, BLANK, SECOND, Digits
+from sparseloom.data.cells.rules import CellRules
+from sparseloom.data.cells.times import AMBIGUOUS, BLANK, SECOND, UNREADABLE, Digits
 from sparseloom.data.features.time import TimeColumn
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.options import DateOrder
+from sparseloom.data.profiling.sample import share, without_words
 from sparseloom.errors import InputError
 
 _NEARLY_ALL = 0.98
@@ -21,6 +23,8 @@ _PLAUSIBLE_SECONDS = (3e8, 4.2e9)
 _DATE_IN_NUMBERS = r"^\W*([A-Za-z]+\W+|\d\d?:[\d:]+( ?[AaPp][Mm])?,? )?\d\d?[-/.] ?\d\d?[-/.] ?\d\d"
 _MAY_BEGIN_WITH_YEAR = r"^\W*\d\d-\d\d-\d\d(\D|$)"
 _DATE_WITH_DOTS = r"\d\. ?\d\d?\. ?\d\d"
+_MAY_BE_A_DATE = r"\d[-/.年]\d+[-/.月]|[A-Za-z]{3}.*\d\d"
+_CELLS_MATCHED = 64
 _ROUNDED = r"^\d([.,]\d{1,5})?E\+1\d$"
 _READINGS_OF_NUMBERS: tuple[Digits | None, ...] = ("YYYYMMDDHH", None, "YYMMDDHH", "YYMMDD")
 """In the order that they are tried. 2026032514 would also do for seconds since 1970, and 20101012 for YYMMDDHH."""
@@ -59,6 +63,19 @@ def settle_time(declared: TimeColumn, sample: Sequence[Chunk], locate: Locate) -
             f'"{shown(example)}". Name another column, or write times as 2026-12-31 23:59:00.'
         )
     return column, instants[instants > AMBIGUOUS]
+
+
+def find_dates(name: str, cells: pa.Array, rules: CellRules, order: DateOrder | None) -> TimeColumn | None:
+    """Return how to read a sample's text as dates, or None unless nearly all of it is. Numbers don't count as such."""
+    column = TimeColumn(name=name, order=order, rules=CellRules(missing_numbers=rules.missing_numbers))
+    cells = without_words(cells, (*rules.missing_numbers, "nat"))
+    if share(cells[:_CELLS_MATCHED], _MAY_BE_A_DATE) < 0.5:
+        return None
+    is_date = matches(cells, _MAY_BE_A_DATE) & (column.read(cells) != UNREADABLE)
+    if is_date.mean() < _NEARLY_ALL:
+        return None
+    distinct = cells.unique()
+    return _with_order(column, distinct.filter(matches(distinct, _DATE_IN_NUMBERS)))
 
 
 def _is_stored_time(cells: pa.Array) -> bool:

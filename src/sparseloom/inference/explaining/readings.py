@@ -219,11 +219,13 @@ def reading_of(name: str, schema: Schema, sample: Sequence[Chunk], locate: Locat
         return _with_ranges(_Lengths(feature.column, feature, schema.decimal), sample, locate, most)
     if feature.role == "multi":
         return _Items(feature.column, feature.rules, feature.separator)
+    if feature.dates is not None:  # A daily run may have renamed the column.
+        return _by_period(feature.dates.model_copy(update={"name": feature.column}), sample, locate, most)
     if feature.role == "numeric":
         return _with_ranges(_Numbers(feature.column, feature, schema.decimal), sample, locate, most)
 
     buckets = next((each for each in schema.features if each.is_second_reading and each.column == name), None)
-    if buckets is not None:
+    if buckets is not None and buckets.dates is None:
         numbers = _with_ranges(_Numbers(name, buckets, schema.decimal), sample, locate, most)
         if numbers.edges is not None:
             return numbers
