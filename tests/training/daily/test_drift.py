@@ -221,20 +221,18 @@ def test_a_handful_of_rows_may_all_lack_a_column():
 
 
 STEADY = [0.66, 0.67, 0.66, 0.65, 0.67, 0.66, 0.66]
-SWINGING = [0.66, 0.72, 0.6, 0.69, 0.62, 0.73, 0.66]
 
 
 @pytest.mark.parametrize(
     ("earlier", "auc", "looks_shuffled", "is_refused"),
     [
         (STEADY, 0.6, True, False),
-        (STEADY, 0.5, False, True),
-        (SWINGING, 0.5, False, False),
-        (SWINGING, 0.5, True, True),
-        (SWINGING, 0.35, False, True),
-        ([*SWINGING, 0.57], 0.5, True, True),
+        (STEADY, 0.5, False, False),
+        (STEADY, 0.5, True, True),
+        (STEADY, 0.35, False, True),
+        ([*STEADY, 0.56], 0.5, True, True),
     ],
-    ids=["a poor day", "a steady feed", "a swing", "shuffled", "inverted", "after a swing"],
+    ids=["a poor day", "new weather", "shuffled", "inverted", "after a poor day"],
 )
 def test_which_days_have_labels_that_the_model_cannot_predict(earlier, auc, looks_shuffled, is_refused):
     assert label_alarms([*earlier, auc], looks_shuffled) == ([len(earlier)] if is_refused else [])
@@ -260,21 +258,19 @@ def label_alarms(aucs, looks_shuffled):
     return places
 
 
-def test_on_a_feed_that_swings_new_weather_passes_and_shuffled_labels_do_not(monkeypatch):
+def test_new_weather_passes_and_shuffled_labels_do_not():
     def day_of(seed, stormy):
         rng = np.random.default_rng(seed)
-        port = rng.integers(4, size=600)
-        late = rng.random(600) < np.where(np.isin(port, stormy), 0.8, 0.2)
+        ports = {name: rng.integers(4, size=600) for name in ("origin", "destination")}
+        late = rng.random(600) < np.where(ports[stormy] < 2, 0.8, 0.2)
         tags = [f"a|t{tag}" if tag else None for tag in rng.integers(4, size=600)]
-        return pa.table({"click": late.astype(int), "port": port, "tags": tags, "same": ["x"] * 600})
+        return pa.table({"click": late.astype(int), **ports, "tags": tags, "same": ["x"] * 600})
 
-    monkeypatch.setattr(feed_checks, "_daily_swing", lambda skills: 0.5)
-    monkeypatch.setattr(feed_checks, "_BELOW_CHANCE", 100)
-    write(1, day_of(1, stormy=[0, 1]))
-    write(2, day_of(2, stormy=[0, 1]))
-    days(1, 2, model="lr", categorical="port,same", multi="tags", require="logloss<9")
+    write(1, day_of(1, stormy="origin"))
+    write(2, day_of(2, stormy="origin"))
+    days(1, 2, model="lr", categorical="origin,destination,same", multi="tags", require="logloss<9")
 
-    new_weather = day_of(3, stormy=[0, 2])
+    new_weather = day_of(3, stormy="destination")
     write(3, replaced(new_weather, "click", pa.array(np.random.default_rng(0).permutation(new_weather["click"]))))
     with pytest.raises(sl.RejectedModelError, match="shuffled or inverted"):
         days(3, 3, model="lr")

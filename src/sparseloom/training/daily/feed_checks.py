@@ -8,7 +8,6 @@ import math
 import shlex
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 from sparseloom import notices
@@ -38,7 +37,6 @@ _SKILL_LEFT = 1 / 3
 _BEYOND_CHANCE = 4
 _BELOW_CHANCE = 2
 """Both in standard errors."""
-_CHANGES_OF_A_SWING = 5
 _COLUMNS_NAMED = 8
 
 
@@ -83,8 +81,8 @@ def check(state: RunState, day: Day, schema: Schema, blank_on: Callable[[Day], M
 def check_labels(state: RunState, day: Day, look_shuffled: Callable[[int], bool]) -> None:
     """Look for labels that the model can no longer predict, as when they are shuffled or inverted.
 
-    New ids can do the same, so this refuses the day only under --require. No score of the new model would show it: that
-    learns inverted labels as readily as true ones. `look_shuffled` tests the day's examples for the label at a place.
+    A small day can look so by chance, so this refuses the day only under --require. No score of the new model would
+    show it: that learns inverted labels as readily as true ones. `look_shuffled` tests the label at a given place.
     """
     assert day.drift is not None
     faults = list(_unpredicted_labels(state, day, look_shuffled))
@@ -211,17 +209,16 @@ def _unpredicted_labels(state: RunState, day: Day, look_shuffled: Callable[[int]
         today = day.drift.labels.get(label.name)
         if today is None or today.skill is None or today.mean is None:
             continue
-        skills = _skills_on(state.days, label.name)
-        usual = _usual_skill(state, label.name, skills)
+        usual = _usual_skill(state, label.name)
         examples = day.rows * (1 - day.drift.blank[label.name])
         is_binary = label.task == "binary"
         # For a binary label this is Mann and Whitney's. For a number it is a bound.
         error = 1 / math.sqrt(3 * examples * today.mean * (1 - today.mean)) if is_binary else 2 / math.sqrt(examples)
         if today.skill >= min(_SKILL_LEFT * usual, usual - _BEYOND_CHANCE * error):
             continue
-        # A feed that swings may come down to chance on a sound day, but then its labels still go with its features.
-        after_a_swing = max(usual - _BEYOND_CHANCE * _daily_swing(skills), -_BELOW_CHANCE * error)
-        if today.skill >= after_a_swing and not look_shuffled(place):
+        # Weather or a campaign can bring a sound day down to chance, but then its labels still go with its features.
+        is_below_chance = today.skill < -_BELOW_CHANCE * error
+        if not (is_below_chance or look_shuffled(place)):
             continue
         if is_binary:
             was = f", where {(usual + 1) / 2:.3f} is usual" if usual else ""
@@ -235,20 +232,12 @@ def _skills_on(days: Sequence[Day], label: str) -> list[float]:
     return [of_label.skill for of_label in figures if of_label and of_label.skill is not None]
 
 
-def _daily_swing(skills: Sequence[float]) -> float:
-    """Return about the skill's standard deviation from day to day, which weather or a campaign lifts above chance.
-
-    It is the median change between neighbours, so that neither a young model's rise nor one bad day counts.
-    """
-    changes = [abs(later - earlier) for earlier, later in pairwise(skills)]
-    return statistics.median_low(changes) if len(changes) >= _CHANGES_OF_A_SWING else 0.0
-
-
-def _usual_skill(state: RunState, label: str, skills: Sequence[float]) -> float:
+def _usual_skill(state: RunState, label: str) -> float:
     """Return the skill of the recent days, or if it is lower, of those from the last one that had an alert.
 
     On a run's second day, it is what the first was judged by, or else 0.
     """
+    skills = _skills_on(state.days, label)
     if skills:
         alerted = max((place for place, day in enumerate(state.days) if day.drift and day.drift.alerts), default=0)
         since_alert = _skills_on(state.days[alerted:], label) or skills
