@@ -26,7 +26,7 @@ _LEAST_SHARE_FOR_REFIT = 0.01
 _ROWS_OF_A_QUICK_REFIT = 1_000_000
 _RANKED_EVENTS = range(1024, 8193)
 _SCORES_PER_VALIDATION = 1 << 28
-_USUAL_EVENTS_EACH = 10
+_USUAL_EVENTS_EACH = 20
 _EVENTS_OF_TWO_SLICES = 1 << 18
 """So many get a batch of two slices, and so a use for two cores."""
 
@@ -138,7 +138,7 @@ def most_ranked_events(num_items: int) -> int:
 def events_for_batch_size(*, rows: int, num_users: int, num_items: int) -> int:
     """Return how many of a log's rows count towards its default batch.
 
-    Each slice takes some 25 MB with its histories. So that memory doesn't follow the events, more of those for the same
+    Each slice takes some 30 MB with its histories. So that memory doesn't follow the events, more of those for the same
     users and items give more batches, and not larger ones.
     """
     return min(rows, max(_USUAL_EVENTS_EACH * max(num_users, num_items), _EVENTS_OF_TWO_SLICES))

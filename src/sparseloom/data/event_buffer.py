@@ -15,8 +15,8 @@ from sparseloom.data.shuffle_buffer import ShuffleBuffer
 
 FEWEST_WINDOW_EVENTS = 1 << 17
 """The events in the shuffle's smallest window. They take about 10 MB."""
-_BATCHES_PER_WINDOW = 128
-"""A slice then draws on 64 blocks, and so on many users, even if the log is sorted by those."""
+_BATCHES_PER_WINDOW = 64
+"""A slice then draws on 32 blocks, and so on many users, even if the log is sorted by those."""
 
 
 def window_events(batch_size: int) -> int:

@@ -13,6 +13,7 @@ from sparseloom.training.segment import TrainingSegment
 from sparseloom.training.step import StepPlan, TrainStep
 
 _MOST_STEPS_AHEAD = 4
+_MOST_TWO_TOWER_STEPS_AHEAD = 2  # Its plans are twice as large, and its steps long.
 _IDS_AHEAD = 1 << 21  # A plan takes some 60 bytes an id.
 
 
@@ -83,14 +84,15 @@ def _plan_epochs(
             if batch.ends_epoch:
                 return
 
+    most_steps_ahead = _MOST_STEPS_AHEAD if train_step.item_counts is None else _MOST_TWO_TOWER_STEPS_AHEAD
     for first_batch in batches:
         plans = plan_epoch(first_batch)
         if train_step.plans_ahead:
-            plans = parallel.prefetch(plans, _steps_ahead(first_batch.examples), pace)
+            plans = parallel.prefetch(plans, _steps_ahead(first_batch.examples, most_steps_ahead), pace)
         yield from plans
 
 
-def _steps_ahead(examples: Examples) -> int:
+def _steps_ahead(examples: Examples, most: int) -> int:
     """Return how many steps of this size to plan ahead. Several plans of long lists would take gigabytes."""
     room_for_ids = examples.ids.size + len(examples.bag_ids)
-    return min(_IDS_AHEAD // (room_for_ids + 1) + 1, _MOST_STEPS_AHEAD)
+    return min(_IDS_AHEAD // (room_for_ids + 1) + 1, most)
