@@ -261,8 +261,8 @@ def label_alarms(aucs, looks_shuffled):
 def test_new_weather_passes_and_shuffled_labels_do_not():
     def day_of(seed, stormy):
         rng = np.random.default_rng(seed)
-        ports = {name: rng.integers(4, size=600) for name in ("origin", "destination")}
-        late = rng.random(600) < np.where(ports[stormy] < 2, 0.8, 0.2)
+        ports = {name: rng.integers(30, size=600) for name in ("origin", "destination")}
+        late = rng.random(600) < np.where(ports[stormy] < 15, 0.8, 0.2)
         tags = [f"a|t{tag}" if tag else None for tag in rng.integers(4, size=600)]
         return pa.table({"click": late.astype(int), **ports, "tags": tags, "same": ["x"] * 600})
 
