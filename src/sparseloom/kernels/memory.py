@@ -70,6 +70,11 @@ def _release(reference: object) -> None:
         free_list.append(mapping)
 
 
+def release_unused() -> None:
+    """Give the free lists back to the operating system."""
+    _free_lists.clear()
+
+
 class Region:
     """Zeroed memory that grows. Pages cost nothing until touched, and on Linux growing copies nothing."""
 

@@ -5,9 +5,11 @@ from itertools import chain, count
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
+import pyarrow as pa
+
 from sparseloom.data.examples import Examples
 from sparseloom.data.loader import Batch
-from sparseloom.kernels import parallel
+from sparseloom.kernels import memory, parallel
 from sparseloom.training.clock import SecondsByWorker
 from sparseloom.training.segment import TrainingSegment
 from sparseloom.training.step import StepPlan, TrainStep
@@ -85,11 +87,20 @@ def _plan_epochs(
                 return
 
     most_steps_ahead = _MOST_STEPS_AHEAD if train_step.item_counts is None else _MOST_TWO_TOWER_STEPS_AHEAD
-    for first_batch in batches:
+    _release_unused_memory()  # The survey's, before the first window is read.
+    for epoch, first_batch in enumerate(batches):
+        if epoch == 0:
+            _release_unused_memory()  # The readers', before the tables grow.
         plans = plan_epoch(first_batch)
         if train_step.plans_ahead:
             plans = parallel.prefetch(plans, _steps_ahead(first_batch.examples, most_steps_ahead), pace)
         yield from plans
+
+
+def _release_unused_memory() -> None:
+    """Let what comes next have the pages that the allocators keep for reuse."""
+    memory.release_unused()
+    pa.default_memory_pool().release_unused()
 
 
 def _steps_ahead(examples: Examples, most: int) -> int:
