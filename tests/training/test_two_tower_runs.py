@@ -225,6 +225,8 @@ def with_every_kind_of_column():
         shelf=[f"shelf-{item % 25}" for item in noisy_items],
         city=[f"city-{user % 7}" for user in users],
         age=20.5 + users % 43,
+        email=[f"{user}@example.com" for user in users],
+        session=[f"{user}-{row * 2 // len(LOG)}" for row, user in enumerate(users)],
         purchases=WALKS[users].tolist(),
         device=rng.choice(["phone", "desktop"], len(LOG)),
         seconds=rng.exponential(30, len(LOG)),
@@ -241,6 +243,7 @@ def test_peek_shows_each_columns_tower(tmp_path):
         "item tower": ["brand", "tags", "price", "shelf"],
         "user tower": ["city", "age", "device"],
         "ignored (of the event)": ["seconds", "stars", "purchases"],
+        "ignored (of one user)": ["email", "session"],
         "ignored (a rating)": ["rating"],
     }
     for role, names in expected.items():
@@ -249,12 +252,13 @@ def test_peek_shows_each_columns_tower(tmp_path):
 
 
 def test_flags_overrule_the_towers_and_a_likely_leak_is_named(tmp_path):
-    options = {"user_features": "stars,brand", "item_features": "seconds", "epochs": 1, "out": tmp_path}
+    options = {"user_features": "stars,brand,email", "item_features": "seconds", "epochs": 1, "out": tmp_path}
     _, said = train_and_hear(with_every_kind_of_column(), **options)
     state = state_of(tmp_path)
     assert set(state.encoding.retrieval.item_features) == {"tags", "price", "shelf", "seconds"}
-    assert {"stars", "brand"} <= set(state.job.columns)
+    assert {"stars", "brand", "email"} <= set(state.job.columns)
     assert '"brand" tells much of the item' in said
+    assert '"session" is left out, as each of its values belongs to one user' in said
     assert state.user_profiles.size == USERS
 
 

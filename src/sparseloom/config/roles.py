@@ -19,7 +19,7 @@ from sparseloom.config.labels import (
     stats_for_label,
 )
 from sparseloom.config.reading import SequenceFlag, history_flags, sequence_readings
-from sparseloom.config.tower_columns import OF_THE_EVENT, event_flag
+from sparseloom.config.tower_columns import OF_ONE_USER, OF_THE_EVENT, event_flag
 from sparseloom.config.whole_numbers import BUCKETS, ignored_buckets, wanted_buckets
 from sparseloom.data.cells.ids import SEPARATOR
 from sparseloom.data.cells.rules import CellRules
@@ -219,6 +219,11 @@ class Roles(Portable):
                 "it isn't shown to belong to the user or to the item, and may be known only after the event. To learn "
                 "from it, name it in --user-features or --item-features."
             )
+        if content == OF_ONE_USER:
+            return (
+                "each of its values belongs to one user, as a session or an order does, so the model would learn their "
+                "events by heart. To learn from it, name it in --user-features."
+            )
         reason = _REASONS.get(content, f"it holds {content}, which later rows won't have")
         if self._job.item is not None and self._job.time is None:
             return f"{reason}. The rows' order is taken for the time, unless --time names a column."
@@ -229,11 +234,11 @@ class Roles(Portable):
             )
         return f"{reason}. To learn from it, name it in --numeric, --categorical or --features."
 
-    def leave_out_of_towers(self, names: Sequence[str]) -> None:
+    def leave_out_of_towers(self, reasons: dict[str, str]) -> None:
         """Leave out the features that a survey has given to neither tower, and say so."""
-        self._leave_out(dict.fromkeys(names, OF_THE_EVENT))
-        for name in names:
-            notices.note(f'"{name}" is left out, as {self._why_left_out(OF_THE_EVENT)}')
+        self._leave_out(reasons)
+        for name, reason in reasons.items():
+            notices.note(f'"{name}" is left out, as {self._why_left_out(reason)}')
 
     def settled_job(self, schema: Schema) -> Job:
         """Return the job with all that the flags and the survey say of columns and labels moved into their sections."""

@@ -24,8 +24,9 @@ from sparseloom.data.schema import Schema
 from sparseloom.data.source import Source
 from sparseloom.errors import InputError, choices
 
+# Why a column is left out of both towers.
 OF_THE_EVENT = "of the event"
-"""Why a column is left out of both towers."""
+OF_ONE_USER = "of one user"
 
 _FIRST_EXAMPLES = 2048
 _YES_OR_NO = {"0", "1", "true", "false", "yes", "no"}
@@ -76,8 +77,8 @@ class Assignment(NamedTuple):
     """What `with_towers` makes of a schema."""
 
     schema: Schema
-    left_out: list[str]
-    """The columns that feed neither tower, and so are no features any more."""
+    left_out: dict[str, str]
+    """The columns that feed neither tower, and so are no features any more, each with the reason."""
 
 
 def with_towers(job: Job, schema: Schema, profiler: Profiler) -> Assignment:
@@ -102,15 +103,19 @@ def with_towers(job: Job, schema: Schema, profiler: Profiler) -> Assignment:
     events = Events(sample.take(np.flatnonzero(is_event)), item_field)
 
     towers: dict[str, Tower | None] = {job.item: "item", history.name: "user"}
+    reasons = {}
     for field, feature in enumerate(features):
         if feature.crossed:
             towers[feature.name] = _tower_of_cross(feature, towers)
         elif feature.name not in towers:
             # A column that is read in two ways feeds one tower.
             follows_column = feature.time_part is None and feature.column in towers
-            towers[feature.name] = (
-                towers[feature.column] if follows_column else _tower_of(feature, field, job, schema, events)
-            )
+            tower = towers[feature.column] if follows_column else _tower_of(feature, field, job, schema, events)
+            # Such an id's row would learn its few events by heart, in place of what the history shows.
+            if tower == "user" and feature.name not in named and events.is_personal(feature, field):
+                tower = None
+                reasons[feature.name] = OF_ONE_USER
+            towers[feature.name] = tower
 
     retrieval = Retrieval(
         user=job.user,
@@ -125,7 +130,7 @@ def with_towers(job: Job, schema: Schema, profiler: Profiler) -> Assignment:
         "mean_weight": float(np.where(is_event, sample.weights, 0).mean(dtype=np.float64)) or 1.0,
     }
     left_out = [feature.name for feature in features if not towers[feature.name] and feature.source is None]
-    return Assignment(schema.model_copy(update=changes), left_out)
+    return Assignment(schema.model_copy(update=changes), {name: reasons.get(name, OF_THE_EVENT) for name in left_out})
 
 
 def _check_named(job: Job, schema: Schema) -> None:

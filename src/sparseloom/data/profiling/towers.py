@@ -21,6 +21,8 @@ _DETERMINED = 0.95
 _TELLS_THE_ITEM = 0.3
 _TYPICAL_OF_THE_USER = 0.5
 _MOSTLY = 0.5
+_FEWEST_PERSONAL_VALUES = 50
+_MOST_USERS_PER_PERSONAL_VALUE = 1.05
 _MOST_CONTEXT_VALUES = 256
 _EVENTS_PER_CONTEXT_VALUE = 20
 _SMALLEST_HASH = 1 << 48
@@ -66,6 +68,16 @@ class Events:
         if by_user is not None and by_user >= _TYPICAL_OF_THE_USER:
             return "user"
         return "user" if feature.role == "categorical" and _is_context(values) else None
+
+    def is_personal(self, feature: Feature, field: int) -> bool:
+        """Return whether a column's ids each belong to one user, as sessions, orders and email addresses do."""
+        if feature.role != "categorical":
+            return False
+        values = self._values(feature, field)
+        is_given = values.present & self._users.present
+        num_values = len(np.unique(values.ids[is_given]))
+        num_pairs = len(np.unique(values.ids[is_given] * _ODD_CONSTANT + self._users.ids[is_given]))
+        return num_values >= _FEWEST_PERSONAL_VALUES and num_pairs <= _MOST_USERS_PER_PERSONAL_VALUE * num_values
 
     def lists_the_item(self, field: int) -> bool:
         """Return whether a field mostly has the event's own item among its ids, as a list of all purchases would."""

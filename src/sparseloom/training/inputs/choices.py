@@ -7,7 +7,7 @@ from sparseloom.config.job import Job
 from sparseloom.config.labels import declared_task
 from sparseloom.config.reading import history_flags
 from sparseloom.config.roles import Roles, named_roles
-from sparseloom.config.tower_columns import OF_THE_EVENT, tower_features
+from sparseloom.config.tower_columns import OF_ONE_USER, OF_THE_EVENT, tower_features
 from sparseloom.data.features.feature import Feature
 from sparseloom.data.formats import criteo
 from sparseloom.data.formats.base import UNNAMED
@@ -59,6 +59,8 @@ def _unused(name: str, job: Job, roles: Roles) -> Choice:
         return Choice(role, "later rows won't have them", "--categorical, --numeric")
     if content == OF_THE_EVENT:
         return Choice(role, "of neither the user nor the item", "--user-features, --item-features")
+    if content == OF_ONE_USER:
+        return Choice(role, "it would be learnt by heart", "--user-features")
     if content is not None and job.item is not None:
         return Choice(role, "every row counts as an event", "--weight")
     if content is not None:
