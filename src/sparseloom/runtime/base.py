@@ -119,3 +119,7 @@ class ModelRuntime(ABC):
     @abstractmethod
     def outputs(self, rows: Floats, slices: Slices, with_losses: bool = False) -> Outputs:
         """Compute the slices' outputs. Several threads may do so at once, but none may `load` meanwhile."""
+
+    def begin_outputs(self, rows: Floats, slices: Slices) -> Callable[[], Outputs]:
+        """Do what little of `outputs` comes before the forward pass, and return the rest, for any thread to call."""
+        return lambda: self.outputs(rows, slices)

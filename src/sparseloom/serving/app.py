@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import prometheus_client as prometheus
 from fastapi import FastAPI, Request, Response
@@ -14,11 +14,12 @@ from starlette.types import ASGIApp
 from sparseloom.errors import ShardError
 from sparseloom.kernels import parallel
 from sparseloom.serving import schemas
-from sparseloom.serving.lanes import Finish, Lanes
+from sparseloom.serving.lanes import Lanes
 from sparseloom.serving.limits import BadRequest, Limits
 from sparseloom.serving.metrics import Metrics
 from sparseloom.serving.middleware import AuthMiddleware
-from sparseloom.serving.model import LoadedModel, Pending
+from sparseloom.serving.model import LoadedModel, PendingAnswer
+from sparseloom.serving.pending import Pending
 from sparseloom.serving.reloader import ModelReloader
 from sparseloom.serving.responses import error_response, json_response
 from sparseloom.serving.tokens import Tokens
@@ -28,7 +29,8 @@ _log = logging.getLogger("sparseloom")
 
 _THREADS_WAITING_FOR_SHARDS = 32
 
-_ModelMethod = Callable[[LoadedModel, bytes, Limits], Pending]
+_Result = TypeVar("_Result")
+_ModelMethod = Callable[[LoadedModel, bytes, Limits], PendingAnswer]
 
 
 def make_app(
@@ -124,20 +126,24 @@ class _ModelRunner:
     async def answer(self, request: Request, method: _ModelMethod) -> Response:
         return await self._lanes.answer(request, partial(self._begin, method))
 
-    def _begin(self, method: _ModelMethod, body: bytes, limits: Limits) -> Finish:
-        try:
-            with parallel.limit(self._num_threads):
-                return partial(self._finish, method(self._reloader.current, body, limits))
-        except Exception as error:
-            response = _response_to(error)
-            return lambda: response
+    def _begin(self, method: _ModelMethod, body: bytes, limits: Limits) -> Pending[Response]:
+        answer = self._attempt(method, self._reloader.current, body, limits)
+        if isinstance(answer, Response):
+            return Pending(lambda: answer)
+        return Pending(partial(self._attempt, answer.compute), partial(self._conclude, answer))
 
-    def _finish(self, pending: Pending) -> Response:
+    def _attempt(self, step: Callable[..., _Result], *arguments: object) -> _Result | Response:
+        """Return what a step of an answer gives, or the response to its error."""
         try:
             with parallel.limit(self._num_threads):
-                content = pending()
+                return step(*arguments)
         except Exception as error:
             return _response_to(error)
+
+    def _conclude(self, answer: PendingAnswer, computed: object) -> Response:
+        content = computed if isinstance(computed, Response) else self._attempt(answer.conclude, computed)
+        if isinstance(content, Response):
+            return content
         self._metrics.count(content)
         return json_response(content)
 

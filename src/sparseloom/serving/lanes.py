@@ -9,18 +9,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from sparseloom.serving.limits import TOO_LARGE, Limits
+from sparseloom.serving.pending import Pending
 from sparseloom.serving.responses import EarlyResponse, TrackedResponse, error_response
 
-Finish = Callable[[], Response]
-"""The part of an answer that is mostly kernels, and so lets other threads run."""
-Begin = Callable[[bytes, Limits], Finish]
-"""Does the part that is mostly Python. The response has the status `TOO_LARGE` if the body is beyond the limits."""
+Begin = Callable[[bytes, Limits], Pending[Response]]
+"""Reads a request, which is mostly Python. The response has the status `TOO_LARGE` if the body is beyond the limits."""
 
 QUEUE_SECONDS = 30.0
 """How long a large request may wait for its turn."""
 
 _HANDOVER_SECONDS = 0.0003
-"""About what it costs to finish a request on another thread."""
+"""About what it costs to compute a request on another thread."""
 _QUICK_SECONDS = 0.003
 """The event loop may be held up for so long, while no other request is in hand."""
 _WEIGHT_OF_NEWEST = 0.1
@@ -37,8 +36,8 @@ _LARGEST_BODIES_AT_ONCE = 2
 class Lanes:
     """Two ways to answer, by the memory that a request takes.
 
-    - Light ones are answered side by side. Each is begun on the event loop, as threads would only pass the GIL to and
-      fro, and is finished on a thread if that pays. One that is beyond the light limits starts again as heavy.
+    - Light ones are answered side by side. Each is begun and concluded on the event loop, as threads would only pass
+      the GIL to and fro, and is computed on a thread if that pays. One beyond the light limits starts again as heavy.
     - Heavy ones are answered one at a time, and never hold up the others.
 
     Args:
@@ -55,7 +54,7 @@ class Lanes:
         self._may_block = may_block
         self._requests_in_hand = 0
         self._usual_seconds = 0.0
-        """A moving average of the processor time that it takes to finish a light request."""
+        """A moving average of the processor time that it takes to compute a light request."""
         self._light_turns = asyncio.Semaphore(light_threads + 1)
         self._light_pool = ThreadPoolExecutor(light_threads, "sparseloom-request")
         self._heavy_pool = ThreadPoolExecutor(1, "sparseloom-heavy-request")
@@ -114,24 +113,25 @@ class Lanes:
     async def _answer_light(self, body: bytes, begin: Begin) -> Response:
         if self._may_block:
             return await _answer_in(self._light_pool, body, begin, self._light_limits)
-        if self._usual_seconds < _HANDOVER_SECONDS:
-            return self._timed(begin(body, self._light_limits))
-        if self._usual_seconds < _QUICK_SECONDS and await self._is_alone():
-            return self._timed(begin(body, self._light_limits))
+        usual_seconds = self._usual_seconds
+        if usual_seconds < _HANDOVER_SECONDS or (usual_seconds < _QUICK_SECONDS and await self._is_alone()):
+            pending = begin(body, self._light_limits)
+            return pending.conclude(self._timed(pending.compute))
         async with self._light_turns:  # One that has been begun holds its rows.
-            finish = begin(body, self._light_limits)
-            return await asyncio.get_running_loop().run_in_executor(self._light_pool, self._timed, finish)
+            pending = begin(body, self._light_limits)
+            computed = await asyncio.get_running_loop().run_in_executor(self._light_pool, self._timed, pending.compute)
+            return pending.conclude(computed)
 
     async def _is_alone(self) -> bool:
         if self._requests_in_hand == 1:
             await asyncio.sleep(0)  # Any that came with it are then in hand too.
         return self._requests_in_hand == 1
 
-    def _timed(self, finish: Finish) -> Response:
+    def _timed(self, compute: Callable[[], object]) -> object:
         started = time.thread_time()
-        response = finish()
+        computed = compute()
         self._usual_seconds += _WEIGHT_OF_NEWEST * (time.thread_time() - started - self._usual_seconds)
-        return response
+        return computed
 
     async def _answer_heavy(self, body: bytes, begin: Begin) -> Response:
         try:

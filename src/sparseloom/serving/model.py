@@ -1,7 +1,6 @@
 """One checkpoint's model, as the routes use it."""
 
 import json
-from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from sparseloom.errors import choices
 from sparseloom.remote.snapshots import RemoteSnapshot
 from sparseloom.runtime.base import ModelRuntime
 from sparseloom.serving.limits import TOO_LARGE, BadRequest, Limits, bad_cell
+from sparseloom.serving.pending import Pending
 from sparseloom.serving.predicting import PredictRoute
 from sparseloom.serving.requests import MAX_QUOTED_LENGTH, list_field, parse_body
 from sparseloom.serving.traffic import Traffic
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 
 _NOT_FOUND = 404
 
-Pending = Callable[[], dict[str, Any]]
-"""Finishes an answer, or raises `BadRequest`. It keeps its model alive, so a reload leaves that one's rows alone."""
+PendingAnswer = Pending[dict[str, Any]]
+"""It may raise `BadRequest`. It keeps its model alive, so a reload leaves that one's rows alone."""
 
 
 class LoadedModel:
@@ -70,25 +70,25 @@ class LoadedModel:
         """What it has been asked to predict, and has answered. A two-tower model has none."""
         return self._route.traffic if isinstance(self._route, PredictRoute) else None
 
-    def begin_predict(self, body: bytes, limits: Limits) -> Pending:
+    def begin_predict(self, body: bytes, limits: Limits) -> PendingAnswer:
         """Begin the answer to POST /v1/predict, or raise `BadRequest`."""
         if not isinstance(self._route, PredictRoute):
             raise BadRequest("path", "is for a model with a label. This one lists items, at /v1/recommend", _NOT_FOUND)
-        return partial(self._with_checkpoint, self._route.begin(body, limits))
+        return self._route.begin(body, limits).then(self._with_checkpoint)
 
-    def begin_recommend(self, body: bytes, limits: Limits) -> Pending:
+    def begin_recommend(self, body: bytes, limits: Limits) -> PendingAnswer:
         """Begin the answer to POST /v1/recommend, or raise `BadRequest`."""
         if isinstance(self._route, PredictRoute):
             fault = "is for a model that was trained with --user and --item. This one scores instances, at /v1/predict"
             raise BadRequest("path", fault, _NOT_FOUND)
-        return partial(self._with_checkpoint, partial(self._route.answer, body, limits))
+        return Pending(partial(self._route.answer, body, limits), self._with_checkpoint)
 
-    def begin_embeddings(self, body: bytes, limits: Limits) -> Pending:
+    def begin_embeddings(self, body: bytes, limits: Limits) -> PendingAnswer:
         """Begin the answer to POST /v1/embeddings."""
-        return partial(self._with_checkpoint, partial(self._embeddings, body, limits))
+        return Pending(partial(self._embeddings, body, limits), self._with_checkpoint)
 
-    def _with_checkpoint(self, pending: Pending) -> dict[str, Any]:
-        return pending() | {"checkpoint": self.manifest.id}
+    def _with_checkpoint(self, answer: dict[str, Any]) -> dict[str, Any]:
+        return answer | {"checkpoint": self.manifest.id}
 
     def _embeddings(self, body: bytes, limits: Limits) -> dict[str, Any]:
         content = parse_body(body, ("table", "ids"), limits)

@@ -18,6 +18,7 @@ from sparseloom.runtime.predictor import Predictor
 from sparseloom.runtime.unknown_ids import UnknownIdFinder
 from sparseloom.serving.encoding import MIN_SHARING_INSTANCES, Encoded, Encoder
 from sparseloom.serving.limits import BadRequest, Limits
+from sparseloom.serving.pending import Pending
 from sparseloom.serving.request_scanner import MIN_SCANNED_BYTES, RequestReader
 from sparseloom.serving.traffic import Traffic
 from sparseloom.store.backend import RowReader
@@ -68,17 +69,18 @@ class PredictRoute:
         """Return its part of the answer to GET /v1/model, which is blank, as it has no catalogue."""
         return dict.fromkeys(["items", "search", "agreement"])
 
-    def begin(self, body: bytes, limits: Limits) -> Callable[[], dict[str, Any]]:
+    def begin(self, body: bytes, limits: Limits) -> Pending[dict[str, Any]]:
         """Do all that comes before the forward pass, and return what gives the answer, without its checkpoint."""
         instances = self._reader.read(body, limits)
         if not len(instances):
-            return lambda: {"predictions": [], "unknown": []} if instances.include_unknown else {"predictions": []}
+            keys = ["predictions", "unknown"] if instances.include_unknown else ["predictions"]
+            return Pending(lambda: {key: [] for key in keys})
         encoded = self._encoder.encode(instances)
         score = self._begin_scoring(encoded, by_example=instances.include_unknown)
-        return partial(self._finish, score, encoded.examples, instances.include_unknown)
+        return Pending(score, partial(self._conclude, encoded.examples, instances.include_unknown))
 
-    def _finish(self, score: _Score, examples: Examples, include_unknown: bool) -> dict[str, Any]:
-        values, tally = score()  # [instances, labels]
+    def _conclude(self, examples: Examples, include_unknown: bool, scored: tuple[Floats, Tally]) -> dict[str, Any]:
+        values, tally = scored  # [instances, labels]
         if not np.isfinite(values).all():
             instance = np.isfinite(values).all(axis=1).argmin()
             raise BadRequest(f"instances[{instance}]", "has no finite prediction. Check it for very large numbers")
@@ -112,9 +114,10 @@ class PredictRoute:
         with parallel.limit(num_threads):
             slices = self._predictor.plan(examples, is_shared)
             rows, tally = self._unknown_ids.pull(self._rows, slices, by_example=by_example)
+            forward = self._predictor.model.begin_outputs(rows, slices)
 
         def score() -> tuple[Floats, Tally]:
             with parallel.limit(num_threads):
-                return self._predictor.model.outputs(rows, slices).predictions, tally
+                return forward().predictions, tally
 
         return score

@@ -79,7 +79,7 @@ class ScannedInstances(Instances):
         check_context(context, len(body), len(self), limits)
 
         self._is_in_instance = self._starts > 0  # [columns, instances]. No value starts at the body's first byte.
-        instance_columns = set(compress(self._column_numbers, np.ravel(self._is_in_instance.any(axis=1))))
+        instance_columns = set(compress(self._column_numbers, np.ravel(self._is_in_instance.any(axis=1)).tolist()))
         if not reader.required <= instance_columns.union(context):
             raise _UnusualRequest
         super().__init__(context, instance_columns, reader.columns, IdBudget(limits))

@@ -137,6 +137,7 @@ def uvicorn_config(app: Callable[..., object]) -> uvicorn.Config:
         log_config=None,
         access_log=False,
         proxy_headers=False,
+        server_header=False,
         timeout_keep_alive=_SECONDS_IDLE,
         timeout_graceful_shutdown=_SECONDS_TO_FINISH,
     )

@@ -1,7 +1,7 @@
 """A fused network as a `ModelRuntime`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -94,13 +94,20 @@ class FusedRuntime(ModelRuntime):
         )
 
     def outputs(self, rows: Floats, slices: Slices, with_losses: bool = False) -> Outputs:
+        return self.begin_outputs(rows, slices)()
+
+    def begin_outputs(self, rows: Floats, slices: Slices) -> Callable[[], Outputs]:
         blocks: _Blocks = slices.model_plan
         if len(slices.shared_fields):
             rows = _with_shared_vectors(rows, slices)
         results = block.Results(np.empty((2, blocks.offsets[-1]), np.float32), *_NO_RESULTS[1:])
-        self._compute(rows, slices, block.Batch(blocks.offsets, _EMPTY, _EMPTY, slices.shifts.reshape(-1)), results)
-        raw, predictions = results.outputs
-        return Outputs(raw[:, None], predictions[:, None])
+        batch = block.Batch(blocks.offsets, _EMPTY, _EMPTY, slices.shifts.reshape(-1))
+
+        def forward() -> Outputs:
+            self._compute(rows, slices, batch, results)
+            return Outputs(results.outputs[0, :, None], results.outputs[1, :, None])
+
+        return forward
 
     def _linked_model(self, training: bool) -> block.Model:
         """Compile or load the operations. A process that only scores needs none that go backwards."""
