@@ -8,7 +8,7 @@ from support.logs import event_log, histories
 from sparseloom.data import indexing
 from sparseloom.data.features.feature import Feature
 from sparseloom.data.features.time import TimeColumn
-from sparseloom.data.histories import recording, sorting
+from sparseloom.data.histories import reading, recording, sorting
 from sparseloom.data.histories.history import History
 from sparseloom.data.label import Label
 from sparseloom.data.schema import Schema
@@ -158,6 +158,33 @@ def test_every_seen_item_outlasts_the_merges(tmp_path, in_small_pieces):
 
     asked_now = pa.table({"user": users, "item": pa.nulls(42, pa.int64()), "ts": [1000] * 42})
     assert as_lists(history.recent(users)) == histories(asked_now, days, length=3)
+
+
+def test_a_user_who_is_asked_for_often_is_read_once_and_has_each_earlier_item_once(tmp_path, monkeypatch):
+    days = [event_log(400, day, users=5, items=30, times=range(100)) for day in range(2)]
+    schema = new_schema(labelled=False)
+    for day in days:
+        schema = record(schema, day, tmp_path)
+    [history] = schema.histories
+    rows = pa.concat_tables(days).to_pylist()
+    rng = np.random.default_rng(0)
+    users = rng.integers(7, size=200).astype(np.uint64)
+    times = rng.integers(40, size=200)
+
+    def noted(logs, some_users):
+        read.extend(some_users.tolist())
+        return all_events(logs, some_users)
+
+    read = []
+    all_events = reading.all_events
+    monkeypatch.setattr(reading, "all_events", noted)
+    monkeypatch.setattr(reading, "_MOST_READ_AT_ONCE", 300)
+    expected = [
+        sorted({row["item"] for row in rows if row["user"] == user and row["ts"] < time})
+        for user, time in zip(users, times, strict=True)
+    ]
+    assert list(map(sorted, as_lists(history.seen(users, history.times(pa.array(times)))))) == expected
+    assert read == list(range(7))
 
 
 def test_the_newest_event_of_each_user_is_marked(tmp_path, in_small_pieces):

@@ -102,7 +102,7 @@ def histories_of(run):
     """Every user's events, in each history of each checkpoint."""
     users = [*USERS, *GONE[2:]]
     return [
-        {user: history.seen(sl.ids([user])).ids.tolist() for user in users}
+        {user: history.items(sl.ids([user])).ids.tolist() for user in users}
         for name in CheckpointDirectory(run).head().checkpoints
         for history in state_of(run, name).encoding.histories
     ]

@@ -130,7 +130,7 @@ def test_long_histories_are_read_a_few_users_at_a_time(shop, monkeypatch):
     sizes = []
     events_between = reading.events_between
     monkeypatch.setattr(reading, "events_between", counted)
-    monkeypatch.setattr("sparseloom.data.histories.history._MOST_SEEN_AT_ONCE", 500)
+    monkeypatch.setattr(reading, "_MOST_READ_AT_ONCE", 500)
     assert results() == at_once
     assert 400 < max(sizes) < 520
 

@@ -108,7 +108,7 @@ class EventRanker(Portable):
 
         chunks = self.events.dataset.scan(span, list(dict.fromkeys([*schema.columns, *more_columns])))
         batches = tables.in_batches(chunks, min(self.top, recommender.catalogue.size))
-        for rows in with_log.in_parts(batches, locate):
+        for rows in with_log.in_parts(batches, locate, recommender.catalogue.size):
             examples = schema.encode(rows, locate)
             indices = np.flatnonzero(are_events(examples, item_field))
             if not len(indices):

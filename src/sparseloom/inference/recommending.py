@@ -65,7 +65,7 @@ def recommend(
     num_users = 0
     num_popular = 0
     batches = tables.in_batches(source.chunks(columns), min(top, recommender.catalogue.size))
-    for chunk in encoder.in_parts(batches, source.locate):
+    for chunk in encoder.in_parts(batches, source.locate, recommender.catalogue.size):
         lists = recommender.recommend(encoder.users(chunk, source.locate), top, candidates, include_seen)
         cells = chunk.batch[user] if user in columns else pa.nulls(len(chunk.rows), pa.string())
         user_type = user_type or cells.type
@@ -77,9 +77,10 @@ def recommend(
         yield tables.no_recommendations(recommender)
     source.report()
     if num_popular:
+        advice = ' A history\'s items are separated by "|".' if encoder.retrieval.history in columns else ""
         notices.note(
             f"{num_popular:,} of the {num_users:,} user(s) are unknown to the model. They get the most popular "
-            'items, marked as "popular".'
+            f'items, marked as "popular".{advice}'
         )
 
 
@@ -88,7 +89,8 @@ def user_vectors(recommender: Recommender, users: Any, options: Options) -> Floa
     encoder = recommender.encoder
     source, columns = _open_users(encoder, users, options)
     parts = [np.zeros((0, recommender.item_vectors.shape[1]), np.float32)]
-    for chunk in encoder.in_parts(tables.in_batches(source.chunks(columns), 1), source.locate):
+    batches = tables.in_batches(source.chunks(columns), 1)
+    for chunk in encoder.in_parts(batches, source.locate, recommender.catalogue.size):
         parts.append(recommender.user_tower.vectors(encoder.users(chunk, source.locate).examples))
     source.report()
     return np.concatenate(parts)

@@ -75,10 +75,10 @@ class UserEncoder:
         with column_errors("column", self.retrieval.history, chunk, locate) as sent:
             return users._replace(seen=joined_bags(users.seen, to_bags(sent, rules=self.history.item_rules)))
 
-    def in_parts(self, chunks: Iterable[Chunk], locate: Locate) -> Iterator[Chunk]:
-        """Yield the same rows, so few at a time that all their users' events fit in bounded memory."""
+    def in_parts(self, chunks: Iterable[Chunk], locate: Locate, num_items: int) -> Iterator[Chunk]:
+        """Yield the same rows, so few at a time that all their users' seen items fit in bounded memory."""
         for chunk in chunks:
-            for part in self.history.parts_for_seen(self._as_of_now(chunk, locate).users):
+            for part in self.history.in_parts(self._as_of_now(chunk, locate).users, num_items):
                 yield Chunk(chunk.batch[part], chunk.rows[part])
 
     @without_flags()
@@ -111,7 +111,7 @@ class UserEncoder:
         return self._schema.encode(Chunk(pa.record_batch(blanks | columns), chunk.rows), locate)
 
     def seen(self, queries: Queries) -> Bags:
-        """Return the items of each user's stored events before the query's time."""
+        """Return the distinct items of each user's stored events before the query's time."""
         found = self.history.seen(queries.users[queries.present], queries.times[queries.present])
         lengths = np.zeros(len(queries.users), np.uint32)
         lengths[queries.present] = found.lengths

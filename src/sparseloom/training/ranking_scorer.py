@@ -96,7 +96,7 @@ def _examine(scorer: Scorer, schema: Schema, catalogue: Catalogue | None, select
     metrics = RankingMetrics(catalogue, top)
     ranks = []
     popularity_ranks = []
-    for part in _in_parts(events, schema):
+    for part in _in_parts(events, schema, None if isinstance(selection, HeldOut) else catalogue.size):
         items = part.field(fields.item).ids
         recent = part.field(fields.history)
         unrepeated, is_repeat = _without(items, _seen_before(part, recent, schema, selection))
@@ -137,14 +137,14 @@ def _read_events(reading: _Reading, share: Share) -> Iterator[Examples]:
         yield examples.take(np.flatnonzero(are_events(examples, reading.fields.item)))
 
 
-def _in_parts(events: Examples, schema: Schema) -> Iterator[Examples]:
-    """Yield some events, so few at a time that all their users' items fit in bounded memory."""
+def _in_parts(events: Examples, schema: Schema, num_items: int | None) -> Iterator[Examples]:
+    """Yield some events, in the parts that `History.in_parts` makes of their users."""
     [history] = schema.histories
     for batch in events.split(_EVENTS_AT_ONCE):
         if batch.groups is None:
             yield batch
             continue
-        for part in history.parts_for_seen(np.ascontiguousarray(batch.groups["id"])):
+        for part in history.in_parts(np.ascontiguousarray(batch.groups["id"]), num_items):
             yield batch.part(part.start, part.stop)
 
 
@@ -154,7 +154,8 @@ def _seen_before(events: Examples, recent: Bags, schema: Schema, selection: Sele
         return recent
     assert events.groups is not None
     [history] = schema.histories
-    stored = history.seen(np.ascontiguousarray(events.groups["id"]))
+    users = np.ascontiguousarray(events.groups["id"])
+    stored = history.items(users) if isinstance(selection, HeldOut) else history.seen(users)
     owners = np.repeat(np.arange(len(events)), stored.lengths)
     is_kept = events.groups["given"][owners]
     if isinstance(selection, HeldOut):  # Each event is itself the last of its user's.

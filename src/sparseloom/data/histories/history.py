@@ -1,7 +1,6 @@
 """--history: the transform from a user and a time to the user's earlier items."""
 
 from collections.abc import Callable
-from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -18,8 +17,6 @@ from sparseloom.data.cells.times import BLANK
 from sparseloom.data.features.time import TimeColumn
 from sparseloom.data.formats.chunks import Chunk
 from sparseloom.data.histories.events import EARLIEST, NOW, SortedLog
-
-_MOST_SEEN_AT_ONCE = 1 << 18
 
 
 class Queries(NamedTuple):
@@ -130,21 +127,27 @@ class History(BaseModel):
             return reading.newest_items(self.logs, users, times, self.length)
         return reading.newest_items(self.logs, users, times, self.length, own_items, self.tied_logs)
 
-    def seen(self, users: Ids, before: Ints | None = None) -> Bags:
-        """Return the items of all of each user's stored events, or of those before these times. Some may repeat."""
+    def items(self, users: Ids) -> Bags:
+        """Return the item of each of a user's stored events, one log's after another's."""
         from sparseloom.data.histories import reading
 
-        since = np.full(len(users), EARLIEST)
-        counts, events = reading.events_between(self.logs, users, since, _times(before, len(users)))
+        counts, events = reading.all_events(self.logs, users)
         return Bags(counts.astype(np.uint32), events["item"].copy())
 
-    def parts_for_seen(self, users: Ids) -> list[slice]:
-        """Divide some users into runs for which `seen` takes bounded memory, unless one user alone has more events."""
+    def seen(self, users: Ids, before: Ints | None = None) -> Bags:
+        """Return the distinct items of each user's stored events, or of those before these times, in any order."""
         from sparseloom.data.histories import reading
 
-        counts = reading.count_events(self.logs, users)
-        _, starts = np.unique((np.cumsum(counts) - counts) // _MOST_SEEN_AT_ONCE, return_index=True)
-        return [slice(start, stop) for start, stop in pairwise([*starts.tolist(), len(users)])]
+        return reading.distinct_items(self.logs, users, _times(before, len(users)))
+
+    def in_parts(self, users: Ids, num_items: int | None = None) -> list[slice]:
+        """Divide some users into runs whose `items` take bounded memory, unless one user alone has more events.
+
+        Given how many items there are, it is their `seen` ones that do.
+        """
+        from sparseloom.data.histories import reading
+
+        return reading.bounded_runs(reading.count_events(self.logs, users).clip(0, num_items))
 
     def users(self, most: int) -> Ids:
         """Return a fair sample of the users who have events, which is the same every time."""

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -18,6 +18,7 @@ _PAGE_EVENTS = 128
 _BLOCK_BYTES = 256 * _PAGE_EVENTS * EVENT.itemsize
 _MERGED_AT_ONCE = 1 << 16
 """In events. They then stay in the processor's cache."""
+_MOST_READ_AT_ONCE = 1 << 18
 _NO_ITEMS = np.empty(0, np.uint64)
 
 _pages = weakref.WeakKeyDictionary[OpenFile, Pages]()
@@ -58,6 +59,48 @@ def count_events(logs: Sequence[SortedLog], users: Ids) -> Ints:
     for file in _files_of(logs):
         counts += _find(file, keys, np.full(len(users), NOW)) - _find(file, keys, np.full(len(users), EARLIEST))
     return counts
+
+
+def bounded_runs(counts: Ints) -> list[slice]:
+    """Divide some users, who have so many events each, into runs whose events fit in memory."""
+    _, starts = np.unique((np.cumsum(counts) - counts) // _MOST_READ_AT_ONCE, return_index=True)
+    return [slice(start, stop) for start, stop in pairwise([*starts.tolist(), len(counts)])]
+
+
+def distinct_items(logs: Sequence[SortedLog], users: Ids, before: Ints) -> Bags:
+    """Return the items that each user has had before a time, each once.
+
+    A user's events are read once, however often the user is asked for. Half of a shop's log may be of one "guest".
+    """
+    distinct_users, inverse_indices = np.unique(users, return_inverse=True)
+    runs = bounded_runs(count_events(logs, distinct_users)) if len(distinct_users) > 1 else [slice(None)]
+    firsts = join([_first_with_each_item(logs, distinct_users[run]) for run in runs])
+
+    starts = np.searchsorted(firsts["user"], distinct_users)
+    lengths = np.diff(starts, append=len(firsts))[inverse_indices]
+    queries = np.repeat(np.arange(len(users)), lengths)
+    places = np.arange(len(queries)) + (starts[inverse_indices] - (np.cumsum(lengths) - lengths))[queries]
+    is_before = firsts["time"][places] < before[queries]
+    lengths = np.bincount(queries[is_before], minlength=len(users))
+    return Bags(lengths.astype(np.uint32), firsts["item"][places[is_before]])
+
+
+def _first_with_each_item(logs: Sequence[SortedLog], users: Ids) -> Array:
+    """Return an event for each of some users and each of their items, at its first time. The users keep their order."""
+    _, events = all_events(logs, users)
+    if not len(events):
+        return events
+    pairs = keys_of(events["user"]) + events["item"]
+    order = np.argsort(pairs)
+    starts = np.flatnonzero(np.append(True, np.diff(pairs[order]) != 0))
+    chosen = np.minimum.reduceat(order, starts)
+    events["time"][chosen] = np.minimum.reduceat(events["time"][order], starts)
+    return events.take(np.sort(chosen))
+
+
+def all_events(logs: Sequence[SortedLog], users: Ids) -> tuple[Ints, Array]:
+    """Do as `events_between` does, for all time."""
+    return events_between(logs, users, np.full(len(users), EARLIEST), np.full(len(users), NOW))
 
 
 def events_between(logs: Sequence[SortedLog], users: Ids, since: Ints, before: Ints) -> tuple[Ints, Array]:

@@ -171,7 +171,7 @@ def _recognise(log: _Log) -> int | None:
     is_stored = np.zeros(len(probes), bool)
     stored_by_chance = 0.0
     for user in np.unique(probes["user"]):
-        _, stored = reading.events_between(history.logs, np.array([user]), np.array([EARLIEST]), np.array([NOW]))
+        _, stored = reading.all_events(history.logs, np.array([user]))
         is_users = probes["user"] == user
         votes += [stored["time"][stored["item"] == probe["item"]] - probe["time"] for probe in probes[is_users]]
         has_had = np.isin(probes["item"], stored["item"])
