@@ -14,11 +14,13 @@ import weakref
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from sparseloom.arrays import Floats, Ids
 from sparseloom.checkpoint.manifest import ChainLink, Manifest, read_chain
 from sparseloom.fs.files import Location
+from sparseloom.kernels.memory import release_unused
 from sparseloom.kernels.table.hash_index import ABSENT
 from sparseloom.store import checkpointing, guards
 from sparseloom.store.local import LocalReader
@@ -136,7 +138,9 @@ class ServedRows(LocalReader):
                     self._resident.checkpoint = self.manifest.id
                     staged, self._staged = self._staged, None  # It is freed after the lock is.
             time.sleep(_SECONDS_BETWEEN_TURNS)
-        del staged
+        del staged, steps
+        release_unused()  # The buffers that rows were read through are far larger than any request's.
+        pa.default_memory_pool().release_unused()
 
     def pull(self, requests: Sequence[UniqueIds], train: bool) -> list[Floats]:
         with self.lock:

@@ -58,16 +58,19 @@ class StagedRows:
         self._applied: set[str] = set()  # The tables whose changes are all in the base by now.
         self.sizes = {name: base.size(name) for name in specs}
         """How many rows each table has with the changes."""
+
+        # Looking these up in a spilled table would take a call for every few ids, each of which waits for the GIL.
+        later_ids = dict(self._removed)  # Sorted: those whose rows the links that have been read have staged.
         for link in reversed(links):
-            self._read(link)
+            self._read(link, later_ids, is_oldest=link is links[0])
 
     # Reading the files
 
-    def _read(self, link: ChainLink) -> None:
-        """Take what the later links, which have been read, leave of this one."""
+    def _read(self, link: ChainLink, later_ids: dict[str, Ids], is_oldest: bool) -> None:
+        """Take what the later links, which have been read, leave of this one, and add to `later_ids`."""
         manifest, folder = link
         specs = self.memory.specs
-        has_later_rows = {name for name in specs if self.memory.size(name)}
+        staged: defaultdict[str, list[Ids]] = defaultdict(list)
         removed: defaultdict[str, list[Ids]] = defaultdict(list)
         for part in filter(self._share.overlaps, manifest.parts):
             try:
@@ -77,11 +80,18 @@ class StagedRows:
                     self.memory.index_of(name)  # Refuses a table that the manifest lacks.
                     if isinstance(content, Rows):
                         rows = self._share.filter(replace(content, state=content.state[:, :0]))
-                        self._stage(name, rows, may_be_replaced=name in has_later_rows)
+                        ids = self._stage(name, rows, later_ids[name])
+                        if not is_oldest:
+                            staged[name].append(ids.copy())  # A view would keep the whole chunk.
                     else:
                         removed[name].append(content)
             except InputError as error:
                 raise damaged(folder / part.name, f"doesn't fit its manifest ({error})") from None
+
+        while staged:
+            name, parts = staged.popitem()
+            later_ids[name] = np.concatenate([later_ids[name], *parts])
+            later_ids[name].sort()
 
         # A link's removals and its ageing came before its own rows, so they hold only for earlier ones.
         for name, ids in removed.items():
@@ -89,11 +99,9 @@ class StagedRows:
         for name in manifest.tables.keys() & specs:
             self._ageing[name][:0] = manifest.tables[name].ageing
 
-    def _stage(self, name: str, rows: Rows, may_be_replaced: bool) -> None:
-        """Add those of some rows that no later link removes or replaces, and age them as the later links say."""
-        is_outdated = self._is_removed(name, rows.ids)
-        if may_be_replaced:
-            is_outdated |= self._is_staged(name, rows.ids)
+    def _stage(self, name: str, rows: Rows, later_ids: Ids) -> Ids:
+        """Add the rows that no later link removes or replaces, aged as the later links say, and return their ids."""
+        is_outdated = self._is_removed(name, rows.ids) | _is_among(later_ids, rows.ids)
         if is_outdated.any():
             rows = rows[~is_outdated]
 
@@ -104,6 +112,7 @@ class StagedRows:
             self.memory.age(name, ageing, added)
         self._release_pages()
         self.sizes[name] += len(added) - int(np.count_nonzero(self._is_in_base(name, rows.ids)))
+        return rows.ids
 
     def _remove(self, name: str, ids: Ids) -> None:
         ids = np.setdiff1d(ids, self._removed[name])
@@ -141,10 +150,7 @@ class StagedRows:
         return is_staged
 
     def _is_removed(self, name: str, ids: Ids) -> NDArray[np.bool_]:
-        removed = self._removed[name]
-        if not len(removed):
-            return np.zeros(len(ids), np.bool_)
-        return np.asarray(removed.take(np.searchsorted(removed, ids), mode="clip") == ids)
+        return _is_among(self._removed[name], ids)
 
     def overlay(self, request: UniqueIds, values: Floats) -> None:
         """Make the changes to a flat array that was pulled from the base."""
@@ -208,6 +214,12 @@ class StagedRows:
                 self._num_aged[name] = rows.stop
                 yield
         self._ageing[name] = []
+
+
+def _is_among(ascending: Ids, ids: Ids) -> NDArray[np.bool_]:
+    if not len(ascending):
+        return np.zeros(len(ids), np.bool_)
+    return np.asarray(ascending.take(np.searchsorted(ascending, ids), mode="clip") == ids)
 
 
 def _as_pulled_counts(rows: Rows) -> Array:
