@@ -161,9 +161,9 @@ def test_every_checkpoint_can_be_rolled_back_to_by_its_old_id_and_goes_on(traine
 
 
 def test_a_joined_file_that_still_has_them_does_not_bring_them_back(tmp_path, caplog):
-    def joined_after(day, users):
+    def joined_after(day, users, active=USERS[:7]):
         write_users(tmp_path / "users.csv", users)
-        write_csv(pa.table(log_of(100, users=USERS[:7])), tmp_path / f"{day}.csv")
+        write_csv(pa.table(log_of(100, users=active)), tmp_path / f"{day}.csv")
         fit(str(tmp_path / "{day}.csv"), days=day, out=run, model="lr", join=f"{tmp_path / 'users.csv'}:user")
         [join] = state_of(run).encoding.joins
         return set(join.batch["user"].to_pylist()), len(join.forgotten)
@@ -176,8 +176,9 @@ def test_a_joined_file_that_still_has_them_does_not_bring_them_back(tmp_path, ca
     assert joined_after(DAYS[1], USERS) == (ids(USERS) - ids([USERS[7]]), 1)
     assert not traces_of([USERS[7]], run)
     assert "users.csv still has 1 id(s) that were forgotten" in caplog.text
-    assert joined_after(DAYS[2], USERS[:7]) == (ids(USERS[:7]), 0)
-    assert joined_after(DAYS[3], USERS) == (ids(USERS), 0)  # They have signed up again.
+    assert joined_after(DAYS[2], USERS, active=USERS[:9]) == (ids(USERS) - ids([USERS[7]]), 1)
+    assert joined_after(DAYS[3], USERS[:7]) == (ids(USERS[:7]), 0)
+    assert joined_after(DAYS[4], USERS) == (ids(USERS), 0)  # They have signed up again.
 
 
 def test_a_kill_at_any_point_leaves_the_old_or_the_new_and_can_be_finished(run, tmp_path, monkeypatch):

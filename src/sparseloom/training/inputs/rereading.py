@@ -129,9 +129,11 @@ def _read_joins(schema: Schema, sides: list[SideFile]) -> list[Rejoined]:
         side = file_of(stored, sides)
         current, content = side.read(stored.columns, stored.rules)
         join = Join(**{**dict(stored), "table": current.table})
+        keys = content.batch[0]
         if stored.forgotten:
             join = _without_forgotten(join)
-        files.append(Rejoined(join, file_name=side.source.name, file_keys=content.batch[0]))
+            keys = keys.filter(join.match_keys(keys).is_valid())
+        files.append(Rejoined(join, file_name=side.source.name, file_keys=keys))
     return files
 
 
