@@ -79,6 +79,10 @@ def test_the_drift_files_and_the_metrics_go_back_too(monkeypatch):
     assert json.loads(figures()["2026-01-03.json"]) == json.loads(old["2026-01-03.json"]) | {"status": "undone"}
     assert "2026-01-03" not in figures()["metrics.jsonl"]
 
+    shutil.rmtree("run/history")
+    command("rollback", "run@2026-01-03")
+    assert CheckpointDirectory("run").manifest("best").day == "2026-01-03"
+
 
 def test_a_run_of_the_first_format_goes_back_a_day():
     [head] = (STORED_RUNS / "v1_daily").rglob("head.json")

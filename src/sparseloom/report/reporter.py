@@ -51,23 +51,27 @@ def rewrite_report(state: RunState, folder: CheckpointDirectory, latest: Manifes
 def rewrite_after_rollback(folder: CheckpointDirectory, rollback: RollbackResult) -> None:
     """Have a daily run's files describe the days that it now has, and mark those that it has lost as undone."""
     manifest = rollback.manifest
-    state = RunState.of(manifest, folder.path) if manifest.run else None
-    if state is None or not state.days or state.job.no_report:
-        return
-
-    since = rollback.last_common_day
-    days = archive.with_days_since(state, since, folder.path).days
-    with _warning_of_failure():
-        kept = {day.day for day in days}
-        with reading(str(folder.path / drift.FOLDER)):
-            for path in files.children(folder.path / drift.FOLDER):
-                day = path.name.removesuffix(".json")
-                if day > since and day not in kept and (text := drift.as_undone(day, path)):
-                    _replace(path, text)
-        _write_drift(folder.path, [day for day in days if day.day >= since])
+    try:
+        state = RunState.of(manifest, folder.path) if manifest.run else None
+        if state is None or not state.days or state.job.no_report:
+            return
+        _take_drift_back(state, rollback.last_common_day, folder.path)
         with writing(f"to {folder.path}"):
             files.erase(folder.path / _METRICS)  # Or its older lines would be taken over.
-    rewrite_report(state, folder, manifest)
+        rewrite_report(state, folder, manifest)
+    except (CheckpointError, StorageError) as error:
+        notices.warn(f"The rollback is done, but the report or the drift files are still as they were. {error}")
+
+
+def _take_drift_back(state: RunState, since: str, run_folder: Location) -> None:
+    days = [day for day in archive.with_days_since(state, since, run_folder).days if day.day >= since]
+    kept = {day.day for day in days}
+    with reading(str(run_folder / drift.FOLDER)):
+        for path in files.children(run_folder / drift.FOLDER):
+            day = path.name.removesuffix(".json")
+            if day > since and day not in kept and (text := drift.as_undone(day, path)):
+                _replace(path, text)
+    _write_drift(run_folder, days)
 
 
 def _as_saved(state: RunState, folder: CheckpointDirectory, latest: Manifest) -> CheckpointEvent:
