@@ -62,7 +62,8 @@ class Join(BaseModel):
         """Return a hash of each line's key, from which that can't be worked out but by trying ids."""
         hashes = self._unpacked.ids.copy()
         mix_ids(hashes, hashes)
-        return hashes ^ self._unpacked.ids  # The mix alone could be undone.
+        hashes ^= self._unpacked.ids  # The mix alone could be undone.
+        return hashes
 
     def match_keys(self, keys: pa.Array) -> pa.Array:
         """Return each key's index in the table, or null if it is blank or not there."""

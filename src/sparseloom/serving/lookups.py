@@ -9,10 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparseloom.data.bad_rows import BadCell
+from sparseloom.data.features.feature import Feature
 from sparseloom.data.histories.events import NOW
 from sparseloom.data.histories.history import History, Queries
 from sparseloom.data.joins import Join, source_columns
-from sparseloom.data.schema import Feature, Schema
+from sparseloom.data.schema import Schema
 from sparseloom.serving.limits import BadRequest, bad_cell
 from sparseloom.serving.requests import Instances
 

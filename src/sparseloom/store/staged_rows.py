@@ -94,8 +94,8 @@ class StagedRows:
             later_ids[name].sort()
 
         # A link's removals and its ageing came before its own rows, so they hold only for earlier ones.
-        for name, ids in removed.items():
-            self._remove(name, np.concatenate(ids))
+        for name, parts in removed.items():
+            self._remove(name, np.concatenate(parts))
         for name in manifest.tables.keys() & specs:
             self._ageing[name][:0] = manifest.tables[name].ageing
 

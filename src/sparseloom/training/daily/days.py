@@ -309,7 +309,7 @@ class DailyPlan(Plan):
         unmet = trainer.judge.unmet_before_training(day, examination, has_validation=self.validation is not None)
         if unmet:
             raise feed_checks.refusal(day, f"the served model's {'; '.join(unmet)}")
-        feed_checks.check_labels(state, day, partial(spread.run, shuffled_labels.look_shuffled, examples))
+        feed_checks.check_labels(state, day, lambda label: spread.run(shuffled_labels.look_shuffled, examples, label))
         checks.warn_of_blank_columns(state, day)
 
     def _blank_on(self, trainer: Trainer, today: Day, earlier: Day) -> dict[str, float]:
