@@ -50,6 +50,8 @@ class _SliceGradients(NamedTuple):
 class TorchRuntime(ModelRuntime):
     """A built-in module, or a user's own. It is made on the CPU, so that it starts the same on any device."""
 
+    objective: TorchObjective
+
     def __init__(self, config: ModelConfig, model_fn: ModelFn | None, device: Cpu | None = None) -> None:
         self.config = config
         self._device = device or Cpu()
