@@ -128,6 +128,14 @@ def test_a_column_of_times_that_no_flag_names_shows_whether_the_rows_are_in_orde
         sl.train(tmp_path / "clicks.parquet", history="item:user", quiet=True)
 
 
+def test_rows_that_are_sorted_by_item_get_a_warning_unless_they_have_a_time():
+    by_item = LOG.sort_by("item")
+    options = {"max_steps": 1, "epochs": 1, "publish_anyway": True}
+    assert 'sorted by "item"' in train_and_hear(by_item.drop_columns("time"), time=None, **options)[1]
+    assert "sorted by" not in train_and_hear(by_item, **options)[1]
+    assert "sorted by" not in train_and_hear(LOG.drop_columns("time"), time=None, **options)[1]
+
+
 def test_a_large_log_validates_on_a_bounded_number_of_users(tmp_path, monkeypatch):
     monkeypatch.setattr("sparseloom.config.two_tower._RANKED_EVENTS", range(5, 21))
     train(max_steps=1, out=tmp_path, publish_anyway=True)

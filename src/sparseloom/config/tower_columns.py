@@ -101,6 +101,11 @@ def with_towers(job: Job, schema: Schema, profiler: Profiler) -> Assignment:
         fault = f'"{job.item}" is blank' + (f', or "{schema.weight}" is 0,' if schema.weight else "")
         raise InputError(f"{fault} in all the rows that were sampled, so there is no event to learn from.")
     events = Events(sample.take(np.flatnonzero(is_event)), item_field)
+    if job.time is None and events.are_sorted_by_item():
+        notices.warn(
+            f'The rows of each "{job.user}" are sorted by "{job.item}". Their order is taken for the time, so the '
+            "model will learn to recommend the next higher numbers. Unless that is so, give --time or shuffle the rows."
+        )
 
     towers: dict[str, Tower | None] = {job.item: "item", history.name: "user"}
     reasons = {}

@@ -23,6 +23,7 @@ _TYPICAL_OF_THE_USER = 0.5
 _MOSTLY = 0.5
 _FEWEST_PERSONAL_VALUES = 50
 _MOST_USERS_PER_PERSONAL_VALUE = 1.05
+_FEWEST_SORTED_PAIRS = 200
 _MOST_CONTEXT_VALUES = 256
 _EVENTS_PER_CONTEXT_VALUE = 20
 _SMALLEST_HASH = 1 << 48
@@ -78,6 +79,11 @@ class Events:
         num_values = len(np.unique(values.ids[is_given]))
         num_pairs = len(np.unique(values.ids[is_given] * _ODD_CONSTANT + self._users.ids[is_given]))
         return num_values >= _FEWEST_PERSONAL_VALUES and num_pairs <= _MOST_USERS_PER_PERSONAL_VALUE * num_values
+
+    def are_sorted_by_item(self) -> bool:
+        """Return whether each user's rows are in the order of their items' numbers."""
+        first, second = _pairs(np.flatnonzero(self._users.present), self._users.ids, self._item_ids)
+        return len(first) >= _FEWEST_SORTED_PAIRS and bool((self._item_ids[first] < self._item_ids[second]).all())
 
     def lists_the_item(self, field: int) -> bool:
         """Return whether a field mostly has the event's own item among its ids, as a list of all purchases would."""
