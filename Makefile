@@ -43,7 +43,7 @@ test-oldest test-newest: .venv/installed-dev
 		$(addprefix --extra ,$(QUICK_EXTRAS)) pyproject.toml --output-file .venv-$@/versions.txt
 	$(BIN)/uv pip install --quiet --python .venv-$@ --requirement .venv-$@/versions.txt --editable . \
 		httpx pandas polars pytest pytest-xdist tensorboard
-	NUMBA_CACHE_DIR=build/$@/kernels $(subst $(BIN),.venv-$@/bin,$(PYTEST)) --numprocesses 2 @tests/quick.txt tests/estimators
+	NUMBA_CACHE_DIR=$(CURDIR)/build/$@/kernels $(subst $(BIN),.venv-$@/bin,$(PYTEST)) --numprocesses 2 @tests/quick.txt tests/estimators
 
 kernels: .venv/installed-dev
 	$(BIN)/sparseloom compile

@@ -98,7 +98,9 @@ def pool(layer: Layer, request: Request) -> torch.Tensor:
     return pooling.take_result()
 
 
-_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # New in PyTorch 2.7.
+def _is_exporting() -> bool:
+    # In PyTorch 2.8, the public function is true under `torch.compile` too.
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 class Pooling:
