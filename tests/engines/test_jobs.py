@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -111,12 +112,14 @@ def test_a_stopped_job_resumes_on_other_layouts(data, expected, tmp_path):
 
 def test_restarts_are_bounded(data, tmp_path):
     with start(data, tmp_path, model="lr", workers=1, max_restarts=1, epochs=1000) as job:
-        killed = set()
-        while len(killed) < 2:
-            shard = wait_until(lambda: (found := nodes(job.pid).get("shard 0")) and found not in killed and found)
-            shard.kill()
-            killed.add(shard)
-        assert job.wait(120) == 2
+
+        def kill_any_shard():
+            with suppress(KeyError, psutil.NoSuchProcess):
+                nodes(job.pid)["shard 0"].kill()
+            return job.poll() is not None
+
+        wait_until(kill_any_shard)  # Two losses may not do, as the worker's survey between them is progress.
+        assert job.returncode == 2
         assert "Gave up after 1 restart(s): shard 0 was killed by SIGKILL" in job.stderr.read()
 
 

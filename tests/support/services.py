@@ -34,14 +34,14 @@ def free_port():
 
 
 def wait_until(condition, seconds=120):
-    """Poll, with at most a tenth of a core: what is awaited needs the rest."""
+    """Poll, and less often if that is costly: what is awaited needs the cores."""
     deadline = time.monotonic() + seconds
     while True:
         computed_before = time.thread_time()
         if result := condition():
             return result
         assert time.monotonic() < deadline, "It never happened."
-        time.sleep(np.clip(10 * (time.thread_time() - computed_before), 0.005, 0.25))
+        time.sleep(np.clip(10 * (time.thread_time() - computed_before), 0.005, 0.1))
 
 
 @contextmanager
