@@ -68,6 +68,11 @@ def test_nested_json_is_the_same_as_structs_and_a_key_may_come_late(save):
     assert model.fingerprint == train(table, epochs=1).fingerprint
 
 
+def test_a_null_keeps_its_place_among_values_but_makes_no_column_among_objects(save):
+    rows = [{"ads": [{"id": 7}, None], "scores": [1, None, 2], "none": [None]}]
+    assert read(save(writers.json_lines(rows))) == [{"ads.id": ["7"], "scores": ["1", "", "2"], "none": [""]}]
+
+
 def test_a_key_that_no_row_has_is_refused_unless_the_format_is_sparse(save, caplog):
     model = train({"label": [0, 1], "a": [1, 2], "b": [1, 2]}, epochs=1)
     with pytest.raises(sl.InputError, match='no column "b", which the model was trained on'):

@@ -21,6 +21,7 @@ from sparseloom.kernels.parse.lexing import (
 )
 from sparseloom.kernels.parse.records import (
     FIRST_FAULT,
+    GAP,
     LIST,
     NO_PARENT,
     NOTHING,
@@ -150,10 +151,10 @@ def _scalar(data: Array, start: int, column: int, list_bit: int, is_item: bool, 
         verdict, _ = decimal(data, start, at)
         if verdict == NO_NUMBER:
             return False, start
-    is_null = word == _NULL
-    # An array's null is empty text, so that the items after it keep their places.
-    kind = NOTHING if is_null and not is_item else TEXT
-    add(out, column, kind | list_bit, u64(start), 0 if is_null else at - start, 1.0)
+    if word == _NULL:
+        add(out, column, (GAP if is_item else NOTHING) | list_bit, u64(start), 0, 1.0)
+    else:
+        add(out, column, TEXT | list_bit, u64(start), at - start, 1.0)
     return True, at
 
 

@@ -21,6 +21,8 @@ LIST = 2
 TEXT = 4
 INTEGER = 8
 FLOAT = 16
+GAP = NOTHING | TEXT
+"""A null in an array. It is empty text, so that later items keep their places, but tells nothing of its column."""
 
 ENTRY = np.dtype(
     [("word", "u8"), ("size", "u4"), ("weight", "f4"), ("example", "u4"), ("column", "u2"), ("kind", "u1")], align=True
@@ -175,7 +177,8 @@ def count_values(entries: Array, num_values: Ints, kinds: Ints, last_examples: I
     """
     for entry in entries:
         column = entry["column"]
-        kinds[column] |= entry["kind"]
+        is_gap = entry["kind"] & GAP == GAP
+        kinds[column] |= NOTHING | LIST if is_gap else entry["kind"]
         if entry["kind"] >= TEXT:
             kinds[column] |= LIST * (last_examples[column] == entry["example"])
             num_values[column] += 1
